@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.25)
+project(torchcairn VERSION 0.1.0 LANGUAGES C CXX)
+
+option(TORCHCAIRN_DEVELOPER "Build the tests and benchmarks, with warnings as errors" OFF)
+option(TORCHCAIRN_PYTHON "Install the Python package around the library" ${SKBUILD})
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
+include(cmake/Dependencies.cmake)
+
+# What all of torchcairn's own code is compiled with.
+add_library(torchcairn_settings INTERFACE)
+target_include_directories(torchcairn_settings INTERFACE plugin plugin/include)
+target_compile_options(torchcairn_settings INTERFACE
+  -Wall -Wextra $<$<BOOL:${TORCHCAIRN_DEVELOPER}>:-Werror>)
+
+# All that is installed, without the tests.
+add_custom_target(torchcairn_product)
+add_dependencies(torchcairn_product torchcairn)
+
+add_subdirectory(proto)
+add_subdirectory(plugin)
+add_subdirectory(ops)
+if(TORCHCAIRN_PYTHON)
+  add_subdirectory(python_shim)
+endif()
+
+include(cmake/Package.cmake)
+
+if(TORCHCAIRN_DEVELOPER)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

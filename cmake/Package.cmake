@@ -1,0 +1,2 @@
+install(TARGETS torchcairn LIBRARY DESTINATION lib)
+install(DIRECTORY plugin/include/torchcairn DESTINATION include)

@@ -1,0 +1,24 @@
+// Bounds on what a checkpoint may hold. They are far above real use, and keep a damaged or hostile
+// file from costing unbounded time or memory. docs/format.md lists them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace torchcairn {
+
+constexpr size_t kKiB = 1024;
+constexpr size_t kMiB = 1024 * kKiB;
+
+constexpr size_t kMaxSectionBytes = 256 * kMiB;
+constexpr size_t kMaxSections = 65536;
+constexpr size_t kMaxNodes = 4'000'000;
+constexpr size_t kMaxGraphDepth = 200;
+constexpr size_t kMaxValueDepth = 32;
+constexpr size_t kMaxKeyBytes = 256 * kMiB;  // Of all keys together.
+constexpr size_t kMaxTensorRank = 64;
+constexpr size_t kMaxPiecesPerTensor = 4'000'000;
+constexpr int64_t kMaxTensorElements = int64_t{1} << 56;
+constexpr int64_t kMaxMeshSize = int64_t{1} << 20;
+
+}  // namespace torchcairn

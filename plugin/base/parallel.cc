@@ -1,0 +1,98 @@
+#include "base/parallel.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+thread_local const std::atomic<bool>* cancel_flag = nullptr;
+
+}  // namespace
+
+size_t available_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
+void throw_if_cancelled() {
+  if (cancel_flag != nullptr && *cancel_flag) throw CancelledError("interrupted");
+}
+
+void parallel_for(size_t jobs, size_t threads, const std::function<void(size_t, size_t)>& work) {
+  std::atomic<size_t> next = 0;
+  std::mutex mutex;
+  std::exception_ptr failure;
+  const auto run = [&, flag = cancel_flag](size_t worker) {
+    cancel_flag = flag;
+    try {
+      for (size_t job = next++; job < jobs; job = next++) {
+        throw_if_cancelled();
+        work(job, worker);
+      }
+    } catch (...) {
+      next = jobs;
+      const std::scoped_lock lock(mutex);
+      if (!failure) failure = std::current_exception();
+    }
+  };
+  {
+    std::vector<std::jthread> helpers;
+    for (size_t worker = 1; worker < std::min(threads, jobs); ++worker) {
+      try {
+        helpers.emplace_back(run, worker);
+      } catch (const std::system_error&) {
+        break;  // Out of threads: those that exist do all the work.
+      }
+    }
+    run(0);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+Task::Task() : process_(getpid()) {}
+
+std::shared_ptr<Task> Task::start(std::function<void()> work) {
+  auto task = std::make_shared<Task>();
+  std::thread([task, work = std::move(work)]() mutable {
+    cancel_flag = &task->cancelled_;
+    std::exception_ptr failure;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    work = nullptr;
+    const std::scoped_lock lock(task->mutex_);
+    task->failure_ = std::move(failure);
+    task->done_ = true;
+    task->ended_.notify_all();
+  }).detach();
+  return task;
+}
+
+bool Task::wait_for(double seconds) const {
+  if (getpid() != process_) return true;
+  std::unique_lock lock(mutex_);
+  return ended_.wait_for(lock, std::chrono::duration<double>(seconds), [&] { return done_; });
+}
+
+void Task::join() const {
+  while (!wait_for(0.05)) throw_if_cancelled();
+}
+
+void Task::get() const {
+  join();
+  if (getpid() == process_ && failure_) std::rethrow_exception(failure_);
+}
+
+}  // namespace torchcairn

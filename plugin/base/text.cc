@@ -1,0 +1,109 @@
+#include "base/text.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <random>
+
+namespace torchcairn {
+namespace {
+
+constexpr std::string_view kHexDigits = "0123456789abcdef";
+
+template <typename... Format>
+std::string chars_of(double number, Format... format) {
+  std::array<char, 400> buffer{};
+  char* end = std::to_chars(buffer.begin(), buffer.end(), number, format...).ptr;
+  return {buffer.data(), end};
+}
+
+template <typename Number>
+std::optional<Number> parse(std::string_view text) {
+  Number number{};
+  const char* end = std::to_address(text.end());
+  const auto [stop, error] = std::from_chars(std::to_address(text.begin()), end, number);
+  return error == std::errc() && stop == end ? std::optional(number) : std::nullopt;
+}
+
+// The length of the well-formed, non-control UTF-8 character that `text` starts with, or 0.
+size_t printable_length(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+  const auto length = static_cast<size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  uint32_t code = lead & (0x7fU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<uint8_t>(text[i]);
+    if ((next & 0xc0U) != 0x80) return 0;
+    code = code << 6U | (next & 0x3fU);
+  }
+  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0xa0, 0x800, 0x10000};
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code >= kSmallest.at(length) && code <= 0x10ffff && !surrogate ? length : 0;
+}
+
+}  // namespace
+
+std::string number_text(double number) { return chars_of(number); }
+
+std::string join_first(std::span<const std::string> parts, size_t limit) {
+  if (parts.size() <= limit) return join(parts, ", ");
+  return cat(join(parts.first(limit), ", "), " and ", parts.size() - limit, " more");
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t at = 0; (at = text.find(separator)) != std::string_view::npos;) {
+    parts.push_back(text.substr(0, at));
+    text.remove_prefix(at + 1);
+  }
+  parts.push_back(text);
+  return parts;
+}
+
+std::optional<int64_t> parse_int(std::string_view text) { return parse<int64_t>(text); }
+std::optional<double> parse_double(std::string_view text) { return parse<double>(text); }
+
+std::string printable(std::string_view text, Newlines newlines) {
+  std::string out;
+  out.reserve(text.size());
+  while (!text.empty()) {
+    const bool kept_newline = text[0] == '\n' && newlines == Newlines::kKeep;
+    const size_t length = kept_newline ? 1 : printable_length(text);
+    if (length > 0) {
+      out += text.substr(0, length);
+    } else {
+      const auto byte = static_cast<uint8_t>(text[0]);
+      out += {'\\', 'x', kHexDigits[byte >> 4U], kHexDigits[byte & 15U]};
+    }
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return out;
+}
+
+std::string quote(std::string_view text) { return cat("'", printable(text), "'"); }
+
+std::string size_text(uint64_t bytes) {
+  if (bytes < 1000) return cat(bytes, " B");
+  constexpr auto kUnits = std::to_array<std::string_view>({"kB", "MB", "GB", "TB", "PB", "EB"});
+  double size = static_cast<double>(bytes) / 1000;
+  size_t unit = 0;
+  for (; size >= 999.5; size /= 1000) ++unit;
+  return cat(chars_of(size, std::chars_format::general, 3), " ", kUnits.at(unit));
+}
+
+std::string seconds_text(double seconds) {
+  return chars_of(seconds, std::chars_format::fixed, seconds < 10 ? 2 : 0) + " s";
+}
+
+std::string random_hex(size_t digits) {
+  std::random_device source;
+  std::string out;
+  while (out.size() < digits) {
+    for (uint32_t bits = source(), i = 0; i < 8; ++i, bits >>= 4U) out += kHexDigits[bits & 15U];
+  }
+  out.resize(digits);
+  return out;
+}
+
+}  // namespace torchcairn

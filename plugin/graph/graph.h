@@ -1,0 +1,112 @@
+// The object graph: a flat list of nodes with named edges, so shared objects and cycles need no
+// special care. The same type describes what a checkpoint holds and what a program holds.
+#pragma once
+
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "torchcairn/dtype.h"
+#include "torchcairn/layout.h"
+#include "torchcairn/value.h"
+
+namespace torchcairn {
+
+using NodeId = uint32_t;
+using TensorId = uint32_t;
+constexpr uint32_t kNoId = std::numeric_limits<uint32_t>::max();
+constexpr NodeId kRoot = 0;
+
+// The numbers are stored.
+enum class NodeKind : uint8_t {
+  kValue = 0,
+  kTensor = 1,
+  kDict = 2,
+  kList = 3,
+  kTuple = 4,
+  kModule = 5,     // Its value maps submodule paths to their versions.
+  kOptimizer = 6,  // See graph/optimizers.h.
+  kRecord = 7,     // A dataclass, named tuple or Namespace.
+  kPerRank = 8,    // One child for each rank. Its value is the number of ranks.
+};
+
+// Type names that torchcairn acts on. Others only describe.
+constexpr std::string_view kFlatType = "torchcairn.flat";
+constexpr std::string_view kSaveCounterType = "torchcairn.save_counter";
+constexpr std::string_view kParameterListType = "torchcairn.parameters";
+constexpr std::string_view kAveragedModelType = "torch.optim.swa_utils.AveragedModel";
+
+// How a live node takes part in a restore. None of this is stored.
+struct NodeTraits {
+  bool receiver : 1 = false;    // Takes whatever was saved under its key, as a new object.
+  bool resizable : 1 = false;   // A receiver that is filled in place when the saved tensor fits.
+  bool fixed : 1 = false;       // Nothing can be assigned in its place.
+  bool immutable : 1 = false;   // A container that can only be replaced whole.
+  bool attachable : 1 = false;  // Children added later can still get their saved values.
+  bool keep_on_resize : 1 = false;  // Per-rank: left alone if the number of ranks differs.
+  bool wrap_on_resize : 1 = false;  // Per-rank: takes saved rank (rank % saved number of ranks).
+};
+
+struct Edge {
+  std::string name;
+  NodeId child = kNoId;
+  bool is_integer = false;  // The name is an integer, in decimal.
+};
+
+struct Node {
+  NodeKind kind = NodeKind::kValue;
+  std::vector<Edge> children{};
+  Value value{};
+  TensorId tensor = kNoId;  // Tied tensors are several nodes with one id.
+  std::string type_name{};
+  NodeTraits traits{};
+
+  bool is_leaf() const { return kind == NodeKind::kValue || kind == NodeKind::kTensor; }
+  bool is_sequence() const { return kind == NodeKind::kList || kind == NodeKind::kTuple; }
+  bool is_mapping() const { return !is_leaf() && !is_sequence() && kind != NodeKind::kPerRank; }
+  // kNoId if there is none.
+  NodeId child(std::string_view name) const;
+};
+
+// Facts about a live tensor. None of this is stored.
+struct TensorTraits {
+  bool buffer : 1 = false;       // May differ between replicas; the lowest rank's counts.
+  bool steady : 1 = false;       // Changes only in an optimizer step.
+  bool frozen : 1 = false;       // Probably the same in the next save.
+  bool unallocated : 1 = false;  // On the meta device, or lazy.
+  bool unshaped : 1 = false;     // Lazy: takes the saved shape.
+  bool overlapping : 1 = false;  // Elements share memory, as after expand().
+};
+
+struct TensorSpec {
+  DType dtype = DType::kUInt8;
+  DType stored_dtype = DType::kUInt8;  // Narrower than `dtype` if saved at lower precision.
+  Shape shape{};                       // Of the whole tensor.
+  std::string layout{};                // Layout::to_string(), or empty.
+  TensorTraits traits{};
+
+  uint64_t stored_bytes() const;
+  // "float32[4, 6]".
+  std::string to_string() const;
+};
+
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<TensorSpec> tensors;
+
+  NodeId add(Node node);
+  NodeId add_value(Value value) { return add({.value = std::move(value)}); }
+  NodeId add_tensor_node(TensorId tensor) {
+    return add({.kind = NodeKind::kTensor, .tensor = tensor});
+  }
+  TensorId add_tensor(TensorSpec spec);
+  void link(NodeId parent, std::string name, NodeId child);
+  void link(NodeId parent, size_t index, NodeId child);
+
+  // "a float32[4, 6] tensor", "the value 3", "a list".
+  std::string describe(NodeId id) const;
+};
+
+std::string_view kind_name(NodeKind kind);
+
+}  // namespace torchcairn

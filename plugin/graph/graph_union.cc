@@ -1,0 +1,204 @@
+#include "graph/graph_union.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/text.h"
+#include "graph/keys.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+std::string typed_name(const Edge& edge) { return (edge.is_integer ? "#" : "'") + edge.name; }
+
+// The entries of `known`, then those of `more` that it lacks. A dict's entries are two items wide.
+Value unite(const Value& known, const Value& more) {
+  if (known == more || more.kind() != Value::Kind::kList) return known;
+  if (known.kind() != Value::Kind::kList) return more;
+  const size_t width = known.is_dict() ? 2 : 1;
+  Value::List items = known.as_list();
+  std::set<std::string> names;
+  for (size_t i = 0; i < items.size(); i += width) names.insert(items[i].to_string());
+  const Value::List& extra = more.as_list();
+  for (size_t i = 0; i + width <= extra.size(); i += width) {
+    if (!names.insert(extra[i].to_string()).second) continue;
+    for (size_t part = 0; part < width; ++part) items.push_back(extra[i + part]);
+  }
+  return Value::list(std::move(items)).with_type(known.type());
+}
+
+}  // namespace
+
+// Walks one rank's graph beside the union.
+class GraphUnion::Addition {
+ public:
+  Addition(GraphUnion& whole, const Graph& local, int rank)
+      : whole_(whole), graph_(whole.graph_), local_(local), rank_(rank) {
+    for (auto& nodes : merged_node_) nodes.assign(local.nodes.size(), kNoId);
+    for (auto& tensors : merged_tensor_) tensors.assign(local.tensors.size(), kNoId);
+  }
+
+  std::vector<TensorLink> run() && {
+    if (graph_.nodes.empty()) {
+      copy(kRoot, false, kNoId);
+    } else {
+      combine({kRoot, kRoot, false});
+    }
+    for (size_t next = 0; next < queue_.size(); ++next) add_children(queue_[next]);
+    return std::move(links_);
+  }
+
+ private:
+  struct Pair {
+    NodeId local;
+    NodeId merged;
+    bool per_rank;
+  };
+
+  void add_children(Pair pair) {
+    const Node& node = local_.nodes[pair.local];
+    const bool is_per_rank = node.kind == NodeKind::kPerRank;
+    const bool per_rank = pair.per_rank || is_per_rank;
+    const bool was_empty = graph_.nodes[pair.merged].children.empty();
+    for (size_t position = 0; position < node.children.size(); ++position) {
+      Edge edge = node.children[position];
+      if (is_per_rank && node.value.is_none()) edge = {cat(rank_), edge.child, true};
+      const NodeId known = was_empty ? kNoId : whole_.find_child(pair.merged, edge, position);
+      if (known != kNoId) {
+        combine({edge.child, known, per_rank});
+        continue;
+      }
+      edge.child = copy(edge.child, per_rank, pair.merged);
+      graph_.nodes[pair.merged].children.push_back(std::move(edge));
+    }
+  }
+
+  NodeId copy(NodeId id, bool per_rank, NodeId parent) {
+    NodeId& merged = merged_node_.at(per_rank)[id];
+    if (merged != kNoId) return merged;
+    const Node& node = local_.nodes[id];
+    merged = graph_.add({.kind = node.kind, .value = node.value, .type_name = node.type_name});
+    const size_t position = parent == kNoId ? 0 : graph_.nodes[parent].children.size();
+    whole_.origins_.push_back({parent, static_cast<uint32_t>(position), rank_});
+    // One that has a number of ranks comes from a checkpoint that is being converted.
+    if (node.kind == NodeKind::kPerRank && node.value.is_none()) {
+      graph_.nodes[merged].value = whole_.world_size_;
+    }
+    if (node.kind == NodeKind::kTensor) {
+      TensorId& tensor = merged_tensor_.at(per_rank)[node.tensor];
+      if (tensor == kNoId) {
+        tensor = graph_.add_tensor(local_.tensors[node.tensor]);
+        whole_.tied_to_.push_back(tensor);
+        links_.push_back({node.tensor, tensor});
+      }
+      graph_.nodes[merged].tensor = tensor;
+    }
+    if (!node.children.empty()) queue_.push_back({id, merged, per_rank});
+    return merged;
+  }
+
+  void combine(Pair pair) {
+    NodeId& first = merged_node_.at(pair.per_rank)[pair.local];
+    if (first == pair.merged) return;
+    if (first == kNoId) {
+      first = pair.merged;
+    } else if (!other_pairs_.emplace(pair.local, pair.merged).second) {
+      return;
+    }
+    const Node& node = local_.nodes[pair.local];
+    Node& known = graph_.nodes[pair.merged];
+    if (node.kind != known.kind && !(node.is_mapping() && known.is_mapping())) fail(pair);
+    if (node.kind == NodeKind::kTensor) {
+      combine_tensors(pair, node.tensor, known.tensor);
+    } else if (node.type_name == kParameterListType || node.kind == NodeKind::kModule) {
+      known.value = unite(known.value, node.value);  // Pipeline stages each have some.
+    } else if (node.kind == NodeKind::kValue && node.value != known.value) {
+      fail(pair);
+    }
+    if (!node.children.empty()) queue_.push_back(pair);
+  }
+
+  void combine_tensors(Pair pair, TensorId local, TensorId known) {
+    const TensorSpec& spec = local_.tensors[local];
+    if (spec.dtype != graph_.tensors[known].dtype || spec.shape != graph_.tensors[known].shape) {
+      fail(pair);
+    }
+    TensorId& tensor = merged_tensor_.at(pair.per_rank)[local];
+    if (tensor == kNoId) {
+      tensor = known;
+      links_.push_back({local, known});
+    }
+    const TensorId a = whole_.tie_root(tensor);
+    const TensorId b = whole_.tie_root(known);
+    whole_.tied_to_[std::max(a, b)] = std::min(a, b);
+  }
+
+  [[noreturn]] void fail(Pair pair) const {
+    throw MismatchError(
+        cat(key_text(whole_.key_of(pair.merged)), " is ", graph_.describe(pair.merged), " on rank ",
+            whole_.origins_[pair.merged].rank, " but ", local_.describe(pair.local), " on rank ",
+            rank_, ". If it is meant to differ between ranks, wrap it in PerRank"));
+  }
+
+  GraphUnion& whole_;
+  Graph& graph_;
+  const Graph& local_;
+  int rank_;
+  std::vector<Pair> queue_;
+  std::vector<TensorLink> links_;
+  // Outside and inside per-rank state.
+  std::array<std::vector<NodeId>, 2> merged_node_;
+  std::array<std::vector<TensorId>, 2> merged_tensor_;
+  std::set<std::pair<NodeId, NodeId>> other_pairs_;
+};
+
+std::vector<GraphUnion::TensorLink> GraphUnion::add(const Graph& local, int rank) {
+  if (graph_.nodes.empty()) graph_.nodes.reserve(local.nodes.size());
+  return Addition(*this, local, rank).run();
+}
+
+Graph GraphUnion::finish() {
+  std::vector<TensorSpec> kept;
+  kept.reserve(graph_.tensors.size());
+  for (TensorId tensor = 0; tensor < graph_.tensors.size(); ++tensor) {
+    const TensorId root = tie_root(tensor);
+    final_ids_.push_back(root == tensor ? static_cast<TensorId>(kept.size()) : final_ids_[root]);
+    if (root == tensor) kept.push_back(std::move(graph_.tensors[tensor]));
+  }
+  graph_.tensors = std::move(kept);
+  for (Node& node : graph_.nodes) {
+    if (node.tensor != kNoId) node.tensor = final_ids_[node.tensor];
+  }
+  return std::move(graph_);
+}
+
+NodeId GraphUnion::find_child(NodeId parent, const Edge& edge, size_t likely_position) {
+  const std::vector<Edge>& children = graph_.nodes[parent].children;
+  if (likely_position < children.size() && children[likely_position].name == edge.name &&
+      children[likely_position].is_integer == edge.is_integer) {
+    return children[likely_position].child;
+  }
+  auto& by_name = children_by_name_[parent];
+  for (size_t i = by_name.size(); i < children.size(); ++i) {
+    by_name.emplace(typed_name(children[i]), children[i].child);
+  }
+  const auto found = by_name.find(typed_name(edge));
+  return found == by_name.end() ? kNoId : found->second;
+}
+
+std::string GraphUnion::key_of(NodeId id) const {
+  std::string key;
+  for (; origins_[id].parent != kNoId; id = origins_[id].parent) {
+    key = join_keys(graph_.nodes[origins_[id].parent].children[origins_[id].edge].name, key);
+  }
+  return key;
+}
+
+TensorId GraphUnion::tie_root(TensorId tensor) const {
+  while (tied_to_[tensor] != tensor) tensor = tied_to_[tensor];
+  return tensor;
+}
+
+}  // namespace torchcairn

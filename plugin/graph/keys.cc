@@ -1,0 +1,209 @@
+#include "graph/keys.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+// People write "module." for the prefix "module".
+std::string without_final_dot(std::string prefix) {
+  if (prefix.ends_with('.')) prefix.pop_back();
+  return prefix;
+}
+
+class Walk {
+ public:
+  Walk(const Graph& graph, const WalkOptions& options)
+      : graph_(graph), options_(options), first_expansion_(graph.nodes.size(), kNoId) {
+    size_t edges = 0;
+    for (const Node& node : graph.nodes) edges += node.children.size();
+    repeats_left_ = 250'000 + std::min<size_t>(4 * edges, 1'000'000);
+    entries_.reserve(edges + 1);
+  }
+
+  std::vector<KeyEntry> run() && {
+    add({.key = "", .node = kRoot});
+    size_t depth = 0;
+    for (EntryId id = 0, end_of_level = 1; id < entries_.size(); ++id) {
+      if (id == end_of_level) {
+        end_of_level = static_cast<EntryId>(entries_.size());
+        if (++depth > kMaxGraphDepth) fail_too_deep(entries_[id].key);
+      }
+      expand(id);
+    }
+    return std::move(entries_);
+  }
+
+ private:
+  [[noreturn]] static void fail_too_deep(const std::string& key) {
+    throw UnsupportedError(cat("the state nests more than ", kMaxGraphDepth, " levels deep at ",
+                               quote(key.substr(0, 100)), ". Flatten it"));
+  }
+
+  void add(KeyEntry entry) {
+    for (size_t depth = 0; graph_.nodes[entry.node].kind == NodeKind::kPerRank; ++depth) {
+      entry.per_rank = true;
+      if (!options_.choose_rank) break;
+      if (depth > kMaxGraphDepth) fail_too_deep(entry.key);
+      entry.node = options_.choose_rank(entry.key, graph_.nodes[entry.node]);
+      if (entry.node == kNoId) return;
+    }
+    key_bytes_ += entry.key.size();
+    if (key_bytes_ > kMaxKeyBytes) {
+      throw UnsupportedError(cat("the state's keys take more than ", size_text(kMaxKeyBytes)));
+    }
+    entries_.push_back(std::move(entry));
+  }
+
+  bool is_own_ancestor(EntryId id) const {
+    for (EntryId at = entries_[id].parent; at != kNoId; at = entries_[at].parent) {
+      if (entries_[at].node == entries_[id].node) return true;
+    }
+    return false;
+  }
+
+  void expand(EntryId id) {
+    const Node& node = graph_.nodes[entries_[id].node];
+    EntryId& first = first_expansion_[entries_[id].node];
+    if (first == kNoId) {
+      first = id;
+    } else if (node.children.size() > repeats_left_ || key_bytes_ > kMaxKeyBytes / 2 ||
+               is_own_ancestor(id)) {
+      entries_[id].expansion = first;
+      return;
+    } else {
+      repeats_left_ -= node.children.size();
+    }
+    entries_[id].expansion = id;
+    if (node.kind == NodeKind::kOptimizer && !options_.enter_optimizers) return;
+
+    const std::string prefix = id == 0 ? "" : entries_[id].key + ".";
+    entries_[id].first_child = static_cast<EntryId>(entries_.size());
+    for (const Edge& edge : node.children) {
+      add({.key = prefix + edge.name,
+           .node = edge.child,
+           .parent = id,
+           .edge = &edge,
+           .per_rank = entries_[id].per_rank});
+    }
+    entries_[id].end_child = static_cast<EntryId>(entries_.size());
+  }
+
+  const Graph& graph_;
+  const WalkOptions& options_;
+  std::vector<KeyEntry> entries_;
+  std::vector<EntryId> first_expansion_;
+  size_t repeats_left_ = 0;
+  size_t key_bytes_ = 0;
+};
+
+}  // namespace
+
+bool is_under(std::string_view key, std::string_view prefix) {
+  return prefix.empty() ||
+         (key.starts_with(prefix) && (key.size() == prefix.size() || key[prefix.size()] == '.'));
+}
+
+std::string_view relative_key(std::string_view key, std::string_view prefix) {
+  return prefix.empty() ? key : key.substr(std::min(key.size(), prefix.size() + 1));
+}
+
+std::string join_keys(std::string_view prefix, std::string_view rest) {
+  return cat(prefix, prefix.empty() || rest.empty() ? "" : ".", rest);
+}
+
+std::string_view parent_key(std::string_view key) {
+  const size_t dot = key.rfind('.');
+  return key.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+std::string key_text(std::string_view key) { return key.empty() ? "the state" : quote(key); }
+
+NodeId own_rank(const std::string& /*key*/, const Node& node) {
+  return node.children.empty() ? kNoId : node.children[0].child;
+}
+
+std::vector<KeyEntry> walk_keys(const Graph& graph, const WalkOptions& options) {
+  return Walk(graph, options).run();
+}
+
+bool same_leaf(const Graph& graph, NodeId a, NodeId b) {
+  const Node& first = graph.nodes[a];
+  const Node& second = graph.nodes[b];
+  return first.kind == second.kind && first.tensor == second.tensor && first.value == second.value;
+}
+
+void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries) {
+  std::unordered_map<std::string_view, NodeId> leaves(entries.size());
+  for (const KeyEntry& entry : entries) {
+    if (!graph.nodes[entry.node].is_leaf()) continue;
+    const auto [known, is_new] = leaves.emplace(entry.key, entry.node);
+    if (!is_new && !same_leaf(graph, known->second, entry.node)) {
+      throw InvalidArgumentError(cat("two different things have the key ", quote(entry.key), ": ",
+                                     graph.describe(known->second), " and ",
+                                     graph.describe(entry.node), ". Rename one of them"));
+    }
+  }
+}
+
+std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
+                                                         const std::vector<KeyEntry>& entries) {
+  std::vector<std::optional<std::string_view>> keys(graph.tensors.size());
+  for (const KeyEntry& entry : entries) {
+    const TensorId tensor = graph.nodes[entry.node].tensor;
+    if (tensor != kNoId && !keys[tensor]) keys[tensor] = entry.key;
+  }
+  return keys;
+}
+
+Selection::Selection(std::vector<std::string> prefixes) : prefixes_(std::move(prefixes)) {
+  for (std::string& prefix : prefixes_) prefix = without_final_dot(std::move(prefix));
+  std::ranges::sort(prefixes_);
+}
+
+Selected Selection::of(std::string_view key) const {
+  if (prefixes_.empty()) return Selected::kWholly;
+  for (std::string_view above = key;; above = parent_key(above)) {
+    if (std::ranges::binary_search(prefixes_, above)) return Selected::kWholly;
+    if (above.empty()) break;
+  }
+  const auto below = std::ranges::lower_bound(prefixes_, key.empty() ? "" : cat(key, "."));
+  return below != prefixes_.end() && is_under(*below, key) ? Selected::kPartly : Selected::kNo;
+}
+
+Renames::Renames(const std::map<std::string, std::string>& rules) {
+  for (const auto& [from, to] : rules) rules_[without_final_dot(from)] = without_final_dot(to);
+}
+
+std::string Renames::apply(std::string_view key) const {
+  for (std::string_view prefix = key;; prefix = parent_key(prefix)) {
+    if (const auto rule = rules_.find(prefix); rule != rules_.end()) {
+      return join_keys(rule->second, relative_key(key, prefix));
+    }
+    if (prefix.empty()) return std::string(key);
+  }
+}
+
+Selection Renames::apply(const Selection& selection) const {
+  if (selection.prefixes().empty()) return selection;
+  std::vector<std::string> prefixes;
+  for (const std::string& prefix : selection.prefixes()) prefixes.push_back(apply(prefix));
+  for (const auto& [from, to] : rules_) {
+    if (selection.of(from) == Selected::kWholly) prefixes.push_back(to);
+  }
+  return Selection(std::move(prefixes));
+}
+
+bool Renames::reshapes(std::string_view from, std::string_view to) const {
+  return std::ranges::any_of(rules_, [&](const auto& rule) {
+    return (rule.first != from && is_under(rule.first, from)) ||
+           (rule.second != to && is_under(rule.second, to));
+  });
+}
+
+}  // namespace torchcairn

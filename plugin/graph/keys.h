@@ -1,0 +1,97 @@
+// A key is a path from the root, its edge names joined by dots. Its segments are what lies between
+// dots, so the edge "a.b" and the edges "a" then "b" give the same key.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <ranges>
+
+#include "graph/graph.h"
+
+namespace torchcairn {
+
+// Whether `key` is `prefix` or lies below it. Everything is under "".
+bool is_under(std::string_view key, std::string_view prefix);
+// What follows `prefix` in a key that is under it.
+std::string_view relative_key(std::string_view key, std::string_view prefix);
+std::string join_keys(std::string_view prefix, std::string_view rest);
+// "a.b" for "a.b.c", and "" for "a".
+std::string_view parent_key(std::string_view key);
+// For messages: 'a.b', or "the state" for the root.
+std::string key_text(std::string_view key);
+
+using EntryId = uint32_t;
+
+// One path to a node.
+struct KeyEntry {
+  std::string key;
+  NodeId node = kNoId;
+  EntryId parent = kNoId;
+  const Edge* edge = nullptr;  // From the parent.
+  EntryId first_child = 0;
+  EntryId end_child = 0;
+  EntryId expansion = kNoId;  // The entry that lists this node's children, usually this one.
+  bool per_rank = false;      // Inside per-rank state.
+
+  auto children() const { return std::views::iota(first_child, end_child); }
+};
+
+struct WalkOptions {
+  bool enter_optimizers = true;
+  // Replaces a per-rank node, given its key, by one of its children, or drops it for kNoId.
+  // Without this, ranks are segments of keys.
+  std::function<NodeId(const std::string& key, const Node&)> choose_rank{};
+};
+
+// The only child of a live per-rank node.
+NodeId own_rank(const std::string& key, const Node& node);
+
+// Lists paths breadth-first: one to every node, and all others that have no cycle until sharing
+// has multiplied them several times over. Entries point into `graph`. Throws UnsupportedError past
+// the limits on depth and on key bytes.
+std::vector<KeyEntry> walk_keys(const Graph& graph, const WalkOptions& options = {});
+
+// Whether two leaves are one saved thing.
+bool same_leaf(const Graph& graph, NodeId a, NodeId b);
+
+// Throws InvalidArgumentError if two different leaves have one key.
+void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries);
+
+// The first key of each tensor; nothing for one that no entry reaches.
+std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
+                                                         const std::vector<KeyEntry>& entries);
+
+enum class Selected : uint8_t { kNo, kPartly, kWholly };
+
+// The keys under some prefixes. No prefixes at all select everything.
+class Selection {
+ public:
+  Selection() = default;
+  explicit Selection(std::vector<std::string> prefixes);
+
+  Selected of(std::string_view key) const;
+  const std::vector<std::string>& prefixes() const { return prefixes_; }
+
+ private:
+  std::vector<std::string> prefixes_;  // Sorted.
+};
+
+// Replaces key prefixes. The longest that fits applies, once.
+class Renames {
+ public:
+  Renames() = default;
+  explicit Renames(const std::map<std::string, std::string>& rules);
+
+  bool empty() const { return rules_.empty(); }
+  std::string apply(std::string_view key) const;
+  // What `selection` covers after renaming.
+  Selection apply(const Selection& selection) const;
+  // Whether a rule takes keys out from below `from`, or brings keys in below `to`.
+  bool reshapes(std::string_view from, std::string_view to) const;
+
+ private:
+  std::map<std::string, std::string, std::less<>> rules_;
+};
+
+}  // namespace torchcairn

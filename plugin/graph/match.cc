@@ -1,0 +1,397 @@
+#include <algorithm>
+#include <set>
+
+#include "base/dtype.h"
+#include "base/limits.h"
+#include "base/text.h"
+#include "graph/matcher.h"
+
+namespace torchcairn {
+namespace {
+
+bool is_counter(const Node& node) { return node.type_name == kSaveCounterType; }
+
+bool is_list_value(const Node& node) {
+  return node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList;
+}
+
+// Whether a live value or plain container may become what was saved.
+bool can_become(const Node& live, const Node& saved) {
+  if (live.traits.receiver || (live.kind == NodeKind::kValue && live.value.is_none())) return true;
+  if (saved.kind == NodeKind::kValue) return true;
+  if (live.is_mapping() || live.value.is_dict()) return saved.is_mapping();
+  return (live.is_sequence() || is_list_value(live)) && saved.is_sequence();
+}
+
+bool can_cast(DType from, DType to) {
+  return !is_opaque(from) && !is_opaque(to) && (is_complex(to) || !is_complex(from));
+}
+
+}  // namespace
+
+Matcher::Matcher(const Graph& saved, const Graph& live, const OptimizerParameters& parameters,
+                 const MatchOptions& options)
+    : live_(live),
+      parameters_(parameters),
+      options_(options),
+      live_entries_(walk_keys(live, {.choose_rank =
+                                         [this](const std::string& key, const Node& node) {
+                                           per_rank_traits_[key] = node.traits;
+                                           return own_rank(key, node);
+                                         }})),
+      saved_(saved, options.selection, renames_by_name(saved),
+             {.choose_rank = std::bind_front(&Matcher::choose_saved_rank, this)}),
+      live_selection_(saved_.renames().apply(options.selection)),
+      extractor_(saved_, match_.results,
+                 [this](EntryId id) {
+                   mark_used(id);
+                   if (!is_counter(saved_.node(id)))
+                     match_.status.restored.push_back(saved_.name(id));
+                 }),
+      used_nodes_(saved.nodes.size()),
+      used_tensors_(saved.tensors.size()),
+      fills_(live.tensors.size()),
+      delivered_(live.nodes.size()) {}
+
+Match Matcher::run() && {
+  std::vector<bool> covered(live_entries_.size());
+  for (EntryId id = 0; id < live_entries_.size(); ++id) {
+    covered[id] = (id > 0 && covered[live_entries_[id].parent]) || visit(id);
+  }
+  finish_tensors();
+  for (const EntryId id : optimizer_entries_) match_optimizer(id);
+  for (const EntryId id : missing_entries_) {
+    // Something shared needs only one of its keys to be saved.
+    if (!delivered_[live_entries_[id].node]) match_.status.missing.push_back(live_entries_[id].key);
+  }
+  finish_unused();
+  tidy_status(match_.status);
+  return std::move(match_);
+}
+
+EntryId Matcher::find_live(std::string_view key) {
+  if (live_by_key_.empty()) {
+    for (EntryId id = 0; id < live_entries_.size(); ++id) live_by_key_[live_entries_[id].key] = id;
+  }
+  const auto found = live_by_key_.find(key);
+  return found == live_by_key_.end() ? kNoId : found->second;
+}
+
+TensorId Matcher::live_tensor(std::string_view key) {
+  const EntryId id = find_live(key);
+  return id == kNoId ? kNoId : live_node(id).tensor;
+}
+
+Selected Matcher::live_selected(std::string_view key) const {
+  const auto covers = [&](const std::string& prefix) { return is_under(key, prefix); };
+  if (std::ranges::any_of(left_alone_, covers)) return Selected::kNo;
+  if (covers(options_.within)) return live_selection_.of(key);
+  return is_under(options_.within, key) ? Selected::kPartly : Selected::kNo;
+}
+
+NodeId Matcher::choose_saved_rank(const std::string& key, const Node& node) {
+  const std::string name = options_.renames.apply(key);
+  const int64_t saved_size = node.value.as_int();
+  if (saved_size == options_.world_size) return node.child(cat(options_.rank));
+
+  const auto live = per_rank_traits_.find(name);
+  const NodeTraits traits = live == per_rank_traits_.end() ? NodeTraits() : live->second;
+  if (traits.wrap_on_resize) return node.child(cat(options_.rank % saved_size));
+  const bool is_live = std::ranges::any_of(
+      live_entries_, [&](const KeyEntry& entry) { return is_under(entry.key, name); });
+  if (!is_live) return own_rank(key, node);  // So that it shows as unused.
+
+  left_alone_.push_back(name);
+  if (!traits.keep_on_resize && options_.selection.of(key) != Selected::kNo &&
+      is_under(name, options_.within)) {
+    mismatch(name,
+             cat("saved for each of ", saved_size, " ranks, but there are ", options_.world_size,
+                 ". Give PerRank or RNG resize='keep' to leave it as it is, or resize='wrap' "
+                 "to reuse the saved ranks in turn"));
+  }
+  return kNoId;
+}
+
+Renames Matcher::renames_by_name(const Graph& saved) const {
+  const Node& root = saved.nodes[kRoot];
+  if (!options_.by_name || root.type_name != kFlatType || !options_.renames.empty()) {
+    return options_.renames;
+  }
+  std::set<std::string_view> live_keys;
+  std::multimap<std::string_view, std::string_view> keys_by_name;
+  for (const KeyEntry& entry : live_entries_) {
+    live_keys.insert(entry.key);
+    if (entry.edge == nullptr || live_.nodes[entry.node].kind != NodeKind::kTensor) continue;
+    keys_by_name.emplace(entry.edge->name, entry.key);
+  }
+  // A name that two modules have stays unmatched: a guess could fill the wrong one.
+  std::map<std::string, std::string> rules;
+  for (const Edge& edge : root.children) {
+    if (live_keys.contains(edge.name) || keys_by_name.count(edge.name) != 1) continue;
+    const std::string_view key = keys_by_name.find(edge.name)->second;
+    if (root.child(key) == kNoId) rules[edge.name] = key;
+  }
+  return Renames(rules);
+}
+
+bool Matcher::visit(EntryId id) {
+  const Node& node = live_node(id);
+  const std::string& key = live_entries_[id].key;
+  const Selected selected = live_selected(key);
+  if (selected == Selected::kNo || (node.is_leaf() && selected != Selected::kWholly)) return true;
+  if (!is_under(key, options_.within)) return false;
+
+  const EntryId saved = saved_.find(key);
+  if (parameters_.contains(live_entries_[id].node) && !node.traits.receiver) {
+    optimizer_entries_.push_back(id);
+  } else if (node.kind == NodeKind::kTensor && !node.traits.receiver) {
+    match_tensor(id, saved);
+  } else if (node.is_leaf() || node.traits.receiver || is_replaced_whole(id, saved)) {
+    match_whole(id, saved);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+// Holds nothing that is restored in place.
+bool Matcher::is_plain(NodeId id, size_t depth) {
+  const Node& node = live_.nodes[id];
+  if (node.traits.receiver || depth > kMaxGraphDepth) return false;
+  if (node.kind == NodeKind::kValue) return true;
+  if (!node.is_sequence() && node.kind != NodeKind::kDict && node.kind != NodeKind::kRecord) {
+    return false;
+  }
+  if (const auto [known, is_new] = plain_.emplace(id, false); !is_new) return known->second;
+  const bool plain = std::ranges::all_of(
+      node.children, [&](const Edge& edge) { return is_plain(edge.child, depth + 1); });
+  return plain_[id] = plain;
+}
+
+// Plain containers are matched item by item where that can work, so that references into them
+// stay good. A history that has grown, or a tuple, is replaced instead.
+bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
+  const Node& node = live_node(id);
+  if (saved == kNoId || node.traits.fixed || (id == 0 && node.is_mapping())) return false;
+  const Node& other = saved_.node(saved);
+  if (!can_become(node, other) || !is_plain(live_entries_[id].node)) return false;
+  if (node.children.empty() && other.children.empty() && !other.is_leaf()) return false;
+  return node.children.empty() || node.traits.immutable || other.kind == NodeKind::kValue ||
+         (node.is_sequence() && node.children.size() != other.children.size());
+}
+
+std::optional<std::string> Matcher::misfit(const TensorSpec& saved, const TensorSpec& live) const {
+  const auto both = [&] { return cat("saved ", saved.to_string(), ", live ", live.to_string()); };
+  if (!live.traits.unshaped && saved.shape != live.shape) return both();
+  if (saved.dtype != live.dtype && saved.stored_dtype != live.dtype) {
+    if (!can_cast(saved.dtype, live.dtype)) return both() + ", which it cannot be cast to";
+    if (!options_.cast) return both() + ". Pass cast=True to convert it";
+  }
+  if (live.traits.overlapping) return "the live tensor's elements share memory. Clone it first";
+  return std::nullopt;
+}
+
+void Matcher::match_tensor(EntryId id, EntryId saved) {
+  const std::string& key = live_entries_[id].key;
+  const TensorId live = live_node(id).tensor;
+  if (saved == kNoId || (!saved_.node(saved).is_leaf() && saved_.node(saved).children.empty())) {
+    tensor_entries_.push_back(id);
+    return;
+  }
+  mark_all_used(saved);
+  const TensorId source = saved_.node(saved).tensor;
+  if (source == kNoId) {
+    mismatch(key, cat("saved ", saved_.graph().describe(saved_.entries()[saved].node), ", live ",
+                      live_.describe(live_entries_[id].node)));
+    return;
+  }
+  const TensorSpec& spec = saved_.graph().tensors[source];
+  if (std::optional<std::string> reason = misfit(spec, live_.tensors[live])) {
+    mismatch(key, std::move(*reason));
+    return;
+  }
+  tensor_entries_.push_back(id);
+
+  Fill& fill = fills_[live];
+  const auto is_per_rank = [&](EntryId entry) { return saved_.entries()[entry].per_rank; };
+  if (fill.source == kNoId || (is_per_rank(saved) && !is_per_rank(fill.source))) {
+    fill.source = saved;
+    return;
+  }
+  const TensorId other = saved_.node(fill.source).tensor;
+  if (other == source || is_per_rank(saved) != is_per_rank(fill.source)) return;
+  const TensorSpec& other_spec = saved_.graph().tensors[other];
+  if (spec.dtype != other_spec.dtype || spec.shape != other_spec.shape ||
+      !options_.same_contents(source, other)) {
+    fill.conflicting = true;
+  }
+}
+
+void Matcher::finish_tensors() {
+  std::vector<TensorId> read_of(live_.tensors.size(), kNoId);
+  for (const EntryId id : tensor_entries_) {
+    const std::string& key = live_entries_[id].key;
+    const TensorId live = live_node(id).tensor;
+    const Fill& fill = fills_[live];
+    if (fill.source == kNoId) {
+      match_.status.missing.push_back(key);
+      continue;
+    }
+    if (fill.conflicting) {
+      mismatch(key, "it is tied to another live tensor, but their saved values differ");
+      continue;
+    }
+    const TensorSpec& spec = live_.tensors[live];
+    const TensorId source = saved_.node(fill.source).tensor;
+    if (read_of[live] == kNoId) {
+      const auto destination = spec.traits.unallocated ? Destination::kLike : Destination::kInPlace;
+      read_of[live] = add_read({source, live, destination, spec.dtype});
+    }
+    if (spec.traits.unallocated) deliver(id, match_.results.add_tensor_node(read_of[live]));
+    if (spec.dtype != saved_.graph().tensors[source].dtype) match_.status.cast.push_back(key);
+    match_.status.restored.push_back(key);
+  }
+}
+
+void Matcher::match_whole(EntryId id, EntryId saved) {
+  const Node& node = live_node(id);
+  const std::string& key = live_entries_[id].key;
+  if (saved != kNoId && !can_become(node, saved_.node(saved))) {
+    mark_all_used(saved);
+    mismatch(key, cat("saved ", saved_.graph().describe(saved_.entries()[saved].node), ", live ",
+                      live_.describe(live_entries_[id].node),
+                      ". Wrap it in Value to take whatever was saved"));
+    return;
+  }
+  if (saved != kNoId && node.traits.fixed) {
+    mark_all_used(saved);
+    if (saved_.node(saved).kind == NodeKind::kValue && saved_.node(saved).value == node.value) {
+      match_.status.restored.push_back(key);
+      return;
+    }
+    mismatch(key, cat("saved ", saved_.graph().describe(saved_.entries()[saved].node),
+                      ", but it sits in a tuple or a temporary, where nothing can be assigned. Put "
+                      "it in a dict or list, or wrap it in Value (in C++, pass a pointer)"));
+    return;
+  }
+  const NodeId result = node.traits.fixed ? kNoId : extract_for(id, saved);
+  if (result != kNoId) {
+    deliver(id, result);
+  } else if (!is_counter(node) && (node.is_leaf() || !node.children.empty())) {
+    missing_entries_.push_back(id);
+  }
+}
+
+NodeId Matcher::extract_for(EntryId id, EntryId saved) {
+  const Node& node = live_node(id);
+  const std::string& key = live_entries_[id].key;
+  const auto place = std::bind_front(&Matcher::place_for_receiver, this);
+  const bool is_module = node.kind == NodeKind::kModule;
+  if (saved != kNoId && (saved_.node(saved).is_leaf() || !is_module) &&
+      !saved_.renames().reshapes(saved_.entries()[saved].key, key)) {
+    return extractor_.extract(saved, place);
+  }
+  // The keys lie inside a saved module, or were brought together by renaming.
+  const bool takes_subtree = node.traits.receiver || node.value.is_none();
+  const std::vector<EntryId> units =
+      takes_subtree ? saved_.flat_entries(key) : std::vector<EntryId>();
+  if (units.empty() && (!is_module || saved == kNoId)) return kNoId;
+  const NodeId flat =
+      match_.results.add({.kind = NodeKind::kModule, .value = saved_.module_versions(key)});
+  for (const EntryId unit : units) {
+    const NodeId child = extractor_.extract(unit, place);
+    match_.results.link(flat, std::string(relative_key(saved_.name(unit), key)), child);
+  }
+  return flat;
+}
+
+// A receiver may keep or rearrange what it is given, so it gets tensors of its own.
+TensorId Matcher::place_for_receiver(EntryId saved) {
+  const TensorId source = saved_.node(saved).tensor;
+  const TensorSpec& spec = saved_.graph().tensors[source];
+  const EntryId twin = find_live(saved_.name(saved));
+  const TensorId live = twin == kNoId ? kNoId : live_node(twin).tensor;
+  if (live == kNoId) return add_read({source, kNoId, Destination::kNew, spec.dtype});
+  if (live_node(twin).traits.resizable) {
+    if (const auto read = try_in_place(saved, live)) return *read;
+  }
+  const bool alike = spec.shape == live_.tensors[live].shape;
+  return add_read({source, live, alike ? Destination::kLike : Destination::kBeside, spec.dtype});
+}
+
+std::optional<TensorId> Matcher::try_in_place(EntryId saved, TensorId live) {
+  if (live == kNoId || fills_[live].source != kNoId) return std::nullopt;
+  const TensorId source = saved_.node(saved).tensor;
+  const TensorSpec& spec = saved_.graph().tensors[source];
+  const TensorSpec& target = live_.tensors[live];
+  if (spec.shape != target.shape || spec.dtype != target.dtype || target.traits.unallocated ||
+      target.traits.overlapping) {
+    return std::nullopt;
+  }
+  fills_[live].source = saved;
+  return add_read({source, live, Destination::kInPlace, spec.dtype});
+}
+
+TensorId Matcher::add_read(const TensorRead& read) {
+  const auto id = static_cast<TensorId>(match_.reads.size());
+  if (read.destination != Destination::kInPlace) {
+    if (const auto [known, is_new] = new_tensors_.emplace(read, id); !is_new) return known->second;
+  }
+  match_.reads.push_back(read);
+  return id;
+}
+
+void Matcher::mark_used(EntryId saved) {
+  used_nodes_[saved_.entries()[saved].node] = true;
+  if (saved_.node(saved).tensor != kNoId) used_tensors_[saved_.node(saved).tensor] = true;
+}
+
+void Matcher::mark_all_used(EntryId saved) {
+  mark_used(saved);
+  for (const EntryId child : saved_.entries()[saved].children()) mark_all_used(child);
+}
+
+void Matcher::mismatch(const std::string& key, std::string reason) {
+  match_.status.reasons.emplace(key, std::move(reason));
+}
+
+void Matcher::deliver(EntryId id, NodeId result) {
+  const NodeId node = live_entries_[id].node;
+  if (!delivered_[node]) match_.deliveries.push_back({node, result, live_entries_[id].key});
+  delivered_[node] = true;
+}
+
+void Matcher::finish_unused() {
+  for (EntryId id = 0; id < saved_.entries().size(); ++id) {
+    const Node& node = saved_.node(id);
+    const std::string& name = saved_.name(id);
+    if (!node.is_leaf() || used_nodes_[saved_.entries()[id].node] || is_counter(node) ||
+        (node.tensor != kNoId && used_tensors_[node.tensor]) ||
+        saved_.selected(id) != Selected::kWholly || !is_under(name, options_.within)) {
+      continue;
+    }
+    match_.status.unused.push_back(name);
+    std::string_view above = name;
+    while (!above.empty() && find_live(above) == kNoId) above = parent_key(above);
+    const EntryId holder = find_live(above);
+    if (holder != kNoId && live_node(holder).traits.attachable)
+      match_.status.pending.push_back(name);
+  }
+}
+
+Match match(const Graph& saved, const Graph& live, const OptimizerParameters& parameters,
+            const MatchOptions& options) {
+  return Matcher(saved, live, parameters, options).run();
+}
+
+void tidy_status(Status& status) {
+  status.mismatched.clear();
+  for (const auto& [key, reason] : status.reasons) status.mismatched.push_back(key);
+  for (auto* keys :
+       {&status.restored, &status.missing, &status.unused, &status.pending, &status.cast}) {
+    std::ranges::sort(*keys);
+    keys->erase(std::ranges::unique(*keys).begin(), keys->end());
+  }
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,62 @@
+// Pairs a saved graph with a live one, by key. Matching only decides: it changes no live object.
+#pragma once
+
+#include "graph/keys.h"
+#include "graph/optimizers.h"
+#include "torchcairn/status.h"
+
+namespace torchcairn {
+
+// Where a saved tensor goes.
+enum class Destination : uint8_t {
+  kInPlace = 0,  // Into the live tensor.
+  kLike = 1,     // Into a new tensor with the live one's device, strides and sharding.
+  kBeside = 2,   // Into a new, whole tensor on the live one's device.
+  kNew = 3,      // Into a new, whole tensor on the default device.
+};
+
+struct TensorRead {
+  TensorId saved = kNoId;
+  TensorId live = kNoId;
+  Destination destination = Destination::kInPlace;
+  DType dtype = DType::kUInt8;  // Of the destination.
+
+  auto operator<=>(const TensorRead&) const = default;
+};
+
+// A result for the adapter to hand to a live node once the tensors are read. An optimizer gets
+// {param_groups: [options, ...], state: {live position: slots}}.
+struct Delivery {
+  NodeId live;
+  NodeId result;
+  std::string key;
+};
+
+struct Match {
+  std::vector<TensorRead> reads;
+  Graph results;  // The ids in its tensor nodes are positions in `reads`.
+  std::vector<Delivery> deliveries;
+  Status status;
+};
+
+struct MatchOptions {
+  Selection selection{};  // Of saved keys.
+  Renames renames{};
+  std::string within{};  // Considers only this live key and what is below it.
+  bool cast = false;
+  // For a flat checkpoint, also tries each module's tensors by their names within the module.
+  bool by_name = false;
+  int rank = 0;
+  int world_size = 1;
+  // Whether two saved tensors of one shape and dtype hold the same bytes.
+  std::function<bool(TensorId, TensorId)> same_contents{};
+};
+
+// `live` has been through name_parameters(), which gave `parameters`.
+Match match(const Graph& saved, const Graph& live, const OptimizerParameters& parameters,
+            const MatchOptions& options);
+
+// Sorts the lists, and makes `mismatched` the keys of `reasons`.
+void tidy_status(Status& status);
+
+}  // namespace torchcairn

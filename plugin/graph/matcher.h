@@ -1,0 +1,79 @@
+// The state of one call of match(), shared by match.cc and match_optimizer.cc.
+#pragma once
+
+#include "graph/match.h"
+#include "graph/saved_view.h"
+
+namespace torchcairn {
+
+class Matcher {
+ public:
+  Matcher(const Graph& saved, const Graph& live, const OptimizerParameters& parameters,
+          const MatchOptions& options);
+
+  Match run() &&;
+
+ private:
+  friend class OptimizerMatcher;
+
+  // What a live tensor is filled from.
+  struct Fill {
+    EntryId source = kNoId;
+    bool conflicting = false;
+  };
+
+  const Node& live_node(EntryId id) const { return live_.nodes[live_entries_[id].node]; }
+  // The live tensor with this key, or kNoId.
+  TensorId live_tensor(std::string_view key);
+  EntryId find_live(std::string_view key);
+  Selected live_selected(std::string_view key) const;
+
+  NodeId choose_saved_rank(const std::string& key, const Node& node);
+  Renames renames_by_name(const Graph& saved) const;
+
+  // Says whether the entry's children are taken care of.
+  bool visit(EntryId id);
+  bool is_plain(NodeId id, size_t depth = 0);
+  bool is_replaced_whole(EntryId id, EntryId saved);
+  void match_tensor(EntryId id, EntryId saved);
+  void match_whole(EntryId id, EntryId saved);
+  void match_optimizer(EntryId id);
+  NodeId extract_for(EntryId id, EntryId saved);
+  std::optional<std::string> misfit(const TensorSpec& saved, const TensorSpec& live) const;
+  void finish_tensors();
+  void finish_unused();
+
+  TensorId add_read(const TensorRead& read);
+  // Reads a saved tensor into a live one that nothing else fills, if it fits exactly.
+  std::optional<TensorId> try_in_place(EntryId saved, TensorId live);
+  TensorId place_for_receiver(EntryId saved);
+  void mark_used(EntryId saved);
+  void mark_all_used(EntryId saved);
+  void mismatch(const std::string& key, std::string reason);
+  void deliver(EntryId id, NodeId result);
+
+  const Graph& live_;
+  const OptimizerParameters& parameters_;
+  const MatchOptions& options_;
+  Match match_;
+
+  std::map<std::string, NodeTraits> per_rank_traits_;
+  std::vector<std::string> left_alone_;  // Per-rank state from another number of ranks.
+  std::vector<KeyEntry> live_entries_;
+  std::unordered_map<std::string_view, EntryId> live_by_key_;
+  SavedView saved_;
+  Selection live_selection_;
+  Extractor extractor_;
+
+  std::vector<bool> used_nodes_;
+  std::vector<bool> used_tensors_;
+  std::vector<Fill> fills_;
+  std::vector<EntryId> tensor_entries_;
+  std::vector<EntryId> optimizer_entries_;
+  std::vector<EntryId> missing_entries_;
+  std::vector<bool> delivered_;
+  std::map<TensorRead, TensorId> new_tensors_;
+  std::unordered_map<NodeId, bool> plain_;
+};
+
+}  // namespace torchcairn

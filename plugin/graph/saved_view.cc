@@ -1,0 +1,160 @@
+#include "graph/saved_view.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+
+SavedView::SavedView(const Graph& graph, const Selection& selection, Renames renames,
+                     const WalkOptions& walk)
+    : graph_(graph), renames_(std::move(renames)), entries_(walk_keys(graph, walk)) {
+  check_selection(selection);
+  for (const KeyEntry& entry : entries_) {
+    const Selected selected = selection.of(entry.key);
+    const bool above_selection = selected == Selected::kPartly && graph.nodes[entry.node].is_leaf();
+    selected_.push_back(above_selection ? Selected::kNo : selected);
+    if (!renames_.empty()) names_.push_back(renames_.apply(entry.key));
+  }
+  by_name_.reserve(entries_.size());
+  for (EntryId id = 0; id < entries_.size(); ++id) {
+    if (selected_[id] != Selected::kNo) index(id);
+  }
+}
+
+void SavedView::check_selection(const Selection& selection) const {
+  if (selection.prefixes().empty()) return;
+  std::set<std::string_view> unmet(selection.prefixes().begin(), selection.prefixes().end());
+  unmet.erase("");
+  for (const KeyEntry& entry : entries_) {
+    for (std::string_view key = entry.key; !unmet.empty() && !key.empty(); key = parent_key(key)) {
+      unmet.erase(key);
+    }
+  }
+  if (unmet.empty()) return;
+  std::vector<std::string> top;
+  for (const Edge& edge : graph_.nodes[kRoot].children) top.push_back(quote(edge.name));
+  throw NotFoundError(cat("the checkpoint has nothing under ", quote(*unmet.begin()),
+                          ". Saved keys are selected by whole segments, and start with ",
+                          join_first(top, 10)));
+}
+
+// A leaf wins over a container of the same name, and a renamed container over another.
+void SavedView::index(EntryId id) {
+  const auto [known, is_new] = by_name_.emplace(name(id), id);
+  if (is_new) return;
+  const EntryId other = known->second;
+  if (!node(other).is_leaf()) {
+    if (node(id).is_leaf() || name(id) != entries_[id].key) known->second = id;
+  } else if (node(id).is_leaf() && !same_leaf(graph_, entries_[id].node, entries_[other].node)) {
+    throw InvalidArgumentError(cat("the saved keys ", quote(entries_[other].key), " and ",
+                                   quote(entries_[id].key), " would both restore ", quote(name(id)),
+                                   ". Use select to choose one"));
+  }
+}
+
+EntryId SavedView::find(std::string_view name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? kNoId : found->second;
+}
+
+EntryId SavedView::child(EntryId parent, std::string_view edge_name) const {
+  for (const EntryId id : children(parent)) {
+    if (entries_[id].edge->name == edge_name) return id;
+  }
+  return kNoId;
+}
+
+bool SavedView::is_flat_unit(EntryId id) const {
+  return !node(id).is_mapping() || entries_[id].key.ends_with("_extra_state");
+}
+
+std::vector<EntryId> SavedView::flat_entries(std::string_view name) {
+  const auto name_of = [&](EntryId id) -> const std::string& { return this->name(id); };
+  if (sorted_.empty()) {
+    for (EntryId id = 0; id < entries_.size(); ++id) {
+      if (selected_[id] != Selected::kNo) sorted_.push_back(id);
+    }
+    std::ranges::sort(sorted_, {}, name_of);
+  }
+  const std::string prefix = name.empty() ? "" : cat(name, ".");
+  const auto is_below = [&](EntryId id) { return id != 0 && name_of(id).starts_with(prefix); };
+  std::vector<EntryId> units;
+  for (auto at = std::ranges::lower_bound(sorted_, prefix, {}, name_of);
+       at != sorted_.end() && name_of(*at).starts_with(prefix); ++at) {
+    EntryId above = entries_[*at].parent;
+    while (above != kNoId && !(is_below(above) && is_flat_unit(above)))
+      above = entries_[above].parent;
+    if (above == kNoId && is_below(*at) && is_flat_unit(*at)) units.push_back(*at);
+  }
+  std::ranges::sort(units);
+  return units;
+}
+
+Value SavedView::module_versions(std::string_view name) {
+  if (!versions_) {
+    versions_.emplace();
+    for (EntryId id = 0; id < entries_.size(); ++id) {
+      if (node(id).kind != NodeKind::kModule || selected_[id] == Selected::kNo) continue;
+      for (auto& [path, version] : node(id).value.items()) {
+        (*versions_)[renames_.apply(join_keys(entries_[id].key, path))] = std::move(version);
+      }
+    }
+  }
+  Value::Items found;
+  for (auto at = versions_->lower_bound(std::string(name));
+       at != versions_->end() && at->first.starts_with(name); ++at) {
+    if (is_under(at->first, name)) found.emplace_back(relative_key(at->first, name), at->second);
+  }
+  return Value::dict(std::move(found));
+}
+
+NodeId Extractor::extract(EntryId top, const PlaceTensor& place) {
+  std::vector<std::pair<EntryId, NodeId>> unfilled;
+  const auto copy = [&](EntryId id) {
+    const Node& node = saved_.node(id);
+    const NodeId saved_id = saved_.entries()[id].node;
+    // A container that is cut by the selection differs from path to path, unless it is a repeat
+    // whose paths were not listed.
+    const bool shareable = !node.is_leaf() && (saved_.selected(id) == Selected::kWholly ||
+                                               saved_.entries()[id].expansion != id);
+    if (shareable && containers_.contains(saved_id)) return containers_[saved_id];
+    const TensorId tensor = node.kind == NodeKind::kTensor ? place(id) : kNoId;
+    const NodeId result = results_.add(
+        {.kind = node.kind, .value = node.value, .tensor = tensor, .type_name = node.type_name});
+    if (shareable) containers_[saved_id] = result;
+    if (node.is_leaf()) {
+      on_leaf_(id);
+    } else {
+      unfilled.emplace_back(id, result);
+    }
+    return result;
+  };
+
+  const NodeId result = copy(top);
+  for (size_t next = 0; next < unfilled.size(); ++next) {
+    const auto [id, parent] = unfilled[next];
+    for (const EntryId child : saved_.children(id)) {
+      if (saved_.selected(child) == Selected::kNo && saved_.selected(id) != Selected::kWholly)
+        continue;
+      Edge edge = *saved_.entries()[child].edge;
+      edge.child = copy(child);
+      results_.nodes[parent].children.push_back(std::move(edge));
+    }
+  }
+  return result;
+}
+
+Graph select_part(const Graph& graph, const Selection& selection) {
+  if (selection.prefixes().empty()) return graph;
+  const SavedView view(graph, selection, {});
+  Graph part{{}, graph.tensors};
+  Extractor(view, part, [](EntryId) {}).extract(0, [&](EntryId id) {
+    return view.node(id).tensor;
+  });
+  return part;
+}
+
+}  // namespace torchcairn

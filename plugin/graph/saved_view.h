@@ -1,0 +1,79 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "graph/keys.h"
+
+namespace torchcairn {
+
+// A saved graph as one restore or load sees it: selected, and with its keys renamed to names.
+// It refers to the graph, which must outlive it.
+class SavedView {
+ public:
+  // Throws NotFoundError for a prefix that selects nothing, and InvalidArgumentError if renaming
+  // gives two saved things one name.
+  SavedView(const Graph& graph, const Selection& selection, Renames renames,
+            const WalkOptions& walk = {});
+  SavedView(const SavedView&) = delete;
+  SavedView& operator=(const SavedView&) = delete;
+
+  const Graph& graph() const { return graph_; }
+  const std::vector<KeyEntry>& entries() const { return entries_; }
+  const Renames& renames() const { return renames_; }
+
+  const Node& node(EntryId id) const { return graph_.nodes[entries_[id].node]; }
+  const std::string& name(EntryId id) const {
+    return names_.empty() ? entries_[id].key : names_[id];
+  }
+  Selected selected(EntryId id) const { return selected_[id]; }
+  auto children(EntryId id) const { return entries_[entries_[id].expansion].children(); }
+
+  // Both give kNoId if there is none. find() sees only what is selected.
+  EntryId find(std::string_view name) const;
+  EntryId child(EntryId parent, std::string_view edge_name) const;
+
+  // What a flat state dict for `name` would hold: the topmost entries below it that are not
+  // mappings, and extra state whole.
+  std::vector<EntryId> flat_entries(std::string_view name);
+  // The versions of the saved modules at and below `name`, by path from there.
+  Value module_versions(std::string_view name);
+
+ private:
+  void check_selection(const Selection& selection) const;
+  void index(EntryId id);
+  bool is_flat_unit(EntryId id) const;
+
+  const Graph& graph_;
+  Renames renames_;
+  std::vector<KeyEntry> entries_;
+  std::vector<std::string> names_;
+  std::vector<Selected> selected_;
+  std::unordered_map<std::string_view, EntryId> by_name_;
+  // Built on first use.
+  std::vector<EntryId> sorted_;
+  std::optional<std::map<std::string, Value>> versions_;
+};
+
+// Copies parts of a saved graph into a graph of results, keeping what they share.
+class Extractor {
+ public:
+  // Gives the result's id for the saved tensor at an entry.
+  using PlaceTensor = std::function<TensorId(EntryId)>;
+
+  // `on_leaf` hears of each leaf that is copied.
+  Extractor(const SavedView& saved, Graph& results, std::function<void(EntryId)> on_leaf)
+      : saved_(saved), results_(results), on_leaf_(std::move(on_leaf)) {}
+
+  NodeId extract(EntryId top, const PlaceTensor& place);
+
+ private:
+  const SavedView& saved_;
+  Graph& results_;
+  std::function<void(EntryId)> on_leaf_;
+  std::unordered_map<NodeId, NodeId> containers_;
+};
+
+// The part of `graph` that `selection` names, with the same tensor ids.
+Graph select_part(const Graph& graph, const Selection& selection);
+
+}  // namespace torchcairn

@@ -1,0 +1,102 @@
+#include "torchcairn/status.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "graph/keys.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+using Rename = std::pair<std::string, std::string>;
+
+std::string_view last_segment(std::string_view key) { return relative_key(key, parent_key(key)); }
+
+// What is left of two keys without the segments that both end in, if there are any.
+std::optional<Rename> differing_prefixes(std::string_view saved, std::string_view live) {
+  const size_t full_size = saved.size();
+  while (!saved.empty() && !live.empty() && last_segment(saved) == last_segment(live)) {
+    saved = parent_key(saved);
+    live = parent_key(live);
+  }
+  return saved.size() == full_size ? std::nullopt : std::optional(Rename(saved, live));
+}
+
+std::string row(std::string_view label, const std::vector<std::string>& keys, size_t shown) {
+  std::string text(label);
+  const std::string count = cat(keys.size());
+  text.append(std::max<size_t>(17, text.size() + count.size() + 1) - text.size() - count.size(),
+              ' ');
+  return cat(text, count, shown > 0 ? "  " + printable(join_first(keys, shown)) : "", "\n");
+}
+
+const Status& require(const Status& status, bool holds, std::string_view complaint) {
+  if (!holds) throw MismatchError(cat(complaint, "\n", status.to_string()));
+  return status;
+}
+
+}  // namespace
+
+const Status& Status::assert_consumed() const {
+  return require(*this, is_complete(), "the checkpoint and the live state differ:");
+}
+
+const Status& Status::assert_existing_objects_matched() const {
+  return require(*this, missing.empty() && mismatched.empty(), "some live state was not restored:");
+}
+
+const Status& Status::assert_nontrivial_match() const {
+  return require(*this, !restored.empty(), "nothing was restored:");
+}
+
+std::optional<Rename> Status::suggested_rename() const {
+  // The right rename explains most of a sample of the missing keys; chance ones explain a few.
+  constexpr size_t kSample = 8;
+  std::map<Rename, size_t> votes;
+  for (size_t i = 0; i < missing.size(); i += missing.size() / kSample + 1) {
+    for (const std::string& saved : unused) {
+      if (const auto rename = differing_prefixes(saved, missing[i])) ++votes[*rename];
+    }
+  }
+  const auto best = std::ranges::max_element(votes, {}, [](const auto& vote) {
+    return std::pair(vote.second, -std::ssize(vote.first.first) - std::ssize(vote.first.second));
+  });
+  if (best == votes.end()) return std::nullopt;
+  const Renames renames({best->first});
+  const size_t paired = std::ranges::count_if(unused, [&](const std::string& key) {
+    return std::ranges::binary_search(missing, renames.apply(key));
+  });
+  // Moving a prefix that restored something would break that.
+  const bool in_use = std::ranges::any_of(
+      restored, [&](const std::string& key) { return is_under(key, best->first.first); });
+  if (in_use || 2 * paired < std::min(missing.size(), unused.size())) return std::nullopt;
+  return best->first;
+}
+
+std::string Status::to_string() const {
+  constexpr size_t kKeysShown = 6;
+  constexpr size_t kReasonsShown = 100;
+  std::string text = row("restored", restored, 0);
+  if (!cast.empty()) text += row("cast", cast, kKeysShown);
+  if (!missing.empty()) text += row("missing", missing, kKeysShown);
+  if (!unused.empty()) text += row("unused", unused, kKeysShown);
+  if (!pending.empty()) text += row("pending", pending, kKeysShown);
+  if (!mismatched.empty()) text += row("mismatched", mismatched, 0);
+  size_t shown = 0;
+  for (const auto& [key, reason] : reasons) {
+    if (++shown > kReasonsShown) {
+      text += cat("  and ", reasons.size() - kReasonsShown, " more\n");
+      break;
+    }
+    text += cat("  ", key.empty() ? "the state" : printable(key), ": ", reason, "\n");
+  }
+  if (const auto rename = suggested_rename()) {
+    text += cat("The two sides differ by a prefix. Try rename={", quote(rename->first), ": ",
+                quote(rename->second), "}\n");
+  }
+  text.pop_back();
+  return text;
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,25 @@
+// Groups over torch.distributed. Both keep their argument alive, and are thread-safe.
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <memory>
+#include <string>
+
+#include "torchcairn/group.h"
+
+namespace c10d {
+class Store;
+}
+
+namespace torchcairn {
+
+// For ranks that share a TCPStore or a FileStore. Only keys under "torchcairn/" are used.
+TORCHCAIRN_API std::shared_ptr<Group> store_group(c10::intrusive_ptr<c10d::Store> store, int rank,
+                                                  int size);
+
+// The process group that is registered under `name`, which is `group.group_name` in Python. Saves
+// use only its store, so they never interleave with the collectives of training.
+TORCHCAIRN_API std::shared_ptr<Group> process_group(const std::string& name);
+
+}  // namespace torchcairn

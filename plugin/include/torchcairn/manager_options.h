@@ -1,0 +1,39 @@
+#pragma once
+
+#include "torchcairn/options.h"
+
+namespace torchcairn {
+
+enum class MetricMode : uint8_t { kMin, kMax };
+
+struct ManagerOptions {
+  // A step stays if any of these wants it, and the latest always does. With none set, all stay.
+  std::optional<int64_t> keep_last{};
+  std::optional<int64_t> keep_period{};  // Multiples of it.
+  std::optional<int64_t> keep_best{};    // By `metric`.
+  std::string metric{};
+  MetricMode mode = MetricMode::kMin;
+
+  // A save is due if either says so. With neither set, every save is.
+  std::optional<int64_t> every_steps{};
+  std::optional<double> every_seconds{};  // Since the last save.
+  bool save_on_sigterm = false;
+
+  // If the directory holds a run: resume it (the default), refuse it (false), or overwrite it.
+  std::optional<bool> resume{};
+  bool overwrite = false;
+  bool read_only = false;
+
+  bool background = true;
+  bool reuse = false;  // Shares the files of unchanged tensors between steps, by hard links.
+  SaveOptions save{};  // For every step. Its group, timeout and I/O options serve restores too.
+};
+
+// What a warm start found in the other run's checkpoint, beside the weights.
+struct RunProgress {
+  std::optional<int64_t> epoch;  // The last finished epoch or step.
+  std::optional<double> learning_rate;
+  std::optional<double> best_metric;
+};
+
+}  // namespace torchcairn

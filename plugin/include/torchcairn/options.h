@@ -1,0 +1,77 @@
+// Options are aggregates: save(path, state, {.metadata = ..., .group = group}).
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "torchcairn/dtype.h"
+#include "torchcairn/group.h"
+#include "torchcairn/value.h"
+
+namespace torchcairn {
+
+struct IoOptions {
+  // A bound on buffers, beyond the manifest and the tensors that must be created. At least 1 MiB.
+  size_t memory_budget = size_t{64} << 20U;
+  size_t threads = 0;  // Zero chooses by the cores and the file system.
+  // Hears of each further number of bytes read or written, from any thread.
+  std::function<void(uint64_t)> progress{};
+};
+
+// Seconds to wait for the other ranks at each stage.
+constexpr double kDefaultTimeout = 600;
+
+// A side file that is committed and verified with the checkpoint.
+struct Asset {
+  std::string contents{};
+  std::string path{};  // If not empty, the file or directory to copy instead.
+  bool is_json = false;
+
+  static Asset bytes(std::string contents) { return {.contents = std::move(contents)}; }
+  static Asset json(std::string text) { return {.contents = std::move(text), .is_json = true}; }
+  static Asset file(std::string path) { return {.path = std::move(path)}; }
+};
+
+struct SaveOptions {
+  Value metadata{};
+  // Under a group, rank 0's assets count. They are read before a background save returns.
+  std::map<std::string, Asset> assets{};
+  // Called on rank 0 with an empty directory, whose files become assets.
+  std::function<void(const std::string& directory)> write_assets{};
+  // Stores floating-point tensors under these keys in a narrower type. Restoring widens them.
+  std::map<std::string, DType> store_as{};
+  // The key of the weights for inference. By default the averaged model, or else the only model.
+  std::optional<std::string> inference{};
+  std::shared_ptr<Group> group{};
+  double timeout = kDefaultTimeout;
+  bool check_replicas = false;  // Compares the bytes of tensors that several ranks hold.
+  // For background saves: copies parameters and optimizer state in the background too. Call
+  // wait_for_snapshot() before changing them.
+  bool overlap = false;
+  IoOptions io{};
+};
+
+struct RestoreOptions {
+  // Fails, before changing anything, unless the checkpoint and the state match completely.
+  bool strict = true;
+  std::vector<std::string> select{};            // Saved keys to restore, with all below them.
+  std::map<std::string, std::string> rename{};  // From saved prefixes to live ones.
+  bool cast = false;                            // Converts dtypes that differ.
+  std::string device = "cpu";                   // For new tensors that have no live one to follow.
+  std::shared_ptr<Group> group{};
+  double timeout = kDefaultTimeout;
+  bool broadcast = false;  // Under a group, reads what every rank needs once and sends it round.
+  IoOptions io{};
+};
+
+struct LoadOptions {
+  std::vector<std::string> select{};
+  std::string device = "cpu";
+  IoOptions io{};
+};
+
+}  // namespace torchcairn

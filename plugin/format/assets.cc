@@ -1,0 +1,118 @@
+#include "format/assets.h"
+
+#include <set>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "format/hash.h"
+#include "format/names.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+// Passes a file to `take` a part at a time, and returns its hash.
+std::string stream(const ReadableFile& file, const std::function<void(std::string_view)>& take) {
+  if (file.size() == 0) return hash_of("");
+  std::string hash;
+  ChunkHasher hasher(file.size(), file.size(), hash);
+  for (uint64_t offset = 0; offset < file.size(); offset += kMiB / 2) {
+    const std::string part = read_range(file, offset, kMiB / 2);
+    hasher.update(bytes_of(part));
+    take(part);
+  }
+  return hash;
+}
+
+class AssetWriter {
+ public:
+  explicit AssetWriter(Location directory) : directory_(std::move(directory)) {}
+
+  void add(const std::string& name, const Asset& asset) {
+    if (!asset.path.empty()) {
+      copy(name, Location::resolve(asset.path), 0);
+      return;
+    }
+    write_file(prepare(name), asset.contents);
+    files_.push_back({name, asset.contents.size(), hash_of(asset.contents), asset.is_json});
+  }
+
+  std::vector<AssetFile> finish() && {
+    for (const std::string& path : directories_) directory_.fs().sync_directory(path);
+    return std::move(files_);
+  }
+
+ private:
+  Location prepare(const std::string& name) {
+    if (!is_relative_name(name) || !names_.insert(name).second) {
+      throw InvalidArgumentError(cat("the asset name ", quote(name),
+                                     " is taken, or is not a relative ",
+                                     "path such as 'stats/norm.json'"));
+    }
+    const Location file = directory_ / name;
+    const Location parent = file.parent().value_or(directory_);
+    if (directories_.insert(parent.path()).second) make_directories(parent);
+    return file;
+  }
+
+  void copy(const std::string& name, const Location& source, size_t depth) {
+    const std::optional<FileInfo> info = source.stat();
+    if (!info)
+      throw NotFoundError(cat("the asset ", quote(name), " has no file at ", source.quoted()));
+    if (source.path() == directory_.path() || depth > kMaxValueDepth) {
+      throw InvalidArgumentError(
+          cat("the asset ", quote(name), " contains itself or the checkpoint"));
+    }
+    if (info->is_directory) {
+      for (const FileInfo& entry : source.list()) {
+        copy(cat(name, name.empty() ? "" : "/", entry.name), source / entry.name, depth + 1);
+      }
+      return;
+    }
+    const auto in = source.open();
+    const auto out = directory_.fs().write(prepare(name).path(), WriteMode::kCreate);
+    const std::string hash = stream(*in, [&](std::string_view part) {
+      const Bytes bytes = bytes_of(part);
+      out->append({&bytes, 1});
+    });
+    if (hash.empty()) throw StorageError(source.quoted() + " shrank while it was being copied");
+    out->finish();
+    files_.push_back({name, in->size(), hash, false});
+  }
+
+  Location directory_;
+  std::set<std::string> names_;
+  std::set<std::string> directories_;
+  std::vector<AssetFile> files_;
+};
+
+void read_checked(const Location& directory, const AssetFile& asset,
+                  const std::function<void(std::string_view)>& take) {
+  const Location location = directory / asset.name;
+  if (!location.stat()) throw CorruptionError(cat("the asset ", location.quoted(), " is missing"));
+  const auto file = location.open();
+  if (file->size() != asset.size || stream(*file, take) != asset.hash) {
+    throw CorruptionError(cat("the asset ", location.quoted(), " fails its checksum"));
+  }
+}
+
+}  // namespace
+
+std::vector<AssetFile> write_assets(const Location& directory,
+                                    const std::map<std::string, Asset>& assets) {
+  AssetWriter writer(directory);
+  for (const auto& [name, asset] : assets) writer.add(name, asset);
+  return std::move(writer).finish();
+}
+
+std::string read_asset_file(const Location& directory, const AssetFile& asset) {
+  std::string contents;
+  read_checked(directory, asset, [&](std::string_view part) { contents += part; });
+  return contents;
+}
+
+void verify_asset_file(const Location& directory, const AssetFile& asset) {
+  read_checked(directory, asset, [](std::string_view) {});
+}
+
+}  // namespace torchcairn

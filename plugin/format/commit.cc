@@ -1,0 +1,210 @@
+#include "format/commit.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <thread>
+
+#include "base/log.h"
+#include "base/parallel.h"
+#include "base/stopwatch.h"
+#include "base/text.h"
+#include "format/manifest.h"
+#include "format/names.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+using FilesBySave = std::map<std::string, std::vector<FileInfo>>;
+
+FilesBySave list_saves(const Location& directory) {
+  FilesBySave saves;
+  for (FileInfo& entry : directory.list()) {
+    if (const auto id = save_id_of(entry.name)) saves[*id].push_back(std::move(entry));
+  }
+  return saves;
+}
+
+void remove_entries(const Location& directory, const std::vector<FileInfo>& entries) {
+  for (const FileInfo& entry : entries) {
+    if (entry.is_directory && !entry.is_link) {
+      remove_tree(directory / entry.name);
+    } else {
+      directory.fs().remove((directory / entry.name).path());
+    }
+  }
+}
+
+// Step 3 of the protocol. Erases from `saves` the one that turns out to be current.
+void retire(const Location& directory, FilesBySave& saves) {
+  if (saves.empty()) return;
+  for (const auto& [id, entries] : saves)
+    directory.fs().remove((directory / marker_name(id)).path());
+  if (const auto current = current_save_id(directory)) saves.erase(*current);
+  // A rival's rename that we have just seen must be durable before what it replaced goes.
+  directory.fs().sync_directory(directory.path());
+  for (const auto& [id, entries] : saves) remove_entries(directory, entries);
+}
+
+// What file systems and file managers leave in a directory that is empty to its user.
+bool is_clutter(std::string_view name) {
+  return name == "lost+found" || name == ".DS_Store" || name.starts_with(".nfs");
+}
+
+void check_replaceable(const Location& directory) {
+  bool has_manifest = false;
+  bool has_saves = false;
+  std::vector<std::string> foreign;
+  for (const FileInfo& entry : directory.list()) {
+    if (save_id_of(entry.name)) {
+      has_saves = true;
+    } else if (!is_clutter(entry.name)) {
+      has_manifest |= entry.name == kManifestName && !entry.is_directory;
+      foreign.push_back(quote(entry.name));
+    }
+  }
+  if (foreign.empty() ||
+      (has_manifest && (has_saves || has_manifest_magic(directory / kManifestName)))) {
+    return;
+  }
+  std::ranges::sort(foreign);
+  throw AlreadyExistsError(cat(directory.quoted(),
+                               " is not a checkpoint and is not empty: it holds ",
+                               join_first(foreign, 3), ". Save to a new or empty directory"));
+}
+
+}  // namespace
+
+Commit::Commit(Location directory)
+    : directory_(std::move(directory)),
+      save_id_(new_save_id()),
+      is_object_store_(directory_.fs().traits().is_object_store),
+      created_directory_(make_directories(directory_)) {
+  check_replaceable(directory_);
+  if (is_object_store_) return;
+  directory_.fs().write((directory_ / marker_name(save_id_)).path(), WriteMode::kCreate);
+}
+
+Commit::~Commit() {
+  if (may_be_visible_) return;
+  try {
+    remove_entries(directory_, list_saves(directory_)[save_id_]);
+    if (created_directory_) directory_.fs().remove_directory(directory_.path());
+  } catch (const std::exception& error) {
+    log_warning(cat("the files of a failed save remain: ", error.what()));
+  }
+}
+
+void Commit::check_not_retired() const {
+  if (is_object_store_ || (directory_ / marker_name(save_id_)).stat()) return;
+  throw ConflictError(cat("another writer saved to or cleaned up ", directory_.quoted(),
+                          " during this ",
+                          "save, which was dropped. Give each writer a path of its own"));
+}
+
+void Commit::await_files(const FileTable& table, double patience) const {
+  for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
+    std::map<std::string, uint64_t> sizes;
+    for (const FileInfo& entry : directory_.list()) sizes[entry.name] = entry.size;
+    const auto unseen = std::ranges::find_if(
+        table.files, [&](const DataFile& file) { return sizes[file.name] != file.size; });
+    if (unseen == table.files.end()) return;
+    check_not_retired();
+    throw_if_cancelled();
+    if (waited.seconds() >= patience) {
+      throw StorageError(cat((directory_ / unseen->name).quoted(),
+                             " was written, but rank 0 does not ",
+                             "see it whole. All ranks must save to one shared file system, not to ",
+                             "a disk of their own node"));
+    }
+  }
+}
+
+void Commit::rename_into_place(const std::string& manifest) {
+  const Location marker = directory_ / marker_name(save_id_);
+  try {
+    write_file(marker, manifest, WriteMode::kExisting);
+    directory_.fs().sync_directory(directory_.path());
+    throw_if_cancelled();
+    may_be_visible_ = true;
+    directory_.fs().rename(marker.path(), (directory_ / kManifestName).path());
+  } catch (const NotFoundError&) {
+    // NFS can report this for a rename that it has carried out.
+    if (!may_be_visible_ || current_save_id(directory_) != save_id_) {
+      may_be_visible_ = false;
+      check_not_retired();
+      throw;
+    }
+  } catch (const StorageError&) {
+    may_be_visible_ = may_be_visible_ && !marker.stat();
+    throw;
+  }
+  directory_.fs().sync_directory(directory_.path());
+}
+
+void Commit::finish(const Manifest& manifest, double patience) {
+  const std::string bytes = encode_manifest(manifest);
+  await_files(manifest.table, patience);
+  std::optional<std::string> replaced;
+  if (is_object_store_) {
+    try {
+      replaced = current_save_id(directory_);
+    } catch (const CorruptionError&) {
+      log_warning(cat("replacing the damaged checkpoint ", directory_.quoted()));
+    }
+    throw_if_cancelled();
+    may_be_visible_ = true;
+    write_file(directory_ / kManifestName, bytes);
+  } else {
+    rename_into_place(bytes);
+  }
+
+  // The checkpoint is safe now, so a failure to tidy up is no failure of the save.
+  try {
+    FilesBySave others = list_saves(directory_);
+    std::erase_if(others, [&](const auto& save) {
+      return is_object_store_ ? save.first != replaced : save.first == save_id_;
+    });
+    retire(directory_, others);
+  } catch (const CheckpointError& error) {
+    log_warning(cat("the files of a replaced save remain: ", error.message()));
+  }
+}
+
+std::optional<std::string> current_save_id(const Location& directory) {
+  try {
+    return ManifestReader(directory).summary().save_id;
+  } catch (const NotFoundError&) {
+    return std::nullopt;
+  }
+}
+
+std::vector<FileInfo> remove_strays(const Location& directory, const StrayOptions& options) {
+  FilesBySave saves = list_saves(directory);
+  if (const auto current = current_save_id(directory)) saves.erase(*current);
+  const double limit = seconds_since_1970() - options.min_age;
+  std::erase_if(saves, [&](const auto& save) {
+    return options.min_age > 0 && std::ranges::any_of(save.second, [&](const FileInfo& file) {
+             return file.modified > limit;
+           });
+  });
+  if (!options.dry_run) retire(directory, saves);
+  std::vector<FileInfo> removed;
+  for (const auto& [id, entries] : saves)
+    removed.insert(removed.end(), entries.begin(), entries.end());
+  return removed;
+}
+
+void delete_checkpoint(const Location& directory) {
+  const Location manifest = directory / kManifestName;
+  if (manifest.stat() && (!list_saves(directory).empty() || has_manifest_magic(manifest))) {
+    directory.fs().remove(manifest.path());
+  } else if (manifest.stat()) {
+    return;  // Somebody else's file of that name.
+  }
+  remove_strays(directory);
+  directory.fs().remove_directory(directory.path());
+}
+
+}  // namespace torchcairn

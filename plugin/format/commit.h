@@ -1,0 +1,64 @@
+// Making a checkpoint appear, and making one go. No manifest, no checkpoint.
+//
+// On a file system with rename:
+//   1. Create the marker <save id>.pending. Write and sync the data files.
+//   2. Check that every file is there at its size. Fill and sync the marker, sync the directory,
+//      rename the marker to manifest.pb, and sync the directory again.
+//   3. Retire every other save: remove its marker, so that it can no longer commit; read the
+//      manifest again; and remove its files unless it has just committed.
+//
+// On an object store the commit is one put. Nothing can fence off a rival there, so only the
+// replaced save is removed, and strays wait for remove_strays() with an age.
+#pragma once
+
+#include "format/records.h"
+#include "storage/location.h"
+
+namespace torchcairn {
+
+// The coordinator's side of one save.
+class Commit {
+ public:
+  // Throws AlreadyExistsError if the path holds anything but a checkpoint or the remains of one.
+  explicit Commit(Location directory);
+  // Unless finish() got as far as the manifest, removes all that the save wrote.
+  ~Commit();
+  Commit(const Commit&) = delete;
+  Commit& operator=(const Commit&) = delete;
+
+  const std::string& save_id() const { return save_id_; }
+
+  // Waits up to `patience` seconds for other ranks' files to show. Throws ConflictError if a rival
+  // has retired this save.
+  void finish(const Manifest& manifest, double patience);
+
+  // Throws ConflictError if a rival has retired this save, which explains any file that is gone.
+  void check_not_retired() const;
+
+ private:
+  void await_files(const FileTable& table, double patience) const;
+  void rename_into_place(const std::string& manifest);
+
+  Location directory_;
+  std::string save_id_;
+  bool is_object_store_;
+  bool created_directory_ = false;
+  bool may_be_visible_ = false;
+};
+
+// The id in the directory's manifest, or nothing if there is no manifest.
+std::optional<std::string> current_save_id(const Location& directory);
+
+struct StrayOptions {
+  double min_age = 0;  // Seconds since the last change to any of a save's files.
+  bool dry_run = false;
+};
+
+// Removes the files of saves other than the current one, and returns them. It ends a save that is
+// under way unless `min_age` spares it. Throws, removing nothing, if the manifest is unreadable.
+std::vector<FileInfo> remove_strays(const Location& directory, const StrayOptions& options = {});
+
+// Removes the manifest, then all else that torchcairn wrote, then the directory if it is empty.
+void delete_checkpoint(const Location& directory);
+
+}  // namespace torchcairn

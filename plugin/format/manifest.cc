@@ -1,0 +1,184 @@
+#include "format/manifest.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "format/codec.h"
+#include "format/hash.h"
+#include "format/little_endian.h"
+#include "format/names.h"
+#include "layout/box.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr std::string_view kMagic = "\211CAIRN\r\n";
+constexpr uint32_t kOldestReader = 1;
+constexpr uint64_t kKnownFeatures = 0;
+constexpr size_t kHeadSize = 32;
+constexpr size_t kRowSize = 32;
+constexpr size_t kPiecesPerSection = 16384;
+
+enum SectionKind : uint8_t { kSummary = 1, kGraph = 2, kFiles = 3, kPieces = 4 };
+
+}  // namespace
+
+std::string encode_manifest(const Manifest& manifest) {
+  std::string rows;
+  std::string body;
+  const auto add = [&](uint32_t kind, size_t first_tensor, const std::string& section) {
+    append_fixed(rows, kind);
+    append_fixed(rows, static_cast<uint32_t>(first_tensor));
+    append_fixed<uint64_t>(rows, section.size());
+    rows += hash_of(section);
+    body += section;
+  };
+  add(kSummary, 0, encode(manifest.summary));
+  add(kGraph, 0, encode(manifest.graph));
+  add(kFiles, 0, encode(manifest.table));
+  for (size_t first = 0, end = 0; first < manifest.pieces.size(); first = end) {
+    for (size_t count = 0; end < manifest.pieces.size() && count < kPiecesPerSection; ++end) {
+      count += manifest.pieces[end].size();
+    }
+    add(kPieces, first, encode(std::span(manifest.pieces).subspan(first, end - first)));
+  }
+
+  std::string out(kMagic);
+  append_fixed(out, kFormatVersion);
+  append_fixed(out, kOldestReader);
+  append_fixed(out, kKnownFeatures);
+  append_fixed<uint64_t>(out, rows.size() / kRowSize);
+  out += rows;
+  out += hash_of(out);
+  return out + body;
+}
+
+bool has_manifest_magic(const Location& file) {
+  return read_range(*file.open(), 0, kMagic.size()) == kMagic;
+}
+
+ManifestReader::ManifestReader(const Location& directory)
+    : location_(directory / kManifestName),
+      file_(location_.open()),
+      start_(read_range(*file_, 0, 64 * kKiB)) {
+  read_frame();
+  summary_ = parse<Summary>(only_section(kSummary));
+}
+
+void ManifestReader::read_frame() {
+  if (!start_.starts_with(kMagic)) {
+    throw FormatError(
+        cat(location_.quoted(), " is not a torchcairn manifest: it is damaged, or ",
+            "something else has taken its place. Use another copy of the checkpoint"));
+  }
+  const auto count = read_fixed<uint64_t>(read(0, kHeadSize), 24);
+  if (count > kMaxSections) fail("it lists too many sections");
+  const size_t frame_size = kHeadSize + count * kRowSize;
+  const std::string frame = read(0, frame_size);
+  if (hash_of(frame) != read(frame_size, kHashSize)) fail("its header fails its checksum");
+
+  const auto oldest_reader = read_fixed<uint32_t>(frame, 12);
+  if (oldest_reader > kFormatVersion || (read_fixed<uint64_t>(frame, 16) & ~kKnownFeatures) != 0) {
+    throw VersionError(
+        cat(location_.quoted(), " has format version ", read_fixed<uint32_t>(frame, 8),
+            oldest_reader > kFormatVersion ? "" : " with features that came later",
+            ", and this torchcairn reads version ", kFormatVersion, ". Upgrade torchcairn"));
+  }
+  uint64_t offset = frame_size + kHashSize;
+  for (size_t row = kHeadSize; row < frame_size; row += kRowSize) {
+    const Section& section = sections_.emplace_back(
+        Section{read_fixed<uint32_t>(frame, row), read_fixed<uint32_t>(frame, row + 4), offset,
+                read_fixed<uint64_t>(frame, row + 8), frame.substr(row + 16, kHashSize)});
+    if (section.size > kMaxSectionBytes) fail("a section is too large");
+    if (section.kind == kPieces) piece_sections_.push_back(section);
+    offset += section.size;
+  }
+  if (offset != file_->size()) fail(cat("it has ", file_->size(), " bytes instead of ", offset));
+  if (!std::ranges::is_sorted(piece_sections_, {}, &Section::first_tensor)) {
+    fail("its tensor index is out of order");
+  }
+}
+
+std::string ManifestReader::read(uint64_t offset, uint64_t size) const {
+  if (offset + size <= start_.size()) return start_.substr(offset, size);
+  std::string bytes = read_range(*file_, offset, size);
+  if (bytes.size() < size) fail("it is cut short");
+  return bytes;
+}
+
+std::string ManifestReader::read(const Section& section) const {
+  std::string bytes = read(section.offset, section.size);
+  if (hash_of(bytes) != section.hash) fail("a section fails its checksum");
+  return bytes;
+}
+
+const ManifestReader::Section& ManifestReader::only_section(uint32_t kind) const {
+  if (std::ranges::count(sections_, kind, &Section::kind) != 1)
+    fail("a section is missing or repeated");
+  return *std::ranges::find(sections_, kind, &Section::kind);
+}
+
+template <typename T>
+T ManifestReader::parse(const Section& section) const {
+  const std::string bytes = read(section);
+  T result;
+  try {
+    decode(bytes, result);
+  } catch (const CorruptionError& error) {
+    fail(error.message());
+  }
+  return result;
+}
+
+const Graph& ManifestReader::graph() {
+  if (!graph_) graph_ = parse<Graph>(only_section(kGraph));
+  return *graph_;
+}
+
+const FileTable& ManifestReader::table() {
+  if (!table_) table_ = parse<FileTable>(only_section(kFiles));
+  return *table_;
+}
+
+std::span<const Piece> ManifestReader::pieces(TensorId tensor) {
+  const auto after = std::ranges::upper_bound(piece_sections_, tensor, {}, &Section::first_tensor);
+  if (after == piece_sections_.begin()) return {};
+  if (const Section* section = &*std::prev(after); section != loaded_section_) {
+    loaded_section_ = nullptr;
+    loaded_pieces_ = parse<std::vector<Piece>>(*section);
+    if (!std::ranges::is_sorted(loaded_pieces_, {}, &Piece::tensor))
+      fail("its pieces are out of order");
+    for (const Piece& piece : loaded_pieces_) check_piece(piece);
+    loaded_section_ = section;
+  }
+  return std::ranges::equal_range(loaded_pieces_, tensor, {}, &Piece::tensor);
+}
+
+void ManifestReader::check_piece(const Piece& piece) {
+  if (piece.tensor >= graph().tensors.size() || piece.file >= table().files.size()) {
+    fail("a piece belongs to no tensor or file");
+  }
+  const TensorSpec& spec = graph().tensors[piece.tensor];
+  if (!lies_within(piece.box, spec.shape)) fail("a piece lies outside its tensor");
+  const DataFile& file = table().files[piece.file];
+  const uint64_t size = volume(piece.box.shape) * element_size(spec.stored_dtype);
+  const uint64_t hashes = (file.size - file.table_offset) / kHashSize;
+  if (piece.offset < file.header_size || piece.offset > file.table_offset ||
+      size > file.table_offset - piece.offset || piece.first_chunk > hashes ||
+      chunk_count(size, file.chunk_size) > hashes - piece.first_chunk) {
+    fail("a piece lies outside its file");
+  }
+}
+
+void ManifestReader::verify_sections() const {
+  for (const Section& section : sections_) read(section);
+}
+
+void ManifestReader::fail(std::string_view complaint) const {
+  throw CorruptionError(cat(location_.quoted(), " is damaged: ", complaint,
+                            ". Use another copy or an earlier checkpoint"));
+}
+
+}  // namespace torchcairn

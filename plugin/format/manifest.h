@@ -1,0 +1,64 @@
+// manifest.pb: a checksummed table of checksummed sections. docs/format.md gives the bytes.
+#pragma once
+
+#include <span>
+
+#include "format/records.h"
+#include "storage/location.h"
+
+namespace torchcairn {
+
+constexpr uint32_t kFormatVersion = 1;
+
+std::string encode_manifest(const Manifest& manifest);
+
+// Whether a file starts as a manifest does.
+bool has_manifest_magic(const Location& file);
+
+// Reads and checks each section when it is first asked for. For one thread at a time. Every method
+// may throw CorruptionError.
+class ManifestReader {
+ public:
+  // Also throws NotFoundError, FormatError and VersionError.
+  explicit ManifestReader(const Location& directory);
+
+  const Summary& summary() const { return summary_; }
+  const Graph& graph();
+  const FileTable& table();
+  // Each lies within its tensor and its file. Valid until the next call.
+  std::span<const Piece> pieces(TensorId tensor);
+
+  // Checks the sections that this version does not know, too.
+  void verify_sections() const;
+
+ private:
+  struct Section {
+    uint32_t kind;
+    uint32_t first_tensor;
+    uint64_t offset;
+    uint64_t size;
+    std::string hash;
+  };
+
+  void read_frame();
+  std::string read(uint64_t offset, uint64_t size) const;
+  std::string read(const Section& section) const;
+  const Section& only_section(uint32_t kind) const;
+  template <typename T>
+  T parse(const Section& section) const;
+  void check_piece(const Piece& piece);
+  [[noreturn]] void fail(std::string_view complaint) const;
+
+  Location location_;
+  std::unique_ptr<ReadableFile> file_;
+  std::string start_;  // The first bytes, which are often all.
+  std::vector<Section> sections_;
+  std::vector<Section> piece_sections_;
+  Summary summary_;
+  std::optional<Graph> graph_;
+  std::optional<FileTable> table_;
+  const Section* loaded_section_ = nullptr;
+  std::vector<Piece> loaded_pieces_;
+};
+
+}  // namespace torchcairn

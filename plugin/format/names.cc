@@ -1,0 +1,52 @@
+#include "format/names.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr size_t kSaveIdLength = 20;
+constexpr std::string_view kDataSuffix = ".safetensors";
+
+bool is_data_file_ending(std::string_view ending) {
+  if (!ending.ends_with(kDataSuffix)) return false;
+  ending.remove_suffix(kDataSuffix.size());
+  const std::vector<std::string_view> parts = split(ending, '-');
+  return parts.size() == 3 && parts[0].empty() && parse_int(parts[1]) && parse_int(parts[2]);
+}
+
+}  // namespace
+
+std::string new_save_id() { return random_hex(kSaveIdLength); }
+
+bool is_save_id(std::string_view text) {
+  return text.size() == kSaveIdLength &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+std::string marker_name(std::string_view save_id) { return cat(save_id, ".pending"); }
+std::string assets_name(std::string_view save_id) { return cat(save_id, "-assets"); }
+
+std::string data_file_name(std::string_view save_id, int rank, size_t number) {
+  return cat(save_id, "-", rank, "-", number, kDataSuffix);
+}
+
+std::optional<std::string> save_id_of(std::string_view name) {
+  const std::string_view id = name.substr(0, kSaveIdLength);
+  const bool ours = is_save_id(id) && (name == marker_name(id) || name == assets_name(id) ||
+                                       is_data_file_ending(name.substr(id.size())));
+  return ours ? std::optional<std::string>(id) : std::nullopt;
+}
+
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." &&
+         name.find_first_of(std::string_view("/\\\0", 3)) == std::string_view::npos;
+}
+
+bool is_relative_name(std::string_view name) {
+  return std::ranges::all_of(split(name, '/'), is_plain_name);
+}
+
+}  // namespace torchcairn

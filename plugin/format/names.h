@@ -1,0 +1,27 @@
+// The names in a checkpoint's directory. torchcairn deletes only names of these forms.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace torchcairn {
+
+constexpr std::string_view kManifestName = "manifest.pb";
+
+std::string new_save_id();
+bool is_save_id(std::string_view text);
+
+std::string marker_name(std::string_view save_id);
+std::string data_file_name(std::string_view save_id, int rank, size_t number);
+std::string assets_name(std::string_view save_id);
+
+// The save that an entry of the directory belongs to, if it has one of the three forms above.
+std::optional<std::string> save_id_of(std::string_view name);
+
+// One name that stays in its directory.
+bool is_plain_name(std::string_view name);
+// Plain names joined by '/'.
+bool is_relative_name(std::string_view name);
+
+}  // namespace torchcairn

@@ -1,0 +1,239 @@
+#include "format/hash.h"
+#include "format/names.h"
+#include "format/proto_conversion.h"
+#include "torchcairn/exchange.pb.h"
+#include "torchcairn/manifest.pb.h"
+
+namespace torchcairn {
+namespace {
+
+void add_box(const Box& box, proto::Boxes& out) {
+  out.add_numbers(std::ssize(box.shape));
+  for (const int64_t start : box.origin) out.add_numbers(start);
+  for (const int64_t size : box.shape) out.add_numbers(size);
+}
+
+class BoxReader {
+ public:
+  explicit BoxReader(const proto::Boxes& boxes)
+      : numbers_(boxes.numbers().data(), static_cast<size_t>(boxes.numbers_size())) {}
+
+  Box next() {
+    expect_sound(!numbers_.empty(), "a box is missing");
+    const auto rank = static_cast<size_t>(numbers_[0]);
+    expect_sound(rank <= kMaxTensorRank && 2 * rank < numbers_.size(), "a box is cut short");
+    const auto origin = numbers_.subspan(1, rank);
+    const auto shape = numbers_.subspan(1 + rank, rank);
+    numbers_ = numbers_.subspan(1 + 2 * rank);
+    return {{origin.begin(), origin.end()}, {shape.begin(), shape.end()}};
+  }
+
+ private:
+  std::span<const int64_t> numbers_;
+};
+
+void expect_columns(int rows, auto... others) {
+  expect_sound(((others == rows) && ...), "a table's columns differ in length");
+}
+
+void add_pieces(const std::vector<Piece>& pieces, proto::Pieces& out) {
+  for (const Piece& piece : pieces) {
+    out.add_tensors(piece.tensor);
+    add_box(piece.box, *out.mutable_boxes());
+    out.add_files(piece.file);
+    out.add_offsets(piece.offset);
+    out.add_first_chunks(piece.first_chunk);
+  }
+}
+
+std::vector<Piece> read_pieces(const proto::Pieces& in) {
+  expect_columns(in.tensors_size(), in.files_size(), in.offsets_size(), in.first_chunks_size());
+  expect_sound(std::cmp_less_equal(in.tensors_size(), 2 * kMaxPiecesPerTensor), "too many pieces");
+  std::vector<Piece> pieces;
+  pieces.reserve(in.tensors_size());
+  BoxReader boxes(in.boxes());
+  for (int i = 0; i < in.tensors_size(); ++i) {
+    pieces.push_back({in.tensors(i), boxes.next(), in.files(i), in.offsets(i), in.first_chunks(i)});
+  }
+  return pieces;
+}
+
+void write_data_file(const DataFile& file, proto::DataFile& out) {
+  out.set_name(file.name);
+  out.set_size(file.size);
+  out.set_header_size(file.header_size);
+  out.set_header_hash(file.header_hash);
+  out.set_table_offset(file.table_offset);
+  out.set_table_hash(file.table_hash);
+  out.set_chunk_size(file.chunk_size);
+}
+
+DataFile read_data_file(const proto::DataFile& in) {
+  expect_sound(is_plain_name(in.name()), "a data file's name is not a plain name");
+  expect_sound(in.header_size() <= in.table_offset() && in.table_offset() <= in.size() &&
+                   in.size() < uint64_t{1} << 62U && in.header_size() <= kMaxSectionBytes &&
+                   in.size() - in.table_offset() <= kMaxSectionBytes,
+               "a data file's parts do not fit in it");
+  expect_sound(in.chunk_size() > 0 && in.chunk_size() % 16 == 0 && in.chunk_size() <= 16 * kMiB,
+               "a data file's chunk size is not allowed");
+  return {in.name(),         in.size(),       in.header_size(), in.header_hash(),
+          in.table_offset(), in.table_hash(), in.chunk_size()};
+}
+
+void write_record(const StepRecord& record, proto::StepRecord& out) {
+  out.set_step(record.step);
+  out.set_sequence(record.sequence);
+  if (record.resumed_from) out.set_resumed_from(*record.resumed_from);
+  if (record.best_metric) out.set_best_metric(*record.best_metric);
+  for (const auto& [name, value] : record.metrics) {
+    proto::StepRecord::Metric& metric = *out.add_metrics();
+    metric.set_name(name);
+    metric.set_value(value);
+  }
+  if (record.recovery) {
+    out.mutable_recovery()->set_epoch(record.recovery->epoch);
+    out.mutable_recovery()->set_batch(record.recovery->batch);
+  }
+  for (const uint64_t sequence : record.superseded) out.add_superseded(sequence);
+  for (const auto& [name, finished] : record.loops) {
+    proto::StepRecord::Loop& loop = *out.add_loops();
+    loop.set_name(name);
+    loop.set_finished(finished);
+  }
+  out.set_active_loop(record.active_loop);
+}
+
+StepRecord read_record(const proto::StepRecord& in) {
+  StepRecord record{.step = in.step(),
+                    .sequence = in.sequence(),
+                    .superseded = {in.superseded().begin(), in.superseded().end()},
+                    .active_loop = in.active_loop()};
+  if (in.has_resumed_from()) record.resumed_from = in.resumed_from();
+  if (in.has_best_metric()) record.best_metric = in.best_metric();
+  if (in.has_recovery()) record.recovery = {in.recovery().epoch(), in.recovery().batch()};
+  for (const auto& metric : in.metrics()) record.metrics[metric.name()] = metric.value();
+  for (const auto& loop : in.loops()) record.loops[loop.name()] = loop.finished();
+  return record;
+}
+
+}  // namespace
+
+std::string encode(const Summary& summary) {
+  Owned<proto::Summary> out;
+  out->set_save_id(summary.save_id);
+  out->set_time(summary.time);
+  out->set_tensor_count(summary.tensor_count);
+  out->set_tensor_bytes(summary.tensor_bytes);
+  out->set_world_size(summary.world_size);
+  out->set_producer(summary.producer);
+  to_proto(summary.metadata, *out->mutable_metadata());
+  if (summary.inference) out->set_inference(*summary.inference);
+  if (summary.record) write_record(*summary.record, *out->mutable_record());
+  return out.bytes();
+}
+
+void decode(std::string_view bytes, Summary& summary) {
+  Owned<proto::Summary> in(bytes);
+  expect_sound(is_save_id(in->save_id()), "the save id is malformed");
+  summary.save_id = in->save_id();
+  summary.time = in->time();
+  summary.tensor_count = in->tensor_count();
+  summary.tensor_bytes = in->tensor_bytes();
+  summary.world_size = static_cast<int>(in->world_size());
+  summary.producer = in->producer();
+  summary.metadata = from_proto(in->metadata());
+  if (in->has_inference()) summary.inference = in->inference();
+  if (in->has_record()) summary.record = read_record(in->record());
+}
+
+std::string encode(const FileTable& table) {
+  Owned<proto::FileTable> out;
+  for (const DataFile& file : table.files) write_data_file(file, *out->add_files());
+  for (const AssetFile& asset : table.assets) {
+    proto::Asset& entry = *out->add_assets();
+    entry.set_name(asset.name);
+    entry.set_size(asset.size);
+    entry.set_hash(asset.hash);
+    entry.set_is_json(asset.is_json);
+  }
+  return out.bytes();
+}
+
+void decode(std::string_view bytes, FileTable& table) {
+  Owned<proto::FileTable> in(bytes);
+  for (const proto::DataFile& file : in->files()) table.files.push_back(read_data_file(file));
+  for (const proto::Asset& asset : in->assets()) {
+    expect_sound(is_relative_name(asset.name()), "an asset's name leads out of its directory");
+    table.assets.push_back({asset.name(), asset.size(), asset.hash(), asset.is_json()});
+  }
+}
+
+std::string encode(std::span<const std::vector<Piece>> pieces_by_tensor) {
+  Owned<proto::Pieces> out;
+  for (const std::vector<Piece>& pieces : pieces_by_tensor) add_pieces(pieces, *out);
+  return out.bytes();
+}
+
+void decode(std::string_view bytes, std::vector<Piece>& pieces) {
+  pieces = read_pieces(*Owned<proto::Pieces>(bytes));
+}
+
+std::string encode(const Offer& offer) {
+  Owned<proto::Offer> out;
+  to_proto(offer.graph, *out->mutable_graph());
+  for (const Holding& holding : offer.holdings) {
+    out->add_tensors(holding.tensor);
+    add_box(holding.box, *out->mutable_boxes());
+    out->add_buffers(holding.is_buffer);
+    out->add_digests(holding.digest);
+  }
+  return out.bytes();
+}
+
+void decode(std::string_view bytes, Offer& offer) {
+  Owned<proto::Offer> in(bytes);
+  offer.graph = from_proto(in->graph());
+  expect_columns(in->tensors_size(), in->buffers_size(), in->digests_size());
+  BoxReader boxes(in->boxes());
+  for (int i = 0; i < in->tensors_size(); ++i) {
+    offer.holdings.push_back({in->tensors(i), boxes.next(), in->buffers(i), in->digests(i)});
+  }
+}
+
+std::string encode(const Orders& orders) {
+  Owned<proto::Orders> out;
+  out->set_save_id(orders.save_id);
+  for (const Duty& duty : orders.duties) {
+    out->add_holdings(duty.holding);
+    out->add_tensors(duty.tensor);
+    out->add_stored_dtypes(static_cast<uint32_t>(duty.stored_dtype));
+    add_box(duty.box, *out->mutable_boxes());
+  }
+  return out.bytes();
+}
+
+void decode(std::string_view bytes, Orders& orders) {
+  Owned<proto::Orders> in(bytes);
+  orders.save_id = in->save_id();
+  expect_columns(in->holdings_size(), in->tensors_size(), in->stored_dtypes_size());
+  BoxReader boxes(in->boxes());
+  for (int i = 0; i < in->holdings_size(); ++i) {
+    orders.duties.push_back({in->holdings(i), in->tensors(i),
+                             stored_dtype_numbered(in->stored_dtypes(i)), boxes.next()});
+  }
+}
+
+std::string encode(const Report& report) {
+  Owned<proto::Report> out;
+  for (const DataFile& file : report.files) write_data_file(file, *out->add_files());
+  add_pieces(report.pieces, *out->mutable_pieces());
+  return out.bytes();
+}
+
+void decode(std::string_view bytes, Report& report) {
+  Owned<proto::Report> in(bytes);
+  for (const proto::DataFile& file : in->files()) report.files.push_back(read_data_file(file));
+  report.pieces = read_pieces(in->pieces());
+}
+
+}  // namespace torchcairn

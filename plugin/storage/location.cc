@@ -1,0 +1,123 @@
+#include "storage/location.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <mutex>
+
+#include "base/process_local.h"
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+struct RegistryLock : std::mutex {};
+
+std::map<std::string, std::shared_ptr<FileSystem>>& registry() {
+  static auto* file_systems = new std::map<std::string, std::shared_ptr<FileSystem>>();
+  return *file_systems;
+}
+
+// The "s3" of "s3://bucket". Empty for a local path.
+std::string scheme_of(const std::string& path) {
+  const size_t end = path.find("://");
+  return end == std::string::npos || path.find('/') < end ? "" : path.substr(0, end);
+}
+
+std::shared_ptr<FileSystem> file_system_for(const std::string& scheme) {
+  const std::scoped_lock lock(process_local<RegistryLock>());
+  const auto found = registry().find(scheme);
+  if (found != registry().end()) return found->second;
+  throw InvalidArgumentError(cat("no file system handles ", quote(scheme + "://"),
+                                 ". Use a local path, or add one with register_file_system()"));
+}
+
+// ".." stays, because it means something else after a symbolic link.
+std::string absolute_path(const std::string& path) {
+  std::error_code error;
+  const std::string absolute = std::filesystem::absolute(path, error).string();
+  if (error) throw StorageError(cat("cannot resolve ", quote(path), ": ", error.message()));
+  std::string clean;
+  for (const std::string_view name : split(absolute, '/')) {
+    if (!name.empty() && name != ".") clean += cat("/", name);
+  }
+  return clean.empty() ? "/" : clean;
+}
+
+}  // namespace
+
+void register_file_system(const std::string& scheme, std::shared_ptr<FileSystem> file_system) {
+  const std::scoped_lock lock(process_local<RegistryLock>());
+  if (file_system) {
+    registry()[scheme] = std::move(file_system);
+  } else {
+    registry().erase(scheme);
+  }
+}
+
+Location Location::resolve(const std::string& path) {
+  if (path.empty() || path.find('\0') != std::string::npos) {
+    throw InvalidArgumentError(quote(path) + " is not a path");
+  }
+  const std::string scheme = scheme_of(path);
+  if (scheme.empty()) return {local_file_system(), absolute_path(path)};
+  if (scheme == "file") return resolve(path.substr(7));
+  return {file_system_for(scheme),
+          path.substr(0, std::max(path.find_last_not_of('/') + 1, scheme.size() + 3))};
+}
+
+std::string Location::quoted() const { return quote(path_); }
+
+Location Location::operator/(std::string_view name) const {
+  return {file_system_, cat(path_, path_.ends_with('/') ? "" : "/", name)};
+}
+
+std::optional<Location> Location::parent() const {
+  const size_t slash = path_.rfind('/');
+  if (path_ == "/" || slash == std::string::npos) return std::nullopt;
+  if (slash == 0) return Location(file_system_, "/");
+  if (path_[slash - 1] == '/') return std::nullopt;  // "s3://bucket"
+  return Location(file_system_, path_.substr(0, slash));
+}
+
+std::string read_range(const ReadableFile& file, uint64_t offset, uint64_t size) {
+  std::string data(std::min(size, file.size() - std::min(offset, file.size())), '\0');
+  const MutableBytes all = std::as_writable_bytes(std::span(data));
+  data.resize(file.read(offset, {&all, 1}));
+  return data;
+}
+
+void write_file(const Location& file, std::string_view contents, WriteMode mode) {
+  const std::unique_ptr<WritableFile> out = file.fs().write(file.path(), mode);
+  const Bytes all = bytes_of(contents);
+  out->append({&all, 1});
+  out->finish();
+}
+
+bool make_directories(const Location& directory) {
+  if (directory.fs().traits().is_object_store) return false;
+  if (const std::optional<FileInfo> info = directory.stat()) {
+    if (info->is_directory) return false;
+    throw AlreadyExistsError(cat(directory.quoted(), " is a file, where a directory is needed. ",
+                                 "Move it away or choose another path"));
+  }
+  const std::optional<Location> parent = directory.parent();
+  if (parent) make_directories(*parent);
+  directory.fs().make_directory(directory.path());
+  if (parent) directory.fs().sync_directory(parent->path());
+  return true;
+}
+
+void remove_tree(const Location& directory) {
+  for (const FileInfo& entry : directory.list()) {
+    if (entry.is_directory && !entry.is_link) {
+      remove_tree(directory / entry.name);
+    } else {
+      directory.fs().remove((directory / entry.name).path());
+    }
+  }
+  directory.fs().remove_directory(directory.path());
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string_view>
+
+#include "torchcairn/file_system.h"
+
+namespace torchcairn {
+
+// A path, and the file system that it is on.
+class Location {
+ public:
+  // Takes a local path or a URL. A relative path is made absolute now, so that a later chdir does
+  // not move a save that is under way.
+  static Location resolve(const std::string& path);
+
+  Location(std::shared_ptr<FileSystem> file_system, std::string path)
+      : file_system_(std::move(file_system)), path_(std::move(path)) {}
+
+  FileSystem& fs() const { return *file_system_; }
+  const std::string& path() const { return path_; }
+  std::string name() const { return path_.substr(path_.rfind('/') + 1); }
+  // The path for a message.
+  std::string quoted() const;
+
+  Location operator/(std::string_view name) const;
+  // Nothing at the root.
+  std::optional<Location> parent() const;
+
+  std::optional<FileInfo> stat() const { return fs().stat(path_); }
+  std::vector<FileInfo> list() const { return fs().list(path_); }
+  std::unique_ptr<ReadableFile> open() const { return fs().open(path_); }
+
+ private:
+  std::shared_ptr<FileSystem> file_system_;
+  std::string path_;
+};
+
+inline Bytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+// Up to `size` bytes: fewer where the file ends.
+std::string read_range(const ReadableFile& file, uint64_t offset, uint64_t size);
+
+// Writes and finishes a file.
+void write_file(const Location& file, std::string_view contents,
+                WriteMode mode = WriteMode::kCreate);
+
+// Creates a directory and its missing parents, durably. Says whether it was missing.
+bool make_directories(const Location& directory);
+
+// Removes a directory and all in it, without following links.
+void remove_tree(const Location& directory);
+
+}  // namespace torchcairn

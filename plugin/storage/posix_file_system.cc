@@ -1,0 +1,246 @@
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <system_error>
+#include <utility>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "torchcairn/errors.h"
+#include "torchcairn/file_system.h"
+
+namespace torchcairn {
+namespace {
+
+std::string_view advice_for(int error) {
+  switch (error) {
+    case ENOSPC:
+    case EDQUOT:
+    case EFBIG:
+      return ". Free some space or use another disk";
+    case EROFS:
+    case EACCES:
+    case EPERM:
+      return ". Check the permissions or use another path";
+    case EMFILE:
+      return ". Raise the limit with 'ulimit -n'";
+    default:
+      return "";
+  }
+}
+
+[[noreturn]] void fail(std::string_view action, const std::string& path) {
+  const int error = errno;
+  throw_error(error == ENOENT ? ErrorKind::kNotFound : ErrorKind::kStorage,
+              cat("cannot ", action, " ", quote(path), ": ", std::generic_category().message(error),
+                  advice_for(error)));
+}
+
+auto retry_interrupted(const auto& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+class Descriptor {
+ public:
+  Descriptor(std::string path, int flags, std::string_view action) : path_(std::move(path)) {
+    number_ = retry_interrupted([&] { return ::open(path_.c_str(), flags | O_CLOEXEC, 0666); });
+    if (number_ < 0) fail(action, path_);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) ::close(number_);
+  }
+
+  int number() const { return number_; }
+  const std::string& path() const { return path_; }
+
+  // NFS reports write errors as late as this.
+  void close() {
+    if (::close(std::exchange(number_, -1)) != 0 && errno != EINTR) fail("close", path_);
+  }
+
+ private:
+  std::string path_;
+  int number_;
+};
+
+// Calls transfer(vectors, count, bytes so far) until all parts are done or it returns zero.
+template <typename Span>
+uint64_t transfer_all(std::span<const Span> parts, const auto& transfer) {
+  std::array<iovec, IOV_MAX> vectors;  // NOLINT(*-member-init): filled before each use.
+  uint64_t total = 0;
+  size_t done_in_first = 0;
+  while (true) {
+    for (; !parts.empty() && done_in_first >= parts[0].size(); parts = parts.subspan(1)) {
+      done_in_first -= parts[0].size();
+    }
+    if (parts.empty()) return total;
+    const size_t count = std::min(parts.size(), vectors.size());
+    for (size_t i = 0; i < count; ++i) {
+      const Span part = parts[i].subspan(i == 0 ? done_in_first : 0);
+      vectors[i] = {const_cast<std::byte*>(part.data()), part.size()};
+    }
+    const size_t moved = transfer(vectors.data(), static_cast<int>(count), total);
+    if (moved == 0) return total;
+    total += moved;
+    done_in_first += moved;
+  }
+}
+
+// Reads with pread and never maps, so a file that shrinks cannot raise SIGBUS.
+class PosixReadableFile final : public ReadableFile {
+ public:
+  // O_NONBLOCK keeps a FIFO in a checkpoint's place from hanging the open.
+  explicit PosixReadableFile(const std::string& path) : file_(path, O_RDONLY | O_NONBLOCK, "open") {
+    struct stat status{};
+    if (fstat(file_.number(), &status) != 0) fail("open", path);
+    if (!S_ISREG(status.st_mode)) throw StorageError(quote(path) + " is not a regular file");
+    size_ = status.st_size;
+  }
+
+  uint64_t size() const override { return size_; }
+
+  uint64_t read(uint64_t offset, std::span<const MutableBytes> parts) const override {
+    return transfer_all(parts, [&](const iovec* vectors, int count, uint64_t done) {
+      const ssize_t moved = retry_interrupted([&] {
+        return preadv(file_.number(), vectors, count, static_cast<off_t>(offset + done));
+      });
+      // NFS's way to say that another machine removed the file.
+      if (moved < 0 && errno == ESTALE) errno = ENOENT;
+      if (moved < 0) fail("read", file_.path());
+      return moved;
+    });
+  }
+
+ private:
+  Descriptor file_;
+  uint64_t size_ = 0;
+};
+
+class PosixWritableFile final : public WritableFile {
+ public:
+  PosixWritableFile(const std::string& path, WriteMode mode)
+      : file_(path, O_WRONLY | (mode == WriteMode::kCreate ? O_CREAT | O_EXCL : O_NOFOLLOW),
+              "write") {}
+
+  void append(std::span<const Bytes> parts) override {
+    size_ += transfer_all(parts, [&](const iovec* vectors, int count, uint64_t) {
+      const ssize_t moved =
+          retry_interrupted([&] { return writev(file_.number(), vectors, count); });
+      if (moved == 0) errno = ENOSPC;
+      if (moved <= 0) fail("write", file_.path());
+      return moved;
+    });
+    start_write_back();
+  }
+
+  // A failed sync is never retried: the kernel has dropped the pages, and a second would succeed.
+  void finish() override {
+    if (retry_interrupted([&] { return fsync(file_.number()); }) != 0) fail("sync", file_.path());
+    file_.close();
+  }
+
+ private:
+  // Lets the disk work while the next bytes are hashed. Only a hint: finish() reports failures.
+  void start_write_back() {
+    constexpr uint64_t kStep = 2 * kMiB;
+    const uint64_t end = size_ / kStep * kStep;
+    if (end == written_back_) return;
+    sync_file_range(file_.number(), static_cast<off_t>(written_back_),
+                    static_cast<off_t>(end - written_back_), SYNC_FILE_RANGE_WRITE);
+    written_back_ = end;
+  }
+
+  Descriptor file_;
+  uint64_t size_ = 0;
+  uint64_t written_back_ = 0;
+};
+
+class PosixFileSystem final : public FileSystem {
+ public:
+  // Small enough that the bytes are still in the processor's cache when they are hashed.
+  FileSystemTraits traits() const override { return {.read_size = 2 * kMiB}; }
+
+  std::unique_ptr<ReadableFile> open(const std::string& path) override {
+    return std::make_unique<PosixReadableFile>(path);
+  }
+
+  std::unique_ptr<WritableFile> write(const std::string& path, WriteMode mode) override {
+    return std::make_unique<PosixWritableFile>(path, mode);
+  }
+
+  std::optional<FileInfo> stat(const std::string& path) override {
+    struct stat status{};
+    if (lstat(path.c_str(), &status) != 0) {
+      if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
+      fail("look at", path);
+    }
+    const bool is_link = S_ISLNK(status.st_mode);
+    if (struct stat target{}; is_link && ::stat(path.c_str(), &target) == 0) status = target;
+    return FileInfo{path.substr(path.rfind('/') + 1), S_ISDIR(status.st_mode), is_link,
+                    static_cast<uint64_t>(status.st_size), static_cast<double>(status.st_mtime)};
+  }
+
+  std::vector<FileInfo> list(const std::string& directory) override {
+    const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(directory.c_str()), closedir);
+    if (!stream && errno == ENOENT) return {};
+    if (!stream) fail("list", directory);
+    std::vector<FileInfo> entries;
+    while (true) {
+      errno = 0;
+      const dirent* entry = readdir(stream.get());  // NOLINT(*-mt-unsafe): the stream is ours.
+      if (entry == nullptr && errno != 0 && errno != ENOENT) fail("list", directory);
+      if (entry == nullptr) return entries;
+      const std::string name = entry->d_name;
+      if (name == "." || name == "..") continue;
+      if (auto info = stat(cat(directory, "/", name))) entries.push_back(std::move(*info));
+    }
+  }
+
+  void make_directory(const std::string& path) override {
+    if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) fail("create the directory", path);
+  }
+
+  void sync_directory(const std::string& path) override {
+    const Descriptor directory(path, O_RDONLY | O_DIRECTORY, "sync");
+    // Some network and FUSE file systems have no such operation, and need none.
+    if (retry_interrupted([&] { return fsync(directory.number()); }) != 0 && errno != EINVAL &&
+        errno != ENOTSUP) {
+      fail("sync", path);
+    }
+  }
+
+  void rename(const std::string& from, const std::string& to) override {
+    if (::rename(from.c_str(), to.c_str()) != 0) fail("rename", from);
+  }
+
+  void remove(const std::string& path) override {
+    if (unlink(path.c_str()) != 0 && errno != ENOENT) fail("remove", path);
+  }
+
+  void remove_directory(const std::string& path) override {
+    if (rmdir(path.c_str()) != 0 && errno != ENOENT && errno != ENOTEMPTY && errno != EEXIST &&
+        errno != ENOTDIR) {
+      fail("remove", path);
+    }
+  }
+
+  bool link(const std::string& existing, const std::string& path) override {
+    return linkat(AT_FDCWD, existing.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<FileSystem> local_file_system() { return std::make_shared<PosixFileSystem>(); }
+
+}  // namespace torchcairn

@@ -1,0 +1,91 @@
+# Everything but the adapters and the c10d group is free of PyTorch. It compiles in seconds a file,
+# and its tests run without LibTorch.
+
+# The hash kernel, once for each instruction set. format/hash.cc picks one at run time.
+function(add_hash_kernel name)
+  add_library(hash_kernel_${name} OBJECT format/hash_kernel.cc)
+  target_link_libraries(hash_kernel_${name} PRIVATE torchcairn_settings)
+  target_include_directories(hash_kernel_${name} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  target_compile_definitions(hash_kernel_${name} PRIVATE TORCHCAIRN_HASH_KERNEL=k${name}HashKernel)
+  target_compile_options(hash_kernel_${name} PRIVATE -O2 ${ARGN})
+  target_sources(torchcairn_core PRIVATE $<TARGET_OBJECTS:hash_kernel_${name}>)
+endfunction()
+
+add_library(torchcairn_core STATIC
+  base/dtype.cc
+  base/errors.cc
+  base/log.cc
+  base/parallel.cc
+  base/text.cc
+  base/value.cc
+  layout/box.cc
+  layout/coverage.cc
+  layout/layout_text.cc
+  layout/mesh.cc
+  layout/sharding.cc
+  graph/graph.cc
+  graph/graph_union.cc
+  graph/keys.cc
+  graph/match.cc
+  graph/match_optimizer.cc
+  graph/optimizers.cc
+  graph/saved_view.cc
+  graph/status.cc
+  storage/location.cc
+  storage/posix_file_system.cc
+  format/assets.cc
+  format/commit.cc
+  format/graph_codec.cc
+  format/hash.cc
+  format/manifest.cc
+  format/names.cc
+  format/records_codec.cc
+  format/safetensors_header.cc
+  group/session.cc
+  engine/array.cc
+  engine/part.cc
+  engine/reader.cc
+  engine/scratch.cc
+  engine/snapshot.cc
+  engine/writer.cc
+  checkpoint/broadcast.cc
+  checkpoint/live_state.cc
+  checkpoint/load.cc
+  checkpoint/native_source.cc
+  checkpoint/restore.cc
+  checkpoint/reuse.cc
+  checkpoint/save.cc
+  checkpoint/save_job.cc
+  checkpoint/save_plan.cc
+  checkpoint/source.cc
+  manager/history.cc
+  manager/loops.cc
+  manager/run.cc
+  manager/settings.cc
+  manager/termination.cc
+  manager/warm_start.cc
+  $<TARGET_OBJECTS:torchcairn_proto>
+)
+target_link_libraries(torchcairn_core PUBLIC torchcairn_settings Threads::Threads PRIVATE torchcairn_proto)
+set_source_files_properties(checkpoint/save_plan.cc PROPERTIES
+  COMPILE_DEFINITIONS TORCHCAIRN_VERSION="${PROJECT_VERSION}")
+
+add_hash_kernel(Baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_hash_kernel(Avx2 -mavx2)
+  add_hash_kernel(Avx512 -mavx512f)
+endif()
+
+# The one shared library. ops/ adds its sources to it.
+add_library(torchcairn SHARED group/c10d_group.cc)
+add_library(torchcairn::torchcairn ALIAS torchcairn)
+target_link_libraries(torchcairn
+  PUBLIC torchcairn_torch
+  PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,torchcairn_core>)
+target_include_directories(torchcairn PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_options(torchcairn PRIVATE LINKER:--no-undefined)
+
+add_subdirectory(storage/remote)
+add_subdirectory(interop)
+add_subdirectory(adapters)
+add_subdirectory(cli)

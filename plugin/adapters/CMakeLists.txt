@@ -1,0 +1,1 @@
+target_sources(torchcairn PRIVATE tensors.cc)

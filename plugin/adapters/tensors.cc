@@ -1,0 +1,254 @@
+#include "adapters/tensors.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/Event.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <sys/mman.h>
+
+#include "base/dtype.h"
+#include "base/limits.h"
+#include "base/text.h"
+#include "graph/keys.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+
+// A stream for copies, which starts after the work that the caller has queued so far. Training can
+// then go on beside a background copy.
+class DeviceQueue {
+ public:
+  explicit DeviceQueue(c10::Device device)
+      : stream_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device)) {
+    c10::Event queued(device.type());
+    queued.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    queued.block(stream_);
+  }
+
+  const c10::Stream& stream() const { return stream_; }
+
+ private:
+  c10::Stream stream_;
+};
+
+namespace {
+
+bool is_on_accelerator(const at::Tensor& tensor) { return !tensor.is_cpu() && !tensor.is_meta(); }
+
+class TensorArray final : public Array {
+ public:
+  TensorArray(at::Tensor tensor, std::shared_ptr<DeviceQueue> queue)
+      : Array(dtype_of(tensor.scalar_type()), tensor.sizes().vec()),
+        tensor_(std::move(tensor)),
+        queue_(std::move(queue)) {
+    if (!tensor_.is_cpu() || tensor_.is_conj() || tensor_.is_neg() || tensor_._is_zerotensor())
+      return;
+    // The constant pointer leaves a copy-on-write tensor shared; mark_written() unshares it.
+    view_ = {static_cast<std::byte*>(const_cast<void*>(tensor_.const_data_ptr())), dtype(),
+             tensor_.strides().vec()};
+    // Keeps the memory alive if the tensor is given other storage while it is being read.
+    storage_ = tensor_.storage();
+  }
+
+  const at::Tensor& tensor() const { return tensor_; }
+  const HostView* host_view() const override { return view_.data != nullptr ? &view_ : nullptr; }
+
+  void read(const Box& region, const HostView& out) const override {
+    transfer(region, out, [](const at::Tensor& own, const at::Tensor& host) { host.copy_(own); });
+  }
+
+  void write(const Box& region, const HostView& in) override {
+    transfer(region, in, [](const at::Tensor& own, const at::Tensor& host) { own.copy_(host); });
+  }
+
+  bool wants_pinned_memory() const override { return queue_ != nullptr; }
+
+  HostMemory allocate_pinned(size_t size) const override {
+    const c10::DeviceGuard device(tensor_.device());
+    const at::Tensor pinned =
+        at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).pinned_memory(true));
+    return {static_cast<std::byte*>(pinned.data_ptr()), [pinned](std::byte*) {}};
+  }
+
+  int64_t version() const override { return tensor_.is_inference() ? 0 : tensor_._version(); }
+
+  void mark_written() override {
+    if (view_.data != nullptr) view_.data = static_cast<std::byte*>(tensor_.mutable_data_ptr());
+    // So that autograd notices, as it would after copy_().
+    if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
+  }
+
+ private:
+  // A blocking copy_() returns when the bytes have arrived.
+  void transfer(const Box& region, const HostView& host, const auto& copy) const {
+    const c10::InferenceMode no_autograd;
+    const c10::OptionalStreamGuard stream(queue_ ? std::optional(queue_->stream()) : std::nullopt);
+    at::Tensor own = tensor_.detach();
+    for (int64_t axis = 0; axis < own.dim(); ++axis)
+      own = own.narrow(axis, region.origin[axis], region.shape[axis]);
+    at::Tensor outside =
+        at::from_blob(host.data, region.shape, host.strides, at::dtype(scalar_type_of(host.dtype)));
+    if (is_opaque(dtype())) {  // PyTorch has no strided copy for these.
+      const at::ScalarType bits = element_size(dtype()) == 1 ? at::kByte : at::kShort;
+      own = own.view(bits);
+      outside = outside.view(bits);
+    }
+    copy(own, outside);
+  }
+
+  at::Tensor tensor_;
+  c10::Storage storage_;
+  std::shared_ptr<DeviceQueue> queue_;
+  HostView view_;
+};
+
+void check_supported(const at::Tensor& tensor) {
+  if (!tensor.defined()) throw UnsupportedError("it is an undefined tensor");
+  if (tensor.key_set().has(c10::DispatchKey::Python)) {
+    throw UnsupportedError(
+        "it is a tensor subclass with no data of its own. For a DTensor use torchcairn.save and "
+        "restore, or pass its local shard with a layout; otherwise pass the plain tensors inside "
+        "it");
+  }
+  if (tensor.is_quantized()) {
+    throw UnsupportedError(
+        "it is a quantized tensor. Save its int_repr() with its scales and zero points, or "
+        "dequantize() it");
+  }
+  if (tensor.is_nested())
+    throw UnsupportedError("it is a nested tensor. Save its unbind() as a list");
+  if (tensor.layout() != at::kStrided) {
+    throw UnsupportedError(
+        "it is a sparse or MKL-DNN tensor. Save its to_dense(), or its indices and values");
+  }
+  if (!tensor.has_storage() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+    throw UnsupportedError(
+        "it has no storage, as inside a transform or a trace. Checkpoint outside of those");
+  }
+  if (tensor.is_meta() || tensor._is_zerotensor() || tensor.numel() == 0) return;
+  int64_t last = tensor.storage_offset();
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis)
+    last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  if (static_cast<size_t>(last + 1) * tensor.itemsize() > tensor.storage().nbytes()) {
+    throw UnsupportedError(
+        "its storage has been freed, as FSDP does between uses. Pass the module, not its tensors");
+  }
+}
+
+// Tensors with no data are tied only if they are one object.
+const void* address_of(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.is_meta() || tensor._is_zerotensor())
+    return tensor.unsafeGetTensorImpl();
+  return tensor.const_data_ptr();
+}
+
+bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.device() == b.device() && a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() &&
+         a.strides() == b.strides() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
+}
+
+// Faulting in 4 kB at a time would cost several times the read itself.
+void prefer_huge_pages(const at::Tensor& tensor) {
+  constexpr size_t kPage = 4 * kKiB;
+  size_t size = tensor.nbytes();
+  if (!tensor.is_cpu() || size < 2 * kMiB) return;
+  void* start = tensor.mutable_data_ptr();
+  madvise(std::align(kPage, kPage, start, size), size / kPage * kPage, MADV_HUGEPAGE);
+}
+
+}  // namespace
+
+at::ScalarType scalar_type_of(DType dtype) {
+  static const auto types = [] {
+    std::map<DType, at::ScalarType> found;
+    for (int number = 0; number < static_cast<int>(at::ScalarType::Undefined); ++number) {
+      const auto type = static_cast<at::ScalarType>(number);
+      if (const auto known = dtype_named(c10::getDtypeNames(type).first)) found[*known] = type;
+    }
+    return found;
+  }();
+  const auto type = types.find(dtype);
+  if (type == types.end())
+    throw UnsupportedError(cat("this PyTorch has no dtype ", dtype_name(dtype), ". Upgrade it"));
+  return type->second;
+}
+
+DType dtype_of(at::ScalarType type) {
+  if (const auto known = dtype_named(c10::getDtypeNames(type).first)) return *known;
+  throw UnsupportedError(
+      cat("its dtype ", c10::toString(type), " cannot be stored. View it as uint8"));
+}
+
+const at::Tensor& tensor_of(const Array& array) {
+  return dynamic_cast<const TensorArray&>(array).tensor();
+}
+
+ArrayFactory tensor_factory(const std::string& device) {
+  std::optional<c10::Device> fallback;
+  try {
+    fallback = at::empty({0}, at::device(c10::Device(device))).device();
+  } catch (const std::exception& error) {
+    throw InvalidArgumentError(
+        cat("cannot use the device ", quote(device), ": ", split(error.what(), '\n')[0]));
+  }
+  if (fallback->is_meta())
+    throw InvalidArgumentError(
+        "the meta device holds no data. Use inspect() for shapes and dtypes");
+
+  return [fallback = *fallback](DType dtype, const Shape& shape, Destination destination,
+                                const Array* model) {
+    const at::Tensor* live = model == nullptr ? nullptr : &tensor_of(*model);
+    const auto options =
+        at::dtype(scalar_type_of(dtype))
+            .device(live == nullptr || live->is_meta() ? fallback : live->device());
+    const bool keeps_strides = destination == Destination::kLike && model->shape() == shape &&
+                               live->is_non_overlapping_and_dense();
+    const at::Tensor tensor = keeps_strides ? at::empty_strided(shape, live->strides(), options)
+                                            : at::empty(shape, options);
+    prefer_huge_pages(tensor);
+    return std::make_shared<TensorArray>(
+        tensor,
+        is_on_accelerator(tensor) ? std::make_shared<DeviceQueue>(tensor.device()) : nullptr);
+  };
+}
+
+TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
+                          std::shared_ptr<const Sharding> sharding) {
+  check_supported(tensor);
+  const void* address = address_of(tensor);
+  for (auto [known, end] = by_address_.equal_range(address); known != end; ++known) {
+    const LiveTensor& other = state_.tensors[known->second];
+    const bool same_sharding =
+        other.sharding && sharding ? *other.sharding == *sharding : other.sharding == sharding;
+    if (!same_sharding || !is_same_view(tensor, tensor_of(*other.array))) continue;
+    TensorTraits& shared = state_.graph.tensors[known->second].traits;
+    shared.buffer |= traits.buffer;
+    shared.steady &= traits.steady;
+    return known->second;
+  }
+
+  std::shared_ptr<DeviceQueue> queue;
+  if (is_on_accelerator(tensor)) {
+    auto& known = queues_[{static_cast<int>(tensor.device().type()), tensor.device().index()}];
+    if (!known) known = std::make_shared<DeviceQueue>(tensor.device());
+    queue = known;
+  }
+  traits.unallocated = traits.unshaped || tensor.is_meta();
+  traits.overlapping =
+      tensor._is_zerotensor() ||
+      (tensor.numel() > 0 && at::has_internal_overlap(tensor) == at::MemOverlap::Yes);
+  const TensorId id = state_.add_tensor(
+      {std::make_shared<TensorArray>(tensor, std::move(queue)), std::move(sharding)}, traits);
+  by_address_.emplace(address, id);
+  return id;
+}
+
+void with_key(const CheckpointError& error, std::string_view key) {
+  throw_error(error.kind(), cat("cannot checkpoint ", key_text(key), ": ", error.message()));
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "engine/array.h"
+#include "graph/optimizers.h"
+#include "layout/sharding.h"
+
+namespace torchcairn {
+
+struct LiveTensor {
+  std::shared_ptr<Array> array;
+  std::shared_ptr<const Sharding> sharding{};  // Null if the array is the whole tensor.
+
+  std::vector<Block> blocks() const;
+};
+
+// A program's state as an adapter describes it. It keeps the tensors alive.
+struct LiveState {
+  Graph graph;
+  std::vector<LiveTensor> tensors;  // Parallel to graph.tensors.
+  OptimizerParameters parameters;
+
+  // Throws InvalidArgumentError, naming no key, if the array is not the sharding's local shape.
+  TensorId add_tensor(LiveTensor tensor, TensorTraits traits = {});
+
+  // Call once, when the description is complete.
+  void finish() { parameters = name_parameters(graph); }
+};
+
+// The one block of an array that is a whole tensor, or none if it is empty.
+std::vector<Block> whole_blocks(const Shape& shape);
+
+}  // namespace torchcairn

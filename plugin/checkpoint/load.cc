@@ -1,0 +1,152 @@
+#include "checkpoint/load.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "checkpoint/save_plan.h"
+#include "graph/saved_view.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+auto with_source(const SourceOpener& open, const auto& work) {
+  constexpr int kTries = 20;
+  for (int tries = 1;; ++tries) {
+    try {
+      return work(*open());
+    } catch (const ReplacedError&) {
+      if (tries == kTries) throw;
+    }
+  }
+}
+
+// Reads the tensors that a part of the source's graph reaches.
+Loaded read_part(Source& source, Graph part, const IoOptions& options,
+                 const ArrayFactory& make_array) {
+  Loaded loaded{std::move(part), {}};
+  const std::vector<KeyEntry> entries = walk_keys(loaded.graph);
+  const auto keys = tensor_keys(loaded.graph, entries);
+  loaded.arrays.resize(keys.size());
+  std::vector<ReadRequest> requests;
+  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
+    if (!keys[tensor]) continue;
+    const TensorSpec& spec = loaded.graph.tensors[tensor];
+    loaded.arrays[tensor] = make_array(spec.dtype, spec.shape, Destination::kNew, nullptr);
+    requests.push_back(
+        {tensor, keys[tensor].value_or(""), loaded.arrays[tensor].get(), whole_blocks(spec.shape)});
+  }
+  source.read(requests, options);
+  return loaded;
+}
+
+// A dict of the given entries, by their keys below `prefix`.
+Graph flat_part(const SavedView& view, const std::vector<EntryId>& entries, std::string_view prefix,
+                Node root) {
+  Graph part{{std::move(root)}, view.graph().tensors};
+  Extractor extractor(view, part, [](EntryId) {});
+  for (const EntryId id : entries) {
+    const NodeId child =
+        extractor.extract(id, [&](EntryId leaf) { return view.node(leaf).tensor; });
+    part.link(kRoot, std::string(relative_key(view.name(id), prefix)), child);
+  }
+  return part;
+}
+
+}  // namespace
+
+Loaded load_state(const SourceOpener& open, const LoadOptions& options,
+                  const ArrayFactory& make_array) {
+  return with_source(open, [&](Source& source) {
+    return read_part(source, select_part(source.graph(), Selection(options.select)), options.io,
+                     make_array);
+  });
+}
+
+std::string inference_key(Source& source) {
+  if (const auto& recorded = source.summary().inference) return *recorded;
+  const Graph& graph = source.graph();
+  if (const auto guessed = default_inference_key(graph, walk_keys(graph))) return *guessed;
+  const auto is_tensor = [&](const Edge& edge) {
+    return graph.nodes[edge.child].kind == NodeKind::kTensor;
+  };
+  if (std::ranges::all_of(graph.nodes[kRoot].children, is_tensor)) return "";
+  throw NotFoundError(cat(quote(source.path()),
+                          " does not say which of its keys holds the weights. ",
+                          "Save it with inference='<key>', or name the key with select"));
+}
+
+Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
+                            const ArrayFactory& make_array) {
+  return with_source(open, [&](Source& source) {
+    const std::string key = inference_key(source);
+    SavedView view(source.graph(), Selection({key}), {});
+    Node root{.kind = NodeKind::kModule, .value = view.module_versions(key)};
+    return read_part(source, flat_part(view, view.flat_entries(key), key, std::move(root)),
+                     options.io, make_array);
+  });
+}
+
+std::vector<std::shared_ptr<Array>> load_arrays(const SourceOpener& open,
+                                                const std::vector<std::string>& keys,
+                                                const IoOptions& options,
+                                                const ArrayFactory& make_array) {
+  return with_source(open, [&](Source& source) {
+    const SavedView view(source.graph(), {}, {});
+    std::vector<EntryId> entries;
+    std::vector<std::string> absent;
+    for (const std::string& key : keys) {
+      entries.push_back(view.find(key));
+      if (entries.back() == kNoId || view.node(entries.back()).tensor == kNoId)
+        absent.push_back(quote(key));
+    }
+    if (!absent.empty()) {
+      throw NotFoundError(cat(quote(source.path()), " has no tensor ", join_first(absent, 20),
+                              ". Inspect it to see its keys"));
+    }
+    const Loaded loaded = read_part(source, flat_part(view, entries, "", {.kind = NodeKind::kDict}),
+                                    options, make_array);
+    std::vector<std::shared_ptr<Array>> arrays;
+    for (const EntryId id : entries) arrays.push_back(loaded.arrays[view.node(id).tensor]);
+    return arrays;
+  });
+}
+
+CheckpointInfo inspect_checkpoint(const SourceOpener& open) {
+  return with_source(open, [](Source& source) {
+    CheckpointInfo info{source.summary(), {}, {}, {}};
+    const Graph& graph = source.graph();
+    const std::vector<KeyEntry> entries = walk_keys(graph);
+    const auto first_keys = tensor_keys(graph, entries);
+    for (const KeyEntry& entry : entries) {
+      const Node& node = graph.nodes[entry.node];
+      if (node.kind == NodeKind::kValue) info.values[entry.key] = node.value;
+      if (node.kind != NodeKind::kTensor) continue;
+      const TensorSpec& spec = graph.tensors[node.tensor];
+      TensorInfo& tensor =
+          info.tensors[entry.key] = {spec.dtype, spec.stored_dtype, spec.shape, spec.layout, {}};
+      if (first_keys[node.tensor] != entry.key) tensor.tied_to = first_keys[node.tensor];
+    }
+    for (const AssetFile& asset : source.assets()) info.assets[asset.name] = asset.size;
+    return info;
+  });
+}
+
+void verify_checkpoint(const SourceOpener& open, const IoOptions& options) {
+  with_source(open, [&](Source& source) { source.verify(options); });
+}
+
+Asset load_asset(const SourceOpener& open, const std::string& name) {
+  return with_source(open, [&](Source& source) {
+    std::vector<std::string> names;
+    for (const AssetFile& asset : source.assets()) {
+      if (asset.name == name)
+        return Asset{.contents = source.read_asset(asset), .is_json = asset.is_json};
+      names.push_back(quote(asset.name));
+    }
+    throw NotFoundError(cat(quote(source.path()), " has no asset ", quote(name), ". It has ",
+                            names.empty() ? "none" : join_first(names, 10)));
+  });
+}
+
+}  // namespace torchcairn

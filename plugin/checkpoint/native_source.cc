@@ -1,0 +1,124 @@
+#include "checkpoint/native_source.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "format/assets.h"
+#include "format/commit.h"
+#include "format/hash.h"
+#include "format/names.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+// Well below the usual limit of 1024 descriptors. Further files are opened for each use.
+constexpr size_t kMostOpenFiles = 256;
+
+}  // namespace
+
+auto NativeSource::unless_replaced(const auto& work) const {
+  try {
+    return work();
+  } catch (const CheckpointError& error) {
+    const ErrorKind kind = error.kind();
+    if (kind != ErrorKind::kCorruption && kind != ErrorKind::kNotFound &&
+        kind != ErrorKind::kStorage)
+      throw;
+    if (current_save_id(directory_) != summary().save_id) {
+      throw ReplacedError(directory_.quoted() +
+                          " was replaced or deleted while it was being read. Open it again");
+    }
+    if (kind == ErrorKind::kNotFound) throw CorruptionError(std::string(error.message()));
+    throw;
+  }
+}
+
+NativeSource::NativeSource(Location directory)
+    : directory_(std::move(directory)), manifest_(directory_) {}
+
+const Graph& NativeSource::graph() {
+  return *unless_replaced([&] { return &manifest_.graph(); });
+}
+
+const std::vector<DataFile>& NativeSource::files() {
+  files_ = unless_replaced([&] { return &manifest_.table().files; });
+  return *files_;
+}
+
+std::shared_ptr<const OpenFile> NativeSource::open(uint32_t file) {
+  if (const std::scoped_lock lock(mutex_); open_files_.contains(file)) return open_files_[file];
+  const DataFile& expected = (*files_)[file];
+  const Location location = directory_ / expected.name;
+  const auto opened = std::make_shared<OpenFile>();
+  try {
+    opened->file = location.open();
+  } catch (const NotFoundError&) {
+    throw CorruptionError(location.quoted() + " is missing");
+  }
+  if (opened->file->size() != expected.size) {
+    throw CorruptionError(
+        cat(location.quoted(), " has ", opened->file->size(), " bytes instead of ", expected.size));
+  }
+  opened->hashes =
+      read_range(*opened->file, expected.table_offset, expected.size - expected.table_offset);
+  if (hash_of(opened->hashes) != expected.table_hash ||
+      hash_of(read_range(*opened->file, 0, expected.header_size)) != expected.header_hash) {
+    throw CorruptionError(
+        cat("the header or hash table of ", location.quoted(), " fails its checksum"));
+  }
+  const std::scoped_lock lock(mutex_);
+  if (open_files_.size() < kMostOpenFiles) open_files_[file] = opened;
+  return opened;
+}
+
+Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
+                                      const IoOptions& options) {
+  files();
+  // In the order of the index, so that each of its sections is parsed once.
+  std::vector<const ReadRequest*> ordered;
+  for (const ReadRequest& request : requests) ordered.push_back(&request);
+  std::ranges::sort(ordered, {}, &ReadRequest::tensor);
+
+  const auto reader = std::make_shared<PieceReader>(*this, options);
+  const Graph& saved = graph();
+  unless_replaced([&] {
+    for (const ReadRequest* request : ordered) {
+      reader->add(*request, saved.tensors[request->tensor].stored_dtype,
+                  manifest_.pieces(request->tensor));
+    }
+    reader->check_files();
+  });
+  return [this, reader] { unless_replaced([&] { reader->run(); }); };
+}
+
+void NativeSource::verify(const IoOptions& options) {
+  unless_replaced([&] {
+    manifest_.verify_sections();
+    verify_tensors(options);
+    for (const AssetFile& asset : assets()) verify_asset_file(assets_directory(), asset);
+  });
+}
+
+void NativeSource::hold() {
+  const size_t count = std::min(files().size(), kMostOpenFiles);
+  try {
+    for (uint32_t file = 0; file < count; ++file) open(file);
+  } catch (const CorruptionError&) {
+    return;  // Whoever comes to need that file will hear of it.
+  }
+}
+
+Location NativeSource::assets_directory() const {
+  return directory_ / assets_name(summary().save_id);
+}
+
+std::vector<AssetFile> NativeSource::assets() {
+  return unless_replaced([&] { return manifest_.table().assets; });
+}
+
+std::string NativeSource::read_asset(const AssetFile& asset) {
+  return unless_replaced([&] { return read_asset_file(assets_directory(), asset); });
+}
+
+}  // namespace torchcairn

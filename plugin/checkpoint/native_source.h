@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+
+#include "checkpoint/source.h"
+#include "format/manifest.h"
+
+namespace torchcairn {
+
+// A checkpoint in torchcairn's own format. Damage is a CorruptionError, unless the checkpoint has
+// been replaced or deleted since it was opened: that is a ReplacedError.
+class NativeSource final : public Source, public PieceFiles {
+ public:
+  explicit NativeSource(Location directory);
+
+  std::string path() const override { return directory_.path(); }
+  const Summary& summary() const override { return manifest_.summary(); }
+  const Graph& graph() override;
+  Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override;
+  void verify(const IoOptions& options) override;
+  void hold() override;
+  std::vector<AssetFile> assets() override;
+  std::string read_asset(const AssetFile& asset) override;
+
+  FileSystemTraits traits() const override { return directory_.fs().traits(); }
+  std::string path(uint32_t file) const override {
+    return (directory_ / (*files_)[file].name).path();
+  }
+  uint32_t chunk_size(uint32_t file) const override { return (*files_)[file].chunk_size; }
+  std::shared_ptr<const OpenFile> open(uint32_t file) override;
+
+  // Call before the methods of PieceFiles.
+  const std::vector<DataFile>& files();
+  ManifestReader& manifest() { return manifest_; }
+
+ private:
+  auto unless_replaced(const auto& work) const;
+  Location assets_directory() const;
+
+  Location directory_;
+  ManifestReader manifest_;
+  const std::vector<DataFile>* files_ = nullptr;
+  std::mutex mutex_;
+  std::map<uint32_t, std::shared_ptr<const OpenFile>> open_files_;
+};
+
+}  // namespace torchcairn

@@ -1,0 +1,217 @@
+#include "checkpoint/restore.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+#include "checkpoint/broadcast.h"
+#include "group/session.h"
+#include "layout/box.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr std::string_view kPartlyWritten =
+    ". The live state is partly written: restore it again before using it";
+
+// Keeps the items of `common` that are in `other` too.
+void keep_common(Value::List& common, const Value& other) {
+  std::set<std::string> present;
+  for (const Value& item : other.as_list()) present.insert(item.to_string());
+  std::erase_if(common, [&](const Value& item) { return !present.contains(item.to_string()); });
+}
+
+class Restoration {
+ public:
+  explicit Restoration(const RestoreRequest& request)
+      : request_(request),
+        options_(request.options),
+        session_(options_.group, "restore", options_.timeout) {}
+
+  Restored run(const SourceOpener& open, const std::function<const LiveState&()>& describe) && {
+    agree([&] {
+      live_ = &describe();
+      result_.source = open();
+      find_match();
+    });
+    Source::Reading reading;
+    session_.all(Round::kMore, [&] {
+      if (options_.strict) check_complete();
+      reading = result_.source->prepare(make_requests(), options_.io);
+    });
+    try {
+      for (size_t i = 0; i < result_.reads.size(); ++i) {
+        if (is_in_place(result_.reads[i])) result_.arrays[i]->mark_written();
+      }
+      session_.all(replicas_.empty() ? Round::kLast : Round::kMore, reading);
+      if (!replicas_.empty()) broadcast_arrays(session_, replicas_, options_.io);
+    } catch (const CheckpointError& error) {
+      if (std::ranges::none_of(result_.reads, is_in_place)) throw;
+      throw_error(error.kind(), cat(error.message(), kPartlyWritten));
+    }
+    return std::move(result_);
+  }
+
+ private:
+  static bool is_in_place(const TensorRead& read) {
+    return read.destination == Destination::kInPlace;
+  }
+
+  void find_match() {
+    Source& source = *result_.source;
+    const bool grouped = options_.group != nullptr;
+    static_cast<Match&>(result_) =
+        match(source.graph(), live_->graph, live_->parameters,
+              {.selection = Selection(options_.select),
+               .renames = Renames(options_.rename),
+               .within = request_.within,
+               .cast = options_.cast,
+               .by_name = request_.by_name,
+               .rank = grouped ? session_.rank() : request_.rank,
+               .world_size = grouped ? session_.size() : request_.world_size,
+               .same_contents = [&](TensorId a, TensorId b) {
+                 return same_contents(source, a, b, options_.io);
+               }});
+  }
+
+  const Sharding* sharding_of(const TensorRead& read) const {
+    const bool follows_live = is_in_place(read) || read.destination == Destination::kLike;
+    return follows_live ? live_->tensors[read.live].sharding.get() : nullptr;
+  }
+
+  // Whether the read fills an array with the whole saved tensor, as it was saved.
+  bool is_replica(const TensorRead& read) const {
+    const TensorSpec& spec = result_.source->graph().tensors[read.saved];
+    const Sharding* sharding = sharding_of(read);
+    return read.dtype == spec.dtype &&
+           (sharding == nullptr || sharding->blocks == whole_blocks(spec.shape));
+  }
+
+  // The ranks must read the same save. A key is unused only if no rank uses it, as when each is a
+  // stage of a pipeline.
+  void agree(const std::function<void()>& prepare) {
+    const auto offer = [&] {
+      prepare();
+      if (session_.size() == 1) return Value();
+      std::set<TensorId> replicas;
+      for (const TensorRead& read : result_.reads) {
+        if (options_.broadcast && is_replica(read)) replicas.insert(read.saved);
+      }
+      return Value::list({result_.source->summary().save_id, Value::list_of(result_.status.unused),
+                          Value::list_of(replicas)});
+    };
+    Value::List unused;
+    Value::List replicas;
+    const auto take = [&](int rank, const Value& message) {
+      if (session_.size() == 1) return;
+      const Value::List& parts = message.as_list();
+      if (parts[0] != Value(result_.source->summary().save_id)) {
+        throw ReplacedError(cat("ranks 0 and ", rank,
+                                " opened different checkpoints. Give all ranks the same ",
+                                "path, and do not replace it during the restore"));
+      }
+      if (rank == 0) std::tie(unused, replicas) = std::pair(parts[1].as_list(), parts[2].as_list());
+      keep_common(unused, parts[1]);
+      keep_common(replicas, parts[2]);
+    };
+    const auto reply = [&](int) {
+      return Value::list({Value::list(unused), Value::list(replicas)});
+    };
+    const auto common = session_.exchange<Value, Value>(
+        Round::kMore, {.offer = offer, .take = take, .reply = reply});
+    if (session_.size() == 1) return;
+
+    Status& status = result_.status;
+    status.unused.clear();
+    for (const Value& key : common.as_list()[0].as_list()) status.unused.push_back(key.as_string());
+    std::erase_if(status.pending, [&](const std::string& key) {
+      return !std::ranges::binary_search(status.unused, key);
+    });
+    for (const Value& id : common.as_list()[1].as_list()) replicas_[id.as_int()] = {};
+    choose_readers(replicas_, result_.source->graph(), session_.size());
+  }
+
+  void check_complete() const {
+    if (result_.status.is_complete()) return;
+    throw MismatchError(
+        cat(quote(result_.source->path()), " does not match the live state, which is unchanged:\n",
+            result_.status.to_string(),
+            "\nUse select to restore a part, or strict=False to restore what matches"));
+  }
+
+  std::span<const ReadRequest> make_requests() {
+    const Graph& saved = result_.source->graph();
+    entries_ = walk_keys(saved);
+    const auto keys = tensor_keys(saved, entries_);
+    requests_.reserve(result_.reads.size());
+    for (const TensorRead& read : result_.reads) {
+      const Shape& shape = saved.tensors[read.saved].shape;
+      const Sharding* sharding = sharding_of(read);
+      std::shared_ptr<Array> array = read.live == kNoId ? nullptr : live_->tensors[read.live].array;
+      if (!is_in_place(read)) {
+        array = request_.make_array(read.dtype, sharding != nullptr ? array->shape() : shape,
+                                    read.destination, array.get());
+      }
+      result_.arrays.push_back(array);
+
+      const auto replica = replicas_.find(read.saved);
+      if (replica != replicas_.end() && replica->second.array == nullptr && is_replica(read)) {
+        replica->second.array = array.get();
+        if (replica->second.reader != session_.rank()) continue;
+      }
+      requests_.push_back({read.saved, keys[read.saved].value_or(""), array.get(),
+                           sharding != nullptr ? sharding->blocks : whole_blocks(shape)});
+    }
+    return requests_;
+  }
+
+  const RestoreRequest& request_;
+  const RestoreOptions& options_;
+  Session session_;
+  const LiveState* live_ = nullptr;
+  Restored result_;
+  std::vector<KeyEntry> entries_;
+  std::vector<ReadRequest> requests_;
+  Replicas replicas_;
+};
+
+}  // namespace
+
+Restored restore_state(const SourceOpener& open, const std::function<const LiveState&()>& describe,
+                       const RestoreRequest& request) {
+  return Restoration(request).run(open, describe);
+}
+
+void apply_together(const RestoreOptions& options, const std::function<void()>& apply) {
+  Session(options.group, "end of the restore", options.timeout).all(Round::kLast, apply);
+}
+
+void amend_status(Status& status, const Status& refused, bool strict) {
+  for (const auto list : {&Status::missing, &Status::unused, &Status::cast}) {
+    std::ranges::copy(refused.*list, std::back_inserter(status.*list));
+  }
+  status.reasons.insert(refused.reasons.begin(), refused.reasons.end());
+  const std::set<std::string> unused(refused.unused.begin(), refused.unused.end());
+  std::erase_if(status.restored, [&](const std::string& key) {
+    return unused.contains(key) || refused.reasons.contains(key);
+  });
+  tidy_status(status);
+  if (!strict || status.is_complete()) return;
+  throw MismatchError(cat("a module that loads its own state found differences:\n",
+                          status.to_string(), "\nUse strict=False to restore what matches",
+                          kPartlyWritten));
+}
+
+void absorb_status(Status& status, std::string_view key, const Status& later) {
+  const auto is_redone = [&](const std::string& other) { return is_under(other, key); };
+  for (const auto list :
+       {&Status::restored, &Status::missing, &Status::unused, &Status::pending, &Status::cast}) {
+    std::erase_if(status.*list, is_redone);
+    std::ranges::copy(later.*list, std::back_inserter(status.*list));
+  }
+  std::erase_if(status.reasons, [&](const auto& reason) { return is_redone(reason.first); });
+  status.reasons.insert(later.reasons.begin(), later.reasons.end());
+  tidy_status(status);
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,131 @@
+#include "checkpoint/reuse.h"
+
+#include "base/log.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "checkpoint/native_source.h"
+#include "format/hash.h"
+#include "format/names.h"
+#include "graph/keys.h"
+#include "layout/box.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+enum class Fate : uint8_t { kUnknown, kChanged, kUnchanged, kLinked };
+
+class Reuse {
+ public:
+  Reuse(const Location& previous, const std::vector<Part>& pieces, std::vector<Fate>& fates)
+      : directory_(previous),
+        previous_(previous),
+        pieces_(pieces),
+        fates_(fates),
+        twins_(pieces.size()) {}
+
+  void find_twins(int rank) {
+    const Graph& graph = previous_.graph();
+    const std::vector<DataFile>& files = previous_.files();
+    const std::string own_prefix = cat(previous_.summary().save_id, "-", rank, "-");
+    const std::vector<KeyEntry> entries = walk_keys(graph, {});
+    const auto keys = tensor_keys(graph, entries);
+    std::map<std::tuple<std::string_view, DType, Box>, size_t> live;
+    for (size_t i = 0; i < pieces_.size(); ++i)
+      live[{pieces_[i].key, pieces_[i].stored_dtype, pieces_[i].box}] = i;
+
+    for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
+      for (const Piece& piece : previous_.manifest().pieces(tensor)) {
+        if (!files[piece.file].name.starts_with(own_prefix)) continue;
+        const auto twin =
+            live.find({keys[tensor].value_or(""), graph.tensors[tensor].stored_dtype, piece.box});
+        members_[piece.file].push_back(twin == live.end() ? std::nullopt
+                                                          : std::optional(twin->second));
+        if (twin != live.end()) twins_[twin->second] = piece;
+      }
+    }
+  }
+
+  void compare(const Workload& workload) {
+    std::deque<PartStream> streams;
+    for (size_t i = 0; i < workload.threads; ++i)
+      streams.emplace_back(workload.window, [](auto) {});
+    parallel_for(pieces_.size(), workload.threads, [&](size_t i, size_t worker) {
+      const Piece& twin = twins_[i];
+      if (twin.tensor == kNoId) return;
+      const std::string hashes =
+          hash_part(pieces_[i], previous_.chunk_size(twin.file), streams[worker]);
+      const bool same = previous_.open(twin.file)->hashes.compare(twin.first_chunk * kHashSize,
+                                                                  hashes.size(), hashes) == 0;
+      fates_[i] = same ? Fate::kUnchanged : Fate::kChanged;
+    });
+  }
+
+  void link(DataWriter& writer, const IoOptions& options) {
+    for (const auto& [file, members] : members_) {
+      std::vector<size_t> unchanged;
+      for (const std::optional<size_t>& i : members) {
+        if (i && fates_[*i] == Fate::kUnchanged) unchanged.push_back(*i);
+      }
+      if (unchanged.size() < members.size()) continue;
+      check_sound(unchanged, options);
+      std::vector<Piece> adopted;
+      for (const size_t i : unchanged) adopted.emplace_back(twins_[i]).tensor = pieces_[i].tensor;
+      const DataFile& data = previous_.files()[file];
+      if (!writer.link(directory_ / data.name, data, std::move(adopted))) return;
+      for (const size_t i : unchanged) fates_[i] = Fate::kLinked;
+    }
+  }
+
+ private:
+  // Otherwise one flipped bit would spread to every later step, and leave none to fall back to.
+  void check_sound(const std::vector<size_t>& members, const IoOptions& options) {
+    PieceReader reader(previous_,
+                       {.memory_budget = options.memory_budget, .threads = options.threads});
+    for (const size_t i : members) {
+      const Piece& twin = twins_[i];
+      reader.add({twin.tensor, pieces_[i].key, nullptr, {{twin.box, twin.box.origin}}},
+                 pieces_[i].stored_dtype, {&twin, 1});
+    }
+    reader.check_files();
+    reader.run();
+  }
+
+  Location directory_;
+  NativeSource previous_;
+  const std::vector<Part>& pieces_;
+  std::vector<Fate>& fates_;
+  std::vector<Piece> twins_;
+  // For each of this rank's files, the live piece that stands for each of its pieces.
+  std::map<uint32_t, std::vector<std::optional<size_t>>> members_;
+};
+
+}  // namespace
+
+std::vector<std::vector<Part>> reuse_unchanged(const std::optional<Location>& previous, int rank,
+                                               std::vector<Part> pieces, DataWriter& writer,
+                                               const IoOptions& options) {
+  std::vector<Fate> fates(pieces.size(), Fate::kUnknown);
+  try {
+    if (previous) {
+      Reuse reuse(*previous, pieces, fates);
+      reuse.find_twins(rank);
+      reuse.compare(writer.workload());
+      reuse.link(writer, options);
+    }
+  } catch (const CancelledError&) {
+    throw;
+  } catch (const CheckpointError& error) {
+    log_warning(cat("writing unchanged data again, because ", error.message()));
+  }
+  std::vector<std::vector<Part>> batches(2);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (fates[i] == Fate::kLinked) continue;
+    const bool lasting =
+        fates[i] == Fate::kUnknown ? pieces[i].spec->traits.frozen : fates[i] == Fate::kUnchanged;
+    batches[lasting ? 0 : 1].push_back(std::move(pieces[i]));
+  }
+  return batches;
+}
+
+}  // namespace torchcairn

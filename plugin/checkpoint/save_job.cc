@@ -1,0 +1,181 @@
+#include "checkpoint/save_job.h"
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/reuse.h"
+#include "format/assets.h"
+#include "format/hash.h"
+#include "format/names.h"
+
+namespace torchcairn {
+namespace {
+
+// How long NFS may take to show rank 0 a file that another machine has written.
+constexpr double kFileVisibilityPatience = 60;
+
+// For the ranks to compare. A path that cannot be resolved fails later, on all of them.
+std::string topic_for(const std::string& path) {
+  try {
+    return "save to " + Location::resolve(path).quoted();
+  } catch (const CheckpointError&) {
+    return "save";
+  }
+}
+
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory()
+      : path_((std::filesystem::temp_directory_path() / "torchcairn-XXXXXX").string()) {
+    if (mkdtemp(path_.data()) == nullptr) throw StorageError("cannot create " + quote(path_));
+  }
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+  ~TemporaryDirectory() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+}  // namespace
+
+SaveJob::SaveJob(SaveRequest request)
+    : request_(std::move(request)),
+      session_(request_.options.group, topic_for(request_.path), request_.options.timeout) {}
+
+void SaveJob::plan() {
+  if (session_.rank() == 0) plan_ = std::make_unique<SavePlan>(session_.size());
+  accept(session_.exchange<Offer, Orders>(
+      Round::kMore,
+      {.offer = [&] { return make_offer(); },
+       .take = [&](int rank, Offer offer) { plan_->add_offer(rank, std::move(offer)); },
+       .decide = [&] { begin_commit(); },
+       .reply = [&](int rank) { return Orders{commit_->save_id(), plan_->take_duties(rank)}; }}));
+}
+
+Offer SaveJob::make_offer() {
+  state_ = std::exchange(request_.describe, nullptr)();
+  directory_ = Location::resolve(request_.path);
+  const Workload workload = Workload::plan(request_.options.io, {});
+  entries_ = walk_keys(state_.graph, {.choose_rank = own_rank});
+  const auto keys = tensor_keys(state_.graph, entries_);
+
+  Offer offer{state_.graph, {}};
+  PartStream digests(workload.window, [](auto) {});
+  const bool compares = request_.options.check_replicas && session_.size() > 1;
+  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
+    const TensorSpec& spec = state_.graph.tensors[tensor];
+    if (spec.traits.unallocated && keys[tensor]) {
+      throw UnsupportedError(cat(key_text(keys[tensor].value_or("")),
+                                 " has no data: it is on the meta device, ",
+                                 "or lazy and not yet run. Materialise it before saving"));
+    }
+    if (spec.traits.unallocated) continue;
+    for (Block& block : state_.tensors[tensor].blocks()) {
+      const Part& part = held_.emplace_back(
+          Part{tensor, keys[tensor].value_or(""), &spec, spec.dtype, block.box,
+               state_.tensors[tensor].array.get(), std::move(block.local_origin)});
+      offer.holdings.push_back({tensor, std::move(block.box), spec.traits.buffer,
+                                compares ? hash_part(part, part.bytes(), digests) : ""});
+    }
+  }
+  return offer;
+}
+
+void SaveJob::begin_commit() {
+  const SaveOptions& options = request_.options;
+  plan_->assign(options);
+  std::map<std::string, Asset> assets = options.assets;
+  std::optional<TemporaryDirectory> scratch;
+  if (options.write_assets) {
+    options.write_assets(scratch.emplace().path());
+    assets[""] = Asset::file(scratch->path());
+  }
+  commit_ = std::make_unique<Commit>(*directory_);
+  assets_ = write_assets(*directory_ / assets_name(commit_->save_id()), assets);
+}
+
+void SaveJob::accept(Orders orders) {
+  save_id_ = std::move(orders.save_id);
+  parts_.reserve(orders.duties.size());
+  for (const Duty& duty : orders.duties) {
+    Part& part = parts_.emplace_back(held_.at(duty.holding).narrowed(duty.box));
+    part.tensor = duty.tensor;
+    part.stored_dtype = duty.stored_dtype;
+  }
+  held_ = {};
+}
+
+void SaveJob::keep_failure(const std::function<void()>& work) {
+  try {
+    if (!failure_) work();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+void SaveJob::start_snapshot(Scratch& buffer) {
+  keep_failure([&] {
+    snapshot_ =
+        std::make_unique<Snapshot>(parts_, buffer, Workload::plan(request_.options.io, {}).threads);
+    snapshot_->copy(false);
+  });
+}
+
+void SaveJob::copy_steady() {
+  keep_failure([&] { snapshot_->copy(true); });
+  state_.tensors = {};
+}
+
+void SaveJob::write() {
+  session_.exchange<Report, Value>(
+      Round::kLast, {.offer = [&] { return write_files(); },
+                     .take = [&](int, Report report) { plan_->add_report(std::move(report)); },
+                     .decide = [&] { commit(); }});
+}
+
+// Once this returns, the files are rank 0's to commit or to remove.
+Report SaveJob::write_files() {
+  if (failure_) std::rethrow_exception(failure_);
+  DataWriter writer(*directory_, save_id_, session_.rank(), request_.options.io);
+  try {
+    // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
+    if (session_.rank() != 0) make_directories(*directory_);
+    std::vector<std::vector<Part>> batches(1);
+    batches[0] = cut_into_pieces(std::move(parts_));
+    if (request_.reuse) {
+      batches = reuse_unchanged(request_.previous, session_.rank(), std::move(batches[0]), writer,
+                                request_.options.io);
+    }
+    writer.write(batches);
+  } catch (const NotFoundError&) {
+    writer.discard();
+    if (commit_) commit_->check_not_retired();
+    throw;
+  } catch (...) {
+    writer.discard();
+    throw;
+  }
+  return writer.take_report();
+}
+
+void SaveJob::commit() {
+  Manifest& manifest = plan_->finish();
+  manifest.summary.save_id = save_id_;
+  manifest.table.assets = std::move(assets_);
+  if (request_.make_record) manifest.summary.record = request_.make_record();
+  const double patience = std::min(request_.options.timeout / 4, kFileVisibilityPatience);
+  commit_->finish(manifest, session_.size() == 1 ? 0 : patience);
+  log_info(cat("saved ", directory_->path(), ": ", size_text(manifest.summary.tensor_bytes), " in ",
+               seconds_text(stopwatch_.seconds())));
+  if (request_.after_commit) request_.after_commit();
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,205 @@
+#include "checkpoint/save_plan.h"
+
+#include <algorithm>
+
+#include "base/dtype.h"
+#include "base/limits.h"
+#include "base/stopwatch.h"
+#include "base/text.h"
+#include "checkpoint/source.h"
+#include "layout/box.h"
+#include "layout/coverage.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+// A replica larger than this is written by several of its holders.
+constexpr uint64_t kLargestUndividedReplica = 16 * kMiB;
+
+void check_key_exists(const std::vector<KeyEntry>& entries, const std::string& key,
+                      std::string_view option) {
+  if (std::ranges::any_of(entries, [&](const KeyEntry& entry) { return is_under(entry.key, key); }))
+    return;
+  throw InvalidArgumentError(cat(option, " names ", quote(key), ", but the state has no such key"));
+}
+
+}  // namespace
+
+std::optional<std::string> default_inference_key(const Graph& graph,
+                                                 const std::vector<KeyEntry>& entries) {
+  std::vector<std::string> modules;
+  std::optional<std::string> by_name;
+  for (const KeyEntry& entry : entries) {
+    const Node& node = graph.nodes[entry.node];
+    if (node.type_name == kAveragedModelType) return join_keys(entry.key, "module");
+    if (node.kind == NodeKind::kModule && !node.children.empty()) modules.push_back(entry.key);
+    if (entry.parent != 0 || !node.is_mapping()) continue;
+    const bool is_ema =
+        entry.key == "ema" || entry.key.ends_with("_ema") || entry.key.starts_with("ema_");
+    if (is_ema && (node.kind == NodeKind::kModule || entry.key == "state_dict_ema"))
+      return entry.key;
+    if (entry.key == "model" || entry.key == "state_dict") by_name = entry.key;
+  }
+  return modules.size() == 1 ? modules[0] : by_name;
+}
+
+void SavePlan::add_offer(int rank, Offer offer) {
+  std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank);
+  std::ranges::sort(links, {}, &GraphUnion::TensorLink::local);
+  for (uint32_t index = 0; index < offer.holdings.size(); ++index) {
+    Holding& holding = offer.holdings[index];
+    const auto targets =
+        std::ranges::equal_range(links, holding.tensor, {}, &GraphUnion::TensorLink::local);
+    for (const GraphUnion::TensorLink& link : targets) {
+      if (link.merged >= claims_.size()) claims_.resize(link.merged + 1);
+      claims_[link.merged].push_back(
+          {targets.size() == 1 ? std::move(holding) : holding, index, rank});
+    }
+  }
+}
+
+void SavePlan::assign(const SaveOptions& options) {
+  Graph& graph = manifest_.graph;
+  graph = union_.finish();
+  const std::vector<KeyEntry> entries = walk_keys(graph);
+  check_keys_differ(graph, entries);
+  narrow_dtypes(options.store_as, entries);
+  if (options.inference) check_key_exists(entries, *options.inference, "inference");
+  manifest_.summary.inference =
+      options.inference ? options.inference : default_inference_key(graph, entries);
+  manifest_.summary.metadata = options.metadata;
+
+  std::vector<std::vector<Claim>> by_final_id(graph.tensors.size());
+  for (TensorId provisional = 0; provisional < claims_.size(); ++provisional) {
+    std::vector<Claim>& claims = by_final_id[union_.final_id(provisional)];
+    if (claims.empty()) {
+      claims = std::move(claims_[provisional]);
+    } else {
+      std::ranges::move(claims_[provisional], std::back_inserter(claims));
+    }
+  }
+  claims_ = std::move(by_final_id);
+
+  loads_.assign(duties_.size(), 0);
+  const auto keys = tensor_keys(graph, entries);
+  std::vector<Replicas> shared;
+  for (TensorId tensor = 0; tensor < claims_.size(); ++tensor)
+    check(tensor, keys[tensor].value_or(""), shared);
+  share_out(shared);
+  for (std::vector<Duty>& duties : duties_) std::ranges::stable_sort(duties, {}, &Duty::holding);
+  claims_ = {};
+  manifest_.pieces.resize(graph.tensors.size());
+}
+
+// Scalars keep their type: a step count in bfloat16 would stop at 256.
+void SavePlan::narrow_dtypes(const std::map<std::string, DType>& store_as,
+                             const std::vector<KeyEntry>& entries) {
+  for (const auto& [prefix, dtype] : store_as) {  // In this order, longer prefixes win.
+    check_key_exists(entries, prefix, "store_as");
+    if (!is_floating(dtype)) {
+      throw InvalidArgumentError(
+          cat("store_as takes floating-point types, not ", dtype_name(dtype)));
+    }
+    for (const KeyEntry& entry : entries) {
+      const TensorId tensor = manifest_.graph.nodes[entry.node].tensor;
+      if (tensor == kNoId || !is_under(entry.key, prefix)) continue;
+      TensorSpec& spec = manifest_.graph.tensors[tensor];
+      if (!is_floating(spec.dtype) || spec.shape.empty()) continue;
+      spec.stored_dtype = element_size(dtype) < element_size(spec.dtype) ? dtype : spec.dtype;
+    }
+  }
+}
+
+void SavePlan::check(TensorId tensor, std::string_view key, std::vector<Replicas>& shared) {
+  std::vector<Claim>& claims = claims_[tensor];
+  const auto order = [](const Claim& claim) { return std::tie(claim.holding.box, claim.rank); };
+  if (!std::ranges::is_sorted(claims, {}, order)) std::ranges::sort(claims, {}, order);
+
+  std::vector<const Box*> boxes;
+  std::vector<int> holders;
+  for (auto first = claims.begin(), end = first; first != claims.end(); first = end) {
+    bool is_buffer = false;
+    for (; end != claims.end() && end->holding.box == first->holding.box; ++end) {
+      is_buffer |= end->holding.is_buffer;
+      if (is_buffer || end->holding.digest == first->holding.digest) continue;
+      throw MismatchError(cat(key_text(key), " differs between ranks ", first->rank, " and ",
+                              end->rank, ". If it is meant to, wrap it in PerRank"));
+    }
+    boxes.push_back(&first->holding.box);
+    holders.push_back(first->rank);
+    if (is_buffer || end - first == 1) {
+      give(*first, tensor, first->holding.box);
+    } else {
+      shared.push_back({tensor, {first, end}});
+    }
+  }
+  if (const auto fault = check_coverage(whole(manifest_.graph.tensors[tensor].shape), boxes)) {
+    const bool overlaps = fault->kind == CoverageFault::Kind::kOverlap;
+    throw MismatchError(
+        cat("the shards of ", key_text(key), " do not make a whole: ", fault->to_string(),
+            overlaps ? cat(", on ranks ", holders[fault->first], " and ", holders[fault->second])
+                     : ". Every rank that holds a shard must take part in the save"));
+  }
+}
+
+// Largest first, each to the holder with the least so far.
+void SavePlan::share_out(const std::vector<Replicas>& shared) {
+  struct Job {
+    const Replicas* replicas;
+    Box box;
+    uint64_t bytes;
+  };
+  std::vector<Job> jobs;
+  for (const Replicas& replicas : shared) {
+    const Box& box = replicas.claims[0].holding.box;
+    const size_t element = element_size(manifest_.graph.tensors[replicas.tensor].stored_dtype);
+    for_each_slab(
+        box, static_cast<int64_t>(kLargestUndividedReplica / element),
+        [&](const Box& slab) { jobs.push_back({&replicas, slab, volume(slab.shape) * element}); });
+  }
+  std::ranges::stable_sort(jobs, std::greater(), &Job::bytes);
+  for (const Job& job : jobs) {
+    const auto idlest = std::ranges::min_element(
+        job.replicas->claims, {}, [&](const Claim& claim) { return loads_[claim.rank]; });
+    give(*idlest, job.replicas->tensor, job.box);
+  }
+}
+
+void SavePlan::give(const Claim& claim, TensorId tensor, const Box& box) {
+  const DType stored = manifest_.graph.tensors[tensor].stored_dtype;
+  duties_[claim.rank].push_back({claim.index, tensor, stored, box});
+  loads_[claim.rank] += volume(box.shape) * element_size(stored);
+}
+
+void SavePlan::add_report(Report report) {
+  std::vector<DataFile>& files = manifest_.table.files;
+  for (Piece& piece : report.pieces) {
+    piece.file += static_cast<uint32_t>(files.size());
+    manifest_.pieces.at(piece.tensor).push_back(std::move(piece));
+  }
+  std::ranges::move(report.files, std::back_inserter(files));
+}
+
+Manifest& SavePlan::finish() {
+  for (TensorId tensor = 0; tensor < manifest_.pieces.size(); ++tensor) {
+    int64_t written = 0;
+    for (const Piece& piece : manifest_.pieces[tensor]) written += volume(piece.box.shape);
+    if (written != volume(manifest_.graph.tensors[tensor].shape)) {
+      throw CheckpointError(
+          "the ranks did not write what they were given. Do all run the same torchcairn?");
+    }
+    if (manifest_.pieces[tensor].size() > kMaxPiecesPerTensor) {
+      throw UnsupportedError(
+          cat("a tensor is cut into more than ", kMaxPiecesPerTensor, " pieces"));
+    }
+  }
+  Summary& summary = manifest_.summary;
+  summary.time = seconds_since_1970();
+  summary.world_size = static_cast<int>(duties_.size());
+  summary.producer = "torchcairn " TORCHCAIRN_VERSION;
+  count_tensors(manifest_.graph, summary);
+  return manifest_;
+}
+
+}  // namespace torchcairn

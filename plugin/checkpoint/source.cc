@@ -1,0 +1,97 @@
+#include "checkpoint/source.h"
+
+#include <cstring>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "graph/keys.h"
+#include "layout/box.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+class MemorySource final : public Source {
+ public:
+  MemorySource(std::string path, LiveState state)
+      : path_(std::move(path)), state_(std::move(state)) {
+    count_tensors(state_.graph, summary_);
+  }
+
+  std::string path() const override { return path_; }
+  const Summary& summary() const override { return summary_; }
+  const Graph& graph() override { return state_.graph; }
+
+  Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override {
+    return [this, requests, window = Workload::plan(options, {}).window] {
+      Scratch scratch;
+      for (const ReadRequest& request : requests) {
+        if (request.array == nullptr) continue;
+        const Array& from = *state_.tensors[request.tensor].array;
+        const auto slab_elements = static_cast<int64_t>(window / element_size(from.dtype()));
+        for (const Block& block : request.blocks) {
+          for_each_slab(block.box, slab_elements, [&](const Box& slab) {
+            const auto staged =
+                HostView::dense(scratch.reserve(window, request.array), from.dtype(), slab.shape);
+            copy_out(from, slab, staged);
+            copy_in(*request.array, translate(slab, block.box.origin, block.local_origin), staged);
+          });
+        }
+      }
+    };
+  }
+
+ private:
+  std::string path_;
+  LiveState state_;
+  Summary summary_;
+};
+
+}  // namespace
+
+void Source::verify_tensors(const IoOptions& options) {
+  const std::vector<KeyEntry> entries = walk_keys(graph());
+  const auto keys = tensor_keys(graph(), entries);
+  std::vector<ReadRequest> requests;
+  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
+    requests.push_back(
+        {tensor, keys[tensor].value_or(""), nullptr, whole_blocks(graph().tensors[tensor].shape)});
+  }
+  read(requests, options);
+}
+
+std::string Source::read_asset(const AssetFile& asset) {
+  throw NotFoundError(cat(quote(path()), " has no asset ", quote(asset.name)));
+}
+
+std::shared_ptr<Source> memory_source(std::string path, LiveState state) {
+  return std::make_shared<MemorySource>(std::move(path), std::move(state));
+}
+
+void count_tensors(const Graph& graph, Summary& summary) {
+  summary.tensor_count = graph.tensors.size();
+  summary.tensor_bytes = 0;
+  for (const TensorSpec& spec : graph.tensors) summary.tensor_bytes += spec.stored_bytes();
+}
+
+bool same_contents(Source& source, TensorId a, TensorId b, const IoOptions& options) {
+  const TensorSpec& spec = source.graph().tensors[a];
+  if (spec.stored_dtype != source.graph().tensors[b].stored_dtype) return false;
+  const size_t element = element_size(spec.stored_dtype);
+  const size_t room = aligned_size(std::min(options.memory_budget / 8, 8 * kMiB));
+  const HostMemory memory = allocate_pages(2 * room);
+  bool same = true;
+  for_each_slab(whole(spec.shape), static_cast<int64_t>(room / element), [&](const Box& slab) {
+    if (!same) return;
+    HostArray first(memory.get(), spec.stored_dtype, slab.shape);
+    HostArray second(memory.get() + room, spec.stored_dtype, slab.shape);
+    const std::vector<Block> blocks = {{slab, whole(slab.shape).origin}};
+    const std::vector<ReadRequest> requests = {{a, "a tied tensor", &first, blocks},
+                                               {b, "a tied tensor", &second, blocks}};
+    source.read(requests, options);
+    same = std::memcmp(memory.get(), memory.get() + room, volume(slab.shape) * element) == 0;
+  });
+  return same;
+}
+
+}  // namespace torchcairn

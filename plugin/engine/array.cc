@@ -1,0 +1,135 @@
+#include "engine/array.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "base/text.h"
+#include "layout/box.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr size_t kShortestDirectRun = 512;
+constexpr size_t kShortestMemcpyRun = 32;
+
+// How a block splits into runs: its first `outer_axes` count them.
+struct RunShape {
+  size_t outer_axes;
+  size_t bytes;
+
+  bool is_at_least(size_t shortest) const { return outer_axes == 0 || bytes >= shortest; }
+};
+
+RunShape runs_in_both(const Shape& shape, const HostView& a, const HostView& b) {
+  int64_t length = 1;
+  size_t axis = shape.size();
+  for (; axis > 0; length *= shape[--axis]) {
+    const bool adjacent = a.strides[axis - 1] == length && b.strides[axis - 1] == length;
+    if (shape[axis - 1] != 1 && !adjacent) break;
+  }
+  return {axis, length * element_size(a.dtype)};
+}
+
+// Calls visit(offset in a, offset in b), in elements, for each run.
+void for_each_run(const Shape& shape, size_t outer_axes, const Shape& a, const Shape& b,
+                  const auto& visit) {
+  Shape index(outer_axes, 0);
+  int64_t in_a = 0;
+  int64_t in_b = 0;
+  while (true) {
+    visit(in_a, in_b);
+    size_t axis = outer_axes;
+    for (; axis > 0 && ++index[axis - 1] == shape[axis - 1]; --axis) {
+      index[axis - 1] = 0;
+      in_a -= (shape[axis - 1] - 1) * a[axis - 1];
+      in_b -= (shape[axis - 1] - 1) * b[axis - 1];
+    }
+    if (axis == 0) return;
+    in_a += a[axis - 1];
+    in_b += b[axis - 1];
+  }
+}
+
+void copy_block(const Shape& shape, const HostView& from, const HostView& to) {
+  if (from.dtype != to.dtype) {
+    throw UnsupportedError(
+        cat("cannot convert ", dtype_name(from.dtype), " to ", dtype_name(to.dtype)));
+  }
+  if (volume(shape) == 0) return;
+  const RunShape runs = runs_in_both(shape, from, to);
+  const auto size = static_cast<int64_t>(element_size(from.dtype));
+  for_each_run(shape, runs.outer_axes, from.strides, to.strides,
+               [&](int64_t source, int64_t target) {
+                 std::memcpy(to.data + target * size, from.data + source * size, runs.bytes);
+               });
+}
+
+const HostView* view_for_memcpy(const Array& array, const Box& region, const HostView& other) {
+  const HostView* view = array.host_view();
+  const bool suits = view != nullptr && view->dtype == other.dtype &&
+                     runs_in_both(region.shape, *view, other).is_at_least(kShortestMemcpyRun);
+  return suits ? view : nullptr;
+}
+
+}  // namespace
+
+HostView HostView::dense(std::byte* data, DType dtype, const Shape& shape) {
+  return {data, dtype, dense_strides(shape)};
+}
+
+HostView HostView::from(const Shape& point) const {
+  return {data + offset_of(point, strides) * element_size(dtype), dtype, strides};
+}
+
+HostMemory allocate_pages(size_t size) {
+  size = std::max<size_t>(size, 1);
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED)
+    throw CheckpointError(cat("cannot allocate ", size_text(size), " of memory"));
+  madvise(pages, size, MADV_HUGEPAGE);
+  // Otherwise every page would be copied at its next use while a DataLoader worker lives.
+  madvise(pages, size, MADV_WIPEONFORK);
+  return {static_cast<std::byte*>(pages), [size](std::byte* data) { munmap(data, size); }};
+}
+
+void HostArray::read(const Box& region, const HostView& out) const {
+  copy_block(region.shape, view_.from(region.origin), out);
+}
+
+void HostArray::write(const Box& region, const HostView& in) {
+  copy_block(region.shape, in, view_.from(region.origin));
+}
+
+bool append_direct_runs(const Array& array, const Box& region, DType dtype,
+                        std::vector<MutableBytes>& runs) {
+  const HostView* view = array.host_view();
+  if (view == nullptr || view->dtype != dtype) return false;
+  const RunShape shape = runs_in_both(region.shape, *view, *view);
+  if (!shape.is_at_least(kShortestDirectRun)) return false;
+  const auto size = static_cast<int64_t>(element_size(dtype));
+  std::byte* first = view->data + offset_of(region.origin, view->strides) * size;
+  for_each_run(
+      region.shape, shape.outer_axes, view->strides, view->strides,
+      [&](int64_t offset, int64_t) { runs.emplace_back(first + offset * size, shape.bytes); });
+  return true;
+}
+
+void copy_out(const Array& array, const Box& region, const HostView& out) {
+  if (const HostView* view = view_for_memcpy(array, region, out)) {
+    copy_block(region.shape, view->from(region.origin), out);
+  } else {
+    array.read(region, out);
+  }
+}
+
+void copy_in(Array& array, const Box& region, const HostView& in) {
+  if (const HostView* view = view_for_memcpy(array, region, in)) {
+    copy_block(region.shape, in, view->from(region.origin));
+  } else {
+    array.write(region, in);
+  }
+}
+
+}  // namespace torchcairn

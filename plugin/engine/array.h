@@ -1,0 +1,82 @@
+// The engine's view of a live tensor. It knows nothing of PyTorch, or of devices.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "torchcairn/dtype.h"
+#include "torchcairn/file_system.h"
+#include "torchcairn/layout.h"
+
+namespace torchcairn {
+
+// Elements in host memory. `data` is the first one, and strides count elements.
+struct HostView {
+  std::byte* data = nullptr;
+  DType dtype = DType::kUInt8;
+  Shape strides{};
+
+  static HostView dense(std::byte* data, DType dtype, const Shape& shape);
+  // The view that starts at `point`.
+  HostView from(const Shape& point) const;
+};
+
+using HostMemory = std::shared_ptr<std::byte>;
+
+// Page-aligned and uninitialised. A forked child does not inherit it.
+HostMemory allocate_pages(size_t size);
+
+// Different regions may be read or written from different threads at once.
+class Array {
+ public:
+  Array(DType dtype, Shape shape) : dtype_(dtype), shape_(std::move(shape)) {}
+  virtual ~Array() = default;
+
+  DType dtype() const { return dtype_; }
+  const Shape& shape() const { return shape_; }
+
+  // Null unless the elements can be used where they are.
+  virtual const HostView* host_view() const { return nullptr; }
+
+  // Copy a region out and in, converting the dtype. The copy is complete when they return.
+  virtual void read(const Box& region, const HostView& out) const = 0;
+  virtual void write(const Box& region, const HostView& in) = 0;
+
+  // Memory that read() and write() are fastest with, if ordinary pages are not.
+  virtual bool wants_pinned_memory() const { return false; }
+  virtual HostMemory allocate_pinned(size_t size) const { return allocate_pages(size); }
+
+  // Grows when the owner changes the array in a way that can be noticed.
+  virtual int64_t version() const { return 0; }
+  // Tells the owner that the contents are about to be overwritten.
+  virtual void mark_written() {}
+
+ private:
+  DType dtype_;
+  Shape shape_;
+};
+
+// A dense array in host memory that somebody else owns. It converts no dtypes.
+class HostArray final : public Array {
+ public:
+  HostArray(std::byte* data, DType dtype, const Shape& shape)
+      : Array(dtype, shape), view_(HostView::dense(data, dtype, shape)) {}
+
+  const HostView* host_view() const override { return &view_; }
+  void read(const Box& region, const HostView& out) const override;
+  void write(const Box& region, const HostView& in) override;
+
+ private:
+  HostView view_;
+};
+
+// Appends the stretches of memory that hold `region` in row-major order, as `dtype`. Returns false,
+// appending nothing, if there are none or if they are too short to beat a copy.
+bool append_direct_runs(const Array& array, const Box& region, DType dtype,
+                        std::vector<MutableBytes>& runs);
+
+// Array::read() and write(), but with memcpy where that will do.
+void copy_out(const Array& array, const Box& region, const HostView& out);
+void copy_in(Array& array, const Box& region, const HostView& in);
+
+}  // namespace torchcairn

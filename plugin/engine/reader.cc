@@ -1,0 +1,229 @@
+#include "engine/reader.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "format/hash.h"
+#include "graph/keys.h"
+#include "layout/box.h"
+#include "layout/coverage.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+// The smallest box around `wanted` whose elements follow each other in the piece.
+Box stored_span(const Box& piece, Box wanted) {
+  size_t axis = 0;
+  while (axis < wanted.shape.size() && wanted.shape[axis] == 1) ++axis;
+  for (++axis; axis < wanted.shape.size(); ++axis) {
+    wanted.origin[axis] = piece.origin[axis];
+    wanted.shape[axis] = piece.shape[axis];
+  }
+  return wanted;
+}
+
+uint64_t elements_before(const Box& piece, const Shape& point) {
+  uint64_t count = 0;
+  for (size_t axis = 0; axis < point.size(); ++axis) {
+    count = count * piece.shape[axis] + (point[axis] - piece.origin[axis]);
+  }
+  return count;
+}
+
+// Splits `items` wherever ends_before(first of the stretch, item before, item) says so.
+template <typename T>
+std::vector<std::span<const T>> stretches(std::span<const T> items, const auto& ends_before) {
+  std::vector<std::span<const T>> found;
+  for (size_t first = 0, end = 1; first < items.size(); ++end) {
+    if (end < items.size() && !ends_before(items[first], items[end - 1], items[end])) continue;
+    found.push_back(items.subspan(first, end - first));
+    first = end;
+  }
+  return found;
+}
+
+}  // namespace
+
+struct PieceReader::Worker {
+  // Where a unit's bytes land.
+  struct Landing {
+    size_t first_run;
+    size_t end_run;
+    std::byte* staged;
+  };
+
+  Scratch scratch;
+  std::vector<MutableBytes> runs;
+  std::vector<Landing> landings;
+  std::string hashes;
+};
+
+PieceReader::PieceReader(PieceFiles& files, IoOptions options)
+    : files_(files),
+      options_(std::move(options)),
+      traits_(files.traits()),
+      workload_(Workload::plan(options_, traits_)) {}
+
+void PieceReader::add(const ReadRequest& request, DType stored_dtype,
+                      std::span<const Piece> pieces) {
+  for (const Block& block : request.blocks) {
+    if (pieces.size() == 1 && pieces[0].box == block.box) {
+      add_piece(request, block, stored_dtype, pieces[0], block.box);
+      continue;
+    }
+    std::deque<Box> overlaps;
+    std::vector<const Box*> found;
+    for (const Piece& piece : pieces) {
+      std::optional<Box> wanted = intersect(piece.box, block.box);
+      if (!wanted) continue;
+      add_piece(request, block, stored_dtype, piece, *wanted);
+      found.push_back(&overlaps.emplace_back(std::move(*wanted)));
+    }
+    if (const auto fault = check_coverage(block.box, found)) {
+      throw CorruptionError(
+          cat("the index of ", key_text(request.key), " is damaged: ", fault->to_string()));
+    }
+  }
+}
+
+void PieceReader::add_piece(const ReadRequest& request, const Block& block, DType dtype,
+                            const Piece& piece, const Box& wanted) {
+  const uint64_t element = element_size(dtype);
+  const uint64_t piece_size = volume(piece.box.shape) * element;
+  const uint64_t chunk = std::max<uint64_t>(files_.chunk_size(piece.file), element);
+  const auto slab_elements = static_cast<int64_t>(workload_.window / element);
+  for_each_slab(stored_span(piece.box, wanted), slab_elements, [&](const Box& slab) {
+    std::optional<Box> target = intersect(slab, wanted);
+    if (!target) return;
+    const uint64_t start = elements_before(piece.box, slab.origin) * element;
+    const uint64_t stop = start + volume(slab.shape) * element;
+    const uint64_t begin = start / chunk * chunk;
+    const uint64_t end = std::min(chunk_count(stop, chunk) * chunk, piece_size);
+    Unit& unit = units_.emplace_back(Unit{piece.file,
+                                          piece.offset + begin,
+                                          piece.offset + end,
+                                          piece.first_chunk + begin / chunk,
+                                          start - begin,
+                                          dtype,
+                                          {},
+                                          {},
+                                          {},
+                                          request.array,
+                                          request.key});
+    if (*target != slab) {
+      unit.slab_shape = slab.shape;
+      unit.start_in_slab = translate(*target, slab.origin, whole(slab.shape).origin).origin;
+    }
+    unit.target = translate(std::move(*target), block.box.origin, block.local_origin);
+  });
+}
+
+std::shared_ptr<const OpenFile> PieceReader::open_for(const Unit& unit) {
+  try {
+    return files_.open(unit.file);
+  } catch (const CorruptionError& error) {
+    throw CorruptionError(cat(error.message(), ". It holds ", key_text(unit.key)));
+  }
+}
+
+void PieceReader::check_files() {
+  const auto position = [](const Unit& unit) { return std::pair(unit.file, unit.begin); };
+  if (!std::ranges::is_sorted(units_, {}, position)) std::ranges::sort(units_, {}, position);
+  const auto files = stretches<Unit>(units_, [](const Unit& first, const Unit&, const Unit& next) {
+    return next.file != first.file;
+  });
+  parallel_for(files.size(), workload_.threads, [&](size_t i, size_t) { open_for(files[i][0]); });
+}
+
+void PieceReader::run() {
+  uint64_t total = 0;
+  for (const Unit& unit : units_) total += unit.end - unit.begin;
+  // A thread stays in one place for a while, so that the kernel sees it read in order.
+  const uint64_t stint = std::clamp<uint64_t>(total / workload_.threads / 16, workload_.window,
+                                              std::max(workload_.window, 32 * kMiB));
+  const auto stints =
+      stretches<Unit>(units_, [&](const Unit& first, const Unit&, const Unit& next) {
+        return next.file != first.file || next.end - first.begin > stint;
+      });
+  const auto ends_batch = [&](const Unit& first, const Unit& last, const Unit& next) {
+    return next.begin < last.end || next.begin - last.end > traits_.read_gap ||
+           next.end - first.begin + (&next - &first) * aligned_size(1) > workload_.window;
+  };
+  std::vector<Worker> workers(workload_.threads);
+  parallel_for(stints.size(), workload_.threads, [&](size_t i, size_t worker) {
+    const std::shared_ptr<const OpenFile> file = open_for(stints[i][0]);
+    for (const auto batch : stretches<Unit>(stints[i], ends_batch))
+      read_batch(batch, *file, workers[worker]);
+  });
+}
+
+void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
+                             Worker& worker) const {
+  const uint64_t begin = units.front().begin;
+  const uint64_t size = units.back().end - begin;
+  const uint64_t chunk_size = files_.chunk_size(units[0].file);
+  const auto on_device = std::ranges::find_if(units, [](const Unit& unit) {
+    return unit.array != nullptr && unit.array->wants_pinned_memory();
+  });
+  std::byte* const scratch = worker.scratch.reserve(
+      std::max(size + units.size() * aligned_size(1), workload_.window + 2 * chunk_size),
+      on_device == units.end() ? nullptr : on_device->array);
+  size_t used = 0;
+  const auto into_scratch = [&](uint64_t bytes) {
+    if (bytes > 0) worker.runs.emplace_back(scratch + used, bytes);
+    used += bytes;
+  };
+
+  worker.runs.clear();
+  worker.landings.clear();
+  uint64_t position = begin;
+  for (const Unit& unit : units) {
+    into_scratch(unit.begin - position);
+    position = unit.end;
+    used = aligned_size(used);
+    const size_t first_run = worker.runs.size();
+    into_scratch(unit.lead);
+    std::byte* staged = scratch + used;
+    uint64_t rest = unit.end - unit.begin - unit.lead;
+    if (unit.array != nullptr && unit.slab_shape.empty() &&
+        append_direct_runs(*unit.array, unit.target, unit.dtype, worker.runs)) {
+      staged = nullptr;
+      rest -= volume(unit.target.shape) * element_size(unit.dtype);
+    }
+    into_scratch(rest);
+    worker.landings.push_back({first_run, worker.runs.size(), staged});
+  }
+
+  const uint64_t reached = begin + file.file->read(begin, worker.runs);
+  for (size_t i = 0; i < units.size(); ++i) {
+    const Unit& unit = units[i];
+    const Worker::Landing& landing = worker.landings[i];
+    if (unit.end > reached) fail(unit, "is cut short");
+    if (chunk_size > 0) {
+      worker.hashes.clear();
+      ChunkHasher hasher(unit.end - unit.begin, chunk_size, worker.hashes);
+      for (size_t run = landing.first_run; run < landing.end_run; ++run)
+        hasher.update(worker.runs[run]);
+      if (file.hashes.compare(unit.first_chunk * kHashSize, worker.hashes.size(), worker.hashes) !=
+          0) {
+        fail(unit, "fails its checksum");
+      }
+    }
+    if (unit.array == nullptr || landing.staged == nullptr) continue;
+    const Shape& stored = unit.slab_shape.empty() ? unit.target.shape : unit.slab_shape;
+    copy_in(*unit.array, unit.target,
+            HostView::dense(landing.staged, unit.dtype, stored).from(unit.start_in_slab));
+  }
+  if (options_.progress) options_.progress(size);
+}
+
+void PieceReader::fail(const Unit& unit, std::string_view complaint) const {
+  throw CorruptionError(cat(key_text(unit.key), " ", complaint, " in ",
+                            quote(files_.path(unit.file)), ", between bytes ", unit.begin, " and ",
+                            unit.end));
+}
+
+}  // namespace torchcairn

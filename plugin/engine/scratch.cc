@@ -1,0 +1,39 @@
+#include "engine/scratch.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+
+Workload Workload::plan(const IoOptions& options, const FileSystemTraits& traits) {
+  constexpr size_t kSmallestWindow = 256 * kKiB;
+  // More local threads than this only compete for memory bandwidth.
+  constexpr size_t kMostCores = 8;
+  if (options.memory_budget < kMiB) {
+    throw InvalidArgumentError(cat("memory_budget is in bytes and must be at least ", kMiB,
+                                   ", not ", options.memory_budget));
+  }
+  size_t threads = options.threads > 0 ? options.threads : traits.concurrency;
+  if (threads == 0) threads = std::min(available_cores(), kMostCores);
+  // The other half is for temporaries of conversions, and for the file system's own buffers.
+  const size_t buffers = options.memory_budget / 2;
+  threads = std::min(threads, buffers / kSmallestWindow);
+  return {threads, std::max(std::min(buffers / threads, traits.read_size), kSmallestWindow)};
+}
+
+std::byte* Scratch::reserve(size_t size, const Array* device_array) {
+  const bool pin = device_array != nullptr && device_array->wants_pinned_memory();
+  if (!memory_ || size > size_ || (pin && !pinned_)) {
+    memory_.reset();
+    memory_ = pin ? device_array->allocate_pinned(size) : allocate_pages(size);
+    size_ = size;
+    pinned_ = pin;
+  }
+  return memory_.get();
+}
+
+}  // namespace torchcairn

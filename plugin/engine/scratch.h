@@ -1,0 +1,32 @@
+#pragma once
+
+#include "engine/array.h"
+#include "torchcairn/options.h"
+
+namespace torchcairn {
+
+// How one operation shares out its threads and its memory budget.
+struct Workload {
+  size_t threads;
+  size_t window;  // The bytes that one thread moves at a time.
+
+  // Throws InvalidArgumentError for a budget that is too small to work with.
+  static Workload plan(const IoOptions& options, const FileSystemTraits& traits);
+};
+
+// A staging buffer that is allocated when it is first needed, and then reused.
+class Scratch {
+ public:
+  // Earlier contents are lost if it has to grow, or to become pinned for `device_array`.
+  std::byte* reserve(size_t size, const Array* device_array);
+
+ private:
+  HostMemory memory_;
+  size_t size_ = 0;
+  bool pinned_ = false;
+};
+
+// Rounds up so that a staged block of any dtype is aligned.
+constexpr size_t aligned_size(size_t size) { return (size + 63) / 64 * 64; }
+
+}  // namespace torchcairn

@@ -1,0 +1,184 @@
+#include "engine/writer.h"
+
+#include <algorithm>
+
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "format/hash.h"
+#include "format/names.h"
+#include "format/safetensors_header.h"
+#include "layout/box.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr uint64_t kLargestPiece = 32 * kMiB;
+constexpr uint64_t kLargestFile = 256 * kMiB;
+constexpr uint64_t kSmallestSharedOut = 4 * kMiB;
+// With these two, a header stays below the 100 MB that safetensors accepts.
+constexpr size_t kMostPiecesInFile = 20'000;
+constexpr size_t kLongestName = 512;
+
+// A large tensor is stored in column tiles, so that a reader who shards it by columns need not
+// fetch whole rows.
+constexpr int64_t kColumnTiles = 4;
+constexpr uint64_t kSmallestTiledTensor = 64'000'000;
+constexpr uint64_t kSmallestTiledPart = kMiB;
+constexpr uint64_t kShortestTileRow = 64;
+
+std::optional<size_t> tiling_axis(const Part& part) {
+  const Shape& shape = part.spec->shape;
+  if (part.bytes() < kSmallestTiledPart ||
+      volume(shape) * element_size(part.spec->dtype) < kSmallestTiledTensor) {
+    return std::nullopt;
+  }
+  uint64_t inner_bytes = element_size(part.stored_dtype);
+  for (size_t axis = shape.size(); axis-- > 1; inner_bytes *= shape[axis]) {
+    if (shape[axis] / kColumnTiles * inner_bytes >= kShortestTileRow) return axis;
+  }
+  return std::nullopt;
+}
+
+std::vector<Box> column_tiles(const Part& part) {
+  const std::optional<size_t> axis = tiling_axis(part);
+  if (!axis) return {part.box};
+  std::vector<Box> tiles;
+  Box tile = whole(part.spec->shape);
+  tile.shape[*axis] = (tile.shape[*axis] + kColumnTiles - 1) / kColumnTiles;
+  for (int64_t i = 0; i < kColumnTiles; ++i, tile.origin[*axis] += tile.shape[*axis]) {
+    if (std::optional<Box> common = intersect(tile, part.box)) tiles.push_back(std::move(*common));
+  }
+  return tiles;
+}
+
+// Files of about equal size, as many as keep all threads busy to the end.
+void share_out(const std::vector<Part>& parts, size_t threads,
+               std::vector<std::vector<const Part*>>& files) {
+  uint64_t total = 0;
+  for (const Part& part : parts) total += part.bytes();
+  const uint64_t rounds = chunk_count(total, kLargestFile * threads);
+  const uint64_t count =
+      std::max<uint64_t>(std::min(rounds * threads, total / kSmallestSharedOut), 1);
+  const uint64_t share = chunk_count(total, count);
+  uint64_t before = 0;
+  std::optional<uint64_t> current;
+  for (const Part& part : parts) {
+    const uint64_t file = (before + part.bytes() / 2) / share;
+    if (file != current || files.back().size() == kMostPiecesInFile) files.emplace_back();
+    files.back().push_back(&part);
+    current = file;
+    before += part.bytes();
+  }
+}
+
+std::string name_in_header(const Part& part) {
+  return cat(part.key.substr(0, kLongestName),
+             part.box.shape == part.spec->shape ? "" : box_text(part.box));
+}
+
+}  // namespace
+
+std::vector<Part> cut_into_pieces(std::vector<Part> parts) {
+  std::vector<Part> pieces;
+  pieces.reserve(parts.size());
+  for (Part& part : parts) {
+    if (part.bytes() < kSmallestTiledPart) {
+      pieces.push_back(std::move(part));
+      continue;
+    }
+    for (const Box& tile : column_tiles(part)) {
+      for_each_slab(tile, static_cast<int64_t>(kLargestPiece / element_size(part.stored_dtype)),
+                    [&](const Box& slab) { pieces.push_back(part.narrowed(slab)); });
+    }
+  }
+  return pieces;
+}
+
+DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOptions options)
+    : directory_(std::move(directory)),
+      save_id_(std::move(save_id)),
+      rank_(rank),
+      options_(std::move(options)),
+      workload_(Workload::plan(options_, directory_.fs().traits())) {}
+
+void DataWriter::write(const std::vector<std::vector<Part>>& batches) {
+  std::vector<std::vector<const Part*>> files;
+  for (const std::vector<Part>& parts : batches) share_out(parts, workload_.threads, files);
+  const size_t first = report_.files.size();
+  for (size_t i = 0; i < files.size(); ++i) {
+    report_.files.emplace_back().name = data_file_name(save_id_, rank_, first + i);
+  }
+  std::vector<std::vector<Piece>> pieces(files.size());
+  parallel_for(files.size(), workload_.threads, [&](size_t i, size_t) {
+    pieces[i] = write_file(static_cast<uint32_t>(first + i), std::move(files[i]));
+  });
+  for (std::vector<Piece>& some : pieces)
+    std::ranges::move(some, std::back_inserter(report_.pieces));
+}
+
+std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const Part*> parts) {
+  // Widest first keeps every tensor aligned without gaps, which safetensors forbids.
+  std::ranges::stable_sort(parts, std::greater(),
+                           [](const Part* part) { return element_size(part->stored_dtype); });
+  SafetensorsHeader builder(R"({"format":"pt","written_by":"torchcairn"})");
+  std::vector<Piece> pieces;
+  pieces.reserve(parts.size());
+  uint64_t chunks = 0;
+  for (const Part* part : parts) {
+    const uint64_t offset = builder.add(name_in_header(*part), part->stored_dtype, part->box.shape);
+    pieces.push_back({part->tensor, part->box, index, offset, chunks});
+    chunks += chunk_count(part->bytes(), kChunkSize);
+  }
+  const uint64_t data_size = builder.add("__chunk_hashes__", DType::kUInt8,
+                                         {static_cast<int64_t>(chunks), int64_t{kHashSize}});
+  // Where it costs little, the data starts on a page, which makes the kernel's copies faster.
+  const std::string header = std::move(builder).finish(data_size < kMiB ? 16 : 4 * kKiB);
+  for (Piece& piece : pieces) piece.offset += header.size();
+
+  DataFile& file = report_.files[index];
+  const auto out = directory_.fs().write((directory_ / file.name).path(), WriteMode::kCreate);
+  PartStream stream(workload_.window, [&](std::span<const Bytes> runs) { out->append(runs); });
+  stream.add(bytes_of(header));
+  std::string table;
+  table.reserve(chunks * kHashSize);
+  for (const Part* part : parts) {
+    table += hash_part(*part, kChunkSize, stream);
+    if (options_.progress) options_.progress(part->bytes());
+  }
+  stream.add(bytes_of(table));
+  stream.flush();
+  out->finish();
+
+  file.header_size = header.size();
+  file.header_hash = hash_of(header);
+  file.table_offset = header.size() + data_size;
+  file.table_hash = hash_of(table);
+  file.size = file.table_offset + table.size();
+  file.chunk_size = kChunkSize;
+  return pieces;
+}
+
+bool DataWriter::link(const Location& existing, DataFile file, std::vector<Piece> pieces) {
+  const auto index = static_cast<uint32_t>(report_.files.size());
+  file.name = data_file_name(save_id_, rank_, index);
+  if (!directory_.fs().link(existing.path(), (directory_ / file.name).path())) return false;
+  report_.files.push_back(std::move(file));
+  for (Piece& piece : pieces) {
+    piece.file = index;
+    report_.pieces.push_back(std::move(piece));
+  }
+  return true;
+}
+
+void DataWriter::discard() noexcept {
+  try {
+    for (const DataFile& file : report_.files)
+      directory_.fs().remove((directory_ / file.name).path());
+  } catch (const std::exception& error) {
+    log_warning(error.what());
+  }
+}
+
+}  // namespace torchcairn

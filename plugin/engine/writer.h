@@ -1,0 +1,44 @@
+// Parts to data files.
+#pragma once
+
+#include "engine/part.h"
+#include "format/records.h"
+#include "storage/location.h"
+
+namespace torchcairn {
+
+constexpr uint32_t kChunkSize = 64 * 1024;
+
+// Cuts parts into the pieces that are stored. The cuts depend on nothing but each part itself, so
+// an unchanged tensor is cut the same way in every save.
+std::vector<Part> cut_into_pieces(std::vector<Part> parts);
+
+// Writes one rank's data files.
+class DataWriter {
+ public:
+  DataWriter(Location directory, std::string save_id, int rank, IoOptions options);
+
+  // Writes and syncs the pieces, on several threads. No file mixes pieces of different `batches`.
+  void write(const std::vector<std::vector<Part>>& batches);
+
+  // Adopts a finished file of another save by a hard link, and says whether that worked.
+  bool link(const Location& existing, DataFile file, std::vector<Piece> pieces);
+
+  // Removes all that this writer made, as far as it can.
+  void discard() noexcept;
+
+  Report take_report() { return std::move(report_); }
+  const Workload& workload() const { return workload_; }
+
+ private:
+  std::vector<Piece> write_file(uint32_t index, std::vector<const Part*> parts);
+
+  Location directory_;
+  std::string save_id_;
+  int rank_;
+  IoOptions options_;
+  Workload workload_;
+  Report report_;
+};
+
+}  // namespace torchcairn

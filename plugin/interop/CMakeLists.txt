@@ -1,0 +1,1 @@
+target_sources(torchcairn_core PRIVATE open.cc)

@@ -1,0 +1,60 @@
+#include "manager/loops.h"
+
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+
+bool Loops::enter(const std::string& name) {
+  const std::string parent = open_.empty() ? "" : open_.back().path;
+  if (name.empty() || name.find('/') != std::string::npos ||
+      ("/" + parent + "/").find("/" + name + "/") != std::string::npos) {
+    throw InvalidArgumentError(cat("the loop name ", quote(name),
+                                   " is empty, has a slash or is an ",
+                                   "enclosing loop's. Give each nested loop a name of its own"));
+  }
+  const std::string path = parent.empty() ? name : cat(parent, "/", name);
+  // A run that was saved step by step goes on after its last step.
+  if (!entered_any_ && finished_.empty() && resumed_in_.empty()) finished_[path] = steps_;
+
+  const bool is_on_the_way = resumed_in_.empty() || (resumed_in_ + "/").starts_with(path + "/");
+  open_.push_back({path, !is_on_the_way && finished_.contains(path)});
+  finished_.try_emplace(path, 0);
+  const bool restores_again = resumed_in_ == path && entered_any_;
+  if (resumed_in_ == path) resumed_in_.clear();
+  entered_any_ = true;
+  return restores_again;
+}
+
+void Loops::leave() {
+  if (!open_.empty()) open_.pop_back();
+}
+
+std::optional<int64_t> Loops::next_round() const {
+  if (open_.empty() || open_.back().skipped) return std::nullopt;
+  const auto finished = finished_.find(open_.back().path);
+  return finished == finished_.end() ? 0 : finished->second;
+}
+
+void Loops::finish_round() {
+  const std::string& path = open_.back().path;
+  ++finished_[path];
+  ++steps_;
+  resumed_in_.clear();
+  std::erase_if(finished_, [&](const auto& loop) { return loop.first.starts_with(path + "/"); });
+}
+
+void Loops::write_to(StepRecord& record) const {
+  if (open_.empty()) return;
+  record.loops = finished_;
+  record.active_loop = open_.back().path;
+}
+
+void Loops::resume(const StepRecord& record, int64_t step) {
+  finished_ = record.loops;
+  steps_ = step + 1;
+  resumed_in_ = open_.empty() ? record.active_loop : "";
+  entered_any_ = !open_.empty();
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,354 @@
+#include "manager/run.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/native_source.h"
+#include "format/names.h"
+#include "manager/settings.h"
+
+namespace torchcairn {
+namespace {
+
+// On an object store, nothing can stop a writer whose files are being removed.
+constexpr double kObjectStoreLeftoverAge = 24 * 3600;
+
+Value to_value(const Position& position) {
+  return Value::list({position.directory_name(), position.step});
+}
+
+Position to_position(const Value& value) {
+  Position position = Position::of_directory(value.as_list()[0].as_string()).value_or(Position());
+  position.step = value.as_list()[1].as_int();
+  return position;
+}
+
+}  // namespace
+
+// Rank 0's duties around a commit. One save at a time uses it.
+class Run::Keeper {
+ public:
+  Keeper(Location directory, ManagerOptions options)
+      : directory_(std::move(directory)), options_(std::move(options)) {
+    options_.save = {};
+  }
+
+  StepRecord complete(StepRecord record, const std::optional<Position>& rolled_back_to) {
+    history_ = History::scan(directory_, &history_);
+    const HistoryEntry* latest = history_.latest();
+    record.sequence = latest == nullptr ? 1 : latest->record.sequence + 1;
+    std::vector<double> metrics;
+    if (const auto own = HistoryEntry{.position = {}, .record = record}.metric(options_.metric))
+      metrics.push_back(*own);
+    for (const HistoryEntry& entry : history_.entries()) {
+      if (!entry.readable) continue;
+      const bool superseded = rolled_back_to
+                                  ? entry.position > *rolled_back_to ||
+                                        (entry.superseded && entry.position != *rolled_back_to)
+                                  : entry.superseded;
+      if (superseded) record.superseded.push_back(entry.record.sequence);
+      if (const auto metric = entry.metric(options_.metric); metric && !superseded)
+        metrics.push_back(*metric);
+    }
+    if (!metrics.empty()) {
+      record.best_metric =
+          options_.mode == MetricMode::kMin ? std::ranges::min(metrics) : std::ranges::max(metrics);
+    }
+    history_.forget({record.step, record.recovery});
+    return record;
+  }
+
+  // A step that cannot be deleted now is tried again after the next save.
+  void prune() {
+    try {
+      history_ = History::scan(directory_, &history_);
+      for (const HistoryEntry* entry : history_.expired(options_)) remove(*entry);
+    } catch (const CheckpointError& error) {
+      log_warning(cat("old steps remain: ", error.message()));
+    }
+  }
+
+ private:
+  void remove(const HistoryEntry& entry) const {
+    const Location step = directory_ / entry.position.directory_name();
+    const Stopwatch stopwatch;
+    try {
+      delete_checkpoint(step);
+      log_info(cat("pruned ", step.path(), ": ", size_text(entry.summary.tensor_bytes), " in ",
+                   seconds_text(stopwatch.seconds())));
+    } catch (const StorageError& error) {
+      log_warning(cat("could not prune ", entry.position.to_string(), ": ", error.message()));
+    }
+  }
+
+  Location directory_;
+  ManagerOptions options_;
+  History history_;
+};
+
+Run::Run(std::optional<std::string> directory, ManagerOptions options)
+    : options_(std::move(options)) {
+  if (!directory) directory = settings_from_environment(options_);
+  check_manager_options(options_);
+  if (!directory) {
+    log_warning(
+        "the manager has no directory and TORCHCAIRN_ROOT is not set, so nothing will be saved");
+    return;
+  }
+  directory_ = Location::resolve(*directory);
+  keeper_ = std::make_shared<Keeper>(*directory_, options_);
+  const Value latest =
+      session("opening of").from_first(Round::kLast, [&] { return open_directory(); });
+  if (!latest.is_none()) committed_ = to_position(latest);
+  if (options_.save_on_sigterm) termination_ = std::make_unique<TerminationWatch>();
+}
+
+Run::~Run() {
+  if (in_flight_) in_flight_->disown();
+}
+
+Session Run::session(const std::string& topic) const {
+  return {options_.save.group, cat(topic, " ", directory_ ? directory_->quoted() : ""),
+          options_.save.timeout};
+}
+
+Value Run::open_directory() {
+  const Location& directory = directory_.value();
+  if (options_.read_only) return {};
+  // An earlier manager of this process may still be writing here.
+  finish_background_saves();
+  make_directories(directory);
+  if ((directory / kManifestName).stat()) {
+    throw AlreadyExistsError(directory.quoted() +
+                             " is a single checkpoint. Give the manager a directory of its own");
+  }
+  const History found = History::scan(directory);
+  if (!found.entries().empty() && !options_.overwrite && !options_.resume.value_or(true)) {
+    throw AlreadyExistsError(
+        directory.quoted() +
+        " holds a run. Pass resume=True to continue it, or overwrite=True to delete it");
+  }
+  for (const HistoryEntry& entry : found.entries()) {
+    if (options_.overwrite) delete_checkpoint(directory / entry.position.directory_name());
+  }
+  remove_leftovers(directory,
+                   directory.fs().traits().is_object_store ? kObjectStoreLeftoverAge : 0);
+  return options_.overwrite || found.latest() == nullptr ? Value()
+                                                         : to_value(found.latest()->position);
+}
+
+History Run::history() const { return directory_ ? History::scan(*directory_) : History(); }
+
+std::string Run::path(int64_t step) const {
+  if (directory_ &&
+      (flying_ == Position{step} || (*directory_ / cat(step) / kManifestName).stat())) {
+    return (*directory_ / cat(step)).path();
+  }
+  const std::vector<int64_t> steps = history().steps();
+  throw NotFoundError(
+      cat("the run has no step ", step, ". It has ", steps.empty() ? "none" : join(steps, ", ")));
+}
+
+std::optional<Restored> Run::restore(std::optional<int64_t> step,
+                                     const std::function<const LiveState&()>& describe,
+                                     RestoreRequest request) {
+  wait();
+  resumed_ = true;
+  if (!directory_) return std::nullopt;
+  request.options.group = options_.save.group;
+  request.options.timeout = options_.save.timeout;
+  request.options.io = options_.save.io;
+  const Value order = session(cat("resume", step ? cat(" of step ", *step) : "", " from"))
+                          .from_first(Round::kLast, [&] {
+                            if (step) path(*step);
+                            Value::List positions;
+                            std::ranges::transform(history().resume_order(),
+                                                   std::back_inserter(positions), to_value);
+                            return Value::list(std::move(positions));
+                          });
+  std::vector<Position> candidates;
+  std::ranges::transform(order.as_list(), std::back_inserter(candidates), to_position);
+  const std::optional<Position> furthest =
+      candidates.empty() ? std::nullopt : std::optional(candidates[0]);
+  if (step) candidates = {Position{*step}};
+
+  for (const Position& position : candidates) {
+    const Location checkpoint = *directory_ / position.directory_name();
+    const Stopwatch stopwatch;
+    try {
+      Restored result = restore_state([&] { return std::make_shared<NativeSource>(checkpoint); },
+                                      describe, request);
+      log_info(cat("resumed from ", checkpoint.path(), ": ",
+                   size_text(result.source->summary().tensor_bytes), " in ",
+                   seconds_text(stopwatch.seconds())));
+      note_restored(position, result, position == furthest);
+      return result;
+    } catch (const NotFoundError&) {
+      if (checkpoint.stat()) throw;
+      throw ReplacedError(checkpoint.quoted() +
+                          " was pruned just before it could be read. Try again");
+    } catch (const CorruptionError& error) {
+      if (step) throw;
+      if (&position == &candidates.back()) {
+        throw CorruptionError(cat("no checkpoint in ", directory_->quoted(),
+                                  " is sound. The oldest: ", error.message(),
+                                  ". To start afresh, pass overwrite=True"));
+      }
+      log_warning(cat("falling back from ", position.to_string(), " to ",
+                      (&position + 1)->to_string(), " after ", seconds_text(stopwatch.seconds()),
+                      ": ", error.message()));
+    }
+  }
+  return std::nullopt;
+}
+
+void Run::note_restored(const Position& position, const Restored& result, bool is_latest) {
+  committed_ = restored_ = position;
+  rolled_back_to_ = is_latest ? std::nullopt : restored_;
+  in_restored_epoch_ = true;
+  since_save_ = {};
+  loops_.resume(result.source->summary().record.value_or(StepRecord()), position.step);
+  // The last life may have ended between a commit and its pruning.
+  const bool is_first_rank = !options_.save.group || options_.save.group->rank() == 0;
+  if (is_latest && is_first_rank && !options_.read_only) keeper_->prune();
+}
+
+std::optional<Recovery> Run::recovery() const {
+  return restored_ && in_restored_epoch_ ? restored_->recovery : std::nullopt;
+}
+
+void Run::check_writable() const {
+  if (closed_) throw InvalidArgumentError("the manager is closed");
+  if (options_.read_only) throw InvalidArgumentError("the manager was opened with read_only=True");
+}
+
+bool Run::step_is_due(int64_t step, bool force) {
+  if (step < 0) throw InvalidArgumentError(cat("a step cannot be negative, but is ", step));
+  if (loops_.any_open() && step != loops_.last_step()) {
+    throw InvalidArgumentError(
+        "epochs() numbers and saves the steps itself. Inside it, use report() and save_recovery()");
+  }
+  in_restored_epoch_ = false;
+  bool wanted = force || (!options_.every_steps && !options_.every_seconds);
+  if (const std::optional<int64_t> every = options_.every_steps) {
+    // A multiple that is passed over counts too.
+    const int64_t last = flying_.value_or(committed_.value_or(Position())).step;
+    wanted |= step % *every == 0 || step / *every > last / *every;
+  }
+  return is_due({step}, wanted);
+}
+
+bool Run::recovery_is_due(Recovery point, bool force) {
+  if (point.epoch < 0 || point.batch < 0)
+    throw InvalidArgumentError("an epoch or batch cannot be negative");
+  return is_due({loops_.any_open() ? loops_.last_step() : point.epoch - 1, point}, force);
+}
+
+bool Run::is_due(const Position& position, bool wanted) {
+  check_writable();
+  due_.reset();
+  if (!directory_) return false;
+  // Ranks hear of a failure at different moments, so they raise it only where all of them wait.
+  if (in_flight_ && (flying_ >= position || (!options_.save.group && in_flight_->wait_for(0))))
+    wait();
+  if (committed_ > position) {
+    throw InvalidArgumentError(cat(
+        "cannot save ", position.to_string(), ", because ", directory_->quoted(), " is at ",
+        committed_.value_or(position).to_string(), " already. Call restore() to continue the run, ",
+        "restore(step) to roll it back, or open it with overwrite=True"));
+  }
+  if (options_.every_seconds || termination_) {
+    bool any_signal = false;
+    const auto verdict =
+        session(cat("check at ", position.to_string(), " of"))
+            .exchange<Value, Value>(
+                Round::kLast,
+                {.offer = [&] { return Value(termination_ && termination_->fired()); },
+                 .take = [&](int, const Value& signalled) { any_signal |= signalled.as_bool(); },
+                 .decide =
+                     [&] {
+                       wanted |= options_.every_seconds &&
+                                 since_save_.seconds() >= *options_.every_seconds;
+                     },
+                 .reply = [&](int) { return Value::list({wanted, any_signal}); }});
+    stopping_ |= verdict.as_list()[1].as_bool();
+    wanted = verdict.as_list()[0].as_bool() || stopping_;
+  }
+  if (!wanted || committed_ == position) return false;
+  wait();
+  due_ = position;
+  return true;
+}
+
+void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
+               const SaveOptions& extras) {
+  if (!due_ || !directory_) throw InvalidArgumentError("no save is due");
+  const Position position = *std::exchange(due_, std::nullopt);
+  StepRecord record{.step = position.step, .metrics = metrics, .recovery = position.recovery};
+  if (!position.recovery) record.metrics.merge(std::exchange(reported_, {}));
+  if (restored_) record.resumed_from = restored_->step;
+  loops_.write_to(record);
+
+  SaveRequest request{(*directory_ / position.directory_name()).path(), std::move(describe),
+                      options_.save};
+  if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
+  if (extras.write_assets) request.options.write_assets = extras.write_assets;
+  for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
+  request.make_record = [keeper = keeper_, record, back = rolled_back_to_] {
+    return keeper->complete(record, back);
+  };
+  request.after_commit = [keeper = keeper_] { keeper->prune(); };
+  request.reuse = options_.reuse;
+  if (committed_) request.previous = *directory_ / committed_->directory_name();
+
+  resumed_ = true;
+  if (options_.background && !stopping_) {
+    in_flight_ = save_in_background(std::move(request));
+    in_flight_->adopt();
+    flying_ = position;
+  } else {
+    save_now(std::move(request));
+    committed_ = position;
+    rolled_back_to_.reset();
+  }
+  since_save_ = {};
+}
+
+void Run::report(const Metrics& metrics) {
+  for (const auto& [name, value] : metrics) reported_[name] = value;
+}
+
+std::optional<int64_t> Run::next_round(int64_t count) {
+  const std::optional<int64_t> round = loops_.next_round();
+  if (round && !stopping_ && (count < 0 || *round < count)) return round;
+  if (loops_.is_outermost()) wait();
+  return std::nullopt;
+}
+
+bool Run::finish_round(bool is_last) {
+  // The body was told to stop, so it may have left the round unfinished.
+  if (stopping_ || !loops_.any_open()) return false;
+  loops_.finish_round();
+  if (step_is_due(loops_.last_step(), is_last && loops_.is_outermost())) return true;
+  reported_.clear();
+  return false;
+}
+
+void Run::wait() {
+  if (!in_flight_) return;
+  while (!in_flight_->wait_for(0.05)) throw_if_cancelled();
+  const std::optional<Position> position = std::exchange(flying_, std::nullopt);
+  std::exchange(in_flight_, nullptr)->wait();
+  committed_ = position;
+  rolled_back_to_.reset();
+}
+
+void Run::close() {
+  closed_ = true;
+  // The signal stays caught until the last save is safe.
+  const std::unique_ptr<TerminationWatch> watch = std::move(termination_);
+  wait();
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,100 @@
+#pragma once
+
+#include "checkpoint/restore.h"
+#include "checkpoint/save.h"
+#include "manager/history.h"
+#include "manager/loops.h"
+#include "manager/termination.h"
+
+namespace torchcairn {
+
+// All that a manager does, apart from describing live objects and applying results to them.
+//
+// For one thread at a time. Under a group, every rank makes the same calls in the same order,
+// except for history(), path() and the other const methods, which are local.
+class Run {
+ public:
+  // Without a directory, here or in the environment, it saves and restores nothing.
+  Run(std::optional<std::string> directory, ManagerOptions options);
+  // Does not wait. A save in flight goes on, and the next save or the exit reports its failure.
+  ~Run();
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  const ManagerOptions& options() const { return options_; }
+  const std::optional<Location>& directory() const { return directory_; }
+  // What is on disk now. A save in flight is not in it.
+  History history() const;
+  // Throws NotFoundError if there is no such step.
+  std::string path(int64_t step) const;
+
+  // Restores `step`, or else the furthest sound checkpoint. Nothing if the run has none.
+  std::optional<Restored> restore(std::optional<int64_t> step,
+                                  const std::function<const LiveState&()>& describe,
+                                  RestoreRequest request);
+  // Where the last restore went.
+  const std::optional<Position>& restored() const { return restored_; }
+  // The recovery point that training resumes from, until its epoch is over.
+  std::optional<Recovery> recovery() const;
+
+  // Saving takes two calls, so that nothing is described for a save that is not due. When one of
+  // these returns true, call save().
+  bool step_is_due(int64_t step, bool force);
+  bool recovery_is_due(Recovery point, bool force);
+  bool finish_round(bool is_last);
+  // `extras` adds its metadata and assets to those of the options.
+  void save(std::function<LiveState()> describe, const Metrics& metrics, const SaveOptions& extras);
+
+  // Adds metrics to the next save.
+  void report(const Metrics& metrics);
+  // Whether SIGTERM has come, and its checkpoint is durable or about to be made.
+  bool should_stop() const { return stopping_; }
+
+  // The self-resuming loop is:
+  //   if (needs_first_restore()) restore();
+  //   if (enter_loop(name)) restore();
+  //   while (round = next_round(n)) { body; if (finish_round(is last)) save(); }
+  //   leave_loop();
+  bool needs_first_restore() const { return directory_ && !resumed_; }
+  bool enter_loop(const std::string& name) { return loops_.enter(name); }
+  // `count` is negative for an endless loop. After the outermost loop, waits for its last save.
+  std::optional<int64_t> next_round(int64_t count);
+  void leave_loop() { loops_.leave(); }
+
+  // Null if no save is in flight.
+  const std::shared_ptr<BackgroundSave>& in_flight() const { return in_flight_; }
+  // Both throw the failure of the save in flight, once.
+  void wait();
+  void close();
+
+ private:
+  class Keeper;
+
+  Value open_directory();
+  bool is_due(const Position& position, bool wanted);
+  void check_writable() const;
+  Session session(const std::string& topic) const;
+  void note_restored(const Position& position, const Restored& result, bool is_latest);
+
+  ManagerOptions options_;
+  std::optional<Location> directory_;
+  std::shared_ptr<Keeper> keeper_;  // Shared with the save in flight.
+  std::unique_ptr<TerminationWatch> termination_;
+
+  std::optional<Position> committed_;  // Or restored.
+  std::optional<Position> restored_;
+  std::optional<Position> rolled_back_to_;  // Until the next commit.
+  std::optional<Position> due_;
+  std::optional<Position> flying_;
+  std::shared_ptr<BackgroundSave> in_flight_;
+
+  Loops loops_;
+  Metrics reported_;
+  Stopwatch since_save_;
+  bool in_restored_epoch_ = false;
+  bool resumed_ = false;
+  bool stopping_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace torchcairn

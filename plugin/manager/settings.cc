@@ -1,0 +1,63 @@
+#include "manager/settings.h"
+
+#include <cmath>
+#include <cstdlib>
+
+#include "base/text.h"
+#include "format/names.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+void require(bool holds, const std::string& complaint) {
+  if (!holds) throw InvalidArgumentError(complaint);
+}
+
+void require_at_least(std::optional<int64_t> number, int64_t least, std::string_view name) {
+  require(number.value_or(least) >= least,
+          cat(name, " must be at least ", least, ", not ", number.value_or(0)));
+}
+
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(*-mt-unsafe): there is no other way to read it.
+  return value == nullptr ? std::nullopt : std::optional<std::string>(value);
+}
+
+}  // namespace
+
+void check_manager_options(const ManagerOptions& options) {
+  require_at_least(options.keep_last, 0, "keep_last");
+  require_at_least(options.keep_period, 1, "keep_period");
+  require_at_least(options.keep_best, 1, "keep_best");
+  require_at_least(options.every_steps, 1, "every_steps");
+  require(options.every_seconds.value_or(0) >= 0, "every_seconds must be 0 or more");
+  require(!options.keep_best || !options.metric.empty(),
+          "keep_best needs the name of a metric to rank by");
+  require(!(options.overwrite && options.resume.value_or(false)),
+          "resume and overwrite exclude each other");
+  require(!(options.overwrite && options.read_only), "read_only and overwrite exclude each other");
+}
+
+std::optional<std::string> settings_from_environment(ManagerOptions& options) {
+  const std::optional<std::string> root = variable("TORCHCAIRN_ROOT");
+  const std::optional<std::string> job = variable("TORCHCAIRN_JOB_ID");
+  if (!root) {
+    require(!job, "TORCHCAIRN_JOB_ID is set, so TORCHCAIRN_ROOT must be too");
+    return std::nullopt;
+  }
+  require(!root->empty(), "TORCHCAIRN_ROOT is empty. Set it to a directory or a URL");
+  // Without an id, one job could resume another's run.
+  require(job && is_plain_name(*job),
+          cat("TORCHCAIRN_JOB_ID must be a name without slashes, but is ",
+              job ? quote(*job) : "not set"));
+  if (const std::optional<std::string> interval = variable("TORCHCAIRN_INTERVAL")) {
+    const double seconds = parse_double(*interval).value_or(-1);
+    require(seconds >= 0 && std::isfinite(seconds),
+            "TORCHCAIRN_INTERVAL must be a number of seconds, not " + quote(*interval));
+    if (!options.every_seconds) options.every_seconds = seconds;
+  }
+  return cat(*root, root->ends_with('/') ? "" : "/", job.value_or(""));
+}
+
+}  // namespace torchcairn

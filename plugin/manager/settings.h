@@ -1,0 +1,15 @@
+#pragma once
+
+#include "torchcairn/manager_options.h"
+
+namespace torchcairn {
+
+// Throws InvalidArgumentError, naming the option.
+void check_manager_options(const ManagerOptions& options);
+
+// For a manager without a directory: takes one from TORCHCAIRN_ROOT and TORCHCAIRN_JOB_ID, and the
+// interval from TORCHCAIRN_INTERVAL. Nothing if there is no root. Throws InvalidArgumentError,
+// naming the variable.
+std::optional<std::string> settings_from_environment(ManagerOptions& options);
+
+}  // namespace torchcairn

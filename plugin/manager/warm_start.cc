@@ -1,0 +1,67 @@
+#include "manager/warm_start.h"
+
+#include "base/text.h"
+#include "checkpoint/load.h"
+#include "format/names.h"
+#include "manager/history.h"
+
+namespace torchcairn {
+
+std::string latest_in(const std::string& path) {
+  const Location location = Location::resolve(path);
+  const std::optional<FileInfo> info = location.stat();
+  if (!info || !info->is_directory || (location / kManifestName).stat()) return path;
+  const std::optional<int64_t> step = History::scan(location).latest_step();
+  return step ? (location / cat(*step)).path() : path;
+}
+
+Restored warm_start(const std::shared_ptr<Source>& source,
+                    const std::function<const LiveState&()>& describe, RestoreRequest request) {
+  RestoreOptions& options = request.options;
+  const std::string key = options.select.empty() ? inference_key(*source) : options.select[0];
+  std::map<std::string, std::string> rename = {{key, ""}};
+  for (const auto& [from, to] : options.rename) rename[join_keys(key, from)] = to;
+  options.strict = false;
+  options.select = {key};
+  options.rename = std::move(rename);
+  return restore_state([&] { return source; }, describe, request);
+}
+
+RunProgress read_progress(Source& source) {
+  RunProgress progress;
+  if (const std::optional<StepRecord>& record = source.summary().record) {
+    progress = {record->step, std::nullopt, record->best_metric};
+  }
+  const Graph& graph = source.graph();
+  for (const KeyEntry& entry : walk_keys(graph)) {
+    const Value& value = graph.nodes[entry.node].value;
+    const bool is_integer = value.kind() == Value::Kind::kInt;
+    if (!is_integer && value.kind() != Value::Kind::kDouble) continue;
+    if (!progress.epoch && is_integer && entry.key == "epoch") progress.epoch = value.as_int();
+    if (!progress.best_metric && entry.key == "best_metric")
+      progress.best_metric = value.as_double();
+    if (!progress.learning_rate &&
+        (entry.key == "lr" || entry.key.ends_with("param_groups.0.lr"))) {
+      progress.learning_rate = value.as_double();
+    }
+  }
+  return progress;
+}
+
+std::optional<std::string> latest_numbered(const std::string& prefix) {
+  const Location example = Location::resolve(prefix + "-");
+  const Location directory = example.parent().value_or(example);
+  const std::string stem = example.name();
+  std::optional<int64_t> highest;
+  for (const FileInfo& entry : directory.list()) {
+    if (!entry.name.starts_with(stem)) continue;
+    const std::optional<int64_t> number = parse_int(entry.name.substr(stem.size()));
+    if (number > highest && entry.name == cat(stem, number.value_or(0)) &&
+        (directory / entry.name / kManifestName).stat()) {
+      highest = number;
+    }
+  }
+  return highest ? std::optional(cat(prefix, "-", *highest)) : std::nullopt;
+}
+
+}  // namespace torchcairn

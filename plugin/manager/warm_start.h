@@ -1,0 +1,22 @@
+// Starting one run from another's weights.
+#pragma once
+
+#include "checkpoint/restore.h"
+#include "torchcairn/manager_options.h"
+
+namespace torchcairn {
+
+// The latest step if `path` is a manager's run, and otherwise `path` itself.
+std::string latest_in(const std::string& path);
+
+// Restores the weights for inference, or those under the one key in `select`, into a model. What
+// does not fit is skipped and reported. `rename` applies to keys within the model.
+Restored warm_start(const std::shared_ptr<Source>& source,
+                    const std::function<const LiveState&()>& describe, RestoreRequest request);
+
+RunProgress read_progress(Source& source);
+
+// For checkpoints named "<prefix>-<number>": the one with the highest number, or nothing.
+std::optional<std::string> latest_numbered(const std::string& prefix);
+
+}  // namespace torchcairn

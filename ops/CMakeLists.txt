@@ -1,0 +1,2 @@
+target_include_directories(torchcairn PRIVATE .)
+add_subdirectory(shim)

@@ -1,0 +1,8 @@
+target_sources(torchcairn PRIVATE
+  arguments.cc
+  checkpoint_verbs.cc
+  description.cc
+  manager_verbs.cc
+  register.cc
+  wire.cc
+)

@@ -1,0 +1,111 @@
+#include "manager/run.h"
+#include "shim/arguments.h"
+#include "shim/verb.h"
+
+namespace torchcairn::shim {
+namespace {
+
+Run& run_of(const Call& call) { return call.subject_as<Run>(); }
+
+std::optional<int64_t> optional_step(const Call& call) {
+  return call["step"].is_none() ? std::nullopt : std::optional(call["step"].as_int());
+}
+
+Reply open(const Call& call) {
+  const Value& directory = call["directory"];
+  const auto run = std::make_shared<Run>(
+      directory.is_none() ? std::nullopt : std::optional(directory.as_string()),
+      manager_options(call.arguments));
+  return {.value = run->directory() ? Value::bytes(run->directory()->path()) : Value(),
+          .handle = run};
+}
+
+Reply restore(const Call& call) {
+  Run& run = run_of(call);
+  RestoreRequest request = restore_request(call.arguments);
+  std::optional<Restored> restored = run.restore(
+      optional_step(call), [&]() -> const LiveState& { return call.state().state; }, request);
+  if (!restored) return {};
+  Reply reply = restored_reply(call, std::move(*restored), request);
+  reply.value = Value::list({std::move(reply.value), run.restored().value_or(Position()).step});
+  return reply;
+}
+
+Reply step_is_due(const Call& call) {
+  return {run_of(call).step_is_due(call["step"].as_int(), call["force"].as_bool())};
+}
+
+Reply recovery_is_due(const Call& call) {
+  return {run_of(call).recovery_is_due({call["epoch"].as_int(), call["batch"].as_int()},
+                                       call["force"].as_bool())};
+}
+
+Reply save(const Call& call) {
+  Run& run = run_of(call);
+  run.save([&] { return std::move(call.state().state); }, to_metrics(call["metrics"]),
+           save_options(call.arguments));
+  return {.value = run.in_flight() != nullptr, .handle = run.in_flight()};
+}
+
+Reply report(const Call& call) {
+  run_of(call).report(to_metrics(call["metrics"]));
+  return {};
+}
+
+Reply progress(const Call& call) {
+  const Run& run = run_of(call);
+  return {Value::dict({{"should_stop", run.should_stop()},
+                       {"recovery", to_value(run.recovery())},
+                       {"needs_first_restore", run.needs_first_restore()}})};
+}
+
+Reply history(const Call& call) {
+  const Run& run = run_of(call);
+  const History found = run.history();
+  const HistoryEntry* best = found.best(run.options().metric, run.options().mode);
+  return {Value::dict(
+      {{"steps", Value::list_of(found.steps())},
+       {"latest_step", to_value(found.latest_step())},
+       {"best_step", best == nullptr ? Value() : best->position.step},
+       {"best_metric", best == nullptr ? Value() : to_value(best->metric(run.options().metric))}})};
+}
+
+Reply path(const Call& call) { return {Value::bytes(run_of(call).path(call["step"].as_int()))}; }
+
+Reply enter_loop(const Call& call) { return {run_of(call).enter_loop(call["name"].as_string())}; }
+
+Reply next_round(const Call& call) {
+  return {to_value(run_of(call).next_round(call["count"].as_int()))};
+}
+
+Reply finish_round(const Call& call) {
+  return {run_of(call).finish_round(call["is_last"].as_bool())};
+}
+
+template <void (Run::*kMethod)()>
+Reply plain(const Call& call) {
+  (run_of(call).*kMethod)();
+  return {};
+}
+
+}  // namespace
+
+std::vector<Verb> manager_verbs() {
+  return {{"_run_open", open},
+          {"_run_restore", restore},
+          {"_run_step_is_due", step_is_due},
+          {"_run_recovery_is_due", recovery_is_due},
+          {"_run_save", save},
+          {"_run_report", report},
+          {"_run_progress", progress},
+          {"_run_history", history},
+          {"_run_path", path},
+          {"_run_enter_loop", enter_loop},
+          {"_run_next_round", next_round},
+          {"_run_finish_round", finish_round},
+          {"_run_leave_loop", plain<&Run::leave_loop>},
+          {"_run_wait", plain<&Run::wait>},
+          {"_run_close", plain<&Run::close>}};
+}
+
+}  // namespace torchcairn::shim

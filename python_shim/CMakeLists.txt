@@ -1,0 +1,5 @@
+# The install prefix is the package's directory, so the library lands in its lib/.
+configure_file(_build.py.in _build.py @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build.py DESTINATION .)
+install(DIRECTORY torchcairn/ DESTINATION . FILES_MATCHING
+  PATTERN "*.py" PATTERN "py.typed" PATTERN "__pycache__" EXCLUDE)

@@ -1,0 +1,145 @@
+"""Checkpoint: named objects with numbered saves, in the manner of tf.train.Checkpoint."""
+
+import functools
+import os
+from typing import Any
+
+from typing_extensions import Unpack
+
+from torchcairn import _native
+from torchcairn._applying import Restoration
+from torchcairn._describe import Describer, Transparent
+from torchcairn._errors import InvalidArgumentError, NotFoundError
+from torchcairn._graph import CHILDREN, KIND, NAMES, TRAITS, TYPE_NAME, Kind, Trait
+from torchcairn._native import StrPath
+from torchcairn._restoring import RestoreOptions, start_restoration
+from torchcairn._saving import save
+from torchcairn._status import Status
+
+_COUNTER = "save_counter"
+
+
+class Checkpoint(Transparent):
+    """Holds `root`'s children and the named objects, which are also its attributes.
+
+    An attribute that is set after a restore gets its saved state at once.
+    """
+
+    save_counter: int
+    _root: Any
+    _named: dict[str, Any]
+    _restoration: Restoration | None
+    _counted: bool
+
+    def __init__(self, root: object = None, **named: object) -> None:
+        vars(self).update(save_counter=0, _root=root, _named={}, _restoration=None, _counted=False)
+        for name, child in named.items():
+            setattr(self, name, child)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "root" and self._root is not None:
+            return self._root
+        try:
+            return vars(self)["_named"][name]
+        except KeyError:
+            raise AttributeError(f"the checkpoint has no {name!r}") from None
+
+    def __setattr__(self, name: str, child: object) -> None:
+        if name in vars(self):
+            vars(self)[name] = child
+            return
+        if hasattr(Checkpoint, name) or name == "root":
+            raise InvalidArgumentError(f"{name!r} is a name of Checkpoint's own. Choose another")
+        own = self._root_child(name)
+        if own is not None and own is not child:
+            raise InvalidArgumentError(f"the root has another object named {name!r}. Rename one")
+        is_new = name not in self._named
+        self._named[name] = child
+        if is_new and self._restoration is not None:
+            self._restoration.attach(name, self)
+
+    def _root_child(self, name: str) -> object:
+        root = self._root
+        if isinstance(root, dict):
+            return root.get(name)
+        holders = (
+            (vars(root).get(part, {}) for part in ("_modules", "_parameters", "_buffers", "_named"))
+            if hasattr(root, "__dict__")
+            else ()
+        )
+        return next((holder[name] for holder in holders if name in holder), None)
+
+    def _describe(self, describer: Describer, key: str) -> int:
+        out = describer.out
+        node = describer.container(self, Kind.DICT)
+        if self._root is not None:
+            root = describer.visit(self._root, key, None)
+            row = out.nodes[max(root, 0)]
+            if root < 0 or row[KIND] not in (Kind.DICT, Kind.MODULE, Kind.RECORD):
+                raise InvalidArgumentError(
+                    "the root must be a module or a dict. Give this one a name"
+                )
+            if row[TRAITS] & Trait.RECEIVER and self._named:
+                raise InvalidArgumentError(
+                    "the root loads its own state, so it would take the other objects' too. Give it a name"
+                )
+            describer.become(node, root)
+            out.nodes[node][NAMES], out.nodes[node][CHILDREN] = (
+                list(row[NAMES]),
+                list(row[CHILDREN]),
+            )
+        out.nodes[node][TRAITS] |= Trait.ATTACHABLE
+        named = [
+            (name, child) for name, child in self._named.items() if self._root_child(name) is None
+        ]
+        describer.fill(node, named, key, self._named.__setitem__)
+        if self._counted and _COUNTER not in out.nodes[node][NAMES]:
+            describer.fill(
+                node, [(_COUNTER, self.save_counter)], key, functools.partial(setattr, self)
+            )
+            out.nodes[out.nodes[node][CHILDREN][-1]][TYPE_NAME] = "torchcairn.save_counter"
+        return node
+
+    def write(self, path: StrPath, **options: Any) -> str:
+        """Saves to exactly `path`, without the counter. Takes the options of torchcairn.save()."""
+        self._counted = False
+        save(path, self, **options)
+        return os.fspath(path)
+
+    def save(self, prefix: StrPath, **options: Any) -> str:
+        """Counts one up, saves to "<prefix>-<save_counter>", and returns that path."""
+        self._counted = True
+        self.save_counter += 1
+        path = f"{os.fspath(prefix)}-{self.save_counter}"
+        try:
+            save(path, self, **options)
+        except BaseException:
+            self.save_counter -= 1
+            raise
+        return path
+
+    def read(
+        self, path: StrPath, *, strict: bool = False, **options: Unpack[RestoreOptions]
+    ) -> Status:
+        """Restores what matches, and leaves the counter alone."""
+        self._counted = False
+        return self._restore(path, strict, options)
+
+    def restore(
+        self, path: StrPath | None, *, strict: bool = False, **options: Unpack[RestoreOptions]
+    ) -> Status:
+        """Restores what matches, and the counter, so that numbering continues."""
+        if path is None:
+            raise NotFoundError("there is no checkpoint to restore: the path is None")
+        self._counted = True
+        return self._restore(path, strict, options)
+
+    def _restore(self, path: StrPath, strict: bool, options: RestoreOptions) -> Status:
+        self._restoration = start_restoration(path, self, options, strict=strict, by_name=True)
+        return self._restoration.status()
+
+    @staticmethod
+    def latest(prefix: StrPath) -> str | None:
+        """The highest-numbered checkpoint that save(prefix) made, or None."""
+        path = _native.call("_latest_numbered", {"prefix": _native.path_argument(prefix)}).value
+        return None if path is None else os.fsdecode(path)

@@ -1,0 +1,21 @@
+"""Loads the native library."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from torchcairn._build import TORCH_VERSION
+
+PATH = Path(__file__).parent / "lib" / "libtorchcairn.so"
+
+
+def load() -> None:
+    """Registers the ops and classes."""
+    if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
+        raise ImportError(
+            f"torchcairn was built for torch {TORCH_VERSION}, but this is torch "
+            f"{torch.__version__}. In torchcairn's source directory, run: "
+            "pip install --no-build-isolation --no-deps --force-reinstall ."
+        )
+    torch.ops.load_library(os.fspath(PATH))  # type: ignore[no-untyped-call]

@@ -1,0 +1,120 @@
+"""Turns a graph of results into Python objects. No saved name is ever imported or called."""
+
+import argparse
+import collections
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torchcairn import _modules
+from torchcairn._describe import fields_of
+from torchcairn._errors import MismatchError, UnsupportedError
+from torchcairn._graph import Kind
+
+_MAPPING_TYPES: dict[str, Callable[[], Any]] = {
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.Counter": collections.Counter,
+    "argparse.Namespace": argparse.Namespace,
+    "types.SimpleNamespace": types.SimpleNamespace,
+}
+
+
+class Rebuilder:
+    """Builds each node once, so that shared objects stay shared."""
+
+    def __init__(self, rows: list[Any], tensors: Sequence[Any]) -> None:
+        self._rows = rows
+        self._tensors = tensors
+        self._built: dict[int, Any] = {}
+
+    def build(self, node: int, template: Any = None) -> Any:
+        """`template` is the live counterpart, which lends the classes that are not stored."""
+        try:
+            return self._build(node, template)
+        except RecursionError:
+            raise UnsupportedError("the saved state nests too deeply for Python") from None
+
+    def _build(self, node: int, template: Any) -> Any:
+        row = self._rows[node]
+        if type(row) is int:
+            return self._tensors[row]
+        if node in self._built:
+            return self._built[node]
+        kind, _, type_name, value, names, children = row
+        if kind == Kind.VALUE:
+            return value
+        if kind == Kind.TENSOR:
+            tensor = self._tensors[value]
+            is_array = type_name == "numpy.ndarray" and hasattr(tensor, "numpy")
+            return self._built.setdefault(node, tensor.cpu().numpy() if is_array else tensor)
+
+        templates = _parts_of(template)
+        items = (
+            (name, self._build(child, templates.get(name)))
+            for name, child in zip(names, children, strict=True)
+        )
+        # A selection can leave gaps in a list, which then becomes a dict by index.
+        is_whole = kind in (Kind.LIST, Kind.TUPLE) and names == list(range(len(names)))
+        if is_whole and kind == Kind.TUPLE:
+            # A cycle through one of its items may have built it meanwhile.
+            return self._built.setdefault(node, tuple([item for _, item in items]))
+        if is_whole:
+            built = self._built[node] = (
+                collections.deque(maxlen=value) if type_name == "collections.deque" else []
+            )
+            for _, item in items:
+                built.append(item)
+            return built
+        if kind == Kind.RECORD and (_is_declared(template) or type_name.startswith("namedtuple ")):
+            return self._built.setdefault(node, _record(type_name, dict(items), template))
+
+        mapping = self._built[node] = _empty_mapping(kind, type_name, value, template)
+        contents = mapping if isinstance(mapping, dict) else vars(mapping)
+        for name, item in items:
+            contents[name] = item
+        return mapping
+
+
+def _parts_of(template: Any) -> Mapping[Any, Any]:
+    if template is None:
+        return {}
+    if isinstance(template, Mapping):
+        return template
+    if type(template) in (list, tuple, collections.deque):
+        return dict(enumerate(template))
+    return fields_of(template) or {}
+
+
+def _empty_mapping(kind: int, type_name: str, versions: Any, template: Any) -> Any:
+    if kind == Kind.MODULE:
+        state: Any = collections.OrderedDict()
+        state._metadata = _modules.metadata_of(versions or {})
+        return state
+    if isinstance(template, collections.defaultdict):
+        return collections.defaultdict(template.default_factory)
+    return _MAPPING_TYPES.get(type_name, dict)()
+
+
+def _is_declared(template: Any) -> bool:
+    return dataclasses.is_dataclass(template) or hasattr(template, "_fields")
+
+
+def _record(type_name: str, fields: dict[Any, Any], template: Any) -> Any:
+    if not _is_declared(template):
+        try:
+            return collections.namedtuple(type_name.removeprefix("namedtuple "), fields)(**fields)
+        except (ValueError, TypeError):  # Not identifiers.
+            return fields
+    live_names = list(_parts_of(template))
+    if set(fields) != set(live_names):
+        raise MismatchError(
+            f"a saved {type_name} has the fields {list(fields)}, but the live one has {live_names}"
+        )
+    if isinstance(template, tuple):
+        return template._replace(**fields)  # type: ignore[attr-defined]
+    record = copy.copy(template)
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record

@@ -1,0 +1,91 @@
+"""Helpers for all Python tests."""
+
+import dataclasses
+import math
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def tensor_bytes(tensor):
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu()
+    flat = torch.empty(dense.numel(), dtype=dense.dtype)
+    flat.view(dense.shape).copy_(dense)
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def assert_same(actual, expected, key="state"):
+    """Equal bit for bit, and of the same types."""
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), key
+        assert tensor_bytes(actual) == tensor_bytes(expected), key
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), key
+        for name in expected:
+            assert_same(actual[name], expected[name], f"{key}.{name}")
+    elif isinstance(expected, list | tuple):
+        assert (type(actual), len(actual)) == (type(expected), len(expected)), key
+        for i, item in enumerate(expected):
+            assert_same(actual[i], item, f"{key}.{i}")
+    else:
+        assert type(actual) is type(expected), key
+        if dataclasses.is_dataclass(expected):
+            assert_same(vars(actual), vars(expected), key)
+        elif isinstance(expected, np.ndarray | np.generic):
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), key
+            assert actual.tobytes() == expected.tobytes(), key
+        elif isinstance(expected, float):
+            assert repr(actual) == repr(expected) or math.isnan(actual + expected), key
+            assert math.isnan(actual) == math.isnan(expected), key
+        else:
+            assert actual == expected, key
+
+
+def small_model(seed=0):
+    torch.manual_seed(seed)
+    layers = torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Tanh(), torch.nn.Linear(8, 2)
+    return torch.nn.Sequential(*layers)
+
+
+def train(model, optimizer, steps):
+    """Each step's batch depends on the step's number alone."""
+    for step in steps:
+        batch = torch.randn(6, 4, generator=torch.Generator().manual_seed(step))
+
+        def closure(batch=batch):
+            optimizer.zero_grad()
+            loss = (model(batch) - 1).square().mean()
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+
+
+def data_files(checkpoint):
+    return sorted(Path(checkpoint).glob("*.safetensors"))
+
+
+def flip_data_bit(checkpoint):
+    """Damages the first tensor of the first data file, and returns that file."""
+    file = data_files(checkpoint)[0]
+    contents = bytearray(file.read_bytes())
+    contents[8 + int.from_bytes(contents[:8], "little")] ^= 1
+    file.write_bytes(contents)
+    return file
+
+
+def run_python(code, *arguments, check=True, **options):
+    """Runs `code` in a new process that can import these helpers."""
+    source = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    command = [sys.executable, "-c", source + textwrap.dedent(code), *map(str, arguments)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, check=False, **options
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from torchcairn import _ops
 from torchcairn._build import TORCH_VERSION
 
 PATH = Path(__file__).parent / "lib" / "libtorchcairn.so"
@@ -19,3 +20,4 @@ def load() -> None:
             "pip install --no-build-isolation --no-deps --force-reinstall ."
         )
     torch.ops.load_library(os.fspath(PATH))  # type: ignore[no-untyped-call]
+    _ops.register()

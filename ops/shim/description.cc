@@ -18,7 +18,7 @@ bool has_bit(int64_t bits, unsigned position) {
 
 NodeTraits node_traits(int64_t bits) {
   return {has_bit(bits, 0), has_bit(bits, 1), has_bit(bits, 2), has_bit(bits, 3),
-          has_bit(bits, 4), has_bit(bits, 5), has_bit(bits, 6)};
+          has_bit(bits, 4), has_bit(bits, 5), has_bit(bits, 6), has_bit(bits, 7)};
 }
 
 TensorTraits tensor_traits(int64_t bits) {

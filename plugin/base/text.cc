@@ -39,7 +39,11 @@ size_t printable_length(std::string_view text) {
   }
   constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0xa0, 0x800, 0x10000};
   const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code >= kSmallest.at(length) && code <= 0x10ffff && !surrogate ? length : 0;
+  const bool reorders_text = code == 0x61c || code == 0x200e || code == 0x200f ||
+                             (code >= 0x2028 && code <= 0x202e) ||
+                             (code >= 0x2066 && code <= 0x2069);
+  return code >= kSmallest.at(length) && code <= 0x10ffff && !surrogate && !reorders_text ? length
+                                                                                          : 0;
 }
 
 }  // namespace

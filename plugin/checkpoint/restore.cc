@@ -33,6 +33,7 @@ class Restoration {
       live_ = &describe();
       result_.source = open();
       find_match();
+      if (request_.review) request_.review(result_);
     });
     Source::Reading reading;
     session_.all(Round::kMore, [&] {

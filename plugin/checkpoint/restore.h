@@ -18,6 +18,8 @@ struct RestoreRequest {
   // See MatchOptions.
   bool by_name = false;
   std::string within{};
+  // Lets an adapter amend the match before anything is checked or read.
+  std::function<void(Match&)> review{};
 };
 
 // What an adapter needs to finish a restore.

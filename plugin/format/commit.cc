@@ -197,6 +197,11 @@ std::vector<FileInfo> remove_strays(const Location& directory, const StrayOption
 }
 
 void delete_checkpoint(const Location& directory) {
+  // What a link leads to belongs to another run.
+  if (directory.stat().value_or(FileInfo()).is_link) {
+    directory.fs().remove(directory.path());
+    return;
+  }
   const Location manifest = directory / kManifestName;
   if (manifest.stat() && (!list_saves(directory).empty() || has_manifest_magic(manifest))) {
     directory.fs().remove(manifest.path());

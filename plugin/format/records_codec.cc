@@ -101,11 +101,15 @@ void write_record(const StepRecord& record, proto::StepRecord& out) {
     loop.set_finished(finished);
   }
   out.set_active_loop(record.active_loop);
+  out.set_metric(record.metric);
+  out.set_maximize(record.maximize);
 }
 
 StepRecord read_record(const proto::StepRecord& in) {
   StepRecord record{.step = in.step(),
                     .sequence = in.sequence(),
+                    .metric = in.metric(),
+                    .maximize = in.maximize(),
                     .superseded = {in.superseded().begin(), in.superseded().end()},
                     .active_loop = in.active_loop()};
   if (in.has_resumed_from()) record.resumed_from = in.resumed_from();

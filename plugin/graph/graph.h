@@ -45,6 +45,7 @@ struct NodeTraits {
   bool attachable : 1 = false;  // Children added later can still get their saved values.
   bool keep_on_resize : 1 = false;  // Per-rank: left alone if the number of ranks differs.
   bool wrap_on_resize : 1 = false;  // Per-rank: takes saved rank (rank % saved number of ranks).
+  bool independent : 1 = false;     // A receiver's child that is matched by itself.
 };
 
 struct Edge {

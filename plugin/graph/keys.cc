@@ -50,8 +50,9 @@ class Walk {
       entry.per_rank = true;
       if (!options_.choose_rank) break;
       if (depth > kMaxGraphDepth) fail_too_deep(entry.key);
-      entry.node = options_.choose_rank(entry.key, graph_.nodes[entry.node]);
-      if (entry.node == kNoId) return;
+      const NodeId chosen = options_.choose_rank(entry.key, graph_.nodes[entry.node]);
+      if (chosen == kNoId) break;
+      entry.node = chosen;
     }
     key_bytes_ += entry.key.size();
     if (key_bytes_ > kMaxKeyBytes) {
@@ -81,6 +82,7 @@ class Walk {
     }
     entries_[id].expansion = id;
     if (node.kind == NodeKind::kOptimizer && !options_.enter_optimizers) return;
+    if (node.kind == NodeKind::kPerRank && options_.choose_rank) return;
 
     const std::string prefix = id == 0 ? "" : entries_[id].key + ".";
     entries_[id].first_child = static_cast<EntryId>(entries_.size());

@@ -39,7 +39,7 @@ struct KeyEntry {
 
 struct WalkOptions {
   bool enter_optimizers = true;
-  // Replaces a per-rank node, given its key, by one of its children, or drops it for kNoId.
+  // Replaces a per-rank node, given its key, by one of its children, or empties it for kNoId.
   // Without this, ranks are segments of keys.
   std::function<NodeId(const std::string& key, const Node&)> choose_rank{};
 };

@@ -11,6 +11,11 @@ namespace {
 
 bool is_counter(const Node& node) { return node.type_name == kSaveCounterType; }
 
+// By the edge's own node, which for per-rank state is not the entry's.
+bool is_independent(const Graph& live, const KeyEntry& entry) {
+  return live.nodes[entry.edge->child].traits.independent;
+}
+
 bool is_list_value(const Node& node) {
   return node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList;
 }
@@ -56,7 +61,8 @@ Matcher::Matcher(const Graph& saved, const Graph& live, const OptimizerParameter
 Match Matcher::run() && {
   std::vector<bool> covered(live_entries_.size());
   for (EntryId id = 0; id < live_entries_.size(); ++id) {
-    covered[id] = (id > 0 && covered[live_entries_[id].parent]) || visit(id);
+    const KeyEntry& entry = live_entries_[id];
+    covered[id] = (id > 0 && covered[entry.parent] && !is_independent(live_, entry)) || visit(id);
   }
   finish_tensors();
   for (const EntryId id : optimizer_entries_) match_optimizer(id);
@@ -286,16 +292,25 @@ NodeId Matcher::extract_for(EntryId id, EntryId saved) {
   const Node& node = live_node(id);
   const std::string& key = live_entries_[id].key;
   const auto place = std::bind_front(&Matcher::place_for_receiver, this);
-  const bool is_module = node.kind == NodeKind::kModule;
-  if (saved != kNoId && (saved_.node(saved).is_leaf() || !is_module) &&
+  const auto children = live_entries_[id].children();
+  const bool is_flat =
+      node.kind == NodeKind::kModule || std::ranges::any_of(children, [&](EntryId child) {
+        return is_independent(live_, live_entries_[child]);
+      });
+  if (saved != kNoId && (saved_.node(saved).is_leaf() || !is_flat) &&
       !saved_.renames().reshapes(saved_.entries()[saved].key, key)) {
     return extractor_.extract(saved, place);
   }
   // The keys lie inside a saved module, or were brought together by renaming.
   const bool takes_subtree = node.traits.receiver || node.value.is_none();
-  const std::vector<EntryId> units =
-      takes_subtree ? saved_.flat_entries(key) : std::vector<EntryId>();
-  if (units.empty() && (!is_module || saved == kNoId)) return kNoId;
+  std::vector<EntryId> units = takes_subtree ? saved_.flat_entries(key) : std::vector<EntryId>();
+  std::erase_if(units, [&](EntryId unit) { return is_counter(saved_.node(unit)); });
+  for (const EntryId child : children) {
+    if (!is_independent(live_, live_entries_[child])) continue;
+    std::erase_if(
+        units, [&](EntryId unit) { return is_under(saved_.name(unit), live_entries_[child].key); });
+  }
+  if (units.empty() && (!is_flat || saved == kNoId)) return kNoId;
   const NodeId flat =
       match_.results.add({.kind = NodeKind::kModule, .value = saved_.module_versions(key)});
   for (const EntryId unit : units) {

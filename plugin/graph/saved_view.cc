@@ -15,7 +15,8 @@ SavedView::SavedView(const Graph& graph, const Selection& selection, Renames ren
   for (const KeyEntry& entry : entries_) {
     const Selected selected = selection.of(entry.key);
     const bool above_selection = selected == Selected::kPartly && graph.nodes[entry.node].is_leaf();
-    selected_.push_back(above_selection ? Selected::kNo : selected);
+    const bool lacks_rank = walk.choose_rank && graph.nodes[entry.node].kind == NodeKind::kPerRank;
+    selected_.push_back(above_selection || lacks_rank ? Selected::kNo : selected);
     if (!renames_.empty()) names_.push_back(renames_.apply(entry.key));
   }
   by_name_.reserve(entries_.size());

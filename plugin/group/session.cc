@@ -214,7 +214,9 @@ std::string Session::attend(const std::function<std::string()>& offer) {
     group_->erase(key(kInbox, rank()));
     if (failure) throw_error(failure->kind, failure->message);
     if (!received) {
-      throw GroupError(cat("no word from ", absent, " within ", timeout_, " s in the ", topic_,
+      throw GroupError(cat("no word from rank 0 ",
+                           absent == "rank 0" ? "" : cat("or ", absent, " "), "within ", timeout_,
+                           " s in the ", topic_,
                            ". It has died, or needs a longer timeout, or is not making this call; ",
                            "for one rank alone, pass local=True"));
     }

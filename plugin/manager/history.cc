@@ -184,13 +184,13 @@ std::vector<const HistoryEntry*> History::expired(const ManagerOptions& options)
 std::vector<FileInfo> remove_leftovers(const Location& directory, double min_age, bool dry_run) {
   std::vector<FileInfo> removed;
   for (const FileInfo& step : directory.list()) {
-    if (!step.is_directory || !Position::of_directory(step.name)) continue;
+    if (!step.is_directory || step.is_link || !Position::of_directory(step.name)) continue;
     try {
       for (FileInfo& file : remove_strays(directory / step.name, {min_age, dry_run})) {
         file.name = cat(step.name, "/", file.name);
         removed.push_back(std::move(file));
       }
-      if (!dry_run) directory.fs().remove_directory((directory / step.name).path());
+      if (!dry_run && min_age == 0) directory.fs().remove_directory((directory / step.name).path());
     } catch (const CheckpointError& error) {
       log_warning(
           cat("leaving ", (directory / step.name).quoted(), " as it is: ", error.message()));

@@ -38,6 +38,8 @@ class Run::Keeper {
     history_ = History::scan(directory_, &history_);
     const HistoryEntry* latest = history_.latest();
     record.sequence = latest == nullptr ? 1 : latest->record.sequence + 1;
+    record.metric = options_.metric;
+    record.maximize = options_.mode == MetricMode::kMax;
     std::vector<double> metrics;
     if (const auto own = HistoryEntry{.position = {}, .record = record}.metric(options_.metric))
       metrics.push_back(*own);

@@ -62,11 +62,8 @@ class Checkpoint(Transparent):
         root = self._root
         if isinstance(root, dict):
             return root.get(name)
-        holders = (
-            (vars(root).get(part, {}) for part in ("_modules", "_parameters", "_buffers", "_named"))
-            if hasattr(root, "__dict__")
-            else ()
-        )
+        attributes = getattr(root, "__dict__", {})
+        holders = (attributes.get(part, {}) for part in ("_modules", "_parameters", "_buffers"))
         return next((holder[name] for holder in holders if name in holder), None)
 
     def _describe(self, describer: Describer, key: str) -> int:
@@ -74,30 +71,30 @@ class Checkpoint(Transparent):
         node = describer.container(self, Kind.DICT)
         if self._root is not None:
             root = describer.visit(self._root, key, None)
-            row = out.nodes[max(root, 0)]
-            if root < 0 or row[KIND] not in (Kind.DICT, Kind.MODULE, Kind.RECORD):
+            if root < 0 or out.nodes[root][KIND] not in (Kind.DICT, Kind.MODULE, Kind.RECORD):
                 raise InvalidArgumentError(
                     "the root must be a module or a dict. Give this one a name"
                 )
-            if row[TRAITS] & Trait.RECEIVER and self._named:
-                raise InvalidArgumentError(
-                    "the root loads its own state, so it would take the other objects' too. Give it a name"
-                )
             describer.become(node, root)
-            out.nodes[node][NAMES], out.nodes[node][CHILDREN] = (
-                list(row[NAMES]),
-                list(row[CHILDREN]),
-            )
-        out.nodes[node][TRAITS] |= Trait.ATTACHABLE
+        row = out.nodes[node]
+        row[NAMES], row[CHILDREN] = list(row[NAMES]), list(row[CHILDREN])
+        row[TRAITS] |= Trait.ATTACHABLE
+
+        own = len(row[CHILDREN])
         named = [
             (name, child) for name, child in self._named.items() if self._root_child(name) is None
         ]
         describer.fill(node, named, key, self._named.__setitem__)
-        if self._counted and _COUNTER not in out.nodes[node][NAMES]:
+        if self._counted and _COUNTER not in row[NAMES]:
             describer.fill(
                 node, [(_COUNTER, self.save_counter)], key, functools.partial(setattr, self)
             )
-            out.nodes[out.nodes[node][CHILDREN][-1]][TYPE_NAME] = "torchcairn.save_counter"
+            out.nodes[row[CHILDREN][-1]][TYPE_NAME] = "torchcairn.save_counter"
+        # A root that loads its own state must not be handed these too.
+        for position in range(own, len(row[CHILDREN])) if row[TRAITS] & Trait.RECEIVER else ():
+            if (child := row[CHILDREN][position]) < 0:
+                child = row[CHILDREN][position] = out.add_node(Kind.TENSOR, value=~child)
+            out.nodes[child][TRAITS] |= Trait.INDEPENDENT
         return node
 
     def write(self, path: StrPath, **options: Any) -> str:

@@ -49,11 +49,12 @@ class Transparent:
 
 def describe(state: object, *, restoring: bool) -> Description:
     describer = Describer(restoring=restoring)
-    root = describer.out.add_node(Kind.DICT)
     try:
-        describer.become(root, describer.visit(state, "", None))
+        root = describer.visit(state, "", None)
     except RecursionError:
         raise UnsupportedError("the state nests too deeply. Flatten it") from None
+    if root < 0:  # Anything but a tensor has become the first node.
+        describer.become(describer.out.add_node(Kind.DICT), root)
     return describer.out
 
 

@@ -15,7 +15,8 @@ class Kind:
 class Trait:
     """Bits for a node. NodeTraits in plugin/graph/graph.h explains them."""
 
-    RECEIVER, RESIZABLE, FIXED, IMMUTABLE, ATTACHABLE, KEEP, WRAP = (1 << bit for bit in range(7))
+    RECEIVER, RESIZABLE, FIXED, IMMUTABLE = 1, 2, 4, 8
+    ATTACHABLE, KEEP, WRAP, INDEPENDENT = 16, 32, 64, 128
 
 
 class TensorTrait:

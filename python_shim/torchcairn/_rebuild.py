@@ -12,6 +12,7 @@ from torchcairn import _modules
 from torchcairn._describe import fields_of
 from torchcairn._errors import MismatchError, UnsupportedError
 from torchcairn._graph import Kind
+from torchcairn._wrappers import PerRank, Value
 
 _MAPPING_TYPES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
@@ -38,6 +39,12 @@ class Rebuilder:
 
     def _build(self, node: int, template: Any) -> Any:
         row = self._rows[node]
+        if isinstance(template, PerRank | Value):
+            if type(row) is not int and row[0] == Kind.PER_RANK:  # None of it is for this rank.
+                return template
+            box = copy.copy(template)
+            box.value = self._build(node, template.value)
+            return box
         if type(row) is int:
             return self._tensors[row]
         if node in self._built:

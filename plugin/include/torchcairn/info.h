@@ -28,6 +28,8 @@ struct StepRecord {
   uint64_t sequence = 0;  // Counts the run's commits.
   std::optional<int64_t> resumed_from{};
   Metrics metrics{};
+  std::string metric{};  // What the run ranks its steps by; or empty.
+  bool maximize = false;
   std::optional<double> best_metric{};  // Of the run up to here.
   std::optional<Recovery> recovery{};
   std::vector<uint64_t> superseded{};      // Sequences that a rollback left behind.

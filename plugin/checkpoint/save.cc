@@ -1,5 +1,8 @@
 #include "checkpoint/save.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cstdlib>
 
 #include "base/log.h"
@@ -67,6 +70,18 @@ void finish_at_exit() {
     log_warning(error.what());
   }
 }
+
+// exit() destroys the main thread's thread-locals before any static object. An atexit handler comes
+// too late for the statics of a library that was loaded after it, such as the remote driver's.
+struct FinishBeforeStatics {
+  ~FinishBeforeStatics() { finish_at_exit(); }
+};
+
+[[maybe_unused]] const bool kFinishesBeforeStatics = [] {
+  if (syscall(SYS_gettid) != getpid()) return false;
+  thread_local const FinishBeforeStatics finisher;
+  return true;
+}();
 
 }  // namespace
 

@@ -8,9 +8,13 @@
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
+namespace {
+
+constexpr size_t kSmallestWindow = 256 * kKiB;
+
+}  // namespace
 
 Workload Workload::plan(const IoOptions& options, const FileSystemTraits& traits) {
-  constexpr size_t kSmallestWindow = 256 * kKiB;
   // More local threads than this only compete for memory bandwidth.
   constexpr size_t kMostCores = 8;
   if (options.memory_budget < kMiB) {
@@ -23,6 +27,13 @@ Workload Workload::plan(const IoOptions& options, const FileSystemTraits& traits
   const size_t buffers = options.memory_budget / 2;
   threads = std::min(threads, buffers / kSmallestWindow);
   return {threads, std::max(std::min(buffers / threads, traits.read_size), kSmallestWindow)};
+}
+
+Workload Workload::plan_writing(const IoOptions& options, const FileSystemTraits& traits) {
+  const Workload unbuffered = plan(options, traits);
+  if (traits.write_buffer == 0) return unbuffered;
+  const size_t affordable = options.memory_budget / (traits.write_buffer + 2 * kSmallestWindow);
+  return {std::clamp<size_t>(affordable, 1, unbuffered.threads), kSmallestWindow};
 }
 
 std::byte* Scratch::reserve(size_t size, const Array* device_array) {

@@ -12,6 +12,8 @@ struct Workload {
 
   // Throws InvalidArgumentError for a budget that is too small to work with.
   static Workload plan(const IoOptions& options, const FileSystemTraits& traits);
+  // Leaves room for the file system's write buffers, if need be down to a single thread.
+  static Workload plan_writing(const IoOptions& options, const FileSystemTraits& traits);
 };
 
 // A staging buffer that is allocated when it is first needed, and then reused.

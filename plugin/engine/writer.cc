@@ -101,7 +101,7 @@ DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOpti
       save_id_(std::move(save_id)),
       rank_(rank),
       options_(std::move(options)),
-      workload_(Workload::plan(options_, directory_.fs().traits())) {}
+      workload_(Workload::plan_writing(options_, directory_.fs().traits())) {}
 
 void DataWriter::write(const std::vector<std::vector<Part>>& batches) {
   std::vector<std::vector<const Part*>> files;

@@ -36,6 +36,15 @@ void remove_entries(const Location& directory, const std::vector<FileInfo>& entr
   }
 }
 
+// An object store keeps no time for a directory, so what is in it has to tell.
+bool changed_since(double time, const Location& directory, const std::vector<FileInfo>& entries) {
+  return std::ranges::any_of(entries, [&](const FileInfo& entry) {
+    const Location inner = directory / entry.name;
+    return entry.modified > time ||
+           (entry.is_directory && !entry.is_link && changed_since(time, inner, inner.list()));
+  });
+}
+
 // Step 3 of the protocol. Erases from `saves` the one that turns out to be current.
 void retire(const Location& directory, FilesBySave& saves) {
   if (saves.empty()) return;
@@ -185,9 +194,7 @@ std::vector<FileInfo> remove_strays(const Location& directory, const StrayOption
   if (const auto current = current_save_id(directory)) saves.erase(*current);
   const double limit = seconds_since_1970() - options.min_age;
   std::erase_if(saves, [&](const auto& save) {
-    return options.min_age > 0 && std::ranges::any_of(save.second, [&](const FileInfo& file) {
-             return file.modified > limit;
-           });
+    return options.min_age > 0 && changed_since(limit, directory, save.second);
   });
   if (!options.dry_run) retire(directory, saves);
   std::vector<FileInfo> removed;

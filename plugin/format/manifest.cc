@@ -59,12 +59,23 @@ bool has_manifest_magic(const Location& file) {
   return read_range(*file.open(), 0, kMagic.size()) == kMagic;
 }
 
-ManifestReader::ManifestReader(const Location& directory)
-    : location_(directory / kManifestName),
-      file_(location_.open()),
-      start_(read_range(*file_, 0, 64 * kKiB)) {
-  read_frame();
-  summary_ = parse<Summary>(only_section(kSummary));
+// An object store may replace the file between two requests, so damage counts once it is seen
+// twice.
+ManifestReader::ManifestReader(const Location& directory) : location_(directory / kManifestName) {
+  for (std::optional<std::pair<uint64_t, std::string>> seen;;) {
+    file_ = location_.open();
+    start_ = read_range(*file_, 0, 64 * kKiB);
+    try {
+      read_frame();
+      summary_ = parse<Summary>(only_section(kSummary));
+      return;
+    } catch (const CorruptionError&) {
+      if (seen == std::pair(file_->size(), start_)) throw;
+      seen = {file_->size(), start_};
+      sections_.clear();
+      piece_sections_.clear();
+    }
+  }
 }
 
 void ManifestReader::read_frame() {

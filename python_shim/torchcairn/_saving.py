@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import threading
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
@@ -147,3 +148,8 @@ def _finish_saves() -> None:
         _native.call("_finish_saves")
     except CheckpointError as error:
         _native.logger.error("%s", error)
+
+
+# This runs before all atexit functions, among which pyarrow's shuts down the S3 client.
+with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
+    threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]

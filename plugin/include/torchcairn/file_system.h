@@ -61,6 +61,8 @@ struct FileSystemTraits {
   size_t read_gap = 0;
   // How many requests to keep in flight. Zero means one for each core.
   size_t concurrency = 0;
+  // The memory that each file holds while it is being written. It counts against the budget.
+  size_t write_buffer = 0;
 };
 
 enum class WriteMode : uint8_t {

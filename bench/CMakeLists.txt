@@ -1,0 +1,2 @@
+add_executable(bench_metadata metadata.cc)
+target_link_libraries(bench_metadata PRIVATE torchcairn_core)

@@ -1,7 +1,7 @@
 # The generated code is compiled here alone, with no PyTorch include path in reach: PyPI's torch may
 # bring protobuf headers of another version.
 set(generated)
-foreach(name object_graph manifest exchange)
+foreach(name object_graph manifest exchange tf_bundle)
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/torchcairn/${name}.pb)
   add_custom_command(
     OUTPUT ${stem}.cc ${stem}.h

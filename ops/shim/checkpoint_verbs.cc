@@ -2,7 +2,6 @@
 
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
-#include "interop/open.h"
 #include "manager/warm_start.h"
 #include "shim/arguments.h"
 #include "shim/verb.h"
@@ -20,8 +19,6 @@ struct Outcome {
     if (status.pending.empty()) source.reset();
   }
 };
-
-SourceOpener opener(const Call& call) { return opener_for(call["path"].as_string()); }
 
 std::function<const LiveState&()> live_state(const Call& call) {
   return [&]() -> const LiveState& { return call.state().state; };
@@ -65,8 +62,20 @@ Reply restore(const Call& call) {
 
 Reply start_warm(const Call& call) {
   const RestoreRequest request = restore_request(call.arguments);
-  const std::shared_ptr<Source> source = open_source(latest_in(call["path"].as_string()));
-  const RunProgress progress = read_progress(*source);
+  std::shared_ptr<Source> source;
+  RunProgress progress;
+  try {
+    call.state();
+    source = latest_opener(call)();
+    progress = read_progress(*source);
+  } catch (const std::exception&) {
+    // The other ranks have begun a restore, and hear of the failure through it.
+    const auto fail = [error = std::current_exception()]() -> const LiveState& {
+      std::rethrow_exception(error);
+    };
+    restore_state(opener(call), fail, request);
+    throw;
+  }
   Reply reply = restored_reply(call, warm_start(source, live_state(call), request), request);
   reply.value = Value::list({std::move(reply.value), to_value(progress.epoch),
                              to_value(progress.learning_rate), to_value(progress.best_metric)});
@@ -133,8 +142,7 @@ Reply load(const Call& call) {
 Reply load_inference(const Call& call) {
   const LoadOptions options = load_options(call.arguments);
   return loaded_reply(
-      load_inference_state([&] { return open_source(latest_in(call["path"].as_string())); },
-                           options, tensor_factory(options.device)));
+      load_inference_state(latest_opener(call), options, tensor_factory(options.device)));
 }
 
 Reply inspect(const Call& call) { return {to_value(inspect_checkpoint(opener(call)))}; }

@@ -118,7 +118,7 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
       .def("cancel", &VerbTask::cancel)
       .def("take_result", &VerbTask::take_result)
       .def("release_tensors", &VerbTask::release_tensors);
-  for (const auto& verbs : {checkpoint_verbs(), manager_verbs()}) {
+  for (const auto& verbs : {checkpoint_verbs(), format_verbs(), manager_verbs()}) {
     for (const Verb& verb : verbs) define(library, verb);
   }
   library.def(torch::schema("_queue_logs() -> ()", c10::AliasAnalysisKind::CONSERVATIVE),

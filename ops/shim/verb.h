@@ -38,7 +38,13 @@ struct Verb {
 };
 
 std::vector<Verb> checkpoint_verbs();
+std::vector<Verb> format_verbs();
 std::vector<Verb> manager_verbs();
+
+// Both open the "path" argument, unless the subject is a source that Python has opened for it. The
+// second takes a manager's directory for its latest step.
+SourceOpener opener(const Call& call);
+SourceOpener latest_opener(const Call& call);
 
 // The reply to any verb that restores. Its handle serves the verbs about the status.
 Reply restored_reply(const Call& call, Restored restored, const RestoreRequest& request);

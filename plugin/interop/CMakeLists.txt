@@ -1,1 +1,30 @@
-target_sources(torchcairn_core PRIVATE open.cc)
+target_sources(torchcairn_core PRIVATE
+  chunked_source.cc
+  conversion.cc
+  convert.cc
+  crc.cc
+  foreign_source.cc
+  open.cc
+  safetensors_source.cc
+  safetensors_writer.cc
+  staging.cc
+  tf_bundle.cc
+  tf_source.cc
+  tf_table.cc
+  tf_writer.cc
+  torch_export.cc
+)
+
+find_package(nlohmann_json 3.11 REQUIRED)
+find_path(SNAPPY_INCLUDE_DIR snappy.h REQUIRED)
+find_library(SNAPPY_LIBRARY snappy REQUIRED)
+target_include_directories(torchcairn_core SYSTEM PRIVATE ${SNAPPY_INCLUDE_DIR})
+target_link_libraries(torchcairn_core PRIVATE nlohmann_json::nlohmann_json ${SNAPPY_LIBRARY})
+
+# Debian does not have it. Tables stand in for the CPU's instruction then, at a fraction of its speed.
+find_package(Crc32c CONFIG QUIET)
+if(Crc32c_FOUND)
+  target_link_libraries(torchcairn_core PRIVATE Crc32c::crc32c)
+  set_source_files_properties(crc.cc TARGET_DIRECTORY torchcairn_core
+    PROPERTIES COMPILE_DEFINITIONS TORCHCAIRN_HAS_CRC32C)
+endif()

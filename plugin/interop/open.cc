@@ -1,56 +1,192 @@
 #include "interop/open.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/text.h"
 #include "checkpoint/native_source.h"
 #include "format/names.h"
+#include "interop/foreign_source.h"
+#include "interop/safetensors.h"
+#include "interop/tensorflow.h"
+#include "interop/tf_bundle.h"
+#include "interop/tf_table.h"
 #include "manager/history.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
 
-[[noreturn]] void explain_file(const Location& file) {
-  const std::string start = read_range(*file.open(), 0, 16);
-  if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {
-    throw FormatError(
-        file.quoted() +
-        " is a torch.save file, not a torchcairn checkpoint. Read it with torch.load");
-  }
-  const bool is_inside = file.name() == kManifestName || save_id_of(file.name());
-  throw FormatError(cat(file.quoted(), " is a file, but a checkpoint is a directory",
-                        is_inside ? ". Pass the directory that it is in" : ""));
+// In the order of Format.
+constexpr auto kFormatNames =
+    std::to_array<std::string_view>({"torchcairn", "safetensors", "tf", "torch", "dcp"});
+
+// The number that a torch.save file from before the zip format starts with, pickled.
+constexpr std::string_view kLegacyTorchMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+
+struct Found {
+  Format format;
+  Location entry;  // What to read first.
+  std::optional<Location> directory{};
+};
+
+bool is_file(const Location& location) {
+  const std::optional<FileInfo> info = location.stat();
+  return info && !info->is_directory;
 }
 
-[[noreturn]] void explain_directory(const Location& directory) {
-  const std::vector<FileInfo> entries = directory.list();
+Format format_of_file(const Location& location) {
+  const std::string name = location.name();
+  if (name == kManifestName || save_id_of(name)) {
+    throw FormatError(
+        location.quoted() +
+        " is a file, but a checkpoint is a directory. Pass the directory that it is in");
+  }
+  const std::unique_ptr<ReadableFile> file = location.open();
+  const std::string start = read_range(*file, 0, 64);
+  if (start.starts_with("version https://git-lfs"))
+    throw FormatError(location.quoted() +
+                      " is a Git LFS pointer. Fetch the file with git lfs pull");
+  if (name.ends_with(kSafetensorsIndexSuffix)) return Format::kSafetensors;
+  // A header's length, which is below 4 GiB, and its first character.
+  if (start.size() > 8 && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5))
+    return Format::kSafetensors;
+  if (start.starts_with("PK\3\4") ||
+      (start.starts_with('\x80') && start.find(kLegacyTorchMagic) != std::string::npos)) {
+    return Format::kTorch;
+  }
+  // The reader can say best what is wrong with a file that lacks the marks of its kind.
+  if (name.ends_with(kSafetensorsSuffix)) return Format::kSafetensors;
+  if (name.ends_with(tf::kIndexSuffix)) return Format::kTensorFlow;
+
   std::string hint;
+  if (name.find(".data-") != std::string::npos) {
+    hint = ". For a TensorFlow checkpoint, pass the prefix, which is the path up to '.data-'";
+  } else if (name == ".metadata" || name.ends_with(".distcp") || name == "saved_model.pb") {
+    hint = ". Pass the directory that it is in";
+  } else if (ends_like_table(
+                 read_range(*file, file->size() - std::min<uint64_t>(file->size(), 8), 8))) {
+    hint = ". It looks like a TensorFlow checkpoint in the first format, or a renamed index";
+  } else if (start.starts_with("\x89HDF")) {
+    hint = ". It is an HDF5 file. Load it with Keras and write it with tf.train.Checkpoint";
+  } else if (start.starts_with('\x80')) {
+    hint = ". It looks like a pickle, but not one from torch.save";
+  }
+  throw FormatError(cat(location.quoted(), file->size() == 0 ? " is an empty file" : " is a file",
+                        ", and not a checkpoint in a known format", hint));
+}
+
+// The one entry with the suffix, or the one that is called `usual`.
+std::optional<Location> only_file(const Location& directory, const std::vector<FileInfo>& entries,
+                                  std::string_view suffix, std::string_view usual) {
+  std::vector<std::string> names;
+  for (const FileInfo& entry : entries) {
+    if (entry.is_directory || entry.name.starts_with('.') || !entry.name.ends_with(suffix))
+      continue;
+    if (entry.name == cat(usual, suffix)) return directory / entry.name;
+    names.push_back(entry.name);
+  }
+  if (names.empty()) return std::nullopt;
+  std::ranges::sort(names);
+  const bool is_shard = suffix == kSafetensorsSuffix &&
+                        names[0].find("-of-0") != std::string::npos &&
+                        names[0].find("-of-00001.") == std::string::npos;
+  if (is_shard) {
+    throw CorruptionError(cat(directory.quoted(), " holds shards such as ", quote(names[0]),
+                              ", but their index is missing"));
+  }
+  if (names.size() == 1) return directory / names[0];
+  for (std::string& name : names) name = quote(name);
+  throw NotFoundError(cat(directory.quoted(), " holds several checkpoints: ", join_first(names, 5),
+                          ". Name one of them"));
+}
+
+// The name of the latest prefix, from TensorFlow's file "checkpoint". Its directory may have moved.
+std::string latest_prefix(const Location& directory) {
+  constexpr std::string_view kField = "model_checkpoint_path:";
+  if (!is_file(directory / "checkpoint")) return "";
+  const std::string text = read_range(*(directory / "checkpoint").open(), 0, 8192);
+  const std::vector<std::string_view> parts = split(text, '"');
+  if (parts.size() < 3 || parts[0].find(kField) == std::string::npos) return "";
+  return std::string(parts[1].substr(parts[1].find_last_of("/\\") + 1));
+}
+
+// For a directory without a manifest.
+Found find_in(const Location& directory) {
+  const std::vector<FileInfo> entries = directory.list();
+  const auto fail = [&](const std::string& hint) {
+    return NotFoundError(
+        cat(directory.quoted(), " is not a checkpoint: it has no ", kManifestName, hint));
+  };
+  const auto has = [&](std::string_view name) {
+    return std::ranges::find(entries, name, &FileInfo::name) != entries.end();
+  };
   if (std::ranges::any_of(
           entries, [](const FileInfo& entry) { return save_id_of(entry.name).has_value(); })) {
-    hint = ". A save to it is under way or was interrupted";
-  } else if (const auto latest = History::scan(directory).latest_step()) {
-    hint = cat(". It is a manager's run: open it with Manager, or name a step such as ",
-               (directory / cat(*latest)).quoted());
+    throw fail(". A save to it is under way or was interrupted");
   }
+  if (const auto latest = History::scan(directory).latest_step()) {
+    throw fail(cat(". It is a manager's run: open it with Manager, or name a step such as ",
+                   (directory / cat(*latest)).quoted()));
+  }
+  if (has(".metadata")) return {Format::kDistributed, directory};
+  for (const std::string_view suffix : {kSafetensorsIndexSuffix, kSafetensorsSuffix}) {
+    if (const auto file = only_file(directory, entries, suffix, "model"))
+      return {format_of_file(*file), *file, directory};
+  }
+  if (const Location index = directory / "variables/variables.index"; is_file(index))
+    return {Format::kTensorFlow, index};
+  const std::string latest = latest_prefix(directory);
+  if (!latest.empty() && !has(cat(latest, tf::kIndexSuffix))) {
+    throw NotFoundError(cat(directory.quoted(), " lacks its latest TensorFlow checkpoint, ",
+                            quote(latest), ". Name another prefix"));
+  }
+  if (const auto index = only_file(directory, entries, tf::kIndexSuffix, latest))
+    return {Format::kTensorFlow, *index};
+
+  if (has("pytorch_model.bin")) throw fail(". Pass its file 'pytorch_model.bin'");
+  const bool has_shards = std::ranges::any_of(
+      entries, [](const FileInfo& entry) { return entry.name.ends_with(".distcp"); });
+  throw fail(has_shards ? ", and its .distcp files have no .metadata. Their save did not finish"
+                        : "");
+}
+
+Found find_checkpoint(const Location& location) {
+  const std::optional<FileInfo> info = location.stat();
+  if (info && !info->is_directory) return {format_of_file(location), location};
+  if (info && (location / kManifestName).stat()) return {Format::kTorchcairn, location};
+  if (const std::optional<Location> parent = location.parent()) {
+    const Location index = *parent / cat(location.name(), tf::kIndexSuffix);
+    if (is_file(index)) return {Format::kTensorFlow, index};
+  }
+  if (info) return find_in(location);
   throw NotFoundError(
-      cat(directory.quoted(), " is not a checkpoint: it has no ", kManifestName, hint));
+      cat("there is no checkpoint at ", location.quoted(), ": the path does not exist"));
 }
 
 }  // namespace
 
+std::string_view format_name(Format format) { return kFormatNames.at(static_cast<size_t>(format)); }
+
+std::optional<Format> format_named(std::string_view name) {
+  const auto* found = std::ranges::find(kFormatNames, name);
+  if (found == kFormatNames.end()) return std::nullopt;
+  return static_cast<Format>(found - kFormatNames.begin());
+}
+
+Format format_of(const std::string& path) {
+  return find_checkpoint(Location::resolve(path)).format;
+}
+
 std::shared_ptr<Source> open_source(const std::string& path) {
-  const Location location = Location::resolve(path);
-  const std::optional<FileInfo> info = location.stat();
-  if (!info)
-    throw NotFoundError(
-        cat("there is no checkpoint at ", location.quoted(), ": the path does not exist"));
-  if (!info->is_directory) explain_file(location);
-  try {
-    return std::make_shared<NativeSource>(location);
-  } catch (const NotFoundError&) {
-    explain_directory(location);
-  }
+  const Found found = find_checkpoint(Location::resolve(path));
+  if (found.format == Format::kTorchcairn) return std::make_shared<NativeSource>(found.entry);
+  if (found.format == Format::kSafetensors) return open_safetensors(found.entry, found.directory);
+  if (found.format == Format::kTensorFlow) return open_tensorflow(found.entry);
+  throw UnsupportedError(cat(
+      found.entry.quoted(), " is a ",
+      found.format == Format::kTorch ? "torch.save file" : "torch.distributed.checkpoint directory",
+      ", which only the Python package reads. Convert it with `python -m torchcairn convert`"));
 }
 
 }  // namespace torchcairn

@@ -2,6 +2,7 @@
 
 from torchcairn._build import VERSION as __version__  # noqa: N811
 from torchcairn._checkpoint import Checkpoint
+from torchcairn._converting import ConvertReport, convert
 from torchcairn._errors import (
     AlreadyExistsError,
     CancelledError,
@@ -41,6 +42,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointInfo",
     "ConflictError",
+    "ConvertReport",
     "CorruptionError",
     "FormatError",
     "GroupError",
@@ -60,6 +62,7 @@ __all__ = [
     "VersionError",
     "WarmStart",
     "__version__",
+    "convert",
     "inspect",
     "load",
     "load_asset",

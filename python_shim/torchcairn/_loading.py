@@ -8,12 +8,19 @@ import torch
 
 from torchcairn import _native
 from torchcairn._native import StrPath
+from torchcairn._pickled import open_pickled
 from torchcairn._rebuild import Rebuilder
 from torchcairn._request import Select, select_argument
 
 
+def _read(op: str, path: StrPath, **options: object) -> _native.Reply:
+    encoded = _native.path_argument(path)
+    opened = open_pickled(encoded, check_tensors=op not in ("_inspect", "_read_asset"))
+    return _native.call(op, {**options, "path": encoded}, subject=opened)
+
+
 def _load(op: str, path: StrPath, **options: object) -> Any:
-    reply = _native.call(op, {**options, "path": _native.path_argument(path)})
+    reply = _read(op, path, **options)
     return Rebuilder(reply.value, reply.tensors).build(0)
 
 
@@ -43,16 +50,13 @@ def load_inference(path: StrPath, *, device: str | torch.device | None = None) -
 
 def load_asset(path: StrPath, name: str) -> Any:
     """An asset's verified bytes, or its value if it was saved as a JSON value."""
-    contents, is_json = _native.call(
-        "_read_asset", {"path": _native.path_argument(path), "name": name}
-    ).value
+    contents, is_json = _read("_read_asset", path, name=name).value
     return json.loads(contents) if is_json else contents
 
 
 def verify(path: StrPath, *, memory_budget: int | None = None, threads: int | None = None) -> None:
     """Reads every byte of a checkpoint, and raises CorruptionError if any is wrong."""
-    arguments = {"memory_budget": memory_budget, "threads": threads}
-    _native.call("_verify", {**arguments, "path": _native.path_argument(path)})
+    _read("_verify", path, memory_budget=memory_budget, threads=threads)
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,6 @@ class CheckpointInfo:
 
 def inspect(path: StrPath) -> CheckpointInfo:
     """What a checkpoint holds. It reads no tensor data."""
-    fields = _native.call("_inspect", {"path": _native.path_argument(path)}).value
+    fields = _read("_inspect", path).value
     fields["tensors"] = {key: TensorInfo(*row) for key, row in fields["tensors"].items()}
     return CheckpointInfo(**fields)

@@ -10,8 +10,10 @@ from typing_extensions import Unpack
 from torchcairn import _native
 from torchcairn._applying import Restoration
 from torchcairn._distributed import ProcessGroup, membership
+from torchcairn._errors import CheckpointError, to_native
 from torchcairn._graph import Description
 from torchcairn._native import StrPath
+from torchcairn._pickled import open_pickled
 from torchcairn._request import Select, call_with_state, select_argument
 from torchcairn._saving import wait_for_snapshots
 from torchcairn._status import Status
@@ -51,7 +53,12 @@ def _call(
         "path": _native.path_argument(path),
     }
     wait_for_snapshots()
-    return call_with_state(op, state, arguments, restoring=True)
+    try:
+        opened = open_pickled(arguments["path"])
+    except CheckpointError as error:
+        # The op raises it, on every rank of a group.
+        opened, arguments["failure"] = None, to_native(error)
+    return call_with_state(op, state, arguments, restoring=True, subject=opened)
 
 
 def start_restoration(
@@ -90,7 +97,7 @@ def warm_start(
     `path` is a checkpoint, or a manager's directory for its latest step. `select` names other
     weights. With `reset`, the epoch, learning rate and best metric come back as None.
     """
-    reply, live = _call("_warm_start", path, model, options)
+    reply, live = _call("_warm_start", path, model, options, strict=False)
     results, *progress = reply.value
     restoration = Restoration.finish(reply, results, live, cast=options.get("cast", False))
     # A layer that is added later, such as a new head, is meant to be new.

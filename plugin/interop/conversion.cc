@@ -1,0 +1,198 @@
+#include "interop/conversion.h"
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_set>
+
+#include "base/dtype.h"
+#include "base/limits.h"
+#include "base/text.h"
+#include "graph/saved_view.h"
+#include "interop/foreign_source.h"
+#include "layout/box.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+// Lets the writer's threads take turns with the source.
+struct Feed {
+  Source& source;
+  IoOptions io;
+  ArrayFactory make_array;
+  std::mutex mutex{};
+};
+
+// A tensor of the source. It reads only into dense memory, which is all that writers ask for.
+class SourceArray final : public Array {
+ public:
+  SourceArray(std::shared_ptr<Feed> feed, TensorId tensor, std::string key, DType stored_dtype,
+              const TensorSpec& target)
+      : Array(target.dtype, target.shape),
+        feed_(std::move(feed)),
+        tensor_(tensor),
+        key_(std::move(key)),
+        stored_dtype_(stored_dtype) {}
+
+  void read(const Box& region, const HostView& out) const override {
+    if (out.dtype == stored_dtype_) {
+      HostArray target(out.data, out.dtype, region.shape);
+      fill(target, region);
+      return;
+    }
+    const size_t room = std::min(feed_->io.memory_budget / 4, 4 * kMiB);
+    for_each_slab(region, static_cast<int64_t>(room / element_size(stored_dtype_)),
+                  [&](const Box& slab) { cast(slab, region, out); });
+  }
+
+  void write(const Box& /*region*/, const HostView& /*in*/) override {
+    throw UnsupportedError("the source of a conversion cannot be written");
+  }
+
+ private:
+  void fill(Array& target, const Box& region) const {
+    const ReadRequest request{tensor_, key_, &target, {{region, whole(region.shape).origin}}};
+    const std::scoped_lock lock(feed_->mutex);
+    feed_->source.read({&request, 1}, feed_->io);
+  }
+
+  void cast(const Box& slab, const Box& region, const HostView& out) const {
+    const auto staged = feed_->make_array(stored_dtype_, slab.shape, Destination::kNew, nullptr);
+    fill(*staged, slab);
+    const Box place = translate(slab, region.origin, whole(slab.shape).origin);
+    staged->read(whole(slab.shape), out.from(place.origin));
+  }
+
+  std::shared_ptr<Feed> feed_;
+  TensorId tensor_;
+  std::string key_;
+  DType stored_dtype_;
+};
+
+// Scalars keep their type: a step count in bfloat16 would stop at 256.
+TensorSpec target_spec(TensorSpec spec, const ConvertOptions& options) {
+  const bool is_cast = options.dtype && is_floating(spec.dtype) && !spec.shape.empty();
+  if (is_cast) spec.dtype = *options.dtype;
+  if (is_cast || options.to != Format::kTorchcairn) spec.stored_dtype = spec.dtype;
+  return spec;
+}
+
+void check_options(const ConvertOptions& options) {
+  Workload::plan(options.io, {});
+  if (options.dtype && !is_floating(*options.dtype)) {
+    throw InvalidArgumentError(
+        cat("dtype takes a floating-point type, not ", dtype_name(*options.dtype)));
+  }
+  if (options.shard_size == 0) throw InvalidArgumentError("the shard size must be positive");
+}
+
+}  // namespace
+
+Conversion::Conversion(Source& source, const ConvertOptions& options)
+    : source_(source), options_(options), io_(options.io) {
+  check_options(options);
+  io_.memory_budget = std::max(io_.memory_budget / 2, kMiB);
+  const IoOptions reading{.memory_budget = io_.memory_budget, .threads = io_.threads};
+  const std::shared_ptr<Feed> feed(new Feed{source, reading, options.make_array});
+  source.hold();
+
+  Graph& graph = state_.graph = select_part(source.graph(), Selection(options.select));
+  const std::vector<TensorId> saved = drop_unreachable(graph);
+  const std::vector<KeyEntry> entries = walk_keys(graph);
+  check_keys_differ(graph, entries);
+  const auto keys = tensor_keys(graph, entries);
+  for (TensorId tensor = 0; tensor < saved.size(); ++tensor) {
+    const std::string key(keys[tensor].value_or(""));
+    const DType stored_dtype = graph.tensors[tensor].stored_dtype;
+    const TensorSpec& spec = graph.tensors[tensor] = target_spec(graph.tensors[tensor], options);
+    if (spec.stored_dtype != stored_dtype && !options.make_array) {
+      throw UnsupportedError(cat(key_text(key), " has to be cast from ", dtype_name(stored_dtype),
+                                 " to ", dtype_name(spec.stored_dtype), ", which needs PyTorch"));
+    }
+    state_.tensors.push_back(
+        {std::make_shared<SourceArray>(feed, saved[tensor], key, stored_dtype, spec)});
+  }
+  if (const auto* foreign = dynamic_cast<const ForeignSource*>(&source))
+    report.left_out = foreign->unreadable();
+}
+
+std::vector<Conversion::Leaf> Conversion::leaves() const {
+  const std::vector<KeyEntry> entries = walk_keys(state_.graph);
+  std::vector<Leaf> found;
+  std::unordered_set<std::string_view> seen;
+  for (std::vector<EntryId> ahead = {0}; !ahead.empty();) {
+    const KeyEntry& entry = entries[ahead.back()];
+    ahead.pop_back();
+    const Node& node = state_.graph.nodes[entry.node];
+    if (node.is_leaf() && seen.insert(entry.key).second) found.push_back({entry.key, &node});
+    for (EntryId id = entry.end_child; id > entry.first_child;) ahead.push_back(--id);
+  }
+  return found;
+}
+
+std::vector<std::vector<TensorId>> Conversion::shards(const std::vector<TensorId>& tensors) const {
+  std::vector<std::vector<TensorId>> shards(1);
+  uint64_t filled = 0;
+  for (const TensorId tensor : tensors) {
+    const uint64_t size = spec(tensor).stored_bytes();
+    if (filled > 0 && size > 0 && filled + size > options_.shard_size) {
+      shards.emplace_back();
+      filled = 0;
+    }
+    shards.back().push_back(tensor);
+    filled += size;
+  }
+  return shards;
+}
+
+void Conversion::start(const std::vector<TensorId>& tensors) {
+  report.tensor_count = tensors.size();
+  for (const TensorId tensor : tensors) report.tensor_bytes += spec(tensor).stored_bytes();
+  if (options_.on_start) options_.on_start(report.tensor_bytes);
+}
+
+void Conversion::write(TensorId tensor, PartStream& stream,
+                       const std::function<void(Bytes)>& observe) const {
+  const TensorSpec& target = spec(tensor);
+  if (volume(target.shape) == 0) return;
+  const Box all = whole(target.shape);
+  const Array* array = state_.tensors[tensor].array.get();
+  stream.add({tensor, "", &target, target.stored_dtype, all, array, all.origin}, [&](Bytes bytes) {
+    observe(bytes);
+    if (io_.progress) io_.progress(bytes.size());
+  });
+}
+
+void Conversion::leave_out_metadata() {
+  if (!source_.summary().metadata.is_none())
+    report.left_out["[metadata]"] = "the format has no metadata";
+}
+
+void Conversion::leave_out_record() {
+  if (source_.summary().record)
+    report.left_out["[step]"] = "the format has no record of a manager's step and metrics";
+}
+
+void Conversion::leave_out_assets() {
+  for (const AssetFile& asset : source_.assets())
+    report.left_out[cat("[asset ", asset.name, "]")] = "the destination has no side files";
+}
+
+std::vector<TensorId> all_tensors(const Conversion& conversion) {
+  std::vector<TensorId> tensors(conversion.state().tensors.size());
+  std::iota(tensors.begin(), tensors.end(), 0);
+  return tensors;
+}
+
+bool is_utf8(std::string_view text) {
+  // printable() keeps exactly what is valid and is no control character.
+  std::string visible(text);
+  std::ranges::replace_if(visible, [](unsigned char byte) { return byte < 0x80; }, 'x');
+  return printable(visible) == visible;
+}
+
+PartStream stream_to(WritableFile& file, const Workload& workload) {
+  return {workload.window, [&file](std::span<const Bytes> runs) { file.append(runs); }};
+}
+
+}  // namespace torchcairn

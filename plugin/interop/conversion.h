@@ -1,0 +1,62 @@
+#pragma once
+
+#include "engine/part.h"
+#include "interop/convert.h"
+
+namespace torchcairn {
+
+// The selected part of a source, as state whose tensors are read when they are written. The source
+// and the options must outlive it.
+class Conversion {
+ public:
+  struct Leaf {
+    std::string key;
+    const Node* node;
+  };
+
+  Conversion(Source& source, const ConvertOptions& options);
+
+  Source& source() const { return source_; }
+  const ConvertOptions& options() const { return options_; }
+  // The writer's share of the memory budget.
+  const IoOptions& io() const { return io_; }
+  const LiveState& state() const { return state_; }
+  const TensorSpec& spec(TensorId tensor) const { return state_.graph.tensors[tensor]; }
+
+  // Each key of a tensor or a value, in the order of a state dict.
+  std::vector<Leaf> leaves() const;
+
+  // Divides tensors, in order, among files of at most the shard size. There is at least one.
+  std::vector<std::vector<TensorId>> shards(const std::vector<TensorId>& tensors) const;
+
+  // Call once, before writing these tensors.
+  void start(const std::vector<TensorId>& tensors);
+  // Different streams may be used at once. `observe` sees all of the tensor's bytes.
+  void write(
+      TensorId tensor, PartStream& stream,
+      const std::function<void(Bytes)>& observe = [](Bytes) {}) const;
+
+  // Reports the source's metadata, step record and assets, for a target with no place for them.
+  void leave_out_metadata();
+  void leave_out_record();
+  void leave_out_assets();
+
+  ConvertReport report;
+
+ private:
+  Source& source_;
+  const ConvertOptions& options_;
+  IoOptions io_;
+  LiveState state_;
+};
+
+// All of a conversion's tensors.
+std::vector<TensorId> all_tensors(const Conversion& conversion);
+
+// Both safetensors and TensorFlow require this of names.
+bool is_utf8(std::string_view text);
+
+// A stream that appends to `file`.
+PartStream stream_to(WritableFile& file, const Workload& workload);
+
+}  // namespace torchcairn

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "storage/location.h"
+
+namespace torchcairn {
+
+// New files that take their names only when all are whole, and never a name that is in use. They
+// are written under hidden names, except on an object store, which shows no unfinished file.
+// Destroying this before publish() removes them.
+class Staging {
+ public:
+  // The last of `names` is the one that readers look for: write it last. Throws AlreadyExistsError.
+  Staging(Location directory, const std::vector<std::string>& names);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  // Where to write the nth file.
+  const Location& file(size_t index) const { return staged_[index]; }
+  // A hidden name for a file that is needed only meanwhile.
+  Location scratch_file();
+
+  // Names the files in order, durably.
+  void publish();
+
+ private:
+  void make_parents(const Location& file);
+  Location hidden_name() const;
+
+  Location directory_;
+  std::vector<Location> final_;
+  std::vector<Location> staged_;
+  std::vector<Location> litter_;       // Files to remove in the end.
+  std::vector<Location> directories_;  // Made here, outermost first.
+};
+
+// Throws AlreadyExistsError if there is anything at `location`.
+void check_vacant(const Location& location);
+
+}  // namespace torchcairn

@@ -1,0 +1,47 @@
+#include "interop/torch_export.h"
+
+#include "base/text.h"
+#include "interop/conversion.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+
+TorchExport start_torch_export(Source& source, const std::string& destination,
+                               const ConvertOptions& options) {
+  const Location file = Location::resolve(destination);
+  if (!file.path().starts_with('/'))
+    throw UnsupportedError(cat("torch.save cannot write ", file.quoted(), ". Use a local path"));
+  Conversion conversion(source, options);
+  conversion.leave_out_metadata();
+  conversion.leave_out_record();
+  conversion.leave_out_assets();
+
+  TorchExport out{.graph = conversion.state().graph};
+  // torch.load(weights_only=True) cannot make these, so they become dicts and lists.
+  for (Node& node : out.graph.nodes) {
+    if (node.type_name.starts_with("namedtuple ") || node.type_name == "collections.deque")
+      node.type_name.clear();
+  }
+  out.staging = std::make_unique<Staging>(file.parent().value_or(file), std::vector{file.name()});
+  out.tensor_file = out.staging->scratch_file().path();
+
+  const std::vector<TensorId> tensors = all_tensors(conversion);
+  conversion.start(tensors);
+  const auto scratch = file.fs().write(out.tensor_file, WriteMode::kCreate);
+  PartStream stream = stream_to(*scratch, Workload::plan(conversion.io(), {}));
+  const std::string padding(aligned_size(1), '\0');
+  uint64_t offset = 0;
+  for (const TensorId tensor : tensors) {
+    const uint64_t size = conversion.spec(tensor).stored_bytes();
+    out.offsets.push_back(offset);
+    offset += aligned_size(size);
+    conversion.write(tensor, stream);
+    stream.add(bytes_of(padding).first(aligned_size(size) - size));
+  }
+  stream.flush();
+  scratch->finish();
+  out.report = std::move(conversion.report);
+  return out;
+}
+
+}  // namespace torchcairn

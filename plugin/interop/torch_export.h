@@ -1,0 +1,21 @@
+#pragma once
+
+#include "interop/convert.h"
+#include "interop/staging.h"
+
+namespace torchcairn {
+
+// A conversion to a torch.save file, but for the call of torch.save. That needs all tensors at
+// once, so they are laid out in a scratch file, which the Python package maps into memory.
+struct TorchExport {
+  Graph graph{};
+  std::vector<uint64_t> offsets{};  // Of each tensor in `tensor_file`.
+  std::string tensor_file{};
+  std::unique_ptr<Staging> staging{};  // Of the one file that torch.save is to write.
+  ConvertReport report{};
+};
+
+TorchExport start_torch_export(Source& source, const std::string& destination,
+                               const ConvertOptions& options);
+
+}  // namespace torchcairn

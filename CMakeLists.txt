@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(torchcairn VERSION 0.1.0 LANGUAGES C CXX)
 
-option(TORCHCAIRN_DEVELOPER "Build the tests and benchmarks, with warnings as errors" OFF)
+option(TORCHCAIRN_DEVELOPER "Build the tests and benchmarks" OFF)
+option(TORCHCAIRN_WERROR "Make the compiler's warnings errors" ${TORCHCAIRN_DEVELOPER})
 option(TORCHCAIRN_PYTHON "Install the Python package around the library" ${SKBUILD})
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -15,6 +16,12 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# From lib/ and bin/: torchcairn's own libraries, the packages beside it, then where the build
+# found each library.
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
+if(TORCHCAIRN_PYTHON)
+  list(APPEND CMAKE_INSTALL_RPATH $ORIGIN/../../torch/lib $ORIGIN/../../pyarrow)
+endif()
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 include(cmake/Dependencies.cmake)
@@ -23,7 +30,7 @@ include(cmake/Dependencies.cmake)
 add_library(torchcairn_settings INTERFACE)
 target_include_directories(torchcairn_settings INTERFACE plugin plugin/include)
 target_compile_options(torchcairn_settings INTERFACE
-  -Wall -Wextra $<$<BOOL:${TORCHCAIRN_DEVELOPER}>:-Werror>)
+  -Wall -Wextra $<$<BOOL:${TORCHCAIRN_WERROR}>:-Werror>)
 
 # All that is installed, without the tests.
 add_custom_target(torchcairn_product)

@@ -3,3 +3,8 @@ configure_file(_build.py.in _build.py @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build.py DESTINATION .)
 install(DIRECTORY torchcairn/ DESTINATION . FILES_MATCHING
   PATTERN "*.py" PATTERN "py.typed" PATTERN "__pycache__" EXCLUDE)
+
+if(SKBUILD)
+  install(CODE "set(library \"$<TARGET_FILE:torchcairn>\")")
+  install(SCRIPT ${PROJECT_SOURCE_DIR}/cmake/Bundle.cmake)
+endif()

@@ -7,6 +7,7 @@
 
 #include "base/process_local.h"
 #include "base/text.h"
+#include "storage/remote/driver.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -25,12 +26,27 @@ std::string scheme_of(const std::string& path) {
   return end == std::string::npos || path.find('/') < end ? "" : path.substr(0, end);
 }
 
-std::shared_ptr<FileSystem> file_system_for(const std::string& scheme) {
+std::shared_ptr<FileSystem> registered_file_system(const std::string& scheme) {
   const std::scoped_lock lock(process_local<RegistryLock>());
   const auto found = registry().find(scheme);
-  if (found != registry().end()) return found->second;
+  return found == registry().end() ? nullptr : found->second;
+}
+
+std::shared_ptr<FileSystem> file_system_for(const std::string& scheme, const std::string& url) {
+  if (auto registered = registered_file_system(scheme)) return registered;
+  if (is_remote_scheme(scheme)) return remote_file_system(scheme, url);
   throw InvalidArgumentError(cat("no file system handles ", quote(scheme + "://"),
-                                 ". Use a local path, or add one with register_file_system()"));
+                                 ". Use a local path, s3://, gs:// or hdfs://, or add one with ",
+                                 "register_file_system()"));
+}
+
+// Taken for a local path, "s3:/bucket" would put a checkpoint on the disk that it was to outlive.
+void refuse_collapsed_url(const std::string& path) {
+  const std::string scheme = path.substr(0, path.find(":/"));
+  if (scheme == path || (!is_remote_scheme(scheme) && !registered_file_system(scheme))) return;
+  throw InvalidArgumentError(cat("the path starts with ", quote(scheme + ":/"), " instead of ",
+                                 quote(scheme + "://"),
+                                 ". Pass a URL as a string: pathlib.Path drops the second slash"));
 }
 
 // ".." stays, because it means something else after a symbolic link.
@@ -61,9 +77,12 @@ Location Location::resolve(const std::string& path) {
     throw InvalidArgumentError(quote(path) + " is not a path");
   }
   const std::string scheme = scheme_of(path);
-  if (scheme.empty()) return {local_file_system(), absolute_path(path)};
+  if (scheme.empty()) {
+    refuse_collapsed_url(path);
+    return {local_file_system(), absolute_path(path)};
+  }
   if (scheme == "file") return resolve(path.substr(7));
-  return {file_system_for(scheme),
+  return {file_system_for(scheme, path),
           path.substr(0, std::max(path.find_last_not_of('/') + 1, scheme.size() + 3))};
 }
 

@@ -1,0 +1,53 @@
+target_sources(torchcairn_core PRIVATE loader.cc)
+target_link_libraries(torchcairn_core PRIVATE ${CMAKE_DL_LIBS})
+
+set(TORCHCAIRN_REMOTE AUTO CACHE STRING "Build the driver for s3://, gs:// and hdfs://: ON, OFF or AUTO")
+if(NOT TORCHCAIRN_REMOTE)
+  return()
+endif()
+
+# pyarrow's wheel comes first: a process that imports it must not hold a second Arrow. Arrow's own
+# package file is left alone, since it searches for all that a static link would need.
+if(Python_FOUND)
+  find_python_package(pyarrow pyarrow)
+  file(GLOB arrow_libraries ${pyarrow}/libarrow.so.* ${pyarrow}/libarrow_s3.so.*
+    ${pyarrow}/libarrow_gcs.so.* ${pyarrow}/libarrow_hdfs.so.*)
+endif()
+if(arrow_libraries)
+  set(arrow_include ${pyarrow}/include)
+else()
+  unset(arrow_libraries)
+  find_path(arrow_include arrow/filesystem/filesystem.h NO_CACHE)
+  foreach(name arrow arrow_s3 arrow_gcs arrow_hdfs)
+    find_library(${name}_library ${name} NO_CACHE)
+    if(${name}_library)
+      list(APPEND arrow_libraries ${${name}_library})
+    endif()
+  endforeach()
+endif()
+if(arrow_include AND arrow_libraries)
+  file(STRINGS ${arrow_include}/arrow/util/config.h arrow_version REGEX "define ARROW_VERSION_MAJOR")
+  string(REGEX MATCH "[0-9]+" arrow_version "${arrow_version}")
+endif()
+if(NOT arrow_version GREATER_EQUAL 21)
+  set(complaint "s3://, gs:// and hdfs:// need Arrow 21 or later. Run `pip install -U pyarrow`")
+  if(NOT TORCHCAIRN_REMOTE STREQUAL AUTO)
+    message(FATAL_ERROR "${complaint}")
+  endif()
+  message(STATUS "Leaving out the remote driver: ${complaint}")
+  return()
+endif()
+
+add_library(torchcairn_arrow OBJECT arrow_file_system.cc)
+target_include_directories(torchcairn_arrow SYSTEM PUBLIC ${arrow_include})
+target_link_libraries(torchcairn_arrow PUBLIC torchcairn_settings Threads::Threads ${arrow_libraries})
+
+# It has its own copy of the error classes, because a program that links the core statically
+# exports none. Exceptions are matched by the name of their class, so they keep their kind.
+add_library(torchcairn_remote MODULE connect.cc ../../base/errors.cc ../../base/text.cc)
+target_link_libraries(torchcairn_remote PRIVATE torchcairn_arrow)
+target_link_options(torchcairn_remote PRIVATE LINKER:--no-undefined)
+set_target_properties(torchcairn_remote PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:torchcairn>)
+add_dependencies(torchcairn_product torchcairn_remote)
+install(TARGETS torchcairn_remote LIBRARY DESTINATION lib)

@@ -1,0 +1,23 @@
+// The seam between the core and the optional library that holds the Arrow driver. Both come from
+// one build, so C++ types and exceptions cross it.
+#pragma once
+
+#include <string_view>
+
+#include "torchcairn/file_system.h"
+
+namespace torchcairn {
+
+// Whether the driver is the one to handle "<scheme>://".
+bool is_remote_scheme(std::string_view scheme);
+
+// The file system of a URL's bucket or name node. Loads the driver if need be, and throws a
+// StorageError that says what to install if that fails.
+std::shared_ptr<FileSystem> remote_file_system(const std::string& scheme, const std::string& url);
+
+// The library's one export. `host` is a bucket, or a name node with its port.
+extern "C" TORCHCAIRN_API void torchcairn_connect(const std::string& scheme,
+                                                  const std::string& host,
+                                                  std::shared_ptr<FileSystem>& connected);
+
+}  // namespace torchcairn

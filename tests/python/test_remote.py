@@ -1,0 +1,363 @@
+"""Checkpoints in S3, against a real server."""
+
+import itertools
+import logging
+import os
+import shutil
+import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import object_store
+import torchcairn as tc
+from helpers import assert_same, run_python, small_model, train
+from object_store import ACCESS_KEY, BUCKET, SECRET_KEY, Relay, Server
+
+PACKAGE = Path(tc.__file__).parent
+DRIVER = "libtorchcairn_remote.so"
+MIB = 1 << 20
+
+pytestmark = [
+    pytest.mark.skipif(object_store.MINIO is None, reason="minio is not on PATH"),
+    pytest.mark.skipif(not (PACKAGE / "lib" / DRIVER).exists(), reason="built without Arrow"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("minio")) as running:
+        yield running
+    shutil.rmtree(running.directory)
+
+
+@pytest.fixture(autouse=True)
+def _only_the_test_server(server, monkeypatch):
+    for name in list(os.environ):
+        if not object_store.is_inherited(name):
+            monkeypatch.delenv(name)
+    for name, value in object_store.client_settings(server.endpoint).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
+
+
+@pytest.fixture
+def relay(server, monkeypatch, _only_the_test_server):
+    relay = Relay(server)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
+    yield relay
+    relay.close()
+
+
+@pytest.fixture
+def prefix():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def url(prefix):
+    return f"s3://{BUCKET}/{prefix}"
+
+
+def weights(mebibytes, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {"w": torch.rand(mebibytes * 256, 1024, generator=generator), "seed": seed}
+
+
+def after_bytes(count, action):
+    """A watch that calls `action` for everything past the first `count` bytes."""
+    sent = 0
+
+    def watch(data):
+        nonlocal sent
+        sent += len(data)
+        return sent > count and action()
+
+    return watch
+
+
+def test_training_resumes_from_a_url(url):
+    model, resumed = small_model(), small_model(seed=1)
+    optimizer, resumed_optimizer = (torch.optim.Adam(m.parameters()) for m in (model, resumed))
+    train(model, optimizer, range(3))
+    tc.save(url, [model, optimizer], metadata={"step": 3}, assets={"notes/a b+c.txt": b"text"})
+    tc.verify(url + "/")
+    tc.restore(url, [resumed, resumed_optimizer])
+    train(model, optimizer, range(3, 5))
+    train(resumed, resumed_optimizer, range(3, 5))
+    assert_same(resumed.state_dict(), model.state_dict())
+    assert tc.inspect(url).metadata == {"step": 3}
+    assert tc.load_asset(url, "notes/a b+c.txt") == b"text"
+
+
+def test_a_replaced_save_leaves_nothing_behind(server, prefix, url):
+    tc.save(url, weights(1), assets={"deep/er/file": b"old"})
+    old = set(server.keys(prefix))
+    tc.save_async(url, weights(1, seed=1)).wait()
+    assert_same(tc.load(url), weights(1, seed=1))
+    assert old & set(server.keys(prefix)) == {f"{prefix}/manifest.pb"}
+    assert not [key for key in server.keys(prefix) if "assets" in key]
+
+
+def test_downloaded_objects_are_a_checkpoint_and_hold_no_credentials(server, prefix, url, tmp_path):
+    tc.save(url, weights(24), threads=1)
+    for key in server.keys(prefix):
+        contents = server.request("GET", key)
+        assert ACCESS_KEY.encode() not in contents
+        assert SECRET_KEY.encode() not in contents
+        (tmp_path / Path(key).name).write_bytes(contents)
+    assert_same(tc.load(tmp_path), weights(24))
+
+
+def test_other_objects_are_not_overwritten(server, prefix, url):
+    server.request("PUT", f"{prefix}/thesis.tex", body=b"years of work")
+    with pytest.raises(tc.AlreadyExistsError, match="thesis"):
+        tc.save(url, weights(1))
+    assert server.keys(prefix) == [f"{prefix}/thesis.tex"]
+
+
+def test_two_ranks_save_rows_and_restore_columns(url, tmp_path):
+    code = """
+        import torch, torch.distributed as dist, torchcairn as tc
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+        url, store, rank = sys.argv[1:]
+        dist.init_process_group("gloo", init_method="file://" + store, rank=int(rank), world_size=2)
+        mesh = init_device_mesh("cpu", (2,))
+        whole = torch.arange(1001 * 600.0).view(1001, 600)
+        tc.save(url, {"w": distribute_tensor(whole, mesh, [Shard(0)])})
+        columns = distribute_tensor(torch.zeros_like(whole), mesh, [Shard(1)])
+        tc.restore(url, {"w": columns})
+        assert torch.equal(columns.to_local(), whole.chunk(2, dim=1)[int(rank)])
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda r: run_python(code, url, tmp_path / "s", r, env=environment), [0, 1]))
+    assert_same(tc.load(url)["w"], torch.arange(1001 * 600.0).view(1001, 600))
+
+
+def test_a_manager_prunes_steps_with_their_directories(server, prefix, url):
+    state = {"w": torch.zeros(3)}
+    with tc.Manager(url, state, keep_last=2, keep_best=1, metric="loss") as manager:
+        for step, loss in enumerate([3.0, 1.0, 4.0, 5.0, 6.0]):
+            state["w"].fill_(step)
+            manager.save(step, metrics={"loss": loss})
+    assert {key.split("/")[1] for key in server.keys(prefix)} - {""} == {"1", "3", "4"}
+    state["w"].zero_()
+    with tc.Manager(url, state, metric="loss") as manager:
+        assert manager.restore() == 4
+        assert (manager.steps(), manager.best_step()) == ([1, 3, 4], 1)
+        assert manager.path(1) == f"{url}/1"
+    assert state["w"].tolist() == [4, 4, 4]
+
+
+def test_a_manager_falls_back_from_a_damaged_object(server, prefix, url):
+    state = {"w": torch.zeros(3)}
+    with tc.Manager(url, state) as manager:
+        manager.save(1)
+        manager.save(2)
+    [key] = [key for key in server.keys(f"{prefix}/2/") if key.endswith(".safetensors")]
+    server.request("PUT", key, body=server.request("GET", key)[:-1] + b"!")
+    with pytest.raises(tc.CorruptionError, match=key):
+        tc.verify(f"{url}/2")
+    with tc.Manager(url, state) as manager:
+        assert manager.restore() == 1
+
+
+def test_a_new_manager_spares_the_assets_of_a_save_under_way(server, prefix, url):
+    tc.save(f"{url}/1", {}, assets={"config": b"{}"})
+    server.request("DELETE", f"{prefix}/1/manifest.pb")
+    written = server.keys(prefix)
+    assert any("config" in key for key in written)
+    tc.Manager(url, {}).close()
+    assert server.keys(prefix) == written
+
+
+def test_the_server_dies_during_a_save(server, relay, url):
+    tc.save(url, weights(1))
+    relay.watch = after_bytes(25 * MIB, server.kill)
+    try:
+        with pytest.raises(tc.StorageError, match=f"{url}.*Check the network"):
+            tc.save(url, weights(48, seed=1), threads=2)
+    finally:
+        relay.watch = lambda data: False
+        server.kill()
+        server.start()
+    assert_same(tc.load(url), weights(1))
+    tc.save(url, weights(1, seed=2))
+    assert_same(tc.load(url), weights(1, seed=2))
+
+
+def test_a_failed_upload_is_aborted_and_never_completed(server, relay, prefix, url):
+    sent = []
+    relay.watch = lambda data: sent.append(data[:300]) or b"partNumber=2" in data[:300]
+    with pytest.raises(tc.StorageError):
+        tc.save(url, weights(24), threads=1)
+    assert any(data.startswith(b"DELETE ") and b"uploadId=" in data for data in sent)
+    assert not any(data.startswith(b"POST ") and b"uploadId=" in data for data in sent)
+    assert server.keys(prefix) == []
+
+
+def test_an_upload_is_aborted_once_the_store_is_back(relay, url):
+    relay.watch = after_bytes(15 * MIB, lambda: True)
+    with pytest.raises(tc.StorageError):
+        tc.save(url, weights(24), threads=1)
+    sent = []
+    relay.watch = lambda data: sent.append(data[:300])
+    tc.save(url, weights(1))
+    assert [data.split()[0] for data in sent if b"uploadId=" in data] == [b"DELETE"]
+
+
+def test_cut_connections_are_retried(relay, url):
+    seen = set()
+
+    def cuts_each_request_once(data):
+        line = data.split(b"\r\n", 1)[0]
+        is_new = line.endswith(b" HTTP/1.1") and line not in seen
+        seen.add(line[:300])
+        return is_new
+
+    relay.watch = cuts_each_request_once
+    tc.save(url, weights(12), threads=1)
+    assert_same(tc.load(url), weights(12))
+    assert any(b"partNumber=2" in line for line in seen)
+
+
+def test_small_tensors_are_read_in_few_requests(relay, url):
+    state = {str(i): torch.full([1024], i, dtype=torch.float32) for i in range(2000)}
+    tc.save(url, state)
+    requests = []
+    relay.watch = lambda data: requests.append(data)
+    assert_same(tc.load(url), state)
+    assert len(requests) < 25
+
+
+def test_a_manifest_replaced_between_two_requests_is_not_damage(server, relay, prefix, url):
+    tc.save(url, {"a": 1})
+    tc.save(url + "-next", {"a": 1, "longer": 2})
+    key, reads = f"{prefix}/manifest.pb", itertools.count()
+
+    def replace_before_first_read(data):
+        if data.startswith(f"GET /{BUCKET}/{key} ".encode()) and next(reads) == 0:
+            server.request("PUT", key, body=server.request("GET", f"{prefix}-next/manifest.pb"))
+
+    relay.watch = replace_before_first_read
+    assert tc.load(url) == {"a": 1, "longer": 2}
+
+
+def test_a_save_and_a_restore_stay_within_the_memory_budget(url):
+    code = """
+        import re, torch, torchcairn as tc
+        from pathlib import Path
+
+        def growth(work):
+            Path("/proc/self/clear_refs").write_text("5")
+            peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+            before = peak()
+            work()
+            return (peak() - before) // 1024
+
+        tc.save(sys.argv[1], torch.ones(1))
+        state = torch.ones(8192, 8192)
+        print(growth(lambda: tc.save(sys.argv[1], state, memory_budget=32 << 20)))
+        print(growth(lambda: tc.restore(sys.argv[1], state, memory_budget=32 << 20)))
+    """
+    assert max(map(int, run_python(code, url).stdout.split())) <= 32 + 8
+
+
+@pytest.mark.parametrize("name", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
+def test_wrong_credentials(url, name, monkeypatch, caplog, capfd):
+    tc.save(url, weights(1))
+    monkeypatch.setenv(name, "not-the-right-one")
+    caplog.set_level(logging.INFO)
+    for attempt in tc.load, lambda url: tc.save(url, {}), lambda url: tc.Manager(url, {}):
+        with pytest.raises(tc.StorageError, match=f"{url}.*Check the credentials") as failure:
+            attempt(url)
+        shown = str(failure.value) + caplog.text + "".join(capfd.readouterr())
+        assert not any(secret in shown for secret in ("not-the-right", ACCESS_KEY, SECRET_KEY))
+
+
+def test_credentials_come_from_a_profile(url, tmp_path):
+    file = tmp_path / "credentials"
+    file.write_text(f"[lab]\naws_access_key_id={ACCESS_KEY}\naws_secret_access_key={SECRET_KEY}\n")
+    environment = os.environ | {"AWS_SHARED_CREDENTIALS_FILE": str(file), "AWS_PROFILE": "lab"}
+    del environment["AWS_ACCESS_KEY_ID"], environment["AWS_SECRET_ACCESS_KEY"]
+    run_python("import torchcairn as tc; tc.save(sys.argv[1], [7])", url, env=environment)
+    assert tc.load(url) == [7]
+
+
+@pytest.mark.skipif(shutil.which("openssl") is None, reason="openssl is not on PATH")
+def test_a_certificate_is_checked(url, tmp_path, monkeypatch):
+    (tmp_path / "certs").mkdir()
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt"
+    command += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(command.split(), cwd=tmp_path / "certs", check=True, capture_output=True)
+    with Server(tmp_path) as secure:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", secure.endpoint)
+        with pytest.raises(tc.StorageError, match="AWS_CA_BUNDLE"):
+            tc.save(url, {})
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(secure.certificate))
+        tc.save(url, weights(12), threads=1)
+        assert_same(tc.load(url), weights(12))
+
+
+def test_a_missing_bucket_is_no_fresh_start(url):
+    absent = "s3://no-such-bucket/run"
+    for attempt in tc.load, lambda url: tc.save(url, {}), lambda url: tc.Manager(url, {}):
+        with pytest.raises(tc.StorageError, match="bucket 's3://no-such-bucket' does not exist"):
+            attempt(absent)
+    with pytest.raises(tc.NotFoundError, match=url):
+        tc.load(url)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        f"s3://user:hunter2@{BUCKET}/run",
+        f"s3://user:hunter2/more@{BUCKET}/run",
+        f"s3://{BUCKET}/run?secret_key=hunter2",
+        "s3:///hunter2",
+        "hdfs://user:hunter2@127.0.0.1/run",
+    ],
+)
+def test_a_url_with_credentials_is_refused_and_not_repeated(bad):
+    with pytest.raises(tc.InvalidArgumentError, match="come from the environment") as failure:
+        tc.save(bad, {})
+    assert "hunter2" not in str(failure.value)
+
+
+def test_a_url_that_pathlib_collapsed_is_not_a_local_path(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tc.InvalidArgumentError, match="as a string"):
+        tc.save(Path(url), {})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_the_driver_the_error_says_what_to_install(url, tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "torchcairn", ignore=shutil.ignore_patterns(DRIVER))
+    code = "import torchcairn as tc; tc.save('local', {}); tc.save(sys.argv[1], {})"
+    errors = run_python(code, url, cwd=tmp_path, check=False).stderr
+    assert "StorageError: 's3://' needs Arrow" in errors
+    assert "pip install pyarrow" in errors
+    tc.verify(tmp_path / "local")
+
+
+def test_a_process_forks_and_exits_with_a_save_under_way(url):
+    code = """
+        import os, torch, torchcairn as tc
+
+        tc.save(sys.argv[1] + "/first", [1])
+        if (child := os.fork()) == 0:
+            tc.save(sys.argv[1] + "/child", tc.load(sys.argv[1] + "/first"))
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        tc.save_async(sys.argv[1] + "/last", torch.ones(4 << 20))
+    """
+    run_python(code, url)
+    assert tc.load(url + "/child") == [1]
+    assert_same(tc.load(url + "/last"), torch.ones(4 << 20))

@@ -232,7 +232,7 @@ def test_small_tensors_are_read_in_few_requests(relay, url):
     state = {str(i): torch.full([1024], i, dtype=torch.float32) for i in range(2000)}
     tc.save(url, state)
     requests = []
-    relay.watch = lambda data: requests.append(data)
+    relay.watch = requests.append
     assert_same(tc.load(url), state)
     assert len(requests) < 25
 
@@ -255,9 +255,11 @@ def test_a_save_and_a_restore_stay_within_the_memory_budget(url):
         import re, torch, torchcairn as tc
         from pathlib import Path
 
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
         def growth(work):
             Path("/proc/self/clear_refs").write_text("5")
-            peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
             before = peak()
             work()
             return (peak() - before) // 1024

@@ -1,6 +1,6 @@
 # torchcairn_find_libtorch([hint...]) is find_package(Torch), except that it also takes the GPU
 # builds that pip installs. Their package file insists on a CUDA or ROCm toolkit, which nothing here
-# needs. Defines the target `torch`, Torch_DIR, Torch_VERSION and Torch_FOUND.
+# needs. Defines the target `torch`, TORCH_INCLUDE_DIRS, Torch_DIR, Torch_VERSION and Torch_FOUND.
 macro(torchcairn_find_libtorch)
   find_path(Torch_DIR TorchConfig.cmake HINTS ${ARGN} PATH_SUFFIXES Torch share/cmake/Torch)
   cmake_path(SET _torch_root NORMALIZE "${Torch_DIR}/../../..")
@@ -11,8 +11,8 @@ macro(torchcairn_find_libtorch)
     file(STRINGS ${_torch_root}version.py Torch_VERSION REGEX "^__version__")
     string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" Torch_VERSION "${Torch_VERSION}")
     add_library(torch INTERFACE IMPORTED)
-    target_include_directories(torch INTERFACE
-      ${_torch_root}include ${_torch_root}include/torch/csrc/api/include)
+    set(TORCH_INCLUDE_DIRS ${_torch_root}include ${_torch_root}include/torch/csrc/api/include)
+    target_include_directories(torch INTERFACE ${TORCH_INCLUDE_DIRS})
     target_compile_definitions(torch INTERFACE USE_C10D_GLOO USE_DISTRIBUTED USE_RPC USE_TENSORPIPE)
     # Nothing refers to libtorch.so by symbol, yet it is what loads the GPU kernels.
     target_link_libraries(torch INTERFACE

@@ -1,1 +1,12 @@
-target_sources(torchcairn PRIVATE tensors.cc)
+target_sources(torchcairn PRIVATE
+  describer.cc
+  manager.cc
+  modules.cc
+  optimizers.cc
+  plain.cc
+  restoration.cc
+  script.cc
+  state.cc
+  tensors.cc
+  verbs.cc
+)

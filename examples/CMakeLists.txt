@@ -1,0 +1,11 @@
+# The C++ examples, as a project of their own. See docs/cpp.md for how to build it.
+cmake_minimum_required(VERSION 3.25)
+project(torchcairn_examples LANGUAGES C CXX)
+
+find_package(torchcairn REQUIRED)
+
+add_executable(trainer trainer.cc)
+target_link_libraries(trainer PRIVATE torchcairn::torchcairn)
+
+add_executable(swap_weights swap_weights.cc)
+target_link_libraries(swap_weights PRIVATE torchcairn::torchcairn)

@@ -1,0 +1,111 @@
+#include "adapters/describer.h"
+
+#include "base/limits.h"
+#include "base/text.h"
+
+namespace torchcairn {
+namespace {
+
+Sharding sharding_for(const Shard& shard, const at::Tensor& local) {
+  if (!shard.layout) return Sharding::of(shard.boxes, shard.global_shape, local.sizes().vec());
+  return Sharding::of(*shard.layout, shard.global_shape,
+                      shard.layout->mesh().coordinate(shard.rank));
+}
+
+}  // namespace
+
+Description describe(const State& state, Purpose purpose) {
+  Describer describer(purpose);
+  describer.visit(state, "");
+  // By index, as this work can add more.
+  for (size_t i = 0; i < describer.last_.size(); ++i) std::exchange(describer.last_[i], {})();
+  describer.result_.live.finish();
+  return std::move(describer.result_);
+}
+
+NodeId Describer::visit(const State& state, const std::string& key) {
+  const State::Part& part = state.part();
+  if (part.describe) return part.describe(*this, key);
+  if (part.node.kind == NodeKind::kTensor) {
+    const NodeId id = add_tensor(part.tensor, key);
+    graph().nodes[id].type_name = part.node.type_name;
+    return id;
+  }
+  const NodeId id = graph().add(part.node);
+  graph().nodes[id].traits.fixed = true;
+  const bool adds_to_keys = part.node.kind != NodeKind::kPerRank;
+  for (size_t i = 0; i < part.children.size(); ++i) {
+    const NodeId child =
+        visit(part.children[i], adds_to_keys ? join_keys(key, part.node.children[i].name) : key);
+    graph().nodes[id].children[i].child = child;
+  }
+  return id;
+}
+
+NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, TensorTraits traits,
+                             std::shared_ptr<const Sharding> sharding) {
+  try {
+    if (const auto marked = unmet_shards_.extract(key); marked && tensor.defined()) {
+      sharding = std::make_shared<Sharding>(sharding_for(*marked.mapped(), tensor));
+      shardings_[tensor.unsafeGetTensorImpl()] = sharding;
+    }
+    const TensorId id = adder_.add(tensor, traits, sharding ? sharding : sharding_of(tensor));
+    if (purpose_ == Purpose::kRestore && tensor.is_meta())
+      throw UnsupportedError("it is on the meta device. Allocate it before restoring");
+    return graph().add_tensor_node(id);
+  } catch (const CheckpointError& error) {
+    with_key(error, key);
+  }
+}
+
+NodeId Describer::add_module(std::string type_name) {
+  return graph().add(
+      {.kind = NodeKind::kModule, .value = Value::dict({}), .type_name = std::move(type_name)});
+}
+
+void Describer::add_module_entry(NodeId module, const std::string& key, const std::string& name,
+                                 const at::Tensor& tensor, bool is_parameter) {
+  if (!tensor.defined()) return;
+  const TensorTraits traits{.buffer = !is_parameter,
+                            .steady = is_parameter,
+                            .frozen = is_parameter && !tensor.requires_grad()};
+  graph().link(module, name, add_tensor(tensor, join_keys(key, name), traits));
+}
+
+NodeId Describer::add_receiver(const State& current, const std::string& key, Target target) {
+  const NodeId id = visit(current, key);
+  graph().nodes[id].traits = {.receiver = true};
+  result_.targets.insert_or_assign(id, std::move(target));
+  return id;
+}
+
+NodeId Describer::visit_sharded(const State& state, const std::string& key,
+                                const std::map<std::string, Shard>& shards) {
+  for (const auto& [name, shard] : shards) unmet_shards_[join_keys(key, name)] = &shard;
+  const NodeId id = visit(state, key);
+  for (const auto& [name, shard] : shards) {
+    if (!unmet_shards_.contains(join_keys(key, name))) continue;
+    throw InvalidArgumentError(cat(key_text(key), " has no tensor ", quote(name),
+                                   " to take as a shard. Use its key within that state"));
+  }
+  return id;
+}
+
+std::shared_ptr<const Sharding> Describer::sharding_of(const at::Tensor& tensor) const {
+  const auto found = shardings_.find(tensor.unsafeGetTensorImpl());
+  return found == shardings_.end() ? nullptr : found->second;
+}
+
+State Rebuilder::build(NodeId id, size_t depth) {
+  if (const auto known = built_.find(id); known != built_.end()) return known->second;
+  if (depth > kMaxGraphDepth) {
+    throw UnsupportedError(
+        "the saved state contains itself, which a State cannot. Use select to leave that part out");
+  }
+  State::Part part{.node = graph_.nodes[id]};
+  if (part.node.kind == NodeKind::kTensor) part.tensor = tensor_at_(part.node.tensor);
+  for (const Edge& edge : part.node.children) part.children.push_back(build(edge.child, depth + 1));
+  return built_[id] = State::of(std::move(part));
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,99 @@
+// From a State to the live graph, and from a restore's results back to the State's objects.
+#pragma once
+
+#include "adapters/tensors.h"
+#include "torchcairn/state.h"
+
+namespace torchcairn {
+
+class Describer;
+
+// Either a live object that describes itself, or data.
+struct State::Part {
+  using Describe = std::function<NodeId(Describer&, const std::string& key)>;
+
+  Describe describe{};
+  std::shared_ptr<const void> owner{};
+
+  Node node{.kind = NodeKind::kDict};  // Its edges name the children, in order.
+  std::vector<State> children{};
+  at::Tensor tensor{};
+};
+
+inline State live_object(State::Part::Describe describe) {
+  return State::of({.describe = std::move(describe)});
+}
+
+// The order in which results are applied. Objects may draw random numbers as they load.
+enum class Phase : uint8_t { kVariables, kOptimizers, kObjects, kGenerators };
+
+// Converts what was saved for a live object, changing nothing, and returns the assignment. Throws
+// CheckpointError to refuse it. It is tried first with stand-ins for the tensors.
+using Assignment = std::function<void()>;
+using Accept = std::function<Assignment(const State& saved)>;
+
+struct Target {
+  Phase phase;
+  Accept accept;
+};
+
+struct Description {
+  LiveState live;
+  std::unordered_map<NodeId, Target> targets;
+};
+
+enum class Purpose : uint8_t { kSave, kRestore };
+
+Description describe(const State& state, Purpose purpose);
+
+// Each method that adds a node adds it before any of its children, so that the root comes first.
+class Describer {
+ public:
+  Graph& graph() { return result_.live.graph; }
+
+  NodeId visit(const State& state, const std::string& key);
+
+  NodeId add_tensor(const at::Tensor& tensor, const std::string& key, TensorTraits traits = {},
+                    std::shared_ptr<const Sharding> sharding = nullptr);
+  // A module is the flat dict of its parameters and buffers.
+  NodeId add_module(std::string type_name);
+  void add_module_entry(NodeId module, const std::string& key, const std::string& name,
+                        const at::Tensor& tensor, bool is_parameter);
+  // Adds something that holds `current`, and is handed what was saved as new objects.
+  NodeId add_receiver(const State& current, const std::string& key, Target target);
+  void add_target(NodeId node, Target target) { result_.targets.emplace(node, std::move(target)); }
+
+  // Visits `state`, taking the tensors with these keys within it as shards.
+  NodeId visit_sharded(const State& state, const std::string& key,
+                       const std::map<std::string, Shard>& shards);
+  // Null for a whole tensor. Sure to be known only in work that is done last.
+  std::shared_ptr<const Sharding> sharding_of(const at::Tensor& tensor) const;
+  void do_last(std::function<void()> work) { last_.push_back(std::move(work)); }
+
+ private:
+  friend Description describe(const State& state, Purpose purpose);
+  explicit Describer(Purpose purpose) : purpose_(purpose) {}
+
+  Purpose purpose_;
+  Description result_;
+  TensorAdder adder_{result_.live};
+  std::map<std::string, const Shard*> unmet_shards_;
+  std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
+  std::vector<std::function<void()>> last_;
+};
+
+// Turns parts of a saved graph into States, keeping what they share.
+class Rebuilder {
+ public:
+  Rebuilder(const Graph& graph, std::function<at::Tensor(TensorId)> tensor_at)
+      : graph_(graph), tensor_at_(std::move(tensor_at)) {}
+
+  State build(NodeId id, size_t depth = 0);
+
+ private:
+  const Graph& graph_;
+  std::function<at::Tensor(TensorId)> tensor_at_;
+  std::unordered_map<NodeId, State> built_;
+};
+
+}  // namespace torchcairn

@@ -1,0 +1,50 @@
+#include "torchcairn/plain.h"
+
+#include <array>
+#include <charconv>
+
+#include "base/text.h"
+
+namespace torchcairn::detail {
+namespace {
+
+// An integer past 64 signed bits is stored as hexadecimal text of this type.
+constexpr std::string_view kBigIntType = "int";
+constexpr std::string_view kHexPrefix = "0x";
+
+[[noreturn]] void out_of_range(const Value& value) {
+  throw MismatchError(cat("the live integer type cannot hold ", value.to_string()));
+}
+
+}  // namespace
+
+Value from_unsigned(uint64_t number) {
+  if (std::in_range<int64_t>(number)) return number;
+  std::array<char, 16> digits{};
+  std::to_chars(digits.begin(), digits.end(), number, 16);
+  return Value(cat(kHexPrefix, std::string_view(digits.data(), digits.size())))
+      .with_type(std::string(kBigIntType));
+}
+
+uint64_t to_unsigned(const Value& value, uint64_t max) {
+  uint64_t number = 0;
+  if (value.type() == kBigIntType) {
+    const std::string& text = value.as_string();
+    const char* end = text.data() + text.size();
+    if (!text.starts_with(kHexPrefix)) out_of_range(value);
+    const auto parsed = std::from_chars(text.data() + kHexPrefix.size(), end, number, 16);
+    if (parsed.ec != std::errc() || parsed.ptr != end) out_of_range(value);
+  } else {
+    number = to_signed(value, 0, std::numeric_limits<int64_t>::max());
+  }
+  if (number > max) out_of_range(value);
+  return number;
+}
+
+int64_t to_signed(const Value& value, int64_t min, int64_t max) {
+  if (value.type() == kBigIntType || value.as_int() < min || value.as_int() > max)
+    out_of_range(value);
+  return value.as_int();
+}
+
+}  // namespace torchcairn::detail

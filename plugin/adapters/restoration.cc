@@ -1,0 +1,82 @@
+#include "adapters/restoration.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "base/text.h"
+
+namespace torchcairn {
+namespace {
+
+// Sends the tensors of a refused result to new memory, so that the live ones stay as they are.
+void divert_reads(Match& match, NodeId result) {
+  std::vector<bool> seen(match.results.nodes.size());
+  for (std::vector<NodeId> open = {result}; !open.empty();) {
+    const NodeId id = open.back();
+    open.pop_back();
+    if (seen[id]) continue;
+    seen[id] = true;
+    const Node& node = match.results.nodes[id];
+    for (const Edge& edge : node.children) open.push_back(edge.child);
+    if (node.tensor != kNoId && match.reads[node.tensor].destination == Destination::kInPlace)
+      match.reads[node.tensor].destination = Destination::kLike;
+  }
+}
+
+}  // namespace
+
+std::function<const LiveState&()> StateRestoration::describer() {
+  return [this]() -> const LiveState& {
+    if (!description_) description_ = describe(state_, Purpose::kRestore);
+    return description_->live;
+  };
+}
+
+RestoreRequest StateRestoration::request() {
+  return {.options = options_,
+          .make_array = tensor_factory(options_.device),
+          .review = [this](Match& match) { review(match); }};
+}
+
+// C++ objects have fixed types, which matching does not know of.
+void StateRestoration::review(Match& match) const {
+  Rebuilder stand_ins(match.results, [zero = at::zeros({})](TensorId) { return zero; });
+  const auto is_refused = [&](const Delivery& delivery) {
+    try {
+      description_->targets.at(delivery.live).accept(stand_ins.build(delivery.result));
+      return false;
+    } catch (const CheckpointError& error) {
+      match.status.reasons.emplace(delivery.key, error.message());
+      std::erase_if(match.status.restored,
+                    [&](const std::string& key) { return is_under(key, delivery.key); });
+      divert_reads(match, delivery.result);
+      return true;
+    }
+  };
+  if (std::erase_if(match.deliveries, is_refused) > 0) tidy_status(match.status);
+}
+
+Status StateRestoration::finish(Restored restored) const {
+  apply_together(options_, [&] { apply(restored); });
+  return std::move(restored.status);
+}
+
+void StateRestoration::apply(const Restored& restored) const {
+  const auto target_of = [&](const Delivery& delivery) -> const Target& {
+    return description_->targets.at(delivery.live);
+  };
+  std::vector<Delivery> deliveries = restored.deliveries;
+  std::ranges::stable_sort(deliveries, {},
+                           [&](const Delivery& delivery) { return target_of(delivery).phase; });
+  Rebuilder results(restored.results, [&](TensorId id) { return tensor_of(*restored.arrays[id]); });
+  for (const Delivery& delivery : deliveries) {
+    try {
+      target_of(delivery).accept(results.build(delivery.result))();
+    } catch (const std::exception& error) {
+      throw MismatchError(cat(
+          key_text(delivery.key), " did not accept what was saved (", split(error.what(), '\n')[0],
+          "). The live state is partly written: ", "restore it again before using it"));
+    }
+  }
+}
+
+}  // namespace torchcairn

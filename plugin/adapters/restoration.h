@@ -1,0 +1,27 @@
+#pragma once
+
+#include "adapters/describer.h"
+
+namespace torchcairn {
+
+// One restore of a State: give describer() and request() to the core, and its result to finish().
+class StateRestoration {
+ public:
+  StateRestoration(State state, RestoreOptions options)
+      : state_(std::move(state)), options_(std::move(options)) {}
+
+  std::function<const LiveState&()> describer();
+  RestoreRequest request();
+  // Hands the results to the live objects.
+  Status finish(Restored restored) const;
+
+ private:
+  void review(Match& match) const;
+  void apply(const Restored& restored) const;
+
+  State state_;
+  RestoreOptions options_;
+  std::optional<Description> description_;
+};
+
+}  // namespace torchcairn

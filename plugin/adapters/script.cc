@@ -1,0 +1,230 @@
+#include "adapters/script.h"
+
+#include <ATen/core/class_type.h>
+#include <torch/csrc/jit/api/object.h>
+
+#include <mutex>
+#include <set>
+
+#include "adapters/describer.h"
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/process_local.h"
+#include "base/text.h"
+
+namespace torchcairn {
+namespace {
+
+using c10::IValue;
+using Object = c10::ivalue::Object;
+
+// A module's attributes, with those of its submodules.
+struct Inventory {
+  struct Entry {
+    std::string name;
+    at::Tensor tensor;
+    bool is_parameter;
+  };
+
+  explicit Inventory(const Object& module) { add(module, ""); }
+
+  void add(const Object& module, const std::string& path) {
+    const c10::ClassType& type = *module.type();
+    for (size_t slot = 0; slot < type.numAttributes(); ++slot) {
+      const IValue& value = module.getSlot(slot);
+      const std::string name = join_keys(path, type.getAttributeName(slot));
+      if (value.isModule()) {
+        add(value.toObjectRef(), name);
+      } else if (value.isTensor() && (type.is_parameter(slot) || type.is_buffer(slot))) {
+        entries.push_back({name, value.toTensor(), type.is_parameter(slot)});
+      } else {
+        add_other(value, name, 0);
+      }
+    }
+  }
+
+  void add_other(const IValue& value, const std::string& name, size_t depth) {
+    const auto add_item = [&](const IValue& item) { add_other(item, name, depth + 1); };
+    if (depth > kMaxValueDepth) return;
+    if (value.isTensor()) {
+      if (value.toTensor().defined()) other_tensors.emplace_back(name, value.toTensor());
+    } else if (value.isCustomClass()) {
+      const std::string type = value.toObjectRef().name();
+      if (!type.starts_with("__torch__.torch.classes.torchcairn.")) opaque.emplace_back(name, type);
+    } else if (value.isObject()) {
+      std::ranges::for_each(value.toObjectRef().slots(), add_item);
+    } else if (value.isList()) {
+      std::ranges::for_each(value.toListRef(), add_item);
+    } else if (value.isTuple()) {
+      std::ranges::for_each(value.toTupleRef().elements(), add_item);
+    } else if (value.isGenericDict()) {
+      for (const auto& entry : value.toGenericDict()) add_item(entry.value());
+    }
+  }
+
+  std::vector<Entry> entries;
+  std::vector<std::pair<std::string, at::Tensor>> other_tensors;
+  std::vector<std::pair<std::string, std::string>> opaque;  // With their types.
+};
+
+void warn_once(const std::string& line) {
+  struct Warned {
+    std::mutex mutex;
+    std::set<std::string> lines;
+  };
+  auto& warned = process_local<Warned>();
+  const std::scoped_lock lock(warned.mutex);
+  if (warned.lines.insert(line).second) log_warning(line);
+}
+
+void check(const Object& module, const Inventory& inventory, const std::string& key) {
+  for (const auto& [name, type] : inventory.opaque) {
+    // Packed weights stand in for parameters. Other objects are left out, as in an eager module.
+    if (type.find("Packed") == std::string::npos && !type.ends_with("OpContext") &&
+        !type.ends_with("CellParamsBase")) {
+      warn_once(cat(quote(join_keys(key, name)), " is a ", type, ", which checkpoints leave out"));
+      continue;
+    }
+    with_key(
+        UnsupportedError(cat("it is a ", type, ", whose weights cannot be reached. Checkpoint ",
+                             "the module before quantizing or packing it")),
+        join_keys(key, name));
+  }
+
+  std::set<const void*> held;
+  for (const auto& entry : inventory.entries) held.insert(entry.tensor.unsafeGetTensorImpl());
+  std::vector<std::string> left_out;
+  for (const auto& [name, tensor] : inventory.other_tensors) {
+    const std::string text = quote(join_keys(key, name));
+    if (!held.contains(tensor.unsafeGetTensorImpl()) &&
+        (left_out.empty() || left_out.back() != text))
+      left_out.push_back(text);
+  }
+  const std::string advice =
+      cat("checkpoints leave out ", join_first(left_out, 10), ": only parameters and buffers are ",
+          "a module's state. Use register_buffer() for tensors that change");
+
+  // Freezing removes this attribute, and all others that it can make constants of.
+  const bool is_frozen = !module.type()->hasAttribute("training");
+  if (inventory.entries.empty() && (is_frozen || !left_out.empty() || key.empty())) {
+    with_key(UnsupportedError(cat("the module has no parameters or buffers. ",
+                                  left_out.empty() ? "Freezing makes constants of them, so "
+                                                     "checkpoint a module before freezing it"
+                                                   : "Also, " + advice)),
+             key);
+  }
+  if (!left_out.empty()) warn_once(advice);
+  if (is_frozen) {
+    warn_once(cat("if ", key_text(key), " is a frozen module, checkpoints hold only the ",
+                  "attributes that freezing preserved"));
+  }
+}
+
+State module_state(c10::intrusive_ptr<Object> module) {
+  return live_object([module = std::move(module)](Describer& describer, const std::string& key) {
+    if (!module->type()->is_module())
+      with_key(UnsupportedError(cat("it is a ", module->name(), ", not a module")), key);
+    const Inventory inventory(*module);
+    check(*module, inventory, key);
+    const NodeId node = describer.add_module(module->name());
+    for (const auto& entry : inventory.entries)
+      describer.add_module_entry(node, key, entry.name, entry.tensor, entry.is_parameter);
+    return node;
+  });
+}
+
+// Fails when it is described, where its key is known and the other ranks hear of it.
+State unsupported(std::string why) {
+  return live_object([why = std::move(why)](Describer&, const std::string& key) -> NodeId {
+    with_key(UnsupportedError(why), key);
+  });
+}
+
+std::optional<Value> plain_value(const IValue& value) {
+  if (value.isNone()) return Value();
+  if (value.isBool()) return value.toBool();
+  if (value.isInt()) return value.toInt();
+  if (value.isDouble()) return value.toDouble();
+  if (value.isString()) return value.toStringRef();
+  return std::nullopt;
+}
+
+// An op cannot tell whether its containers are the caller's or copies, so it assigns nothing.
+State constant(Value value) {
+  return live_object([value = std::move(value)](Describer& describer, const std::string&) {
+    const auto accept = [value](const State& saved) -> Assignment {
+      if (saved.value() == value) return [] {};
+      throw MismatchError(cat("saved ", saved.value().to_string(), ", but an op can assign no ",
+                              "value. Keep it in a tensor, or read it with load_value"));
+    };
+    const NodeId id = describer.graph().add_value(value);
+    describer.add_target(id, {Phase::kVariables, accept});
+    return id;
+  });
+}
+
+State convert(const IValue& value, size_t depth);
+
+State convert_sequence(c10::ArrayRef<IValue> elements, NodeKind kind, size_t depth) {
+  Value::List values;
+  std::vector<State> items;
+  for (const IValue& item : elements) {
+    if (std::optional<Value> plain = plain_value(item)) values.push_back(std::move(*plain));
+    items.push_back(convert(item, depth + 1));
+  }
+  if (!values.empty() && values.size() == items.size())
+    return constant(kind == NodeKind::kTuple ? Value::tuple(values) : Value::list(values));
+  State::Part part = State::list(std::move(items)).part();
+  part.node.kind = kind;
+  return State::of(std::move(part));
+}
+
+State convert_dict(const c10::Dict<IValue, IValue>& dict, size_t depth) {
+  State::Part part;
+  for (const auto& entry : dict) {
+    const IValue& name = entry.key();
+    if (!name.isString() && !name.isInt()) return unsupported("a dict needs str or int keys");
+    part.node.children.push_back(
+        {name.isInt() ? cat(name.toInt()) : name.toStringRef(), kNoId, name.isInt()});
+    part.children.push_back(convert(entry.value(), depth + 1));
+  }
+  return State::of(std::move(part));
+}
+
+State convert(const IValue& value, size_t depth) {
+  if (depth > kMaxGraphDepth) return unsupported("it nests too deeply");
+  if (value.isTensor()) return value.toTensor();
+  if (const std::optional<Value> plain = plain_value(value)) return constant(*plain);
+  if (value.isGenerator()) return value.toGenerator();
+  if (value.isObject()) return module_state(value.toObject());
+  if (value.isList()) return convert_sequence(value.toListRef(), NodeKind::kList, depth);
+  if (value.isTuple())
+    return convert_sequence(value.toTupleRef().elements(), NodeKind::kTuple, depth);
+  if (value.isGenericDict()) return convert_dict(value.toGenericDict(), depth);
+  return unsupported(cat("it is a ", value.tagKind()));
+}
+
+}  // namespace
+
+State::State(const torch::jit::Object& script_module)
+    : State(module_state(script_module._ivalue())) {}
+
+State state_from_script(const IValue& value) { return convert(value, 0); }
+
+IValue script_value(const Value& value) {
+  if (value.type().empty()) {
+    if (value.is_none()) return {};
+    if (value.kind() == Value::Kind::kBool) return value.as_bool();
+    if (value.kind() == Value::Kind::kInt) return value.as_int();
+    if (value.kind() == Value::Kind::kDouble) return value.as_double();
+    if (value.kind() == Value::Kind::kString) return value.as_string();
+  }
+  throw UnsupportedError(cat("TorchScript takes None, a bool, a number or a string, not ",
+                             value.to_string().substr(0, 60)));
+}
+
+void check_script_module(const Object& module, const std::string& key) {
+  check(module, Inventory(module), key);
+}
+
+}  // namespace torchcairn

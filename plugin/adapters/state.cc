@@ -1,0 +1,222 @@
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+
+#include "adapters/describer.h"
+#include "base/text.h"
+
+namespace torchcairn {
+namespace {
+
+[[noreturn]] void refuse(const State& state, std::string_view wanted) {
+  const State::Part& part = state.part();
+  throw MismatchError(cat("expected ", wanted, ", but found ",
+                          part.describe ? "a live object" : cat("a ", kind_name(part.node.kind))));
+}
+
+std::optional<State> find(const State& state, std::string_view name) {
+  const State::Part& part = state.part();
+  if (part.children.empty()) {
+    for (auto& [other, item] : state.items()) {
+      if (other == name) return item;
+    }
+  }
+  for (size_t i = 0; i < part.children.size(); ++i) {
+    if (part.node.children[i].name == name) return part.children[i];
+  }
+  return std::nullopt;
+}
+
+at::Tensor state_of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
+}
+
+Assignment assign_generator(at::Generator generator, const State& saved) {
+  return [generator = std::move(generator), state = saved.tensor()]() mutable {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(state.cpu());
+  };
+}
+
+// Under the names that Python's RNG gives them.
+std::map<std::string, at::Generator> default_generators(bool only_in_use) {
+  at::Context& context = at::globalContext();
+  std::map<std::string, at::Generator> generators = {{"torch", context.defaultGenerator(at::kCPU)}};
+  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
+  if (!type || at::accelerator::deviceCount() == 0) return generators;
+  const c10::Device device(*type, at::accelerator::getDeviceIndex());
+  // Asking would initialise it, and one that is not in use has drawn nothing.
+  if (!only_in_use || context.getAcceleratorHooksInterface(type).hasPrimaryContext(device.index()))
+    generators.emplace("accelerator", context.defaultGenerator(device));
+  return generators;
+}
+
+NodeId describe_default_generators(Describer& describer, const std::string& key) {
+  State::Items states;
+  for (const auto& [name, generator] : default_generators(true))
+    states.emplace_back(name, state_of(generator));
+  const auto accept = [](const State& saved) -> Assignment {
+    saved["torch"].tensor();
+    return [saved] {
+      for (const auto& [name, generator] : default_generators(!saved.contains("accelerator"))) {
+        if (saved.contains(name)) assign_generator(generator, saved[name])();
+      }
+    };
+  };
+  return describer.add_receiver(State::dict(states), key, {Phase::kGenerators, accept});
+}
+
+}  // namespace
+
+State::State(std::shared_ptr<const Part> part, int /*disambiguation*/) : part_(std::move(part)) {}
+
+State State::of(Part part) { return State(std::make_shared<const Part>(std::move(part)), 0); }
+
+State::State() : State(of({})) {}
+
+State::State(std::initializer_list<std::pair<std::string, State>> items) : State(dict(items)) {}
+
+State State::dict(Items items) {
+  Part part;
+  for (auto& [name, item] : items) {
+    part.node.children.push_back({std::move(name)});
+    part.children.push_back(std::move(item));
+  }
+  return of(std::move(part));
+}
+
+State State::list(std::vector<State> items) {
+  Part part{.node = {.kind = NodeKind::kList}, .children = std::move(items)};
+  for (size_t i = 0; i < part.children.size(); ++i)
+    part.node.children.push_back({cat(i), kNoId, true});
+  return of(std::move(part));
+}
+
+State::State(const at::Tensor& tensor)
+    : State(of({.node = {.kind = NodeKind::kTensor}, .tensor = tensor})) {}
+
+State::State(const std::vector<at::Tensor>& tensors)
+    : State(list(std::vector<State>(tensors.begin(), tensors.end()))) {}
+
+State::State(at::Tensor* variable)
+    : State(
+          live_object([variable = checked(variable)](Describer& describer, const std::string& key) {
+            const auto accept = [variable](const State& saved) -> Assignment {
+              const bool is_none = !saved.is_tensor() && saved.value().is_none();
+              return [variable, tensor = is_none ? at::Tensor() : saved.tensor()] {
+                *variable = tensor;
+              };
+            };
+            const NodeId id = describer.add_receiver(
+                variable->defined() ? State(*variable) : Value(), key, {Phase::kVariables, accept});
+            describer.graph().nodes[id].traits.resizable = true;
+            return id;
+          })) {}
+
+State::State(const at::Generator& generator)
+    : State(live_object([generator](Describer& describer, const std::string& key) {
+        return describer.add_receiver(
+            state_of(generator), key,
+            {Phase::kGenerators, std::bind_front(assign_generator, generator)});
+      })) {
+  if (!generator.defined()) throw InvalidArgumentError("the state holds an undefined generator");
+}
+
+State::State(Stateful& object)
+    : State(live_object([&object](Describer& describer, const std::string& key) {
+        const auto accept = [&object](const State& saved) -> Assignment {
+          return [&object, saved] { object.load_state_dict(saved); };
+        };
+        return describer.add_receiver(object.state_dict(), key, {Phase::kObjects, accept});
+      })) {}
+
+State State::constant_of(Value value) { return of({.node = {.value = std::move(value)}}); }
+
+State State::variable_of(std::function<Value()> get, Assigner assigner) {
+  const Accept accept = [assigner = std::move(assigner)](const State& saved) {
+    return assigner(saved.value());
+  };
+  return live_object([get = std::move(get), accept](Describer& describer, const std::string&) {
+    const NodeId id = describer.graph().add_value(get());
+    describer.add_target(id, {Phase::kVariables, accept});
+    return id;
+  });
+}
+
+State State::keeping(std::shared_ptr<const void> owner) const {
+  Part part = *part_;
+  part.owner = std::move(owner);
+  return of(std::move(part));
+}
+
+bool State::is_tensor() const { return part_->node.kind == NodeKind::kTensor; }
+
+at::Tensor State::tensor() const {
+  if (!is_tensor()) refuse(*this, "a tensor");
+  return part_->tensor;
+}
+
+Value State::value() const {
+  const Node& node = part_->node;
+  if (part_->describe || is_tensor()) refuse(*this, "a value");
+  if (node.kind == NodeKind::kValue) return node.value;
+  Value::List flat;
+  for (size_t i = 0; i < node.children.size(); ++i) {
+    const Edge& edge = node.children[i];
+    const std::optional<int64_t> number = edge.is_integer ? parse_int(edge.name) : std::nullopt;
+    if (!node.is_sequence()) flat.push_back(number ? Value(*number) : Value(edge.name));
+    flat.push_back(part_->children[i].value());
+  }
+  if (node.kind == NodeKind::kTuple) return Value::tuple(std::move(flat));
+  return Value::list(std::move(flat)).with_type(node.is_sequence() ? "" : "dict");
+}
+
+State::Items State::items() const {
+  const Node& node = part_->node;
+  const bool is_packed = node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList;
+  if (part_->describe || (node.is_leaf() && !is_packed)) refuse(*this, "a list or a dict");
+  Items items;
+  if (!is_packed) {
+    for (size_t i = 0; i < node.children.size(); ++i)
+      items.emplace_back(node.children[i].name, part_->children[i]);
+  } else if (node.value.is_dict()) {
+    for (const auto& [name, item] : node.value.items()) items.emplace_back(name, item);
+  } else {
+    for (const Value& item : node.value.as_list()) items.emplace_back(cat(items.size()), item);
+  }
+  return items;
+}
+
+bool State::contains(std::string_view name) const { return find(*this, name).has_value(); }
+
+State State::operator[](std::string_view name) const {
+  if (std::optional<State> found = find(*this, name)) return *found;
+  std::vector<std::string> names;
+  for (const auto& [other, item] : items()) names.push_back(quote(other));
+  throw NotFoundError(cat("there is no entry ", quote(name), ". There are ",
+                          names.empty() ? "none" : join_first(names, 10)));
+}
+
+State State::operator[](size_t index) const { return (*this)[cat(index)]; }
+
+State per_rank(State state, Resize resize) {
+  const NodeTraits traits{.keep_on_resize = resize == Resize::kKeep,
+                          .wrap_on_resize = resize == Resize::kWrap};
+  return State::of({.node = {.kind = NodeKind::kPerRank, .children = {{"value"}}, .traits = traits},
+                    .children = {std::move(state)}});
+}
+
+State rng(Resize resize) { return per_rank(live_object(describe_default_generators), resize); }
+
+State sharded(const at::Tensor& local, Shard shard) {
+  return with_shards(local, {{"", std::move(shard)}});
+}
+
+State with_shards(State state, std::map<std::string, Shard> shards) {
+  return live_object([state = std::move(state), shards = std::move(shards)](
+                         Describer& describer, const std::string& key) {
+    return describer.visit_sharded(state, key, shards);
+  });
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,73 @@
+// The functions of torchcairn.h.
+#include "adapters/restoration.h"
+#include "checkpoint/load.h"
+#include "checkpoint/save.h"
+#include "interop/open.h"
+#include "manager/warm_start.h"
+#include "torchcairn/torchcairn.h"
+
+namespace torchcairn {
+namespace {
+
+SaveRequest save_request(const std::string& path, const State& state, SaveOptions options) {
+  return {path, [&state] { return describe(state, Purpose::kSave).live; }, std::move(options)};
+}
+
+State to_state(const Loaded& loaded) {
+  return Rebuilder(loaded.graph, [&](TensorId id) { return tensor_of(*loaded.arrays[id]); })
+      .build(kRoot);
+}
+
+}  // namespace
+
+void save(const std::string& path, const State& state, SaveOptions options) {
+  save_now(save_request(path, state, std::move(options)));
+}
+
+SaveHandle save_async(const std::string& path, const State& state, SaveOptions options) {
+  return SaveHandle(save_in_background(save_request(path, state, std::move(options))));
+}
+
+void SaveHandle::wait() const {
+  if (save_) save_->wait();
+}
+
+bool SaveHandle::done() const { return !save_ || save_->wait_for(0); }
+
+void SaveHandle::wait_for_snapshot() const {
+  if (save_) save_->wait_for_snapshot();
+}
+
+Status restore(const std::string& path, const State& state, RestoreOptions options) {
+  StateRestoration restoration(state, std::move(options));
+  return restoration.finish(
+      restore_state(opener_for(path), restoration.describer(), restoration.request()));
+}
+
+WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {
+  StateRestoration restoration(model, std::move(options));
+  const std::shared_ptr<Source> source = open_source(latest_in(path));
+  return {read_progress(*source),
+          restoration.finish(warm_start(source, restoration.describer(), restoration.request()))};
+}
+
+State load(const std::string& path, const LoadOptions& options) {
+  return to_state(load_state(opener_for(path), options, tensor_factory(options.device)));
+}
+
+State load_inference(const std::string& path, const LoadOptions& options) {
+  return to_state(load_inference_state([&] { return open_source(latest_in(path)); }, options,
+                                       tensor_factory(options.device)));
+}
+
+std::string load_asset(const std::string& path, const std::string& name) {
+  return load_asset(opener_for(path), name).contents;
+}
+
+CheckpointInfo inspect(const std::string& path) { return inspect_checkpoint(opener_for(path)); }
+
+void verify(const std::string& path, const IoOptions& options) {
+  verify_checkpoint(opener_for(path), options);
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <iterator>
+
+#include "torchcairn/info.h"
+#include "torchcairn/manager_options.h"
+#include "torchcairn/state.h"
+#include "torchcairn/status.h"
+
+namespace torchcairn {
+
+class Run;
+
+// For one step. The metadata replaces that in the manager's options, and the assets add to theirs.
+struct StepOptions {
+  bool force = false;  // Saves even if no save is due.
+  Value metadata{};
+  std::map<std::string, Asset> assets{};
+};
+
+// Saves, prunes and resumes the steps of one run, each in <directory>/<step>/.
+//
+// For one thread at a time. Under a group, every rank makes the same calls in the same order, apart
+// from the const ones. A background save's failure is thrown by the next save, wait or close.
+class TORCHCAIRN_API Manager {
+ public:
+  class Epochs;
+
+  // Without a directory it takes one from TORCHCAIRN_ROOT, or else saves and restores nothing.
+  Manager(std::optional<std::string> directory, State state, ManagerOptions options = {});
+  // Closes it, but can only log a failure.
+  ~Manager();
+  Manager(const Manager&) = delete;
+  Manager& operator=(const Manager&) = delete;
+
+  void set_state(State state) { state_ = std::move(state); }
+
+  // Restores `step`, or else the furthest sound checkpoint, and returns its step. Nothing if the
+  // run has none. After a recovery checkpoint, that is the last finished epoch: see recovery().
+  std::optional<int64_t> restore(std::optional<int64_t> step = {}, RestoreOptions options = {});
+  // Of the last restore.
+  const Status& status() const { return status_; }
+
+  // Each says whether it saved.
+  bool save(int64_t step, const Metrics& metrics = {}, const StepOptions& options = {});
+  // A point inside an epoch. Without `force`, it is saved only by every_seconds or on SIGTERM.
+  bool save_recovery(int64_t epoch, int64_t batch, bool force = true);
+  // Adds metrics to the epoch under way, or to the next step that is saved.
+  void report(const Metrics& metrics);
+
+  // For a range-for loop over the epochs that are left of `count`, or without an end. It resumes
+  // first and saves after each. Loops that nest or follow each other need different names.
+  Epochs epochs(std::optional<int64_t> count, const std::string& name = "epoch");
+
+  // Whether SIGTERM has come and been answered with a checkpoint. The same on all ranks.
+  bool should_stop() const;
+  // The point that the run resumed from, until that epoch is over.
+  std::optional<Recovery> recovery() const;
+
+  // These look at the disk, where a save in flight is not yet.
+  std::vector<int64_t> steps() const;
+  std::optional<int64_t> latest_step() const;
+  std::optional<int64_t> best_step() const;
+  std::optional<double> best_metric() const;
+  // The step's checkpoint. Throws NotFoundError.
+  std::string path(int64_t step) const;
+  std::optional<std::string> directory() const;
+
+  // With `overlap`, returns when parameters and optimizer state may change.
+  void wait_for_snapshot() const;
+  // Returns when the save in flight is durable.
+  void wait();
+  // Waits, and takes no more saves.
+  void close();
+
+ private:
+  bool save_if(bool due, const Metrics& metrics = {}, const SaveOptions& extras = {});
+
+  std::unique_ptr<Run> run_;
+  State state_;
+  RestoreOptions restore_options_;
+  Status status_;
+};
+
+// An epoch that is left by break or by an exception is not finished, and is not saved.
+class TORCHCAIRN_API Manager::Epochs {
+ public:
+  class Iterator {
+   public:
+    int64_t operator*() const { return *loop_->epoch_; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !loop_->epoch_; }
+    Iterator& operator++() {
+      loop_->advance();
+      return *this;
+    }
+
+   private:
+    friend Epochs;
+    explicit Iterator(Epochs* loop) : loop_(loop) {}
+    Epochs* loop_;
+  };
+
+  ~Epochs();
+  Epochs(const Epochs&) = delete;
+  Epochs& operator=(const Epochs&) = delete;
+
+  Iterator begin() { return Iterator(this); }
+  static std::default_sentinel_t end() { return {}; }
+
+ private:
+  friend Manager;
+  Epochs(Manager& manager, int64_t count, const std::string& name);
+  void advance();
+
+  Manager& manager_;
+  int64_t count_;  // Negative for no end.
+  std::optional<int64_t> epoch_;
+};
+
+}  // namespace torchcairn

@@ -1,0 +1,93 @@
+// The C++ types that are stored as values, and their conversions.
+#pragma once
+
+#include <concepts>
+#include <limits>
+#include <map>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "torchcairn/errors.h"
+#include "torchcairn/value.h"
+
+namespace torchcairn {
+namespace detail {
+
+template <typename T>
+constexpr bool kIsPlain =
+    std::is_arithmetic_v<T> || std::same_as<T, std::string> || std::same_as<T, Value>;
+template <>
+inline constexpr bool kIsPlain<char> = false;  // A char* is text, not a variable.
+template <>
+inline constexpr bool kIsPlain<long double> = false;
+template <typename T>
+constexpr bool kIsPlain<std::optional<T>> = kIsPlain<T>;
+template <typename T>
+constexpr bool kIsPlain<std::vector<T>> = kIsPlain<T>;
+template <typename T>
+constexpr bool kIsPlain<std::map<std::string, T>> = kIsPlain<T>;
+
+TORCHCAIRN_API Value from_unsigned(uint64_t number);
+TORCHCAIRN_API uint64_t to_unsigned(const Value& value, uint64_t max);
+TORCHCAIRN_API int64_t to_signed(const Value& value, int64_t min, int64_t max);
+
+}  // namespace detail
+
+// bool, a number, std::string or Value; or an optional, a vector or a map by string of those.
+template <typename T>
+concept Plain = detail::kIsPlain<T>;
+
+template <Plain T>
+Value to_value(const T& plain) {
+  if constexpr (std::unsigned_integral<T> && !std::same_as<T, bool>) {
+    return detail::from_unsigned(plain);
+  } else if constexpr (std::constructible_from<Value, T>) {
+    return Value(plain);
+  } else if constexpr (requires { plain.has_value(); }) {
+    return plain ? to_value<typename T::value_type>(*plain) : Value();
+  } else if constexpr (requires { typename T::mapped_type; }) {
+    Value::Items items;
+    for (const auto& [name, item] : plain) items.emplace_back(name, to_value(item));
+    return Value::dict(std::move(items));
+  } else {
+    Value::List items;
+    for (const auto& item : plain) items.push_back(to_value<typename T::value_type>(item));
+    return Value::list(std::move(items));
+  }
+}
+
+// Throws MismatchError for a value of another kind, or an integer that T cannot hold.
+template <Plain T>
+T from_value(const Value& value) {
+  using Limits = std::numeric_limits<std::conditional_t<std::integral<T>, T, int>>;
+  if constexpr (std::same_as<T, Value>) {
+    return value;
+  } else if constexpr (std::same_as<T, bool>) {
+    return value.as_bool();
+  } else if constexpr (std::unsigned_integral<T>) {
+    return static_cast<T>(detail::to_unsigned(value, Limits::max()));
+  } else if constexpr (std::integral<T>) {
+    return static_cast<T>(detail::to_signed(value, Limits::min(), Limits::max()));
+  } else if constexpr (std::floating_point<T>) {
+    return static_cast<T>(value.as_double());
+  } else if constexpr (std::same_as<T, std::string>) {
+    return value.as_string();
+  } else if constexpr (requires(T plain) { plain.has_value(); }) {
+    return value.is_none() ? T() : T(from_value<typename T::value_type>(value));
+  } else if constexpr (requires { typename T::mapped_type; }) {
+    T items;
+    for (const auto& [name, item] : value.items())
+      items[name] = from_value<typename T::mapped_type>(item);
+    return items;
+  } else {
+    if (value.is_dict()) throw MismatchError("expected a list, but the value is a dict");
+    T items;
+    for (const Value& item : value.as_list())
+      items.push_back(from_value<typename T::value_type>(item));
+    return items;
+  }
+}
+
+}  // namespace torchcairn

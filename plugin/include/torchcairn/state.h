@@ -1,0 +1,173 @@
+// What is saved and restored: a nest of modules, optimizers, tensors and values.
+//
+//   State state = {{"model", model}, {"optimizer", optimizer}, {"epoch", &epoch}};
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "torchcairn/layout.h"
+#include "torchcairn/plain.h"
+
+namespace at {
+class Tensor;
+struct Generator;
+}  // namespace at
+namespace torch::nn {
+class Module;
+}
+namespace torch::optim {
+class Optimizer;
+}
+namespace torch::jit {
+struct Object;
+}
+
+namespace torchcairn {
+
+class Stateful;
+
+// A State is live: each save sees its objects as they are then. It shares the ownership of tensors,
+// generators, module holders, smart pointers and TorchScript modules. What it is given by reference
+// or by plain pointer must outlive it. Copies are cheap, and the nest itself never changes.
+//
+// A null pointer is an InvalidArgumentError.
+class TORCHCAIRN_API State {
+ public:
+  using Items = std::vector<std::pair<std::string, State>>;
+
+  // An empty dict.
+  State();
+  State(std::initializer_list<std::pair<std::string, State>> items);
+  static State dict(Items items);
+  static State list(std::vector<State> items);
+
+  // Restored in place.
+  State(const at::Tensor& tensor);
+  State(const std::vector<at::Tensor>& tensors);
+  State(const at::Generator& generator);
+  State(const torch::jit::Object& script_module);
+  State(const torch::nn::Module& module);
+  State(torch::optim::Optimizer& optimizer);
+  State(Stateful& object);
+  State(const torch::nn::Module&&) = delete;
+
+  // A module, an optimizer or a Stateful object.
+  template <typename Object>
+    requires std::constructible_from<State, Object&>
+  State(const std::shared_ptr<Object>& object)
+      : State(State(*checked(object.get())).keeping(object)) {}
+
+  // A module holder, such as torch::nn::Linear or Sequential, or an AnyModule.
+  template <typename Holder>
+    requires requires(const Holder& holder) { holder.ptr()->named_parameters(); }
+  State(const Holder& holder) : State(holder.ptr()) {}
+
+  // A variable, which a restore assigns to.
+  template <Plain T>
+    requires(!std::is_const_v<T>)
+  State(T* variable)
+      : State(variable_of([variable = checked(variable)] { return to_value(*variable); },
+                          [variable](const Value& saved) -> std::function<void()> {
+                            return [variable, value = from_value<T>(saved)] { *variable = value; };
+                          })) {}
+  // Takes the saved tensor's shape and dtype. It may be undefined.
+  State(at::Tensor* variable);
+
+  // A constant. A restore checks that the same was saved.
+  template <Plain T>
+  State(const T& constant) : State(constant_of(to_value(constant))) {}
+  State(const char* constant) : State(std::string(checked(constant))) {}
+
+  // The rest reads what load() returns and what a Stateful object is handed. Asking for the wrong
+  // kind of thing is a MismatchError.
+
+  bool is_tensor() const;
+  at::Tensor tensor() const;
+  // Also for lists and dicts that hold no tensors.
+  Value value() const;
+  template <Plain T>
+  T as() const {
+    return from_value<T>(value());
+  }
+
+  // The entries of a dict, or of a list by the names "0", "1" and so on.
+  Items items() const;
+  bool contains(std::string_view name) const;
+  // Both throw NotFoundError.
+  State operator[](std::string_view name) const;
+  State operator[](size_t index) const;
+
+  // For the library's own use.
+  struct Part;
+  static State of(Part part);
+  const Part& part() const { return *part_; }
+
+ private:
+  using Assigner = std::function<std::function<void()>(const Value&)>;
+
+  explicit State(std::shared_ptr<const Part> part, int /*disambiguation*/);
+  static State constant_of(Value value);
+  static State variable_of(std::function<Value()> get, Assigner assigner);
+  State keeping(std::shared_ptr<const void> owner) const;
+
+  template <typename T>
+  static T* checked(T* pointer) {
+    if (pointer == nullptr) throw InvalidArgumentError("the state holds a null pointer");
+    return pointer;
+  }
+
+  std::shared_ptr<const Part> part_;
+};
+
+// For a type that converts its own state, like a Python object with these two methods. One whose
+// members can be restored in place only needs a function that returns them as a State.
+class TORCHCAIRN_API Stateful {
+ public:
+  virtual ~Stateful() = default;
+
+  // Tensors and values.
+  virtual State state_dict() const = 0;
+  // Called after all tensors are read and all variables and optimizers are set. The tensors in
+  // `saved` are new, and may be kept.
+  virtual void load_state_dict(const State& saved) = 0;
+};
+
+// What a restore on another number of ranks does with per-rank state: fail, keep the live state,
+// or give rank r that of saved rank r % n.
+enum class Resize : uint8_t { kError, kKeep, kWrap };
+
+// State that differs between ranks. Each rank gets its own back.
+TORCHCAIRN_API State per_rank(State state, Resize resize = Resize::kError);
+
+// PyTorch's default random generators, for each rank.
+TORCHCAIRN_API State rng(Resize resize = Resize::kError);
+
+// Which part of a larger tensor a local one is.
+struct Shard {
+  // The part that `layout` gives to `rank`. A rank outside the mesh holds an empty tensor.
+  Shard(Shape global_shape, Layout layout, int64_t rank)
+      : global_shape(std::move(global_shape)), layout(std::move(layout)), rank(rank) {}
+  // These boxes, joined along one axis.
+  Shard(Shape global_shape, std::vector<Box> boxes)
+      : global_shape(std::move(global_shape)), boxes(std::move(boxes)) {}
+
+  Shape global_shape;
+  std::optional<Layout> layout;
+  int64_t rank = 0;
+  std::vector<Box> boxes;
+};
+
+// An optimizer's state for a sharded parameter is sharded like it.
+TORCHCAIRN_API State sharded(const at::Tensor& local, Shard shard);
+// Marks tensors of a module or another state, by their keys within it. The rest are replicas.
+TORCHCAIRN_API State with_shards(State state, std::map<std::string, Shard> shards);
+
+}  // namespace torchcairn

@@ -1,0 +1,79 @@
+// The C++ API. docs/cpp.md is its manual.
+//
+// These functions may be called from any thread, but nothing else may change a state while it is
+// being saved, or use it while it is being restored. They are local to the process unless their
+// options name a group. A failure is one of the errors in errors.h.
+#pragma once
+
+#include "torchcairn/distributed.h"
+#include "torchcairn/errors.h"
+#include "torchcairn/file_system.h"
+#include "torchcairn/info.h"
+#include "torchcairn/logging.h"
+#include "torchcairn/manager.h"
+#include "torchcairn/options.h"
+#include "torchcairn/state.h"
+#include "torchcairn/status.h"
+
+namespace torchcairn {
+
+class BackgroundSave;
+
+// Replaces any checkpoint at `path` atomically, and returns when the new one is durable. After a
+// failure the old one is whole.
+TORCHCAIRN_API void save(const std::string& path, const State& state, SaveOptions options = {});
+
+// A save in the background. Thread-safe. Dropping it does not stop the save: a normal exit waits
+// for it, and the next save throws its failure if wait() has not.
+class TORCHCAIRN_API SaveHandle {
+ public:
+  // A handle with nothing to wait for.
+  SaveHandle() = default;
+  explicit SaveHandle(std::shared_ptr<BackgroundSave> save) : save_(std::move(save)) {}
+
+  // Returns when the checkpoint is durable, or throws why it is not.
+  void wait() const;
+  // Whether wait() would return or throw at once.
+  bool done() const;
+  // With `overlap`, returns when parameters and optimizer state may change.
+  void wait_for_snapshot() const;
+
+ private:
+  std::shared_ptr<BackgroundSave> save_;
+};
+
+// Copies the state and saves the copy in the background, after any earlier save has ended.
+TORCHCAIRN_API SaveHandle save_async(const std::string& path, const State& state,
+                                     SaveOptions options = {});
+
+// Restores in place, verifying every byte that it reads. A mismatch is found before anything has
+// changed. An error after that says that the state is partly written.
+TORCHCAIRN_API Status restore(const std::string& path, const State& state,
+                              RestoreOptions options = {});
+
+// The saved nest as new tensors and values, with each module as a flat dict.
+TORCHCAIRN_API State load(const std::string& path, const LoadOptions& options = {});
+
+// The weights for inference as a flat dict. `path` is a checkpoint, or a manager's directory for
+// its latest step.
+TORCHCAIRN_API State load_inference(const std::string& path, const LoadOptions& options = {});
+
+// The verified contents of a side file.
+TORCHCAIRN_API std::string load_asset(const std::string& path, const std::string& name);
+
+// Reads no tensor data.
+TORCHCAIRN_API CheckpointInfo inspect(const std::string& path);
+
+// Reads and checks every byte. Throws CorruptionError.
+TORCHCAIRN_API void verify(const std::string& path, const IoOptions& options = {});
+
+struct WarmStart : RunProgress {
+  Status status;
+};
+
+// Restores another run's inference weights, or those under the one key in `select`, into `model`.
+// What does not fit is skipped and reported. `path` is as for load_inference().
+TORCHCAIRN_API WarmStart warm_start(const std::string& path, const State& model,
+                                    RestoreOptions options = {});
+
+}  // namespace torchcairn

@@ -1,0 +1,115 @@
+// A program without Python, which takes turns with the Python tests. See main() for its commands.
+#include <ATen/Parallel.h>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <torch/csrc/jit/serialization/import.h>
+
+#include <iostream>
+
+#include "models.h"
+#include "torchcairn/torchcairn.h"
+
+namespace torchcairn::test {
+namespace {
+
+using Arguments = std::vector<std::string>;
+
+// For each optimizer: restores <name>-python, saves it untouched, trains two steps and saves that.
+void continue_training(const std::string& directory, const Arguments& names) {
+  for (const std::string& name : names) {
+    const std::string stem = std::string(directory).append("/").append(name);
+    torch::nn::Sequential model = small_model(1);
+    const auto optimizer = make_optimizer(name, model->parameters());
+    int step = 0;
+    uint64_t seed = 0;
+    std::map<std::string, std::vector<double>> history;
+    const State state = {{"model", model}, {"optimizer", optimizer}, {"step", &step},
+                         {"seed", &seed},  {"history", &history},    {"rng", rng()}};
+
+    restore(stem + "-python", state);
+    save(stem + "-received", state);
+    train(model, *optimizer, step, step + 2);
+    step += 2;
+    history["draws"].push_back(at::rand({}).item<double>());
+    save(stem + "-trained", state);
+  }
+}
+
+// Prints what each method returns for one string.
+void call_methods(const std::string& file, const std::string& argument, const Arguments& methods) {
+  const torch::jit::Module model = torch::jit::load(file);
+  for (const std::string& method : methods) {
+    try {
+      std::cout << model.get_method(method)({argument}) << '\n';
+    } catch (const std::exception& error) {
+      rethrow_typed(error);
+      throw;
+    }
+  }
+}
+
+constexpr int kRanks = 2;
+
+// `address` is a file's path, or the port of a store on this machine.
+c10::intrusive_ptr<c10d::Store> connect(const std::string& address) {
+  if (address.starts_with('/')) return c10::make_intrusive<c10d::FileStore>(address, kRanks);
+  c10d::TCPStoreOptions options;
+  options.port = std::stoi(address);
+  return c10::make_intrusive<c10d::TCPStore>("127.0.0.1", options);
+}
+
+// Takes a Linear(6, 5) and its AdamW by columns, makes one step with gradients of one, and saves.
+void reshard(const std::string& from, const std::string& to, const std::string& address, int rank) {
+  const std::shared_ptr<Group> group = store_group(connect(address), rank, kRanks);
+  const Layout columns = Layout::parse("[Shard(1)] on tp=2");
+  const torch::nn::Linear model(3, 5);
+  torch::optim::AdamW optimizer(model->parameters());
+  int cursor = 100 + rank;
+  const State state = {{"optimizer", optimizer},
+                       {"model", with_shards(model, {{"weight", {{5, 6}, columns, rank}}})},
+                       {"cursor", per_rank(&cursor, Resize::kWrap)}};
+
+  restore(from, state, {.group = group});
+  for (const at::Tensor& parameter : model->parameters())
+    parameter.mutable_grad() = at::ones_like(parameter);
+  optimizer.step();
+  cursor += 10;
+  Manager manager(to, state, {.save = {.group = group, .check_replicas = true}});
+  manager.save(1);
+  manager.close();
+}
+
+// Gives the ops a group to name.
+void call_on_rank(const std::string& file, const std::string& path, const std::string& address,
+                  int rank) {
+  const auto group = c10::make_intrusive<c10d::ProcessGroup>(connect(address), rank, kRanks);
+  c10d::register_process_group("world", group);
+  torch::jit::load(file).forward({path, rank, "world"});
+}
+
+}  // namespace
+}  // namespace torchcairn::test
+
+int main(int argc, char** argv) {
+  using namespace torchcairn::test;
+  const Arguments given(argv + 1, argv + argc);
+  at::set_num_threads(1);
+  try {
+    const std::string& command = given.at(0);
+    if (command == "train") {
+      continue_training(given.at(1), {given.begin() + 2, given.end()});
+    } else if (command == "call") {
+      call_methods(given.at(1), given.at(2), {given.begin() + 3, given.end()});
+    } else if (command == "reshard") {
+      reshard(given.at(1), given.at(2), given.at(3), std::stoi(given.at(4)));
+    } else if (command == "call-on-rank") {
+      call_on_rank(given.at(1), given.at(2), given.at(3), std::stoi(given.at(4)));
+    } else {
+      throw std::invalid_argument("there is no command " + command);
+    }
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

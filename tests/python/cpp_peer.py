@@ -1,0 +1,26 @@
+"""Runs tests/cpp/api/peer.cc, a program without Python."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+from helpers import ROOT
+
+PEER = ROOT / "build" / "tests" / "cpp" / "api" / "api_peer"
+
+
+def run_program(*command, check=True, **options):
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=900, check=False, **options
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def run_peer(*arguments, check=True):
+    return run_program(PEER, *arguments, check=check)
+
+
+def run_two_peers(*arguments):
+    """Each gets its rank as the last argument."""
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda rank: run_peer(*arguments, rank), range(2)))

@@ -57,7 +57,8 @@ struct NamedTensors {
   void restore(const SourceOpener& open, bool cast, const GroupName& group) const {
     LiveState state;
     restore_state(open, [&]() -> const LiveState& { return state = describe(); },
-                  {.options = {.select = keys, .cast = cast, .group = group_named(group)}});
+                  {.options = {.cast = cast, .group = group_named(group)},
+                   .review = [](Match& match) { match.status.unused.clear(); }});
   }
 };
 

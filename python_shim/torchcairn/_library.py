@@ -16,8 +16,8 @@ def load() -> None:
     if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
         raise ImportError(
             f"torchcairn was built for torch {TORCH_VERSION}, but this is torch "
-            f"{torch.__version__}. In torchcairn's source directory, run: "
-            "pip install --no-build-isolation --no-deps --force-reinstall ."
+            f"{torch.__version__}. Build it again: pip install --no-cache-dir --no-deps "
+            "--force-reinstall <torchcairn's directory or URL>"
         )
     torch.ops.load_library(os.fspath(PATH))  # type: ignore[no-untyped-call]
     _ops.register()

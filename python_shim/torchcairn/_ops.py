@@ -1,10 +1,13 @@
-"""What torch.compile and torch.export must know about the public ops."""
+"""What torch.compile and torch.export must know about torchcairn."""
 
+import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch._library.effects import EffectType
+from torch._C._dynamo import eval_frame
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
@@ -12,6 +15,17 @@ from torchcairn._errors import UnsupportedError
 
 _OPS = torch.ops.torchcairn
 _LIBRARY = torch.library.Library("torchcairn", "FRAGMENT")  # type: ignore[no-untyped-call]
+_PACKAGE_DIRECTORY = str(Path(__file__).parent)
+_UNTRACEABLE = (
+    "load_tensors",
+    "load_shard",
+    "load_value",
+    "tensor_keys",
+    "save",
+    "save_async",
+    "restore",
+    "verify",
+)
 
 
 def _trace_nothing(
@@ -30,7 +44,7 @@ def _trace_restored(_: str, __: object, tensors: Sequence[Any], *___: Any, **___
 
 
 def _refuse_tracing(op: Any) -> Callable[..., None]:
-    """The results depend on the file, so a compiled function leaves its graph to call `op`."""
+    """A graph can hold neither results that depend on the file, nor state of any type."""
 
     def refuse(*_: Any, **__: Any) -> None:
         raise UnsupportedOperatorException(op)
@@ -52,7 +66,7 @@ def _read_then_copy(twin: Any) -> Callable[..., None]:
 
 def _register(op: Any, fake: Callable[..., Any]) -> None:
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    torch.library._register_effectful_op(op, EffectType.ORDERED, lib=_LIBRARY)
+    _register_effectful_op(op, _EffectType.ORDERED)
 
 
 def register() -> None:
@@ -66,6 +80,27 @@ def register() -> None:
         torch.library.register_torch_dispatch(
             restore, FunctionalTensorMode, _read_then_copy(twin), lib=_LIBRARY
         )
-    for name in ("load_tensors", "tensor_keys"):
+    for name in _UNTRACEABLE:
         op = getattr(_OPS, name).default
         _register(op, _refuse_tracing(op))
+
+
+def _is_ours(function: types.FunctionType) -> bool:
+    """Generated methods can share their code with those of other packages."""
+    return function.__code__.co_filename.startswith(_PACKAGE_DIRECTORY)
+
+
+def keep_out_of_graphs(*things: Any) -> None:
+    """Makes a compiled function leave its graph to call these functions, or these classes' methods.
+
+    torch.compiler.disable() would do the same, but takes seconds to import the compiler.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    for thing in things:
+        if isinstance(thing, type):
+            members = vars(thing).values()
+            keep_out_of_graphs(*(getattr(m, "fget", m) for m in members if not isinstance(m, type)))
+        elif isinstance(thing, types.FunctionType) and _is_ours(thing):
+            vars(thing)["_torchdynamo_disable"] = True
+            strategy = eval_frame._FrameExecStrategy(skip, skip)
+            eval_frame.set_code_exec_strategy(thing.__code__, strategy)

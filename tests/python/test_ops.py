@@ -36,6 +36,13 @@ def test_ops_read_a_part_of_what_save_wrote(path):
     assert not torch.equal(other[0].bias, model[0].bias)
 
 
+def test_a_key_does_not_bring_in_the_keys_below_it(path):
+    ops.save_tensors(str(path), ["a", "a.b"], [torch.ones(2), torch.ones(3)])
+    target = torch.zeros(2)
+    ops.restore_tensors(str(path), ["a"], [target])
+    assert_same(target, torch.ones(2))
+
+
 @pytest.mark.parametrize("view", [torch.conj, torch._neg_view, torch.t, lambda x: x[:, ::2]])
 def test_a_restore_fills_views_and_not_copies_of_them(path, view):
     saved = view(torch.randn(4, 4, dtype=torch.complex64))
@@ -47,8 +54,8 @@ def test_a_restore_fills_views_and_not_copies_of_them(path, view):
 
 def test_every_mismatch_is_listed_and_nothing_changes(path):
     ops.save_tensors(str(path), ["fits", "shape", "dtype"], [torch.ones(2) for _ in range(3)])
-    keys = ["fits", "shape", "dtype"]
-    targets = [torch.zeros(2), torch.zeros(3), torch.zeros(2).double()]
+    keys = ["fits", "shape", "dtype", "absent"]
+    targets = [torch.zeros(2), torch.zeros(3), torch.zeros(2).double(), torch.zeros(2)]
 
     with pytest.raises(RuntimeError, match="MismatchError") as error:
         ops.restore_tensors(str(path), keys, targets)

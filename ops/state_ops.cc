@@ -1,0 +1,230 @@
+// The ops on whole scripted modules and containers, and the classes that save in the background.
+#include <c10/util/ScopeExit.h>
+#include <torch/custom_class.h>
+
+#include <mutex>
+
+#include "adapters/script.h"
+#include "base/text.h"
+#include "library.h"
+#include "manager/settings.h"
+#include "torchcairn/torchcairn.h"
+
+namespace torchcairn::ops {
+namespace {
+
+using c10::IValue;
+using Renaming = std::optional<c10::Dict<std::string, std::string>>;
+using Selecting = std::optional<Keys>;
+using ScriptMetrics = std::optional<c10::Dict<std::string, double>>;
+
+template <typename Item>
+std::map<std::string, Item> to_map(const std::optional<c10::Dict<std::string, Item>>& dict) {
+  std::map<std::string, Item> items;
+  if (!dict) return items;
+  for (const auto& entry : *dict) items.emplace(entry.key(), entry.value());
+  return items;
+}
+
+RestoreOptions restore_options(bool strict, const Selecting& select, const Renaming& rename,
+                               bool cast) {
+  if (select && select->empty())
+    throw InvalidArgumentError("select is empty. Name some keys, or leave it out");
+  return {
+      .strict = strict, .select = select.value_or(Keys()), .rename = to_map(rename), .cast = cast};
+}
+
+struct ScriptSaveHandle : torch::CustomClassHolder {
+  explicit ScriptSaveHandle(SaveHandle handle = {}) : handle(std::move(handle)) {}
+  SaveHandle handle;
+};
+
+using HandlePointer = c10::intrusive_ptr<ScriptSaveHandle>;
+
+void save_state(const std::string& path, const IValue& state, const GroupName& group) {
+  save(path, state_from_script(state), {.group = group_named(group)});
+}
+
+HandlePointer save_state_async(const std::string& path, const IValue& state,
+                               const GroupName& group) {
+  return c10::make_intrusive<ScriptSaveHandle>(
+      save_async(path, state_from_script(state), {.group = group_named(group)}));
+}
+
+std::tuple<Keys, Keys, Keys> restore_in_place(const std::string& path, const IValue& state,
+                                              bool strict, const Selecting& select,
+                                              const Renaming& rename, bool cast,
+                                              const GroupName& group) {
+  RestoreOptions options = restore_options(strict, select, rename, cast);
+  options.group = group_named(group);
+  Status status = restore(path, state_from_script(state), std::move(options));
+  return {std::move(status.missing), std::move(status.unused), std::move(status.mismatched)};
+}
+
+IValue load_value(const std::string& path, const std::string& key) {
+  const std::map<std::string, Value> values = inspect(path).values;
+  const auto found = values.find(key);
+  if (found != values.end()) return script_value(found->second);
+  throw NotFoundError(
+      cat(quote(path), " has no value ", quote(key), ". Inspect it to see its keys"));
+}
+
+void verify_path(const std::string& path) { verify(path); }
+
+void check_module(const IValue& module, const std::string& key) {
+  check_script_module(module.toObjectRef(), key);
+}
+
+void define_handle(torch::Library& library) {
+  library.class_<ScriptSaveHandle>("SaveHandle")
+      .def(torch::init<>())
+      .def("wait", [](const HandlePointer& self) { self->handle.wait(); })
+      .def("done", [](const HandlePointer& self) { return self->handle.done(); })
+      // A copy has nothing to wait for, so it is made only once that is true.
+      .def_pickle(
+          [](const HandlePointer& self) {
+            self->handle.wait();
+            return true;
+          },
+          [](bool /*done*/) { return c10::make_intrusive<ScriptSaveHandle>(); });
+}
+
+// A module that holds a manager is also its state, so each call passes the state. The directory is
+// opened at first use: scripting, copying or loading a model leaves it alone.
+class ScriptManager : public torch::CustomClassHolder {
+ public:
+  using Count = std::optional<int64_t>;
+  // The constructor's arguments. Serialized models hold these, so they can only grow at the end.
+  using Settings = std::tuple<std::string, Count, Count, Count, std::string, std::string, Count,
+                              std::optional<double>, bool, bool, bool, GroupName>;
+
+  explicit ScriptManager(Settings settings) : settings_(std::move(settings)) {
+    std::string mode;
+    std::tie(directory_, options_.keep_last, options_.keep_period, options_.keep_best,
+             options_.metric, mode, options_.every_steps, options_.every_seconds,
+             options_.save_on_sigterm, options_.read_only, options_.background, group_) = settings_;
+    if (mode != "min" && mode != "max")
+      throw InvalidArgumentError("mode must be 'min' or 'max', not " + quote(mode));
+    options_.mode = mode == "min" ? MetricMode::kMin : MetricMode::kMax;
+    check_manager_options(options_);
+  }
+
+  const Settings& settings() const { return settings_; }
+
+  template <auto kMethod, typename... Arguments>
+  auto call(Arguments... arguments) {
+    const std::scoped_lock lock(mutex_);
+    return (opened().*kMethod)(arguments...);
+  }
+
+  bool save(int64_t step, const IValue& state, const ScriptMetrics& metrics, bool force) {
+    return with_state(state, [&](Manager& manager) {
+      return manager.save(step, to_map(metrics), {.force = force});
+    });
+  }
+
+  bool save_recovery(int64_t epoch, int64_t batch, const IValue& state, bool force) {
+    return with_state(state,
+                      [&](Manager& manager) { return manager.save_recovery(epoch, batch, force); });
+  }
+
+  Count restore(const IValue& state, Count step, bool strict, const Selecting& select,
+                const Renaming& rename, bool cast) {
+    return with_state(state, [&](Manager& manager) {
+      return manager.restore(step, restore_options(strict, select, rename, cast));
+    });
+  }
+
+  std::optional<std::tuple<int64_t, int64_t>> recovery() {
+    const std::optional<Recovery> point = call<&Manager::recovery>();
+    if (!point) return std::nullopt;
+    return std::tuple(point->epoch, point->batch);
+  }
+
+ private:
+  Manager& opened() {
+    if (!manager_) {
+      options_.save.group = group_named(group_);
+      manager_.emplace(directory_, State(), options_);
+    }
+    return *manager_;
+  }
+
+  template <typename Work>
+  std::invoke_result_t<Work, Manager&> with_state(const IValue& state, const Work& work) {
+    const std::scoped_lock lock(mutex_);
+    Manager& manager = opened();
+    // Keeping the state would make a cycle of a module and its manager.
+    const auto forget = c10::make_scope_exit([&] { manager.set_state({}); });
+    manager.set_state(state_from_script(state));
+    return work(manager);
+  }
+
+  Settings settings_;
+  std::string directory_;
+  ManagerOptions options_;
+  GroupName group_;
+  std::mutex mutex_;
+  std::optional<Manager> manager_;
+};
+
+template <typename... Arguments>
+auto manager_constructor(const std::tuple<Arguments...>* /*settings*/) {
+  return torch::init([](Arguments... arguments) {
+    return c10::make_intrusive<ScriptManager>(std::tuple(arguments...));
+  });
+}
+
+void define_manager(torch::Library& library) {
+  using torch::arg;
+  using Self = ScriptManager;
+  const IValue none;
+  library.class_<Self>("Manager")
+      .def(manager_constructor(static_cast<Self::Settings*>(nullptr)), "",
+           {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
+            arg("keep_best") = none, arg("metric") = "", arg("mode") = "min",
+            arg("every_steps") = none, arg("every_seconds") = none, arg("save_on_sigterm") = false,
+            arg("read_only") = false, arg("background") = true, arg("group") = none})
+      .def("save", &Self::save, "",
+           {arg("step"), arg("state"), arg("metrics") = none, arg("force") = false})
+      .def("save_recovery", &Self::save_recovery, "",
+           {arg("epoch"), arg("batch"), arg("state"), arg("force") = true})
+      .def("restore", &Self::restore, "",
+           {arg("state"), arg("step") = none, arg("strict") = true, arg("select") = none,
+            arg("rename") = none, arg("cast") = false})
+      .def("recovery", &Self::recovery)
+      .def("should_stop", &Self::call<&Manager::should_stop>)
+      .def("steps", &Self::call<&Manager::steps>)
+      .def("latest_step", &Self::call<&Manager::latest_step>)
+      .def("best_step", &Self::call<&Manager::best_step>)
+      .def("best_metric", &Self::call<&Manager::best_metric>)
+      .def("path", &Self::call<&Manager::path, int64_t>, "", {arg("step")})
+      .def("wait", &Self::call<&Manager::wait>)
+      .def("close", &Self::call<&Manager::close>)
+      .def_pickle([](const c10::intrusive_ptr<Self>& self) { return self->settings(); },
+                  [](Self::Settings saved) { return c10::make_intrusive<Self>(std::move(saved)); });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
+  library.set_python_module("torchcairn._ops");
+  define_handle(library);
+  define_manager(library);
+
+  define(library, "save(str path, Any state, str? group=None) -> ()", save_state);
+  define(library,
+         "save_async(str path, Any state, str? group=None) -> "
+         "__torch__.torch.classes.torchcairn.SaveHandle",
+         save_state_async);
+  define(library,
+         "restore(str path, Any state, bool strict=True, str[]? select=None, "
+         "Dict(str, str)? rename=None, bool cast=False, str? group=None) -> "
+         "(str[] missing, str[] unused, str[] mismatched)",
+         restore_in_place);
+  define(library, "load_value(str path, str key) -> Any", load_value);
+  define(library, "verify(str path) -> ()", verify_path);
+  define(library, "_check_script_module(Any module, str key) -> ()", check_module);
+}
+
+}  // namespace torchcairn::ops

@@ -1,0 +1,50 @@
+"""The code and schemas in docs/cpp.md and docs/ops.md."""
+
+import re
+import runpy
+
+import pytest
+import torch
+
+import torchcairn  # noqa: F401
+from helpers import ROOT
+
+
+def blocks(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert found
+    return found
+
+
+def without_spaces(text):
+    return "".join(text.split())
+
+
+@pytest.mark.parametrize(
+    ("language", "sources"),
+    [
+        ("cpp", ["tests/cpp/api/manual_test.cc", "examples/trainer.cc"]),
+        ("cmake", ["examples/CMakeLists.txt"]),
+    ],
+)
+def test_the_cpp_page_quotes_code_that_is_built_and_run(language, sources):
+    built = without_spaces("".join((ROOT / source).read_text() for source in sources))
+    for block in blocks("cpp.md", language):
+        assert without_spaces(block) in built, block
+
+
+def test_the_ops_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks("ops.md", "python")))
+    assert runpy.run_path(str(script), run_name="page")["eager"].count == 5
+
+
+def test_the_ops_page_lists_every_public_schema():
+    """Serialized models depend on these, so a change here is a change of the format."""
+    schemas = {
+        str(schema).removeprefix("torchcairn::").replace("__torch__.torch.classes.torchcairn.", "")
+        for schema in torch._C._jit_get_all_schemas()
+        if re.match("torchcairn::[a-z]", schema.name)
+    }
+    assert set("".join(blocks("ops.md", "text")).splitlines()) == schemas

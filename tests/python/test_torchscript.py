@@ -1,0 +1,243 @@
+"""The ops and classes in scripted, frozen and serialized models."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+import torchcairn as tc
+from cpp_peer import run_peer
+from helpers import assert_same, data_files, small_model
+
+ops = torch.ops.torchcairn
+classes = torch.classes.torchcairn
+
+
+def reloaded(module):
+    file = io.BytesIO()
+    torch.jit.save(module, file)
+    file.seek(0)
+    return torch.jit.load(file)
+
+
+class Shuffler(torch.nn.Module):
+    """Equal calls with constant arguments, unused results and list literals tempt the optimizer."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = str(path)
+        self.register_buffer("held", torch.zeros(2))
+
+    def forward(self, x):
+        before = ops.load_tensors(self.path, ["x"])[0]
+        ops.save_tensors(self.path, ["x"], [x])
+        after = ops.load_tensors(self.path, ["x"])[0]
+        stale = self.held + 0
+        ops.restore_tensors(self.path, ["x"], [self.held])
+        fresh = self.held + 0
+        ops.save_tensors(self.path, ["x"], [x + 1])
+        return before, after, stale, fresh
+
+
+@pytest.mark.parametrize("prepare", [lambda m: m, torch.jit.freeze, reloaded])
+def test_no_call_is_dropped_folded_or_moved(path, prepare):
+    ops.save_tensors(str(path), ["x"], [torch.ones(2)])
+    module = prepare(torch.jit.script(Shuffler(path).eval()))
+
+    for call in range(1, 5):  # The interpreter optimizes after the first few.
+        results = module(torch.full((2,), 10.0 * call))
+        assert [r[0].item() for r in results] == [
+            10 * call - 9,
+            10 * call,
+            10 * call - 10,
+            10 * call,
+        ]
+        assert tc.load(path)["x"][0] == 10 * call + 1
+
+
+class SelfSaving(torch.nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.net = small_model(seed)
+        self.head = torch.nn.Linear(8, 2)
+        self.head.weight = self.net[3].weight
+        self.handle = classes.SaveHandle()
+
+    def forward(self, x):
+        return self.net(x)
+
+    @torch.jit.export
+    def write(self, path: str):
+        ops.save(path, self)
+
+    @torch.jit.export
+    def write_later(self, path: str):
+        self.handle = ops.save_async(path, self)
+
+    @torch.jit.export
+    def read(self, path: str):
+        return ops.restore(path, self)
+
+    @torch.jit.export
+    def probe(self, _: str):
+        self.training = False
+        return float(self.head.bias[0] + self.net[0].weight[0, 0])
+
+
+def test_a_scripted_module_and_its_eager_twin_share_checkpoints(path):
+    eager, scripted = SelfSaving(0), reloaded(torch.jit.script(SelfSaving(1)))
+    eager(torch.randn(6, 4))
+    tc.save(path, eager)
+    assert scripted.read(str(path)) == ([], [], [])
+    assert_same(dict(scripted.state_dict()), dict(eager.state_dict()))
+
+    for save in (scripted.write, lambda path: tc.save(path, scripted)):
+        scripted(torch.randn(6, 4))
+        save(str(path))
+        tc.restore(path, eager)
+        assert_same(dict(eager.state_dict()), dict(scripted.state_dict()))
+
+    other = torch.jit.script(SelfSaving(2))
+    tc.restore(path, other)
+    assert_same(dict(other.state_dict()), dict(eager.state_dict()))
+
+
+def test_a_model_restores_and_saves_itself_without_python(tmp_path, path):
+    eager = SelfSaving(0)
+    torch.jit.save(torch.jit.script(SelfSaving(1)), tmp_path / "model.pt")
+    failed = run_peer("call", tmp_path / "model.pt", path, "read", check=False)
+    assert failed.stderr.startswith("torchcairn.NotFoundError")
+    tc.save(path, eager)
+    files = data_files(path)
+
+    # It exits without waiting for the save.
+    result = run_peer("call", tmp_path / "model.pt", path, "read", "probe", "write_later")
+
+    assert float(result.stdout.splitlines()[1]) == eager.probe("")
+    assert data_files(path) != files
+    assert_same(dict(tc.load(path)), dict(eager.state_dict()))
+
+
+def test_a_model_with_a_save_in_flight_is_serialized_once_that_is_durable(path):
+    scripted = torch.jit.script(SelfSaving())
+    scripted.write_later(str(path))
+    assert reloaded(scripted).handle.done()
+    tc.verify(path)
+
+
+def test_a_part_of_a_training_checkpoint_restores_into_a_module(path):
+    model, scripted = small_model(0), torch.jit.script(small_model(1)[:3])
+    tc.save(path, {"model": model, "epoch": 1})
+    status = ops.restore(str(path), scripted, False, ["model"], {"model": ""})
+    assert status == ([], ["3.bias", "3.weight"], [])
+    assert_same(dict(scripted.state_dict()), dict(model[:3].state_dict()))
+
+
+def test_a_frozen_module_says_that_it_has_no_state(path):
+    scripted = torch.jit.script(SelfSaving().eval())
+    scripted.write(str(path))
+    frozen = torch.jit.freeze(torch.jit.script(small_model().eval()))
+
+    for call in (ops.save, ops.restore):
+        with pytest.raises(RuntimeError, match=r"UnsupportedError.*before freezing"):
+            call(str(path), frozen)
+    with pytest.raises(RuntimeError, match="before freezing"):
+        torch.jit.freeze(scripted, ["write"]).write(str(path))
+    assert "head.bias" in tc.load(path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_weights_are_refused_by_name(path):
+    quantized = torch.ao.quantization.quantize_dynamic(small_model(), {torch.nn.Linear})
+    with pytest.raises(RuntimeError, match=r"'0\._packed_params.*before quantizing"):
+        ops.save(str(path), torch.jit.script(quantized))
+    assert not path.exists()
+
+
+def test_values_are_saved_and_read_but_never_assigned_in_vain(path):
+    @torch.jit.script
+    def next_epoch(path: str):
+        epoch = ops.load_value(path, "0.epoch")
+        assert isinstance(epoch, int)
+        return epoch + 1
+
+    saved = ({"epoch": 3}, [0.5, 0.25], torch.ones(2))
+    ops.save(str(path), saved)
+    assert_same(tc.load(path), saved)
+    assert next_epoch(str(path)) == 4
+
+    weight = torch.zeros(2)
+    with pytest.raises(RuntimeError, match=r"0\.epoch: saved 3.*load_value"):
+        ops.restore(str(path), ({"epoch": 0}, saved[1], weight))
+    assert not weight.any()
+    ops.restore(str(path), (*saved[:2], weight))
+    assert weight.all()
+    with pytest.raises(RuntimeError, match="NotFoundError"):
+        ops.load_value(str(path), "epoch")
+
+
+class Learner(torch.nn.Module):
+    def __init__(self, directory):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+        self.manager = classes.Manager(
+            str(directory), keep_last=2, keep_best=1, metric="score", mode="max"
+        )
+
+    @torch.jit.export
+    def run(self, steps: str):
+        last = self.manager.restore(self)
+        first = 0 if last is None else last + 1
+        for step in range(first, first + int(steps)):
+            self.total += step
+            self.manager.save(step, self, {"score": -abs(step - 1.0)})
+        self.manager.wait()
+        return self.manager.steps()
+
+
+def test_a_manager_in_a_model_carries_a_run_from_python_to_cpp_and_back(tmp_path, path):
+    scripted = torch.jit.script(Learner(path))
+    torch.jit.save(copy.deepcopy(scripted), tmp_path / "model.pt")
+    assert not path.exists()
+
+    assert scripted.run("3") == [1, 2]
+    assert run_peer("call", tmp_path / "model.pt", "3", "run").stdout == "[1, 4, 5]\n"
+
+    eager = Learner(path)
+    assert tc.Manager(path, eager).restore() == 5
+    assert eager.total == 15
+    assert (eager.manager.best_step(), eager.manager.latest_step()) == (1, 5)
+    assert eager.manager.path(4) == str(path / "4")
+
+
+def test_a_manager_checks_its_options_and_keeps_recovery_points(path):
+    with pytest.raises(RuntimeError, match="'min' or 'max'"):
+        classes.Manager(str(path), mode="best")
+    with pytest.raises(RuntimeError, match="keep_last"):
+        classes.Manager(str(path), keep_last=-1)
+
+    writer, reader = classes.Manager(str(path)), classes.Manager(str(path), read_only=True)
+    assert writer.save_recovery(2, 40, {"w": torch.ones(2)})
+    writer.close()
+    weight = torch.zeros(2)
+    assert (reader.restore({"w": weight}), reader.recovery()) == (1, (2, 40))
+    assert weight.all()
+
+
+def test_meshes_and_layouts_describe_shards(path):
+    mesh = classes.Mesh(["dp", "tp"], [2, 2])
+    layout = classes.Layout(mesh, ["Shard(0)", "Shard(0)"])
+    tc.save(path, {"w": torch.arange(5)})
+
+    assert str(layout) == "[Shard(0), Shard(0)] on dp=2,tp=2"
+    assert copy.deepcopy(layout) == classes.Layout.parse(str(layout))
+    assert (mesh.coordinate(2), mesh.coordinate(4)) == ([1, 0], None)
+    assert layout.mesh().submesh(["dp"], 1).ranks() == [1, 3]
+    assert (layout.local_shape([5], [0, 1]), layout.boxes([5], [0, 1])) == ([1], [([2], [1])])
+    shards = [ops.load_shard(str(path), "w", layout, mesh.coordinate(r)).tolist() for r in range(4)]
+    assert shards == [[0, 1], [2], [3], [4]]
+    with pytest.raises(RuntimeError, match="not a coordinate"):
+        ops.load_shard(str(path), "w", layout, [2, 0])
+    with pytest.raises(RuntimeError, match="InvalidArgumentError"):
+        classes.Layout(mesh, ["Shard(0)"])

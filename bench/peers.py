@@ -104,9 +104,26 @@ def torchsnapshot_peer() -> Peer:
     )
 
 
+def torch_checkpointing_peer() -> Peer:
+    from torch_checkpointing import CheckpointManager  # noqa: PLC0415
+
+    manager = CheckpointManager.Config.with_sync_save().build()
+
+    def save(path: Path, state: Tensors) -> None:
+        manager.save(str(path), {"state": state})
+        make_durable(path)
+
+    return Peer(
+        "torch-checkpointing", save, lambda path, state: manager.load(path, into={"state": state})
+    )
+
+
 def all_peers() -> list[Peer]:
     """The optional ones take part if they are installed."""
-    optional = {"torchsnapshot": torchsnapshot_peer}
+    optional = {
+        "torchsnapshot": torchsnapshot_peer,
+        "torch_checkpointing": torch_checkpointing_peer,
+    }
     return [
         OURS,
         RAW,

@@ -1,4 +1,4 @@
-"""Trains a small transformer, kills it, resumes it, and compares with a run that was never killed."""
+"""Trains a small transformer, kills it, resumes it, and compares with an unbroken run."""
 
 import argparse
 import signal

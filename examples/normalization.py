@@ -52,6 +52,5 @@ if __name__ == "__main__":
     observations = 100 + 5 * torch.randn(1000, 3)
     with tempfile.TemporaryDirectory() as run:
         train(run, observations, observations[:, :1] - 100)
-        print(
-            f"the action for an observation of 107 is {serve(run, torch.tensor([107.0, 100, 100])):.1f}"
-        )
+        action = serve(run, torch.tensor([107.0, 100, 100]))
+    print(f"the action for an observation of 107 is {action:.1f}")

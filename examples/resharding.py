@@ -52,9 +52,7 @@ def main() -> None:
 
     if os.environ.get("RANK", "0") == "0":
         layout = tc.inspect(manager.path(step)).tensors["model.0.weight"].layout
-        print(
-            f"steps {done + 1} to {step}: loss {loss.item():.4f}, saved from {layout or 'one process'}"
-        )
+        print(f"steps {done + 1} to {step}: loss {loss.item():.4f}, layout {layout}")
     if dist.is_initialized():
         dist.destroy_process_group()
 

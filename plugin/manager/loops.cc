@@ -30,18 +30,21 @@ void Loops::leave() {
   if (!open_.empty()) open_.pop_back();
 }
 
-std::optional<int64_t> Loops::next_round() const {
+std::optional<int64_t> Loops::next_round() {
+  rolled_back_ = false;
   if (open_.empty() || open_.back().skipped) return std::nullopt;
   const auto finished = finished_.find(open_.back().path);
   return finished == finished_.end() ? 0 : finished->second;
 }
 
-void Loops::finish_round() {
+bool Loops::finish_round() {
+  if (open_.empty() || rolled_back_) return false;
   const std::string& path = open_.back().path;
   ++finished_[path];
   ++steps_;
   resumed_in_.clear();
   std::erase_if(finished_, [&](const auto& loop) { return loop.first.starts_with(path + "/"); });
+  return true;
 }
 
 void Loops::write_to(StepRecord& record) const {
@@ -54,7 +57,7 @@ void Loops::resume(const StepRecord& record, int64_t step) {
   finished_ = record.loops;
   steps_ = step + 1;
   resumed_in_ = open_.empty() ? record.active_loop : "";
-  entered_any_ = !open_.empty();
+  entered_any_ = rolled_back_ = !open_.empty();
 }
 
 }  // namespace torchcairn

@@ -16,8 +16,9 @@ class Loops {
   void leave();
 
   // The innermost loop's next round. Nothing if the restored run had left that loop for good.
-  std::optional<int64_t> next_round() const;
-  void finish_round();
+  std::optional<int64_t> next_round();
+  // Says whether the round counts. It does not if the state was rolled back during it.
+  bool finish_round();
 
   // Every finished round of every loop is a step, so in a lone loop the step is the epoch.
   int64_t last_step() const { return steps_ - 1; }
@@ -37,6 +38,7 @@ class Loops {
   int64_t steps_ = 0;
   std::string resumed_in_;  // Until that loop is entered.
   bool entered_any_ = false;
+  bool rolled_back_ = false;
 };
 
 }  // namespace torchcairn

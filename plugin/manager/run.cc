@@ -330,8 +330,7 @@ std::optional<int64_t> Run::next_round(int64_t count) {
 
 bool Run::finish_round(bool is_last) {
   // The body was told to stop, so it may have left the round unfinished.
-  if (stopping_ || !loops_.any_open()) return false;
-  loops_.finish_round();
+  if (stopping_ || !loops_.finish_round()) return false;
   if (step_is_due(loops_.last_step(), is_last && loops_.is_outermost())) return true;
   reported_.clear();
   return false;

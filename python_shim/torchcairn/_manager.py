@@ -123,13 +123,15 @@ class Manager:
 
         Raises the failure of an earlier background save.
         """
-        due = self._call("step_is_due", step=operator.index(step), force=force)
+        due = self._call("step_is_due", step=operator.index(step), force=bool(force))
         return self._save_if(due, metrics, metadata, assets)
 
     def save_recovery(self, epoch: int, batch: int, *, force: bool = True) -> bool:
         """Saves a point inside an epoch. Without `force`, only by `every_seconds` or on SIGTERM."""
         epoch, batch = operator.index(epoch), operator.index(batch)
-        return self._save_if(self._call("recovery_is_due", epoch=epoch, batch=batch, force=force))
+        return self._save_if(
+            self._call("recovery_is_due", epoch=epoch, batch=batch, force=bool(force))
+        )
 
     def _save_if(
         self, due: bool, metrics: Metrics = None, metadata: object = None, assets: Assets = None
@@ -141,7 +143,7 @@ class Manager:
                 {**self._shared, "metrics": _numbers(metrics)},
                 self._metadata if metadata is None else metadata,
                 _merged(self._assets, assets),
-                self._run,
+                subject=self._run,
             )
         return due
 

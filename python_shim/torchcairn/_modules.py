@@ -125,7 +125,7 @@ def _add_entries(describer: "Describer", node: int, module: Module, key: str, pa
         for hook in module._state_dict_pre_hooks.values():
             hook(module, f"{path}." if path else "", True)
         state = {}
-        module._save_to_state_dict(state, "", True)  # type: ignore[no-untyped-call]
+        module._save_to_state_dict(state, "", True)
         versions[path] = module._version
         out.modules[join(key, path)] = module
         children = module._modules

@@ -11,7 +11,7 @@ from typing import Any
 from torchcairn import _modules
 from torchcairn._describe import fields_of
 from torchcairn._errors import MismatchError, UnsupportedError
-from torchcairn._graph import Kind
+from torchcairn._graph import KIND, VALUE, Kind
 from torchcairn._wrappers import PerRank, Value
 
 _MAPPING_TYPES: dict[str, Callable[[], Any]] = {
@@ -40,22 +40,26 @@ class Rebuilder:
     def _build(self, node: int, template: Any) -> Any:
         row = self._rows[node]
         if isinstance(template, PerRank | Value):
-            if type(row) is not int and row[0] == Kind.PER_RANK:  # None of it is for this rank.
-                return template
             box = copy.copy(template)
-            box.value = self._build(node, template.value)
+            # Per-rank state is still wrapped only if none of it is for this rank.
+            if type(row) is int or row[KIND] != Kind.PER_RANK:
+                box.value = self._build(node, template.value)
             return box
         if type(row) is int:
             return self._tensors[row]
-        if node in self._built:
-            return self._built[node]
-        kind, _, type_name, value, names, children = row
-        if kind == Kind.VALUE:
-            return value
+        if row[KIND] == Kind.VALUE:
+            return row[VALUE]
+        if node not in self._built:
+            # A cycle through a tuple's item may build the tuple meanwhile, and that one counts.
+            self._built.setdefault(node, self._build_new(node, template))
+        return self._built[node]
+
+    def _build_new(self, node: int, template: Any) -> Any:
+        kind, _, type_name, value, names, children = self._rows[node]
         if kind == Kind.TENSOR:
             tensor = self._tensors[value]
             is_array = type_name == "numpy.ndarray" and hasattr(tensor, "numpy")
-            return self._built.setdefault(node, tensor.cpu().numpy() if is_array else tensor)
+            return tensor.cpu().numpy() if is_array else tensor
 
         templates = _parts_of(template)
         items = (
@@ -65,22 +69,18 @@ class Rebuilder:
         # A selection can leave gaps in a list, which then becomes a dict by index.
         is_whole = kind in (Kind.LIST, Kind.TUPLE) and names == list(range(len(names)))
         if is_whole and kind == Kind.TUPLE:
-            # A cycle through one of its items may have built it meanwhile.
-            return self._built.setdefault(node, tuple([item for _, item in items]))
-        if is_whole:
-            built = self._built[node] = (
-                collections.deque(maxlen=value) if type_name == "collections.deque" else []
-            )
-            for _, item in items:
-                built.append(item)
-            return built
+            return tuple(item for _, item in items)
         if kind == Kind.RECORD and (_is_declared(template) or type_name.startswith("namedtuple ")):
-            return self._built.setdefault(node, _record(type_name, dict(items), template))
+            return _record(type_name, dict(items), template)
 
+        # What can be changed is known before its items, which may lead back to it.
+        if is_whole:
+            is_deque = type_name == "collections.deque"
+            sequence = self._built[node] = collections.deque(maxlen=value) if is_deque else []
+            sequence.extend([item for _, item in items])
+            return sequence
         mapping = self._built[node] = _empty_mapping(kind, type_name, value, template)
-        contents = mapping if isinstance(mapping, dict) else vars(mapping)
-        for name, item in items:
-            contents[name] = item
+        (mapping if isinstance(mapping, dict) else vars(mapping)).update(dict(items))
         return mapping
 
 

@@ -45,6 +45,7 @@ def call_save(
     arguments: Mapping[str, Any],
     metadata: object,
     assets: Assets,
+    *,
     subject: Any = None,
 ) -> _native.Reply:
     def extras() -> dict[str, Any]:

@@ -81,7 +81,7 @@ class _Reader:
         self._data = data
         self._at = 0
 
-    def read(self, *, raw: bool = False) -> Any:
+    def read(self, *, raw: bool = False) -> Any:  # noqa: PLR0911 - One for each tag.
         data, at = self._data, self._at + 1
         tag = chr(data[at - 1])
         if tag in "NTF":

@@ -67,6 +67,10 @@ def train(model, optimizer, steps):
         optimizer.step(closure)
 
 
+def peak_memory():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
 def data_files(checkpoint):
     return sorted(Path(checkpoint).glob("*.safetensors"))
 

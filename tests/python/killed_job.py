@@ -42,7 +42,7 @@ def job(directory, epochs, kill_after=None):
 def main(folder, kills):
     life = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     rank = int(os.environ["RANK"])
-    # The store outlives a restart. gloo's keys need a fresh prefix; torchcairn's do not, and keep theirs.
+    # The store outlives a restart, and gloo would find its old addresses there.
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     dist.init_process_group(
         "gloo", store=dist.PrefixStore(str(life), store), rank=rank, world_size=2

@@ -20,7 +20,8 @@ CONTEXT.set_forkserver_preload(
 )
 
 
-def _main(rank, size, port, results, function, arguments):
+def _main(rank, size, port, results, work):
+    function, arguments = work
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
@@ -43,7 +44,7 @@ def run_ranks(size, function, *arguments, store=None, dying=()):
     for rank in range(size):
         ours, theirs = CONTEXT.Pipe()
         process = CONTEXT.Process(
-            target=_main, args=(rank, size, store.port, theirs, function, arguments)
+            target=_main, args=(rank, size, store.port, theirs, (function, arguments))
         )
         process.start()
         theirs.close()

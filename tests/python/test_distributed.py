@@ -102,7 +102,7 @@ def test_to_and_from_one_process(tmp_path, plan, size):
 
 
 def real_dtensors(seed):
-    """Every pair of placements on a 2x2 mesh, and sub-meshes, over shapes that leave shards empty."""
+    """Every pair of placements on a 2x2 mesh, and sub-meshes, with uneven and empty shards."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     choices = [
         Replicate(),

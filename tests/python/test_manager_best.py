@@ -42,7 +42,7 @@ def run_with(directory, metrics, *, restart, **options):
         ),
     ],
 )
-def test_ranking(path, metrics, options, kept, best, restart):
+def test_ranking(path, *, metrics, options, kept, best, restart):
     manager = run_with(path, metrics, restart=restart, **options)
     assert (manager.steps(), manager.best_step()) == (kept, best)
     assert manager.best_metric() == (None if best is None else metrics[best])

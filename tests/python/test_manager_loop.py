@@ -184,3 +184,13 @@ def test_bad_variables_are_named(tmp_path, monkeypatch, name, value):
             monkeypatch.setenv(f"TORCHCAIRN_{variable}", setting)
     with pytest.raises(tc.InvalidArgumentError, match=f"TORCHCAIRN_{name}"):
         tc.Manager(None, {})
+
+
+def test_a_rollback_inside_the_loop_repeats_the_epochs_after_it(path):
+    ran = []
+    with tc.Manager(path, {}) as manager:
+        for epoch in manager.epochs(4):
+            ran.append(epoch)
+            if ran == [0, 1, 2, 3]:
+                manager.restore(1)
+    assert (ran, manager.steps()) == ([0, 1, 2, 3, 2, 3], [0, 1, 2, 3])

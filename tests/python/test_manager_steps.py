@@ -1,4 +1,4 @@
-"""Step directories: opening, retention, inference weights and assets, as openpi's trainer uses them."""
+"""Step directories: opening, retention, inference weights and assets, as openpi uses them."""
 
 import logging
 import os
@@ -219,7 +219,8 @@ def test_a_full_disk_is_raised_by_the_next_call_and_loses_nothing(path):
         manager.save(10)
         manager.wait()
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
-        for notice in (manager.wait, lambda: manager.save(20), lambda: manager.save(30), manager.close):
+        saves = [lambda: manager.save(20), lambda: manager.save(30)]
+        for notice in (manager.wait, *saves, manager.close):
             assert manager.save(20)
             with pytest.raises(tc.StorageError, match="/20/"):
                 notice()

@@ -205,7 +205,7 @@ def test_materialising_makes_no_second_copy(path):
     run_python(
         """
         import torch, torchcairn as tc
-        def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+        from helpers import peak_memory as peak
         model = torch.nn.Linear(8192, 8192, bias=False, device="meta")
         before = peak()
         tc.restore(sys.argv[1], model)

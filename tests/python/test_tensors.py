@@ -134,8 +134,8 @@ def test_a_large_matrix_is_tiled_and_comes_back_whole(path, threads):
 def test_a_tensor_over_4_gib_stays_within_the_memory_budget(path):
     run_python(
         """
-        import resource, torch, torchcairn as tc
-        def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        import torch, torchcairn as tc
+        from helpers import peak_memory as peak
         x = torch.full((2**32 + 4096,), 7, dtype=torch.uint8)
         marks = [0, 2**31, 2**32 - 1, 2**32, 2**32 + 4095]
         x[marks] = torch.arange(5, dtype=torch.uint8)
@@ -156,8 +156,8 @@ def test_a_tensor_over_4_gib_stays_within_the_memory_budget(path):
 def test_staging_stays_within_the_memory_budget(path):
     run_python(
         """
-        import resource, torch, torchcairn as tc
-        def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        import torch, torchcairn as tc
+        from helpers import peak_memory as peak
         x = torch.ones(8192, 8192).T
         before = peak()
         tc.save(sys.argv[1], {"x": x}, memory_budget=2**24, store_as={"x": torch.bfloat16})

@@ -1,0 +1,163 @@
+// The commit protocol, stopped or failed at every single operation.
+#include "base/text.h"
+#include "core/fragile_file_system.h"
+#include "core/host_state.h"
+#include "manager/run.h"
+
+namespace torchcairn::test {
+namespace {
+
+using Luck = FragileFileSystem::Luck;
+using Disk = std::shared_ptr<FragileFileSystem>;
+
+constexpr int32_t kNothing = -1;
+
+// The number of the whole checkpoint that is there.
+int32_t number_at(const std::string& path) {
+  HostState state;
+  const Elements& a = state.add("a", Shape{3, 2}, 0);
+  state.add("b", Shape{5}, 0);
+  try {
+    verify_checkpoint(opener_for(path), {});
+  } catch (const NotFoundError&) {
+    return kNothing;
+  }
+  state.restore(path);
+  EXPECT_TRUE(state == *numbered_state(a[0]));
+  return a[0];
+}
+
+void save_on_ranks(const std::string& path, int32_t number, int ranks, int& failures) {
+  std::atomic<int> failed = 0;
+  ThreadRanks(ranks).run([&](int rank, const auto& group) {
+    const Layout rows(Mesh({"x"}, {ranks}), {Placement::shard(0)});
+    HostState state;
+    state.add("a", Sharding::of(rows, {3, 2}, Shape{rank}), number);
+    state.add("b", Shape{5}, number);
+    try {
+      state.save(path, {.assets = {{"in/folder", Asset::bytes("text")}}, .group = group});
+    } catch (const StorageError&) {
+      ++failed;
+    }
+  });
+  failures = failed;
+}
+
+// Runs `work`, and returns every disk that a power loss during it could leave, in order.
+std::vector<Disk> disks_during(const Disk& disk, const std::function<void()>& work) {
+  std::vector<Disk> disks;
+  disk->before = [&](auto, auto&) {
+    for (const Luck luck : {Luck::kAll, Luck::kOnlyTheLast, Luck::kNone})
+      disks.push_back(disk->after_power_loss(luck));
+  };
+  work();
+  disk->before("end", "");
+  disk->before = [](auto, auto&) {};
+  return disks;
+}
+
+class Durability : public ::testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Ranks, Durability, ::testing::Values(1, 3));
+
+TEST_P(Durability, APowerLossLeavesTheOldCheckpointOrTheNew) {
+  const Disk disk = FragileFileSystem::mount("live");
+  int failures = 0;
+  for (const auto& [old, number] : {std::pair(kNothing, 1), std::pair(1, 2)}) {
+    std::set<int32_t> seen;
+    int32_t last = kNothing;
+    for (const Disk& left : disks_during(
+             disk, [&] { save_on_ranks("live://disk/new/x", number, GetParam(), failures); })) {
+      const Disk mounted = FragileFileSystem::mount("after", left);
+      seen.insert(last = number_at("after://disk/new/x"));
+      numbered_state(9)->save("after://disk/new/x");
+      ASSERT_EQ(left->list("after://disk/new/x").size(), 2) << "the next save clears up";
+    }
+    EXPECT_EQ(seen, (std::set{old, number}));
+    EXPECT_EQ(last, number) << "a save that has returned is durable";
+  }
+}
+
+TEST_P(Durability, AFailedOperationFailsAllRanksOrNoneAndLosesNothing) {
+  set_log_callback([](auto, auto&) {});
+  int failed_saves = 0;
+  for (int victim = 0, operations = 1; victim < operations; ++victim) {
+    const Disk disk = FragileFileSystem::mount("live");
+    int failures = 0;
+    save_on_ranks("live://disk/x", 1, GetParam(), failures);
+    const size_t files = disk->list("live://disk/x").size();
+    operations = 0;
+    disk->before = [&](auto, auto&) {
+      if (operations++ == victim) throw StorageError("injected");
+    };
+    save_on_ranks("live://disk/x", 2, GetParam(), failures);
+    disk->before = [](auto, auto&) {};
+    operations += failures;
+
+    SCOPED_TRACE(cat("operation ", victim));
+    const int32_t number = number_at("live://disk/x");
+    ASSERT_TRUE(failures == 0 ? number == 2 : failures == GetParam() && number != kNothing);
+    if (number == 1) {
+      EXPECT_EQ(disk->list("live://disk/x").size(), files) << "partial files are gone";
+    }
+    const Disk after = FragileFileSystem::mount("after", disk->after_power_loss(Luck::kNone));
+    EXPECT_GE(number_at("after://disk/x"), failures == 0 ? 2 : 1);
+    failed_saves += failures > 0 ? 1 : 0;
+  }
+  EXPECT_GT(failed_saves, 15);
+  set_log_callback(nullptr);
+}
+
+TEST(Rivals, AtAnyMomentOneWinsWholeAndTheOtherIsTold) {
+  int conflicts = 0;
+  for (int moment = 0, operations = 1; moment < operations; ++moment) {
+    const Disk disk = FragileFileSystem::mount("live");
+    numbered_state(1)->save("live://disk/x");
+    operations = 0;
+    disk->before = [&](auto, auto&) {
+      if (operations++ != moment) return;
+      // As another process would: without waiting its turn among this one's saves.
+      const auto rival = numbered_state(3);
+      SaveJob job({"live://disk/x", rival->saving()});
+      job.plan();
+      job.write();
+      operations = moment + 2;
+    };
+    try {
+      numbered_state(2)->save("live://disk/x");
+    } catch (const ConflictError&) {
+      ++conflicts;
+      EXPECT_EQ(number_at("live://disk/x"), 3);
+    }
+    disk->before = [](auto, auto&) {};
+    EXPECT_GE(number_at("live://disk/x"), 2) << "moment " << moment;
+    EXPECT_EQ(disk->list("live://disk/x").size(), 2) << "moment " << moment;
+  }
+  EXPECT_GT(conflicts, 5);
+}
+
+TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
+  const Disk disk = FragileFileSystem::mount("live");
+  torchcairn::Run run("live://disk/run", {.keep_last = 1});
+  const auto save = [&](int32_t step) {
+    const auto state = numbered_state(step);
+    ASSERT_TRUE(run.step_is_due(step, false));
+    run.save(state->saving(), {}, {});
+    run.wait();
+  };
+  save(10);
+  std::set<int64_t> resumed;
+  for (const Disk& left : disks_during(disk, [&] { save(20); })) {
+    const Disk mounted = FragileFileSystem::mount("after", left);
+    EXPECT_THAT(number_at("after://disk/run/10"), ::testing::AnyOf(10, kNothing));
+    torchcairn::Run again("after://disk/run", {.keep_last = 1});
+    const auto state = numbered_state(0);
+    ASSERT_TRUE(again.restore(std::nullopt, state->restoring(), {}));
+    resumed.insert(again.restored()->step);
+    EXPECT_TRUE(*state == *numbered_state(again.restored()->step));
+    EXPECT_EQ(left->list("after://disk/run").size(), 1);
+  }
+  EXPECT_EQ(resumed, (std::set<int64_t>{10, 20}));
+}
+
+}  // namespace
+}  // namespace torchcairn::test

@@ -1,0 +1,129 @@
+#include <random>
+
+#include "base/text.h"
+#include "core/fragile_file_system.h"
+#include "core/host_state.h"
+
+namespace torchcairn::test {
+namespace {
+
+Layout random_layout(size_t rank, std::mt19937& random) {
+  std::vector<std::string> names;
+  Shape sizes;
+  std::vector<Placement> placements;
+  for (size_t dimension = random() % 3; dimension-- > 0;) {
+    names.push_back(cat("d", dimension));
+    sizes.push_back(1 + random() % 3);
+    const bool shards = rank > 0 && random() % 4 > 0;
+    placements.push_back(shards ? Placement::strided_shard(random() % rank, 1 + random() % 3)
+                                : Placement::replicate());
+  }
+  return {Mesh(names, sizes), placements};
+}
+
+Sharding shard_of(const Layout& layout, const Shape& shape, int rank) {
+  return Sharding::of(layout, shape, layout.mesh().coordinate(rank));
+}
+
+void expect_reshards(const Shape& shape, const Layout& from, const Layout& to,
+                     const IoOptions& io) {
+  SCOPED_TRACE(cat(shape_text(shape), " from ", from.to_string(), " to ", to.to_string()));
+  const auto disk = FragileFileSystem::mount("engine");
+  ThreadRanks(std::ssize(from.mesh().ranks())).run([&](int rank, const auto& group) {
+    HostState state;
+    state.add("x", shard_of(from, shape, rank), 0);
+    state.save("engine://disk/x", {.group = group, .check_replicas = true, .io = io});
+  });
+  for (const int64_t rank : to.mesh().ranks()) {
+    HostState live;
+    HostState expected;
+    live.add("x", shard_of(to, shape, rank), -7);
+    expected.add("x", shard_of(to, shape, rank), 0);
+    live.restore("engine://disk/x", {.io = io});
+    ASSERT_TRUE(live == expected) << "rank " << rank;
+  }
+}
+
+TEST(Engine, ReshardsRandomShapesBetweenRandomLayouts) {
+  std::mt19937 random(1);  // NOLINT(*-random-generator-seed)
+  for (int round = 0; round < 200; ++round) {
+    Shape shape(random() % 4);
+    for (int64_t& size : shape) size = random() % 9;
+    // Some span several chunks, and several windows of the smallest budget.
+    if (round % 5 == 0 && !shape.empty())
+      shape[random() % shape.size()] = 200'000 / std::max<int64_t>(volume(shape), 9) + round;
+    const Layout from = random_layout(shape.size(), random);
+    expect_reshards(shape, from, random_layout(shape.size(), random),
+                    {.memory_budget = 1 << 20, .threads = 2});
+  }
+}
+
+TEST(Engine, ReshardsRowsLongerThanItsWindow) {
+  expect_reshards({2, 300'001}, Layout::parse("[Shard(0)] on x=2"),
+                  Layout::parse("[Shard(1)] on x=3"), {.memory_budget = 1 << 20});
+}
+
+TEST(Engine, MakesFewLargeRequests) {
+  const auto disk = FragileFileSystem::mount("engine");
+  std::map<std::string, int> counts;
+  disk->before = [&](std::string_view operation, const auto&) { ++counts[std::string(operation)]; };
+  HostState state;
+  state.add("large", Shape{8 << 20}, 0);
+  for (int i = 0; i < 4000; ++i) state.add(cat("small", i), Shape{1024}, i);
+  state.save("engine://disk/x", {.io = {.threads = 2}});
+  EXPECT_LE(counts["write"], 16);
+  counts.clear();
+  state.restore("engine://disk/x", {.io = {.threads = 2}});
+  EXPECT_LE(counts["read"], 20);
+}
+
+// Stands in for an accelerator: its elements are out of reach, and it wants pinned buffers.
+class DeviceArray final : public Array {
+ public:
+  explicit DeviceArray(Elements& elements)
+      : Array(DType::kInt32, {std::ssize(elements)}),
+        inner_(reinterpret_cast<std::byte*>(elements.data()), dtype(), shape()) {}
+
+  void read(const Box& region, const HostView& out) const override {
+    inner_.read(region, checked(out));
+  }
+  void write(const Box& region, const HostView& in) override { inner_.write(region, checked(in)); }
+  bool wants_pinned_memory() const override { return true; }
+
+  HostMemory allocate_pinned(size_t size) const override {
+    HostMemory memory = allocate_pages(size);
+    pinned_ = {memory.get(), size};
+    return memory;
+  }
+
+ private:
+  const HostView& checked(const HostView& view) const {
+    EXPECT_TRUE(view.data >= pinned_.data() && view.data < pinned_.data() + pinned_.size());
+    return view;
+  }
+
+  HostArray inner_;
+  mutable MutableBytes pinned_;
+};
+
+TEST(Engine, StagesDeviceArraysThroughPinnedMemory) {
+  const TempDirectory directory;
+  Elements elements(700'000);
+  std::iota(elements.begin(), elements.end(), 0);
+  const Elements expected = elements;
+  LiveState state;
+  state.graph.add_tensor_node(state.add_tensor({std::make_shared<DeviceArray>(elements)}));
+  const IoOptions io{.memory_budget = 1 << 20, .threads = 1};
+
+  save_now({directory / "now", [&] { return state; }, {.io = io}});
+  save_in_background({directory / "later", [&] { return state; }, {.io = io}})->wait();
+  for (const char* name : {"now", "later"}) {
+    std::ranges::fill(elements, 0);
+    restore_state(opener_for(directory / name), [&]() -> const LiveState& { return state; },
+                  {.options = {.io = io}});
+    EXPECT_TRUE(elements == expected);
+  }
+}
+
+}  // namespace
+}  // namespace torchcairn::test

@@ -1,0 +1,81 @@
+#include "graph/graph_union.h"
+#include "graph/match.h"
+#include "support.h"
+
+namespace torchcairn::test {
+namespace {
+
+using ::testing::ElementsAre;
+
+// A dict of float32 vectors.
+Graph flat(const std::map<std::string, int64_t>& sizes) {
+  Graph graph;
+  graph.add({.kind = NodeKind::kDict});
+  for (const auto& [name, size] : sizes) {
+    graph.link(kRoot, name,
+               graph.add_tensor_node(graph.add_tensor({DType::kFloat32, DType::kFloat32, {size}})));
+  }
+  return graph;
+}
+
+std::vector<std::string> keys_of(const Graph& graph) {
+  std::vector<std::string> keys;
+  for (const KeyEntry& entry : walk_keys(graph)) keys.push_back(entry.key);
+  return keys;
+}
+
+TEST(Keys, ListEveryPathButNoCycle) {
+  Graph graph = flat({});
+  const NodeId shared = graph.add({.kind = NodeKind::kList});
+  graph.link(kRoot, "a", shared);
+  graph.link(kRoot, "b.c", shared);
+  graph.link(shared, size_t{0}, kRoot);
+  EXPECT_THAT(keys_of(graph), ElementsAre("", "a", "b.c", "a.0", "b.c.0"));
+}
+
+TEST(Keys, SelectAndRenameTakeWholeSegments) {
+  const Selection selection({"model.layer", "model-x"});
+  EXPECT_EQ(selection.of("model.layer.weight"), Selected::kWholly);
+  EXPECT_EQ(selection.of("model"), Selected::kPartly);
+  EXPECT_EQ(selection.of("model.layers"), Selected::kNo);
+  const Renames renames({{"a", "x"}, {"a.b.", ""}, {"", "rest"}});
+  EXPECT_EQ(renames.apply("a.bc"), "x.bc");
+  EXPECT_EQ(renames.apply("a.b.c"), "c");
+  EXPECT_EQ(renames.apply("ab"), "rest.ab");
+}
+
+TEST(Match, SortsEveryKeyIntoOneList) {
+  const Match found = match(flat({{"same", 2}, {"wider", 2}, {"old", 1}}),
+                            flat({{"same", 2}, {"wider", 3}, {"new", 1}}), {}, {});
+  EXPECT_THAT(found.status.restored, ElementsAre("same"));
+  EXPECT_THAT(found.status.missing, ElementsAre("new"));
+  EXPECT_THAT(found.status.unused, ElementsAre("old"));
+  EXPECT_THAT(found.status.mismatched, ElementsAre("wider"));
+  EXPECT_THAT(found.reads, ElementsAre(TensorRead{1, 1, Destination::kInPlace, DType::kFloat32}));
+}
+
+TEST(Status, SuggestsOnlyARenameThatHelps) {
+  const auto suggestion = [](const Graph& saved, const Graph& live) {
+    return match(saved, live, {}, {}).status.suggested_rename();
+  };
+  EXPECT_EQ(
+      suggestion(flat({{"module.a.w", 1}, {"module.b.w", 1}}), flat({{"a.w", 1}, {"b.w", 1}})),
+      (std::pair<std::string, std::string>("module", "")));
+  EXPECT_EQ(suggestion(flat({{"a", 1}}), flat({{"b", 1}})), std::nullopt);
+}
+
+TEST(GraphUnion, JoinsRanksAndKeepsTheirTies) {
+  Graph tied = flat({{"a", 2}});
+  tied.link(kRoot, "b", tied.add_tensor_node(0));
+  GraphUnion all(2);
+  const auto first = all.add(flat({{"a", 2}, {"b", 2}, {"c", 1}}), 0);
+  all.add(tied, 1);
+  EXPECT_FAILS(all.add(flat({{"c", 5}}), 2), MismatchError, "'c' is a float32[1] tensor on rank 0");
+  const Graph graph = all.finish();
+  EXPECT_THAT(keys_of(graph), ElementsAre("", "a", "b", "c"));
+  EXPECT_EQ(graph.tensors.size(), 2);
+  EXPECT_EQ(all.final_id(first[0].merged), all.final_id(first[1].merged));
+}
+
+}  // namespace
+}  // namespace torchcairn::test

@@ -1,0 +1,90 @@
+#include "base/text.h"
+#include "core/host_state.h"
+
+namespace torchcairn::test {
+namespace {
+
+TEST(Session, AFailureOnOneRankIsRaisedOnAllWithItsKind) {
+  ThreadRanks ranks(3);
+  ranks.run([](int rank, const auto& group) {
+    for (const int culprit : {0, 2}) {
+      Session session(group, "test", 60);
+      EXPECT_EQ(session.from_first(Round::kMore, [] { return Value(7); }), Value(7));
+      const auto work = [&] {
+        if (rank == culprit) throw StorageError("full");
+      };
+      EXPECT_FAILS(session.all(Round::kLast, work), StorageError, cat("rank ", culprit, ": full"));
+    }
+  });
+  EXPECT_THAT(ranks.store, ::testing::IsEmpty());
+}
+
+TEST(Session, ARankThatLeavesIsNamed) {
+  ThreadRanks(3).run([](int rank, const auto& group) {
+    Session session(group, "test", 1);
+    session.all(Round::kMore, [] {});
+    if (rank == 1) return;
+    EXPECT_FAILS(session.all(Round::kLast, [] {}), GroupError, "rank 1 did not finish the test");
+  });
+}
+
+TEST(Session, TheKeysOfAnEarlierLifeConfuseNobody) {
+  ThreadRanks ranks(2);
+  ranks.store = {{"torchcairn/session", "old"}, {"torchcairn/old/0/in/1", "\6rank 1: stale"}};
+  ranks.run([&](int rank, const auto& group) {
+    // Rank 1 joins the dead session first.
+    while (rank == 0 && group->get("torchcairn/old/0/in/1")->ends_with("stale"))
+      std::this_thread::yield();
+    EXPECT_EQ(Session(group, "test", 60).from_first(Round::kLast, [] { return Value(1); }),
+              Value(1));
+  });
+  EXPECT_THAT(ranks.store, ::testing::IsEmpty());
+}
+
+TEST(Ranks, BroadcastThroughTheStoreIfTheyHaveNothingElse) {
+  const TempDirectory directory;
+  const auto make = [](HostState& state, int32_t first) {
+    state.add("large", Shape{300, 500}, first);
+    for (const char* key : {"a", "b", "c"}) state.add(key, Shape{3}, first);
+  };
+  HostState saved;
+  make(saved, 1);
+  saved.save(directory / "x");
+  std::atomic<uint64_t> bytes = 0;
+  ThreadRanks(3).run([&](int, const auto& group) {
+    HostState live;
+    make(live, 0);
+    live.restore(directory / "x", {.group = group,
+                                   .broadcast = true,
+                                   .io = {.memory_budget = 1 << 20,
+                                          .progress = [&](uint64_t more) { bytes += more; }}});
+    EXPECT_TRUE(live == saved);
+  });
+  EXPECT_LT(bytes, 1.3 * 4 * 300 * 500);
+}
+
+TEST(Ranks, OnDisksOfTheirOwnAreToldSo) {
+  const TempDirectory directory;
+  Commit commit(Location::resolve(directory / "x"));
+  Manifest manifest;
+  manifest.table.files.emplace_back(
+      DataFile{commit.save_id() + "-1-0.safetensors", 100, 0, "", 0, "", 16});
+  EXPECT_FAILS(commit.finish(manifest, 0), StorageError, "one shared file system");
+}
+
+TEST(SavePlan, FindsOneBadShardAmongAThousand) {
+  for (const auto& [shift, complaint] : {std::pair(1, "no shard holds [1400:1401]"),
+                                         std::pair(-1, "[1399:1400], on ranks 699 and 700")}) {
+    SavePlan plan(1024);
+    for (int rank = 0; rank < 1024; ++rank) {
+      Offer offer;
+      offer.graph.add_tensor_node(offer.graph.add_tensor({DType::kInt8, DType::kInt8, {2048}}));
+      offer.holdings.push_back({0, {{2 * rank + (rank == 700 ? shift : 0)}, {2}}});
+      plan.add_offer(rank, std::move(offer));
+    }
+    EXPECT_FAILS(plan.assign({}), MismatchError, complaint);
+  }
+}
+
+}  // namespace
+}  // namespace torchcairn::test

@@ -1,0 +1,40 @@
+"""The Python snippets of these pages run, in order, as they stand."""
+
+import contextlib
+import io
+import os
+import re
+
+import pytest
+
+from helpers import ROOT
+from ranks import run_ranks
+
+
+def run_page(_rank, page, folder):
+    os.chdir(folder)
+    text = (ROOT / page).read_text()
+    snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert snippets
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec("\n".join(snippets), {})
+    for shown in re.findall(r"```text\n(.*?)```", text, re.DOTALL):
+        assert shown in printed.getvalue()
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/state.md", "docs/manager.md"]
+)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(0, page, tmp_path)
+
+
+def test_distributed_page(tmp_path):
+    run_ranks(2, run_page, "docs/distributed.md", tmp_path)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

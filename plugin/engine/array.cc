@@ -11,7 +11,8 @@
 namespace torchcairn {
 namespace {
 
-constexpr size_t kShortestDirectRun = 512;
+// The kernel and the hash are so slow on shorter runs that a copy through the cache beats them.
+constexpr size_t kShortestDirectRun = 4096;
 constexpr size_t kShortestMemcpyRun = 32;
 
 // How a block splits into runs: its first `outer_axes` count them.

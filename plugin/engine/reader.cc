@@ -1,6 +1,7 @@
 #include "engine/reader.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/limits.h"
 #include "base/parallel.h"
@@ -23,6 +24,14 @@ Box stored_span(const Box& piece, Box wanted) {
     wanted.shape[axis] = piece.shape[axis];
   }
   return wanted;
+}
+
+// If it can, a slab holds whole rows and whole chunks, so that no chunk is read twice.
+uint64_t slab_size(const Box& piece, uint64_t piece_size, uint64_t chunk, uint64_t window) {
+  if (piece_size <= window) return window;
+  const uint64_t row = piece_size / piece.shape[0];
+  const uint64_t period = row > window ? chunk : std::lcm(row, chunk);
+  return period > window ? window : window / period * period;
 }
 
 uint64_t elements_before(const Box& piece, const Shape& point) {
@@ -94,7 +103,8 @@ void PieceReader::add_piece(const ReadRequest& request, const Block& block, DTyp
   const uint64_t element = element_size(dtype);
   const uint64_t piece_size = volume(piece.box.shape) * element;
   const uint64_t chunk = std::max<uint64_t>(files_.chunk_size(piece.file), element);
-  const auto slab_elements = static_cast<int64_t>(workload_.window / element);
+  const auto slab_elements =
+      static_cast<int64_t>(slab_size(piece.box, piece_size, chunk, workload_.window) / element);
   for_each_slab(stored_span(piece.box, wanted), slab_elements, [&](const Box& slab) {
     std::optional<Box> target = intersect(slab, wanted);
     if (!target) return;

@@ -168,7 +168,7 @@ class PosixWritableFile final : public WritableFile {
 class PosixFileSystem final : public FileSystem {
  public:
   // Small enough that the bytes are still in the processor's cache when they are hashed.
-  FileSystemTraits traits() const override { return {.read_size = 2 * kMiB}; }
+  FileSystemTraits traits() const override { return {.read_size = kMiB}; }
 
   std::unique_ptr<ReadableFile> open(const std::string& path) override {
     return std::make_unique<PosixReadableFile>(path);

@@ -1,0 +1,76 @@
+"""The C++ examples, built as an outside project against the installed package."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchcairn as tc
+from cpp_peer import run_program
+from helpers import ROOT, flip_data_bit, small_model
+
+PROJECT = """
+cmake_minimum_required(VERSION 3.25)
+project(outside LANGUAGES C CXX)
+add_link_options(LINKER:--as-needed)
+add_subdirectory("{examples}" examples)
+find_package(torchcairn {version} REQUIRED)
+add_executable(calls_nothing calls_nothing.cc)
+target_link_libraries(calls_nothing PRIVATE torchcairn::torchcairn ${{CMAKE_DL_LIBS}})
+"""
+
+CALLS_NOTHING = """
+#include <dlfcn.h>
+int main() { return dlopen("libtorchcairn.so", RTLD_LAZY | RTLD_NOLOAD) == nullptr; }
+"""
+
+
+def build_outside_project(directory):
+    project = PROJECT.format(examples=ROOT / "examples", version=tc.__version__)
+    (directory / "CMakeLists.txt").write_text(project)
+    (directory / "calls_nothing.cc").write_text(CALLS_NOTHING)
+    options = [
+        f"-DCMAKE_PREFIX_PATH={Path(tc.__file__).parent}",
+        "-DCMAKE_CXX_SCAN_FOR_MODULES=OFF",
+    ]
+    if shutil.which("ccache"):
+        options.append("-DCMAKE_CXX_COMPILER_LAUNCHER=ccache")
+    run_program("cmake", "-S", directory, "-B", directory / "build", "-G", "Ninja", *options)
+    # With absolute paths, the compiler's cache serves any build directory.
+    run_program("cmake", "--build", directory / "build", env={**os.environ, "CCACHE_BASEDIR": ""})
+    return directory / "build"
+
+
+def check_the_trainer_resumes(trainer, directory):
+    unbroken = run_program(trainer, directory / "unbroken", 5).stdout
+    lives = [run_program(trainer, directory / "resumed", epochs).stdout for epochs in (2, 5, 5)]
+
+    assert [life.count("\n") for life in lives] == [2, 3, 0]
+    assert "".join(lives) == unbroken
+    assert tc.load_inference(directory / "resumed")["2.weight"].shape == (1, 32)
+
+
+def check_weights_are_swapped(swap_weights, directory):
+    torch.jit.save(torch.jit.script(small_model(0)), directory / "model.pt")
+    models = [small_model(seed).eval() for seed in (1, 2, 3)]
+    checkpoints = [directory / f"step-{i}" for i in range(3)]
+    for checkpoint, model in zip(checkpoints, models, strict=True):
+        tc.save(checkpoint, {"model": model, "epoch": 1})
+    flip_data_bit(checkpoints[2])
+
+    result = run_program(swap_weights, directory / "model.pt", 4, *checkpoints)
+
+    expected = [models[i](torch.ones(1, 4)).sum().item() for i in (0, 1, 1)]
+    assert list(map(float, result.stdout.split())) == pytest.approx(expected, rel=1e-6)
+    assert "CorruptionError" in result.stderr
+
+
+def test_the_examples_build_and_run(tmp_path):
+    """One test, so that parallel workers do not each build the project."""
+    build = build_outside_project(tmp_path)
+
+    run_program(build / "calls_nothing")
+    check_the_trainer_resumes(build / "examples" / "trainer", tmp_path)
+    check_weights_are_swapped(build / "examples" / "swap_weights", tmp_path)

@@ -155,13 +155,16 @@ Found find_checkpoint(const Location& location) {
   const std::optional<FileInfo> info = location.stat();
   if (info && !info->is_directory) return {format_of_file(location), location};
   if (info && (location / kManifestName).stat()) return {Format::kTorchcairn, location};
-  if (const std::optional<Location> parent = location.parent()) {
-    const Location index = *parent / cat(location.name(), tf::kIndexSuffix);
-    if (is_file(index)) return {Format::kTensorFlow, index};
+  try {
+    if (info) return find_in(location);
+    throw NotFoundError(
+        cat("there is no checkpoint at ", location.quoted(), ": the path does not exist"));
+  } catch (const NotFoundError&) {
+    const std::optional<Location> parent = location.parent();
+    const Location index = parent.value_or(location) / cat(location.name(), tf::kIndexSuffix);
+    if (!parent || !is_file(index)) throw;
+    return {Format::kTensorFlow, index};
   }
-  if (info) return find_in(location);
-  throw NotFoundError(
-      cat("there is no checkpoint at ", location.quoted(), ": the path does not exist"));
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ std::optional<DType> dtype_called(std::string_view name) {
 // A repeated name is an error, since parsers disagree on which one counts.
 Json parse_object(std::string_view text) {
   struct Checker : nlohmann::json_sax<Json> {
+    std::string_view text;
     std::vector<std::set<std::string>> open;
 
     bool start_object(size_t /*size*/) override {
@@ -60,9 +61,12 @@ Json parse_object(std::string_view text) {
     }
     bool start_array(size_t size) override { return start_object(size); }
     bool end_array() override { return end_object(); }
-    bool parse_error(size_t position, const std::string& /*token*/,
+    bool parse_error(size_t position, const std::string& token,
                      const Json::exception& /*error*/) override {
-      throw CorruptionError(cat("it is not valid JSON in UTF-8 at byte ", position));
+      const auto line = 1 + std::ranges::count(text.substr(0, position - 1), '\n');
+      throw CorruptionError(
+          cat("it is not valid JSON in UTF-8 on line ", line, ", at ",
+              quote(token.substr(token.size() - std::min<size_t>(token.size(), 20)))));
     }
     bool null() override { return true; }
     bool boolean(bool /*value*/) override { return true; }
@@ -72,6 +76,8 @@ Json parse_object(std::string_view text) {
     bool string(std::string& /*value*/) override { return true; }
     bool binary(Json::binary_t& /*value*/) override { return true; }
   } checker;
+  if (text.empty()) throw CorruptionError("it is empty");
+  checker.text = text;
   Json::sax_parse(text, &checker);
   Json json = Json::parse(text);
   if (!json.is_object()) throw CorruptionError("it is not a JSON object");

@@ -8,6 +8,7 @@
 #include "interop/staging.h"
 #include "interop/tensorflow.h"
 #include "interop/tf_bundle.h"
+#include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
@@ -188,6 +189,10 @@ class TensorFlowWriter {
 }  // namespace
 
 void write_tensorflow(Conversion& conversion, const Location& prefix) {
+  if (prefix.stat()) {  // Reading the prefix would find that instead.
+    throw AlreadyExistsError(cat(prefix.quoted(), " exists. The destination is the start of the ",
+                                 "new files' names, such as 'export/ckpt'"));
+  }
   TensorFlowWriter(conversion).write(prefix);
 }
 

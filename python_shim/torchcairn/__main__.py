@@ -3,7 +3,10 @@
 import argparse
 import dataclasses
 import json
+import os
+import signal
 import sys
+from pathlib import Path
 
 import torchcairn
 
@@ -43,7 +46,7 @@ def _convert(options: dict[str, object], *, as_json: bool) -> None:
         print(f"stored {name!r} as {twin!r}, to which it is tied")
 
 
-def main() -> int:
+def _run() -> int:
     options = vars(_parser().parse_args())
     try:
         if options.pop("command") == "convert":
@@ -56,5 +59,14 @@ def main() -> int:
     return 0
 
 
+def main() -> None:
+    """The wheel's script: becomes the torchcairn program, which hands pickles to this Python."""
+    program = Path(__file__).parent / "bin" / "torchcairn"
+    os.environ.setdefault("TORCHCAIRN_PYTHON", sys.executable)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(program, [program.name, *sys.argv[1:]])
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(_run())

@@ -55,6 +55,13 @@ def test_an_index_may_have_a_byte_order_mark_and_crlf(copy_of):
     assert_same(tc.load(index.parent), gpt2_weights())
 
 
+def test_an_index_that_is_no_json_is_refused_with_its_line(copy_of):
+    index = copy_of("gpt2") / INDEX
+    index.write_text('{\n  "metadata": {},\n  // by hand\n  "weight_map": {}\n}')
+    with pytest.raises(tc.CorruptionError, match="not valid JSON in UTF-8 on line 3"):
+        tc.load(index.parent)
+
+
 def test_the_links_of_a_hub_cache_are_followed(tmp_path):
     for file in (SAMPLES / "gpt2").iterdir():
         (tmp_path / file.name).symlink_to(file)

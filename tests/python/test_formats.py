@@ -16,11 +16,14 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.fsdp import fully_shard
 
 import torchcairn as tc
 from helpers import assert_same, flip_data_bit, run_python, small_model, train
+from ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -250,6 +253,31 @@ def test_a_distributed_checkpoint_resumes_bit_for_bit(path):
     assert_resumes(model, optimizer)
 
 
+def restore_onto_shards(rank, folder):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for name in ("dcp", "file.pt"):
+        model = fully_shard(small_model(1), mesh=mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+        tc.restore(folder / name, {"model": model, "optimizer": optimizer}, group=dist.group.WORLD)
+        saved_model, saved_optimizer = trained()
+        for live, saved in zip(model.parameters(), saved_model.parameters(), strict=True):
+            assert_same(live.full_tensor(), saved)
+            slot = optimizer.state[live]["exp_avg"].full_tensor()
+            assert_same(slot, saved_optimizer.state[saved]["exp_avg"])
+    for restore in (tc.restore, tc.warm_start):
+        with pytest.raises(tc.CorruptionError, match=r"rank 1.*cut\.pt"):
+            restore(folder / ("file.pt", "cut.pt")[rank], small_model(), group=dist.group.WORLD)
+
+
+def test_pickled_formats_restore_onto_shards_and_fail_on_all_ranks(tmp_path):
+    model, optimizer = trained()
+    weights, slots = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": slots}, checkpoint_id=tmp_path / "dcp")
+    torch.save({"model": weights, "optimizer": optimizer.state_dict()}, tmp_path / "file.pt")
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "file.pt").read_bytes()[:500])
+    run_ranks(2, restore_onto_shards, tmp_path)
+
+
 def test_a_distributed_checkpoint_keeps_dtypes_and_strides(path):
     state = of_each_dtype() | {"turned": torch.randn(3, 4).t(), "list": [torch.ones(1), {"a": 2}]}
     dcp.save(state, checkpoint_id=path)
@@ -394,6 +422,17 @@ def test_other_files_are_called_what_they_are(path, contents, complaint):
     path.write_bytes(contents)
     with pytest.raises(tc.FormatError, match=complaint):
         tc.load(path)
+
+
+def test_a_directory_and_a_tensorflow_prefix_do_not_hide_each_other(tmp_path):
+    tc.save(tmp_path / "in", {"a": torch.ones(1), "b": torch.ones(1)})
+    with pytest.raises(tc.AlreadyExistsError, match="start of the new files' names"):
+        tc.convert(tmp_path / "in", tmp_path / "in", "tf")
+    tc.convert(tmp_path / "in", tmp_path / "out", "tf", "a")
+    (tmp_path / "out").mkdir()
+    assert list(tc.load(tmp_path / "out")) == ["a"]
+    tc.convert(tmp_path / "in", tmp_path / "out", "safetensors", "b")
+    assert list(tc.load(tmp_path / "out")) == ["b"]
 
 
 def test_an_unfinished_save_is_not_taken_for_safetensors(path):

@@ -5,6 +5,7 @@ commit or since. --all checks those too.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -30,12 +31,19 @@ def included_files(build: Path) -> dict[Path, list[Path]]:
         files = [Path(os.path.normpath(build / line.strip())) for line in block.splitlines()[1:]]
         if files and files[0] in compiled and not files[0].is_relative_to(build):
             found[files[0]] = files
+    if not found:
+        sys.exit(f"{build} holds no compiled file. Run ./dev build first.")
     return found
 
 
+@functools.cache
+def tidy_version() -> str:
+    return output_of("clang-tidy", "--version")
+
+
 def fingerprint(files: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in [ROOT / ".clang-tidy", ROOT / "environment.yml", *files]:
+    digest = hashlib.sha256(tidy_version().encode())
+    for file in [ROOT / ".clang-tidy", *files]:
         if file.is_relative_to(ROOT):
             digest.update(file.read_bytes())
     return digest.hexdigest()
@@ -54,18 +62,20 @@ def main() -> int:
     names += output_of("git", "ls-files", "--others", "--exclude-standard")
     changed = {ROOT / name for name in names.splitlines()}
     due = {}
-    for source, files in included_files(arguments.build).items():
-        uses_torch = any("c10" in file.parts for file in files)
+    for source, files in included_files(arguments.build.resolve()).items():
+        uses_torch = any("ATen" in file.parts for file in files)
         stamp = arguments.passed / fingerprint([source] if uses_torch else files)
         wanted = any(source.is_relative_to(place.resolve()) for place in arguments.only)
         if wanted and not stamp.exists() and (arguments.all or not uses_torch or source in changed):
             due[source] = stamp
 
-    # clang-tidy does not find the compiler's own standard library by itself.
+    # clang-tidy does not find what the compiler finds by itself.
     compiler = os.environ.get("CXX", "g++")
     runtime = Path(output_of(compiler, "-print-libgcc-file-name").strip()).parent
     sysroot = output_of(compiler, "-print-sysroot").strip() or "/"
-    flags = [f"--extra-arg=--gcc-install-dir={runtime}", f"--extra-arg=--sysroot={sysroot}"]
+    libraries = Path(sys.prefix, "include")
+    paths = [f"--gcc-install-dir={runtime}", f"--sysroot={sysroot}", f"-idirafter{libraries}"]
+    flags = [f"--extra-arg={path}" for path in paths]
 
     def check(source: Path) -> bool:
         command = ["clang-tidy", "--quiet", "-p", arguments.build, "--extra-arg=-w", *flags, source]

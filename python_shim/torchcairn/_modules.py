@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import Module, Parameter
 
+from torchcairn import _scripted
 from torchcairn._graph import TYPE_NAME, VALUE, Kind, Phase, Target, TensorTrait, Trait, join
 
 if TYPE_CHECKING:
@@ -102,6 +103,7 @@ def describe(describer: "Describer", module: Module, key: str) -> int:
     inner = _unwrap(module)
     if inner is not module:
         return describer.visit(inner, key, None)
+    _scripted.check(module, key)
     if describer.restoring and _loads_itself(module):
         return _describe_self_loading(describer, module, key)
     node = describer.container(module, Kind.MODULE, Trait.ATTACHABLE, {})
@@ -145,7 +147,9 @@ def _add_entries(describer: "Describer", node: int, module: Module, key: str, pa
         out.link(node, edge, child)
     for name, submodule in children.items():
         if submodule is not None:
-            _add_entries(describer, node, _unwrap(submodule), key, join(path, name))
+            inner, below = _unwrap(submodule), join(path, name)
+            _scripted.check(inner, join(key, below), module)
+            _add_entries(describer, node, inner, key, below)
 
 
 def _describe_self_loading(describer: "Describer", module: Module, key: str) -> int:

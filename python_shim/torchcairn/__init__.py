@@ -1,5 +1,6 @@
 """Checkpoints for PyTorch training, through native LibTorch ops."""
 
+from torchcairn import _native, _ops
 from torchcairn._build import VERSION as __version__  # noqa: N811
 from torchcairn._checkpoint import Checkpoint
 from torchcairn._converting import ConvertReport, convert
@@ -73,3 +74,5 @@ __all__ = [
     "verify",
     "warm_start",
 ]
+
+_ops.keep_out_of_graphs(_native.call, *map(globals().get, __all__))

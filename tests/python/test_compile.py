@@ -93,7 +93,23 @@ def through_state_ops(path, x):
     return target
 
 
-@pytest.mark.parametrize("round_trip", [through_tensor_ops, through_state_ops])
+def through_the_package(path, x):
+    target = torch.zeros_like(x)
+    tc.save(path, {"x": x})
+    tc.restore(path, {"x": target})
+    return target
+
+
+def through_a_manager(path, x):
+    with tc.Manager(f"{path}-run", {"x": x}, overwrite=True) as manager:
+        manager.save(0)
+    tc.save_async(path, tc.load(manager.path(0))).wait()
+    return tc.load(path)["x"]
+
+
+@pytest.mark.parametrize(
+    "round_trip", [through_tensor_ops, through_state_ops, through_the_package, through_a_manager]
+)
 def test_what_no_graph_can_hold_still_happens_or_is_an_error(path, round_trip):
     class Model(torch.nn.Module):
         def forward(self, x):

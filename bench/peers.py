@@ -106,8 +106,12 @@ def torchsnapshot_peer() -> Peer:
 
 def torch_checkpointing_peer() -> Peer:
     from torch_checkpointing import CheckpointManager  # noqa: PLC0415
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig  # noqa: PLC0415
 
-    manager = CheckpointManager.Config.with_sync_save().build()
+    config = CheckpointManager.Config.with_sync_save()
+    # Its default, direct I/O, fails on ext4 for want of alignment.
+    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+    manager = config.build()
 
     def save(path: Path, state: Tensors) -> None:
         manager.save(str(path), {"state": state})

@@ -92,7 +92,10 @@ std::string size_text(uint64_t bytes) {
   constexpr auto kUnits = std::to_array<std::string_view>({"kB", "MB", "GB", "TB", "PB", "EB"});
   double size = static_cast<double>(bytes) / 1000;
   size_t unit = 0;
-  for (; size >= 999.5; size /= 1000) ++unit;
+  while (size >= 999.5) {
+    size /= 1000;
+    ++unit;
+  }
   return cat(chars_of(size, std::chars_format::general, 3), " ", kUnits.at(unit));
 }
 

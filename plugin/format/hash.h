@@ -28,8 +28,7 @@ class ChunkHasher {
   void update(Bytes data);
 
  private:
-  // NOLINTNEXTLINE(*-member-init): reset before each use.
-  alignas(kHashStateAlignment) std::array<std::byte, kHashStateBytes> state_;
+  alignas(kHashStateAlignment) std::array<std::byte, kHashStateBytes> state_{};
   uint64_t left_;
   uint64_t chunk_size_;
   uint64_t left_in_chunk_ = 0;

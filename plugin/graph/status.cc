@@ -31,23 +31,25 @@ std::string row(std::string_view label, const std::vector<std::string>& keys, si
   return cat(text, count, shown > 0 ? "  " + printable(join_first(keys, shown)) : "", "\n");
 }
 
-const Status& require(const Status& status, bool holds, std::string_view complaint) {
+void require(const Status& status, bool holds, std::string_view complaint) {
   if (!holds) throw MismatchError(cat(complaint, "\n", status.to_string()));
-  return status;
 }
 
 }  // namespace
 
 const Status& Status::assert_consumed() const {
-  return require(*this, is_complete(), "the checkpoint and the live state differ:");
+  require(*this, is_complete(), "the checkpoint and the live state differ:");
+  return *this;
 }
 
 const Status& Status::assert_existing_objects_matched() const {
-  return require(*this, missing.empty() && mismatched.empty(), "some live state was not restored:");
+  require(*this, missing.empty() && mismatched.empty(), "some live state was not restored:");
+  return *this;
 }
 
 const Status& Status::assert_nontrivial_match() const {
-  return require(*this, !restored.empty(), "nothing was restored:");
+  require(*this, !restored.empty(), "nothing was restored:");
+  return *this;
 }
 
 std::optional<Rename> Status::suggested_rename() const {

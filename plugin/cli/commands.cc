@@ -1,0 +1,243 @@
+#include "cli/commands.h"
+
+#include <CLI/CLI.hpp>
+
+#include "base/text.h"
+#include "cli/terminal.h"
+
+namespace torchcairn::cli {
+namespace {
+
+constexpr std::string_view kOverview = R"(Examples:
+  torchcairn ls runs/gpt
+  torchcairn show runs/gpt/2000
+  torchcairn verify runs/gpt
+  torchcairn diff runs/gpt/1000 runs/gpt/2000
+  torchcairn convert runs/gpt/2000 export --to safetensors --select model
+  torchcairn gc runs/gpt --dry-run
+
+Exit codes:
+  0  success             3  not found       5  unsupported
+  1  diff: they differ   4  damaged         6  any other failure
+  2  bad usage
+
+Each command has its own --help.)";
+
+// Prints footers as they are: newer versions of CLI11 would reflow the examples.
+class Formatter final : public CLI::Formatter {
+ public:
+  std::string make_help(const CLI::App* app, std::string name,
+                        CLI::AppFormatMode mode) const override {
+    std::string help = CLI::Formatter::make_help(app, std::move(name), mode);
+    if (mode == CLI::AppFormatMode::Sub) return help;
+    return cat(help.substr(0, help.find_last_not_of('\n') + 1), "\n\n", app->get_footer(), "\n");
+  }
+  std::string make_footer(const CLI::App* /*app*/) const override { return ""; }
+};
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.formatter(std::make_shared<Formatter>());
+    app_.set_version_flag("--version", "torchcairn " TORCHCAIRN_VERSION, "Print the version");
+    app_.require_subcommand(0, 1);
+    app_.footer(std::string(kOverview));
+    add_ls();
+    add_show();
+    add_verify();
+    add_diff();
+    add_convert();
+    add_gc();
+  }
+
+  // The result refers to this object.
+  Invocation parse(int count, const char* const* arguments) {
+    try {
+      app_.parse(count, arguments);
+    } catch (const CLI::CallForVersion& version) {
+      return printing(cat(version.what(), "\n"));
+    } catch (const CLI::Success&) {
+      return printing(app_.help());
+    } catch (const CLI::ParseError& error) {
+      return refusing(error.what(), std::count(arguments, arguments + count, kJsonFlag) > 0);
+    }
+    if (run_) return {run_, common_.json};
+    return refusing("name a command: ls, show, verify, diff, convert or gc", false);
+  }
+
+ private:
+  static constexpr std::string_view kJsonFlag = "--json";
+
+  static Invocation printing(std::string text) {
+    return {[text = std::move(text)] {
+      print(text);
+      return ExitCode::kSuccess;
+    }};
+  }
+
+  Invocation refusing(std::string_view complaint, bool json) {
+    const std::vector<CLI::App*> chosen = app_.get_subcommands();
+    // Newer versions of CLI11 name the program too.
+    const std::string name = app_.get_name() + ": ";
+    if (complaint.starts_with(name)) complaint.remove_prefix(name.size());
+    std::string message = cat(complaint, ". See torchcairn ",
+                              chosen.empty() ? "" : chosen[0]->get_name() + " ", "--help");
+    return {[message = std::move(message)]() -> ExitCode { throw InvalidArgumentError(message); },
+            json};
+  }
+
+  CLI::App& add_command(const std::string& name, const std::string& summary,
+                        std::initializer_list<std::string_view> examples,
+                        std::function<ExitCode()> run) {
+    CLI::App& command = *app_.add_subcommand(name, summary);
+    const std::string before = cat("\n  torchcairn ", name, " ");
+    command.footer(cat("Examples:", before, join(examples, before)));
+    command.add_flag(std::string(kJsonFlag), common_.json, "Print the result as JSON");
+    command.callback([this, run = std::move(run)] { run_ = run; });
+    return command;
+  }
+
+  void add_select(CLI::App& command) {
+    command.add_option("--select", common_.select, "Only this key and all below it; repeatable")
+        ->allow_extra_args(false)
+        ->option_text("KEY");
+  }
+
+  void add_io(CLI::App& command) {
+    command.add_option("--memory", common_.io.memory_budget, "A bound on buffers (default: 64MiB)")
+        ->transform(CLI::AsSizeValue(true))
+        ->option_text("SIZE");
+    command.add_option("--threads", common_.io.threads, "Threads (default: by the storage)")
+        ->check(CLI::Range(1, 1024))
+        ->option_text("N");
+  }
+
+  void add_ls() {
+    CLI::App& command = add_command(
+        "ls", "List the steps of a run",
+        {"runs/gpt", "runs/gpt --metric accuracy --mode max", "runs/gpt --json | jq -r .latest"},
+        [this] { return ls(ls_, common_); });
+    command.add_option("run", ls_.run, "A manager's directory")->required();
+    command.add_option("--metric", ls_.metric, "Choose the best step by this metric")
+        ->option_text("NAME");
+    command.add_option("--mode", ls_.mode, "Whether the lowest or the highest is best")
+        ->check(CLI::IsMember({"min", "max"}))
+        ->option_text("min|max");
+  }
+
+  void add_show() {
+    CLI::App& command =
+        add_command("show", "Show what a checkpoint holds",
+                    {"runs/gpt/2000", "model.safetensors --select transformer.h.0 --all",
+                     "runs/gpt/2000 --graphviz --depth 3 | dot -Tsvg > graph.svg"},
+                    [this] { return show(show_, common_); });
+    command.add_option("path", show_.path, "A checkpoint of any format")->required();
+    add_select(command);
+    command
+        .add_option("--depth", show_.depth, "Levels to show (default: as many as stay readable)")
+        ->check(CLI::Range(1, 1000))
+        ->excludes(std::string(kJsonFlag))
+        ->option_text("N");
+    command.add_flag("--all", show_.all, "Fold and shorten nothing");
+    command.add_flag("--graphviz", show_.graphviz, "Print the object graph in the DOT language")
+        ->excludes(std::string(kJsonFlag));
+  }
+
+  void add_verify() {
+    CLI::App& command = add_command("verify", "Read and check every byte of checkpoints or runs",
+                                    {"runs/gpt/2000", "runs/gpt runs/vit"},
+                                    [this] { return verify(verify_, common_); });
+    command.add_option("paths", verify_, "Checkpoints of any format, or runs")->required();
+    add_io(command);
+  }
+
+  void add_diff() {
+    CLI::App& command =
+        add_command("diff", "List the keys that were added, removed or changed",
+                    {"runs/gpt/1000 runs/gpt/2000 --select model",
+                     "runs/gpt/2000 export --select model --rename model= --rtol 0.01"},
+                    [this] { return diff(diff_, common_); });
+    command.add_option("a", diff_.first, "A checkpoint of any format")->required();
+    command.add_option("b", diff_.second, "Another")->required();
+    add_select(command);
+    command.add_option("--rename", diff_.renames, "Replace a prefix of a's keys; repeatable")
+        ->allow_extra_args(false)
+        ->option_text("OLD=NEW");
+    command.add_option("--atol", diff_.tolerance.absolute, "Allow this absolute difference")
+        ->option_text("X");
+    command.add_option("--rtol", diff_.tolerance.relative, "Allow this difference relative to a")
+        ->option_text("X");
+    add_io(command);
+  }
+
+  void add_convert() {
+    CLI::App& command =
+        add_command("convert", "Copy a checkpoint into another format",
+                    {"last.pth.tar imported",
+                     "runs/gpt/2000 export --to safetensors --select model --dtype bfloat16"},
+                    [this] { return convert(convert_, common_); });
+    command.add_option("source", convert_.source, "A checkpoint of any format")->required();
+    command.add_option("destination", convert_.destination, "Where to write")->required();
+    command.add_option("--to", convert_.to, "torchcairn (the default), safetensors, torch or tf")
+        ->option_text("FORMAT");
+    add_select(command);
+    command.add_option("--dtype", convert_.dtype, "Convert floating-point tensors to this type")
+        ->option_text("DTYPE");
+    command.add_option("--shard-size", convert_.shard_size, "The largest safetensors shard")
+        ->transform(CLI::AsSizeValue(true))
+        ->option_text("SIZE");
+    add_io(command);
+  }
+
+  void add_gc() {
+    CLI::App& command = add_command("gc", "Remove what interrupted saves left behind",
+                                    {"runs/gpt --dry-run", "runs/* --older-than 2h"},
+                                    [this] { return gc(gc_, common_); });
+    const std::map<std::string, double> seconds = {{"s", 1}, {"m", 60}, {"h", 3600}, {"d", 86400}};
+    command.add_option("paths", gc_.paths, "Checkpoints or runs")->required();
+    command
+        .add_option("--older-than", gc_.min_age,
+                    "Spare saves that wrote within this time, in s, m, h or d (default: 24h). "
+                    "0s ends any save that is under way")
+        ->transform(CLI::AsNumberWithUnit(seconds, CLI::AsNumberWithUnit::UNIT_REQUIRED))
+        ->option_text("AGE");
+    command.add_flag("--dry-run", gc_.dry_run, "Only list what would be removed");
+  }
+
+  CLI::App app_{"Look inside checkpoints, check them, compare them and convert them.",
+                "torchcairn"};
+  std::function<ExitCode()> run_;
+  Common common_;
+  LsOptions ls_;
+  ShowOptions show_;
+  std::vector<std::string> verify_;
+  DiffOptions diff_;
+  ConvertArguments convert_;
+  GcOptions gc_;
+};
+
+}  // namespace
+
+Invocation parse_command_line(int count, const char* const* arguments) {
+  static CommandLine command_line;
+  return command_line.parse(count, arguments);
+}
+
+ExitCode exit_code_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kInvalidArgument:
+      return ExitCode::kUsage;
+    case ErrorKind::kNotFound:
+      return ExitCode::kNotFound;
+    case ErrorKind::kCorruption:
+    case ErrorKind::kFormat:
+      return ExitCode::kDamaged;
+    case ErrorKind::kUnsupported:
+    case ErrorKind::kVersion:
+      return ExitCode::kUnsupported;
+    default:
+      return ExitCode::kFailed;
+  }
+}
+
+}  // namespace torchcairn::cli

@@ -1,0 +1,132 @@
+#include <algorithm>
+#include <map>
+
+#include "base/parallel.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/input.h"
+#include "cli/json.h"
+#include "cli/terminal.h"
+#include "format/commit.h"
+
+namespace torchcairn::cli {
+namespace {
+
+using Sizes = std::map<std::string, uint64_t>;  // By path.
+
+uint64_t size_of(const Location& directory, const FileInfo& entry) {
+  if (entry.is_link) return 0;
+  if (!entry.is_directory) return entry.size;
+  const Location inner = directory / entry.name;
+  uint64_t size = 0;
+  for (const FileInfo& child : inner.list()) size += size_of(inner, child);
+  return size;
+}
+
+uint64_t total_of(const Sizes& files) {
+  uint64_t total = 0;
+  for (const auto& [path, size] : files) total += size;
+  return total;
+}
+
+Value value_of(const Sizes& files) {
+  Value::List list;
+  for (const auto& [path, size] : files) {
+    list.push_back(Value::dict({{"path", path}, {"bytes", size}}));
+  }
+  return Value::list(std::move(list));
+}
+
+std::string amount_text(const Sizes& files) {
+  return cat(count_text(files.size(), "file"), " (", size_text(total_of(files)), ")");
+}
+
+class Collector {
+ public:
+  explicit Collector(const GcOptions& options) : options_(options) {}
+
+  void sweep(const Location& top) {
+    sweep_checkpoint(top);
+    for (const FileInfo& entry : top.list()) {
+      if (!entry.is_directory || entry.is_link || !Position::of_directory(entry.name)) continue;
+      // A directory that was empty already may be somebody else's, or that of a save just starting.
+      if (sweep_checkpoint(top / entry.name) && !options_.dry_run) {
+        top.fs().remove_directory((top / entry.name).path());
+      }
+    }
+  }
+
+  Value to_value() const {
+    return Value::dict({{"dry_run", options_.dry_run},
+                        {"removed", value_of(removed_)},
+                        {"removed_bytes", total_of(removed_)},
+                        {"spared", value_of(spared_)},
+                        {"skipped", Value::list(skipped_)}});
+  }
+
+  std::string to_string() const {
+    Table table("rl");
+    for (const auto& [path, size] : removed_) table.add({size_text(size), path});
+    std::string text = table.to_string();
+    text += removed_.empty()
+                ? "Nothing to remove\n"
+                : cat(options_.dry_run ? "Would remove " : "Removed ", amount_text(removed_), "\n");
+    if (spared_.empty()) return text;
+    return cat(text, "Spared ", amount_text(spared_),
+               " of saves that may be under way. See --older-than\n");
+  }
+
+  ExitCode exit_code() const { return exit_code_; }
+
+ private:
+  // Says whether anything was old enough.
+  bool sweep_checkpoint(const Location& directory) {
+    throw_if_cancelled();
+    try {
+      Sizes strays;
+      for (const FileInfo& entry : remove_strays(directory, {.dry_run = true})) {
+        strays[(directory / entry.name).path()] = size_of(directory, entry);
+      }
+      if (strays.empty()) return false;
+      const auto old = remove_strays(directory, {options_.min_age, options_.dry_run});
+      for (const FileInfo& entry : old) {
+        const std::string path = (directory / entry.name).path();
+        removed_[path] = strays[path];
+        strays.erase(path);
+      }
+      spared_.merge(strays);
+      return !old.empty();
+    } catch (const CancelledError&) {
+      throw;
+    } catch (const CheckpointError& error) {
+      complain(cat("skipping ", directory.quoted(), ": ", error.message()));
+      skipped_.push_back(Value::dict({{"path", directory.path()}, {"error", error_value(error)}}));
+      exit_code_ = exit_code_of(error.kind());
+      return false;
+    }
+  }
+
+  const GcOptions& options_;
+  Sizes removed_;
+  Sizes spared_;
+  Value::List skipped_;
+  ExitCode exit_code_ = ExitCode::kSuccess;
+};
+
+}  // namespace
+
+ExitCode gc(const GcOptions& options, const Common& common) {
+  if (!(options.min_age >= 0)) throw InvalidArgumentError("--older-than must be 0s or more");
+  std::vector<Location> directories;
+  for (const std::string& path : options.paths) directories.push_back(existing_directory(path));
+  Collector collector(options);
+  for (const Location& directory : directories) collector.sweep(directory);
+  if (common.json) {
+    print_json(collector.to_value());
+  } else {
+    print(collector.to_string());
+  }
+  return collector.exit_code();
+}
+
+}  // namespace torchcairn::cli

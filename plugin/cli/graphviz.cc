@@ -1,0 +1,111 @@
+#include "cli/graphviz.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/text.h"
+#include "cli/terminal.h"
+#include "cli/tree.h"
+#include "graph/keys.h"
+
+namespace torchcairn::cli {
+namespace {
+
+constexpr size_t kLongestLabel = 80;
+
+// Inside quotes, Graphviz still acts on backslashes and on HTML entities.
+std::string escaped(std::string_view text) {
+  std::string out;
+  for (const char letter : shortened(text, kLongestLabel)) {
+    if (letter == '"' || letter == '\\') out += '\\';
+    out += letter;
+    if (letter == '&') out += "amp;";
+  }
+  return out;
+}
+
+class Drawing {
+ public:
+  Drawing(const Graph& graph, size_t depth) : graph_(graph) {
+    std::vector<NodeId> level = {kRoot};
+    drawn_.insert(name_of(kRoot));
+    for (size_t steps = 0; !level.empty(); ++steps) {
+      std::vector<NodeId> next;
+      for (const NodeId id : level) {
+        add_node(id, steps == depth);
+        if (steps < depth) add_edges(id, next);
+      }
+      level = std::move(next);
+    }
+    add_slot_edges();
+  }
+
+  std::string to_string() const {
+    return cat("digraph checkpoint {\n  rankdir=LR;\n  node [shape=box];\n", body_, "}\n");
+  }
+
+ private:
+  // Made of numbers alone, so nothing from the checkpoint is ever an identifier.
+  std::string name_of(NodeId id) const {
+    const Node& node = graph_.nodes[id];
+    return node.kind == NodeKind::kTensor ? cat("t", node.tensor) : cat("n", id);
+  }
+
+  void add_node(NodeId id, bool is_cut) {
+    const Node& node = graph_.nodes[id];
+    std::string label;
+    std::string_view style;
+    if (node.kind == NodeKind::kTensor) {
+      const TensorSpec& spec = graph_.tensors[node.tensor];
+      label = escaped(tensor_text(spec));
+      if (!spec.layout.empty()) label += "\\n" + escaped(spec.layout);
+      style = "style=filled";
+    } else if (node.kind == NodeKind::kValue) {
+      label = escaped(node.value.to_string());
+      style = "shape=plaintext";
+    } else {
+      label = escaped(container_text(node)) + (is_cut && !node.children.empty() ? " ..." : "");
+      style = "style=rounded";
+    }
+    body_ += cat("  ", name_of(id), " [label=\"", label, "\", ", style, "];\n");
+  }
+
+  void add_edges(NodeId id, std::vector<NodeId>& reached) {
+    for (const Edge& edge : graph_.nodes[id].children) {
+      const std::string child = name_of(edge.child);
+      body_ += cat("  ", name_of(id), " -> ", child, " [label=\"", escaped(edge.name), "\"];\n");
+      if (drawn_.insert(child).second) reached.push_back(edge.child);
+    }
+  }
+
+  void add_slot_edges() {
+    const std::vector<KeyEntry> entries = walk_keys(graph_, {.enter_optimizers = false});
+    std::unordered_map<std::string_view, NodeId> parameters;
+    for (const KeyEntry& entry : entries) {
+      if (graph_.nodes[entry.node].kind == NodeKind::kTensor) parameters[entry.key] = entry.node;
+    }
+    for (const Node& node : graph_.nodes) {
+      const NodeId state = node.kind == NodeKind::kOptimizer ? node.child("state") : kNoId;
+      if (state == kNoId) continue;
+      for (const Edge& slots : graph_.nodes[state].children) {
+        if (slots.is_integer || !parameters.contains(slots.name)) continue;
+        const std::string from = name_of(slots.child);
+        const std::string to = name_of(parameters[slots.name]);
+        if (!drawn_.contains(from) || !drawn_.contains(to)) continue;
+        body_ += cat("  ", from, " -> ", to, " [style=dashed, constraint=false];\n");
+      }
+    }
+  }
+
+  const Graph& graph_;
+  std::unordered_set<std::string> drawn_;
+  std::string body_;
+};
+
+}  // namespace
+
+std::string graphviz_text(const Graph& graph, std::optional<size_t> depth) {
+  return Drawing(graph, depth.value_or(SIZE_MAX)).to_string();
+}
+
+}  // namespace torchcairn::cli

@@ -1,0 +1,101 @@
+#include "cli/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+
+#include "base/text.h"
+#include "cli/terminal.h"
+
+namespace torchcairn::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json json_of(const Value& value);
+
+Json json_of_number(double number) {
+  if (std::isnan(number)) return "NaN";
+  if (std::isinf(number)) return number > 0 ? "Infinity" : "-Infinity";
+  return number;
+}
+
+Json json_of_list(const Value& value) {
+  const Value::List& list = value.as_list();
+  if (value.is_dict()) {
+    Json::object_t object;
+    for (size_t i = 0; i + 1 < list.size(); i += 2) {
+      const Json name = json_of(list[i]);
+      object.emplace_back(name.is_string() ? name.get<std::string>() : list[i].to_string(),
+                          json_of(list[i + 1]));
+    }
+    return object;
+  }
+  const std::string& type = value.type();
+  if (!type.empty() && type != "tuple" && type != "torch.Size") return value.to_string();
+  Json::array_t array;
+  for (const Value& item : list) array.push_back(json_of(item));
+  return array;
+}
+
+Json json_of(const Value& value) {
+  switch (value.kind()) {
+    case Value::Kind::kNone:
+      return nullptr;
+    case Value::Kind::kBool:
+      return value.as_bool();
+    case Value::Kind::kInt:
+      return value.as_int();
+    case Value::Kind::kDouble:
+      return json_of_number(value.as_double());
+    case Value::Kind::kString:
+      return value.type().empty() ? value.as_string() : value.to_string();
+    case Value::Kind::kList:
+      break;
+  }
+  return json_of_list(value);
+}
+
+Value value_of(const Json& json) {
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_integer()) return json.get<int64_t>();
+  if (json.is_number()) return json.get<double>();
+  if (json.is_string()) return json.get<std::string>();
+  if (!json.is_structured()) return {};
+  Value::List list;
+  for (const auto& item : json.items()) {
+    if (json.is_object()) list.emplace_back(item.key());
+    list.push_back(value_of(item.value()));
+  }
+  return Value::list(std::move(list)).with_type(json.is_object() ? "dict" : "");
+}
+
+}  // namespace
+
+Value parse_json(const std::string& text) {
+  return value_of(Json::parse(text, nullptr, /*allow_exceptions=*/false));
+}
+
+void print_json(const Value& value) {
+  print(json_of(value).dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
+}
+
+Value error_value(const CheckpointError& error) {
+  const std::string_view text = error.what();
+  const size_t start = text.find('.') + 1;
+  return Value::dict(
+      {{"kind", text.substr(start, text.find(':') - start)}, {"message", error.message()}});
+}
+
+Value::Items summary_items(const Summary& summary) {
+  const StepRecord record = summary.record.value_or(StepRecord());
+  return {{"time", summary.time > 0 ? Value(summary.time) : Value()},
+          {"tensor_count", summary.tensor_count},
+          {"tensor_bytes", summary.tensor_bytes},
+          {"world_size", summary.world_size},
+          {"metrics", Value::dict({record.metrics.begin(), record.metrics.end()})},
+          {"resumed_from", value_or_none(record.resumed_from)},
+          {"metadata", summary.metadata}};
+}
+
+}  // namespace torchcairn::cli

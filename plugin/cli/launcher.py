@@ -1,0 +1,16 @@
+#!/usr/bin/env python3
+"""What a wheel puts on PATH. It starts the program in the package, without importing torch."""
+
+import importlib.util
+import os
+import signal
+import sys
+from pathlib import Path
+
+package = importlib.util.find_spec("torchcairn")
+if package is None or package.origin is None:
+    sys.exit(f"torchcairn: the package is not installed for {sys.executable}")
+program = Path(package.origin).with_name("bin") / "torchcairn"
+os.environ.setdefault("TORCHCAIRN_PYTHON", sys.executable)
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a program would inherit.
+os.execv(program, [program, *sys.argv[1:]])

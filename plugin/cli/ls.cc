@@ -1,0 +1,139 @@
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/input.h"
+#include "cli/json.h"
+#include "cli/terminal.h"
+#include "format/names.h"
+
+namespace torchcairn::cli {
+namespace {
+
+constexpr size_t kMostMetricColumns = 6;
+
+class Listing {
+ public:
+  explicit Listing(const LsOptions& options)
+      : directory_(existing_directory(options.run)), history_(History::scan(directory_)) {
+    if (history_.entries().empty() && (directory_ / kManifestName).stat()) {
+      throw InvalidArgumentError(directory_.quoted() +
+                                 " is one checkpoint, not a run. Use torchcairn show");
+    }
+    for (const HistoryEntry& entry : history_.entries()) {
+      for (const auto& [name, number] : entry.record.metrics) metric_names_.insert(name);
+    }
+    choose_best(options);
+  }
+
+  Value to_value() const {
+    Value::List steps;
+    for (const HistoryEntry* entry : in_order(history_)) {
+      const std::optional<Recovery>& point = entry->position.recovery;
+      Value::Items items = {
+          {"step", entry->position.step},
+          {"path", path_of(entry)},
+          {"recovery",
+           point ? Value::dict({{"epoch", point->epoch}, {"batch", point->batch}}) : Value()},
+          {"readable", entry->readable},
+          {"superseded", entry->superseded}};
+      if (entry->readable) std::ranges::move(summary_items(entry->summary), back_inserter(items));
+      steps.push_back(Value::dict(std::move(items)));
+    }
+    return Value::dict({{"path", directory_.path()},
+                        {"latest", path_of(history_.latest())},
+                        {"latest_step", value_or_none(history_.latest_step())},
+                        {"best", path_of(best_)},
+                        {"best_step", best_ == nullptr ? Value() : Value(best_->position.step)},
+                        {"metric", metric_.empty() ? Value() : Value(metric_)},
+                        {"mode", mode_ == MetricMode::kMin ? "min" : "max"},
+                        {"steps", Value::list(std::move(steps))}});
+  }
+
+  std::string to_string() const {
+    if (history_.entries().empty()) return directory_.quoted() + " holds no steps\n";
+    const std::vector<std::string> metrics = metric_columns();
+    Table table(cat("rlr", std::string(metrics.size(), 'r'), "l"));
+    std::vector<std::string> header = {"step", "saved", "size"};
+    header.insert(header.end(), metrics.begin(), metrics.end());
+    table.add(std::move(header));
+    uint64_t bytes = 0;
+    for (const HistoryEntry* entry : in_order(history_)) {
+      table.add(row(*entry, metrics));
+      bytes += entry->summary.tensor_bytes;
+    }
+    const size_t hidden = metric_names_.size() - metrics.size();
+    return cat(table.to_string(), count_text(history_.entries().size(), "checkpoint"), ", ",
+               size_text(bytes),
+               hidden > 0 ? cat(". --json lists ", count_text(hidden, "more metric")) : "", "\n");
+  }
+
+ private:
+  void choose_best(const LsOptions& options) {
+    const HistoryEntry* latest = history_.latest();
+    const StepRecord own = latest == nullptr ? StepRecord() : latest->record;
+    metric_ = options.metric.empty() ? own.metric : options.metric;
+    const bool maximize =
+        options.mode.empty() ? metric_ == own.metric && own.maximize : options.mode == "max";
+    mode_ = maximize ? MetricMode::kMax : MetricMode::kMin;
+    best_ = history_.best(metric_, mode_);
+    if (!options.metric.empty() && !metric_names_.contains(metric_)) {
+      std::vector<std::string> names;
+      for (const std::string& name : metric_names_) names.push_back(quote(name));
+      throw NotFoundError(cat("no step of ", directory_.quoted(), " has the metric ",
+                              quote(metric_), ". They have ",
+                              names.empty() ? "none" : join_first(names, 10)));
+    }
+  }
+
+  Value path_of(const HistoryEntry* entry) const {
+    return entry == nullptr ? Value() : (directory_ / entry->position.directory_name()).path();
+  }
+
+  std::vector<std::string> metric_columns() const {
+    std::vector<std::string> names(metric_names_.begin(), metric_names_.end());
+    std::ranges::stable_partition(names, [&](const std::string& name) { return name == metric_; });
+    names.resize(std::min(names.size(), kMostMetricColumns));
+    return names;
+  }
+
+  std::vector<std::string> row(const HistoryEntry& entry,
+                               const std::vector<std::string>& metrics) const {
+    std::vector<std::string> cells = {entry.position.directory_name(),
+                                      time_text(entry.summary.time),
+                                      entry.readable ? size_text(entry.summary.tensor_bytes) : ""};
+    for (const std::string& name : metrics) {
+      const auto found = entry.record.metrics.find(name);
+      cells.push_back(found == entry.record.metrics.end() ? "" : rounded_text(found->second));
+    }
+    std::vector<std::string_view> notes;
+    if (&entry == history_.latest()) notes.emplace_back("latest");
+    if (&entry == best_) notes.emplace_back("best");
+    if (entry.superseded) notes.emplace_back("superseded");
+    if (!entry.readable) notes.emplace_back("unreadable: see torchcairn verify");
+    cells.push_back(join(notes, ", "));
+    return cells;
+  }
+
+  Location directory_;
+  History history_;
+  std::set<std::string> metric_names_;
+  std::string metric_;
+  MetricMode mode_ = MetricMode::kMin;
+  const HistoryEntry* best_ = nullptr;
+};
+
+}  // namespace
+
+ExitCode ls(const LsOptions& options, const Common& common) {
+  const Listing listing(options);
+  if (common.json) {
+    print_json(listing.to_value());
+  } else {
+    print(listing.to_string());
+  }
+  return ExitCode::kSuccess;
+}
+
+}  // namespace torchcairn::cli

@@ -1,0 +1,96 @@
+#include "cli/numbers.h"
+
+// These need no library.
+#include <c10/util/BFloat16.h>
+#include <c10/util/Float8_e4m3fn.h>
+#include <c10/util/Float8_e4m3fnuz.h>
+#include <c10/util/Float8_e5m2.h>
+#include <c10/util/Float8_e5m2fnuz.h>
+#include <c10/util/Float8_e8m0fnu.h>
+#include <c10/util/Half.h>
+
+#include <cstring>
+
+#include "base/dtype.h"
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn::cli {
+namespace {
+
+// c10's narrow types convert through float.
+template <typename Number>
+using Plain = std::conditional_t<std::is_arithmetic_v<Number>, Number, float>;
+
+void with_number_type(DType dtype, const auto& visit) {
+  switch (dtype) {
+    case DType::kBool:
+    case DType::kUInt8:
+      return visit(std::type_identity<uint8_t>());
+    case DType::kInt8:
+      return visit(std::type_identity<int8_t>());
+    case DType::kUInt16:
+      return visit(std::type_identity<uint16_t>());
+    case DType::kInt16:
+      return visit(std::type_identity<int16_t>());
+    case DType::kUInt32:
+      return visit(std::type_identity<uint32_t>());
+    case DType::kInt32:
+      return visit(std::type_identity<int32_t>());
+    case DType::kUInt64:
+      return visit(std::type_identity<uint64_t>());
+    case DType::kInt64:
+      return visit(std::type_identity<int64_t>());
+    case DType::kFloat16:
+    case DType::kComplex32:
+      return visit(std::type_identity<c10::Half>());
+    case DType::kBFloat16:
+      return visit(std::type_identity<c10::BFloat16>());
+    case DType::kFloat32:
+    case DType::kComplex64:
+      return visit(std::type_identity<float>());
+    case DType::kFloat64:
+    case DType::kComplex128:
+      return visit(std::type_identity<double>());
+    case DType::kFloat8E4M3FN:
+      return visit(std::type_identity<c10::Float8_e4m3fn>());
+    case DType::kFloat8E4M3FNUZ:
+      return visit(std::type_identity<c10::Float8_e4m3fnuz>());
+    case DType::kFloat8E5M2:
+      return visit(std::type_identity<c10::Float8_e5m2>());
+    case DType::kFloat8E5M2FNUZ:
+      return visit(std::type_identity<c10::Float8_e5m2fnuz>());
+    case DType::kFloat8E8M0FNU:
+      return visit(std::type_identity<c10::Float8_e8m0fnu>());
+    default:
+      throw UnsupportedError(cat(dtype_name(dtype), " holds no numbers"));
+  }
+}
+
+}  // namespace
+
+template <typename Real>
+void widen(DType dtype, const std::byte* data, std::span<Real> out) {
+  with_number_type(dtype, [&]<typename Number>(std::type_identity<Number>) {
+    for (size_t i = 0; i < out.size(); ++i) {
+      Number number{};
+      std::memcpy(&number, data + i * sizeof number, sizeof number);
+      out[i] = static_cast<Real>(static_cast<Plain<Number>>(number));
+    }
+  });
+}
+
+template void widen(DType, const std::byte*, std::span<double>);
+template void widen(DType, const std::byte*, std::span<long double>);
+
+void narrow(std::span<const double> numbers, DType dtype, std::byte* out) {
+  if (!is_floating(dtype)) throw UnsupportedError(cat("cannot round to ", dtype_name(dtype)));
+  with_number_type(dtype, [&]<typename Number>(std::type_identity<Number>) {
+    for (size_t i = 0; i < numbers.size(); ++i) {
+      const Number number(static_cast<Plain<Number>>(numbers[i]));
+      std::memcpy(out + i * sizeof number, &number, sizeof number);
+    }
+  });
+}
+
+}  // namespace torchcairn::cli

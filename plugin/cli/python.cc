@@ -1,0 +1,154 @@
+#include "cli/python.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "base/limits.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "cli/input.h"
+#include "cli/json.h"
+#include "cli/progress.h"
+#include "cli/terminal.h"
+
+namespace torchcairn::cli {
+namespace {
+
+constexpr int kPackageIsAbsent = 125;
+
+// Plain -m would import from the working directory, which may be a downloaded checkpoint's.
+constexpr const char* kLauncher = R"(
+import sys
+sys.path[:] = filter(None, sys.path)
+import importlib.util, runpy
+if importlib.util.find_spec("torchcairn") is None:
+    sys.exit(125)
+runpy.run_module("torchcairn", run_name="__main__", alter_sys=True)
+)";
+
+std::string interpreter() {
+  const char* chosen = std::getenv("TORCHCAIRN_PYTHON");  // NOLINT(*-mt-unsafe): nothing sets it.
+  return chosen == nullptr || *chosen == '\0' ? "python3" : chosen;
+}
+
+[[noreturn]] void fail_without_package(const std::string& reason) {
+  throw UnsupportedError(cat("torch.save and torch.distributed.checkpoint formats need the Python ",
+                             "package torchcairn, but ", reason, ". Install the package, or set ",
+                             "TORCHCAIRN_PYTHON to an interpreter that has it"));
+}
+
+// The child gets a process group of its own, so that Ctrl-C reaches it once, through wait_for().
+pid_t spawn(std::vector<std::string> arguments, const Location& output, const Location& errors) {
+  std::vector<char*> pointers;
+  for (std::string& argument : arguments) pointers.push_back(argument.data());
+  pointers.push_back(nullptr);
+
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  constexpr int kCreate = O_WRONLY | O_CREAT;
+  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, output.path().c_str(), kCreate, 0600);
+  posix_spawn_file_actions_addopen(&files, STDERR_FILENO, errors.path().c_str(), kCreate, 0600);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t interrupt;
+  sigemptyset(&interrupt);
+  sigaddset(&interrupt, SIGINT);
+  posix_spawnattr_setsigdefault(&attributes, &interrupt);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
+
+  pid_t child = 0;
+  const int error =
+      posix_spawnp(&child, pointers[0], &files, &attributes, pointers.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0) {
+    fail_without_package(
+        cat(quote(arguments[0]), " does not start: ", std::generic_category().message(error)));
+  }
+  return child;
+}
+
+// The exit code, as a shell would give it.
+int wait_for(pid_t child) {
+  int status = 0;
+  try {
+    for (pid_t ended = 0; ended != child; ended = waitpid(child, &status, WNOHANG)) {
+      if (ended < 0) throw CheckpointError("lost track of Python: is SIGCHLD ignored?");
+      throw_if_cancelled();
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  } catch (const CancelledError&) {
+    kill(child, SIGINT);
+    waitpid(child, &status, 0);
+    throw;
+  }
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+std::string end_of(const Location& log) {
+  const std::unique_ptr<ReadableFile> file = log.open();
+  const uint64_t size = std::min<uint64_t>(file->size(), 64 * kKiB);
+  const std::string text = read_range(*file, file->size() - size, size);
+  return text.substr(0, text.find_last_not_of('\n') + 1);
+}
+
+// Returns what the package prints.
+std::string run_package(const std::string& label, const std::vector<std::string>& arguments,
+                        const IoOptions& options) {
+  const TemporaryDirectory directory;
+  const Location output = Location::resolve(directory.path()) / "output";
+  const Location errors = Location::resolve(directory.path()) / "errors";
+  std::vector<std::string> command = {interpreter(), "-c", kLauncher};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  command.push_back(cat("--memory-budget=", options.memory_budget));
+  if (options.threads > 0) command.push_back(cat("--threads=", options.threads));
+
+  const ProgressBar bar(label, 0);
+  const int code = wait_for(spawn(std::move(command), output, errors));
+  if (code == kPackageIsAbsent) fail_without_package(quote(interpreter()) + " does not have it");
+  const std::string said = end_of(errors);
+  if (code != 0) {
+    rethrow_typed(std::runtime_error(said));
+    throw CheckpointError(cat(quote(interpreter()), " failed with exit code ", code, "\n", said));
+  }
+  if (!said.empty()) complain("Python says: " + said);
+  return read_range(*output.open(), 0, UINT64_MAX);
+}
+
+std::map<std::string, std::string> strings_of(const Value& dict) {
+  std::map<std::string, std::string> strings;
+  for (const auto& [name, value] : dict.items()) strings[name] = value.as_string();
+  return strings;
+}
+
+}  // namespace
+
+ConvertReport convert_in_python(const std::string& source, const std::string& destination,
+                                const ConvertOptions& options) {
+  std::vector<std::string> arguments = {"convert",
+                                        source,
+                                        destination,
+                                        cat("--to=", format_name(options.to)),
+                                        cat("--shard-size=", options.shard_size),
+                                        "--json"};
+  for (const std::string& key : options.select) arguments.push_back("--select=" + key);
+  if (options.dtype) arguments.push_back(cat("--dtype=", dtype_name(*options.dtype)));
+  const Value report = parse_json(run_package("converting in Python", arguments, options.io));
+  return {static_cast<uint64_t>(report["tensor_count"].as_int()),
+          static_cast<uint64_t>(report["tensor_bytes"].as_int()), strings_of(report["left_out"]),
+          strings_of(report["tied"])};
+}
+
+void verify_in_python(const std::string& path, const IoOptions& options) {
+  run_package("verifying in Python", {"verify", path}, options);
+}
+
+}  // namespace torchcairn::cli

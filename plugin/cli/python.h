@@ -1,0 +1,15 @@
+// Hands the formats that are built on pickle to `python -m torchcairn`. The interpreter is
+// $TORCHCAIRN_PYTHON, or else python3. Both functions throw what the package raised, and
+// UnsupportedError if it is absent.
+#pragma once
+
+#include "interop/convert.h"
+
+namespace torchcairn::cli {
+
+ConvertReport convert_in_python(const std::string& source, const std::string& destination,
+                                const ConvertOptions& options);
+
+void verify_in_python(const std::string& path, const IoOptions& options);
+
+}  // namespace torchcairn::cli

@@ -1,0 +1,104 @@
+#include <algorithm>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/graphviz.h"
+#include "cli/input.h"
+#include "cli/json.h"
+#include "cli/terminal.h"
+#include "cli/tree.h"
+#include "graph/saved_view.h"
+
+namespace torchcairn::cli {
+namespace {
+
+Value text_or_none(std::string_view text) { return text.empty() ? Value() : Value(text); }
+
+Value contents_value(const Input& input, const Summary& summary, const Graph& graph) {
+  const std::vector<KeyEntry> entries = walk_keys(graph);
+  const auto first_keys = tensor_keys(graph, entries);
+  Value::Items tensors;
+  Value::Items values;
+  for (const KeyEntry& entry : entries) {
+    const Node& node = graph.nodes[entry.node];
+    if (node.kind == NodeKind::kValue) values.emplace_back(entry.key, node.value);
+    if (node.kind != NodeKind::kTensor) continue;
+    const TensorSpec& spec = graph.tensors[node.tensor];
+    const auto& first = first_keys[node.tensor];
+    tensors.emplace_back(
+        entry.key, Value::dict({{"dtype", dtype_name(spec.dtype)},
+                                {"stored_dtype", dtype_name(spec.stored_dtype)},
+                                {"shape", Value::list_of(spec.shape)},
+                                {"bytes", spec.stored_bytes()},
+                                {"layout", text_or_none(spec.layout)},
+                                {"tied_to", first == entry.key ? Value() : value_or_none(first)}}));
+  }
+  Value::Items assets;
+  for (const AssetFile& asset : input.source().assets())
+    assets.emplace_back(asset.name, asset.size);
+
+  Value::Items items = {{"path", input.path()},
+                        {"format", format_name(input.format())},
+                        {"producer", text_or_none(summary.producer)},
+                        {"step", summary.record ? Value(summary.record->step) : Value()},
+                        {"inference", value_or_none(summary.inference)}};
+  std::ranges::move(summary_items(summary), back_inserter(items));
+  items.emplace_back("assets", Value::dict(std::move(assets)));
+  items.emplace_back("tensors", Value::dict(std::move(tensors)));
+  items.emplace_back("values", Value::dict(std::move(values)));
+  return Value::dict(std::move(items));
+}
+
+std::string heading(const Input& input, const Summary& summary, bool all) {
+  Table table("ll");
+  const auto add = [&](const std::string& name, const std::string& text) {
+    if (!text.empty()) table.add({name, all ? text : shortened(text, 200)});
+  };
+  add("path", input.path());
+  add("format", std::string(format_name(input.format())));
+  add("saved", time_text(summary.time));
+  add("by", cat(summary.producer,
+                summary.world_size > 1 ? " on " + count_text(summary.world_size, "rank") : ""));
+  if (const auto& record = summary.record) {
+    add("at", cat(Position{record->step, record->recovery}.to_string(),
+                  record->resumed_from ? cat(", resumed from ", *record->resumed_from) : ""));
+    std::vector<std::string> metrics;
+    for (const auto& [name, number] : record->metrics) {
+      metrics.push_back(cat(name, " ", rounded_text(number)));
+    }
+    add("metrics", join(metrics, ", "));
+  }
+  add("holds",
+      cat(count_text(summary.tensor_count, "tensor"), ", ", size_text(summary.tensor_bytes)));
+  add("inference", summary.inference.value_or(""));
+  if (!summary.metadata.is_none()) add("metadata", summary.metadata.to_string());
+  std::vector<std::string> assets;
+  for (const AssetFile& asset : input.source().assets()) {
+    assets.push_back(cat(asset.name, " (", size_text(asset.size), ")"));
+  }
+  add("assets", join(assets, ", "));
+  return table.to_string();
+}
+
+}  // namespace
+
+ExitCode show(const ShowOptions& options, const Common& common) {
+  const Input input(options.path, common.io);
+  const Graph graph = select_part(input.source().graph(), Selection(common.select));
+  Summary summary = input.source().summary();
+  if (needs_python(input.format())) {  // These are the temporary copy's.
+    summary.time = 0;
+    summary.producer.clear();
+  }
+  if (options.graphviz) {
+    print(graphviz_text(graph, options.depth));
+  } else if (common.json) {
+    print_json(contents_value(input, summary, graph));
+  } else {
+    print(cat(heading(input, summary, options.all), "\n",
+              tree_text(graph, options.depth, options.all)));
+  }
+  return ExitCode::kSuccess;
+}
+
+}  // namespace torchcairn::cli

@@ -1,0 +1,113 @@
+#include <algorithm>
+
+#include "base/parallel.h"
+#include "base/text.h"
+#include "checkpoint/load.h"
+#include "cli/commands.h"
+#include "cli/input.h"
+#include "cli/json.h"
+#include "cli/progress.h"
+#include "cli/python.h"
+#include "cli/terminal.h"
+
+namespace torchcairn::cli {
+namespace {
+
+struct Target {
+  std::string path;
+  bool is_step = false;
+};
+
+struct Verdict {
+  std::string_view status;
+  std::optional<Format> format{};
+  std::optional<CheckpointError> error{};
+  ExitCode code = ExitCode::kSuccess;
+};
+
+std::vector<Target> targets_of(const std::vector<std::string>& paths) {
+  std::vector<Target> targets;
+  for (const std::string& path : paths) {
+    const Location location = Location::resolve(path);
+    const std::vector<std::string> steps = checkpoints_of_run(location);
+    if (steps.empty()) targets.push_back({location.path()});
+    for (const std::string& step : steps) targets.push_back({step, true});
+  }
+  return targets;
+}
+
+void verify_here(const std::string& path, const std::string& label, const IoOptions& options) {
+  ProgressBar bar(label, 0);
+  const auto open = [&] {
+    std::shared_ptr<Source> source = open_source(path);
+    bar.restart(source->summary().tensor_bytes);
+    return source;
+  };
+  verify_checkpoint(open, bar.follow(options));
+}
+
+Verdict judge(const Target& target, const std::string& label, const IoOptions& options) {
+  throw_if_cancelled();
+  std::optional<Format> format;
+  try {
+    format = format_of(target.path);
+    if (needs_python(*format)) {
+      verify_in_python(target.path, options);
+    } else {
+      verify_here(target.path, label, options);
+    }
+    return {has_checksums(*format) ? "ok" : "readable", format};
+  } catch (const CancelledError&) {
+    throw;
+  } catch (const CheckpointError& error) {
+    const ExitCode code = exit_code_of(error.kind());
+    // A live run prunes its steps as it goes.
+    if (target.is_step && code == ExitCode::kNotFound) return {"gone"};
+    return {code == ExitCode::kDamaged ? "damaged" : "failed", format, error, code};
+  }
+}
+
+std::string line_of(const Target& target, const Verdict& verdict) {
+  constexpr size_t kStatusWidth = 10;
+  std::string line(verdict.status);
+  line.resize(kStatusWidth, ' ');
+  line += printable(target.path);
+  if (verdict.error) return cat(line, ": ", printable(verdict.error->message()), "\n");
+  if (!verdict.format || has_checksums(*verdict.format)) return line + "\n";
+  return cat(line, ": ", format_name(*verdict.format), " has no checksums\n");
+}
+
+Value value_of(const Target& target, const Verdict& verdict) {
+  return Value::dict({{"path", target.path},
+                      {"status", verdict.status},
+                      {"format", verdict.format ? Value(format_name(*verdict.format)) : Value()},
+                      {"error", verdict.error ? error_value(*verdict.error) : Value()}});
+}
+
+}  // namespace
+
+ExitCode verify(const std::vector<std::string>& paths, const Common& common) {
+  const std::vector<Target> targets = targets_of(paths);
+  ExitCode code = ExitCode::kSuccess;
+  Value::List results;
+  size_t failures = 0;
+  for (const Target& target : targets) {
+    const std::string place = cat(" ", results.size() + 1, "/", targets.size());
+    const Verdict verdict =
+        judge(target, cat("verifying", targets.size() > 1 ? place : ""), common.io);
+    // Damage outranks any other failure.
+    if (code == ExitCode::kSuccess || verdict.code == ExitCode::kDamaged) code = verdict.code;
+    failures += verdict.error ? 1 : 0;
+    results.push_back(value_of(target, verdict));
+    if (!common.json) print(line_of(target, verdict));
+  }
+  if (common.json) {
+    print_json(
+        Value::dict({{"ok", failures == 0}, {"checkpoints", Value::list(std::move(results))}}));
+  } else if (failures > 0 && targets.size() > 1) {
+    print(cat(failures, " of ", count_text(targets.size(), "checkpoint"), " did not pass\n"));
+  }
+  return code;
+}
+
+}  // namespace torchcairn::cli

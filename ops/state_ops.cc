@@ -171,7 +171,7 @@ class ScriptManager : public torch::CustomClassHolder {
 template <typename... Arguments>
 auto manager_constructor(const std::tuple<Arguments...>* /*settings*/) {
   return torch::init([](Arguments... arguments) {
-    return c10::make_intrusive<ScriptManager>(std::tuple(arguments...));
+    return c10::make_intrusive<ScriptManager>(std::tuple(std::move(arguments)...));
   });
 }
 

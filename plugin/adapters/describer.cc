@@ -47,9 +47,14 @@ NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, T
   try {
     if (const auto marked = unmet_shards_.extract(key); marked && tensor.defined()) {
       sharding = std::make_shared<Sharding>(sharding_for(*marked.mapped(), tensor));
-      shardings_[tensor.unsafeGetTensorImpl()] = sharding;
     }
-    const TensorId id = adder_.add(tensor, traits, sharding ? sharding : sharding_of(tensor));
+    const auto& first =
+        shardings_.try_emplace(tensor.unsafeGetTensorImpl(), sharding).first->second;
+    if (sharding && !first) {
+      throw InvalidArgumentError(
+          "it is a shard, but an earlier key holds it as a whole tensor. Mark that key too");
+    }
+    const TensorId id = adder_.add(tensor, traits, sharding ? sharding : first);
     if (purpose_ == Purpose::kRestore && tensor.is_meta())
       throw UnsupportedError("it is on the meta device. Allocate it before restoring");
     return graph().add_tensor_node(id);

@@ -252,6 +252,9 @@ TEST_F(StateTest, WhatCannotBeSavedIsNamed) {
   EXPECT_FAILS(save(path, static_cast<int*>(nullptr)), InvalidArgumentError, "null");
   EXPECT_FAILS(save(path, with_shards(small_model(0), {{"typo", half}})), InvalidArgumentError,
                "'typo'");
+  const at::Tensor tied = at::ones(2);
+  EXPECT_FAILS(save(path, {{"a", tied}, {"b", sharded(tied, half)}}), InvalidArgumentError,
+               "earlier key");
   EXPECT_FAILS(restore(path, {{"t", meta}}), UnsupportedError, "meta");
   EXPECT_TRUE(load(path)["t"].tensor().equal(at::ones(2)));
 }

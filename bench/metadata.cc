@@ -62,7 +62,7 @@ double merge(int ranks, const Location& directory) {
     timed([&] {
       Offer offer;
       decode(message, offer);
-      plan.add_offer(rank, std::move(offer));
+      plan.add_offer(rank, offer);
     });
   }
   timed([&] { plan.assign({}); });

@@ -55,7 +55,7 @@ void SaveJob::plan() {
   accept(session_.exchange<Offer, Orders>(
       Round::kMore,
       {.offer = [&] { return make_offer(); },
-       .take = [&](int rank, Offer offer) { plan_->add_offer(rank, std::move(offer)); },
+       .take = [&](int rank, const Offer& offer) { plan_->add_offer(rank, offer); },
        .decide = [&] { begin_commit(); },
        .reply = [&](int rank) { return Orders{commit_->save_id(), plan_->take_duties(rank)}; }}));
 }

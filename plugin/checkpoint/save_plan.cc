@@ -44,17 +44,16 @@ std::optional<std::string> default_inference_key(const Graph& graph,
   return modules.size() == 1 ? modules[0] : by_name;
 }
 
-void SavePlan::add_offer(int rank, Offer offer) {
+void SavePlan::add_offer(int rank, const Offer& offer) {
   std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank);
   std::ranges::sort(links, {}, &GraphUnion::TensorLink::local);
   for (uint32_t index = 0; index < offer.holdings.size(); ++index) {
-    Holding& holding = offer.holdings[index];
+    const Holding& holding = offer.holdings[index];
     const auto targets =
         std::ranges::equal_range(links, holding.tensor, {}, &GraphUnion::TensorLink::local);
     for (const GraphUnion::TensorLink& link : targets) {
       if (link.merged >= claims_.size()) claims_.resize(link.merged + 1);
-      claims_[link.merged].push_back(
-          {targets.size() == 1 ? std::move(holding) : holding, index, rank});
+      claims_[link.merged].push_back({holding, index, rank});
     }
   }
 }

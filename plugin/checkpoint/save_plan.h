@@ -14,7 +14,7 @@ class SavePlan {
   explicit SavePlan(int world_size) : union_(world_size), duties_(world_size) {}
 
   // In order of rank.
-  void add_offer(int rank, Offer offer);
+  void add_offer(int rank, const Offer& offer);
 
   // Checks keys and coverage, and gives each box to one of the ranks that hold it, balancing the
   // bytes. Throws MismatchError for a gap, an overlap or replicas that differ.
@@ -30,8 +30,8 @@ class SavePlan {
  private:
   struct Claim {
     Holding holding;
-    uint32_t index;  // Among its rank's holdings.
-    int rank;
+    uint32_t index = 0;  // Among its rank's holdings.
+    int rank = 0;
   };
   // The claims to one box, in order of rank.
   struct Replicas {

@@ -19,7 +19,7 @@ class Snapshot {
  private:
   struct Original {
     Part part;
-    int64_t version;
+    int64_t version = 0;
   };
 
   std::vector<Original> originals_;

@@ -47,7 +47,8 @@ TerminationWatch::TerminationWatch() : signals_before_(signals_seen) {
 TerminationWatch::~TerminationWatch() {
   auto& watchers = process_local<Watchers>();
   const std::scoped_lock lock(watchers.mutex);
-  if (watchers.count > 0 && --watchers.count == 0) sigaction(SIGTERM, &previous_action, nullptr);
+  if (watchers.count == 0) return;  // In a forked child.
+  if (--watchers.count == 0) sigaction(SIGTERM, &previous_action, nullptr);
 }
 
 bool TerminationWatch::fired() const { return signals_seen != signals_before_; }

@@ -80,7 +80,7 @@ TEST(SavePlan, FindsOneBadShardAmongAThousand) {
       Offer offer;
       offer.graph.add_tensor_node(offer.graph.add_tensor({DType::kInt8, DType::kInt8, {2048}}));
       offer.holdings.push_back({0, {{2 * rank + (rank == 700 ? shift : 0)}, {2}}});
-      plan.add_offer(rank, std::move(offer));
+      plan.add_offer(rank, offer);
     }
     EXPECT_FAILS(plan.assign({}), MismatchError, complaint);
   }

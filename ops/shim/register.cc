@@ -1,5 +1,6 @@
 // Registers the private ops, and the task class that they return.
 #include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
@@ -62,8 +63,13 @@ class VerbTask : public torch::CustomClassHolder {
     } catch (const std::exception&) {
       call.failure = std::current_exception();
     }
-    task_ = Task::start(
-        [run = verb.run, call = std::move(call), reply = reply_] { *reply = run(call); });
+    task_ = Task::start([run = verb.run, call = std::move(call), reply = reply_] {
+      // A new thread starts on device 0, but "cuda" and NCCL must mean the caller's.
+      c10::OptionalDeviceGuard guard;
+      if (const Value* device = call.arguments.find("current_device"))
+        guard.reset_device(c10::Device(device->as_string()));
+      *reply = run(call);
+    });
   }
 
   bool wait(double seconds) const { return task_->wait_for(seconds); }

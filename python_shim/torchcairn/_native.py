@@ -34,7 +34,7 @@ def call(
     keep_tensors: bool = False,
 ) -> Reply:
     """Runs an op to its end. With `keep_tensors`, the handle keeps them until it is dropped."""
-    request = _wire.encode(arguments or {})
+    request = _wire.encode({**(arguments or {}), **_current_device()})
     with torch._C.DisableTorchFunction():
         task = getattr(_OPS, op).default(request, tensors, subject)
     try:
@@ -64,6 +64,15 @@ def path_argument(path: StrPath) -> bytes:
         raise _errors.InvalidArgumentError(
             f"expected a path, not a {type(path).__name__}. The path is the first argument"
         ) from None
+
+
+def _current_device() -> dict[str, str]:
+    accelerator = torch.accelerator.current_accelerator()
+    module = accelerator and getattr(torch, accelerator.type)
+    # Asking would initialise it, after which the process could not fork.
+    if accelerator is None or not getattr(module, "is_initialized", bool)():
+        return {}
+    return {"current_device": f"{accelerator.type}:{torch.accelerator.current_device_index()}"}
 
 
 def _decode(message: torch.Tensor) -> Any:

@@ -363,3 +363,32 @@ def test_a_process_forks_and_exits_with_a_save_under_way(url):
     run_python(code, url)
     assert tc.load(url + "/child") == [1]
     assert_same(tc.load(url + "/last"), torch.ones(4 << 20))
+
+
+def test_the_ops_take_urls(url):
+    torch.ops.torchcairn.save_tensors(url, ["a"], [torch.arange(3)])
+    assert_same(torch.ops.torchcairn.load_tensors(url, ["a"]), [torch.arange(3)])
+
+
+@pytest.mark.parametrize("kind", ["torchcairn", "safetensors", "tf"])
+def test_convert_reads_and_writes_urls(url, kind):
+    state = {"w": weights(1)["w"]}
+    tc.save(f"{url}/from", state)
+    tc.convert(f"{url}/from", f"{url}/to", to=kind)
+    assert_same(tc.load(f"{url}/to"), state)
+
+
+def test_the_command_loads_the_driver_and_tells_its_errors_apart(server, prefix, url):
+    def command(*arguments):
+        program = PACKAGE / "bin" / "torchcairn"
+        return subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
+
+    with tc.Manager(url, {"weight": torch.ones(3)}) as manager:
+        manager.save(5)
+    # A step without a manifest is passed over only if the driver's NotFoundError is caught as one.
+    server.request("PUT", f"{prefix}/7/other", body=b"")
+    verified = command("verify", url)
+    assert (verified.returncode, verified.stderr) == (0, "")
+    assert "weight" in command("show", f"{url}/5").stdout
+    assert "is not a checkpoint" in command("show", f"{url}/7").stderr
+    assert "does not exist" in command("ls", "s3://no-such-bucket").stderr

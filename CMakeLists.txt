@@ -3,7 +3,10 @@ project(torchcairn VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TORCHCAIRN_DEVELOPER "Build the tests and benchmarks" OFF)
 option(TORCHCAIRN_WERROR "Make the compiler's warnings errors" ${TORCHCAIRN_DEVELOPER})
-option(TORCHCAIRN_PYTHON "Install the Python package around the library" ${SKBUILD})
+option(TORCHCAIRN_PYTHON "Install the Python package around the library" OFF)
+if(SKBUILD)
+  set(TORCHCAIRN_PYTHON ON)
+endif()
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)

@@ -61,7 +61,7 @@ Reply restore(const Call& call) {
 }
 
 Reply start_warm(const Call& call) {
-  const RestoreRequest request = restore_request(call.arguments);
+  RestoreRequest request = restore_request(call.arguments);
   std::shared_ptr<Source> source;
   RunProgress progress;
   try {
@@ -76,7 +76,9 @@ Reply start_warm(const Call& call) {
     restore_state(opener(call), fail, request);
     throw;
   }
-  Reply reply = restored_reply(call, warm_start(source, live_state(call), request), request);
+  Restored restored = warm_start(source, live_state(call), request);
+  request.options.select.clear();  // It named the saved weights; all of the model is wanted.
+  Reply reply = restored_reply(call, std::move(restored), request);
   reply.value = Value::list({std::move(reply.value), to_value(progress.epoch),
                              to_value(progress.learning_rate), to_value(progress.best_metric)});
   return reply;
@@ -109,7 +111,11 @@ Reply finish_restore(const Call& call) {
                    .cast = to_strings(call["cast"])};
     for (const auto& [key, reason] : call["reasons"].items())
       refused.reasons[key] = reason.as_string();
-    amend_status(outcome.status, refused, outcome.request.options.strict);
+    const RestoreOptions& options = outcome.request.options;
+    const Selection wanted = Renames(options.rename).apply(Selection(options.select));
+    std::erase_if(refused.missing,
+                  [&](const std::string& key) { return wanted.of(key) == Selected::kNo; });
+    amend_status(outcome.status, refused, options.strict);
   });
   return {outcome.status.is_complete()};
 }

@@ -1,9 +1,11 @@
 #include "checkpoint/save_job.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 
 #include "base/log.h"
+#include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/reuse.h"
 #include "format/assets.h"
@@ -123,8 +125,10 @@ void SaveJob::keep_failure(const std::function<void()>& work) {
 
 void SaveJob::start_snapshot(Scratch& buffer) {
   keep_failure([&] {
-    snapshot_ =
-        std::make_unique<Snapshot>(parts_, buffer, Workload::plan(request_.options.io, {}).threads);
+    size_t threads = Workload::plan(request_.options.io, {}).threads;
+    // An overlapped copy that took every core would hold up the very thread that it is to free.
+    if (request_.options.overlap) threads = std::clamp<size_t>(available_cores() - 1, 1, threads);
+    snapshot_ = std::make_unique<Snapshot>(parts_, buffer, threads);
     snapshot_->copy(false);
   });
 }

@@ -163,7 +163,12 @@ void PieceReader::run() {
            next.end - first.begin + (&next - &first) * aligned_size(1) > workload_.window;
   };
   std::vector<Worker> workers(workload_.threads);
-  parallel_for(stints.size(), workload_.threads, [&](size_t i, size_t worker) {
+  // Stints that run side by side lie far apart, so each continues a stream that is read ahead.
+  const size_t lanes = workload_.threads;
+  const size_t lane_length = (stints.size() + lanes - 1) / lanes;
+  parallel_for(lanes * lane_length, lanes, [&](size_t job, size_t worker) {
+    const size_t i = job % lanes * lane_length + job / lanes;
+    if (i >= stints.size()) return;
     const std::shared_ptr<const OpenFile> file = open_for(stints[i][0]);
     for (const auto batch : stretches<Unit>(stints[i], ends_batch))
       read_batch(batch, *file, workers[worker]);

@@ -163,7 +163,7 @@ bool Matcher::visit(EntryId id) {
 // Holds nothing that is restored in place.
 bool Matcher::is_plain(NodeId id, size_t depth) {
   const Node& node = live_.nodes[id];
-  if (node.traits.receiver || depth > kMaxGraphDepth) return false;
+  if (node.traits.receiver || node.traits.attachable || depth > kMaxGraphDepth) return false;
   if (node.kind == NodeKind::kValue) return true;
   if (!node.is_sequence() && node.kind != NodeKind::kDict && node.kind != NodeKind::kRecord) {
     return false;
@@ -179,6 +179,7 @@ bool Matcher::is_plain(NodeId id, size_t depth) {
 bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
   const Node& node = live_node(id);
   if (saved == kNoId || node.traits.fixed || (id == 0 && node.is_mapping())) return false;
+  if (saved_.selected(saved) != Selected::kWholly && !node.children.empty()) return false;
   const Node& other = saved_.node(saved);
   if (!can_become(node, other) || !is_plain(live_entries_[id].node)) return false;
   if (node.children.empty() && other.children.empty() && !other.is_leaf()) return false;
@@ -280,12 +281,24 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
                       "it in a dict or list, or wrap it in Value (in C++, pass a pointer)"));
     return;
   }
+  if (saved != kNoId && conflicts_with_other_key(id, saved)) {
+    mark_all_used(saved);
+    mismatch(key, "it is the same live object as another key's, but their saved values differ");
+    return;
+  }
   const NodeId result = node.traits.fixed ? kNoId : extract_for(id, saved);
   if (result != kNoId) {
     deliver(id, result);
-  } else if (!is_counter(node) && (node.is_leaf() || !node.children.empty())) {
+  } else if (!is_counter(node) && (node.kind != NodeKind::kModule || !node.children.empty())) {
     missing_entries_.push_back(id);
   }
+}
+
+bool Matcher::conflicts_with_other_key(EntryId id, EntryId saved) {
+  const NodeId source = saved_.entries()[saved].node;
+  const NodeId first = whole_sources_.emplace(live_entries_[id].node, source).first->second;
+  return first != source &&
+         !(saved_.node(saved).is_leaf() && same_leaf(saved_.graph(), first, source));
 }
 
 NodeId Matcher::extract_for(EntryId id, EntryId saved) {

@@ -319,9 +319,12 @@ class OptimizerMatcher {
       return {source, kNoId, Destination::kNew, spec.dtype};
     const TensorId live = live_[parameter].tensor;
     // A parameter that was cast on request takes its moments along, or no step would run.
-    const EntryId filled_from = matcher_.fills_[live].source;
+    EntryId filled_from = matcher_.fills_[live].source;
+    if (filled_from == kNoId && matcher_.options_.cast && is_named(live_[parameter].name)) {
+      filled_from = saved_.find(live_[parameter].name.as_string());  // Its module loads it.
+    }
     const bool follows =
-        filled_from != kNoId && !spec.shape.empty() &&
+        filled_from != kNoId && saved_.node(filled_from).tensor != kNoId && !spec.shape.empty() &&
         saved_.graph().tensors[saved_.node(filled_from).tensor].dtype == spec.dtype;
     return {source, live,
             spec.shape == shape_of(parameter) ? Destination::kLike : Destination::kBeside,

@@ -38,6 +38,7 @@ class Matcher {
   void match_tensor(EntryId id, EntryId saved);
   void match_whole(EntryId id, EntryId saved);
   void match_optimizer(EntryId id);
+  bool conflicts_with_other_key(EntryId id, EntryId saved);
   NodeId extract_for(EntryId id, EntryId saved);
   std::optional<std::string> misfit(const TensorSpec& saved, const TensorSpec& live) const;
   void finish_tensors();
@@ -72,6 +73,7 @@ class Matcher {
   std::vector<EntryId> optimizer_entries_;
   std::vector<EntryId> missing_entries_;
   std::vector<bool> delivered_;
+  std::unordered_map<NodeId, NodeId> whole_sources_;  // The saved node for a live one.
   std::map<TensorRead, TensorId> new_tensors_;
   std::unordered_map<NodeId, bool> plain_;
 };

@@ -33,7 +33,8 @@ void Loops::leave() {
 std::optional<int64_t> Loops::next_round() {
   rolled_back_ = false;
   if (open_.empty() || open_.back().skipped) return std::nullopt;
-  const auto finished = finished_.find(open_.back().path);
+  active_ = open_.back().path;
+  const auto finished = finished_.find(active_);
   return finished == finished_.end() ? 0 : finished->second;
 }
 
@@ -48,16 +49,22 @@ bool Loops::finish_round() {
 }
 
 void Loops::write_to(StepRecord& record) const {
-  if (open_.empty()) return;
   record.loops = finished_;
-  record.active_loop = open_.back().path;
+  record.active_loop = open_.empty() ? active_ : open_.back().path;
 }
 
 void Loops::resume(const StepRecord& record, int64_t step) {
+  // Going back to a step of an inner loop, such as a fold's best, stays within the round.
+  const std::string path = open_.empty() ? "" : open_.back().path;
+  const auto saved = record.loops.find(path);
+  const bool same_round = saved != record.loops.end() && saved->second == finished_[path] &&
+                          record.active_loop.starts_with(path + "/");
+  rolled_back_ = !open_.empty() && !same_round;
   finished_ = record.loops;
+  active_ = record.active_loop;
   steps_ = step + 1;
   resumed_in_ = open_.empty() ? record.active_loop : "";
-  entered_any_ = rolled_back_ = !open_.empty();
+  entered_any_ = !open_.empty();
 }
 
 }  // namespace torchcairn

@@ -8,6 +8,7 @@ namespace torchcairn {
 class Loops {
  public:
   bool any_open() const { return !open_.empty(); }
+  bool in_use() const { return !finished_.empty(); }
   bool is_outermost() const { return open_.size() == 1; }
 
   // Says whether the restored state was saved in this loop while code has run since the restore.
@@ -23,6 +24,9 @@ class Loops {
   // Every finished round of every loop is a step, so in a lone loop the step is the epoch.
   int64_t last_step() const { return steps_ - 1; }
 
+  // For a step that is saved between or after loops.
+  void note_step(int64_t step) { steps_ = step + 1; }
+
   void write_to(StepRecord& record) const;
   // `step` is the restored one.
   void resume(const StepRecord& record, int64_t step);
@@ -36,6 +40,7 @@ class Loops {
   std::vector<Open> open_;
   std::map<std::string, int64_t> finished_;
   int64_t steps_ = 0;
+  std::string active_;      // Where the latest round ran.
   std::string resumed_in_;  // Until that loop is entered.
   bool entered_any_ = false;
   bool rolled_back_ = false;

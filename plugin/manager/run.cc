@@ -244,7 +244,7 @@ bool Run::step_is_due(int64_t step, bool force) {
 bool Run::recovery_is_due(Recovery point, bool force) {
   if (point.epoch < 0 || point.batch < 0)
     throw InvalidArgumentError("an epoch or batch cannot be negative");
-  return is_due({loops_.any_open() ? loops_.last_step() : point.epoch - 1, point}, force);
+  return is_due({loops_.in_use() ? loops_.last_step() : point.epoch - 1, point}, force);
 }
 
 bool Run::is_due(const Position& position, bool wanted) {
@@ -290,7 +290,13 @@ void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
   StepRecord record{.step = position.step, .metrics = metrics, .recovery = position.recovery};
   if (!position.recovery) record.metrics.merge(std::exchange(reported_, {}));
   if (restored_) record.resumed_from = restored_->step;
+  if (!position.recovery) loops_.note_step(position.step);
   loops_.write_to(record);
+  if (!options_.metric.empty() && !record.metrics.empty() &&
+      !record.metrics.contains(options_.metric)) {
+    log_warning(cat(position.to_string(), " has metrics, but not ", quote(options_.metric),
+                    ", so it cannot be kept as the best"));
+  }
 
   SaveRequest request{(*directory_ / position.directory_name()).path(), std::move(describe),
                       options_.save};
@@ -334,6 +340,13 @@ bool Run::finish_round(bool is_last) {
   if (step_is_due(loops_.last_step(), is_last && loops_.is_outermost())) return true;
   reported_.clear();
   return false;
+}
+
+// What belonged to a round that was left unfinished must not pass to the next loop.
+void Run::leave_loop() {
+  loops_.leave();
+  reported_.clear();
+  in_restored_epoch_ = false;
 }
 
 void Run::wait() {

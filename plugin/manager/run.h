@@ -59,7 +59,7 @@ class Run {
   bool enter_loop(const std::string& name) { return loops_.enter(name); }
   // `count` is negative for an endless loop. After the outermost loop, waits for its last save.
   std::optional<int64_t> next_round(int64_t count);
-  void leave_loop() { loops_.leave(); }
+  void leave_loop();
 
   // Null if no save is in flight.
   const std::shared_ptr<BackgroundSave>& in_flight() const { return in_flight_; }

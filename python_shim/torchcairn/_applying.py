@@ -71,6 +71,8 @@ class Restoration:
         except _errors.CheckpointError as error:
             raise error from (failure and failure.__cause__)
         _watch_for_children(self, results["pending"], live)
+        for listen in live.listeners:
+            listen(self)
         _warn_of_meta_buffers(live)
 
     def _deliver(
@@ -84,7 +86,7 @@ class Restoration:
         wrapped = [
             _wrap(live, tensor, *origin) for tensor, origin in zip(tensors, origins, strict=True)
         ]
-        rebuilder = Rebuilder(results["rows"], wrapped)
+        rebuilder = Rebuilder(results["rows"], wrapped, restoring=True)
         steps: list[tuple[Target, int, str]] = []
         for node, result, key in results["deliveries"]:
             if node in live.targets:
@@ -99,6 +101,9 @@ class Restoration:
                     )
                 )
 
+        if any(target.phase == Phase.TENSORS for target, _, _ in steps):
+            for module in live.modules.values():
+                _modules.detach_meta_caches(module)
         for target, result, key in sorted(steps, key=lambda step: step[0].phase):
             loader = target.apply if isinstance(target.apply, _modules.SelfLoading) else None
             if loader:

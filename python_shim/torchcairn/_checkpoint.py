@@ -10,7 +10,7 @@ from torchcairn import _native
 from torchcairn._applying import Restoration
 from torchcairn._describe import Describer, Transparent
 from torchcairn._errors import InvalidArgumentError, NotFoundError
-from torchcairn._graph import CHILDREN, KIND, NAMES, TRAITS, TYPE_NAME, Kind, Trait
+from torchcairn._graph import CHILDREN, KIND, NAMES, TRAITS, TYPE_NAME, Kind, Trait, join
 from torchcairn._native import StrPath
 from torchcairn._restoring import RestoreOptions, start_restoration
 from torchcairn._saving import save
@@ -28,11 +28,11 @@ class Checkpoint(Transparent):
     save_counter: int
     _root: Any
     _named: dict[str, Any]
-    _restoration: Restoration | None
+    _restored_as: tuple[str, Restoration] | None
     _counted: bool
 
     def __init__(self, root: object = None, **named: object) -> None:
-        vars(self).update(save_counter=0, _root=root, _named={}, _restoration=None, _counted=False)
+        vars(self).update(save_counter=0, _root=root, _named={}, _restored_as=None, _counted=False)
         for name, child in named.items():
             setattr(self, name, child)
 
@@ -55,8 +55,9 @@ class Checkpoint(Transparent):
             raise InvalidArgumentError(f"the root has another object named {name!r}. Rename one")
         is_new = name not in self._named
         self._named[name] = child
-        if is_new and self._restoration is not None:
-            self._restoration.attach(name, self)
+        if is_new and self._restored_as is not None:
+            key, restoration = self._restored_as
+            restoration.attach(join(key, name), {key: self} if key else self)
 
     def _root_child(self, name: str) -> object:
         root = self._root
@@ -79,6 +80,7 @@ class Checkpoint(Transparent):
         row = out.nodes[node]
         row[NAMES], row[CHILDREN] = list(row[NAMES]), list(row[CHILDREN])
         row[TRAITS] |= Trait.ATTACHABLE
+        out.listeners.append(lambda restoration: setattr(self, "_restored_as", (key, restoration)))
 
         own = len(row[CHILDREN])
         named = [
@@ -132,8 +134,7 @@ class Checkpoint(Transparent):
         return self._restore(path, strict, options)
 
     def _restore(self, path: StrPath, strict: bool, options: RestoreOptions) -> Status:
-        self._restoration = start_restoration(path, self, options, strict=strict, by_name=True)
-        return self._restoration.status()
+        return start_restoration(path, self, options, strict=strict, by_name=True).status()
 
     @staticmethod
     def latest(prefix: StrPath) -> str | None:

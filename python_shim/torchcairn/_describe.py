@@ -36,7 +36,7 @@ from torchcairn._wrappers import GlobalGenerators, PerRank, Sharded, Value
 Assign = Callable[[Any], object] | None
 
 _PLAIN_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-_IMMUTABLE_TYPES = _values.SCALAR_TYPES | {tuple, frozenset}
+_REFILLABLE = (list, dict, set, bytearray, collections.deque)
 _RESIZE_TRAITS = {"error": 0, "keep": Trait.KEEP, "wrap": Trait.WRAP}
 
 
@@ -76,17 +76,22 @@ class Describer:
         if id(thing) not in self._seen:
             return self._visit_new(thing, key, assign)
         node = self._seen[id(thing)][0]
-        if isinstance(thing, tuple | frozenset) and node >= 0:
-            self._make_assignable(node, thing, assign)
-        return node
+        if not self.restoring or not self.out.nodes[node][TRAITS] & Trait.IMMUTABLE:
+            return node
+        # One tuple in two places, as () always is, may have to become two different ones.
+        kind, _, *rest = self.out.nodes[node]
+        self.out.nodes.append([kind, Trait.IMMUTABLE, *rest])
+        self._make_assignable(len(self.out.nodes) - 1, thing, assign)
+        return len(self.out.nodes) - 1
 
     def _visit_new(self, thing: Any, key: str, assign: Assign) -> int:  # noqa: PLR0911
         if isinstance(thing, Transparent):
             return thing._describe(self, key)
         if isinstance(thing, Value):
-            return self.receiver(
-                thing, thing.value, key, functools.partial(setattr, thing, "value")
-            )
+            assign = functools.partial(setattr, thing, "value")
+            if _holds_objects(thing.value, set()):  # These are restored in place, box or no box.
+                return self.visit(thing.value, key, assign)
+            return self.receiver(thing, thing.value, key, assign)
         if isinstance(thing, PerRank):
             node = self.container(thing, Kind.PER_RANK, _RESIZE_TRAITS[thing.resize])
             self.fill(node, [("value", thing.value)], key, functools.partial(setattr, thing))
@@ -189,7 +194,7 @@ class Describer:
 
     def _value(self, thing: Any, assign: Assign) -> int:
         node = self.out.add_node(Kind.VALUE, value=thing)
-        if type(thing) not in _IMMUTABLE_TYPES:
+        if isinstance(thing, _REFILLABLE):
             self._seen[id(thing)] = node, thing
         self._make_assignable(node, thing, assign)
         return node
@@ -197,7 +202,7 @@ class Describer:
     def _make_assignable(self, node: int, thing: Any, assign: Assign) -> None:
         if not self.restoring:
             return
-        if isinstance(thing, list | dict | set | bytearray | collections.deque):
+        if isinstance(thing, _REFILLABLE):
             assign = functools.partial(_refill, thing, assign)
         if assign is None:
             self.out.nodes[node][TRAITS] |= Trait.FIXED
@@ -214,10 +219,10 @@ class Describer:
                 "values needs str or int keys"
             )
         is_temporary = self.restoring and self._receiver_depth == 0
-        if is_temporary and _optimizers.is_state_dict(thing):
+        if is_temporary and (owner := _copied_from(thing)):
             raise InvalidArgumentError(
-                f"{key or 'the state'!r} is an optimizer's state_dict(), a copy that the optimizer "
-                "would never see. Pass the optimizer itself"
+                f"{key or 'the state'!r} is a state_dict(), a copy that the {owner} would never "
+                f"see. Pass the {owner} itself"
             )
         # A module's state_dict() shares its tensors with the module, but not its extra state.
         metadata = getattr(thing, "_metadata", None)
@@ -316,8 +321,35 @@ def _accessors(thing: Any) -> tuple[Callable[[], Any], Callable[[Any], object], 
         callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict")
     ):
         return None
+    if isinstance(thing, torch.optim.Optimizer):
+        load = functools.partial(_optimizers.load_by_position, thing)
+        return thing.state_dict, load, Phase.OBJECTS
     phase = Phase.GENERATORS if isinstance(thing, GlobalGenerators) else Phase.OBJECTS
     return thing.state_dict, thing.load_state_dict, phase
+
+
+def _holds_objects(thing: Any, seen: set[int]) -> bool:
+    if isinstance(thing, torch.nn.Parameter | PerRank | Sharded | Transparent) or _accessors(thing):
+        return True
+    if type(thing) in _values.SCALAR_TYPES or id(thing) in seen:
+        return False
+    seen.add(id(thing))
+    named = thing if isinstance(thing, Mapping) else fields_of(thing) or {}
+    items = thing if isinstance(thing, list | tuple | collections.deque) else named.values()
+    return any(_holds_objects(item, seen) for item in items)
+
+
+def _copied_from(mapping: Mapping[Any, Any]) -> str | None:
+    """What `mapping` is the state dict of, if restoring into it would not reach that."""
+    if _optimizers.is_state_dict(mapping):
+        return "optimizer"
+    if "last_epoch" in mapping and "_last_lr" in mapping:
+        return "scheduler"
+    if "_growth_tracker" in mapping:
+        return "gradient scaler"
+    entries = mapping.values() if hasattr(mapping, "_metadata") else ()
+    is_detached_meta = (type(entry) is torch.Tensor and entry.is_meta for entry in entries)
+    return "module" if any(is_detached_meta) else None
 
 
 def _is_edge_name(name: object) -> bool:

@@ -63,6 +63,8 @@ class Description:
     originals: dict[int, Any] = field(default_factory=dict)
     targets: dict[int, list[Target]] = field(default_factory=dict)
     modules: dict[str, torch.nn.Module] = field(default_factory=dict)
+    # Each is told of the restore, so that it can ask for more when it gets another child.
+    listeners: list[Callable[[Any], object]] = field(default_factory=list)
 
     def add_node(self, kind: int, traits: int = 0, type_name: str = "", value: Any = None) -> int:
         self.nodes.append([kind, traits, type_name, value, [], []])

@@ -212,6 +212,7 @@ class SelfLoading:
     def __init__(self, module: Module, names: _Names) -> None:
         self._module = module
         self._names = names
+        self._given: dict[int, torch.Tensor] = {}  # By the id of the live tensor.
         self.may_cast = False
         # By key within the module.
         self.missing: list[str] = []
@@ -259,6 +260,13 @@ class SelfLoading:
                 self.reasons[key] = f"saved {_spec(saved)}, live {_spec(live)}"
                 del state[prefix + name]
                 continue
+            first = self._given.setdefault(id(live), saved)
+            if first is not saved and not torch.equal(first.nan_to_num(), saved.nan_to_num()):
+                self.reasons[key] = (
+                    "it is tied to another live tensor, but their saved values differ"
+                )
+                del state[prefix + name]
+                continue
             if saved.dtype != live.dtype:
                 self.cast.append(key)
             if live.is_meta:
@@ -267,6 +275,13 @@ class SelfLoading:
 
 def _spec(tensor: torch.Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def detach_meta_caches(module: Module) -> None:
+    """weight_norm caches a result whose autograd graph would keep its parameters from changing."""
+    for name, cached in vars(module).items():
+        if isinstance(cached, torch.Tensor) and cached.is_meta and cached.grad_fn is not None:
+            vars(module)[name] = cached.detach()
 
 
 def materialise(live: Any, data: torch.Tensor) -> None:
@@ -279,6 +294,10 @@ def materialise(live: Any, data: torch.Tensor) -> None:
         twin: Any = Parameter(data, live.requires_grad)
     else:
         twin = data.detach().requires_grad_(live.requires_grad)
+    if type(data) is torch.Tensor and live._use_count() == 1:
+        # swap_tensors() would refuse weak references, such as an LSTM's, though these stay good.
+        torch._C._swap_tensor_impl(live, twin)
+        return
     twin.__class__ = live.__class__
     twin.__dict__.update(live.__dict__)
     torch.utils.swap_tensors(live, twin)  # type: ignore[no-untyped-call]

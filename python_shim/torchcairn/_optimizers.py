@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
+from torchcairn import _native
 from torchcairn._errors import UnsupportedError
 from torchcairn._graph import TRAITS, Kind, Phase, Target, TensorTrait, Trait, join
 
@@ -29,6 +30,17 @@ def is_standard(thing: object) -> bool:
         and kind.load_state_dict is Optimizer.load_state_dict
         and not any(getattr(thing, name, None) for name in hooks)
     )
+
+
+def load_by_position(optimizer: Optimizer, saved: Any) -> None:
+    """For an optimizer that is not standard."""
+    if any(isinstance(name, str) for name in saved.get("state", ())):
+        _native.logger.warning(
+            "this %s loads its own state, so its slots go by position and not by their saved keys. "
+            "It must list its parameters in their saved order",
+            type(optimizer).__name__,
+        )
+    optimizer.load_state_dict(saved)
 
 
 def is_state_dict(mapping: Mapping[Any, Any]) -> bool:

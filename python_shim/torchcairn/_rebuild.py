@@ -25,7 +25,8 @@ _MAPPING_TYPES: dict[str, Callable[[], Any]] = {
 class Rebuilder:
     """Builds each node once, so that shared objects stay shared."""
 
-    def __init__(self, rows: list[Any], tensors: Sequence[Any]) -> None:
+    def __init__(self, rows: list[Any], tensors: Sequence[Any], *, restoring: bool = False) -> None:
+        self._restoring = restoring
         self._rows = rows
         self._tensors = tensors
         self._built: dict[int, Any] = {}
@@ -48,7 +49,7 @@ class Rebuilder:
         if type(row) is int:
             return self._tensors[row]
         if row[KIND] == Kind.VALUE:
-            return row[VALUE]
+            return _in_class_of(template, row[VALUE])
         if node not in self._built:
             # A cycle through a tuple's item may build the tuple meanwhile, and that one counts.
             self._built.setdefault(node, self._build_new(node, template))
@@ -63,7 +64,10 @@ class Rebuilder:
 
         templates = _parts_of(template)
         items = (
-            (name, self._build(child, templates.get(name)))
+            (
+                name,
+                self._build(child, templates[name] if name in templates else _new_part(template)),
+            )
             for name, child in zip(names, children, strict=True)
         )
         # A selection can leave gaps in a list, which then becomes a dict by index.
@@ -80,6 +84,9 @@ class Rebuilder:
             sequence.extend([item for _, item in items])
             return sequence
         mapping = self._built[node] = _empty_mapping(kind, type_name, value, template)
+        if kind == Kind.RECORD and self._restoring and template is None and type(mapping) is dict:
+            # Code that expects a dataclass can go on with this.
+            mapping = self._built[node] = types.SimpleNamespace()
         (mapping if isinstance(mapping, dict) else vars(mapping)).update(dict(items))
         return mapping
 
@@ -92,6 +99,24 @@ def _parts_of(template: Any) -> Mapping[Any, Any]:
     if type(template) in (list, tuple, collections.deque):
         return dict(enumerate(template))
     return fields_of(template) or {}
+
+
+def _new_part(template: Any) -> Any:
+    """A template for an item that the live container does not have yet."""
+    if isinstance(template, collections.defaultdict) and template.default_factory:
+        return template.default_factory()
+    is_list = type(template) in (list, collections.deque) and template
+    return template[-1] if is_list and dataclasses.is_dataclass(template[-1]) else None
+
+
+def _in_class_of(template: Any, value: Any) -> Any:
+    """A dict with keys of other types than str and int is stored as a value, without its class."""
+    if type(value) is not dict or not isinstance(template, dict) or type(template) is dict:
+        return value
+    mapping = copy.copy(template)
+    mapping.clear()
+    mapping.update(value)
+    return mapping
 
 
 def _empty_mapping(kind: int, type_name: str, versions: Any, template: Any) -> Any:

@@ -114,3 +114,12 @@ def test_a_flat_checkpoint_matches_by_name(path):
 
     status = tc.Checkpoint(a=small_model(1), b=small_model(1)).read(path)
     assert status.expect_partial().restored == [], "a name that two modules have is not guessed at"
+
+
+def test_a_nested_checkpoint_that_is_still_empty_is_left_to_be_filled(tmp_path):
+    path = tc.Checkpoint(inner=tc.Checkpoint(model=small_model())).save(tmp_path / "ck")
+    outer = tc.Checkpoint(inner=tc.Checkpoint())
+    status = outer.restore(path)
+    outer.inner.model = small_model(1)
+    status.assert_consumed()
+    assert_same(outer.inner.model.state_dict(), small_model().state_dict())

@@ -194,3 +194,43 @@ def test_a_rollback_inside_the_loop_repeats_the_epochs_after_it(path):
             if ran == [0, 1, 2, 3]:
                 manager.restore(1)
     assert (ran, manager.steps()) == ([0, 1, 2, 3, 2, 3], [0, 1, 2, 3])
+
+
+def test_a_save_outside_the_loops_keeps_their_progress(path):
+    def job(stop_at=None):
+        ran = []
+        with tc.Manager(path, {}) as manager:
+            for name in ("first", "second"):
+                for epoch in manager.epochs(3, name=name):
+                    if (name, epoch) == stop_at:
+                        break
+                    ran.append((name, epoch))
+                manager.wait()
+                manager.save(manager.latest_step() + 1)
+        return ran
+
+    assert job(("second", 1))[-1] == ("second", 0)
+    assert job() == [("second", 1), ("second", 2)]
+    assert job() == []
+
+
+def test_each_fold_can_go_back_to_one_of_its_own_epochs(path):
+    folds = []
+    with tc.Manager(path, {}) as manager:
+        for fold in itertools.islice(manager.epochs(2, name="fold"), 5):
+            folds.append(fold)
+            list(manager.epochs(3))
+            manager.wait()
+            manager.restore(manager.latest_step() - 1)
+    assert folds == [0, 1]
+
+
+def test_metrics_of_an_unfinished_epoch_are_dropped_and_a_misnamed_one_is_logged(path, caplog):
+    with tc.Manager(path, {}, metric="loss") as manager:
+        for _ in manager.epochs(1, name="first"):
+            manager.report({"loss": 0})
+            break
+        for _ in manager.epochs(1, name="second"):
+            manager.report({"val/loss": 1})
+    assert manager.best_step() is None
+    assert "has metrics, but not 'loss'" in caplog.text

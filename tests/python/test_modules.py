@@ -273,3 +273,36 @@ def test_attaching_follows_the_latest_restore_and_reports_misfits(tmp_path, capl
     live["c"] = nn.Linear(1, 1, bias=False)
     assert live["c"].weight != 2
     assert (status.pending, status.unused) == ([], ["c.weight"])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [lambda: nn.LSTM(2, 3), lambda: nn.GRU(2, 3), lambda: nn.utils.weight_norm(nn.Linear(2, 3))],
+)
+def test_meta_modules_that_keep_references_to_their_parameters(path, make):
+    saved = make()
+    tc.save(path, saved)
+    with torch.device("meta"):
+        live = make()
+    tc.restore(path, live)
+    assert_same(live(torch.ones(4, 2)), saved(torch.ones(4, 2)))
+
+
+def test_a_module_that_loads_itself_keeps_ties_selections_and_casts(path):
+    saved = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    optimizer = torch.optim.Adam(saved.parameters())
+    train(saved, optimizer, [0])
+    tc.save(path, {"model": saved, "opt": optimizer})
+
+    live = with_hook(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    assert tc.restore(path, {"model": live}, select="model.0").restored == [
+        "model.0.bias",
+        "model.0.weight",
+    ]
+    fresh = torch.optim.Adam(live.double().parameters())
+    tc.restore(path, {"model": live, "opt": fresh}, cast=True)
+    assert fresh.state[live[0].weight]["exp_avg"].dtype == torch.float64
+    live[1].weight = live[0].weight
+    with pytest.raises(tc.MismatchError, match=r"model\.1\.weight: it is tied"):
+        tc.restore(path, {"model": live}, select="model", cast=True)

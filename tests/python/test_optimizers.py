@@ -255,3 +255,10 @@ def test_an_optimizer_with_hooks_loads_its_own_state(path):
     tc.restore(path, live)
     assert notes == ["hello"]
     assert_same(state_dicts(live), state_dicts(saved))
+
+
+def test_slots_that_can_only_go_by_position_are_logged(path, caplog):
+    model, optimizer = trained_adam(path)
+    optimizer.register_state_dict_pre_hook(lambda _: None)
+    tc.restore(path, {"model": model, "opt": optimizer})
+    assert "go by position" in caplog.text

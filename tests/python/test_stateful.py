@@ -173,3 +173,22 @@ def test_an_object_gets_its_boxes_back(path):
     live = Holder({"own": tc.PerRank(0), "box": tc.Value(None)})
     tc.restore(path, live)
     assert_same(live.state, {"own": tc.PerRank(3), "box": tc.Value(torch.ones(1))})
+
+
+def test_an_object_that_is_empty_for_now_is_missing_too(path):
+    tc.save(path, {})
+    assert tc.restore(path, {"holder": Holder({})}, strict=False).missing == ["holder"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "make"),
+    [
+        ("scheduler", lambda: lr.StepLR(torch.optim.SGD(small_model().parameters()), 1)),
+        ("gradient scaler", lambda: torch.amp.GradScaler("cpu")),
+        ("module", lambda: small_model().to("meta")),
+    ],
+)
+def test_restoring_into_a_copy_of_an_objects_state_is_an_error(path, owner, make):
+    tc.save(path, {})
+    with pytest.raises(tc.InvalidArgumentError, match=f"'x'.*Pass the {owner} itself"):
+        tc.restore(path, {"x": make().state_dict()})

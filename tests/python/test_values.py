@@ -264,3 +264,73 @@ def test_random_nests_with_sharing(tmp_path_factory, steps):
     tc.restore(path, live).assert_consumed()
     assert_same(live, saved)
     assert all(live[i] is tensor for i, tensor in tensors.items())
+
+
+@pytest.mark.parametrize(
+    ("shared", "a", "b"),
+    [
+        ((), (1, 2), (3, 4)),
+        (((0,), (0,)), ((1,), (2,)), ((3,), (4,))),
+        (Frozen(0), Frozen(1), Frozen(2)),
+        (np.float64("inf"), np.float64(1), np.float64(2)),
+        (pathlib.Path(), pathlib.Path("a"), pathlib.Path("b")),
+    ],
+)
+def test_one_immutable_object_under_two_keys_becomes_two(path, shared, a, b):
+    tc.save(path, {"a": a, "b": b})
+    live = {"a": shared, "b": shared}
+    tc.restore(path, live)
+    assert_same(live, {"a": a, "b": b})
+
+
+def test_one_list_under_two_keys_cannot_become_two(path):
+    shared = [0]
+    tc.save(path, {"a": [1], "b": [2]})
+    with pytest.raises(tc.MismatchError, match="b: it is the same live object"):
+        tc.restore(path, {"a": shared, "b": shared})
+    tc.save(path, {"a": [1], "b": [1]})
+    tc.restore(path, {"a": shared, "b": shared})
+    assert shared == [1]
+
+
+def test_objects_in_a_value_box_are_restored_in_place(path):
+    def make(number):
+        layer = torch.nn.Linear(1, 1, bias=False)
+        layer.weight.data.fill_(number)
+        return layer, torch.nn.Parameter(torch.tensor(number))
+
+    layer, gain = make(1.0)
+    tc.save(path, [tc.Value({"layer": layer, "n": 1}), tc.Value(gain)])
+    layer, gain = make(0.0)
+    box = tc.Value({"layer": layer, "n": 0})
+    tc.restore(path, [box, tc.Value(gain)])
+    assert (layer.weight, gain, box.value) == (1, 1, {"layer": layer, "n": 1})
+
+
+def test_items_that_are_new_take_the_classes_of_their_container(path):
+    def table():
+        return collections.defaultdict(lambda: collections.defaultdict(int))
+
+    saved = table()
+    saved["a"]["b"] = 1
+    pairs = collections.Counter({(1, 2): 3})
+    tc.save(
+        path, {"some": [Frozen(1), Frozen(2)], "none": [Frozen(3)], "table": saved, "pairs": pairs}
+    )
+    live = {
+        "some": [Frozen(0)],
+        "none": [],
+        "table": table(),
+        "pairs": tc.Value(collections.Counter()),
+    }
+    tc.restore(path, live)
+    assert (live["some"], live["none"][0].depth) == ([Frozen(1), Frozen(2)], 3)
+    assert (live["table"]["a"]["b"], live["table"]["a"]["new"]) == (1, 0)
+    assert live["pairs"].value.most_common() == [((1, 2), 3)]
+
+
+def test_selecting_one_item_leaves_the_rest_of_a_list(path):
+    tc.save(path, {"log": [{"x": 1}, {"x": 2}, {"x": 3}]})
+    live = {"log": [{"x": 0}, {"x": 0}]}
+    tc.restore(path, live, select="log.1")
+    assert live == {"log": [{"x": 0}, {"x": 2}]}

@@ -88,10 +88,7 @@ class Describer:
         if isinstance(thing, Transparent):
             return thing._describe(self, key)
         if isinstance(thing, Value):
-            assign = functools.partial(setattr, thing, "value")
-            if _holds_objects(thing.value, set()):  # These are restored in place, box or no box.
-                return self.visit(thing.value, key, assign)
-            return self.receiver(thing, thing.value, key, assign)
+            return self._box(thing, key)
         if isinstance(thing, PerRank):
             node = self.container(thing, Kind.PER_RANK, _RESIZE_TRAITS[thing.resize])
             self.fill(node, [("value", thing.value)], key, functools.partial(setattr, thing))
@@ -181,8 +178,6 @@ class Describer:
         phase: Phase = Phase.VALUES,
     ) -> int:
         """Adds something that has `state` now, and is handed what was saved as new objects."""
-        if isinstance(state, torch.nn.Module | torch.optim.Optimizer | PerRank):
-            return self.visit(state, key, None)
         node = self.out.add_node(Kind.DICT)
         if owner is not None:
             self._seen[id(owner)] = node, owner
@@ -191,6 +186,12 @@ class Describer:
         self._receiver_depth -= 1
         self.out.add_target(node, Target(phase, state, load))
         return node
+
+    def _box(self, box: Value[Any], key: str) -> int:
+        assign = functools.partial(setattr, box, "value")
+        if _holds_objects(box.value, set()):  # These are restored in place, box or no box.
+            return self.visit(box.value, key, assign)
+        return self.receiver(box, box.value, key, assign)
 
     def _value(self, thing: Any, assign: Assign) -> int:
         node = self.out.add_node(Kind.VALUE, value=thing)
@@ -321,11 +322,11 @@ def _accessors(thing: Any) -> tuple[Callable[[], Any], Callable[[Any], object], 
         callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict")
     ):
         return None
+    load = thing.load_state_dict
     if isinstance(thing, torch.optim.Optimizer):
         load = functools.partial(_optimizers.load_by_position, thing)
-        return thing.state_dict, load, Phase.OBJECTS
     phase = Phase.GENERATORS if isinstance(thing, GlobalGenerators) else Phase.OBJECTS
-    return thing.state_dict, thing.load_state_dict, phase
+    return thing.state_dict, load, phase
 
 
 def _holds_objects(thing: Any, seen: set[int]) -> bool:

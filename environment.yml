@@ -29,6 +29,7 @@ dependencies:
   - minio-server=2025.01.20.14.49.07
   # Linting
   - clang-tools=22.1.0
+  - clang-22=22.1.0 # For the headers that clang-tidy needs.
   - ruff=0.16.9
   - mypy=1.20.0
   - pip=26.2.1

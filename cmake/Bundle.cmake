@@ -1,12 +1,8 @@
 # Run at install time for a wheel, which must work where the development packages are absent: copies
-# the system libraries that `library` needs, with their licences. conda supplies its own.
+# the system libraries that `library` needs, with their licences.
 file(GET_RUNTIME_DEPENDENCIES LIBRARIES ${library} RESOLVED_DEPENDENCIES_VAR needed
   PRE_INCLUDE_REGEXES "^lib(protobuf|snappy|crc32c)" PRE_EXCLUDE_REGEXES ".")
 foreach(file IN LISTS needed)
-  cmake_path(GET file PARENT_PATH directory)
-  if(EXISTS ${directory}/../conda-meta)
-    continue()
-  endif()
   cmake_path(GET file FILENAME soname)
   file(REAL_PATH ${file} file)
   file(INSTALL ${file} DESTINATION ${CMAKE_INSTALL_PREFIX}/lib RENAME ${soname})

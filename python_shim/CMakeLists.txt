@@ -4,7 +4,8 @@ install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build.py DESTINATION .)
 install(DIRECTORY torchcairn/ DESTINATION . FILES_MATCHING
   PATTERN "*.py" PATTERN "py.typed" PATTERN "__pycache__" EXCLUDE)
 
-if(SKBUILD)
+# Libraries from a conda environment are that environment's to supply.
+if(SKBUILD AND NOT EXISTS ${XXHASH_INCLUDE_DIR}/../conda-meta)
   install(CODE "set(library \"$<TARGET_FILE:torchcairn>\")")
   install(SCRIPT ${PROJECT_SOURCE_DIR}/cmake/Bundle.cmake)
 endif()

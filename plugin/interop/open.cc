@@ -25,7 +25,7 @@ constexpr auto kFormatNames =
 constexpr std::string_view kLegacyTorchMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
 struct Found {
-  Format format;
+  Format format{};
   Location entry;  // What to read first.
   std::optional<Location> directory{};
 };

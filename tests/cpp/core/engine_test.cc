@@ -97,7 +97,7 @@ class DeviceArray final : public Array {
   }
 
  private:
-  const HostView& checked(const HostView& view) const {
+  HostView checked(HostView view) const {
     EXPECT_TRUE(view.data >= pinned_.data() && view.data < pinned_.data() + pinned_.size());
     return view;
   }

@@ -34,7 +34,7 @@ def main(results: Path, chart: Path) -> None:
             color=[COLOURS.get(name, "#8c8c8c") for name in names],
         )
         panel.bar_label(bars, fmt="%.2f s", padding=3)
-        panel.set_title(case, loc="left", fontweight="bold")
+        panel.set_title(case.replace(" in place", ""), loc="left", fontsize=9, fontweight="bold")
         panel.set_xticks([])
         panel.tick_params(length=0)
         panel.margins(x=0.15)

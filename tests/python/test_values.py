@@ -39,7 +39,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("value", VALUES, ids=repr)
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
 def test_a_value_comes_back_with_its_type(path, value):
     tc.save(path, {"value": value})
     assert_same(tc.load(path)["value"], value)

@@ -1,5 +1,7 @@
 #include "interop/staging.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "base/text.h"
 #include "torchcairn/errors.h"
@@ -20,7 +22,6 @@ Staging::Staging(Location directory, const std::vector<std::string>& names)
     staged_.push_back(is_object_store ? final_.back() : hidden_name());
   }
   litter_ = staged_;
-  if (is_object_store) return;
   for (const Location& file : final_) make_parents(file);
 }
 
@@ -37,8 +38,12 @@ Staging::~Staging() {
 void Staging::make_parents(const Location& file) {
   const std::optional<Location> parent = file.parent();
   if (!parent) return;
-  if (!parent->stat()) make_parents(*parent);
-  if (make_directories(*parent)) directories_.push_back(*parent);
+  if (parent->stat().value_or(FileInfo()).is_directory) return;
+  make_parents(*parent);
+  make_directories(*parent);
+  // An object store creates none now, but leaves a marker for one when a file in it is removed.
+  if (std::ranges::count(directories_, parent->path(), &Location::path) == 0)
+    directories_.push_back(*parent);
 }
 
 Location Staging::hidden_name() const {

@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 set(package_dir lib/cmake/torchcairn)
 configure_package_config_file(cmake/torchcairnConfig.cmake.in torchcairnConfig.cmake
   INSTALL_DESTINATION ${package_dir} NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)
-write_basic_package_version_file(torchcairnConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(torchcairnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 
 install(TARGETS torchcairn LIBRARY DESTINATION lib)
 install(DIRECTORY plugin/include/torchcairn DESTINATION include)

@@ -1,11 +1,9 @@
-// The Mesh and Layout classes, and the op that takes one.
+// The Mesh and Layout classes, and the ops that parse them.
 #include <torch/custom_class.h>
 
-#include "adapters/tensors.h"
 #include "base/text.h"
-#include "graph/saved_view.h"
-#include "interop/open.h"
 #include "library.h"
+#include "torchcairn/layout.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -23,7 +21,6 @@ struct Holder : torch::CustomClassHolder {
   static torch::class_<Holder> define(torch::Library& library, const std::string& name) {
     const auto to_string = [](const Pointer& self) { return self->plain.to_string(); };
     return library.class_<Holder>(name)
-        .def_static("parse", &parse)
         .def("to_string", to_string)
         .def("__str__", to_string)
         .def("__eq__",
@@ -82,34 +79,17 @@ void define_layout(torch::Library& library) {
            "", {arg("shape"), arg("coordinate")});
 }
 
-at::Tensor load_shard(const std::string& path, const std::string& key, const LayoutPointer& layout,
-                      const Shape& coordinate, std::optional<c10::Device> device) {
-  const ArrayFactory make_array = tensor_factory(device.value_or(at::kCPU).str());
-  const std::shared_ptr<Source> source = open_source(path);
-  const SavedView saved(source->graph(), {}, {});
-  const EntryId entry = saved.find(key);
-  if (entry == kNoId || saved.node(entry).tensor == kNoId) {
-    throw NotFoundError(
-        cat(quote(source->path()), " has no tensor ", quote(key), ". Inspect it to see its keys"));
-  }
-  const TensorId id = saved.node(entry).tensor;
-  const TensorSpec& spec = source->graph().tensors[id];
-  const Sharding sharding = Sharding::of(layout->plain, spec.shape, coordinate);
-  const auto shard = make_array(spec.dtype, sharding.local_shape, Destination::kNew, nullptr);
-  source->read(std::vector<ReadRequest>{{id, key, shard.get(), sharding.blocks}}, {});
-  return tensor_of(*shard);
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
   library.set_python_module("torchcairn._ops");
   define_mesh(library);
   define_layout(library);
-  define(library,
-         "load_shard(str path, str key, __torch__.torch.classes.torchcairn.Layout layout, "
-         "int[] coordinate, Device? device=None) -> Tensor",
-         load_shard);
+  // Not static methods, because torch.jit.save cannot write a call to one.
+  define(library, "parse_mesh(str text) -> __torch__.torch.classes.torchcairn.Mesh",
+         Holder<Mesh>::parse);
+  define(library, "parse_layout(str text) -> __torch__.torch.classes.torchcairn.Layout",
+         Holder<Layout>::parse);
 }
 
 }  // namespace torchcairn::ops

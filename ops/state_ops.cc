@@ -51,14 +51,17 @@ HandlePointer save_state_async(const std::string& path, const IValue& state,
       save_async(path, state_from_script(state), {.group = group_named(group)}));
 }
 
+std::tuple<Keys, Keys, Keys> shortfalls(const Status& status) {
+  return {status.missing, status.unused, status.mismatched};
+}
+
 std::tuple<Keys, Keys, Keys> restore_in_place(const std::string& path, const IValue& state,
                                               bool strict, const Selecting& select,
                                               const Renaming& rename, bool cast,
                                               const GroupName& group) {
   RestoreOptions options = restore_options(strict, select, rename, cast);
   options.group = group_named(group);
-  Status status = restore(path, state_from_script(state), std::move(options));
-  return {std::move(status.missing), std::move(status.unused), std::move(status.mismatched)};
+  return shortfalls(restore(path, state_from_script(state), std::move(options)));
 }
 
 IValue load_value(const std::string& path, const std::string& key) {
@@ -90,11 +93,12 @@ void define_handle(torch::Library& library) {
 }
 
 // A module that holds a manager is also its state, so each call passes the state. The directory is
-// opened at first use: scripting, copying or loading a model leaves it alone.
+// opened by the first save or restore: until then nothing changes it.
 class ScriptManager : public torch::CustomClassHolder {
  public:
   using Count = std::optional<int64_t>;
-  // The constructor's arguments. Serialized models hold these, so they can only grow at the end.
+  // The constructor's arguments. Serialized models hold these, so they can only grow at the end,
+  // and __setstate__ must then fill up the shorter tuples. It takes Any to make that possible.
   using Settings = std::tuple<std::string, Count, Count, Count, std::string, std::string, Count,
                               std::optional<double>, bool, bool, bool, GroupName>;
 
@@ -114,8 +118,17 @@ class ScriptManager : public torch::CustomClassHolder {
   template <auto kMethod, typename... Arguments>
   auto call(Arguments... arguments) {
     const std::scoped_lock lock(mutex_);
-    return (opened().*kMethod)(arguments...);
+    if (manager_) return (*manager_.*kMethod)(arguments...);
+    return (Manager(directory_, State(), reading()).*kMethod)(arguments...);
   }
+
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    if (!manager_) manager_.emplace(directory_, State(), reading());
+    manager_->close();
+  }
+
+  std::tuple<Keys, Keys, Keys> status() { return shortfalls(call<&Manager::status>()); }
 
   bool save(int64_t step, const IValue& state, const ScriptMetrics& metrics, bool force) {
     return with_state(state, [&](Manager& manager) {
@@ -142,6 +155,10 @@ class ScriptManager : public torch::CustomClassHolder {
   }
 
  private:
+  ManagerOptions reading() const {
+    return {.metric = options_.metric, .mode = options_.mode, .read_only = true};
+  }
+
   Manager& opened() {
     if (!manager_) {
       options_.save.group = group_named(group_);
@@ -192,6 +209,7 @@ void define_manager(torch::Library& library) {
       .def("restore", &Self::restore, "",
            {arg("state"), arg("step") = none, arg("strict") = true, arg("select") = none,
             arg("rename") = none, arg("cast") = false})
+      .def("status", &Self::status)
       .def("recovery", &Self::recovery)
       .def("should_stop", &Self::call<&Manager::should_stop>)
       .def("steps", &Self::call<&Manager::steps>)
@@ -200,9 +218,11 @@ void define_manager(torch::Library& library) {
       .def("best_metric", &Self::call<&Manager::best_metric>)
       .def("path", &Self::call<&Manager::path, int64_t>, "", {arg("step")})
       .def("wait", &Self::call<&Manager::wait>)
-      .def("close", &Self::call<&Manager::close>)
+      .def("close", &Self::close)
       .def_pickle([](const c10::intrusive_ptr<Self>& self) { return self->settings(); },
-                  [](Self::Settings saved) { return c10::make_intrusive<Self>(std::move(saved)); });
+                  [](const IValue& saved) {
+                    return c10::make_intrusive<Self>(saved.to<Self::Settings>());
+                  });
 }
 
 }  // namespace

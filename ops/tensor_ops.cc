@@ -6,6 +6,7 @@
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
 #include "interop/open.h"
+#include "layout/box.h"
 #include "library.h"
 
 namespace torchcairn::ops {
@@ -66,7 +67,12 @@ NamedTensors shards(const Keys& keys, const Tensors& tensors, const Shapes& shap
                     const Layouts& layouts, int64_t rank) {
   return {keys, tensors,
           [&, rank](size_t i) -> std::shared_ptr<const Sharding> {
-            if (layouts[i].empty()) return nullptr;
+            if (layouts[i].empty()) {
+              if (tensors[i].sizes() == shapes[i]) return nullptr;
+              throw InvalidArgumentError(cat("without a layout it must be the whole ",
+                                             shape_text(shapes[i]), ", but it is ",
+                                             shape_text(tensors[i].sizes().vec())));
+            }
             const Layout layout = Layout::parse(layouts[i]);
             return std::make_shared<Sharding>(
                 Sharding::of(layout, shapes[i], layout.mesh().coordinate(rank)));
@@ -133,6 +139,12 @@ Tensors load_tensors(const std::string& path, const Keys& keys, std::optional<c1
   return tensors;
 }
 
+at::Tensor load_shard(const std::string& path, const std::string& key, const std::string& layout,
+                      int64_t rank, std::optional<c10::Device> device) {
+  return tensor_of(*load_array_shard(opener_for(path), key, Layout::parse(layout), rank,
+                                     tensor_factory(device.value_or(at::kCPU).str())));
+}
+
 Keys tensor_keys(const std::string& path) {
   Keys keys;
   for (const auto& [key, tensor] : inspect_checkpoint(opener_for(path)).tensors)
@@ -177,6 +189,9 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
          "restore_shards(str path, str[] keys, Tensor[] tensors, int[][] shapes, str[] layouts, "
          "int rank, bool cast=False, str? group=None) -> ()",
          restore_shards);
+  define(library,
+         "load_shard(str path, str key, str layout, int rank, Device? device=None) -> Tensor",
+         load_shard);
   define(library,
          "save_slices(str path, str[] keys, Tensor[] tensors, int[][] shapes, int[][] origins, "
          "str? group=None) -> ()",

@@ -33,7 +33,9 @@ add_library(torchcairn_core STATIC
   graph/status.cc
   storage/location.cc
   storage/posix_file_system.cc
+  storage/temporary_directory.cc
   format/assets.cc
+  format/census.cc
   format/commit.cc
   format/graph_codec.cc
   format/hash.cc
@@ -41,6 +43,7 @@ add_library(torchcairn_core STATIC
   format/names.cc
   format/records_codec.cc
   format/safetensors_header.cc
+  format/sections.cc
   group/session.cc
   engine/array.cc
   engine/part.cc

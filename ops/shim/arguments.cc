@@ -166,7 +166,6 @@ Value to_value(const CheckpointInfo& info) {
                      dtype(tensor.stored_dtype), tensor.layout.empty() ? Value() : tensor.layout,
                      to_value(tensor.tied_to)}));
   }
-  const StepRecord record = info.record.value_or(StepRecord());
   return Value::dict({{"tensors", Value::dict(std::move(tensors))},
                       {"values", to_dict(info.values)},
                       {"assets", to_dict(info.assets)},
@@ -176,10 +175,10 @@ Value to_value(const CheckpointInfo& info) {
                       {"world_size", info.world_size},
                       {"producer", info.producer},
                       {"inference", to_value(info.inference)},
-                      {"step", info.record ? record.step : Value()},
-                      {"metrics", to_dict(record.metrics)},
-                      {"recovery", to_value(record.recovery)},
-                      {"resumed_from", to_value(record.resumed_from)}});
+                      {"step", to_value(info.step)},
+                      {"metrics", to_dict(info.metrics)},
+                      {"recovery", to_value(info.recovery)},
+                      {"resumed_from", to_value(info.resumed_from)}});
 }
 
 }  // namespace torchcairn::shim

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "checkpoint/restore.h"
-#include "torchcairn/info.h"
+#include "format/summary.h"
 #include "torchcairn/manager_options.h"
 
 namespace torchcairn::shim {

@@ -62,21 +62,8 @@ Reply restore(const Call& call) {
 
 Reply start_warm(const Call& call) {
   RestoreRequest request = restore_request(call.arguments);
-  std::shared_ptr<Source> source;
-  RunProgress progress;
-  try {
-    call.state();
-    source = latest_opener(call)();
-    progress = read_progress(*source);
-  } catch (const std::exception&) {
-    // The other ranks have begun a restore, and hear of the failure through it.
-    const auto fail = [error = std::current_exception()]() -> const LiveState& {
-      std::rethrow_exception(error);
-    };
-    restore_state(opener(call), fail, request);
-    throw;
-  }
-  Restored restored = warm_start(source, live_state(call), request);
+  Restored restored = warm_start(latest_opener(call), live_state(call), request);
+  const RunProgress progress = read_progress(*restored.source);
   request.options.select.clear();  // It named the saved weights; all of the model is wanted.
   Reply reply = restored_reply(call, std::move(restored), request);
   reply.value = Value::list({std::move(reply.value), to_value(progress.epoch),
@@ -111,11 +98,7 @@ Reply finish_restore(const Call& call) {
                    .cast = to_strings(call["cast"])};
     for (const auto& [key, reason] : call["reasons"].items())
       refused.reasons[key] = reason.as_string();
-    const RestoreOptions& options = outcome.request.options;
-    const Selection wanted = Renames(options.rename).apply(Selection(options.select));
-    std::erase_if(refused.missing,
-                  [&](const std::string& key) { return wanted.of(key) == Selected::kNo; });
-    amend_status(outcome.status, refused, options.strict);
+    amend_status(outcome.status, std::move(refused), outcome.request.options);
   });
   return {outcome.status.is_complete()};
 }

@@ -1,7 +1,6 @@
 #include "base/text.h"
 #include "interop/chunked_source.h"
 #include "interop/torch_export.h"
-#include "manager/warm_start.h"
 #include "shim/arguments.h"
 #include "shim/verb.h"
 
@@ -112,8 +111,7 @@ SourceOpener opener(const Call& call) {
 }
 
 SourceOpener latest_opener(const Call& call) {
-  if (call.subject.has_value()) return opener(call);
-  return [path = call["path"].as_string()] { return open_source(latest_in(path)); };
+  return call.subject.has_value() ? opener(call) : latest_opener_for(call["path"].as_string());
 }
 
 std::vector<Verb> format_verbs() {

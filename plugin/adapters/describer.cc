@@ -79,9 +79,21 @@ void Describer::add_module_entry(NodeId module, const std::string& key, const st
 
 NodeId Describer::add_receiver(const State& current, const std::string& key, Target target) {
   const NodeId id = visit(current, key);
-  graph().nodes[id].traits = {.receiver = true};
-  result_.targets.insert_or_assign(id, std::move(target));
+  NodeId own = id;  // Matching sees only what is inside per-rank state.
+  while (graph().nodes[own].kind == NodeKind::kPerRank) own = graph().nodes[own].children[0].child;
+  graph().nodes[own].traits = {.receiver = true};
+  result_.targets.insert_or_assign(own, std::move(target));
   return id;
+}
+
+void Describer::expect_stateful(const Stateful& object, const std::string& key) {
+  do_last([this, &object, key] {
+    if (statefuls_.contains(&object)) return;
+    with_key(UnsupportedError(
+                 "it is a module that is Stateful too, and as a module it has only its parameters "
+                 "and buffers. Add it to the state as a Stateful& as well"),
+             key);
+  });
 }
 
 NodeId Describer::visit_sharded(const State& state, const std::string& key,

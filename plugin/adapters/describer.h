@@ -1,6 +1,8 @@
 // From a State to the live graph, and from a restore's results back to the State's objects.
 #pragma once
 
+#include <set>
+
 #include "adapters/tensors.h"
 #include "torchcairn/state.h"
 
@@ -63,6 +65,10 @@ class Describer {
   NodeId add_receiver(const State& current, const std::string& key, Target target);
   void add_target(NodeId node, Target target) { result_.targets.emplace(node, std::move(target)); }
 
+  // Describing fails unless each object that is expected is noted too, before or after.
+  void expect_stateful(const Stateful& object, const std::string& key);
+  void note_stateful(const Stateful& object) { statefuls_.insert(&object); }
+
   // Visits `state`, taking the tensors with these keys within it as shards.
   NodeId visit_sharded(const State& state, const std::string& key,
                        const std::map<std::string, Shard>& shards);
@@ -79,6 +85,7 @@ class Describer {
   TensorAdder adder_{result_.live};
   std::map<std::string, const Shard*> unmet_shards_;
   std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
+  std::set<const Stateful*> statefuls_;
   std::vector<std::function<void()>> last_;
 };
 

@@ -8,6 +8,8 @@ namespace {
 // In the order of Python's state_dict().
 void add_entries(Describer& describer, NodeId node, const std::string& key,
                  const torch::nn::Module& module, const std::string& path) {
+  if (const auto* stateful = dynamic_cast<const Stateful*>(&module))
+    describer.expect_stateful(*stateful, join_keys(key, path));
   for (const auto& entry : module.named_parameters(/*recurse=*/false))
     describer.add_module_entry(node, key, join_keys(path, entry.key()), entry.value(), true);
   for (const auto& entry : module.named_buffers(/*recurse=*/false))

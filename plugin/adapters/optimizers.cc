@@ -124,7 +124,7 @@ Fields fields_of(optim::LBFGSParamState& s) {
 struct Writer {
   using Stored = std::optional<State>;
 
-  Stored operator()(Always option) const { return State(option.value); }
+  Stored operator()(Always option) const { return State(std::as_const(option.value)); }
   Stored operator()(Step step) const {
     constexpr int64_t kExactInFloat = int64_t{1} << 24;
     return at::scalar_tensor(step.count, step.count <= kExactInFloat ? at::kFloat : at::kDouble);
@@ -134,7 +134,7 @@ struct Writer {
     if (!scale.tensor.defined() || scale.tensor.is_floating_point()) return (*this)(&scale.tensor);
     return State(scale.tensor.item<int64_t>());
   }
-  Stored operator()(Plain auto* plain) const { return State(*plain); }
+  Stored operator()(Plain auto* plain) const { return State(std::as_const(*plain)); }
   Stored operator()(Betas* betas) const {
     return State(Value::tuple({std::get<0>(*betas), std::get<1>(*betas)}));
   }

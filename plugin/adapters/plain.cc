@@ -1,6 +1,5 @@
 #include "torchcairn/plain.h"
 
-#include <array>
 #include <charconv>
 
 #include "base/text.h"
@@ -17,14 +16,6 @@ constexpr std::string_view kHexPrefix = "0x";
 }
 
 }  // namespace
-
-Value from_unsigned(uint64_t number) {
-  if (std::in_range<int64_t>(number)) return number;
-  std::array<char, 16> digits{};
-  std::to_chars(digits.begin(), digits.end(), number, 16);
-  return Value(cat(kHexPrefix, std::string_view(digits.data(), digits.size())))
-      .with_type(std::string(kBigIntType));
-}
 
 uint64_t to_unsigned(const Value& value, uint64_t max) {
   uint64_t number = 0;

@@ -219,8 +219,19 @@ IValue script_value(const Value& value) {
     if (value.kind() == Value::Kind::kDouble) return value.as_double();
     if (value.kind() == Value::Kind::kString) return value.as_string();
   }
-  throw UnsupportedError(cat("TorchScript takes None, a bool, a number or a string, not ",
-                             value.to_string().substr(0, 60)));
+  if (value.kind() == Value::Kind::kList && (value.type().empty() || value.type() == "tuple")) {
+    std::vector<IValue> items;
+    for (const Value& item : value.as_list()) items.push_back(script_value(item));
+    if (!value.type().empty()) return c10::ivalue::Tuple::create(std::move(items));
+    const auto is_like_first = [&](const IValue& item) { return *item.type() == *items[0].type(); };
+    const bool is_uniform = !items.empty() && std::ranges::all_of(items, is_like_first);
+    c10::impl::GenericList list(is_uniform ? items[0].type() : c10::AnyType::get());
+    for (IValue& item : items) list.push_back(std::move(item));
+    return list;
+  }
+  throw UnsupportedError(
+      cat("TorchScript takes None, a bool, a number, a string, or a list or tuple of those, not ",
+          value.to_string().substr(0, 60)));
 }
 
 void check_script_module(const Object& module, const std::string& key) {

@@ -127,6 +127,7 @@ State::State(Stateful& object)
         const auto accept = [&object](const State& saved) -> Assignment {
           return [&object, saved] { object.load_state_dict(saved); };
         };
+        describer.note_stateful(object);
         return describer.add_receiver(object.state_dict(), key, {Phase::kObjects, accept});
       })) {}
 

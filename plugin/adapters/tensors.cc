@@ -7,6 +7,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/impl/COW.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <sys/mman.h>
 
@@ -146,7 +147,13 @@ const void* address_of(const at::Tensor& tensor) {
   return tensor.const_data_ptr();
 }
 
+bool is_copy_on_write(const at::Tensor& tensor) {
+  return c10::impl::cow::is_cow_data_ptr(tensor.storage().data_ptr());
+}
+
+// Of tensors at one address. Lazy clones share it only until one of them is written.
 bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  if (!a.is_alias_of(b) && (is_copy_on_write(a) || is_copy_on_write(b))) return false;
   return a.device() == b.device() && a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() &&
          a.strides() == b.strides() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
 }

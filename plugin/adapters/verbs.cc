@@ -25,7 +25,9 @@ void save(const std::string& path, const State& state, SaveOptions options) {
 }
 
 SaveHandle save_async(const std::string& path, const State& state, SaveOptions options) {
-  return SaveHandle(save_in_background(save_request(path, state, std::move(options))));
+  SaveHandle handle;
+  handle.save_ = save_in_background(save_request(path, state, std::move(options)));
+  return handle;
 }
 
 void SaveHandle::wait() const {
@@ -46,9 +48,9 @@ Status restore(const std::string& path, const State& state, RestoreOptions optio
 
 WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {
   StateRestoration restoration(model, std::move(options));
-  const std::shared_ptr<Source> source = open_source(latest_in(path));
-  return {read_progress(*source),
-          restoration.finish(warm_start(source, restoration.describer(), restoration.request()))};
+  Restored restored =
+      warm_start(latest_opener_for(path), restoration.describer(), restoration.request());
+  return {read_progress(*restored.source), restoration.finish(std::move(restored))};
 }
 
 State load(const std::string& path, const LoadOptions& options) {
@@ -56,8 +58,8 @@ State load(const std::string& path, const LoadOptions& options) {
 }
 
 State load_inference(const std::string& path, const LoadOptions& options) {
-  return to_state(load_inference_state([&] { return open_source(latest_in(path)); }, options,
-                                       tensor_factory(options.device)));
+  return to_state(
+      load_inference_state(latest_opener_for(path), options, tensor_factory(options.device)));
 }
 
 std::string load_asset(const std::string& path, const std::string& name) {

@@ -1,6 +1,7 @@
 #include "torchcairn/value.h"
 
 #include <bit>
+#include <charconv>
 #include <cmath>
 
 #include "base/text.h"
@@ -26,6 +27,14 @@ std::string list_text(const Value& value) {
 }
 
 }  // namespace
+
+// An integer past 64 signed bits is hexadecimal text of the type "int".
+Value Value::of_unsigned(uint64_t number) {
+  if (std::in_range<int64_t>(number)) return static_cast<int64_t>(number);
+  std::string digits(16, '0');
+  std::to_chars(digits.data(), digits.data() + digits.size(), number, 16);
+  return Value("0x" + digits).with_type("int");
+}
 
 Value Value::list(List items) {
   Value value;

@@ -31,10 +31,14 @@ Loaded read_part(Source& source, Graph part, const IoOptions& options,
   std::vector<ReadRequest> requests;
   for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
     if (!keys[tensor]) continue;
-    const TensorSpec& spec = loaded.graph.tensors[tensor];
-    loaded.arrays[tensor] = make_array(spec.dtype, spec.shape, Destination::kNew, nullptr);
-    requests.push_back(
-        {tensor, keys[tensor].value_or(""), loaded.arrays[tensor].get(), whole_blocks(spec.shape)});
+    requests.push_back({tensor, keys[tensor].value_or(""), nullptr,
+                        whole_blocks(loaded.graph.tensors[tensor].shape)});
+  }
+  source.check_sizes(requests, options);
+  for (ReadRequest& request : requests) {
+    const TensorSpec& spec = loaded.graph.tensors[request.tensor];
+    loaded.arrays[request.tensor] = make_array(spec.dtype, spec.shape, Destination::kNew, nullptr);
+    request.array = loaded.arrays[request.tensor].get();
   }
   source.read(requests, options);
   return loaded;
@@ -53,6 +57,20 @@ Graph flat_part(const SavedView& view, const std::vector<EntryId>& entries, std:
   return part;
 }
 
+std::vector<EntryId> find_tensors(const Source& source, const SavedView& view,
+                                  const std::vector<std::string>& keys) {
+  std::vector<EntryId> entries;
+  std::vector<std::string> absent;
+  for (const std::string& key : keys) {
+    entries.push_back(view.find(key));
+    if (entries.back() == kNoId || view.node(entries.back()).tensor == kNoId)
+      absent.push_back(quote(key));
+  }
+  if (absent.empty()) return entries;
+  throw NotFoundError(cat(quote(source.path()), " has no tensor ", join_first(absent, 20),
+                          ". Inspect it to see its keys"));
+}
+
 }  // namespace
 
 Loaded load_state(const SourceOpener& open, const LoadOptions& options,
@@ -63,7 +81,12 @@ Loaded load_state(const SourceOpener& open, const LoadOptions& options,
   });
 }
 
-std::string inference_key(Source& source) {
+std::string weights_key(Source& source, const std::vector<std::string>& select) {
+  if (select.size() > 1) {
+    throw InvalidArgumentError(cat("select names the one key that holds the weights, but has ",
+                                   select.size(), ". To read several, use load or restore"));
+  }
+  if (!select.empty()) return Selection(select).prefixes()[0];
   if (const auto& recorded = source.summary().inference) return *recorded;
   const Graph& graph = source.graph();
   if (const auto guessed = default_inference_key(graph, walk_keys(graph))) return *guessed;
@@ -79,7 +102,7 @@ std::string inference_key(Source& source) {
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
                             const ArrayFactory& make_array) {
   return with_source(open, [&](Source& source) {
-    const std::string key = inference_key(source);
+    const std::string key = weights_key(source, options.select);
     SavedView view(source.graph(), Selection({key}), {});
     Node root{.kind = NodeKind::kModule, .value = view.module_versions(key)};
     return read_part(source, flat_part(view, view.flat_entries(key), key, std::move(root)),
@@ -93,17 +116,7 @@ std::vector<std::shared_ptr<Array>> load_arrays(const SourceOpener& open,
                                                 const ArrayFactory& make_array) {
   return with_source(open, [&](Source& source) {
     const SavedView view(source.graph(), {}, {});
-    std::vector<EntryId> entries;
-    std::vector<std::string> absent;
-    for (const std::string& key : keys) {
-      entries.push_back(view.find(key));
-      if (entries.back() == kNoId || view.node(entries.back()).tensor == kNoId)
-        absent.push_back(quote(key));
-    }
-    if (!absent.empty()) {
-      throw NotFoundError(cat(quote(source.path()), " has no tensor ", join_first(absent, 20),
-                              ". Inspect it to see its keys"));
-    }
+    const std::vector<EntryId> entries = find_tensors(source, view, keys);
     const Loaded loaded = read_part(source, flat_part(view, entries, "", {.kind = NodeKind::kDict}),
                                     options, make_array);
     std::vector<std::shared_ptr<Array>> arrays;
@@ -112,9 +125,37 @@ std::vector<std::shared_ptr<Array>> load_arrays(const SourceOpener& open,
   });
 }
 
+std::shared_ptr<Array> load_array_shard(const SourceOpener& open, const std::string& key,
+                                        const Layout& layout, int64_t rank,
+                                        const ArrayFactory& make_array) {
+  return with_source(open, [&](Source& source) {
+    const SavedView view(source.graph(), {}, {});
+    const TensorId tensor = view.node(find_tensors(source, view, {key})[0]).tensor;
+    const TensorSpec& spec = source.graph().tensors[tensor];
+    const Sharding sharding = Sharding::of(layout, spec.shape, layout.mesh().coordinate(rank));
+    ReadRequest request{tensor, key, nullptr, sharding.blocks};
+    source.check_sizes({&request, 1}, {});
+    auto shard = make_array(spec.dtype, sharding.local_shape, Destination::kNew, nullptr);
+    request.array = shard.get();
+    source.read({&request, 1}, {});
+    return shard;
+  });
+}
+
 CheckpointInfo inspect_checkpoint(const SourceOpener& open) {
   return with_source(open, [](Source& source) {
-    CheckpointInfo info{source.summary(), {}, {}, {}};
+    const Summary& summary = source.summary();
+    const StepRecord record = summary.record.value_or(StepRecord());
+    CheckpointInfo info{.metadata = summary.metadata,
+                        .time = summary.time,
+                        .tensor_bytes = summary.tensor_bytes,
+                        .world_size = summary.world_size,
+                        .producer = summary.producer,
+                        .inference = summary.inference,
+                        .metrics = record.metrics,
+                        .recovery = record.recovery,
+                        .resumed_from = record.resumed_from};
+    if (summary.record) info.step = record.step;
     const Graph& graph = source.graph();
     const std::vector<KeyEntry> entries = walk_keys(graph);
     const auto first_keys = tensor_keys(graph, entries);

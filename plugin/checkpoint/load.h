@@ -18,14 +18,20 @@ Loaded load_state(const SourceOpener& open, const LoadOptions& options,
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
                             const ArrayFactory& make_array);
 
-// The recorded key of the weights for inference, or a guess. Throws NotFoundError if there is none.
-std::string inference_key(Source& source);
+// The one key in `select`, or else the recorded key of the weights for inference, or a guess.
+// Throws NotFoundError if there is none.
+std::string weights_key(Source& source, const std::vector<std::string>& select);
 
 // The tensors with exactly these keys, in this order.
 std::vector<std::shared_ptr<Array>> load_arrays(const SourceOpener& open,
                                                 const std::vector<std::string>& keys,
                                                 const IoOptions& options,
                                                 const ArrayFactory& make_array);
+
+// The part of the tensor `key` that `layout` gives to `rank`.
+std::shared_ptr<Array> load_array_shard(const SourceOpener& open, const std::string& key,
+                                        const Layout& layout, int64_t rank,
+                                        const ArrayFactory& make_array);
 
 // Reads no tensor data.
 CheckpointInfo inspect_checkpoint(const SourceOpener& open);

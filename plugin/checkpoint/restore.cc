@@ -140,10 +140,22 @@ class Restoration {
             "\nUse select to restore a part, or strict=False to restore what matches"));
   }
 
+  // For the tensors whose size the checkpoint alone decides.
+  void check_new_sizes(const std::vector<std::optional<std::string_view>>& keys) const {
+    std::vector<ReadRequest> requests;
+    for (const TensorRead& read : result_.reads) {
+      if (is_in_place(read) || sharding_of(read) != nullptr) continue;
+      requests.push_back({read.saved, keys[read.saved].value_or(""), nullptr,
+                          whole_blocks(result_.source->graph().tensors[read.saved].shape)});
+    }
+    result_.source->check_sizes(requests, options_.io);
+  }
+
   std::span<const ReadRequest> make_requests() {
     const Graph& saved = result_.source->graph();
     entries_ = walk_keys(saved);
     const auto keys = tensor_keys(saved, entries_);
+    check_new_sizes(keys);
     requests_.reserve(result_.reads.size());
     for (const TensorRead& read : result_.reads) {
       const Shape& shape = saved.tensors[read.saved].shape;
@@ -187,7 +199,10 @@ void apply_together(const RestoreOptions& options, const std::function<void()>& 
   Session(options.group, "end of the restore", options.timeout).all(Round::kLast, apply);
 }
 
-void amend_status(Status& status, const Status& refused, bool strict) {
+void amend_status(Status& status, Status refused, const RestoreOptions& options) {
+  const Selection wanted = Renames(options.rename).apply(Selection(options.select));
+  std::erase_if(refused.missing,
+                [&](const std::string& key) { return wanted.of(key) == Selected::kNo; });
   for (const auto list : {&Status::missing, &Status::unused, &Status::cast}) {
     std::ranges::copy(refused.*list, std::back_inserter(status.*list));
   }
@@ -197,7 +212,7 @@ void amend_status(Status& status, const Status& refused, bool strict) {
     return unused.contains(key) || refused.reasons.contains(key);
   });
   tidy_status(status);
-  if (!strict || status.is_complete()) return;
+  if (!options.strict || status.is_complete()) return;
   throw MismatchError(cat("a module that loads its own state found differences:\n",
                           status.to_string(), "\nUse strict=False to restore what matches",
                           kPartlyWritten));

@@ -36,9 +36,9 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
 // Runs the adapter's last step, which hands over the deliveries, and shares any failure.
 void apply_together(const RestoreOptions& options, const std::function<void()>& apply);
 
-// Corrects `status` by what objects that load their own state have `refused` or cast. If `strict`,
-// throws MismatchError for any refusal.
-void amend_status(Status& status, const Status& refused, bool strict);
+// Corrects `status` by what objects that load their own state have `refused` or cast. A strict
+// restore throws MismatchError for any refusal of what it selected.
+void amend_status(Status& status, Status refused, const RestoreOptions& options);
 
 // Folds into `status` the outcome of a later restore of what lies under `key`.
 void absorb_status(Status& status, std::string_view key, const Status& later);

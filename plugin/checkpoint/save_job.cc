@@ -1,8 +1,6 @@
 #include "checkpoint/save_job.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <filesystem>
 
 #include "base/log.h"
 #include "base/parallel.h"
@@ -11,6 +9,7 @@
 #include "format/assets.h"
 #include "format/hash.h"
 #include "format/names.h"
+#include "storage/temporary_directory.h"
 
 namespace torchcairn {
 namespace {
@@ -26,25 +25,6 @@ std::string topic_for(const std::string& path) {
     return "save";
   }
 }
-
-class TemporaryDirectory {
- public:
-  TemporaryDirectory()
-      : path_((std::filesystem::temp_directory_path() / "torchcairn-XXXXXX").string()) {
-    if (mkdtemp(path_.data()) == nullptr) throw StorageError("cannot create " + quote(path_));
-  }
-  TemporaryDirectory(const TemporaryDirectory&) = delete;
-  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
-  ~TemporaryDirectory() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
-};
 
 }  // namespace
 
@@ -101,7 +81,12 @@ void SaveJob::begin_commit() {
     assets[""] = Asset::file(scratch->path());
   }
   commit_ = std::make_unique<Commit>(*directory_);
-  assets_ = write_assets(*directory_ / assets_name(commit_->save_id()), assets);
+  try {
+    assets_ = write_assets(*directory_ / assets_name(commit_->save_id()), assets);
+  } catch (const NotFoundError&) {
+    commit_->check_not_retired();
+    throw;
+  }
 }
 
 void SaveJob::accept(Orders orders) {

@@ -188,10 +188,6 @@ Manifest& SavePlan::finish() {
       throw CheckpointError(
           "the ranks did not write what they were given. Do all run the same torchcairn?");
     }
-    if (manifest_.pieces[tensor].size() > kMaxPiecesPerTensor) {
-      throw UnsupportedError(
-          cat("a tensor is cut into more than ", kMaxPiecesPerTensor, " pieces"));
-    }
   }
   Summary& summary = manifest_.summary;
   summary.time = seconds_since_1970();

@@ -49,6 +49,17 @@ class MemorySource final : public Source {
 
 }  // namespace
 
+// Planning twice is worth it only for a lot of memory.
+void Source::check_sizes(std::span<const ReadRequest> requests, const IoOptions& options) {
+  uint64_t bytes = 0;
+  for (const ReadRequest& request : requests) {
+    bytes += graph().tensors[request.tensor].stored_bytes();
+    if (bytes <= 128 * kMiB) continue;
+    prepare(requests, options);
+    return;
+  }
+}
+
 void Source::verify_tensors(const IoOptions& options) {
   const std::vector<KeyEntry> entries = walk_keys(graph());
   const auto keys = tensor_keys(graph(), entries);

@@ -2,7 +2,7 @@
 
 #include "checkpoint/live_state.h"
 #include "engine/reader.h"
-#include "torchcairn/info.h"
+#include "format/summary.h"
 
 namespace torchcairn {
 
@@ -23,6 +23,10 @@ class Source {
   void read(std::span<const ReadRequest> requests, const IoOptions& options) {
     prepare(requests, options)();
   }
+
+  // Call before making the arrays for `requests`, which have none yet. Refuses sizes that the files
+  // do not bear out, so that no memory is spent on them.
+  void check_sizes(std::span<const ReadRequest> requests, const IoOptions& options);
 
   // Reads and checks every byte.
   virtual void verify(const IoOptions& options) { verify_tensors(options); }

@@ -201,6 +201,33 @@ void Difference::add(const Difference& later) {
   count += later.count;
 }
 
+std::optional<Difference> compare_values(const Value& a, const Value& b,
+                                         const Tolerance& tolerance) {
+  using Kind = Value::Kind;
+  if (a.type() != b.type()) return std::nullopt;
+  const auto compare = [&](DType dtype, auto first, auto second) {
+    return compare_elements(dtype, reinterpret_cast<const std::byte*>(&first), dtype,
+                            reinterpret_cast<const std::byte*>(&second), 1, tolerance);
+  };
+  const auto is_number = [](const Value& value) {
+    return value.kind() == Kind::kInt || value.kind() == Kind::kDouble;
+  };
+  if (a.kind() == Kind::kInt && b.kind() == Kind::kInt)
+    return compare(DType::kInt64, a.as_int(), b.as_int());
+  if (is_number(a) && is_number(b)) return compare(DType::kFloat64, a.as_double(), b.as_double());
+  if (a.kind() != Kind::kList || b.kind() != Kind::kList ||
+      a.as_list().size() != b.as_list().size())
+    return std::nullopt;
+  Difference all;
+  for (size_t i = 0; i < a.as_list().size(); ++i) {
+    if (a.as_list()[i] == b.as_list()[i]) continue;
+    const std::optional<Difference> one = compare_values(a.as_list()[i], b.as_list()[i], tolerance);
+    if (!one) return std::nullopt;
+    all.add(*one);
+  }
+  return all;
+}
+
 bool are_comparable(const TensorSpec& first, const TensorSpec& second) {
   const DType a = first.stored_dtype;
   const DType b = second.stored_dtype;

@@ -29,6 +29,10 @@ bool are_comparable(const TensorSpec& first, const TensorSpec& second);
 Difference compare_elements(DType first_dtype, const std::byte* first, DType second_dtype,
                             const std::byte* second, size_t count, const Tolerance& tolerance);
 
+// Nothing unless both are numbers, or lists that are alike apart from their numbers.
+std::optional<Difference> compare_values(const Value& a, const Value& b,
+                                         const Tolerance& tolerance);
+
 // Fills in the differences of comparable tensors, within the memory budget.
 void compare_tensors(Source& first, Source& second, std::span<TensorPair> pairs,
                      const Tolerance& tolerance, const IoOptions& options);

@@ -79,18 +79,6 @@ std::map<std::string, std::string> parse_renames(const std::vector<std::string>&
   return parsed;
 }
 
-std::optional<Difference> compare_values(const Value& a, const Value& b,
-                                         const Tolerance& tolerance) {
-  if (a.kind() != b.kind() || a.type() != b.type()) return std::nullopt;
-  const auto compare = [&](DType dtype, auto first, auto second) {
-    return compare_elements(dtype, reinterpret_cast<const std::byte*>(&first), dtype,
-                            reinterpret_cast<const std::byte*>(&second), 1, tolerance);
-  };
-  if (a.kind() == Value::Kind::kInt) return compare(DType::kInt64, a.as_int(), b.as_int());
-  if (a.kind() != Value::Kind::kDouble) return std::nullopt;
-  return compare(DType::kFloat64, a.as_double(), b.as_double());
-}
-
 class Diff {
  public:
   Diff(Source& a, Source& b, const DiffOptions& options, const Common& common)

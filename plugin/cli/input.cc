@@ -1,25 +1,13 @@
 #include "cli/input.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <filesystem>
 
 #include "base/text.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
-#include "format/names.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::cli {
-namespace {
-
-History history_if_run(const Location& location) {
-  const std::optional<FileInfo> info = location.stat();
-  const bool may_be_run = info && info->is_directory && !(location / kManifestName).stat();
-  return may_be_run ? History::scan(location) : History();
-}
-
-}  // namespace
 
 Location existing_directory(const std::string& path) {
   Location directory = Location::resolve(path);
@@ -39,7 +27,7 @@ std::vector<const HistoryEntry*> in_order(const History& history) {
 }
 
 std::vector<std::string> checkpoints_of_run(const Location& location) {
-  const History history = history_if_run(location);
+  const History history = History::scan_if_run(location);
   std::vector<std::string> paths;
   for (const HistoryEntry* entry : in_order(history)) {
     paths.push_back((location / entry->position.directory_name()).path());
@@ -49,26 +37,10 @@ std::vector<std::string> checkpoints_of_run(const Location& location) {
 
 std::string checkpoint_at(const std::string& path) {
   const Location location = Location::resolve(path);
-  const std::vector<Position> order = history_if_run(location).resume_order();
-  if (order.empty()) return location.path();
-  complain(
-      cat(location.quoted(), " is a run: using its latest checkpoint, ", order[0].to_string()));
-  return (location / order[0].directory_name()).path();
-}
-
-TemporaryDirectory::TemporaryDirectory() {
-  std::error_code error;
-  path_ = std::filesystem::temp_directory_path(error) / "torchcairn-XXXXXX";
-  if (!error && mkdtemp(path_.data()) == nullptr) error = {errno, std::generic_category()};
-  if (error) {
-    throw StorageError(cat("cannot make a temporary directory: ", error.message(), ". Set TMPDIR"));
-  }
-}
-
-TemporaryDirectory::~TemporaryDirectory() {
-  std::error_code error;
-  std::filesystem::remove_all(path_, error);
-  if (error) complain(cat("cannot remove ", quote(path_), ": ", error.message()));
+  const std::optional<Position> latest = History::scan_if_run(location).to_read();
+  if (!latest) return location.path();
+  complain(cat(location.quoted(), " is a run: using its latest checkpoint, ", latest->to_string()));
+  return (location / latest->directory_name()).path();
 }
 
 Input::Input(const std::string& path, const IoOptions& options)

@@ -3,6 +3,7 @@
 
 #include "interop/open.h"
 #include "manager/history.h"
+#include "storage/temporary_directory.h"
 
 namespace torchcairn::cli {
 
@@ -17,20 +18,6 @@ std::vector<std::string> checkpoints_of_run(const Location& location);
 
 // The absolute path of a checkpoint. A run stands for its latest, which the user is told.
 std::string checkpoint_at(const std::string& path);
-
-// A private local directory that is removed with all in it.
-class TemporaryDirectory {
- public:
-  TemporaryDirectory();
-  ~TemporaryDirectory();
-  TemporaryDirectory(const TemporaryDirectory&) = delete;
-  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
-};
 
 // An open checkpoint of any format. One that needs Python is read from a temporary copy.
 class Input {

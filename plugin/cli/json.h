@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "format/summary.h"
 #include "torchcairn/errors.h"
-#include "torchcairn/info.h"
 
 namespace torchcairn::cli {
 

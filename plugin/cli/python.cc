@@ -13,10 +13,11 @@
 #include "base/limits.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "cli/input.h"
 #include "cli/json.h"
 #include "cli/progress.h"
 #include "cli/terminal.h"
+#include "storage/location.h"
+#include "storage/temporary_directory.h"
 
 namespace torchcairn::cli {
 namespace {
@@ -141,7 +142,10 @@ ConvertReport convert_in_python(const std::string& source, const std::string& de
                                         "--json"};
   for (const std::string& key : options.select) arguments.push_back("--select=" + key);
   if (options.dtype) arguments.push_back(cat("--dtype=", dtype_name(*options.dtype)));
-  const Value report = parse_json(run_package("converting in Python", arguments, options.io));
+  // The user's start-up and exit hooks may print too.
+  const std::string printed = run_package("converting in Python", arguments, options.io);
+  const size_t start = std::min(printed.rfind(R"({"tensor_count": )"), printed.size());
+  const Value report = parse_json(printed.substr(start, printed.find('\n', start) - start));
   return {static_cast<uint64_t>(report["tensor_count"].as_int()),
           static_cast<uint64_t>(report["tensor_bytes"].as_int()), strings_of(report["left_out"]),
           strings_of(report["tied"])};

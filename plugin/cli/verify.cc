@@ -16,6 +16,7 @@ namespace {
 struct Target {
   std::string path;
   bool is_step = false;
+  std::optional<StorageError> unlisted{};  // Why it is not known to be a run or not.
 };
 
 struct Verdict {
@@ -29,9 +30,13 @@ std::vector<Target> targets_of(const std::vector<std::string>& paths) {
   std::vector<Target> targets;
   for (const std::string& path : paths) {
     const Location location = Location::resolve(path);
-    const std::vector<std::string> steps = checkpoints_of_run(location);
-    if (steps.empty()) targets.push_back({location.path()});
-    for (const std::string& step : steps) targets.push_back({step, true});
+    try {
+      const std::vector<std::string> steps = checkpoints_of_run(location);
+      if (steps.empty()) targets.push_back({location.path()});
+      for (const std::string& step : steps) targets.push_back({step, true});
+    } catch (const StorageError& error) {
+      targets.push_back({.path = location.path(), .unlisted = error});
+    }
   }
   return targets;
 }
@@ -50,13 +55,14 @@ Verdict judge(const Target& target, const std::string& label, const IoOptions& o
   throw_if_cancelled();
   std::optional<Format> format;
   try {
+    if (target.unlisted) throw *target.unlisted;
     format = format_of(target.path);
     if (needs_python(*format)) {
       verify_in_python(target.path, options);
     } else {
       verify_here(target.path, label, options);
     }
-    return {has_checksums(*format) ? "ok" : "readable", format};
+    return {has_checksums(target.path) ? "ok" : "readable", format};
   } catch (const CancelledError&) {
     throw;
   } catch (const CheckpointError& error) {
@@ -73,8 +79,10 @@ std::string line_of(const Target& target, const Verdict& verdict) {
   line.resize(kStatusWidth, ' ');
   line += printable(target.path);
   if (verdict.error) return cat(line, ": ", printable(verdict.error->message()), "\n");
-  if (!verdict.format || has_checksums(*verdict.format)) return line + "\n";
-  return cat(line, ": ", format_name(*verdict.format), " has no checksums\n");
+  if (verdict.status != "readable") return line + "\n";
+  return cat(line, ": ",
+             verdict.format == Format::kTorch ? "the old torch.save format" : "safetensors",
+             " has no checksums\n");
 }
 
 Value value_of(const Target& target, const Verdict& verdict) {

@@ -1,7 +1,9 @@
 #include "engine/reader.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <utility>
 
 #include "base/limits.h"
 #include "base/parallel.h"
@@ -100,6 +102,16 @@ void PieceReader::add(const ReadRequest& request, DType stored_dtype,
 
 void PieceReader::add_piece(const ReadRequest& request, const Block& block, DType dtype,
                             const Piece& piece, const Box& wanted) {
+  if (volume(piece.box.shape) * element_size(dtype) <= workload_.window) {
+    cut_into_units(request, block, dtype, piece, wanted);
+  } else {
+    large_reads_.push_back(
+        {{request.tensor, request.key, request.array, {block}}, dtype, piece, wanted});
+  }
+}
+
+void PieceReader::cut_into_units(const ReadRequest& request, const Block& block, DType dtype,
+                                 const Piece& piece, const Box& wanted) {
   const uint64_t element = element_size(dtype);
   const uint64_t piece_size = volume(piece.box.shape) * element;
   const uint64_t chunk = std::max<uint64_t>(files_.chunk_size(piece.file), element);
@@ -131,21 +143,27 @@ void PieceReader::add_piece(const ReadRequest& request, const Block& block, DTyp
   });
 }
 
-std::shared_ptr<const OpenFile> PieceReader::open_for(const Unit& unit) {
+std::shared_ptr<const OpenFile> PieceReader::open_for(uint32_t file, std::string_view key) {
   try {
-    return files_.open(unit.file);
+    return files_.open(file);
   } catch (const CorruptionError& error) {
-    throw CorruptionError(cat(error.message(), ". It holds ", key_text(unit.key)));
+    throw CorruptionError(cat(error.message(), ". It holds ", key_text(key)));
   }
 }
 
 void PieceReader::check_files() {
+  std::map<uint32_t, std::string_view> keys_by_file;
+  for (const Unit& unit : units_) keys_by_file.try_emplace(unit.file, unit.key);
+  for (const LargeRead& read : large_reads_)
+    keys_by_file.try_emplace(read.piece.file, read.request.key);
+  const std::vector files(keys_by_file.begin(), keys_by_file.end());
+  parallel_for(files.size(), workload_.threads,
+               [&](size_t i, size_t) { open_for(files[i].first, files[i].second); });
+
+  for (const auto& [request, dtype, piece, wanted] : std::exchange(large_reads_, {}))
+    cut_into_units(request, request.blocks[0], dtype, piece, wanted);
   const auto position = [](const Unit& unit) { return std::pair(unit.file, unit.begin); };
   if (!std::ranges::is_sorted(units_, {}, position)) std::ranges::sort(units_, {}, position);
-  const auto files = stretches<Unit>(units_, [](const Unit& first, const Unit&, const Unit& next) {
-    return next.file != first.file;
-  });
-  parallel_for(files.size(), workload_.threads, [&](size_t i, size_t) { open_for(files[i][0]); });
 }
 
 void PieceReader::run() {
@@ -169,7 +187,7 @@ void PieceReader::run() {
   parallel_for(lanes * lane_length, lanes, [&](size_t job, size_t worker) {
     const size_t i = job % lanes * lane_length + job / lanes;
     if (i >= stints.size()) return;
-    const std::shared_ptr<const OpenFile> file = open_for(stints[i][0]);
+    const std::shared_ptr<const OpenFile> file = open_for(stints[i][0].file, stints[i][0].key);
     for (const auto batch : stretches<Unit>(stints[i], ends_batch))
       read_batch(batch, *file, workers[worker]);
   });

@@ -47,7 +47,7 @@ class PieceReader {
   // `pieces` are all of the tensor's, and lie within it and within their files.
   void add(const ReadRequest& request, DType stored_dtype, std::span<const Piece> pieces);
 
-  // Opens each file that is needed. No target has changed yet.
+  // Opens each file that is needed. No target has changed yet. Call it before run().
   void check_files();
   void run();
 
@@ -67,11 +67,21 @@ class PieceReader {
     Array* array;
     std::string_view key;
   };
+  // What is wanted of a piece that makes several units. It is cut only once its file has been seen
+  // to be that large.
+  struct LargeRead {
+    ReadRequest request;  // With one block.
+    DType dtype;
+    Piece piece;
+    Box wanted;
+  };
   struct Worker;
 
   void add_piece(const ReadRequest& request, const Block& block, DType dtype, const Piece& piece,
                  const Box& wanted);
-  std::shared_ptr<const OpenFile> open_for(const Unit& unit);
+  void cut_into_units(const ReadRequest& request, const Block& block, DType dtype,
+                      const Piece& piece, const Box& wanted);
+  std::shared_ptr<const OpenFile> open_for(uint32_t file, std::string_view key);
   void read_batch(std::span<const Unit> units, const OpenFile& file, Worker& worker) const;
   [[noreturn]] void fail(const Unit& unit, std::string_view complaint) const;
 
@@ -80,6 +90,7 @@ class PieceReader {
   FileSystemTraits traits_;
   Workload workload_;
   std::vector<Unit> units_;
+  std::vector<LargeRead> large_reads_;
 };
 
 }  // namespace torchcairn

@@ -131,10 +131,6 @@ Value from_proto(const proto::Value& in, size_t depth) {
 }
 
 void to_proto(const Graph& graph, proto::TrackableObjectGraph& out) {
-  if (graph.nodes.size() > kMaxNodes) {
-    throw UnsupportedError(cat("the state has more than ", kMaxNodes, " objects and values. ",
-                               "Keep bulk data in tensors"));
-  }
   for (const Node& node : graph.nodes) {
     proto::TrackableObject& object = *out.add_nodes();
     object.set_kind(static_cast<proto::TrackableObject::Kind>(node.kind));
@@ -163,8 +159,7 @@ void to_proto(const Graph& graph, proto::TrackableObjectGraph& out) {
 }
 
 Graph from_proto(const proto::TrackableObjectGraph& in) {
-  expect_sound(!in.nodes().empty() && std::cmp_less_equal(in.nodes_size(), kMaxNodes),
-               "the graph has no nodes, or too many");
+  expect_sound(!in.nodes().empty(), "the graph has no nodes");
   Graph graph;
   graph.nodes.reserve(in.nodes_size());
   graph.tensors.reserve(in.tensors_size());

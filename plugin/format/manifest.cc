@@ -8,6 +8,7 @@
 #include "format/hash.h"
 #include "format/little_endian.h"
 #include "format/names.h"
+#include "format/sections.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 
@@ -21,15 +22,24 @@ constexpr size_t kHeadSize = 32;
 constexpr size_t kRowSize = 32;
 constexpr size_t kPiecesPerSection = 16384;
 
-enum SectionKind : uint8_t { kSummary = 1, kGraph = 2, kFiles = 3, kPieces = 4 };
+// No save may commit what a reader would refuse.
+void check_storable(SectionKind kind, const std::string& section) {
+  try {
+    check_section_limits(kind, section);
+  } catch (const CorruptionError& error) {
+    throw UnsupportedError(cat("the state is too large to describe: ", error.message(),
+                               ". Keep bulk data in tensors or assets"));
+  }
+}
 
 }  // namespace
 
 std::string encode_manifest(const Manifest& manifest) {
   std::string rows;
   std::string body;
-  const auto add = [&](uint32_t kind, size_t first_tensor, const std::string& section) {
-    append_fixed(rows, kind);
+  const auto add = [&](SectionKind kind, size_t first_tensor, const std::string& section) {
+    check_storable(kind, section);
+    append_fixed<uint32_t>(rows, kind);
     append_fixed(rows, static_cast<uint32_t>(first_tensor));
     append_fixed<uint64_t>(rows, section.size());
     rows += hash_of(section);
@@ -39,11 +49,14 @@ std::string encode_manifest(const Manifest& manifest) {
   add(kGraph, 0, encode(manifest.graph));
   add(kFiles, 0, encode(manifest.table));
   for (size_t first = 0, end = 0; first < manifest.pieces.size(); first = end) {
-    for (size_t count = 0; end < manifest.pieces.size() && count < kPiecesPerSection; ++end) {
+    for (size_t count = 0; end < manifest.pieces.size(); ++end) {
       count += manifest.pieces[end].size();
+      if (count > kPiecesPerSection && end > first) break;
     }
     add(kPieces, first, encode(std::span(manifest.pieces).subspan(first, end - first)));
   }
+  if (rows.size() / kRowSize > kMaxSections)
+    throw UnsupportedError("the state's tensors are cut into too many pieces. Save it in parts");
 
   std::string out(kMagic);
   append_fixed(out, kFormatVersion);
@@ -85,7 +98,7 @@ void ManifestReader::read_frame() {
             "something else has taken its place. Use another copy of the checkpoint"));
   }
   const auto count = read_fixed<uint64_t>(read(0, kHeadSize), 24);
-  if (count > kMaxSections) fail("it lists too many sections");
+  if (count > kMaxSections) fail(cat("it has more than ", kMaxSections, " sections"));
   const size_t frame_size = kHeadSize + count * kRowSize;
   const std::string frame = read(0, frame_size);
   if (hash_of(frame) != read(frame_size, kHashSize)) fail("its header fails its checksum");
@@ -102,7 +115,8 @@ void ManifestReader::read_frame() {
     const Section& section = sections_.emplace_back(
         Section{read_fixed<uint32_t>(frame, row), read_fixed<uint32_t>(frame, row + 4), offset,
                 read_fixed<uint64_t>(frame, row + 8), frame.substr(row + 16, kHashSize)});
-    if (section.size > kMaxSectionBytes) fail("a section is too large");
+    if (section.size > kMaxSectionBytes)
+      fail(cat("a section has more than ", kMaxSectionBytes, " bytes"));
     if (section.kind == kPieces) piece_sections_.push_back(section);
     offset += section.size;
   }
@@ -136,6 +150,7 @@ T ManifestReader::parse(const Section& section) const {
   const std::string bytes = read(section);
   T result;
   try {
+    check_section_limits(static_cast<SectionKind>(section.kind), bytes);
     decode(bytes, result);
   } catch (const CorruptionError& error) {
     fail(error.message());

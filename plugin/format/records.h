@@ -1,8 +1,8 @@
 // What manifests hold and ranks exchange, as plain structs.
 #pragma once
 
+#include "format/summary.h"
 #include "graph/graph.h"
-#include "torchcairn/info.h"
 
 namespace torchcairn {
 

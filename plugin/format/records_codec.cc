@@ -48,7 +48,6 @@ void add_pieces(const std::vector<Piece>& pieces, proto::Pieces& out) {
 
 std::vector<Piece> read_pieces(const proto::Pieces& in) {
   expect_columns(in.tensors_size(), in.files_size(), in.offsets_size(), in.first_chunks_size());
-  expect_sound(std::cmp_less_equal(in.tensors_size(), 2 * kMaxPiecesPerTensor), "too many pieces");
   std::vector<Piece> pieces;
   pieces.reserve(in.tensors_size());
   BoxReader boxes(in.boxes());
@@ -71,8 +70,8 @@ void write_data_file(const DataFile& file, proto::DataFile& out) {
 DataFile read_data_file(const proto::DataFile& in) {
   expect_sound(is_plain_name(in.name()), "a data file's name is not a plain name");
   expect_sound(in.header_size() <= in.table_offset() && in.table_offset() <= in.size() &&
-                   in.size() < uint64_t{1} << 62U && in.header_size() <= kMaxSectionBytes &&
-                   in.size() - in.table_offset() <= kMaxSectionBytes,
+                   in.size() < uint64_t{1} << 62U && in.header_size() <= kMaxHeaderBytes &&
+                   in.size() - in.table_offset() <= kMaxHeaderBytes,
                "a data file's parts do not fit in it");
   expect_sound(in.chunk_size() > 0 && in.chunk_size() % 16 == 0 && in.chunk_size() <= 16 * kMiB,
                "a data file's chunk size is not allowed");

@@ -21,6 +21,7 @@ namespace {
 constexpr auto kFormatNames =
     std::to_array<std::string_view>({"torchcairn", "safetensors", "tf", "torch", "dcp"});
 
+constexpr std::string_view kZipMagic = "PK\3\4";
 // The number that a torch.save file from before the zip format starts with, pickled.
 constexpr std::string_view kLegacyTorchMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
@@ -51,7 +52,7 @@ Format format_of_file(const Location& location) {
   // A header's length, which is below 4 GiB, and its first character.
   if (start.size() > 8 && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5))
     return Format::kSafetensors;
-  if (start.starts_with("PK\3\4") ||
+  if (start.starts_with(kZipMagic) ||
       (start.starts_with('\x80') && start.find(kLegacyTorchMagic) != std::string::npos)) {
     return Format::kTorch;
   }
@@ -179,6 +180,20 @@ std::optional<Format> format_named(std::string_view name) {
 
 Format format_of(const std::string& path) {
   return find_checkpoint(Location::resolve(path)).format;
+}
+
+bool has_checksums(const std::string& path) {
+  const Found found = find_checkpoint(Location::resolve(path));
+  if (found.format != Format::kTorch) return found.format != Format::kSafetensors;
+  return read_range(*found.entry.open(), 0, kZipMagic.size()) == kZipMagic;
+}
+
+SourceOpener latest_opener_for(std::string path) {
+  return [path = std::move(path)] {
+    const Location location = Location::resolve(path);
+    const std::optional<Position> latest = History::scan_if_run(location).to_read();
+    return open_source(latest ? (location / latest->directory_name()).path() : path);
+  };
 }
 
 std::shared_ptr<Source> open_source(const std::string& path) {

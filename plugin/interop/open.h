@@ -23,7 +23,7 @@ constexpr bool needs_python(Format format) {
 }
 
 // Whether damage to a tensor's bytes can be noticed.
-constexpr bool has_checksums(Format format) { return format != Format::kSafetensors; }
+bool has_checksums(const std::string& path);
 
 // If there is no checkpoint at `path`, the error says what is there instead.
 Format format_of(const std::string& path);
@@ -34,5 +34,8 @@ std::shared_ptr<Source> open_source(const std::string& path);
 inline SourceOpener opener_for(std::string path) {
   return [path = std::move(path)] { return open_source(path); };
 }
+
+// The same, except that a manager's run stands for its latest step.
+SourceOpener latest_opener_for(std::string path);
 
 }  // namespace torchcairn

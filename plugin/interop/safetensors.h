@@ -10,8 +10,6 @@ constexpr std::string_view kSafetensorsSuffix = ".safetensors";
 constexpr std::string_view kSafetensorsIndexSuffix = ".safetensors.index.json";
 // The metadata entry that holds a JSON object from names left out to the names they are tied to.
 constexpr std::string_view kTiesEntry = "torchcairn.tied";
-// The safetensors library reads no longer one.
-constexpr uint64_t kLongestSafetensorsHeader = 100'000'000;
 
 // A header's name for a dtype; empty if it has none. It counts float4 elements singly, not in
 // pairs.

@@ -45,17 +45,28 @@ Json parse_object(std::string_view text) {
   struct Checker : nlohmann::json_sax<Json> {
     std::string_view text;
     std::vector<std::set<std::string>> open;
+    size_t items = 0;
+    size_t open_names = 0;
+
+    bool count_item() {
+      if (++items > kMaxFields)
+        throw CorruptionError(cat("it has more than ", kMaxFields, " items"));
+      return true;
+    }
 
     bool start_object(size_t /*size*/) override {
       if (open.size() == kMaxValueDepth) throw CorruptionError("it nests too deeply");
       open.emplace_back();
-      return true;
+      return count_item();
     }
     bool key(std::string& name) override {
       if (!open.back().insert(name).second) throw CorruptionError(quote(name) + " appears twice");
+      if (++open_names > kMaxNodes)
+        throw CorruptionError(cat("it has more than ", kMaxNodes, " names"));
       return true;
     }
     bool end_object() override {
+      open_names -= open.back().size();
       open.pop_back();
       return true;
     }
@@ -68,13 +79,15 @@ Json parse_object(std::string_view text) {
           cat("it is not valid JSON in UTF-8 on line ", line, ", at ",
               quote(token.substr(token.size() - std::min<size_t>(token.size(), 20)))));
     }
-    bool null() override { return true; }
-    bool boolean(bool /*value*/) override { return true; }
-    bool number_integer(int64_t /*value*/) override { return true; }
-    bool number_unsigned(uint64_t /*value*/) override { return true; }
-    bool number_float(double /*value*/, const std::string& /*text*/) override { return true; }
-    bool string(std::string& /*value*/) override { return true; }
-    bool binary(Json::binary_t& /*value*/) override { return true; }
+    bool null() override { return count_item(); }
+    bool boolean(bool /*value*/) override { return count_item(); }
+    bool number_integer(int64_t /*value*/) override { return count_item(); }
+    bool number_unsigned(uint64_t /*value*/) override { return count_item(); }
+    bool number_float(double /*value*/, const std::string& /*text*/) override {
+      return count_item();
+    }
+    bool string(std::string& /*value*/) override { return count_item(); }
+    bool binary(Json::binary_t& /*value*/) override { return count_item(); }
   } checker;
   if (text.empty()) throw CorruptionError("it is empty");
   checker.text = text;
@@ -220,7 +233,7 @@ class SafetensorsSource final : public FileSource {
     const std::shared_ptr<const OpenFile> opened = open(file);
     const std::string field = read_range(*opened->file, 0, sizeof(uint64_t));
     const uint64_t size = field.size() < sizeof size ? 1 : read_fixed<uint64_t>(field, 0);
-    if (size > kLongestSafetensorsHeader) throw CorruptionError("it has no safetensors header");
+    if (size > kMaxHeaderBytes) throw CorruptionError("it has no safetensors header");
     std::string text = read_range(*opened->file, sizeof size, size);
     if (text.size() < size) throw CorruptionError("it is cut short in its header");
     return text;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "format/little_endian.h"
@@ -71,9 +72,11 @@ class SafetensorsWriter {
   // Of tied tensors the first name is kept, which is the embedding's, as transformers expects.
   void name_tensors() {
     const std::vector<std::string> selected = Selection(conversion_.options().select).prefixes();
+    const auto is_selected_itself = [&](const auto& leaf) { return leaf.key == selected[0]; };
+    const bool drops_prefix =
+        selected.size() == 1 && std::ranges::none_of(conversion_.leaves(), is_selected_itself);
     for (const auto& [key, node] : conversion_.leaves()) {
-      const bool is_inside = selected.size() == 1 && key != selected[0];
-      const std::string name(is_inside ? relative_key(key, selected[0]) : key);
+      const std::string name(drops_prefix ? relative_key(key, selected[0]) : key);
       if (std::string reason = obstacle(name, *node); !reason.empty()) {
         report_.left_out[key] = std::move(reason);
       } else if (std::optional<std::string>& known = names_[node->tensor]) {
@@ -150,7 +153,7 @@ class SafetensorsWriter {
 
     std::string text = header.dump();
     text.resize(aligned_size(sizeof offset + text.size()) - sizeof offset, ' ');
-    if (text.size() > kLongestSafetensorsHeader)
+    if (text.size() > kMaxHeaderBytes)
       throw UnsupportedError(
           "one safetensors file cannot list so many tensors. Use smaller shards");
     std::string field;

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "format/census.h"
 #include "format/little_endian.h"
 #include "interop/crc.h"
 #include "interop/foreign_source.h"
@@ -30,19 +31,43 @@ constexpr auto kTypes = std::to_array<std::pair<int, DType>>({
     {13, DType::kInt32},          {15, DType::kInt16},        {16, DType::kUInt16},
 });
 
+struct Outlines {
+  using Stored = proto::tf::Entry;
+  const Outline flat{};
+  const Outline version{{{proto::tf::Header::Version::kBadConsumersFieldNumber, nullptr}}};
+  const Outline header{{{proto::tf::Header::kVersionFieldNumber, &version}}};
+  const Outline shape{
+      {{Stored::Shape::kDimensionsFieldNumber, &flat, kMaxTensorRank, "dimensions"}}};
+  const Outline slice{{{Stored::Slice::kExtentsFieldNumber, &flat, kMaxTensorRank, "dimensions"}}};
+  const Outline entry{{{Stored::kShapeFieldNumber, &shape},
+                       {Stored::kSlicesFieldNumber, &slice, kMaxPiecesPerTensor, "slices"}}};
+  const Outline object{{{proto::tf::Object::kChildrenFieldNumber, &flat},
+                        {proto::tf::Object::kAttributesFieldNumber, &flat},
+                        {proto::tf::Object::kSlotsFieldNumber, &flat}}};
+  const Outline graph{{{proto::tf::ObjectGraph::kNodesFieldNumber, &object, kMaxNodes, "objects"}}};
+};
+
+const Outlines& outlines() {
+  static const auto* all = new Outlines();
+  return *all;
+}
+
 template <typename Message>
-Message parse(std::string_view bytes, std::string_view what) {
-  Message message;
-  if (bytes.size() > kMaxSectionBytes ||
-      !message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-    throw CorruptionError(cat(what, " is malformed"));
+Message parse(std::string_view bytes, const Outline& outline, std::string_view what) {
+  try {
+    take_census(bytes, outline);
+  } catch (const CorruptionError& error) {
+    throw CorruptionError(cat(what, " is malformed: ", error.message()));
   }
+  Message message;
+  if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
+    throw CorruptionError(cat(what, " is malformed"));
   return message;
 }
 
 uint32_t decode_header(const Table& table) {
   if (!table.contains("")) throw CorruptionError("it has no header");
-  const auto header = parse<proto::tf::Header>(table.at(""), "its header");
+  const auto header = parse<proto::tf::Header>(table.at(""), outlines().header, "its header");
   if (header.version().min_consumer() > kVersion ||
       std::ranges::count(header.version().bad_consumers(), kVersion) > 0) {
     throw VersionError("it is of a newer version of the format. Upgrade torchcairn");
@@ -53,7 +78,7 @@ uint32_t decode_header(const Table& table) {
 }
 
 Entry decode_entry(const std::string& key, std::string_view bytes, uint32_t shard_count) {
-  const auto in = parse<proto::tf::Entry>(bytes, "the entry " + quote(key));
+  const auto in = parse<proto::tf::Entry>(bytes, outlines().entry, "the entry " + quote(key));
   Entry entry{.type = in.dtype(),
               .shard = static_cast<uint32_t>(in.shard()),
               .offset = static_cast<uint64_t>(in.offset()),
@@ -183,7 +208,7 @@ std::string encode_string(std::string_view text, Entry& entry) {
 }
 
 std::vector<Object> decode_objects(std::string_view bytes) {
-  const auto graph = parse<proto::tf::ObjectGraph>(bytes, "its object graph");
+  const auto graph = parse<proto::tf::ObjectGraph>(bytes, outlines().graph, "its object graph");
   const auto checked = [&](int32_t id) {
     if (id < 0 || id >= graph.nodes_size())
       throw CorruptionError("its object graph refers to an object that it lacks");

@@ -45,7 +45,7 @@ class TableReader {
   // Compression and shared prefixes could make a small file stand for any amount.
   void spend(uint64_t bytes) {
     spent_ += bytes;
-    if (spent_ > 4 * kMaxSectionBytes) throw CorruptionError("it unpacks to an absurd size");
+    if (spent_ > kMaxSectionBytes) throw CorruptionError("it unpacks to an absurd size");
   }
 
   // Consumes a block's handle.

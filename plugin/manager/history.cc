@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "format/commit.h"
 #include "format/manifest.h"
+#include "format/names.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -88,6 +89,12 @@ History History::scan(const Location& directory, const History* earlier) {
   return history;
 }
 
+History History::scan_if_run(const Location& location) {
+  const std::optional<FileInfo> info = location.stat();
+  const bool may_be_run = info && info->is_directory && !(location / kManifestName).stat();
+  return may_be_run ? scan(location) : History();
+}
+
 const HistoryEntry* History::find(const Position& position) const {
   const auto found =
       std::ranges::find(entries_, position.directory_name(),
@@ -153,6 +160,13 @@ std::vector<Position> History::resume_order() const {
     }
   }
   return order;
+}
+
+std::optional<Position> History::to_read() const {
+  const std::vector<Position> order = resume_order();
+  if (order.empty()) return std::nullopt;
+  const auto step = std::ranges::find(order, std::optional<Recovery>(), &Position::recovery);
+  return step == order.end() ? order[0] : *step;
 }
 
 std::vector<const HistoryEntry*> History::expired(const ManagerOptions& options) const {

@@ -1,8 +1,8 @@
 // A run's directory, as its manifests describe it. There is no other state.
 #pragma once
 
+#include "format/summary.h"
 #include "storage/location.h"
-#include "torchcairn/info.h"
 #include "torchcairn/manager_options.h"
 
 namespace torchcairn {
@@ -38,6 +38,8 @@ class History {
  public:
   // Takes what it can from `earlier` instead of reading it again, which suits a run's one writer.
   static History scan(const Location& directory, const History* earlier = nullptr);
+  // Empty if `location` is a checkpoint, a file or nothing.
+  static History scan_if_run(const Location& location);
 
   // Oldest first: the unreadable, then the others by sequence.
   const std::vector<HistoryEntry>& entries() const { return entries_; }
@@ -55,6 +57,10 @@ class History {
   // What a resume tries, furthest first. A manifest that cannot be read is tried in its place, so
   // that it is not passed over in silence.
   std::vector<Position> resume_order() const;
+
+  // What the run stands for when it is read as one checkpoint: its latest step, or else its latest
+  // recovery point. That may be one that cannot be read.
+  std::optional<Position> to_read() const;
 
   // What retention lets go.
   std::vector<const HistoryEntry*> expired(const ManagerOptions& options) const;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchcairn/info.h"
+#include "format/summary.h"
 
 namespace torchcairn {
 

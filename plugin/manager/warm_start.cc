@@ -3,28 +3,25 @@
 #include "base/text.h"
 #include "checkpoint/load.h"
 #include "format/names.h"
-#include "manager/history.h"
+#include "storage/location.h"
 
 namespace torchcairn {
 
-std::string latest_in(const std::string& path) {
-  const Location location = Location::resolve(path);
-  const std::optional<FileInfo> info = location.stat();
-  if (!info || !info->is_directory || (location / kManifestName).stat()) return path;
-  const std::optional<int64_t> step = History::scan(location).latest_step();
-  return step ? (location / cat(*step)).path() : path;
-}
-
-Restored warm_start(const std::shared_ptr<Source>& source,
-                    const std::function<const LiveState&()>& describe, RestoreRequest request) {
+Restored warm_start(const SourceOpener& open, const std::function<const LiveState&()>& describe,
+                    RestoreRequest request) {
   RestoreOptions& options = request.options;
-  const std::string key = options.select.empty() ? inference_key(*source) : options.select[0];
-  std::map<std::string, std::string> rename = {{key, ""}};
-  for (const auto& [from, to] : options.rename) rename[join_keys(key, from)] = to;
   options.strict = false;
-  options.select = {key};
-  options.rename = std::move(rename);
-  return restore_state([&] { return source; }, describe, request);
+  // The key is chosen inside the restore, so that a failure reaches the other ranks.
+  const auto open_and_choose = [&] {
+    std::shared_ptr<Source> source = open();
+    const std::string key = weights_key(*source, options.select);
+    std::map<std::string, std::string> rename = {{key, ""}};
+    for (const auto& [from, to] : options.rename) rename[join_keys(key, from)] = to;
+    options.select = {key};
+    options.rename = std::move(rename);
+    return source;
+  };
+  return restore_state(open_and_choose, describe, request);
 }
 
 RunProgress read_progress(Source& source) {

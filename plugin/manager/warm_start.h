@@ -6,13 +6,10 @@
 
 namespace torchcairn {
 
-// The latest step if `path` is a manager's run, and otherwise `path` itself.
-std::string latest_in(const std::string& path);
-
 // Restores the weights for inference, or those under the one key in `select`, into a model. What
 // does not fit is skipped and reported. `rename` applies to keys within the model.
-Restored warm_start(const std::shared_ptr<Source>& source,
-                    const std::function<const LiveState&()>& describe, RestoreRequest request);
+Restored warm_start(const SourceOpener& open, const std::function<const LiveState&()>& describe,
+                    RestoreRequest request);
 
 RunProgress read_progress(Source& source);
 

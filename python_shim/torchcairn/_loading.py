@@ -39,12 +39,17 @@ def load(
     )
 
 
-def load_inference(path: StrPath, *, device: str | torch.device | None = None) -> dict[str, Any]:
+def load_inference(
+    path: StrPath, *, select: str | None = None, device: str | torch.device | None = None
+) -> dict[str, Any]:
     """The state dict of the weights for inference, without reading anything else.
 
-    `path` is a checkpoint, or a manager's directory for its latest step.
+    `path` is a checkpoint, or a manager's directory for its latest step. `select` names other
+    weights.
     """
-    weights: dict[str, Any] = _load("_load_inference", path, device=device)
+    weights: dict[str, Any] = _load(
+        "_load_inference", path, select=select_argument(select), device=device
+    )
     return weights
 
 

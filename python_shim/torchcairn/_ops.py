@@ -21,6 +21,8 @@ _UNTRACEABLE = (
     "load_shard",
     "load_value",
     "tensor_keys",
+    "parse_mesh",
+    "parse_layout",
     "save",
     "save_async",
     "restore",

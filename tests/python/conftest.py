@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -9,3 +12,11 @@ torch.set_num_threads(1)
 def path(tmp_path):
     """Where a test's checkpoint goes."""
     return tmp_path / "checkpoint"
+
+
+@pytest.fixture
+def public_path():
+    """The same, where another user can reach it: pytest's own folders are private."""
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory).chmod(0o755)
+        yield Path(directory) / "checkpoint"

@@ -13,6 +13,19 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 
 
+def dtypes_named(names):
+    return [getattr(torch, name) for name in names.split()]
+
+
+# Those that safetensors and TensorFlow have too, the other numbers, and those that are only bits.
+COMMON_DTYPES = dtypes_named(
+    """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
+    complex64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"""
+)
+NUMERIC_DTYPES = COMMON_DTYPES + dtypes_named("complex32 complex128 float8_e8m0fnu")
+DTYPES = NUMERIC_DTYPES + dtypes_named("float4_e2m1fn_x2 bits8 bits16 bits1x8 bits2x4 bits4x2")
+
+
 def tensor_bytes(tensor):
     dense = tensor.detach().resolve_conj().resolve_neg().cpu()
     flat = torch.empty(dense.numel(), dtype=dense.dtype)

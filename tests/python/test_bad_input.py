@@ -122,7 +122,8 @@ def test_all_mismatches_are_listed_and_nothing_changes(path):
     assert live["n"] == 0
 
 
-def test_a_full_or_read_only_disk_keeps_the_old_checkpoint(path):
+def test_a_full_or_read_only_disk_keeps_the_old_checkpoint(public_path):
+    path = public_path
     old = {"x": torch.arange(10)}
     tc.save(path, old)
     before = sorted(path.iterdir())

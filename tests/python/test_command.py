@@ -180,6 +180,27 @@ def test_a_run_stands_for_its_latest_checkpoint(steps):
     assert "step 100" in run("show", steps).stderr
 
 
+def test_all_readers_take_the_same_step_of_a_run_and_pass_over_none(path, tmp_path):
+    with tc.Manager(path, {"w": (weight := torch.zeros(1))}) as manager:
+        for step in (1, 2):
+            weight.fill_(step)
+            manager.save(step)
+        weight.fill_(3)
+        manager.save_recovery(3, 7)
+    assert report("show", path)["step"] == tc.load_inference(path)["w"] == 2
+
+    (path / "2" / "manifest.pb").write_bytes(b"")
+    run("show", path, code=DAMAGED)
+    for read in (tc.load_inference, lambda source: tc.convert(source, tmp_path / "copy")):
+        with pytest.raises(tc.CorruptionError, match="2/manifest"):
+            read(path)
+
+
+def test_verify_goes_on_after_a_path_that_cannot_be_listed(steps, tmp_path):
+    found = report("verify", tmp_path / ("x" * 300), steps / "5", code=FAILED)
+    assert [each["status"] for each in found["checkpoints"]] == ["failed", "ok"]
+
+
 def test_verify_goes_through_a_whole_run(steps):
     assert lines("verify", steps) == [f"ok {steps / name}" for name in ("5", "20", "100")]
     file = flip_data_bit(steps / "5")

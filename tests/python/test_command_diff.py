@@ -6,7 +6,7 @@ import torch
 
 import torchcairn as tc
 from command import DAMAGED, DIFFERENT, NOT_FOUND, PROGRAM, USAGE, lines, report, run
-from helpers import flip_data_bit, run_python, small_model
+from helpers import NUMERIC_DTYPES, flip_data_bit, run_python, small_model
 
 
 @pytest.fixture
@@ -51,12 +51,9 @@ def test_added_removed_and_changed(saved):
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_every_dtype_against_torch(saved):
     generator = torch.Generator().manual_seed(0)
-    names = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32
-        float64 complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2
-        float8_e5m2fnuz float8_e8m0fnu"""
     a, b, expected = {}, {}, {}
-    for name in names.split():
-        dtype = getattr(torch, name)
+    for dtype in NUMERIC_DTYPES:
+        name = str(dtype).removeprefix("torch.")
         wide = torch.complex128 if dtype.is_complex else torch.float64
         both = torch.rand(2, 1000, dtype=wide, generator=generator) * 100
         both = both > 50 if name == "bool" else both - 50 * dtype.is_signed
@@ -101,6 +98,15 @@ def test_another_dtype_passes_only_with_a_tolerance(saved):
     assert "~ one float32[1] -> float64[1] same values" in lines("diff", *paths, code=DIFFERENT)
     assert changes(*paths, "--rtol", 1e-4).keys() == {"w"}
     run("diff", *paths, "--rtol", 2**-8)
+
+
+def test_a_tolerance_covers_all_plain_numbers(saved):
+    paths = saved(
+        {"one": 1, "betas": (0.9, 0.999), "losses": [0.1], "names": ["a", 1.0]},
+        {"one": 1.0, "betas": (0.9, 0.9990001), "losses": [0.2], "names": ["b", 1.0]},
+    )
+    assert set(changes(*paths)) == {"one", "betas", "losses", "names"}
+    assert changes(*paths, "--atol", 0.01) == {"losses": (1, 0.1), "names": (None, None)}
 
 
 def test_select_and_rename(saved):

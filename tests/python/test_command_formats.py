@@ -116,6 +116,25 @@ def test_verify_of_a_pickle(pickled):
     assert lines("verify", pickled, code=DAMAGED)[0].startswith("damaged")
 
 
+def test_verify_says_that_the_old_torch_format_has_no_checksums(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    assert lines("verify", tmp_path / "old.pt")[0].startswith("readable")
+
+
+def test_what_python_prints_at_start_and_exit_is_no_failure(pickled, path, tmp_path):
+    hooks = "import atexit; print('hello'); atexit.register(print, 'bye')"
+    (tmp_path / "sitecustomize.py").write_text(hooks)
+    variables = {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
+    assert report("convert", pickled, path, variables=variables)["tensor_count"] == 9
+
+
+def test_a_selected_tensor_and_those_below_it_keep_their_names(path, tmp_path):
+    state = {"w": torch.ones(3), "w.w": torch.zeros(5)}
+    tc.save(path, state)
+    run("convert", path, tmp_path / "out.safetensors", "--to", "safetensors", "--select", "w")
+    assert_same(safetensors.torch.load_file(tmp_path / "out.safetensors"), state)
+
+
 def test_a_distributed_checkpoint_and_a_tensorflow_one():
     found = report("verify", ROOT / "tests/data/dcp", ROOT / "tests/data/tf_saved_model")
     assert [(each["format"], each["status"]) for each in found["checkpoints"]] == [

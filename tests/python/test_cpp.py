@@ -187,7 +187,7 @@ class ShardWriter(torch.nn.Module):
 
     def forward(self, path: str, rank: int, group: str):
 
-        rows = torch.ops.torchcairn.load_shard(path, "w", self.layout, [rank])
+        rows = torch.ops.torchcairn.load_shard(path, "w", self.layout.to_string(), rank)
         columns = torch.empty(5, 3)
         torch.ops.torchcairn.restore_slices(
             path, ["w"], [columns], [[5, 6]], [[0, 3 * rank]], group=group

@@ -22,39 +22,20 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import torchcairn as tc
-from helpers import assert_same, flip_data_bit, run_python, small_model, train
+from helpers import COMMON_DTYPES, assert_same, flip_data_bit, run_python, small_model, train
 from ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 TARGETS = {"torchcairn": "out", "safetensors": "out", "torch": "out.pt", "tf": "out/ckpt"}
-COMMON_DTYPES = [
-    "bool",
-    "uint8",
-    "int8",
-    "uint16",
-    "int16",
-    "uint32",
-    "int32",
-    "uint64",
-    "int64",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-    "complex64",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "float8_e4m3fnuz",
-    "float8_e5m2fnuz",
-]
 
 
 def of_each_dtype(*more):
     bits = torch.randint(
         256, (2, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
     )
-    tensors = {name: bits.clone().view(getattr(torch, name)) for name in [*COMMON_DTYPES, *more]}
+    names = [str(dtype).removeprefix("torch.") for dtype in COMMON_DTYPES] + list(more)
+    tensors = {name: bits.clone().view(getattr(torch, name)) for name in names}
     return tensors | {"bool": bits > 99, "scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3)}
 
 

@@ -113,6 +113,11 @@ def test_shards_and_slices_are_cut_from_a_whole_tensor(path):
         ops.save_slices(str(path), ["w"], [piece], [[5, 6]], [[1, 3]])
 
 
+def test_a_shard_without_a_layout_must_be_whole(path):
+    with pytest.raises(RuntimeError, match=r"'w'.*whole \[100, 8\]"):
+        ops.save_shards(str(path), ["w"], [torch.ones(50, 8)], [[100, 8]], [""], 0)
+
+
 def test_a_dtensor_is_refused_by_key_with_only_the_library_loaded(path):
     run_python(
         """

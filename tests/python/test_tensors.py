@@ -8,40 +8,7 @@ import safetensors.torch
 import torch
 
 import torchcairn as tc
-from helpers import assert_same, data_files, run_python, tensor_bytes
-
-DTYPES = [
-    getattr(torch, name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "uint16",
-        "int16",
-        "uint32",
-        "int32",
-        "uint64",
-        "int64",
-        "float16",
-        "bfloat16",
-        "float32",
-        "float64",
-        "complex32",
-        "complex64",
-        "complex128",
-        "float8_e4m3fn",
-        "float8_e4m3fnuz",
-        "float8_e5m2",
-        "float8_e5m2fnuz",
-        "float8_e8m0fnu",
-        "float4_e2m1fn_x2",
-        "bits8",
-        "bits16",
-        "bits1x8",
-        "bits2x4",
-        "bits4x2",
-    ]
-]
+from helpers import DTYPES, assert_same, data_files, run_python, tensor_bytes
 
 
 def random_bits(dtype, rows=5, columns=6):
@@ -111,6 +78,17 @@ def test_a_lazy_clone_is_unshared_before_it_is_restored(path):
     clone = torch._lazy_clone(original)
     tc.restore(path, clone)
     assert (clone.tolist(), original.tolist()) == ([1] * 4, [0] * 4)
+
+
+def test_lazy_clones_are_not_tied(path):
+    tc.save(path, [torch.ones(4), torch.full((4,), 2.0)])
+    original = torch.zeros(4)
+    live = [original, torch._lazy_clone(original)]
+    tc.restore(path, live)
+    assert [tensor[0] for tensor in live] == [1, 2]
+
+    tc.save(path, [original, torch._lazy_clone(original), original[:]])
+    assert [info.tied_to for info in tc.inspect(path).tensors.values()] == [None, None, "0"]
 
 
 def test_autograd_notices_a_restore(path):

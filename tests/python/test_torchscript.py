@@ -166,6 +166,7 @@ def test_values_are_saved_and_read_but_never_assigned_in_vain(path):
     ops.save(str(path), saved)
     assert_same(tc.load(path), saved)
     assert next_epoch(str(path)) == 4
+    assert ops.load_value(str(path), "1") == [0.5, 0.25]
 
     weight = torch.zeros(2)
     with pytest.raises(RuntimeError, match=r"0\.epoch: saved 3.*load_value"):
@@ -225,19 +226,34 @@ def test_a_manager_checks_its_options_and_keeps_recovery_points(path):
     assert weight.all()
 
 
+def test_asking_a_manager_changes_nothing_on_disk(path):
+    classes.Manager(str(path)).close()
+    assert not path.exists()
+
+    tc.save(path / "1", {"w": torch.ones(2), "extra": torch.ones(1)})
+    marker = path / "1" / f"{'a' * 20}.pending"
+    marker.touch()
+    manager = classes.Manager(str(path))
+    manager.wait()
+    assert (manager.latest_step(), manager.steps(), marker.exists()) == (1, [1], True)
+
+    manager.restore({"w": torch.zeros(2), "new": torch.zeros(1)}, strict=False)
+    assert manager.status() == (["new"], ["extra"], [])
+
+
 def test_meshes_and_layouts_describe_shards(path):
     mesh = classes.Mesh(["dp", "tp"], [2, 2])
     layout = classes.Layout(mesh, ["Shard(0)", "Shard(0)"])
     tc.save(path, {"w": torch.arange(5)})
 
     assert str(layout) == "[Shard(0), Shard(0)] on dp=2,tp=2"
-    assert copy.deepcopy(layout) == classes.Layout.parse(str(layout))
+    assert copy.deepcopy(layout) == ops.parse_layout(str(layout))
     assert (mesh.coordinate(2), mesh.coordinate(4)) == ([1, 0], None)
     assert layout.mesh().submesh(["dp"], 1).ranks() == [1, 3]
     assert (layout.local_shape([5], [0, 1]), layout.boxes([5], [0, 1])) == ([1], [([2], [1])])
-    shards = [ops.load_shard(str(path), "w", layout, mesh.coordinate(r)).tolist() for r in range(4)]
-    assert shards == [[0, 1], [2], [3], [4]]
+    shards = [ops.load_shard(str(path), "w", str(layout), rank).tolist() for rank in range(5)]
+    assert shards == [[0, 1], [2], [3], [4], []]
     with pytest.raises(RuntimeError, match="not a coordinate"):
-        ops.load_shard(str(path), "w", layout, [2, 0])
+        layout.boxes([5], [2, 0])
     with pytest.raises(RuntimeError, match="InvalidArgumentError"):
         classes.Layout(mesh, ["Shard(0)"])

@@ -33,6 +33,13 @@ def test_weights_only_with_other_shapes_skipped_and_reported(path, source):
     assert_same(model[:3].state_dict(), source[:3].state_dict())
 
 
+def test_select_names_one_key(path):
+    tc.save(path, {"a": small_model(1), "b": small_model(2)})
+    assert_same(tc.load_inference(path, select="b"), small_model(2).state_dict())
+    with pytest.raises(tc.InvalidArgumentError, match="one key"):
+        tc.warm_start(path, small_model(), select=["a", "b"])
+
+
 def test_reset_forgets_where_the_other_run_stood(path, source):
     start = tc.warm_start(path / "2", model := small_model(1), reset=True)
     assert (start.epoch, start.learning_rate, start.best_metric) == (None, None, None)

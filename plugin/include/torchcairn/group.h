@@ -9,7 +9,7 @@
 namespace torchcairn {
 
 // The ranks that save or restore together, and a key-value store that all of them reach. See
-// store_group() and process_group() in torchcairn.h. All ranks must start the same operations in
+// store_group() and process_group() in distributed.h. All ranks must start the same operations in
 // the same order. Methods are called from any thread, and none but broadcast() may block for long.
 class TORCHCAIRN_API Group {
  public:

@@ -22,33 +22,6 @@ struct Recovery {
   auto operator<=>(const Recovery&) const = default;
 };
 
-// Present in the checkpoints that a Manager made.
-struct StepRecord {
-  int64_t step = 0;       // For a recovery checkpoint, the last finished one.
-  uint64_t sequence = 0;  // Counts the run's commits.
-  std::optional<int64_t> resumed_from{};
-  Metrics metrics{};
-  std::string metric{};  // What the run ranks its steps by; or empty.
-  bool maximize = false;
-  std::optional<double> best_metric{};  // Of the run up to here.
-  std::optional<Recovery> recovery{};
-  std::vector<uint64_t> superseded{};      // Sequences that a rollback left behind.
-  std::map<std::string, int64_t> loops{};  // Finished rounds of each self-resuming loop.
-  std::string active_loop{};
-};
-
-struct Summary {
-  std::string save_id;
-  double time = 0;  // Seconds since 1970.
-  uint64_t tensor_count = 0;
-  uint64_t tensor_bytes = 0;
-  int world_size = 1;
-  std::string producer;
-  Value metadata;
-  std::optional<std::string> inference;  // The key of the weights to use for inference.
-  std::optional<StepRecord> record;
-};
-
 struct TensorInfo {
   DType dtype = DType::kUInt8;
   DType stored_dtype = DType::kUInt8;
@@ -57,10 +30,22 @@ struct TensorInfo {
   std::optional<std::string> tied_to;  // The key that it shares its data with.
 };
 
-struct CheckpointInfo : Summary {
-  std::map<std::string, TensorInfo> tensors;
-  std::map<std::string, Value> values;
-  std::map<std::string, uint64_t> assets;  // Sizes by name.
+struct CheckpointInfo {
+  std::map<std::string, TensorInfo> tensors{};
+  std::map<std::string, Value> values{};
+  std::map<std::string, uint64_t> assets{};  // Sizes by name.
+  Value metadata{};
+  double time = 0;  // Seconds since 1970.
+  uint64_t tensor_bytes = 0;
+  int world_size = 1;
+  std::string producer{};
+  std::optional<std::string> inference{};  // The key of the weights to use for inference.
+
+  // A manager records these.
+  std::optional<int64_t> step{};
+  Metrics metrics{};
+  std::optional<Recovery> recovery{};
+  std::optional<int64_t> resumed_from{};
 };
 
 }  // namespace torchcairn

@@ -29,7 +29,6 @@ constexpr bool kIsPlain<std::vector<T>> = kIsPlain<T>;
 template <typename T>
 constexpr bool kIsPlain<std::map<std::string, T>> = kIsPlain<T>;
 
-TORCHCAIRN_API Value from_unsigned(uint64_t number);
 TORCHCAIRN_API uint64_t to_unsigned(const Value& value, uint64_t max);
 TORCHCAIRN_API int64_t to_signed(const Value& value, int64_t min, int64_t max);
 
@@ -41,9 +40,7 @@ concept Plain = detail::kIsPlain<T>;
 
 template <Plain T>
 Value to_value(const T& plain) {
-  if constexpr (std::unsigned_integral<T> && !std::same_as<T, bool>) {
-    return detail::from_unsigned(plain);
-  } else if constexpr (std::constructible_from<Value, T>) {
+  if constexpr (std::constructible_from<Value, T>) {
     return Value(plain);
   } else if constexpr (requires { plain.has_value(); }) {
     return plain ? to_value<typename T::value_type>(*plain) : Value();

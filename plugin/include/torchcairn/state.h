@@ -51,7 +51,7 @@ class TORCHCAIRN_API State {
 
   // Restored in place.
   State(const at::Tensor& tensor);
-  State(const std::vector<at::Tensor>& tensors);
+  State(const std::vector<at::Tensor>& tensors);  // Those that it holds now.
   State(const at::Generator& generator);
   State(const torch::jit::Object& script_module);
   State(const torch::nn::Module& module);
@@ -61,7 +61,8 @@ class TORCHCAIRN_API State {
 
   // A module, an optimizer or a Stateful object.
   template <typename Object>
-    requires std::constructible_from<State, Object&>
+    requires std::constructible_from<State, Object&> && (!Plain<std::remove_const_t<Object>>) &&
+             (!std::same_as<std::remove_const_t<Object>, std::vector<at::Tensor>>)
   State(const std::shared_ptr<Object>& object)
       : State(State(*checked(object.get())).keeping(object)) {}
 
@@ -84,6 +85,10 @@ class TORCHCAIRN_API State {
   // A constant. A restore checks that the same was saved.
   template <Plain T>
   State(const T& constant) : State(constant_of(to_value(constant))) {}
+  // Pass a variable as &variable. A copy of it would never change, and would never be restored.
+  template <Plain T>
+    requires(!std::is_const_v<T>)
+  State(T& variable) = delete;
   State(const char* constant) : State(std::string(checked(constant))) {}
 
   // The rest reads what load() returns and what a Stateful object is handed. Asking for the wrong

@@ -23,13 +23,18 @@ class BackgroundSave;
 // failure the old one is whole.
 TORCHCAIRN_API void save(const std::string& path, const State& state, SaveOptions options = {});
 
+class TORCHCAIRN_API SaveHandle;
+
+// Copies the state and saves the copy in the background, after any earlier save has ended.
+TORCHCAIRN_API SaveHandle save_async(const std::string& path, const State& state,
+                                     SaveOptions options = {});
+
 // A save in the background. Thread-safe. Dropping it does not stop the save: a normal exit waits
 // for it, and the next save throws its failure if wait() has not.
 class TORCHCAIRN_API SaveHandle {
  public:
   // A handle with nothing to wait for.
   SaveHandle() = default;
-  explicit SaveHandle(std::shared_ptr<BackgroundSave> save) : save_(std::move(save)) {}
 
   // Returns when the checkpoint is durable, or throws why it is not.
   void wait() const;
@@ -39,12 +44,10 @@ class TORCHCAIRN_API SaveHandle {
   void wait_for_snapshot() const;
 
  private:
+  friend SaveHandle save_async(const std::string& path, const State& state, SaveOptions options);
+
   std::shared_ptr<BackgroundSave> save_;
 };
-
-// Copies the state and saves the copy in the background, after any earlier save has ended.
-TORCHCAIRN_API SaveHandle save_async(const std::string& path, const State& state,
-                                     SaveOptions options = {});
 
 // Restores in place, verifying every byte that it reads. A mismatch is found before anything has
 // changed. An error after that says that the state is partly written.
@@ -54,8 +57,8 @@ TORCHCAIRN_API Status restore(const std::string& path, const State& state,
 // The saved nest as new tensors and values, with each module as a flat dict.
 TORCHCAIRN_API State load(const std::string& path, const LoadOptions& options = {});
 
-// The weights for inference as a flat dict. `path` is a checkpoint, or a manager's directory for
-// its latest step.
+// The weights for inference, or those under the one key in `select`, as a flat dict. `path` is a
+// checkpoint, or a manager's directory for its latest step.
 TORCHCAIRN_API State load_inference(const std::string& path, const LoadOptions& options = {});
 
 // The verified contents of a side file.

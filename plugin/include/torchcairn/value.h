@@ -25,9 +25,10 @@ class TORCHCAIRN_API Value {
 
   Value() = default;
   Value(std::same_as<bool> auto flag) : data_(flag) {}
-  template <std::integral Int>
+  Value(std::signed_integral auto number) : data_(static_cast<int64_t>(number)) {}
+  template <std::unsigned_integral Int>
     requires(!std::same_as<Int, bool>)
-  Value(Int number) : data_(static_cast<int64_t>(number)) {}
+  Value(Int number) : Value(of_unsigned(number)) {}
   Value(std::floating_point auto number) : data_(static_cast<double>(number)) {}
   Value(std::string text) : data_(std::move(text)) {}
   Value(std::string_view text) : data_(std::string(text)) {}
@@ -69,6 +70,8 @@ class TORCHCAIRN_API Value {
   bool operator==(const Value& other) const;
 
  private:
+  static Value of_unsigned(uint64_t number);
+
   template <typename T>
   const T& get(std::string_view wanted) const;
 

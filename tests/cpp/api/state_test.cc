@@ -193,6 +193,11 @@ TEST_F(StateTest, AValueThatDoesNotFitIsFoundBeforeAnythingChanges) {
   EXPECT_EQ(fits, 7);
 }
 
+// Each would be a copy that never changes.
+static_assert(!std::constructible_from<State, int&>);
+static_assert(!std::constructible_from<State, std::shared_ptr<int>>);
+static_assert(!std::constructible_from<State, std::shared_ptr<std::vector<at::Tensor>>>);
+
 TEST_F(StateTest, AForgottenAmpersandIsAnError) {
   save(path, {{"epoch", 3}, {"list", State::list({1, 2})}});
   const int epoch = 0;
@@ -235,6 +240,44 @@ TEST_F(StateTest, AnObjectThatThrowsIsNamed) {
   const State state = {{"picky", std::make_shared<Picky>()}};
   save(path, state);
   EXPECT_FAILS(restore(path, state), MismatchError, "'picky' did not accept");
+}
+
+TEST_F(StateTest, AnObjectWithPerRankStateIsHandedItsOwn) {
+  struct Reader : Stateful {
+    int64_t cursor = 0;
+    State state_dict() const override { return per_rank({{"cursor", at::scalar_tensor(cursor)}}); }
+    void load_state_dict(const State& saved) override {
+      cursor = saved["cursor"].tensor().item<int64_t>();
+    }
+  } reader;
+  reader.cursor = 5;
+  save(path, {{"reader", reader}});
+  reader.cursor = 0;
+  restore(path, {{"reader", reader}});
+  EXPECT_EQ(reader.cursor, 5);
+}
+
+TEST_F(StateTest, AModuleThatIsStatefulMustBeGivenAsThatToo) {
+  struct Layer : nn::Module, Stateful {
+    int calls = 0;
+    State state_dict() const override { return calls; }
+    void load_state_dict(const State& saved) override { calls = saved.as<int>(); }
+  };
+  nn::Module model;
+  const auto layer = model.register_module("layer", std::make_shared<Layer>());
+  EXPECT_FAILS(save(path, {{"model", model}}), UnsupportedError, "'model.layer'");
+
+  const State state = {{"model", model}, {"calls", static_cast<Stateful&>(*layer)}};
+  layer->calls = 3;
+  save(path, state);
+  layer->calls = 0;
+  restore(path, state);
+  EXPECT_EQ(layer->calls, 3);
+}
+
+TEST_F(StateTest, AnUnsignedValueKeepsItsSign) {
+  save(path, {{"t", at::ones(1)}}, {.metadata = Value::dict({{"seed", UINT64_MAX - 1}})});
+  EXPECT_EQ(from_value<uint64_t>(inspect(path).metadata["seed"]), UINT64_MAX - 1);
 }
 
 TEST_F(StateTest, WhatCannotBeSavedIsNamed) {
@@ -318,6 +361,7 @@ TEST_F(StateTest, AManagerResumesInsideAnEpoch) {
   EXPECT_EQ(second.recovery(), (Recovery{1, 5}));
   EXPECT_EQ(batches, 12);
   EXPECT_EQ(inspect(second.path(0)).metadata, Value("zero"));
+  EXPECT_EQ(inspect(second.path(0)).step, 0);
   EXPECT_EQ(load_asset(second.path(0), "note"), "hi");
   EXPECT_FAILS(second.save(1), InvalidArgumentError, "read_only");
 }

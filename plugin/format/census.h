@@ -1,0 +1,27 @@
+// Checks a protobuf message against the limits before it is parsed, because two of its bytes can
+// take a hundred in memory.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "base/limits.h"
+
+namespace torchcairn {
+
+// The fields of a message that hold further fields. The lite runtime has no reflection to tell.
+struct Outline {
+  struct Field {
+    int number;
+    const Outline* message;  // Null for packed integers.
+    size_t most = kMaxFields;
+    std::string_view plural = "fields";
+  };
+
+  std::vector<Field> fields;
+};
+
+// Throws CorruptionError, naming no file, if `bytes` are malformed or past a limit.
+void take_census(std::string_view bytes, const Outline& outline);
+
+}  // namespace torchcairn

@@ -15,5 +15,6 @@ endfunction()
 
 add_subdirectory(cpp/core)
 add_subdirectory(cpp/api)
+add_subdirectory(cpp/fuzz)
 add_subdirectory(cpp/interop)
 add_subdirectory(cpp/remote)

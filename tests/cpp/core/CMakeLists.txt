@@ -4,8 +4,17 @@ add_cairn_test(core_test
     layout_test.cc
     graph_test.cc
     format_test.cc
+    damage_test.cc
+    limits_test.cc
     engine_test.cc
     durability_test.cc
+    system_call_test.cc
     group_test.cc
     manager_test.cc
+    threads_test.cc
   LIBRARIES torchcairn_core)
+
+# system_call_test.cc stands between the POSIX driver and these.
+foreach(call open close preadv writev fsync rename unlink mkdir)
+  target_link_options(core_test PRIVATE LINKER:--wrap=${call})
+endforeach()

@@ -10,23 +10,6 @@ namespace {
 using Luck = FragileFileSystem::Luck;
 using Disk = std::shared_ptr<FragileFileSystem>;
 
-constexpr int32_t kNothing = -1;
-
-// The number of the whole checkpoint that is there.
-int32_t number_at(const std::string& path) {
-  HostState state;
-  const Elements& a = state.add("a", Shape{3, 2}, 0);
-  state.add("b", Shape{5}, 0);
-  try {
-    verify_checkpoint(opener_for(path), {});
-  } catch (const NotFoundError&) {
-    return kNothing;
-  }
-  state.restore(path);
-  EXPECT_TRUE(state == *numbered_state(a[0]));
-  return a[0];
-}
-
 void save_on_ranks(const std::string& path, int32_t number, int ranks, int& failures) {
   std::atomic<int> failed = 0;
   ThreadRanks(ranks).run([&](int rank, const auto& group) {
@@ -123,14 +106,15 @@ TEST(Rivals, AtAnyMomentOneWinsWholeAndTheOtherIsTold) {
       operations = moment + 2;
     };
     try {
-      numbered_state(2)->save("live://disk/x");
+      numbered_state(2)->save("live://disk/x", {.assets = {{"in/folder", Asset::bytes("text")}}});
     } catch (const ConflictError&) {
       ++conflicts;
       EXPECT_EQ(number_at("live://disk/x"), 3);
     }
     disk->before = [](auto, auto&) {};
     EXPECT_GE(number_at("live://disk/x"), 2) << "moment " << moment;
-    EXPECT_EQ(disk->list("live://disk/x").size(), 2) << "moment " << moment;
+    const size_t entries = number_at("live://disk/x") == 2 ? 3 : 2;
+    EXPECT_EQ(disk->list("live://disk/x").size(), entries) << "moment " << moment;
   }
   EXPECT_GT(conflicts, 5);
 }
@@ -157,6 +141,45 @@ TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
     EXPECT_EQ(left->list("after://disk/run").size(), 1);
   }
   EXPECT_EQ(resumed, (std::set<int64_t>{10, 20}));
+}
+
+TEST(Pruning, AFailedOperationLeavesAStepToResumeAndTheNextSaveClearsUp) {
+  set_log_callback([](auto, auto&) {});
+  int failed_saves = 0;
+  for (int victim = 0, operations = 1; victim < operations; ++victim) {
+    SCOPED_TRACE(cat("operation ", victim));
+    const Disk disk = FragileFileSystem::mount("live");
+    const auto resume_and_save = [](int32_t step, const std::function<void()>& before) {
+      torchcairn::Run run("live://disk/run", {.keep_last = 1, .background = false});
+      const auto state = numbered_state(0);
+      run.restore(std::nullopt, state->restoring(), {});
+      const int64_t resumed = run.restored().value_or(Position()).step;
+      EXPECT_TRUE(*state == *numbered_state(resumed));
+      before();
+      const auto next = numbered_state(step);
+      if (run.step_is_due(step, false)) run.save(next->saving(), {}, {});
+      return resumed;
+    };
+    resume_and_save(10, [] {});
+    operations = 0;
+    bool failed = false;
+    try {
+      resume_and_save(20, [&] {
+        disk->before = [&](auto, auto&) {
+          if (operations++ == victim) throw StorageError("injected");
+        };
+      });
+    } catch (const StorageError&) {
+      failed = true;
+      ++failed_saves;
+      ++operations;
+    }
+    disk->before = [](auto, auto&) {};
+    EXPECT_GE(resume_and_save(30, [] {}), failed ? 10 : 20);
+    EXPECT_EQ(disk->list("live://disk/run").size(), 1);
+  }
+  EXPECT_GT(failed_saves, 10);
+  set_log_callback(nullptr);
 }
 
 }  // namespace

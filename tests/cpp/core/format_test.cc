@@ -1,7 +1,4 @@
-#include "core/host_state.h"
-#include "format/hash.h"
-#include "format/little_endian.h"
-#include "format/manifest.h"
+#include "core/saved_checkpoint.h"
 #include "format/names.h"
 
 namespace torchcairn::test {
@@ -35,61 +32,11 @@ TEST(Names, OnlyTorchcairnsOwnBelongToASave) {
   }
 }
 
-class Format : public ::testing::Test {
- protected:
-  Format() { numbered_state(7)->save(path_, {.assets = {{"notes", Asset::bytes("hello")}}}); }
-
-  void verify() const { verify_checkpoint(opener_for(path_), {}); }
-
-  // Writes the manifest again with correct checksums.
-  void rewrite(const std::function<void(Manifest&)>& change) const {
-    ManifestReader reader(Location::resolve(path_));
-    Manifest manifest{reader.summary(), reader.graph(), reader.table(), {}};
-    for (TensorId tensor = 0; tensor < manifest.graph.tensors.size(); ++tensor) {
-      const auto pieces = reader.pieces(tensor);
-      manifest.pieces.emplace_back(pieces.begin(), pieces.end());
-    }
-    change(manifest);
-    set_contents(manifest_, encode_manifest(manifest));
-  }
-
-  void patch_frame(size_t offset, char byte) const {
-    std::string bytes = contents_of(manifest_);
-    bytes[offset] = byte;
-    const size_t frame = 32 + 32 * read_fixed<uint64_t>(bytes, 24);
-    set_contents(manifest_, bytes.replace(frame, kHashSize, hash_of(bytes.substr(0, frame))));
-  }
-
-  TempDirectory directory_;
-  std::string path_ = directory_ / "checkpoint";
-  std::string manifest_ = path_ + "/manifest.pb";
-};
-
-TEST_F(Format, EveryFlippedByteAndEveryTruncationIsFound) {
-  int files = 0;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(path_)) {
-    if (entry.is_directory()) continue;
-    ++files;
-    const std::string sound = contents_of(entry.path());
-    for (size_t at = 0; at < sound.size(); ++at) {
-      std::string flipped = sound;
-      flipped[at] = static_cast<char>(flipped[at] ^ (1 << at % 8));
-      for (const std::string& damaged : {flipped, sound.substr(0, at), sound + '\0'}) {
-        set_contents(entry.path(), damaged);
-        ASSERT_THROW(verify(), CorruptionError) << entry.path() << " at " << at;
-      }
-    }
-    set_contents(entry.path(), sound);
-  }
-  EXPECT_EQ(files, 3);
-  verify();
-}
+class Format : public SavedCheckpoint {};
 
 TEST_F(Format, AManifestThatContradictsItselfIsRefused) {
   const std::string sound = contents_of(manifest_);
   const std::vector<std::function<void(Manifest&)>> changes = {
-      [](Manifest& m) { m.table.files[0].name = "../secret"; },
-      [](Manifest& m) { m.table.assets[0].name = "/etc/passwd"; },
       [](Manifest& m) { m.summary.save_id = ".."; },
       [](Manifest& m) { m.table.files[0].chunk_size = 0; },
       [](Manifest& m) { m.graph.tensors[0].shape = {INT64_MAX, 2}; },
@@ -125,6 +72,44 @@ TEST_F(Format, AReaderThatLosesItsFilesHearsOfTheReplacement) {
   int openings = 0;
   verify_checkpoint([&] { return openings++ == 0 ? source : open_source(path_); }, {});
   EXPECT_EQ(openings, 2);
+}
+
+TEST_F(Format, NoNameLeadsOutOfTheDirectory) {
+  // Sound copies lie outside, so that only the name can be the reason for a refusal.
+  const Manifest sound = manifest();
+  const std::string data = directory_ / "data";
+  const std::string notes = directory_ / "notes";
+  std::filesystem::copy(path_ + "/" + sound.table.files[0].name, data);
+  set_contents(notes, "hello");
+  const std::vector<std::function<void(Manifest&)>> changes = {
+      [](Manifest& m) { m.table.files[0].name = "../data"; },
+      [&](Manifest& m) { m.table.files[0].name = data; },
+      [](Manifest& m) { m.table.assets[0].name = "../../notes"; },
+      [&](Manifest& m) { m.table.assets[0].name = notes; }};
+  for (const auto& change : changes) {
+    for (const bool replaces : {true, false}) {
+      save(path_, 7);
+      rewrite(change);
+      EXPECT_FAILS(verify(), CorruptionError, "name");
+      replaces ? save(path_, 8) : delete_checkpoint(Location::resolve(path_));
+      EXPECT_TRUE(std::filesystem::exists(data) && std::filesystem::exists(notes));
+    }
+  }
+}
+
+TEST_F(Format, OnlyWhatASaveWroteIsDeleted) {
+  const std::string elsewhere = directory_ / "elsewhere";
+  const std::string assets = path_ + "/" + assets_name(manifest().summary.save_id);
+  std::filesystem::rename(assets, elsewhere);
+  std::filesystem::create_directory_symlink(elsewhere, assets);
+  set_contents(path_ + "/model.safetensors", "the user's");
+  rewrite([](Manifest& m) { m.table.files[0].name = "model.safetensors"; });
+
+  save(path_, 8);
+  delete_checkpoint(Location::resolve(path_));
+  EXPECT_EQ(contents_of(elsewhere + "/notes"), "hello");
+  EXPECT_EQ(contents_of(path_ + "/model.safetensors"), "the user's");
+  EXPECT_EQ(Location::resolve(path_).list().size(), 1);
 }
 
 }  // namespace

@@ -76,6 +76,7 @@ class FragileFileSystem final : public FileSystem {
 
   void sync_directory(const std::string& path) override {
     const auto lock = begin("sync directory", path);
+    if (path != root_) existing(path);
     const auto is_inside = [&](const auto& entry) { return parent_of(entry.first) == inner(path); };
     std::erase_if(synced_, is_inside);
     std::ranges::copy_if(names_, std::inserter(synced_, synced_.end()), is_inside);

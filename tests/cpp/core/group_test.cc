@@ -1,5 +1,6 @@
 #include "base/text.h"
 #include "core/host_state.h"
+#include "manager/warm_start.h"
 
 namespace torchcairn::test {
 namespace {
@@ -61,6 +62,17 @@ TEST(Ranks, BroadcastThroughTheStoreIfTheyHaveNothingElse) {
     EXPECT_TRUE(live == saved);
   });
   EXPECT_LT(bytes, 1.3 * 4 * 300 * 500);
+}
+
+TEST(Ranks, AllHearOfAWarmStartThatOneCannotOpen) {
+  const TempDirectory directory;
+  numbered_state(1)->save(directory / "0");
+  ThreadRanks(2).run([&](int rank, const auto& group) {
+    const auto state = numbered_state(0);
+    EXPECT_FAILS(warm_start(opener_for(directory / cat(rank)), state->restoring(),
+                            {.options = {.group = group, .timeout = 30}}),
+                 NotFoundError, "rank 1: there is no checkpoint");
+  });
 }
 
 TEST(Ranks, OnDisksOfTheirOwnAreToldSo) {

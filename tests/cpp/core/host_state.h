@@ -7,6 +7,7 @@
 
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
+#include "core/host_arrays.h"
 #include "interop/open.h"
 #include "layout/box.h"
 #include "support.h"
@@ -72,6 +73,23 @@ inline std::unique_ptr<HostState> numbered_state(int32_t number) {
   state->add("a", Shape{3, 2}, number);
   state->add("b", Shape{5}, number);
   return state;
+}
+
+constexpr int32_t kNothing = -1;
+
+// The number of the whole checkpoint that is there.
+inline int32_t number_at(const std::string& path) {
+  HostState state;
+  const Elements& a = state.add("a", Shape{3, 2}, 0);
+  state.add("b", Shape{5}, 0);
+  try {
+    verify_checkpoint(opener_for(path), {});
+  } catch (const NotFoundError&) {
+    return kNothing;
+  }
+  state.restore(path);
+  EXPECT_TRUE(state == *numbered_state(a[0]));
+  return a[0];
 }
 
 // Ranks as threads, over a store in memory.

@@ -2,10 +2,10 @@
 #include <random>
 
 #include "base/text.h"
-#include "format/little_endian.h"
 #include "interop/convert.h"
 #include "interop/crc.h"
 #include "interop/staging.h"
+#include "interop/table_around.h"
 #include "interop/tf_bundle.h"
 #include "interop/tf_table.h"
 #include "support.h"
@@ -16,6 +16,7 @@ namespace {
 
 using test::contents_of;
 using test::set_contents;
+using test::table_around;
 using test::TempDirectory;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
@@ -66,25 +67,6 @@ TEST(Table, SpansBlocks) {
   Table table = {{"", "header"}};
   for (int i = 0; i < 3000; ++i) table[cat("layer/", i)] = std::string(i % 400, 'x');
   EXPECT_TRUE(decode_table(encode_table(table)) == table);
-}
-
-// A table with one block of data, of any type and contents, and with sound checksums.
-std::string table_around(const std::string& block, char type) {
-  std::string file;
-  const auto add = [&](const std::string& contents, char its_type) {
-    std::string handle;
-    append_varint(handle, file.size());
-    append_varint(handle, contents.size());
-    file += contents + its_type;
-    append_fixed(file, masked(extend_crc32c(0, bytes_of(contents + its_type))));
-    return handle;
-  };
-  const std::string one_restart = from_hex("00 00 00 00 01 00 00 00");
-  const std::string data = add(block, type);
-  std::string footer = add(one_restart, 0);
-  footer += add(from_hex("00 01 02 7a") + data + one_restart, 0);
-  footer.resize(40);
-  return file + footer + from_hex("57 fb 80 8b 24 75 47 db");
 }
 
 TEST(Table, ReadsSnappyAndRefusesMalformedBlocks) {

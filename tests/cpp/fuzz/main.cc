@@ -9,6 +9,9 @@ namespace {
 const torchcairn::fuzz::Target& target = torchcairn::fuzz::TORCHCAIRN_FUZZ_TARGET;
 }
 
+// libprotobuf is not instrumented, so it does not keep up the marks that its headers make.
+extern "C" const char* __asan_default_options() { return "detect_container_overflow=0"; }
+
 // Puts the seeds in the corpus, which is the last argument.
 extern "C" int LLVMFuzzerInitialize(const int* count, char*** arguments) {
   torchcairn::set_log_callback([](auto, auto&) {});

@@ -10,6 +10,7 @@
 #include "interop/tf_table.h"
 #include "support.h"
 #include "torchcairn/errors.h"
+#include "torchcairn/logging.h"
 
 namespace torchcairn {
 namespace {
@@ -86,6 +87,7 @@ TEST(Table, ReadsSnappyAndRefusesMalformedBlocks) {
 
 // Checksums stop chance damage early, so these changes come with right ones.
 TEST(TensorFlowSource, AnyEntriesGiveAResultOrATypedError) {
+  set_log_callback([](auto, auto&) {});
   for (const std::string prefix : {"tf_slices/model", "tf_objects/ckpt-1"}) {
     const TempDirectory directory;
     std::filesystem::copy(SAMPLES "/" + prefix.substr(0, prefix.find('/')), directory.path());
@@ -106,6 +108,7 @@ TEST(TensorFlowSource, AnyEntriesGiveAResultOrATypedError) {
     }
     EXPECT_GT(refused, 150);
   }
+  set_log_callback(nullptr);
 }
 
 class HandMade : public ::testing::Test {

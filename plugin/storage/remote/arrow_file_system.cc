@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -79,10 +80,19 @@ class ArrowFileSystem final : public FileSystem,
     arrow::fs::FileSelector selector;
     selector.base_dir = inner(directory);
     selector.allow_not_found = true;
-    std::vector<FileInfo> entries;
+    selector.recursive = !store_.lists_prefixes;
+    std::map<std::string, FileInfo> by_name;
     for (const auto& info : checked(files().GetFileInfo(selector), "list", directory)) {
-      if (!info.base_name().empty()) entries.push_back(info_of(info));
+      FileInfo entry = info_of(info);
+      if (selector.recursive) {
+        const std::string below = info.path().substr(selector.base_dir.size() + 1);
+        const size_t slash = below.find('/');
+        if (slash != std::string::npos) entry = {below.substr(0, slash), /*is_directory=*/true};
+      }
+      if (!entry.name.empty()) by_name.emplace(entry.name, entry);
     }
+    std::vector<FileInfo> entries;
+    for (auto& [name, entry] : by_name) entries.push_back(std::move(entry));
     if (entries.empty()) check_bucket();
     return entries;
   }
@@ -228,13 +238,15 @@ class ArrowReadableFile final : public ReadableFile {
 
  private:
   // Arrow gives S3 the target to write its answer in, even an error's. One that does not fit is
-  // lost, and not retried. Opening the file again finds out what it was, or waits until it passes.
+  // lost, and not retried. Any failure to start a read on GCS shows as a closed file. Opening the
+  // file again finds out what it was, or waits until it passes.
   uint64_t fetch(uint64_t offset, MutableBytes into) const {
     constexpr int kAttempts = 5;
     for (int attempt = 1;; ++attempt) {
       auto count = file_->ReadAt(static_cast<int64_t>(offset), static_cast<int64_t>(into.size()),
                                  into.data());
-      if (attempt == kAttempts || !mentions(count.status(), {"Failed to flush response stream"})) {
+      if (attempt == kAttempts || !mentions(count.status(), {"Failed to flush response stream",
+                                                             "closed file", "closed stream"})) {
         return owner_->checked(std::move(count), "read", path_);
       }
       owner_->open(path_);

@@ -15,6 +15,9 @@ struct ArrowStore {
   std::string bucket{};
   // Whether Abort() drops an upload. Arrow's default is to complete it.
   bool can_abort = false;
+  // Whether a listing shows the directories that have no marker object. On GCS it does not, so all
+  // below has to be listed.
+  bool lists_prefixes = true;
   // The memory that Arrow holds for each upload.
   size_t write_buffer = 0;
   // Sentences for the end of an error.

@@ -137,6 +137,7 @@ ArrowStore connect_gcs(const std::string& bucket) {
       .files = connected(arrow::fs::GcsFileSystem::Make(options, io_context()), "gs://" + bucket),
       .prefix = "gs://",
       .bucket = bucket,
+      .lists_prefixes = false,
       .write_buffer = 10 * kMiB,
       .if_denied =
           "Check the credentials (GOOGLE_APPLICATION_CREDENTIALS or the machine's service "

@@ -99,17 +99,18 @@ class ScriptManager : public torch::CustomClassHolder {
   using Count = std::optional<int64_t>;
   // The constructor's arguments. Serialized models hold these, so they can only grow at the end,
   // and __setstate__ must then fill up the shorter tuples. It takes Any to make that possible.
-  using Settings = std::tuple<std::string, Count, Count, Count, std::string, std::string, Count,
-                              std::optional<double>, bool, bool, bool, GroupName>;
+  using Settings =
+      std::tuple<std::string, Count, Count, Count, std::string, std::optional<std::string>, Count,
+                 std::optional<double>, bool, bool, bool, GroupName>;
 
   explicit ScriptManager(Settings settings) : settings_(std::move(settings)) {
-    std::string mode;
+    std::optional<std::string> mode;
     std::tie(directory_, options_.keep_last, options_.keep_period, options_.keep_best,
              options_.metric, mode, options_.every_steps, options_.every_seconds,
              options_.save_on_sigterm, options_.read_only, options_.background, group_) = settings_;
-    if (mode != "min" && mode != "max")
-      throw InvalidArgumentError("mode must be 'min' or 'max', not " + quote(mode));
-    options_.mode = mode == "min" ? MetricMode::kMin : MetricMode::kMax;
+    if (mode && mode != "min" && mode != "max")
+      throw InvalidArgumentError("mode must be 'min' or 'max', not " + quote(*mode));
+    if (mode) options_.mode = mode == "min" ? MetricMode::kMin : MetricMode::kMax;
     check_manager_options(options_);
   }
 
@@ -199,7 +200,7 @@ void define_manager(torch::Library& library) {
   library.class_<Self>("Manager")
       .def(manager_constructor(static_cast<Self::Settings*>(nullptr)), "",
            {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
-            arg("keep_best") = none, arg("metric") = "", arg("mode") = "min",
+            arg("keep_best") = none, arg("metric") = "", arg("mode") = none,
             arg("every_steps") = none, arg("every_seconds") = none, arg("save_on_sigterm") = false,
             arg("read_only") = false, arg("background") = true, arg("group") = none})
       .def("save", &Self::save, "",

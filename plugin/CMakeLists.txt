@@ -62,6 +62,8 @@ add_library(torchcairn_core STATIC
   checkpoint/save_plan.cc
   checkpoint/source.cc
   manager/history.cc
+  manager/keeper.cc
+  manager/leftovers.cc
   manager/loops.cc
   manager/run.cc
   manager/settings.cc

@@ -60,14 +60,14 @@ Reply progress(const Call& call) {
 }
 
 Reply history(const Call& call) {
-  const Run& run = run_of(call);
-  const History found = run.history();
-  const HistoryEntry* best = found.best(run.options().metric, run.options().mode);
+  const History found = run_of(call).history();
   return {Value::dict(
-      {{"steps", Value::list_of(found.steps())},
-       {"latest_step", to_value(found.latest_step())},
-       {"best_step", best == nullptr ? Value() : best->position.step},
-       {"best_metric", best == nullptr ? Value() : to_value(best->metric(run.options().metric))}})};
+      {{"steps", Value::list_of(found.steps())}, {"latest_step", to_value(found.latest_step())}})};
+}
+
+Reply best(const Call& call) {
+  const auto [step, metric] = run_of(call).best();
+  return {Value::dict({{"step", to_value(step)}, {"metric", to_value(metric)}})};
 }
 
 Reply path(const Call& call) { return {Value::bytes(run_of(call).path(call["step"].as_int()))}; }
@@ -99,6 +99,7 @@ std::vector<Verb> manager_verbs() {
           {"_run_report", report},
           {"_run_progress", progress},
           {"_run_history", history},
+          {"_run_best", best},
           {"_run_path", path},
           {"_run_enter_loop", enter_loop},
           {"_run_next_round", next_round},

@@ -57,17 +57,8 @@ std::optional<Recovery> Manager::recovery() const { return run_->recovery(); }
 std::vector<int64_t> Manager::steps() const { return run_->history().steps(); }
 std::optional<int64_t> Manager::latest_step() const { return run_->history().latest_step(); }
 
-std::optional<int64_t> Manager::best_step() const {
-  const History history = run_->history();
-  const HistoryEntry* best = history.best(run_->options().metric, run_->options().mode);
-  return best == nullptr ? std::nullopt : std::optional(best->position.step);
-}
-
-std::optional<double> Manager::best_metric() const {
-  const History history = run_->history();
-  const HistoryEntry* best = history.best(run_->options().metric, run_->options().mode);
-  return best == nullptr ? std::nullopt : best->metric(run_->options().metric);
-}
+std::optional<int64_t> Manager::best_step() const { return run_->best().step; }
+std::optional<double> Manager::best_metric() const { return run_->best().metric; }
 
 std::string Manager::path(int64_t step) const { return run_->path(step); }
 

@@ -134,10 +134,29 @@ class Restoration {
 
   void check_complete() const {
     if (result_.status.is_complete()) return;
-    throw MismatchError(
-        cat(quote(result_.source->path()), " does not match the live state, which is unchanged:\n",
-            result_.status.to_string(),
-            "\nUse select to restore a part, or strict=False to restore what matches"));
+    Status shown = result_.status;
+    shown.pending.clear();
+    std::string table = shown.to_string();
+    table.replace(0, table.find(' '), "matching");  // Nothing has been restored.
+    throw MismatchError(cat(quote(result_.source->path()),
+                            " does not match the live state, which is unchanged:\n", table, "\n",
+                            advice()));
+  }
+
+  std::string advice() const {
+    const Status& status = result_.status;
+    const auto rename = status.suggested_rename();
+    std::optional<std::string> whole_object;
+    if (rename && rename->second.empty()) whole_object = rename->first;
+    if (options_.select.size() == 1 && options_.rename.empty() && status.restored.empty() &&
+        status.missing.empty() && status.mismatched.empty()) {
+      whole_object = options_.select[0];
+    }
+    if (!whole_object)
+      return "Use select to restore a part, or strict=False to restore what matches";
+    const std::string key = quote(*whole_object);
+    return cat("If the live state is what was saved as ", key, ", pass {", key,
+               ": state} with select=", key);
   }
 
   // For the tensors whose size the checkpoint alone decides.

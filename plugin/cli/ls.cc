@@ -46,8 +46,8 @@ class Listing {
                         {"latest_step", value_or_none(history_.latest_step())},
                         {"best", path_of(best_)},
                         {"best_step", best_ == nullptr ? Value() : Value(best_->position.step)},
-                        {"metric", metric_.empty() ? Value() : Value(metric_)},
-                        {"mode", mode_ == MetricMode::kMin ? "min" : "max"},
+                        {"metric", ranking_.metric.empty() ? Value() : Value(ranking_.metric)},
+                        {"mode", ranking_.mode == MetricMode::kMin ? "min" : "max"},
                         {"steps", Value::list(std::move(steps))}});
   }
 
@@ -71,18 +71,15 @@ class Listing {
 
  private:
   void choose_best(const LsOptions& options) {
-    const HistoryEntry* latest = history_.latest();
-    const StepRecord own = latest == nullptr ? StepRecord() : latest->record;
-    metric_ = options.metric.empty() ? own.metric : options.metric;
-    const bool maximize =
-        options.mode.empty() ? metric_ == own.metric && own.maximize : options.mode == "max";
-    mode_ = maximize ? MetricMode::kMax : MetricMode::kMin;
-    best_ = history_.best(metric_, mode_);
-    if (!options.metric.empty() && !metric_names_.contains(metric_)) {
+    const MetricMode named = options.mode == "max" ? MetricMode::kMax : MetricMode::kMin;
+    ranking_ = history_.ranking(options.metric,
+                                options.mode.empty() ? std::nullopt : std::optional(named));
+    best_ = history_.best(ranking_);
+    if (!options.metric.empty() && !metric_names_.contains(ranking_.metric)) {
       std::vector<std::string> names;
       for (const std::string& name : metric_names_) names.push_back(quote(name));
       throw NotFoundError(cat("no step of ", directory_.quoted(), " has the metric ",
-                              quote(metric_), ". They have ",
+                              quote(ranking_.metric), ". They have ",
                               names.empty() ? "none" : join_first(names, 10)));
     }
   }
@@ -93,7 +90,8 @@ class Listing {
 
   std::vector<std::string> metric_columns() const {
     std::vector<std::string> names(metric_names_.begin(), metric_names_.end());
-    std::ranges::stable_partition(names, [&](const std::string& name) { return name == metric_; });
+    std::ranges::stable_partition(names,
+                                  [&](const std::string& name) { return name == ranking_.metric; });
     names.resize(std::min(names.size(), kMostMetricColumns));
     return names;
   }
@@ -119,8 +117,7 @@ class Listing {
   Location directory_;
   History history_;
   std::set<std::string> metric_names_;
-  std::string metric_;
-  MetricMode mode_ = MetricMode::kMin;
+  Ranking ranking_;
   const HistoryEntry* best_ = nullptr;
 };
 

@@ -31,7 +31,7 @@ sys.path[:] = filter(None, sys.path)
 import importlib.util, runpy
 if importlib.util.find_spec("torchcairn") is None:
     sys.exit(125)
-runpy.run_module("torchcairn", run_name="__main__", alter_sys=True)
+runpy.run_module("torchcairn._command_helper", run_name="__main__", alter_sys=True)
 )";
 
 std::string interpreter() {
@@ -134,12 +134,9 @@ std::map<std::string, std::string> strings_of(const Value& dict) {
 
 ConvertReport convert_in_python(const std::string& source, const std::string& destination,
                                 const ConvertOptions& options) {
-  std::vector<std::string> arguments = {"convert",
-                                        source,
-                                        destination,
+  std::vector<std::string> arguments = {"convert", source, destination,
                                         cat("--to=", format_name(options.to)),
-                                        cat("--shard-size=", options.shard_size),
-                                        "--json"};
+                                        cat("--shard-size=", options.shard_size)};
   for (const std::string& key : options.select) arguments.push_back("--select=" + key);
   if (options.dtype) arguments.push_back(cat("--dtype=", dtype_name(*options.dtype)));
   // The user's start-up and exit hooks may print too.

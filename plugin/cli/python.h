@@ -1,4 +1,4 @@
-// Hands the formats that are built on pickle to `python -m torchcairn`. The interpreter is
+// Hands the formats that are built on pickle to the Python package. The interpreter is
 // $TORCHCAIRN_PYTHON, or else python3. Both functions throw what the package raised, and
 // UnsupportedError if it is absent.
 #pragma once

@@ -169,7 +169,7 @@ void Conversion::leave_out_metadata() {
 }
 
 void Conversion::leave_out_record() {
-  if (source_.summary().record)
+  if (source_.summary().record && options().select.empty())
     report.left_out["[step]"] = "the format has no record of a manager's step and metrics";
 }
 

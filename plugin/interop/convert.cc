@@ -33,6 +33,16 @@ void write_native(Conversion& conversion, const Location& directory) {
   save_now(std::move(request));
 }
 
+void refuse_misleading_name(const Location& destination) {
+  const std::string name = destination.name();
+  const bool is_torch = name.ends_with(".pt") || name.ends_with(".pth");
+  if (!is_torch && !name.ends_with(kSafetensorsSuffix)) return;
+  const std::string_view meant = format_name(is_torch ? Format::kTorch : Format::kSafetensors);
+  throw InvalidArgumentError(cat(quote(name),
+                                 " would be a directory in torchcairn's format. Pass to='", meant,
+                                 "' (--to ", meant, "), or choose another name"));
+}
+
 }  // namespace
 
 ConvertReport convert(Source& source, const std::string& destination,
@@ -45,6 +55,7 @@ ConvertReport convert(Source& source, const std::string& destination,
   if (needs_python(options.to))
     throw UnsupportedError("only the Python package writes torch.save files");
   const Location location = Location::resolve(destination);
+  if (options.to == Format::kTorchcairn) refuse_misleading_name(location);
   Conversion conversion(source, options);
   if (options.to == Format::kTorchcairn) write_native(conversion, location);
   if (options.to == Format::kSafetensors) write_safetensors(conversion, location);

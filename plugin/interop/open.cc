@@ -204,7 +204,7 @@ std::shared_ptr<Source> open_source(const std::string& path) {
   throw UnsupportedError(cat(
       found.entry.quoted(), " is a ",
       found.format == Format::kTorch ? "torch.save file" : "torch.distributed.checkpoint directory",
-      ", which only the Python package reads. Convert it with `python -m torchcairn convert`"));
+      ", which only the Python package reads. Convert it with `torchcairn convert`"));
 }
 
 }  // namespace torchcairn

@@ -5,9 +5,7 @@
 #include <ranges>
 #include <set>
 
-#include "base/log.h"
 #include "base/text.h"
-#include "format/commit.h"
 #include "format/manifest.h"
 #include "format/names.h"
 #include "torchcairn/errors.h"
@@ -131,21 +129,28 @@ std::vector<int64_t> History::steps() const {
   return numbers;
 }
 
-std::vector<const HistoryEntry*> History::ranking(const std::string& metric,
-                                                  MetricMode mode) const {
+Ranking History::ranking(const std::string& metric, std::optional<MetricMode> mode) const {
+  const StepRecord own = latest() == nullptr ? StepRecord() : latest()->record;
+  const std::string& name = metric.empty() ? own.metric : metric;
+  return {name,
+          mode.value_or(name == own.metric && own.maximize ? MetricMode::kMax : MetricMode::kMin)};
+}
+
+std::vector<const HistoryEntry*> History::ranked_steps(const Ranking& ranking) const {
+  const std::string& metric = ranking.metric;
   std::vector<const HistoryEntry*> ranked = counting_steps();
   const auto unranked = std::ranges::stable_partition(
       ranked, [&](const HistoryEntry* entry) { return entry->metric(metric).has_value(); });
   std::ranges::reverse(unranked);
   std::ranges::stable_sort(ranked.begin(), unranked.begin(), {}, [&](const HistoryEntry* entry) {
-    return entry->metric(metric).value_or(0) * (mode == MetricMode::kMin ? 1 : -1);
+    return entry->metric(metric).value_or(0) * (ranking.mode == MetricMode::kMin ? 1 : -1);
   });
   return ranked;
 }
 
-const HistoryEntry* History::best(const std::string& metric, MetricMode mode) const {
-  const std::vector<const HistoryEntry*> ranked = ranking(metric, mode);
-  return ranked.empty() || !ranked[0]->metric(metric) ? nullptr : ranked[0];
+const HistoryEntry* History::best(const Ranking& ranking) const {
+  const std::vector<const HistoryEntry*> ranked = ranked_steps(ranking);
+  return ranked.empty() || !ranked[0]->metric(ranking.metric) ? nullptr : ranked[0];
 }
 
 std::vector<Position> History::resume_order() const {
@@ -178,7 +183,7 @@ std::vector<const HistoryEntry*> History::expired(const ManagerOptions& options)
   };
   keep_first(std::views::reverse(counting_steps()),
              std::max<int64_t>(options.keep_last.value_or(1), 1));
-  keep_first(ranking(options.metric, options.mode), options.keep_best.value_or(0));
+  keep_first(ranked_steps(ranking(options.metric, options.mode)), options.keep_best.value_or(0));
 
   const bool keeps_all = !options.keep_last && !options.keep_period && !options.keep_best;
   std::vector<const HistoryEntry*> expired;
@@ -193,24 +198,6 @@ std::vector<const HistoryEntry*> History::expired(const ManagerOptions& options)
   }
   std::ranges::reverse(expired);
   return expired;
-}
-
-std::vector<FileInfo> remove_leftovers(const Location& directory, double min_age, bool dry_run) {
-  std::vector<FileInfo> removed;
-  for (const FileInfo& step : directory.list()) {
-    if (!step.is_directory || step.is_link || !Position::of_directory(step.name)) continue;
-    try {
-      for (FileInfo& file : remove_strays(directory / step.name, {min_age, dry_run})) {
-        file.name = cat(step.name, "/", file.name);
-        removed.push_back(std::move(file));
-      }
-      if (!dry_run && min_age == 0) directory.fs().remove_directory((directory / step.name).path());
-    } catch (const CheckpointError& error) {
-      log_warning(
-          cat("leaving ", (directory / step.name).quoted(), " as it is: ", error.message()));
-    }
-  }
-  return removed;
 }
 
 }  // namespace torchcairn

@@ -34,6 +34,11 @@ struct HistoryEntry {
   std::optional<double> metric(const std::string& name) const;
 };
 
+struct Ranking {
+  std::string metric;  // Empty if there is none.
+  MetricMode mode = MetricMode::kMin;
+};
+
 class History {
  public:
   // Takes what it can from `earlier` instead of reading it again, which suits a run's one writer.
@@ -50,9 +55,9 @@ class History {
   const HistoryEntry* latest() const;
   std::optional<int64_t> latest_step() const;
   std::vector<int64_t> steps() const;
-  // Best first. Of equals the earlier wins, and steps without the metric follow, newest first.
-  std::vector<const HistoryEntry*> ranking(const std::string& metric, MetricMode mode) const;
-  const HistoryEntry* best(const std::string& metric, MetricMode mode) const;
+  // Fills in what is left out from the latest checkpoint's record.
+  Ranking ranking(const std::string& metric, std::optional<MetricMode> mode) const;
+  const HistoryEntry* best(const Ranking& ranking) const;
 
   // What a resume tries, furthest first. A manifest that cannot be read is tried in its place, so
   // that it is not passed over in silence.
@@ -67,12 +72,10 @@ class History {
 
  private:
   std::vector<const HistoryEntry*> counting_steps() const;
+  // Best first. Of equals the earlier wins, and steps without the metric follow, newest first.
+  std::vector<const HistoryEntry*> ranked_steps(const Ranking& ranking) const;
 
   std::vector<HistoryEntry> entries_;
 };
-
-// Removes what crashed saves left in a run's directory, and returns it.
-std::vector<FileInfo> remove_leftovers(const Location& directory, double min_age,
-                                       bool dry_run = false);
 
 }  // namespace torchcairn

@@ -6,13 +6,11 @@
 #include "base/text.h"
 #include "checkpoint/native_source.h"
 #include "format/names.h"
+#include "manager/leftovers.h"
 #include "manager/settings.h"
 
 namespace torchcairn {
 namespace {
-
-// On an object store, nothing can stop a writer whose files are being removed.
-constexpr double kObjectStoreLeftoverAge = 24 * 3600;
 
 Value to_value(const Position& position) {
   return Value::list({position.directory_name(), position.step});
@@ -25,69 +23,6 @@ Position to_position(const Value& value) {
 }
 
 }  // namespace
-
-// Rank 0's duties around a commit. One save at a time uses it.
-class Run::Keeper {
- public:
-  Keeper(Location directory, ManagerOptions options)
-      : directory_(std::move(directory)), options_(std::move(options)) {
-    options_.save = {};
-  }
-
-  StepRecord complete(StepRecord record, const std::optional<Position>& rolled_back_to) {
-    history_ = History::scan(directory_, &history_);
-    const HistoryEntry* latest = history_.latest();
-    record.sequence = latest == nullptr ? 1 : latest->record.sequence + 1;
-    record.metric = options_.metric;
-    record.maximize = options_.mode == MetricMode::kMax;
-    std::vector<double> metrics;
-    if (const auto own = HistoryEntry{.position = {}, .record = record}.metric(options_.metric))
-      metrics.push_back(*own);
-    for (const HistoryEntry& entry : history_.entries()) {
-      if (!entry.readable) continue;
-      const bool superseded = rolled_back_to
-                                  ? entry.position > *rolled_back_to ||
-                                        (entry.superseded && entry.position != *rolled_back_to)
-                                  : entry.superseded;
-      if (superseded) record.superseded.push_back(entry.record.sequence);
-      if (const auto metric = entry.metric(options_.metric); metric && !superseded)
-        metrics.push_back(*metric);
-    }
-    if (!metrics.empty()) {
-      record.best_metric =
-          options_.mode == MetricMode::kMin ? std::ranges::min(metrics) : std::ranges::max(metrics);
-    }
-    history_.forget({record.step, record.recovery});
-    return record;
-  }
-
-  // A step that cannot be deleted now is tried again after the next save.
-  void prune() {
-    try {
-      history_ = History::scan(directory_, &history_);
-      for (const HistoryEntry* entry : history_.expired(options_)) remove(*entry);
-    } catch (const CheckpointError& error) {
-      log_warning(cat("old steps remain: ", error.message()));
-    }
-  }
-
- private:
-  void remove(const HistoryEntry& entry) const {
-    const Location step = directory_ / entry.position.directory_name();
-    const Stopwatch stopwatch;
-    try {
-      delete_checkpoint(step);
-      log_info(cat("pruned ", step.path(), ": ", size_text(entry.summary.tensor_bytes), " in ",
-                   seconds_text(stopwatch.seconds())));
-    } catch (const StorageError& error) {
-      log_warning(cat("could not prune ", entry.position.to_string(), ": ", error.message()));
-    }
-  }
-
-  Location directory_;
-  ManagerOptions options_;
-  History history_;
-};
 
 Run::Run(std::optional<std::string> directory, ManagerOptions options)
     : options_(std::move(options)) {
@@ -134,19 +69,31 @@ Value Run::open_directory() {
   for (const HistoryEntry& entry : found.entries()) {
     if (options_.overwrite) delete_checkpoint(directory / entry.position.directory_name());
   }
-  remove_leftovers(directory,
-                   directory.fs().traits().is_object_store ? kObjectStoreLeftoverAge : 0);
+  remove_leftovers(directory, found);
   return options_.overwrite || found.latest() == nullptr ? Value()
                                                          : to_value(found.latest()->position);
 }
 
-History Run::history() const { return directory_ ? History::scan(*directory_) : History(); }
+void Run::let_land() const {
+  while (in_flight_ && !in_flight_->wait_for(0.05)) throw_if_cancelled();
+}
+
+History Run::history() const {
+  let_land();
+  return directory_ ? History::scan(*directory_) : History();
+}
+
+Run::Best Run::best() const {
+  const History found = history();
+  const Ranking ranking = found.ranking(options_.metric, options_.mode);
+  const HistoryEntry* best = found.best(ranking);
+  return best == nullptr ? Best() : Best{best->position.step, best->metric(ranking.metric)};
+}
 
 std::string Run::path(int64_t step) const {
-  if (directory_ &&
-      (flying_ == Position{step} || (*directory_ / cat(step) / kManifestName).stat())) {
+  let_land();
+  if (directory_ && (*directory_ / cat(step) / kManifestName).stat())
     return (*directory_ / cat(step)).path();
-  }
   const std::vector<int64_t> steps = history().steps();
   throw NotFoundError(
       cat("the run has no step ", step, ". It has ", steps.empty() ? "none" : join(steps, ", ")));
@@ -185,6 +132,11 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
                    size_text(result.source->summary().tensor_bytes), " in ",
                    seconds_text(stopwatch.seconds())));
       note_restored(position, result, position == furthest);
+      if (step && furthest && position != furthest && is_writer()) {
+        log_warning(cat("rolled back to ", position.to_string(),
+                        ": the next save supersedes all up to ", furthest->to_string(),
+                        ". To look at a step without that, restore from path(step)"));
+      }
       return result;
     } catch (const NotFoundError&) {
       if (checkpoint.stat()) throw;
@@ -212,8 +164,11 @@ void Run::note_restored(const Position& position, const Restored& result, bool i
   since_save_ = {};
   loops_.resume(result.source->summary().record.value_or(StepRecord()), position.step);
   // The last life may have ended between a commit and its pruning.
-  const bool is_first_rank = !options_.save.group || options_.save.group->rank() == 0;
-  if (is_latest && is_first_rank && !options_.read_only) keeper_->prune();
+  if (is_latest && is_writer()) keeper_->prune();
+}
+
+bool Run::is_writer() const {
+  return !options_.read_only && (!options_.save.group || options_.save.group->rank() == 0);
 }
 
 std::optional<Recovery> Run::recovery() const {
@@ -292,11 +247,7 @@ void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
   if (restored_) record.resumed_from = restored_->step;
   if (!position.recovery) loops_.note_step(position.step);
   loops_.write_to(record);
-  if (!options_.metric.empty() && !record.metrics.empty() &&
-      !record.metrics.contains(options_.metric)) {
-    log_warning(cat(position.to_string(), " has metrics, but not ", quote(options_.metric),
-                    ", so it cannot be kept as the best"));
-  }
+  if (!position.recovery) warn_if_unranked(record);
 
   SaveRequest request{(*directory_ / position.directory_name()).path(), std::move(describe),
                       options_.save};
@@ -321,6 +272,19 @@ void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
     rolled_back_to_.reset();
   }
   since_save_ = {};
+}
+
+// Steps without any metric may be meant, between evaluations, so they are mentioned once.
+void Run::warn_if_unranked(const StepRecord& record) {
+  if (options_.metric.empty() || record.metrics.contains(options_.metric)) return;
+  if (!record.metrics.empty()) {
+    log_warning(cat("step ", record.step, " has metrics, but not ", quote(options_.metric),
+                    ", so it cannot be kept as the best"));
+  } else if (options_.keep_best && !std::exchange(warned_of_no_metrics_, true)) {
+    log_warning(cat("step ", record.step,
+                    " has no metrics, so it cannot be kept as the best. Those of a ",
+                    "save that is not due are dropped: pass force=True with them"));
+  }
 }
 
 void Run::report(const Metrics& metrics) {
@@ -351,7 +315,7 @@ void Run::leave_loop() {
 
 void Run::wait() {
   if (!in_flight_) return;
-  while (!in_flight_->wait_for(0.05)) throw_if_cancelled();
+  let_land();
   const std::optional<Position> position = std::exchange(flying_, std::nullopt);
   std::exchange(in_flight_, nullptr)->wait();
   committed_ = position;

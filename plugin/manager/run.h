@@ -2,7 +2,7 @@
 
 #include "checkpoint/restore.h"
 #include "checkpoint/save.h"
-#include "manager/history.h"
+#include "manager/keeper.h"
 #include "manager/loops.h"
 #include "manager/termination.h"
 
@@ -23,8 +23,13 @@ class Run {
 
   const ManagerOptions& options() const { return options_; }
   const std::optional<Location>& directory() const { return directory_; }
-  // What is on disk now. A save in flight is not in it.
+  struct Best {
+    std::optional<int64_t> step;
+    std::optional<double> metric;
+  };
+  // These three look at the disk once the save in flight has ended. They do not throw its failure.
   History history() const;
+  Best best() const;
   // Throws NotFoundError if there is no such step.
   std::string path(int64_t step) const;
 
@@ -68,11 +73,12 @@ class Run {
   void close();
 
  private:
-  class Keeper;
-
   Value open_directory();
   bool is_due(const Position& position, bool wanted);
   void check_writable() const;
+  bool is_writer() const;
+  void let_land() const;
+  void warn_if_unranked(const StepRecord& record);
   Session session(const std::string& topic) const;
   void note_restored(const Position& position, const Restored& result, bool is_latest);
 
@@ -93,6 +99,7 @@ class Run {
   Stopwatch since_save_;
   bool in_restored_epoch_ = false;
   bool resumed_ = false;
+  bool warned_of_no_metrics_ = false;
   bool stopping_ = false;
   bool closed_ = false;
 };

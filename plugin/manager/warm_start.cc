@@ -1,5 +1,6 @@
 #include "manager/warm_start.h"
 
+#include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
 #include "format/names.h"
@@ -21,7 +22,13 @@ Restored warm_start(const SourceOpener& open, const std::function<const LiveStat
     options.rename = std::move(rename);
     return source;
   };
-  return restore_state(open_and_choose, describe, request);
+  Restored restored = restore_state(open_and_choose, describe, request);
+  const Status& status = restored.status;
+  // Under a group, a rank may hold nothing but new layers.
+  if (!options.group) status.assert_nontrivial_match();
+  if (!status.is_complete())
+    log_warning("the warm start skipped some keys:\n" + status.to_string());
+  return restored;
 }
 
 RunProgress read_progress(Source& source) {

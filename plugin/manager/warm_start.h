@@ -7,7 +7,8 @@
 namespace torchcairn {
 
 // Restores the weights for inference, or those under the one key in `select`, into a model. What
-// does not fit is skipped and reported. `rename` applies to keys within the model.
+// does not fit is skipped and logged, unless that is everything: then it throws MismatchError.
+// `rename` applies to keys within the model.
 Restored warm_start(const SourceOpener& open, const std::function<const LiveState&()>& describe,
                     RestoreRequest request);
 

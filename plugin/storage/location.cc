@@ -79,6 +79,11 @@ Location Location::resolve(const std::string& path) {
   const std::string scheme = scheme_of(path);
   if (scheme.empty()) {
     refuse_collapsed_url(path);
+    if (path == "~" || path.starts_with("~/")) {
+      throw InvalidArgumentError(cat(quote(path),
+                                     " starts with a '~', which only a shell expands. ",
+                                     "Expand it, or write './~' for a directory of that name"));
+    }
     return {local_file_system(), absolute_path(path)};
   }
   if (scheme == "file") return resolve(path.substr(7));

@@ -112,11 +112,7 @@ class Describer:
             return node_or_none
         if _values.is_plain(thing):
             return self._value(thing, assign)
-        raise UnsupportedError(
-            f"cannot checkpoint {key or 'the state'!r}: it is a {type_name_of(thing)}, or holds "
-            "something other than plain values, and nothing is pickled. Store its plain contents "
-            "instead, or give it state_dict() and load_state_dict() methods"
-        )
+        raise _refusal(thing, key)
 
     def tensor(self, tensor: torch.Tensor, key: str, traits: int = 0) -> int:
         if type(tensor) in _PLAIN_TENSOR_TYPES:
@@ -383,3 +379,15 @@ def _refill_record(live: Any, assign: Assign, saved: Any) -> None:
         return
     for name, value in fields.items():
         setattr(live, name, value)
+
+
+def _refusal(thing: object, key: str) -> UnsupportedError:
+    advice = "Store its plain contents, or give it state_dict() and load_state_dict() methods"
+    if isinstance(thing, type):
+        advice = f"Pass an instance, such as {thing.__name__}()"
+    elif isinstance(thing, torch.utils.data.DataLoader):
+        advice = "Use torchdata's StatefulDataLoader, or store its position"
+    return UnsupportedError(
+        f"cannot checkpoint {key or 'the state'!r}: it is a {type_name_of(thing)}, or holds "
+        f"something other than plain values, and nothing is pickled. {advice}"
+    )

@@ -12,7 +12,7 @@ from typing_extensions import Self, Unpack
 from torchcairn import _native
 from torchcairn._applying import Restoration
 from torchcairn._assets import Assets
-from torchcairn._errors import CheckpointError, InvalidArgumentError
+from torchcairn._errors import CheckpointError, InvalidArgumentError, NotFoundError
 from torchcairn._native import StrPath
 from torchcairn._request import call_with_state
 from torchcairn._restoring import MatchOptions, match_arguments
@@ -39,7 +39,7 @@ class Manager:
         keep_period: int | None = None,
         keep_best: int | None = None,
         metric: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         every_steps: int | None = None,
         every_seconds: float | None = None,
         save_on_sigterm: bool = False,
@@ -182,7 +182,7 @@ class Manager:
         return point
 
     def steps(self) -> list[int]:
-        """The committed steps, in order. Like the methods below, it looks at the disk."""
+        """The committed steps, in order. Like those below, it waits for the save in flight."""
         return list(self._call("history")["steps"])
 
     def latest_step(self) -> int | None:
@@ -190,15 +190,17 @@ class Manager:
         return step
 
     def best_step(self) -> int | None:
-        step: int | None = self._call("history")["best_step"]
+        step: int | None = self._call("best")["step"]
         return step
 
     def best_metric(self) -> float | None:
-        metric: float | None = self._call("history")["best_metric"]
+        metric: float | None = self._call("best")["metric"]
         return metric
 
-    def path(self, step: int) -> str:
-        """The step's checkpoint, for load() and the like."""
+    def path(self, step: int | None) -> str:
+        """The step's checkpoint, for load() and the like. It takes what best_step() returns."""
+        if step is None:
+            raise NotFoundError("the run has no such step yet, or none with its metric")
         return os.fsdecode(self._call("path", step=operator.index(step)))
 
     def wait_for_snapshot(self) -> None:

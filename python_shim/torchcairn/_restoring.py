@@ -102,4 +102,6 @@ def warm_start(
     restoration = Restoration.finish(reply, results, live, cast=options.get("cast", False))
     # A layer that is added later, such as a new head, is meant to be new.
     status = restoration.status().drop_pending()
+    if not results["complete"]:
+        status.expect_partial()  # The skipped keys have been logged.
     return WarmStart(status, *([None] * 3 if reset else progress))

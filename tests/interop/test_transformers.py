@@ -25,7 +25,7 @@ def test_an_export_gives_the_same_logits(tmp_path, shard_size, dtype):
     tc.save(tmp_path / "ours", state, assets=model.config.save_pretrained)
     out = tmp_path / "theirs"
     report = tc.convert(
-        tmp_path / "ours", out, "safetensors", "model", dtype=dtype, shard_size=shard_size
+        tmp_path / "ours", out, "safetensors", select="model", dtype=dtype, shard_size=shard_size
     )
     assert (report.left_out, report.tied) == ({}, {"lm_head.weight": "transformer.wte.weight"})
     assert (out / "model.safetensors.index.json").exists() == (shard_size is not None)

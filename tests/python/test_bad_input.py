@@ -189,6 +189,18 @@ def test_an_unknown_scheme_or_device(path):
         tc.load(path, device="abacus")
 
 
+def test_a_tilde_is_not_taken_for_a_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tc.InvalidArgumentError, match="only a shell expands"):
+        tc.save("~/run", [1])
+
+
+def test_a_class_or_a_data_loader_is_told_what_to_pass(path):
+    for thing, advice in (tc.RNG, r"RNG\(\)"), (torch.utils.data.DataLoader([]), "Stateful"):
+        with pytest.raises(tc.UnsupportedError, match=advice):
+            tc.save(path, {"x": thing})
+
+
 def test_errors_can_be_pickled():
     error = pickle.loads(pickle.dumps(tc.FormatError("text")))
     assert isinstance(error, tc.CorruptionError)

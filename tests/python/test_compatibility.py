@@ -85,8 +85,8 @@ def test_a_run_resumes_and_goes_on(path):
         assert (manager.steps(), manager.best_step()) == ([10, 20, 30], 20)
         assert tc.inspect(manager.path(30)).resumed_from == 20
         assert (manager.restore(), manager.recovery) == (30, (31, 5))
-        assert_trained(state, 30)
         assert draws() == expected
+        assert_trained(state, 30)
         manager.save(31, {"loss": 5})
     assert manager.steps() == [20, 31]
 

@@ -7,8 +7,6 @@ import logging
 import pathlib
 import pickle
 import struct
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -103,7 +101,7 @@ def test_shards_keep_the_first_name_of_a_tie(tmp_path):
     model = {"body": {"embed": {"weight": table}, "w": torch.randn(100)}, "head.weight": table}
     tc.save(tmp_path / "in", {"model": model, "step": 3})
     out = tmp_path / "out"
-    report = tc.convert(tmp_path / "in", out, "safetensors", "model", shard_size=200)
+    report = tc.convert(tmp_path / "in", out, "safetensors", select="model", shard_size=200)
     assert report == tc.ConvertReport(2, 560, {}, {"head.weight": "body.embed.weight"})
     assert json.loads((out / "model.safetensors.index.json").read_text()) == {
         "metadata": {"total_size": 560},
@@ -302,7 +300,7 @@ def test_select_and_dtype(tmp_path, to):
     }
     tc.save(tmp_path / "in", {"part": part, "rest": torch.ones(2)})
     out = tmp_path / TARGETS[to]
-    tc.convert(tmp_path / "in", out, to, "part", dtype=torch.bfloat16, memory_budget=2**20)
+    tc.convert(tmp_path / "in", out, to, select="part", dtype=torch.bfloat16, memory_budget=2**20)
     expected = part | {"w": part["w"].bfloat16()}
     assert_same(tc.load(out), expected if to == "safetensors" else {"part": expected})
 
@@ -409,10 +407,10 @@ def test_a_directory_and_a_tensorflow_prefix_do_not_hide_each_other(tmp_path):
     tc.save(tmp_path / "in", {"a": torch.ones(1), "b": torch.ones(1)})
     with pytest.raises(tc.AlreadyExistsError, match="start of the new files' names"):
         tc.convert(tmp_path / "in", tmp_path / "in", "tf")
-    tc.convert(tmp_path / "in", tmp_path / "out", "tf", "a")
+    tc.convert(tmp_path / "in", tmp_path / "out", "tf", select="a")
     (tmp_path / "out").mkdir()
     assert list(tc.load(tmp_path / "out")) == ["a"]
-    tc.convert(tmp_path / "in", tmp_path / "out", "safetensors", "b")
+    tc.convert(tmp_path / "in", tmp_path / "out", "safetensors", select="b")
     assert list(tc.load(tmp_path / "out")) == ["b"]
 
 
@@ -442,15 +440,9 @@ def test_conversions_stay_within_the_memory_budget(tmp_path):
     assert_same(tc.load(tmp_path / "3"), {"w": torch.ones(4000, 6000).half()})
 
 
-def test_the_module_runs_as_a_program(tmp_path):
-    torch.save({"model": {"w": torch.ones(2), "n": 1}, "rest": 2}, tmp_path / "in.pt")
-    command = [sys.executable, "-m", "torchcairn", "convert", "in.pt", "out", "--to", "safetensors"]
-    command += ["--select", "model", "--dtype", "float16", "--json"]
-    first, again = (
-        subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-        for _ in range(2)
-    )
-    assert (first.returncode, again.returncode) == (0, 1)
-    assert list(json.loads(first.stdout)["left_out"]) == ["model.n"]
-    assert again.stderr.splitlines()[-1].startswith("torchcairn.AlreadyExistsError: ")
-    assert_same(tc.load(tmp_path / "out"), {"w": torch.ones(2).half()})
+def test_a_destination_that_is_named_like_another_format_needs_it_named(path, tmp_path):
+    tc.save(path, {"w": torch.ones(2)})
+    for name, to in {"m.safetensors": "safetensors", "m.pt": "torch", "m.pth": "torch"}.items():
+        with pytest.raises(tc.InvalidArgumentError, match=f"to='{to}'"):
+            tc.convert(path, tmp_path / name)
+    assert list(tmp_path.iterdir()) == [path]

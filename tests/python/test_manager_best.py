@@ -48,6 +48,27 @@ def test_ranking(path, *, metrics, options, kept, best, restart):
     assert manager.best_metric() == (None if best is None else metrics[best])
 
 
+def test_a_run_keeps_its_metric_and_mode_unless_told_otherwise(path):
+    with tc.Manager(path, {}, metric="accuracy", mode="max") as manager:
+        for step, accuracy in enumerate([0.1, 0.9, 0.2]):
+            manager.save(step, {"accuracy": accuracy, "loss": 3 - step})
+
+    def best(**options):
+        return tc.Manager(path, {}, read_only=True, **options).best_step()
+
+    assert [best(), best(metric="accuracy"), best(mode="min"), best(metric="loss")] == [1, 1, 0, 2]
+    with tc.Manager(path, {}, keep_best=1, metric="accuracy") as manager:
+        manager.save(3, {"accuracy": 0.3})
+    assert (manager.steps(), best()) == ([1, 3], 1)
+
+
+def test_keeping_the_best_of_steps_without_metrics_warns_once(path, caplog):
+    with tc.Manager(path, {}, every_steps=10, keep_best=1, metric="loss") as manager:
+        for step in range(1, 36):
+            manager.save(step, {"loss": 1} if step % 7 == 0 else None)
+    assert caplog.text.count("pass force=True") == 1
+
+
 def test_metrics_may_be_tensors_and_nothing_else(path):
     with tc.Manager(path, {}) as manager:
         with pytest.raises(tc.InvalidArgumentError, match="metrics"):

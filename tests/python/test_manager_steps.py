@@ -192,14 +192,48 @@ def test_a_step_that_cannot_be_read_is_never_pruned(path):
 def test_leftovers_of_a_crash_are_removed(path):
     run_with(path, [10, 20])
     shutil.copytree(path / "20", path / "30")
-    (path / "30" / "manifest.pb").unlink()
+    (path / "30" / "manifest.pb").rename(
+        path / "30" / f"{data_files(path / '30')[0].name[:20]}.pending"
+    )
+    shutil.copytree(path / "20", path / "5", ignore=shutil.ignore_patterns("manifest.pb"))
     shutil.copy(data_files(path / "20")[0], path / "10")
     assert tc.Manager(path, {}, read_only=True).steps() == [10, 20]
     assert (path / "30").exists()
 
     manager, step = resumed(path)
-    assert (step, len(data_files(path / "10")), (path / "30").exists()) == (20, 1, False)
+    assert (step, len(data_files(path / "10")), len(list(path.iterdir()))) == (20, 1, 2)
     assert manager.save(30)
+
+
+def test_a_later_step_that_may_still_be_arriving_stays_until_it_is_saved(path, caplog):
+    run_with(path, [10, 20])
+    (path / "20" / "manifest.pb").unlink()
+    (arriving,) = data_files(path / "20")
+    manager, step = resumed(path)
+    assert (step, arriving.exists()) == (10, True)
+    assert "20' has data but no manifest" in caplog.text
+    manager.save(20)
+    assert (manager.steps(), arriving.exists()) == ([10, 20], False)
+
+
+def test_questions_wait_for_the_save_in_flight(path):
+    manager = tc.Manager(path, {"x": torch.ones(5_000_000)}, metric="loss")
+    with pytest.raises(tc.NotFoundError, match="no such step"):
+        manager.path(manager.best_step())
+    for step, ask in enumerate([manager.latest_step, manager.best_step], 1):
+        manager.save(step, {"loss": -step})
+        assert ask() == step
+    manager.save(3)
+    tc.verify(manager.path(3))
+
+
+def test_a_rollback_warns_unless_nothing_can_be_saved(path, caplog):
+    run_with(path, [10, 20])
+    resumed(path, 10, read_only=True)
+    resumed(path, 20)
+    assert not caplog.text
+    resumed(path, 10)
+    assert "the next save supersedes all up to step 20" in caplog.text
 
 
 def test_a_read_only_manager_watches_a_live_run(path):

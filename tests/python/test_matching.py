@@ -74,6 +74,13 @@ def test_the_likely_rename_is_suggested(path, saved_key, live_key, hint):
     tc.restore(path, {live_key: small_model()}, rename={saved_key: live_key})
 
 
+@pytest.mark.parametrize("select", [None, "model"])
+def test_a_bare_model_against_a_training_checkpoint_is_told_how(path, select):
+    tc.save(path, {"model": small_model(), "epoch": 3})
+    with pytest.raises(tc.MismatchError, match=r"(?s)matching +0.*\{'model': state\} with select"):
+        tc.restore(path, small_model(), select=select)
+
+
 def test_nothing_is_cast_unless_asked(path):
     tc.save(path, {"x": torch.tensor([1.5]), "z": torch.tensor([1j])})
     target = torch.zeros(1).half()

@@ -33,6 +33,15 @@ def test_weights_only_with_other_shapes_skipped_and_reported(path, source):
     assert_same(model[:3].state_dict(), source[:3].state_dict())
 
 
+def test_skipped_keys_are_logged_at_once_and_no_match_is_an_error(path, caplog):
+    tc.save(path, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).bfloat16())
+    with pytest.raises(tc.MismatchError, match=r"(?s)nothing was restored.*cast=True"):
+        tc.warm_start(path, nn.Sequential(nn.Linear(2, 2)))
+    start = tc.warm_start(path, nn.Sequential(nn.Linear(2, 2)), cast=True)
+    assert "1.weight" in caplog.text
+    assert start.status.restored == ["0.bias", "0.weight"]
+
+
 def test_select_names_one_key(path):
     tc.save(path, {"a": small_model(1), "b": small_model(2)})
     assert_same(tc.load_inference(path, select="b"), small_model(2).state_dict())

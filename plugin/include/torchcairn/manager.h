@@ -57,7 +57,7 @@ class TORCHCAIRN_API Manager {
   // The point that the run resumed from, until that epoch is over.
   std::optional<Recovery> recovery() const;
 
-  // These look at the disk, where a save in flight is not yet.
+  // These look at the disk, once the save in flight has ended.
   std::vector<int64_t> steps() const;
   std::optional<int64_t> latest_step() const;
   std::optional<int64_t> best_step() const;

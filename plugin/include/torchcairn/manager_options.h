@@ -11,8 +11,9 @@ struct ManagerOptions {
   std::optional<int64_t> keep_last{};
   std::optional<int64_t> keep_period{};  // Multiples of it.
   std::optional<int64_t> keep_best{};    // By `metric`.
+  // Each that is left out is what the run has ranked by so far. In a new run, the lowest is best.
   std::string metric{};
-  MetricMode mode = MetricMode::kMin;
+  std::optional<MetricMode> mode{};
 
   // A save is due if either says so. With neither set, every save is.
   std::optional<int64_t> every_steps{};

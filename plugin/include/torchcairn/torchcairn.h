@@ -75,7 +75,8 @@ struct WarmStart : RunProgress {
 };
 
 // Restores another run's inference weights, or those under the one key in `select`, into `model`.
-// What does not fit is skipped and reported. `path` is as for load_inference().
+// What does not fit is skipped and logged. If nothing fits, it throws MismatchError. `path` is as
+// for load_inference().
 TORCHCAIRN_API WarmStart warm_start(const std::string& path, const State& model,
                                     RestoreOptions options = {});
 

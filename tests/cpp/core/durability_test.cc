@@ -138,6 +138,9 @@ TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
     ASSERT_TRUE(again.restore(std::nullopt, state->restoring(), {}));
     resumed.insert(again.restored()->step);
     EXPECT_TRUE(*state == *numbered_state(again.restored()->step));
+    // Data whose marker was lost looks like a copy, and stays until its step is saved again.
+    if (again.step_is_due(20, false)) again.save(state->saving(), {}, {});
+    again.wait();
     EXPECT_EQ(left->list("after://disk/run").size(), 1);
   }
   EXPECT_EQ(resumed, (std::set<int64_t>{10, 20}));
@@ -175,7 +178,7 @@ TEST(Pruning, AFailedOperationLeavesAStepToResumeAndTheNextSaveClearsUp) {
       ++operations;
     }
     disk->before = [](auto, auto&) {};
-    EXPECT_GE(resume_and_save(30, [] {}), failed ? 10 : 20);
+    EXPECT_GE(resume_and_save(20, [] {}), failed ? 10 : 20);
     EXPECT_EQ(disk->list("live://disk/run").size(), 1);
   }
   EXPECT_GT(failed_saves, 10);

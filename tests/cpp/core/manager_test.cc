@@ -22,7 +22,7 @@ TEST(Manager, NeedsNoLinks) {
   run.close();
   const History history = run.history();
   EXPECT_THAT(history.steps(), ElementsAre(2, 3, 4));
-  EXPECT_EQ(history.best("loss", MetricMode::kMin)->position.step, 2);
+  EXPECT_EQ(run.best().step, 2);
   verify_checkpoint(opener_for(run.path(4)), {});
 }
 

@@ -55,7 +55,7 @@ TEST(Threads, RanksRunAManagerInTheBackground) {
       const auto state = large_state(step);
       ASSERT_TRUE(run.step_is_due(step, false));
       run.save(state->saving(), {}, {});
-      run.history();
+      History::scan(*run.directory());
       run.in_flight()->wait_for_snapshot();
     }
     const auto state = large_state(0);

@@ -1,0 +1,53 @@
+"""The snippets of docs/formats.md run in order, on files that each library wrote."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from test_tensorflow import in_tensorflow
+from test_transformers import TOKENS, gpt2
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import torchcairn as tc
+from helpers import ROOT
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    "write",
+    [
+        "tf.train.Checkpoint(dense=tf.train.Checkpoint(**variables)).write(prefix)",
+        "tf.compat.v1.train.Saver({f'dense/{name}': each for name, each in variables.items()})"
+        ".save(None, prefix)",
+    ],
+    ids=["object-based", "name-based"],
+)
+def test_the_page_runs(tmp_path, monkeypatch, write):
+    monkeypatch.chdir(tmp_path)
+    model, linear = gpt2(0), torch.nn.Linear(3, 2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(TOKENS, labels=TOKENS).loss.backward()
+    optimizer.step()
+    model.save_pretrained("gpt2")
+    model.transformer.save_pretrained("base")
+    timm = {"state_dict": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": 3}
+    for name in ("model_best.pth.tar", "last.pth.tar"):
+        torch.save(timm, name)
+    weights, slots = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": slots}, checkpoint_id="dcp/step-900")
+    (tmp_path / "pretrained").mkdir()
+    layer = "{'kernel': tf.Variable(tf.ones([3, 2])), 'bias': tf.Variable([2.0, 3.0])}"
+    in_tensorflow(f"prefix, variables = 'pretrained/model.ckpt', {layer}\n{write}", tmp_path)
+
+    names = {"tc": tc, "torch": torch, "model": model, "optimizer": optimizer, "linear": linear}
+    names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
+    page = (ROOT / "docs" / "formats.md").read_text()
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        if "tf.train" not in snippet:
+            exec(snippet, names)
+            continue
+        targets = "weight, bias = tf.Variable(tf.zeros([2, 3])), tf.Variable(tf.zeros(2))"
+        in_tensorflow(f"{targets}\n{snippet}\nassert list(bias.numpy()) == [2, 3]", tmp_path)
+    assert (names["state"]["epoch"], linear.bias.tolist()) == (3, [2, 3])

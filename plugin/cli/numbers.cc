@@ -9,6 +9,8 @@
 #include <c10/util/Float8_e8m0fnu.h>
 #include <c10/util/Half.h>
 
+#include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "base/dtype.h"
@@ -21,6 +23,14 @@ namespace {
 // c10's narrow types convert through float.
 template <typename Number>
 using Plain = std::conditional_t<std::is_arithmetic_v<Number>, Number, float>;
+
+// Of the two nearest floats, the odd one. Rounding that again is as exact as rounding once.
+float to_odd_float(double number) {
+  const auto nearest = static_cast<float>(number);
+  if (nearest == number || !std::isfinite(nearest) || std::bit_cast<uint32_t>(nearest) % 2 == 1)
+    return nearest;
+  return std::nextafter(nearest, number > nearest ? HUGE_VALF : -HUGE_VALF);
+}
 
 void with_number_type(DType dtype, const auto& visit) {
   switch (dtype) {
@@ -87,7 +97,8 @@ void narrow(std::span<const double> numbers, DType dtype, std::byte* out) {
   if (!is_floating(dtype)) throw UnsupportedError(cat("cannot round to ", dtype_name(dtype)));
   with_number_type(dtype, [&]<typename Number>(std::type_identity<Number>) {
     for (size_t i = 0; i < numbers.size(); ++i) {
-      const Number number(static_cast<Plain<Number>>(numbers[i]));
+      const double wide = std::is_arithmetic_v<Number> ? numbers[i] : to_odd_float(numbers[i]);
+      const Number number(static_cast<Plain<Number>>(wide));
       std::memcpy(out + i * sizeof number, &number, sizeof number);
     }
   });

@@ -45,6 +45,7 @@ _ALLOWED = {
         "_MEM_FORMAT_ENCODING",
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "builtins": {"getattr"},  # Some releases of Python 3.11 pickle an enum's member so.
     "torch.serialization": {"_get_layout"},
     "torch.storage": {"UntypedStorage"},
     "torch._utils": {"_rebuild_tensor_v2", "_rebuild_tensor_v3"},

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torchcairn as tc
+from abilities import HAS_TORCHSCRIPT
 from cpp_peer import run_program
 from helpers import ROOT, flip_data_bit, small_model
 
@@ -73,4 +74,5 @@ def test_the_examples_build_and_run(tmp_path):
 
     run_program(build / "calls_nothing")
     check_the_trainer_resumes(build / "examples" / "trainer", tmp_path)
-    check_weights_are_swapped(build / "examples" / "swap_weights", tmp_path)
+    if HAS_TORCHSCRIPT:
+        check_weights_are_swapped(build / "examples" / "swap_weights", tmp_path)

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 import torchcairn as tc
+from abilities import needs_old_torch_files
 from command import DAMAGED, DIFFERENT, FAILED, PROGRAM, UNSUPPORTED, lines, report, run
 from helpers import ROOT, assert_same, flip_data_bit, small_model
 
@@ -77,14 +78,26 @@ def test_to_tensorflow_and_back(trained, tmp_path):
 @pytest.mark.parametrize(
     "name", ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
 )
-def test_dtype_rounds_as_torch_does(name, path, tmp_path):
+def test_dtype_rounds_to_the_nearest(name, path, tmp_path):
     noise = torch.randn(300, 1001, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     every_half = torch.arange(2**16).to(torch.int16).view(torch.float16)
     state = {"double": noise, "single": noise.float(), "half": every_half[~every_half.isnan()]}
     tc.save(path, state | {"count": torch.arange(3)})
     run("convert", path, tmp_path / "cast", "--dtype", name, "--memory", "1MiB")
     expected = {key: tensor.to(getattr(torch, name)) for key, tensor in state.items()}
-    assert_same(tc.load(tmp_path / "cast"), expected | {"count": torch.arange(3)})
+    cast = tc.load(tmp_path / "cast")
+    # Some versions of torch round a double twice, and so are a step off now and then.
+    ours, theirs = ((each.pop("double").double() - noise).abs() for each in (cast, expected))
+    assert (ours <= theirs).all()
+    assert_same(cast, expected | {"count": torch.arange(3)})
+
+
+def test_a_double_is_rounded_only_once(path, tmp_path):
+    tc.save(
+        path, torch.tensor([1 + 2**-11 + 2**-40, -1 - 3 * 2**-11 + 2**-40], dtype=torch.float64)
+    )
+    run("convert", path, tmp_path / "cast", "--dtype", "float16")
+    assert tc.load(tmp_path / "cast").tolist() == [1 + 2**-10, -1 - 2**-10]
 
 
 def test_convert_replaces_nothing_and_leaves_nothing_after_damage(trained, tmp_path):
@@ -116,6 +129,7 @@ def test_verify_of_a_pickle(pickled):
     assert lines("verify", pickled, code=DAMAGED)[0].startswith("damaged")
 
 
+@needs_old_torch_files
 def test_verify_says_that_the_old_torch_format_has_no_checksums(tmp_path):
     torch.save({"w": torch.ones(2)}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     assert lines("verify", tmp_path / "old.pt")[0].startswith("readable")

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import format_1
 import torchcairn as tc
+from abilities import needs_torchscript
 from cpp_peer import run_peer
 from format_1 import counting, trained
 from helpers import ROOT, assert_same
@@ -98,13 +99,16 @@ def test_nested_loops_go_on(path):
     assert left == [(1, 1), (1, 2)]
 
 
+@needs_torchscript
 @pytest.mark.parametrize("method", format_1.RESULTS)
-def test_a_serialized_model_runs_in_python_and_in_cpp(method, tmp_path, monkeypatch):
-    for place in ("python", "cpp"):
-        (tmp_path / place).mkdir()
-    monkeypatch.chdir(tmp_path / "python")
+def test_a_serialized_model_runs_in_python(method, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert getattr(torch.jit.load(STORED / "model.pt"), method)("ck") == format_1.RESULTS[method]
-    monkeypatch.chdir(tmp_path / "cpp")
+
+
+@pytest.mark.parametrize("method", format_1.RESULTS)
+def test_a_serialized_model_runs_in_cpp(method, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     printed = run_peer("call", STORED / "model.pt", "ck", method).stdout
     assert printed == f"{format_1.RESULTS[method]}\n"
 

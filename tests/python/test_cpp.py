@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import torchcairn as tc
+from abilities import needs_torchscript
 from cpp_peer import PEER, run_peer, run_program, run_two_peers
 from helpers import assert_same, small_model, train
 from ranks import new_store, run_ranks
@@ -201,6 +202,7 @@ class ShardWriter(torch.nn.Module):
         )
 
 
+@needs_torchscript
 def test_a_scripted_model_saves_shards_across_cpp_ranks(tmp_path, path):
     whole = torch.randn(5, 6)
     tc.save(path, {"w": whole})

@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import torchcairn as tc
+from abilities import needs_old_torch_files
 from helpers import COMMON_DTYPES, assert_same, flip_data_bit, run_python, small_model, train
 from ranks import run_ranks
 
@@ -117,7 +118,7 @@ def test_shards_keep_the_first_name_of_a_tie(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "module._orig_mod."])
-@pytest.mark.parametrize("as_zip", [True, False])
+@pytest.mark.parametrize("as_zip", [True, pytest.param(False, marks=needs_old_torch_files)])
 def test_a_timm_checkpoint_resumes_bit_for_bit(path, prefix, as_zip):
     model, optimizer = trained()
     saved = {
@@ -185,6 +186,10 @@ def test_damage_in_a_torch_file_is_noticed(path):
         for read in (tc.load, tc.verify, lambda path: tc.warm_start(path, small_model())):
             with pytest.raises(tc.CorruptionError, match="checkpoint' is damaged or cut short"):
                 read(path)
+
+
+@needs_old_torch_files
+def test_a_short_file_in_the_old_torch_format_is_noticed(path):
     torch.save({"w": torch.ones(64)}, path, _use_new_zipfile_serialization=False)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(tc.CorruptionError, match="checkpoint' is damaged or cut short"):
@@ -214,6 +219,15 @@ def test_no_pickle_runs_code(tmp_path):
     with pytest.raises(tc.UnsupportedError, match=r"pickled '_?io\.open'"):
         tc.load(tmp_path / "dcp")
     assert not trace.exists()
+
+
+def test_distributed_metadata_may_name_its_enums_by_getattr(path, monkeypatch):
+    """As some releases of Python 3.11 pickle them."""
+    encoding = dcp.metadata._MEM_FORMAT_ENCODING
+    monkeypatch.setattr(encoding, "__reduce_ex__", lambda self, _: (getattr, (encoding, self.name)))
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=path)
+    assert b"getattr" in (path / ".metadata").read_bytes()
+    assert_same(tc.load(path), {"w": torch.ones(2)})
 
 
 def test_distributed_metadata_cannot_leave_its_directory(path):

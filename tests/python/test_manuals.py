@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torchcairn  # noqa: F401
+from abilities import needs_torchscript
 from helpers import ROOT
 
 
@@ -33,6 +34,7 @@ def test_the_cpp_page_quotes_code_that_is_built_and_run(language, sources):
         assert without_spaces(block) in built, block
 
 
+@needs_torchscript
 def test_the_ops_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"

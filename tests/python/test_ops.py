@@ -1,4 +1,6 @@
-"""The public ops on lists of tensors, called eagerly."""
+"""The public ops and classes, called eagerly."""
+
+import copy
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ import torch
 import torchcairn as tc
 from helpers import assert_same, flip_data_bit, run_python, small_model
 
-ops = torch.ops.torchcairn
+ops, classes = torch.ops.torchcairn, torch.classes.torchcairn
 
 
 def test_tensors_come_back_in_the_order_asked_for(path):
@@ -139,3 +141,50 @@ def test_a_dtensor_is_refused_by_key_with_only_the_library_loaded(path):
         path,
         tc._library.PATH,
     )
+
+
+def test_a_manager_checks_its_options_and_keeps_recovery_points(path):
+    with pytest.raises(RuntimeError, match="'min' or 'max'"):
+        classes.Manager(str(path), mode="best")
+    with pytest.raises(RuntimeError, match="keep_last"):
+        classes.Manager(str(path), keep_last=-1)
+
+    writer, reader = classes.Manager(str(path)), classes.Manager(str(path), read_only=True)
+    assert writer.save_recovery(2, 40, {"w": torch.ones(2)})
+    writer.close()
+    weight = torch.zeros(2)
+    assert (reader.restore({"w": weight}), reader.recovery()) == (1, (2, 40))
+    assert weight.all()
+
+
+def test_asking_a_manager_changes_nothing_on_disk(path):
+    classes.Manager(str(path)).close()
+    assert not path.exists()
+
+    tc.save(path / "1", {"w": torch.ones(2), "extra": torch.ones(1)})
+    marker = path / "1" / f"{'a' * 20}.pending"
+    marker.touch()
+    manager = classes.Manager(str(path))
+    manager.wait()
+    assert (manager.latest_step(), manager.steps(), marker.exists()) == (1, [1], True)
+
+    manager.restore({"w": torch.zeros(2), "new": torch.zeros(1)}, strict=False)
+    assert manager.status() == (["new"], ["extra"], [])
+
+
+def test_meshes_and_layouts_describe_shards(path):
+    mesh = classes.Mesh(["dp", "tp"], [2, 2])
+    layout = classes.Layout(mesh, ["Shard(0)", "Shard(0)"])
+    tc.save(path, {"w": torch.arange(5)})
+
+    assert str(layout) == "[Shard(0), Shard(0)] on dp=2,tp=2"
+    assert copy.deepcopy(layout) == ops.parse_layout(str(layout))
+    assert (mesh.coordinate(2), mesh.coordinate(4)) == ([1, 0], None)
+    assert layout.mesh().submesh(["dp"], 1).ranks() == [1, 3]
+    assert (layout.local_shape([5], [0, 1]), layout.boxes([5], [0, 1])) == ([1], [([2], [1])])
+    shards = [ops.load_shard(str(path), "w", str(layout), rank).tolist() for rank in range(5)]
+    assert shards == [[0, 1], [2], [3], [4], []]
+    with pytest.raises(RuntimeError, match="not a coordinate"):
+        layout.boxes([5], [2, 0])
+    with pytest.raises(RuntimeError, match="InvalidArgumentError"):
+        classes.Layout(mesh, ["Shard(0)"])

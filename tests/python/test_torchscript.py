@@ -7,11 +7,18 @@ import pytest
 import torch
 
 import torchcairn as tc
+from abilities import needs_torchscript
 from cpp_peer import run_peer
 from helpers import assert_same, data_files, small_model
 
+pytestmark = needs_torchscript
+
 ops = torch.ops.torchcairn
 classes = torch.classes.torchcairn
+
+
+def frozen(module):
+    return torch.jit.freeze(module)
 
 
 def reloaded(module):
@@ -40,7 +47,7 @@ class Shuffler(torch.nn.Module):
         return before, after, stale, fresh
 
 
-@pytest.mark.parametrize("prepare", [lambda m: m, torch.jit.freeze, reloaded])
+@pytest.mark.parametrize("prepare", [lambda m: m, frozen, reloaded])
 def test_no_call_is_dropped_folded_or_moved(path, prepare):
     ops.save_tensors(str(path), ["x"], [torch.ones(2)])
     module = prepare(torch.jit.script(Shuffler(path).eval()))
@@ -137,11 +144,11 @@ def test_a_part_of_a_training_checkpoint_restores_into_a_module(path):
 def test_a_frozen_module_says_that_it_has_no_state(path):
     scripted = torch.jit.script(SelfSaving().eval())
     scripted.write(str(path))
-    frozen = torch.jit.freeze(torch.jit.script(small_model().eval()))
+    module = frozen(torch.jit.script(small_model().eval()))
 
     for call in (ops.save, ops.restore):
         with pytest.raises(RuntimeError, match=r"UnsupportedError.*before freezing"):
-            call(str(path), frozen)
+            call(str(path), module)
     with pytest.raises(RuntimeError, match="before freezing"):
         torch.jit.freeze(scripted, ["write"]).write(str(path))
     assert "head.bias" in tc.load(path)
@@ -210,50 +217,3 @@ def test_a_manager_in_a_model_carries_a_run_from_python_to_cpp_and_back(tmp_path
     assert eager.total == 15
     assert (eager.manager.best_step(), eager.manager.latest_step()) == (1, 5)
     assert eager.manager.path(4) == str(path / "4")
-
-
-def test_a_manager_checks_its_options_and_keeps_recovery_points(path):
-    with pytest.raises(RuntimeError, match="'min' or 'max'"):
-        classes.Manager(str(path), mode="best")
-    with pytest.raises(RuntimeError, match="keep_last"):
-        classes.Manager(str(path), keep_last=-1)
-
-    writer, reader = classes.Manager(str(path)), classes.Manager(str(path), read_only=True)
-    assert writer.save_recovery(2, 40, {"w": torch.ones(2)})
-    writer.close()
-    weight = torch.zeros(2)
-    assert (reader.restore({"w": weight}), reader.recovery()) == (1, (2, 40))
-    assert weight.all()
-
-
-def test_asking_a_manager_changes_nothing_on_disk(path):
-    classes.Manager(str(path)).close()
-    assert not path.exists()
-
-    tc.save(path / "1", {"w": torch.ones(2), "extra": torch.ones(1)})
-    marker = path / "1" / f"{'a' * 20}.pending"
-    marker.touch()
-    manager = classes.Manager(str(path))
-    manager.wait()
-    assert (manager.latest_step(), manager.steps(), marker.exists()) == (1, [1], True)
-
-    manager.restore({"w": torch.zeros(2), "new": torch.zeros(1)}, strict=False)
-    assert manager.status() == (["new"], ["extra"], [])
-
-
-def test_meshes_and_layouts_describe_shards(path):
-    mesh = classes.Mesh(["dp", "tp"], [2, 2])
-    layout = classes.Layout(mesh, ["Shard(0)", "Shard(0)"])
-    tc.save(path, {"w": torch.arange(5)})
-
-    assert str(layout) == "[Shard(0), Shard(0)] on dp=2,tp=2"
-    assert copy.deepcopy(layout) == ops.parse_layout(str(layout))
-    assert (mesh.coordinate(2), mesh.coordinate(4)) == ([1, 0], None)
-    assert layout.mesh().submesh(["dp"], 1).ranks() == [1, 3]
-    assert (layout.local_shape([5], [0, 1]), layout.boxes([5], [0, 1])) == ([1], [([2], [1])])
-    shards = [ops.load_shard(str(path), "w", str(layout), rank).tolist() for rank in range(5)]
-    assert shards == [[0, 1], [2], [3], [4], []]
-    with pytest.raises(RuntimeError, match="not a coordinate"):
-        layout.boxes([5], [2, 0])
-    with pytest.raises(RuntimeError, match="InvalidArgumentError"):
-        classes.Layout(mesh, ["Shard(0)"])

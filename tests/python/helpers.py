@@ -28,6 +28,8 @@ DTYPES = NUMERIC_DTYPES + dtypes_named("float4_e2m1fn_x2 bits8 bits16 bits1x8 bi
 
 def tensor_bytes(tensor):
     dense = tensor.detach().resolve_conj().resolve_neg().cpu()
+    if dense.itemsize == 1:  # PyTorch cannot always copy the packed types.
+        dense = dense.view(torch.uint8)
     flat = torch.empty(dense.numel(), dtype=dense.dtype)
     flat.view(dense.shape).copy_(dense)
     return flat.view(torch.uint8).numpy().tobytes()

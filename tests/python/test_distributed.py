@@ -93,6 +93,16 @@ def test_fsdp_with_tp_restores_on_any_mesh(tmp_path):
     restore_and_train(0, "plain", tmp_path, False)
 
 
+def save_untrained(_rank, path):
+    tc.save(path, parallel_state("fsdp+tp", 0)["model"])
+
+
+def test_uneven_strided_shards_make_the_model_that_they_were_cut_from(path):
+    """This does not rely on PyTorch to gather them."""
+    run_ranks(4, save_untrained, path)
+    assert_same(tc.load(path), parallel_state("plain", 0)["model"].state_dict())
+
+
 @pytest.mark.parametrize(("plan", "size"), [("hsdp", 4), ("tp", 2), ("ddp", 2)])
 def test_to_and_from_one_process(tmp_path, plan, size):
     run_ranks(size, train_and_save, plan, tmp_path)

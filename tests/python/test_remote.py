@@ -14,6 +14,7 @@ import torch
 
 import object_store
 import torchcairn as tc
+from cpp_peer import PEER, run_peer
 from helpers import assert_same, run_python, small_model, train
 from object_store import ACCESS_KEY, BUCKET, SECRET_KEY, Relay, Server
 
@@ -363,6 +364,12 @@ def test_a_process_forks_and_exits_with_a_save_under_way(url):
     run_python(code, url)
     assert tc.load(url + "/child") == [1]
     assert_same(tc.load(url + "/last"), torch.ones(4 << 20))
+
+
+@pytest.mark.skipif(not PEER.exists(), reason="there is no checkout")
+def test_a_cpp_program_exits_with_a_save_under_way(url):
+    run_peer("save-and-leave", url)
+    assert_same(tc.load(url), torch.ones(8 << 20))
 
 
 def test_the_ops_take_urls(url):

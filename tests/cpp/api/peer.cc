@@ -101,6 +101,8 @@ int main(int argc, char** argv) {
       continue_training(given.at(1), {given.begin() + 2, given.end()});
     } else if (command == "call") {
       call_methods(given.at(1), given.at(2), {given.begin() + 3, given.end()});
+    } else if (command == "save-and-leave") {
+      torchcairn::save_async(given.at(1), at::ones(8 << 20));
     } else if (command == "reshard") {
       reshard(given.at(1), given.at(2), given.at(3), std::stoi(given.at(4)));
     } else if (command == "call-on-rank") {

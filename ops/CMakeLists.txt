@@ -2,10 +2,11 @@ target_include_directories(torchcairn PRIVATE .)
 target_sources(torchcairn PRIVATE
   layout_ops.cc
   library.cc
+  manager_class.cc
   state_ops.cc
   tensor_ops.cc
 )
 add_subdirectory(shim)
 # GCC takes a long tuple of IValues for one of the short ones that are stored inline.
-set_source_files_properties(state_ops.cc TARGET_DIRECTORY torchcairn
+set_source_files_properties(manager_class.cc TARGET_DIRECTORY torchcairn
   PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)

@@ -1,38 +1,15 @@
-// The ops on whole scripted modules and containers, and the classes that save in the background.
-#include <c10/util/ScopeExit.h>
+// The ops on whole scripted modules and containers, and the handle of a background save.
 #include <torch/custom_class.h>
-
-#include <mutex>
 
 #include "adapters/script.h"
 #include "base/text.h"
-#include "library.h"
-#include "manager/settings.h"
+#include "restore_arguments.h"
 #include "torchcairn/torchcairn.h"
 
 namespace torchcairn::ops {
 namespace {
 
 using c10::IValue;
-using Renaming = std::optional<c10::Dict<std::string, std::string>>;
-using Selecting = std::optional<Keys>;
-using ScriptMetrics = std::optional<c10::Dict<std::string, double>>;
-
-template <typename Item>
-std::map<std::string, Item> to_map(const std::optional<c10::Dict<std::string, Item>>& dict) {
-  std::map<std::string, Item> items;
-  if (!dict) return items;
-  for (const auto& entry : *dict) items.emplace(entry.key(), entry.value());
-  return items;
-}
-
-RestoreOptions restore_options(bool strict, const Selecting& select, const Renaming& rename,
-                               bool cast) {
-  if (select && select->empty())
-    throw InvalidArgumentError("select is empty. Name some keys, or leave it out");
-  return {
-      .strict = strict, .select = select.value_or(Keys()), .rename = to_map(rename), .cast = cast};
-}
 
 struct ScriptSaveHandle : torch::CustomClassHolder {
   explicit ScriptSaveHandle(SaveHandle handle = {}) : handle(std::move(handle)) {}
@@ -49,10 +26,6 @@ HandlePointer save_state_async(const std::string& path, const IValue& state,
                                const GroupName& group) {
   return c10::make_intrusive<ScriptSaveHandle>(
       save_async(path, state_from_script(state), {.group = group_named(group)}));
-}
-
-std::tuple<Keys, Keys, Keys> shortfalls(const Status& status) {
-  return {status.missing, status.unused, status.mismatched};
 }
 
 std::tuple<Keys, Keys, Keys> restore_in_place(const std::string& path, const IValue& state,
@@ -92,146 +65,11 @@ void define_handle(torch::Library& library) {
           [](bool /*done*/) { return c10::make_intrusive<ScriptSaveHandle>(); });
 }
 
-// A module that holds a manager is also its state, so each call passes the state. The directory is
-// opened by the first save or restore: until then nothing changes it.
-class ScriptManager : public torch::CustomClassHolder {
- public:
-  using Count = std::optional<int64_t>;
-  // The constructor's arguments. Serialized models hold these, so they can only grow at the end,
-  // and __setstate__ must then fill up the shorter tuples. It takes Any to make that possible.
-  using Settings =
-      std::tuple<std::string, Count, Count, Count, std::string, std::optional<std::string>, Count,
-                 std::optional<double>, bool, bool, bool, GroupName>;
-
-  explicit ScriptManager(Settings settings) : settings_(std::move(settings)) {
-    std::optional<std::string> mode;
-    std::tie(directory_, options_.keep_last, options_.keep_period, options_.keep_best,
-             options_.metric, mode, options_.every_steps, options_.every_seconds,
-             options_.save_on_sigterm, options_.read_only, options_.background, group_) = settings_;
-    if (mode && mode != "min" && mode != "max")
-      throw InvalidArgumentError("mode must be 'min' or 'max', not " + quote(*mode));
-    if (mode) options_.mode = mode == "min" ? MetricMode::kMin : MetricMode::kMax;
-    check_manager_options(options_);
-  }
-
-  const Settings& settings() const { return settings_; }
-
-  template <auto kMethod, typename... Arguments>
-  auto call(Arguments... arguments) {
-    const std::scoped_lock lock(mutex_);
-    if (manager_) return (*manager_.*kMethod)(arguments...);
-    return (Manager(directory_, State(), reading()).*kMethod)(arguments...);
-  }
-
-  void close() {
-    const std::scoped_lock lock(mutex_);
-    if (!manager_) manager_.emplace(directory_, State(), reading());
-    manager_->close();
-  }
-
-  std::tuple<Keys, Keys, Keys> status() { return shortfalls(call<&Manager::status>()); }
-
-  bool save(int64_t step, const IValue& state, const ScriptMetrics& metrics, bool force) {
-    return with_state(state, [&](Manager& manager) {
-      return manager.save(step, to_map(metrics), {.force = force});
-    });
-  }
-
-  bool save_recovery(int64_t epoch, int64_t batch, const IValue& state, bool force) {
-    return with_state(state,
-                      [&](Manager& manager) { return manager.save_recovery(epoch, batch, force); });
-  }
-
-  Count restore(const IValue& state, Count step, bool strict, const Selecting& select,
-                const Renaming& rename, bool cast) {
-    return with_state(state, [&](Manager& manager) {
-      return manager.restore(step, restore_options(strict, select, rename, cast));
-    });
-  }
-
-  std::optional<std::tuple<int64_t, int64_t>> recovery() {
-    const std::optional<Recovery> point = call<&Manager::recovery>();
-    if (!point) return std::nullopt;
-    return std::tuple(point->epoch, point->batch);
-  }
-
- private:
-  ManagerOptions reading() const {
-    return {.metric = options_.metric, .mode = options_.mode, .read_only = true};
-  }
-
-  Manager& opened() {
-    if (!manager_) {
-      options_.save.group = group_named(group_);
-      manager_.emplace(directory_, State(), options_);
-    }
-    return *manager_;
-  }
-
-  template <typename Work>
-  std::invoke_result_t<Work, Manager&> with_state(const IValue& state, const Work& work) {
-    const std::scoped_lock lock(mutex_);
-    Manager& manager = opened();
-    // Keeping the state would make a cycle of a module and its manager.
-    const auto forget = c10::make_scope_exit([&] { manager.set_state({}); });
-    manager.set_state(state_from_script(state));
-    return work(manager);
-  }
-
-  Settings settings_;
-  std::string directory_;
-  ManagerOptions options_;
-  GroupName group_;
-  std::mutex mutex_;
-  std::optional<Manager> manager_;
-};
-
-template <typename... Arguments>
-auto manager_constructor(const std::tuple<Arguments...>* /*settings*/) {
-  return torch::init([](Arguments... arguments) {
-    return c10::make_intrusive<ScriptManager>(std::tuple(std::move(arguments)...));
-  });
-}
-
-void define_manager(torch::Library& library) {
-  using torch::arg;
-  using Self = ScriptManager;
-  const IValue none;
-  library.class_<Self>("Manager")
-      .def(manager_constructor(static_cast<Self::Settings*>(nullptr)), "",
-           {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
-            arg("keep_best") = none, arg("metric") = "", arg("mode") = none,
-            arg("every_steps") = none, arg("every_seconds") = none, arg("save_on_sigterm") = false,
-            arg("read_only") = false, arg("background") = true, arg("group") = none})
-      .def("save", &Self::save, "",
-           {arg("step"), arg("state"), arg("metrics") = none, arg("force") = false})
-      .def("save_recovery", &Self::save_recovery, "",
-           {arg("epoch"), arg("batch"), arg("state"), arg("force") = true})
-      .def("restore", &Self::restore, "",
-           {arg("state"), arg("step") = none, arg("strict") = true, arg("select") = none,
-            arg("rename") = none, arg("cast") = false})
-      .def("status", &Self::status)
-      .def("recovery", &Self::recovery)
-      .def("should_stop", &Self::call<&Manager::should_stop>)
-      .def("steps", &Self::call<&Manager::steps>)
-      .def("latest_step", &Self::call<&Manager::latest_step>)
-      .def("best_step", &Self::call<&Manager::best_step>)
-      .def("best_metric", &Self::call<&Manager::best_metric>)
-      .def("path", &Self::call<&Manager::path, int64_t>, "", {arg("step")})
-      .def("wait", &Self::call<&Manager::wait>)
-      .def("close", &Self::close)
-      .def_pickle([](const c10::intrusive_ptr<Self>& self) { return self->settings(); },
-                  [](const IValue& saved) {
-                    return c10::make_intrusive<Self>(saved.to<Self::Settings>());
-                  });
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
   library.set_python_module("torchcairn._ops");
   define_handle(library);
-  define_manager(library);
 
   define(library, "save(str path, Any state, str? group=None) -> ()", save_state);
   define(library,

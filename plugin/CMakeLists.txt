@@ -65,6 +65,7 @@ add_library(torchcairn_core STATIC
   manager/keeper.cc
   manager/leftovers.cc
   manager/loops.cc
+  manager/numbered.cc
   manager/run.cc
   manager/settings.cc
   manager/termination.cc

@@ -2,6 +2,7 @@
 
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
+#include "manager/numbered.h"
 #include "manager/warm_start.h"
 #include "shim/arguments.h"
 #include "shim/verb.h"

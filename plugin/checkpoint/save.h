@@ -21,7 +21,6 @@ class BackgroundSave {
   void wait();
   // Returns once the state may change.
   void wait_for_snapshot() const;
-  bool snapshot_taken() const { return !copying_ || copying_->wait_for(0); }
 
   // The caller takes it on to wait(), so that no other save is failed with this one's error.
   void adopt() { heard_ = true; }

@@ -71,7 +71,7 @@ class PieceReader {
   // to be that large.
   struct LargeRead {
     ReadRequest request;  // With one block.
-    DType dtype;
+    DType dtype = DType::kUInt8;
     Piece piece;
     Box wanted;
   };

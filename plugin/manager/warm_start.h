@@ -14,7 +14,4 @@ Restored warm_start(const SourceOpener& open, const std::function<const LiveStat
 
 RunProgress read_progress(Source& source);
 
-// For checkpoints named "<prefix>-<number>": the one with the highest number, or nothing.
-std::optional<std::string> latest_numbered(const std::string& prefix);
-
 }  // namespace torchcairn

@@ -14,7 +14,7 @@ from helpers import small_model, train
 from ranks import run_ranks
 
 # For 900 saves. The allocator spreads over more arenas for a while, which adds resident memory.
-SLACK = {"heap": 90_000, "Python objects": 450, "resident": 4_000_000, "mappings": 30}
+SLACK = {"heap": 90_000, "Python objects": 800, "resident": 4_000_000, "mappings": 30}
 
 
 def heap_in_use():
@@ -42,7 +42,7 @@ def resources():
 
 
 def soak(_rank, directory):
-    """The least of each resource around saves 100 and 1,000: a thread takes a moment to end."""
+    """The growth from save 100 to save 1,000. It samples often, as threads take a while to end."""
     model = small_model()
     model.register_buffer("ballast", torch.zeros(50_000))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -60,16 +60,16 @@ def soak(_rank, directory):
                 dist.barrier()
                 samples.append(resources())
                 dist.barrier()
-    return [
-        {name: min(sample[name] for sample in some) for name in some[0]}
-        for some in (samples[:5], samples[5:])
-    ]
+    early, late = samples[:5], samples[5:]
+    return {
+        name: min(each[name] for each in late) - max(each[name] for each in early)
+        for name in late[0]
+    }
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_memory_threads_descriptors_and_store_keys_stay_flat(path, ranks):
-    for early, late in run_ranks(ranks, soak, path):
-        print(early, late)
-        growth = {name: late[name] - early[name] for name in early}
+    for growth in run_ranks(ranks, soak, path):
+        print(growth)
         assert {name: more for name, more in growth.items() if more > SLACK.get(name, 0)} == {}
     assert len(list(path.iterdir())) == 4

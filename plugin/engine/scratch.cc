@@ -32,8 +32,7 @@ Workload Workload::plan(const IoOptions& options, const FileSystemTraits& traits
 Workload Workload::plan_writing(const IoOptions& options, const FileSystemTraits& traits) {
   const Workload unbuffered = plan(options, traits);
   if (traits.write_buffer == 0) return unbuffered;
-  // Twice, because a client may allocate a file's next buffer before it has freed the last.
-  const size_t affordable = options.memory_budget / (2 * (traits.write_buffer + kSmallestWindow));
+  const size_t affordable = options.memory_budget / (traits.write_buffer + 2 * kSmallestWindow);
   return {std::clamp<size_t>(affordable, 1, unbuffered.threads), kSmallestWindow};
 }
 

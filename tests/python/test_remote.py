@@ -251,7 +251,8 @@ def test_a_manifest_replaced_between_two_requests_is_not_damage(server, relay, p
     assert tc.load(url) == {"a": 1, "longer": 2}
 
 
-def test_a_save_and_a_restore_stay_within_the_memory_budget(url):
+@pytest.mark.parametrize("mebibytes", [32, 64])
+def test_a_save_and_a_restore_stay_within_the_memory_budget(url, mebibytes):
     code = """
         import re, torch, torchcairn as tc
         from pathlib import Path
@@ -266,11 +267,11 @@ def test_a_save_and_a_restore_stay_within_the_memory_budget(url):
             return (peak() - before) // 1024
 
         tc.save(sys.argv[1], torch.ones(1))
-        state = torch.ones(8192, 8192)
-        print(growth(lambda: tc.save(sys.argv[1], state, memory_budget=32 << 20)))
-        print(growth(lambda: tc.restore(sys.argv[1], state, memory_budget=32 << 20)))
+        state, budget = torch.ones(8192, 8192), int(sys.argv[2]) << 20
+        print(growth(lambda: tc.save(sys.argv[1], state, memory_budget=budget)))
+        print(growth(lambda: tc.restore(sys.argv[1], state, memory_budget=budget)))
     """
-    assert max(map(int, run_python(code, url).stdout.split())) <= 32 + 8
+    assert max(map(int, run_python(code, url, mebibytes).stdout.split())) <= mebibytes + 8
 
 
 @pytest.mark.parametrize("name", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])

@@ -38,7 +38,7 @@ if(NOT arrow_version GREATER_EQUAL 21)
   return()
 endif()
 
-add_library(torchcairn_arrow OBJECT arrow_file_system.cc)
+add_library(torchcairn_arrow OBJECT arrow_file_system.cc page_pool.cc)
 target_include_directories(torchcairn_arrow SYSTEM PUBLIC ${arrow_include})
 target_link_libraries(torchcairn_arrow PUBLIC torchcairn_settings Threads::Threads ${arrow_libraries})
 

@@ -9,7 +9,6 @@
 #include <cerrno>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "base/limits.h"
@@ -56,13 +55,13 @@ class ArrowFileSystem final : public FileSystem,
   ArrowFileSystem& operator=(const ArrowFileSystem&) = delete;
   ~ArrowFileSystem() override { abort_stranded(); }
 
-  // A request costs about as long as a megabyte or two take to arrive. The budget is shared out
-  // among the threads, so few cores do better with few, large requests.
+  // A request costs about as long as a megabyte or two take to arrive. The threads mostly
+  // wait, so their number does not follow the cores.
   FileSystemTraits traits() const override {
     return {.is_object_store = is_object_store(),
             .read_size = 16 * kMiB,
             .read_gap = kMiB,
-            .concurrency = std::clamp(2 * std::thread::hardware_concurrency(), 4U, 8U),
+            .concurrency = 8,
             .write_buffer = store_.write_buffer};
   }
 

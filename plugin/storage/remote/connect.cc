@@ -2,7 +2,6 @@
 #include <arrow/filesystem/gcsfs.h>
 #include <arrow/filesystem/hdfs.h>
 #include <arrow/filesystem/s3fs.h>
-#include <arrow/memory_pool.h>
 #include <arrow/util/config.h>
 #include <unistd.h>
 
@@ -17,6 +16,7 @@
 #include "base/text.h"
 #include "storage/remote/arrow_file_system.h"
 #include "storage/remote/driver.h"
+#include "storage/remote/page_pool.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -38,8 +38,7 @@ T connected(arrow::Result<T> result, const std::string& url, std::string_view ad
       cat("cannot connect to ", quote(url), ": ", result.status().message(), advice));
 }
 
-// Arrow's default allocator holds on to freed buffers, beyond the memory budget.
-arrow::io::IOContext io_context() { return arrow::io::IOContext(arrow::system_memory_pool()); }
+arrow::io::IOContext io_context() { return arrow::io::IOContext(page_pool()); }
 
 // Splits "http://host:9000/" into the scheme and the host that Arrow wants.
 void set_endpoint(auto& options, std::string endpoint) {
@@ -138,7 +137,7 @@ ArrowStore connect_gcs(const std::string& bucket) {
       .prefix = "gs://",
       .bucket = bucket,
       .lists_prefixes = false,
-      .write_buffer = 10 * kMiB,
+      .write_buffer = 20 * kMiB,  // Its client has buffers of its own, which come from malloc.
       .if_denied =
           "Check the credentials (GOOGLE_APPLICATION_CREDENTIALS or the machine's service "
           "account), and that they may list, get, create and delete objects there",

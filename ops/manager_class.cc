@@ -20,17 +20,22 @@ using ScriptMetrics = std::optional<c10::Dict<std::string, double>>;
 class ScriptManager : public torch::CustomClassHolder {
  public:
   using Count = std::optional<int64_t>;
+  using Signals = std::optional<std::vector<int64_t>>;
   // The constructor's arguments. Serialized models hold these, so they can only grow at the end,
-  // and __setstate__ must then fill up the shorter tuples. It takes Any to make that possible.
+  // and __setstate__ fills up the shorter tuples with None. It takes Any to make that possible.
   using Settings =
       std::tuple<std::string, Count, Count, Count, std::string, std::optional<std::string>, Count,
-                 std::optional<double>, bool, bool, bool, GroupName>;
+                 std::optional<double>, bool, bool, bool, GroupName, Signals>;
 
   explicit ScriptManager(Settings settings) : settings_(std::move(settings)) {
     std::optional<std::string> mode;
+    Signals signals;
     std::tie(directory_, options_.keep_last, options_.keep_period, options_.keep_best,
              options_.metric, mode, options_.every_steps, options_.every_seconds,
-             options_.save_on_sigterm, options_.read_only, options_.background, group_) = settings_;
+             options_.save_on_sigterm, options_.read_only, options_.background, group_, signals) =
+        settings_;
+    for (const int64_t signal : signals.value_or(std::vector<int64_t>()))
+      options_.save_on_signals.push_back(static_cast<int>(signal));
     if (mode && mode != "min" && mode != "max")
       throw InvalidArgumentError("mode must be 'min' or 'max', not " + quote(*mode));
     if (mode) options_.mode = mode == "min" ? MetricMode::kMin : MetricMode::kMax;
@@ -125,7 +130,8 @@ void define_manager(torch::Library& library) {
            {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
             arg("keep_best") = none, arg("metric") = "", arg("mode") = none,
             arg("every_steps") = none, arg("every_seconds") = none, arg("save_on_sigterm") = false,
-            arg("read_only") = false, arg("background") = true, arg("group") = none})
+            arg("read_only") = false, arg("background") = true, arg("group") = none,
+            arg("save_on_signals") = none})
       .def("save", &Self::save, "",
            {arg("step"), arg("state"), arg("metrics") = none, arg("force") = false})
       .def("save_recovery", &Self::save_recovery, "",
@@ -145,7 +151,10 @@ void define_manager(torch::Library& library) {
       .def("close", &Self::close)
       .def_pickle([](const c10::intrusive_ptr<Self>& self) { return self->settings(); },
                   [](const IValue& saved) {
-                    return c10::make_intrusive<Self>(saved.to<Self::Settings>());
+                    std::vector<IValue> items = saved.toTupleRef().elements().vec();
+                    items.resize(std::tuple_size_v<Self::Settings>);
+                    const IValue settings = c10::ivalue::Tuple::create(std::move(items));
+                    return c10::make_intrusive<Self>(settings.to<Self::Settings>());
                   });
 }
 

@@ -12,6 +12,7 @@ function(add_hash_kernel name)
 endfunction()
 
 add_library(torchcairn_core STATIC
+  base/call_lock.cc
   base/dtype.cc
   base/errors.cc
   base/log.cc
@@ -44,13 +45,21 @@ add_library(torchcairn_core STATIC
   format/records_codec.cc
   format/safetensors_header.cc
   format/sections.cc
+  group/channel.cc
+  group/follower.cc
+  group/group.cc
+  group/heartbeat.cc
+  group/leader.cc
   group/session.cc
+  group/store_thread.cc
   engine/array.cc
+  engine/held_files.cc
   engine/part.cc
   engine/reader.cc
   engine/scratch.cc
   engine/snapshot.cc
   engine/writer.cc
+  checkpoint/background.cc
   checkpoint/broadcast.cc
   checkpoint/live_state.cc
   checkpoint/load.cc
@@ -66,9 +75,12 @@ add_library(torchcairn_core STATIC
   manager/leftovers.cc
   manager/loops.cc
   manager/numbered.cc
+  manager/other_names.cc
+  manager/pruner.cc
+  manager/rollbacks.cc
   manager/run.cc
   manager/settings.cc
-  manager/termination.cc
+  manager/signals.cc
   manager/warm_start.cc
   $<TARGET_OBJECTS:torchcairn_proto>
 )

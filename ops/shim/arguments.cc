@@ -12,7 +12,6 @@ void convert(const Value& value, Value& out) { out = value; }
 void convert(const Value& value, bool& out) { out = value.as_bool(); }
 void convert(const Value& value, double& out) { out = value.as_double(); }
 void convert(const Value& value, std::string& out) { out = value.as_string(); }
-void convert(const Value& value, std::vector<std::string>& out) { out = to_strings(value); }
 void convert(const Value& value, std::shared_ptr<Group>& out) {
   out = process_group(value.as_string());
 }
@@ -43,6 +42,11 @@ void convert(const Value& value, Asset& out) {
 template <typename T>
 void convert(const Value& value, std::optional<T>& out) {
   convert(value, out.emplace());
+}
+
+template <typename T>
+void convert(const Value& value, std::vector<T>& out) {
+  for (const Value& item : value.as_list()) convert(item, out.emplace_back());
 }
 
 template <typename T>
@@ -133,6 +137,7 @@ ManagerOptions manager_options(const Value& arguments) {
   take(arguments, "every_steps", options.every_steps);
   take(arguments, "every_seconds", options.every_seconds);
   take(arguments, "save_on_sigterm", options.save_on_sigterm);
+  take(arguments, "save_on_signals", options.save_on_signals);
   take(arguments, "resume", options.resume);
   take(arguments, "overwrite", options.overwrite);
   take(arguments, "read_only", options.read_only);

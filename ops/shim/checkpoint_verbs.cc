@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "base/call_lock.h"
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
 #include "manager/numbered.h"
@@ -15,6 +16,7 @@ struct Outcome {
   Status status;
   RestoreRequest request;
   std::shared_ptr<Source> source;  // While keys are pending.
+  CallLock turn{"the status"};
 
   void release_unless_pending() {
     if (status.pending.empty()) source.reset();
@@ -51,10 +53,7 @@ Reply wait_for_snapshot(const Call& call) {
   return {};
 }
 
-Reply finish_saves(const Call& /*call*/) {
-  finish_background_saves();
-  return {};
-}
+Reply finish_saves(const Call& /*call*/) { return {finish_for_exit()}; }
 
 Reply restore(const Call& call) {
   const RestoreRequest request = restore_request(call.arguments);
@@ -120,6 +119,12 @@ Reply drop_pending(const Call& call) {
   outcome.status.pending.clear();
   outcome.release_unless_pending();
   return {};
+}
+
+template <Reply (*kVerb)(const Call&)>
+Reply in_turn(const Call& call) {
+  const std::scoped_lock turn(call.subject_as<Outcome>().turn);
+  return kVerb(call);
 }
 
 Reply loaded_reply(Loaded loaded) { return {to_rows(loaded.graph), std::move(loaded.arrays)}; }
@@ -188,8 +193,8 @@ Reply restored_reply(const Call& call, Restored restored, const RestoreRequest& 
                              {"complete", restored.status.is_complete()},
                              {"pending", Value::list_of(restored.status.pending)}});
 
-  const auto outcome = std::make_shared<Outcome>(
-      Outcome{std::move(restored.status), request, std::move(restored.source)});
+  const auto outcome =
+      std::make_shared<Outcome>(std::move(restored.status), request, std::move(restored.source));
   outcome->release_unless_pending();
   if (outcome->source) outcome->source->hold();
   reply.handle = outcome;
@@ -205,11 +210,11 @@ std::vector<Verb> checkpoint_verbs() {
           {"_finish_saves", finish_saves},
           {"_restore", restore},
           {"_warm_start", start_warm},
-          {"_restore_attached", restore_attached},
-          {"_finish_restore", finish_restore},
-          {"_status", get_status},
-          {"_assert_status", assert_status},
-          {"_drop_pending", drop_pending},
+          {"_restore_attached", in_turn<restore_attached>},
+          {"_finish_restore", in_turn<finish_restore>},
+          {"_status", in_turn<get_status>},
+          {"_assert_status", in_turn<assert_status>},
+          {"_drop_pending", in_turn<drop_pending>},
           {"_load", load},
           {"_load_inference", load_inference},
           {"_inspect", inspect},

@@ -1,4 +1,5 @@
 #include "manager/run.h"
+#include "manager/settings.h"
 #include "shim/arguments.h"
 #include "shim/verb.h"
 
@@ -16,7 +17,9 @@ Reply open(const Call& call) {
   const auto run = std::make_shared<Run>(
       directory.is_none() ? std::nullopt : std::optional(directory.as_string()),
       manager_options(call.arguments));
-  return {.value = run->directory() ? Value::bytes(run->directory()->path()) : Value(),
+  if (!run->directory()) return {.value = Value::list({Value(), Value::list({})}), .handle = run};
+  return {.value = Value::list({Value::bytes(run->directory()->path()),
+                                Value::list_of(signals_to_save_on(run->options()))}),
           .handle = run};
 }
 
@@ -54,10 +57,11 @@ Reply report(const Call& call) {
 
 Reply progress(const Call& call) {
   const Run& run = run_of(call);
-  return {Value::dict({{"should_stop", run.should_stop()},
-                       {"recovery", to_value(run.recovery())},
+  return {Value::dict({{"recovery", to_value(run.recovery())},
                        {"needs_first_restore", run.needs_first_restore()}})};
 }
+
+Reply should_stop(const Call& call) { return {run_of(call).should_stop()}; }
 
 Reply history(const Call& call) {
   const History found = run_of(call).history();
@@ -88,25 +92,32 @@ Reply plain(const Call& call) {
   return {};
 }
 
+template <Reply (*kVerb)(const Call&)>
+Reply in_turn(const Call& call) {
+  const std::scoped_lock turn(run_of(call).turn());
+  return kVerb(call);
+}
+
 }  // namespace
 
 std::vector<Verb> manager_verbs() {
   return {{"_run_open", open},
-          {"_run_restore", restore},
-          {"_run_step_is_due", step_is_due},
-          {"_run_recovery_is_due", recovery_is_due},
-          {"_run_save", save},
-          {"_run_report", report},
-          {"_run_progress", progress},
+          {"_run_restore", in_turn<restore>},
+          {"_run_step_is_due", in_turn<step_is_due>},
+          {"_run_recovery_is_due", in_turn<recovery_is_due>},
+          {"_run_save", in_turn<save>},
+          {"_run_report", in_turn<report>},
+          {"_run_progress", in_turn<progress>},
+          {"_run_should_stop", should_stop},
           {"_run_history", history},
           {"_run_best", best},
           {"_run_path", path},
-          {"_run_enter_loop", enter_loop},
-          {"_run_next_round", next_round},
-          {"_run_finish_round", finish_round},
-          {"_run_leave_loop", plain<&Run::leave_loop>},
-          {"_run_wait", plain<&Run::wait>},
-          {"_run_close", plain<&Run::close>}};
+          {"_run_enter_loop", in_turn<enter_loop>},
+          {"_run_next_round", in_turn<next_round>},
+          {"_run_finish_round", in_turn<finish_round>},
+          {"_run_leave_loop", in_turn<plain<&Run::leave_loop>>},
+          {"_run_wait", in_turn<plain<&Run::wait>>},
+          {"_run_close", in_turn<plain<&Run::close>>}};
 }
 
 }  // namespace torchcairn::shim

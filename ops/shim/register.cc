@@ -7,6 +7,8 @@
 #include "base/parallel.h"
 #include "base/process_local.h"
 #include "base/text.h"
+#include "checkpoint/background.h"
+#include "manager/signals.h"
 #include "shim/verb.h"
 #include "shim/wire.h"
 #include "torchcairn/errors.h"
@@ -42,6 +44,27 @@ std::optional<at::Tensor> take_logs() {
   const std::scoped_lock lock(queue.mutex);
   if (queue.lines.empty()) return std::nullopt;
   return wire_tensor(Value::list(std::exchange(queue.lines, {})));
+}
+
+// After Python has ended, and with it its exit handlers. glibc lets a handler call exit() again,
+// and goes on with the handlers that are left.
+void fail_exit_after_lost_saves() {
+  const auto conclude = [](int status, void*) {
+    const bool has_lost_save = finish_for_exit();
+    auto& queue = process_local<LogQueue>();
+    std::unique_lock lock(queue.mutex);
+    for (const Value& line : std::exchange(queue.lines, {})) {
+      if (line.as_list()[0].as_bool())
+        std::fprintf(stderr, "torchcairn: %s\n", line.as_list()[1].as_string().c_str());
+    }
+    lock.unlock();
+    if (has_lost_save && status == 0) std::exit(EXIT_FAILURE);  // NOLINT(*-mt-unsafe)
+  };
+  on_exit(conclude, nullptr);
+}
+
+void outlive(const std::vector<int64_t>& signals, int64_t watching_process) {
+  outlive_signals({signals.begin(), signals.end()}, static_cast<int>(watching_process));
 }
 
 class VerbTask : public torch::CustomClassHolder {
@@ -127,10 +150,13 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
   for (const auto& verbs : {checkpoint_verbs(), format_verbs(), manager_verbs()}) {
     for (const Verb& verb : verbs) define(library, verb);
   }
-  library.def(torch::schema("_queue_logs() -> ()", c10::AliasAnalysisKind::CONSERVATIVE),
-              queue_logs);
-  library.def(torch::schema("_take_logs() -> Tensor?", c10::AliasAnalysisKind::CONSERVATIVE),
-              take_logs);
+  const auto define_plain = [&](const char* schema, auto* function) {
+    library.def(torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE), function);
+  };
+  define_plain("_queue_logs() -> ()", queue_logs);
+  define_plain("_take_logs() -> Tensor?", take_logs);
+  define_plain("_fail_exit_after_lost_saves() -> ()", fail_exit_after_lost_saves);
+  define_plain("_outlive_signals(int[] signals, int watching_process) -> ()", outlive);
 }
 
 }  // namespace torchcairn::shim

@@ -19,7 +19,18 @@ Manager::~Manager() {
   }
 }
 
+void Manager::set_state(State state) {
+  const std::scoped_lock turn(run_->turn());
+  state_ = std::move(state);
+}
+
 std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOptions options) {
+  const std::scoped_lock turn(run_->turn());
+  return restore_in_turn(step, std::move(options));
+}
+
+std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
+                                                RestoreOptions options) {
   options.group = run_->options().save.group;
   options.timeout = run_->options().save.timeout;
   restore_options_ = options;
@@ -27,16 +38,24 @@ std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOpti
   std::optional<Restored> restored =
       run_->restore(step, restoration.describer(), restoration.request());
   if (!restored) return std::nullopt;
-  status_ = restoration.finish(std::move(*restored));
+  Status status = restoration.finish(std::move(*restored));
+  if (status != statuses_.back()) statuses_.push_back(std::move(status));
   return run_->restored()->step;
 }
 
+const Status& Manager::status() const {
+  const std::scoped_lock turn(run_->turn());
+  return statuses_.back();
+}
+
 bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& options) {
+  const std::scoped_lock turn(run_->turn());
   return save_if(run_->step_is_due(step, options.force), metrics,
                  {.metadata = options.metadata, .assets = options.assets});
 }
 
 bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
+  const std::scoped_lock turn(run_->turn());
   return save_if(run_->recovery_is_due({epoch, batch}, force));
 }
 
@@ -45,14 +64,21 @@ bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extra
   return due;
 }
 
-void Manager::report(const Metrics& metrics) { run_->report(metrics); }
+void Manager::report(const Metrics& metrics) {
+  const std::scoped_lock turn(run_->turn());
+  run_->report(metrics);
+}
 
 Manager::Epochs Manager::epochs(std::optional<int64_t> count, const std::string& name) {
   return {*this, count ? std::max<int64_t>(*count, 0) : -1, name};
 }
 
 bool Manager::should_stop() const { return run_->should_stop(); }
-std::optional<Recovery> Manager::recovery() const { return run_->recovery(); }
+
+std::optional<Recovery> Manager::recovery() const {
+  const std::scoped_lock turn(run_->turn());
+  return run_->recovery();
+}
 
 std::vector<int64_t> Manager::steps() const { return run_->history().steps(); }
 std::optional<int64_t> Manager::latest_step() const { return run_->history().latest_step(); }
@@ -67,19 +93,27 @@ std::optional<std::string> Manager::directory() const {
 }
 
 void Manager::wait_for_snapshot() const {
-  if (run_->in_flight()) run_->in_flight()->wait_for_snapshot();
+  if (const std::shared_ptr<BackgroundSave> save = run_->in_flight()) save->wait_for_snapshot();
 }
 
-void Manager::wait() { run_->wait(); }
-void Manager::close() { run_->close(); }
+void Manager::wait() {
+  const std::scoped_lock turn(run_->turn());
+  run_->wait();
+}
+
+void Manager::close() {
+  const std::scoped_lock turn(run_->turn());
+  run_->close();
+}
 
 Manager::Epochs::Epochs(Manager& manager, int64_t count, const std::string& name)
     : manager_(manager), count_(count) {
   Run& run = *manager.run_;
-  if (run.needs_first_restore()) manager.restore();
+  const std::scoped_lock turn(run.turn());
+  if (run.needs_first_restore()) manager.restore_in_turn({}, {});
   const bool restores_again = run.enter_loop(name);
   try {
-    if (restores_again) manager.restore({}, manager.restore_options_);
+    if (restores_again) manager.restore_in_turn({}, manager.restore_options_);
     epoch_ = run.next_round(count_);
   } catch (...) {
     run.leave_loop();
@@ -87,9 +121,17 @@ Manager::Epochs::Epochs(Manager& manager, int64_t count, const std::string& name
   }
 }
 
-Manager::Epochs::~Epochs() { manager_.run_->leave_loop(); }
+Manager::Epochs::~Epochs() {
+  try {
+    const std::scoped_lock turn(manager_.run_->turn());
+    manager_.run_->leave_loop();
+  } catch (const CheckpointError& error) {
+    log_warning(cat("a loop could not be left: ", error.message()));
+  }
+}
 
 void Manager::Epochs::advance() {
+  const std::scoped_lock turn(manager_.run_->turn());
   manager_.save_if(manager_.run_->finish_round(*epoch_ + 1 == count_));
   epoch_ = manager_.run_->next_round(count_);
 }

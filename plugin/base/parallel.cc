@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <system_error>
 #include <thread>
@@ -15,8 +16,27 @@ namespace torchcairn {
 namespace {
 
 thread_local const std::atomic<bool>* cancel_flag = nullptr;
+thread_local CallerId working_for = 0;
+
+// Callers share these by their remainder, so that nothing has to be freed when a thread ends.
+std::atomic<uint64_t>& progress_counter(CallerId caller) {
+  static std::array<std::atomic<uint64_t>, 1024> counters;
+  return counters[caller % counters.size()];
+}
 
 }  // namespace
+
+CallerId current_caller() {
+  static std::atomic<CallerId> last = 0;
+  if (working_for == 0) working_for = ++last;
+  return working_for;
+}
+
+void note_progress() { progress_counter(current_caller()).fetch_add(1, std::memory_order_relaxed); }
+
+uint64_t progress_of(CallerId caller) {
+  return progress_counter(caller).load(std::memory_order_relaxed);
+}
 
 size_t available_cores() {
   cpu_set_t cores;
@@ -32,12 +52,14 @@ void parallel_for(size_t jobs, size_t threads, const std::function<void(size_t, 
   std::atomic<size_t> next = 0;
   std::mutex mutex;
   std::exception_ptr failure;
-  const auto run = [&, flag = cancel_flag](size_t worker) {
+  const auto run = [&, flag = cancel_flag, caller = current_caller()](size_t worker) {
     cancel_flag = flag;
+    working_for = caller;
     try {
       for (size_t job = next++; job < jobs; job = next++) {
         throw_if_cancelled();
         work(job, worker);
+        note_progress();
       }
     } catch (...) {
       next = jobs;
@@ -63,8 +85,9 @@ Task::Task() : process_(getpid()) {}
 
 std::shared_ptr<Task> Task::start(std::function<void()> work) {
   auto task = std::make_shared<Task>();
-  std::thread([task, work = std::move(work)]() mutable {
+  std::thread([task, work = std::move(work), caller = current_caller()]() mutable {
     cancel_flag = &task->cancelled_;
+    working_for = caller;
     std::exception_ptr failure;
     try {
       work();

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -20,6 +21,16 @@ void parallel_for(size_t jobs, size_t threads, const std::function<void(size_t, 
 
 // Throws CancelledError if this thread works for a Task that was cancelled.
 void throw_if_cancelled();
+
+// Stands for the user's thread that this one works for: itself, or the one that started its Task
+// or its parallel_for().
+using CallerId = uint64_t;
+CallerId current_caller();
+
+// Says that the work for the current caller has got further, as the end of each job does.
+void note_progress();
+// A number that changes when it has. For any thread to read.
+uint64_t progress_of(CallerId caller);
 
 // Work on a thread of its own. All methods are thread-safe; dropping a Task does not stop it.
 class Task {

@@ -10,12 +10,6 @@
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
-namespace {
-
-// Well below the usual limit of 1024 descriptors. Further files are opened for each use.
-constexpr size_t kMostOpenFiles = 256;
-
-}  // namespace
 
 auto NativeSource::unless_replaced(const auto& work) const {
   try {
@@ -47,8 +41,10 @@ const std::vector<DataFile>& NativeSource::files() {
 }
 
 std::shared_ptr<const OpenFile> NativeSource::open(uint32_t file) {
-  if (const std::scoped_lock lock(mutex_); open_files_.contains(file)) return open_files_[file];
-  const DataFile& expected = (*files_)[file];
+  return held_.get(file, [&] { return open_and_check((*files_)[file]); });
+}
+
+HeldFiles::File NativeSource::open_and_check(const DataFile& expected) const {
   const Location location = directory_ / expected.name;
   const auto opened = std::make_shared<OpenFile>();
   try {
@@ -67,8 +63,6 @@ std::shared_ptr<const OpenFile> NativeSource::open(uint32_t file) {
     throw CorruptionError(
         cat("the header or hash table of ", location.quoted(), " fails its checksum"));
   }
-  const std::scoped_lock lock(mutex_);
-  if (open_files_.size() < kMostOpenFiles) open_files_[file] = opened;
   return opened;
 }
 
@@ -101,9 +95,9 @@ void NativeSource::verify(const IoOptions& options) {
 }
 
 void NativeSource::hold() {
-  const size_t count = std::min(files().size(), kMostOpenFiles);
+  const size_t count = files().size();
   try {
-    for (uint32_t file = 0; file < count; ++file) open(file);
+    for (uint32_t file = 0; file < count && !held_.is_full(); ++file) open(file);
   } catch (const CorruptionError&) {
     return;  // Whoever comes to need that file will hear of it.
   }

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <map>
-
 #include "checkpoint/source.h"
+#include "engine/held_files.h"
 #include "format/manifest.h"
 
 namespace torchcairn {
@@ -35,13 +34,13 @@ class NativeSource final : public Source, public PieceFiles {
 
  private:
   auto unless_replaced(const auto& work) const;
+  HeldFiles::File open_and_check(const DataFile& expected) const;
   Location assets_directory() const;
 
   Location directory_;
   ManifestReader manifest_;
   const std::vector<DataFile>* files_ = nullptr;
-  std::mutex mutex_;
-  std::map<uint32_t, std::shared_ptr<const OpenFile>> open_files_;
+  HeldFiles held_;
 };
 
 }  // namespace torchcairn

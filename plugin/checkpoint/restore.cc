@@ -115,11 +115,9 @@ class Restoration {
       keep_common(unused, parts[1]);
       keep_common(replicas, parts[2]);
     };
-    const auto reply = [&](int) {
-      return Value::list({Value::list(unused), Value::list(replicas)});
-    };
+    const auto decide = [&] { return Value::list({Value::list(unused), Value::list(replicas)}); };
     const auto common = session_.exchange<Value, Value>(
-        Round::kMore, {.offer = offer, .take = take, .reply = reply});
+        Round::kMore, {.offer = offer, .take = take, .decide = decide});
     if (session_.size() == 1) return;
 
     Status& status = result_.status;

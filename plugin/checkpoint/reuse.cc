@@ -1,5 +1,7 @@
 #include "checkpoint/reuse.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
@@ -12,6 +14,8 @@
 
 namespace torchcairn {
 namespace {
+
+constexpr size_t kSpareFiles = 12;
 
 enum class Fate : uint8_t { kUnknown, kChanged, kUnchanged, kLinked };
 
@@ -62,12 +66,7 @@ class Reuse {
   }
 
   void link(DataWriter& writer, const IoOptions& options) {
-    for (const auto& [file, members] : members_) {
-      std::vector<size_t> unchanged;
-      for (const std::optional<size_t>& i : members) {
-        if (i && fates_[*i] == Fate::kUnchanged) unchanged.push_back(*i);
-      }
-      if (unchanged.size() < members.size()) continue;
+    for (const auto& [file, unchanged] : worth_linking(writer)) {
       check_sound(unchanged, options);
       std::vector<Piece> adopted;
       for (const size_t i : unchanged) adopted.emplace_back(twins_[i]).tensor = pieces_[i].tensor;
@@ -78,6 +77,32 @@ class Reuse {
   }
 
  private:
+  struct Unchanged {
+    uint32_t file;
+    std::vector<size_t> pieces;
+  };
+
+  // Each step may add a file of what has just stopped changing. So when there are far more than
+  // writing afresh would make, the smaller half is written again, together.
+  std::vector<Unchanged> worth_linking(const DataWriter& writer) {
+    const auto size_of = [&](const Unchanged& each) { return previous_.files()[each.file].size; };
+    std::vector<Unchanged> files;
+    uint64_t bytes = 0;
+    for (const auto& [file, members] : members_) {
+      Unchanged unchanged{file, {}};
+      for (const std::optional<size_t>& i : members) {
+        if (i && fates_[*i] == Fate::kUnchanged) unchanged.pieces.push_back(*i);
+      }
+      if (unchanged.pieces.size() < members.size()) continue;
+      bytes += size_of(files.emplace_back(std::move(unchanged)));
+    }
+    const size_t most = kSpareFiles + 4 * writer.file_count_for(bytes);
+    if (files.size() <= most) return files;
+    std::ranges::stable_sort(files, std::greater(), size_of);
+    files.resize(most / 2);
+    return files;
+  }
+
   // Otherwise one flipped bit would spread to every later step, and leave none to fall back to.
   void check_sound(const std::vector<size_t>& members, const IoOptions& options) {
     PieceReader reader(previous_,

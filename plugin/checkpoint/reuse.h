@@ -5,9 +5,9 @@
 namespace torchcairn {
 
 // Links those of this rank's data files in the `previous` checkpoint that hold nothing but
-// unchanged pieces and are still sound. Returns the pieces that remain to be written, in two
-// batches: those that will probably be unchanged next time, and the rest. With no previous
-// checkpoint, or one that cannot be read, all remain.
+// unchanged pieces and are still sound, unless they have become too many. Returns the pieces that
+// remain to be written, in two batches: those that will probably be unchanged next time, and the
+// rest. With no previous checkpoint, or one that cannot be read, all remain.
 std::vector<std::vector<Part>> reuse_unchanged(const std::optional<Location>& previous, int rank,
                                                std::vector<Part> pieces, DataWriter& writer,
                                                const IoOptions& options);

@@ -38,8 +38,13 @@ void SaveJob::plan() {
       Round::kMore,
       {.offer = [&] { return make_offer(); },
        .take = [&](int rank, const Offer& offer) { plan_->add_offer(rank, offer); },
-       .decide = [&] { begin_commit(); },
-       .reply = [&](int rank) { return Orders{commit_->save_id(), plan_->take_duties(rank)}; }}));
+       .decide =
+           [&] {
+             begin_commit();
+             return Orders();
+           },
+       .reply_to =
+           [&](int rank) { return Orders{commit_->save_id(), plan_->take_duties(rank)}; }}));
 }
 
 Offer SaveJob::make_offer() {
@@ -124,15 +129,17 @@ void SaveJob::copy_steady() {
 }
 
 void SaveJob::write() {
-  session_.exchange<Report, Value>(
+  const auto is_more_to_do = session_.exchange<Report, Value>(
       Round::kLast, {.offer = [&] { return write_files(); },
                      .take = [&](int, Report report) { plan_->add_report(std::move(report)); },
-                     .decide = [&] { commit(); }});
+                     .decide = [&] { return commit(); }});
+  if (is_more_to_do.as_bool()) request_.recorder->follow_up(std::move(session_));
 }
 
 // Once this returns, the files are rank 0's to commit or to remove.
 Report SaveJob::write_files() {
   if (failure_) std::rethrow_exception(failure_);
+  if (request_.recorder) request_.recorder->before_writing();
   DataWriter writer(*directory_, save_id_, session_.rank(), request_.options.io);
   try {
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
@@ -155,16 +162,21 @@ Report SaveJob::write_files() {
   return writer.take_report();
 }
 
-void SaveJob::commit() {
+bool SaveJob::commit() {
   Manifest& manifest = plan_->finish();
   manifest.summary.save_id = save_id_;
   manifest.table.assets = std::move(assets_);
-  if (request_.make_record) manifest.summary.record = request_.make_record();
+  StepRecorder* const recorder = request_.recorder.get();
+  Commit::ReplaceCheck check;
+  if (recorder != nullptr) {
+    manifest.summary.record = recorder->make_record(save_id_);
+    check = std::bind_front(&StepRecorder::check_replaceable, recorder);
+  }
   const double patience = std::min(request_.options.timeout / 4, kFileVisibilityPatience);
-  commit_->finish(manifest, session_.size() == 1 ? 0 : patience);
+  commit_->finish(manifest, session_.size() == 1 ? 0 : patience, check);
   log_info(cat("saved ", directory_->path(), ": ", size_text(manifest.summary.tensor_bytes), " in ",
                seconds_text(stopwatch_.seconds())));
-  if (request_.after_commit) request_.after_commit();
+  return recorder != nullptr && recorder->after_commit();
 }
 
 }  // namespace torchcairn

@@ -10,15 +10,29 @@
 
 namespace torchcairn {
 
+// Whoever records the save as a step of a run, or as a copy of one.
+class StepRecorder {
+ public:
+  virtual ~StepRecorder() = default;
+
+  // These run on rank 0, in this order, around the commit. What they throw fails the save.
+  virtual StepRecord make_record(const std::string& save_id) = 0;
+  virtual void check_replaceable(const std::string& /*save_id*/) {}
+  // Says whether there is more to do, once the ranks have their answer.
+  virtual bool after_commit() { return false; }
+
+  // On every rank: before it writes its files, and with the session if there is more to do.
+  virtual void before_writing() {}
+  virtual void follow_up(Session /*session*/) {}
+};
+
 struct SaveRequest {
   std::string path;
   // Called on the saving thread. Under a group, what it throws is raised on every rank.
   std::function<LiveState()> describe;
   SaveOptions options{};
 
-  // For a manager. The two functions run on rank 0, just before and just after the commit.
-  std::function<StepRecord()> make_record{};
-  std::function<void()> after_commit{};
+  std::shared_ptr<StepRecorder> recorder{};
   bool reuse = false;
   std::optional<Location> previous{};  // The checkpoint to reuse files of.
 };
@@ -44,7 +58,7 @@ class SaveJob {
   void begin_commit();
   void accept(Orders orders);
   Report write_files();
-  void commit();
+  bool commit();
   void keep_failure(const std::function<void()>& work);
 
   SaveRequest request_;

@@ -1,7 +1,5 @@
 #include "cli/input.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
@@ -19,25 +17,18 @@ Location existing_directory(const std::string& path) {
   return directory;
 }
 
-std::vector<const HistoryEntry*> in_order(const History& history) {
-  std::vector<const HistoryEntry*> entries;
-  for (const HistoryEntry& entry : history.entries()) entries.push_back(&entry);
-  std::ranges::sort(entries, {}, &HistoryEntry::position);
-  return entries;
-}
-
 std::vector<std::string> checkpoints_of_run(const Location& location) {
-  const History history = History::scan_if_run(location);
+  const History history = History::survey_if_run(location);
   std::vector<std::string> paths;
-  for (const HistoryEntry* entry : in_order(history)) {
-    paths.push_back((location / entry->position.directory_name()).path());
+  for (const HistoryEntry& entry : history.entries()) {
+    paths.push_back((location / entry.position.directory_name()).path());
   }
   return paths;
 }
 
 std::string checkpoint_at(const std::string& path) {
   const Location location = Location::resolve(path);
-  const std::optional<Position> latest = History::scan_if_run(location).to_read();
+  const std::optional<Position> latest = History::survey_if_run(location).to_read();
   if (!latest) return location.path();
   complain(cat(location.quoted(), " is a run: using its latest checkpoint, ", latest->to_string()));
   return (location / latest->directory_name()).path();

@@ -10,9 +10,6 @@ namespace torchcairn::cli {
 // Throws NotFoundError, or InvalidArgumentError for a file.
 Location existing_directory(const std::string& path);
 
-// By position, the unreadable among them.
-std::vector<const HistoryEntry*> in_order(const History& history);
-
 // The paths of a run's checkpoints, by position. Empty if `location` is not a run.
 std::vector<std::string> checkpoints_of_run(const Location& location);
 

@@ -16,7 +16,7 @@ constexpr size_t kMostMetricColumns = 6;
 class Listing {
  public:
   explicit Listing(const LsOptions& options)
-      : directory_(existing_directory(options.run)), history_(History::scan(directory_)) {
+      : directory_(existing_directory(options.run)), history_(History::survey(directory_)) {
     if (history_.entries().empty() && (directory_ / kManifestName).stat()) {
       throw InvalidArgumentError(directory_.quoted() +
                                  " is one checkpoint, not a run. Use torchcairn show");
@@ -24,26 +24,32 @@ class Listing {
     for (const HistoryEntry& entry : history_.entries()) {
       for (const auto& [name, number] : entry.record.metrics) metric_names_.insert(name);
     }
+    if (const HistoryEntry* failed = history_.first_failed()) {
+      complain(cat("the latest and the best are unknown: ", failed->failure->message()));
+      return;
+    }
+    latest_ = history_.latest();
+    latest_step_ = history_.latest_step();
     choose_best(options);
   }
 
   Value to_value() const {
     Value::List steps;
-    for (const HistoryEntry* entry : in_order(history_)) {
-      const std::optional<Recovery>& point = entry->position.recovery;
+    for (const HistoryEntry& entry : history_.entries()) {
+      const std::optional<Recovery>& point = entry.position.recovery;
       Value::Items items = {
-          {"step", entry->position.step},
-          {"path", path_of(entry)},
+          {"step", entry.position.step},
+          {"path", path_of(&entry)},
           {"recovery",
            point ? Value::dict({{"epoch", point->epoch}, {"batch", point->batch}}) : Value()},
-          {"readable", entry->readable},
-          {"superseded", entry->superseded}};
-      if (entry->readable) std::ranges::move(summary_items(entry->summary), back_inserter(items));
+          {"readable", entry.readable},
+          {"superseded", entry.superseded}};
+      if (entry.readable) std::ranges::move(summary_items(entry.summary), back_inserter(items));
       steps.push_back(Value::dict(std::move(items)));
     }
     return Value::dict({{"path", directory_.path()},
-                        {"latest", path_of(history_.latest())},
-                        {"latest_step", value_or_none(history_.latest_step())},
+                        {"latest", path_of(latest_)},
+                        {"latest_step", value_or_none(latest_step_)},
                         {"best", path_of(best_)},
                         {"best_step", best_ == nullptr ? Value() : Value(best_->position.step)},
                         {"metric", ranking_.metric.empty() ? Value() : Value(ranking_.metric)},
@@ -59,9 +65,9 @@ class Listing {
     header.insert(header.end(), metrics.begin(), metrics.end());
     table.add(std::move(header));
     uint64_t bytes = 0;
-    for (const HistoryEntry* entry : in_order(history_)) {
-      table.add(row(*entry, metrics));
-      bytes += entry->summary.tensor_bytes;
+    for (const HistoryEntry& entry : history_.entries()) {
+      table.add(row(entry, metrics));
+      bytes += entry.summary.tensor_bytes;
     }
     const size_t hidden = metric_names_.size() - metrics.size();
     return cat(table.to_string(), count_text(history_.entries().size(), "checkpoint"), ", ",
@@ -106,7 +112,7 @@ class Listing {
       cells.push_back(found == entry.record.metrics.end() ? "" : rounded_text(found->second));
     }
     std::vector<std::string_view> notes;
-    if (&entry == history_.latest()) notes.emplace_back("latest");
+    if (&entry == latest_) notes.emplace_back("latest");
     if (&entry == best_) notes.emplace_back("best");
     if (entry.superseded) notes.emplace_back("superseded");
     if (!entry.readable) notes.emplace_back("unreadable: see torchcairn verify");
@@ -118,6 +124,8 @@ class Listing {
   History history_;
   std::set<std::string> metric_names_;
   Ranking ranking_;
+  const HistoryEntry* latest_ = nullptr;
+  std::optional<int64_t> latest_step_;
   const HistoryEntry* best_ = nullptr;
 };
 

@@ -49,6 +49,7 @@ void PartStream::add(Bytes bytes) {
 void PartStream::flush() {
   throw_if_cancelled();
   if (!queued_.empty()) sink_(queued_);
+  note_progress();
   queued_.clear();
   queued_bytes_ = 0;
   scratch_used_ = 0;

@@ -250,6 +250,7 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
     copy_in(*unit.array, unit.target,
             HostView::dense(landing.staged, unit.dtype, stored).from(unit.start_in_slab));
   }
+  note_progress();
   if (options_.progress) options_.progress(size);
 }
 

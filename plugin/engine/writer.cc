@@ -53,15 +53,12 @@ std::vector<Box> column_tiles(const Part& part) {
   return tiles;
 }
 
-// Files of about equal size, as many as keep all threads busy to the end.
-void share_out(const std::vector<Part>& parts, size_t threads,
+// Into files of about equal size.
+void share_out(const std::vector<Part>& parts, const DataWriter& writer,
                std::vector<std::vector<const Part*>>& files) {
   uint64_t total = 0;
   for (const Part& part : parts) total += part.bytes();
-  const uint64_t rounds = chunk_count(total, kLargestFile * threads);
-  const uint64_t count =
-      std::max<uint64_t>(std::min(rounds * threads, total / kSmallestSharedOut), 1);
-  const uint64_t share = chunk_count(total, count);
+  const uint64_t share = chunk_count(total, writer.file_count_for(total));
   uint64_t before = 0;
   std::optional<uint64_t> current;
   for (const Part& part : parts) {
@@ -103,9 +100,15 @@ DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOpti
       options_(std::move(options)),
       workload_(Workload::plan_writing(options_, directory_.fs().traits())) {}
 
+// As many as keep all threads busy to the end.
+size_t DataWriter::file_count_for(uint64_t bytes) const {
+  const uint64_t rounds = chunk_count(bytes, kLargestFile * workload_.threads);
+  return std::max<uint64_t>(std::min(rounds * workload_.threads, bytes / kSmallestSharedOut), 1);
+}
+
 void DataWriter::write(const std::vector<std::vector<Part>>& batches) {
   std::vector<std::vector<const Part*>> files;
-  for (const std::vector<Part>& parts : batches) share_out(parts, workload_.threads, files);
+  for (const std::vector<Part>& parts : batches) share_out(parts, *this, files);
   const size_t first = report_.files.size();
   for (size_t i = 0; i < files.size(); ++i) {
     report_.files.emplace_back().name = data_file_name(save_id_, rank_, first + i);

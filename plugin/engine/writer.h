@@ -21,6 +21,9 @@ class DataWriter {
   // Writes and syncs the pieces, on several threads. No file mixes pieces of different `batches`.
   void write(const std::vector<std::vector<Part>>& batches);
 
+  // How many files write() makes of a batch of this size.
+  size_t file_count_for(uint64_t bytes) const;
+
   // Adopts a finished file of another save by a hard link, and says whether that worked.
   bool link(const Location& existing, DataFile file, std::vector<Piece> pieces);
 

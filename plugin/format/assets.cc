@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/limits.h"
+#include "base/parallel.h"
 #include "base/text.h"
 #include "format/hash.h"
 #include "format/names.h"
@@ -20,6 +21,7 @@ std::string stream(const ReadableFile& file, const std::function<void(std::strin
     const std::string part = read_range(file, offset, kMiB / 2);
     hasher.update(bytes_of(part));
     take(part);
+    note_progress();
   }
   return hash;
 }

@@ -26,14 +26,26 @@ FilesBySave list_saves(const Location& directory) {
   return saves;
 }
 
-void remove_entries(const Location& directory, const std::vector<FileInfo>& entries) {
-  for (const FileInfo& entry : entries) {
-    if (entry.is_directory && !entry.is_link) {
-      remove_tree(directory / entry.name);
+void remove_entries(const Location& directory, const std::vector<FileInfo>& entries,
+                    size_t threads = 1) {
+  const auto remove = [&](size_t i, size_t) {
+    if (entries[i].is_directory && !entries[i].is_link) {
+      remove_tree(directory / entries[i].name);
     } else {
-      directory.fs().remove((directory / entry.name).path());
+      directory.fs().remove((directory / entries[i].name).path());
     }
-  }
+    note_progress();
+  };
+  // A cancelled save still clears up after itself, which parallel_for() would refuse.
+  for (size_t i = 0; threads == 1 && i < entries.size(); ++i) remove(i, 0);
+  if (threads > 1) parallel_for(entries.size(), threads, remove);
+}
+
+// What a link leads to belongs to another run. Says whether it was one.
+bool remove_if_link(const Location& directory) {
+  const bool is_link = directory.stat().value_or(FileInfo()).is_link;
+  if (is_link) directory.fs().remove(directory.path());
+  return is_link;
 }
 
 // An object store keeps no time for a directory, so what is in it has to tell.
@@ -152,16 +164,29 @@ void Commit::rename_into_place(const std::string& manifest) {
   directory_.fs().sync_directory(directory_.path());
 }
 
-void Commit::finish(const Manifest& manifest, double patience) {
+void Commit::fence_rivals() const {
+  for (const auto& [id, entries] : list_saves(directory_)) {
+    if (id != save_id_) directory_.fs().remove((directory_ / marker_name(id)).path());
+  }
+}
+
+std::optional<std::string> Commit::replaced_save() const {
+  try {
+    return current_save_id(directory_);
+  } catch (const CorruptionError&) {
+    log_warning(cat("replacing the damaged checkpoint ", directory_.quoted()));
+    return std::nullopt;
+  }
+}
+
+void Commit::finish(const Manifest& manifest, double patience, const ReplaceCheck& check) {
   const std::string bytes = encode_manifest(manifest);
   await_files(manifest.table, patience);
-  std::optional<std::string> replaced;
+  if (check && !is_object_store_) fence_rivals();
+  const std::optional<std::string> replaced =
+      check || is_object_store_ ? replaced_save() : std::nullopt;
+  if (check && replaced) check(*replaced);
   if (is_object_store_) {
-    try {
-      replaced = current_save_id(directory_);
-    } catch (const CorruptionError&) {
-      log_warning(cat("replacing the damaged checkpoint ", directory_.quoted()));
-    }
     throw_if_cancelled();
     may_be_visible_ = true;
     write_file(directory_ / kManifestName, bytes);
@@ -204,11 +229,7 @@ std::vector<FileInfo> remove_strays(const Location& directory, const StrayOption
 }
 
 void delete_checkpoint(const Location& directory) {
-  // What a link leads to belongs to another run.
-  if (directory.stat().value_or(FileInfo()).is_link) {
-    directory.fs().remove(directory.path());
-    return;
-  }
+  if (remove_if_link(directory)) return;
   const Location manifest = directory / kManifestName;
   if (manifest.stat() && (!list_saves(directory).empty() || has_manifest_magic(manifest))) {
     directory.fs().remove(manifest.path());
@@ -217,6 +238,19 @@ void delete_checkpoint(const Location& directory) {
   }
   remove_strays(directory);
   directory.fs().remove_directory(directory.path());
+}
+
+bool delete_save(const Location& directory, const std::string& save_id, size_t threads) {
+  const std::optional<std::string> current = current_save_id(directory);
+  if (!current) return false;
+  if (current != save_id) throw ConflictError("another writer has replaced " + directory.quoted());
+  if (remove_if_link(directory)) return true;
+  directory.fs().remove((directory / kManifestName).path());
+  // No manifest may come back after a power loss to find its files gone.
+  directory.fs().sync_directory(directory.path());
+  remove_entries(directory, list_saves(directory)[save_id], threads);
+  directory.fs().remove_directory(directory.path());
+  return true;
 }
 
 }  // namespace torchcairn

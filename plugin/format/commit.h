@@ -11,6 +11,8 @@
 // replaced save is removed, and strays wait for remove_strays() with an age.
 #pragma once
 
+#include <functional>
+
 #include "format/records.h"
 #include "storage/location.h"
 
@@ -28,15 +30,20 @@ class Commit {
 
   const std::string& save_id() const { return save_id_; }
 
+  // Is given the id of the save that is about to be replaced, and throws to prevent that.
+  using ReplaceCheck = std::function<void(const std::string& save_id)>;
+
   // Waits up to `patience` seconds for other ranks' files to show. Throws ConflictError if a rival
-  // has retired this save.
-  void finish(const Manifest& manifest, double patience);
+  // has retired this save. With a check, rivals are fenced off first, so that its answer holds.
+  void finish(const Manifest& manifest, double patience, const ReplaceCheck& check = {});
 
   // Throws ConflictError if a rival has retired this save, which explains any file that is gone.
   void check_not_retired() const;
 
  private:
   void await_files(const FileTable& table, double patience) const;
+  void fence_rivals() const;
+  std::optional<std::string> replaced_save() const;
   void rename_into_place(const std::string& manifest);
 
   Location directory_;
@@ -60,5 +67,9 @@ std::vector<FileInfo> remove_strays(const Location& directory, const StrayOption
 
 // Removes the manifest, then all else that torchcairn wrote, then the directory if it is empty.
 void delete_checkpoint(const Location& directory);
+
+// The same for one save alone, with up to `threads` requests at a time. Says whether there was a
+// checkpoint. Throws ConflictError, removing nothing, if that is another save.
+bool delete_save(const Location& directory, const std::string& save_id, size_t threads);
 
 }  // namespace torchcairn

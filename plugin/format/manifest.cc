@@ -17,7 +17,9 @@ namespace {
 
 constexpr std::string_view kMagic = "\211CAIRN\r\n";
 constexpr uint32_t kOldestReader = 1;
+// A bit in a file shuts out every reader that lacks it, so a save sets only those that it uses.
 constexpr uint64_t kKnownFeatures = 0;
+constexpr uint64_t kNoFeatures = 0;
 constexpr size_t kHeadSize = 32;
 constexpr size_t kRowSize = 32;
 constexpr size_t kPiecesPerSection = 16384;
@@ -61,7 +63,7 @@ std::string encode_manifest(const Manifest& manifest) {
   std::string out(kMagic);
   append_fixed(out, kFormatVersion);
   append_fixed(out, kOldestReader);
-  append_fixed(out, kKnownFeatures);
+  append_fixed(out, kNoFeatures);
   append_fixed<uint64_t>(out, rows.size() / kRowSize);
   out += rows;
   out += hash_of(out);
@@ -76,8 +78,7 @@ bool has_manifest_magic(const Location& file) {
 // twice.
 ManifestReader::ManifestReader(const Location& directory) : location_(directory / kManifestName) {
   for (std::optional<std::pair<uint64_t, std::string>> seen;;) {
-    file_ = location_.open();
-    start_ = read_range(*file_, 0, 64 * kKiB);
+    read_start();
     try {
       read_frame();
       summary_ = parse<Summary>(only_section(kSummary));
@@ -87,6 +88,25 @@ ManifestReader::ManifestReader(const Location& directory) : location_(directory 
       seen = {file_->size(), start_};
       sections_.clear();
       piece_sections_.clear();
+    }
+  }
+}
+
+// A stale NFS handle or a broken link looks like a missing file, and what has no manifest may be
+// deleted. So it is missing only if its directory says so too.
+void ManifestReader::read_start() {
+  constexpr int kAttempts = 4;
+  for (int attempt = 1;; ++attempt) {
+    try {
+      file_ = location_.open();
+      start_ = read_range(*file_, 0, 64 * kKiB);
+      return;
+    } catch (const NotFoundError& error) {
+      if (!location_.stat()) throw;
+      if (attempt == kAttempts) {
+        throw StorageError(cat(location_.quoted(), " is there, but cannot be read (",
+                               error.message(), "). Check its file system, or where it links to"));
+      }
     }
   }
 }

@@ -19,7 +19,7 @@ bool has_manifest_magic(const Location& file);
 // may throw CorruptionError.
 class ManifestReader {
  public:
-  // Also throws NotFoundError, FormatError and VersionError.
+  // Also throws FormatError and VersionError, and NotFoundError if there is surely no manifest.
   explicit ManifestReader(const Location& directory);
 
   const Summary& summary() const { return summary_; }
@@ -40,6 +40,7 @@ class ManifestReader {
     std::string hash;
   };
 
+  void read_start();
   void read_frame();
   std::string read(uint64_t offset, uint64_t size) const;
   std::string read(const Section& section) const;

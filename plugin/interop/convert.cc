@@ -14,6 +14,15 @@
 namespace torchcairn {
 namespace {
 
+class CopiedRecord final : public StepRecorder {
+ public:
+  explicit CopiedRecord(StepRecord record) : record_(std::move(record)) {}
+  StepRecord make_record(const std::string& /*save_id*/) override { return record_; }
+
+ private:
+  StepRecord record_;
+};
+
 void write_native(Conversion& conversion, const Location& directory) {
   check_vacant(directory / kManifestName);
   Source& source = conversion.source();
@@ -23,7 +32,7 @@ void write_native(Conversion& conversion, const Location& directory) {
                       {.metadata = summary.metadata, .io = conversion.io()}};
   for (const AssetFile& asset : source.assets())
     request.options.assets[asset.name] = {source.read_asset(asset), {}, asset.is_json};
-  if (summary.record) request.make_record = [&] { return *summary.record; };
+  if (summary.record) request.recorder = std::make_shared<CopiedRecord>(*summary.record);
   const auto is_for_inference = [&](const Conversion::Leaf& leaf) {
     return is_under(leaf.key, *summary.inference);
   };

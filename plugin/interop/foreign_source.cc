@@ -10,9 +10,6 @@
 namespace torchcairn {
 namespace {
 
-// Well below the usual limit of 1024 descriptors. Further files are opened for each use.
-constexpr size_t kMostHeldFiles = 256;
-
 std::shared_ptr<const OpenFile> open_present(const Location& location) {
   try {
     return std::make_shared<OpenFile>(OpenFile{location.open(), {}});
@@ -48,9 +45,9 @@ Source::Reading FileSource::prepare(std::span<const ReadRequest> requests,
 }
 
 uint32_t FileSource::add_file(const Location& file) {
-  const std::shared_ptr<const OpenFile> opened = open_present(file);
-  files_.push_back({file, opened->file->size(), files_.size() < kMostHeldFiles ? opened : nullptr});
-  return static_cast<uint32_t>(files_.size() - 1);
+  const auto number = static_cast<uint32_t>(files_.size());
+  files_.push_back({file, held_.get(number, [&] { return open_present(file); })->file->size()});
+  return number;
 }
 
 TensorId FileSource::add_tensor(DType dtype, Shape shape, std::vector<Piece> pieces) {
@@ -60,8 +57,7 @@ TensorId FileSource::add_tensor(DType dtype, Shape shape, std::vector<Piece> pie
 
 std::shared_ptr<const OpenFile> FileSource::open(uint32_t file) {
   const File& known = files_[file];
-  if (known.held) return known.held;
-  std::shared_ptr<const OpenFile> opened = open_present(known.location);
+  HeldFiles::File opened = held_.get(file, [&] { return open_present(known.location); });
   if (opened->file->size() != known.size)
     throw ReplacedError(known.location.quoted() + " changed while it was being read");
   return opened;

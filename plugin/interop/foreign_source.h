@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/source.h"
+#include "engine/held_files.h"
 #include "interop/convert.h"
 #include "storage/location.h"
 
@@ -58,11 +59,11 @@ class FileSource : public ForeignSource, private PieceFiles {
   struct File {
     Location location;
     uint64_t size;
-    std::shared_ptr<const OpenFile> held;
   };
 
   FileSystemTraits traits_;
   std::vector<File> files_;
+  HeldFiles held_;
   std::vector<std::vector<Piece>> pieces_;
 };
 

@@ -126,7 +126,7 @@ Found find_in(const Location& directory) {
           entries, [](const FileInfo& entry) { return save_id_of(entry.name).has_value(); })) {
     throw fail(". A save to it is under way or was interrupted");
   }
-  if (const auto latest = History::scan(directory).latest_step()) {
+  if (const auto latest = History::survey(directory).latest_step()) {
     throw fail(cat(". It is a manager's run: open it with Manager, or name a step such as ",
                    (directory / cat(*latest)).quoted()));
   }
@@ -191,7 +191,7 @@ bool has_checksums(const std::string& path) {
 SourceOpener latest_opener_for(std::string path) {
   return [path = std::move(path)] {
     const Location location = Location::resolve(path);
-    const std::optional<Position> latest = History::scan_if_run(location).to_read();
+    const std::optional<Position> latest = History::survey_if_run(location).to_read();
     return open_source(latest ? (location / latest->directory_name()).path() : path);
   };
 }

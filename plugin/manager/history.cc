@@ -5,15 +5,18 @@
 #include <ranges>
 #include <set>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "format/manifest.h"
 #include "format/names.h"
-#include "torchcairn/errors.h"
+#include "manager/rollbacks.h"
 
 namespace torchcairn {
 namespace {
 
 constexpr size_t kRecoveriesKept = 2;
+// Another writer continues or replaces one of the furthest checkpoints.
+constexpr size_t kAlwaysReadAgain = 32;
 
 // Nothing if the directory has no manifest.
 std::optional<HistoryEntry> read_entry(const Location& directory, const Position& position) {
@@ -24,7 +27,10 @@ std::optional<HistoryEntry> read_entry(const Location& directory, const Position
     return std::nullopt;
   } catch (const CancelledError&) {
     throw;
-  } catch (const CheckpointError&) {
+  } catch (const CorruptionError&) {
+    return entry;
+  } catch (const CheckpointError& error) {
+    entry.failure = error;
     return entry;
   }
   entry.readable = true;
@@ -55,6 +61,10 @@ std::string Position::to_string() const {
                   : cat("step ", step);
 }
 
+std::string commit_name(const Position& position, const std::string& save_id) {
+  return cat(position.directory_name(), "/", save_id);
+}
+
 std::optional<double> HistoryEntry::metric(const std::string& name) const {
   const auto found = record.metrics.find(name);
   if (found == record.metrics.end() || std::isnan(found->second)) return std::nullopt;
@@ -62,35 +72,58 @@ std::optional<double> HistoryEntry::metric(const std::string& name) const {
 }
 
 History History::scan(const Location& directory, const History* earlier) {
+  History history = survey(directory, earlier);
+  history.check_all_read();
+  return history;
+}
+
+History History::survey(const Location& directory, const History* earlier) {
   std::map<std::string, const HistoryEntry*> known;
-  for (size_t i = 0; earlier != nullptr && i < earlier->entries_.size(); ++i) {
+  for (size_t i = 0; earlier != nullptr && i + kAlwaysReadAgain < earlier->entries_.size(); ++i) {
     const HistoryEntry& entry = earlier->entries_[i];
     if (entry.readable) known[entry.position.directory_name()] = &entry;
   }
   History history;
+  std::vector<Position> unknown;
   for (const FileInfo& file : directory.list()) {
     const std::optional<Position> position = Position::of_directory(file.name);
-    if (!position || !file.is_directory) continue;
+    // A link does not count as a directory while its target cannot be reached.
+    if (!position || !(file.is_directory || file.is_link)) continue;
     if (known.contains(file.name)) {
       history.entries_.push_back(*known[file.name]);
-    } else if (auto entry = read_entry(directory / file.name, *position)) {
-      history.entries_.push_back(std::move(*entry));
+    } else {
+      unknown.push_back(*position);
     }
   }
-  std::ranges::sort(history.entries_, {}, [](const HistoryEntry& entry) {
-    return std::tie(entry.readable, entry.record.sequence, entry.position);
+  std::vector<std::optional<HistoryEntry>> read(unknown.size());
+  parallel_for(unknown.size(), directory.requests_at_once(), [&](size_t i, size_t) {
+    read[i] = read_entry(directory / unknown[i].directory_name(), unknown[i]);
   });
-  for (HistoryEntry& entry : history.entries_) {
-    entry.superseded =
-        std::ranges::count(history.entries_.back().record.superseded, entry.record.sequence) > 0;
+  for (std::optional<HistoryEntry>& entry : read) {
+    if (entry) history.entries_.push_back(std::move(*entry));
   }
+  std::ranges::sort(history.entries_, {}, &HistoryEntry::position);
+  apply_rollbacks(history.entries_);
   return history;
 }
 
-History History::scan_if_run(const Location& location) {
+History History::survey_if_run(const Location& location) {
   const std::optional<FileInfo> info = location.stat();
   const bool may_be_run = info && info->is_directory && !(location / kManifestName).stat();
-  return may_be_run ? scan(location) : History();
+  return may_be_run ? survey(location) : History();
+}
+
+const HistoryEntry* History::first_failed() const {
+  const auto found = std::ranges::find_if(entries_, [](const auto& e) { return !!e.failure; });
+  return found == entries_.end() ? nullptr : &*found;
+}
+
+void History::check_all_read() const {
+  if (const HistoryEntry* entry = first_failed()) {
+    throw_error(entry->failure->kind(),
+                cat("the run's order is unknown while ", entry->position.to_string(),
+                    " cannot be read: ", entry->failure->message()));
+  }
 }
 
 const HistoryEntry* History::find(const Position& position) const {
@@ -100,9 +133,12 @@ const HistoryEntry* History::find(const Position& position) const {
   return found == entries_.end() ? nullptr : &*found;
 }
 
-void History::forget(const Position& position) {
-  if (const HistoryEntry* entry = find(position))
-    entries_.erase(entries_.begin() + (entry - entries_.data()));
+void History::forget(std::span<const HistoryEntry> entries) {
+  std::set<std::string> names;
+  for (const HistoryEntry& entry : entries) names.insert(entry.position.directory_name());
+  std::erase_if(entries_, [&](const HistoryEntry& entry) {
+    return names.contains(entry.position.directory_name());
+  });
 }
 
 std::vector<const HistoryEntry*> History::counting_steps() const {
@@ -114,7 +150,9 @@ std::vector<const HistoryEntry*> History::counting_steps() const {
 }
 
 const HistoryEntry* History::latest() const {
-  return entries_.empty() || !entries_.back().readable ? nullptr : &entries_.back();
+  const auto found =
+      std::ranges::find_if(entries_.rbegin(), entries_.rend(), &HistoryEntry::counts);
+  return found == entries_.rend() ? nullptr : &*found;
 }
 
 std::optional<int64_t> History::latest_step() const {
@@ -125,15 +163,17 @@ std::optional<int64_t> History::latest_step() const {
 std::vector<int64_t> History::steps() const {
   std::vector<int64_t> numbers;
   for (const HistoryEntry* entry : counting_steps()) numbers.push_back(entry->position.step);
-  std::ranges::sort(numbers);
   return numbers;
 }
 
 Ranking History::ranking(const std::string& metric, std::optional<MetricMode> mode) const {
-  const StepRecord own = latest() == nullptr ? StepRecord() : latest()->record;
-  const std::string& name = metric.empty() ? own.metric : metric;
-  return {name,
-          mode.value_or(name == own.metric && own.maximize ? MetricMode::kMax : MetricMode::kMin)};
+  for (const HistoryEntry& entry : std::views::reverse(entries_)) {
+    const StepRecord& own = entry.record;
+    if (!entry.counts() || own.metric.empty() || !(metric.empty() || metric == own.metric))
+      continue;
+    return {own.metric, mode.value_or(own.maximize ? MetricMode::kMax : MetricMode::kMin)};
+  }
+  return {metric, mode.value_or(MetricMode::kMin)};
 }
 
 std::vector<const HistoryEntry*> History::ranked_steps(const Ranking& ranking) const {
@@ -156,18 +196,13 @@ const HistoryEntry* History::best(const Ranking& ranking) const {
 std::vector<Position> History::resume_order() const {
   std::vector<Position> order;
   for (const HistoryEntry& entry : std::views::reverse(entries_)) {
-    if (entry.counts()) {
-      order.push_back(entry.position);
-    } else if (!entry.readable) {
-      order.insert(std::ranges::find_if(
-                       order, [&](const Position& other) { return other < entry.position; }),
-                   entry.position);
-    }
+    if (!entry.superseded) order.push_back(entry.position);
   }
   return order;
 }
 
 std::optional<Position> History::to_read() const {
+  check_all_read();
   const std::vector<Position> order = resume_order();
   if (order.empty()) return std::nullopt;
   const auto step = std::ranges::find(order, std::optional<Recovery>(), &Position::recovery);

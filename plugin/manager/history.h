@@ -3,6 +3,7 @@
 
 #include "format/summary.h"
 #include "storage/location.h"
+#include "torchcairn/errors.h"
 #include "torchcairn/manager_options.h"
 
 namespace torchcairn {
@@ -21,13 +22,20 @@ struct Position {
   auto operator<=>(const Position&) const = default;
 };
 
+// "120/<save id>". A copy of a checkpoint under another name is another commit.
+std::string commit_name(const Position& position, const std::string& save_id);
+
 struct HistoryEntry {
   Position position;
   bool readable = false;
+  // Why it is not, unless its manifest is damaged. That is for good; this may pass.
+  std::optional<CheckpointError> failure{};
   bool superseded = false;
+  bool contested = false;  // Some record has it superseded, though a later one may not.
   Summary summary{};
   StepRecord record{};
 
+  std::string commit_name() const { return torchcairn::commit_name(position, summary.save_id); }
   // Whether it counts for latest and best.
   bool counts() const { return readable && !superseded; }
   // Nothing if it is missing or NaN.
@@ -41,36 +49,44 @@ struct Ranking {
 
 class History {
  public:
-  // Takes what it can from `earlier` instead of reading it again, which suits a run's one writer.
+  // Throws if the listing or any manifest cannot be read for another reason than damage: any one of
+  // them might be the latest, or record a rollback. With `earlier`, it reads only what is new and
+  // the furthest checkpoints, so that a save does not cost a request for every step that is kept.
   static History scan(const Location& directory, const History* earlier = nullptr);
+  // For listing: such manifests are entries with a `failure`. Nothing may be ranked while any is.
+  static History survey(const Location& directory, const History* earlier = nullptr);
   // Empty if `location` is a checkpoint, a file or nothing.
-  static History scan_if_run(const Location& location);
+  static History survey_if_run(const Location& location);
+  // Null if all manifests were read, or found damaged.
+  const HistoryEntry* first_failed() const;
 
-  // Oldest first: the unreadable, then the others by sequence.
+  // By position, whoever made them.
   const std::vector<HistoryEntry>& entries() const { return entries_; }
   const HistoryEntry* find(const Position& position) const;
-  void forget(const Position& position);
+  // So that the next scan reads them again.
+  void forget(std::span<const HistoryEntry> entries);
 
   // Of those that count. latest() may be a recovery checkpoint.
   const HistoryEntry* latest() const;
   std::optional<int64_t> latest_step() const;
   std::vector<int64_t> steps() const;
-  // Fills in what is left out from the latest checkpoint's record.
+  // Fills in what is left out from the furthest checkpoint that has it.
   Ranking ranking(const std::string& metric, std::optional<MetricMode> mode) const;
   const HistoryEntry* best(const Ranking& ranking) const;
 
-  // What a resume tries, furthest first. A manifest that cannot be read is tried in its place, so
+  // What a resume tries, furthest first. A damaged manifest is tried in its place, so
   // that it is not passed over in silence.
   std::vector<Position> resume_order() const;
 
   // What the run stands for when it is read as one checkpoint: its latest step, or else its latest
-  // recovery point. That may be one that cannot be read.
+  // recovery point. That may be a damaged one. Throws as scan() does.
   std::optional<Position> to_read() const;
 
   // What retention lets go.
   std::vector<const HistoryEntry*> expired(const ManagerOptions& options) const;
 
  private:
+  void check_all_read() const;
   std::vector<const HistoryEntry*> counting_steps() const;
   // Best first. Of equals the earlier wins, and steps without the metric follow, newest first.
   std::vector<const HistoryEntry*> ranked_steps(const Ranking& ranking) const;

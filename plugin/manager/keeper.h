@@ -1,26 +1,45 @@
 #pragma once
 
+#include <set>
+
 #include "manager/history.h"
 
 namespace torchcairn {
 
-// Rank 0's duties around a commit. One save at a time uses it.
+// What the writer of a run, on rank 0, has to be sure of before it commits or deletes. It knows the
+// commits that it has seen on opening or restoring, and its own. Any other is a ConflictError.
+//
+// For one thread at a time. Each method that looks at the directory throws what History::scan()
+// does.
 class Keeper {
  public:
   Keeper(Location directory, ManagerOptions options);
 
-  // Adds what depends on the other steps: the sequence, what is superseded, and the best metric.
-  StepRecord complete(StepRecord record, const std::optional<Position>& rolled_back_to);
+  // Takes the run as it is, on opening or restoring it.
+  void accept(History history);
 
-  // A step that cannot be deleted now is tried again after the next save.
-  void prune();
+  // Adds what depends on the other checkpoints: the sequence, the rollbacks and the best metric.
+  // `parent` is the checkpoint that the state continues.
+  StepRecord complete(StepRecord record, const std::string& save_id,
+                      std::optional<Position> parent);
+  void check_known(const Position& position, const std::string& save_id) const;
+
+  // What retention lets go. If the directory cannot be read, that is nothing, with a warning.
+  std::vector<HistoryEntry> expired_after_commit(const Position& committed);
+  // Of those, the ones that the restored checkpoint's own run made before it. It throws no
+  // conflict.
+  std::vector<HistoryEntry> expired_before(const Position& restored);
 
  private:
-  void remove(const HistoryEntry& entry) const;
+  void remember(History history);
+  void look_again();
+  std::vector<HistoryEntry> take_expired(const std::function<bool(const HistoryEntry&)>& may_go);
 
   Location directory_;
   ManagerOptions options_;
   History history_;
+  std::set<std::string> known_commits_;
+  std::optional<uint64_t> first_own_sequence_;  // Since accept().
 };
 
 }  // namespace torchcairn

@@ -7,7 +7,9 @@
 #include "checkpoint/native_source.h"
 #include "format/names.h"
 #include "manager/leftovers.h"
+#include "manager/other_names.h"
 #include "manager/settings.h"
+#include "manager/step_commit.h"
 
 namespace torchcairn {
 namespace {
@@ -35,14 +37,18 @@ Run::Run(std::optional<std::string> directory, ManagerOptions options)
   }
   directory_ = Location::resolve(*directory);
   keeper_ = std::make_shared<Keeper>(*directory_, options_);
+  pruner_ = std::make_shared<Pruner>(*directory_);
+  // Before opening, which may take long.
+  if (std::vector<int> signals = signals_to_save_on(options_); !signals.empty())
+    signals_ = std::make_unique<SignalWatch>(std::move(signals));
   const Value latest =
       session("opening of").from_first(Round::kLast, [&] { return open_directory(); });
   if (!latest.is_none()) committed_ = to_position(latest);
-  if (options_.save_on_sigterm) termination_ = std::make_unique<TerminationWatch>();
 }
 
 Run::~Run() {
   if (in_flight_) in_flight_->disown();
+  if (checks_) checks_->finish();
 }
 
 Session Run::session(const std::string& topic) const {
@@ -60,7 +66,7 @@ Value Run::open_directory() {
     throw AlreadyExistsError(directory.quoted() +
                              " is a single checkpoint. Give the manager a directory of its own");
   }
-  const History found = History::scan(directory);
+  History found = History::scan(directory);
   if (!found.entries().empty() && !options_.overwrite && !options_.resume.value_or(true)) {
     throw AlreadyExistsError(
         directory.quoted() +
@@ -70,16 +76,36 @@ Value Run::open_directory() {
     if (options_.overwrite) delete_checkpoint(directory / entry.position.directory_name());
   }
   remove_leftovers(directory, found);
-  return options_.overwrite || found.latest() == nullptr ? Value()
-                                                         : to_value(found.latest()->position);
+  if (options_.overwrite) return {};
+  warn_if_not_fresh(found);
+  const Value latest = found.latest() == nullptr ? Value() : to_value(found.latest()->position);
+  keeper_->accept(std::move(found));
+  return latest;
 }
 
-void Run::let_land() const {
-  while (in_flight_ && !in_flight_->wait_for(0.05)) throw_if_cancelled();
+void Run::warn_if_not_fresh(const History& history) {
+  if (history.entries().empty() && !options_.overwrite && !warned_of_other_checkpoints_)
+    warned_of_other_checkpoints_ = warn_of_other_checkpoints(*directory_);
+}
+
+std::shared_ptr<BackgroundSave> Run::in_flight() const {
+  const std::scoped_lock lock(in_flight_mutex_);
+  return in_flight_;
+}
+
+void Run::set_in_flight(std::shared_ptr<BackgroundSave> save) {
+  const std::scoped_lock lock(in_flight_mutex_);
+  in_flight_ = std::move(save);
+}
+
+// Waits until this run does nothing to its directory.
+void Run::settle() const {
+  if (const std::shared_ptr<BackgroundSave> save = in_flight()) save->join();
+  if (pruner_) pruner_->wait();
 }
 
 History Run::history() const {
-  let_land();
+  settle();
   return directory_ ? History::scan(*directory_) : History();
 }
 
@@ -91,7 +117,7 @@ Run::Best Run::best() const {
 }
 
 std::string Run::path(int64_t step) const {
-  let_land();
+  settle();
   if (directory_ && (*directory_ / cat(step) / kManifestName).stat())
     return (*directory_ / cat(step)).path();
   const std::vector<int64_t> steps = history().steps();
@@ -108,14 +134,17 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
   request.options.group = options_.save.group;
   request.options.timeout = options_.save.timeout;
   request.options.io = options_.save.io;
+  History found;  // On rank 0.
+  const auto choose = [&] {
+    if (step) path(*step);
+    found = history();
+    warn_if_not_fresh(found);
+    Value::List positions;
+    std::ranges::transform(found.resume_order(), std::back_inserter(positions), to_value);
+    return Value::list(std::move(positions));
+  };
   const Value order = session(cat("resume", step ? cat(" of step ", *step) : "", " from"))
-                          .from_first(Round::kLast, [&] {
-                            if (step) path(*step);
-                            Value::List positions;
-                            std::ranges::transform(history().resume_order(),
-                                                   std::back_inserter(positions), to_value);
-                            return Value::list(std::move(positions));
-                          });
+                          .from_first(Round::kLast, choose);
   std::vector<Position> candidates;
   std::ranges::transform(order.as_list(), std::back_inserter(candidates), to_position);
   const std::optional<Position> furthest =
@@ -131,7 +160,9 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
       log_info(cat("resumed from ", checkpoint.path(), ": ",
                    size_text(result.source->summary().tensor_bytes), " in ",
                    seconds_text(stopwatch.seconds())));
-      note_restored(position, result, position == furthest);
+      keeper_->accept(std::move(found));
+      note_restored(position, result);
+      if (position == furthest && !options_.read_only) finish_pruning(position);
       if (step && furthest && position != furthest && is_writer()) {
         log_warning(cat("rolled back to ", position.to_string(),
                         ": the next save supersedes all up to ", furthest->to_string(),
@@ -157,14 +188,27 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
   return std::nullopt;
 }
 
-void Run::note_restored(const Position& position, const Restored& result, bool is_latest) {
+void Run::note_restored(const Position& position, const Restored& result) {
   committed_ = restored_ = position;
-  rolled_back_to_ = is_latest ? std::nullopt : restored_;
   in_restored_epoch_ = true;
   since_save_ = {};
   loops_.resume(result.source->summary().record.value_or(StepRecord()), position.step);
-  // The last life may have ended between a commit and its pruning.
-  if (is_latest && is_writer()) keeper_->prune();
+}
+
+// The last life may have ended between a commit and its pruning.
+void Run::finish_pruning(const Position& restored) {
+  Session pruning = session("pruning of");
+  std::vector<HistoryEntry> expired;
+  const auto choose = [&] { return !(expired = keeper_->expired_before(restored)).empty(); };
+  if (!pruning.from_first(Round::kLast, choose).as_bool()) return;
+  pruner_->start(std::move(pruning), std::move(expired));
+  wait_for_pruning_if_blocking();
+}
+
+// A lone rank that wants nothing done in the background keeps nobody waiting.
+void Run::wait_for_pruning_if_blocking() const {
+  const std::shared_ptr<Group>& group = options_.save.group;
+  if (!options_.background && (!group || group->size() == 1)) pruner_->wait();
 }
 
 bool Run::is_writer() const {
@@ -208,38 +252,43 @@ bool Run::is_due(const Position& position, bool wanted) {
   if (!directory_) return false;
   // Ranks hear of a failure at different moments, so they raise it only where all of them wait.
   if (in_flight_ && (flying_ >= position || (!options_.save.group && in_flight_->wait_for(0))))
-    wait();
+    collect_save();
   if (committed_ > position) {
     throw InvalidArgumentError(cat(
         "cannot save ", position.to_string(), ", because ", directory_->quoted(), " is at ",
         committed_.value_or(position).to_string(), " already. Call restore() to continue the run, ",
         "restore(step) to roll it back, or open it with overwrite=True"));
   }
-  if (options_.every_seconds || termination_) {
-    bool any_signal = false;
-    const auto verdict =
-        session(cat("check at ", position.to_string(), " of"))
-            .exchange<Value, Value>(
-                Round::kLast,
-                {.offer = [&] { return Value(termination_ && termination_->fired()); },
-                 .take = [&](int, const Value& signalled) { any_signal |= signalled.as_bool(); },
-                 .decide =
-                     [&] {
-                       wanted |= options_.every_seconds &&
-                                 since_save_.seconds() >= *options_.every_seconds;
-                     },
-                 .reply = [&](int) { return Value::list({wanted, any_signal}); }});
-    stopping_ |= verdict.as_list()[1].as_bool();
-    wanted = verdict.as_list()[0].as_bool() || stopping_;
-  }
+  if (options_.every_seconds || signals_) wanted = agree_if_due(position, wanted);
   if (!wanted || committed_ == position) return false;
-  wait();
+  collect_save();
   due_ = position;
   return true;
 }
 
+// By rank 0's clock, and any rank's signal.
+bool Run::agree_if_due(const Position& position, bool wanted) {
+  // A round that fails takes its session with it.
+  Session checks = checks_ ? *std::exchange(checks_, std::nullopt) : session("check of");
+  checks.set_topic(cat("check at ", position.to_string(), " of ", directory_->quoted()));
+  bool any_signal = false;
+  const auto decide = [&] {
+    const bool is_time = options_.every_seconds && since_save_.seconds() >= *options_.every_seconds;
+    return Value::list({wanted || is_time, any_signal});
+  };
+  const auto verdict = checks.exchange<Value, Value>(
+      Round::kRecurring,
+      {.offer = [&] { return Value(signals_ && signals_->fired()); },
+       .take = [&](int, const Value& signalled) { any_signal |= signalled.as_bool(); },
+       .decide = decide});
+  checks_ = std::move(checks);
+  if (verdict.as_list()[1].as_bool()) stopping_ = true;
+  return verdict.as_list()[0].as_bool() || stopping_;
+}
+
 void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
                const SaveOptions& extras) {
+  check_writable();
   if (!due_ || !directory_) throw InvalidArgumentError("no save is due");
   const Position position = *std::exchange(due_, std::nullopt);
   StepRecord record{.step = position.step, .metrics = metrics, .recovery = position.recovery};
@@ -249,27 +298,29 @@ void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
   loops_.write_to(record);
   if (!position.recovery) warn_if_unranked(record);
 
-  SaveRequest request{(*directory_ / position.directory_name()).path(), std::move(describe),
+  const auto describe_when_clear = [pruner = pruner_, position, describe = std::move(describe)] {
+    pruner->wait_if_near(position);
+    return describe();
+  };
+  SaveRequest request{(*directory_ / position.directory_name()).path(), describe_when_clear,
                       options_.save};
   if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
   if (extras.write_assets) request.options.write_assets = extras.write_assets;
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
-  request.make_record = [keeper = keeper_, record, back = rolled_back_to_] {
-    return keeper->complete(record, back);
-  };
-  request.after_commit = [keeper = keeper_] { keeper->prune(); };
+  request.recorder =
+      std::make_shared<StepCommit>(keeper_, pruner_, std::move(record), committed_, !stopping_);
   request.reuse = options_.reuse;
   if (committed_) request.previous = *directory_ / committed_->directory_name();
 
   resumed_ = true;
   if (options_.background && !stopping_) {
-    in_flight_ = save_in_background(std::move(request));
+    set_in_flight(save_in_background(std::move(request)));
     in_flight_->adopt();
     flying_ = position;
   } else {
     save_now(std::move(request));
     committed_ = position;
-    rolled_back_to_.reset();
+    wait_for_pruning_if_blocking();
   }
   since_save_ = {};
 }
@@ -313,19 +364,26 @@ void Run::leave_loop() {
   in_restored_epoch_ = false;
 }
 
-void Run::wait() {
+void Run::collect_save() {
   if (!in_flight_) return;
-  let_land();
+  const std::shared_ptr<BackgroundSave> save = in_flight_;
+  save->join();
   const std::optional<Position> position = std::exchange(flying_, std::nullopt);
-  std::exchange(in_flight_, nullptr)->wait();
+  set_in_flight(nullptr);
+  save->wait();
   committed_ = position;
-  rolled_back_to_.reset();
+}
+
+void Run::wait() {
+  settle();
+  collect_save();
 }
 
 void Run::close() {
   closed_ = true;
-  // The signal stays caught until the last save is safe.
-  const std::unique_ptr<TerminationWatch> watch = std::move(termination_);
+  // The signals stay caught until the last save is safe.
+  const std::unique_ptr<SignalWatch> watch = std::move(signals_);
+  if (checks_) std::exchange(checks_, std::nullopt)->finish();
   wait();
 }
 

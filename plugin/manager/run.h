@@ -1,25 +1,31 @@
 #pragma once
 
+#include "base/call_lock.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/save.h"
 #include "manager/keeper.h"
 #include "manager/loops.h"
-#include "manager/termination.h"
+#include "manager/pruner.h"
+#include "manager/signals.h"
 
 namespace torchcairn {
 
 // All that a manager does, apart from describing live objects and applying results to them.
 //
-// For one thread at a time. Under a group, every rank makes the same calls in the same order,
-// except for history(), path() and the other const methods, which are local.
+// The const methods are local and thread-safe, but for restored(), recovery() and
+// needs_first_restore(). For those and all others, hold turn(). Under a group, every rank makes the
+// same calls to them in the same order.
 class Run {
  public:
   // Without a directory, here or in the environment, it saves and restores nothing.
   Run(std::optional<std::string> directory, ManagerOptions options);
-  // Does not wait. A save in flight goes on, and the next save or the exit reports its failure.
+  // Does not wait for a save in flight. That goes on, and the next save or the exit reports its failure.
   ~Run();
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
+
+  // Hold it across calls that belong together, such as step_is_due() and save().
+  CallLock& turn() const { return turn_; }
 
   const ManagerOptions& options() const { return options_; }
   const std::optional<Location>& directory() const { return directory_; }
@@ -27,7 +33,8 @@ class Run {
     std::optional<int64_t> step;
     std::optional<double> metric;
   };
-  // These three look at the disk once the save in flight has ended. They do not throw its failure.
+  // These three look at the disk once the save in flight and its pruning have ended. They do not
+  // throw its failure.
   History history() const;
   Best best() const;
   // Throws NotFoundError if there is no such step.
@@ -52,7 +59,7 @@ class Run {
 
   // Adds metrics to the next save.
   void report(const Metrics& metrics);
-  // Whether SIGTERM has come, and its checkpoint is durable or about to be made.
+  // Whether a signal has come, and its checkpoint is durable or about to be made.
   bool should_stop() const { return stopping_; }
 
   // The self-resuming loop is:
@@ -67,8 +74,8 @@ class Run {
   void leave_loop();
 
   // Null if no save is in flight.
-  const std::shared_ptr<BackgroundSave>& in_flight() const { return in_flight_; }
-  // Both throw the failure of the save in flight, once.
+  std::shared_ptr<BackgroundSave> in_flight() const;
+  // Both wait for the pruning too, and throw the failure of the save in flight, once.
   void wait();
   void close();
 
@@ -76,22 +83,32 @@ class Run {
   Value open_directory();
   bool is_due(const Position& position, bool wanted);
   void check_writable() const;
+  bool agree_if_due(const Position& position, bool wanted);
   bool is_writer() const;
-  void let_land() const;
+  void settle() const;
+  void collect_save();
+  void set_in_flight(std::shared_ptr<BackgroundSave> save);
+  void finish_pruning(const Position& restored);
+  void wait_for_pruning_if_blocking() const;
+  void warn_if_not_fresh(const History& history);
   void warn_if_unranked(const StepRecord& record);
   Session session(const std::string& topic) const;
-  void note_restored(const Position& position, const Restored& result, bool is_latest);
+  void note_restored(const Position& position, const Restored& result);
 
   ManagerOptions options_;
   std::optional<Location> directory_;
-  std::shared_ptr<Keeper> keeper_;  // Shared with the save in flight.
-  std::unique_ptr<TerminationWatch> termination_;
+  mutable CallLock turn_{"the manager"};
+  // These two are shared with the save in flight.
+  std::shared_ptr<Keeper> keeper_;
+  std::shared_ptr<Pruner> pruner_;
+  std::unique_ptr<SignalWatch> signals_;
+  std::optional<Session> checks_;  // In which the ranks agree whether a save is due.
 
-  std::optional<Position> committed_;  // Or restored.
+  std::optional<Position> committed_;  // Or restored: what the next save continues.
   std::optional<Position> restored_;
-  std::optional<Position> rolled_back_to_;  // Until the next commit.
   std::optional<Position> due_;
   std::optional<Position> flying_;
+  mutable std::mutex in_flight_mutex_;  // For readers that do not hold the turn.
   std::shared_ptr<BackgroundSave> in_flight_;
 
   Loops loops_;
@@ -100,7 +117,8 @@ class Run {
   bool in_restored_epoch_ = false;
   bool resumed_ = false;
   bool warned_of_no_metrics_ = false;
-  bool stopping_ = false;
+  bool warned_of_other_checkpoints_ = false;
+  std::atomic<bool> stopping_ = false;
   bool closed_ = false;
 };
 

@@ -1,10 +1,12 @@
 #include "manager/settings.h"
 
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 
 #include "base/text.h"
 #include "format/names.h"
+#include "manager/signals.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -37,6 +39,16 @@ void check_manager_options(const ManagerOptions& options) {
   require(!(options.overwrite && options.resume.value_or(false)),
           "resume and overwrite exclude each other");
   require(!(options.overwrite && options.read_only), "read_only and overwrite exclude each other");
+  for (const int signal : options.save_on_signals) {
+    require(is_watchable(signal),
+            cat("save_on_signals has ", signal, ", which is no signal that a job can outlive"));
+  }
+}
+
+std::vector<int> signals_to_save_on(const ManagerOptions& options) {
+  std::vector<int> signals = options.save_on_signals;
+  if (options.save_on_sigterm) signals.push_back(SIGTERM);
+  return signals;
 }
 
 std::optional<std::string> settings_from_environment(ManagerOptions& options) {

@@ -7,6 +7,9 @@ namespace torchcairn {
 // Throws InvalidArgumentError, naming the option.
 void check_manager_options(const ManagerOptions& options);
 
+// From save_on_sigterm and save_on_signals.
+std::vector<int> signals_to_save_on(const ManagerOptions& options);
+
 // For a manager without a directory: takes one from TORCHCAIRN_ROOT and TORCHCAIRN_JOB_ID, and the
 // interval from TORCHCAIRN_INTERVAL. Nothing if there is no root. Throws InvalidArgumentError,
 // naming the variable.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 
 #include "torchcairn/file_system.h"
@@ -25,6 +26,9 @@ class Location {
   Location operator/(std::string_view name) const;
   // Nothing at the root.
   std::optional<Location> parent() const;
+
+  // For many small requests: several on an object store, and one at a time on a disk.
+  size_t requests_at_once() const { return std::max<size_t>(fs().traits().concurrency, 1); }
 
   std::optional<FileInfo> stat() const { return fs().stat(path_); }
   std::vector<FileInfo> list() const { return fs().list(path_); }

@@ -4,6 +4,7 @@ from torchcairn import _native, _ops
 from torchcairn._build import VERSION as __version__  # noqa: N811
 from torchcairn._checkpoint import Checkpoint
 from torchcairn._converting import ConvertReport, convert
+from torchcairn._distributed import store_group
 from torchcairn._errors import (
     AlreadyExistsError,
     CancelledError,
@@ -71,6 +72,7 @@ __all__ = [
     "restore",
     "save",
     "save_async",
+    "store_group",
     "verify",
     "warm_start",
 ]

@@ -15,6 +15,7 @@ from torchcairn._native import StrPath
 from torchcairn._restoring import RestoreOptions, start_restoration
 from torchcairn._saving import save
 from torchcairn._status import Status
+from torchcairn._turns import Turns
 
 _COUNTER = "save_counter"
 
@@ -30,9 +31,11 @@ class Checkpoint(Transparent):
     _named: dict[str, Any]
     _restored_as: tuple[str, Restoration] | None
     _counted: bool
+    _turns: Turns
 
     def __init__(self, root: object = None, **named: object) -> None:
         vars(self).update(save_counter=0, _root=root, _named={}, _restored_as=None, _counted=False)
+        vars(self).update(_turns=Turns("the checkpoint"))
         for name, child in named.items():
             setattr(self, name, child)
 
@@ -101,15 +104,22 @@ class Checkpoint(Transparent):
 
     def write(self, path: StrPath, **options: Any) -> str:
         """Saves to exactly `path`, without the counter. Takes the options of torchcairn.save()."""
-        self._counted = False
-        save(path, self, **options)
+
+        def without_counter() -> None:
+            self._counted = False
+            save(path, self, **options)
+
+        self._turns.take(without_counter)
         return os.fspath(path)
 
     def save(self, prefix: StrPath, **options: Any) -> str:
         """Counts one up, saves to "<prefix>-<save_counter>", and returns that path."""
+        return self._turns.take(lambda: self._save(os.fspath(prefix), options))
+
+    def _save(self, prefix: str, options: dict[str, Any]) -> str:
         self._counted = True
         self.save_counter += 1
-        path = f"{os.fspath(prefix)}-{self.save_counter}"
+        path = f"{prefix}-{self.save_counter}"
         try:
             save(path, self, **options)
         except BaseException:
@@ -121,8 +131,7 @@ class Checkpoint(Transparent):
         self, path: StrPath, *, strict: bool = False, **options: Unpack[RestoreOptions]
     ) -> Status:
         """Restores what matches, and leaves the counter alone."""
-        self._counted = False
-        return self._restore(path, strict, options)
+        return self._restore(path, strict, options, counted=False)
 
     def restore(
         self, path: StrPath | None, *, strict: bool = False, **options: Unpack[RestoreOptions]
@@ -130,11 +139,16 @@ class Checkpoint(Transparent):
         """Restores what matches, and the counter, so that numbering continues."""
         if path is None:
             raise NotFoundError("there is no checkpoint to restore: the path is None")
-        self._counted = True
-        return self._restore(path, strict, options)
+        return self._restore(path, strict, options, counted=True)
 
-    def _restore(self, path: StrPath, strict: bool, options: RestoreOptions) -> Status:
-        return start_restoration(path, self, options, strict=strict, by_name=True).status()
+    def _restore(
+        self, path: StrPath, strict: bool, options: RestoreOptions, *, counted: bool
+    ) -> Status:
+        def restore() -> Status:
+            self._counted = counted
+            return start_restoration(path, self, options, strict=strict, by_name=True).status()
+
+        return self._turns.take(restore)
 
     @staticmethod
     def latest(prefix: StrPath) -> str | None:

@@ -1,5 +1,6 @@
 """Process groups, and tensors of which this rank holds a shard."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -12,9 +13,28 @@ from torchcairn._wrappers import Sharded
 
 ProcessGroup = Any  # torch.distributed has no such class in a build without it.
 
+_store_group_numbers = itertools.count()
+
 
 def _is_initialised() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def store_group(store: Any, rank: int, size: int) -> ProcessGroup:
+    """A `group` for ranks that share a TCPStore or a FileStore. It needs no backend.
+
+    It serves where torch.distributed is not initialised, or has no store, as under MPI.
+    """
+    if not isinstance(store, dist.Store) or not 0 <= rank < size:
+        raise InvalidArgumentError(
+            f"a group needs a torch.distributed.Store and a rank below its size, not "
+            f"{type(store).__name__} and rank {rank} of {size}"
+        )
+    group = dist.ProcessGroup(store, rank, size)
+    name = f"torchcairn-{next(_store_group_numbers)}"
+    group._set_group_name(name)
+    torch._C._distributed_c10d._register_process_group(name, group)
+    return group
 
 
 def membership(group: ProcessGroup | None, *, local: bool, collective: bool) -> dict[str, Any]:

@@ -1,23 +1,22 @@
 """Manager. Its decisions are all made in plugin/manager/."""
 
-import atexit
 import operator
 import os
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, SupportsFloat
 
 from typing_extensions import Self, Unpack
 
-from torchcairn import _native
+from torchcairn import _exiting, _native, _workers
 from torchcairn._applying import Restoration
 from torchcairn._assets import Assets
-from torchcairn._errors import CheckpointError, InvalidArgumentError, NotFoundError
+from torchcairn._errors import InvalidArgumentError, NotFoundError
 from torchcairn._native import StrPath
 from torchcairn._request import call_with_state
 from torchcairn._restoring import MatchOptions, match_arguments
 from torchcairn._saving import SaveOptions, call_save, save_arguments, wait_for_snapshots
 from torchcairn._status import Status
+from torchcairn._turns import Turns
 
 Metrics = Mapping[str, SupportsFloat] | None
 
@@ -28,6 +27,9 @@ class Manager:
     `state` is held live. Without a directory it takes one from TORCHCAIRN_ROOT, or else does
     nothing. With torch.distributed initialised it is collective, unless `local` or `read_only`.
     docs/manager.md explains the options.
+
+    Any thread may call it. A signal handler that interrupts a save or restore may call all but
+    another save or restore.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Manager:
         every_steps: int | None = None,
         every_seconds: float | None = None,
         save_on_sigterm: bool = False,
+        save_on_signals: int | Iterable[int] = (),
         resume: bool | None = None,
         overwrite: bool = False,
         read_only: bool = False,
@@ -55,6 +58,7 @@ class Manager:
     ) -> None:
         self.state = state
         self.status: Status | None = None  # Of the last restore.
+        self._turns = Turns("the manager")
         self._metadata = metadata
         self._assets = assets
         self._restore_options: tuple[bool, MatchOptions] = True, {}
@@ -74,6 +78,7 @@ class Manager:
                 "every_steps": every_steps,
                 "every_seconds": every_seconds,
                 "save_on_sigterm": save_on_sigterm,
+                "save_on_signals": _signal_numbers(save_on_signals),
                 "resume": resume,
                 "overwrite": overwrite,
                 "read_only": read_only,
@@ -82,8 +87,10 @@ class Manager:
             },
         )
         self._run = reply.handle
-        self.directory: str | None = None if reply.value is None else os.fsdecode(reply.value)
-        _open_managers.add(self)
+        path, signals = reply.value
+        self.directory: str | None = None if path is None else os.fsdecode(path)
+        _workers.protect_from(signals)
+        _exiting.close_at_exit(self)
 
     def _call(self, verb: str, **arguments: object) -> Any:
         return _native.call(f"_run_{verb}", arguments, subject=self._run).value
@@ -96,8 +103,11 @@ class Manager:
         After a recovery checkpoint this is the last finished epoch, and `recovery` says the rest.
         """
         number = None if step is None else operator.index(step)
+        return self._turns.take(lambda: self._restore(number, strict, options))
+
+    def _restore(self, step: int | None, strict: bool, options: MatchOptions) -> int | None:
         self._restore_options = strict, options
-        arguments = {**self._shared, **match_arguments(options), "strict": strict, "step": number}
+        arguments = {**self._shared, **match_arguments(options), "strict": strict, "step": step}
         wait_for_snapshots()
         reply, live = call_with_state(
             "_run_restore", self.state, arguments, restoring=True, subject=self._run
@@ -123,20 +133,25 @@ class Manager:
 
         Raises the failure of an earlier background save.
         """
-        due = self._call("step_is_due", step=operator.index(step), force=bool(force))
-        return self._save_if(due, metrics, metadata, assets)
+        question = {"step": operator.index(step), "force": bool(force)}
+        return self._save_if("step_is_due", question, metrics, metadata, assets)
 
     def save_recovery(self, epoch: int, batch: int, *, force: bool = True) -> bool:
-        """Saves a point inside an epoch. Without `force`, only by `every_seconds` or on SIGTERM."""
-        epoch, batch = operator.index(epoch), operator.index(batch)
-        return self._save_if(
-            self._call("recovery_is_due", epoch=epoch, batch=batch, force=bool(force))
-        )
+        """Saves a point inside an epoch. Without `force`, only by `every_seconds` or a signal."""
+        point = {"epoch": operator.index(epoch), "batch": operator.index(batch)}
+        return self._save_if("recovery_is_due", {**point, "force": bool(force)})
 
     def _save_if(
-        self, due: bool, metrics: Metrics = None, metadata: object = None, assets: Assets = None
+        self,
+        is_due: str,
+        question: Mapping[str, object],
+        metrics: Metrics = None,
+        metadata: object = None,
+        assets: Assets = None,
     ) -> bool:
-        if due:
+        def ask_and_save() -> bool:
+            if not self._call(is_due, **question):
+                return False
             call_save(
                 "_run_save",
                 self.state,
@@ -145,7 +160,9 @@ class Manager:
                 _merged(self._assets, assets),
                 subject=self._run,
             )
-        return due
+            return True
+
+        return self._turns.take(ask_and_save)
 
     def report(self, metrics: Metrics) -> None:
         """Adds metrics to the epoch under way, or to the next step that is saved."""
@@ -166,14 +183,14 @@ class Manager:
                 self.restore(strict=strict, **options)
             while (epoch := self._call("next_round", count=limit)) is not None:
                 yield epoch
-                self._save_if(self._call("finish_round", is_last=epoch + 1 == limit))
+                self._save_if("finish_round", {"is_last": epoch + 1 == limit})
         finally:
             self._call("leave_loop")
 
     @property
     def should_stop(self) -> bool:
-        """Whether SIGTERM has come and been answered with a checkpoint. The same on all ranks."""
-        return bool(self._call("progress")["should_stop"])
+        """Whether a signal has come and been answered with a checkpoint. The same on all ranks."""
+        return bool(self._call("should_stop"))
 
     @property
     def recovery(self) -> tuple[int, int] | None:
@@ -182,7 +199,7 @@ class Manager:
         return point
 
     def steps(self) -> list[int]:
-        """The committed steps, in order. Like those below, it waits for the save in flight."""
+        """The committed steps, in order. Like those below, it waits for saving and pruning."""
         return list(self._call("history")["steps"])
 
     def latest_step(self) -> int | None:
@@ -208,7 +225,7 @@ class Manager:
         wait_for_snapshots()
 
     def wait(self) -> None:
-        """Returns when the save in flight is durable, or raises why it is not."""
+        """Waits for the save in flight and the pruning. Raises if the save has failed."""
         wait_for_snapshots()
         self._call("wait")
 
@@ -222,6 +239,18 @@ class Manager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _signal_numbers(signals: int | Iterable[int]) -> list[int]:
+    try:
+        several = signals if isinstance(signals, Iterable) else [signals]
+        if isinstance(signals, bool):
+            raise TypeError
+        return [int(operator.index(signal)) for signal in several]
+    except TypeError:
+        raise InvalidArgumentError(
+            f"save_on_signals takes one or more signals, such as signal.SIGUSR1, not {signals!r}"
+        ) from None
 
 
 def _numbers(metrics: Metrics) -> dict[str, float]:
@@ -238,15 +267,3 @@ def _numbers(metrics: Metrics) -> dict[str, float]:
 def _merged(first: Assets, second: Assets) -> Assets:
     named = ({"": assets} if callable(assets) else assets or {} for assets in (first, second))
     return {name: asset for assets in named for name, asset in assets.items()}
-
-
-_open_managers: "weakref.WeakSet[Manager]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_managers() -> None:
-    for manager in list(_open_managers):
-        try:
-            manager.close()
-        except CheckpointError as error:
-            _native.logger.error("the last background save failed: %s", error)

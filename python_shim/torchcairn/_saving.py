@@ -1,9 +1,7 @@
 """save() and save_async()."""
 
-import atexit
 import contextlib
 import functools
-import threading
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
@@ -14,7 +12,7 @@ from typing_extensions import Unpack
 from torchcairn import _native, _values
 from torchcairn._assets import Assets, assets_argument
 from torchcairn._distributed import ProcessGroup, membership
-from torchcairn._errors import CheckpointError, InvalidArgumentError
+from torchcairn._errors import InvalidArgumentError
 from torchcairn._native import StrPath
 from torchcairn._request import call_with_state
 
@@ -70,7 +68,7 @@ def call_save(
         )
     if overlap and reply.value:
         _guard_optimizer_steps()
-        _copying.append(reply.handle)
+        _copying[id(reply.handle)] = reply.handle
     return reply
 
 
@@ -129,28 +127,17 @@ def save_async(
 
 
 # The handles of overlapped saves whose tensors may still be in use.
-_copying: list[Any] = []
+_copying: dict[int, Any] = {}
 
 
 def wait_for_snapshots(*_: object) -> None:
-    while _copying:
-        _native.call("_wait_for_snapshot", subject=_copying[-1])
-        _copying.pop().release_tensors()
+    # Threads and signal handlers may wait side by side. Only one of them can pop a handle.
+    for key, handle in _copying.copy().items():
+        _native.call("_wait_for_snapshot", subject=handle)
+        if _copying.pop(key, None) is not None:
+            handle.release_tensors()
 
 
 @functools.cache
 def _guard_optimizer_steps() -> None:
     register_optimizer_step_pre_hook(wait_for_snapshots)
-
-
-@atexit.register
-def _finish_saves() -> None:
-    try:
-        _native.call("_finish_saves")
-    except CheckpointError as error:
-        _native.logger.error("%s", error)
-
-
-# This runs before all atexit functions, among which pyarrow's shuts down the S3 client.
-with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
-    threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]

@@ -16,9 +16,9 @@ class Outcome:
         self._fetched: dict[str, Any] | None = None
 
     def fetch(self, name: str) -> Any:
-        if self._fetched is None:
-            self._fetched = _native.call("_status", subject=self.handle).value
-        return self._fetched[name]
+        fetched = self._fetched or _native.call("_status", subject=self.handle).value
+        self._fetched = fetched
+        return fetched[name]
 
     def changed(self) -> None:
         self._fetched = None

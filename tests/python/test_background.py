@@ -2,6 +2,7 @@
 
 import copy
 import os
+import resource
 import signal
 import threading
 
@@ -10,7 +11,7 @@ import torch
 
 import torchcairn as tc
 from helpers import assert_same, run_python, small_model, train
-from ranks import run_ranks
+from ranks import CONTEXT, run_ranks
 
 
 def test_the_snapshot_is_taken_before_it_returns(path):
@@ -54,9 +55,51 @@ def test_a_failure_is_raised_by_the_wait_or_the_next_save_or_at_exit(path):
         tc.save_async(path, large)
         """,
         path,
+        check=False,
     )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
     assert "background save failed" in result.stderr
     assert tc.load(path) == 3
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("manager.save(1)", 1),
+        ("manager.save(1); del manager", 1),
+        ("manager.save(1); sys.exit(7)", 7),
+        ("late.append(lambda: tc.save_async(path + '-late', large))", 1),
+        ("manager.save(1); pytest.raises(tc.StorageError, manager.wait)", 0),
+    ],
+)
+def test_a_failure_first_seen_at_exit_fails_the_process_after_its_handlers(path, ending, code):
+    result = run_python(
+        """
+        import atexit
+        late = [lambda: print("an exit handler ran")]
+        atexit.register(lambda: [work() for work in late])"""
+        + LIMIT_FILES
+        + f"""
+        manager = tc.Manager(path, large)
+        {ending}
+        """,
+        path,
+        check=False,
+    )
+    assert (result.returncode, result.stdout) == (code, "an exit handler ran\n"), result.stderr
+    assert result.stderr.count("background save failed") == (code != 0)
+
+
+def fail_in_the_background(path):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+    tc.save_async(path, torch.ones(2**20))
+
+
+def test_so_it_does_in_a_process_that_multiprocessing_has_forked(path):
+    process = CONTEXT.Process(target=fail_in_the_background, args=(path,))
+    process.start()
+    process.join()
+    assert process.exitcode == 1
 
 
 def test_exit_waits_and_forked_children_do_not(path):

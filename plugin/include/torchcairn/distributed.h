@@ -1,4 +1,5 @@
-// Groups over torch.distributed. Both keep their argument alive, and are thread-safe.
+// Groups over torch.distributed. Both keep the store alive, and are thread-safe. A group opens a
+// connection of its own to a TCPStore when it is first used, so make it once and keep it.
 #pragma once
 
 #include <c10/util/intrusive_ptr.h>

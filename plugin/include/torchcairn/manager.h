@@ -1,6 +1,7 @@
 #pragma once
 
 #include <iterator>
+#include <list>
 
 #include "torchcairn/info.h"
 #include "torchcairn/manager_options.h"
@@ -20,8 +21,10 @@ struct StepOptions {
 
 // Saves, prunes and resumes the steps of one run, each in <directory>/<step>/.
 //
-// For one thread at a time. Under a group, every rank makes the same calls in the same order, apart
-// from the const ones. A background save's failure is thrown by the next save, wait or close.
+// Thread-safe: calls take turns, and one from inside another, as from write_assets, is refused
+// unless it only looks. Under a group, every rank makes the same calls in the same order, apart
+// from the const ones. A background save's failure is thrown by the next save, wait or close. A
+// save that finds another writer's commit throws ConflictError, and deletes nothing.
 class TORCHCAIRN_API Manager {
  public:
   class Epochs;
@@ -33,17 +36,17 @@ class TORCHCAIRN_API Manager {
   Manager(const Manager&) = delete;
   Manager& operator=(const Manager&) = delete;
 
-  void set_state(State state) { state_ = std::move(state); }
+  void set_state(State state);
 
   // Restores `step`, or else the furthest sound checkpoint, and returns its step. Nothing if the
   // run has none. After a recovery checkpoint, that is the last finished epoch: see recovery().
   std::optional<int64_t> restore(std::optional<int64_t> step = {}, RestoreOptions options = {});
-  // Of the last restore.
-  const Status& status() const { return status_; }
+  // Of the last restore. A later one leaves what this refers to as it is.
+  const Status& status() const;
 
   // Each says whether it saved.
   bool save(int64_t step, const Metrics& metrics = {}, const StepOptions& options = {});
-  // A point inside an epoch. Without `force`, it is saved only by every_seconds or on SIGTERM.
+  // A point inside an epoch. Without `force`, it is saved only by every_seconds or on a signal.
   bool save_recovery(int64_t epoch, int64_t batch, bool force = true);
   // Adds metrics to the epoch under way, or to the next step that is saved.
   void report(const Metrics& metrics);
@@ -52,12 +55,12 @@ class TORCHCAIRN_API Manager {
   // first and saves after each. Loops that nest or follow each other need different names.
   Epochs epochs(std::optional<int64_t> count, const std::string& name = "epoch");
 
-  // Whether SIGTERM has come and been answered with a checkpoint. The same on all ranks.
+  // Whether a signal has come and been answered with a checkpoint. The same on all ranks.
   bool should_stop() const;
   // The point that the run resumed from, until that epoch is over.
   std::optional<Recovery> recovery() const;
 
-  // These look at the disk, once the save in flight has ended.
+  // These look at the disk, once the save in flight and its pruning have ended.
   std::vector<int64_t> steps() const;
   std::optional<int64_t> latest_step() const;
   std::optional<int64_t> best_step() const;
@@ -68,18 +71,20 @@ class TORCHCAIRN_API Manager {
 
   // With `overlap`, returns when parameters and optimizer state may change.
   void wait_for_snapshot() const;
-  // Returns when the save in flight is durable.
+  // Returns when the save in flight is durable, and old steps are pruned.
   void wait();
   // Waits, and takes no more saves.
   void close();
 
  private:
+  // For a caller that holds the turn.
+  std::optional<int64_t> restore_in_turn(std::optional<int64_t> step, RestoreOptions options);
   bool save_if(bool due, const Metrics& metrics = {}, const SaveOptions& extras = {});
 
   std::unique_ptr<Run> run_;
   State state_;
   RestoreOptions restore_options_;
-  Status status_;
+  std::list<Status> statuses_ = {Status()};  // Each that differs from the one before.
 };
 
 // An epoch that is left by break or by an exception is not finished, and is not saved.

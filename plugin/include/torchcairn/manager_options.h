@@ -28,6 +28,9 @@ struct ManagerOptions {
   bool background = true;
   bool reuse = false;  // Shares the files of unchanged tensors between steps, by hard links.
   SaveOptions save{};  // For every step. Its group, timeout and I/O options serve restores too.
+
+  // Signals that work as SIGTERM does with save_on_sigterm, such as the SIGUSR1 of a Slurm job.
+  std::vector<int> save_on_signals{};
 };
 
 // What a warm start found in the other run's checkpoint, beside the weights.

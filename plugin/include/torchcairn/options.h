@@ -18,11 +18,12 @@ struct IoOptions {
   // A bound on buffers, beyond the manifest and the tensors that must be created. At least 1 MiB.
   size_t memory_budget = size_t{64} << 20U;
   size_t threads = 0;  // Zero chooses by the cores and the file system.
-  // Hears of each further number of bytes read or written, from any thread.
+  // Hears of each further number of bytes read or written, from any thread. It must not call
+  // torchcairn.
   std::function<void(uint64_t)> progress{};
 };
 
-// Seconds to wait for the other ranks at each stage.
+// Seconds to wait for another rank to arrive, or to get further.
 constexpr double kDefaultTimeout = 600;
 
 // A side file that is committed and verified with the checkpoint.

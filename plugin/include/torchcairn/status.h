@@ -36,6 +36,8 @@ struct TORCHCAIRN_API Status {
 
   // A short table.
   std::string to_string() const;
+
+  bool operator==(const Status&) const = default;
 };
 
 }  // namespace torchcairn

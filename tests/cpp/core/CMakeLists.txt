@@ -10,9 +10,15 @@ add_cairn_test(core_test
     durability_test.cc
     system_call_test.cc
     group_test.cc
+    session_test.cc
     manager_test.cc
+    run_model_test.cc
+    writers_test.cc
     threads_test.cc
   LIBRARIES torchcairn_core)
+
+# This one spends its time in its own file system.
+set_source_files_properties(run_model_test.cc PROPERTIES COMPILE_OPTIONS -O1)
 
 # system_call_test.cc stands between the POSIX driver and these.
 foreach(call open close preadv writev fsync rename unlink mkdir)

@@ -44,7 +44,16 @@ class FragileFileSystem final : public FileSystem {
       survivor->names_[name] =
           std::make_shared<Inode>(Inode{inode->is_directory, inode->synced, inode->synced});
     }
+    survivor->sync_all();
     return survivor;
+  }
+
+  // As if enough time had passed.
+  void sync_all() {
+    const std::scoped_lock lock(mutex_);
+    synced_ = names_;
+    last_change_.clear();
+    for (const auto& [name, inode] : names_) inode->synced = inode->data;
   }
 
   std::unique_ptr<ReadableFile> open(const std::string& path) override {
@@ -170,8 +179,10 @@ class FragileFileSystem final : public FileSystem {
 
   std::vector<FileInfo> entries_of(const std::string& directory) {
     std::vector<FileInfo> entries;
-    for (const auto& [name, inode] : names_) {
-      if (parent_of(name) == directory) entries.push_back(info_of(name));
+    const std::string prefix = directory + "/";
+    for (auto entry = names_.lower_bound(prefix);
+         entry != names_.end() && entry->first.starts_with(prefix); ++entry) {
+      if (entry->first.rfind('/') == directory.size()) entries.push_back(info_of(entry->first));
     }
     return entries;
   }

@@ -5,43 +5,6 @@
 namespace torchcairn::test {
 namespace {
 
-TEST(Session, AFailureOnOneRankIsRaisedOnAllWithItsKind) {
-  ThreadRanks ranks(3);
-  ranks.run([](int rank, const auto& group) {
-    for (const int culprit : {0, 2}) {
-      Session session(group, "test", 60);
-      EXPECT_EQ(session.from_first(Round::kMore, [] { return Value(7); }), Value(7));
-      const auto work = [&] {
-        if (rank == culprit) throw StorageError("full");
-      };
-      EXPECT_FAILS(session.all(Round::kLast, work), StorageError, cat("rank ", culprit, ": full"));
-    }
-  });
-  EXPECT_THAT(ranks.store, ::testing::IsEmpty());
-}
-
-TEST(Session, ARankThatLeavesIsNamed) {
-  ThreadRanks(3).run([](int rank, const auto& group) {
-    Session session(group, "test", 1);
-    session.all(Round::kMore, [] {});
-    if (rank == 1) return;
-    EXPECT_FAILS(session.all(Round::kLast, [] {}), GroupError, "rank 1 did not finish the test");
-  });
-}
-
-TEST(Session, TheKeysOfAnEarlierLifeConfuseNobody) {
-  ThreadRanks ranks(2);
-  ranks.store = {{"torchcairn/session", "old"}, {"torchcairn/old/0/in/1", "\6rank 1: stale"}};
-  ranks.run([&](int rank, const auto& group) {
-    // Rank 1 joins the dead session first.
-    while (rank == 0 && group->get("torchcairn/old/0/in/1")->ends_with("stale"))
-      std::this_thread::yield();
-    EXPECT_EQ(Session(group, "test", 60).from_first(Round::kLast, [] { return Value(1); }),
-              Value(1));
-  });
-  EXPECT_THAT(ranks.store, ::testing::IsEmpty());
-}
-
 TEST(Ranks, BroadcastThroughTheStoreIfTheyHaveNothingElse) {
   const TempDirectory directory;
   const auto make = [](HostState& state, int32_t first) {
@@ -96,6 +59,30 @@ TEST(SavePlan, FindsOneBadShardAmongAThousand) {
     }
     EXPECT_FAILS(plan.assign({}), MismatchError, complaint);
   }
+}
+
+TEST(Ranks, OneThreadsSavesCommitInCallOrderWhateverTheirGroups) {
+  const TempDirectory directory;
+  ThreadRanks(2).run([&](int rank, const auto& group) {
+    const auto state = numbered_state(1);
+    const auto slowly = [](uint64_t) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    };
+    std::shared_ptr<BackgroundSave> local;
+    if (rank == 1) {
+      local =
+          save_in_background({directory / "own", state->saving(), {.io = {.progress = slowly}}});
+      Session(group, "test", 60).all(Round::kLast, [] {});
+      const auto describe = [&] {
+        EXPECT_TRUE(local->wait_for(0));
+        return state->saving()();
+      };
+      save_now({directory / "all", describe, {.group = group}});
+    } else {
+      Session(group, "test", 60).all(Round::kLast, [] {});
+      state->save(directory / "all", {.group = group});
+    }
+  });
 }
 
 }  // namespace

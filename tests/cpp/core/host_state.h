@@ -105,6 +105,11 @@ class ThreadRanks {
     }
   }
 
+  bool has_key_ending(const std::string& ending) {
+    const std::scoped_lock lock(mutex_);
+    return std::ranges::any_of(store, [&](auto& entry) { return entry.first.ends_with(ending); });
+  }
+
   std::map<std::string, std::string> store;
 
  private:

@@ -1,24 +1,16 @@
 #include "core/fragile_file_system.h"
-#include "core/host_state.h"
-#include "manager/run.h"
+#include "core/runs.h"
 
 namespace torchcairn::test {
 namespace {
 
 using ::testing::ElementsAre;
 
-bool save(Run& run, int32_t step, const Metrics& metrics = {}) {
-  const auto state = numbered_state(1);
-  const bool due = run.step_is_due(step, false);
-  if (due) run.save(state->saving(), metrics, {});
-  return due;
-}
-
 TEST(Manager, NeedsNoLinks) {
   const auto disk = FragileFileSystem::mount("plain");
   torchcairn::Run run("plain://disk/run", {.keep_best = 2, .metric = "loss", .reuse = true});
   for (const auto& [step, loss] : std::map<int, double>{{1, 3}, {2, 1}, {3, 2}, {4, 5}})
-    save(run, step, {{"loss", loss}});
+    save_step(run, step, {{"loss", loss}});
   run.close();
   const History history = run.history();
   EXPECT_THAT(history.steps(), ElementsAre(2, 3, 4));
@@ -29,13 +21,13 @@ TEST(Manager, NeedsNoLinks) {
 TEST(Manager, AStepInFlightIsNotListedAndCostsNoOther) {
   const auto disk = FragileFileSystem::mount("held");
   torchcairn::Run run("held://disk/run", {.keep_last = 1});
-  save(run, 10);
+  save_step(run, 10);
   run.wait();
   std::shared_ptr<FragileFileSystem> at_the_kill;
   disk->before = [&](std::string_view operation, const auto&) {
     if (operation == "rename") at_the_kill = disk->after_power_loss(FragileFileSystem::Luck::kAll);
   };
-  save(run, 20);
+  save_step(run, 20);
   run.close();
   const auto after = FragileFileSystem::mount("killed", at_the_kill);
   EXPECT_THAT(History::scan(Location::resolve("killed://disk/run")).steps(), ElementsAre(10));
@@ -44,28 +36,24 @@ TEST(Manager, AStepInFlightIsNotListedAndCostsNoOther) {
 
 TEST(Manager, AFailedDeletionIsLoggedAndTriedAgain) {
   const auto disk = FragileFileSystem::mount("sticky");
-  std::vector<std::string> warnings;
-  set_log_callback([&](LogLevel level, const std::string& line) {
-    if (level == LogLevel::kWarning) warnings.push_back(line);
-  });
+  Warnings warnings;
   torchcairn::Run run("sticky://disk/run", {.keep_last = 1, .background = false});
-  save(run, 1);
+  save_step(run, 1);
   disk->before = [](std::string_view operation, const std::string& path) {
     if (operation == "remove" && path.ends_with("/1/manifest.pb")) throw StorageError("busy");
   };
-  save(run, 2);
-  EXPECT_THAT(warnings, ElementsAre("could not prune step 1: busy"));
+  save_step(run, 2);
+  EXPECT_THAT(warnings.lines, ElementsAre("could not prune step 1: busy"));
   disk->before = [](auto, auto&) {};
-  save(run, 3);
+  save_step(run, 3);
   EXPECT_THAT(run.history().steps(), ElementsAre(3));
-  set_log_callback(nullptr);
 }
 
 TEST(Manager, DoesNotFallBackFromAFailingDisk) {
   const auto disk = FragileFileSystem::mount("failing");
   torchcairn::Run run("failing://disk/run", {.background = false});
-  save(run, 1);
-  save(run, 2);
+  save_step(run, 1);
+  save_step(run, 2);
   disk->before = [](std::string_view operation, const std::string& path) {
     if (operation == "read" && path.ends_with("/2/manifest.pb")) throw StorageError("I/O error");
   };

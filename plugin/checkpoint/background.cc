@@ -1,0 +1,144 @@
+#include "checkpoint/background.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "base/log.h"
+#include "base/process_local.h"
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+
+// Holds a save until it has ended well or its failure has been heard, and a chore until it has
+// ended.
+class Backlog {
+ public:
+  static Backlog& of_process() {
+    [[maybe_unused]] static const int registered = std::atexit([] { finish_for_exit(); });
+    return process_local<Backlog>();
+  }
+
+  void add(std::shared_ptr<BackgroundSave> save) { add_to(saves_, std::move(save)); }
+  void add(std::shared_ptr<Task> chore) { add_to(chores_, std::move(chore)); }
+
+  // Without a rank, of all saves.
+  void finish_saves(std::optional<int> rank) {
+    for (const std::shared_ptr<BackgroundSave>& save : copy_of(saves_)) {
+      if (rank && save->rank_ != rank && save->caller_ != current_caller()) continue;
+      const std::optional<CheckpointError> failure = failure_of(*save);
+      if (!failure || save->adopted_ || save->heard_.exchange(true)) continue;
+      throw_error(failure->kind(), cat("an earlier background save failed: ", failure->message()));
+    }
+  }
+
+  void finish_chores() {
+    for (const std::shared_ptr<Task>& chore : copy_of(chores_)) chore->join();
+  }
+
+  bool log_unheard_failures() {
+    for (const std::shared_ptr<BackgroundSave>& save : copy_of(saves_)) {
+      const std::optional<CheckpointError> failure = failure_of(*save);
+      if (!failure || save->heard_ || save->logged_at_exit_.exchange(true)) continue;
+      log_warning(cat("the last background save failed: ", failure->message()));
+      has_logged_failure_ = true;
+    }
+    return has_logged_failure_;
+  }
+
+ private:
+  static std::optional<CheckpointError> failure_of(const BackgroundSave& save) {
+    save.join();
+    try {
+      save.task_->get();
+      return std::nullopt;
+    } catch (const CheckpointError& error) {
+      return error;
+    } catch (const std::exception& error) {
+      return CheckpointError(error.what());
+    }
+  }
+
+  template <typename Item>
+  void add_to(std::vector<Item>& items, Item item) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(saves_, [](const std::shared_ptr<BackgroundSave>& save) {
+      return save->wait_for(0) && (save->heard_ || !failure_of(*save));
+    });
+    std::erase_if(chores_, [](const std::shared_ptr<Task>& chore) { return chore->wait_for(0); });
+    items.push_back(std::move(item));
+  }
+
+  template <typename Items>
+  Items copy_of(const Items& items) {
+    const std::scoped_lock lock(mutex_);
+    return items;
+  }
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<BackgroundSave>> saves_;
+  std::vector<std::shared_ptr<Task>> chores_;
+  std::atomic<bool> has_logged_failure_ = false;
+};
+
+namespace {
+
+// exit() destroys the main thread's thread-locals before any static object. An atexit handler comes
+// too late for the statics of a library that was loaded after it, such as the remote driver's.
+struct FinishBeforeStatics {
+  ~FinishBeforeStatics() { finish_for_exit(); }
+};
+
+[[maybe_unused]] const bool kFinishesBeforeStatics = [] {
+  if (syscall(SYS_gettid) != getpid()) return false;
+  thread_local const FinishBeforeStatics finisher;
+  return true;
+}();
+
+}  // namespace
+
+std::shared_ptr<BackgroundSave> BackgroundSave::start(int rank, std::shared_ptr<Task> copying,
+                                                      std::function<void()> write) {
+  auto save = std::make_shared<BackgroundSave>();
+  save->rank_ = rank;
+  save->copying_ = copying;
+  save->task_ = Task::start([copying = std::move(copying), write = std::move(write)] {
+    if (copying) copying->join();
+    write();
+  });
+  Backlog::of_process().add(save);
+  return save;
+}
+
+void BackgroundSave::wait() {
+  task_->join();
+  heard_ = true;
+  task_->get();
+}
+
+void BackgroundSave::wait_for_snapshot() const {
+  if (copying_) copying_->join();
+}
+
+std::shared_ptr<Task> start_chore(std::function<void()> work) {
+  std::shared_ptr<Task> chore = Task::start(std::move(work));
+  Backlog::of_process().add(chore);
+  return chore;
+}
+
+void finish_saves_before(int rank) { process_local<Backlog>().finish_saves(rank); }
+
+void finish_background_saves() {
+  process_local<Backlog>().finish_saves(std::nullopt);
+  process_local<Backlog>().finish_chores();
+}
+
+bool finish_for_exit() {
+  const bool has_failed = process_local<Backlog>().log_unheard_failures();
+  process_local<Backlog>().finish_chores();
+  return has_failed;
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,58 @@
+// The process's work in the background: what a later save and a normal exit wait for.
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "base/parallel.h"
+
+namespace torchcairn {
+
+// Thread-safe. Dropping it does not stop the save.
+class BackgroundSave {
+ public:
+  // Runs `write` once `copying`, which may be null, has ended.
+  static std::shared_ptr<BackgroundSave> start(int rank, std::shared_ptr<Task> copying,
+                                               std::function<void()> write);
+
+  // Whether the save ended, well or badly, within `seconds`.
+  bool wait_for(double seconds) const { return task_->wait_for(seconds); }
+  // Waits for the end, whatever it is.
+  void join() const { task_->join(); }
+  // Throws the save's failure, each time it is called.
+  void wait();
+  // Returns once the state may change.
+  void wait_for_snapshot() const;
+
+  // The caller takes it on to wait(), so that no other save is failed with this one's error.
+  void adopt() { adopted_ = true; }
+  void disown() { adopted_ = false; }
+
+ private:
+  friend class Backlog;
+
+  int rank_ = 0;
+  CallerId caller_ = current_caller();
+  std::shared_ptr<Task> copying_;
+  std::shared_ptr<Task> task_;
+  std::atomic<bool> adopted_ = false;
+  std::atomic<bool> heard_ = false;
+  std::atomic<bool> logged_at_exit_ = false;
+};
+
+// For work that follows a save and cannot fail it, such as pruning.
+std::shared_ptr<Task> start_chore(std::function<void()> work);
+
+// Waits for the saves of the current caller and of `rank`. Throws a failure that nobody has heard
+// of or will wait for.
+void finish_saves_before(int rank);
+
+// The same for all saves, and waits for the chores too.
+void finish_background_saves();
+
+// Waits for all, and logs each failure that nobody has heard of, once. Says whether the process has
+// ever had to. A normal exit calls it.
+bool finish_for_exit();
+
+}  // namespace torchcairn

@@ -4,6 +4,8 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <cstring>
+
 #include "base/limits.h"
 #include "base/process_local.h"
 #include "base/text.h"
@@ -129,7 +131,10 @@ class StoreGroup : public Group {
       return work(*connection_->to(store_));
     } catch (const std::exception& error) {
       connection_->drop();
-      if (std::string_view(error.what()).find("pure virtual") == std::string_view::npos) throw;
+      const auto says = [&](const char* text) {
+        return std::strstr(error.what(), text) != nullptr;
+      };
+      if (!says("pure virtual") && !says("Not implemented")) throw;
       throw UnsupportedError(
           "the process group has no working store, as under the MPI backend. Make a TCPStore or a "
           "FileStore, and pass group=torchcairn.store_group(store, rank, size)");

@@ -19,7 +19,8 @@ class Run {
  public:
   // Without a directory, here or in the environment, it saves and restores nothing.
   Run(std::optional<std::string> directory, ManagerOptions options);
-  // Does not wait for a save in flight. That goes on, and the next save or the exit reports its failure.
+  // Does not wait for a save in flight. That goes on, and the next save or the exit reports its
+  // failure.
   ~Run();
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;

@@ -20,21 +20,37 @@ def _is_initialised() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def store_group(store: Any, rank: int, size: int) -> ProcessGroup:
+class StoreGroup:
+    """What store_group() returns. The ops find it by its `group_name` for as long as it lives."""
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        c10d: Any = torch._C._distributed_c10d
+        self.group_name = f"torchcairn-{next(_store_group_numbers)}"
+        self.process_group = c10d.ProcessGroup(store, rank, size)
+        c10d._register_process_group(self.group_name, self.process_group)
+        self._unregister = c10d._unregister_process_group
+
+    def __del__(self) -> None:
+        self._unregister(self.group_name)
+
+    def rank(self) -> int:
+        return int(self.process_group.rank())
+
+    def size(self) -> int:
+        return int(self.process_group.size())
+
+
+def store_group(store: Any, rank: int, size: int) -> StoreGroup:
     """A `group` for ranks that share a TCPStore or a FileStore. It needs no backend.
 
     It serves where torch.distributed is not initialised, or has no store, as under MPI.
     """
-    if not isinstance(store, dist.Store) or not 0 <= rank < size:
+    if not isinstance(store, torch._C._distributed_c10d.Store) or not 0 <= rank < size:
         raise InvalidArgumentError(
             f"a group needs a torch.distributed.Store and a rank below its size, not "
             f"{type(store).__name__} and rank {rank} of {size}"
         )
-    group = dist.ProcessGroup(store, rank, size)
-    name = f"torchcairn-{next(_store_group_numbers)}"
-    group._set_group_name(name)
-    torch._C._distributed_c10d._register_process_group(name, group)
-    return group
+    return StoreGroup(store, rank, size)
 
 
 def membership(group: ProcessGroup | None, *, local: bool, collective: bool) -> dict[str, Any]:
@@ -44,7 +60,7 @@ def membership(group: ProcessGroup | None, *, local: bool, collective: bool) -> 
     if local or (group is None and not _is_initialised()):
         return {"group": None, "rank": 0, "world_size": 1}
     members = dist.group.WORLD if group is None else group
-    if not isinstance(members, dist.ProcessGroup):
+    if not isinstance(members, (dist.ProcessGroup, StoreGroup)):
         raise InvalidArgumentError(
             f"group must be a process group that this rank is in, not {group!r}"
         )

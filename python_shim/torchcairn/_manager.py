@@ -10,6 +10,7 @@ from typing_extensions import Self, Unpack
 from torchcairn import _exiting, _native, _workers
 from torchcairn._applying import Restoration
 from torchcairn._assets import Assets
+from torchcairn._distributed import StoreGroup
 from torchcairn._errors import InvalidArgumentError, NotFoundError
 from torchcairn._native import StrPath
 from torchcairn._request import call_with_state
@@ -63,6 +64,8 @@ class Manager:
         self._assets = assets
         self._restore_options: tuple[bool, MatchOptions] = True, {}
         self._shared = {**save_arguments(options), "overlap": overlap}
+        # torch.distributed keeps its own groups alive, until they are destroyed.
+        self._group = group if isinstance(group := options.get("group"), StoreGroup) else None
         if read_only and options.get("group") is None:
             self._shared["group"] = None
         reply = _native.call(

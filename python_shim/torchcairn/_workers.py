@@ -82,8 +82,8 @@ def _wrap_worker_start() -> None:
     vars(signal_handling)["_set_worker_signal_handlers"] = set_handlers_and_ours
 
 
-# A spawned child needs seconds to import PyTorch, so it starts with the signals blocked. In the fork
-# server and the resource tracker, which workers depend on, they stay so.
+# A spawned child needs seconds to import PyTorch, so it starts with the signals blocked. In the
+# fork server and the resource tracker, which workers depend on, they stay so.
 @functools.cache
 def _wrap_spawning() -> None:
     start = BaseProcess.start

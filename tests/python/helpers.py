@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import torchcairn as tc
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -80,6 +82,22 @@ def train(model, optimizer, steps):
             return loss
 
         optimizer.step(closure)
+
+
+def run_with(directory, steps, **options):
+    state = {"x": torch.zeros(3)}
+    with tc.Manager(directory, state, **options) as manager:
+        for step in steps:
+            state["x"].fill_(step)
+            manager.save(step)
+    return manager
+
+
+def resumed(directory, step=None, **options):
+    manager = tc.Manager(directory, {"x": torch.zeros(3)}, **options)
+    restored = manager.restore(step)
+    assert restored is None or manager.state["x"][0] == restored
+    return manager, restored
 
 
 def peak_memory():

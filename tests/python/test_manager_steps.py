@@ -8,23 +8,15 @@ import pytest
 import torch
 
 import torchcairn as tc
-from helpers import assert_same, data_files, flip_data_bit, run_python, small_model
-
-
-def run_with(directory, steps, **options):
-    state = {"x": torch.zeros(3)}
-    with tc.Manager(directory, state, **options) as manager:
-        for step in steps:
-            state["x"].fill_(step)
-            manager.save(step)
-    return manager
-
-
-def resumed(directory, step=None, **options):
-    manager = tc.Manager(directory, {"x": torch.zeros(3)}, **options)
-    restored = manager.restore(step)
-    assert restored is None or manager.state["x"][0] == restored
-    return manager, restored
+from helpers import (
+    assert_same,
+    data_files,
+    flip_data_bit,
+    resumed,
+    run_python,
+    run_with,
+    small_model,
+)
 
 
 def test_a_new_directory_is_created_and_made_absolute(tmp_path, monkeypatch):

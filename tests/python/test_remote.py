@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import subprocess
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -155,6 +156,36 @@ def test_a_manager_prunes_steps_with_their_directories(server, prefix, url):
         assert (manager.steps(), manager.best_step()) == ([1, 3, 4], 1)
         assert manager.path(1) == f"{url}/1"
     assert state["w"].tolist() == [4, 4, 4]
+
+
+def test_simultaneous_commits_may_both_land_and_neither_is_deleted(relay, server, url):
+    """The rival commits just as this writer's manifest is on its way."""
+
+    def commit_a_rival(data):
+        if data.startswith((b"PUT", b"POST")) and b"/20/manifest.pb" in data[:200] and not rivals:
+            settings = object_store.client_settings(server.endpoint)
+            code = "import torchcairn as tc; tc.Manager(sys.argv[1], {}, keep_last=2).save(21)"
+            rivals.append(run_python(code, url, env=object_store.environment_with(settings)))
+
+    rivals = []
+    manager = tc.Manager(url, {}, keep_last=1, background=False)
+    manager.save(10)
+    relay.watch = commit_a_rival
+    with pytest.raises(tc.ConflictError, match=r"step 20 was written, but .* step 21"):
+        manager.save(20)
+    assert manager.steps() == [10, 20, 21]
+
+
+def test_a_long_run_is_pruned_over_several_connections(relay, server, prefix, url):
+    with tc.Manager(url, {"w": torch.zeros(3)}) as manager:
+        for step in range(20):
+            manager.save(step)
+    connections = set()  # The relay has a thread for each.
+    relay.watch = lambda data: data.startswith(b"DELETE") and connections.add(threading.get_ident())
+    with tc.Manager(url, {}, keep_last=1) as manager:
+        manager.save(20)
+    assert {key.split("/")[1] for key in server.keys(prefix)} - {""} == {"20"}
+    assert len(connections) > 2
 
 
 def test_a_manager_falls_back_from_a_damaged_object(server, prefix, url):

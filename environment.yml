@@ -13,6 +13,8 @@ dependencies:
   - cli11=2.7.2
   - libcrc32c=1.1.2
   - snappy=1.2.2
+  - zlib=1.3.2
+  - fmt=12.1.0
   - libarrow=25.0.0
   # Building
   - gxx=15.3

@@ -32,6 +32,7 @@ include(cmake/Dependencies.cmake)
 # What all of torchcairn's own code is compiled with.
 add_library(torchcairn_settings INTERFACE)
 target_include_directories(torchcairn_settings INTERFACE plugin plugin/include)
+target_include_directories(torchcairn_settings SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/borrowed)
 target_compile_options(torchcairn_settings INTERFACE
   -Wall -Wextra $<$<BOOL:${TORCHCAIRN_WERROR}>:-Werror>)
 

@@ -28,7 +28,7 @@ Offer offer_of(int rank, int ranks) {
   for (int i = 0; i < kTensors; ++i) {
     const TensorId tensor = offer.graph.add_tensor(
         {DType::kFloat32, DType::kFloat32, {kRows * ranks, kColumns}, layout_text});
-    offer.graph.link(kRoot, cat("blocks.", i / 8, ".layer", i % 8, ".weight"),
+    offer.graph.link(kRoot, formatted("blocks.{}.layer{}.weight", i / 8, i % 8),
                      offer.graph.add_tensor_node(tensor));
     offer.holdings.push_back({tensor, {{kRows * rank, 0}, {kRows, kColumns}}});
   }

@@ -46,6 +46,11 @@ endif()
 add_library(torchcairn_torch INTERFACE)
 target_link_libraries(torchcairn_torch INTERFACE torch)
 
+# {fmt} comes with LibTorch. The link shows it to the core without the rest of LibTorch's headers.
+find_path(FMT_INCLUDE_DIR fmt/base.h HINTS ${TORCH_INCLUDE_DIRS} REQUIRED)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/borrowed)
+file(CREATE_LINK ${FMT_INCLUDE_DIR}/fmt ${PROJECT_BINARY_DIR}/borrowed/fmt SYMBOLIC)
+
 # Debian's Protobuf has no package file of its own.
 find_package(Protobuf CONFIG QUIET)
 if(NOT Protobuf_FOUND)

@@ -60,7 +60,7 @@ void define_layout(torch::Library& library) {
   Holder<Layout>::define(library, "Layout")
       .def(torch::init([](const MeshPointer& mesh, const std::vector<std::string>& placements) {
              return Holder<Layout>::parse(
-                 cat("[", join(placements, ", "), "] on ", mesh->plain.to_string()));
+                 formatted("[{}] on {}", join(placements, ", "), mesh->plain.to_string()));
            }),
            "", {arg("mesh"), arg("placements")})
       .def("mesh", [](const LayoutPointer& self) { return Holder<Mesh>::of(self->plain.mesh()); })

@@ -42,7 +42,7 @@ IValue load_value(const std::string& path, const std::string& key) {
   const auto found = values.find(key);
   if (found != values.end()) return script_value(found->second);
   throw NotFoundError(
-      cat(quote(path), " has no value ", quote(key), ". Inspect it to see its keys"));
+      formatted("{} has no value {}. Inspect it to see its keys", quote(path), quote(key)));
 }
 
 void verify_path(const std::string& path) { verify(path); }

@@ -21,7 +21,7 @@ using ShardingAt = std::function<std::shared_ptr<const Sharding>(size_t)>;
 void check_length(const Keys& keys, size_t length, std::string_view what) {
   if (keys.size() == length) return;
   throw InvalidArgumentError(
-      cat("there are ", keys.size(), " keys but ", length, " ", what, ". Give one for each key"));
+      formatted("there are {} keys but {} {}. Give one for each key", keys.size(), length, what));
 }
 
 // Tensors with their keys. It refers to an op's arguments.
@@ -69,9 +69,9 @@ NamedTensors shards(const Keys& keys, const Tensors& tensors, const Shapes& shap
           [&, rank](size_t i) -> std::shared_ptr<const Sharding> {
             if (layouts[i].empty()) {
               if (tensors[i].sizes() == shapes[i]) return nullptr;
-              throw InvalidArgumentError(cat("without a layout it must be the whole ",
-                                             shape_text(shapes[i]), ", but it is ",
-                                             shape_text(tensors[i].sizes().vec())));
+              throw InvalidArgumentError(
+                  formatted("without a layout it must be the whole {}, but it is {}",
+                            shape_text(shapes[i]), shape_text(tensors[i].sizes().vec())));
             }
             const Layout layout = Layout::parse(layouts[i]);
             return std::make_shared<Sharding>(

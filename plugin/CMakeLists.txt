@@ -36,7 +36,7 @@ add_library(torchcairn_core STATIC
   storage/posix_file_system.cc
   storage/temporary_directory.cc
   format/assets.cc
-  format/census.cc
+  format/message_limits.cc
   format/commit.cc
   format/graph_codec.cc
   format/hash.cc
@@ -50,11 +50,11 @@ add_library(torchcairn_core STATIC
   group/group.cc
   group/heartbeat.cc
   group/leader.cc
-  group/session.cc
+  group/operation.cc
   group/store_thread.cc
   engine/array.cc
   engine/held_files.cc
-  engine/part.cc
+  engine/tensor_slice.cc
   engine/reader.cc
   engine/scratch.cc
   engine/snapshot.cc
@@ -71,14 +71,14 @@ add_library(torchcairn_core STATIC
   checkpoint/save_plan.cc
   checkpoint/source.cc
   manager/history.cc
-  manager/keeper.cc
+  manager/history_guard.cc
   manager/leftovers.cc
   manager/loops.cc
   manager/numbered.cc
   manager/other_names.cc
   manager/pruner.cc
   manager/rollbacks.cc
-  manager/run.cc
+  manager/manager_core.cc
   manager/settings.cc
   manager/signals.cc
   manager/warm_start.cc

@@ -19,7 +19,7 @@ void convert(const Value& value, std::shared_ptr<Group>& out) {
 template <std::integral Int>
 void convert(const Value& value, Int& out) {
   if (!std::in_range<Int>(value.as_int()))
-    throw MismatchError(cat(value.as_int(), " is out of range"));
+    throw MismatchError(formatted("{} is out of range", value.as_int()));
   out = static_cast<Int>(value.as_int());
 }
 
@@ -59,7 +59,7 @@ void take(const Value& arguments, std::string_view name, auto& option) {
   try {
     if (value != nullptr && !value->is_none()) convert(*value, option);
   } catch (const MismatchError& error) {
-    throw InvalidArgumentError(cat(name, ": ", error.message()));
+    throw InvalidArgumentError(formatted("{}: {}", name, error.message()));
   }
 }
 

@@ -97,8 +97,9 @@ class DescriptionReader {
         child =
             graph.add_tensor_node(tensor_id(-child - 1, static_cast<NodeId>(graph.nodes.size())));
       const bool is_integer = names[i].kind() == Value::Kind::kInt;
-      node.children.push_back({is_integer ? cat(names[i].as_int()) : names[i].as_string(),
-                               static_cast<NodeId>(child), is_integer});
+      node.children.push_back(
+          {is_integer ? std::to_string(names[i].as_int()) : names[i].as_string(),
+           static_cast<NodeId>(child), is_integer});
     }
     graph.nodes[id] = std::move(node);
   }

@@ -10,8 +10,8 @@ namespace {
 Format to_format(const Value& name) {
   const bool is_text = name.kind() == Value::Kind::kString;
   if (const auto format = format_named(is_text ? name.as_string() : "")) return *format;
-  throw InvalidArgumentError(
-      cat("to: expected 'torchcairn', 'safetensors', 'torch' or 'tf', not ", name.to_string()));
+  throw InvalidArgumentError(formatted(
+      "to: expected 'torchcairn', 'safetensors', 'torch' or 'tf', not {}", name.to_string()));
 }
 
 // The format and the full path of what Python has to unpickle. Anything else is for the next op to

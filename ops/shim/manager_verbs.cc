@@ -1,4 +1,4 @@
-#include "manager/run.h"
+#include "manager/manager_core.h"
 #include "manager/settings.h"
 #include "shim/arguments.h"
 #include "shim/verb.h"
@@ -6,7 +6,7 @@
 namespace torchcairn::shim {
 namespace {
 
-Run& run_of(const Call& call) { return call.subject_as<Run>(); }
+ManagerCore& run_of(const Call& call) { return call.subject_as<ManagerCore>(); }
 
 std::optional<int64_t> optional_step(const Call& call) {
   return call["step"].is_none() ? std::nullopt : std::optional(call["step"].as_int());
@@ -14,7 +14,7 @@ std::optional<int64_t> optional_step(const Call& call) {
 
 Reply open(const Call& call) {
   const Value& directory = call["directory"];
-  const auto run = std::make_shared<Run>(
+  const auto run = std::make_shared<ManagerCore>(
       directory.is_none() ? std::nullopt : std::optional(directory.as_string()),
       manager_options(call.arguments));
   if (!run->directory()) return {.value = Value::list({Value(), Value::list({})}), .handle = run};
@@ -24,7 +24,7 @@ Reply open(const Call& call) {
 }
 
 Reply restore(const Call& call) {
-  Run& run = run_of(call);
+  ManagerCore& run = run_of(call);
   RestoreRequest request = restore_request(call.arguments);
   std::optional<Restored> restored = run.restore(
       optional_step(call), [&]() -> const LiveState& { return call.state().state; }, request);
@@ -44,7 +44,7 @@ Reply recovery_is_due(const Call& call) {
 }
 
 Reply save(const Call& call) {
-  Run& run = run_of(call);
+  ManagerCore& run = run_of(call);
   run.save([&] { return std::move(call.state().state); }, to_metrics(call["metrics"]),
            save_options(call.arguments));
   return {.value = run.in_flight() != nullptr, .handle = run.in_flight()};
@@ -56,7 +56,7 @@ Reply report(const Call& call) {
 }
 
 Reply progress(const Call& call) {
-  const Run& run = run_of(call);
+  const ManagerCore& run = run_of(call);
   return {Value::dict({{"recovery", to_value(run.recovery())},
                        {"needs_first_restore", run.needs_first_restore()}})};
 }
@@ -86,7 +86,7 @@ Reply finish_round(const Call& call) {
   return {run_of(call).finish_round(call["is_last"].as_bool())};
 }
 
-template <void (Run::*kMethod)()>
+template <void (ManagerCore::*kMethod)()>
 Reply plain(const Call& call) {
   (run_of(call).*kMethod)();
   return {};
@@ -115,9 +115,9 @@ std::vector<Verb> manager_verbs() {
           {"_run_enter_loop", in_turn<enter_loop>},
           {"_run_next_round", in_turn<next_round>},
           {"_run_finish_round", in_turn<finish_round>},
-          {"_run_leave_loop", in_turn<plain<&Run::leave_loop>>},
-          {"_run_wait", in_turn<plain<&Run::wait>>},
-          {"_run_close", in_turn<plain<&Run::close>>}};
+          {"_run_leave_loop", in_turn<plain<&ManagerCore::leave_loop>>},
+          {"_run_wait", in_turn<plain<&ManagerCore::wait>>},
+          {"_run_close", in_turn<plain<&ManagerCore::close>>}};
 }
 
 }  // namespace torchcairn::shim

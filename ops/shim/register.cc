@@ -122,10 +122,10 @@ class VerbTask : public torch::CustomClassHolder {
 using TaskPointer = c10::intrusive_ptr<VerbTask>;
 
 void define(torch::Library& library, const Verb& verb) {
-  const std::string schema =
-      cat(verb.name,
-          "(str arguments, Tensor[] tensors, __torch__.torch.classes.torchcairn._Task? subject)",
-          " -> __torch__.torch.classes.torchcairn._Task");
+  const std::string schema = formatted(
+      "{}(str arguments, Tensor[] tensors, __torch__.torch.classes.torchcairn._Task? subject) -> "
+      "__torch__.torch.classes.torchcairn._Task",
+      verb.name);
   library.def(torch::schema(schema.c_str(), c10::AliasAnalysisKind::CONSERVATIVE),
               [verb](std::string_view arguments, std::vector<at::Tensor> tensors,
                      const std::optional<TaskPointer>& subject) {

@@ -8,5 +8,5 @@ target_sources(torchcairn PRIVATE
   script.cc
   state.cc
   tensors.cc
-  verbs.cc
+  functions.cc
 )

@@ -24,19 +24,19 @@ Description describe(const State& state, Purpose purpose) {
 }
 
 NodeId Describer::visit(const State& state, const std::string& key) {
-  const State::Part& part = state.part();
-  if (part.describe) return part.describe(*this, key);
-  if (part.node.kind == NodeKind::kTensor) {
-    const NodeId id = add_tensor(part.tensor, key);
-    graph().nodes[id].type_name = part.node.type_name;
+  const State::Contents& contents = state.contents();
+  if (contents.describe) return contents.describe(*this, key);
+  if (contents.node.kind == NodeKind::kTensor) {
+    const NodeId id = add_tensor(contents.tensor, key);
+    graph().nodes[id].type_name = contents.node.type_name;
     return id;
   }
-  const NodeId id = graph().add(part.node);
+  const NodeId id = graph().add(contents.node);
   graph().nodes[id].traits.fixed = true;
-  const bool adds_to_keys = part.node.kind != NodeKind::kPerRank;
-  for (size_t i = 0; i < part.children.size(); ++i) {
-    const NodeId child =
-        visit(part.children[i], adds_to_keys ? join_keys(key, part.node.children[i].name) : key);
+  const bool adds_to_keys = contents.node.kind != NodeKind::kPerRank;
+  for (size_t i = 0; i < contents.children.size(); ++i) {
+    const NodeId child = visit(contents.children[i],
+                               adds_to_keys ? join_keys(key, contents.node.children[i].name) : key);
     graph().nodes[id].children[i].child = child;
   }
   return id;
@@ -102,8 +102,9 @@ NodeId Describer::visit_sharded(const State& state, const std::string& key,
   const NodeId id = visit(state, key);
   for (const auto& [name, shard] : shards) {
     if (!unmet_shards_.contains(join_keys(key, name))) continue;
-    throw InvalidArgumentError(cat(key_text(key), " has no tensor ", quote(name),
-                                   " to take as a shard. Use its key within that state"));
+    throw InvalidArgumentError(
+        formatted("{} has no tensor {} to take as a shard. Use its key within that state",
+                  key_text(key), quote(name)));
   }
   return id;
 }
@@ -119,10 +120,11 @@ State Rebuilder::build(NodeId id, size_t depth) {
     throw UnsupportedError(
         "the saved state contains itself, which a State cannot. Use select to leave that part out");
   }
-  State::Part part{.node = graph_.nodes[id]};
-  if (part.node.kind == NodeKind::kTensor) part.tensor = tensor_at_(part.node.tensor);
-  for (const Edge& edge : part.node.children) part.children.push_back(build(edge.child, depth + 1));
-  return built_[id] = State::of(std::move(part));
+  State::Contents contents{.node = graph_.nodes[id]};
+  if (contents.node.kind == NodeKind::kTensor) contents.tensor = tensor_at_(contents.node.tensor);
+  for (const Edge& edge : contents.node.children)
+    contents.children.push_back(build(edge.child, depth + 1));
+  return built_[id] = State::of(std::move(contents));
 }
 
 }  // namespace torchcairn

@@ -11,7 +11,7 @@ namespace torchcairn {
 class Describer;
 
 // Either a live object that describes itself, or data.
-struct State::Part {
+struct State::Contents {
   using Describe = std::function<NodeId(Describer&, const std::string& key)>;
 
   Describe describe{};
@@ -22,7 +22,7 @@ struct State::Part {
   at::Tensor tensor{};
 };
 
-inline State live_object(State::Part::Describe describe) {
+inline State live_object(State::Contents::Describe describe) {
   return State::of({.describe = std::move(describe)});
 }
 

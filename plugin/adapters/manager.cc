@@ -3,112 +3,112 @@
 #include "adapters/restoration.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "manager/run.h"
+#include "manager/manager_core.h"
 
 namespace torchcairn {
 
 Manager::Manager(std::optional<std::string> directory, State state, ManagerOptions options)
-    : run_(std::make_unique<Run>(std::move(directory), std::move(options))),
+    : core_(std::make_unique<ManagerCore>(std::move(directory), std::move(options))),
       state_(std::move(state)) {}
 
 Manager::~Manager() {
   try {
     close();
   } catch (const std::exception& error) {
-    log_warning(cat("the last background save failed: ", error.what()));
+    log_warning(formatted("the last background save failed: {}", error.what()));
   }
 }
 
 void Manager::set_state(State state) {
-  const std::scoped_lock turn(run_->turn());
+  const std::scoped_lock turn(core_->turn());
   state_ = std::move(state);
 }
 
 std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOptions options) {
-  const std::scoped_lock turn(run_->turn());
+  const std::scoped_lock turn(core_->turn());
   return restore_in_turn(step, std::move(options));
 }
 
 std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
                                                 RestoreOptions options) {
-  options.group = run_->options().save.group;
-  options.timeout = run_->options().save.timeout;
+  options.group = core_->options().save.group;
+  options.timeout = core_->options().save.timeout;
   restore_options_ = options;
   StateRestoration restoration(state_, std::move(options));
   std::optional<Restored> restored =
-      run_->restore(step, restoration.describer(), restoration.request());
+      core_->restore(step, restoration.describer(), restoration.request());
   if (!restored) return std::nullopt;
   Status status = restoration.finish(std::move(*restored));
   if (status != statuses_.back()) statuses_.push_back(std::move(status));
-  return run_->restored()->step;
+  return core_->restored()->step;
 }
 
 const Status& Manager::status() const {
-  const std::scoped_lock turn(run_->turn());
+  const std::scoped_lock turn(core_->turn());
   return statuses_.back();
 }
 
 bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& options) {
-  const std::scoped_lock turn(run_->turn());
-  return save_if(run_->step_is_due(step, options.force), metrics,
+  const std::scoped_lock turn(core_->turn());
+  return save_if(core_->step_is_due(step, options.force), metrics,
                  {.metadata = options.metadata, .assets = options.assets});
 }
 
 bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
-  const std::scoped_lock turn(run_->turn());
-  return save_if(run_->recovery_is_due({epoch, batch}, force));
+  const std::scoped_lock turn(core_->turn());
+  return save_if(core_->recovery_is_due({epoch, batch}, force));
 }
 
 bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extras) {
-  if (due) run_->save([this] { return describe(state_, Purpose::kSave).live; }, metrics, extras);
+  if (due) core_->save([this] { return describe(state_, Purpose::kSave).live; }, metrics, extras);
   return due;
 }
 
 void Manager::report(const Metrics& metrics) {
-  const std::scoped_lock turn(run_->turn());
-  run_->report(metrics);
+  const std::scoped_lock turn(core_->turn());
+  core_->report(metrics);
 }
 
 Manager::Epochs Manager::epochs(std::optional<int64_t> count, const std::string& name) {
   return {*this, count ? std::max<int64_t>(*count, 0) : -1, name};
 }
 
-bool Manager::should_stop() const { return run_->should_stop(); }
+bool Manager::should_stop() const { return core_->should_stop(); }
 
 std::optional<Recovery> Manager::recovery() const {
-  const std::scoped_lock turn(run_->turn());
-  return run_->recovery();
+  const std::scoped_lock turn(core_->turn());
+  return core_->recovery();
 }
 
-std::vector<int64_t> Manager::steps() const { return run_->history().steps(); }
-std::optional<int64_t> Manager::latest_step() const { return run_->history().latest_step(); }
+std::vector<int64_t> Manager::steps() const { return core_->history().steps(); }
+std::optional<int64_t> Manager::latest_step() const { return core_->history().latest_step(); }
 
-std::optional<int64_t> Manager::best_step() const { return run_->best().step; }
-std::optional<double> Manager::best_metric() const { return run_->best().metric; }
+std::optional<int64_t> Manager::best_step() const { return core_->best().step; }
+std::optional<double> Manager::best_metric() const { return core_->best().metric; }
 
-std::string Manager::path(int64_t step) const { return run_->path(step); }
+std::string Manager::path(int64_t step) const { return core_->path(step); }
 
 std::optional<std::string> Manager::directory() const {
-  return run_->directory() ? std::optional(run_->directory()->path()) : std::nullopt;
+  return core_->directory() ? std::optional(core_->directory()->path()) : std::nullopt;
 }
 
 void Manager::wait_for_snapshot() const {
-  if (const std::shared_ptr<BackgroundSave> save = run_->in_flight()) save->wait_for_snapshot();
+  if (const std::shared_ptr<BackgroundSave> save = core_->in_flight()) save->wait_for_snapshot();
 }
 
 void Manager::wait() {
-  const std::scoped_lock turn(run_->turn());
-  run_->wait();
+  const std::scoped_lock turn(core_->turn());
+  core_->wait();
 }
 
 void Manager::close() {
-  const std::scoped_lock turn(run_->turn());
-  run_->close();
+  const std::scoped_lock turn(core_->turn());
+  core_->close();
 }
 
 Manager::Epochs::Epochs(Manager& manager, int64_t count, const std::string& name)
     : manager_(manager), count_(count) {
-  Run& run = *manager.run_;
+  ManagerCore& run = *manager.core_;
   const std::scoped_lock turn(run.turn());
   if (run.needs_first_restore()) manager.restore_in_turn({}, {});
   const bool restores_again = run.enter_loop(name);
@@ -123,17 +123,17 @@ Manager::Epochs::Epochs(Manager& manager, int64_t count, const std::string& name
 
 Manager::Epochs::~Epochs() {
   try {
-    const std::scoped_lock turn(manager_.run_->turn());
-    manager_.run_->leave_loop();
+    const std::scoped_lock turn(manager_.core_->turn());
+    manager_.core_->leave_loop();
   } catch (const CheckpointError& error) {
-    log_warning(cat("a loop could not be left: ", error.message()));
+    log_warning(formatted("a loop could not be left: {}", error.message()));
   }
 }
 
 void Manager::Epochs::advance() {
-  const std::scoped_lock turn(manager_.run_->turn());
-  manager_.save_if(manager_.run_->finish_round(*epoch_ + 1 == count_));
-  epoch_ = manager_.run_->next_round(count_);
+  const std::scoped_lock turn(manager_.core_->turn());
+  manager_.save_if(manager_.core_->finish_round(*epoch_ + 1 == count_));
+  epoch_ = manager_.core_->next_round(count_);
 }
 
 }  // namespace torchcairn

@@ -205,7 +205,7 @@ std::vector<std::string> read_fields(const State& saved, const Fields& fields) {
     try {
       std::visit(Reader{item}, field->second);
     } catch (const CheckpointError& error) {
-      throw MismatchError(cat("for ", quote(name), ", ", error.message()));
+      throw MismatchError(formatted("for {}, {}", quote(name), error.message()));
     }
   }
   return unknown;
@@ -256,7 +256,7 @@ class OptimizerAdapter {
     const NodeId node =
         describer.graph().add({.kind = NodeKind::kOptimizer,
                                .value = Value::list(std::move(declared)),
-                               .type_name = cat("torch.optim.", algorithm_.python_name)});
+                               .type_name = formatted("torch.optim.{}", algorithm_.python_name)});
     describer.add_target(node,
                          {Phase::kOptimizers, std::bind_front(&OptimizerAdapter::accept, *this)});
     // By then the rest of the state has said which parameters are shards.
@@ -301,7 +301,7 @@ class OptimizerAdapter {
       graph.link(groups, number, node);
       graph.link(node, "params", list);
       for (size_t i = 0; i < group.params().size(); ++i) {
-        const std::string key = join_keys(key_, cat("param_groups.", number, ".params.", i));
+        const std::string key = join_keys(key_, formatted("param_groups.{}.params.{}", number, i));
         graph.link(list, i, describer.add_tensor(group.params()[i], key, {.steady = true}));
       }
       for (const auto& [name, field] : options_of(group.options())) {
@@ -325,9 +325,9 @@ class OptimizerAdapter {
       }
       const auto slots = optimizer_.state().find(parameter.unsafeGetTensorImpl());
       if (slots == optimizer_.state().end() || !slots->second) continue;
-      describer.graph().link(
-          state, i,
-          describe_slots(describer, *slots->second, parameter, join_keys(key_, cat("state.", i))));
+      describer.graph().link(state, i,
+                             describe_slots(describer, *slots->second, parameter,
+                                            join_keys(key_, formatted("state.{}", i))));
     }
     return state;
   }
@@ -353,7 +353,7 @@ class OptimizerAdapter {
     SlotsPointer slots = algorithm_.make_slots();
     const Fields fields = algorithm_.slots(*slots);
     if (const auto unknown = read_fields(saved, fields); !unknown.empty())
-      throw MismatchError(cat("the live optimizer keeps no ", quote(unknown[0])));
+      throw MismatchError(formatted("the live optimizer keeps no {}", quote(unknown[0])));
     const auto is_set = [&](const auto& field) {
       return saved.contains(field.first) && std::visit(Writer(), field.second);
     };
@@ -362,7 +362,7 @@ class OptimizerAdapter {
       const bool is_needed = std::holds_alternative<Required>(field.second) ||
                              std::holds_alternative<Step>(field.second);
       if (is_needed && !is_set(field))
-        throw MismatchError(cat("the saved optimizer has no ", quote(field.first)));
+        throw MismatchError(formatted("the saved optimizer has no {}", quote(field.first)));
     }
     return slots;
   }
@@ -371,7 +371,8 @@ class OptimizerAdapter {
     for (const auto& [number, options] : saved["param_groups"].items())
       read_fields(options, options_of(*optimizer_.defaults().clone()));
     for (const auto& [name, slots] : saved["state"].items()) {
-      if (!parse_int(name)) throw MismatchError(cat("the live optimizer keeps no ", quote(name)));
+      if (!parse_int(name))
+        throw MismatchError(formatted("the live optimizer keeps no {}", quote(name)));
       read_slots(slots);
     }
     return [self = *this, saved] {
@@ -389,8 +390,10 @@ class OptimizerAdapter {
       }
     }
     if (dropped.empty()) return;
-    log_warning(cat("the groups of ", key_text(key_), " were saved with ", join(dropped, ", "),
-                    ", which a C++ optimizer cannot hold. The next save will lack that"));
+    log_warning(
+        formatted("the groups of {} were saved with {}, which a C++ optimizer cannot hold. The "
+                  "next save will lack that",
+                  key_text(key_), join(dropped, ", ")));
   }
 
   void install_state(const State& saved) const {

@@ -12,7 +12,7 @@ constexpr std::string_view kBigIntType = "int";
 constexpr std::string_view kHexPrefix = "0x";
 
 [[noreturn]] void out_of_range(const Value& value) {
-  throw MismatchError(cat("the live integer type cannot hold ", value.to_string()));
+  throw MismatchError(formatted("the live integer type cannot hold {}", value.to_string()));
 }
 
 }  // namespace

@@ -72,9 +72,10 @@ void StateRestoration::apply(const Restored& restored) const {
     try {
       target_of(delivery).accept(results.build(delivery.result))();
     } catch (const std::exception& error) {
-      throw MismatchError(cat(
-          key_text(delivery.key), " did not accept what was saved (", split(error.what(), '\n')[0],
-          "). The live state is partly written: ", "restore it again before using it"));
+      throw MismatchError(
+          formatted("{} did not accept what was saved ({}). The live state is partly written: "
+                    "restore it again before using it",
+                    key_text(delivery.key), split(error.what(), '\n')[0]));
     }
   }
 }

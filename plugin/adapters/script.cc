@@ -82,13 +82,14 @@ void check(const Object& module, const Inventory& inventory, const std::string& 
     // Packed weights stand in for parameters. Other objects are left out, as in an eager module.
     if (type.find("Packed") == std::string::npos && !type.ends_with("OpContext") &&
         !type.ends_with("CellParamsBase")) {
-      warn_once(cat(quote(join_keys(key, name)), " is a ", type, ", which checkpoints leave out"));
+      warn_once(
+          formatted("{} is a {}, which checkpoints leave out", quote(join_keys(key, name)), type));
       continue;
     }
-    with_key(
-        UnsupportedError(cat("it is a ", type, ", whose weights cannot be reached. Checkpoint ",
-                             "the module before quantizing or packing it")),
-        join_keys(key, name));
+    with_key(UnsupportedError(formatted("it is a {}, whose weights cannot be reached. Checkpoint "
+                                        "the module before quantizing or packing it",
+                                        type)),
+             join_keys(key, name));
   }
 
   std::set<const void*> held;
@@ -100,30 +101,32 @@ void check(const Object& module, const Inventory& inventory, const std::string& 
         (left_out.empty() || left_out.back() != text))
       left_out.push_back(text);
   }
-  const std::string advice =
-      cat("checkpoints leave out ", join_first(left_out, 10), ": only parameters and buffers are ",
-          "a module's state. Use register_buffer() for tensors that change");
+  const std::string advice = formatted(
+      "checkpoints leave out {}: only parameters and buffers are a module's state. Use "
+      "register_buffer() for tensors that change",
+      join_first(left_out, 10));
 
   // Freezing removes this attribute, and all others that it can make constants of.
   const bool is_frozen = !module.type()->hasAttribute("training");
   if (inventory.entries.empty() && (is_frozen || !left_out.empty() || key.empty())) {
-    with_key(UnsupportedError(cat("the module has no parameters or buffers. ",
-                                  left_out.empty() ? "Freezing makes constants of them, so "
-                                                     "checkpoint a module before freezing it"
-                                                   : "Also, " + advice)),
+    with_key(UnsupportedError(formatted("the module has no parameters or buffers. {}",
+                                        left_out.empty() ? "Freezing makes constants of them, so "
+                                                           "checkpoint a module before freezing it"
+                                                         : "Also, " + advice)),
              key);
   }
   if (!left_out.empty()) warn_once(advice);
   if (is_frozen) {
-    warn_once(cat("if ", key_text(key), " is a frozen module, checkpoints hold only the ",
-                  "attributes that freezing preserved"));
+    warn_once(formatted(
+        "if {} is a frozen module, checkpoints hold only the attributes that freezing preserved",
+        key_text(key)));
   }
 }
 
 State module_state(c10::intrusive_ptr<Object> module) {
   return live_object([module = std::move(module)](Describer& describer, const std::string& key) {
     if (!module->type()->is_module())
-      with_key(UnsupportedError(cat("it is a ", module->name(), ", not a module")), key);
+      with_key(UnsupportedError(formatted("it is a {}, not a module", module->name())), key);
     const Inventory inventory(*module);
     check(*module, inventory, key);
     const NodeId node = describer.add_module(module->name());
@@ -154,8 +157,10 @@ State constant(Value value) {
   return live_object([value = std::move(value)](Describer& describer, const std::string&) {
     const auto accept = [value](const State& saved) -> Assignment {
       if (saved.value() == value) return [] {};
-      throw MismatchError(cat("saved ", saved.value().to_string(), ", but an op can assign no ",
-                              "value. Keep it in a tensor, or read it with load_value"));
+      throw MismatchError(
+          formatted("saved {}, but an op can assign no value. Keep it in a tensor, or read it with "
+                    "load_value",
+                    saved.value().to_string()));
     };
     const NodeId id = describer.graph().add_value(value);
     describer.add_target(id, {Phase::kVariables, accept});
@@ -174,21 +179,21 @@ State convert_sequence(c10::ArrayRef<IValue> elements, NodeKind kind, size_t dep
   }
   if (!values.empty() && values.size() == items.size())
     return constant(kind == NodeKind::kTuple ? Value::tuple(values) : Value::list(values));
-  State::Part part = State::list(std::move(items)).part();
-  part.node.kind = kind;
-  return State::of(std::move(part));
+  State::Contents contents = State::list(std::move(items)).contents();
+  contents.node.kind = kind;
+  return State::of(std::move(contents));
 }
 
 State convert_dict(const c10::Dict<IValue, IValue>& dict, size_t depth) {
-  State::Part part;
+  State::Contents contents;
   for (const auto& entry : dict) {
     const IValue& name = entry.key();
     if (!name.isString() && !name.isInt()) return unsupported("a dict needs str or int keys");
-    part.node.children.push_back(
-        {name.isInt() ? cat(name.toInt()) : name.toStringRef(), kNoId, name.isInt()});
-    part.children.push_back(convert(entry.value(), depth + 1));
+    contents.node.children.push_back(
+        {name.isInt() ? std::to_string(name.toInt()) : name.toStringRef(), kNoId, name.isInt()});
+    contents.children.push_back(convert(entry.value(), depth + 1));
   }
-  return State::of(std::move(part));
+  return State::of(std::move(contents));
 }
 
 State convert(const IValue& value, size_t depth) {
@@ -201,7 +206,7 @@ State convert(const IValue& value, size_t depth) {
   if (value.isTuple())
     return convert_sequence(value.toTupleRef().elements(), NodeKind::kTuple, depth);
   if (value.isGenericDict()) return convert_dict(value.toGenericDict(), depth);
-  return unsupported(cat("it is a ", value.tagKind()));
+  return unsupported(formatted("it is a {}", value.tagKind()));
 }
 
 }  // namespace
@@ -229,9 +234,9 @@ IValue script_value(const Value& value) {
     for (IValue& item : items) list.push_back(std::move(item));
     return list;
   }
-  throw UnsupportedError(
-      cat("TorchScript takes None, a bool, a number, a string, or a list or tuple of those, not ",
-          value.to_string().substr(0, 60)));
+  throw UnsupportedError(formatted(
+      "TorchScript takes None, a bool, a number, a string, or a list or tuple of those, not {}",
+      value.to_string().substr(0, 60)));
 }
 
 void check_script_module(const Object& module, const std::string& key) {

@@ -8,20 +8,21 @@ namespace torchcairn {
 namespace {
 
 [[noreturn]] void refuse(const State& state, std::string_view wanted) {
-  const State::Part& part = state.part();
-  throw MismatchError(cat("expected ", wanted, ", but found ",
-                          part.describe ? "a live object" : cat("a ", kind_name(part.node.kind))));
+  const State::Contents& contents = state.contents();
+  throw MismatchError(formatted(
+      "expected {}, but found {}", wanted,
+      contents.describe ? "a live object" : formatted("a {}", kind_name(contents.node.kind))));
 }
 
 std::optional<State> find(const State& state, std::string_view name) {
-  const State::Part& part = state.part();
-  if (part.children.empty()) {
+  const State::Contents& contents = state.contents();
+  if (contents.children.empty()) {
     for (auto& [other, item] : state.items()) {
       if (other == name) return item;
     }
   }
-  for (size_t i = 0; i < part.children.size(); ++i) {
-    if (part.node.children[i].name == name) return part.children[i];
+  for (size_t i = 0; i < contents.children.size(); ++i) {
+    if (contents.node.children[i].name == name) return contents.children[i];
   }
   return std::nullopt;
 }
@@ -68,28 +69,31 @@ NodeId describe_default_generators(Describer& describer, const std::string& key)
 
 }  // namespace
 
-State::State(std::shared_ptr<const Part> part, int /*disambiguation*/) : part_(std::move(part)) {}
+State::State(std::shared_ptr<const Contents> contents, int /*disambiguation*/)
+    : contents_(std::move(contents)) {}
 
-State State::of(Part part) { return State(std::make_shared<const Part>(std::move(part)), 0); }
+State State::of(Contents contents) {
+  return State(std::make_shared<const Contents>(std::move(contents)), 0);
+}
 
 State::State() : State(of({})) {}
 
 State::State(std::initializer_list<std::pair<std::string, State>> items) : State(dict(items)) {}
 
 State State::dict(Items items) {
-  Part part;
+  Contents contents;
   for (auto& [name, item] : items) {
-    part.node.children.push_back({std::move(name)});
-    part.children.push_back(std::move(item));
+    contents.node.children.push_back({std::move(name)});
+    contents.children.push_back(std::move(item));
   }
-  return of(std::move(part));
+  return of(std::move(contents));
 }
 
 State State::list(std::vector<State> items) {
-  Part part{.node = {.kind = NodeKind::kList}, .children = std::move(items)};
-  for (size_t i = 0; i < part.children.size(); ++i)
-    part.node.children.push_back({cat(i), kNoId, true});
-  return of(std::move(part));
+  Contents contents{.node = {.kind = NodeKind::kList}, .children = std::move(items)};
+  for (size_t i = 0; i < contents.children.size(); ++i)
+    contents.node.children.push_back({std::to_string(i), kNoId, true});
+  return of(std::move(contents));
 }
 
 State::State(const at::Tensor& tensor)
@@ -145,45 +149,46 @@ State State::variable_of(std::function<Value()> get, Assigner assigner) {
 }
 
 State State::keeping(std::shared_ptr<const void> owner) const {
-  Part part = *part_;
-  part.owner = std::move(owner);
-  return of(std::move(part));
+  Contents contents = *contents_;
+  contents.owner = std::move(owner);
+  return of(std::move(contents));
 }
 
-bool State::is_tensor() const { return part_->node.kind == NodeKind::kTensor; }
+bool State::is_tensor() const { return contents_->node.kind == NodeKind::kTensor; }
 
 at::Tensor State::tensor() const {
   if (!is_tensor()) refuse(*this, "a tensor");
-  return part_->tensor;
+  return contents_->tensor;
 }
 
 Value State::value() const {
-  const Node& node = part_->node;
-  if (part_->describe || is_tensor()) refuse(*this, "a value");
+  const Node& node = contents_->node;
+  if (contents_->describe || is_tensor()) refuse(*this, "a value");
   if (node.kind == NodeKind::kValue) return node.value;
   Value::List flat;
   for (size_t i = 0; i < node.children.size(); ++i) {
     const Edge& edge = node.children[i];
     const std::optional<int64_t> number = edge.is_integer ? parse_int(edge.name) : std::nullopt;
     if (!node.is_sequence()) flat.push_back(number ? Value(*number) : Value(edge.name));
-    flat.push_back(part_->children[i].value());
+    flat.push_back(contents_->children[i].value());
   }
   if (node.kind == NodeKind::kTuple) return Value::tuple(std::move(flat));
   return Value::list(std::move(flat)).with_type(node.is_sequence() ? "" : "dict");
 }
 
 State::Items State::items() const {
-  const Node& node = part_->node;
+  const Node& node = contents_->node;
   const bool is_packed = node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList;
-  if (part_->describe || (node.is_leaf() && !is_packed)) refuse(*this, "a list or a dict");
+  if (contents_->describe || (node.is_leaf() && !is_packed)) refuse(*this, "a list or a dict");
   Items items;
   if (!is_packed) {
     for (size_t i = 0; i < node.children.size(); ++i)
-      items.emplace_back(node.children[i].name, part_->children[i]);
+      items.emplace_back(node.children[i].name, contents_->children[i]);
   } else if (node.value.is_dict()) {
     for (const auto& [name, item] : node.value.items()) items.emplace_back(name, item);
   } else {
-    for (const Value& item : node.value.as_list()) items.emplace_back(cat(items.size()), item);
+    for (const Value& item : node.value.as_list())
+      items.emplace_back(std::to_string(items.size()), item);
   }
   return items;
 }
@@ -194,11 +199,11 @@ State State::operator[](std::string_view name) const {
   if (std::optional<State> found = find(*this, name)) return *found;
   std::vector<std::string> names;
   for (const auto& [other, item] : items()) names.push_back(quote(other));
-  throw NotFoundError(cat("there is no entry ", quote(name), ". There are ",
-                          names.empty() ? "none" : join_first(names, 10)));
+  throw NotFoundError(formatted("there is no entry {}. There are {}", quote(name),
+                                names.empty() ? "none" : join_first(names, 10)));
 }
 
-State State::operator[](size_t index) const { return (*this)[cat(index)]; }
+State State::operator[](size_t index) const { return (*this)[std::to_string(index)]; }
 
 State per_rank(State state, Resize resize) {
   const NodeTraits traits{.keep_on_resize = resize == Resize::kKeep,

@@ -180,14 +180,15 @@ at::ScalarType scalar_type_of(DType dtype) {
   }();
   const auto type = types.find(dtype);
   if (type == types.end())
-    throw UnsupportedError(cat("this PyTorch has no dtype ", dtype_name(dtype), ". Upgrade it"));
+    throw UnsupportedError(
+        formatted("this PyTorch has no dtype {}. Upgrade it", dtype_name(dtype)));
   return type->second;
 }
 
 DType dtype_of(at::ScalarType type) {
   if (const auto known = dtype_named(c10::getDtypeNames(type).first)) return *known;
   throw UnsupportedError(
-      cat("its dtype ", c10::toString(type), " cannot be stored. View it as uint8"));
+      formatted("its dtype {} cannot be stored. View it as uint8", c10::toString(type)));
 }
 
 const at::Tensor& tensor_of(const Array& array) {
@@ -200,7 +201,7 @@ ArrayFactory tensor_factory(const std::string& device) {
     fallback = at::empty({0}, at::device(c10::Device(device))).device();
   } catch (const std::exception& error) {
     throw InvalidArgumentError(
-        cat("cannot use the device ", quote(device), ": ", split(error.what(), '\n')[0]));
+        formatted("cannot use the device {}: {}", quote(device), split(error.what(), '\n')[0]));
   }
   if (fallback->is_meta())
     throw InvalidArgumentError(
@@ -255,7 +256,7 @@ TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
 }
 
 void with_key(const CheckpointError& error, std::string_view key) {
-  throw_error(error.kind(), cat("cannot checkpoint ", key_text(key), ": ", error.message()));
+  throw_error(error.kind(), formatted("cannot checkpoint {}: {}", key_text(key), error.message()));
 }
 
 }  // namespace torchcairn

@@ -14,7 +14,7 @@ constexpr auto kClassNames = std::to_array<std::string_view>(
      "UnsupportedError", "InvalidArgumentError", "GroupError", "CancelledError"});
 
 std::string prefix_of(ErrorKind kind) {
-  return cat("torchcairn.", kClassNames.at(static_cast<size_t>(kind)), ": ");
+  return formatted("torchcairn.{}: ", kClassNames.at(static_cast<size_t>(kind)));
 }
 
 }  // namespace

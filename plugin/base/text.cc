@@ -1,4 +1,9 @@
+// The one file in which {fmt} is compiled.
+#define FMT_HEADER_ONLY
+
 #include "base/text.h"
+
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
@@ -7,15 +12,6 @@
 
 namespace torchcairn {
 namespace {
-
-constexpr std::string_view kHexDigits = "0123456789abcdef";
-
-template <typename... Format>
-std::string chars_of(double number, Format... format) {
-  std::array<char, 400> buffer{};
-  char* end = std::to_chars(buffer.begin(), buffer.end(), number, format...).ptr;
-  return {buffer.data(), end};
-}
 
 template <typename Number>
 std::optional<Number> parse(std::string_view text) {
@@ -48,11 +44,13 @@ size_t printable_length(std::string_view text) {
 
 }  // namespace
 
-std::string number_text(double number) { return chars_of(number); }
+std::string vformatted(fmt::string_view pattern, fmt::format_args arguments) {
+  return fmt::vformat(pattern, arguments);
+}
 
 std::string join_first(std::span<const std::string> parts, size_t limit) {
   if (parts.size() <= limit) return join(parts, ", ");
-  return cat(join(parts.first(limit), ", "), " and ", parts.size() - limit, " more");
+  return formatted("{} and {} more", join(parts.first(limit), ", "), parts.size() - limit);
 }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
@@ -77,18 +75,17 @@ std::string printable(std::string_view text, Newlines newlines) {
     if (length > 0) {
       out += text.substr(0, length);
     } else {
-      const auto byte = static_cast<uint8_t>(text[0]);
-      out += {'\\', 'x', kHexDigits[byte >> 4U], kHexDigits[byte & 15U]};
+      out += formatted("\\x{:02x}", static_cast<uint8_t>(text[0]));
     }
     text.remove_prefix(std::max<size_t>(length, 1));
   }
   return out;
 }
 
-std::string quote(std::string_view text) { return cat("'", printable(text), "'"); }
+std::string quote(std::string_view text) { return formatted("'{}'", printable(text)); }
 
 std::string size_text(uint64_t bytes) {
-  if (bytes < 1000) return cat(bytes, " B");
+  if (bytes < 1000) return formatted("{} B", bytes);
   constexpr auto kUnits = std::to_array<std::string_view>({"kB", "MB", "GB", "TB", "PB", "EB"});
   double size = static_cast<double>(bytes) / 1000;
   size_t unit = 0;
@@ -96,19 +93,17 @@ std::string size_text(uint64_t bytes) {
     size /= 1000;
     ++unit;
   }
-  return cat(chars_of(size, std::chars_format::general, 3), " ", kUnits.at(unit));
+  return formatted("{:.3g} {}", size, kUnits.at(unit));
 }
 
 std::string seconds_text(double seconds) {
-  return chars_of(seconds, std::chars_format::fixed, seconds < 10 ? 2 : 0) + " s";
+  return formatted("{:.{}f} s", seconds, seconds < 10 ? 2 : 0);
 }
 
 std::string random_hex(size_t digits) {
   std::random_device source;
   std::string out;
-  while (out.size() < digits) {
-    for (uint32_t bits = source(), i = 0; i < 8; ++i, bits >>= 4U) out += kHexDigits[bits & 15U];
-  }
+  while (out.size() < digits) out += formatted("{:08x}", source());
   out.resize(digits);
   return out;
 }

@@ -1,38 +1,31 @@
 // Small helpers for building messages.
 #pragma once
 
-#include <concepts>
+#include <fmt/base.h>
+
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace torchcairn {
 
-// The shortest text that reads back as the same double.
-std::string number_text(double number);
+std::string vformatted(fmt::string_view pattern, fmt::format_args arguments);
 
-inline void append_text(std::string& out, std::string_view text) { out += text; }
-inline void append_text(std::string& out, double number) { out += number_text(number); }
-void append_text(std::string& out, std::integral auto number) { out += std::to_string(number); }
-
-// Joins strings and numbers.
-std::string cat(const auto&... parts) {
-  std::string out;
-  (append_text(out, parts), ...);
-  return out;
+// fmt::format(), without its header, which would add a second to every file's compilation.
+template <typename... Arguments>
+std::string formatted(fmt::format_string<const Arguments&...> pattern,
+                      const Arguments&... arguments) {
+  return vformatted(pattern.get(), fmt::make_format_args(arguments...));
 }
 
 std::string join(const auto& parts, std::string_view separator) {
   std::string out;
   std::string_view before;
-  for (const auto& part : parts) {
-    out += before;
-    append_text(out, part);
-    before = separator;
-  }
+  for (const auto& part : parts) out += formatted("{}{}", std::exchange(before, separator), part);
   return out;
 }
 

@@ -21,9 +21,9 @@ std::string list_text(const Value& value) {
     }
   }
   const std::string inner = join(parts, ", ");
-  if (value.is_dict() || value.type() == "set") return cat("{", inner, "}");
-  if (value.type().empty()) return cat("[", inner, "]");
-  return cat(value.type() == "tuple" ? "" : printable(value.type()), "(", inner, ")");
+  if (value.is_dict() || value.type() == "set") return formatted("{{{}}}", inner);
+  if (value.type().empty()) return formatted("[{}]", inner);
+  return formatted("{}({})", value.type() == "tuple" ? "" : printable(value.type()), inner);
 }
 
 }  // namespace
@@ -60,7 +60,8 @@ Value Value::with_type(std::string type) && {
 template <typename T>
 const T& Value::get(std::string_view wanted) const {
   if (const T* held = std::get_if<T>(&data_)) return *held;
-  throw MismatchError(cat("expected ", wanted, ", but the value is ", to_string().substr(0, 80)));
+  throw MismatchError(
+      formatted("expected {}, but the value is {}", wanted, to_string().substr(0, 80)));
 }
 
 bool Value::as_bool() const { return get<bool>("a bool"); }
@@ -94,7 +95,7 @@ const Value* Value::find(std::string_view name) const {
 
 const Value& Value::operator[](std::string_view name) const {
   if (const Value* found = find(name)) return *found;
-  throw NotFoundError(cat("there is no ", quote(name), " in ", to_string().substr(0, 200)));
+  throw NotFoundError(formatted("there is no {} in {}", quote(name), to_string().substr(0, 200)));
 }
 
 std::string Value::to_string() const {
@@ -104,14 +105,14 @@ std::string Value::to_string() const {
     case Kind::kBool:
       return as_bool() ? "True" : "False";
     case Kind::kInt:
-      return cat(as_int());
+      return std::to_string(as_int());
     case Kind::kDouble: {
-      const std::string text = cat(as_double());
+      const std::string text = formatted("{}", as_double());
       return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
     }
     case Kind::kString:
       if (type_.empty() || type_ == "bytes") return (type_.empty() ? "" : "b") + quote(as_string());
-      return cat(printable(type_), "(", quote(as_string()), ")");
+      return formatted("{}({})", printable(type_), quote(as_string()));
     case Kind::kList:
       break;
   }

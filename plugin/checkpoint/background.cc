@@ -30,7 +30,8 @@ class Backlog {
       if (rank && save->rank_ != rank && save->caller_ != current_caller()) continue;
       const std::optional<CheckpointError> failure = failure_of(*save);
       if (!failure || save->adopted_ || save->heard_.exchange(true)) continue;
-      throw_error(failure->kind(), cat("an earlier background save failed: ", failure->message()));
+      throw_error(failure->kind(),
+                  formatted("an earlier background save failed: {}", failure->message()));
     }
   }
 
@@ -42,7 +43,7 @@ class Backlog {
     for (const std::shared_ptr<BackgroundSave>& save : copy_of(saves_)) {
       const std::optional<CheckpointError> failure = failure_of(*save);
       if (!failure || save->heard_ || save->logged_at_exit_.exchange(true)) continue;
-      log_warning(cat("the last background save failed: ", failure->message()));
+      log_warning(formatted("the last background save failed: {}", failure->message()));
       has_logged_failure_ = true;
     }
     return has_logged_failure_;

@@ -11,8 +11,8 @@ namespace {
 // Packs slabs into a buffer, so that small tensors travel together.
 class Shuttle {
  public:
-  Shuttle(Session& session, size_t capacity)
-      : session_(session), capacity_(capacity), buffer_(allocate_pages(capacity)) {}
+  Shuttle(GroupOperation& operation, size_t capacity)
+      : operation_(operation), capacity_(capacity), buffer_(allocate_pages(capacity)) {}
 
   void add(Array& array, int root) {
     const size_t element = element_size(array.dtype());
@@ -28,11 +28,11 @@ class Shuttle {
 
   void send(int root) {
     if (cargo_.empty()) return;
-    const bool sends = session_.rank() == root;
+    const bool sends = operation_.rank() == root;
     for (const Slab& slab : cargo_) {
       if (sends) copy_out(*slab.array, slab.region, slab.packed);
     }
-    session_.broadcast({buffer_.get(), used_}, root);
+    operation_.broadcast({buffer_.get(), used_}, root);
     for (const Slab& slab : cargo_) {
       if (!sends) copy_in(*slab.array, slab.region, slab.packed);
     }
@@ -47,7 +47,7 @@ class Shuttle {
     HostView packed;
   };
 
-  Session& session_;
+  GroupOperation& operation_;
   size_t capacity_;
   HostMemory buffer_;
   size_t used_ = 0;
@@ -65,18 +65,19 @@ void choose_readers(Replicas& replicas, const Graph& saved, int world_size) {
   }
 }
 
-void broadcast_arrays(Session& session, const Replicas& replicas, const IoOptions& options) {
+void broadcast_arrays(GroupOperation& operation, const Replicas& replicas,
+                      const IoOptions& options) {
   // Rank 0's budget sets the size, because all ranks must cut the slabs alike.
-  const Value capacity = session.from_first(
+  const Value capacity = operation.from_first(
       Round::kMore, [&] { return aligned_size(std::min(options.memory_budget / 8, 16 * kMiB)); });
-  Shuttle shuttle(session, capacity.as_int());
-  for (int root = 0; root < session.size(); ++root) {
+  Shuttle shuttle(operation, capacity.as_int());
+  for (int root = 0; root < operation.size(); ++root) {
     for (const auto& [tensor, replica] : replicas) {
       if (replica.reader == root) shuttle.add(*replica.array, root);
     }
     shuttle.send(root);
   }
-  session.all(Round::kLast, [] {});
+  operation.all(Round::kLast, [] {});
 }
 
 }  // namespace torchcairn

@@ -5,7 +5,7 @@
 
 #include "engine/scratch.h"
 #include "graph/graph.h"
-#include "group/session.h"
+#include "group/operation.h"
 
 namespace torchcairn {
 
@@ -20,7 +20,8 @@ using Replicas = std::map<TensorId, Replica>;
 // Balances the bytes, in the same way on every rank.
 void choose_readers(Replicas& replicas, const Graph& saved, int world_size);
 
-// Copies each reader's array to all other ranks, and ends the session.
-void broadcast_arrays(Session& session, const Replicas& replicas, const IoOptions& options);
+// Copies each reader's array to all other ranks, and ends the operation.
+void broadcast_arrays(GroupOperation& operation, const Replicas& replicas,
+                      const IoOptions& options);
 
 }  // namespace torchcairn

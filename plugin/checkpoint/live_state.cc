@@ -24,9 +24,10 @@ TensorId LiveState::add_tensor(LiveTensor tensor, TensorTraits traits) {
     const bool both_empty = sharding->blocks.empty() && volume(array.shape()) == 0;
     if (array.shape() != sharding->local_shape && !both_empty) {
       throw InvalidArgumentError(
-          cat("its local shard has shape ", shape_text(array.shape()), ", but ", sharding->layout,
-              " gives ", shape_text(sharding->local_shape), " of ",
-              shape_text(sharding->global_shape), ". For shards of your own sizes, use Sharded"));
+          formatted("its local shard has shape {}, but {} gives {} of {}. For shards of your own "
+                    "sizes, use Sharded",
+                    shape_text(array.shape()), sharding->layout, shape_text(sharding->local_shape),
+                    shape_text(sharding->global_shape)));
     }
     spec.shape = sharding->global_shape;
     spec.layout = sharding->layout;

@@ -67,8 +67,8 @@ std::vector<EntryId> find_tensors(const Source& source, const SavedView& view,
       absent.push_back(quote(key));
   }
   if (absent.empty()) return entries;
-  throw NotFoundError(cat(quote(source.path()), " has no tensor ", join_first(absent, 20),
-                          ". Inspect it to see its keys"));
+  throw NotFoundError(formatted("{} has no tensor {}. Inspect it to see its keys",
+                                quote(source.path()), join_first(absent, 20)));
 }
 
 }  // namespace
@@ -83,8 +83,10 @@ Loaded load_state(const SourceOpener& open, const LoadOptions& options,
 
 std::string weights_key(Source& source, const std::vector<std::string>& select) {
   if (select.size() > 1) {
-    throw InvalidArgumentError(cat("select names the one key that holds the weights, but has ",
-                                   select.size(), ". To read several, use load or restore"));
+    throw InvalidArgumentError(
+        formatted("select names the one key that holds the weights, but has {}. To read several, "
+                  "use load or restore",
+                  select.size()));
   }
   if (!select.empty()) return Selection(select).prefixes()[0];
   if (const auto& recorded = source.summary().inference) return *recorded;
@@ -94,9 +96,10 @@ std::string weights_key(Source& source, const std::vector<std::string>& select) 
     return graph.nodes[edge.child].kind == NodeKind::kTensor;
   };
   if (std::ranges::all_of(graph.nodes[kRoot].children, is_tensor)) return "";
-  throw NotFoundError(cat(quote(source.path()),
-                          " does not say which of its keys holds the weights. ",
-                          "Save it with inference='<key>', or name the key with select"));
+  throw NotFoundError(
+      formatted("{} does not say which of its keys holds the weights. Save it with "
+                "inference='<key>', or name the key with select",
+                quote(source.path())));
 }
 
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
@@ -185,8 +188,8 @@ Asset load_asset(const SourceOpener& open, const std::string& name) {
         return Asset{.contents = source.read_asset(asset), .is_json = asset.is_json};
       names.push_back(quote(asset.name));
     }
-    throw NotFoundError(cat(quote(source.path()), " has no asset ", quote(name), ". It has ",
-                            names.empty() ? "none" : join_first(names, 10)));
+    throw NotFoundError(formatted("{} has no asset {}. It has {}", quote(source.path()),
+                                  quote(name), names.empty() ? "none" : join_first(names, 10)));
   });
 }
 

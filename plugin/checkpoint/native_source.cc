@@ -53,15 +53,15 @@ HeldFiles::File NativeSource::open_and_check(const DataFile& expected) const {
     throw CorruptionError(location.quoted() + " is missing");
   }
   if (opened->file->size() != expected.size) {
-    throw CorruptionError(
-        cat(location.quoted(), " has ", opened->file->size(), " bytes instead of ", expected.size));
+    throw CorruptionError(formatted("{} has {} bytes instead of {}", location.quoted(),
+                                    opened->file->size(), expected.size));
   }
   opened->hashes =
       read_range(*opened->file, expected.table_offset, expected.size - expected.table_offset);
   if (hash_of(opened->hashes) != expected.table_hash ||
       hash_of(read_range(*opened->file, 0, expected.header_size)) != expected.header_hash) {
     throw CorruptionError(
-        cat("the header or hash table of ", location.quoted(), " fails its checksum"));
+        formatted("the header or hash table of {} fails its checksum", location.quoted()));
   }
   return opened;
 }

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "checkpoint/broadcast.h"
-#include "group/session.h"
+#include "group/operation.h"
 #include "layout/box.h"
 
 namespace torchcairn {
@@ -26,7 +26,7 @@ class Restoration {
   explicit Restoration(const RestoreRequest& request)
       : request_(request),
         options_(request.options),
-        session_(options_.group, "restore", options_.timeout) {}
+        operation_(options_.group, "restore", options_.timeout) {}
 
   Restored run(const SourceOpener& open, const std::function<const LiveState&()>& describe) && {
     agree([&] {
@@ -36,7 +36,7 @@ class Restoration {
       if (request_.review) request_.review(result_);
     });
     Source::Reading reading;
-    session_.all(Round::kMore, [&] {
+    operation_.all(Round::kMore, [&] {
       if (options_.strict) check_complete();
       reading = result_.source->prepare(make_requests(), options_.io);
     });
@@ -44,11 +44,11 @@ class Restoration {
       for (size_t i = 0; i < result_.reads.size(); ++i) {
         if (is_in_place(result_.reads[i])) result_.arrays[i]->mark_written();
       }
-      session_.all(replicas_.empty() ? Round::kLast : Round::kMore, reading);
-      if (!replicas_.empty()) broadcast_arrays(session_, replicas_, options_.io);
+      operation_.all(replicas_.empty() ? Round::kLast : Round::kMore, reading);
+      if (!replicas_.empty()) broadcast_arrays(operation_, replicas_, options_.io);
     } catch (const CheckpointError& error) {
       if (std::ranges::none_of(result_.reads, is_in_place)) throw;
-      throw_error(error.kind(), cat(error.message(), kPartlyWritten));
+      throw_error(error.kind(), formatted("{}{}", error.message(), kPartlyWritten));
     }
     return std::move(result_);
   }
@@ -68,8 +68,8 @@ class Restoration {
                .within = request_.within,
                .cast = options_.cast,
                .by_name = request_.by_name,
-               .rank = grouped ? session_.rank() : request_.rank,
-               .world_size = grouped ? session_.size() : request_.world_size,
+               .rank = grouped ? operation_.rank() : request_.rank,
+               .world_size = grouped ? operation_.size() : request_.world_size,
                .same_contents = [&](TensorId a, TensorId b) {
                  return same_contents(source, a, b, options_.io);
                }});
@@ -93,7 +93,7 @@ class Restoration {
   void agree(const std::function<void()>& prepare) {
     const auto offer = [&] {
       prepare();
-      if (session_.size() == 1) return Value();
+      if (operation_.size() == 1) return Value();
       std::set<TensorId> replicas;
       for (const TensorRead& read : result_.reads) {
         if (options_.broadcast && is_replica(read)) replicas.insert(read.saved);
@@ -104,21 +104,22 @@ class Restoration {
     Value::List unused;
     Value::List replicas;
     const auto take = [&](int rank, const Value& message) {
-      if (session_.size() == 1) return;
+      if (operation_.size() == 1) return;
       const Value::List& parts = message.as_list();
       if (parts[0] != Value(result_.source->summary().save_id)) {
-        throw ReplacedError(cat("ranks 0 and ", rank,
-                                " opened different checkpoints. Give all ranks the same ",
-                                "path, and do not replace it during the restore"));
+        throw ReplacedError(
+            formatted("ranks 0 and {} opened different checkpoints. Give all ranks the same path, "
+                      "and do not replace it during the restore",
+                      rank));
       }
       if (rank == 0) std::tie(unused, replicas) = std::pair(parts[1].as_list(), parts[2].as_list());
       keep_common(unused, parts[1]);
       keep_common(replicas, parts[2]);
     };
     const auto decide = [&] { return Value::list({Value::list(unused), Value::list(replicas)}); };
-    const auto common = session_.exchange<Value, Value>(
+    const auto common = operation_.exchange<Value, Value>(
         Round::kMore, {.offer = offer, .take = take, .decide = decide});
-    if (session_.size() == 1) return;
+    if (operation_.size() == 1) return;
 
     Status& status = result_.status;
     status.unused.clear();
@@ -127,7 +128,7 @@ class Restoration {
       return !std::ranges::binary_search(status.unused, key);
     });
     for (const Value& id : common.as_list()[1].as_list()) replicas_[id.as_int()] = {};
-    choose_readers(replicas_, result_.source->graph(), session_.size());
+    choose_readers(replicas_, result_.source->graph(), operation_.size());
   }
 
   void check_complete() const {
@@ -136,9 +137,8 @@ class Restoration {
     shown.pending.clear();
     std::string table = shown.to_string();
     table.replace(0, table.find(' '), "matching");  // Nothing has been restored.
-    throw MismatchError(cat(quote(result_.source->path()),
-                            " does not match the live state, which is unchanged:\n", table, "\n",
-                            advice()));
+    throw MismatchError(formatted("{} does not match the live state, which is unchanged:\n{}\n{}",
+                                  quote(result_.source->path()), table, advice()));
   }
 
   std::string advice() const {
@@ -153,8 +153,8 @@ class Restoration {
     if (!whole_object)
       return "Use select to restore a part, or strict=False to restore what matches";
     const std::string key = quote(*whole_object);
-    return cat("If the live state is what was saved as ", key, ", pass {", key,
-               ": state} with select=", key);
+    return formatted("If the live state is what was saved as {}, pass {{{}: state}} with select={}",
+                     key, key, key);
   }
 
   // For the tensors whose size the checkpoint alone decides.
@@ -187,7 +187,7 @@ class Restoration {
       const auto replica = replicas_.find(read.saved);
       if (replica != replicas_.end() && replica->second.array == nullptr && is_replica(read)) {
         replica->second.array = array.get();
-        if (replica->second.reader != session_.rank()) continue;
+        if (replica->second.reader != operation_.rank()) continue;
       }
       requests_.push_back({read.saved, keys[read.saved].value_or(""), array.get(),
                            sharding != nullptr ? sharding->blocks : whole_blocks(shape)});
@@ -197,7 +197,7 @@ class Restoration {
 
   const RestoreRequest& request_;
   const RestoreOptions& options_;
-  Session session_;
+  GroupOperation operation_;
   const LiveState* live_ = nullptr;
   Restored result_;
   std::vector<KeyEntry> entries_;
@@ -213,7 +213,7 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
 }
 
 void apply_together(const RestoreOptions& options, const std::function<void()>& apply) {
-  Session(options.group, "end of the restore", options.timeout).all(Round::kLast, apply);
+  GroupOperation(options.group, "end of the restore", options.timeout).all(Round::kLast, apply);
 }
 
 void amend_status(Status& status, Status refused, const RestoreOptions& options) {
@@ -230,9 +230,10 @@ void amend_status(Status& status, Status refused, const RestoreOptions& options)
   });
   tidy_status(status);
   if (!options.strict || status.is_complete()) return;
-  throw MismatchError(cat("a module that loads its own state found differences:\n",
-                          status.to_string(), "\nUse strict=False to restore what matches",
-                          kPartlyWritten));
+  throw MismatchError(
+      formatted("a module that loads its own state found differences:\n{}\nUse strict=False to "
+                "restore what matches{}",
+                status.to_string(), kPartlyWritten));
 }
 
 void absorb_status(Status& status, std::string_view key, const Status& later) {

@@ -21,7 +21,7 @@ enum class Fate : uint8_t { kUnknown, kChanged, kUnchanged, kLinked };
 
 class Reuse {
  public:
-  Reuse(const Location& previous, const std::vector<Part>& pieces, std::vector<Fate>& fates)
+  Reuse(const Location& previous, const std::vector<TensorSlice>& pieces, std::vector<Fate>& fates)
       : directory_(previous),
         previous_(previous),
         pieces_(pieces),
@@ -31,7 +31,7 @@ class Reuse {
   void find_twins(int rank) {
     const Graph& graph = previous_.graph();
     const std::vector<DataFile>& files = previous_.files();
-    const std::string own_prefix = cat(previous_.summary().save_id, "-", rank, "-");
+    const std::string own_prefix = formatted("{}-{}-", previous_.summary().save_id, rank);
     const std::vector<KeyEntry> entries = walk_keys(graph, {});
     const auto keys = tensor_keys(graph, entries);
     std::map<std::tuple<std::string_view, DType, Box>, size_t> live;
@@ -51,14 +51,14 @@ class Reuse {
   }
 
   void compare(const Workload& workload) {
-    std::deque<PartStream> streams;
+    std::deque<SliceStream> streams;
     for (size_t i = 0; i < workload.threads; ++i)
       streams.emplace_back(workload.window, [](auto) {});
     parallel_for(pieces_.size(), workload.threads, [&](size_t i, size_t worker) {
       const Piece& twin = twins_[i];
       if (twin.tensor == kNoId) return;
       const std::string hashes =
-          hash_part(pieces_[i], previous_.chunk_size(twin.file), streams[worker]);
+          hash_slice(pieces_[i], previous_.chunk_size(twin.file), streams[worker]);
       const bool same = previous_.open(twin.file)->hashes.compare(twin.first_chunk * kHashSize,
                                                                   hashes.size(), hashes) == 0;
       fates_[i] = same ? Fate::kUnchanged : Fate::kChanged;
@@ -118,7 +118,7 @@ class Reuse {
 
   Location directory_;
   NativeSource previous_;
-  const std::vector<Part>& pieces_;
+  const std::vector<TensorSlice>& pieces_;
   std::vector<Fate>& fates_;
   std::vector<Piece> twins_;
   // For each of this rank's files, the live piece that stands for each of its pieces.
@@ -127,9 +127,10 @@ class Reuse {
 
 }  // namespace
 
-std::vector<std::vector<Part>> reuse_unchanged(const std::optional<Location>& previous, int rank,
-                                               std::vector<Part> pieces, DataWriter& writer,
-                                               const IoOptions& options) {
+std::vector<std::vector<TensorSlice>> reuse_unchanged(const std::optional<Location>& previous,
+                                                      int rank, std::vector<TensorSlice> pieces,
+                                                      DataWriter& writer,
+                                                      const IoOptions& options) {
   std::vector<Fate> fates(pieces.size(), Fate::kUnknown);
   try {
     if (previous) {
@@ -141,9 +142,9 @@ std::vector<std::vector<Part>> reuse_unchanged(const std::optional<Location>& pr
   } catch (const CancelledError&) {
     throw;
   } catch (const CheckpointError& error) {
-    log_warning(cat("writing unchanged data again, because ", error.message()));
+    log_warning(formatted("writing unchanged data again, because {}", error.message()));
   }
-  std::vector<std::vector<Part>> batches(2);
+  std::vector<std::vector<TensorSlice>> batches(2);
   for (size_t i = 0; i < pieces.size(); ++i) {
     if (fates[i] == Fate::kLinked) continue;
     const bool lasting =

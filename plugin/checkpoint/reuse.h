@@ -8,8 +8,8 @@ namespace torchcairn {
 // unchanged pieces and are still sound, unless they have become too many. Returns the pieces that
 // remain to be written, in two batches: those that will probably be unchanged next time, and the
 // rest. With no previous checkpoint, or one that cannot be read, all remain.
-std::vector<std::vector<Part>> reuse_unchanged(const std::optional<Location>& previous, int rank,
-                                               std::vector<Part> pieces, DataWriter& writer,
-                                               const IoOptions& options);
+std::vector<std::vector<TensorSlice>> reuse_unchanged(const std::optional<Location>& previous,
+                                                      int rank, std::vector<TensorSlice> pieces,
+                                                      DataWriter& writer, const IoOptions& options);
 
 }  // namespace torchcairn

@@ -30,11 +30,11 @@ std::string topic_for(const std::string& path) {
 
 SaveJob::SaveJob(SaveRequest request)
     : request_(std::move(request)),
-      session_(request_.options.group, topic_for(request_.path), request_.options.timeout) {}
+      operation_(request_.options.group, topic_for(request_.path), request_.options.timeout) {}
 
 void SaveJob::plan() {
-  if (session_.rank() == 0) plan_ = std::make_unique<SavePlan>(session_.size());
-  accept(session_.exchange<Offer, Orders>(
+  if (operation_.rank() == 0) plan_ = std::make_unique<SavePlan>(operation_.size());
+  accept(operation_.exchange<Offer, Orders>(
       Round::kMore,
       {.offer = [&] { return make_offer(); },
        .take = [&](int rank, const Offer& offer) { plan_->add_offer(rank, offer); },
@@ -55,22 +55,23 @@ Offer SaveJob::make_offer() {
   const auto keys = tensor_keys(state_.graph, entries_);
 
   Offer offer{state_.graph, {}};
-  PartStream digests(workload.window, [](auto) {});
-  const bool compares = request_.options.check_replicas && session_.size() > 1;
+  SliceStream digests(workload.window, [](auto) {});
+  const bool compares = request_.options.check_replicas && operation_.size() > 1;
   for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
     const TensorSpec& spec = state_.graph.tensors[tensor];
     if (spec.traits.unallocated && keys[tensor]) {
-      throw UnsupportedError(cat(key_text(keys[tensor].value_or("")),
-                                 " has no data: it is on the meta device, ",
-                                 "or lazy and not yet run. Materialise it before saving"));
+      throw UnsupportedError(
+          formatted("{} has no data: it is on the meta device, or lazy and not yet run. "
+                    "Materialise it before saving",
+                    key_text(keys[tensor].value_or(""))));
     }
     if (spec.traits.unallocated) continue;
     for (Block& block : state_.tensors[tensor].blocks()) {
-      const Part& part = held_.emplace_back(
-          Part{tensor, keys[tensor].value_or(""), &spec, spec.dtype, block.box,
-               state_.tensors[tensor].array.get(), std::move(block.local_origin)});
+      const TensorSlice& slice = held_.emplace_back(
+          TensorSlice{tensor, keys[tensor].value_or(""), &spec, spec.dtype, block.box,
+                      state_.tensors[tensor].array.get(), std::move(block.local_origin)});
       offer.holdings.push_back({tensor, std::move(block.box), spec.traits.buffer,
-                                compares ? hash_part(part, part.bytes(), digests) : ""});
+                                compares ? hash_slice(slice, slice.bytes(), digests) : ""});
     }
   }
   return offer;
@@ -96,11 +97,11 @@ void SaveJob::begin_commit() {
 
 void SaveJob::accept(Orders orders) {
   save_id_ = std::move(orders.save_id);
-  parts_.reserve(orders.duties.size());
+  slices_.reserve(orders.duties.size());
   for (const Duty& duty : orders.duties) {
-    Part& part = parts_.emplace_back(held_.at(duty.holding).narrowed(duty.box));
-    part.tensor = duty.tensor;
-    part.stored_dtype = duty.stored_dtype;
+    TensorSlice& slice = slices_.emplace_back(held_.at(duty.holding).narrowed(duty.box));
+    slice.tensor = duty.tensor;
+    slice.stored_dtype = duty.stored_dtype;
   }
   held_ = {};
 }
@@ -118,7 +119,7 @@ void SaveJob::start_snapshot(Scratch& buffer) {
     size_t threads = Workload::plan(request_.options.io, {}).threads;
     // An overlapped copy that took every core would hold up the very thread that it is to free.
     if (request_.options.overlap) threads = std::clamp<size_t>(available_cores() - 1, 1, threads);
-    snapshot_ = std::make_unique<Snapshot>(parts_, buffer, threads);
+    snapshot_ = std::make_unique<Snapshot>(slices_, buffer, threads);
     snapshot_->copy(false);
   });
 }
@@ -129,25 +130,25 @@ void SaveJob::copy_steady() {
 }
 
 void SaveJob::write() {
-  const auto is_more_to_do = session_.exchange<Report, Value>(
+  const auto is_more_to_do = operation_.exchange<Report, Value>(
       Round::kLast, {.offer = [&] { return write_files(); },
                      .take = [&](int, Report report) { plan_->add_report(std::move(report)); },
                      .decide = [&] { return commit(); }});
-  if (is_more_to_do.as_bool()) request_.recorder->follow_up(std::move(session_));
+  if (is_more_to_do.as_bool()) request_.recorder->follow_up(std::move(operation_));
 }
 
 // Once this returns, the files are rank 0's to commit or to remove.
 Report SaveJob::write_files() {
   if (failure_) std::rethrow_exception(failure_);
   if (request_.recorder) request_.recorder->before_writing();
-  DataWriter writer(*directory_, save_id_, session_.rank(), request_.options.io);
+  DataWriter writer(*directory_, save_id_, operation_.rank(), request_.options.io);
   try {
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
-    if (session_.rank() != 0) make_directories(*directory_);
-    std::vector<std::vector<Part>> batches(1);
-    batches[0] = cut_into_pieces(std::move(parts_));
+    if (operation_.rank() != 0) make_directories(*directory_);
+    std::vector<std::vector<TensorSlice>> batches(1);
+    batches[0] = cut_into_pieces(std::move(slices_));
     if (request_.reuse) {
-      batches = reuse_unchanged(request_.previous, session_.rank(), std::move(batches[0]), writer,
+      batches = reuse_unchanged(request_.previous, operation_.rank(), std::move(batches[0]), writer,
                                 request_.options.io);
     }
     writer.write(batches);
@@ -173,9 +174,9 @@ bool SaveJob::commit() {
     check = std::bind_front(&StepRecorder::check_replaceable, recorder);
   }
   const double patience = std::min(request_.options.timeout / 4, kFileVisibilityPatience);
-  commit_->finish(manifest, session_.size() == 1 ? 0 : patience, check);
-  log_info(cat("saved ", directory_->path(), ": ", size_text(manifest.summary.tensor_bytes), " in ",
-               seconds_text(stopwatch_.seconds())));
+  commit_->finish(manifest, operation_.size() == 1 ? 0 : patience, check);
+  log_info(formatted("saved {}: {} in {}", directory_->path(),
+                     size_text(manifest.summary.tensor_bytes), seconds_text(stopwatch_.seconds())));
   return recorder != nullptr && recorder->after_commit();
 }
 

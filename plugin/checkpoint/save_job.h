@@ -6,7 +6,7 @@
 #include "engine/snapshot.h"
 #include "engine/writer.h"
 #include "format/commit.h"
-#include "group/session.h"
+#include "group/operation.h"
 
 namespace torchcairn {
 
@@ -21,9 +21,9 @@ class StepRecorder {
   // Says whether there is more to do, once the ranks have their answer.
   virtual bool after_commit() { return false; }
 
-  // On every rank: before it writes its files, and with the session if there is more to do.
+  // On every rank: before it writes its files, and with the operation if there is more to do.
   virtual void before_writing() {}
-  virtual void follow_up(Session /*session*/) {}
+  virtual void follow_up(GroupOperation /*operation*/) {}
 };
 
 struct SaveRequest {
@@ -62,14 +62,14 @@ class SaveJob {
   void keep_failure(const std::function<void()>& work);
 
   SaveRequest request_;
-  Session session_;
+  GroupOperation operation_;
   Stopwatch stopwatch_;
   std::optional<Location> directory_;
 
   LiveState state_;
   std::vector<KeyEntry> entries_;
-  std::vector<Part> held_;  // Parallel to the offer's holdings.
-  std::vector<Part> parts_;
+  std::vector<TensorSlice> held_;  // Parallel to the offer's holdings.
+  std::vector<TensorSlice> slices_;
   std::string save_id_;
   std::unique_ptr<Snapshot> snapshot_;
   std::exception_ptr failure_;

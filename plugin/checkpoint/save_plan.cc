@@ -21,7 +21,8 @@ void check_key_exists(const std::vector<KeyEntry>& entries, const std::string& k
                       std::string_view option) {
   if (std::ranges::any_of(entries, [&](const KeyEntry& entry) { return is_under(entry.key, key); }))
     return;
-  throw InvalidArgumentError(cat(option, " names ", quote(key), ", but the state has no such key"));
+  throw InvalidArgumentError(
+      formatted("{} names {}, but the state has no such key", option, quote(key)));
 }
 
 }  // namespace
@@ -98,7 +99,7 @@ void SavePlan::narrow_dtypes(const std::map<std::string, DType>& store_as,
     check_key_exists(entries, prefix, "store_as");
     if (!is_floating(dtype)) {
       throw InvalidArgumentError(
-          cat("store_as takes floating-point types, not ", dtype_name(dtype)));
+          formatted("store_as takes floating-point types, not {}", dtype_name(dtype)));
     }
     for (const KeyEntry& entry : entries) {
       const TensorId tensor = manifest_.graph.nodes[entry.node].tensor;
@@ -122,8 +123,9 @@ void SavePlan::check(TensorId tensor, std::string_view key, std::vector<Replicas
     for (; end != claims.end() && end->holding.box == first->holding.box; ++end) {
       is_buffer |= end->holding.is_buffer;
       if (is_buffer || end->holding.digest == first->holding.digest) continue;
-      throw MismatchError(cat(key_text(key), " differs between ranks ", first->rank, " and ",
-                              end->rank, ". If it is meant to, wrap it in PerRank"));
+      throw MismatchError(
+          formatted("{} differs between ranks {} and {}. If it is meant to, wrap it in PerRank",
+                    key_text(key), first->rank, end->rank));
     }
     boxes.push_back(&first->holding.box);
     holders.push_back(first->rank);
@@ -135,10 +137,10 @@ void SavePlan::check(TensorId tensor, std::string_view key, std::vector<Replicas
   }
   if (const auto fault = check_coverage(whole(manifest_.graph.tensors[tensor].shape), boxes)) {
     const bool overlaps = fault->kind == CoverageFault::Kind::kOverlap;
-    throw MismatchError(
-        cat("the shards of ", key_text(key), " do not make a whole: ", fault->to_string(),
-            overlaps ? cat(", on ranks ", holders[fault->first], " and ", holders[fault->second])
-                     : ". Every rank that holds a shard must take part in the save"));
+    throw MismatchError(formatted(
+        "the shards of {} do not make a whole: {}{}", key_text(key), fault->to_string(),
+        overlaps ? formatted(", on ranks {} and {}", holders[fault->first], holders[fault->second])
+                 : ". Every rank that holds a shard must take part in the save"));
   }
 }
 

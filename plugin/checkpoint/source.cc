@@ -72,7 +72,7 @@ void Source::verify_tensors(const IoOptions& options) {
 }
 
 std::string Source::read_asset(const AssetFile& asset) {
-  throw NotFoundError(cat(quote(path()), " has no asset ", quote(asset.name)));
+  throw NotFoundError(formatted("{} has no asset {}", quote(path()), quote(asset.name)));
 }
 
 std::shared_ptr<Source> memory_source(std::string path, LiveState state) {

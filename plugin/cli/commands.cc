@@ -30,7 +30,8 @@ class Formatter final : public CLI::Formatter {
                         CLI::AppFormatMode mode) const override {
     std::string help = CLI::Formatter::make_help(app, std::move(name), mode);
     if (mode == CLI::AppFormatMode::Sub) return help;
-    return cat(help.substr(0, help.find_last_not_of('\n') + 1), "\n\n", app->get_footer(), "\n");
+    return formatted("{}\n\n{}\n", help.substr(0, help.find_last_not_of('\n') + 1),
+                     app->get_footer());
   }
   std::string make_footer(const CLI::App* /*app*/) const override { return ""; }
 };
@@ -55,7 +56,7 @@ class CommandLine {
     try {
       app_.parse(count, arguments);
     } catch (const CLI::CallForVersion& version) {
-      return printing(cat(version.what(), "\n"));
+      return printing(formatted("{}\n", version.what()));
     } catch (const CLI::Success&) {
       return printing(app_.help());
     } catch (const CLI::ParseError& error) {
@@ -80,8 +81,8 @@ class CommandLine {
     // Newer versions of CLI11 name the program too.
     const std::string name = app_.get_name() + ": ";
     if (complaint.starts_with(name)) complaint.remove_prefix(name.size());
-    std::string message = cat(complaint, ". See torchcairn ",
-                              chosen.empty() ? "" : chosen[0]->get_name() + " ", "--help");
+    std::string message = formatted("{}. See torchcairn {}--help", complaint,
+                                    chosen.empty() ? "" : chosen[0]->get_name() + " ");
     return {[message = std::move(message)]() -> ExitCode { throw InvalidArgumentError(message); },
             json};
   }
@@ -90,8 +91,8 @@ class CommandLine {
                         std::initializer_list<std::string_view> examples,
                         std::function<ExitCode()> run) {
     CLI::App& command = *app_.add_subcommand(name, summary);
-    const std::string before = cat("\n  torchcairn ", name, " ");
-    command.footer(cat("Examples:", before, join(examples, before)));
+    const std::string before = formatted("\n  torchcairn {} ", name);
+    command.footer(formatted("Examples:{}{}", before, join(examples, before)));
     command.add_flag(std::string(kJsonFlag), common_.json, "Print the result as JSON");
     command.callback([this, run = std::move(run)] { run_ = run; });
     return command;

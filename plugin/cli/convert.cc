@@ -68,8 +68,9 @@ ExitCode convert(const ConvertArguments& arguments, const Common& common) {
   Table notes("lll");
   for (const auto& [key, reason] : report.left_out) notes.add({"left out", key, reason});
   for (const auto& [key, holder] : report.tied) notes.add({"tied", key, "stored as " + holder});
-  print(cat(notes.to_string(), "Wrote ", count_text(report.tensor_count, "tensor"), " (",
-            size_text(report.tensor_bytes), ") to ", quote(destination), "\n"));
+  print(formatted("{}Wrote {} ({}) to {}\n", notes.to_string(),
+                  count_text(report.tensor_count, "tensor"), size_text(report.tensor_bytes),
+                  quote(destination)));
   return ExitCode::kSuccess;
 }
 

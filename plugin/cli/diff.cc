@@ -72,7 +72,7 @@ std::map<std::string, std::string> parse_renames(const std::vector<std::string>&
   for (const std::string& rule : rules) {
     const size_t equals = rule.find('=');
     if (equals == std::string::npos) {
-      throw InvalidArgumentError(cat("--rename takes OLD=NEW, not ", quote(rule)));
+      throw InvalidArgumentError(formatted("--rename takes OLD=NEW, not {}", quote(rule)));
     }
     parsed[rule.substr(0, equals)] = rule.substr(equals + 1);
   }
@@ -117,7 +117,7 @@ class Diff {
   }
 
   std::string to_string() const {
-    if (is_empty()) return cat("No differences in ", count_text(same_count_, "key"), "\n");
+    if (is_empty()) return formatted("No differences in {}\n", count_text(same_count_, "key"));
     Table table("lll");
     std::array<size_t, 3> counts{};
     for (const auto& [key, change] : keys_) {
@@ -125,22 +125,24 @@ class Diff {
       ++counts.at(kind);
       const std::string before = change.a.to_string();
       const std::string after = change.b.to_string();
-      table.add({cat(kSigns.at(kind), key),
-                 before == after ? before : cat(before, kind == kChanged ? " -> " : "", after),
+      table.add({formatted("{}{}", kSigns.at(kind), key),
+                 before == after
+                     ? before
+                     : formatted("{}{}{}", before, kind == kChanged ? " -> " : "", after),
                  elements_text(change)});
     }
     for (const auto& [name, kind] : assets_) {
       ++counts.at(kind);
-      table.add({cat(kSigns.at(kind), name), "asset"});
+      table.add({formatted("{}{}", kSigns.at(kind), name), "asset"});
     }
     std::string text = table.to_string();
     for (const Kind kind : {kAdded, kRemoved, kChanged}) {
-      text += cat(count_text(counts.at(kind), ""), " ", kWords.at(kind), ", ");
+      text += formatted("{} {}, ", count_text(counts.at(kind), ""), kWords.at(kind));
     }
-    text += cat(count_text(same_count_, ""), " the same");
+    text += formatted("{} the same", count_text(same_count_, ""));
     if (const auto* top = largest()) {
-      text += cat(". The largest difference is ", rounded_text(top->second.difference->largest),
-                  ", in ", key_text(top->first));
+      text += formatted(". The largest difference is {}, in {}",
+                        rounded_text(top->second.difference->largest), key_text(top->first));
     }
     return text + "\n";
   }
@@ -159,11 +161,11 @@ class Diff {
   static std::string elements_text(const Comparison& change) {
     if (!change.difference || change.a.spec == nullptr) return "";
     if (change.difference->count == 0) return "same values";
-    std::string text = cat(count_text(change.difference->count, ""), " of ",
-                           count_text(volume(change.a.spec->shape), ""), " differ");
+    std::string text = formatted("{} of {} differ", count_text(change.difference->count, ""),
+                                 count_text(volume(change.a.spec->shape), ""));
     if (!change.has_distance()) return text;
-    return cat(text, ", by up to ", rounded_text(change.difference->largest), " at ",
-               shape_text(change.index()));
+    return formatted("{}, by up to {} at {}", text, rounded_text(change.difference->largest),
+                     shape_text(change.index()));
   }
 
   void collect(const Graph& graph, const Selection& selection, const Renames& renames,
@@ -175,8 +177,8 @@ class Diff {
       Leaf& leaf = keys_[key].*side;
       if (leaf.node != nullptr &&
           !same_leaf(graph, entry.node, static_cast<NodeId>(leaf.node - graph.nodes.data()))) {
-        throw InvalidArgumentError(cat("two different things would have the key ", quote(key),
-                                       ". Use --select to choose one"));
+        throw InvalidArgumentError(formatted(
+            "two different things would have the key {}. Use --select to choose one", quote(key)));
       }
       leaf = {&node, node.kind == NodeKind::kTensor ? &graph.tensors[node.tensor] : nullptr};
     }
@@ -189,8 +191,9 @@ class Diff {
       return selection.of(key.first) == Selected::kWholly;
     };
     if (std::ranges::none_of(keys_, is_selected)) {
-      throw NotFoundError(cat("neither checkpoint has anything under ", quote(prefix),
-                              ". Keys are selected by whole segments"));
+      throw NotFoundError(
+          formatted("neither checkpoint has anything under {}. Keys are selected by whole segments",
+                    quote(prefix)));
     }
   }
 

@@ -38,7 +38,7 @@ Value value_of(const Sizes& files) {
 }
 
 std::string amount_text(const Sizes& files) {
-  return cat(count_text(files.size(), "file"), " (", size_text(total_of(files)), ")");
+  return formatted("{} ({})", count_text(files.size(), "file"), size_text(total_of(files)));
 }
 
 class Collector {
@@ -68,12 +68,12 @@ class Collector {
     Table table("rl");
     for (const auto& [path, size] : removed_) table.add({size_text(size), path});
     std::string text = table.to_string();
-    text += removed_.empty()
-                ? "Nothing to remove\n"
-                : cat(options_.dry_run ? "Would remove " : "Removed ", amount_text(removed_), "\n");
+    text += removed_.empty() ? "Nothing to remove\n"
+                             : formatted("{}{}\n", options_.dry_run ? "Would remove " : "Removed ",
+                                         amount_text(removed_));
     if (spared_.empty()) return text;
-    return cat(text, "Spared ", amount_text(spared_),
-               " of saves that may be under way. See --older-than\n");
+    return formatted("{}Spared {} of saves that may be under way. See --older-than\n", text,
+                     amount_text(spared_));
   }
 
   ExitCode exit_code() const { return exit_code_; }
@@ -99,7 +99,7 @@ class Collector {
     } catch (const CancelledError&) {
       throw;
     } catch (const CheckpointError& error) {
-      complain(cat("skipping ", directory.quoted(), ": ", error.message()));
+      complain(formatted("skipping {}: {}", directory.quoted(), error.message()));
       skipped_.push_back(Value::dict({{"path", directory.path()}, {"error", error_value(error)}}));
       exit_code_ = exit_code_of(error.kind());
       return false;

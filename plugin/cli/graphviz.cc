@@ -41,14 +41,14 @@ class Drawing {
   }
 
   std::string to_string() const {
-    return cat("digraph checkpoint {\n  rankdir=LR;\n  node [shape=box];\n", body_, "}\n");
+    return formatted("digraph checkpoint {{\n  rankdir=LR;\n  node [shape=box];\n{}}}\n", body_);
   }
 
  private:
   // Made of numbers alone, so nothing from the checkpoint is ever an identifier.
   std::string name_of(NodeId id) const {
     const Node& node = graph_.nodes[id];
-    return node.kind == NodeKind::kTensor ? cat("t", node.tensor) : cat("n", id);
+    return node.kind == NodeKind::kTensor ? formatted("t{}", node.tensor) : formatted("n{}", id);
   }
 
   void add_node(NodeId id, bool is_cut) {
@@ -67,13 +67,13 @@ class Drawing {
       label = escaped(container_text(node)) + (is_cut && !node.children.empty() ? " ..." : "");
       style = "style=rounded";
     }
-    body_ += cat("  ", name_of(id), " [label=\"", label, "\", ", style, "];\n");
+    body_ += formatted("  {} [label=\"{}\", {}];\n", name_of(id), label, style);
   }
 
   void add_edges(NodeId id, std::vector<NodeId>& reached) {
     for (const Edge& edge : graph_.nodes[id].children) {
       const std::string child = name_of(edge.child);
-      body_ += cat("  ", name_of(id), " -> ", child, " [label=\"", escaped(edge.name), "\"];\n");
+      body_ += formatted("  {} -> {} [label=\"{}\"];\n", name_of(id), child, escaped(edge.name));
       if (drawn_.insert(child).second) reached.push_back(edge.child);
     }
   }
@@ -92,7 +92,7 @@ class Drawing {
         const std::string from = name_of(slots.child);
         const std::string to = name_of(parameters[slots.name]);
         if (!drawn_.contains(from) || !drawn_.contains(to)) continue;
-        body_ += cat("  ", from, " -> ", to, " [style=dashed, constraint=false];\n");
+        body_ += formatted("  {} -> {} [style=dashed, constraint=false];\n", from, to);
       }
     }
   }

@@ -30,7 +30,8 @@ std::string checkpoint_at(const std::string& path) {
   const Location location = Location::resolve(path);
   const std::optional<Position> latest = History::survey_if_run(location).to_read();
   if (!latest) return location.path();
-  complain(cat(location.quoted(), " is a run: using its latest checkpoint, ", latest->to_string()));
+  complain(formatted("{} is a run: using its latest checkpoint, {}", location.quoted(),
+                     latest->to_string()));
   return (location / latest->directory_name()).path();
 }
 
@@ -42,7 +43,7 @@ Input::Input(const std::string& path, const IoOptions& options)
   }
   const std::string copy = copy_.emplace().path() + "/copy";
   for (const auto& [key, reason] : convert_in_python(path_, copy, {.io = options}).left_out) {
-    complain(cat("leaving out ", quote(key), " of ", quote(path_), ": ", printable(reason)));
+    complain(formatted("leaving out {} of {}: {}", quote(key), quote(path_), printable(reason)));
   }
   source_ = open_source(copy);
 }

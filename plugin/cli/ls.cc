@@ -25,7 +25,7 @@ class Listing {
       for (const auto& [name, number] : entry.record.metrics) metric_names_.insert(name);
     }
     if (const HistoryEntry* failed = history_.first_failed()) {
-      complain(cat("the latest and the best are unknown: ", failed->failure->message()));
+      complain(formatted("the latest and the best are unknown: {}", failed->failure->message()));
       return;
     }
     latest_ = history_.latest();
@@ -60,7 +60,7 @@ class Listing {
   std::string to_string() const {
     if (history_.entries().empty()) return directory_.quoted() + " holds no steps\n";
     const std::vector<std::string> metrics = metric_columns();
-    Table table(cat("rlr", std::string(metrics.size(), 'r'), "l"));
+    Table table(formatted("rlr{}l", std::string(metrics.size(), 'r')));
     std::vector<std::string> header = {"step", "saved", "size"};
     header.insert(header.end(), metrics.begin(), metrics.end());
     table.add(std::move(header));
@@ -70,9 +70,10 @@ class Listing {
       bytes += entry.summary.tensor_bytes;
     }
     const size_t hidden = metric_names_.size() - metrics.size();
-    return cat(table.to_string(), count_text(history_.entries().size(), "checkpoint"), ", ",
-               size_text(bytes),
-               hidden > 0 ? cat(". --json lists ", count_text(hidden, "more metric")) : "", "\n");
+    return formatted(
+        "{}{}, {}{}\n", table.to_string(), count_text(history_.entries().size(), "checkpoint"),
+        size_text(bytes),
+        hidden > 0 ? formatted(". --json lists {}", count_text(hidden, "more metric")) : "");
   }
 
  private:
@@ -84,9 +85,9 @@ class Listing {
     if (!options.metric.empty() && !metric_names_.contains(ranking_.metric)) {
       std::vector<std::string> names;
       for (const std::string& name : metric_names_) names.push_back(quote(name));
-      throw NotFoundError(cat("no step of ", directory_.quoted(), " has the metric ",
-                              quote(ranking_.metric), ". They have ",
-                              names.empty() ? "none" : join_first(names, 10)));
+      throw NotFoundError(formatted("no step of {} has the metric {}. They have {}",
+                                    directory_.quoted(), quote(ranking_.metric),
+                                    names.empty() ? "none" : join_first(names, 10)));
     }
   }
 

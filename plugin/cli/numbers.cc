@@ -73,7 +73,7 @@ void with_number_type(DType dtype, const auto& visit) {
     case DType::kFloat8E8M0FNU:
       return visit(std::type_identity<c10::Float8_e8m0fnu>());
     default:
-      throw UnsupportedError(cat(dtype_name(dtype), " holds no numbers"));
+      throw UnsupportedError(formatted("{} holds no numbers", dtype_name(dtype)));
   }
 }
 
@@ -94,7 +94,8 @@ template void widen(DType, const std::byte*, std::span<double>);
 template void widen(DType, const std::byte*, std::span<long double>);
 
 void narrow(std::span<const double> numbers, DType dtype, std::byte* out) {
-  if (!is_floating(dtype)) throw UnsupportedError(cat("cannot round to ", dtype_name(dtype)));
+  if (!is_floating(dtype))
+    throw UnsupportedError(formatted("cannot round to {}", dtype_name(dtype)));
   with_number_type(dtype, [&]<typename Number>(std::type_identity<Number>) {
     for (size_t i = 0; i < numbers.size(); ++i) {
       const double wide = std::is_arithmetic_v<Number> ? numbers[i] : to_odd_float(numbers[i]);

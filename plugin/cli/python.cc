@@ -40,9 +40,10 @@ std::string interpreter() {
 }
 
 [[noreturn]] void fail_without_package(const std::string& reason) {
-  throw UnsupportedError(cat("torch.save and torch.distributed.checkpoint formats need the Python ",
-                             "package torchcairn, but ", reason, ". Install the package, or set ",
-                             "TORCHCAIRN_PYTHON to an interpreter that has it"));
+  throw UnsupportedError(formatted(
+      "torch.save and torch.distributed.checkpoint formats need the Python package torchcairn, but "
+      "{}. Install the package, or set TORCHCAIRN_PYTHON to an interpreter that has it",
+      reason));
 }
 
 // The child gets a process group of its own, so that Ctrl-C reaches it once, through wait_for().
@@ -71,8 +72,8 @@ pid_t spawn(std::vector<std::string> arguments, const Location& output, const Lo
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   if (error != 0) {
-    fail_without_package(
-        cat(quote(arguments[0]), " does not start: ", std::generic_category().message(error)));
+    fail_without_package(formatted("{} does not start: {}", quote(arguments[0]),
+                                   std::generic_category().message(error)));
   }
   return child;
 }
@@ -109,8 +110,8 @@ std::string run_package(const std::string& label, const std::vector<std::string>
   const Location errors = Location::resolve(directory.path()) / "errors";
   std::vector<std::string> command = {interpreter(), "-c", kLauncher};
   command.insert(command.end(), arguments.begin(), arguments.end());
-  command.push_back(cat("--memory-budget=", options.memory_budget));
-  if (options.threads > 0) command.push_back(cat("--threads=", options.threads));
+  command.push_back(formatted("--memory-budget={}", options.memory_budget));
+  if (options.threads > 0) command.push_back(formatted("--threads={}", options.threads));
 
   const ProgressBar bar(label, 0);
   const int code = wait_for(spawn(std::move(command), output, errors));
@@ -118,7 +119,8 @@ std::string run_package(const std::string& label, const std::vector<std::string>
   const std::string said = end_of(errors);
   if (code != 0) {
     rethrow_typed(std::runtime_error(said));
-    throw CheckpointError(cat(quote(interpreter()), " failed with exit code ", code, "\n", said));
+    throw CheckpointError(
+        formatted("{} failed with exit code {}\n{}", quote(interpreter()), code, said));
   }
   if (!said.empty()) complain("Python says: " + said);
   return read_range(*output.open(), 0, UINT64_MAX);
@@ -135,10 +137,10 @@ std::map<std::string, std::string> strings_of(const Value& dict) {
 ConvertReport convert_in_python(const std::string& source, const std::string& destination,
                                 const ConvertOptions& options) {
   std::vector<std::string> arguments = {"convert", source, destination,
-                                        cat("--to=", format_name(options.to)),
-                                        cat("--shard-size=", options.shard_size)};
+                                        formatted("--to={}", format_name(options.to)),
+                                        formatted("--shard-size={}", options.shard_size)};
   for (const std::string& key : options.select) arguments.push_back("--select=" + key);
-  if (options.dtype) arguments.push_back(cat("--dtype=", dtype_name(*options.dtype)));
+  if (options.dtype) arguments.push_back(formatted("--dtype={}", dtype_name(*options.dtype)));
   // The user's start-up and exit hooks may print too.
   const std::string printed = run_package("converting in Python", arguments, options.io);
   const size_t start = std::min(printed.rfind(R"({"tensor_count": )"), printed.size());

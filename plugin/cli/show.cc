@@ -57,24 +57,26 @@ std::string heading(const Input& input, const Summary& summary, bool all) {
   add("path", input.path());
   add("format", std::string(format_name(input.format())));
   add("saved", time_text(summary.time));
-  add("by", cat(summary.producer,
+  add("by",
+      formatted("{}{}", summary.producer,
                 summary.world_size > 1 ? " on " + count_text(summary.world_size, "rank") : ""));
   if (const auto& record = summary.record) {
-    add("at", cat(Position{record->step, record->recovery}.to_string(),
-                  record->resumed_from ? cat(", resumed from ", *record->resumed_from) : ""));
+    add("at", formatted("{}{}", Position{record->step, record->recovery}.to_string(),
+                        record->resumed_from ? formatted(", resumed from {}", *record->resumed_from)
+                                             : ""));
     std::vector<std::string> metrics;
     for (const auto& [name, number] : record->metrics) {
-      metrics.push_back(cat(name, " ", rounded_text(number)));
+      metrics.push_back(formatted("{} {}", name, rounded_text(number)));
     }
     add("metrics", join(metrics, ", "));
   }
-  add("holds",
-      cat(count_text(summary.tensor_count, "tensor"), ", ", size_text(summary.tensor_bytes)));
+  add("holds", formatted("{}, {}", count_text(summary.tensor_count, "tensor"),
+                         size_text(summary.tensor_bytes)));
   add("inference", summary.inference.value_or(""));
   if (!summary.metadata.is_none()) add("metadata", summary.metadata.to_string());
   std::vector<std::string> assets;
   for (const AssetFile& asset : input.source().assets()) {
-    assets.push_back(cat(asset.name, " (", size_text(asset.size), ")"));
+    assets.push_back(formatted("{} ({})", asset.name, size_text(asset.size)));
   }
   add("assets", join(assets, ", "));
   return table.to_string();
@@ -95,8 +97,8 @@ ExitCode show(const ShowOptions& options, const Common& common) {
   } else if (common.json) {
     print_json(contents_value(input, summary, graph));
   } else {
-    print(cat(heading(input, summary, options.all), "\n",
-              tree_text(graph, options.depth, options.all)));
+    print(formatted("{}\n{}", heading(input, summary, options.all),
+                    tree_text(graph, options.depth, options.all)));
   }
   return ExitCode::kSuccess;
 }

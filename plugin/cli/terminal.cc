@@ -31,8 +31,8 @@ void print(std::string_view text) {
 }
 
 void complain(std::string_view message) {
-  const std::string line = cat(has_status_line() ? kEraseLine : "",
-                               "torchcairn: ", printable(message, Newlines::kKeep), "\n");
+  const std::string line = formatted("{}torchcairn: {}\n", has_status_line() ? kEraseLine : "",
+                                     printable(message, Newlines::kKeep));
   std::fputs(line.c_str(), stderr);
 }
 
@@ -49,13 +49,13 @@ std::string shortened(std::string_view text, size_t limit) {
   for (size_t kept = 0; kept + kEllipsis.size() < limit || !starts_character(out[end]); ++end) {
     kept += starts_character(out[end]) ? 1 : 0;
   }
-  return cat(out.substr(0, end), kEllipsis);
+  return formatted("{}{}", out.substr(0, end), kEllipsis);
 }
 
 std::string count_text(uint64_t count, std::string_view noun) {
-  std::string digits = cat(count);
+  std::string digits = std::to_string(count);
   for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
-  return noun.empty() ? digits : cat(digits, " ", noun, count == 1 ? "" : "s");
+  return noun.empty() ? digits : formatted("{} {}{}", digits, noun, count == 1 ? "" : "s");
 }
 
 std::string rounded_text(double number) {
@@ -98,9 +98,10 @@ std::string Table::to_string() const {
     for (size_t i = 0; i < row.size(); ++i) {
       if (widths[i] == 0) continue;
       const std::string padding(widths[i] - std::min(widths[i], width_of(row[i])), ' ');
-      line += alignments_[i] == 'r' ? cat(padding, row[i], "  ") : cat(row[i], padding, "  ");
+      line += alignments_[i] == 'r' ? formatted("{}{}  ", padding, row[i])
+                                    : formatted("{}{}  ", row[i], padding);
     }
-    out += cat(line.substr(0, line.find_last_not_of(' ') + 1), "\n");
+    out += formatted("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
   }
   return out;
 }

@@ -43,7 +43,7 @@ using Fold = std::vector<size_t>;
 
 std::optional<int64_t> index_named(std::string_view name) {
   const std::optional<int64_t> number = parse_int(name);
-  return number && *number >= 0 && cat(*number) == name ? number : std::nullopt;
+  return number && *number >= 0 && std::to_string(*number) == name ? number : std::nullopt;
 }
 
 // "0..3,7".
@@ -52,10 +52,11 @@ std::string ranges_text(std::vector<int64_t> numbers) {
   std::vector<std::string> ranges;
   for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
     while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) ++last;
-    ranges.push_back(cat(numbers[first], first == last ? "" : cat("..", numbers[last])));
+    ranges.push_back(
+        formatted("{}{}", numbers[first], first == last ? "" : formatted("..{}", numbers[last])));
   }
   if (ranges.size() <= 4) return join(ranges, ",");
-  return cat(join(std::span(ranges).first(3), ","), ",...,", ranges.back());
+  return formatted("{},...,{}", join(std::span(ranges).first(3), ","), ranges.back());
 }
 
 class Tree {
@@ -82,8 +83,9 @@ class Tree {
     }
     Table table("llrl");
     for (auto& row : rows_) table.add(std::move(row));
-    return cat(table.to_string(),
-               too_deep_ || too_wide_ ? "\nSee more with --select KEY, --depth N or --all.\n" : "");
+    return formatted(
+        "{}{}", table.to_string(),
+        too_deep_ || too_wide_ ? "\nSee more with --select KEY, --depth N or --all.\n" : "");
   }
 
  private:
@@ -113,7 +115,7 @@ class Tree {
       const TensorSpec& spec = graph_.tensors[node.tensor];
       const std::string_view first = first_keys[node.tensor].value_or("");
       branch.content = tensor_text(spec);
-      branch.note = first == entry.key ? spec.layout : cat("tied to ", first);
+      branch.note = first == entry.key ? spec.layout : formatted("tied to {}", first);
       if (first == entry.key) branch.amount = {1, spec.stored_bytes()};
     } else {
       branch.content = container_text(node);
@@ -125,11 +127,12 @@ class Tree {
   void sum_up() {
     std::unordered_map<std::string, size_t> structures;
     for (Branch& branch : std::views::reverse(branches_)) {
-      std::string structure = cat(branch.content.size(), " ", branch.content, branch.note, "\n");
+      std::string structure =
+          formatted("{} {}{}\n", branch.content.size(), branch.content, branch.note);
       for (const size_t id : branch.children) {
         const Branch& child = branches_[id];
         branch.amount.add(child.amount);
-        structure += cat(child.structure, " ", child.name.size(), " ", child.name);
+        structure += formatted("{} {} {}", child.structure, child.name.size(), child.name);
       }
       branch.structure = structures.emplace(std::move(structure), structures.size()).first->second;
     }
@@ -170,7 +173,7 @@ class Tree {
       rest.add(branches_[fold[0]].amount, fold.size());
       count += fold.size();
     }
-    add_row(cat(indent, "... ", count_text(count, ""), " more"), {.amount = rest}, 1);
+    add_row(formatted("{}... {} more", indent, count_text(count, "")), {.amount = rest}, 1);
   }
 
   void add_fold(const Fold& fold, const std::string& indent, size_t level) {
@@ -179,12 +182,12 @@ class Tree {
     if (fold.size() > 1) {
       std::vector<int64_t> numbers;
       for (const size_t id : fold) numbers.push_back(index_named(branches_[id].name).value_or(0));
-      name = cat("{", ranges_text(std::move(numbers)), "}");
+      name = formatted("{{{}}}", ranges_text(std::move(numbers)));
     }
     // A segment that is nothing but the way to one other shares its line.
     while (branch->content.empty() && branch->children.size() == 1) {
       branch = &branches_[branch->children[0]];
-      name += cat(".", branch->name);
+      name += formatted(".{}", branch->name);
     }
     add_row(indent + shown_text(name), *branch, fold.size());
     if (branch->children.empty()) return;
@@ -235,7 +238,7 @@ std::string tree_text(const Graph& graph, std::optional<size_t> depth, bool all)
 
 std::string tensor_text(const TensorSpec& spec) {
   if (spec.stored_dtype == spec.dtype) return spec.to_string();
-  return cat(spec.to_string(), " stored as ", dtype_name(spec.stored_dtype));
+  return formatted("{} stored as {}", spec.to_string(), dtype_name(spec.stored_dtype));
 }
 
 std::string container_text(const Node& node) {

@@ -78,11 +78,10 @@ std::string line_of(const Target& target, const Verdict& verdict) {
   std::string line(verdict.status);
   line.resize(kStatusWidth, ' ');
   line += printable(target.path);
-  if (verdict.error) return cat(line, ": ", printable(verdict.error->message()), "\n");
+  if (verdict.error) return formatted("{}: {}\n", line, printable(verdict.error->message()));
   if (verdict.status != "readable") return line + "\n";
-  return cat(line, ": ",
-             verdict.format == Format::kTorch ? "the old torch.save format" : "safetensors",
-             " has no checksums\n");
+  return formatted("{}: {} has no checksums\n", line,
+                   verdict.format == Format::kTorch ? "the old torch.save format" : "safetensors");
 }
 
 Value value_of(const Target& target, const Verdict& verdict) {
@@ -100,9 +99,9 @@ ExitCode verify(const std::vector<std::string>& paths, const Common& common) {
   Value::List results;
   size_t failures = 0;
   for (const Target& target : targets) {
-    const std::string place = cat(" ", results.size() + 1, "/", targets.size());
+    const std::string place = formatted(" {}/{}", results.size() + 1, targets.size());
     const Verdict verdict =
-        judge(target, cat("verifying", targets.size() > 1 ? place : ""), common.io);
+        judge(target, formatted("verifying{}", targets.size() > 1 ? place : ""), common.io);
     // Damage outranks any other failure.
     if (code == ExitCode::kSuccess || verdict.code == ExitCode::kDamaged) code = verdict.code;
     failures += verdict.error ? 1 : 0;
@@ -113,7 +112,7 @@ ExitCode verify(const std::vector<std::string>& paths, const Common& common) {
     print_json(
         Value::dict({{"ok", failures == 0}, {"checkpoints", Value::list(std::move(results))}}));
   } else if (failures > 0 && targets.size() > 1) {
-    print(cat(failures, " of ", count_text(targets.size(), "checkpoint"), " did not pass\n"));
+    print(formatted("{} of {} did not pass\n", failures, count_text(targets.size(), "checkpoint")));
   }
   return code;
 }

@@ -56,7 +56,7 @@ void for_each_run(const Shape& shape, size_t outer_axes, const Shape& a, const S
 void copy_block(const Shape& shape, const HostView& from, const HostView& to) {
   if (from.dtype != to.dtype) {
     throw UnsupportedError(
-        cat("cannot convert ", dtype_name(from.dtype), " to ", dtype_name(to.dtype)));
+        formatted("cannot convert {} to {}", dtype_name(from.dtype), dtype_name(to.dtype)));
   }
   if (volume(shape) == 0) return;
   const RunShape runs = runs_in_both(shape, from, to);
@@ -88,7 +88,7 @@ HostMemory allocate_pages(size_t size) {
   size = std::max<size_t>(size, 1);
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED)
-    throw CheckpointError(cat("cannot allocate ", size_text(size), " of memory"));
+    throw CheckpointError(formatted("cannot allocate {} of memory", size_text(size)));
   madvise(pages, size, MADV_HUGEPAGE);
   // Otherwise every page would be copied at its next use while a DataLoader worker lives.
   madvise(pages, size, MADV_WIPEONFORK);

@@ -95,7 +95,7 @@ void PieceReader::add(const ReadRequest& request, DType stored_dtype,
     }
     if (const auto fault = check_coverage(block.box, found)) {
       throw CorruptionError(
-          cat("the index of ", key_text(request.key), " is damaged: ", fault->to_string()));
+          formatted("the index of {} is damaged: {}", key_text(request.key), fault->to_string()));
     }
   }
 }
@@ -147,7 +147,7 @@ std::shared_ptr<const OpenFile> PieceReader::open_for(uint32_t file, std::string
   try {
     return files_.open(file);
   } catch (const CorruptionError& error) {
-    throw CorruptionError(cat(error.message(), ". It holds ", key_text(key)));
+    throw CorruptionError(formatted("{}. It holds {}", error.message(), key_text(key)));
   }
 }
 
@@ -255,9 +255,8 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
 }
 
 void PieceReader::fail(const Unit& unit, std::string_view complaint) const {
-  throw CorruptionError(cat(key_text(unit.key), " ", complaint, " in ",
-                            quote(files_.path(unit.file)), ", between bytes ", unit.begin, " and ",
-                            unit.end));
+  throw CorruptionError(formatted("{} {} in {}, between bytes {} and {}", key_text(unit.key),
+                                  complaint, quote(files_.path(unit.file)), unit.begin, unit.end));
 }
 
 }  // namespace torchcairn

@@ -18,8 +18,8 @@ Workload Workload::plan(const IoOptions& options, const FileSystemTraits& traits
   // More local threads than this only compete for memory bandwidth.
   constexpr size_t kMostCores = 8;
   if (options.memory_budget < kMiB) {
-    throw InvalidArgumentError(cat("memory_budget is in bytes and must be at least ", kMiB,
-                                   ", not ", options.memory_budget));
+    throw InvalidArgumentError(formatted(
+        "memory_budget is in bytes and must be at least {}, not {}", kMiB, options.memory_budget));
   }
   size_t threads = options.threads > 0 ? options.threads : traits.concurrency;
   if (threads == 0) threads = std::min(available_cores(), kMostCores);

@@ -2,23 +2,23 @@
 
 #include <deque>
 
-#include "engine/part.h"
+#include "engine/tensor_slice.h"
 
 namespace torchcairn {
 
-// A copy of parts in host memory, so that their owners may change while they are written.
+// A copy of slices in host memory, so that their owners may change while they are written.
 class Snapshot {
  public:
-  // Points `parts` at room in `buffer`, which must outlive them. Copies nothing yet.
-  Snapshot(std::vector<Part>& parts, Scratch& buffer, size_t threads);
+  // Points `slices` at room in `buffer`, which must outlive them. Copies nothing yet.
+  Snapshot(std::vector<TensorSlice>& slices, Scratch& buffer, size_t threads);
 
-  // Copies the parts that are steady, or those that are not. Throws ConflictError if one has
+  // Copies the slices that are steady, or those that are not. Throws ConflictError if one has
   // visibly changed since the constructor.
   void copy(bool steady);
 
  private:
   struct Original {
-    Part part;
+    TensorSlice slice;
     int64_t version = 0;
   };
 

@@ -25,69 +25,69 @@ constexpr size_t kLongestName = 512;
 // fetch whole rows.
 constexpr int64_t kColumnTiles = 4;
 constexpr uint64_t kSmallestTiledTensor = 64'000'000;
-constexpr uint64_t kSmallestTiledPart = kMiB;
+constexpr uint64_t kSmallestTiledSlice = kMiB;
 constexpr uint64_t kShortestTileRow = 64;
 
-std::optional<size_t> tiling_axis(const Part& part) {
-  const Shape& shape = part.spec->shape;
-  if (part.bytes() < kSmallestTiledPart ||
-      volume(shape) * element_size(part.spec->dtype) < kSmallestTiledTensor) {
+std::optional<size_t> tiling_axis(const TensorSlice& slice) {
+  const Shape& shape = slice.spec->shape;
+  if (slice.bytes() < kSmallestTiledSlice ||
+      volume(shape) * element_size(slice.spec->dtype) < kSmallestTiledTensor) {
     return std::nullopt;
   }
-  uint64_t inner_bytes = element_size(part.stored_dtype);
+  uint64_t inner_bytes = element_size(slice.stored_dtype);
   for (size_t axis = shape.size(); axis-- > 1; inner_bytes *= shape[axis]) {
     if (shape[axis] / kColumnTiles * inner_bytes >= kShortestTileRow) return axis;
   }
   return std::nullopt;
 }
 
-std::vector<Box> column_tiles(const Part& part) {
-  const std::optional<size_t> axis = tiling_axis(part);
-  if (!axis) return {part.box};
+std::vector<Box> column_tiles(const TensorSlice& slice) {
+  const std::optional<size_t> axis = tiling_axis(slice);
+  if (!axis) return {slice.box};
   std::vector<Box> tiles;
-  Box tile = whole(part.spec->shape);
+  Box tile = whole(slice.spec->shape);
   tile.shape[*axis] = (tile.shape[*axis] + kColumnTiles - 1) / kColumnTiles;
   for (int64_t i = 0; i < kColumnTiles; ++i, tile.origin[*axis] += tile.shape[*axis]) {
-    if (std::optional<Box> common = intersect(tile, part.box)) tiles.push_back(std::move(*common));
+    if (std::optional<Box> common = intersect(tile, slice.box)) tiles.push_back(std::move(*common));
   }
   return tiles;
 }
 
 // Into files of about equal size.
-void share_out(const std::vector<Part>& parts, const DataWriter& writer,
-               std::vector<std::vector<const Part*>>& files) {
+void share_out(const std::vector<TensorSlice>& slices, const DataWriter& writer,
+               std::vector<std::vector<const TensorSlice*>>& files) {
   uint64_t total = 0;
-  for (const Part& part : parts) total += part.bytes();
+  for (const TensorSlice& slice : slices) total += slice.bytes();
   const uint64_t share = chunk_count(total, writer.file_count_for(total));
   uint64_t before = 0;
   std::optional<uint64_t> current;
-  for (const Part& part : parts) {
-    const uint64_t file = (before + part.bytes() / 2) / share;
+  for (const TensorSlice& slice : slices) {
+    const uint64_t file = (before + slice.bytes() / 2) / share;
     if (file != current || files.back().size() == kMostPiecesInFile) files.emplace_back();
-    files.back().push_back(&part);
+    files.back().push_back(&slice);
     current = file;
-    before += part.bytes();
+    before += slice.bytes();
   }
 }
 
-std::string name_in_header(const Part& part) {
-  return cat(part.key.substr(0, kLongestName),
-             part.box.shape == part.spec->shape ? "" : box_text(part.box));
+std::string name_in_header(const TensorSlice& slice) {
+  return formatted("{}{}", slice.key.substr(0, kLongestName),
+                   slice.box.shape == slice.spec->shape ? "" : box_text(slice.box));
 }
 
 }  // namespace
 
-std::vector<Part> cut_into_pieces(std::vector<Part> parts) {
-  std::vector<Part> pieces;
-  pieces.reserve(parts.size());
-  for (Part& part : parts) {
-    if (part.bytes() < kSmallestTiledPart) {
-      pieces.push_back(std::move(part));
+std::vector<TensorSlice> cut_into_pieces(std::vector<TensorSlice> slices) {
+  std::vector<TensorSlice> pieces;
+  pieces.reserve(slices.size());
+  for (TensorSlice& slice : slices) {
+    if (slice.bytes() < kSmallestTiledSlice) {
+      pieces.push_back(std::move(slice));
       continue;
     }
-    for (const Box& tile : column_tiles(part)) {
-      for_each_slab(tile, static_cast<int64_t>(kLargestPiece / element_size(part.stored_dtype)),
-                    [&](const Box& slab) { pieces.push_back(part.narrowed(slab)); });
+    for (const Box& tile : column_tiles(slice)) {
+      for_each_slab(tile, static_cast<int64_t>(kLargestPiece / element_size(slice.stored_dtype)),
+                    [&](const Box& slab) { pieces.push_back(slice.narrowed(slab)); });
     }
   }
   return pieces;
@@ -106,9 +106,9 @@ size_t DataWriter::file_count_for(uint64_t bytes) const {
   return std::max<uint64_t>(std::min(rounds * workload_.threads, bytes / kSmallestSharedOut), 1);
 }
 
-void DataWriter::write(const std::vector<std::vector<Part>>& batches) {
-  std::vector<std::vector<const Part*>> files;
-  for (const std::vector<Part>& parts : batches) share_out(parts, *this, files);
+void DataWriter::write(const std::vector<std::vector<TensorSlice>>& batches) {
+  std::vector<std::vector<const TensorSlice*>> files;
+  for (const std::vector<TensorSlice>& slices : batches) share_out(slices, *this, files);
   const size_t first = report_.files.size();
   for (size_t i = 0; i < files.size(); ++i) {
     report_.files.emplace_back().name = data_file_name(save_id_, rank_, first + i);
@@ -121,18 +121,20 @@ void DataWriter::write(const std::vector<std::vector<Part>>& batches) {
     std::ranges::move(some, std::back_inserter(report_.pieces));
 }
 
-std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const Part*> parts) {
+std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const TensorSlice*> slices) {
   // Widest first keeps every tensor aligned without gaps, which safetensors forbids.
-  std::ranges::stable_sort(parts, std::greater(),
-                           [](const Part* part) { return element_size(part->stored_dtype); });
+  std::ranges::stable_sort(slices, std::greater(), [](const TensorSlice* slice) {
+    return element_size(slice->stored_dtype);
+  });
   SafetensorsHeader builder(R"({"format":"pt","written_by":"torchcairn"})");
   std::vector<Piece> pieces;
-  pieces.reserve(parts.size());
+  pieces.reserve(slices.size());
   uint64_t chunks = 0;
-  for (const Part* part : parts) {
-    const uint64_t offset = builder.add(name_in_header(*part), part->stored_dtype, part->box.shape);
-    pieces.push_back({part->tensor, part->box, index, offset, chunks});
-    chunks += chunk_count(part->bytes(), kChunkSize);
+  for (const TensorSlice* slice : slices) {
+    const uint64_t offset =
+        builder.add(name_in_header(*slice), slice->stored_dtype, slice->box.shape);
+    pieces.push_back({slice->tensor, slice->box, index, offset, chunks});
+    chunks += chunk_count(slice->bytes(), kChunkSize);
   }
   const uint64_t data_size = builder.add("__chunk_hashes__", DType::kUInt8,
                                          {static_cast<int64_t>(chunks), int64_t{kHashSize}});
@@ -142,13 +144,13 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const Part
 
   DataFile& file = report_.files[index];
   const auto out = directory_.fs().write((directory_ / file.name).path(), WriteMode::kCreate);
-  PartStream stream(workload_.window, [&](std::span<const Bytes> runs) { out->append(runs); });
+  SliceStream stream(workload_.window, [&](std::span<const Bytes> runs) { out->append(runs); });
   stream.add(bytes_of(header));
   std::string table;
   table.reserve(chunks * kHashSize);
-  for (const Part* part : parts) {
-    table += hash_part(*part, kChunkSize, stream);
-    if (options_.progress) options_.progress(part->bytes());
+  for (const TensorSlice* slice : slices) {
+    table += hash_slice(*slice, kChunkSize, stream);
+    if (options_.progress) options_.progress(slice->bytes());
   }
   stream.add(bytes_of(table));
   stream.flush();

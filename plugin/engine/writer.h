@@ -1,7 +1,7 @@
-// Parts to data files.
+// Slices to data files.
 #pragma once
 
-#include "engine/part.h"
+#include "engine/tensor_slice.h"
 #include "format/records.h"
 #include "storage/location.h"
 
@@ -9,9 +9,9 @@ namespace torchcairn {
 
 constexpr uint32_t kChunkSize = 64 * 1024;
 
-// Cuts parts into the pieces that are stored. The cuts depend on nothing but each part itself, so
+// Cuts slices into the pieces that are stored. The cuts depend on nothing but each slice itself, so
 // an unchanged tensor is cut the same way in every save.
-std::vector<Part> cut_into_pieces(std::vector<Part> parts);
+std::vector<TensorSlice> cut_into_pieces(std::vector<TensorSlice> slices);
 
 // Writes one rank's data files.
 class DataWriter {
@@ -19,7 +19,7 @@ class DataWriter {
   DataWriter(Location directory, std::string save_id, int rank, IoOptions options);
 
   // Writes and syncs the pieces, on several threads. No file mixes pieces of different `batches`.
-  void write(const std::vector<std::vector<Part>>& batches);
+  void write(const std::vector<std::vector<TensorSlice>>& batches);
 
   // How many files write() makes of a batch of this size.
   size_t file_count_for(uint64_t bytes) const;
@@ -34,7 +34,7 @@ class DataWriter {
   const Workload& workload() const { return workload_; }
 
  private:
-  std::vector<Piece> write_file(uint32_t index, std::vector<const Part*> parts);
+  std::vector<Piece> write_file(uint32_t index, std::vector<const TensorSlice*> slices);
 
   Location directory_;
   std::string save_id_;

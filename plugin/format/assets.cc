@@ -47,9 +47,9 @@ class AssetWriter {
  private:
   Location prepare(const std::string& name) {
     if (!is_relative_name(name) || !names_.insert(name).second) {
-      throw InvalidArgumentError(cat("the asset name ", quote(name),
-                                     " is taken, or is not a relative ",
-                                     "path such as 'stats/norm.json'"));
+      throw InvalidArgumentError(formatted(
+          "the asset name {} is taken, or is not a relative path such as 'stats/norm.json'",
+          quote(name)));
     }
     const Location file = directory_ / name;
     const Location parent = file.parent().value_or(directory_);
@@ -60,14 +60,16 @@ class AssetWriter {
   void copy(const std::string& name, const Location& source, size_t depth) {
     const std::optional<FileInfo> info = source.stat();
     if (!info)
-      throw NotFoundError(cat("the asset ", quote(name), " has no file at ", source.quoted()));
+      throw NotFoundError(
+          formatted("the asset {} has no file at {}", quote(name), source.quoted()));
     if (source.path() == directory_.path() || depth > kMaxValueDepth) {
       throw InvalidArgumentError(
-          cat("the asset ", quote(name), " contains itself or the checkpoint"));
+          formatted("the asset {} contains itself or the checkpoint", quote(name)));
     }
     if (info->is_directory) {
       for (const FileInfo& entry : source.list()) {
-        copy(cat(name, name.empty() ? "" : "/", entry.name), source / entry.name, depth + 1);
+        copy(formatted("{}{}{}", name, name.empty() ? "" : "/", entry.name), source / entry.name,
+             depth + 1);
       }
       return;
     }
@@ -91,10 +93,11 @@ class AssetWriter {
 void read_checked(const Location& directory, const AssetFile& asset,
                   const std::function<void(std::string_view)>& take) {
   const Location location = directory / asset.name;
-  if (!location.stat()) throw CorruptionError(cat("the asset ", location.quoted(), " is missing"));
+  if (!location.stat())
+    throw CorruptionError(formatted("the asset {} is missing", location.quoted()));
   const auto file = location.open();
   if (file->size() != asset.size || stream(*file, take) != asset.hash) {
-    throw CorruptionError(cat("the asset ", location.quoted(), " fails its checksum"));
+    throw CorruptionError(formatted("the asset {} fails its checksum", location.quoted()));
   }
 }
 

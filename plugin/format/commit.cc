@@ -90,9 +90,9 @@ void check_replaceable(const Location& directory) {
     return;
   }
   std::ranges::sort(foreign);
-  throw AlreadyExistsError(cat(directory.quoted(),
-                               " is not a checkpoint and is not empty: it holds ",
-                               join_first(foreign, 3), ". Save to a new or empty directory"));
+  throw AlreadyExistsError(formatted(
+      "{} is not a checkpoint and is not empty: it holds {}. Save to a new or empty directory",
+      directory.quoted(), join_first(foreign, 3)));
 }
 
 }  // namespace
@@ -113,15 +113,16 @@ Commit::~Commit() {
     remove_entries(directory_, list_saves(directory_)[save_id_]);
     if (created_directory_) directory_.fs().remove_directory(directory_.path());
   } catch (const std::exception& error) {
-    log_warning(cat("the files of a failed save remain: ", error.what()));
+    log_warning(formatted("the files of a failed save remain: {}", error.what()));
   }
 }
 
 void Commit::check_not_retired() const {
   if (is_object_store_ || (directory_ / marker_name(save_id_)).stat()) return;
-  throw ConflictError(cat("another writer saved to or cleaned up ", directory_.quoted(),
-                          " during this ",
-                          "save, which was dropped. Give each writer a path of its own"));
+  throw ConflictError(
+      formatted("another writer saved to or cleaned up {} during this save, which was dropped. "
+                "Give each writer a path of its own",
+                directory_.quoted()));
 }
 
 void Commit::await_files(const FileTable& table, double patience) const {
@@ -134,10 +135,10 @@ void Commit::await_files(const FileTable& table, double patience) const {
     check_not_retired();
     throw_if_cancelled();
     if (waited.seconds() >= patience) {
-      throw StorageError(cat((directory_ / unseen->name).quoted(),
-                             " was written, but rank 0 does not ",
-                             "see it whole. All ranks must save to one shared file system, not to ",
-                             "a disk of their own node"));
+      throw StorageError(
+          formatted("{} was written, but rank 0 does not see it whole. All ranks must save to one "
+                    "shared file system, not to a disk of their own node",
+                    (directory_ / unseen->name).quoted()));
     }
   }
 }
@@ -174,7 +175,7 @@ std::optional<std::string> Commit::replaced_save() const {
   try {
     return current_save_id(directory_);
   } catch (const CorruptionError&) {
-    log_warning(cat("replacing the damaged checkpoint ", directory_.quoted()));
+    log_warning(formatted("replacing the damaged checkpoint {}", directory_.quoted()));
     return std::nullopt;
   }
 }
@@ -202,7 +203,7 @@ void Commit::finish(const Manifest& manifest, double patience, const ReplaceChec
     });
     retire(directory_, others);
   } catch (const CheckpointError& error) {
-    log_warning(cat("the files of a replaced save remain: ", error.message()));
+    log_warning(formatted("the files of a replaced save remain: {}", error.message()));
   }
 }
 

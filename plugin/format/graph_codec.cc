@@ -101,7 +101,8 @@ DType stored_dtype_numbered(uint32_t number) {
 
 void to_proto(const Value& value, proto::Value& out, size_t depth) {
   if (depth > kMaxValueDepth) {
-    throw UnsupportedError(cat("a plain value nests more than ", kMaxValueDepth, " levels deep"));
+    throw UnsupportedError(
+        formatted("a plain value nests more than {} levels deep", kMaxValueDepth));
   }
   if (!value.type().empty()) out.set_type(value.type());
   switch (value.kind()) {

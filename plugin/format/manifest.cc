@@ -29,8 +29,9 @@ void check_storable(SectionKind kind, const std::string& section) {
   try {
     check_section_limits(kind, section);
   } catch (const CorruptionError& error) {
-    throw UnsupportedError(cat("the state is too large to describe: ", error.message(),
-                               ". Keep bulk data in tensors or assets"));
+    throw UnsupportedError(
+        formatted("the state is too large to describe: {}. Keep bulk data in tensors or assets",
+                  error.message()));
   }
 }
 
@@ -104,8 +105,9 @@ void ManifestReader::read_start() {
     } catch (const NotFoundError& error) {
       if (!location_.stat()) throw;
       if (attempt == kAttempts) {
-        throw StorageError(cat(location_.quoted(), " is there, but cannot be read (",
-                               error.message(), "). Check its file system, or where it links to"));
+        throw StorageError(formatted(
+            "{} is there, but cannot be read ({}). Check its file system, or where it links to",
+            location_.quoted(), error.message()));
       }
     }
   }
@@ -114,21 +116,22 @@ void ManifestReader::read_start() {
 void ManifestReader::read_frame() {
   if (!start_.starts_with(kMagic)) {
     throw FormatError(
-        cat(location_.quoted(), " is not a torchcairn manifest: it is damaged, or ",
-            "something else has taken its place. Use another copy of the checkpoint"));
+        formatted("{} is not a torchcairn manifest: it is damaged, or something else has taken its "
+                  "place. Use another copy of the checkpoint",
+                  location_.quoted()));
   }
   const auto count = read_fixed<uint64_t>(read(0, kHeadSize), 24);
-  if (count > kMaxSections) fail(cat("it has more than ", kMaxSections, " sections"));
+  if (count > kMaxSections) fail(formatted("it has more than {} sections", kMaxSections));
   const size_t frame_size = kHeadSize + count * kRowSize;
   const std::string frame = read(0, frame_size);
   if (hash_of(frame) != read(frame_size, kHashSize)) fail("its header fails its checksum");
 
   const auto oldest_reader = read_fixed<uint32_t>(frame, 12);
   if (oldest_reader > kFormatVersion || (read_fixed<uint64_t>(frame, 16) & ~kKnownFeatures) != 0) {
-    throw VersionError(
-        cat(location_.quoted(), " has format version ", read_fixed<uint32_t>(frame, 8),
-            oldest_reader > kFormatVersion ? "" : " with features that came later",
-            ", and this torchcairn reads version ", kFormatVersion, ". Upgrade torchcairn"));
+    throw VersionError(formatted(
+        "{} has format version {}{}, and this torchcairn reads version {}. Upgrade torchcairn",
+        location_.quoted(), read_fixed<uint32_t>(frame, 8),
+        oldest_reader > kFormatVersion ? "" : " with features that came later", kFormatVersion));
   }
   uint64_t offset = frame_size + kHashSize;
   for (size_t row = kHeadSize; row < frame_size; row += kRowSize) {
@@ -136,11 +139,12 @@ void ManifestReader::read_frame() {
         Section{read_fixed<uint32_t>(frame, row), read_fixed<uint32_t>(frame, row + 4), offset,
                 read_fixed<uint64_t>(frame, row + 8), frame.substr(row + 16, kHashSize)});
     if (section.size > kMaxSectionBytes)
-      fail(cat("a section has more than ", kMaxSectionBytes, " bytes"));
+      fail(formatted("a section has more than {} bytes", kMaxSectionBytes));
     if (section.kind == kPieces) piece_sections_.push_back(section);
     offset += section.size;
   }
-  if (offset != file_->size()) fail(cat("it has ", file_->size(), " bytes instead of ", offset));
+  if (offset != file_->size())
+    fail(formatted("it has {} bytes instead of {}", file_->size(), offset));
   if (!std::ranges::is_sorted(piece_sections_, {}, &Section::first_tensor)) {
     fail("its tensor index is out of order");
   }
@@ -223,8 +227,8 @@ void ManifestReader::verify_sections() const {
 }
 
 void ManifestReader::fail(std::string_view complaint) const {
-  throw CorruptionError(cat(location_.quoted(), " is damaged: ", complaint,
-                            ". Use another copy or an earlier checkpoint"));
+  throw CorruptionError(formatted("{} is damaged: {}. Use another copy or an earlier checkpoint",
+                                  location_.quoted(), complaint));
 }
 
 }  // namespace torchcairn

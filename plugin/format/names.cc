@@ -26,11 +26,11 @@ bool is_save_id(std::string_view text) {
          text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-std::string marker_name(std::string_view save_id) { return cat(save_id, ".pending"); }
-std::string assets_name(std::string_view save_id) { return cat(save_id, "-assets"); }
+std::string marker_name(std::string_view save_id) { return formatted("{}.pending", save_id); }
+std::string assets_name(std::string_view save_id) { return formatted("{}-assets", save_id); }
 
 std::string data_file_name(std::string_view save_id, int rank, size_t number) {
-  return cat(save_id, "-", rank, "-", number, kDataSuffix);
+  return formatted("{}-{}-{}{}", save_id, rank, number, kDataSuffix);
 }
 
 std::optional<std::string> save_id_of(std::string_view name) {

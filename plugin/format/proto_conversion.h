@@ -40,9 +40,10 @@ class Owned {
 
   std::string bytes() const {
     if (message_->ByteSizeLong() > kMaxSectionBytes) {
-      throw UnsupportedError(cat("the state's structure and plain values take more than ",
-                                 size_text(kMaxSectionBytes),
-                                 ". Keep bulk data in tensors or assets"));
+      throw UnsupportedError(
+          formatted("the state's structure and plain values take more than {}. Keep bulk data in "
+                    "tensors or assets",
+                    size_text(kMaxSectionBytes)));
     }
     return message_->SerializeAsString();
   }

@@ -30,11 +30,11 @@ std::string_view safetensors_dtype(DType dtype) {
 }
 
 SafetensorsHeader::SafetensorsHeader(std::string_view metadata)
-    : json_(cat(R"({"__metadata__":)", metadata)), names_{"__metadata__"} {}
+    : json_(formatted(R"({{"__metadata__":{})", metadata)), names_{"__metadata__"} {}
 
 uint64_t SafetensorsHeader::add(std::string_view name, DType dtype, const Shape& shape) {
   std::string unique = printable(name);
-  while (!names_.insert(unique).second) unique += cat("#", names_.size());
+  while (!names_.insert(unique).second) unique += formatted("#{}", names_.size());
   json_ += ",\"";
   for (const char character : unique) {
     if (character == '"' || character == '\\') json_ += '\\';
@@ -44,9 +44,9 @@ uint64_t SafetensorsHeader::add(std::string_view name, DType dtype, const Shape&
   const uint64_t size = volume(shape) * element_size(dtype);
   data_size_ += size;
   const std::string_view type = safetensors_dtype(dtype);
-  json_ += cat(R"(":{"dtype":")", type.empty() ? "U8" : type, R"(","shape":[)",
-               type.empty() ? cat(size) : join(shape, ","), R"(],"data_offsets":[)", offset, ",",
-               data_size_, "]}");
+  json_ += formatted(R"(":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                     type.empty() ? "U8" : type,
+                     type.empty() ? std::to_string(size) : join(shape, ","), offset, data_size_);
   return offset;
 }
 

@@ -1,6 +1,6 @@
 #include "format/sections.h"
 
-#include "format/census.h"
+#include "format/message_limits.h"
 #include "torchcairn/manifest.pb.h"
 
 namespace torchcairn {
@@ -46,7 +46,7 @@ struct Outlines {
 
 void check_section_limits(SectionKind kind, std::string_view bytes) {
   static const auto* outlines = new Outlines();
-  take_census(bytes, *outlines->by_kind[kind - kSummary]);
+  check_message_limits(bytes, *outlines->by_kind[kind - kSummary]);
 }
 
 }  // namespace torchcairn

@@ -15,7 +15,9 @@ NodeId Node::child(std::string_view name) const {
 
 uint64_t TensorSpec::stored_bytes() const { return volume(shape) * element_size(stored_dtype); }
 
-std::string TensorSpec::to_string() const { return cat(dtype_name(dtype), shape_text(shape)); }
+std::string TensorSpec::to_string() const {
+  return formatted("{}{}", dtype_name(dtype), shape_text(shape));
+}
 
 NodeId Graph::add(Node node) {
   nodes.push_back(std::move(node));
@@ -32,14 +34,15 @@ void Graph::link(NodeId parent, std::string name, NodeId child) {
 }
 
 void Graph::link(NodeId parent, size_t index, NodeId child) {
-  nodes[parent].children.push_back({cat(index), child, true});
+  nodes[parent].children.push_back({std::to_string(index), child, true});
 }
 
 std::string Graph::describe(NodeId id) const {
   const Node& node = nodes[id];
-  if (node.kind == NodeKind::kTensor) return cat("a ", tensors[node.tensor].to_string(), " tensor");
+  if (node.kind == NodeKind::kTensor)
+    return formatted("a {} tensor", tensors[node.tensor].to_string());
   if (node.kind == NodeKind::kValue) return "the value " + node.value.to_string().substr(0, 60);
-  return cat(node.kind == NodeKind::kOptimizer ? "an " : "a ", kind_name(node.kind));
+  return formatted("{}{}", node.kind == NodeKind::kOptimizer ? "an " : "a ", kind_name(node.kind));
 }
 
 std::string_view kind_name(NodeKind kind) {

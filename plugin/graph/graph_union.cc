@@ -64,7 +64,7 @@ class GraphUnion::Addition {
     const bool was_empty = graph_.nodes[pair.merged].children.empty();
     for (size_t position = 0; position < node.children.size(); ++position) {
       Edge edge = node.children[position];
-      if (is_per_rank && node.value.is_none()) edge = {cat(rank_), edge.child, true};
+      if (is_per_rank && node.value.is_none()) edge = {std::to_string(rank_), edge.child, true};
       const NodeId known = was_empty ? kNoId : whole_.find_child(pair.merged, edge, position);
       if (known != kNoId) {
         combine({edge.child, known, per_rank});
@@ -137,9 +137,10 @@ class GraphUnion::Addition {
 
   [[noreturn]] void fail(Pair pair) const {
     throw MismatchError(
-        cat(key_text(whole_.key_of(pair.merged)), " is ", graph_.describe(pair.merged), " on rank ",
-            whole_.origins_[pair.merged].rank, " but ", local_.describe(pair.local), " on rank ",
-            rank_, ". If it is meant to differ between ranks, wrap it in PerRank"));
+        formatted("{} is {} on rank {} but {} on rank {}. If it is meant to differ between ranks, "
+                  "wrap it in PerRank",
+                  key_text(whole_.key_of(pair.merged)), graph_.describe(pair.merged),
+                  whole_.origins_[pair.merged].rank, local_.describe(pair.local), rank_));
   }
 
   GraphUnion& whole_;

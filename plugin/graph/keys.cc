@@ -41,8 +41,8 @@ class Walk {
 
  private:
   [[noreturn]] static void fail_too_deep(const std::string& key) {
-    throw UnsupportedError(cat("the state nests more than ", kMaxGraphDepth, " levels deep at ",
-                               quote(key.substr(0, 100)), ". Flatten it"));
+    throw UnsupportedError(formatted("the state nests more than {} levels deep at {}. Flatten it",
+                                     kMaxGraphDepth, quote(key.substr(0, 100))));
   }
 
   void add(KeyEntry entry) {
@@ -56,7 +56,8 @@ class Walk {
     }
     key_bytes_ += entry.key.size();
     if (key_bytes_ > kMaxKeyBytes) {
-      throw UnsupportedError(cat("the state's keys take more than ", size_text(kMaxKeyBytes)));
+      throw UnsupportedError(
+          formatted("the state's keys take more than {}", size_text(kMaxKeyBytes)));
     }
     entries_.push_back(std::move(entry));
   }
@@ -116,7 +117,9 @@ std::string_view relative_key(std::string_view key, std::string_view prefix) {
 }
 
 std::string join_keys(std::string_view prefix, std::string_view rest) {
-  return cat(prefix, prefix.empty() || rest.empty() ? "" : ".", rest);
+  std::string key(prefix);
+  if (!prefix.empty() && !rest.empty()) key += '.';
+  return std::move(key += rest);
 }
 
 std::string_view parent_key(std::string_view key) {
@@ -146,9 +149,9 @@ void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries)
     if (!graph.nodes[entry.node].is_leaf()) continue;
     const auto [known, is_new] = leaves.emplace(entry.key, entry.node);
     if (!is_new && !same_leaf(graph, known->second, entry.node)) {
-      throw InvalidArgumentError(cat("two different things have the key ", quote(entry.key), ": ",
-                                     graph.describe(known->second), " and ",
-                                     graph.describe(entry.node), ". Rename one of them"));
+      throw InvalidArgumentError(
+          formatted("two different things have the key {}: {} and {}. Rename one of them",
+                    quote(entry.key), graph.describe(known->second), graph.describe(entry.node)));
     }
   }
 }
@@ -174,7 +177,7 @@ Selected Selection::of(std::string_view key) const {
     if (std::ranges::binary_search(prefixes_, above)) return Selected::kWholly;
     if (above.empty()) break;
   }
-  const auto below = std::ranges::lower_bound(prefixes_, key.empty() ? "" : cat(key, "."));
+  const auto below = std::ranges::lower_bound(prefixes_, key.empty() ? "" : formatted("{}.", key));
   return below != prefixes_.end() && is_under(*below, key) ? Selected::kPartly : Selected::kNo;
 }
 

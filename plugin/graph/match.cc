@@ -98,11 +98,11 @@ Selected Matcher::live_selected(std::string_view key) const {
 NodeId Matcher::choose_saved_rank(const std::string& key, const Node& node) {
   const std::string name = options_.renames.apply(key);
   const int64_t saved_size = node.value.as_int();
-  if (saved_size == options_.world_size) return node.child(cat(options_.rank));
+  if (saved_size == options_.world_size) return node.child(std::to_string(options_.rank));
 
   const auto live = per_rank_traits_.find(name);
   const NodeTraits traits = live == per_rank_traits_.end() ? NodeTraits() : live->second;
-  if (traits.wrap_on_resize) return node.child(cat(options_.rank % saved_size));
+  if (traits.wrap_on_resize) return node.child(std::to_string(options_.rank % saved_size));
   const bool is_live = std::ranges::any_of(
       live_entries_, [&](const KeyEntry& entry) { return is_under(entry.key, name); });
   if (!is_live) return own_rank(key, node);  // So that it shows as unused.
@@ -110,10 +110,11 @@ NodeId Matcher::choose_saved_rank(const std::string& key, const Node& node) {
   left_alone_.push_back(name);
   if (!traits.keep_on_resize && options_.selection.of(key) != Selected::kNo &&
       is_under(name, options_.within)) {
-    mismatch(name,
-             cat("saved for each of ", saved_size, " ranks, but there are ", options_.world_size,
-                 ". Give PerRank or RNG resize='keep' to leave it as it is, or resize='wrap' "
-                 "to reuse the saved ranks in turn"));
+    mismatch(
+        name,
+        formatted("saved for each of {} ranks, but there are {}. Give PerRank or RNG resize='keep' "
+                  "to leave it as it is, or resize='wrap' to reuse the saved ranks in turn",
+                  saved_size, options_.world_size));
   }
   return kNoId;
 }
@@ -188,7 +189,9 @@ bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
 }
 
 std::optional<std::string> Matcher::misfit(const TensorSpec& saved, const TensorSpec& live) const {
-  const auto both = [&] { return cat("saved ", saved.to_string(), ", live ", live.to_string()); };
+  const auto both = [&] {
+    return formatted("saved {}, live {}", saved.to_string(), live.to_string());
+  };
   if (!live.traits.unshaped && saved.shape != live.shape) return both();
   if (saved.dtype != live.dtype && saved.stored_dtype != live.dtype) {
     if (!can_cast(saved.dtype, live.dtype)) return both() + ", which it cannot be cast to";
@@ -208,8 +211,9 @@ void Matcher::match_tensor(EntryId id, EntryId saved) {
   mark_all_used(saved);
   const TensorId source = saved_.node(saved).tensor;
   if (source == kNoId) {
-    mismatch(key, cat("saved ", saved_.graph().describe(saved_.entries()[saved].node), ", live ",
-                      live_.describe(live_entries_[id].node)));
+    mismatch(key,
+             formatted("saved {}, live {}", saved_.graph().describe(saved_.entries()[saved].node),
+                       live_.describe(live_entries_[id].node)));
     return;
   }
   const TensorSpec& spec = saved_.graph().tensors[source];
@@ -265,9 +269,9 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
   const std::string& key = live_entries_[id].key;
   if (saved != kNoId && !can_become(node, saved_.node(saved))) {
     mark_all_used(saved);
-    mismatch(key, cat("saved ", saved_.graph().describe(saved_.entries()[saved].node), ", live ",
-                      live_.describe(live_entries_[id].node),
-                      ". Wrap it in Value to take whatever was saved"));
+    mismatch(key, formatted("saved {}, live {}. Wrap it in Value to take whatever was saved",
+                            saved_.graph().describe(saved_.entries()[saved].node),
+                            live_.describe(live_entries_[id].node)));
     return;
   }
   if (saved != kNoId && node.traits.fixed) {
@@ -276,9 +280,11 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
       match_.status.restored.push_back(key);
       return;
     }
-    mismatch(key, cat("saved ", saved_.graph().describe(saved_.entries()[saved].node),
-                      ", but it sits in a tuple or a temporary, where nothing can be assigned. Put "
-                      "it in a dict or list, or wrap it in Value (in C++, pass a pointer)"));
+    mismatch(
+        key,
+        formatted("saved {}, but it sits in a tuple or a temporary, where nothing can be assigned. "
+                  "Put it in a dict or list, or wrap it in Value (in C++, pass a pointer)",
+                  saved_.graph().describe(saved_.entries()[saved].node)));
     return;
   }
   if (saved != kNoId && conflicts_with_other_key(id, saved)) {

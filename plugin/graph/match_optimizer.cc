@@ -84,8 +84,8 @@ class OptimizerMatcher {
 
   void run() {
     if (!read_saved_parameters()) {
-      fail(key_, cat("saved ", saved_.graph().describe(saved_.entries()[saved_id_].node),
-                     ", live an optimizer"));
+      fail(key_, formatted("saved {}, live an optimizer",
+                           saved_.graph().describe(saved_.entries()[saved_id_].node)));
     } else {
       pair_by_key();
       pair_by_position();
@@ -122,7 +122,9 @@ class OptimizerMatcher {
     return join_keys(key_, "state." + parameter_segment(live_[live].name));
   }
 
-  std::string group_key(size_t group) const { return join_keys(key_, cat("param_groups.", group)); }
+  std::string group_key(size_t group) const {
+    return join_keys(key_, formatted("param_groups.{}", group));
+  }
 
   const Node& live_group(size_t group) const {
     return matcher_.live_.nodes[live_groups().children[group].child];
@@ -213,8 +215,9 @@ class OptimizerMatcher {
       const size_t saved = parameters_[partner_[i]].group;
       if (partner != kUnpaired && partner != saved && is_selected(saved_groups_[saved])) {
         fail(group_key(live_[i].group),
-             cat("its parameters were saved in the groups ", partner, " and ", saved,
-                 ". Group them as they were, or leave the options out with select"));
+             formatted("its parameters were saved in the groups {} and {}. Group them as they "
+                       "were, or leave the options out with select",
+                       partner, saved));
       }
       partner = saved;
     }
@@ -224,8 +227,10 @@ class OptimizerMatcher {
       if (partner == kUnpaired || !is_selected(saved_groups_[partner])) continue;
       check_options(group);
       if (partner != group && saved_groups_.size() == group_partner_.size()) {
-        log_warning(cat(quote(group_key(group)), " was saved as group ", partner, ". Its options ",
-                        "follow it, but a scheduler's values for each group go by position"));
+        log_warning(
+            formatted("{} was saved as group {}. Its options follow it, but a scheduler's values "
+                      "for each group go by position",
+                      quote(group_key(group)), partner));
       }
     }
   }
@@ -243,12 +248,12 @@ class OptimizerMatcher {
       if (live_id == kNoId) {
         if (is_off(option) || !changes_the_mathematics(saved_.node(saved_id_), name)) continue;
         fail(join_keys(group_key(group), name),
-             cat("saved ", saved_text, ", but the live optimizer has no such option"));
+             formatted("saved {}, but the live optimizer has no such option", saved_text));
       } else if (const Node& live = matcher_.live_.nodes[live_id];
                  live.traits.fixed && as_number(live.value) != as_number(option.value)) {
         fail(join_keys(group_key(group), name),
-             cat("saved ", saved_text, ", but the live optimizer always has ",
-                 live.value.to_string()));
+             formatted("saved {}, but the live optimizer always has {}", saved_text,
+                       live.value.to_string()));
       }
     }
     if (saved_.selected(saved_group) != Selected::kWholly) return;
@@ -286,8 +291,8 @@ class OptimizerMatcher {
         misfits_[i] = true;
         matcher_.mark_all_used(slots);
         matcher_.mismatch(join_keys(slots_key(i), name),
-                          cat("saved ", shape_text(shape), ", but the live parameter is ",
-                              shape_text(shape_of(i))));
+                          formatted("saved {}, but the live parameter is {}", shape_text(shape),
+                                    shape_text(shape_of(i))));
       }
     }
   }

@@ -37,9 +37,10 @@ void SavedView::check_selection(const Selection& selection) const {
   if (unmet.empty()) return;
   std::vector<std::string> top;
   for (const Edge& edge : graph_.nodes[kRoot].children) top.push_back(quote(edge.name));
-  throw NotFoundError(cat("the checkpoint has nothing under ", quote(*unmet.begin()),
-                          ". Saved keys are selected by whole segments, and start with ",
-                          join_first(top, 10)));
+  throw NotFoundError(
+      formatted("the checkpoint has nothing under {}. Saved keys are selected by whole segments, "
+                "and start with {}",
+                quote(*unmet.begin()), join_first(top, 10)));
 }
 
 // A leaf wins over a container of the same name, and a renamed container over another.
@@ -50,9 +51,9 @@ void SavedView::index(EntryId id) {
   if (!node(other).is_leaf()) {
     if (node(id).is_leaf() || name(id) != entries_[id].key) known->second = id;
   } else if (node(id).is_leaf() && !same_leaf(graph_, entries_[id].node, entries_[other].node)) {
-    throw InvalidArgumentError(cat("the saved keys ", quote(entries_[other].key), " and ",
-                                   quote(entries_[id].key), " would both restore ", quote(name(id)),
-                                   ". Use select to choose one"));
+    throw InvalidArgumentError(
+        formatted("the saved keys {} and {} would both restore {}. Use select to choose one",
+                  quote(entries_[other].key), quote(entries_[id].key), quote(name(id))));
   }
 }
 
@@ -80,7 +81,7 @@ std::vector<EntryId> SavedView::flat_entries(std::string_view name) {
     }
     std::ranges::sort(sorted_, {}, name_of);
   }
-  const std::string prefix = name.empty() ? "" : cat(name, ".");
+  const std::string prefix = name.empty() ? "" : formatted("{}.", name);
   const auto is_below = [&](EntryId id) { return id != 0 && name_of(id).starts_with(prefix); };
   std::vector<EntryId> units;
   for (auto at = std::ranges::lower_bound(sorted_, prefix, {}, name_of);

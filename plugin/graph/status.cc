@@ -25,14 +25,15 @@ std::optional<Rename> differing_prefixes(std::string_view saved, std::string_vie
 
 std::string row(std::string_view label, const std::vector<std::string>& keys, size_t shown) {
   std::string text(label);
-  const std::string count = cat(keys.size());
+  const std::string count = std::to_string(keys.size());
   text.append(std::max<size_t>(17, text.size() + count.size() + 1) - text.size() - count.size(),
               ' ');
-  return cat(text, count, shown > 0 ? "  " + printable(join_first(keys, shown)) : "", "\n");
+  return formatted("{}{}{}\n", text, count,
+                   shown > 0 ? "  " + printable(join_first(keys, shown)) : "");
 }
 
 void require(const Status& status, bool holds, std::string_view complaint) {
-  if (!holds) throw MismatchError(cat(complaint, "\n", status.to_string()));
+  if (!holds) throw MismatchError(formatted("{}\n{}", complaint, status.to_string()));
 }
 
 }  // namespace
@@ -88,14 +89,14 @@ std::string Status::to_string() const {
   size_t shown = 0;
   for (const auto& [key, reason] : reasons) {
     if (++shown > kReasonsShown) {
-      text += cat("  and ", reasons.size() - kReasonsShown, " more\n");
+      text += formatted("  and {} more\n", reasons.size() - kReasonsShown);
       break;
     }
-    text += cat("  ", key.empty() ? "the state" : printable(key), ": ", reason, "\n");
+    text += formatted("  {}: {}\n", key.empty() ? "the state" : printable(key), reason);
   }
   if (const auto rename = suggested_rename()) {
-    text += cat("The two sides differ by a prefix. Try rename={", quote(rename->first), ": ",
-                quote(rename->second), "}\n");
+    text += formatted("The two sides differ by a prefix. Try rename={{{}: {}}}\n",
+                      quote(rename->first), quote(rename->second));
   }
   text.pop_back();
   return text;

@@ -58,7 +58,7 @@ class StoreGroup : public Group {
         key_suffix_(std::move(key_suffix)) {
     if (!store_ || rank < 0 || rank >= size) {
       throw InvalidArgumentError(
-          cat("a group needs a store, and rank ", rank, " is not one of ", size));
+          formatted("a group needs a store, and rank {} is not one of {}", rank, size));
     }
   }
 
@@ -142,7 +142,7 @@ class StoreGroup : public Group {
   }
 
   std::string part_key(const std::string& key, size_t part = 0) const {
-    return part == 0 ? key + key_suffix_ : cat(key, key_suffix_, "/part", part);
+    return part == 0 ? key + key_suffix_ : formatted("{}{}/part{}", key, key_suffix_, part);
   }
 
   std::vector<std::string> head_keys(std::vector<std::string> keys) const {
@@ -155,7 +155,7 @@ class StoreGroup : public Group {
     const size_t further = value.size() / kPartSize;
     for (size_t part = 1; part <= further; ++part)
       store.set(part_key(key, part), value.substr(part * kPartSize, kPartSize));
-    return cat(further, ":", std::string_view(value).substr(0, kPartSize));
+    return formatted("{}:{}", further, std::string_view(value).substr(0, kPartSize));
   }
 
   std::optional<std::string> with_tail(c10d::Store& store, const std::string& key,
@@ -190,7 +190,7 @@ class StoreGroup : public Group {
 std::string first_member_of(const ProcessGroupPointer& group) {
   try {
     const auto members = group->getDefaultBackend()->getBackendOptions()->global_ranks_in_group;
-    return members.empty() ? "" : cat("@", members[0]);
+    return members.empty() ? "" : formatted("@{}", members[0]);
   } catch (const c10::Error&) {
     return "";  // A group without a backend, or a backend without options, cannot be split.
   }
@@ -263,7 +263,7 @@ std::shared_ptr<Group> process_group(const std::string& name) {
     group = c10d::resolve_process_group(name);
   } catch (const c10::Error&) {
     throw InvalidArgumentError(
-        cat("there is no process group named ", quote(name), ". Pass a group's group_name"));
+        formatted("there is no process group named {}. Pass a group's group_name", quote(name)));
   }
   return process_local<KnownGroups>().find_or_make(group);
 }

@@ -25,7 +25,7 @@ std::shared_ptr<CallLock> opening_lock_of(const Group* group) {
 }
 
 std::string alive_key_in(const std::string& id, int rank) {
-  return cat("torchcairn/", id, "/alive/", rank);
+  return formatted("torchcairn/{}/alive/{}", id, rank);
 }
 
 // The longer the wait, the less a little more matters, and the more ranks, the more polling costs.
@@ -37,14 +37,14 @@ void pause_after(double waited, int ranks) {
 }  // namespace
 
 std::optional<Failure> Failure::of(const std::function<void()>& work, int rank) {
-  const std::string who = rank < 0 ? "" : cat("rank ", rank, ": ");
+  const std::string who = rank < 0 ? "" : formatted("rank {}: ", rank);
   try {
     work();
     return std::nullopt;
   } catch (const CheckpointError& error) {
-    return Failure{error.kind(), cat(who, error.message())};
+    return Failure{error.kind(), formatted("{}{}", who, error.message())};
   } catch (const std::exception& error) {
-    return Failure{ErrorKind::kOther, cat(who, error.what())};
+    return Failure{ErrorKind::kOther, formatted("{}{}", who, error.what())};
   }
 }
 
@@ -79,7 +79,7 @@ void Channel::set_id(std::string id) {
 // A rank may be busy with its offer when rank 0 publishes the id, so the heartbeat looks for it.
 void Channel::start_heartbeat() {
   heartbeat_->start([id = id_, rank = rank_](Group& store) {
-    const std::optional<std::string> found = id.empty() ? store.get(kSessionKey) : id;
+    const std::optional<std::string> found = id.empty() ? store.get(kOperationKey) : id;
     return found ? std::optional(alive_key_in(*found, rank)) : std::nullopt;
   });
 }
@@ -92,15 +92,15 @@ void Channel::fall_silent() {
 std::string Channel::alive_key(int rank) const { return alive_key_in(id_, rank); }
 
 std::string Channel::inbox_key(int rank) const {
-  return cat("torchcairn/", id_, "/", round_, "/in/", rank);
+  return formatted("torchcairn/{}/{}/in/{}", id_, round_, rank);
 }
 
 std::string Channel::outbox_key(int rank) const {
-  return cat("torchcairn/", id_, "/", round_, "/out/", rank);
+  return formatted("torchcairn/{}/{}/out/{}", id_, round_, rank);
 }
 
 std::string Channel::verdict_key(int rounds_ago) const {
-  return cat("torchcairn/", id_, "/", round_ - rounds_ago, "/verdict");
+  return formatted("torchcairn/{}/{}/verdict", id_, round_ - rounds_ago);
 }
 
 std::optional<std::string> Channel::get(std::string key) {
@@ -140,9 +140,10 @@ bool Channel::broadcast(MutableBytes data, int root) {
 }
 
 void Channel::report_lost_store(std::string_view reason) const {
-  throw GroupError(cat("lost the group's store during the ", topic_,
-                       ". Its host, usually rank 0, has probably died or is frozen: ",
-                       reason.substr(0, reason.find('\n'))));
+  throw GroupError(
+      formatted("lost the group's store during the {}. Its host, usually rank 0, has probably died "
+                "or is frozen: {}",
+                topic_, reason.substr(0, reason.find('\n'))));
 }
 
 void Channel::poll(const std::function<bool(double)>& ready) const {

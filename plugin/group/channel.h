@@ -1,9 +1,9 @@
-// One rank's end of a session: its keys in the store, its heartbeat and its ways to wait.
+// One rank's end of an operation: its keys in the store, its heartbeat and its ways to wait.
 //
 // Rank 0 publishes a random id, under which all other keys live. So nothing counts operations, and
 // neither a restarted job nor one that has timed out can meet its own old keys.
 //
-//   session                  the id, until the first round's messages are in
+//   operation                the id, until the first round's messages are in
 //   <id>/alive/<rank>        a heartbeat, while an operation takes long
 //   <id>/<round>/in/<rank>   a message. Its rank erases it to say that it has read the verdict
 //   <id>/<round>/verdict     how the round ended. The first to set it decides: rank 0 when it
@@ -50,7 +50,7 @@ struct Failure {
 
 class Channel {
  public:
-  static constexpr const char* kSessionKey = "torchcairn/session";
+  static constexpr const char* kOperationKey = "torchcairn/operation";
 
   Channel(std::shared_ptr<Group> group, std::string topic, double timeout, double silence);
   ~Channel() { fall_silent(); }
@@ -70,8 +70,8 @@ class Channel {
   // When to say that a rank has not arrived.
   double warning_time() const { return std::min(timeout_ / 4, 10.0); }
 
-  // Starts the next round, and the heartbeat. Sessions on one group share the key for their id, so
-  // the first round of each holds the lock that this returns.
+  // Starts the next round, and the heartbeat. Operations on one group share the key for their id,
+  // so the first round of each holds the lock that this returns.
   std::unique_lock<CallLock> begin_round(Round round);
   bool is_first_round() const { return round_ == 0; }
   // Whether the other ranks may still be in their own code.

@@ -39,9 +39,9 @@ class Follower {
     if (!channel_.is_first_round()) leader_.emplace(!channel_.ranks_are_arriving());
     double next_look = channel_.beat_interval();
     channel_.poll([&](double waited) {
-      // In this order: rank 0 may open its next session right after it has answered.
+      // In this order: rank 0 may open its next operation right after it has answered.
       const auto published =
-          channel_.is_first_round() ? channel_.get(Channel::kSessionKey) : std::nullopt;
+          channel_.is_first_round() ? channel_.get(Channel::kOperationKey) : std::nullopt;
       if (channel_.has_id() && accept(channel_.get(channel_.verdict_key()))) return true;
       if (published && *published != channel_.id()) join(*published, waited);
       has_polled_ = true;
@@ -75,26 +75,30 @@ class Follower {
 
     const std::string& topic = channel_.topic();
     if (leader_->silent_for(now) >= channel_.silence()) {
-      throw GroupError(cat("rank 0 did not finish the ", topic, ", and gave no sign of life for ",
-                           channel_.silence(), " s. It has died or is frozen"));
+      throw GroupError(
+          formatted("rank 0 did not finish the {}, and gave no sign of life for {} s. It has died "
+                    "or is frozen",
+                    topic, channel_.silence()));
     }
     if (leader_->stalled_for(now) >= channel_.timeout() + channel_.grace()) {
       throw GroupError(leader_->has_joined()
-                           ? cat("rank 0 is alive, but got no further in the ", topic, " for ",
-                                 channel_.timeout(), " s. Check its storage, or raise the timeout")
-                           : cat("rank 0 did not join the ", topic, " within ", channel_.timeout(),
-                                 " s. ", kEveryRankMustCall));
+                           ? formatted("rank 0 is alive, but got no further in the {} for {} s. "
+                                       "Check its storage, or raise the timeout",
+                                       topic, channel_.timeout())
+                           : formatted("rank 0 did not join the {} within {} s. {}", topic,
+                                       channel_.timeout(), kEveryRankMustCall));
     }
     if (!channel_.has_id() && now >= channel_.warning_time() && !std::exchange(has_warned_, true)) {
-      log_warning(cat("rank ", channel_.rank(), " is waiting for rank 0 to join the ", topic, ". ",
-                      kEveryRankMustCall));
+      log_warning(formatted("rank {} is waiting for rank 0 to join the {}. {}", channel_.rank(),
+                            topic, kEveryRankMustCall));
     }
   }
 
   // Throws `failure` and makes it the round's outcome, unless rank 0 has just answered. The message
   // stays, because rank 0 may be fetching it.
   void give_up(const Failure& failure) {
-    const Failure told{failure.kind, cat("rank ", channel_.rank(), " gave up: ", failure.message)};
+    const Failure told{failure.kind,
+                       formatted("rank {} gave up: {}", channel_.rank(), failure.message)};
     Failure::of([&] {
       if (channel_.has_id())
         accept(channel_.set_if_absent(channel_.verdict_key(), kGaveUp + told.encoded()));

@@ -33,7 +33,7 @@ void Heartbeat::beat(Group& group) {
   const std::optional<std::string> key = find_key ? find_key(group) : std::nullopt;
   const std::optional<std::string> former = std::exchange(written_, key);
   if (former && former != key) group.erase(*former);
-  if (key) group.set(*key, cat(++beats_, " ", progress));
+  if (key) group.set(*key, formatted("{} {}", ++beats_, progress));
 }
 
 bool Vitals::hear(const std::optional<std::string>& beat, double now) {

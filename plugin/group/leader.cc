@@ -14,7 +14,7 @@ constexpr int kRanksPerRequest = 64;
 
 std::string ranks_text(const std::vector<int>& ranks) {
   std::vector<std::string> names;
-  for (const int rank : ranks) names.push_back(cat(rank));
+  for (const int rank : ranks) names.push_back(std::to_string(rank));
   return (ranks.size() == 1 ? "rank " : "ranks ") + join_first(names, 16);
 }
 
@@ -27,7 +27,7 @@ class Leader {
     if (channel_.is_first_round()) publish_id();
     attempt(steps_.own, 0);
     collect();
-    if (channel_.is_first_round()) channel_.erase(Channel::kSessionKey);
+    if (channel_.is_first_round()) channel_.erase(Channel::kOperationKey);
     // Nothing is committed for ranks that have already raised an error.
     if (!failure_ && !channel_.ranks_are_arriving()) heed(channel_.get(channel_.verdict_key()));
     if (!failure_) answer();
@@ -47,7 +47,7 @@ class Leader {
   }
 
   void publish_id() {
-    if (const std::optional<std::string> abandoned = channel_.get(Channel::kSessionKey)) {
+    if (const std::optional<std::string> abandoned = channel_.get(Channel::kOperationKey)) {
       channel_.set_id(*abandoned);
       channel_.fall_silent();
       channel_.erase(channel_.verdict_key());
@@ -57,7 +57,7 @@ class Leader {
       }
     }
     channel_.set_id(random_hex(16));
-    channel_.set(Channel::kSessionKey, channel_.id());
+    channel_.set(Channel::kOperationKey, channel_.id());
   }
 
   // Waits for all ranks even after a failure, so that none is still writing when rank 0 cleans up.
@@ -103,8 +103,9 @@ class Leader {
     if (message[0] != kSuccess) Failure::decoded(message).raise();
     const std::string_view topic = message.substr(1, message.find('\0') - 1);
     if (topic != channel_.topic()) {
-      throw GroupError(cat("rank ", rank, " is in the ", topic, ", but rank 0 is in the ",
-                           channel_.topic(), ". All ranks must make the same call"));
+      throw GroupError(formatted(
+          "rank {} is in the {}, but rank 0 is in the {}. All ranks must make the same call", rank,
+          topic, channel_.topic()));
     }
     steps_.take(rank, message.substr(topic.size() + 2));
   }
@@ -139,23 +140,26 @@ class Leader {
 
     const std::string silent = those([&](const Vitals& v) { return v.silent_for(now) >= silence; });
     if (!silent.empty()) {
-      throw GroupError(cat(silent, " did not finish the ", topic, ", and gave no sign of life for ",
-                           silence, " s. It has died or is frozen"));
+      throw GroupError(formatted(
+          "{} did not finish the {}, and gave no sign of life for {} s. It has died or is frozen",
+          silent, topic, silence));
     }
     const std::string away = those([](const Vitals& v) { return !v.has_joined(); });
     if (!away.empty() && now >= timeout) {
-      throw GroupError(
-          cat(away, " did not join the ", topic, " within ", timeout, " s. ", kEveryRankMustCall));
+      throw GroupError(formatted("{} did not join the {} within {} s. {}", away, topic, timeout,
+                                 kEveryRankMustCall));
     }
     if (!away.empty() && now >= channel_.warning_time() && channel_.is_first_round() &&
         !std::exchange(has_warned_, true)) {
-      log_warning(
-          cat("rank 0 is waiting for ", away, " to join the ", topic, ". ", kEveryRankMustCall));
+      log_warning(formatted("rank 0 is waiting for {} to join the {}. {}", away, topic,
+                            kEveryRankMustCall));
     }
     const std::string stuck = those([&](const Vitals& v) { return v.stalled_for(now) >= timeout; });
     if (!stuck.empty()) {
-      throw GroupError(cat(stuck, " is alive, but got no further in the ", topic, " for ", timeout,
-                           " s. Check its storage, or raise the timeout"));
+      throw GroupError(
+          formatted("{} is alive, but got no further in the {} for {} s. Check its storage, or "
+                    "raise the timeout",
+                    stuck, topic, timeout));
     }
   }
 

@@ -73,7 +73,7 @@ void StoreThread::await(double patience,
       if (waited.seconds() < kPrompt) continue;
       throw_if_cancelled();
       if (waited.seconds() >= patience)
-        throw std::runtime_error(cat("it has not answered for ", patience, " s"));
+        throw std::runtime_error(formatted("it has not answered for {} s", patience));
     }
   } catch (...) {
     walked_away_ = std::current_exception();

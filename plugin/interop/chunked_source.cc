@@ -81,7 +81,8 @@ class ChunkedSource final : public ForeignSource {
     const HostView* view = tile.unchecked->host_view();
     const Bytes bytes(view == nullptr ? nullptr : view->data, volume(tile.unchecked->shape()));
     if (extend_crc32(0, bytes) != tile.crc)
-      throw CorruptionError(cat(key_text(key), " fails its checksum in ", quote(tile.file)));
+      throw CorruptionError(
+          formatted("{} fails its checksum in {}", key_text(key), quote(tile.file)));
     tile.unchecked = nullptr;
   }
 
@@ -92,7 +93,8 @@ class ChunkedSource final : public ForeignSource {
     for (TensorId tensor = 0; tensor < tiles_.size(); ++tensor) {
       const TensorSpec& spec = graph_.tensors[tensor];
       if (!spec.traits.unallocated) continue;
-      const std::string what = cat(key_text(keys[tensor].value_or("")), " in ", quote(path()));
+      const std::string what =
+          formatted("{} in {}", key_text(keys[tensor].value_or("")), quote(path()));
       if (tiles_[tensor].empty() && volume(spec.shape) > 0)
         throw CorruptionError(what + " was saved without data");
       std::vector<const Box*> boxes;

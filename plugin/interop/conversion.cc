@@ -81,7 +81,7 @@ void check_options(const ConvertOptions& options) {
   Workload::plan(options.io, {});
   if (options.dtype && !is_floating(*options.dtype)) {
     throw InvalidArgumentError(
-        cat("dtype takes a floating-point type, not ", dtype_name(*options.dtype)));
+        formatted("dtype takes a floating-point type, not {}", dtype_name(*options.dtype)));
   }
   if (options.shard_size == 0) throw InvalidArgumentError("the shard size must be positive");
 }
@@ -106,8 +106,9 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
     const DType stored_dtype = graph.tensors[tensor].stored_dtype;
     const TensorSpec& spec = graph.tensors[tensor] = target_spec(graph.tensors[tensor], options);
     if (spec.stored_dtype != stored_dtype && !options.make_array) {
-      throw UnsupportedError(cat(key_text(key), " has to be cast from ", dtype_name(stored_dtype),
-                                 " to ", dtype_name(spec.stored_dtype), ", which needs PyTorch"));
+      throw UnsupportedError(formatted("{} has to be cast from {} to {}, which needs PyTorch",
+                                       key_text(key), dtype_name(stored_dtype),
+                                       dtype_name(spec.stored_dtype)));
     }
     state_.tensors.push_back(
         {std::make_shared<SourceArray>(feed, saved[tensor], key, stored_dtype, spec)});
@@ -151,7 +152,7 @@ void Conversion::start(const std::vector<TensorId>& tensors) {
   if (options_.on_start) options_.on_start(report.tensor_bytes);
 }
 
-void Conversion::write(TensorId tensor, PartStream& stream,
+void Conversion::write(TensorId tensor, SliceStream& stream,
                        const std::function<void(Bytes)>& observe) const {
   const TensorSpec& target = spec(tensor);
   if (volume(target.shape) == 0) return;
@@ -175,7 +176,7 @@ void Conversion::leave_out_record() {
 
 void Conversion::leave_out_assets() {
   for (const AssetFile& asset : source_.assets())
-    report.left_out[cat("[asset ", asset.name, "]")] = "the destination has no side files";
+    report.left_out[formatted("[asset {}]", asset.name)] = "the destination has no side files";
 }
 
 std::vector<TensorId> all_tensors(const Conversion& conversion) {
@@ -191,7 +192,7 @@ bool is_utf8(std::string_view text) {
   return printable(visible) == visible;
 }
 
-PartStream stream_to(WritableFile& file, const Workload& workload) {
+SliceStream stream_to(WritableFile& file, const Workload& workload) {
   return {workload.window, [&file](std::span<const Bytes> runs) { file.append(runs); }};
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/part.h"
+#include "engine/tensor_slice.h"
 #include "interop/convert.h"
 
 namespace torchcairn {
@@ -33,7 +33,7 @@ class Conversion {
   void start(const std::vector<TensorId>& tensors);
   // Different streams may be used at once. `observe` sees all of the tensor's bytes.
   void write(
-      TensorId tensor, PartStream& stream,
+      TensorId tensor, SliceStream& stream,
       const std::function<void(Bytes)>& observe = [](Bytes) {}) const;
 
   // Reports the source's metadata, step record and assets, for a target with no place for them.
@@ -57,6 +57,6 @@ std::vector<TensorId> all_tensors(const Conversion& conversion);
 bool is_utf8(std::string_view text);
 
 // A stream that appends to `file`.
-PartStream stream_to(WritableFile& file, const Workload& workload);
+SliceStream stream_to(WritableFile& file, const Workload& workload);
 
 }  // namespace torchcairn

@@ -47,9 +47,10 @@ void refuse_misleading_name(const Location& destination) {
   const bool is_torch = name.ends_with(".pt") || name.ends_with(".pth");
   if (!is_torch && !name.ends_with(kSafetensorsSuffix)) return;
   const std::string_view meant = format_name(is_torch ? Format::kTorch : Format::kSafetensors);
-  throw InvalidArgumentError(cat(quote(name),
-                                 " would be a directory in torchcairn's format. Pass to='", meant,
-                                 "' (--to ", meant, "), or choose another name"));
+  throw InvalidArgumentError(
+      formatted("{} would be a directory in torchcairn's format. Pass to='{}' (--to {}), or choose "
+                "another name",
+                quote(name), meant, meant));
 }
 
 }  // namespace

@@ -22,16 +22,17 @@ std::shared_ptr<const OpenFile> open_present(const Location& location) {
 
 void ForeignSource::finish_opening(std::string producer) {
   if (graph_.nodes.size() > kMaxNodes)
-    throw UnsupportedError(cat(quote(path_), " holds more than ", kMaxNodes, " things"));
+    throw UnsupportedError(formatted("{} holds more than {} things", quote(path_), kMaxNodes));
   summary_.producer = std::move(producer);
   if (const std::optional<FileInfo> info = Location::resolve(path_).stat())
     summary_.time = info->modified;
   count_tensors(graph_, summary_);
 
   std::vector<std::string> lines;
-  for (const auto& [key, reason] : unreadable_) lines.push_back(cat(quote(key), " (", reason, ")"));
+  for (const auto& [key, reason] : unreadable_)
+    lines.push_back(formatted("{} ({})", quote(key), reason));
   if (!lines.empty())
-    log_warning(cat(quote(path_), " holds what cannot be read: ", join_first(lines, 20)));
+    log_warning(formatted("{} holds what cannot be read: {}", quote(path_), join_first(lines, 20)));
 }
 
 Source::Reading FileSource::prepare(std::span<const ReadRequest> requests,
@@ -66,16 +67,13 @@ std::shared_ptr<const OpenFile> FileSource::open(uint32_t file) {
 std::string read_description(const Location& file) {
   const std::shared_ptr<const OpenFile> opened = open_present(file);
   if (opened->file->size() > kMaxSectionBytes)
-    throw CorruptionError(cat(file.quoted(), " is larger than ", size_text(kMaxSectionBytes)));
+    throw CorruptionError(
+        formatted("{} is larger than {}", file.quoted(), size_text(kMaxSectionBytes)));
   return read_range(*opened->file, 0, kMaxSectionBytes);
 }
 
 std::string shard_suffix(size_t number, size_t count) {
-  const auto padded = [](size_t value) {
-    const std::string digits = cat(value);
-    return std::string(5 - std::min<size_t>(digits.size(), 5), '0') + digits;
-  };
-  return cat("-", padded(number), "-of-", padded(count));
+  return formatted("-{:05}-of-{:05}", number, count);
 }
 
 bool is_storable(const Shape& shape, size_t element_size) {
@@ -86,12 +84,14 @@ void check_tiling(const Shape& shape, std::span<const Box* const> boxes, const s
   std::vector<const Box*> filled;
   for (const Box* box : boxes) {
     if (!lies_within(*box, shape))
-      throw CorruptionError(cat(what, " has a part outside its shape ", shape_text(shape)));
+      throw CorruptionError(
+          formatted("{} has a part outside its shape {}", what, shape_text(shape)));
     if (volume(box->shape) > 0) filled.push_back(box);
   }
   if (volume(shape) == 0) return;
   if (const auto fault = check_coverage(whole(shape), filled))
-    throw CorruptionError(cat("the parts of ", what, " do not make a whole: ", fault->to_string()));
+    throw CorruptionError(
+        formatted("the parts of {} do not make a whole: {}", what, fault->to_string()));
 }
 
 std::vector<TensorId> drop_unreachable(Graph& graph) {

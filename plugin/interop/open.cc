@@ -73,8 +73,8 @@ Format format_of_file(const Location& location) {
   } else if (start.starts_with('\x80')) {
     hint = ". It looks like a pickle, but not one from torch.save";
   }
-  throw FormatError(cat(location.quoted(), file->size() == 0 ? " is an empty file" : " is a file",
-                        ", and not a checkpoint in a known format", hint));
+  throw FormatError(formatted("{}{}, and not a checkpoint in a known format{}", location.quoted(),
+                              file->size() == 0 ? " is an empty file" : " is a file", hint));
 }
 
 // The one entry with the suffix, or the one that is called `usual`.
@@ -84,7 +84,7 @@ std::optional<Location> only_file(const Location& directory, const std::vector<F
   for (const FileInfo& entry : entries) {
     if (entry.is_directory || entry.name.starts_with('.') || !entry.name.ends_with(suffix))
       continue;
-    if (entry.name == cat(usual, suffix)) return directory / entry.name;
+    if (entry.name == formatted("{}{}", usual, suffix)) return directory / entry.name;
     names.push_back(entry.name);
   }
   if (names.empty()) return std::nullopt;
@@ -93,13 +93,13 @@ std::optional<Location> only_file(const Location& directory, const std::vector<F
                         names[0].find("-of-0") != std::string::npos &&
                         names[0].find("-of-00001.") == std::string::npos;
   if (is_shard) {
-    throw CorruptionError(cat(directory.quoted(), " holds shards such as ", quote(names[0]),
-                              ", but their index is missing"));
+    throw CorruptionError(formatted("{} holds shards such as {}, but their index is missing",
+                                    directory.quoted(), quote(names[0])));
   }
   if (names.size() == 1) return directory / names[0];
   for (std::string& name : names) name = quote(name);
-  throw NotFoundError(cat(directory.quoted(), " holds several checkpoints: ", join_first(names, 5),
-                          ". Name one of them"));
+  throw NotFoundError(formatted("{} holds several checkpoints: {}. Name one of them",
+                                directory.quoted(), join_first(names, 5)));
 }
 
 // The name of the latest prefix, from TensorFlow's file "checkpoint". Its directory may have moved.
@@ -116,8 +116,8 @@ std::string latest_prefix(const Location& directory) {
 Found find_in(const Location& directory) {
   const std::vector<FileInfo> entries = directory.list();
   const auto fail = [&](const std::string& hint) {
-    return NotFoundError(
-        cat(directory.quoted(), " is not a checkpoint: it has no ", kManifestName, hint));
+    return NotFoundError(formatted("{} is not a checkpoint: it has no {}{}", directory.quoted(),
+                                   kManifestName, hint));
   };
   const auto has = [&](std::string_view name) {
     return std::ranges::find(entries, name, &FileInfo::name) != entries.end();
@@ -127,8 +127,8 @@ Found find_in(const Location& directory) {
     throw fail(". A save to it is under way or was interrupted");
   }
   if (const auto latest = History::survey(directory).latest_step()) {
-    throw fail(cat(". It is a manager's run: open it with Manager, or name a step such as ",
-                   (directory / cat(*latest)).quoted()));
+    throw fail(formatted(". It is a manager's run: open it with Manager, or name a step such as {}",
+                         (directory / std::to_string(*latest)).quoted()));
   }
   if (has(".metadata")) return {Format::kDistributed, directory};
   for (const std::string_view suffix : {kSafetensorsIndexSuffix, kSafetensorsSuffix}) {
@@ -138,9 +138,10 @@ Found find_in(const Location& directory) {
   if (const Location index = directory / "variables/variables.index"; is_file(index))
     return {Format::kTensorFlow, index};
   const std::string latest = latest_prefix(directory);
-  if (!latest.empty() && !has(cat(latest, tf::kIndexSuffix))) {
-    throw NotFoundError(cat(directory.quoted(), " lacks its latest TensorFlow checkpoint, ",
-                            quote(latest), ". Name another prefix"));
+  if (!latest.empty() && !has(formatted("{}{}", latest, tf::kIndexSuffix))) {
+    throw NotFoundError(
+        formatted("{} lacks its latest TensorFlow checkpoint, {}. Name another prefix",
+                  directory.quoted(), quote(latest)));
   }
   if (const auto index = only_file(directory, entries, tf::kIndexSuffix, latest))
     return {Format::kTensorFlow, *index};
@@ -159,10 +160,11 @@ Found find_checkpoint(const Location& location) {
   try {
     if (info) return find_in(location);
     throw NotFoundError(
-        cat("there is no checkpoint at ", location.quoted(), ": the path does not exist"));
+        formatted("there is no checkpoint at {}: the path does not exist", location.quoted()));
   } catch (const NotFoundError&) {
     const std::optional<Location> parent = location.parent();
-    const Location index = parent.value_or(location) / cat(location.name(), tf::kIndexSuffix);
+    const Location index =
+        parent.value_or(location) / formatted("{}{}", location.name(), tf::kIndexSuffix);
     if (!parent || !is_file(index)) throw;
     return {Format::kTensorFlow, index};
   }
@@ -201,10 +203,11 @@ std::shared_ptr<Source> open_source(const std::string& path) {
   if (found.format == Format::kTorchcairn) return std::make_shared<NativeSource>(found.entry);
   if (found.format == Format::kSafetensors) return open_safetensors(found.entry, found.directory);
   if (found.format == Format::kTensorFlow) return open_tensorflow(found.entry);
-  throw UnsupportedError(cat(
-      found.entry.quoted(), " is a ",
-      found.format == Format::kTorch ? "torch.save file" : "torch.distributed.checkpoint directory",
-      ", which only the Python package reads. Convert it with `torchcairn convert`"));
+  throw UnsupportedError(formatted(
+      "{} is a {}, which only the Python package reads. Convert it with `torchcairn convert`",
+      found.entry.quoted(),
+      found.format == Format::kTorch ? "torch.save file"
+                                     : "torch.distributed.checkpoint directory"));
 }
 
 }  // namespace torchcairn

@@ -50,7 +50,7 @@ Json parse_object(std::string_view text) {
 
     bool count_item() {
       if (++items > kMaxFields)
-        throw CorruptionError(cat("it has more than ", kMaxFields, " items"));
+        throw CorruptionError(formatted("it has more than {} items", kMaxFields));
       return true;
     }
 
@@ -62,7 +62,7 @@ Json parse_object(std::string_view text) {
     bool key(std::string& name) override {
       if (!open.back().insert(name).second) throw CorruptionError(quote(name) + " appears twice");
       if (++open_names > kMaxNodes)
-        throw CorruptionError(cat("it has more than ", kMaxNodes, " names"));
+        throw CorruptionError(formatted("it has more than {} names", kMaxNodes));
       return true;
     }
     bool end_object() override {
@@ -76,8 +76,8 @@ Json parse_object(std::string_view text) {
                      const Json::exception& /*error*/) override {
       const auto line = 1 + std::ranges::count(text.substr(0, position - 1), '\n');
       throw CorruptionError(
-          cat("it is not valid JSON in UTF-8 on line ", line, ", at ",
-              quote(token.substr(token.size() - std::min<size_t>(token.size(), 20)))));
+          formatted("it is not valid JSON in UTF-8 on line {}, at {}", line,
+                    quote(token.substr(token.size() - std::min<size_t>(token.size(), 20)))));
     }
     bool null() override { return count_item(); }
     bool boolean(bool /*value*/) override { return count_item(); }
@@ -107,7 +107,7 @@ const Json& member(const Json& object, const char* name) {
 Names to_names(const Json& object, std::string_view what) {
   const auto is_string = [](const Json& item) { return item.is_string(); };
   if (!object.is_object() || !std::all_of(object.begin(), object.end(), is_string))
-    throw CorruptionError(cat("its ", what, " is not an object of strings"));
+    throw CorruptionError(formatted("its {} is not an object of strings", what));
   return object.get<Names>();
 }
 
@@ -146,7 +146,8 @@ std::vector<Stored> stored_tensors(const Json& header, uint64_t data_size) {
     if (tensor.end > data_size) throw CorruptionError("it is cut short in " + quote(tensor.name));
     end = tensor.end;
   }
-  if (end != data_size) throw CorruptionError(cat(data_size - end, " bytes belong to no tensor"));
+  if (end != data_size)
+    throw CorruptionError(formatted("{} bytes belong to no tensor", data_size - end));
   return tensors;
 }
 
@@ -154,7 +155,7 @@ auto naming_damage(const Location& file, const auto& work) {
   try {
     return work();
   } catch (const CorruptionError& error) {
-    throw CorruptionError(cat(file.quoted(), " is damaged: ", error.message()));
+    throw CorruptionError(formatted("{} is damaged: {}", file.quoted(), error.message()));
   }
 }
 
@@ -202,14 +203,14 @@ class SafetensorsSource final : public FileSource {
     for (const std::string& shard : shards) {
       if (!is_relative_name(shard)) {
         throw CorruptionError(
-            cat(index.quoted(), " names ", quote(shard), ", which is outside its directory"));
+            formatted("{} names {}, which is outside its directory", index.quoted(), quote(shard)));
       }
       add_shard(index.parent().value_or(index) / shard, shard);
     }
     for (const auto& [name, shard] : homes_) {
       if (nodes_.contains(name) || unreadable_.contains(name)) continue;
       throw CorruptionError(
-          cat(index.quoted(), " puts ", quote(name), " in ", quote(shard), ", which lacks it"));
+          formatted("{} puts {} in {}, which lacks it", index.quoted(), quote(name), quote(shard)));
     }
   }
 
@@ -250,8 +251,8 @@ class SafetensorsSource final : public FileSource {
     if (is_packed) shape.back() /= 2;
     if (!is_storable(shape, element_size(*dtype)) ||
         volume(shape) * element_size(*dtype) != tensor.end - tensor.begin) {
-      throw CorruptionError(cat("the shape of ", quote(tensor.name), " does not fit its ",
-                                tensor.end - tensor.begin, " bytes"));
+      throw CorruptionError(formatted("the shape of {} does not fit its {} bytes",
+                                      quote(tensor.name), tensor.end - tensor.begin));
     }
     const Piece piece{.box = whole(shape), .file = file, .offset = start + tensor.begin};
     const NodeId node = graph_.add_tensor_node(add_tensor(*dtype, std::move(shape), {piece}));

@@ -50,7 +50,7 @@ class SafetensorsWriter {
     std::vector<std::string> files;
     for (const AssetFile& asset : assets) files.push_back(asset.name);
     for (size_t i = 0; i < shards.size(); ++i) files.push_back(shard_name(i, shards.size()));
-    if (shards.size() > 1) files.push_back(cat("model", kSafetensorsIndexSuffix));
+    if (shards.size() > 1) files.push_back(formatted("model{}", kSafetensorsIndexSuffix));
 
     Staging staging(directory, files);
     conversion_.start(tensors_);
@@ -66,7 +66,8 @@ class SafetensorsWriter {
 
  private:
   static std::string shard_name(size_t index, size_t count) {
-    return cat("model", count == 1 ? "" : shard_suffix(index + 1, count), kSafetensorsSuffix);
+    return formatted("model{}{}", count == 1 ? "" : shard_suffix(index + 1, count),
+                     kSafetensorsSuffix);
   }
 
   // Of tied tensors the first name is kept, which is the embedding's, as transformers expects.
@@ -95,7 +96,7 @@ class SafetensorsWriter {
     const TensorSpec& spec = conversion_.spec(node.tensor);
     if (safetensors_name(spec.dtype).empty() ||
         (spec.dtype == DType::kFloat4E2M1FNx2 && spec.shape.empty())) {
-      return cat("safetensors has no ", spec.to_string());
+      return formatted("safetensors has no {}", spec.to_string());
     }
     return name != "__metadata__" && is_utf8(name) ? "" : "safetensors does not allow the name";
   }
@@ -111,11 +112,11 @@ class SafetensorsWriter {
     for (size_t i = 0; i + 1 < flat.size(); i += 2) {
       const std::string name = is_text(flat[i]) ? flat[i].as_string() : flat[i].to_string();
       if (name == kTiesEntry || (name == "format" && flat[i + 1] != Value("pt"))) {
-        report_.left_out[cat("[metadata ", name, "]")] = "the name is reserved";
+        report_.left_out[formatted("[metadata {}]", name)] = "the name is reserved";
       } else if (is_text(flat[i]) && is_text(flat[i + 1])) {
         metadata_[name] = flat[i + 1].as_string();
       } else {
-        report_.left_out[cat("[metadata ", name, "]")] = kReason;
+        report_.left_out[formatted("[metadata {}]", name)] = kReason;
       }
     }
   }
@@ -127,7 +128,7 @@ class SafetensorsWriter {
                               (asset.name.ends_with(kSafetensorsSuffix) ||
                                asset.name.ends_with(kSafetensorsIndexSuffix));
       if (!is_weights && !(directory / asset.name).stat()) return false;
-      report_.left_out[cat("[asset ", asset.name, "]")] =
+      report_.left_out[formatted("[asset {}]", asset.name)] =
           is_weights ? "it would be taken for the weights" : "the destination has its own";
       return true;
     });
@@ -169,7 +170,7 @@ class SafetensorsWriter {
     });
     const std::string header = header_for(tensors);
     const auto out = file.fs().write(file.path(), WriteMode::kCreate);
-    PartStream stream = stream_to(*out, workload);
+    SliceStream stream = stream_to(*out, workload);
     stream.add(bytes_of(header));
     for (const TensorId tensor : tensors) conversion_.write(tensor, stream);
     stream.flush();

@@ -10,8 +10,9 @@ namespace torchcairn {
 
 void check_vacant(const Location& location) {
   if (!location.stat()) return;
-  throw AlreadyExistsError(cat(location.quoted(), " exists, and a conversion replaces nothing. ",
-                               "Remove it or choose another destination"));
+  throw AlreadyExistsError(formatted(
+      "{} exists, and a conversion replaces nothing. Remove it or choose another destination",
+      location.quoted()));
 }
 
 Staging::Staging(Location directory, const std::vector<std::string>& names)
@@ -31,7 +32,7 @@ Staging::~Staging() {
     for (; !directories_.empty(); directories_.pop_back())
       directory_.fs().remove_directory(directories_.back().path());
   } catch (const std::exception& error) {
-    log_warning(cat("the temporary files of a conversion remain: ", error.what()));
+    log_warning(formatted("the temporary files of a conversion remain: {}", error.what()));
   }
 }
 
@@ -47,7 +48,7 @@ void Staging::make_parents(const Location& file) {
 }
 
 Location Staging::hidden_name() const {
-  return directory_ / cat(".torchcairn-", random_hex(16), ".partial");
+  return directory_ / formatted(".torchcairn-{}.partial", random_hex(16));
 }
 
 Location Staging::scratch_file() { return litter_.emplace_back(hidden_name()); }

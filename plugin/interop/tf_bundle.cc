@@ -5,8 +5,8 @@
 
 #include "base/limits.h"
 #include "base/text.h"
-#include "format/census.h"
 #include "format/little_endian.h"
+#include "format/message_limits.h"
 #include "interop/crc.h"
 #include "interop/foreign_source.h"
 #include "interop/tf_table.h"
@@ -55,13 +55,13 @@ const Outlines& outlines() {
 template <typename Message>
 Message parse(std::string_view bytes, const Outline& outline, std::string_view what) {
   try {
-    take_census(bytes, outline);
+    check_message_limits(bytes, outline);
   } catch (const CorruptionError& error) {
-    throw CorruptionError(cat(what, " is malformed: ", error.message()));
+    throw CorruptionError(formatted("{} is malformed: {}", what, error.message()));
   }
   Message message;
   if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
-    throw CorruptionError(cat(what, " is malformed"));
+    throw CorruptionError(formatted("{} is malformed", what));
   return message;
 }
 
@@ -95,7 +95,7 @@ Entry decode_entry(const std::string& key, std::string_view bytes, uint32_t shar
     }
     is_sound &= box.shape.size() == entry.shape.size();
   }
-  if (!is_sound) throw CorruptionError(cat("the entry ", quote(key), " is malformed"));
+  if (!is_sound) throw CorruptionError(formatted("the entry {} is malformed", quote(key)));
   return entry;
 }
 
@@ -194,7 +194,8 @@ std::vector<std::string> decode_strings(std::string_view stored, const Entry& en
 
 std::string encode_string(std::string_view text, Entry& entry) {
   if (text.size() > kMaxSectionBytes)
-    throw UnsupportedError(cat("a string or graph is longer than ", size_text(kMaxSectionBytes)));
+    throw UnsupportedError(
+        formatted("a string or graph is longer than {}", size_text(kMaxSectionBytes)));
   const uint32_t length_crc = extend_by_length(0, text.size());
   std::string rest;
   append_fixed(rest, masked(length_crc));

@@ -59,7 +59,7 @@ class TensorFlowSource final : public FileSource {
       }
       add_named();
     } catch (const CheckpointError& error) {
-      throw_error(error.kind(), cat("cannot read ", index.quoted(), ": ", error.message()));
+      throw_error(error.kind(), formatted("cannot read {}: {}", index.quoted(), error.message()));
     }
     finish_opening("TensorFlow");
   }
@@ -102,7 +102,8 @@ class TensorFlowSource final : public FileSource {
       crc = extend_crc32c(crc, part.first(opened->file->read(entry.offset + done, {&part, 1})));
     }
     if (masked(crc) != entry.masked_crc)
-      throw CorruptionError(cat(key_text(key), " fails its checksum in ", quote(path(file))));
+      throw CorruptionError(
+          formatted("{} fails its checksum in {}", key_text(key), quote(path(file))));
   }
 
   // The file that has all of the entry's bytes.
@@ -113,7 +114,8 @@ class TensorFlowSource final : public FileSource {
       known->second = add_file(prefix_.parent().value_or(prefix_) / name);
     }
     if (entry.offset + entry.size > size_of(known->second))
-      throw CorruptionError(cat(quote(path(known->second)), " is cut short in ", quote(key)));
+      throw CorruptionError(
+          formatted("{} is cut short in {}", quote(path(known->second)), quote(key)));
     return known->second;
   }
 
@@ -129,7 +131,8 @@ class TensorFlowSource final : public FileSource {
     bytes_in_memory_ +=
         entry.size + sizeof(Value) * std::min<uint64_t>(volume(entry.shape), entry.size);
     if (bytes_in_memory_ > 2 * kMaxSectionBytes)
-      throw UnsupportedError(cat("its strings take more than ", size_text(2 * kMaxSectionBytes)));
+      throw UnsupportedError(
+          formatted("its strings take more than {}", size_text(2 * kMaxSectionBytes)));
     return read_range(*open(file)->file, entry.offset, entry.size);
   }
 
@@ -139,8 +142,8 @@ class TensorFlowSource final : public FileSource {
     try {
       return tf::decode_strings(stored, entry);
     } catch (const CorruptionError& error) {
-      throw CorruptionError(cat(quote(key), " in ", quote(path(file_of(entry, key))),
-                                " is damaged: ", error.message()));
+      throw CorruptionError(formatted("{} in {} is damaged: {}", quote(key),
+                                      quote(path(file_of(entry, key))), error.message()));
     }
   }
 
@@ -150,7 +153,8 @@ class TensorFlowSource final : public FileSource {
     const auto add_piece = [&](const tf::Entry& part, Box box) {
       if (part.type != entry.type || part.shape != box.shape || !part.slices.empty() ||
           part.size != volume(part.shape) * element_size(dtype)) {
-        throw CorruptionError(cat("the bytes of ", quote(key), " do not fit its dtype and shape"));
+        throw CorruptionError(
+            formatted("the bytes of {} do not fit its dtype and shape", quote(key)));
       }
       pieces.push_back({.box = std::move(box), .file = file_of(part, key), .offset = part.offset});
       stored.push_back(&part);
@@ -179,7 +183,8 @@ class TensorFlowSource final : public FileSource {
       known->second = graph_.add_tensor_node(add_variable(key, entry, *dtype));
     } else if (entry.type != tf::kStringType) {
       if (entry.slices.empty()) file_of(entry, key);  // A file that ends here is cut short too.
-      unreadable_[key] = cat("PyTorch has nothing like TensorFlow's dtype number ", entry.type);
+      unreadable_[key] =
+          formatted("PyTorch has nothing like TensorFlow's dtype number {}", entry.type);
     } else if (!entry.slices.empty() || entry.shape.size() >= kMaxValueDepth) {
       unreadable_[key] = "strings in slices or in that many dimensions are not supported";
     } else {
@@ -200,7 +205,7 @@ class TensorFlowSource final : public FileSource {
     if (stored.size() != entry.size ||
         masked(extend_crc32c(0, bytes_of(stored))) != entry.masked_crc)
       throw CorruptionError(
-          cat(quote(key), " fails its checksum in ", quote(path(file_of(entry, key)))));
+          formatted("{} fails its checksum in {}", quote(key), quote(path(file_of(entry, key)))));
     return leaves_[key] = graph_.add({.value = read_fixed<int64_t>(stored, 0),
                                       .type_name = std::string(kSaveCounterType)});
   }

@@ -68,7 +68,7 @@ class TensorFlowWriter {
     std::vector<std::string> files;
     for (uint32_t shard = 0; shard < shards.size(); ++shard)
       files.push_back(prefix.name() + tf::data_suffix(shard, index_.shard_count));
-    files.push_back(cat(prefix.name(), tf::kIndexSuffix));
+    files.push_back(formatted("{}{}", prefix.name(), tf::kIndexSuffix));
 
     Staging staging(prefix.parent().value_or(prefix), files);
     conversion_.start(tensors_);
@@ -122,7 +122,7 @@ class TensorFlowWriter {
   std::string make_variable(NodeId object, const std::string& key) {
     std::vector<std::string> names;
     for (const std::string_view name : path_to(key)) names.push_back(escaped(name));
-    std::string stored = cat(join(names, "/"), "/.ATTRIBUTES/", tf::kVariableAttribute);
+    std::string stored = formatted("{}/.ATTRIBUTES/{}", join(names, "/"), tf::kVariableAttribute);
     objects_[object].attributes.push_back({std::string(tf::kVariableAttribute), stored, key});
     return stored;
   }
@@ -131,7 +131,7 @@ class TensorFlowWriter {
     const TensorSpec& spec = conversion_.spec(tensor);
     const std::optional<int> type = tf::type_of(spec.dtype);
     if (!type) {
-      conversion_.report.left_out[key] = cat("TensorFlow has no ", dtype_name(spec.dtype));
+      conversion_.report.left_out[key] = formatted("TensorFlow has no {}", dtype_name(spec.dtype));
       return;
     }
     Variable& variable = variables_[tensor];
@@ -160,7 +160,7 @@ class TensorFlowWriter {
   void write_shard(const Location& file, uint32_t shard, const std::vector<TensorId>& tensors,
                    const Workload& workload) const {
     const auto out = file.fs().write(file.path(), WriteMode::kCreate);
-    PartStream stream = stream_to(*out, workload);
+    SliceStream stream = stream_to(*out, workload);
     uint64_t offset = shard == 0 ? scalars_.size() : 0;
     stream.add(bytes_of(scalars_).first(offset));
     for (const TensorId tensor : tensors) {
@@ -190,8 +190,9 @@ class TensorFlowWriter {
 
 void write_tensorflow(Conversion& conversion, const Location& prefix) {
   if (prefix.stat()) {  // Reading the prefix would find that instead.
-    throw AlreadyExistsError(cat(prefix.quoted(), " exists. The destination is the start of the ",
-                                 "new files' names, such as 'export/ckpt'"));
+    throw AlreadyExistsError(formatted(
+        "{} exists. The destination is the start of the new files' names, such as 'export/ckpt'",
+        prefix.quoted()));
   }
   TensorFlowWriter(conversion).write(prefix);
 }

@@ -10,7 +10,8 @@ TorchExport start_torch_export(Source& source, const std::string& destination,
                                const ConvertOptions& options) {
   const Location file = Location::resolve(destination);
   if (!file.path().starts_with('/'))
-    throw UnsupportedError(cat("torch.save cannot write ", file.quoted(), ". Use a local path"));
+    throw UnsupportedError(
+        formatted("torch.save cannot write {}. Use a local path", file.quoted()));
   Conversion conversion(source, options);
   conversion.leave_out_metadata();
   conversion.leave_out_record();
@@ -28,7 +29,7 @@ TorchExport start_torch_export(Source& source, const std::string& destination,
   const std::vector<TensorId> tensors = all_tensors(conversion);
   conversion.start(tensors);
   const auto scratch = file.fs().write(out.tensor_file, WriteMode::kCreate);
-  PartStream stream = stream_to(*scratch, Workload::plan(conversion.io(), {}));
+  SliceStream stream = stream_to(*scratch, Workload::plan(conversion.io(), {}));
   const std::string padding(aligned_size(1), '\0');
   uint64_t offset = 0;
   for (const TensorId tensor : tensors) {

@@ -88,16 +88,16 @@ void for_each_slab(const Box& box, int64_t max_elements,
   }
 }
 
-std::string shape_text(const Shape& shape) { return cat("[", join(shape, ", "), "]"); }
+std::string shape_text(const Shape& shape) { return formatted("[{}]", join(shape, ", ")); }
 
 std::string box_text(const Box& box) {
   std::vector<std::string> ranges;
   for (size_t axis = 0; axis < std::min(box.origin.size(), box.shape.size()); ++axis) {
     int64_t stop = 0;
     const bool overflows = __builtin_add_overflow(box.origin[axis], box.shape[axis], &stop);
-    ranges.push_back(cat(box.origin[axis], ":", overflows ? "" : cat(stop)));
+    ranges.push_back(formatted("{}:{}", box.origin[axis], overflows ? "" : std::to_string(stop)));
   }
-  return cat("[", join(ranges, ", "), "]");
+  return formatted("[{}]", join(ranges, ", "));
 }
 
 }  // namespace torchcairn

@@ -61,7 +61,8 @@ class Sweep {
 
 std::string CoverageFault::to_string() const {
   if (kind == Kind::kTooIrregular) return "the shards are too irregular to check";
-  return cat(kind == Kind::kGap ? "no shard holds " : "two shards hold ", box_text(where));
+  return formatted("{}{}", kind == Kind::kGap ? "no shard holds " : "two shards hold ",
+                   box_text(where));
 }
 
 std::optional<CoverageFault> check_coverage(const Box& region, std::span<const Box* const> boxes) {

@@ -78,9 +78,9 @@ Layout parse_tensorflow_layout(std::string_view text) {
     if (specs[axis] == "unsharded") continue;
     const auto name = std::ranges::find(mesh.names(), specs[axis]);
     if (name == mesh.names().end() || placements[name - mesh.names().begin()].axis) {
-      throw InvalidArgumentError(cat("the sharding spec ", quote(specs[axis]),
-                                     " is neither 'unsharded' nor an unused dimension of the mesh ",
-                                     mesh.to_string()));
+      throw InvalidArgumentError(formatted(
+          "the sharding spec {} is neither 'unsharded' nor an unused dimension of the mesh {}",
+          quote(specs[axis]), mesh.to_string()));
     }
     placements[name - mesh.names().begin()] = Placement::shard(axis);
   }
@@ -98,8 +98,8 @@ Placement consume_placement(std::string_view& text) {
   const size_t close = strided || consume(text, "Shard(") ? text.find(')') : kNowhere;
   const auto numbers = parse_numbers(close == kNowhere ? "" : text.substr(0, close));
   if (numbers.size() != (strided ? 2 : 1)) {
-    throw InvalidArgumentError(
-        cat("expected Replicate, Shard(axis) or StridedShard(axis, factor) at ", quote(original)));
+    throw InvalidArgumentError(formatted(
+        "expected Replicate, Shard(axis) or StridedShard(axis, factor) at {}", quote(original)));
   }
   text.remove_prefix(close + 1);
   return strided ? Placement::strided_shard(numbers[0], numbers[1]) : Placement::shard(numbers[0]);
@@ -107,8 +107,8 @@ Placement consume_placement(std::string_view& text) {
 
 std::string placement_text(const Placement& placement) {
   if (!placement.axis) return "Replicate";
-  if (placement.split_factor == 1) return cat("Shard(", *placement.axis, ")");
-  return cat("StridedShard(", *placement.axis, ", ", placement.split_factor, ")");
+  if (placement.split_factor == 1) return formatted("Shard({})", *placement.axis);
+  return formatted("StridedShard({}, {})", *placement.axis, placement.split_factor);
 }
 
 }  // namespace
@@ -124,7 +124,8 @@ Mesh Mesh::parse(std::string_view text) {
 
 std::string Mesh::to_string() const {
   std::vector<std::string> dimensions;
-  for (size_t i = 0; i < names_.size(); ++i) dimensions.push_back(cat(names_[i], "=", sizes_[i]));
+  for (size_t i = 0; i < names_.size(); ++i)
+    dimensions.push_back(formatted("{}={}", names_[i], sizes_[i]));
   const bool counts_up = std::ranges::is_sorted(ranks_) && ranks_.back() == std::ssize(ranks_) - 1;
   return join(dimensions, ",") + (counts_up ? "" : "@" + join(ranks_, ","));
 }
@@ -154,7 +155,7 @@ Layout Layout::parse(std::string_view text) {
 std::string Layout::to_string() const {
   std::vector<std::string> parts;
   std::ranges::transform(placements_, std::back_inserter(parts), placement_text);
-  return cat("[", join(parts, ", "), "] on ", mesh_.to_string());
+  return formatted("[{}] on {}", join(parts, ", "), mesh_.to_string());
 }
 
 }  // namespace torchcairn

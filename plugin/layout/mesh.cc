@@ -28,20 +28,23 @@ Mesh::Mesh(std::vector<std::string> names, Shape sizes, std::vector<int64_t> ran
   if (names_.size() != sizes_.size() || !all_differ(names_) ||
       !std::ranges::all_of(names_, is_dimension_name)) {
     throw InvalidArgumentError(
-        cat("a mesh of shape ", shape_text(sizes_), " needs a name of its own ",
-            "for each dimension, without any of =,@| but got ", quote(join(names_, ", "))));
+        formatted("a mesh of shape {} needs a name of its own for each dimension, without any of "
+                  "=,@| but got {}",
+                  shape_text(sizes_), quote(join(names_, ", "))));
   }
   if (!is_valid_shape(sizes_) || volume(sizes_) == 0 || volume(sizes_) > kMaxMeshSize) {
-    throw InvalidArgumentError(cat("a mesh holds from 1 to ", kMaxMeshSize,
-                                   " ranks, so it cannot have the shape ", shape_text(sizes_)));
+    throw InvalidArgumentError(
+        formatted("a mesh holds from 1 to {} ranks, so it cannot have the shape {}", kMaxMeshSize,
+                  shape_text(sizes_)));
   }
   if (ranks_.empty()) {
     ranks_.resize(volume(sizes_));
     std::iota(ranks_.begin(), ranks_.end(), 0);
   } else if (std::ssize(ranks_) != volume(sizes_) || !all_differ(ranks_) ||
              std::ranges::min(ranks_) < 0) {
-    throw InvalidArgumentError(cat("a mesh of shape ", shape_text(sizes_), " needs ",
-                                   volume(sizes_), " different ranks, none of them negative"));
+    throw InvalidArgumentError(
+        formatted("a mesh of shape {} needs {} different ranks, none of them negative",
+                  shape_text(sizes_), volume(sizes_)));
   }
 }
 
@@ -58,14 +61,16 @@ std::optional<Shape> Mesh::coordinate(int64_t rank) const {
 
 Mesh Mesh::submesh(const std::vector<std::string>& names, int64_t rank) const {
   const std::optional<Shape> own = coordinate(rank);
-  if (!own) throw InvalidArgumentError(cat("rank ", rank, " is not in the mesh ", to_string()));
+  if (!own)
+    throw InvalidArgumentError(formatted("rank {} is not in the mesh {}", rank, to_string()));
   const Shape strides = dense_strides(sizes_);
   Shape sizes;
   std::vector<int64_t> positions = {offset_of(*own, strides)};
   for (const std::string& name : names) {
     const auto found = std::ranges::find(names_, name);
     if (found == names_.end() || std::ranges::count(names, name) > 1) {
-      throw InvalidArgumentError(cat(quote(name), " is repeated or not in the mesh ", to_string()));
+      throw InvalidArgumentError(
+          formatted("{} is repeated or not in the mesh {}", quote(name), to_string()));
     }
     const size_t dimension = found - names_.begin();
     sizes.push_back(sizes_[dimension]);
@@ -84,9 +89,9 @@ Mesh Mesh::submesh(const std::vector<std::string>& names, int64_t rank) const {
 Layout::Layout(Mesh mesh, std::vector<Placement> placements)
     : mesh_(std::move(mesh)), placements_(std::move(placements)) {
   if (placements_.size() != mesh_.sizes().size()) {
-    throw InvalidArgumentError(cat("the mesh ", mesh_.to_string(), " needs ", mesh_.sizes().size(),
-                                   " placements, one for each dimension, but got ",
-                                   placements_.size()));
+    throw InvalidArgumentError(
+        formatted("the mesh {} needs {} placements, one for each dimension, but got {}",
+                  mesh_.to_string(), mesh_.sizes().size(), placements_.size()));
   }
   for (Placement& placement : placements_) {
     if (!placement.axis) placement.split_factor = 1;

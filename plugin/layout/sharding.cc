@@ -99,8 +99,8 @@ Sharding Sharding::of(const Layout& layout, const Shape& global_shape,
   if (!coordinate) return sharding;
   const Shape& mesh_sizes = layout.mesh().sizes();
   if (!lies_within({*coordinate, Shape(mesh_sizes.size(), 1)}, mesh_sizes)) {
-    throw InvalidArgumentError(cat(shape_text(*coordinate), " is not a coordinate in the mesh ",
-                                   layout.mesh().to_string()));
+    throw InvalidArgumentError(formatted("{} is not a coordinate in the mesh {}",
+                                         shape_text(*coordinate), layout.mesh().to_string()));
   }
 
   std::vector<Indices> axes;
@@ -109,9 +109,9 @@ Sharding Sharding::of(const Layout& layout, const Shape& global_shape,
     const Placement& placement = layout.placements()[dimension];
     if (!placement.axis) continue;
     if (*placement.axis >= std::ssize(axes)) {
-      throw InvalidArgumentError(cat("the layout ", sharding.layout,
-                                     " shards an axis that the shape ", shape_text(global_shape),
-                                     " does not have"));
+      throw InvalidArgumentError(
+          formatted("the layout {} shards an axis that the shape {} does not have", sharding.layout,
+                    shape_text(global_shape)));
     }
     Indices& indices = axes[*placement.axis];
     indices =
@@ -129,8 +129,8 @@ Sharding Sharding::of(const std::vector<Box>& boxes, const Shape& global_shape,
   std::vector<Box> held;
   for (const Box& box : boxes) {
     if (!lies_within(box, global_shape)) {
-      throw InvalidArgumentError(
-          cat("the box ", box_text(box), " is not within the shape ", shape_text(global_shape)));
+      throw InvalidArgumentError(formatted("the box {} is not within the shape {}", box_text(box),
+                                           shape_text(global_shape)));
     }
     if (volume(box.shape) > 0) held.push_back(box);
   }
@@ -150,8 +150,9 @@ Sharding Sharding::of(const std::vector<Box>& boxes, const Shape& global_shape,
     }
     return sharding;
   }
-  throw InvalidArgumentError(cat("the local tensor has shape ", shape_text(local_shape),
-                                 ", which is not its boxes joined along one axis"));
+  throw InvalidArgumentError(
+      formatted("the local tensor has shape {}, which is not its boxes joined along one axis",
+                shape_text(local_shape)));
 }
 
 Shape Layout::local_shape(const Shape& global_shape, const Shape& coordinate) const {

@@ -43,7 +43,8 @@ std::optional<HistoryEntry> read_entry(const Location& directory, const Position
 }  // namespace
 
 std::string Position::directory_name() const {
-  return recovery ? cat("recovery-", recovery->epoch, "-", recovery->batch) : cat(step);
+  return recovery ? formatted("recovery-{}-{}", recovery->epoch, recovery->batch)
+                  : std::to_string(step);
 }
 
 std::optional<Position> Position::of_directory(std::string_view name) {
@@ -57,12 +58,12 @@ std::optional<Position> Position::of_directory(std::string_view name) {
 }
 
 std::string Position::to_string() const {
-  return recovery ? cat("epoch ", recovery->epoch, ", batch ", recovery->batch)
-                  : cat("step ", step);
+  return recovery ? formatted("epoch {}, batch {}", recovery->epoch, recovery->batch)
+                  : formatted("step {}", step);
 }
 
 std::string commit_name(const Position& position, const std::string& save_id) {
-  return cat(position.directory_name(), "/", save_id);
+  return formatted("{}/{}", position.directory_name(), save_id);
 }
 
 std::optional<double> HistoryEntry::metric(const std::string& name) const {
@@ -121,8 +122,8 @@ const HistoryEntry* History::first_failed() const {
 void History::check_all_read() const {
   if (const HistoryEntry* entry = first_failed()) {
     throw_error(entry->failure->kind(),
-                cat("the run's order is unknown while ", entry->position.to_string(),
-                    " cannot be read: ", entry->failure->message()));
+                formatted("the run's order is unknown while {} cannot be read: {}",
+                          entry->position.to_string(), entry->failure->message()));
   }
 }
 

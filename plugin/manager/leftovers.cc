@@ -36,15 +36,16 @@ void remove_leftovers(const Location& directory, const History& history) {
       if (is_object_store) {
         remove_strays(step, {.min_age = kObjectStoreLeftoverAge});
       } else if (is_later && has_data_of_no_save(step)) {
-        log_warning(cat(step.quoted(),
-                        " has data but no manifest, so it does not count. If it is a copy, "
-                        "let it finish first. Saving that step or `torchcairn gc` removes it"));
+        log_warning(
+            formatted("{} has data but no manifest, so it does not count. If it is a copy, let it "
+                      "finish first. Saving that step or `torchcairn gc` removes it",
+                      step.quoted()));
       } else {
         remove_strays(step);
         directory.fs().remove_directory(step.path());
       }
     } catch (const CheckpointError& error) {
-      log_warning(cat("leaving ", step.quoted(), " as it is: ", error.message()));
+      log_warning(formatted("leaving {} as it is: {}", step.quoted(), error.message()));
     }
   }
 }

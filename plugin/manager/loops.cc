@@ -9,11 +9,12 @@ bool Loops::enter(const std::string& name) {
   const std::string parent = open_.empty() ? "" : open_.back().path;
   if (name.empty() || name.find('/') != std::string::npos ||
       ("/" + parent + "/").find("/" + name + "/") != std::string::npos) {
-    throw InvalidArgumentError(cat("the loop name ", quote(name),
-                                   " is empty, has a slash or is an ",
-                                   "enclosing loop's. Give each nested loop a name of its own"));
+    throw InvalidArgumentError(
+        formatted("the loop name {} is empty, has a slash or is an enclosing loop's. Give each "
+                  "nested loop a name of its own",
+                  quote(name)));
   }
-  const std::string path = parent.empty() ? name : cat(parent, "/", name);
+  const std::string path = parent.empty() ? name : formatted("{}/{}", parent, name);
   // A run that was saved step by step goes on after its last step.
   if (!entered_any_ && finished_.empty() && resumed_in_.empty()) finished_[path] = steps_;
 

@@ -14,12 +14,12 @@ std::optional<std::string> latest_numbered(const std::string& prefix) {
   for (const FileInfo& entry : directory.list()) {
     if (!entry.name.starts_with(stem)) continue;
     const std::optional<int64_t> number = parse_int(entry.name.substr(stem.size()));
-    if (number > highest && entry.name == cat(stem, number.value_or(0)) &&
+    if (number > highest && entry.name == formatted("{}{}", stem, number.value_or(0)) &&
         (directory / entry.name / kManifestName).stat()) {
       highest = number;
     }
   }
-  return highest ? std::optional(cat(prefix, "-", *highest)) : std::nullopt;
+  return highest ? std::optional(formatted("{}-{}", prefix, *highest)) : std::nullopt;
 }
 
 }  // namespace torchcairn

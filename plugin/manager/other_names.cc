@@ -63,14 +63,15 @@ bool warn_of_other_checkpoints(const Location& directory) {
   const Found& furthest = found[0];
   const std::string path = (directory / furthest.name).quoted();
   const std::string renaming =
-      furthest.is_native ? cat("rename it to ",
-                               furthest.number ? quote(cat(*furthest.number)) : "its step", ", or ")
-                         : "";
+      furthest.is_native
+          ? formatted("rename it to {}, or ",
+                      furthest.number ? quote(std::to_string(*furthest.number)) : "its step")
+          : "";
   log_warning(
-      cat(directory.quoted(), " has no steps, so the run starts afresh, but it holds ",
-          join_first(names, 5),
-          ". A step is a torchcairn checkpoint whose name is a plain number. To resume from ",
-          names[0], ", ", renaming, "call torchcairn.restore(", path, ", state) first"));
+      formatted("{} has no steps, so the run starts afresh, but it holds {}. A step is a "
+                "torchcairn checkpoint whose name is a plain number. To resume from {}, {}call "
+                "torchcairn.restore({}, state) first",
+                directory.quoted(), join_first(names, 5), names[0], renaming, path));
   return true;
 }
 

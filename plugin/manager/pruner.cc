@@ -14,10 +14,10 @@ void prune_one(const Location& directory, const HistoryEntry& entry, size_t thre
   const Stopwatch stopwatch;
   try {
     if (!delete_save(step, entry.summary.save_id, threads)) return;
-    log_info(cat("pruned ", step.path(), ": ", size_text(entry.summary.tensor_bytes), " in ",
-                 seconds_text(stopwatch.seconds())));
+    log_info(formatted("pruned {}: {} in {}", step.path(), size_text(entry.summary.tensor_bytes),
+                       seconds_text(stopwatch.seconds())));
   } catch (const StorageError& error) {
-    log_warning(cat("could not prune ", entry.position.to_string(), ": ", error.message()));
+    log_warning(formatted("could not prune {}: {}", entry.position.to_string(), error.message()));
   }
 }
 
@@ -30,15 +30,15 @@ void prune(const Location& directory, const std::vector<HistoryEntry>& expired) 
 
 }  // namespace
 
-void Pruner::start(Session session, std::vector<HistoryEntry> expired) {
+void Pruner::start(GroupOperation operation, std::vector<HistoryEntry> expired) {
   const std::scoped_lock lock(mutex_);
   if (!task_ || task_->wait_for(0)) furthest_.reset();
   for (const HistoryEntry& entry : expired) furthest_ = std::max(furthest_, {entry.position});
-  session.set_topic("pruning of " + directory_.quoted());
-  task_ = start_chore([session = std::make_shared<Session>(std::move(session)), earlier = task_,
-                       directory = directory_, expired = std::move(expired)] {
+  operation.set_topic("pruning of " + directory_.quoted());
+  task_ = start_chore([operation = std::make_shared<GroupOperation>(std::move(operation)),
+                       earlier = task_, directory = directory_, expired = std::move(expired)] {
     const std::optional<Failure> failure = Failure::of([&] {
-      session->all(Round::kLast, [&] {
+      operation->all(Round::kLast, [&] {
         if (earlier) earlier->join();
         prune(directory, expired);
       });

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "group/session.h"
+#include "group/operation.h"
 #include "manager/history.h"
 
 namespace torchcairn {
@@ -14,7 +14,7 @@ class Pruner {
   explicit Pruner(Location directory) : directory_(std::move(directory)) {}
 
   // On every rank; only rank 0 has `expired`. A failure is logged.
-  void start(Session session, std::vector<HistoryEntry> expired);
+  void start(GroupOperation operation, std::vector<HistoryEntry> expired);
 
   // For all that has been started.
   void wait() const;

@@ -18,7 +18,7 @@ void require(bool holds, const std::string& complaint) {
 
 void require_at_least(std::optional<int64_t> number, int64_t least, std::string_view name) {
   require(number.value_or(least) >= least,
-          cat(name, " must be at least ", least, ", not ", number.value_or(0)));
+          formatted("{} must be at least {}, not {}", name, least, number.value_or(0)));
 }
 
 std::optional<std::string> variable(const char* name) {
@@ -41,7 +41,7 @@ void check_manager_options(const ManagerOptions& options) {
   require(!(options.overwrite && options.read_only), "read_only and overwrite exclude each other");
   for (const int signal : options.save_on_signals) {
     require(is_watchable(signal),
-            cat("save_on_signals has ", signal, ", which is no signal that a job can outlive"));
+            formatted("save_on_signals has {}, which is no signal that a job can outlive", signal));
   }
 }
 
@@ -61,15 +61,15 @@ std::optional<std::string> settings_from_environment(ManagerOptions& options) {
   require(!root->empty(), "TORCHCAIRN_ROOT is empty. Set it to a directory or a URL");
   // Without an id, one job could resume another's run.
   require(job && is_plain_name(*job),
-          cat("TORCHCAIRN_JOB_ID must be a name without slashes, but is ",
-              job ? quote(*job) : "not set"));
+          formatted("TORCHCAIRN_JOB_ID must be a name without slashes, but is {}",
+                    job ? quote(*job) : "not set"));
   if (const std::optional<std::string> interval = variable("TORCHCAIRN_INTERVAL")) {
     const double seconds = parse_double(*interval).value_or(-1);
     require(seconds >= 0 && std::isfinite(seconds),
             "TORCHCAIRN_INTERVAL must be a number of seconds, not " + quote(*interval));
     if (!options.every_seconds) options.every_seconds = seconds;
   }
-  return cat(*root, root->ends_with('/') ? "" : "/", job.value_or(""));
+  return formatted("{}{}{}", *root, root->ends_with('/') ? "" : "/", job.value_or(""));
 }
 
 }  // namespace torchcairn

@@ -103,9 +103,10 @@ uint64_t SignalWatch::count() const {
 bool SignalWatch::fired() {
   const auto lost = std::ranges::find_if_not(signals_, is_caught);
   if (lost != signals_.end() && !std::exchange(has_warned_, true)) {
-    log_warning(cat("another handler has taken over signal ", *lost,
-                    ", so the manager will not save on it. Open the manager after that handler is "
-                    "set"));
+    log_warning(
+        formatted("another handler has taken over signal {}, so the manager will not save on it. "
+                  "Open the manager after that handler is set",
+                  *lost));
   }
   return count() != count_before_;
 }

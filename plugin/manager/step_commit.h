@@ -1,19 +1,20 @@
 #pragma once
 
 #include "checkpoint/save_job.h"
-#include "manager/keeper.h"
+#include "manager/history_guard.h"
 #include "manager/pruner.h"
 
 namespace torchcairn {
 
-// A run's part in the save of one step: the keeper's checks around the commit, then the pruning.
+// A run's part in the save of one step: the HistoryGuard's checks around the commit, then the
+// pruning.
 class StepCommit final : public StepRecorder {
  public:
   // With `waits_for_room`, the earlier pruning ends before this save's files are written, so that a
   // disk never has to hold more than retention asks for and one more step.
-  StepCommit(std::shared_ptr<Keeper> keeper, std::shared_ptr<Pruner> pruner, StepRecord record,
+  StepCommit(std::shared_ptr<HistoryGuard> guard, std::shared_ptr<Pruner> pruner, StepRecord record,
              std::optional<Position> parent, bool waits_for_room)
-      : keeper_(std::move(keeper)),
+      : guard_(std::move(guard)),
         pruner_(std::move(pruner)),
         record_(std::move(record)),
         parent_(parent),
@@ -23,23 +24,23 @@ class StepCommit final : public StepRecorder {
     if (waits_for_room_) pruner_->wait();
   }
   StepRecord make_record(const std::string& save_id) override {
-    return keeper_->complete(record_, save_id, parent_);
+    return guard_->complete(record_, save_id, parent_);
   }
   void check_replaceable(const std::string& save_id) override {
-    keeper_->check_known(position(), save_id);
+    guard_->check_known(position(), save_id);
   }
   bool after_commit() override {
-    expired_ = keeper_->expired_after_commit(position());
+    expired_ = guard_->expired_after_commit(position());
     return !expired_.empty();
   }
-  void follow_up(Session session) override {
-    pruner_->start(std::move(session), std::move(expired_));
+  void follow_up(GroupOperation operation) override {
+    pruner_->start(std::move(operation), std::move(expired_));
   }
 
  private:
   Position position() const { return {record_.step, record_.recovery}; }
 
-  std::shared_ptr<Keeper> keeper_;
+  std::shared_ptr<HistoryGuard> guard_;
   std::shared_ptr<Pruner> pruner_;
   StepRecord record_;
   std::optional<Position> parent_;

@@ -35,28 +35,30 @@ std::shared_ptr<FileSystem> registered_file_system(const std::string& scheme) {
 std::shared_ptr<FileSystem> file_system_for(const std::string& scheme, const std::string& url) {
   if (auto registered = registered_file_system(scheme)) return registered;
   if (is_remote_scheme(scheme)) return remote_file_system(scheme, url);
-  throw InvalidArgumentError(cat("no file system handles ", quote(scheme + "://"),
-                                 ". Use a local path, s3://, gs:// or hdfs://, or add one with ",
-                                 "register_file_system()"));
+  throw InvalidArgumentError(
+      formatted("no file system handles {}. Use a local path, s3://, gs:// or hdfs://, or add one "
+                "with register_file_system()",
+                quote(scheme + "://")));
 }
 
 // Taken for a local path, "s3:/bucket" would put a checkpoint on the disk that it was to outlive.
 void refuse_collapsed_url(const std::string& path) {
   const std::string scheme = path.substr(0, path.find(":/"));
   if (scheme == path || (!is_remote_scheme(scheme) && !registered_file_system(scheme))) return;
-  throw InvalidArgumentError(cat("the path starts with ", quote(scheme + ":/"), " instead of ",
-                                 quote(scheme + "://"),
-                                 ". Pass a URL as a string: pathlib.Path drops the second slash"));
+  throw InvalidArgumentError(
+      formatted("the path starts with {} instead of {}. Pass a URL as a string: pathlib.Path drops "
+                "the second slash",
+                quote(scheme + ":/"), quote(scheme + "://")));
 }
 
 // ".." stays, because it means something else after a symbolic link.
 std::string absolute_path(const std::string& path) {
   std::error_code error;
   const std::string absolute = std::filesystem::absolute(path, error).string();
-  if (error) throw StorageError(cat("cannot resolve ", quote(path), ": ", error.message()));
+  if (error) throw StorageError(formatted("cannot resolve {}: {}", quote(path), error.message()));
   std::string clean;
   for (const std::string_view name : split(absolute, '/')) {
-    if (!name.empty() && name != ".") clean += cat("/", name);
+    if (!name.empty() && name != ".") clean += formatted("/{}", name);
   }
   return clean.empty() ? "/" : clean;
 }
@@ -80,9 +82,10 @@ Location Location::resolve(const std::string& path) {
   if (scheme.empty()) {
     refuse_collapsed_url(path);
     if (path == "~" || path.starts_with("~/")) {
-      throw InvalidArgumentError(cat(quote(path),
-                                     " starts with a '~', which only a shell expands. ",
-                                     "Expand it, or write './~' for a directory of that name"));
+      throw InvalidArgumentError(
+          formatted("{} starts with a '~', which only a shell expands. Expand it, or write './~' "
+                    "for a directory of that name",
+                    quote(path)));
     }
     return {local_file_system(), absolute_path(path)};
   }
@@ -94,7 +97,7 @@ Location Location::resolve(const std::string& path) {
 std::string Location::quoted() const { return quote(path_); }
 
 Location Location::operator/(std::string_view name) const {
-  return {file_system_, cat(path_, path_.ends_with('/') ? "" : "/", name)};
+  return {file_system_, formatted("{}{}{}", path_, path_.ends_with('/') ? "" : "/", name)};
 }
 
 std::optional<Location> Location::parent() const {
@@ -123,8 +126,9 @@ bool make_directories(const Location& directory) {
   if (directory.fs().traits().is_object_store) return false;
   if (const std::optional<FileInfo> info = directory.stat()) {
     if (info->is_directory) return false;
-    throw AlreadyExistsError(cat(directory.quoted(), " is a file, where a directory is needed. ",
-                                 "Move it away or choose another path"));
+    throw AlreadyExistsError(
+        formatted("{} is a file, where a directory is needed. Move it away or choose another path",
+                  directory.quoted()));
   }
   const std::optional<Location> parent = directory.parent();
   if (parent) make_directories(*parent);

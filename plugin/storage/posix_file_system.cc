@@ -38,8 +38,8 @@ std::string_view advice_for(int error) {
 [[noreturn]] void fail(std::string_view action, const std::string& path) {
   const int error = errno;
   throw_error(error == ENOENT ? ErrorKind::kNotFound : ErrorKind::kStorage,
-              cat("cannot ", action, " ", quote(path), ": ", std::generic_category().message(error),
-                  advice_for(error)));
+              formatted("cannot {} {}: {}{}", action, quote(path),
+                        std::generic_category().message(error), advice_for(error)));
 }
 
 auto retry_interrupted(const auto& call) {
@@ -202,7 +202,8 @@ class PosixFileSystem final : public FileSystem {
       if (entry == nullptr) return entries;
       const std::string name = entry->d_name;
       if (name == "." || name == "..") continue;
-      if (auto info = stat(cat(directory, "/", name))) entries.push_back(std::move(*info));
+      if (auto info = stat(formatted("{}/{}", directory, name)))
+        entries.push_back(std::move(*info));
     }
   }
 

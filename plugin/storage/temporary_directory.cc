@@ -14,14 +14,15 @@ TemporaryDirectory::TemporaryDirectory() {
   path_ = std::filesystem::temp_directory_path(error) / "torchcairn-XXXXXX";
   if (!error && mkdtemp(path_.data()) == nullptr) error = {errno, std::generic_category()};
   if (error) {
-    throw StorageError(cat("cannot make a temporary directory: ", error.message(), ". Set TMPDIR"));
+    throw StorageError(
+        formatted("cannot make a temporary directory: {}. Set TMPDIR", error.message()));
   }
 }
 
 TemporaryDirectory::~TemporaryDirectory() {
   std::error_code error;
   std::filesystem::remove_all(path_, error);
-  if (error) log_warning(cat("cannot remove ", quote(path_), ": ", error.message()));
+  if (error) log_warning(formatted("cannot remove {}: {}", quote(path_), error.message()));
 }
 
 }  // namespace torchcairn

@@ -10,7 +10,7 @@
 
 namespace torchcairn {
 
-class Run;
+class ManagerCore;
 
 // For one step. The metadata replaces that in the manager's options, and the assets add to theirs.
 struct StepOptions {
@@ -81,7 +81,7 @@ class TORCHCAIRN_API Manager {
   std::optional<int64_t> restore_in_turn(std::optional<int64_t> step, RestoreOptions options);
   bool save_if(bool due, const Metrics& metrics = {}, const SaveOptions& extras = {});
 
-  std::unique_ptr<Run> run_;
+  std::unique_ptr<ManagerCore> core_;
   State state_;
   RestoreOptions restore_options_;
   std::list<Status> statuses_ = {Status()};  // Each that differs from the one before.

@@ -111,14 +111,14 @@ class TORCHCAIRN_API State {
   State operator[](size_t index) const;
 
   // For the library's own use.
-  struct Part;
-  static State of(Part part);
-  const Part& part() const { return *part_; }
+  struct Contents;
+  static State of(Contents contents);
+  const Contents& contents() const { return *contents_; }
 
  private:
   using Assigner = std::function<std::function<void()>(const Value&)>;
 
-  explicit State(std::shared_ptr<const Part> part, int /*disambiguation*/);
+  explicit State(std::shared_ptr<const Contents> contents, int /*disambiguation*/);
   static State constant_of(Value value);
   static State variable_of(std::function<Value()> get, Assigner assigner);
   State keeping(std::shared_ptr<const void> owner) const;
@@ -129,7 +129,7 @@ class TORCHCAIRN_API State {
     return pointer;
   }
 
-  std::shared_ptr<const Part> part_;
+  std::shared_ptr<const Contents> contents_;
 };
 
 // For a type that converts its own state, like a Python object with these two methods. One whose

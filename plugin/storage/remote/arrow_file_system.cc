@@ -105,11 +105,14 @@ class ArrowFileSystem final : public FileSystem,
 
   // Arrow would copy and delete on an object store, and on HDFS remove `to` before it renames.
   void rename(const std::string& from, const std::string& to) override {
-    if (is_object_store()) throw StorageError(cat("cannot rename the object ", quote(from)));
-    if (!stat(from)) throw NotFoundError(cat("cannot rename ", quote(from), ": it is gone"));
+    if (is_object_store())
+      throw StorageError(formatted("cannot rename the object {}", quote(from)));
+    if (!stat(from)) throw NotFoundError(formatted("cannot rename {}: it is gone", quote(from)));
     if (stat(to)) {
-      throw StorageError(cat("cannot replace ", quote(to), " atomically on this file system, so ",
-                             "it stays as it is. Save to a new path, as a Manager does"));
+      throw StorageError(
+          formatted("cannot replace {} atomically on this file system, so it stays as it is. Save "
+                    "to a new path, as a Manager does",
+                    quote(to)));
     }
     check(files().Move(inner(from), inner(to)), "rename", from);
   }
@@ -137,7 +140,7 @@ class ArrowFileSystem final : public FileSystem,
     std::string_view message = status.message();
     if (message.ends_with('.')) message.remove_suffix(1);
     throw_error(missing ? ErrorKind::kNotFound : ErrorKind::kStorage,
-                cat("cannot ", action, " ", quote(path), ": ", message, advice_for(status)));
+                formatted("cannot {} {}: {}{}", action, quote(path), message, advice_for(status)));
   }
 
   template <typename T>
@@ -189,8 +192,9 @@ class ArrowFileSystem final : public FileSystem,
     if (!is_object_store() || bucket_checked_) return;
     const auto info = files().GetFileInfo(store_.bucket);
     if (info.ok() && info->type() == arrow::fs::FileType::NotFound) {
-      throw StorageError(cat("the bucket ", quote(store_.prefix + store_.bucket),
-                             " does not exist. Check its name and the endpoint, or create it"));
+      throw StorageError(
+          formatted("the bucket {} does not exist. Check its name and the endpoint, or create it",
+                    quote(store_.prefix + store_.bucket)));
     }
     bucket_checked_ = true;
   }
@@ -294,10 +298,10 @@ std::unique_ptr<ReadableFile> ArrowFileSystem::open(const std::string& path) {
 std::unique_ptr<WritableFile> ArrowFileSystem::write(const std::string& path, WriteMode mode) {
   const bool existing = mode == WriteMode::kExisting;
   if (existing && !stat(path)) {
-    throw NotFoundError(cat("cannot write ", quote(path), ": it is gone"));
+    throw NotFoundError(formatted("cannot write {}: it is gone", quote(path)));
   }
   if (!existing && !is_object_store() && stat(path)) {
-    throw StorageError(cat("cannot write ", quote(path), ": it exists"));
+    throw StorageError(formatted("cannot write {}: it exists", quote(path)));
   }
   // On HDFS, appending cannot bring back a file that a rival has removed meanwhile.
   auto stream = existing && !is_object_store() ? files().OpenAppendStream(inner(path))

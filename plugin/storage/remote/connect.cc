@@ -35,7 +35,7 @@ template <typename T>
 T connected(arrow::Result<T> result, const std::string& url, std::string_view advice = "") {
   if (result.ok()) return std::move(result).ValueUnsafe();
   throw StorageError(
-      cat("cannot connect to ", quote(url), ": ", result.status().message(), advice));
+      formatted("cannot connect to {}: {}{}", quote(url), result.status().message(), advice));
 }
 
 arrow::io::IOContext io_context() { return arrow::io::IOContext(page_pool()); }
@@ -79,7 +79,7 @@ int64_t s3_attempts() {
   const std::string text = setting({"AWS_MAX_ATTEMPTS"});
   const int64_t attempts = text.empty() ? 11 : parse_int(text).value_or(0);
   if (attempts >= 1) return attempts;
-  throw InvalidArgumentError(cat("AWS_MAX_ATTEMPTS must be at least 1, not ", quote(text)));
+  throw InvalidArgumentError(formatted("AWS_MAX_ATTEMPTS must be at least 1, not {}", quote(text)));
 }
 
 arrow::fs::S3Options s3_options(const std::string& bucket) {
@@ -106,7 +106,7 @@ ArrowStore connect_s3(const std::string& bucket) {
   const std::string url = "s3://" + bucket;
   const bool starts_sdk = !arrow::fs::IsS3Initialized();
   if (const arrow::Status status = arrow::fs::EnsureS3Initialized(); !status.ok()) {
-    throw StorageError(cat("cannot connect to ", quote(url), ": ", status.message()));
+    throw StorageError(formatted("cannot connect to {}: {}", quote(url), status.message()));
   }
   // Registered last, so that it runs before all that the first client brings is destroyed.
   const std::shared_ptr<void> on_return(nullptr, [&](void*) {
@@ -152,7 +152,7 @@ ArrowStore connect_hdfs(const std::string& host) {
   const std::string url = "hdfs://" + host;
   const std::vector<std::string_view> parts = split(host, ':');
   arrow::fs::HdfsOptions options;
-  options.ConfigureEndPoint(host.empty() ? "default" : cat("hdfs://", parts[0]),
+  options.ConfigureEndPoint(host.empty() ? "default" : formatted("hdfs://{}", parts[0]),
                             static_cast<int>(parts.size() > 1 ? *parse_int(parts[1]) : 0));
   options.ConfigureReplication(0);
   return {.files = connected(arrow::fs::HadoopFileSystem::Make(options, io_context()), url,
@@ -173,8 +173,9 @@ ArrowStore connect(const std::string& scheme, [[maybe_unused]] const std::string
 #ifdef ARROW_HDFS
   if (scheme == "hdfs") return connect_hdfs(host);
 #endif
-  throw StorageError(cat("this Arrow was built without ", quote(scheme + "://"),
-                         ". Build torchcairn with pyarrow or conda-forge's libarrow"));
+  throw StorageError(formatted(
+      "this Arrow was built without {}. Build torchcairn with pyarrow or conda-forge's libarrow",
+      quote(scheme + "://")));
 }
 
 // A client reads these once, so a change to any of them calls for a new one.
@@ -183,7 +184,7 @@ std::string client_settings() {
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     for (const std::string_view prefix : {"AWS_", "GOOGLE_", "STORAGE_EMULATOR_", "SSL_CERT_"}) {
-      if (text.starts_with(prefix)) settings += cat(text, "\n");
+      if (text.starts_with(prefix)) settings += formatted("{}\n", text);
     }
   }
   return settings;
@@ -206,7 +207,7 @@ void torchcairn_connect(const std::string& scheme, const std::string& host,
                         std::shared_ptr<FileSystem>& connected) {
   auto& clients = process_local<Clients>();
   const std::scoped_lock lock(clients.mutex);
-  Clients::Client& client = clients.by_url[cat(scheme, "://", host)];
+  Clients::Client& client = clients.by_url[formatted("{}://{}", scheme, host)];
   if (std::string settings = client_settings();
       !client.file_system || client.settings != settings) {
     client = {std::move(settings), make_arrow_file_system(connect(scheme, host))};

@@ -21,21 +21,23 @@ auto* load_driver(const std::string& scheme) {
   std::string reason = "this copy of torchcairn was built without Arrow";
   // Beside libtorchcairn.so, then as seen from bin/, then on the program's own search path.
   for (const std::string_view place : {"$ORIGIN/", "$ORIGIN/../lib/", ""}) {
-    if (void* library = dlopen(cat(place, kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL)) {
+    if (void* library = dlopen(formatted("{}{}", place, kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL)) {
       if (void* entry = dlsym(library, "torchcairn_connect")) {
         return reinterpret_cast<decltype(&torchcairn_connect)>(entry);
       }
     }
     const std::string error = dlerror();  // NOLINT(*-mt-unsafe): glibc keeps one for each thread.
-    if (error.find(cat(kLibrary, ": cannot open")) == std::string::npos) {
-      reason = cat("the Arrow that torchcairn was built with is gone or has changed (", error, ")");
+    if (error.find(formatted("{}: cannot open", kLibrary)) == std::string::npos) {
+      reason =
+          formatted("the Arrow that torchcairn was built with is gone or has changed ({})", error);
       break;
     }
   }
   throw StorageError(
-      cat(quote(scheme + "://"), " needs Arrow, but ", reason,
-          ". Run `pip install pyarrow` (or `conda install -c conda-forge libarrow`), then `pip "
-          "install --no-cache-dir --no-deps --force-reinstall <torchcairn's directory or URL>`"));
+      formatted("{} needs Arrow, but {}. Run `pip install pyarrow` (or `conda install -c "
+                "conda-forge libarrow`), then `pip install --no-cache-dir --no-deps "
+                "--force-reinstall <torchcairn's directory or URL>`",
+                quote(scheme + "://"), reason));
 }
 
 // Arrow's allocator, mimalloc, takes the thread that loads it for the main one, and crashes once
@@ -65,9 +67,10 @@ std::string host_of(const std::string& scheme, const std::string& url) {
   });
   if (!is_plain || (host.empty() && scheme != "hdfs") || rest.find('?') != std::string::npos ||
       (colon != std::string::npos && !parse_int(host.substr(colon + 1)))) {
-    throw InvalidArgumentError(cat(
-        "write the URL as ", scheme, scheme == "hdfs" ? "://host:port/path" : "://bucket/path",
-        ", with no credentials and no '?'. Credentials and settings come from the environment"));
+    throw InvalidArgumentError(
+        formatted("write the URL as {}{}, with no credentials and no '?'. Credentials and settings "
+                  "come from the environment",
+                  scheme, scheme == "hdfs" ? "://host:port/path" : "://bucket/path"));
   }
   return host;
 }

@@ -10,7 +10,7 @@ add_cairn_test(core_test
     durability_test.cc
     system_call_test.cc
     group_test.cc
-    session_test.cc
+    operation_test.cc
     manager_test.cc
     run_model_test.cc
     writers_test.cc

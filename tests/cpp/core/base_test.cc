@@ -32,7 +32,7 @@ TEST(Text, KeepsOnlyHarmlessCharacters) {
 }
 
 TEST(Errors, KeepTheirKindThroughText) {
-  const std::runtime_error wrapped(cat("in the interpreter:\n", FormatError("bad").what()));
+  const std::runtime_error wrapped(formatted("in the interpreter:\n{}", FormatError("bad").what()));
   EXPECT_FAILS(rethrow_typed(wrapped), CorruptionError, "torchcairn.FormatError: bad");
   EXPECT_NO_THROW(rethrow_typed(std::runtime_error("another's")));
 }

@@ -24,8 +24,8 @@ class Damage : public ::testing::Test {
     ThreadRanks(2).run([&](int rank, const auto& group) {
       HostState state;
       state.add("x", Sharding::of(Layout::parse("[Shard(0)] on x=2"), {4, 3}, Shape{rank}), number);
-      state.save(path, {.assets = {{"a", Asset::bytes(cat("a", number))},
-                                   {"b", Asset::bytes(cat("b", number))}},
+      state.save(path, {.assets = {{"a", Asset::bytes(formatted("a{}", number))},
+                                   {"b", Asset::bytes(formatted("b{}", number))}},
                         .group = group});
     });
   }
@@ -86,7 +86,7 @@ class Damage : public ::testing::Test {
 TEST_F(Damage, EveryFlippedByte) {
   for (const auto& [file, sound] : sound_) {
     for (size_t at = 0; at < sound.size() && !HasFailure(); ++at) {
-      SCOPED_TRACE(cat(file, " at ", at));
+      SCOPED_TRACE(formatted("{} at {}", file, at));
       for (const int mask : {1 << at % 8, 0xFF}) {
         std::string flipped = sound;
         flipped[at] = static_cast<char>(flipped[at] ^ mask);
@@ -99,7 +99,7 @@ TEST_F(Damage, EveryFlippedByte) {
 TEST_F(Damage, EveryTruncationAndAnExtension) {
   for (const auto& [file, sound] : sound_) {
     for (size_t size = 0; size < sound.size() && !HasFailure(); ++size) {
-      SCOPED_TRACE(cat(file, " cut to ", size));
+      SCOPED_TRACE(formatted("{} cut to {}", file, size));
       expect_noticed({{file, sound.substr(0, size)}});
     }
     expect_noticed({{file, sound + '\0'}});
@@ -117,7 +117,7 @@ TEST_F(Damage, AFileIsMissingOrZeroed) {
 TEST_F(Damage, AnyTwoFilesAreSwapped) {
   for (const auto& [first, first_contents] : sound_) {
     for (const auto& [second, second_contents] : sound_) {
-      SCOPED_TRACE(cat(first, " and ", second));
+      SCOPED_TRACE(formatted("{} and {}", first, second));
       if (first < second) expect_noticed({{first, second_contents}, {second, first_contents}});
     }
   }
@@ -128,7 +128,7 @@ TEST_F(Damage, AnyFileIsTakenFromAnotherSave) {
   for (const auto& other : fs::recursive_directory_iterator(directory_ / "other")) {
     if (other.is_directory()) continue;
     for (const auto& [file, sound] : sound_) {
-      SCOPED_TRACE(cat(other.path().string(), " as ", file));
+      SCOPED_TRACE(formatted("{} as {}", other.path().string(), file));
       expect_noticed({{file, contents_of(other.path())}});
     }
   }

@@ -2,7 +2,7 @@
 #include "base/text.h"
 #include "core/fragile_file_system.h"
 #include "core/host_state.h"
-#include "manager/run.h"
+#include "manager/manager_core.h"
 
 namespace torchcairn::test {
 namespace {
@@ -76,7 +76,7 @@ TEST_P(Durability, AFailedOperationFailsAllRanksOrNoneAndLosesNothing) {
     disk->before = [](auto, auto&) {};
     operations += failures;
 
-    SCOPED_TRACE(cat("operation ", victim));
+    SCOPED_TRACE(formatted("operation {}", victim));
     const int32_t number = number_at("live://disk/x");
     ASSERT_TRUE(failures == 0 ? number == 2 : failures == GetParam() && number != kNothing);
     if (number == 1) {
@@ -121,7 +121,7 @@ TEST(Rivals, AtAnyMomentOneWinsWholeAndTheOtherIsTold) {
 
 TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
   const Disk disk = FragileFileSystem::mount("live");
-  torchcairn::Run run("live://disk/run", {.keep_last = 1});
+  torchcairn::ManagerCore run("live://disk/run", {.keep_last = 1});
   const auto save = [&](int32_t step) {
     const auto state = numbered_state(step);
     ASSERT_TRUE(run.step_is_due(step, false));
@@ -133,7 +133,7 @@ TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
   for (const Disk& left : disks_during(disk, [&] { save(20); })) {
     const Disk mounted = FragileFileSystem::mount("after", left);
     EXPECT_THAT(number_at("after://disk/run/10"), ::testing::AnyOf(10, kNothing));
-    torchcairn::Run again("after://disk/run", {.keep_last = 1});
+    torchcairn::ManagerCore again("after://disk/run", {.keep_last = 1});
     const auto state = numbered_state(0);
     ASSERT_TRUE(again.restore(std::nullopt, state->restoring(), {}));
     resumed.insert(again.restored()->step);
@@ -150,10 +150,10 @@ TEST(Pruning, AFailedOperationLeavesAStepToResumeAndTheNextSaveClearsUp) {
   set_log_callback([](auto, auto&) {});
   int failed_saves = 0;
   for (int victim = 0, operations = 1; victim < operations; ++victim) {
-    SCOPED_TRACE(cat("operation ", victim));
+    SCOPED_TRACE(formatted("operation {}", victim));
     const Disk disk = FragileFileSystem::mount("live");
     const auto resume_and_save = [](int32_t step, const std::function<void()>& before) {
-      torchcairn::Run run("live://disk/run", {.keep_last = 1, .background = false});
+      torchcairn::ManagerCore run("live://disk/run", {.keep_last = 1, .background = false});
       const auto state = numbered_state(0);
       run.restore(std::nullopt, state->restoring(), {});
       const int64_t resumed = run.restored().value_or(Position()).step;

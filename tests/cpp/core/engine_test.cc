@@ -12,7 +12,7 @@ Layout random_layout(size_t rank, std::mt19937& random) {
   Shape sizes;
   std::vector<Placement> placements;
   for (size_t dimension = random() % 3; dimension-- > 0;) {
-    names.push_back(cat("d", dimension));
+    names.push_back(formatted("d{}", dimension));
     sizes.push_back(1 + random() % 3);
     const bool shards = rank > 0 && random() % 4 > 0;
     placements.push_back(shards ? Placement::strided_shard(random() % rank, 1 + random() % 3)
@@ -27,7 +27,7 @@ Sharding shard_of(const Layout& layout, const Shape& shape, int rank) {
 
 void expect_reshards(const Shape& shape, const Layout& from, const Layout& to,
                      const IoOptions& io) {
-  SCOPED_TRACE(cat(shape_text(shape), " from ", from.to_string(), " to ", to.to_string()));
+  SCOPED_TRACE(formatted("{} from {} to {}", shape_text(shape), from.to_string(), to.to_string()));
   const auto disk = FragileFileSystem::mount("engine");
   ThreadRanks(std::ssize(from.mesh().ranks())).run([&](int rank, const auto& group) {
     HostState state;
@@ -69,7 +69,7 @@ TEST(Engine, MakesFewLargeRequests) {
   disk->before = [&](std::string_view operation, const auto&) { ++counts[std::string(operation)]; };
   HostState state;
   state.add("large", Shape{8 << 20}, 0);
-  for (int i = 0; i < 4000; ++i) state.add(cat("small", i), Shape{1024}, i);
+  for (int i = 0; i < 4000; ++i) state.add(formatted("small{}", i), Shape{1024}, i);
   state.save("engine://disk/x", {.io = {.threads = 2}});
   EXPECT_LE(counts["write"], 16);
   counts.clear();

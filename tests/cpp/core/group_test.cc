@@ -32,7 +32,7 @@ TEST(Ranks, AllHearOfAWarmStartThatOneCannotOpen) {
   numbered_state(1)->save(directory / "0");
   ThreadRanks(2).run([&](int rank, const auto& group) {
     const auto state = numbered_state(0);
-    EXPECT_FAILS(warm_start(opener_for(directory / cat(rank)), state->restoring(),
+    EXPECT_FAILS(warm_start(opener_for(directory / std::to_string(rank)), state->restoring(),
                             {.options = {.group = group, .timeout = 30}}),
                  NotFoundError, "rank 1: there is no checkpoint");
   });
@@ -72,14 +72,14 @@ TEST(Ranks, OneThreadsSavesCommitInCallOrderWhateverTheirGroups) {
     if (rank == 1) {
       local =
           save_in_background({directory / "own", state->saving(), {.io = {.progress = slowly}}});
-      Session(group, "test", 60).all(Round::kLast, [] {});
+      GroupOperation(group, "test", 60).all(Round::kLast, [] {});
       const auto describe = [&] {
         EXPECT_TRUE(local->wait_for(0));
         return state->saving()();
       };
       save_now({directory / "all", describe, {.group = group}});
     } else {
-      Session(group, "test", 60).all(Round::kLast, [] {});
+      GroupOperation(group, "test", 60).all(Round::kLast, [] {});
       state->save(directory / "all", {.group = group});
     }
   });

@@ -191,7 +191,7 @@ TEST_F(Limits, OfOtherFormats) {
     append_fixed<uint64_t>(length, header.size());
     set_contents(file, length + header);
   };
-  write_header(cat(R"({"x":[)", repeated("0,", kMaxFields), "0]}"));
+  write_header(formatted(R"({{"x":[{}0]}})", repeated("0,", kMaxFields)));
   expect_refused(file, "more than 32000000 items");
   write_header(R"({"x":{"dtype":"U8","shape":[2000000000],"data_offsets":[0,2000000000]}})");
   expect_refused(file, "cut short");

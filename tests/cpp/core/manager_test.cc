@@ -8,11 +8,12 @@ using ::testing::ElementsAre;
 
 TEST(Manager, NeedsNoLinks) {
   const auto disk = FragileFileSystem::mount("plain");
-  torchcairn::Run run("plain://disk/run", {.keep_best = 2, .metric = "loss", .reuse = true});
+  torchcairn::ManagerCore run("plain://disk/run",
+                              {.keep_best = 2, .metric = "loss", .reuse = true});
   for (const auto& [step, loss] : std::map<int, double>{{1, 3}, {2, 1}, {3, 2}, {4, 5}})
     save_step(run, step, {{"loss", loss}});
   run.close();
-  const History history = run.history();
+  const History history = manager_core.history();
   EXPECT_THAT(history.steps(), ElementsAre(2, 3, 4));
   EXPECT_EQ(run.best().step, 2);
   verify_checkpoint(opener_for(run.path(4)), {});
@@ -20,7 +21,7 @@ TEST(Manager, NeedsNoLinks) {
 
 TEST(Manager, AStepInFlightIsNotListedAndCostsNoOther) {
   const auto disk = FragileFileSystem::mount("held");
-  torchcairn::Run run("held://disk/run", {.keep_last = 1});
+  torchcairn::ManagerCore run("held://disk/run", {.keep_last = 1});
   save_step(run, 10);
   run.wait();
   std::shared_ptr<FragileFileSystem> at_the_kill;
@@ -31,13 +32,13 @@ TEST(Manager, AStepInFlightIsNotListedAndCostsNoOther) {
   run.close();
   const auto after = FragileFileSystem::mount("killed", at_the_kill);
   EXPECT_THAT(History::scan(Location::resolve("killed://disk/run")).steps(), ElementsAre(10));
-  EXPECT_THAT(run.history().steps(), ElementsAre(20));
+  EXPECT_THAT(manager_core.history().steps(), ElementsAre(20));
 }
 
 TEST(Manager, AFailedDeletionIsLoggedAndTriedAgain) {
   const auto disk = FragileFileSystem::mount("sticky");
   Warnings warnings;
-  torchcairn::Run run("sticky://disk/run", {.keep_last = 1, .background = false});
+  torchcairn::ManagerCore run("sticky://disk/run", {.keep_last = 1, .background = false});
   save_step(run, 1);
   disk->before = [](std::string_view operation, const std::string& path) {
     if (operation == "remove" && path.ends_with("/1/manifest.pb")) throw StorageError("busy");
@@ -46,12 +47,12 @@ TEST(Manager, AFailedDeletionIsLoggedAndTriedAgain) {
   EXPECT_THAT(warnings.lines, ElementsAre("could not prune step 1: busy"));
   disk->before = [](auto, auto&) {};
   save_step(run, 3);
-  EXPECT_THAT(run.history().steps(), ElementsAre(3));
+  EXPECT_THAT(manager_core.history().steps(), ElementsAre(3));
 }
 
 TEST(Manager, DoesNotFallBackFromAFailingDisk) {
   const auto disk = FragileFileSystem::mount("failing");
-  torchcairn::Run run("failing://disk/run", {.background = false});
+  torchcairn::ManagerCore run("failing://disk/run", {.background = false});
   save_step(run, 1);
   save_step(run, 2);
   disk->before = [](std::string_view operation, const std::string& path) {

@@ -98,7 +98,7 @@ class Sequence {
 
  private:
   struct Writer {
-    std::unique_ptr<torchcairn::Run> run;
+    std::unique_ptr<torchcairn::ManagerCore> run;
     ManagerOptions options;
     std::optional<int64_t> parent;
     int64_t progress = 0;
@@ -109,7 +109,7 @@ class Sequence {
   std::optional<int64_t> maybe(int least, int most) {
     return below(2) == 0 ? std::nullopt : std::optional<int64_t>(least + below(most - least + 1));
   }
-  static std::string path_of(int64_t step) { return cat("model://disk/run/", step); }
+  static std::string path_of(int64_t step) { return formatted("model://disk/run/{}", step); }
   static bool is_there(int64_t step) {
     return Location::resolve(path_of(step) + "/manifest.pb").stat().has_value();
   }
@@ -139,7 +139,7 @@ class Sequence {
     }
     disk_->before = [](auto, auto&) {};
     const bool was_disturbed = kind < 4 && operations > moment;
-    story_ += was_disturbed ? cat(" (disturbance ", kind, " at ", moment, ")") : "";
+    story_ += was_disturbed ? formatted(" (disturbance {} at {})", kind, moment) : "";
     EXPECT_TRUE(was_disturbed || end != End::kFailed);
     tally_.failures += end == End::kFailed ? 1 : 0;
     if (!after_kill) return end == End::kClean && was_disturbed ? End::kDisturbed : end;
@@ -169,7 +169,7 @@ class Sequence {
   }
 
   void reopen(int id) {
-    story_ += cat("\nwriter ", id, " opens");
+    story_ += formatted("\nwriter {} opens", id);
     writers_[id] = {.run = nullptr,
                     .options = {.keep_last = maybe(0, 3),
                                 .keep_period = below(2) == 0 ? maybe(2, 5) : std::nullopt,
@@ -179,7 +179,7 @@ class Sequence {
                                 .background = below(4) == 0},
                     .parent = std::nullopt};
     Writer& writer = writers_[id];
-    disturb([&] { writer.run = std::make_unique<torchcairn::Run>(kRun, writer.options); });
+    disturb([&] { writer.run = std::make_unique<torchcairn::ManagerCore>(kRun, writer.options); });
     look_at_run(id, model_.newest());
     check_deletions([](int64_t) { return false; });
   }
@@ -194,7 +194,7 @@ class Sequence {
     what.known_to[id] = true;
     const bool has_rival = std::ranges::any_of(
         model_.steps, [&](const auto& other) { return !other.second.known_to[id]; });
-    story_ += cat("\nwriter ", id, " saves ", step);
+    story_ += formatted("\nwriter {} saves {}", id, step);
 
     const End end = disturb([&] {
       save_step(*writer.run, step, what.loss ? Metrics{{"loss", *what.loss}} : Metrics(),
@@ -223,7 +223,7 @@ class Sequence {
       chosen = std::next(model_.steps.begin(), below(std::ssize(model_.steps)))->first;
     const std::optional<int64_t> step = chosen ? chosen : model_.newest();
     const std::set<int64_t> kept = model_.kept(writers_[id].options);
-    story_ += cat("\nwriter ", id, " restores ", step.value_or(-1));
+    story_ += formatted("\nwriter {} restores {}", id, step.value_or(-1));
 
     const End end = disturb([&] {
       const int32_t number = restore_number(*writers_[id].run, chosen);
@@ -244,12 +244,13 @@ class Sequence {
   void add_foreign_step() {
     const int32_t step = below(static_cast<int>(model_.newest().value_or(0)) + 8);
     if (!Location::resolve(path_of(step)).list().empty()) return;
-    story_ += cat("\nstep ", step, " appears");
+    story_ += formatted("\nstep {} appears", step);
     const int32_t number = ++last_number_;
     if (below(2) == 0) {
       numbered_state(number)->save(path_of(step));
     } else {
-      torchcairn::Run other(cat("model://disk/other", number), {.background = false});
+      torchcairn::ManagerCore other(formatted("model://disk/other{}", number),
+                                    {.background = false});
       for (int32_t earlier = step - std::min(step, below(4)); earlier <= step; ++earlier)
         save_step(other, earlier, {}, number);
       copy_checkpoint(other.path(step), path_of(step));
@@ -259,7 +260,7 @@ class Sequence {
   }
 
   void check_resume() {
-    torchcairn::Run reader(kRun, {.read_only = true});
+    torchcairn::ManagerCore reader(kRun, {.read_only = true});
     EXPECT_EQ(reader.history().steps(), model_.counting());
     const std::optional<int64_t> newest = model_.newest();
     EXPECT_EQ(restore_number(reader), newest ? model_.steps.at(*newest).number : kNothing);
@@ -287,13 +288,15 @@ TEST(RunModel, TheNewestStepAndAllThatRetentionKeepsAreThereAndRestore) {
   const int64_t count = setting("TORCHCAIRN_SEQUENCES", 500);
   Tally tally;
   for (int64_t seed = first; seed < first + count && !HasFailure(); ++seed) {
-    SCOPED_TRACE(cat("seed ", seed));
+    SCOPED_TRACE(formatted("seed {}", seed));
     Sequence(seed, tally).run();
   }
   set_log_callback(nullptr);
-  std::cout << cat(count, " sequences: ", tally.saves, " commits, ", tally.conflicts,
-                   " conflicts, ", tally.failures, " failures, ", tally.kills, " kills, ",
-                   tally.rollbacks, " rollbacks, ", tally.pruned, " steps pruned\n");
+  std::cout << formatted(
+      "{} sequences: {} commits, {} conflicts, {} failures, {} kills, {} rollbacks, {} steps "
+      "pruned\n",
+      count, tally.saves, tally.conflicts, tally.failures, tally.kills, tally.rollbacks,
+      tally.pruned);
   EXPECT_GE(std::min({tally.saves, tally.conflicts, tally.failures, tally.kills, tally.rollbacks,
                       tally.pruned}),
             count / 10);

@@ -3,12 +3,12 @@
 
 #include "base/text.h"
 #include "core/host_state.h"
-#include "manager/run.h"
+#include "manager/manager_core.h"
 
 namespace torchcairn::test {
 
 // Saves numbered_state(number), by default that of the step. Says whether it was due.
-inline bool save_step(torchcairn::Run& run, int32_t step, const Metrics& metrics = {},
+inline bool save_step(torchcairn::ManagerCore& run, int32_t step, const Metrics& metrics = {},
                       std::optional<int32_t> number = {}) {
   const auto state = numbered_state(number.value_or(step));
   const bool due = run.step_is_due(step, false);
@@ -17,7 +17,7 @@ inline bool save_step(torchcairn::Run& run, int32_t step, const Metrics& metrics
 }
 
 // The number of the state that was restored, or kNothing.
-inline int32_t restore_number(torchcairn::Run& run, std::optional<int64_t> step = {}) {
+inline int32_t restore_number(torchcairn::ManagerCore& run, std::optional<int64_t> step = {}) {
   HostState state;
   const Elements& a = state.add("a", Shape{3, 2}, 0);
   state.add("b", Shape{5}, 0);

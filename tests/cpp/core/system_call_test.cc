@@ -32,7 +32,8 @@ class Saboteur {
   static bool fails(std::string_view call, int descriptor) {
     std::error_code ignored;
     return current != nullptr &&
-           fails(call, std::filesystem::read_symlink(cat("/proc/self/fd/", descriptor), ignored));
+           fails(call,
+                 std::filesystem::read_symlink(formatted("/proc/self/fd/{}", descriptor), ignored));
   }
 
   // Cuts a transfer short, wherever in its parts that falls.
@@ -137,7 +138,7 @@ TEST_F(SystemCalls, EachFailureOfASaveIsRaisedOrHarmless) {
         fatal.insert(hit);
         ++calls;
       }
-      SCOPED_TRACE(cat("call ", victim, ", ", hit, ": ", complaint));
+      SCOPED_TRACE(formatted("call {}, {}: {}", victim, hit, complaint));
       const int32_t number = number_at(path_);
       if (complaint.empty()) {
         EXPECT_FALSE(is_vital) << "a new file may have lost bytes";

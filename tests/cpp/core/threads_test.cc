@@ -1,7 +1,7 @@
 // Threads that meet each other. These say most under `./dev test-threads`.
 #include "base/text.h"
 #include "core/host_state.h"
-#include "manager/run.h"
+#include "manager/manager_core.h"
 
 namespace torchcairn::test {
 namespace {
@@ -14,7 +14,8 @@ void on_threads(int count, const std::function<void(int)>& work) {
 // Large enough for several files, so that the engine's threads all have work.
 std::unique_ptr<HostState> large_state(int32_t number) {
   auto state = numbered_state(number);
-  for (int i = 0; i < 4; ++i) state->add(cat("large", i), Shape{600, 1000}, i == 0 ? number : 0);
+  for (int i = 0; i < 4; ++i)
+    state->add(formatted("large{}", i), Shape{600, 1000}, i == 0 ? number : 0);
   return state;
 }
 
@@ -47,10 +48,11 @@ TEST(Threads, RanksRunAManagerInTheBackground) {
   ranks.run([&](int, const auto& group) {
     std::atomic<uint64_t> bytes = 0;
     const IoOptions io{.threads = 3, .progress = [&](uint64_t more) { bytes += more; }};
-    torchcairn::Run run(directory / "run", {.keep_last = 2,
-                                            .every_seconds = 1e-9,
-                                            .reuse = true,
-                                            .save = {.group = group, .overlap = true, .io = io}});
+    torchcairn::ManagerCore run(directory / "run",
+                                {.keep_last = 2,
+                                 .every_seconds = 1e-9,
+                                 .reuse = true,
+                                 .save = {.group = group, .overlap = true, .io = io}});
     for (int32_t step = 1; step <= 4; ++step) {
       const auto state = large_state(step);
       ASSERT_TRUE(run.step_is_due(step, false));

@@ -15,12 +15,12 @@ INSTANTIATE_TEST_SUITE_P(ItsStep, Rival, ::testing::Values(5, 20, 30));
 
 TEST_P(Rival, KeepsItsCommitWheneverItLands) {
   Warnings quiet;
-  const std::string path = cat("live://disk/run/", GetParam());
+  const std::string path = formatted("live://disk/run/{}", GetParam());
   int conflicts = 0;
   for (int moment = 0, operations = 1; moment < operations; ++moment) {
-    SCOPED_TRACE(cat("moment ", moment));
+    SCOPED_TRACE(formatted("moment {}", moment));
     const auto disk = FragileFileSystem::mount("live");
-    torchcairn::Run run("live://disk/run", {.keep_last = 1, .background = false});
+    torchcairn::ManagerCore run("live://disk/run", {.keep_last = 1, .background = false});
     save_step(run, 10);
     operations = 0;
     bool had_committed = false;
@@ -38,7 +38,7 @@ TEST_P(Rival, KeepsItsCommitWheneverItLands) {
       disk->before = [](auto, auto&) {};
       if (moment >= operations) break;
       EXPECT_TRUE(had_committed);
-      EXPECT_FAILS(save_step(run, 21), ConflictError, cat("step ", GetParam()));
+      EXPECT_FAILS(save_step(run, 21), ConflictError, formatted("step {}", GetParam()));
     } catch (const ConflictError&) {
       ++conflicts;
       EXPECT_EQ(number_at("live://disk/run/10"), 10);
@@ -52,7 +52,7 @@ TEST_P(Rival, KeepsItsCommitWheneverItLands) {
 TEST(Writers, AStepThatWasReplacedLongAgoIsNotPruned) {
   Warnings warnings;
   const auto disk = FragileFileSystem::mount("live");
-  torchcairn::Run run("live://disk/run", {.keep_last = 50, .background = false});
+  torchcairn::ManagerCore run("live://disk/run", {.keep_last = 50, .background = false});
   for (int32_t step = 1; step <= 50; ++step) save_step(run, step);
   numbered_state(99)->save("live://disk/run/1");
   save_step(run, 51);
@@ -107,13 +107,13 @@ TEST(Pruning, ComesAfterTheAnswerAndEveryRankWaitsForIt) {
   std::atomic<int> answered = 0;
   ThreadRanks ranks(3);
   ranks.run([&](int, const auto& group) {
-    torchcairn::Run run("held://disk/run",
-                        {.keep_last = 1, .background = false, .save = {.group = group}});
+    torchcairn::ManagerCore run("held://disk/run",
+                                {.keep_last = 1, .background = false, .save = {.group = group}});
     save_step(run, 1);
     save_step(run, 2);
     EXPECT_TRUE(disk->stat("held://disk/run/1/manifest.pb"));
     if (++answered == 3) disk->release();
-    EXPECT_THAT(run.history().steps(), ElementsAre(2));
+    EXPECT_THAT(manager_core.history().steps(), ElementsAre(2));
   });
   EXPECT_THAT(ranks.store, ::testing::IsEmpty());
   register_file_system("held", nullptr);
@@ -124,10 +124,10 @@ TEST(Pruning, EndsBeforeAStepThatItDeletesIsSavedAgain) {
   const auto disk = std::make_shared<HeldPruning>();
   register_file_system("held", disk);
   {
-    torchcairn::Run keeping_all("held://disk/run", {.background = false});
+    torchcairn::ManagerCore keeping_all("held://disk/run", {.background = false});
     for (const int32_t step : {1, 3}) save_step(keeping_all, step);
   }
-  torchcairn::Run run("held://disk/run", {.keep_last = 2});
+  torchcairn::ManagerCore run("held://disk/run", {.keep_last = 2});
   restore_number(run, 1);
   save_step(run, 2);
   auto again = std::async(std::launch::async, [&] { save_step(run, 3, {}, 33); });

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* kIndex = "model.safetensors.index.json";
 
 std::string shard_name(size_t number) {
-  return cat("model", shard_suffix(number, 2), ".safetensors");
+  return formatted("model{}.safetensors", shard_suffix(number, 2));
 }
 
 bool run(std::string_view input) {
@@ -25,7 +25,7 @@ bool run(std::string_view input) {
   }
   bool sound = false;
   with_directory(files, [&](const std::string& path) {
-    sound = read_in_all_ways(parts[0].empty() ? cat(path, "/", shard_name(1)) : path);
+    sound = read_in_all_ways(parts[0].empty() ? formatted("{}/{}", path, shard_name(1)) : path);
   });
   return sound;
 }
@@ -42,9 +42,9 @@ std::vector<std::string> seeds() {
                            R"("a":{"dtype":"F4","shape":[2,4],"data_offsets":[0,4]},)"
                            R"("c":{"dtype":"BF16","shape":[0,3],"data_offsets":[4,4]}})";
   const std::string small = R"({"a":{"dtype":"I16","shape":[2],"data_offsets":[0,4]}})";
-  return {join_parts(parts), join_parts({"", tied, "1234"}),
-          join_parts({"", "", files[shard_name(2)]}),
-          join_parts({cat(R"({"weight_map":{"a":")", shard_name(1), R"("}})"), small, "1234"})};
+  return {
+      join_parts(parts), join_parts({"", tied, "1234"}), join_parts({"", "", files[shard_name(2)]}),
+      join_parts({formatted(R"({{"weight_map":{{"a":"{}"}}}})", shard_name(1)), small, "1234"})};
 }
 
 }  // namespace

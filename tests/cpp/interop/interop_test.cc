@@ -66,7 +66,7 @@ TEST(TensorFlowBytes, Strings) {
 
 TEST(Table, SpansBlocks) {
   Table table = {{"", "header"}};
-  for (int i = 0; i < 3000; ++i) table[cat("layer/", i)] = std::string(i % 400, 'x');
+  for (int i = 0; i < 3000; ++i) table[formatted("layer/{}", i)] = std::string(i % 400, 'x');
   EXPECT_TRUE(decode_table(encode_table(table)) == table);
 }
 

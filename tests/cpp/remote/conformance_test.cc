@@ -85,9 +85,9 @@ class Conformance : public testing::TestWithParam<std::string> {
 TEST_P(Conformance, FilesOfAnySizeComeBack) {
   for (const size_t size : {size_t{0}, size_t{1}, 10 * kMiB - 1, 10 * kMiB, 20 * kMiB + 3}) {
     const std::string data = noise(size);
-    write_file(at(cat(size)), data);
-    EXPECT_EQ(at(cat(size)).open()->size(), size);
-    EXPECT_TRUE(contents(at(cat(size))) == data) << size;
+    write_file(at(std::to_string(size)), data);
+    EXPECT_EQ(at(std::to_string(size)).open()->size(), size);
+    EXPECT_TRUE(contents(at(std::to_string(size))) == data) << size;
   }
 }
 
@@ -125,8 +125,8 @@ TEST_P(Conformance, ManyThreadsShareAFileSystemAndAFile) {
   write_file(at("shared"), data);
   const auto file = at("shared").open();
   parallel_for(16, 8, [&](size_t i, size_t) {
-    write_file(at(cat(i)), read_range(*file, i * 50'000, 70'000));
-    EXPECT_TRUE(contents(at(cat(i))) == data.substr(i * 50'000, 70'000));
+    write_file(at(std::to_string(i)), read_range(*file, i * 50'000, 70'000));
+    EXPECT_TRUE(contents(at(std::to_string(i))) == data.substr(i * 50'000, 70'000));
   });
 }
 

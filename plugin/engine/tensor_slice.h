@@ -6,7 +6,7 @@
 namespace torchcairn {
 
 // A box of a tensor that this process is to write, and where its elements are.
-struct Part {
+struct TensorSlice {
   TensorId tensor = kNoId;
   std::string_view key{};
   const TensorSpec* spec = nullptr;
@@ -16,20 +16,20 @@ struct Part {
   Shape local_origin{};
 
   uint64_t bytes() const;
-  // The part that is `inner`, a box within this one's.
-  Part narrowed(const Box& inner) const;
+  // The slice that is `inner`, a box within this one's.
+  TensorSlice narrowed(const Box& inner) const;
 };
 
-// Presents parts as bytes in row-major order: in place where they lie, or else staged.
-class PartStream {
+// Presents slices as bytes in row-major order: in place where they lie, or else staged.
+class SliceStream {
  public:
   using Sink = std::function<void(std::span<const Bytes>)>;
 
-  // `sink` gets about `window` bytes at a time, so that small parts travel together.
-  PartStream(size_t window, Sink sink) : window_(window), sink_(std::move(sink)) {}
+  // `sink` gets about `window` bytes at a time, so that small slices travel together.
+  SliceStream(size_t window, Sink sink) : window_(window), sink_(std::move(sink)) {}
 
-  // `observe` sees each stretch of the part just before it is queued, while it is in the cache.
-  void add(const Part& part, const std::function<void(Bytes)>& observe);
+  // `observe` sees each stretch of the slice just before it is queued, while it is in the cache.
+  void add(const TensorSlice& slice, const std::function<void(Bytes)>& observe);
   // The bytes must stay until the next flush.
   void add(Bytes bytes);
   void flush();
@@ -45,7 +45,7 @@ class PartStream {
   size_t queued_bytes_ = 0;
 };
 
-// The hashes of a part's chunks.
-std::string hash_part(const Part& part, uint64_t chunk_size, PartStream& stream);
+// The hashes of a slice's chunks.
+std::string hash_slice(const TensorSlice& slice, uint64_t chunk_size, SliceStream& stream);
 
 }  // namespace torchcairn

@@ -1,4 +1,4 @@
-#include "manager/keeper.h"
+#include "manager/history_guard.h"
 
 #include <algorithm>
 
@@ -9,31 +9,31 @@
 
 namespace torchcairn {
 
-Keeper::Keeper(Location directory, ManagerOptions options)
+HistoryGuard::HistoryGuard(Location directory, ManagerOptions options)
     : directory_(std::move(directory)), options_(std::move(options)) {
   options_.save = {};
 }
 
-void Keeper::accept(History history) {
+void HistoryGuard::accept(History history) {
   first_own_sequence_.reset();
   remember(std::move(history));
 }
 
-void Keeper::remember(History history) {
+void HistoryGuard::remember(History history) {
   history_ = std::move(history);
   known_commits_.clear();
   for (const HistoryEntry& entry : history_.entries()) known_commits_.insert(entry.commit_name());
 }
 
-void Keeper::check_known(const Position& position, const std::string& save_id) const {
+void HistoryGuard::check_known(const Position& position, const std::string& save_id) const {
   if (known_commits_.contains(commit_name(position, save_id))) return;
-  throw ConflictError(cat("another writer has committed ", position.to_string(), " to ",
-                          directory_.quoted(),
-                          ", such as another life of this job. Stop one of the two. To continue "
-                          "from the furthest step, call restore()"));
+  throw ConflictError(
+      formatted("another writer has committed {} to {}, such as another life of this job. Stop one "
+                "of the two. To continue from the furthest step, call restore()",
+                position.to_string(), directory_.quoted()));
 }
 
-void Keeper::look_again() {
+void HistoryGuard::look_again() {
   History found = History::scan(directory_, &history_);
   for (const HistoryEntry& entry : found.entries()) {
     if (entry.readable) check_known(entry.position, entry.summary.save_id);
@@ -41,8 +41,8 @@ void Keeper::look_again() {
   remember(std::move(found));
 }
 
-StepRecord Keeper::complete(StepRecord record, const std::string& save_id,
-                            std::optional<Position> parent) {
+StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id,
+                                  std::optional<Position> parent) {
   look_again();
   // A save that was reported as failed may have committed. The state continues that one too.
   const HistoryEntry* latest = history_.latest();
@@ -77,13 +77,14 @@ StepRecord Keeper::complete(StepRecord record, const std::string& save_id,
   return record;
 }
 
-std::vector<HistoryEntry> Keeper::expired_after_commit(const Position& committed) {
+std::vector<HistoryEntry> HistoryGuard::expired_after_commit(const Position& committed) {
   try {
     look_again();
   } catch (const ConflictError& error) {
-    throw ConflictError(cat(committed.to_string(), " was written, but ", error.message()));
+    throw ConflictError(
+        formatted("{} was written, but {}", committed.to_string(), error.message()));
   } catch (const CheckpointError& error) {
-    log_warning(cat("old steps remain: ", error.message()));
+    log_warning(formatted("old steps remain: {}", error.message()));
     return {};
   }
   // Were the new checkpoint gone or damaged, its rollback would be too.
@@ -91,13 +92,13 @@ std::vector<HistoryEntry> Keeper::expired_after_commit(const Position& committed
   return take_expired([&](const auto&) { return latest->position == committed; });
 }
 
-std::vector<HistoryEntry> Keeper::expired_before(const Position& restored) {
+std::vector<HistoryEntry> HistoryGuard::expired_before(const Position& restored) {
   try {
     look_again();
     // Its writer may have been killed before it made the commit durable.
     directory_.fs().sync_directory((directory_ / restored.directory_name()).path());
   } catch (const CheckpointError& error) {
-    log_warning(cat("old steps remain: ", error.message()));
+    log_warning(formatted("old steps remain: {}", error.message()));
     return {};
   }
   const HistoryEntry* found = history_.find(restored);
@@ -110,7 +111,7 @@ std::vector<HistoryEntry> Keeper::expired_before(const Position& restored) {
   });
 }
 
-std::vector<HistoryEntry> Keeper::take_expired(
+std::vector<HistoryEntry> HistoryGuard::take_expired(
     const std::function<bool(const HistoryEntry&)>& may_go) {
   std::vector<HistoryEntry> expired;
   if (history_.latest() == nullptr) return expired;

@@ -1,4 +1,4 @@
-#include "format/census.h"
+#include "format/message_limits.h"
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
@@ -18,7 +18,7 @@ constexpr size_t kDeepestMessage = 100;  // Protobuf's own limit.
 constexpr size_t kMostOutlinedFields = 8;
 
 void expect_at_most(size_t count, size_t most, std::string_view plural) {
-  if (count > most) throw CorruptionError(cat("it has more than ", most, " ", plural));
+  if (count > most) throw CorruptionError(formatted("it has more than {} {}", most, plural));
 }
 
 void expect_well_formed(bool well_formed) {
@@ -66,7 +66,7 @@ void count_fields(std::string_view bytes, const Outline& outline, size_t depth, 
 
 }  // namespace
 
-void take_census(std::string_view bytes, const Outline& outline) {
+void check_message_limits(std::string_view bytes, const Outline& outline) {
   expect_at_most(bytes.size(), kMaxSectionBytes, "bytes");
   size_t total = 0;
   count_fields(bytes, outline, 0, total);

@@ -1,4 +1,4 @@
-#include "manager/run.h"
+#include "manager/manager_core.h"
 
 #include <algorithm>
 
@@ -26,7 +26,7 @@ Position to_position(const Value& value) {
 
 }  // namespace
 
-Run::Run(std::optional<std::string> directory, ManagerOptions options)
+ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions options)
     : options_(std::move(options)) {
   if (!directory) directory = settings_from_environment(options_);
   check_manager_options(options_);
@@ -36,27 +36,27 @@ Run::Run(std::optional<std::string> directory, ManagerOptions options)
     return;
   }
   directory_ = Location::resolve(*directory);
-  keeper_ = std::make_shared<Keeper>(*directory_, options_);
+  guard_ = std::make_shared<HistoryGuard>(*directory_, options_);
   pruner_ = std::make_shared<Pruner>(*directory_);
   // Before opening, which may take long.
   if (std::vector<int> signals = signals_to_save_on(options_); !signals.empty())
     signals_ = std::make_unique<SignalWatch>(std::move(signals));
   const Value latest =
-      session("opening of").from_first(Round::kLast, [&] { return open_directory(); });
+      operation("opening of").from_first(Round::kLast, [&] { return open_directory(); });
   if (!latest.is_none()) committed_ = to_position(latest);
 }
 
-Run::~Run() {
+ManagerCore::~ManagerCore() {
   if (in_flight_) in_flight_->disown();
   if (checks_) checks_->finish();
 }
 
-Session Run::session(const std::string& topic) const {
-  return {options_.save.group, cat(topic, " ", directory_ ? directory_->quoted() : ""),
+GroupOperation ManagerCore::operation(const std::string& topic) const {
+  return {options_.save.group, formatted("{} {}", topic, directory_ ? directory_->quoted() : ""),
           options_.save.timeout};
 }
 
-Value Run::open_directory() {
+Value ManagerCore::open_directory() {
   const Location& directory = directory_.value();
   if (options_.read_only) return {};
   // An earlier manager of this process may still be writing here.
@@ -79,55 +79,55 @@ Value Run::open_directory() {
   if (options_.overwrite) return {};
   warn_if_not_fresh(found);
   const Value latest = found.latest() == nullptr ? Value() : to_value(found.latest()->position);
-  keeper_->accept(std::move(found));
+  guard_->accept(std::move(found));
   return latest;
 }
 
-void Run::warn_if_not_fresh(const History& history) {
+void ManagerCore::warn_if_not_fresh(const History& history) {
   if (history.entries().empty() && !options_.overwrite && !warned_of_other_checkpoints_)
     warned_of_other_checkpoints_ = warn_of_other_checkpoints(*directory_);
 }
 
-std::shared_ptr<BackgroundSave> Run::in_flight() const {
+std::shared_ptr<BackgroundSave> ManagerCore::in_flight() const {
   const std::scoped_lock lock(in_flight_mutex_);
   return in_flight_;
 }
 
-void Run::set_in_flight(std::shared_ptr<BackgroundSave> save) {
+void ManagerCore::set_in_flight(std::shared_ptr<BackgroundSave> save) {
   const std::scoped_lock lock(in_flight_mutex_);
   in_flight_ = std::move(save);
 }
 
 // Waits until this run does nothing to its directory.
-void Run::settle() const {
+void ManagerCore::settle() const {
   if (const std::shared_ptr<BackgroundSave> save = in_flight()) save->join();
   if (pruner_) pruner_->wait();
 }
 
-History Run::history() const {
+History ManagerCore::history() const {
   settle();
   return directory_ ? History::scan(*directory_) : History();
 }
 
-Run::Best Run::best() const {
+ManagerCore::Best ManagerCore::best() const {
   const History found = history();
   const Ranking ranking = found.ranking(options_.metric, options_.mode);
   const HistoryEntry* best = found.best(ranking);
   return best == nullptr ? Best() : Best{best->position.step, best->metric(ranking.metric)};
 }
 
-std::string Run::path(int64_t step) const {
+std::string ManagerCore::path(int64_t step) const {
   settle();
-  if (directory_ && (*directory_ / cat(step) / kManifestName).stat())
-    return (*directory_ / cat(step)).path();
+  if (directory_ && (*directory_ / std::to_string(step) / kManifestName).stat())
+    return (*directory_ / std::to_string(step)).path();
   const std::vector<int64_t> steps = history().steps();
-  throw NotFoundError(
-      cat("the run has no step ", step, ". It has ", steps.empty() ? "none" : join(steps, ", ")));
+  throw NotFoundError(formatted("the run has no step {}. It has {}", step,
+                                steps.empty() ? "none" : join(steps, ", ")));
 }
 
-std::optional<Restored> Run::restore(std::optional<int64_t> step,
-                                     const std::function<const LiveState&()>& describe,
-                                     RestoreRequest request) {
+std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
+                                             const std::function<const LiveState&()>& describe,
+                                             RestoreRequest request) {
   wait();
   resumed_ = true;
   if (!directory_) return std::nullopt;
@@ -143,8 +143,9 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
     std::ranges::transform(found.resume_order(), std::back_inserter(positions), to_value);
     return Value::list(std::move(positions));
   };
-  const Value order = session(cat("resume", step ? cat(" of step ", *step) : "", " from"))
-                          .from_first(Round::kLast, choose);
+  const Value order =
+      operation(formatted("resume{} from", step ? formatted(" of step {}", *step) : ""))
+          .from_first(Round::kLast, choose);
   std::vector<Position> candidates;
   std::ranges::transform(order.as_list(), std::back_inserter(candidates), to_position);
   const std::optional<Position> furthest =
@@ -157,16 +158,17 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
     try {
       Restored result = restore_state([&] { return std::make_shared<NativeSource>(checkpoint); },
                                       describe, request);
-      log_info(cat("resumed from ", checkpoint.path(), ": ",
-                   size_text(result.source->summary().tensor_bytes), " in ",
-                   seconds_text(stopwatch.seconds())));
-      keeper_->accept(std::move(found));
+      log_info(formatted("resumed from {}: {} in {}", checkpoint.path(),
+                         size_text(result.source->summary().tensor_bytes),
+                         seconds_text(stopwatch.seconds())));
+      guard_->accept(std::move(found));
       note_restored(position, result);
       if (position == furthest && !options_.read_only) finish_pruning(position);
       if (step && furthest && position != furthest && is_writer()) {
-        log_warning(cat("rolled back to ", position.to_string(),
-                        ": the next save supersedes all up to ", furthest->to_string(),
-                        ". To look at a step without that, restore from path(step)"));
+        log_warning(
+            formatted("rolled back to {}: the next save supersedes all up to {}. To look at a step "
+                      "without that, restore from path(step)",
+                      position.to_string(), furthest->to_string()));
       }
       return result;
     } catch (const NotFoundError&) {
@@ -176,19 +178,19 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
     } catch (const CorruptionError& error) {
       if (step) throw;
       if (&position == &candidates.back()) {
-        throw CorruptionError(cat("no checkpoint in ", directory_->quoted(),
-                                  " is sound. The oldest: ", error.message(),
-                                  ". To start afresh, pass overwrite=True"));
+        throw CorruptionError(formatted(
+            "no checkpoint in {} is sound. The oldest: {}. To start afresh, pass overwrite=True",
+            directory_->quoted(), error.message()));
       }
-      log_warning(cat("falling back from ", position.to_string(), " to ",
-                      (&position + 1)->to_string(), " after ", seconds_text(stopwatch.seconds()),
-                      ": ", error.message()));
+      log_warning(formatted("falling back from {} to {} after {}: {}", position.to_string(),
+                            (&position + 1)->to_string(), seconds_text(stopwatch.seconds()),
+                            error.message()));
     }
   }
   return std::nullopt;
 }
 
-void Run::note_restored(const Position& position, const Restored& result) {
+void ManagerCore::note_restored(const Position& position, const Restored& result) {
   committed_ = restored_ = position;
   in_restored_epoch_ = true;
   since_save_ = {};
@@ -196,36 +198,36 @@ void Run::note_restored(const Position& position, const Restored& result) {
 }
 
 // The last life may have ended between a commit and its pruning.
-void Run::finish_pruning(const Position& restored) {
-  Session pruning = session("pruning of");
+void ManagerCore::finish_pruning(const Position& restored) {
+  GroupOperation pruning = operation("pruning of");
   std::vector<HistoryEntry> expired;
-  const auto choose = [&] { return !(expired = keeper_->expired_before(restored)).empty(); };
+  const auto choose = [&] { return !(expired = guard_->expired_before(restored)).empty(); };
   if (!pruning.from_first(Round::kLast, choose).as_bool()) return;
   pruner_->start(std::move(pruning), std::move(expired));
   wait_for_pruning_if_blocking();
 }
 
 // A lone rank that wants nothing done in the background keeps nobody waiting.
-void Run::wait_for_pruning_if_blocking() const {
+void ManagerCore::wait_for_pruning_if_blocking() const {
   const std::shared_ptr<Group>& group = options_.save.group;
   if (!options_.background && (!group || group->size() == 1)) pruner_->wait();
 }
 
-bool Run::is_writer() const {
+bool ManagerCore::is_writer() const {
   return !options_.read_only && (!options_.save.group || options_.save.group->rank() == 0);
 }
 
-std::optional<Recovery> Run::recovery() const {
+std::optional<Recovery> ManagerCore::recovery() const {
   return restored_ && in_restored_epoch_ ? restored_->recovery : std::nullopt;
 }
 
-void Run::check_writable() const {
+void ManagerCore::check_writable() const {
   if (closed_) throw InvalidArgumentError("the manager is closed");
   if (options_.read_only) throw InvalidArgumentError("the manager was opened with read_only=True");
 }
 
-bool Run::step_is_due(int64_t step, bool force) {
-  if (step < 0) throw InvalidArgumentError(cat("a step cannot be negative, but is ", step));
+bool ManagerCore::step_is_due(int64_t step, bool force) {
+  if (step < 0) throw InvalidArgumentError(formatted("a step cannot be negative, but is {}", step));
   if (loops_.any_open() && step != loops_.last_step()) {
     throw InvalidArgumentError(
         "epochs() numbers and saves the steps itself. Inside it, use report() and save_recovery()");
@@ -240,13 +242,13 @@ bool Run::step_is_due(int64_t step, bool force) {
   return is_due({step}, wanted);
 }
 
-bool Run::recovery_is_due(Recovery point, bool force) {
+bool ManagerCore::recovery_is_due(Recovery point, bool force) {
   if (point.epoch < 0 || point.batch < 0)
     throw InvalidArgumentError("an epoch or batch cannot be negative");
   return is_due({loops_.in_use() ? loops_.last_step() : point.epoch - 1, point}, force);
 }
 
-bool Run::is_due(const Position& position, bool wanted) {
+bool ManagerCore::is_due(const Position& position, bool wanted) {
   check_writable();
   due_.reset();
   if (!directory_) return false;
@@ -254,10 +256,10 @@ bool Run::is_due(const Position& position, bool wanted) {
   if (in_flight_ && (flying_ >= position || (!options_.save.group && in_flight_->wait_for(0))))
     collect_save();
   if (committed_ > position) {
-    throw InvalidArgumentError(cat(
-        "cannot save ", position.to_string(), ", because ", directory_->quoted(), " is at ",
-        committed_.value_or(position).to_string(), " already. Call restore() to continue the run, ",
-        "restore(step) to roll it back, or open it with overwrite=True"));
+    throw InvalidArgumentError(formatted(
+        "cannot save {}, because {} is at {} already. Call restore() to continue the run, "
+        "restore(step) to roll it back, or open it with overwrite=True",
+        position.to_string(), directory_->quoted(), committed_.value_or(position).to_string()));
   }
   if (options_.every_seconds || signals_) wanted = agree_if_due(position, wanted);
   if (!wanted || committed_ == position) return false;
@@ -267,10 +269,10 @@ bool Run::is_due(const Position& position, bool wanted) {
 }
 
 // By rank 0's clock, and any rank's signal.
-bool Run::agree_if_due(const Position& position, bool wanted) {
-  // A round that fails takes its session with it.
-  Session checks = checks_ ? *std::exchange(checks_, std::nullopt) : session("check of");
-  checks.set_topic(cat("check at ", position.to_string(), " of ", directory_->quoted()));
+bool ManagerCore::agree_if_due(const Position& position, bool wanted) {
+  // A round that fails takes its operation with it.
+  GroupOperation checks = checks_ ? *std::exchange(checks_, std::nullopt) : operation("check of");
+  checks.set_topic(formatted("check at {} of {}", position.to_string(), directory_->quoted()));
   bool any_signal = false;
   const auto decide = [&] {
     const bool is_time = options_.every_seconds && since_save_.seconds() >= *options_.every_seconds;
@@ -286,8 +288,8 @@ bool Run::agree_if_due(const Position& position, bool wanted) {
   return verdict.as_list()[0].as_bool() || stopping_;
 }
 
-void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
-               const SaveOptions& extras) {
+void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metrics,
+                       const SaveOptions& extras) {
   check_writable();
   if (!due_ || !directory_) throw InvalidArgumentError("no save is due");
   const Position position = *std::exchange(due_, std::nullopt);
@@ -308,7 +310,7 @@ void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
   if (extras.write_assets) request.options.write_assets = extras.write_assets;
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
   request.recorder =
-      std::make_shared<StepCommit>(keeper_, pruner_, std::move(record), committed_, !stopping_);
+      std::make_shared<StepCommit>(guard_, pruner_, std::move(record), committed_, !stopping_);
   request.reuse = options_.reuse;
   if (committed_) request.previous = *directory_ / committed_->directory_name();
 
@@ -326,30 +328,31 @@ void Run::save(std::function<LiveState()> describe, const Metrics& metrics,
 }
 
 // Steps without any metric may be meant, between evaluations, so they are mentioned once.
-void Run::warn_if_unranked(const StepRecord& record) {
+void ManagerCore::warn_if_unranked(const StepRecord& record) {
   if (options_.metric.empty() || record.metrics.contains(options_.metric)) return;
   if (!record.metrics.empty()) {
-    log_warning(cat("step ", record.step, " has metrics, but not ", quote(options_.metric),
-                    ", so it cannot be kept as the best"));
+    log_warning(formatted("step {} has metrics, but not {}, so it cannot be kept as the best",
+                          record.step, quote(options_.metric)));
   } else if (options_.keep_best && !std::exchange(warned_of_no_metrics_, true)) {
-    log_warning(cat("step ", record.step,
-                    " has no metrics, so it cannot be kept as the best. Those of a ",
-                    "save that is not due are dropped: pass force=True with them"));
+    log_warning(
+        formatted("step {} has no metrics, so it cannot be kept as the best. Those of a save that "
+                  "is not due are dropped: pass force=True with them",
+                  record.step));
   }
 }
 
-void Run::report(const Metrics& metrics) {
+void ManagerCore::report(const Metrics& metrics) {
   for (const auto& [name, value] : metrics) reported_[name] = value;
 }
 
-std::optional<int64_t> Run::next_round(int64_t count) {
+std::optional<int64_t> ManagerCore::next_round(int64_t count) {
   const std::optional<int64_t> round = loops_.next_round();
   if (round && !stopping_ && (count < 0 || *round < count)) return round;
   if (loops_.is_outermost()) wait();
   return std::nullopt;
 }
 
-bool Run::finish_round(bool is_last) {
+bool ManagerCore::finish_round(bool is_last) {
   // The body was told to stop, so it may have left the round unfinished.
   if (stopping_ || !loops_.finish_round()) return false;
   if (step_is_due(loops_.last_step(), is_last && loops_.is_outermost())) return true;
@@ -358,13 +361,13 @@ bool Run::finish_round(bool is_last) {
 }
 
 // What belonged to a round that was left unfinished must not pass to the next loop.
-void Run::leave_loop() {
+void ManagerCore::leave_loop() {
   loops_.leave();
   reported_.clear();
   in_restored_epoch_ = false;
 }
 
-void Run::collect_save() {
+void ManagerCore::collect_save() {
   if (!in_flight_) return;
   const std::shared_ptr<BackgroundSave> save = in_flight_;
   save->join();
@@ -374,12 +377,12 @@ void Run::collect_save() {
   committed_ = position;
 }
 
-void Run::wait() {
+void ManagerCore::wait() {
   settle();
   collect_save();
 }
 
-void Run::close() {
+void ManagerCore::close() {
   closed_ = true;
   // The signals stay caught until the last save is safe.
   const std::unique_ptr<SignalWatch> watch = std::move(signals_);

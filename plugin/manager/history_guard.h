@@ -11,9 +11,9 @@ namespace torchcairn {
 //
 // For one thread at a time. Each method that looks at the directory throws what History::scan()
 // does.
-class Keeper {
+class HistoryGuard {
  public:
-  Keeper(Location directory, ManagerOptions options);
+  HistoryGuard(Location directory, ManagerOptions options);
 
   // Takes the run as it is, on opening or restoring it.
   void accept(History history);

@@ -1,4 +1,4 @@
-#include "group/session.h"
+#include "group/operation.h"
 
 #include <cstring>
 
@@ -7,28 +7,30 @@
 
 namespace torchcairn {
 
-Session::Session(std::shared_ptr<Group> group, std::string topic, double timeout, double silence) {
-  if (!(timeout > 0)) throw InvalidArgumentError(cat("timeout must be above 0, not ", timeout));
+GroupOperation::GroupOperation(std::shared_ptr<Group> group, std::string topic, double timeout,
+                               double silence) {
+  if (!(timeout > 0))
+    throw InvalidArgumentError(formatted("timeout must be above 0, not {}", timeout));
   if (group && group->size() > 1)
     channel_ = std::make_unique<Channel>(std::move(group), std::move(topic), timeout, silence);
 }
 
-void Session::set_topic(std::string topic) {
+void GroupOperation::set_topic(std::string topic) {
   if (channel_) channel_->set_topic(std::move(topic));
 }
 
-void Session::all(Round round, const std::function<void()>& work) {
+void GroupOperation::all(Round round, const std::function<void()>& work) {
   exchange<Value, Value>(round, {.offer = [&] {
                            work();
                            return Value();
                          }});
 }
 
-Value Session::from_first(Round round, const std::function<Value()>& work) {
+Value GroupOperation::from_first(Round round, const std::function<Value()>& work) {
   return exchange<Value, Value>(round, {.offer = [] { return Value(); }, .decide = work});
 }
 
-void Session::broadcast(MutableBytes data, int root) {
+void GroupOperation::broadcast(MutableBytes data, int root) {
   if (!channel_ || channel_->broadcast(data, root)) return;
   Value held;
   const auto offer = [&] {
@@ -44,11 +46,11 @@ void Session::broadcast(MutableBytes data, int root) {
               std::min(data.size(), received.as_string().size()));
 }
 
-void Session::finish() noexcept {
+void GroupOperation::finish() noexcept {
   if (channel_ && rank() == 0) withdraw_last_verdict(*channel_);
 }
 
-void Session::lead(Round round, const LeaderSteps& steps) {
+void GroupOperation::lead(Round round, const LeaderSteps& steps) {
   if (channel_) {
     lead_round(*channel_, round, steps);
   } else {
@@ -57,7 +59,7 @@ void Session::lead(Round round, const LeaderSteps& steps) {
   }
 }
 
-std::string Session::follow(Round round, const std::function<std::string()>& offer) {
+std::string GroupOperation::follow(Round round, const std::function<std::string()>& offer) {
   return follow_round(*channel_, round, offer);
 }
 

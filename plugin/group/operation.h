@@ -21,12 +21,12 @@ struct Exchange {
 
 // Used by one thread at a time. A round ends the same way on every rank that is there. It throws,
 // naming a rank, if one of that rank's steps throws, if it falls silent, or if it neither arrives
-// nor gets further for `timeout` seconds. After that the session is of no more use.
-class Session {
+// nor gets further for `timeout` seconds. After that the operation is of no more use.
+class GroupOperation {
  public:
   // Without a group there is one rank. Ranks whose `topic` differs get a GroupError.
-  Session(std::shared_ptr<Group> group, std::string topic, double timeout,
-          double silence = kLongestSilence);
+  GroupOperation(std::shared_ptr<Group> group, std::string topic, double timeout,
+                 double silence = kLongestSilence);
 
   int rank() const { return channel_ ? channel_->rank() : 0; }
   int size() const { return channel_ ? channel_->size() : 1; }

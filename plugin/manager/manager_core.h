@@ -3,7 +3,7 @@
 #include "base/call_lock.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/save.h"
-#include "manager/keeper.h"
+#include "manager/history_guard.h"
 #include "manager/loops.h"
 #include "manager/pruner.h"
 #include "manager/signals.h"
@@ -15,15 +15,15 @@ namespace torchcairn {
 // The const methods are local and thread-safe, but for restored(), recovery() and
 // needs_first_restore(). For those and all others, hold turn(). Under a group, every rank makes the
 // same calls to them in the same order.
-class Run {
+class ManagerCore {
  public:
   // Without a directory, here or in the environment, it saves and restores nothing.
-  Run(std::optional<std::string> directory, ManagerOptions options);
+  ManagerCore(std::optional<std::string> directory, ManagerOptions options);
   // Does not wait for a save in flight. That goes on, and the next save or the exit reports its
   // failure.
-  ~Run();
-  Run(const Run&) = delete;
-  Run& operator=(const Run&) = delete;
+  ~ManagerCore();
+  ManagerCore(const ManagerCore&) = delete;
+  ManagerCore& operator=(const ManagerCore&) = delete;
 
   // Hold it across calls that belong together, such as step_is_due() and save().
   CallLock& turn() const { return turn_; }
@@ -93,17 +93,17 @@ class Run {
   void wait_for_pruning_if_blocking() const;
   void warn_if_not_fresh(const History& history);
   void warn_if_unranked(const StepRecord& record);
-  Session session(const std::string& topic) const;
+  GroupOperation operation(const std::string& topic) const;
   void note_restored(const Position& position, const Restored& result);
 
   ManagerOptions options_;
   std::optional<Location> directory_;
   mutable CallLock turn_{"the manager"};
   // These two are shared with the save in flight.
-  std::shared_ptr<Keeper> keeper_;
+  std::shared_ptr<HistoryGuard> guard_;
   std::shared_ptr<Pruner> pruner_;
   std::unique_ptr<SignalWatch> signals_;
-  std::optional<Session> checks_;  // In which the ranks agree whether a save is due.
+  std::optional<GroupOperation> checks_;  // In which the ranks agree whether a save is due.
 
   std::optional<Position> committed_;  // Or restored: what the next save continues.
   std::optional<Position> restored_;

@@ -49,72 +49,73 @@ class WatchedGroup final : public Group {
   std::atomic<bool> is_dead_ = false;
 };
 
-TEST(Session, AFailureOnOneRankIsRaisedOnAllWithItsKind) {
+TEST(GroupOperation, AFailureOnOneRankIsRaisedOnAllWithItsKind) {
   ThreadRanks ranks(3);
   ranks.run([](int rank, const auto& group) {
     for (const int culprit : {0, 2}) {
-      Session session(group, "test", 60);
-      EXPECT_EQ(session.from_first(Round::kMore, [] { return Value(7); }), Value(7));
+      GroupOperation operation(group, "test", 60);
+      EXPECT_EQ(operation.from_first(Round::kMore, [] { return Value(7); }), Value(7));
       const auto work = [&] {
         if (rank == culprit) throw StorageError("full");
       };
-      EXPECT_FAILS(session.all(Round::kLast, work), StorageError, cat("rank ", culprit, ": full"));
+      EXPECT_FAILS(operation.all(Round::kLast, work), StorageError,
+                   formatted("rank {}: full", culprit));
     }
   });
   EXPECT_THAT(ranks.store, ::testing::IsEmpty());
 }
 
-TEST(Session, ARankThatLeavesIsNamed) {
+TEST(GroupOperation, ARankThatLeavesIsNamed) {
   ThreadRanks(3).run([](int rank, const auto& group) {
-    Session session(group, "test", 1);
-    session.all(Round::kMore, [] {});
+    GroupOperation operation(group, "test", 1);
+    operation.all(Round::kMore, [] {});
     if (rank == 1) return;
-    EXPECT_FAILS(session.all(Round::kLast, [] {}), GroupError, "rank 1 did not finish the test");
+    EXPECT_FAILS(operation.all(Round::kLast, [] {}), GroupError, "rank 1 did not finish the test");
   });
 }
 
-TEST(Session, TheKeysOfAnEarlierLifeConfuseNobody) {
+TEST(GroupOperation, TheKeysOfAnEarlierLifeConfuseNobody) {
   ThreadRanks ranks(2);
-  ranks.store = {{"torchcairn/session", "old"}, {"torchcairn/old/0/in/1", "\6rank 1: stale"}};
+  ranks.store = {{"torchcairn/operation", "old"}, {"torchcairn/old/0/in/1", "\6rank 1: stale"}};
   ranks.run([&](int rank, const auto& group) {
-    // Rank 1 joins the dead session first.
+    // Rank 1 joins the dead operation first.
     while (rank == 0 && group->get("torchcairn/old/0/in/1")->ends_with("stale"))
       std::this_thread::yield();
-    EXPECT_EQ(Session(group, "test", 60).from_first(Round::kLast, [] { return Value(1); }),
+    EXPECT_EQ(GroupOperation(group, "test", 60).from_first(Round::kLast, [] { return Value(1); }),
               Value(1));
   });
   EXPECT_THAT(ranks.store, ::testing::IsEmpty());
 }
 
-TEST(Session, ARankThatFallsSilentIsNamedLongBeforeTheTimeout) {
+TEST(GroupOperation, ARankThatFallsSilentIsNamedLongBeforeTheTimeout) {
   for (const int victim : {0, 2}) {
     ThreadRanks(3).run([&](int rank, const auto& group) {
-      Session session(group, "test", 600, 1);
-      session.all(Round::kMore, [] {});
+      GroupOperation operation(group, "test", 600, 1);
+      operation.all(Round::kMore, [] {});
       if (rank == victim) return;
-      EXPECT_FAILS(session.all(Round::kLast, [] {}), GroupError,
-                   cat("rank ", victim, " did not finish the test, and gave no sign of life"));
+      EXPECT_FAILS(operation.all(Round::kLast, [] {}), GroupError,
+                   formatted("rank {} did not finish the test, and gave no sign of life", victim));
     });
   }
 }
 
-TEST(Session, ARankThatHasNotJoinedMayTakeUntilTheTimeout) {
+TEST(GroupOperation, ARankThatHasNotJoinedMayTakeUntilTheTimeout) {
   for (const int late : {0, 1}) {
     ThreadRanks ranks(2);
-    ranks.store = {{"torchcairn/session", "old"}, {"torchcairn/old/alive/0", "7 7"}};
+    ranks.store = {{"torchcairn/operation", "old"}, {"torchcairn/old/alive/0", "7 7"}};
     ranks.run([&](int rank, const auto& group) {
       if (rank == late) std::this_thread::sleep_for(2s);
-      Session(group, "test", 600, 1).all(Round::kLast, [] {});
+      GroupOperation(group, "test", 600, 1).all(Round::kLast, [] {});
     });
   }
 }
 
-TEST(Session, ASlowRankThatGetsOnIsWaitedFor) {
+TEST(GroupOperation, ASlowRankThatGetsOnIsWaitedFor) {
   ThreadRanks ranks(3);
   ranks.run([&](int rank, const auto& group) {
-    Session session(group, "test", 1.5);
+    GroupOperation operation(group, "test", 1.5);
     for (const int slow : {1, 0}) {
-      session.all(slow == 0 ? Round::kLast : Round::kMore, [&] {
+      operation.all(slow == 0 ? Round::kLast : Round::kMore, [&] {
         parallel_for(rank == slow ? 30 : 0, 1, [](auto...) { std::this_thread::sleep_for(100ms); });
       });
     }
@@ -122,12 +123,12 @@ TEST(Session, ASlowRankThatGetsOnIsWaitedFor) {
   EXPECT_THAT(ranks.store, ::testing::IsEmpty());
 }
 
-TEST(Session, AStuckRankFailsTheRoundForItselfToo) {
+TEST(GroupOperation, AStuckRankFailsTheRoundForItselfToo) {
   for (const int stuck : {0, 1}) {
     std::latch others_have_failed(2);
     ThreadRanks(3).run([&](int rank, const auto& group) {
-      Session session(group, "test", 1);
-      session.all(Round::kMore, [] {});
+      GroupOperation operation(group, "test", 1);
+      operation.all(Round::kMore, [] {});
       const Exchange<Value, Value> steps{.offer =
                                              [&] {
                                                if (rank == stuck) others_have_failed.wait();
@@ -138,73 +139,75 @@ TEST(Session, AStuckRankFailsTheRoundForItselfToo) {
                                                ADD_FAILURE() << "it commits";
                                                return Value();
                                              }};
-      EXPECT_FAILS(session.exchange(Round::kLast, steps), GroupError,
-                   cat("rank ", stuck, " is alive, but got no further"));
+      EXPECT_FAILS(operation.exchange(Round::kLast, steps), GroupError,
+                   formatted("rank {} is alive, but got no further", stuck));
       if (rank != stuck) others_have_failed.count_down();
     });
   }
 }
 
-TEST(Session, RankZeroFailsIfAnotherGaveUpWhileItDecided) {
+TEST(GroupOperation, RankZeroFailsIfAnotherGaveUpWhileItDecided) {
   std::latch has_given_up(1);
   ThreadRanks(2).run([&](int rank, const auto& group) {
-    Session session(group, "test", 1);
-    session.all(Round::kMore, [] {});
+    GroupOperation operation(group, "test", 1);
+    operation.all(Round::kMore, [] {});
     const auto decide = [&] {
       has_given_up.wait();
       return Value();
     };
-    EXPECT_FAILS(session.from_first(Round::kLast, decide), GroupError, "rank 0 is alive, but");
+    EXPECT_FAILS(operation.from_first(Round::kLast, decide), GroupError, "rank 0 is alive, but");
     if (rank == 1) has_given_up.count_down();
   });
 }
 
-TEST(Session, TheTimeoutAndCancellingHoldWhileTheStoreIsFrozen) {
+TEST(GroupOperation, TheTimeoutAndCancellingHoldWhileTheStoreIsFrozen) {
   ThreadRanks(2).run([](int, const auto& inner) {
     const auto group = std::make_shared<WatchedGroup>(inner);
     group->is_frozen = true;
-    EXPECT_FAILS(Session(group, "test", 1).all(Round::kLast, [] {}), GroupError, "not answered");
-    const auto task = Task::start([&] { Session(group, "test", 600).all(Round::kLast, [] {}); });
+    EXPECT_FAILS(GroupOperation(group, "test", 1).all(Round::kLast, [] {}), GroupError,
+                 "not answered");
+    const auto task =
+        Task::start([&] { GroupOperation(group, "test", 600).all(Round::kLast, [] {}); });
     task->cancel();
     EXPECT_THROW(task->get(), CancelledError);
     group->thaw_into_failure();
   });
 }
 
-TEST(Session, RankZeroMakesFarFewerRequestsThanThereAreRanks) {
+TEST(GroupOperation, RankZeroMakesFarFewerRequestsThanThereAreRanks) {
   constexpr int kRanks = 200;
   std::latch arrived(kRanks - 1);
   ThreadRanks ranks(kRanks);
   ranks.run([&](int rank, const auto& inner) {
     const auto group = std::make_shared<WatchedGroup>(inner);
-    Session session(group, "test", 600, 600);
-    session.all(Round::kMore, [] {});
+    GroupOperation operation(group, "test", 600, 600);
+    operation.all(Round::kMore, [] {});
     const auto offer = [&] {
       if (rank != 0) arrived.count_down();
       arrived.wait();
       // Polling is not the subject, so rank 0 lets the messages come in.
       for (int other = 1; rank == 0 && other < kRanks; ++other) {
-        while (!ranks.has_key_ending(cat("/1/in/", other))) std::this_thread::yield();
+        while (!ranks.has_key_ending(formatted("/1/in/{}", other))) std::this_thread::yield();
       }
       group->requests = 0;
       return Value(rank);
     };
-    const Value reply = session.exchange<Value, Value>(
+    const Value reply = operation.exchange<Value, Value>(
         Round::kMore, {.offer = offer, .reply_to = [](int to) { return Value(to); }});
     EXPECT_EQ(reply, Value(rank));
     EXPECT_TRUE(rank != 0 || group->requests < 20) << group->requests;
-    session.all(Round::kLast, [] {});
+    operation.all(Round::kLast, [] {});
   });
   EXPECT_THAT(ranks.store, ::testing::IsEmpty());
 }
 
-TEST(Session, RecurringRoundsLeaveNoKeys) {
+TEST(GroupOperation, RecurringRoundsLeaveNoKeys) {
   ThreadRanks ranks(3);
   ranks.run([](int, const auto& group) {
-    Session session(group, "test", 60);
+    GroupOperation operation(group, "test", 60);
     for (int step = 0; step < 50; ++step)
-      EXPECT_EQ(session.from_first(Round::kRecurring, [&] { return Value(step); }), Value(step));
-    session.finish();
+      EXPECT_EQ(operation.from_first(Round::kRecurring, [&] { return Value(step); }), Value(step));
+    operation.finish();
   });
   EXPECT_THAT(ranks.store, ::testing::IsEmpty());
 }

@@ -22,6 +22,6 @@ struct Outline {
 };
 
 // Throws CorruptionError, naming no file, if `bytes` are malformed or past a limit.
-void take_census(std::string_view bytes, const Outline& outline);
+void check_message_limits(std::string_view bytes, const Outline& outline);
 
 }  // namespace torchcairn

@@ -1,6 +1,6 @@
 #include "base/text.h"
-#include "interop/chunked_source.h"
-#include "interop/torch_export.h"
+#include "interop/pickle/chunked_source.h"
+#include "interop/pickle/torch_export.h"
 #include "shim/arguments.h"
 #include "shim/verb.h"
 

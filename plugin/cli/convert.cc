@@ -1,4 +1,4 @@
-#include "interop/convert.h"
+#include "interop/convert/convert.h"
 
 #include "base/dtype.h"
 #include "base/text.h"

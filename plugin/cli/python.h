@@ -3,7 +3,7 @@
 // UnsupportedError if it is absent.
 #pragma once
 
-#include "interop/convert.h"
+#include "interop/convert/convert.h"
 
 namespace torchcairn::cli {
 

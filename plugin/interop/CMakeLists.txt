@@ -1,18 +1,21 @@
 target_sources(torchcairn_core PRIVATE
-  chunked_source.cc
-  conversion.cc
-  convert.cc
   crc.cc
+  file_source.cc
   foreign_source.cc
   open.cc
-  safetensors_source.cc
-  safetensors_writer.cc
-  staging.cc
-  tf_bundle.cc
-  tf_source.cc
-  tf_table.cc
-  tf_writer.cc
-  torch_export.cc
+  convert/conversion.cc
+  convert/convert.cc
+  convert/native_writer.cc
+  convert/staging.cc
+  pickle/chunked_source.cc
+  pickle/torch_export.cc
+  safetensors/header.cc
+  safetensors/source.cc
+  safetensors/writer.cc
+  tensorflow/bundle.cc
+  tensorflow/source.cc
+  tensorflow/table.cc
+  tensorflow/writer.cc
 )
 
 find_package(nlohmann_json 3.11 REQUIRED)

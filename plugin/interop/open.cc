@@ -6,11 +6,11 @@
 #include "base/text.h"
 #include "checkpoint/native_source.h"
 #include "format/names.h"
-#include "interop/foreign_source.h"
-#include "interop/safetensors.h"
-#include "interop/tensorflow.h"
-#include "interop/tf_bundle.h"
-#include "interop/tf_table.h"
+#include "interop/safetensors/header.h"
+#include "interop/safetensors/safetensors.h"
+#include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/table.h"
+#include "interop/tensorflow/tensorflow.h"
 #include "manager/history.h"
 #include "torchcairn/errors.h"
 
@@ -48,7 +48,7 @@ Format format_of_file(const Location& location) {
   if (start.starts_with("version https://git-lfs"))
     throw FormatError(location.quoted() +
                       " is a Git LFS pointer. Fetch the file with git lfs pull");
-  if (name.ends_with(kSafetensorsIndexSuffix)) return Format::kSafetensors;
+  if (name.ends_with(safetensors::kIndexSuffix)) return Format::kSafetensors;
   // A header's length, which is below 4 GiB, and its first character.
   if (start.size() > 8 && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5))
     return Format::kSafetensors;
@@ -57,7 +57,7 @@ Format format_of_file(const Location& location) {
     return Format::kTorch;
   }
   // The reader can say best what is wrong with a file that lacks the marks of its kind.
-  if (name.ends_with(kSafetensorsSuffix)) return Format::kSafetensors;
+  if (name.ends_with(safetensors::kSuffix)) return Format::kSafetensors;
   if (name.ends_with(tf::kIndexSuffix)) return Format::kTensorFlow;
 
   std::string hint;
@@ -89,7 +89,7 @@ std::optional<Location> only_file(const Location& directory, const std::vector<F
   }
   if (names.empty()) return std::nullopt;
   std::ranges::sort(names);
-  const bool is_shard = suffix == kSafetensorsSuffix &&
+  const bool is_shard = suffix == safetensors::kSuffix &&
                         names[0].find("-of-0") != std::string::npos &&
                         names[0].find("-of-00001.") == std::string::npos;
   if (is_shard) {
@@ -131,7 +131,7 @@ Found find_in(const Location& directory) {
                          (directory / std::to_string(*latest)).quoted()));
   }
   if (has(".metadata")) return {Format::kDistributed, directory};
-  for (const std::string_view suffix : {kSafetensorsIndexSuffix, kSafetensorsSuffix}) {
+  for (const std::string_view suffix : {safetensors::kIndexSuffix, safetensors::kSuffix}) {
     if (const auto file = only_file(directory, entries, suffix, "model"))
       return {format_of_file(*file), *file, directory};
   }

@@ -5,8 +5,8 @@
 
 #include "base/text.h"
 #include "core/saved_checkpoint.h"
-#include "interop/tf_bundle.h"
-#include "interop/tf_table.h"
+#include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/table.h"
 
 namespace torchcairn::test {
 namespace {

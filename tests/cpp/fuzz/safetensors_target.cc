@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "fuzz/harness.h"
-#include "interop/foreign_source.h"
+#include "interop/file_source.h"
 
 namespace torchcairn::fuzz {
 namespace {

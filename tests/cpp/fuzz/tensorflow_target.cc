@@ -5,7 +5,7 @@
 #include "fuzz/harness.h"
 #include "interop/crc.h"
 #include "interop/table_around.h"
-#include "interop/tf_bundle.h"
+#include "interop/tensorflow/bundle.h"
 #include "layout/box.h"
 
 namespace torchcairn::fuzz {

@@ -2,12 +2,12 @@
 #include <random>
 
 #include "base/text.h"
-#include "interop/convert.h"
+#include "interop/convert/convert.h"
+#include "interop/convert/staging.h"
 #include "interop/crc.h"
-#include "interop/staging.h"
 #include "interop/table_around.h"
-#include "interop/tf_bundle.h"
-#include "interop/tf_table.h"
+#include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/table.h"
 #include "support.h"
 #include "torchcairn/errors.h"
 #include "torchcairn/logging.h"

@@ -2,7 +2,7 @@
 
 #include "format/little_endian.h"
 #include "interop/crc.h"
-#include "interop/tf_table.h"
+#include "interop/tensorflow/table.h"
 #include "storage/location.h"
 
 namespace torchcairn::test {

@@ -1,4 +1,4 @@
-#include "interop/chunked_source.h"
+#include "interop/pickle/chunked_source.h"
 
 #include "base/parallel.h"
 #include "base/text.h"

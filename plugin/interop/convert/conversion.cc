@@ -1,4 +1,4 @@
-#include "interop/conversion.h"
+#include "interop/convert/conversion.h"
 
 #include <algorithm>
 #include <numeric>
@@ -192,8 +192,13 @@ bool is_utf8(std::string_view text) {
   return printable(visible) == visible;
 }
 
-SliceStream stream_to(WritableFile& file, const Workload& workload) {
-  return {workload.window, [&file](std::span<const Bytes> runs) { file.append(runs); }};
+void stream_to(const Location& file, const Workload& workload,
+               const std::function<void(SliceStream&)>& fill) {
+  const auto out = file.fs().write(file.path(), WriteMode::kCreate);
+  SliceStream stream(workload.window, [&](std::span<const Bytes> runs) { out->append(runs); });
+  fill(stream);
+  stream.flush();
+  out->finish();
 }
 
 }  // namespace torchcairn

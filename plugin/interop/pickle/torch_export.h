@@ -1,7 +1,7 @@
 #pragma once
 
-#include "interop/convert.h"
-#include "interop/staging.h"
+#include "interop/convert/convert.h"
+#include "interop/convert/staging.h"
 
 namespace torchcairn {
 

@@ -6,9 +6,9 @@
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "interop/crc.h"
-#include "interop/foreign_source.h"
-#include "interop/tensorflow.h"
-#include "interop/tf_bundle.h"
+#include "interop/file_source.h"
+#include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/tensorflow.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 

@@ -1,7 +1,9 @@
 // Checkpoints that the Python package has unpickled, with their tensors mapped into memory.
 #pragma once
 
-#include "interop/convert.h"
+#include "checkpoint/live_state.h"
+#include "interop/omissions.h"
+#include "interop/open.h"
 
 namespace torchcairn {
 

@@ -1,4 +1,4 @@
-#include "interop/tf_bundle.h"
+#include "interop/tensorflow/bundle.h"
 
 #include <algorithm>
 #include <array>
@@ -8,8 +8,8 @@
 #include "format/little_endian.h"
 #include "format/message_limits.h"
 #include "interop/crc.h"
-#include "interop/foreign_source.h"
-#include "interop/tf_table.h"
+#include "interop/file_source.h"
+#include "interop/tensorflow/table.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 #include "torchcairn/tf_bundle.pb.h"

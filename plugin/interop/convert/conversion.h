@@ -1,7 +1,8 @@
 #pragma once
 
 #include "engine/tensor_slice.h"
-#include "interop/convert.h"
+#include "interop/convert/convert.h"
+#include "storage/location.h"
 
 namespace torchcairn {
 
@@ -56,7 +57,9 @@ std::vector<TensorId> all_tensors(const Conversion& conversion);
 // Both safetensors and TensorFlow require this of names.
 bool is_utf8(std::string_view text);
 
-// A stream that appends to `file`.
-SliceStream stream_to(WritableFile& file, const Workload& workload);
+// Creates `file`, lets `fill` add to it, and finishes it. Bytes that are added as such must outlive
+// this call.
+void stream_to(const Location& file, const Workload& workload,
+               const std::function<void(SliceStream&)>& fill);
 
 }  // namespace torchcairn

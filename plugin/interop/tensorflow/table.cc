@@ -1,4 +1,4 @@
-#include "interop/tf_table.h"
+#include "interop/tensorflow/table.h"
 
 #include <snappy.h>
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/restore.h"
+#include "interop/omissions.h"
 #include "interop/open.h"
 
 namespace torchcairn {
@@ -20,9 +21,6 @@ struct ConvertOptions {
   // Hears how many bytes `io.progress` will add up to, before any is written.
   std::function<void(uint64_t)> on_start{};
 };
-
-// Reasons, by key. What is not part of the state goes by a name in brackets, such as "[metadata]".
-using Omissions = std::map<std::string, std::string>;
 
 struct ConvertReport {
   uint64_t tensor_count = 0;

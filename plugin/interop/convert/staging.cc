@@ -1,4 +1,4 @@
-#include "interop/staging.h"
+#include "interop/convert/staging.h"
 
 #include <algorithm>
 

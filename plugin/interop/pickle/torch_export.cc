@@ -1,7 +1,7 @@
-#include "interop/torch_export.h"
+#include "interop/pickle/torch_export.h"
 
 #include "base/text.h"
-#include "interop/conversion.h"
+#include "interop/convert/conversion.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -24,23 +24,22 @@ TorchExport start_torch_export(Source& source, const std::string& destination,
       node.type_name.clear();
   }
   out.staging = std::make_unique<Staging>(file.parent().value_or(file), std::vector{file.name()});
-  out.tensor_file = out.staging->scratch_file().path();
+  const Location scratch = out.staging->scratch_file();
+  out.tensor_file = scratch.path();
 
   const std::vector<TensorId> tensors = all_tensors(conversion);
   conversion.start(tensors);
-  const auto scratch = file.fs().write(out.tensor_file, WriteMode::kCreate);
-  SliceStream stream = stream_to(*scratch, Workload::plan(conversion.io(), {}));
   const std::string padding(aligned_size(1), '\0');
-  uint64_t offset = 0;
-  for (const TensorId tensor : tensors) {
-    const uint64_t size = conversion.spec(tensor).stored_bytes();
-    out.offsets.push_back(offset);
-    offset += aligned_size(size);
-    conversion.write(tensor, stream);
-    stream.add(bytes_of(padding).first(aligned_size(size) - size));
-  }
-  stream.flush();
-  scratch->finish();
+  stream_to(scratch, Workload::plan(conversion.io(), {}), [&](SliceStream& stream) {
+    uint64_t offset = 0;
+    for (const TensorId tensor : tensors) {
+      const uint64_t size = conversion.spec(tensor).stored_bytes();
+      out.offsets.push_back(offset);
+      offset += aligned_size(size);
+      conversion.write(tensor, stream);
+      stream.add(bytes_of(padding).first(aligned_size(size) - size));
+    }
+  });
   out.report = std::move(conversion.report);
   return out;
 }

@@ -6,21 +6,27 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "format/little_endian.h"
-#include "interop/foreign_source.h"
-#include "interop/safetensors.h"
-#include "interop/staging.h"
+#include "interop/convert/staging.h"
+#include "interop/file_source.h"
+#include "interop/safetensors/header.h"
+#include "interop/safetensors/safetensors.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
 
 using Json = nlohmann::json;
+using safetensors::Names;
+
+bool is_weights_name(std::string_view name) {
+  return name.ends_with(safetensors::kSuffix) || name.ends_with(safetensors::kIndexSuffix);
+}
 
 bool is_text(const Value& value) {
   return value.kind() == Value::Kind::kString && value.type().empty() && is_utf8(value.as_string());
 }
 
-class SafetensorsWriter {
+class SafetensorsWriter final : public FormatWriter {
  public:
   explicit SafetensorsWriter(Conversion& conversion)
       : conversion_(conversion),
@@ -31,6 +37,15 @@ class SafetensorsWriter {
     conversion.leave_out_record();
   }
 
+  void write(const Location& destination) override {
+    if (destination.name().ends_with(safetensors::kSuffix)) {
+      write_one_file(destination);
+    } else {
+      write_directory(destination);
+    }
+  }
+
+ private:
   void write_one_file(const Location& file) {
     conversion_.leave_out_assets();
     Staging staging(file.parent().value_or(file), {file.name()});
@@ -42,15 +57,14 @@ class SafetensorsWriter {
   void write_directory(const Location& directory) {
     // A loader would take older weights for these, or mix the two.
     for (const FileInfo& entry : directory.list()) {
-      if (entry.name.ends_with(kSafetensorsSuffix) || entry.name.ends_with(kSafetensorsIndexSuffix))
-        check_vacant(directory / entry.name);
+      if (is_weights_name(entry.name)) check_vacant(directory / entry.name);
     }
     const std::vector<AssetFile> assets = assets_for(directory);
     const std::vector<std::vector<TensorId>> shards = conversion_.shards(tensors_);
     std::vector<std::string> files;
     for (const AssetFile& asset : assets) files.push_back(asset.name);
     for (size_t i = 0; i < shards.size(); ++i) files.push_back(shard_name(i, shards.size()));
-    if (shards.size() > 1) files.push_back(formatted("model{}", kSafetensorsIndexSuffix));
+    if (shards.size() > 1) files.push_back(formatted("model{}", safetensors::kIndexSuffix));
 
     Staging staging(directory, files);
     conversion_.start(tensors_);
@@ -64,10 +78,9 @@ class SafetensorsWriter {
     staging.publish();
   }
 
- private:
   static std::string shard_name(size_t index, size_t count) {
     return formatted("model{}{}", count == 1 ? "" : shard_suffix(index + 1, count),
-                     kSafetensorsSuffix);
+                     safetensors::kSuffix);
   }
 
   // Of tied tensors the first name is kept, which is the embedding's, as transformers expects.
@@ -94,7 +107,7 @@ class SafetensorsWriter {
   std::string obstacle(const std::string& name, const Node& node) const {
     if (node.kind != NodeKind::kTensor) return "safetensors holds only tensors";
     const TensorSpec& spec = conversion_.spec(node.tensor);
-    if (safetensors_name(spec.dtype).empty() ||
+    if (safetensors::type_of(spec.dtype).empty() ||
         (spec.dtype == DType::kFloat4E2M1FNx2 && spec.shape.empty())) {
       return formatted("safetensors has no {}", spec.to_string());
     }
@@ -111,7 +124,7 @@ class SafetensorsWriter {
     const Value::List& flat = metadata.as_list();
     for (size_t i = 0; i + 1 < flat.size(); i += 2) {
       const std::string name = is_text(flat[i]) ? flat[i].as_string() : flat[i].to_string();
-      if (name == kTiesEntry || (name == "format" && flat[i + 1] != Value("pt"))) {
+      if (name == safetensors::kTiesEntry || (name == "format" && flat[i + 1] != Value("pt"))) {
         report_.left_out[formatted("[metadata {}]", name)] = "the name is reserved";
       } else if (is_text(flat[i]) && is_text(flat[i + 1])) {
         metadata_[name] = flat[i + 1].as_string();
@@ -124,9 +137,8 @@ class SafetensorsWriter {
   std::vector<AssetFile> assets_for(const Location& directory) {
     std::vector<AssetFile> assets = conversion_.source().assets();
     std::erase_if(assets, [&](const AssetFile& asset) {
-      const bool is_weights = asset.name.find('/') == std::string::npos &&
-                              (asset.name.ends_with(kSafetensorsSuffix) ||
-                               asset.name.ends_with(kSafetensorsIndexSuffix));
+      const bool is_weights =
+          asset.name.find('/') == std::string::npos && is_weights_name(asset.name);
       if (!is_weights && !(directory / asset.name).stat()) return false;
       report_.left_out[formatted("[asset {}]", asset.name)] =
           is_weights ? "it would be taken for the weights" : "the destination has its own";
@@ -137,20 +149,21 @@ class SafetensorsWriter {
 
   std::string header_for(const std::vector<TensorId>& tensors) const {
     Json header = {{"__metadata__", metadata_}};
-    std::map<std::string, std::string> ties;
+    Names ties;
     uint64_t offset = 0;
     for (const TensorId tensor : tensors) {
       const TensorSpec& spec = conversion_.spec(tensor);
       Shape shape = spec.shape;
       if (spec.dtype == DType::kFloat4E2M1FNx2) shape.back() *= 2;
-      header[*names_[tensor]] = {{"dtype", safetensors_name(spec.dtype)},
+      header[*names_[tensor]] = {{"dtype", safetensors::type_of(spec.dtype)},
                                  {"shape", shape},
                                  {"data_offsets", {offset, offset + spec.stored_bytes()}}};
       offset += spec.stored_bytes();
       if (const auto tied = ties_.find(*names_[tensor]); tied != ties_.end())
         ties.insert(tied->second.begin(), tied->second.end());
     }
-    if (!ties.empty()) header["__metadata__"][std::string(kTiesEntry)] = Json(ties).dump();
+    if (!ties.empty())
+      header["__metadata__"][std::string(safetensors::kTiesEntry)] = Json(ties).dump();
 
     std::string text = header.dump();
     text.resize(aligned_size(sizeof offset + text.size()) - sizeof offset, ' ');
@@ -169,12 +182,10 @@ class SafetensorsWriter {
       return element_size(conversion_.spec(tensor).dtype);
     });
     const std::string header = header_for(tensors);
-    const auto out = file.fs().write(file.path(), WriteMode::kCreate);
-    SliceStream stream = stream_to(*out, workload);
-    stream.add(bytes_of(header));
-    for (const TensorId tensor : tensors) conversion_.write(tensor, stream);
-    stream.flush();
-    out->finish();
+    stream_to(file, workload, [&](SliceStream& stream) {
+      stream.add(bytes_of(header));
+      for (const TensorId tensor : tensors) conversion_.write(tensor, stream);
+    });
   }
 
   std::string index_text(const std::vector<std::vector<TensorId>>& shards) const {
@@ -188,21 +199,16 @@ class SafetensorsWriter {
 
   Conversion& conversion_;
   ConvertReport& report_;
-  std::vector<TensorId> tensors_;                                   // Those to write, in order.
-  std::vector<std::optional<std::string>> names_;                   // By tensor id.
-  std::map<std::string, std::map<std::string, std::string>> ties_;  // By the name that is kept.
-  std::map<std::string, std::string> metadata_ = {{"format", "pt"}};
+  std::vector<TensorId> tensors_;                  // Those to write, in order.
+  std::vector<std::optional<std::string>> names_;  // By tensor id.
+  std::map<std::string, Names> ties_;              // By the name that is kept.
+  Names metadata_ = {{"format", "pt"}};
 };
 
 }  // namespace
 
-void write_safetensors(Conversion& conversion, const Location& destination) {
-  SafetensorsWriter writer(conversion);
-  if (destination.name().ends_with(kSafetensorsSuffix)) {
-    writer.write_one_file(destination);
-  } else {
-    writer.write_directory(destination);
-  }
+std::unique_ptr<FormatWriter> safetensors_writer(Conversion& conversion) {
+  return std::make_unique<SafetensorsWriter>(conversion);
 }
 
 }  // namespace torchcairn

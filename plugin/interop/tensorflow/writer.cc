@@ -4,10 +4,10 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "format/little_endian.h"
+#include "interop/convert/staging.h"
 #include "interop/crc.h"
-#include "interop/staging.h"
-#include "interop/tensorflow.h"
-#include "interop/tf_bundle.h"
+#include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/tensorflow.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -39,7 +39,7 @@ std::optional<std::string> encode_scalar(const Value& value, tf::Entry& entry) {
   return std::nullopt;
 }
 
-class TensorFlowWriter {
+class TensorFlowWriter final : public FormatWriter {
  public:
   explicit TensorFlowWriter(Conversion& conversion)
       : conversion_(conversion), variables_(conversion.state().tensors.size()) {
@@ -62,7 +62,12 @@ class TensorFlowWriter {
     conversion.leave_out_assets();
   }
 
-  void write(const Location& prefix) {
+  void write(const Location& prefix) override {
+    if (prefix.stat()) {  // Reading the prefix would find that instead.
+      throw AlreadyExistsError(formatted(
+          "{} exists. The destination is the start of the new files' names, such as 'export/ckpt'",
+          prefix.quoted()));
+    }
     const std::vector<std::vector<TensorId>> shards = conversion_.shards(tensors_);
     index_.shard_count = static_cast<uint32_t>(shards.size());
     std::vector<std::string> files;
@@ -74,7 +79,9 @@ class TensorFlowWriter {
     conversion_.start(tensors_);
     const Workload workload = Workload::plan(conversion_.io(), prefix.fs().traits());
     parallel_for(shards.size(), workload.threads, [&](size_t shard, size_t) {
-      write_shard(staging.file(shard), static_cast<uint32_t>(shard), shards[shard], workload);
+      stream_to(staging.file(shard), workload, [&](SliceStream& stream) {
+        fill_shard(stream, static_cast<uint32_t>(shard), shards[shard]);
+      });
     });
     write_file(staging.file(shards.size()), tf::encode_index(index_));
     staging.publish();
@@ -157,10 +164,7 @@ class TensorFlowWriter {
     scalars_ += stored;
   }
 
-  void write_shard(const Location& file, uint32_t shard, const std::vector<TensorId>& tensors,
-                   const Workload& workload) const {
-    const auto out = file.fs().write(file.path(), WriteMode::kCreate);
-    SliceStream stream = stream_to(*out, workload);
+  void fill_shard(SliceStream& stream, uint32_t shard, const std::vector<TensorId>& tensors) const {
     uint64_t offset = shard == 0 ? scalars_.size() : 0;
     stream.add(bytes_of(scalars_).first(offset));
     for (const TensorId tensor : tensors) {
@@ -172,8 +176,6 @@ class TensorFlowWriter {
       entry.masked_crc = masked(crc);
       offset += entry.size;
     }
-    stream.flush();
-    out->finish();
   }
 
   Conversion& conversion_;
@@ -188,13 +190,8 @@ class TensorFlowWriter {
 
 }  // namespace
 
-void write_tensorflow(Conversion& conversion, const Location& prefix) {
-  if (prefix.stat()) {  // Reading the prefix would find that instead.
-    throw AlreadyExistsError(formatted(
-        "{} exists. The destination is the start of the new files' names, such as 'export/ckpt'",
-        prefix.quoted()));
-  }
-  TensorFlowWriter(conversion).write(prefix);
+std::unique_ptr<FormatWriter> tensorflow_writer(Conversion& conversion) {
+  return std::make_unique<TensorFlowWriter>(conversion);
 }
 
 }  // namespace torchcairn

@@ -1,0 +1,47 @@
+#include "interop/convert/convert.h"
+
+#include "base/text.h"
+#include "interop/safetensors/header.h"
+#include "interop/safetensors/safetensors.h"
+#include "interop/tensorflow/tensorflow.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+std::unique_ptr<FormatWriter> writer_for(Format format, Conversion& conversion) {
+  if (format == Format::kSafetensors) return safetensors_writer(conversion);
+  if (format == Format::kTensorFlow) return tensorflow_writer(conversion);
+  return native_writer(conversion);
+}
+
+void refuse_misleading_name(const Location& destination) {
+  const std::string name = destination.name();
+  const bool is_torch = name.ends_with(".pt") || name.ends_with(".pth");
+  if (!is_torch && !name.ends_with(safetensors::kSuffix)) return;
+  const std::string_view meant = format_name(is_torch ? Format::kTorch : Format::kSafetensors);
+  throw InvalidArgumentError(
+      formatted("{} would be a directory in torchcairn's format. Pass to='{}' (--to {}), or choose "
+                "another name",
+                quote(name), meant, meant));
+}
+
+}  // namespace
+
+ConvertReport convert(Source& source, const std::string& destination,
+                      const ConvertOptions& options) {
+  if (options.to == Format::kDistributed) {
+    throw UnsupportedError(
+        "torchcairn does not write torch.distributed.checkpoint directories. Convert to 'torch', "
+        "which torch.distributed.checkpoint.format_utils takes from there");
+  }
+  if (needs_python(options.to))
+    throw UnsupportedError("only the Python package writes torch.save files");
+  const Location location = Location::resolve(destination);
+  if (options.to == Format::kTorchcairn) refuse_misleading_name(location);
+  Conversion conversion(source, options);
+  writer_for(options.to, conversion)->write(location);
+  return std::move(conversion.report);
+}
+
+}  // namespace torchcairn

@@ -1,5 +1,6 @@
 # Run at install time for a wheel, which must work where the development packages are absent: copies
-# the system libraries that `library` needs, with their licences.
+# the system libraries that `library` needs, with their licences. zlib is not copied, since
+# Python needs it too.
 file(GET_RUNTIME_DEPENDENCIES LIBRARIES ${library} RESOLVED_DEPENDENCIES_VAR needed
   PRE_INCLUDE_REGEXES "^lib(protobuf|snappy|crc32c)" PRE_EXCLUDE_REGEXES ".")
 foreach(file IN LISTS needed)

@@ -55,22 +55,21 @@ ExitCode convert(const ConvertArguments& arguments, const Common& common) {
                                    ? convert_in_python(source, destination, options)
                                    : convert_here(source, destination, options);
   if (common.json) {
-    print_json(
-        Value::dict({{"source", source},
-                     {"destination", destination},
-                     {"format", format_name(options.to)},
-                     {"tensor_count", report.tensor_count},
-                     {"tensor_bytes", report.tensor_bytes},
-                     {"left_out", Value::dict({report.left_out.begin(), report.left_out.end()})},
-                     {"tied", Value::dict({report.tied.begin(), report.tied.end()})}}));
+    print_json({{"source", source},
+                {"destination", destination},
+                {"format", format_name(options.to)},
+                {"tensor_count", report.tensor_count},
+                {"tensor_bytes", report.tensor_bytes},
+                {"left_out", report.left_out},
+                {"tied", report.tied}});
     return ExitCode::kSuccess;
   }
   Table notes("lll");
   for (const auto& [key, reason] : report.left_out) notes.add({"left out", key, reason});
   for (const auto& [key, holder] : report.tied) notes.add({"tied", key, "stored as " + holder});
-  print(formatted("{}Wrote {} ({}) to {}\n", notes.to_string(),
-                  count_text(report.tensor_count, "tensor"), size_text(report.tensor_bytes),
-                  quote(destination)));
+  print(notes.to_string() + formatted("Wrote {} ({}) to {}\n",
+                                      count_text(report.tensor_count, "tensor"),
+                                      size_text(report.tensor_bytes), quote(destination)));
   return ExitCode::kSuccess;
 }
 

@@ -28,11 +28,10 @@ struct Leaf {
     return spec == nullptr ? shortened(node->value.to_string(), 40) : tensor_text(*spec);
   }
 
-  Value to_value() const {
-    if (node == nullptr) return {};
-    if (spec == nullptr) return Value::dict({{"value", node->value}});
-    return Value::dict(
-        {{"dtype", dtype_name(spec->dtype)}, {"shape", Value::list_of(spec->shape)}});
+  Json to_json() const {
+    if (node == nullptr) return nullptr;
+    if (spec == nullptr) return {{"value", json_of(node->value)}};
+    return {{"dtype", dtype_name(spec->dtype)}, {"shape", spec->shape}};
   }
 };
 
@@ -53,17 +52,13 @@ struct Comparison {
     return index;
   }
 
-  Value to_value(const std::string& key) const {
-    const Value none;
-    const Value count = difference ? difference->count : none;
-    const Value distance = has_distance() ? difference->largest : none;
-    const Value place = has_distance() ? Value::list_of(index()) : none;
-    return Value::dict({{"key", key},
-                        {"a", a.to_value()},
-                        {"b", b.to_value()},
-                        {"differing", count},
-                        {"largest_difference", distance},
-                        {"at", place}});
+  Json to_json(const std::string& key) const {
+    return {{"key", key},
+            {"a", a.to_json()},
+            {"b", b.to_json()},
+            {"differing", difference ? Json(difference->count) : Json()},
+            {"largest_difference", has_distance() ? json_of(difference->largest) : Json()},
+            {"at", has_distance() ? Json(index()) : Json()}};
   }
 };
 
@@ -95,25 +90,22 @@ class Diff {
 
   bool is_empty() const { return keys_.empty() && assets_.empty(); }
 
-  Value to_value() const {
-    std::array<Value::List, 3> lists;
+  Json to_json() const {
+    std::array<Json::array_t, 3> lists;
     for (const auto& [key, change] : keys_)
-      lists.at(kind_of(change)).push_back(change.to_value(key));
-    Value::Items assets;
+      lists.at(kind_of(change)).push_back(change.to_json(key));
+    Json::object_t assets;
     for (const auto& [name, kind] : assets_) assets.emplace_back(name, kWords.at(kind));
     const auto* top = largest();
-    const Value none;
-    const Value distance = top == nullptr ? none : top->second.difference->largest;
-    const Value key = top == nullptr ? none : top->first;
-    Value::Items items = {{"equal", is_empty()},
-                          {"same", same_count_},
-                          {"largest_difference", distance},
-                          {"largest_key", key}};
-    for (const Kind kind : {kAdded, kRemoved, kChanged}) {
-      items.emplace_back(kWords.at(kind), Value::list(std::move(lists.at(kind))));
-    }
-    items.emplace_back("assets", Value::dict(std::move(assets)));
-    return Value::dict(std::move(items));
+    return {
+        {"equal", is_empty()},
+        {"same", same_count_},
+        {"largest_difference", top == nullptr ? Json() : json_of(top->second.difference->largest)},
+        {"largest_key", top == nullptr ? Json() : Json(top->first)},
+        {"added", std::move(lists[kAdded])},
+        {"removed", std::move(lists[kRemoved])},
+        {"changed", std::move(lists[kChanged])},
+        {"assets", std::move(assets)}};
   }
 
   std::string to_string() const {
@@ -123,17 +115,14 @@ class Diff {
     for (const auto& [key, change] : keys_) {
       const Kind kind = kind_of(change);
       ++counts.at(kind);
-      const std::string before = change.a.to_string();
-      const std::string after = change.b.to_string();
-      table.add({formatted("{}{}", kSigns.at(kind), key),
-                 before == after
-                     ? before
-                     : formatted("{}{}{}", before, kind == kChanged ? " -> " : "", after),
-                 elements_text(change)});
+      std::string contents = change.a.to_string();
+      if (const std::string after = change.b.to_string(); after != contents)
+        contents += kind == kChanged ? " -> " + after : after;
+      table.add({formatted("{} {}", kSigns.at(kind), key), contents, elements_text(change)});
     }
     for (const auto& [name, kind] : assets_) {
       ++counts.at(kind);
-      table.add({formatted("{}{}", kSigns.at(kind), name), "asset"});
+      table.add({formatted("{} {}", kSigns.at(kind), name), "asset"});
     }
     std::string text = table.to_string();
     for (const Kind kind : {kAdded, kRemoved, kChanged}) {
@@ -141,8 +130,8 @@ class Diff {
     }
     text += formatted("{} the same", count_text(same_count_, ""));
     if (const auto* top = largest()) {
-      text += formatted(". The largest difference is {}, in {}",
-                        rounded_text(top->second.difference->largest), key_text(top->first));
+      text += formatted(". The largest difference is {:.6g}, in {}",
+                        top->second.difference->largest, key_text(top->first));
     }
     return text + "\n";
   }
@@ -151,7 +140,7 @@ class Diff {
   using Keys = std::map<std::string, Comparison>;
   enum Kind : uint8_t { kAdded, kRemoved, kChanged };
   static constexpr std::array<std::string_view, 3> kWords = {"added", "removed", "changed"};
-  static constexpr std::array<std::string_view, 3> kSigns = {"+ ", "- ", "~ "};
+  static constexpr std::array<char, 3> kSigns = {'+', '-', '~'};
 
   static Kind kind_of(const Comparison& change) {
     if (change.a.node == nullptr) return kAdded;
@@ -164,7 +153,7 @@ class Diff {
     std::string text = formatted("{} of {} differ", count_text(change.difference->count, ""),
                                  count_text(volume(change.a.spec->shape), ""));
     if (!change.has_distance()) return text;
-    return formatted("{}, by up to {} at {}", text, rounded_text(change.difference->largest),
+    return formatted("{}, by up to {:.6g} at {}", text, change.difference->largest,
                      shape_text(change.index()));
   }
 
@@ -281,7 +270,7 @@ ExitCode diff(const DiffOptions& options, const Common& common) {
   b.source().hold();
   const Diff result(a.source(), b.source(), options, common);
   if (common.json) {
-    print_json(result.to_value());
+    print_json(result.to_json());
   } else {
     print(result.to_string());
   }

@@ -29,12 +29,10 @@ uint64_t total_of(const Sizes& files) {
   return total;
 }
 
-Value value_of(const Sizes& files) {
-  Value::List list;
-  for (const auto& [path, size] : files) {
-    list.push_back(Value::dict({{"path", path}, {"bytes", size}}));
-  }
-  return Value::list(std::move(list));
+Json files_json(const Sizes& files) {
+  Json::array_t list;
+  for (const auto& [path, size] : files) list.push_back({{"path", path}, {"bytes", size}});
+  return list;
 }
 
 std::string amount_text(const Sizes& files) {
@@ -56,12 +54,12 @@ class Collector {
     }
   }
 
-  Value to_value() const {
-    return Value::dict({{"dry_run", options_.dry_run},
-                        {"removed", value_of(removed_)},
-                        {"removed_bytes", total_of(removed_)},
-                        {"spared", value_of(spared_)},
-                        {"skipped", Value::list(skipped_)}});
+  Json to_json() const {
+    return {{"dry_run", options_.dry_run},
+            {"removed", files_json(removed_)},
+            {"removed_bytes", total_of(removed_)},
+            {"spared", files_json(spared_)},
+            {"skipped", skipped_}};
   }
 
   std::string to_string() const {
@@ -69,11 +67,11 @@ class Collector {
     for (const auto& [path, size] : removed_) table.add({size_text(size), path});
     std::string text = table.to_string();
     text += removed_.empty() ? "Nothing to remove\n"
-                             : formatted("{}{}\n", options_.dry_run ? "Would remove " : "Removed ",
+                             : formatted("{} {}\n", options_.dry_run ? "Would remove" : "Removed",
                                          amount_text(removed_));
     if (spared_.empty()) return text;
-    return formatted("{}Spared {} of saves that may be under way. See --older-than\n", text,
-                     amount_text(spared_));
+    return text + formatted("Spared {} of saves that may be under way. See --older-than\n",
+                            amount_text(spared_));
   }
 
   ExitCode exit_code() const { return exit_code_; }
@@ -100,7 +98,7 @@ class Collector {
       throw;
     } catch (const CheckpointError& error) {
       complain(formatted("skipping {}: {}", directory.quoted(), error.message()));
-      skipped_.push_back(Value::dict({{"path", directory.path()}, {"error", error_value(error)}}));
+      skipped_.push_back({{"path", directory.path()}, {"error", error_json(error)}});
       exit_code_ = exit_code_of(error.kind());
       return false;
     }
@@ -109,7 +107,7 @@ class Collector {
   const GcOptions& options_;
   Sizes removed_;
   Sizes spared_;
-  Value::List skipped_;
+  Json::array_t skipped_;
   ExitCode exit_code_ = ExitCode::kSuccess;
 };
 
@@ -122,7 +120,7 @@ ExitCode gc(const GcOptions& options, const Common& common) {
   Collector collector(options);
   for (const Location& directory : directories) collector.sweep(directory);
   if (common.json) {
-    print_json(collector.to_value());
+    print_json(collector.to_json());
   } else {
     print(collector.to_string());
   }

@@ -1,18 +1,11 @@
 #include "cli/json.h"
 
-#include <nlohmann/json.hpp>
-
 #include <cmath>
 
-#include "base/text.h"
 #include "cli/terminal.h"
 
 namespace torchcairn::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-Json json_of(const Value& value);
 
 Json json_of_number(double number) {
   if (std::isnan(number)) return "NaN";
@@ -38,6 +31,8 @@ Json json_of_list(const Value& value) {
   return array;
 }
 
+}  // namespace
+
 Json json_of(const Value& value) {
   switch (value.kind()) {
     case Value::Kind::kNone:
@@ -56,46 +51,25 @@ Json json_of(const Value& value) {
   return json_of_list(value);
 }
 
-Value value_of(const Json& json) {
-  if (json.is_boolean()) return json.get<bool>();
-  if (json.is_number_integer()) return json.get<int64_t>();
-  if (json.is_number()) return json.get<double>();
-  if (json.is_string()) return json.get<std::string>();
-  if (!json.is_structured()) return {};
-  Value::List list;
-  for (const auto& item : json.items()) {
-    if (json.is_object()) list.emplace_back(item.key());
-    list.push_back(value_of(item.value()));
-  }
-  return Value::list(std::move(list)).with_type(json.is_object() ? "dict" : "");
-}
-
-}  // namespace
-
-Value parse_json(const std::string& text) {
-  return value_of(Json::parse(text, nullptr, /*allow_exceptions=*/false));
-}
-
-void print_json(const Value& value) {
-  print(json_of(value).dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
-}
-
-Value error_value(const CheckpointError& error) {
+Json error_json(const CheckpointError& error) {
   const std::string_view text = error.what();
   const size_t start = text.find('.') + 1;
-  return Value::dict(
-      {{"kind", text.substr(start, text.find(':') - start)}, {"message", error.message()}});
+  return {{"kind", text.substr(start, text.find(':') - start)}, {"message", error.message()}};
 }
 
-Value::Items summary_items(const Summary& summary) {
+Json summary_json(const Summary& summary) {
   const StepRecord record = summary.record.value_or(StepRecord());
-  return {{"time", summary.time > 0 ? Value(summary.time) : Value()},
+  return {{"time", summary.time > 0 ? json_of(summary.time) : Json()},
           {"tensor_count", summary.tensor_count},
           {"tensor_bytes", summary.tensor_bytes},
           {"world_size", summary.world_size},
-          {"metrics", Value::dict({record.metrics.begin(), record.metrics.end()})},
-          {"resumed_from", value_or_none(record.resumed_from)},
-          {"metadata", summary.metadata}};
+          {"metrics", json_of(Value::dict({record.metrics.begin(), record.metrics.end()}))},
+          {"resumed_from", or_null(record.resumed_from)},
+          {"metadata", json_of(summary.metadata)}};
+}
+
+void print_json(const Json& json) {
+  print(json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
 }
 
 }  // namespace torchcairn::cli

@@ -1,5 +1,7 @@
-// Output for programs. Subcommands build a Value, so saved values fit in as they are.
+// Output for programs.
 #pragma once
+
+#include <nlohmann/json.hpp>
 
 #include <optional>
 
@@ -8,22 +10,24 @@
 
 namespace torchcairn::cli {
 
-// Strict JSON in ASCII. What JSON lacks becomes a string: "NaN", "Infinity" or "-Infinity" for
-// those numbers, and anything else as Python prints it.
-void print_json(const Value& value);
+using Json = nlohmann::ordered_json;
 
-// None unless the text is JSON.
-Value parse_json(const std::string& text);
+// What JSON lacks becomes a string: "NaN", "Infinity" or "-Infinity" for those numbers, and
+// anything else as Python prints it. So pass any double through this, or a NaN would print as null.
+Json json_of(const Value& value);
 
 template <typename T>
-Value value_or_none(const std::optional<T>& thing) {
-  return thing ? Value(*thing) : Value();
+Json or_null(const std::optional<T>& thing) {
+  return thing ? Json(*thing) : Json();
 }
 
 // {"kind": "NotFoundError", "message": ...}
-Value error_value(const CheckpointError& error);
+Json error_json(const CheckpointError& error);
 
 // The fields that `ls` and `show` share.
-Value::Items summary_items(const Summary& summary);
+Json summary_json(const Summary& summary);
+
+// In ASCII. Bytes that are not UTF-8 become U+FFFD.
+void print_json(const Json& json);
 
 }  // namespace torchcairn::cli

@@ -33,34 +33,32 @@ class Listing {
     choose_best(options);
   }
 
-  Value to_value() const {
-    Value::List steps;
+  Json to_json() const {
+    Json::array_t steps;
     for (const HistoryEntry& entry : history_.entries()) {
       const std::optional<Recovery>& point = entry.position.recovery;
-      Value::Items items = {
-          {"step", entry.position.step},
-          {"path", path_of(&entry)},
-          {"recovery",
-           point ? Value::dict({{"epoch", point->epoch}, {"batch", point->batch}}) : Value()},
-          {"readable", entry.readable},
-          {"superseded", entry.superseded}};
-      if (entry.readable) std::ranges::move(summary_items(entry.summary), back_inserter(items));
-      steps.push_back(Value::dict(std::move(items)));
+      steps.push_back(
+          {{"step", entry.position.step},
+           {"path", path_of(&entry)},
+           {"recovery", point ? Json{{"epoch", point->epoch}, {"batch", point->batch}} : Json()},
+           {"readable", entry.readable},
+           {"superseded", entry.superseded}});
+      if (entry.readable) steps.back().update(summary_json(entry.summary));
     }
-    return Value::dict({{"path", directory_.path()},
-                        {"latest", path_of(latest_)},
-                        {"latest_step", value_or_none(latest_step_)},
-                        {"best", path_of(best_)},
-                        {"best_step", best_ == nullptr ? Value() : Value(best_->position.step)},
-                        {"metric", ranking_.metric.empty() ? Value() : Value(ranking_.metric)},
-                        {"mode", ranking_.mode == MetricMode::kMin ? "min" : "max"},
-                        {"steps", Value::list(std::move(steps))}});
+    return {{"path", directory_.path()},
+            {"latest", path_of(latest_)},
+            {"latest_step", or_null(latest_step_)},
+            {"best", path_of(best_)},
+            {"best_step", best_ == nullptr ? Json() : Json(best_->position.step)},
+            {"metric", ranking_.metric.empty() ? Json() : Json(ranking_.metric)},
+            {"mode", ranking_.mode == MetricMode::kMin ? "min" : "max"},
+            {"steps", std::move(steps)}};
   }
 
   std::string to_string() const {
     if (history_.entries().empty()) return directory_.quoted() + " holds no steps\n";
     const std::vector<std::string> metrics = metric_columns();
-    Table table(formatted("rlr{}l", std::string(metrics.size(), 'r')));
+    Table table("rlr" + std::string(metrics.size(), 'r') + "l");
     std::vector<std::string> header = {"step", "saved", "size"};
     header.insert(header.end(), metrics.begin(), metrics.end());
     table.add(std::move(header));
@@ -70,10 +68,10 @@ class Listing {
       bytes += entry.summary.tensor_bytes;
     }
     const size_t hidden = metric_names_.size() - metrics.size();
-    return formatted(
-        "{}{}, {}{}\n", table.to_string(), count_text(history_.entries().size(), "checkpoint"),
-        size_text(bytes),
-        hidden > 0 ? formatted(". --json lists {}", count_text(hidden, "more metric")) : "");
+    std::string total =
+        formatted("{}, {}", count_text(history_.entries().size(), "checkpoint"), size_text(bytes));
+    if (hidden > 0) total += ". --json lists " + count_text(hidden, "more metric");
+    return table.to_string() + total + "\n";
   }
 
  private:
@@ -91,8 +89,8 @@ class Listing {
     }
   }
 
-  Value path_of(const HistoryEntry* entry) const {
-    return entry == nullptr ? Value() : (directory_ / entry->position.directory_name()).path();
+  Json path_of(const HistoryEntry* entry) const {
+    return entry == nullptr ? Json() : Json((directory_ / entry->position.directory_name()).path());
   }
 
   std::vector<std::string> metric_columns() const {
@@ -110,7 +108,8 @@ class Listing {
                                       entry.readable ? size_text(entry.summary.tensor_bytes) : ""};
     for (const std::string& name : metrics) {
       const auto found = entry.record.metrics.find(name);
-      cells.push_back(found == entry.record.metrics.end() ? "" : rounded_text(found->second));
+      cells.push_back(found == entry.record.metrics.end() ? ""
+                                                          : formatted("{:.6g}", found->second));
     }
     std::vector<std::string_view> notes;
     if (&entry == latest_) notes.emplace_back("latest");
@@ -135,7 +134,7 @@ class Listing {
 ExitCode ls(const LsOptions& options, const Common& common) {
   const Listing listing(options);
   if (common.json) {
-    print_json(listing.to_value());
+    print_json(listing.to_json());
   } else {
     print(listing.to_string());
   }

@@ -27,7 +27,7 @@ void catch_signals() {
 ExitCode report(const CheckpointError& error, bool json) {
   complain(error.message());
   try {
-    if (json) print_json(Value::dict({{"error", error_value(error)}}));
+    if (json) print_json({{"error", error_json(error)}});
   } catch (const StorageError&) {
     return ExitCode::kFailed;
   }

@@ -57,9 +57,8 @@ void ProgressBar::draw() const {
   if (total_ > 0) {
     const double fraction = static_cast<double>(done_) / static_cast<double>(total_);
     const auto filled = static_cast<size_t>(fraction * kBarWidth);
-    line += formatted(" [{}{}] {}% of {}", std::string(filled, '#'),
-                      std::string(kBarWidth - filled, '-'), static_cast<int>(fraction * 100),
-                      size_text(total_));
+    line += formatted(" [{:-<{}}] {}% of {}", std::string(filled, '#'), kBarWidth,
+                      static_cast<int>(fraction * 100), size_text(total_));
     if (drawn_at_ >= 1 && done_ > 0) {
       line += formatted(", {}/s, {} s left", size_text(static_cast<uint64_t>(done_ / drawn_at_)),
                         static_cast<int64_t>(drawn_at_ / fraction - drawn_at_));

@@ -126,12 +126,6 @@ std::string run_package(const std::string& label, const std::vector<std::string>
   return read_range(*output.open(), 0, UINT64_MAX);
 }
 
-std::map<std::string, std::string> strings_of(const Value& dict) {
-  std::map<std::string, std::string> strings;
-  for (const auto& [name, value] : dict.items()) strings[name] = value.as_string();
-  return strings;
-}
-
 }  // namespace
 
 ConvertReport convert_in_python(const std::string& source, const std::string& destination,
@@ -144,10 +138,11 @@ ConvertReport convert_in_python(const std::string& source, const std::string& de
   // The user's start-up and exit hooks may print too.
   const std::string printed = run_package("converting in Python", arguments, options.io);
   const size_t start = std::min(printed.rfind(R"({"tensor_count": )"), printed.size());
-  const Value report = parse_json(printed.substr(start, printed.find('\n', start) - start));
-  return {static_cast<uint64_t>(report["tensor_count"].as_int()),
-          static_cast<uint64_t>(report["tensor_bytes"].as_int()), strings_of(report["left_out"]),
-          strings_of(report["tied"])};
+  const std::string line = printed.substr(start, printed.find('\n', start) - start);
+  const Json report = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  if (!report.is_object()) throw CheckpointError("Python gave no report of the conversion");
+  return {report.at("tensor_count"), report.at("tensor_bytes"), report.at("left_out"),
+          report.at("tied")};
 }
 
 void verify_in_python(const std::string& path, const IoOptions& options) {

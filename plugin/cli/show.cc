@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/graphviz.h"
@@ -12,41 +10,42 @@
 namespace torchcairn::cli {
 namespace {
 
-Value text_or_none(std::string_view text) { return text.empty() ? Value() : Value(text); }
+Json text_or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
-Value contents_value(const Input& input, const Summary& summary, const Graph& graph) {
+Json contents_json(const Input& input, const Summary& summary, const Graph& graph) {
   const std::vector<KeyEntry> entries = walk_keys(graph);
   const auto first_keys = tensor_keys(graph, entries);
-  Value::Items tensors;
-  Value::Items values;
+  // These are appended to, because operator[] would search through all earlier keys.
+  Json::object_t tensors;
+  Json::object_t values;
+  Json::object_t assets;
   for (const KeyEntry& entry : entries) {
     const Node& node = graph.nodes[entry.node];
-    if (node.kind == NodeKind::kValue) values.emplace_back(entry.key, node.value);
+    if (node.kind == NodeKind::kValue) values.emplace_back(entry.key, json_of(node.value));
     if (node.kind != NodeKind::kTensor) continue;
     const TensorSpec& spec = graph.tensors[node.tensor];
     const auto& first = first_keys[node.tensor];
-    tensors.emplace_back(
-        entry.key, Value::dict({{"dtype", dtype_name(spec.dtype)},
-                                {"stored_dtype", dtype_name(spec.stored_dtype)},
-                                {"shape", Value::list_of(spec.shape)},
-                                {"bytes", spec.stored_bytes()},
-                                {"layout", text_or_none(spec.layout)},
-                                {"tied_to", first == entry.key ? Value() : value_or_none(first)}}));
+    tensors.emplace_back(entry.key,
+                         Json{{"dtype", dtype_name(spec.dtype)},
+                              {"stored_dtype", dtype_name(spec.stored_dtype)},
+                              {"shape", spec.shape},
+                              {"bytes", spec.stored_bytes()},
+                              {"layout", text_or_null(spec.layout)},
+                              {"tied_to", first == entry.key ? Json() : or_null(first)}});
   }
-  Value::Items assets;
   for (const AssetFile& asset : input.source().assets())
     assets.emplace_back(asset.name, asset.size);
 
-  Value::Items items = {{"path", input.path()},
-                        {"format", format_name(input.format())},
-                        {"producer", text_or_none(summary.producer)},
-                        {"step", summary.record ? Value(summary.record->step) : Value()},
-                        {"inference", value_or_none(summary.inference)}};
-  std::ranges::move(summary_items(summary), back_inserter(items));
-  items.emplace_back("assets", Value::dict(std::move(assets)));
-  items.emplace_back("tensors", Value::dict(std::move(tensors)));
-  items.emplace_back("values", Value::dict(std::move(values)));
-  return Value::dict(std::move(items));
+  Json json = {{"path", input.path()},
+               {"format", format_name(input.format())},
+               {"producer", text_or_null(summary.producer)},
+               {"step", summary.record ? Json(summary.record->step) : Json()},
+               {"inference", or_null(summary.inference)}};
+  json.update(summary_json(summary));
+  json["assets"] = std::move(assets);
+  json["tensors"] = std::move(tensors);
+  json["values"] = std::move(values);
+  return json;
 }
 
 std::string heading(const Input& input, const Summary& summary, bool all) {
@@ -57,16 +56,15 @@ std::string heading(const Input& input, const Summary& summary, bool all) {
   add("path", input.path());
   add("format", std::string(format_name(input.format())));
   add("saved", time_text(summary.time));
-  add("by",
-      formatted("{}{}", summary.producer,
-                summary.world_size > 1 ? " on " + count_text(summary.world_size, "rank") : ""));
+  add("by", summary.producer +
+                (summary.world_size > 1 ? " on " + count_text(summary.world_size, "rank") : ""));
   if (const auto& record = summary.record) {
-    add("at", formatted("{}{}", Position{record->step, record->recovery}.to_string(),
-                        record->resumed_from ? formatted(", resumed from {}", *record->resumed_from)
-                                             : ""));
+    std::string position = Position{record->step, record->recovery}.to_string();
+    if (record->resumed_from) position += formatted(", resumed from {}", *record->resumed_from);
+    add("at", position);
     std::vector<std::string> metrics;
     for (const auto& [name, number] : record->metrics) {
-      metrics.push_back(formatted("{} {}", name, rounded_text(number)));
+      metrics.push_back(formatted("{} {:.6g}", name, number));
     }
     add("metrics", join(metrics, ", "));
   }
@@ -95,10 +93,10 @@ ExitCode show(const ShowOptions& options, const Common& common) {
   if (options.graphviz) {
     print(graphviz_text(graph, options.depth));
   } else if (common.json) {
-    print_json(contents_value(input, summary, graph));
+    print_json(contents_json(input, summary, graph));
   } else {
-    print(formatted("{}\n{}", heading(input, summary, options.all),
-                    tree_text(graph, options.depth, options.all)));
+    print(heading(input, summary, options.all) + "\n" +
+          tree_text(graph, options.depth, options.all));
   }
   return ExitCode::kSuccess;
 }

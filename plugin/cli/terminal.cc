@@ -49,19 +49,13 @@ std::string shortened(std::string_view text, size_t limit) {
   for (size_t kept = 0; kept + kEllipsis.size() < limit || !starts_character(out[end]); ++end) {
     kept += starts_character(out[end]) ? 1 : 0;
   }
-  return formatted("{}{}", out.substr(0, end), kEllipsis);
+  return out.substr(0, end).append(kEllipsis);
 }
 
 std::string count_text(uint64_t count, std::string_view noun) {
   std::string digits = std::to_string(count);
   for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
   return noun.empty() ? digits : formatted("{} {}{}", digits, noun, count == 1 ? "" : "s");
-}
-
-std::string rounded_text(double number) {
-  std::array<char, 32> buffer{};
-  std::snprintf(buffer.data(), buffer.size(), "%.6g", number);
-  return buffer.data();
 }
 
 std::string time_text(double seconds_since_1970) {
@@ -98,10 +92,10 @@ std::string Table::to_string() const {
     for (size_t i = 0; i < row.size(); ++i) {
       if (widths[i] == 0) continue;
       const std::string padding(widths[i] - std::min(widths[i], width_of(row[i])), ' ');
-      line += alignments_[i] == 'r' ? formatted("{}{}  ", padding, row[i])
-                                    : formatted("{}{}  ", row[i], padding);
+      line += alignments_[i] == 'r' ? padding + row[i] : row[i] + padding;
+      line += "  ";
     }
-    out += formatted("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
+    out += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
   }
   return out;
 }

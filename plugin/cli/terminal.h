@@ -23,8 +23,6 @@ std::string shortened(std::string_view text, size_t limit);
 
 // "1 tensor", "20,000 tensors".
 std::string count_text(uint64_t count, std::string_view noun);
-// To six significant digits.
-std::string rounded_text(double number);
 // "2025-03-01 14:05:09", in the local time zone.
 std::string time_text(double seconds_since_1970);
 

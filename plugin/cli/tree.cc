@@ -52,8 +52,8 @@ std::string ranges_text(std::vector<int64_t> numbers) {
   std::vector<std::string> ranges;
   for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
     while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) ++last;
-    ranges.push_back(
-        formatted("{}{}", numbers[first], first == last ? "" : formatted("..{}", numbers[last])));
+    ranges.push_back(std::to_string(numbers[first]));
+    if (last > first) ranges.back() += formatted("..{}", numbers[last]);
   }
   if (ranges.size() <= 4) return join(ranges, ",");
   return formatted("{},...,{}", join(std::span(ranges).first(3), ","), ranges.back());
@@ -83,9 +83,8 @@ class Tree {
     }
     Table table("llrl");
     for (auto& row : rows_) table.add(std::move(row));
-    return formatted(
-        "{}{}", table.to_string(),
-        too_deep_ || too_wide_ ? "\nSee more with --select KEY, --depth N or --all.\n" : "");
+    if (!too_deep_ && !too_wide_) return table.to_string();
+    return table.to_string() + "\nSee more with --select KEY, --depth N or --all.\n";
   }
 
  private:

@@ -74,21 +74,18 @@ Verdict judge(const Target& target, const std::string& label, const IoOptions& o
 }
 
 std::string line_of(const Target& target, const Verdict& verdict) {
-  constexpr size_t kStatusWidth = 10;
-  std::string line(verdict.status);
-  line.resize(kStatusWidth, ' ');
-  line += printable(target.path);
+  const std::string line = formatted("{:<10}{}", verdict.status, printable(target.path));
   if (verdict.error) return formatted("{}: {}\n", line, printable(verdict.error->message()));
   if (verdict.status != "readable") return line + "\n";
   return formatted("{}: {} has no checksums\n", line,
                    verdict.format == Format::kTorch ? "the old torch.save format" : "safetensors");
 }
 
-Value value_of(const Target& target, const Verdict& verdict) {
-  return Value::dict({{"path", target.path},
-                      {"status", verdict.status},
-                      {"format", verdict.format ? Value(format_name(*verdict.format)) : Value()},
-                      {"error", verdict.error ? error_value(*verdict.error) : Value()}});
+Json json_of(const Target& target, const Verdict& verdict) {
+  return {{"path", target.path},
+          {"status", verdict.status},
+          {"format", verdict.format ? Json(format_name(*verdict.format)) : Json()},
+          {"error", verdict.error ? error_json(*verdict.error) : Json()}};
 }
 
 }  // namespace
@@ -96,21 +93,20 @@ Value value_of(const Target& target, const Verdict& verdict) {
 ExitCode verify(const std::vector<std::string>& paths, const Common& common) {
   const std::vector<Target> targets = targets_of(paths);
   ExitCode code = ExitCode::kSuccess;
-  Value::List results;
+  Json::array_t results;
   size_t failures = 0;
   for (const Target& target : targets) {
     const std::string place = formatted(" {}/{}", results.size() + 1, targets.size());
     const Verdict verdict =
-        judge(target, formatted("verifying{}", targets.size() > 1 ? place : ""), common.io);
+        judge(target, "verifying" + (targets.size() > 1 ? place : ""), common.io);
     // Damage outranks any other failure.
     if (code == ExitCode::kSuccess || verdict.code == ExitCode::kDamaged) code = verdict.code;
     failures += verdict.error ? 1 : 0;
-    results.push_back(value_of(target, verdict));
+    results.push_back(json_of(target, verdict));
     if (!common.json) print(line_of(target, verdict));
   }
   if (common.json) {
-    print_json(
-        Value::dict({{"ok", failures == 0}, {"checkpoints", Value::list(std::move(results))}}));
+    print_json({{"ok", failures == 0}, {"checkpoints", std::move(results)}});
   } else if (failures > 0 && targets.size() > 1) {
     print(formatted("{} of {} did not pass\n", failures, count_text(targets.size(), "checkpoint")));
   }

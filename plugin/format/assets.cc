@@ -68,7 +68,7 @@ class AssetWriter {
     }
     if (info->is_directory) {
       for (const FileInfo& entry : source.list()) {
-        copy(formatted("{}{}{}", name, name.empty() ? "" : "/", entry.name), source / entry.name,
+        copy(name.empty() ? entry.name : formatted("{}/{}", name, entry.name), source / entry.name,
              depth + 1);
       }
       return;

@@ -1,5 +1,4 @@
 target_sources(torchcairn_core PRIVATE
-  crc.cc
   file_source.cc
   foreign_source.cc
   open.cc
@@ -13,21 +12,23 @@ target_sources(torchcairn_core PRIVATE
   safetensors/source.cc
   safetensors/writer.cc
   tensorflow/bundle.cc
+  tensorflow/crc32c.cc
   tensorflow/source.cc
   tensorflow/table.cc
   tensorflow/writer.cc
 )
 
 find_package(nlohmann_json 3.11 REQUIRED)
+find_package(ZLIB REQUIRED)
 find_path(SNAPPY_INCLUDE_DIR snappy.h REQUIRED)
 find_library(SNAPPY_LIBRARY snappy REQUIRED)
 target_include_directories(torchcairn_core SYSTEM PRIVATE ${SNAPPY_INCLUDE_DIR})
-target_link_libraries(torchcairn_core PRIVATE nlohmann_json::nlohmann_json ${SNAPPY_LIBRARY})
+target_link_libraries(torchcairn_core PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB ${SNAPPY_LIBRARY})
 
-# Debian does not have it. Tables stand in for the CPU's instruction then, at a fraction of its speed.
+# Debian does not have it. A table then does the work of the CPU's instruction, far more slowly.
 find_package(Crc32c CONFIG QUIET)
 if(Crc32c_FOUND)
   target_link_libraries(torchcairn_core PRIVATE Crc32c::crc32c)
-  set_source_files_properties(crc.cc TARGET_DIRECTORY torchcairn_core
+  set_source_files_properties(tensorflow/crc32c.cc TARGET_DIRECTORY torchcairn_core
     PROPERTIES COMPILE_DEFINITIONS TORCHCAIRN_HAS_CRC32C)
 endif()

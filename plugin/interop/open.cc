@@ -73,8 +73,8 @@ Format format_of_file(const Location& location) {
   } else if (start.starts_with('\x80')) {
     hint = ". It looks like a pickle, but not one from torch.save";
   }
-  throw FormatError(formatted("{}{}, and not a checkpoint in a known format{}", location.quoted(),
-                              file->size() == 0 ? " is an empty file" : " is a file", hint));
+  throw FormatError(formatted("{} is {} file, and not a checkpoint in a known format{}",
+                              location.quoted(), file->size() == 0 ? "an empty" : "a", hint));
 }
 
 // The one entry with the suffix, or the one that is called `usual`.
@@ -84,7 +84,7 @@ std::optional<Location> only_file(const Location& directory, const std::vector<F
   for (const FileInfo& entry : entries) {
     if (entry.is_directory || entry.name.starts_with('.') || !entry.name.ends_with(suffix))
       continue;
-    if (entry.name == formatted("{}{}", usual, suffix)) return directory / entry.name;
+    if (entry.name == std::string(usual).append(suffix)) return directory / entry.name;
     names.push_back(entry.name);
   }
   if (names.empty()) return std::nullopt;
@@ -138,7 +138,7 @@ Found find_in(const Location& directory) {
   if (const Location index = directory / "variables/variables.index"; is_file(index))
     return {Format::kTensorFlow, index};
   const std::string latest = latest_prefix(directory);
-  if (!latest.empty() && !has(formatted("{}{}", latest, tf::kIndexSuffix))) {
+  if (!latest.empty() && !has(tf::index_name(latest))) {
     throw NotFoundError(
         formatted("{} lacks its latest TensorFlow checkpoint, {}. Name another prefix",
                   directory.quoted(), quote(latest)));
@@ -163,8 +163,7 @@ Found find_checkpoint(const Location& location) {
         formatted("there is no checkpoint at {}: the path does not exist", location.quoted()));
   } catch (const NotFoundError&) {
     const std::optional<Location> parent = location.parent();
-    const Location index =
-        parent.value_or(location) / formatted("{}{}", location.name(), tf::kIndexSuffix);
+    const Location index = parent.value_or(location) / tf::index_name(location.name());
     if (!parent || !is_file(index)) throw;
     return {Format::kTensorFlow, index};
   }

@@ -21,9 +21,9 @@ void refuse_misleading_name(const Location& destination) {
   if (!is_torch && !name.ends_with(safetensors::kSuffix)) return;
   const std::string_view meant = format_name(is_torch ? Format::kTorch : Format::kSafetensors);
   throw InvalidArgumentError(
-      formatted("{} would be a directory in torchcairn's format. Pass to='{}' (--to {}), or choose "
-                "another name",
-                quote(name), meant, meant));
+      formatted("{0} would be a directory in torchcairn's format. Pass to='{1}' (--to {1}), or "
+                "choose another name",
+                quote(name), meant));
 }
 
 }  // namespace

@@ -1,9 +1,10 @@
 #include "interop/pickle/chunked_source.h"
 
+#include <zlib.h>
+
 #include "base/parallel.h"
 #include "base/text.h"
 #include "graph/keys.h"
-#include "interop/crc.h"
 #include "interop/foreign_source.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -79,8 +80,8 @@ class ChunkedSource final : public ForeignSource {
 
   static void check_crc(Tile& tile, std::string_view key) {
     const HostView* view = tile.unchecked->host_view();
-    const Bytes bytes(view == nullptr ? nullptr : view->data, volume(tile.unchecked->shape()));
-    if (extend_crc32(0, bytes) != tile.crc)
+    const auto* bytes = view == nullptr ? nullptr : reinterpret_cast<const Bytef*>(view->data);
+    if (crc32_z(0, bytes, volume(tile.unchecked->shape())) != tile.crc)
       throw CorruptionError(
           formatted("{} fails its checksum in {}", key_text(key), quote(tile.file)));
     tile.unchecked = nullptr;

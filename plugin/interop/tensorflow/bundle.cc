@@ -7,8 +7,8 @@
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "format/message_limits.h"
-#include "interop/crc.h"
 #include "interop/file_source.h"
+#include "interop/tensorflow/crc32c.h"
 #include "interop/tensorflow/table.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -164,6 +164,8 @@ std::string slice_key(std::string_view name, const Box& slice) {
   }
   return key;
 }
+
+std::string index_name(std::string_view prefix) { return std::string(prefix).append(kIndexSuffix); }
 
 std::string data_suffix(uint32_t shard, uint32_t shard_count) {
   return ".data" + shard_suffix(shard, shard_count);

@@ -36,6 +36,8 @@ std::string encode_index(const Index& index);
 
 // The key of a slice's entry. It starts with a zero byte.
 std::string slice_key(std::string_view name, const Box& slice);
+
+std::string index_name(std::string_view prefix);
 // What follows the prefix in a data file's name.
 std::string data_suffix(uint32_t shard, uint32_t shard_count);
 

@@ -8,7 +8,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/little_endian.h"
-#include "interop/crc.h"
+#include "interop/tensorflow/crc32c.h"
 #include "storage/location.h"
 #include "torchcairn/errors.h"
 

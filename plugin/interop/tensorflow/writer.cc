@@ -5,8 +5,8 @@
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "interop/convert/staging.h"
-#include "interop/crc.h"
 #include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/crc32c.h"
 #include "interop/tensorflow/tensorflow.h"
 #include "torchcairn/errors.h"
 
@@ -73,7 +73,7 @@ class TensorFlowWriter final : public FormatWriter {
     std::vector<std::string> files;
     for (uint32_t shard = 0; shard < shards.size(); ++shard)
       files.push_back(prefix.name() + tf::data_suffix(shard, index_.shard_count));
-    files.push_back(formatted("{}{}", prefix.name(), tf::kIndexSuffix));
+    files.push_back(tf::index_name(prefix.name()));
 
     Staging staging(prefix.parent().value_or(prefix), files);
     conversion_.start(tensors_);

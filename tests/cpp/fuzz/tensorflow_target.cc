@@ -3,9 +3,9 @@
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "fuzz/harness.h"
-#include "interop/crc.h"
 #include "interop/table_around.h"
 #include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/crc32c.h"
 #include "layout/box.h"
 
 namespace torchcairn::fuzz {

@@ -4,9 +4,9 @@
 #include "base/text.h"
 #include "interop/convert/convert.h"
 #include "interop/convert/staging.h"
-#include "interop/crc.h"
 #include "interop/table_around.h"
 #include "interop/tensorflow/bundle.h"
+#include "interop/tensorflow/crc32c.h"
 #include "interop/tensorflow/table.h"
 #include "support.h"
 #include "torchcairn/errors.h"
@@ -33,12 +33,11 @@ std::mt19937 seeded() { return std::mt19937(7); }  // NOLINT(bugprone-random-gen
 
 TEST(Crc, MatchesTheCheckValues) {
   const Bytes digits = bytes_of("123456789");
-  EXPECT_EQ(extend_crc32(0, digits), 0xCBF43926);
   EXPECT_EQ(extend_crc32c(0, digits), 0xE3069283);
   EXPECT_EQ(masked(extend_crc32c_by_table(0, digits)), 0xC78AB0E5);
 }
 
-TEST(Crc, TheTablesAgreeWithTheLibraryWhereverBytesAreSplit) {
+TEST(Crc, TheTableAgreesWithTheLibraryWhereverBytesAreSplit) {
   std::mt19937 random = seeded();
   std::string text(300, '\0');
   for (char& byte : text) byte = static_cast<char>(random());

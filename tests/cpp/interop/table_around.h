@@ -1,7 +1,7 @@
 #pragma once
 
 #include "format/little_endian.h"
-#include "interop/crc.h"
+#include "interop/tensorflow/crc32c.h"
 #include "interop/tensorflow/table.h"
 #include "storage/location.h"
 

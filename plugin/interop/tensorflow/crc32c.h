@@ -1,14 +1,11 @@
-// The checksums of other formats. Each extends the CRC of what came before, which starts at zero.
+// The checksum in TensorFlow's files.
 #pragma once
 
 #include "torchcairn/file_system.h"
 
 namespace torchcairn {
 
-// As in zip files.
-uint32_t extend_crc32(uint32_t crc, Bytes bytes);
-
-// As in TensorFlow's files.
+// `crc` is that of the bytes before these, or zero at the start.
 uint32_t extend_crc32c(uint32_t crc, Bytes bytes);
 // What extend_crc32c() is in a build without the crc32c library.
 uint32_t extend_crc32c_by_table(uint32_t crc, Bytes bytes);

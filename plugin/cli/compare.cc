@@ -106,7 +106,7 @@ class Side {
     return {array.dtype(), data};
   }
 
-  // The elements stay until the next call.
+  // Reads what was added. The elements stay valid until the next read().
   void read(const IoOptions& options) {
     source_.read(requests_, options);
     requests_.clear();

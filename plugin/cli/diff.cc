@@ -44,7 +44,7 @@ struct Comparison {
     return difference && difference->count > 0 && (a.spec == nullptr || !is_opaque(a.spec->dtype));
   }
 
-  // Of the largest difference.
+  // The index of the element that differs most.
   Shape index() const {
     Shape index = a.spec == nullptr ? Shape() : a.spec->shape;
     int64_t rest = difference->at;
@@ -237,7 +237,7 @@ class Diff {
     }
   }
 
-  // Among tensors alone: a step counter would always win.
+  // The key with the largest difference. Only tensors count, or a step counter would always win.
   const Keys::value_type* largest() const {
     Difference all;
     std::vector<const Keys::value_type*> tensors;

@@ -77,7 +77,7 @@ class Collector {
   ExitCode exit_code() const { return exit_code_; }
 
  private:
-  // Says whether anything was old enough.
+  // Says whether any stray files were old enough to remove.
   bool sweep_checkpoint(const Location& directory) {
     throw_if_cancelled();
     try {

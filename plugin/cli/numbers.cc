@@ -1,6 +1,6 @@
 #include "cli/numbers.h"
 
-// These need no library.
+// Header-only, so the command need not link LibTorch.
 #include <c10/util/BFloat16.h>
 #include <c10/util/Float8_e4m3fn.h>
 #include <c10/util/Float8_e4m3fnuz.h>
@@ -24,7 +24,8 @@ namespace {
 template <typename Number>
 using Plain = std::conditional_t<std::is_arithmetic_v<Number>, Number, float>;
 
-// Of the two nearest floats, the odd one. Rounding that again is as exact as rounding once.
+// Rounds to the neighbouring float whose last bit is odd. Narrowing that further gives the same
+// result as narrowing the double directly, which rounding to nearest twice would not.
 float to_odd_float(double number) {
   const auto nearest = static_cast<float>(number);
   if (nearest == number || !std::isfinite(nearest) || std::bit_cast<uint32_t>(nearest) % 2 == 1)

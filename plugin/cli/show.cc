@@ -86,7 +86,7 @@ ExitCode show(const ShowOptions& options, const Common& common) {
   const Input input(options.path, common.io);
   const Graph graph = select_part(input.source().graph(), Selection(common.select));
   Summary summary = input.source().summary();
-  if (needs_python(input.format())) {  // These are the temporary copy's.
+  if (needs_python(input.format())) {  // The time and producer are the temporary copy's.
     summary.time = 0;
     summary.producer.clear();
   }

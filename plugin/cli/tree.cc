@@ -122,7 +122,7 @@ class Tree {
     }
   }
 
-  // Children come after their parents.
+  // Goes backwards, so that children are summed up before their parents.
   void sum_up() {
     std::unordered_map<std::string, size_t> structures;
     for (Branch& branch : std::views::reverse(branches_)) {
@@ -183,7 +183,7 @@ class Tree {
       for (const size_t id : fold) numbers.push_back(index_named(branches_[id].name).value_or(0));
       name = formatted("{{{}}}", ranges_text(std::move(numbers)));
     }
-    // A segment that is nothing but the way to one other shares its line.
+    // A segment with no content and a single child shares that child's line.
     while (branch->content.empty() && branch->children.size() == 1) {
       branch = &branches_[branch->children[0]];
       name += formatted(".{}", branch->name);

@@ -16,7 +16,7 @@ namespace {
 struct Target {
   std::string path;
   bool is_step = false;
-  std::optional<StorageError> unlisted{};  // Why it is not known to be a run or not.
+  std::optional<StorageError> unlisted{};  // Set if listing the path failed.
 };
 
 struct Verdict {

@@ -11,11 +11,11 @@
 namespace torchcairn {
 namespace {
 
-// The kernel and the hash are so slow on shorter runs that a copy through the cache beats them.
+// Shorter runs are faster to copy into one buffer than to hash and transfer one by one.
 constexpr size_t kShortestDirectRun = 4096;
 constexpr size_t kShortestMemcpyRun = 32;
 
-// How a block splits into runs: its first `outer_axes` count them.
+// How a block splits into contiguous runs: one for each index into its first `outer_axes` axes.
 struct RunShape {
   size_t outer_axes;
   size_t bytes;
@@ -90,7 +90,7 @@ HostMemory allocate_pages(size_t size) {
   if (pages == MAP_FAILED)
     throw CheckpointError(formatted("cannot allocate {} of memory", size_text(size)));
   madvise(pages, size, MADV_HUGEPAGE);
-  // Otherwise every page would be copied at its next use while a DataLoader worker lives.
+  // If forked DataLoader workers shared these pages, each write here would have to copy a page.
   madvise(pages, size, MADV_WIPEONFORK);
   return {static_cast<std::byte*>(pages), [size](std::byte* data) { munmap(data, size); }};
 }

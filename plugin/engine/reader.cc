@@ -44,7 +44,7 @@ uint64_t elements_before(const Box& piece, const Shape& point) {
   return count;
 }
 
-// Splits `items` wherever ends_before(first of the stretch, item before, item) says so.
+// Starts a new stretch at each item for which ends_before(stretch's first, previous, item) is true.
 template <typename T>
 std::vector<std::span<const T>> stretches(std::span<const T> items, const auto& ends_before) {
   std::vector<std::span<const T>> found;
@@ -169,7 +169,7 @@ void PieceReader::check_files() {
 void PieceReader::run() {
   uint64_t total = 0;
   for (const Unit& unit : units_) total += unit.end - unit.begin;
-  // A thread stays in one place for a while, so that the kernel sees it read in order.
+  // A stint is a stretch of one file that one thread reads in order, so the kernel reads ahead.
   const uint64_t stint = std::clamp<uint64_t>(total / workload_.threads / 16, workload_.window,
                                               std::max(workload_.window, 32 * kMiB));
   const auto stints =
@@ -181,7 +181,8 @@ void PieceReader::run() {
            next.end - first.begin + (&next - &first) * aligned_size(1) > workload_.window;
   };
   std::vector<Worker> workers(workload_.threads);
-  // Stints that run side by side lie far apart, so each continues a stream that is read ahead.
+  // Each lane is a run of consecutive stints. Jobs take turns among the lanes, so that every stint
+  // starts where an earlier one ended, and the kernel has already read ahead there.
   const size_t lanes = workload_.threads;
   const size_t lane_length = (stints.size() + lanes - 1) / lanes;
   parallel_for(lanes * lane_length, lanes, [&](size_t job, size_t worker) {

@@ -17,7 +17,7 @@ namespace {
 constexpr uint64_t kLargestPiece = 32 * kMiB;
 constexpr uint64_t kLargestFile = 256 * kMiB;
 constexpr uint64_t kSmallestSharedOut = 4 * kMiB;
-// With these two, a header stays below the 100 MB that safetensors accepts.
+// These two limits keep a header below the 100 MB that safetensors accepts.
 constexpr size_t kMostPiecesInFile = 20'000;
 constexpr size_t kLongestName = 512;
 
@@ -53,7 +53,7 @@ std::vector<Box> column_tiles(const TensorSlice& slice) {
   return tiles;
 }
 
-// Into files of about equal size.
+// Divides the slices among files of about equal size.
 void share_out(const std::vector<TensorSlice>& slices, const DataWriter& writer,
                std::vector<std::vector<const TensorSlice*>>& files) {
   uint64_t total = 0;
@@ -100,7 +100,8 @@ DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOpti
       options_(std::move(options)),
       workload_(Workload::plan_writing(options_, directory_.fs().traits())) {}
 
-// As many as keep all threads busy to the end.
+// A multiple of the thread count, so that all threads finish together, unless that would make the
+// files too small.
 size_t DataWriter::file_count_for(uint64_t bytes) const {
   const uint64_t rounds = chunk_count(bytes, kLargestFile * workload_.threads);
   return std::max<uint64_t>(std::min(rounds * workload_.threads, bytes / kSmallestSharedOut), 1);
@@ -122,7 +123,7 @@ void DataWriter::write(const std::vector<std::vector<TensorSlice>>& batches) {
 }
 
 std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const TensorSlice*> slices) {
-  // Widest first keeps every tensor aligned without gaps, which safetensors forbids.
+  // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
   std::ranges::stable_sort(slices, std::greater(), [](const TensorSlice* slice) {
     return element_size(slice->stored_dtype);
   });

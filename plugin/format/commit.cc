@@ -41,14 +41,14 @@ void remove_entries(const Location& directory, const std::vector<FileInfo>& entr
   if (threads > 1) parallel_for(entries.size(), threads, remove);
 }
 
-// What a link leads to belongs to another run. Says whether it was one.
+// If `directory` is a link, removes only the link and returns true: its target is another run's.
 bool remove_if_link(const Location& directory) {
   const bool is_link = directory.stat().value_or(FileInfo()).is_link;
   if (is_link) directory.fs().remove(directory.path());
   return is_link;
 }
 
-// An object store keeps no time for a directory, so what is in it has to tell.
+// Looks inside directories too, because an object store keeps no time for them.
 bool changed_since(double time, const Location& directory, const std::vector<FileInfo>& entries) {
   return std::ranges::any_of(entries, [&](const FileInfo& entry) {
     const Location inner = directory / entry.name;
@@ -63,12 +63,12 @@ void retire(const Location& directory, FilesBySave& saves) {
   for (const auto& [id, entries] : saves)
     directory.fs().remove((directory / marker_name(id)).path());
   if (const auto current = current_save_id(directory)) saves.erase(*current);
-  // A rival's rename that we have just seen must be durable before what it replaced goes.
+  // Another writer may have just committed. Make that durable before removing the save it replaced.
   directory.fs().sync_directory(directory.path());
   for (const auto& [id, entries] : saves) remove_entries(directory, entries);
 }
 
-// What file systems and file managers leave in a directory that is empty to its user.
+// Entries that file systems and file managers add. A directory with only these counts as empty.
 bool is_clutter(std::string_view name) {
   return name == "lost+found" || name == ".DS_Store" || name.starts_with(".nfs");
 }

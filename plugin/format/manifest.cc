@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::string_view kMagic = "\211CAIRN\r\n";
 constexpr uint32_t kOldestReader = 1;
-// A bit in a file shuts out every reader that lacks it, so a save sets only those that it uses.
+// Readers refuse a file with a feature bit they do not know, so a save sets only those it uses.
 constexpr uint64_t kKnownFeatures = 0;
 constexpr uint64_t kNoFeatures = 0;
 constexpr size_t kHeadSize = 32;
@@ -75,8 +75,8 @@ bool has_manifest_magic(const Location& file) {
   return read_range(*file.open(), 0, kMagic.size()) == kMagic;
 }
 
-// An object store may replace the file between two requests, so damage counts once it is seen
-// twice.
+// An object store may replace the file between two requests, which looks like damage. So damage is
+// reported only when two attempts see the same bytes.
 ManifestReader::ManifestReader(const Location& directory) : location_(directory / kManifestName) {
   for (std::optional<std::pair<uint64_t, std::string>> seen;;) {
     read_start();

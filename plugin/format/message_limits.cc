@@ -25,7 +25,7 @@ void expect_well_formed(bool well_formed) {
   if (!well_formed) throw CorruptionError("it is not a valid protobuf message");
 }
 
-// Each ends with a byte whose top bit is clear.
+// A varint ends with a byte whose top bit is clear.
 size_t count_varints(std::string_view bytes) {
   return std::ranges::count_if(bytes, [](char byte) { return static_cast<uint8_t>(byte) < 0x80; });
 }

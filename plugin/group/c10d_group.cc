@@ -36,7 +36,7 @@ class Connection {
     return clone_;
   }
 
-  // After a failure, the answer to one request might be taken for that to the next.
+  // Call after a failure: a late answer could be mistaken for the answer to the next request.
   void drop() {
     const std::scoped_lock lock(mutex_);
     clone_.reset();
@@ -220,7 +220,7 @@ class ProcessGroupGroup final : public StoreGroup {
   }
 
  private:
-  // Weak, so that destroy_process_group() does destroy it, and on its own thread.
+  // Weak, so that destroy_process_group() really destroys the group, on the thread that calls it.
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
   c10::Device device_ = at::kCPU;
 };

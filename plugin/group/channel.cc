@@ -28,7 +28,7 @@ std::string alive_key_in(const std::string& id, int rank) {
   return formatted("torchcairn/{}/alive/{}", id, rank);
 }
 
-// The longer the wait, the less a little more matters, and the more ranks, the more polling costs.
+// Polls less often as the wait grows, and in larger groups, to spare the store.
 void pause_after(double waited, int ranks) {
   const double longest = std::clamp(ranks / 2000.0, 0.05, 0.5);
   std::this_thread::sleep_for(std::chrono::duration<double>(std::clamp(waited / 8, 1e-4, longest)));
@@ -129,7 +129,7 @@ void Channel::flush() noexcept {
   Failure::of([&] { call([](Group&) {}); });
 }
 
-// Through a copy, which a broadcast that was given up on may still fill.
+// Uses a copy, because a broadcast that timed out may still write to its buffer later.
 bool Channel::broadcast(MutableBytes data, int root) {
   const auto copy = std::make_shared<std::vector<std::byte>>(data.begin(), data.end());
   const bool was_sent =

@@ -39,7 +39,7 @@ class Follower {
     if (!channel_.is_first_round()) leader_.emplace(!channel_.ranks_are_arriving());
     double next_look = channel_.beat_interval();
     channel_.poll([&](double waited) {
-      // In this order: rank 0 may open its next operation right after it has answered.
+      // Read the id before the verdict: rank 0 may publish its next id right after answering.
       const auto published =
           channel_.is_first_round() ? channel_.get(Channel::kOperationKey) : std::nullopt;
       if (channel_.has_id() && accept(channel_.get(channel_.verdict_key()))) return true;
@@ -52,7 +52,7 @@ class Follower {
     });
   }
 
-  // Only rank 0's verdict counts. Another rank's may be left from an earlier life of the job.
+  // Only rank 0's verdict counts. Another rank's may be left from before the job restarted.
   bool accept(std::optional<std::string> verdict) {
     if (!verdict || verdict->starts_with(kGaveUp)) return false;
     verdict_ = std::move(*verdict);
@@ -63,11 +63,12 @@ class Follower {
     if (channel_.has_id()) channel_.erase(inbox_key());
     channel_.set_id(id);
     channel_.set(inbox_key(), message_);
-    // An id that was there from the start may be that of a life that has ended.
+    // Only an id that appears while we wait shows that rank 0 is alive. One that was there already
+    // may be left from before the job restarted.
     if (has_polled_) leader_.emplace(false).hear("joined", now);
   }
 
-  // Throws GroupError if rank 0 is not worth waiting for any longer.
+  // Throws GroupError if rank 0 has been silent, or has made no progress, for too long.
   void look_at_leader(double now) {
     const auto beat = channel_.has_id() ? channel_.get(channel_.alive_key(0)) : std::nullopt;
     if (!leader_) leader_.emplace(false, beat.value_or(""));

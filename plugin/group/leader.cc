@@ -9,7 +9,7 @@
 namespace torchcairn {
 namespace {
 
-// Few requests, yet not all ranks' messages in memory at once.
+// Batching saves requests, and the bound keeps few messages in memory at once.
 constexpr int kRanksPerRequest = 64;
 
 std::string ranks_text(const std::vector<int>& ranks) {
@@ -28,7 +28,7 @@ class Leader {
     attempt(steps_.own, 0);
     collect();
     if (channel_.is_first_round()) channel_.erase(Channel::kOperationKey);
-    // Nothing is committed for ranks that have already raised an error.
+    // If a rank has given up meanwhile, fail too, instead of committing without it.
     if (!failure_ && !channel_.ranks_are_arriving()) heed(channel_.get(channel_.verdict_key()));
     if (!failure_) answer();
     if (failure_ || round != Round::kMore) channel_.fall_silent();
@@ -124,7 +124,7 @@ class Leader {
     }
   }
 
-  // Throws GroupError for those that are not worth waiting for any longer.
+  // Throws GroupError for ranks that have been silent, or have made no progress, for too long.
   void look_at_absent_ranks(double now) {
     listen(now);
     const auto those = [&](const auto& is_one) {
@@ -163,7 +163,7 @@ class Leader {
     }
   }
 
-  // A verdict that rank 0 did not set is that of a rank that gave up.
+  // A verdict that is already there comes from a rank that gave up. Its failure becomes ours.
   void heed(const std::optional<std::string>& verdict) {
     if (verdict) failure_ = Failure::decoded(std::string_view(*verdict).substr(1));
   }
@@ -201,7 +201,7 @@ class Leader {
   [[noreturn]] void share_failure() {
     // If the store is lost, the others find that out for themselves.
     Failure::of([&] { channel_.set(channel_.verdict_key(), failure_->encoded()); });
-    // The verdict stays for a rank that may only be late.
+    // Keep the verdict unless all ranks have read it, so that a late one still learns why.
     if (channel_.await_readers(1, channel_.size()) && next_ == channel_.size())
       channel_.erase(channel_.verdict_key());
     for (int rank = 1; steps_.replies_differ && rank < channel_.size(); ++rank)

@@ -9,7 +9,7 @@
 namespace torchcairn {
 namespace {
 
-// Seconds in which a sound store answers.
+// A healthy store answers within this many seconds.
 constexpr double kPrompt = 1;
 
 }  // namespace

@@ -49,14 +49,14 @@ Format format_of_file(const Location& location) {
     throw FormatError(location.quoted() +
                       " is a Git LFS pointer. Fetch the file with git lfs pull");
   if (name.ends_with(safetensors::kIndexSuffix)) return Format::kSafetensors;
-  // A header's length, which is below 4 GiB, and its first character.
+  // safetensors starts with a 64-bit length, whose upper half is zero, and then a JSON object.
   if (start.size() > 8 && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5))
     return Format::kSafetensors;
   if (start.starts_with(kZipMagic) ||
       (start.starts_with('\x80') && start.find(kLegacyTorchMagic) != std::string::npos)) {
     return Format::kTorch;
   }
-  // The reader can say best what is wrong with a file that lacks the marks of its kind.
+  // Otherwise trust the suffix, so that the format's own reader explains any damage.
   if (name.ends_with(safetensors::kSuffix)) return Format::kSafetensors;
   if (name.ends_with(tf::kIndexSuffix)) return Format::kTensorFlow;
 

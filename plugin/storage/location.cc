@@ -41,7 +41,7 @@ std::shared_ptr<FileSystem> file_system_for(const std::string& scheme, const std
                 quote(scheme + "://")));
 }
 
-// Taken for a local path, "s3:/bucket" would put a checkpoint on the disk that it was to outlive.
+// "s3:/bucket" is a valid local path, so the checkpoint would silently land on the local disk.
 void refuse_collapsed_url(const std::string& path) {
   const std::string scheme = path.substr(0, path.find(":/"));
   if (scheme == path || (!is_remote_scheme(scheme) && !registered_file_system(scheme))) return;

@@ -63,7 +63,7 @@ class Descriptor {
   int number() const { return number_; }
   const std::string& path() const { return path_; }
 
-  // NFS reports write errors as late as this.
+  // Checks the result, because NFS may report a failed write only on close.
   void close() {
     if (::close(std::exchange(number_, -1)) != 0 && errno != EINTR) fail("close", path_);
   }

@@ -15,7 +15,7 @@
 namespace torchcairn {
 namespace {
 
-// Lets the writer's threads take turns with the source.
+// The source, with a lock: it serves one thread at a time, and a writer has several.
 struct Feed {
   Source& source;
   IoOptions io;
@@ -186,7 +186,7 @@ std::vector<TensorId> all_tensors(const Conversion& conversion) {
 }
 
 bool is_utf8(std::string_view text) {
-  // printable() keeps exactly what is valid and is no control character.
+  // printable() escapes invalid UTF-8, but ASCII controls too, so ASCII is masked first.
   std::string visible(text);
   std::ranges::replace_if(visible, [](unsigned char byte) { return byte < 0x80; }, 'x');
   return printable(visible) == visible;

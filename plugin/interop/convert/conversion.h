@@ -54,7 +54,8 @@ class Conversion {
 // All of a conversion's tensors.
 std::vector<TensorId> all_tensors(const Conversion& conversion);
 
-// Both safetensors and TensorFlow require this of names.
+// Whether the text is valid UTF-8 without non-ASCII control characters. Both safetensors and
+// TensorFlow require UTF-8 names.
 bool is_utf8(std::string_view text);
 
 // Creates `file`, lets `fill` add to it, and finishes it. Bytes that are added as such must outlive

@@ -42,7 +42,7 @@ void Staging::make_parents(const Location& file) {
   if (parent->stat().value_or(FileInfo()).is_directory) return;
   make_parents(*parent);
   make_directories(*parent);
-  // An object store creates none now, but leaves a marker for one when a file in it is removed.
+  // Noted on an object store too, where removing a file leaves a marker for its directory.
   if (std::ranges::count(directories_, parent->path(), &Location::path) == 0)
     directories_.push_back(*parent);
 }

@@ -61,7 +61,7 @@ class ChunkedSource final : public ForeignSource {
   struct Tile {
     Box box;
     TensorId data;                     // In `memory_`.
-    const Array* unchecked = nullptr;  // The stored bytes, until they have passed.
+    const Array* unchecked = nullptr;  // The bytes that `crc` covers; null once checked.
     uint32_t crc = 0;
     std::string file{};
   };

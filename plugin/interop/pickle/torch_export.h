@@ -5,7 +5,7 @@
 
 namespace torchcairn {
 
-// A conversion to a torch.save file, but for the call of torch.save. That needs all tensors at
+// Prepares a conversion that Python finishes by calling torch.save. That call needs all tensors at
 // once, so they are laid out in a scratch file, which the Python package maps into memory.
 struct TorchExport {
   Graph graph{};

@@ -103,7 +103,7 @@ class SafetensorsWriter final : public FormatWriter {
     }
   }
 
-  // Empty if the leaf can be written.
+  // Why the leaf cannot be written, or empty if it can.
   std::string obstacle(const std::string& name, const Node& node) const {
     if (node.kind != NodeKind::kTensor) return "safetensors holds only tensors";
     const TensorSpec& spec = conversion_.spec(node.tensor);
@@ -177,7 +177,7 @@ class SafetensorsWriter final : public FormatWriter {
 
   void write_shard(const Location& file, std::vector<TensorId> tensors,
                    const Workload& workload) const {
-    // Widest first keeps every tensor aligned without gaps, which safetensors forbids.
+    // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
     std::ranges::stable_sort(tensors, std::greater(), [&](TensorId tensor) {
       return element_size(conversion_.spec(tensor).dtype);
     });

@@ -111,8 +111,8 @@ std::string encode_entry(const Entry& entry) {
   return out.SerializeAsString();
 }
 
-// The fewest big-endian bytes that have a bit to spare for each. Those bits, inverted, give the
-// count.
+// TensorFlow's OrderedCode for a signed number, which sorts as the numbers do. It is the fewest
+// big-endian bytes, n, whose top n bits only repeat the sign. Those bits are inverted to store n.
 void append_ordered(std::string& out, int64_t number) {
   const int64_t magnitude = number < 0 ? ~number : number;
   unsigned count = 1;

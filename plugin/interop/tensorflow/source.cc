@@ -64,7 +64,7 @@ class TensorFlowSource final : public FileSource {
     finish_opening("TensorFlow");
   }
 
-  // A checksum covers a whole stored piece, so each is read once for that alone before it is used.
+  // A checksum covers a whole stored piece, so each needed piece is first read once to check it.
   Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override {
     std::map<std::pair<TensorId, size_t>, std::string_view> needed;
     for (const ReadRequest& request : requests) {
@@ -125,7 +125,7 @@ class TensorFlowSource final : public FileSource {
     return found->second;
   }
 
-  // For what is kept in memory.
+  // Reads an entry that becomes a plain value. These stay in memory, so their total is limited.
   std::string read_entry(const tf::Entry& entry, const std::string& key) {
     const uint32_t file = file_of(entry, key);
     bytes_in_memory_ +=
@@ -182,7 +182,7 @@ class TensorFlowSource final : public FileSource {
     if (const std::optional<DType> dtype = tf::dtype_of(entry.type)) {
       known->second = graph_.add_tensor_node(add_variable(key, entry, *dtype));
     } else if (entry.type != tf::kStringType) {
-      if (entry.slices.empty()) file_of(entry, key);  // A file that ends here is cut short too.
+      if (entry.slices.empty()) file_of(entry, key);  // Throws if the data file is cut short.
       unreadable_[key] =
           formatted("PyTorch has nothing like TensorFlow's dtype number {}", entry.type);
     } else if (!entry.slices.empty() || entry.shape.size() >= kMaxValueDepth) {

@@ -48,7 +48,7 @@ class TableReader {
     if (spent_ > kMaxSectionBytes) throw CorruptionError("it unpacks to an absurd size");
   }
 
-  // Consumes a block's handle.
+  // Consumes a handle, which is an offset and a size, and returns that block's contents.
   std::string take_block(std::string_view& handle) {
     std::string_view rest = file_;
     take_bytes(rest, take_varint(handle));

@@ -17,7 +17,7 @@ bool ends_like_table(std::string_view bytes);
 Table decode_table(std::string_view file);
 std::string encode_table(const Table& table);
 
-// Protobuf's. Taking one consumes it, and throws CorruptionError if there is none.
+// Varints as in Protobuf. Taking one consumes it, and throws CorruptionError if there is none.
 uint64_t take_varint(std::string_view& bytes);
 void append_varint(std::string& out, uint64_t number);
 

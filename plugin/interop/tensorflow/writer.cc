@@ -63,7 +63,7 @@ class TensorFlowWriter final : public FormatWriter {
   }
 
   void write(const Location& prefix) override {
-    if (prefix.stat()) {  // Reading the prefix would find that instead.
+    if (prefix.stat()) {  // Opening the prefix would find this, not the new files.
       throw AlreadyExistsError(formatted(
           "{} exists. The destination is the start of the new files' names, such as 'export/ckpt'",
           prefix.quoted()));
@@ -116,7 +116,7 @@ class TensorFlowWriter final : public FormatWriter {
     return known->second;
   }
 
-  // Gives `object`, or a new one for kNoId, the key.
+  // Links `object` into the graph under `key`, and returns it. For kNoId it makes a new one.
   NodeId attach(std::string_view key, NodeId object) {
     const std::vector<std::string_view> path = path_to(key);
     NodeId at = kRoot;

@@ -55,8 +55,8 @@ class ArrowFileSystem final : public FileSystem,
   ArrowFileSystem& operator=(const ArrowFileSystem&) = delete;
   ~ArrowFileSystem() override { abort_stranded(); }
 
-  // A request costs about as long as a megabyte or two take to arrive. The threads mostly
-  // wait, so their number does not follow the cores.
+  // A request's latency equals the transfer of a megabyte or two. The threads mostly wait, so their
+  // number does not depend on the cores.
   FileSystemTraits traits() const override {
     return {.is_object_store = is_object_store(),
             .read_size = 16 * kMiB,
@@ -240,9 +240,9 @@ class ArrowReadableFile final : public ReadableFile {
   }
 
  private:
-  // Arrow gives S3 the target to write its answer in, even an error's. One that does not fit is
-  // lost, and not retried. Any failure to start a read on GCS shows as a closed file. Opening the
-  // file again finds out what it was, or waits until it passes.
+  // Arrow hides the cause of two failures. On S3, an error response goes into the read's buffer,
+  // and is lost without a retry if it does not fit. On GCS, a read that fails to start reports a
+  // closed file. Opening the file again throws the real error, or waits out a passing one.
   uint64_t fetch(uint64_t offset, MutableBytes into) const {
     constexpr int kAttempts = 5;
     for (int attempt = 1;; ++attempt) {

@@ -61,8 +61,8 @@ std::string system_certificates() {
 
 #ifdef ARROW_S3
 
-// The AWS SDK must be shut down before its static objects go, by whoever started it. A forked
-// child lacks the SDK's threads and would crash over either, so its exit ends here.
+// The AWS SDK must be shut down before its static objects go, by whoever started it. A forked child
+// lacks the SDK's threads and would crash in either step, so it exits at once instead.
 void shut_down_s3_at_exit() {
   static const pid_t owner = getpid();
   const auto shut_down = [](int status, void*) {
@@ -108,7 +108,8 @@ ArrowStore connect_s3(const std::string& bucket) {
   if (const arrow::Status status = arrow::fs::EnsureS3Initialized(); !status.ok()) {
     throw StorageError(formatted("cannot connect to {}: {}", quote(url), status.message()));
   }
-  // Registered last, so that it runs before all that the first client brings is destroyed.
+  // Exit handlers run in reverse order. Registering ours after the first client is made lets it run
+  // before that client's static objects are destroyed.
   const std::shared_ptr<void> on_return(nullptr, [&](void*) {
     if (starts_sdk) shut_down_s3_at_exit();
   });

@@ -13,7 +13,7 @@ TEST(Manager, NeedsNoLinks) {
   for (const auto& [step, loss] : std::map<int, double>{{1, 3}, {2, 1}, {3, 2}, {4, 5}})
     save_step(run, step, {{"loss", loss}});
   run.close();
-  const History history = manager_core.history();
+  const History history = run.history();
   EXPECT_THAT(history.steps(), ElementsAre(2, 3, 4));
   EXPECT_EQ(run.best().step, 2);
   verify_checkpoint(opener_for(run.path(4)), {});
@@ -32,7 +32,7 @@ TEST(Manager, AStepInFlightIsNotListedAndCostsNoOther) {
   run.close();
   const auto after = FragileFileSystem::mount("killed", at_the_kill);
   EXPECT_THAT(History::scan(Location::resolve("killed://disk/run")).steps(), ElementsAre(10));
-  EXPECT_THAT(manager_core.history().steps(), ElementsAre(20));
+  EXPECT_THAT(run.history().steps(), ElementsAre(20));
 }
 
 TEST(Manager, AFailedDeletionIsLoggedAndTriedAgain) {
@@ -47,7 +47,7 @@ TEST(Manager, AFailedDeletionIsLoggedAndTriedAgain) {
   EXPECT_THAT(warnings.lines, ElementsAre("could not prune step 1: busy"));
   disk->before = [](auto, auto&) {};
   save_step(run, 3);
-  EXPECT_THAT(manager_core.history().steps(), ElementsAre(3));
+  EXPECT_THAT(run.history().steps(), ElementsAre(3));
 }
 
 TEST(Manager, DoesNotFallBackFromAFailingDisk) {

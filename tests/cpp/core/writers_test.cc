@@ -113,7 +113,7 @@ TEST(Pruning, ComesAfterTheAnswerAndEveryRankWaitsForIt) {
     save_step(run, 2);
     EXPECT_TRUE(disk->stat("held://disk/run/1/manifest.pb"));
     if (++answered == 3) disk->release();
-    EXPECT_THAT(manager_core.history().steps(), ElementsAre(2));
+    EXPECT_THAT(run.history().steps(), ElementsAre(2));
   });
   EXPECT_THAT(ranks.store, ::testing::IsEmpty());
   register_file_system("held", nullptr);

@@ -3,6 +3,9 @@ add_cairn_test(core_test
     base_test.cc
     layout_test.cc
     graph_test.cc
+    match_test.cc
+    match_optimizer_test.cc
+    match_property_test.cc
     format_test.cc
     damage_test.cc
     limits_test.cc

@@ -1,5 +1,5 @@
 #include "graph/graph_union.h"
-#include "graph/match.h"
+#include "graph/keys.h"
 #include "support.h"
 
 namespace torchcairn::test {
@@ -42,26 +42,6 @@ TEST(Keys, SelectAndRenameTakeWholeSegments) {
   EXPECT_EQ(renames.apply("a.bc"), "x.bc");
   EXPECT_EQ(renames.apply("a.b.c"), "c");
   EXPECT_EQ(renames.apply("ab"), "rest.ab");
-}
-
-TEST(Match, SortsEveryKeyIntoOneList) {
-  const Match found = match(flat({{"same", 2}, {"wider", 2}, {"old", 1}}),
-                            flat({{"same", 2}, {"wider", 3}, {"new", 1}}), {}, {});
-  EXPECT_THAT(found.status.restored, ElementsAre("same"));
-  EXPECT_THAT(found.status.missing, ElementsAre("new"));
-  EXPECT_THAT(found.status.unused, ElementsAre("old"));
-  EXPECT_THAT(found.status.mismatched, ElementsAre("wider"));
-  EXPECT_THAT(found.reads, ElementsAre(TensorRead{1, 1, Destination::kInPlace, DType::kFloat32}));
-}
-
-TEST(Status, SuggestsOnlyARenameThatHelps) {
-  const auto suggestion = [](const Graph& saved, const Graph& live) {
-    return match(saved, live, {}, {}).status.suggested_rename();
-  };
-  EXPECT_EQ(
-      suggestion(flat({{"module.a.w", 1}, {"module.b.w", 1}}), flat({{"a.w", 1}, {"b.w", 1}})),
-      (std::pair<std::string, std::string>("module", "")));
-  EXPECT_EQ(suggestion(flat({{"a", 1}}), flat({{"b", 1}})), std::nullopt);
 }
 
 TEST(GraphUnion, JoinsRanksAndKeepsTheirTies) {

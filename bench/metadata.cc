@@ -56,19 +56,20 @@ double merge(int ranks, const Location& directory) {
     seconds += stopwatch.seconds();
   };
   const std::string save_id = new_save_id();
-  SavePlan plan(ranks);
+  SavePlanner planner(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     const std::string message = encode(offer_of(rank, ranks));
     timed([&] {
       Offer offer;
       decode(message, offer);
-      plan.add_offer(rank, offer);
+      planner.add_offer(rank, offer);
     });
   }
-  timed([&] { plan.assign({}); });
+  SavePlan plan;
+  timed([&] { plan = std::move(planner).plan({}); });
   for (int rank = 0; rank < ranks; ++rank) {
     std::string message;
-    timed([&] { message = encode(Orders{save_id, plan.take_duties(rank)}); });
+    timed([&] { message = encode(Orders{save_id, std::move(plan.duties[rank])}); });
     Orders orders;
     decode(message, orders);
     message = encode(report_of(orders, rank));
@@ -79,7 +80,7 @@ double merge(int ranks, const Location& directory) {
     });
   }
   timed([&] {
-    Manifest& manifest = plan.finish();
+    Manifest manifest = std::move(plan).finish();
     manifest.summary.save_id = save_id;
     write_file(directory / kManifestName, encode_manifest(manifest));
   });

@@ -21,7 +21,7 @@ import torch
 import torchcairn as tc
 from harness import gpt2_with_moments
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python/support"))
 import object_store
 from object_store import BUCKET, Server
 

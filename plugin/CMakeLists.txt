@@ -24,6 +24,7 @@ add_library(torchcairn_core STATIC
   layout/layout_text.cc
   layout/mesh.cc
   layout/sharding.cc
+  graph/fit.cc
   graph/graph.cc
   graph/graph_union.cc
   graph/keys.cc
@@ -64,12 +65,15 @@ add_library(torchcairn_core STATIC
   checkpoint/live_state.cc
   checkpoint/load.cc
   checkpoint/native_source.cc
+  checkpoint/prepared_restore.cc
   checkpoint/restore.cc
+  checkpoint/restore_outcome.cc
   checkpoint/reuse.cc
   checkpoint/save.cc
-  checkpoint/save_job.cc
   checkpoint/save_plan.cc
+  checkpoint/save_stages.cc
   checkpoint/source.cc
+  manager/epoch_loop.cc
   manager/history.cc
   manager/history_guard.cc
   manager/leftovers.cc

@@ -1,8 +1,8 @@
 # The install prefix is the package's directory, so the library lands in its lib/.
-configure_file(_build.py.in _build.py @ONLY)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build.py DESTINATION .)
+configure_file(built_with.py.in built_with.py @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/built_with.py DESTINATION _native)
 install(DIRECTORY torchcairn/ DESTINATION . FILES_MATCHING
-  PATTERN "*.py" PATTERN "py.typed" PATTERN "__pycache__" EXCLUDE)
+  PATTERN "*.py" PATTERN "*.pyi" PATTERN "py.typed" PATTERN "__pycache__" EXCLUDE)
 
 # Libraries from a conda environment are that environment's to supply.
 if(SKBUILD AND NOT EXISTS ${XXHASH_INCLUDE_DIR}/../conda-meta)

@@ -77,12 +77,14 @@ void Describer::add_module_entry(NodeId module, const std::string& key, const st
   graph().link(module, name, add_tensor(tensor, join_keys(key, name), traits));
 }
 
-NodeId Describer::add_receiver(const State& current, const std::string& key, Target target) {
+NodeId Describer::add_receiver(const State& current, const std::string& key, Accept accept,
+                               NodeTraits traits) {
   const NodeId id = visit(current, key);
   NodeId own = id;  // Matching sees only what is inside per-rank state.
   while (graph().nodes[own].kind == NodeKind::kPerRank) own = graph().nodes[own].children[0].child;
-  graph().nodes[own].traits = {.receiver = true};
-  result_.targets.insert_or_assign(own, std::move(target));
+  traits.receiver = true;
+  graph().nodes[own].traits = traits;
+  result_.targets.insert_or_assign(own, std::move(accept));
   return id;
 }
 

@@ -26,22 +26,14 @@ inline State live_object(State::Contents::Describe describe) {
   return State::of({.describe = std::move(describe)});
 }
 
-// The order in which results are applied. Objects may draw random numbers as they load.
-enum class Phase : uint8_t { kVariables, kOptimizers, kObjects, kGenerators };
-
 // Converts what was saved for a live object, changing nothing, and returns the assignment. Throws
 // CheckpointError to refuse it. It is tried first with stand-ins for the tensors.
 using Assignment = std::function<void()>;
 using Accept = std::function<Assignment(const State& saved)>;
 
-struct Target {
-  Phase phase;
-  Accept accept;
-};
-
 struct Description {
   LiveState live;
-  std::unordered_map<NodeId, Target> targets;
+  std::unordered_map<NodeId, Accept> targets;
 };
 
 enum class Purpose : uint8_t { kSave, kRestore };
@@ -62,8 +54,9 @@ class Describer {
   void add_module_entry(NodeId module, const std::string& key, const std::string& name,
                         const at::Tensor& tensor, bool is_parameter);
   // Adds something that holds `current`, and is handed what was saved as new objects.
-  NodeId add_receiver(const State& current, const std::string& key, Target target);
-  void add_target(NodeId node, Target target) { result_.targets.emplace(node, std::move(target)); }
+  NodeId add_receiver(const State& current, const std::string& key, Accept accept,
+                      NodeTraits traits = {});
+  void add_target(NodeId node, Accept accept) { result_.targets.emplace(node, std::move(accept)); }
 
   // Describing fails unless each object that is expected is noted too, before or after.
   void expect_stateful(const Stateful& object, const std::string& key);

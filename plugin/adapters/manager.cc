@@ -3,7 +3,7 @@
 #include "adapters/restoration.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "manager/manager_core.h"
+#include "manager/epoch_loop.h"
 
 namespace torchcairn {
 
@@ -31,10 +31,8 @@ std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOpti
 
 std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
                                                 RestoreOptions options) {
-  options.group = core_->options().save.group;
-  options.timeout = core_->options().save.timeout;
-  restore_options_ = options;
-  StateRestoration restoration(state_, std::move(options));
+  restore_options_ = core_->restore_options(std::move(options));
+  StateRestoration restoration(state_, restore_options_);
   std::optional<Restored> restored =
       core_->restore(step, restoration.describer(), restoration.request());
   if (!restored) return std::nullopt;
@@ -70,7 +68,7 @@ void Manager::report(const Metrics& metrics) {
 }
 
 Manager::Epochs Manager::epochs(std::optional<int64_t> count, const std::string& name) {
-  return {*this, count ? std::max<int64_t>(*count, 0) : -1, name};
+  return {*this, count, name};
 }
 
 bool Manager::should_stop() const { return core_->should_stop(); }
@@ -106,34 +104,36 @@ void Manager::close() {
   core_->close();
 }
 
-Manager::Epochs::Epochs(Manager& manager, int64_t count, const std::string& name)
-    : manager_(manager), count_(count) {
-  ManagerCore& run = *manager.core_;
-  const std::scoped_lock turn(run.turn());
-  if (run.needs_first_restore()) manager.restore_in_turn({}, {});
-  const bool restores_again = run.enter_loop(name);
+Manager::Epochs::Epochs(Manager& manager, std::optional<int64_t> count, const std::string& name)
+    : manager_(manager), loop_(std::make_unique<EpochLoop>(*manager.core_, count, name)) {
   try {
-    if (restores_again) manager.restore_in_turn({}, manager.restore_options_);
-    epoch_ = run.next_round(count_);
+    advance();
   } catch (...) {
-    run.leave_loop();
+    leave();
     throw;
   }
 }
 
-Manager::Epochs::~Epochs() {
+Manager::Epochs::~Epochs() { leave(); }
+
+void Manager::Epochs::advance() {
+  using enum EpochLoop::Action;
+  const std::scoped_lock turn(manager_.core_->turn());
+  EpochLoop::Action action = loop_->next();
+  for (; action == kRestore || action == kSave; action = loop_->next()) {
+    if (action == kRestore) manager_.restore_in_turn({}, manager_.restore_options_);
+    manager_.save_if(action == kSave);
+  }
+  epoch_ = action == kRunEpoch ? std::optional(loop_->epoch()) : std::nullopt;
+}
+
+void Manager::Epochs::leave() noexcept {
   try {
     const std::scoped_lock turn(manager_.core_->turn());
-    manager_.core_->leave_loop();
+    loop_->leave();
   } catch (const CheckpointError& error) {
     log_warning(formatted("a loop could not be left: {}", error.message()));
   }
-}
-
-void Manager::Epochs::advance() {
-  const std::scoped_lock turn(manager_.core_->turn());
-  manager_.save_if(manager_.core_->finish_round(*epoch_ + 1 == count_));
-  epoch_ = manager_.core_->next_round(count_);
 }
 
 }  // namespace torchcairn

@@ -257,8 +257,7 @@ class OptimizerAdapter {
         describer.graph().add({.kind = NodeKind::kOptimizer,
                                .value = Value::list(std::move(declared)),
                                .type_name = formatted("torch.optim.{}", algorithm_.python_name)});
-    describer.add_target(node,
-                         {Phase::kOptimizers, std::bind_front(&OptimizerAdapter::accept, *this)});
+    describer.add_target(node, std::bind_front(&OptimizerAdapter::accept, *this));
     // By then the rest of the state has said which parameters are shards.
     describer.do_last([&describer, node, self = *this] {
       describer.graph().link(node, "state", self.describe_state(describer));

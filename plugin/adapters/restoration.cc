@@ -42,7 +42,7 @@ void StateRestoration::review(Match& match) const {
   Rebuilder stand_ins(match.results, [zero = at::zeros({})](TensorId) { return zero; });
   const auto is_refused = [&](const Delivery& delivery) {
     try {
-      description_->targets.at(delivery.live).accept(stand_ins.build(delivery.result));
+      description_->targets.at(delivery.live)(stand_ins.build(delivery.result));
       return false;
     } catch (const CheckpointError& error) {
       match.status.reasons.emplace(delivery.key, error.message());
@@ -61,21 +61,12 @@ Status StateRestoration::finish(Restored restored) const {
 }
 
 void StateRestoration::apply(const Restored& restored) const {
-  const auto target_of = [&](const Delivery& delivery) -> const Target& {
-    return description_->targets.at(delivery.live);
-  };
-  std::vector<Delivery> deliveries = restored.deliveries;
-  std::ranges::stable_sort(deliveries, {},
-                           [&](const Delivery& delivery) { return target_of(delivery).phase; });
   Rebuilder results(restored.results, [&](TensorId id) { return tensor_of(*restored.arrays[id]); });
-  for (const Delivery& delivery : deliveries) {
+  for (const Delivery& delivery : restored.deliveries) {
     try {
-      target_of(delivery).accept(results.build(delivery.result))();
+      description_->targets.at(delivery.live)(results.build(delivery.result))();
     } catch (const std::exception& error) {
-      throw MismatchError(
-          formatted("{} did not accept what was saved ({}). The live state is partly written: "
-                    "restore it again before using it",
-                    key_text(delivery.key), split(error.what(), '\n')[0]));
+      throw MismatchError(refusal_text(delivery.key, split(error.what(), '\n')[0]));
     }
   }
 }

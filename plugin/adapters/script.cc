@@ -163,7 +163,7 @@ State constant(Value value) {
                     saved.value().to_string()));
     };
     const NodeId id = describer.graph().add_value(value);
-    describer.add_target(id, {Phase::kVariables, accept});
+    describer.add_target(id, accept);
     return id;
   });
 }

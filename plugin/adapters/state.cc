@@ -64,7 +64,7 @@ NodeId describe_default_generators(Describer& describer, const std::string& key)
       }
     };
   };
-  return describer.add_receiver(State::dict(states), key, {Phase::kGenerators, accept});
+  return describer.add_receiver(State::dict(states), key, accept, {.generator = true});
 }
 
 }  // namespace
@@ -111,17 +111,15 @@ State::State(at::Tensor* variable)
                 *variable = tensor;
               };
             };
-            const NodeId id = describer.add_receiver(
-                variable->defined() ? State(*variable) : Value(), key, {Phase::kVariables, accept});
-            describer.graph().nodes[id].traits.resizable = true;
-            return id;
+            return describer.add_receiver(variable->defined() ? State(*variable) : Value(), key,
+                                          accept, {.resizable = true});
           })) {}
 
 State::State(const at::Generator& generator)
     : State(live_object([generator](Describer& describer, const std::string& key) {
-        return describer.add_receiver(
-            state_of(generator), key,
-            {Phase::kGenerators, std::bind_front(assign_generator, generator)});
+        return describer.add_receiver(state_of(generator), key,
+                                      std::bind_front(assign_generator, generator),
+                                      {.generator = true});
       })) {
   if (!generator.defined()) throw InvalidArgumentError("the state holds an undefined generator");
 }
@@ -132,7 +130,7 @@ State::State(Stateful& object)
           return [&object, saved] { object.load_state_dict(saved); };
         };
         describer.note_stateful(object);
-        return describer.add_receiver(object.state_dict(), key, {Phase::kObjects, accept});
+        return describer.add_receiver(object.state_dict(), key, accept, {.runs_code = true});
       })) {}
 
 State State::constant_of(Value value) { return of({.node = {.value = std::move(value)}}); }
@@ -143,7 +141,7 @@ State State::variable_of(std::function<Value()> get, Assigner assigner) {
   };
   return live_object([get = std::move(get), accept](Describer& describer, const std::string&) {
     const NodeId id = describer.graph().add_value(get());
-    describer.add_target(id, {Phase::kVariables, accept});
+    describer.add_target(id, accept);
     return id;
   });
 }

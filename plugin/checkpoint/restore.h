@@ -1,3 +1,10 @@
+// One rank's side of a restore, as stages. Each takes the result of the one before:
+//
+//   describe, open                    -> OpenedRestore     the live graph and the saved one
+//   match            OpenedRestore    -> MatchedRestore    what goes where; nothing has changed
+//   prepare          MatchedRestore   -> PreparedRestore   new tensors made, files checked
+//   read             PreparedRestore  -> Restored          tensors filled
+//   apply            Restored                              the adapter hands over the deliveries
 #pragma once
 
 #include "checkpoint/source.h"
@@ -36,11 +43,11 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
 // Runs the adapter's last step, which hands over the deliveries, and shares any failure.
 void apply_together(const RestoreOptions& options, const std::function<void()>& apply);
 
-// Corrects `status` by what objects that load their own state have `refused` or cast. A strict
-// restore throws MismatchError for any refusal of what it selected.
-void amend_status(Status& status, Status refused, const RestoreOptions& options);
+// Ends the message of a failure after the first target has changed.
+constexpr std::string_view kPartlyWritten =
+    ". The live state is partly written: restore it again before using it";
 
-// Folds into `status` the outcome of a later restore of what lies under `key`.
-void absorb_status(Status& status, std::string_view key, const Status& later);
+// The message for a delivery whose live object has failed with `cause`.
+std::string refusal_text(std::string_view key, std::string_view cause);
 
 }  // namespace torchcairn

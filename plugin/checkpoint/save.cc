@@ -4,6 +4,7 @@
 
 #include "base/call_lock.h"
 #include "base/process_local.h"
+#include "checkpoint/save_stages.h"
 
 namespace torchcairn {
 namespace {
@@ -43,39 +44,38 @@ std::shared_ptr<Scratch> borrow_snapshot_buffer() {
 }
 
 // An earlier failure becomes this rank's first word in the new save, so all ranks hear of it.
-std::shared_ptr<SaveJob> plan_in_turn(SaveRequest request) {
+PlannedSave plan_in_turn(SaveRequest request) {
   request.describe = [rank = rank_of(request), describe = std::move(request.describe)] {
     finish_saves_before(rank);
     return describe();
   };
-  auto job = std::make_shared<SaveJob>(std::move(request));
-  job->plan();
-  return job;
+  return plan_save(std::move(request));
 }
 
 }  // namespace
 
 void save_now(SaveRequest request) {
   const std::scoped_lock turn(turn_of(rank_of(request)));
-  plan_in_turn(std::move(request))->write();
+  write_and_commit(plan_in_turn(std::move(request)));
 }
 
 std::shared_ptr<BackgroundSave> save_in_background(SaveRequest request) {
   const int rank = rank_of(request);
   const bool overlap = request.options.overlap;
   const std::scoped_lock turn(turn_of(rank));
-  std::shared_ptr<SaveJob> job = plan_in_turn(std::move(request));
+  PlannedSave planned = plan_in_turn(std::move(request));
   std::shared_ptr<Scratch> buffer = borrow_snapshot_buffer();
-  job->start_snapshot(*buffer);
+  auto save = std::make_shared<CopiedSave>(std::move(planned), *buffer);
 
   std::shared_ptr<Task> copying;
   if (overlap) {
-    copying = Task::start([job, buffer] { job->copy_steady(); });
+    copying = Task::start([save, buffer] { save->copy_steady(); });
   } else {
-    job->copy_steady();
+    save->copy_steady();
   }
-  return BackgroundSave::start(
-      rank, copying, [job = std::move(job), buffer = std::move(buffer)] { job->write(); });
+  return BackgroundSave::start(rank, copying, [save = std::move(save), buffer = std::move(buffer)] {
+    write_and_commit(std::move(*save));
+  });
 }
 
 }  // namespace torchcairn

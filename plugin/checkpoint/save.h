@@ -4,7 +4,7 @@
 #pragma once
 
 #include "checkpoint/background.h"
-#include "checkpoint/save_job.h"
+#include "checkpoint/save_request.h"
 
 namespace torchcairn {
 

@@ -45,7 +45,7 @@ std::optional<std::string> default_inference_key(const Graph& graph,
   return modules.size() == 1 ? modules[0] : by_name;
 }
 
-void SavePlan::add_offer(int rank, const Offer& offer) {
+void SavePlanner::add_offer(int rank, const Offer& offer) {
   std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank);
   std::ranges::sort(links, {}, &GraphUnion::TensorLink::local);
   for (uint32_t index = 0; index < offer.holdings.size(); ++index) {
@@ -59,7 +59,7 @@ void SavePlan::add_offer(int rank, const Offer& offer) {
   }
 }
 
-void SavePlan::assign(const SaveOptions& options) {
+SavePlan SavePlanner::plan(const SaveOptions& options) && {
   Graph& graph = manifest_.graph;
   graph = union_.finish();
   const std::vector<KeyEntry> entries = walk_keys(graph);
@@ -90,11 +90,12 @@ void SavePlan::assign(const SaveOptions& options) {
   for (std::vector<Duty>& duties : duties_) std::ranges::stable_sort(duties, {}, &Duty::holding);
   claims_ = {};
   manifest_.pieces.resize(graph.tensors.size());
+  return {std::move(duties_), std::move(manifest_)};
 }
 
 // Scalars keep their type: a step count in bfloat16 would stop at 256.
-void SavePlan::narrow_dtypes(const std::map<std::string, DType>& store_as,
-                             const std::vector<KeyEntry>& entries) {
+void SavePlanner::narrow_dtypes(const std::map<std::string, DType>& store_as,
+                                const std::vector<KeyEntry>& entries) {
   for (const auto& [prefix, dtype] : store_as) {  // In this order, longer prefixes win.
     check_key_exists(entries, prefix, "store_as");
     if (!is_floating(dtype)) {
@@ -111,7 +112,7 @@ void SavePlan::narrow_dtypes(const std::map<std::string, DType>& store_as,
   }
 }
 
-void SavePlan::check(TensorId tensor, std::string_view key, std::vector<Replicas>& shared) {
+void SavePlanner::check(TensorId tensor, std::string_view key, std::vector<Replicas>& shared) {
   std::vector<Claim>& claims = claims_[tensor];
   const auto order = [](const Claim& claim) { return std::tie(claim.holding.box, claim.rank); };
   if (!std::ranges::is_sorted(claims, {}, order)) std::ranges::sort(claims, {}, order);
@@ -145,7 +146,7 @@ void SavePlan::check(TensorId tensor, std::string_view key, std::vector<Replicas
 }
 
 // Largest first, each to the holder with the least so far.
-void SavePlan::share_out(const std::vector<Replicas>& shared) {
+void SavePlanner::share_out(const std::vector<Replicas>& shared) {
   struct Job {
     const Replicas* replicas;
     Box box;
@@ -167,36 +168,36 @@ void SavePlan::share_out(const std::vector<Replicas>& shared) {
   }
 }
 
-void SavePlan::give(const Claim& claim, TensorId tensor, const Box& box) {
+void SavePlanner::give(const Claim& claim, TensorId tensor, const Box& box) {
   const DType stored = manifest_.graph.tensors[tensor].stored_dtype;
   duties_[claim.rank].push_back({claim.index, tensor, stored, box});
   loads_[claim.rank] += volume(box.shape) * element_size(stored);
 }
 
 void SavePlan::add_report(Report report) {
-  std::vector<DataFile>& files = manifest_.table.files;
+  std::vector<DataFile>& files = manifest.table.files;
   for (Piece& piece : report.pieces) {
     piece.file += static_cast<uint32_t>(files.size());
-    manifest_.pieces.at(piece.tensor).push_back(std::move(piece));
+    manifest.pieces.at(piece.tensor).push_back(std::move(piece));
   }
   std::ranges::move(report.files, std::back_inserter(files));
 }
 
-Manifest& SavePlan::finish() {
-  for (TensorId tensor = 0; tensor < manifest_.pieces.size(); ++tensor) {
+Manifest SavePlan::finish() && {
+  for (TensorId tensor = 0; tensor < manifest.pieces.size(); ++tensor) {
     int64_t written = 0;
-    for (const Piece& piece : manifest_.pieces[tensor]) written += volume(piece.box.shape);
-    if (written != volume(manifest_.graph.tensors[tensor].shape)) {
+    for (const Piece& piece : manifest.pieces[tensor]) written += volume(piece.box.shape);
+    if (written != volume(manifest.graph.tensors[tensor].shape)) {
       throw CheckpointError(
           "the ranks did not write what they were given. Do all run the same torchcairn?");
     }
   }
-  Summary& summary = manifest_.summary;
+  Summary& summary = manifest.summary;
   summary.time = seconds_since_1970();
-  summary.world_size = static_cast<int>(duties_.size());
+  summary.world_size = static_cast<int>(duties.size());
   summary.producer = "torchcairn " TORCHCAIRN_VERSION;
-  count_tensors(manifest_.graph, summary);
-  return manifest_;
+  count_tensors(manifest.graph, summary);
+  return std::move(manifest);
 }
 
 }  // namespace torchcairn

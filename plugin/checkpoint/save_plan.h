@@ -7,25 +7,27 @@
 
 namespace torchcairn {
 
-// The coordinator's bookkeeping for one save: what all ranks hold, who writes what, and the
-// manifest that results. It touches no file. Call the methods in the order that they stand in.
-class SavePlan {
+// Who writes what, and the manifest that will result. It holds no address and touches no file.
+struct SavePlan {
+  std::vector<std::vector<Duty>> duties;  // For each rank.
+  Manifest manifest{};
+
+  void add_report(Report report);
+  // Once all ranks have reported: all but the save id, the step record and the assets.
+  Manifest finish() &&;
+};
+
+// Rank 0's way from the ranks' offers to a plan.
+class SavePlanner {
  public:
-  explicit SavePlan(int world_size) : union_(world_size), duties_(world_size) {}
+  explicit SavePlanner(int world_size) : union_(world_size), duties_(world_size) {}
 
   // In order of rank.
   void add_offer(int rank, const Offer& offer);
 
   // Checks keys and coverage, and gives each box to one of the ranks that hold it, balancing the
   // bytes. Throws MismatchError for a gap, an overlap or replicas that differ.
-  void assign(const SaveOptions& options);
-
-  std::vector<Duty> take_duties(int rank) { return std::move(duties_[rank]); }
-
-  void add_report(Report report);
-
-  // All but the save id, the step record and the assets.
-  Manifest& finish();
+  SavePlan plan(const SaveOptions& options) &&;
 
  private:
   struct Claim {

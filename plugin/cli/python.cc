@@ -31,7 +31,7 @@ sys.path[:] = filter(None, sys.path)
 import importlib.util, runpy
 if importlib.util.find_spec("torchcairn") is None:
     sys.exit(125)
-runpy.run_module("torchcairn._command_helper", run_name="__main__", alter_sys=True)
+runpy.run_module("torchcairn._api.command_helper", run_name="__main__", alter_sys=True)
 )";
 
 std::string interpreter() {

@@ -38,14 +38,16 @@ constexpr std::string_view kAveragedModelType = "torch.optim.swa_utils.AveragedM
 
 // How a live node takes part in a restore. None of this is stored.
 struct NodeTraits {
-  bool receiver : 1 = false;    // Takes whatever was saved under its key, as a new object.
-  bool resizable : 1 = false;   // A receiver that is filled in place when the saved tensor fits.
-  bool fixed : 1 = false;       // Nothing can be assigned in its place.
-  bool immutable : 1 = false;   // A container that can only be replaced whole.
-  bool attachable : 1 = false;  // Children added later can still get their saved values.
-  bool keep_on_resize : 1 = false;  // Per-rank: left alone if the number of ranks differs.
-  bool wrap_on_resize : 1 = false;  // Per-rank: takes saved rank (rank % saved number of ranks).
-  bool independent : 1 = false;     // A receiver's child that is matched by itself.
+  bool receiver = false;        // Takes whatever was saved under its key, as a new object.
+  bool resizable = false;       // A receiver that is filled in place when the saved tensor fits.
+  bool runs_code = false;       // A receiver that hands its state to code of the user's.
+  bool generator = false;       // A receiver that is a random generator.
+  bool fixed = false;           // Nothing can be assigned in its place.
+  bool immutable = false;       // A container that can only be replaced whole.
+  bool attachable = false;      // Children added later can still get their saved values.
+  bool keep_on_resize = false;  // Per-rank: left alone if the number of ranks differs.
+  bool wrap_on_resize = false;  // Per-rank: takes saved rank (rank % saved number of ranks).
+  bool independent = false;     // A receiver's child that is matched by itself.
 };
 
 struct Edge {
@@ -71,12 +73,12 @@ struct Node {
 
 // Facts about a live tensor. None of this is stored.
 struct TensorTraits {
-  bool buffer : 1 = false;       // May differ between replicas; the lowest rank's counts.
-  bool steady : 1 = false;       // Changes only in an optimizer step.
-  bool frozen : 1 = false;       // Probably the same in the next save.
-  bool unallocated : 1 = false;  // On the meta device, or lazy.
-  bool unshaped : 1 = false;     // Lazy: takes the saved shape.
-  bool overlapping : 1 = false;  // Elements share memory, as after expand().
+  bool buffer = false;       // May differ between replicas; the lowest rank's counts.
+  bool steady = false;       // Changes only in an optimizer step.
+  bool frozen = false;       // Probably the same in the next save.
+  bool unallocated = false;  // On the meta device, or lazy.
+  bool unshaped = false;     // Lazy: takes the saved shape.
+  bool overlapping = false;  // Elements share memory, as after expand().
 };
 
 struct TensorSpec {

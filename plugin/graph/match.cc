@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <set>
 
-#include "base/dtype.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "graph/fit.h"
 #include "graph/matcher.h"
 
 namespace torchcairn {
@@ -28,8 +28,14 @@ bool can_become(const Node& live, const Node& saved) {
   return (live.is_sequence() || is_list_value(live)) && saved.is_sequence();
 }
 
-bool can_cast(DType from, DType to) {
-  return !is_opaque(from) && !is_opaque(to) && (is_complex(to) || !is_complex(from));
+enum class Phase : uint8_t { kAllocations, kValues, kOptimizers, kObjects, kGenerators };
+
+Phase phase_of(const Node& node) {
+  if (node.traits.generator) return Phase::kGenerators;
+  if (node.traits.runs_code) return Phase::kObjects;
+  if (node.traits.receiver) return Phase::kValues;
+  if (node.kind == NodeKind::kOptimizer) return Phase::kOptimizers;
+  return node.kind == NodeKind::kTensor ? Phase::kAllocations : Phase::kValues;
 }
 
 }  // namespace
@@ -72,6 +78,9 @@ Match Matcher::run() && {
   }
   finish_unused();
   tidy_status(match_.status);
+  std::ranges::stable_sort(match_.deliveries, {}, [&](const Delivery& delivery) {
+    return phase_of(live_.nodes[delivery.live]);
+  });
   return std::move(match_);
 }
 
@@ -188,19 +197,6 @@ bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
          (node.is_sequence() && node.children.size() != other.children.size());
 }
 
-std::optional<std::string> Matcher::misfit(const TensorSpec& saved, const TensorSpec& live) const {
-  const auto both = [&] {
-    return formatted("saved {}, live {}", saved.to_string(), live.to_string());
-  };
-  if (!live.traits.unshaped && saved.shape != live.shape) return both();
-  if (saved.dtype != live.dtype && saved.stored_dtype != live.dtype) {
-    if (!can_cast(saved.dtype, live.dtype)) return both() + ", which it cannot be cast to";
-    if (!options_.cast) return both() + ". Pass cast=True to convert it";
-  }
-  if (live.traits.overlapping) return "the live tensor's elements share memory. Clone it first";
-  return std::nullopt;
-}
-
 void Matcher::match_tensor(EntryId id, EntryId saved) {
   const std::string& key = live_entries_[id].key;
   const TensorId live = live_node(id).tensor;
@@ -217,7 +213,7 @@ void Matcher::match_tensor(EntryId id, EntryId saved) {
     return;
   }
   const TensorSpec& spec = saved_.graph().tensors[source];
-  if (std::optional<std::string> reason = misfit(spec, live_.tensors[live])) {
+  if (std::optional<std::string> reason = misfit(spec, live_.tensors[live], options_.cast)) {
     mismatch(key, std::move(*reason));
     return;
   }
@@ -249,7 +245,7 @@ void Matcher::finish_tensors() {
       continue;
     }
     if (fill.conflicting) {
-      mismatch(key, "it is tied to another live tensor, but their saved values differ");
+      mismatch(key, std::string(kTieConflict));
       continue;
     }
     const TensorSpec& spec = live_.tensors[live];

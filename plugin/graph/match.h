@@ -35,6 +35,8 @@ struct Delivery {
 struct Match {
   std::vector<TensorRead> reads;
   Graph results;  // The ids in its tensor nodes are positions in `reads`.
+  // In the order to apply them: new memory for unallocated tensors, plain values, optimizers,
+  // objects that run code, and last the generators, from which that code may draw.
   std::vector<Delivery> deliveries;
   Status status;
 };

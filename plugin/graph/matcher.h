@@ -40,7 +40,6 @@ class Matcher {
   void match_optimizer(EntryId id);
   bool conflicts_with_other_key(EntryId id, EntryId saved);
   NodeId extract_for(EntryId id, EntryId saved);
-  std::optional<std::string> misfit(const TensorSpec& saved, const TensorSpec& live) const;
   void finish_tensors();
   void finish_unused();
 

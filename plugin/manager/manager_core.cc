@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/native_source.h"
+#include "format/commit.h"
 #include "format/names.h"
 #include "manager/leftovers.h"
 #include "manager/other_names.h"
@@ -125,15 +126,20 @@ std::string ManagerCore::path(int64_t step) const {
                                 steps.empty() ? "none" : join(steps, ", ")));
 }
 
+RestoreOptions ManagerCore::restore_options(RestoreOptions options) const {
+  options.group = options_.save.group;
+  options.timeout = options_.save.timeout;
+  options.io = options_.save.io;
+  return options;
+}
+
 std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
                                              const std::function<const LiveState&()>& describe,
                                              RestoreRequest request) {
   wait();
   resumed_ = true;
   if (!directory_) return std::nullopt;
-  request.options.group = options_.save.group;
-  request.options.timeout = options_.save.timeout;
-  request.options.io = options_.save.io;
+  request.options = restore_options(std::move(request.options));
   History found;  // On rank 0.
   const auto choose = [&] {
     if (step) path(*step);
@@ -345,9 +351,10 @@ void ManagerCore::report(const Metrics& metrics) {
   for (const auto& [name, value] : metrics) reported_[name] = value;
 }
 
-std::optional<int64_t> ManagerCore::next_round(int64_t count) {
+// After the outermost loop, waits for its last save.
+std::optional<int64_t> ManagerCore::next_round(std::optional<int64_t> count) {
   const std::optional<int64_t> round = loops_.next_round();
-  if (round && !stopping_ && (count < 0 || *round < count)) return round;
+  if (round && !stopping_ && (!count || *round < *count)) return round;
   if (loops_.is_outermost()) wait();
   return std::nullopt;
 }

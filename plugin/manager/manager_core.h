@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/call_lock.h"
+#include "base/stopwatch.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/save.h"
 #include "manager/history_guard.h"
@@ -12,9 +13,8 @@ namespace torchcairn {
 
 // All that a manager does, apart from describing live objects and applying results to them.
 //
-// The const methods are local and thread-safe, but for restored(), recovery() and
-// needs_first_restore(). For those and all others, hold turn(). Under a group, every rank makes the
-// same calls to them in the same order.
+// The const methods are local and thread-safe, but for restored() and recovery(). For those and all
+// others, hold turn(). Under a group, every rank makes the same calls to them in the same order.
 class ManagerCore {
  public:
   // Without a directory, here or in the environment, it saves and restores nothing.
@@ -41,6 +41,8 @@ class ManagerCore {
   // Throws NotFoundError if there is no such step.
   std::string path(int64_t step) const;
 
+  // `options` with the manager's own group, timeout and I/O options, as restore() uses them.
+  RestoreOptions restore_options(RestoreOptions options) const;
   // Restores `step`, or else the furthest sound checkpoint. Nothing if the run has none.
   std::optional<Restored> restore(std::optional<int64_t> step,
                                   const std::function<const LiveState&()>& describe,
@@ -54,7 +56,6 @@ class ManagerCore {
   // these returns true, call save().
   bool step_is_due(int64_t step, bool force);
   bool recovery_is_due(Recovery point, bool force);
-  bool finish_round(bool is_last);
   // `extras` adds its metadata and assets to those of the options.
   void save(std::function<LiveState()> describe, const Metrics& metrics, const SaveOptions& extras);
 
@@ -63,17 +64,6 @@ class ManagerCore {
   // Whether a signal has come, and its checkpoint is durable or about to be made.
   bool should_stop() const { return stopping_; }
 
-  // The self-resuming loop is:
-  //   if (needs_first_restore()) restore();
-  //   if (enter_loop(name)) restore();
-  //   while (round = next_round(n)) { body; if (finish_round(is last)) save(); }
-  //   leave_loop();
-  bool needs_first_restore() const { return directory_ && !resumed_; }
-  bool enter_loop(const std::string& name) { return loops_.enter(name); }
-  // `count` is negative for an endless loop. After the outermost loop, waits for its last save.
-  std::optional<int64_t> next_round(int64_t count);
-  void leave_loop();
-
   // Null if no save is in flight.
   std::shared_ptr<BackgroundSave> in_flight() const;
   // Both wait for the pruning too, and throw the failure of the save in flight, once.
@@ -81,6 +71,13 @@ class ManagerCore {
   void close();
 
  private:
+  friend class EpochLoop;
+  bool needs_first_restore() const { return directory_ && !resumed_; }
+  bool enter_loop(const std::string& name) { return loops_.enter(name); }
+  std::optional<int64_t> next_round(std::optional<int64_t> count);
+  bool finish_round(bool is_last);
+  void leave_loop();
+
   Value open_directory();
   bool is_due(const Position& position, bool wanted);
   void check_writable() const;

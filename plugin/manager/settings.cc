@@ -45,6 +45,12 @@ void check_manager_options(const ManagerOptions& options) {
   }
 }
 
+std::optional<MetricMode> metric_mode_named(const std::optional<std::string>& name) {
+  if (!name) return std::nullopt;
+  require(name == "min" || name == "max", "mode must be 'min' or 'max', not " + quote(*name));
+  return name == "min" ? MetricMode::kMin : MetricMode::kMax;
+}
+
 std::vector<int> signals_to_save_on(const ManagerOptions& options) {
   std::vector<int> signals = options.save_on_signals;
   if (options.save_on_sigterm) signals.push_back(SIGTERM);

@@ -7,6 +7,9 @@ namespace torchcairn {
 // Throws InvalidArgumentError, naming the option.
 void check_manager_options(const ManagerOptions& options);
 
+// "min" or "max", as the runtimes without enums say it. Throws InvalidArgumentError.
+std::optional<MetricMode> metric_mode_named(const std::optional<std::string>& name);
+
 // From save_on_sigterm and save_on_signals.
 std::vector<int> signals_to_save_on(const ManagerOptions& options);
 

@@ -1,11 +1,24 @@
 """Checkpoints for PyTorch training, through native LibTorch ops."""
 
-from torchcairn import _native, _ops
-from torchcairn._build import VERSION as __version__  # noqa: N811
-from torchcairn._checkpoint import Checkpoint
-from torchcairn._converting import ConvertReport, convert
-from torchcairn._distributed import store_group
-from torchcairn._errors import (
+from torchcairn._api.checkpoint import Checkpoint
+from torchcairn._api.converting import ConvertReport, convert
+from torchcairn._api.groups import store_group
+from torchcairn._api.loading import (
+    CheckpointInfo,
+    TensorInfo,
+    inspect,
+    load,
+    load_asset,
+    load_inference,
+    verify,
+)
+from torchcairn._api.manager import Manager
+from torchcairn._api.restoring import WarmStart, restore, warm_start
+from torchcairn._api.saving import SaveHandle, save, save_async
+from torchcairn._api.status import Status
+from torchcairn._native import tracing as _tracing
+from torchcairn._native.built_with import VERSION as __version__  # noqa: N811
+from torchcairn._native.errors import (
     AlreadyExistsError,
     CancelledError,
     CheckpointError,
@@ -21,20 +34,10 @@ from torchcairn._errors import (
     UnsupportedError,
     VersionError,
 )
-from torchcairn._loading import (
-    CheckpointInfo,
-    TensorInfo,
-    inspect,
-    load,
-    load_asset,
-    load_inference,
-    verify,
-)
-from torchcairn._manager import Manager
-from torchcairn._restoring import WarmStart, restore, warm_start
-from torchcairn._saving import SaveHandle, save, save_async
-from torchcairn._status import Status
-from torchcairn._wrappers import RNG, PerRank, Sharded, Value
+from torchcairn._state.kinds.boxes import Value
+from torchcairn._state.kinds.generators import RNG
+from torchcairn._state.kinds.per_rank import PerRank
+from torchcairn._state.kinds.sharded import Sharded
 
 __all__ = [
     "RNG",
@@ -77,4 +80,4 @@ __all__ = [
     "warm_start",
 ]
 
-_ops.keep_out_of_graphs(_native.call, *map(globals().get, __all__))
+_tracing.keep_out_of_graphs(*map(globals().get, __all__))

@@ -1,3 +1,4 @@
+import signal
 import tempfile
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import torch
 
 # The tests run in parallel already.
 torch.set_num_threads(1)
+# A shell's background job ignores it, and so would the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@
 
 namespace torchcairn {
 
+class EpochLoop;
 class ManagerCore;
 
 // For one step. The metadata replaces that in the manager's options, and the assets add to theirs.
@@ -114,11 +115,12 @@ class TORCHCAIRN_API Manager::Epochs {
 
  private:
   friend Manager;
-  Epochs(Manager& manager, int64_t count, const std::string& name);
+  Epochs(Manager& manager, std::optional<int64_t> count, const std::string& name);
   void advance();
+  void leave() noexcept;
 
   Manager& manager_;
-  int64_t count_;  // Negative for no end.
+  std::unique_ptr<EpochLoop> loop_;
   std::optional<int64_t> epoch_;
 };
 

@@ -1,7 +1,7 @@
 add_cairn_test(api_test SOURCES manual_test.cc state_test.cc LIBRARIES torchcairn)
 add_cairn_test(api_threads_test SOURCES threads_test.cc LIBRARIES torchcairn)
 
-# The C++ side of tests/python/test_cpp.py.
+# The C++ side of tests/python/native/test_cpp.py.
 add_executable(api_peer peer.cc)
 target_compile_options(api_peer PRIVATE -O0)
 target_link_libraries(api_peer PRIVATE torchcairn_settings torchcairn)

@@ -14,7 +14,7 @@
 
 namespace torchcairn::test {
 
-// The twin of small_model() in tests/python/helpers.py.
+// The twin of small_model() in tests/python/support/helpers.py.
 inline torch::nn::Sequential small_model(uint64_t seed) {
   namespace nn = torch::nn;
   at::manual_seed(seed);

@@ -1,5 +1,6 @@
 // The commit protocol, stopped or failed at every single operation.
 #include "base/text.h"
+#include "checkpoint/save_stages.h"
 #include "core/fragile_file_system.h"
 #include "core/host_state.h"
 #include "manager/manager_core.h"
@@ -100,9 +101,7 @@ TEST(Rivals, AtAnyMomentOneWinsWholeAndTheOtherIsTold) {
       if (operations++ != moment) return;
       // As another process would: without waiting its turn among this one's saves.
       const auto rival = numbered_state(3);
-      SaveJob job({"live://disk/x", rival->saving()});
-      job.plan();
-      job.write();
+      write_and_commit(plan_save({"live://disk/x", rival->saving()}));
       operations = moment + 2;
     };
     try {

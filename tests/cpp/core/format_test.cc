@@ -1,4 +1,5 @@
 #include "core/saved_checkpoint.h"
+#include "format/commit.h"
 #include "format/names.h"
 
 namespace torchcairn::test {

@@ -1,5 +1,7 @@
 #include "base/text.h"
+#include "checkpoint/save_plan.h"
 #include "core/host_state.h"
+#include "format/commit.h"
 #include "manager/warm_start.h"
 
 namespace torchcairn::test {
@@ -50,14 +52,14 @@ TEST(Ranks, OnDisksOfTheirOwnAreToldSo) {
 TEST(SavePlan, FindsOneBadShardAmongAThousand) {
   for (const auto& [shift, complaint] : {std::pair(1, "no shard holds [1400:1401]"),
                                          std::pair(-1, "[1399:1400], on ranks 699 and 700")}) {
-    SavePlan plan(1024);
+    SavePlanner planner(1024);
     for (int rank = 0; rank < 1024; ++rank) {
       Offer offer;
       offer.graph.add_tensor_node(offer.graph.add_tensor({DType::kInt8, DType::kInt8, {2048}}));
       offer.holdings.push_back({0, {{2 * rank + (rank == 700 ? shift : 0)}, {2}}});
-      plan.add_offer(rank, offer);
+      planner.add_offer(rank, offer);
     }
-    EXPECT_FAILS(plan.assign({}), MismatchError, complaint);
+    EXPECT_FAILS(std::move(planner).plan({}), MismatchError, complaint);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "core/saved_checkpoint.h"
+#include "format/commit.h"
 #include "interop/tensorflow/bundle.h"
 #include "interop/tensorflow/table.h"
 

@@ -1,6 +1,7 @@
 // A run beside other writers, at every moment of a save, and beside its own slow pruning.
 #include <future>
 
+#include "checkpoint/save_stages.h"
 #include "core/fragile_file_system.h"
 #include "core/runs.h"
 
@@ -28,9 +29,7 @@ TEST_P(Rival, KeepsItsCommitWheneverItLands) {
       if (operations++ != moment) return;
       had_committed = Location::resolve("live://disk/run/20/manifest.pb").stat().has_value();
       const auto rival = numbered_state(99);
-      SaveJob job({path, rival->saving()});
-      job.plan();
-      job.write();
+      write_and_commit(plan_save({path, rival->saving()}));
       operations = moment + 2;
     };
     try {

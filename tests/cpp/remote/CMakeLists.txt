@@ -6,7 +6,7 @@ if(TARGET torchcairn_remote)
   target_compile_definitions(file_system_conformance PRIVATE TORCHCAIRN_HAS_ARROW)
   set_target_properties(file_system_conformance PROPERTIES BUILD_RPATH $<TARGET_FILE_DIR:torchcairn>)
   add_test(NAME s3_conformance COMMAND
-    ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tests/python/object_store.py
+    ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tests/python/support/object_store.py
     $<TARGET_FILE:file_system_conformance> --gtest_brief=1 --gtest_filter=*/s3)
   set_tests_properties(s3_conformance PROPERTIES TIMEOUT 600)
 endif()

@@ -1,5 +1,5 @@
 // What file_system.h promises, checked on every driver. The remote ones run where a variable names
-// a bucket or directory to work in: tests/python/object_store.py sets TORCHCAIRN_TEST_S3.
+// a bucket or directory to work in: tests/python/support/object_store.py sets TORCHCAIRN_TEST_S3.
 #ifdef TORCHCAIRN_HAS_ARROW
 #include <arrow/filesystem/localfs.h>
 

@@ -1,0 +1,13 @@
+target_sources(torchcairn PRIVATE
+  conversion.cc
+  description.cc
+  manager.cc
+  options.cc
+  process.cc
+  register.cc
+  restoration.cc
+  saving.cc
+  source.cc
+  task.cc
+  wire.cc
+)

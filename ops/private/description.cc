@@ -1,0 +1,197 @@
+#include "private/description.h"
+
+#include "adapters/script.h"
+#include "base/text.h"
+#include "private/wire.h"
+
+namespace torchcairn::ops {
+namespace {
+
+template <typename Traits, size_t kCount>
+Traits to_traits(int64_t bits, const std::array<TraitBit<Traits>, kCount>& known) {
+  Traits traits;
+  for (size_t bit = 0; bit < kCount; ++bit)
+    traits.*known[bit].member = (static_cast<uint64_t>(bits) >> bit & 1U) != 0;
+  return traits;
+}
+
+int64_t complement(int64_t number) { return -number - 1; }
+
+Edge to_edge(const Value& name, NodeId child) {
+  const bool is_integer = name.kind() == Value::Kind::kInt;
+  return {is_integer ? std::to_string(name.as_int()) : name.as_string(), child, is_integer};
+}
+
+Value name_of(const Edge& edge) {
+  const Maybe<int64_t> index = edge.is_integer ? parse_int(edge.name) : std::nullopt;
+  return index ? Value(*index) : Value(edge.name);
+}
+
+}  // namespace
+
+int64_t StateDescription::add_layout(const Strings& names, const Ints& sizes, const Ints& ranks,
+                                     const std::vector<Ints>& placements,
+                                     const Maybe<Ints>& coordinate) {
+  std::vector<Placement> placed;
+  for (const Ints& numbers : placements) {
+    placed.push_back(numbers.empty() ? Placement::replicate()
+                                     : Placement::strided_shard(numbers.at(0), numbers.at(1)));
+  }
+  partitions_.emplace_back([layout = Layout(Mesh(names, sizes, ranks), placed), coordinate](
+                               const Shape& whole, const at::Tensor&) {
+    return Sharding::of(layout, whole, coordinate);
+  });
+  return std::ssize(partitions_) - 1;
+}
+
+int64_t StateDescription::add_boxes(const std::vector<Ints>& origins,
+                                    const std::vector<Ints>& shapes) {
+  std::vector<Box> boxes;
+  for (size_t i = 0; i < origins.size(); ++i) boxes.push_back({origins[i], shapes.at(i)});
+  partitions_.emplace_back([boxes](const Shape& whole, const at::Tensor& local) {
+    return Sharding::of(boxes, whole, local.sizes().vec());
+  });
+  return std::ssize(partitions_) - 1;
+}
+
+void StateDescription::set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
+                                   std::vector<Ints> shapes, const Ints& partitions) {
+  tensors_ = std::move(tensors);
+  traits_ = std::move(traits);
+  for (size_t i = 0; i < shards.size(); ++i)
+    shards_[shards[i]] = {std::move(shapes.at(i)), partitions.at(i)};
+}
+
+TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
+  const at::Tensor& tensor = tensors_.at(position);
+  std::shared_ptr<const Sharding> sharding;
+  if (const auto shard = shards_.find(position); shard != shards_.end()) {
+    sharding = std::make_shared<Sharding>(
+        partitions_.at(shard->second.partition)(shard->second.whole, tensor));
+  }
+  const TensorId id =
+      adder.add(tensor, to_traits(traits_.at(position), kTensorTraits), std::move(sharding));
+  if (id == state_->positions.size()) state_->positions.push_back(position);
+  return id;
+}
+
+void StateDescription::set_rows(const Ints& forms, const Ints& traits,
+                                const std::vector<Ints>& children, const std::string& labels) {
+  const Value columns = from_wire(labels);
+  const auto label = [&](size_t column, NodeId row) -> const Value& {
+    return columns.as_list().at(column).as_list().at(row);
+  };
+  Graph& graph = state_->live.graph;
+  graph.nodes.reserve(forms.size() + tensors_.size());
+  graph.nodes.resize(forms.size());
+  // Until the graph is whole and can give an error its key, a tensor's id is its position.
+  std::vector<NodeId> tensor_nodes;
+  for (NodeId id = 0; id < forms.size(); ++id) {
+    Node node{.kind = static_cast<NodeKind>(forms[id]),
+              .value = label(1, id),
+              .type_name = label(0, id).as_string(),
+              .traits = to_traits(traits.at(id), kNodeTraits)};
+    if (node.kind == NodeKind::kTensor) {
+      node.tensor = complement(children.at(id).at(0));
+      tensor_nodes.push_back(id);
+    }
+    const Value::List& names = label(2, id).as_list();
+    node.children.reserve(names.size());
+    for (size_t i = 0; i < names.size(); ++i) {
+      int64_t child = children.at(id).at(i);
+      if (child >= std::ssize(forms)) throw InvalidArgumentError("an edge leads to no row");
+      if (child < 0) child = tensor_nodes.emplace_back(graph.add_tensor_node(complement(child)));
+      node.children.push_back(to_edge(names[i], child));
+    }
+    graph.nodes[id] = std::move(node);
+  }
+
+  TensorAdder adder(state_->live);
+  std::vector<TensorId> ids(tensors_.size(), kNoId);
+  for (const NodeId id : tensor_nodes) {
+    TensorId& tensor = graph.nodes[id].tensor;
+    try {
+      if (ids.at(tensor) == kNoId) ids[tensor] = add_tensor(tensor, adder);
+      tensor = ids[tensor];
+    } catch (const CheckpointError& error) {
+      const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = own_rank});
+      const auto entry = std::ranges::find(entries, id, &KeyEntry::node);
+      with_key(error, entry == entries.end() ? "" : entry->key);
+    }
+  }
+  state_->live.finish();
+}
+
+void StateDescription::fail(const std::string& error) { state_->failure = to_exception(error); }
+
+void StateDescription::release() {
+  state_ = std::make_shared<DescribedState>();
+  tensors_.clear();
+}
+
+LiveState& DescribedState::get() {
+  if (failure) std::rethrow_exception(failure);
+  if (live.graph.nodes.empty()) throw InvalidArgumentError("no state has been described");
+  return live;
+}
+
+std::exception_ptr to_exception(const std::string& error) {
+  try {
+    rethrow_typed(std::runtime_error(error));
+    throw CheckpointError(error);
+  } catch (const CheckpointError&) {
+    return std::current_exception();
+  }
+}
+
+c10::IValue to_columns(const Graph& graph, const std::vector<NodeId>& wanted) {
+  Ints references;
+  int64_t row_count = 0;
+  for (const Node& node : graph.nodes) {
+    const bool is_plain_tensor = node.kind == NodeKind::kTensor && node.type_name.empty();
+    references.push_back(is_plain_tensor ? complement(node.tensor) : row_count++);
+  }
+  Ints forms;
+  std::vector<Ints> children;
+  Value::List type_names;
+  Value::List values;
+  Value::List names;
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    if (references[id] < 0) continue;
+    const Node& node = graph.nodes[id];
+    Value::List own_names;
+    Ints& own_children = children.emplace_back();
+    if (node.kind == NodeKind::kTensor) own_children.push_back(complement(node.tensor));
+    for (const Edge& edge : node.children) {
+      own_names.push_back(name_of(edge));
+      own_children.push_back(references.at(edge.child));
+    }
+    forms.push_back(static_cast<int64_t>(node.kind));
+    type_names.emplace_back(node.type_name);
+    values.push_back(node.value);
+    names.push_back(Value::list(std::move(own_names)));
+  }
+  Value::List labels;
+  for (Value::List* column : {&type_names, &values, &names})
+    labels.push_back(Value::list(std::move(*column)));
+  Ints found;
+  for (const NodeId id : wanted) found.push_back(references.at(id));
+  return std::tuple(std::move(forms), std::move(children), to_wire(Value::list(std::move(labels))),
+                    std::move(found));
+}
+
+void define_description(torch::Library& library) {
+  library.class_<StateDescription>("_Description")
+      .def(torch::init<>())
+      .def("add_layout", &StateDescription::add_layout)
+      .def("add_boxes", &StateDescription::add_boxes)
+      .def("set_tensors", &StateDescription::set_tensors)
+      .def("set_rows", &StateDescription::set_rows)
+      .def("fail", &StateDescription::fail)
+      .def("release", &StateDescription::release)
+      .def_static("check_script_module", [](const c10::IValue& module, const std::string& key) {
+        check_script_module(module.toObjectRef(), key);
+      });
+}
+
+}  // namespace torchcairn::ops

@@ -1,0 +1,100 @@
+// Graphs as they cross the boundary: in columns, with one row for each node.
+//
+// Most nodes are plain tensors, and those have no row. A reference from 0 up is a row, and a
+// negative one is ~n for the nth tensor. The labels of a graph are what its user chose: a plain
+// list of the rows' type names, one of their values, and one of the names of their children.
+#pragma once
+
+#include "adapters/tensors.h"
+#include "private/classes.h"
+
+namespace torchcairn::ops {
+
+template <typename Traits>
+struct TraitBit {
+  const char* name;
+  bool Traits::* member;
+};
+
+// Each crosses as the bit of its position here.
+constexpr auto kNodeTraits = std::to_array<TraitBit<NodeTraits>>({
+    {"Trait.RECEIVER", &NodeTraits::receiver},
+    {"Trait.RESIZABLE", &NodeTraits::resizable},
+    {"Trait.RUNS_CODE", &NodeTraits::runs_code},
+    {"Trait.GENERATOR", &NodeTraits::generator},
+    {"Trait.FIXED", &NodeTraits::fixed},
+    {"Trait.IMMUTABLE", &NodeTraits::immutable},
+    {"Trait.ATTACHABLE", &NodeTraits::attachable},
+    {"Trait.KEEP_ON_RESIZE", &NodeTraits::keep_on_resize},
+    {"Trait.WRAP_ON_RESIZE", &NodeTraits::wrap_on_resize},
+    {"Trait.INDEPENDENT", &NodeTraits::independent},
+});
+constexpr auto kTensorTraits = std::to_array<TraitBit<TensorTraits>>({
+    {"TensorTrait.BUFFER", &TensorTraits::buffer},
+    {"TensorTrait.STEADY", &TensorTraits::steady},
+    {"TensorTrait.FROZEN", &TensorTraits::frozen},
+    {"TensorTrait.UNSHAPED", &TensorTraits::unshaped},
+});
+
+// What a task keeps of a description.
+struct DescribedState {
+  LiveState live;
+  Ints positions;  // For each of its tensors, which of those given it is. Of tied ones, the first.
+  std::exception_ptr failure;
+
+  // Throws the failure.
+  LiveState& get();
+  // For restore_state() and the like. It must not outlive this.
+  std::function<const LiveState&()> describer() {
+    return [this]() -> const LiveState& { return get(); };
+  }
+};
+
+// Python's state on its way down. Fill it on the thread that computes with the tensors.
+class StateDescription : public torch::CustomClassHolder {
+ public:
+  // Each returns the number of a way to hold a part of a tensor. A placement is an axis and a split
+  // factor, or empty for a replica.
+  int64_t add_layout(const Strings& names, const Ints& sizes, const Ints& ranks,
+                     const std::vector<Ints>& placements, const Maybe<Ints>& coordinate);
+  int64_t add_boxes(const std::vector<Ints>& origins, const std::vector<Ints>& shapes);
+
+  // The tensors. Those at `shards` are parts of wholes with `shapes`, in the ways of `partitions`.
+  void set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
+                   std::vector<Ints> shapes, const Ints& partitions);
+  // Last, the rows, whose numbers become node ids. One that is a tensor has it as its only child.
+  void set_rows(const Ints& forms, const Ints& traits, const std::vector<Ints>& children,
+                const std::string& labels);
+  // Instead of all that: the text of the error that describing has met with.
+  void fail(const std::string& error);
+
+  const std::shared_ptr<DescribedState>& state() const { return state_; }
+  // Lets go of the tensors. PyTorch gives a meta tensor memory only while C++ does not hold it.
+  void release();
+
+ private:
+  using Partition = std::function<Sharding(const Shape& whole, const at::Tensor& local)>;
+  struct Shard {
+    Shape whole;
+    int64_t partition = 0;
+  };
+
+  TensorId add_tensor(int64_t position, TensorAdder& adder);
+
+  // Dropping the last C++ reference to a Python tensor takes the GIL, for which a background thread
+  // would wait milliseconds each time. These outlast a save's own references.
+  std::vector<at::Tensor> tensors_;
+  Ints traits_;
+  std::vector<Partition> partitions_;
+  std::unordered_map<int64_t, Shard> shards_;
+
+  std::shared_ptr<DescribedState> state_ = std::make_shared<DescribedState>();
+};
+
+// The error that Python's text for one stands for.
+std::exception_ptr to_exception(const std::string& error);
+
+// A graph on its way up, as the tuple (forms, children, labels, a reference to each of `wanted`).
+c10::IValue to_columns(const Graph& graph, const std::vector<NodeId>& wanted = {kRoot});
+
+}  // namespace torchcairn::ops

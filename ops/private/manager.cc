@@ -1,0 +1,180 @@
+#include "manager/epoch_loop.h"
+#include "manager/settings.h"
+#include "private/options.h"
+#include "private/restoration.h"
+#include "private/saving.h"
+#include "private/task.h"
+#include "private/wire.h"
+
+namespace torchcairn::ops {
+namespace {
+
+struct Core : torch::CustomClassHolder, ManagerCore {
+  using ManagerCore::ManagerCore;
+};
+using Self = const Pointer<Core>&;
+using Live = const Pointer<StateDescription>&;
+using Count = Maybe<int64_t>;
+using Flag = Maybe<bool>;
+using MetricsDict = Maybe<c10::Dict<std::string, double>>;
+
+struct Loop : torch::CustomClassHolder {
+  Loop(Pointer<Core> owner, Count count, std::string name)
+      : manager(std::move(owner)), loop(*manager, count, std::move(name)) {}
+  Pointer<Core> manager;
+  EpochLoop loop;
+};
+
+struct ManagerArguments : torch::CustomClassHolder {
+  ManagerOptions options;
+  Pointer<SaveArguments> save;
+};
+
+Pointer<ManagerArguments> manager_arguments(
+    Pointer<SaveArguments> save, Count keep_last, Count keep_period, Count keep_best,
+    const Maybe<std::string>& metric, const Maybe<std::string>& mode, Count every_steps,
+    Maybe<double> every_seconds, Flag save_on_sigterm, const Ints& save_on_signals, Flag resume,
+    Flag overwrite, Flag read_only, Flag background, Flag reuse) {
+  auto arguments = c10::make_intrusive<ManagerArguments>();
+  arguments->save = std::move(save);
+  ManagerOptions& options =
+      arguments->options = {.keep_last = keep_last,
+                            .keep_period = keep_period,
+                            .keep_best = keep_best,
+                            .mode = metric_mode_named(mode),
+                            .every_steps = every_steps,
+                            .every_seconds = every_seconds,
+                            .resume = resume,
+                            .save_on_signals = {save_on_signals.begin(), save_on_signals.end()}};
+  assign_if_given(options.metric, metric);
+  assign_if_given(options.save_on_sigterm, save_on_sigterm);
+  assign_if_given(options.overwrite, overwrite);
+  assign_if_given(options.read_only, read_only);
+  assign_if_given(options.background, background);
+  assign_if_given(options.reuse, reuse);
+  return arguments;
+}
+
+Pointer<CallTask> open(const Pointer<ManagerArguments>& arguments,
+                       const Maybe<std::string>& directory) {
+  return task([=] {
+    ManagerOptions options = arguments->options;
+    options.save = arguments->save->resolve();
+    return c10::make_intrusive<Core>(directory, std::move(options));
+  });
+}
+
+// Even a quick call can block, behind another thread's save.
+Pointer<CallTask> in_turn(Self self, auto work) {
+  return task([self, work] {
+    const std::scoped_lock turn(self->turn());
+    return work();
+  });
+}
+
+Pointer<CallTask> restore(Self self, Live description, const Pointer<RestoreArguments>& arguments,
+                          Count step) {
+  return in_turn(self, [=, live = description->state()]() -> c10::IValue {
+    RestoreRequest request = arguments->resolve();
+    request.options = self->restore_options(std::move(request.options));
+    Maybe<Restored> restored = self->restore(step, live->describer(), request);
+    if (!restored) return {};
+    return c10::ivalue::Tuple::create(to_restoration(std::move(*restored), *live, request),
+                                      self->restored()->step);
+  });
+}
+
+Pointer<CallTask> save(Self self, Live description, const Pointer<SaveArguments>& extras,
+                       const MetricsDict& metrics) {
+  return in_turn(self, [=, live = description->state()] {
+    self->save([live] { return std::move(live->get()); }, to_map(metrics), extras->options);
+    return to_handle(self->in_flight());
+  });
+}
+
+Pointer<CallTask> recovery(Self self) {
+  return in_turn(self, [=] {
+    const Maybe<Recovery> point = self->recovery();
+    return point ? c10::IValue(std::tuple(point->epoch, point->batch)) : c10::IValue();
+  });
+}
+
+// Methods made by one function have one type, so their boxing is compiled once.
+auto looking(c10::IValue (*look)(const ManagerCore&)) {
+  return [look](Self self) { return task([=] { return look(*self); }); };
+}
+
+void define_core(torch::Library& library) {
+  using c10::IValue;
+  using torch::arg;
+  library.class_<Core>("_Manager")
+      .def("directory",
+           [](Self self) {
+             return to_wire(self->directory() ? Value::bytes(self->directory()->path()) : Value());
+           })
+      .def("signals",
+           [](Self self) {
+             const auto signals =
+                 self->directory() ? signals_to_save_on(self->options()) : std::vector<int>();
+             return Ints(signals.begin(), signals.end());
+           })
+      .def("should_stop", [](Self self) { return self->should_stop(); })
+      .def("restore", restore, "", {arg("live"), arg("arguments"), arg("step")})
+      .def("step_is_due",
+           [](Self self, int64_t step, bool force) {
+             return in_turn(self, [=] { return self->step_is_due(step, force); });
+           },
+           "", {arg("step"), arg("force")})
+      .def("recovery_is_due",
+           [](Self self, int64_t epoch, int64_t batch, bool force) {
+             return in_turn(self, [=] { return self->recovery_is_due({epoch, batch}, force); });
+           },
+           "", {arg("epoch"), arg("batch"), arg("force")})
+      .def("save", save, "", {arg("live"), arg("extras"), arg("metrics")})
+      .def("report",
+           [](Self self, const MetricsDict& metrics) {
+             return in_turn(self, [=] { self->report(to_map(metrics)); });
+           },
+           "", {arg("metrics")})
+      .def("recovery", recovery)
+      .def("steps", looking([](const ManagerCore& core) { return IValue(core.history().steps()); }))
+      .def("latest_step",
+           looking([](const ManagerCore& core) { return IValue(core.history().latest_step()); }))
+      .def("best_step", looking([](const ManagerCore& core) { return IValue(core.best().step); }))
+      .def("best_metric",
+           looking([](const ManagerCore& core) { return IValue(core.best().metric); }))
+      .def("path",
+           [](Self self, int64_t step) {
+             return task([=] { return to_wire(Value::bytes(self->path(step))); });
+           },
+           "", {arg("step")})
+      .def("wait", [](Self self) { return in_turn(self, [=] { self->wait(); }); })
+      .def("close", [](Self self) { return in_turn(self, [=] { self->close(); }); });
+}
+
+}  // namespace
+
+void define_manager(torch::Library& library) {
+  using torch::arg;
+  define_core(library);
+  library.class_<ManagerArguments>("_ManagerArguments")
+      .def(torch::init(manager_arguments), "",
+           {arg("save"), arg("keep_last"), arg("keep_period"), arg("keep_best"), arg("metric"),
+            arg("mode"), arg("every_steps"), arg("every_seconds"), arg("save_on_sigterm"),
+            arg("save_on_signals"), arg("resume"), arg("overwrite"), arg("read_only"),
+            arg("background"), arg("reuse")})
+      .def("open", open);
+  library.class_<Loop>("_EpochLoop")
+      .def(torch::init<Pointer<Core>, Count, std::string>(), "",
+           {arg("manager"), arg("count"), arg("name")})
+      .def("next",
+           [](const Pointer<Loop>& self) {
+             return in_turn(self->manager, [=] { return static_cast<int64_t>(self->loop.next()); });
+           })
+      .def("epoch", [](const Pointer<Loop>& self) { return self->loop.epoch(); })
+      .def("leave", [](const Pointer<Loop>& self) {
+        return in_turn(self->manager, [=] { self->loop.leave(); });
+      });
+}
+
+}  // namespace torchcairn::ops

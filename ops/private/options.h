@@ -1,0 +1,38 @@
+// Python's keyword arguments, checked for their types. None leaves an option at its default.
+#pragma once
+
+#include "checkpoint/restore.h"
+#include "private/classes.h"
+#include "public/restore_arguments.h"
+
+namespace torchcairn::ops {
+
+struct IoArguments : torch::CustomClassHolder {
+  IoOptions options;
+};
+
+// Finding a group may connect to its store, so these keep its name until a task resolves them.
+struct SaveArguments : torch::CustomClassHolder {
+  SaveOptions options;
+  GroupName group;
+
+  SaveOptions resolve() const;
+};
+
+struct RestoreArguments : torch::CustomClassHolder {
+  RestoreRequest request;
+  GroupName group;
+
+  RestoreRequest resolve() const;
+};
+
+template <typename Option, typename Argument>
+void assign_if_given(Option& option, const Maybe<Argument>& argument) {
+  if (argument) option = *argument;
+}
+
+// Both throw InvalidArgumentError, naming `option`.
+DType to_dtype(std::string_view option, const std::string& name);
+size_t to_size(std::string_view option, int64_t number);
+
+}  // namespace torchcairn::ops

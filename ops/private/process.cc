@@ -1,0 +1,69 @@
+// What belongs to the process as a whole: its log, its exit and its signals.
+#include "base/process_local.h"
+#include "checkpoint/background.h"
+#include "manager/signals.h"
+#include "private/task.h"
+#include "private/wire.h"
+#include "torchcairn/logging.h"
+
+namespace torchcairn::ops {
+namespace {
+
+// Lines wait here for Python to fetch them. Calling into Python from a save's thread could
+// deadlock, or swallow a KeyboardInterrupt.
+class LogQueue {
+ public:
+  // Whether it is a warning, and its text.
+  using Line = std::pair<bool, std::string>;
+
+  static void add(LogLevel level, const std::string& text) {
+    auto& queue = process_local<LogQueue>();
+    const std::scoped_lock lock(queue.mutex_);
+    queue.lines_.emplace_back(level == LogLevel::kWarning, text);
+  }
+
+  static std::vector<Line> take() {
+    auto& queue = process_local<LogQueue>();
+    const std::scoped_lock lock(queue.mutex_);
+    return std::exchange(queue.lines_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Line> lines_;
+};
+
+Maybe<at::Tensor> take_logs() {
+  Value::List lines;
+  for (const auto& [is_warning, text] : LogQueue::take())
+    lines.push_back(Value::list({is_warning, text}));
+  return lines.empty() ? std::nullopt : Maybe<at::Tensor>(to_wire(Value::list(std::move(lines))));
+}
+
+// Runs after Python has ended, and with it its exit handlers. glibc lets a handler call exit()
+// again, and goes on with the handlers that are left.
+void fail_exit_after_lost_saves(int status, void* /*unused*/) {
+  const bool has_lost_save = finish_for_exit();
+  for (const auto& [is_warning, text] : LogQueue::take()) {
+    if (is_warning) std::fprintf(stderr, "torchcairn: %s\n", text.c_str());
+  }
+  if (has_lost_save && status == 0) std::exit(EXIT_FAILURE);  // NOLINT(*-mt-unsafe)
+}
+
+struct Process : torch::CustomClassHolder {};
+
+}  // namespace
+
+void define_process(torch::Library& library) {
+  library.class_<Process>("_Process")
+      .def_static("queue_logs", [] { set_log_callback(LogQueue::add); })
+      .def_static("take_logs", take_logs)
+      .def_static("finish_saves", [] { return task(finish_for_exit); })
+      .def_static("fail_exit_after_lost_saves",
+                  [] { on_exit(fail_exit_after_lost_saves, nullptr); })
+      .def_static("outlive_signals", [](const Ints& signals, int64_t watching_process) {
+        outlive_signals({signals.begin(), signals.end()}, static_cast<int>(watching_process));
+      });
+}
+
+}  // namespace torchcairn::ops

@@ -1,0 +1,60 @@
+#include "manager/epoch_loop.h"
+#include "private/description.h"
+
+namespace torchcairn::ops {
+namespace {
+
+// Every number that both languages know, by its Python class and name.
+c10::Dict<std::string, int64_t> constants() {
+  c10::Dict<std::string, int64_t> numbers;
+  const auto add = [&](const std::string& name, auto number) {
+    numbers.insert(name, static_cast<int64_t>(number));
+  };
+  for (size_t bit = 0; bit < kNodeTraits.size(); ++bit) add(kNodeTraits[bit].name, 1U << bit);
+  for (size_t bit = 0; bit < kTensorTraits.size(); ++bit) add(kTensorTraits[bit].name, 1U << bit);
+  add("Form.VALUE", NodeKind::kValue);
+  add("Form.TENSOR", NodeKind::kTensor);
+  add("Form.DICT", NodeKind::kDict);
+  add("Form.LIST", NodeKind::kList);
+  add("Form.TUPLE", NodeKind::kTuple);
+  add("Form.MODULE", NodeKind::kModule);
+  add("Form.OPTIMIZER", NodeKind::kOptimizer);
+  add("Form.RECORD", NodeKind::kRecord);
+  add("Form.PER_RANK", NodeKind::kPerRank);
+  add("Destination.IN_PLACE", Destination::kInPlace);
+  add("Destination.LIKE", Destination::kLike);
+  add("Destination.BESIDE", Destination::kBeside);
+  add("Destination.NEW", Destination::kNew);
+  add("LoopAction.RESTORE", EpochLoop::Action::kRestore);
+  add("LoopAction.SAVE", EpochLoop::Action::kSave);
+  add("LoopAction.RUN_EPOCH", EpochLoop::Action::kRunEpoch);
+  add("LoopAction.END", EpochLoop::Action::kEnd);
+  return numbers;
+}
+
+c10::Dict<std::string, std::string> type_names() {
+  c10::Dict<std::string, std::string> names;
+  names.insert("TypeName.SAVE_COUNTER", std::string(kSaveCounterType));
+  return names;
+}
+
+struct Constants : torch::CustomClassHolder {};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
+  library.class_<Constants>("_Constants")
+      .def_static("numbers", constants)
+      .def_static("type_names", type_names);
+  define_task(library);
+  define_process(library);
+  define_description(library);
+  define_options(library);
+  define_saving(library);
+  define_restoration(library);
+  define_source(library);
+  define_conversion(library);
+  define_manager(library);
+}
+
+}  // namespace torchcairn::ops

@@ -1,0 +1,119 @@
+#include "private/restoration.h"
+
+#include "checkpoint/restore_outcome.h"
+#include "private/options.h"
+#include "private/task.h"
+#include "private/wire.h"
+
+namespace torchcairn::ops {
+namespace {
+
+struct Outcome : torch::CustomClassHolder, RestoreOutcome {
+  using RestoreOutcome::RestoreOutcome;
+};
+using Self = const Pointer<Outcome>&;
+
+// The tuple that _native/classes.py calls Results. Only the tensors that they refer to go back.
+c10::IValue to_results(Restored& restored, const DescribedState& live) {
+  std::vector<at::Tensor> tensors;
+  Ints destinations;
+  Ints models;
+  c10::List<bool> had_layouts;
+  std::unordered_map<TensorId, TensorId> returned;
+  for (Node& node : restored.results.nodes) {
+    if (node.tensor == kNoId) continue;
+    const auto [known, is_new] = returned.try_emplace(node.tensor, returned.size());
+    if (is_new) {
+      const TensorRead& read = restored.reads[node.tensor];
+      tensors.push_back(tensor_of(*restored.arrays[node.tensor]));
+      destinations.push_back(static_cast<int64_t>(read.destination));
+      models.push_back(read.live == kNoId ? -1 : live.positions.at(read.live));
+      had_layouts.push_back(!restored.source->graph().tensors[read.saved].layout.empty());
+    }
+    node.tensor = known->second;
+  }
+  std::vector<NodeId> results;
+  Ints receivers;
+  Value::List keys;
+  for (const Delivery& delivery : restored.deliveries) {
+    results.push_back(delivery.result);
+    receivers.push_back(delivery.live);
+    keys.emplace_back(delivery.key);
+  }
+  return c10::ivalue::Tuple::create({to_columns(restored.results, results), receivers,
+                                     to_wire(Value::list(std::move(keys))), tensors, destinations,
+                                     models, had_layouts});
+}
+
+Pointer<CallTask> attach(Self self, const Pointer<StateDescription>& description,
+                         const std::string& key) {
+  return task([=, live = description->state()] {
+    Maybe<Restored> restored = self->attach(key, live->get());
+    return restored ? to_results(*restored, *live) : c10::IValue();
+  });
+}
+
+bool admit(Self self, const std::string& key, const std::string& saved_dtype,
+           const Ints& saved_shape, const std::string& live_dtype, const Ints& live_shape,
+           bool differs_from_tie) {
+  const DType saved = to_dtype(key, saved_dtype);
+  const DType live = to_dtype(key, live_dtype);
+  return self->admit(key, {saved, saved, saved_shape}, {live, live, live_shape}, differs_from_tie);
+}
+
+Pointer<CallTask> finish(Self self, const Maybe<std::string>& error) {
+  return task([=] { self->finish(error ? to_exception(*error) : nullptr); });
+}
+
+// Methods made by one function have one type, so their boxing is compiled once.
+auto plain(std::function<Value(const Status&)> look) {
+  return [look = std::move(look)](Self self) { return to_wire(self->with_status(look)); };
+}
+
+auto keys(std::vector<std::string> Status::* list) {
+  return plain([list](const Status& status) { return Value::list_of(status.*list); });
+}
+
+auto assertion(const Status& (Status::*check)() const) {
+  return
+      [check](Self self) { self->with_status([&](const Status& status) { (status.*check)(); }); };
+}
+
+}  // namespace
+
+c10::IValue to_restoration(Restored restored, const DescribedState& live, RestoreRequest request) {
+  const c10::IValue results = to_results(restored, live);
+  return c10::ivalue::Tuple::create(
+      c10::make_intrusive<Outcome>(std::move(restored.status), std::move(restored.source),
+                                   std::move(request)),
+      results);
+}
+
+void define_restoration(torch::Library& library) {
+  library.class_<Outcome>("_RestoreOutcome")
+      .def("restored", keys(&Status::restored))
+      .def("missing", keys(&Status::missing))
+      .def("unused", keys(&Status::unused))
+      .def("mismatched", keys(&Status::mismatched))
+      .def("pending", keys(&Status::pending))
+      .def("cast", keys(&Status::cast))
+      .def("reasons", plain([](const Status& status) { return value_of(status.reasons); }))
+      .def("table", plain(&Status::to_string))
+      .def("is_complete",
+           [](Self self) { return self->with_status(std::mem_fn(&Status::is_complete)); })
+      .def("assert_consumed", assertion(&Status::assert_consumed))
+      .def("assert_existing_objects_matched", assertion(&Status::assert_existing_objects_matched))
+      .def("assert_nontrivial_match", assertion(&Status::assert_nontrivial_match))
+      .def("admit", admit)
+      .def("note_unmatched", [](Self self, const Strings& missing,
+                                const Strings& unused) { self->note_unmatched(missing, unused); })
+      .def_static("refusal_text",
+                  [](const std::string& key, const std::string& cause) {
+                    return to_wire(refusal_text(key, cause));
+                  })
+      .def("finish", finish)
+      .def("attach", attach)
+      .def("drop_pending", [](Self self) { self->drop_pending(); });
+}
+
+}  // namespace torchcairn::ops

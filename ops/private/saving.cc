@@ -1,0 +1,50 @@
+#include "private/saving.h"
+
+#include "checkpoint/save.h"
+#include "private/description.h"
+#include "private/options.h"
+#include "private/task.h"
+
+namespace torchcairn::ops {
+namespace {
+
+struct Save : torch::CustomClassHolder {
+  explicit Save(std::shared_ptr<BackgroundSave> running) : running(std::move(running)) {}
+  std::shared_ptr<BackgroundSave> running;
+};
+
+SaveRequest request_for(const std::string& path, DescribedState& live,
+                        const SaveArguments& arguments) {
+  return {path, [&live] { return std::move(live.get()); }, arguments.resolve()};
+}
+
+Pointer<CallTask> now(const Pointer<StateDescription>& description, const std::string& path,
+                      const Pointer<SaveArguments>& arguments) {
+  return task([=, live = description->state()] { save_now(request_for(path, *live, *arguments)); });
+}
+
+Pointer<CallTask> in_background(const Pointer<StateDescription>& description,
+                                const std::string& path, const Pointer<SaveArguments>& arguments) {
+  return task([=, live = description->state()] {
+    return to_handle(save_in_background(request_for(path, *live, *arguments)));
+  });
+}
+
+}  // namespace
+
+c10::IValue to_handle(std::shared_ptr<BackgroundSave> save) {
+  return save ? c10::IValue(c10::make_intrusive<Save>(std::move(save))) : c10::IValue();
+}
+
+void define_saving(torch::Library& library) {
+  using Self = const Pointer<Save>&;
+  library.class_<Save>("_Save")
+      .def_static("now", now)
+      .def_static("in_background", in_background)
+      .def("done", [](Self self) { return self->running->wait_for(0); })
+      .def("wait", [](Self self) { return task([self] { self->running->wait(); }); })
+      .def("wait_for_snapshot",
+           [](Self self) { return task([self] { self->running->wait_for_snapshot(); }); });
+}
+
+}  // namespace torchcairn::ops

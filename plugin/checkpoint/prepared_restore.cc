@@ -1,0 +1,83 @@
+#include "checkpoint/prepared_restore.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace torchcairn {
+namespace {
+
+bool is_in_place(const TensorRead& read) { return read.destination == Destination::kInPlace; }
+
+// For the tensors whose size the checkpoint alone decides.
+void check_new_sizes(const MatchedRestore& matched,
+                     const std::vector<std::optional<std::string_view>>& keys,
+                     const IoOptions& io) {
+  std::vector<ReadRequest> requests;
+  for (const TensorRead& read : matched.match.reads) {
+    if (is_in_place(read) || matched.sharding_of(read) != nullptr) continue;
+    requests.push_back({read.saved, keys[read.saved].value_or(""), nullptr,
+                        whole_blocks(matched.source->graph().tensors[read.saved].shape)});
+  }
+  matched.source->check_sizes(requests, io);
+}
+
+}  // namespace
+
+const Sharding* MatchedRestore::sharding_of(const TensorRead& read) const {
+  const bool follows_live = is_in_place(read) || read.destination == Destination::kLike;
+  return follows_live ? live->tensors[read.live].sharding.get() : nullptr;
+}
+
+bool MatchedRestore::is_replica(const TensorRead& read) const {
+  const TensorSpec& spec = source->graph().tensors[read.saved];
+  const Sharding* sharding = sharding_of(read);
+  return read.dtype == spec.dtype &&
+         (sharding == nullptr || sharding->blocks == whole_blocks(spec.shape));
+}
+
+PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& request, int rank)
+    : matched_(std::move(matched)), entries_(walk_keys(matched_.source->graph())) {
+  const Graph& saved = matched_.source->graph();
+  const auto keys = tensor_keys(saved, entries_);
+  check_new_sizes(matched_, keys, request.options.io);
+  requests_.reserve(matched_.match.reads.size());
+  for (const TensorRead& read : matched_.match.reads) {
+    const Shape& shape = saved.tensors[read.saved].shape;
+    const Sharding* sharding = matched_.sharding_of(read);
+    std::shared_ptr<Array> array =
+        read.live == kNoId ? nullptr : matched_.live->tensors[read.live].array;
+    if (!is_in_place(read)) {
+      array = request.make_array(read.dtype, sharding != nullptr ? array->shape() : shape,
+                                 read.destination, array.get());
+    }
+    arrays_.push_back(array);
+
+    const auto replica = matched_.replicas.find(read.saved);
+    if (replica != matched_.replicas.end() && replica->second.array == nullptr &&
+        matched_.is_replica(read)) {
+      replica->second.array = array.get();
+      if (replica->second.reader != rank) continue;
+    }
+    requests_.push_back({read.saved, keys[read.saved].value_or(""), array.get(),
+                         sharding != nullptr ? sharding->blocks : whole_blocks(shape)});
+  }
+  reading_ = matched_.source->prepare(requests_, request.options.io);
+}
+
+Restored PreparedRestore::read(GroupOperation& operation, const IoOptions& io) && {
+  const std::vector<TensorRead>& reads = matched_.match.reads;
+  try {
+    for (size_t i = 0; i < reads.size(); ++i) {
+      if (is_in_place(reads[i])) arrays_[i]->mark_written();
+    }
+    operation.all(matched_.replicas.empty() ? Round::kLast : Round::kMore, reading_);
+    if (!matched_.replicas.empty()) broadcast_arrays(operation, matched_.replicas, io);
+  } catch (const CheckpointError& error) {
+    if (std::ranges::none_of(reads, is_in_place)) throw;
+    throw_error(error.kind(), formatted("{}{}", error.message(), kPartlyWritten));
+  }
+  return {std::move(matched_.match), std::move(arrays_), matched_.source};
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "checkpoint/broadcast.h"
+#include "checkpoint/restore.h"
+
+namespace torchcairn {
+
+struct OpenedRestore {
+  const LiveState* live = nullptr;
+  std::shared_ptr<Source> source{};
+};
+
+struct MatchedRestore : OpenedRestore {
+  Match match{};
+  Replicas replicas{};  // What one rank reads for all.
+
+  // Null if the read fills a whole tensor.
+  const Sharding* sharding_of(const TensorRead& read) const;
+  // Whether it fills an array with the whole saved tensor, as that was saved.
+  bool is_replica(const TensorRead& read) const;
+};
+
+// Has made the new tensors, and checked all that can be checked without changing a live one.
+class PreparedRestore {
+ public:
+  PreparedRestore(MatchedRestore matched, const RestoreRequest& request, int rank);
+  PreparedRestore(const PreparedRestore&) = delete;
+  PreparedRestore& operator=(const PreparedRestore&) = delete;
+
+  // Ends the operation.
+  Restored read(GroupOperation& operation, const IoOptions& io) &&;
+
+ private:
+  MatchedRestore matched_;
+  std::vector<std::shared_ptr<Array>> arrays_;
+  // Each refers to the one before.
+  std::vector<KeyEntry> entries_;
+  std::vector<ReadRequest> requests_;
+  Source::Reading reading_;
+};
+
+}  // namespace torchcairn

@@ -1,0 +1,218 @@
+#include "checkpoint/save_stages.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "checkpoint/reuse.h"
+#include "engine/writer.h"
+#include "format/assets.h"
+#include "format/hash.h"
+#include "format/names.h"
+#include "storage/temporary_directory.h"
+
+namespace torchcairn {
+namespace {
+
+// How long NFS may take to show rank 0 a file that another machine has written.
+constexpr double kFileVisibilityPatience = 60;
+
+// For the ranks to compare. A path that cannot be resolved fails later, on all of them.
+std::string topic_for(const std::string& path) {
+  try {
+    return "save to " + Location::resolve(path).quoted();
+  } catch (const CheckpointError&) {
+    return "save";
+  }
+}
+
+std::pair<OfferedState, Offer> offer_state(LiveState described, const IoOptions& io,
+                                           bool with_digests) {
+  OfferedState state{std::move(described), {}, {}};
+  const Graph& graph = state.live.graph;
+  SliceStream digests(Workload::plan(io, {}).window, [](auto) {});
+  state.entries = walk_keys(graph, {.choose_rank = own_rank});
+  const auto keys = tensor_keys(graph, state.entries);
+
+  Offer offer{graph, {}};
+  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
+    const TensorSpec& spec = graph.tensors[tensor];
+    const std::string_view key = keys[tensor].value_or("");
+    if (spec.traits.unallocated && keys[tensor]) {
+      throw UnsupportedError(
+          formatted("{} has no data: it is on the meta device, or lazy and not yet run. "
+                    "Materialise it before saving",
+                    key_text(key)));
+    }
+    if (spec.traits.unallocated) continue;
+    const LiveTensor& live = state.live.tensors[tensor];
+    for (Block& block : live.blocks()) {
+      const TensorSlice& slice =
+          state.held.emplace_back(TensorSlice{tensor, key, &spec, spec.dtype, block.box,
+                                              live.array.get(), std::move(block.local_origin)});
+      offer.holdings.push_back({tensor, std::move(block.box), spec.traits.buffer,
+                                with_digests ? hash_slice(slice, slice.bytes(), digests) : ""});
+    }
+  }
+  return {std::move(state), std::move(offer)};
+}
+
+PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveOptions& options) {
+  std::map<std::string, Asset> assets = options.assets;
+  std::optional<TemporaryDirectory> scratch;
+  if (options.write_assets) {
+    options.write_assets(scratch.emplace().path());
+    assets[""] = Asset::file(scratch->path());
+  }
+  PendingCommit pending{std::move(plan), std::make_unique<Commit>(directory)};
+  try {
+    pending.assets = write_assets(directory / assets_name(pending.commit->save_id()), assets);
+  } catch (const NotFoundError&) {
+    pending.commit->check_not_retired();
+    throw;
+  }
+  return pending;
+}
+
+// Duties are structure alone. This is where they meet the addresses of this save's tensors.
+std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties,
+                                    const std::vector<TensorSlice>& held) {
+  std::vector<TensorSlice> slices;
+  slices.reserve(duties.size());
+  for (const Duty& duty : duties) {
+    TensorSlice& slice = slices.emplace_back(held.at(duty.holding).narrowed(duty.box));
+    slice.tensor = duty.tensor;
+    slice.stored_dtype = duty.stored_dtype;
+  }
+  return slices;
+}
+
+// Once this returns, the files are rank 0's to commit or to remove.
+Report write_files(PlannedSave& save) {
+  const SaveRequest& request = save.request;
+  const int rank = save.operation.rank();
+  if (request.recorder) request.recorder->before_writing();
+  DataWriter writer(save.directory, save.save_id, rank, request.options.io);
+  try {
+    // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
+    if (rank != 0) make_directories(save.directory);
+    std::vector<std::vector<TensorSlice>> batches(1);
+    batches[0] = cut_into_pieces(std::move(save.slices));
+    if (request.reuse) {
+      batches = reuse_unchanged(request.previous, rank, std::move(batches[0]), writer,
+                                request.options.io);
+    }
+    writer.write(batches);
+  } catch (const NotFoundError&) {
+    writer.discard();
+    if (save.pending) save.pending->commit->check_not_retired();
+    throw;
+  } catch (...) {
+    writer.discard();
+    throw;
+  }
+  return writer.take_report();
+}
+
+// Says whether the recorder has more to do.
+bool commit(PlannedSave& save, Manifest manifest) {
+  manifest.summary.save_id = save.save_id;
+  manifest.table.assets = std::move(save.pending->assets);
+  StepRecorder* const recorder = save.request.recorder.get();
+  Commit::ReplaceCheck check;
+  if (recorder != nullptr) {
+    manifest.summary.record = recorder->make_record(save.save_id);
+    check = std::bind_front(&StepRecorder::check_replaceable, recorder);
+  }
+  const double patience = std::min(save.request.options.timeout / 4, kFileVisibilityPatience);
+  save.pending->commit->finish(manifest, save.operation.size() == 1 ? 0 : patience, check);
+  log_info(formatted("saved {}: {} in {}", save.directory.path(),
+                     size_text(manifest.summary.tensor_bytes),
+                     seconds_text(save.stopwatch.seconds())));
+  return recorder != nullptr && recorder->after_commit();
+}
+
+void write_and_commit_unless(const std::exception_ptr& failure, PlannedSave& save) {
+  const auto write = [&] {
+    if (failure) std::rethrow_exception(failure);
+    return write_files(save);
+  };
+  const auto is_more_to_do = save.operation.exchange<Report, Value>(
+      Round::kLast,
+      {.offer = write,
+       .take = [&](int, Report report) { save.pending->plan.add_report(std::move(report)); },
+       .decide = [&] { return commit(save, std::move(save.pending->plan).finish()); }});
+  if (is_more_to_do.as_bool()) save.request.recorder->follow_up(std::move(save.operation));
+}
+
+}  // namespace
+
+PlannedSave plan_save(SaveRequest request) {
+  const SaveOptions& options = request.options;
+  GroupOperation operation(options.group, topic_for(request.path), options.timeout);
+  const Stopwatch stopwatch;
+  std::optional<Location> directory;
+  OfferedState state;
+  SavePlanner planner(operation.size());
+  std::optional<PendingCommit> pending;
+
+  const auto describe_and_offer = [&] {
+    LiveState described = std::exchange(request.describe, nullptr)();
+    directory = Location::resolve(request.path);
+    auto [offered, offer] = offer_state(std::move(described), options.io,
+                                        options.check_replicas && operation.size() > 1);
+    state = std::move(offered);
+    return std::move(offer);
+  };
+  const auto plan = [&] {
+    pending = begin_commit(std::move(planner).plan(options), *directory, options);
+    return Orders();
+  };
+  const auto orders_for = [&](int rank) {
+    return Orders{pending->commit->save_id(), std::move(pending->plan.duties[rank])};
+  };
+  auto orders = operation.exchange<Offer, Orders>(
+      Round::kMore, {.offer = describe_and_offer,
+                     .take = [&](int rank, const Offer& offer) { planner.add_offer(rank, offer); },
+                     .decide = plan,
+                     .reply_to = orders_for});
+  return {.request = std::move(request),
+          .operation = std::move(operation),
+          .stopwatch = stopwatch,
+          .directory = std::move(*directory),
+          .save_id = std::move(orders.save_id),
+          .slices = slices_for(orders.duties, std::exchange(state.held, {})),
+          .state = std::move(state),
+          .pending = std::move(pending)};
+}
+
+void write_and_commit(PlannedSave save) { write_and_commit_unless(nullptr, save); }
+
+void write_and_commit(CopiedSave save) { write_and_commit_unless(save.failure_, save.save_); }
+
+CopiedSave::CopiedSave(PlannedSave save, Scratch& buffer) : save_(std::move(save)) {
+  keep_failure([&] {
+    const SaveOptions& options = save_.request.options;
+    size_t threads = Workload::plan(options.io, {}).threads;
+    // An overlapped copy that took every core would hold up the very thread that it is to free.
+    if (options.overlap) threads = std::clamp<size_t>(available_cores() - 1, 1, threads);
+    snapshot_ = std::make_unique<Snapshot>(save_.slices, buffer, threads);
+    snapshot_->copy(false);
+  });
+}
+
+void CopiedSave::copy_steady() {
+  keep_failure([&] { snapshot_->copy(true); });
+  save_.state.live.tensors = {};
+}
+
+void CopiedSave::keep_failure(const std::function<void()>& work) {
+  try {
+    if (!failure_) work();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+}
+
+}  // namespace torchcairn

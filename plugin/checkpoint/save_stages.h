@@ -1,0 +1,70 @@
+// One rank's side of a save, as stages. Each takes the result of the one before:
+//
+//   describe   SaveRequest  -> LiveState      the adapter's objects as a graph
+//   offer      LiveState    -> OfferedState   the boxes that this rank holds, sent to rank 0
+//   plan       the offers   -> PlannedSave    rank 0's answer: which of them this rank writes
+//   snapshot   PlannedSave  -> CopiedSave     only in the background
+//   write      either       -> Report         this rank's data files
+//   commit     the reports                    rank 0's manifest
+//
+// The first three are one round between the ranks, and the last two another. What a stage throws
+// on one rank is thrown on all, and leaves the old checkpoint whole.
+#pragma once
+
+#include "base/stopwatch.h"
+#include "checkpoint/save_plan.h"
+#include "checkpoint/save_request.h"
+#include "engine/snapshot.h"
+#include "format/commit.h"
+
+namespace torchcairn {
+
+struct OfferedState {
+  LiveState live;
+  std::vector<KeyEntry> entries;  // Owns the keys of the slices.
+  std::vector<TensorSlice> held;  // Parallel to the offer's holdings.
+};
+
+// Rank 0's share of a planned save. Dropping it removes what has been written.
+struct PendingCommit {
+  SavePlan plan;
+  std::unique_ptr<Commit> commit;
+  std::vector<AssetFile> assets{};
+};
+
+struct PlannedSave {
+  SaveRequest request;
+  GroupOperation operation;
+  Stopwatch stopwatch;
+  Location directory;
+  std::string save_id;
+  std::vector<TensorSlice> slices;  // What this rank writes. They point into `state`.
+  OfferedState state;
+  std::optional<PendingCommit> pending;
+};
+
+// Describes, offers and plans. Rank 0 writes the assets.
+PlannedSave plan_save(SaveRequest request);
+
+void write_and_commit(PlannedSave save);
+
+// A planned save whose slices are in a snapshot. A failure to copy them is kept for
+// write_and_commit(), where the other ranks hear of it.
+class CopiedSave {
+ public:
+  // Copies all but the steady tensors into `buffer`, which must outlive it.
+  CopiedSave(PlannedSave save, Scratch& buffer);
+  // Copies the rest, and lets go of the live tensors.
+  void copy_steady();
+
+  friend void write_and_commit(CopiedSave save);
+
+ private:
+  void keep_failure(const std::function<void()>& work);
+
+  PlannedSave save_;
+  std::unique_ptr<Snapshot> snapshot_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace torchcairn

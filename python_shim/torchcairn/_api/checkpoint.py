@@ -1,0 +1,176 @@
+"""Checkpoint: named objects with numbered saves, in the manner of tf.train.Checkpoint."""
+
+import functools
+import os
+from typing import Any
+
+from typing_extensions import Unpack
+
+from torchcairn._api.arguments import (
+    RestoreOptions,
+)
+from torchcairn._api.restoring import restore_state
+from torchcairn._api.saving import save
+from torchcairn._api.status import Status
+from torchcairn._api.turns import Turns
+from torchcairn._native import classes, wire
+from torchcairn._native.calls import StrPath, path_argument, run
+from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.errors import InvalidArgumentError, NotFoundError
+from torchcairn._state.description import Ref
+from torchcairn._state.keys import join
+from torchcairn._state.kind import Kind, OngoingRestore, register
+from torchcairn._state.walk import Assign, Walk
+
+_COUNTER = "save_counter"
+
+
+class Checkpoint:
+    """Holds `root`'s children and the named objects, which are also its attributes.
+
+    An attribute that is set after a restore gets its saved state at once.
+    """
+
+    save_counter: int
+    _root: Any
+    _named: dict[str, Any]
+    _restored_as: tuple[str, OngoingRestore] | None
+    _counted: bool
+    _turns: Turns
+
+    def __init__(self, root: object = None, **named: object) -> None:
+        vars(self).update(save_counter=0, _root=root, _named={}, _restored_as=None, _counted=False)
+        vars(self).update(_turns=Turns("the checkpoint"))
+        for name, child in named.items():
+            setattr(self, name, child)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "root" and self._root is not None:
+            return self._root
+        try:
+            return vars(self)["_named"][name]
+        except KeyError:
+            raise AttributeError(f"the checkpoint has no {name!r}") from None
+
+    def __setattr__(self, name: str, child: object) -> None:
+        if name in vars(self):
+            vars(self)[name] = child
+            return
+        if hasattr(Checkpoint, name) or name == "root":
+            raise InvalidArgumentError(f"{name!r} is a name of Checkpoint's own. Choose another")
+        own = self._root_child(name)
+        if own is not None and own is not child:
+            raise InvalidArgumentError(f"the root has another object named {name!r}. Rename one")
+        is_new = name not in self._named
+        self._named[name] = child
+        if is_new and self._restored_as is not None:
+            key, restoration = self._restored_as
+            restoration.attach(join(key, name), {key: self} if key else self)
+
+    def _root_child(self, name: str) -> object:
+        root = self._root
+        if isinstance(root, dict):
+            return root.get(name)
+        attributes = getattr(root, "__dict__", {})
+        holders = (attributes.get(part, {}) for part in ("_modules", "_parameters", "_buffers"))
+        return next((holder[name] for holder in holders if name in holder), None)
+
+    def write(self, path: StrPath, **options: Any) -> str:
+        """Saves to exactly `path`, without the counter. Takes the options of torchcairn.save()."""
+
+        def without_counter() -> None:
+            self._counted = False
+            save(path, self, **options)
+
+        self._turns.take(without_counter)
+        return os.fspath(path)
+
+    def save(self, prefix: StrPath, **options: Any) -> str:
+        """Counts one up, saves to "<prefix>-<save_counter>", and returns that path."""
+        return self._turns.take(lambda: self._save(os.fspath(prefix), options))
+
+    def _save(self, prefix: str, options: dict[str, Any]) -> str:
+        self._counted = True
+        self.save_counter += 1
+        path = f"{prefix}-{self.save_counter}"
+        try:
+            save(path, self, **options)
+        except BaseException:
+            self.save_counter -= 1
+            raise
+        return path
+
+    def read(
+        self, path: StrPath, *, strict: bool = False, **options: Unpack[RestoreOptions]
+    ) -> Status:
+        """Restores what matches, and leaves the counter alone."""
+        return self._restore(path, strict, options, counted=False)
+
+    def restore(
+        self, path: StrPath | None, *, strict: bool = False, **options: Unpack[RestoreOptions]
+    ) -> Status:
+        """Restores what matches, and the counter, so that numbering continues."""
+        if path is None:
+            raise NotFoundError("there is no checkpoint to restore: the path is None")
+        return self._restore(path, strict, options, counted=True)
+
+    def _restore(
+        self, path: StrPath, strict: bool, options: RestoreOptions, *, counted: bool
+    ) -> Status:
+        def restore() -> Status:
+            self._counted = counted
+            return restore_state(path, self, options, strict=strict, by_name=True)
+
+        return self._turns.take(restore)
+
+    @staticmethod
+    def latest(prefix: StrPath) -> str | None:
+        """The highest-numbered checkpoint that save(prefix) made, or None."""
+        path = wire.decode(run(classes.Source.latest_numbered, path_argument(prefix)))
+        return None if path is None else os.fsdecode(path)
+
+
+@register
+class _Checkpoints(Kind):
+    types = (Checkpoint,)
+
+    def __init__(self) -> None:
+        self._described: list[tuple[Checkpoint, str]] = []
+
+    def describe(self, walk: Walk, thing: Checkpoint, key: str, assign: Assign) -> Ref:
+        self._described.append((thing, key))
+        own = walk.add_container(thing, Form.DICT)
+        if thing._root is not None:
+            root = walk.visit(thing._root, key, None)
+            if root < 0 or walk.nodes[root].form not in (Form.DICT, Form.MODULE, Form.RECORD):
+                raise InvalidArgumentError(
+                    "the root must be a module or a dict. Give this one a name"
+                )
+            walk.become(own, root)
+        node = walk.nodes[own]
+        node.names, node.children = list(node.names), list(node.children)
+        node.traits |= Trait.ATTACHABLE
+
+        first_named = len(node.children)
+        # A copy, since another thread or a signal handler may attach a child meanwhile.
+        named = [item for item in thing._named.copy().items() if thing._root_child(item[0]) is None]
+        walk.visit_children(own, named, key, thing._named.__setitem__)
+        if thing._counted and _COUNTER not in node.names:
+            counter = [(_COUNTER, thing.save_counter)]
+            walk.visit_children(own, counter, key, functools.partial(setattr, thing))
+            walk.nodes[node.children[-1]].type_name = TypeName.SAVE_COUNTER
+        # A root that loads its own state must not be handed these too.
+        for position in (
+            range(first_named, len(node.children)) if node.traits & Trait.RECEIVER else ()
+        ):
+            if (child := node.children[position]) < 0:
+                child = node.children[position] = walk.add_tensor_node(child)
+            walk.nodes[child].traits |= Trait.INDEPENDENT
+        return own
+
+    def has_identity(self, thing: Any) -> bool:
+        return True
+
+    def after_restore(self, restore: OngoingRestore) -> None:
+        for checkpoint, key in self._described:
+            checkpoint._restored_as = key, restore

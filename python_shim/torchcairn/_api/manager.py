@@ -1,0 +1,275 @@
+"""Manager. Its decisions are all made in plugin/manager/."""
+
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, SupportsFloat
+
+from typing_extensions import Self, Unpack
+
+from torchcairn._api import exiting, workers
+from torchcairn._api.arguments import (
+    MatchOptions,
+    SaveOptions,
+    check_names,
+    restore_arguments,
+    save_arguments,
+)
+from torchcairn._api.assets import Assets, by_name
+from torchcairn._api.groups import StoreGroup, members_of
+from torchcairn._api.saving import save_state, wait_for_snapshots
+from torchcairn._api.status import Status
+from torchcairn._api.turns import Turns
+from torchcairn._native import classes, wire
+from torchcairn._native.calls import StrPath, call, path_argument, run
+from torchcairn._native.constants import LoopAction
+from torchcairn._native.errors import InvalidArgumentError, NotFoundError
+from torchcairn._state.live import with_state
+from torchcairn._state.restoration import Restoration
+
+Metrics = Mapping[str, SupportsFloat] | None
+
+
+class Manager:
+    """Saves, prunes and resumes the steps of one run, each in `<directory>/<step>/`.
+
+    `state` is held live. Without a directory it takes one from TORCHCAIRN_ROOT, or else does
+    nothing. With torch.distributed initialised it is collective, unless `local` or `read_only`.
+    docs/manager.md explains the options.
+
+    Any thread may call it. A signal handler that interrupts a save or restore may call all but
+    another save or restore.
+    """
+
+    def __init__(
+        self,
+        directory: StrPath | None,
+        state: object,
+        *,
+        keep_last: int | None = None,
+        keep_period: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        save_on_sigterm: bool = False,
+        save_on_signals: int | Iterable[int] = (),
+        resume: bool | None = None,
+        overwrite: bool = False,
+        read_only: bool = False,
+        background: bool = True,
+        overlap: bool = False,
+        reuse: bool = False,
+        metadata: object = None,
+        assets: Assets = None,
+        **options: Unpack[SaveOptions],
+    ) -> None:
+        self.state = state
+        self.status: Status | None = None  # Of the last restore.
+        self._turns = Turns("the manager")
+        self._metadata = metadata
+        self._assets = assets
+        self._restore_options: tuple[bool, MatchOptions] = True, {}
+        self._overlap = overlap
+        check_names(options, SaveOptions)
+        # torch.distributed keeps its own groups alive, until they are destroyed.
+        self._group = group if isinstance(group := options.get("group"), StoreGroup) else None
+        self._members = members_of(options, collective=not read_only)
+        arguments = call(
+            classes.ManagerArguments,
+            save_arguments(self._members, {**options, "overlap": overlap}),
+            keep_last=keep_last,
+            keep_period=keep_period,
+            keep_best=keep_best,
+            metric=metric,
+            mode=mode,
+            every_steps=every_steps,
+            every_seconds=every_seconds,
+            save_on_sigterm=save_on_sigterm,
+            save_on_signals=_signal_numbers(save_on_signals),
+            resume=resume,
+            overwrite=overwrite,
+            read_only=read_only,
+            background=background,
+            reuse=reuse,
+        )
+        self._core = run(arguments.open, None if directory is None else path_argument(directory))
+        path = wire.decode(call(self._core.directory))
+        self.directory: str | None = None if path is None else os.fsdecode(path)
+        workers.protect_from(call(self._core.signals))
+        exiting.close_at_exit(self)
+
+    def restore(
+        self, step: int | None = None, *, strict: bool = True, **options: Unpack[MatchOptions]
+    ) -> int | None:
+        """Restores `step`, or else the furthest sound checkpoint. Returns its step, or None.
+
+        After a recovery checkpoint this is the last finished epoch, and `recovery` says the rest.
+        """
+        number = None if step is None else operator.index(step)
+        return self._turns.take(lambda: self._restore(number, strict, options))
+
+    def _restore(self, step: int | None, strict: bool, options: MatchOptions) -> int | None:
+        check_names(options, MatchOptions)
+        # The core adds its own group.
+        alone = self._members._replace(group=None)
+        arguments = restore_arguments(alone, {**options, "strict": strict})
+        self._restore_options = strict, options
+        wait_for_snapshots()
+        found, live = with_state(
+            lambda native: run(self._core.restore, native, arguments, step=step),
+            self.state,
+            restoring=True,
+            is_collective=self._members.group is not None,
+        )
+        if found is None:
+            return None
+        self.status = Status(Restoration(found[0], live))
+        return found[1]
+
+    def save(
+        self,
+        step: int,
+        metrics: Metrics = None,
+        *,
+        force: bool = False,
+        metadata: object = None,
+        assets: Assets = None,
+    ) -> bool:
+        """Saves `step` if it is due or `force` is set, and says whether it did.
+
+        Raises the failure of an earlier background save.
+        """
+        number, force = operator.index(step), bool(force)
+        return self._turns.take(
+            lambda: (
+                run(self._core.step_is_due, step=number, force=force)
+                and self._save(metrics, metadata, assets)
+            )
+        )
+
+    def save_recovery(self, epoch: int, batch: int, *, force: bool = True) -> bool:
+        """Saves a point inside an epoch. Without `force`, only by `every_seconds` or a signal."""
+        epoch, batch, force = operator.index(epoch), operator.index(batch), bool(force)
+        return self._turns.take(
+            lambda: (
+                run(self._core.recovery_is_due, epoch=epoch, batch=batch, force=force)
+                and self._save()
+            )
+        )
+
+    def _save(
+        self, metrics: Metrics = None, metadata: object = None, assets: Assets = None
+    ) -> bool:
+        """Makes the save that the core has just said is due."""
+        extras, numbers = classes.SaveArguments(classes.IoArguments()), _numbers(metrics)
+        save_state(
+            lambda live: run(self._core.save, live, extras, metrics=numbers),
+            self.state,
+            self._members,
+            extras,
+            metadata=self._metadata if metadata is None else metadata,
+            assets={**by_name(self._assets), **by_name(assets)},
+            overlap=self._overlap,
+        )
+        return True
+
+    def report(self, metrics: Metrics) -> None:
+        """Adds metrics to the epoch under way, or to the next step that is saved."""
+        run(self._core.report, metrics=_numbers(metrics))
+
+    def epochs(self, count: int | None, *, name: str = "epoch") -> Iterator[int]:
+        """Yields the epochs that are left of `count`, resuming first and saving after each.
+
+        None counts for ever. Loops that nest or follow each other need different names.
+        """
+        limit = None if count is None else operator.index(count)
+        loop = call(classes.EpochLoop, self._core, count=limit, name=name)
+
+        def next_action() -> int:
+            action = run(loop.next)
+            if action == LoopAction.SAVE:
+                self._save()
+            return action
+
+        try:
+            while (action := self._turns.take(next_action)) != LoopAction.END:
+                if action == LoopAction.RESTORE:
+                    self.restore(strict=self._restore_options[0], **self._restore_options[1])
+                elif action == LoopAction.RUN_EPOCH:
+                    yield call(loop.epoch)
+        finally:
+            run(loop.leave)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a signal has come and been answered with a checkpoint. The same on all ranks."""
+        return call(self._core.should_stop)
+
+    @property
+    def recovery(self) -> tuple[int, int] | None:
+        """The (epoch, batch) that the run resumed from, until that epoch is over."""
+        return run(self._core.recovery)
+
+    def steps(self) -> list[int]:
+        """The committed steps, in order. Like those below, it waits for saving and pruning."""
+        return run(self._core.steps)
+
+    def latest_step(self) -> int | None:
+        return run(self._core.latest_step)
+
+    def best_step(self) -> int | None:
+        return run(self._core.best_step)
+
+    def best_metric(self) -> float | None:
+        return run(self._core.best_metric)
+
+    def path(self, step: int | None) -> str:
+        """The step's checkpoint, for load() and the like. It takes what best_step() returns."""
+        if step is None:
+            raise NotFoundError("the run has no such step yet, or none with its metric")
+        return os.fsdecode(wire.decode(run(self._core.path, step=operator.index(step))))
+
+    def wait_for_snapshot(self) -> None:
+        """With `overlap`, returns when parameters may change outside an optimizer step."""
+        wait_for_snapshots()
+
+    def wait(self) -> None:
+        """Waits for the save in flight and the pruning. Raises if the save has failed."""
+        wait_for_snapshots()
+        run(self._core.wait)
+
+    def close(self) -> None:
+        """Waits, and takes no more saves."""
+        wait_for_snapshots()
+        run(self._core.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _signal_numbers(signals: int | Iterable[int]) -> list[int]:
+    try:
+        several = signals if isinstance(signals, Iterable) else [signals]
+        if isinstance(signals, bool):
+            raise TypeError
+        return [int(operator.index(signal)) for signal in several]
+    except TypeError:
+        raise InvalidArgumentError(
+            f"save_on_signals takes one or more signals, such as signal.SIGUSR1, not {signals!r}"
+        ) from None
+
+
+def _numbers(metrics: Metrics) -> dict[str, float]:
+    try:
+        return {
+            name: float(value.item() if hasattr(value, "item") else value)
+            for name, value in (metrics or {}).items()
+            if value is not None
+        }
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"metrics must be a dict of numbers: {error}") from None

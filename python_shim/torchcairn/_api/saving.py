@@ -1,0 +1,149 @@
+"""save() and save_async()."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from typing_extensions import Unpack
+
+from torchcairn._api.arguments import (
+    SaveOptions,
+    check_names,
+    save_arguments,
+)
+from torchcairn._api.assets import Assets, add_assets
+from torchcairn._api.groups import Members, members_of
+from torchcairn._native import classes, tracing, values, wire
+from torchcairn._native.calls import StrPath, call, path_argument, run
+from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._state.live import with_state
+
+
+def save_state(
+    start: "Callable[[classes.Description], classes.Save | None]",
+    state: object,
+    members: Members,
+    arguments: classes.SaveArguments,
+    *,
+    metadata: object,
+    assets: Assets,
+    overlap: bool = False,
+) -> Any:
+    """Adds `metadata` and `assets` to `arguments`, and returns what `start` does with `state`."""
+
+    def add_extras() -> None:
+        if not values.is_plain(metadata):
+            raise InvalidArgumentError("metadata must be plain values, lists and dicts")
+        call(arguments.set_metadata, wire.encode(metadata))
+        if members.rank == 0:
+            add_assets(arguments, assets, cleanup)
+
+    with contextlib.ExitStack() as cleanup:
+        running, live = with_state(
+            start,
+            state,
+            restoring=False,
+            is_collective=members.group is not None,
+            keeps_tensors=overlap,
+            prepare=add_extras,
+        )
+    if overlap and running is not None:
+        _guard_optimizer_steps()
+        _copying[id(running)] = running, live.description.native
+    return running
+
+
+def _save_to(
+    method: Callable[..., Any],
+    path: StrPath,
+    state: object,
+    options: Mapping[str, Any],
+    **extras: Any,
+) -> Any:
+    members = members_of(options, collective=True)
+    arguments, encoded = save_arguments(members, options), path_argument(path)
+    return save_state(
+        lambda live: run(method, live, encoded, arguments), state, members, arguments, **extras
+    )
+
+
+def save(
+    path: StrPath,
+    state: object,
+    *,
+    metadata: object = None,
+    assets: Assets = None,
+    **options: Unpack[SaveOptions],
+) -> None:
+    """Saves `state`, replacing any checkpoint at `path` atomically. It is durable on return.
+
+    With torch.distributed initialised, every rank must call this, unless `local=True`.
+    """
+    check_names(options, SaveOptions)
+    _save_to(classes.Save.now, path, state, options, metadata=metadata, assets=assets)
+
+
+class SaveHandle:
+    """A save in the background. Dropping this does not stop it, and a normal exit waits for it."""
+
+    def __init__(self, running: classes.Save) -> None:
+        self._running = running
+
+    def wait(self) -> None:
+        """Returns when the checkpoint is durable, or raises why it is not."""
+        wait_for_snapshots()
+        run(self._running.wait)
+
+    def done(self) -> bool:
+        """Whether wait() would return or raise at once."""
+        return call(self._running.done)
+
+    def wait_for_snapshot(self) -> None:
+        """After `overlap=True`, returns when parameters may change outside an optimizer step."""
+        wait_for_snapshots()
+
+
+def save_async(
+    path: StrPath,
+    state: object,
+    *,
+    metadata: object = None,
+    assets: Assets = None,
+    overlap: bool = False,
+    **options: Unpack[SaveOptions],
+) -> SaveHandle:
+    """Copies `state` and saves the copy in the background, after any earlier save has ended.
+
+    With `overlap`, parameters and optimizer state are copied in the background too, and the next
+    optimizer step waits for that.
+    """
+    check_names(options, SaveOptions)
+    extras = {"metadata": metadata, "assets": assets, "overlap": overlap}
+    all_options = {**options, "overlap": overlap}
+    return SaveHandle(_save_to(classes.Save.in_background, path, state, all_options, **extras))
+
+
+# Overlapped saves that may still be copying, each with the description that holds its tensors.
+_copying: dict[int, tuple[classes.Save, classes.Description]] = {}
+
+
+def wait_for_snapshots(*_: object) -> None:
+    for key in list(_copying):
+        _wait_for_snapshot(key)
+
+
+def _wait_for_snapshot(key: int) -> None:
+    # Threads and signal handlers may wait side by side.
+    if copying := _copying.get(key):
+        run(copying[0].wait_for_snapshot)
+        _copying.pop(key, None)
+
+
+tracing.keep_out_of_graphs(_wait_for_snapshot)
+
+
+@functools.cache
+def _guard_optimizer_steps() -> None:
+    register_optimizer_step_pre_hook(wait_for_snapshots)

@@ -1,0 +1,1 @@
+"""The native library, and how to call it."""

@@ -1,0 +1,82 @@
+"""Constants that C++ defines. The headers named here explain each."""
+
+from typing import TypeVar
+
+from torchcairn._native import classes
+
+_Class = TypeVar("_Class", bound=type)
+_DEFINED = classes.Constants.numbers() | classes.Constants.type_names()
+
+
+def _from_native(holder: _Class) -> _Class:
+    for name in holder.__annotations__:
+        setattr(holder, name, _DEFINED[f"{holder.__name__}.{name}"])
+    return holder
+
+
+@_from_native
+class Form:
+    """What a node is stored as: NodeKind in plugin/graph/graph.h."""
+
+    VALUE: int
+    TENSOR: int
+    DICT: int
+    LIST: int
+    TUPLE: int
+    MODULE: int
+    OPTIMIZER: int
+    RECORD: int
+    PER_RANK: int
+
+
+@_from_native
+class Trait:
+    """Bits for how a node is restored: NodeTraits in plugin/graph/graph.h."""
+
+    RECEIVER: int
+    RESIZABLE: int
+    RUNS_CODE: int
+    GENERATOR: int
+    FIXED: int
+    IMMUTABLE: int
+    ATTACHABLE: int
+    KEEP_ON_RESIZE: int
+    WRAP_ON_RESIZE: int
+    INDEPENDENT: int
+
+
+@_from_native
+class TensorTrait:
+    """Bits for a tensor: TensorTraits in plugin/graph/graph.h."""
+
+    BUFFER: int
+    STEADY: int
+    FROZEN: int
+    UNSHAPED: int
+
+
+@_from_native
+class TypeName:
+    """Type names that matching acts on: plugin/graph/graph.h."""
+
+    SAVE_COUNTER: str
+
+
+@_from_native
+class Destination:
+    """Where a saved tensor has gone: plugin/graph/match.h."""
+
+    IN_PLACE: int
+    LIKE: int
+    BESIDE: int
+    NEW: int
+
+
+@_from_native
+class LoopAction:
+    """What the epoch loop asks for: plugin/manager/epoch_loop.h."""
+
+    RESTORE: int
+    SAVE: int
+    RUN_EPOCH: int
+    END: int

@@ -1,0 +1,114 @@
+"""Users' plain values and keys to bytes and back. ops/private/wire.h describes the bytes."""
+
+import ctypes
+import struct
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchcairn._native import values
+
+_COUNTED = struct.Struct("<cQ").pack
+_INTEGER = struct.Struct("<cq").pack
+_DOUBLE = struct.Struct("<cd").pack
+_UNPACK_INTEGER = struct.Struct("<q").unpack_from
+_UNPACK_DOUBLE = struct.Struct("<d").unpack_from
+
+_Write = Callable[[bytes], None]
+
+
+def encode(value: object) -> bytes:
+    """Raises UnsupportedError for anything but plain values, lists and dicts."""
+    parts: list[bytes] = []
+    _write(parts.append, value)
+    return b"".join(parts)
+
+
+def _write(write: _Write, value: Any) -> None:
+    kind = type(value)
+    if kind is str:
+        _write_text(write, b"s", value)
+    elif kind is int and -(2**63) <= value < 2**63:
+        write(_INTEGER(b"i", value))
+    elif kind is list:
+        _write_list(write, value)
+    elif value is None:
+        write(b"N")
+    elif kind is bool:
+        write(b"T" if value else b"F")
+    elif kind is float:
+        write(_DOUBLE(b"d", value))
+    else:
+        name, contents = values.take_apart(value)
+        _write_text(write, b"t", name)
+        if type(contents) is bytes:
+            write(_COUNTED(b"s", len(contents)) + contents)
+        else:
+            _write(write, contents)
+
+
+def utf8(text: str) -> bytes:
+    """As C++ holds it. PyTorch's own conversion would refuse a lone surrogate."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _write_text(write: _Write, tag: bytes, text: str) -> None:
+    data = utf8(text)
+    write(_COUNTED(tag, len(data)) + data)
+
+
+def _write_list(write: _Write, items: list[Any]) -> None:
+    kinds = set(map(type, items))
+    if kinds == {str} and (joined := "\0".join(items)).count("\0") == len(items) - 1:
+        _write_text(write, b"S", joined)
+    elif kinds == {float}:
+        write(_COUNTED(b"D", len(items)) + array("d", items).tobytes())
+    elif kinds == {int} and min(items) >= -(2**63) and max(items) < 2**63:
+        write(_COUNTED(b"I", len(items)) + array("q", items).tobytes())
+    else:
+        write(_COUNTED(b"l", len(items)))
+        for item in items:
+            _write(write, item)
+
+
+def decode(message: torch.Tensor) -> Any:
+    return _Reader(ctypes.string_at(message.data_ptr(), message.numel())).read()
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:  # C++ strings can hold any bytes.
+        return data.decode("utf-8", "surrogateescape")
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._at = 0
+
+    def read(self, *, raw: bool = False) -> Any:  # noqa: PLR0911 - One for each tag.
+        data, at = self._data, self._at + 1
+        tag = chr(data[at - 1])
+        if tag in "NTF":
+            self._at = at
+            return None if tag == "N" else tag == "T"
+        self._at = at + 8
+        if tag == "d":
+            return _UNPACK_DOUBLE(data, at)[0]
+        number = _UNPACK_INTEGER(data, at)[0]
+        if tag == "i":
+            return number
+        if tag == "l":
+            return [self.read() for _ in range(number)]
+        self._at += number * 8 if tag == "I" else number
+        body = data[at + 8 : self._at]
+        if tag == "s":
+            return body if raw else _text(body)
+        if tag == "I":
+            return array("q", body).tolist()
+        if tag == "S":
+            return _text(body).split("\0")
+        return values.put_together(_text(body), self.read(raw=body == b"bytes"))

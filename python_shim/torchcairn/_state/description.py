@@ -1,0 +1,130 @@
+"""Live state as a graph, with the means to hand restored results back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from torchcairn._native import classes, wire
+from torchcairn._native.calls import call
+from torchcairn._native.constants import Form
+from torchcairn._state.allocation import materialise
+
+# A node's number, or ~n for the nth tensor. Most children are tensors, which need no node.
+Ref = int
+
+
+class Target(NamedTuple):
+    """What takes the result for a node."""
+
+    template: Any  # The live thing, whose types the result takes on.
+    apply: Callable[[Any], object]
+    is_value: bool = True  # Whether Status.values lists the result.
+
+
+@dataclass(slots=True)
+class Node:
+    form: int
+    traits: int = 0
+    type_name: str = ""
+    value: Any = None
+    names: list[str | int] = field(default_factory=list)
+    children: list[Ref] = field(default_factory=list)  # A TENSOR has its tensor here, unnamed.
+    target: Target | None = None
+
+
+@dataclass(slots=True)
+class StandIn:
+    """Says that a plain tensor stands for `original`, as a local shard does for its DTensor."""
+
+    original: Any
+
+    def like(self, tensor: torch.Tensor) -> Any:
+        """Wraps a new tensor that has the live one's shape and sharding."""
+        return tensor
+
+    def beside(self, whole: torch.Tensor, *, had_layout: bool) -> Any:
+        """Wraps a new, whole tensor of another shape."""
+        return whole
+
+    def allocate(self, data: Any) -> None:
+        """Gives an original that has no memory what like() has returned."""
+        materialise(self.original, data)
+
+
+class Description:
+    def __init__(self, native: classes.Description) -> None:
+        self.native = native
+        self.nodes: list[Node] = []
+        self.tensors: list[torch.Tensor] = []
+        self.tensor_traits: list[int] = []
+        self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position, like the next.
+        self._shards: dict[int, tuple[Sequence[int], int]] = {}
+
+    def add_node(self, form: int, traits: int = 0, type_name: str = "", value: Any = None) -> Ref:
+        self.nodes.append(Node(form, traits, type_name, value))
+        return len(self.nodes) - 1
+
+    def link(self, parent: Ref, name: str | int, child: Ref) -> None:
+        node = self.nodes[parent]
+        node.names.append(name)
+        node.children.append(child)
+
+    def add_tensor(self, tensor: torch.Tensor, traits: int = 0) -> Ref:
+        self.tensors.append(tensor)
+        self.tensor_traits.append(traits)
+        return -len(self.tensors)
+
+    def link_tensors(self, parent: Ref, tensors: Mapping[Any, torch.Tensor], traits: int) -> None:
+        """Adds many plain tensors as children, far faster than one by one."""
+        first = len(self.tensors)
+        self.tensors.extend(tensors.values())
+        self.tensor_traits.extend([traits] * len(tensors))
+        self.nodes[parent].names.extend(tensors)
+        self.nodes[parent].children.extend(range(~first, ~len(self.tensors), -1))
+
+    def add_tensor_node(self, tensor: Ref, traits: int = 0, type_name: str = "") -> Ref:
+        """Gives a tensor a node of its own, which can have traits and a target."""
+        self.nodes.append(Node(Form.TENSOR, traits, type_name, children=[tensor]))
+        return len(self.nodes) - 1
+
+    def add_shard(
+        self, local: torch.Tensor, whole_shape: Sequence[int], partition: int, stand_in: StandIn
+    ) -> Ref:
+        """`partition` is from add_layout() or add_boxes() of `native`."""
+        tensor = self.add_tensor(local)
+        self.stand_ins[~tensor] = stand_in
+        self._shards[~tensor] = whole_shape, partition
+        return tensor
+
+    def mark_tensors(self, first: int, traits: int) -> None:
+        """Adds traits to all tensors from the position `first` on."""
+        self.tensor_traits[first:] = [own | traits for own in self.tensor_traits[first:]]
+
+    def stand_in(self, position: int) -> StandIn:
+        return self.stand_ins.get(position) or StandIn(self.tensors[position])
+
+    def send(self) -> None:
+        """Hands the finished graph to `native`."""
+        nodes, shards = self.nodes, self._shards.values()
+        call(
+            self.native.set_tensors,
+            self.tensors,
+            self.tensor_traits,
+            list(self._shards),
+            [shape for shape, _ in shards],
+            [partition for _, partition in shards],
+        )
+        labels = [
+            [it.type_name for it in nodes],
+            [it.value for it in nodes],
+            [it.names for it in nodes],
+        ]
+        call(
+            self.native.set_rows,
+            [it.form for it in nodes],
+            [it.traits for it in nodes],
+            [it.children for it in nodes],
+            wire.encode(labels),
+        )

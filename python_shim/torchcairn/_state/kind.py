@@ -1,0 +1,169 @@
+"""Kinds of state, and the registry that finds an object's. docs/kinds.md is the guide."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from torchcairn._native import classes
+from torchcairn._native.constants import Form, Trait
+from torchcairn._state.description import Ref
+from torchcairn._state.saved import Saved
+from torchcairn._state.walk import Assign, Walk
+
+
+class OngoingRestore(Protocol):
+    outcome: classes.RestoreOutcome
+
+    def pending(self) -> list[str]: ...
+    def attach(self, key: str, state: object) -> None: ...
+
+
+class Kind:
+    """How some objects are checkpointed. Most derive from InPlaceKind or RebuiltKind instead.
+
+    Each save, restore or load makes its own instance, which may keep what it learns on the way.
+    """
+
+    # The classes that it takes, with their subclasses. "module.Class" names one of a library
+    # without importing that.
+    types: ClassVar[tuple[type | str, ...]] = ()
+    # Among kinds that find a class by resembles(), the lowest number comes first.
+    precedence: ClassVar[int] = 0
+    # The stored nodes that build() is for: those of these forms, and with this type name if any.
+    forms: ClassVar[tuple[int, ...]] = ()
+    name: ClassVar[str] = ""
+    # Whether it only wraps other state, and so has no stored node of its own.
+    is_wrapper: bool = False
+
+    def resembles(self, cls: type) -> bool:
+        """Whether it takes a class by its methods or fields. Kinds that name the class go first."""
+        return False
+
+    def takes(self, thing: Any) -> bool:
+        """Lets it pass an object of its classes on to the next kind."""
+        return True
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        """Adds `thing` to the walk. A node of its own must come before those of its children."""
+        raise NotImplementedError
+
+    def children(self, thing: Any) -> Mapping[Any, Any]:
+        """What a container holds, by name."""
+        return {}
+
+    def new_child(self, thing: Any) -> Any:
+        """A template for a saved child that the live container does not have yet."""
+        return None
+
+    def has_identity(self, thing: Any) -> bool:
+        """Whether the program needs this very object back, so that not even Value replaces it."""
+        return False
+
+    def build_like(self, saved: Saved) -> Any:
+        """A new object like `saved.template`, which is of this kind. Or else NotImplemented."""
+        return NotImplemented
+
+    def build(self, saved: Saved) -> Any:
+        """A new object from a stored node of one of its `forms`."""
+        raise NotImplementedError
+
+    def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
+        """Tensors have been read, and nothing else has been applied."""
+
+    def after_restore(self, restore: OngoingRestore) -> None:
+        """All has been applied."""
+
+
+class InPlaceKind(Kind):
+    """For objects that keep their own state. The live object takes what was saved."""
+
+    traits: ClassVar[int] = Trait.RUNS_CODE
+
+    def get_state(self, thing: Any) -> Any:
+        """Any state that can be saved, such as a dict of tensors and plain values."""
+        raise NotImplementedError
+
+    def set_state(self, thing: Any, state: Any) -> None:
+        """`state` is what get_state() once returned, as new objects."""
+        raise NotImplementedError
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        return walk.add_receiver(
+            thing,
+            self.get_state(thing),
+            key,
+            lambda state: self.set_state(thing, state),
+            self.traits,
+        )
+
+    def has_identity(self, thing: Any) -> bool:
+        return True
+
+
+class RebuiltKind(Kind):
+    """For values that cannot change. A new one takes the live one's place.
+
+    It needs `name` and children(). The name is stored, so it must stay the same for ever.
+    """
+
+    forms = (Form.DICT,)
+
+    def rebuild(self, children: dict[Any, Any]) -> Any:
+        """The value whose children() these were."""
+        raise NotImplementedError
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        node = walk.add_node(Form.DICT, Trait.RECEIVER if assign else 0, self.name)
+        walk.make_assignable(node, thing, assign)
+        walk.visit_children(node, self.children(thing).items(), key, None)
+        return node
+
+    def build(self, saved: Saved) -> Any:
+        return self.rebuild(dict(saved.items()))
+
+
+_KindClass = TypeVar("_KindClass", bound=type[Kind])
+_registered: list[type[Kind]] = []
+
+
+def register(kind: _KindClass) -> _KindClass:
+    """A decorator that adds a kind."""
+    for other in _registered:
+        if kind.name == other.name and {*kind.forms} & {*other.forms}:
+            raise TypeError(f"{kind.__name__} needs a name that differs from {other.__name__}'s")
+    _registered.append(kind)
+    return kind
+
+
+class Kinds:
+    """An instance of each kind, for one save, restore or load."""
+
+    def __init__(self) -> None:
+        self.all = [kind() for kind in _registered]
+        self._for_stored = {(form, kind.name): kind for kind in self.all for form in kind.forms}
+        self._candidates: dict[type, list[Kind]] = {}
+
+    def of(self, thing: Any) -> Kind:
+        """The first that takes it: by its nearest class that a kind names, or by resemblance."""
+        cls = thing.__class__  # Unlike type(), this sees through a proxy.
+        for kind in self._candidates.get(cls) or self._find_candidates(cls):
+            if kind.takes(thing):
+                break
+        return kind  # The last candidate is the one that refuses.
+
+    def for_stored(self, form: int, type_name: str) -> Kind:
+        return self._for_stored.get((form, type_name)) or self._for_stored[form, ""]
+
+    def _find_candidates(self, cls: type) -> list[Kind]:
+        named = [(_resolved(each), kind) for kind in self.all for each in kind.types]
+        found = [kind for base in cls.__mro__ for each, kind in named if each is base]
+        found += sorted((it for it in self.all if it.resembles(cls)), key=lambda it: it.precedence)
+        self._candidates[cls] = found
+        return found
+
+
+def _resolved(cls: type | str) -> object:
+    if isinstance(cls, type):
+        return cls
+    module, _, name = cls.rpartition(".")
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)

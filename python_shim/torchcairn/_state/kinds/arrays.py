@@ -1,0 +1,43 @@
+"""NumPy arrays. Each is stored as a tensor if its dtype allows, since it may be large."""
+
+from typing import Any
+
+import torch
+
+from torchcairn._native import values
+from torchcairn._native.constants import Form, Trait
+from torchcairn._state.description import Ref, StandIn, Target
+from torchcairn._state.kind import Kind, register
+from torchcairn._state.kinds.plain import add_value
+from torchcairn._state.saved import Saved
+from torchcairn._state.walk import Assign, Walk
+
+
+@register
+class Arrays(Kind):
+    types = ("numpy.ndarray",)
+    forms = (Form.TENSOR,)
+    name = "numpy.ndarray"
+
+    def takes(self, thing: Any) -> bool:
+        return values.is_plain(thing)
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        is_shared = thing.flags.writeable and min(thing.strides, default=0) >= 0
+        try:
+            tensor = walk.add_tensor(torch.from_numpy(thing if is_shared else thing.copy()))
+        except (TypeError, ValueError):
+            return add_value(walk, thing, assign)
+        if is_shared:
+            walk.stand_ins[~tensor] = StandIn(thing)
+        if assign is None:
+            traits = 0 if is_shared else Trait.FIXED | Trait.RECEIVER
+        else:
+            traits = Trait.RECEIVER | (Trait.RESIZABLE if is_shared else 0)
+        node = walk.add_tensor_node(tensor, traits, self.name)
+        walk.nodes[node].target = assign and Target(thing, assign)
+        return walk.remember(thing, node)
+
+    def build(self, saved: Saved) -> Any:
+        data = saved.tensor()  # The live array itself, if that was filled in place.
+        return data.cpu().numpy() if isinstance(data, torch.Tensor) else data

@@ -1,0 +1,74 @@
+"""DTensors. Each is described as its local shard, with its layout."""
+
+import sys
+from typing import Any
+
+import torch
+
+from torchcairn._native.calls import call
+from torchcairn._native.errors import UnsupportedError
+from torchcairn._state.description import Ref, StandIn
+from torchcairn._state.kind import register
+from torchcairn._state.kinds.tensors import AnyTensor
+from torchcairn._state.walk import Assign, Walk
+
+
+class _DTensorStandIn(StandIn):
+    def like(self, tensor: torch.Tensor) -> Any:
+        model = self.original
+        return type(model).from_local(
+            tensor, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+        )
+
+    def beside(self, whole: torch.Tensor, *, had_layout: bool) -> Any:
+        if not had_layout:
+            return whole
+        mesh = self.original.device_mesh
+        replicate = sys.modules["torch.distributed.tensor"].Replicate
+        return type(self.original).from_local(whole, mesh, [replicate()] * mesh.ndim)
+
+
+@register
+class DTensors(AnyTensor):
+    types = ("torch.distributed.tensor.DTensor",)
+
+    def __init__(self) -> None:
+        self._partitions: dict[tuple[Any, Any], int] = {}
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        layout = thing.device_mesh, thing.placements
+        if (partition := self._partitions.get(layout)) is None:
+            partition = self._partitions[layout] = _add_layout(walk, *layout, key)
+        local = thing._local_tensor
+        if hasattr(local, "trigger_wait"):  # The result of a collective that may be under way.
+            local = local.trigger_wait()
+        return walk.add_shard(local, list(thing.shape), partition, _DTensorStandIn(thing))
+
+
+def _add_layout(walk: Walk, mesh: Any, placements: Any, key: str) -> int:
+    coordinate = mesh.get_coordinate()
+    return call(
+        walk.native.add_layout,
+        list(mesh.mesh_dim_names or (f"dim{i}" for i in range(mesh.ndim))),
+        list(mesh.shape),
+        mesh.mesh.flatten().tolist(),
+        [_placement(each, key) for each in placements],
+        None if coordinate is None else list(coordinate),
+    )
+
+
+def _placement(placement: Any, key: str) -> list[int]:
+    """[axis, split factor], or nothing for a replica."""
+    if placement.is_partial():
+        raise UnsupportedError(
+            f"cannot checkpoint {key!r}: it is {placement!r}, so no rank has its values. "
+            "redistribute() it to Replicate or Shard first"
+        )
+    if placement.is_replicate():
+        return []
+    if type(placement).__name__ not in ("Shard", "_StridedShard", "StridedShard"):
+        raise UnsupportedError(
+            f"cannot checkpoint {key!r}: the placement {placement!r} is unknown. Describe the "
+            "local shard with Sharded"
+        )
+    return [placement.dim, int(getattr(placement, "split_factor", 1))]

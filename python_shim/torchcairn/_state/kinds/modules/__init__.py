@@ -1,0 +1,136 @@
+"""Modules. Each is described as its flat state dict."""
+
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+from torch.nn import Module, Parameter
+
+from torchcairn._native import classes
+from torchcairn._native.calls import call, logger
+from torchcairn._native.constants import Form, TensorTrait, Trait
+from torchcairn._state.description import Ref, Target
+from torchcairn._state.keys import join
+from torchcairn._state.kind import Kind, OngoingRestore, register
+from torchcairn._state.kinds.modules.late_children import watch_for_children
+from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
+from torchcairn._state.kinds.modules.wrappers import Names, unwrap
+from torchcairn._state.state_dicts import versions_of
+from torchcairn._state.walk import Assign, Walk
+
+_EXTRA_STATE = "_extra_state"
+
+
+@register
+class Modules(Kind):
+    types = (Module,)
+
+    _restore: OngoingRestore
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, Module] = {}  # All but those that load themselves.
+
+    def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
+        if (inner := unwrap(thing)) is not thing:
+            return walk.visit(inner, key, None)
+        _check_scripted(thing, key)
+        if walk.restoring and loads_itself(thing):
+            return self._add_self_loading(walk, thing, key)
+        node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE, {})
+        self._add_entries(walk, node, thing, key, "")
+        return node
+
+    def has_identity(self, thing: Any) -> bool:
+        return True
+
+    def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
+        self._restore = restore
+        for module in self._by_key.values() if allocates else ():
+            _detach_meta_caches(module)
+
+    def after_restore(self, restore: OngoingRestore) -> None:
+        watch_for_children(restore, self._by_key)
+        still_meta = [
+            join(key, name)
+            for key, module in self._by_key.items()
+            for name in module._non_persistent_buffers_set
+            if getattr(module._buffers.get(name), "is_meta", False)
+        ]
+        if still_meta:
+            logger.warning(
+                "these buffers are not persistent, so they are still on the meta device: %s",
+                ", ".join(still_meta),
+            )
+
+    def _add_entries(self, walk: Walk, node: Ref, module: Module, key: str, path: str) -> None:
+        versions = walk.nodes[node].value
+        if loads_itself(module):
+            if walk.restoring:
+                walk.link(node, path, walk.visit(module, join(key, path), None))
+                return
+            state, metadata = own_state_dict(module, Names(module))
+            versions.update(
+                (join(path, below), entry) for below, entry in versions_of(metadata).items()
+            )
+            children = {}
+        else:
+            for hook in module._state_dict_pre_hooks.values():
+                hook(module, f"{path}." if path else "", True)
+            state = {}
+            module._save_to_state_dict(state, "", True)
+            versions[path] = module._version
+            self._by_key[join(key, path)] = module
+            children = module._modules
+
+        # An average is updated outside of any optimizer step.
+        steady = not walk.nodes[node].type_name.endswith("AveragedModel")
+        for name, entry in state.items():
+            edge = join(path, name)
+            if name == _EXTRA_STATE:
+                load = module.set_extra_state
+                child = walk.add_receiver(None, entry, join(key, edge), load, Trait.RUNS_CODE)
+            elif isinstance(entry, torch.Tensor):
+                child = walk.visit_tensor(
+                    entry, join(key, edge), _entry_traits(entry, steady=steady)
+                )
+            else:
+                child = walk.visit(entry, join(key, edge), None)
+            walk.link(node, edge, child)
+        for name, submodule in children.items():
+            if submodule is not None:
+                inner, below = unwrap(submodule), join(path, name)
+                _check_scripted(inner, join(key, below), module)
+                self._add_entries(walk, node, inner, key, below)
+
+    def _add_self_loading(self, walk: Walk, module: Module, key: str) -> Ref:
+        names = Names(module)
+        state, _ = own_state_dict(module, names)
+        node = walk.add_container(module, Form.MODULE, Trait.RECEIVER | Trait.RUNS_CODE)
+        walk.visit_children(node, state.items(), key, None)
+
+        def load(saved: Any) -> None:
+            OwnLoad(module, key, names, self._restore.outcome).load(saved)
+
+        walk.nodes[node].target = Target(state, load, is_value=False)
+        return node
+
+
+def _entry_traits(tensor: torch.Tensor, *, steady: bool) -> int:
+    if not isinstance(tensor, Parameter):
+        return TensorTrait.BUFFER
+    return (TensorTrait.STEADY if steady else 0) | (
+        0 if tensor.requires_grad else TensorTrait.FROZEN
+    )
+
+
+def _check_scripted(module: Module, key: str, parent: Module | None = None) -> None:
+    """Refuses a frozen or packed TorchScript module, whose state dict does not show its weights."""
+    if isinstance(module, ScriptModule) and not isinstance(parent, ScriptModule):
+        call(classes.Description.check_script_module, module._c, key)
+
+
+def _detach_meta_caches(module: Module) -> None:
+    """weight_norm caches a result whose autograd graph would keep its parameters from changing."""
+    for name, cached in vars(module).items():
+        if isinstance(cached, torch.Tensor) and cached.is_meta and cached.grad_fn is not None:
+            vars(module)[name] = cached.detach()

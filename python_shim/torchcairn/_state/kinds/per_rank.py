@@ -1,0 +1,54 @@
+"""PerRank, for state that differs between ranks."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from torchcairn._native.constants import Form, Trait
+from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._state.description import Ref
+from torchcairn._state.kind import Kind, register
+from torchcairn._state.kinds.boxes import refilled_copy
+from torchcairn._state.saved import Saved
+from torchcairn._state.walk import Assign, Walk
+
+T = TypeVar("T")
+Resize = Literal["error", "keep", "wrap"]
+
+_RESIZE_TRAITS = {"error": 0, "keep": Trait.KEEP_ON_RESIZE, "wrap": Trait.WRAP_ON_RESIZE}
+
+
+@dataclass
+class PerRank(Generic[T]):
+    """State that differs between ranks. Each rank gets its own back.
+
+    `resize` says what a restore on another number of ranks does: raise an "error", "keep" the live
+    state, or "wrap" round, so that rank r gets saved rank r % n.
+    """
+
+    value: T
+    resize: Resize = "error"
+
+    def __post_init__(self) -> None:
+        if self.resize not in ("error", "keep", "wrap"):
+            raise InvalidArgumentError(
+                f"resize must be 'error', 'keep' or 'wrap', not {self.resize!r}"
+            )
+
+
+@register
+class PerRankState(Kind):
+    types = (PerRank,)
+    is_wrapper = True
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        node = walk.add_container(thing, Form.PER_RANK, _RESIZE_TRAITS[thing.resize])
+        assign_value = functools.partial(setattr, thing, "value")
+        walk.link(node, "value", walk.visit(thing.value, key, assign_value))
+        return node
+
+    def has_identity(self, thing: Any) -> bool:
+        return True
+
+    def build_like(self, saved: Saved) -> Any:
+        return refilled_copy(saved)

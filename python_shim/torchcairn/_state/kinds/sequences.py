@@ -1,0 +1,52 @@
+"""Lists, tuples and deques."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torchcairn._native import values
+from torchcairn._native.constants import Form, Trait
+from torchcairn._state.description import Ref
+from torchcairn._state.kind import Kind, register
+from torchcairn._state.kinds.plain import add_value, refilling
+from torchcairn._state.saved import Saved
+from torchcairn._state.walk import Assign, Walk
+
+
+@register
+class Sequences(Kind):
+    types = (list, tuple, collections.deque)
+    forms = (Form.LIST, Form.TUPLE)
+
+    def takes(self, thing: Any) -> bool:
+        return type(thing) in self.types  # A subclass may hold more than its items.
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        is_deque = type(thing) is collections.deque
+        if thing and not is_deque and set(map(type, thing)) <= values.SCALAR_TYPES:
+            return add_value(walk, thing, assign)
+        if type(thing) is tuple:
+            node = walk.add_container(thing, Form.TUPLE, Trait.IMMUTABLE)
+        else:
+            node = walk.add_container(thing, Form.LIST, value=thing.maxlen if is_deque else None)
+        walk.make_assignable(node, thing, refilling(thing, assign))
+        walk.visit_children(node, enumerate(thing), key, getattr(thing, "__setitem__", None))
+        return node
+
+    def children(self, thing: Any) -> Mapping[Any, Any]:
+        return dict(enumerate(thing))
+
+    def new_child(self, thing: Any) -> Any:
+        can_grow = thing and type(thing) is not tuple
+        return thing[-1] if can_grow and dataclasses.is_dataclass(thing[-1]) else None
+
+    def build(self, saved: Saved) -> Any:
+        if saved.is_mapping:
+            return saved.fill({})
+        if saved.node.form == Form.TUPLE:
+            return tuple(item for _, item in saved.items())
+        is_deque = saved.node.type_name == "collections.deque"
+        sequence = saved.remember(collections.deque(maxlen=saved.node.value) if is_deque else [])
+        sequence.extend([item for _, item in saved.items()])
+        return sequence

@@ -1,0 +1,52 @@
+"""Tensors, and those of their subclasses that have data of their own."""
+
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from torchcairn._native.constants import Form, TensorTrait
+from torchcairn._native.errors import UnsupportedError
+from torchcairn._state.description import Ref, StandIn
+from torchcairn._state.keys import type_name_of
+from torchcairn._state.kind import Kind, register
+from torchcairn._state.saved import Saved
+from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Walk
+
+
+class AnyTensor(Kind):
+    """The base of the kinds for tensors."""
+
+    def has_identity(self, thing: Any) -> bool:
+        return isinstance(thing, Parameter)
+
+
+@register
+class Tensors(AnyTensor):
+    types = (torch.Tensor,)
+    forms = (Form.TENSOR,)
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        is_subclass = type(thing) not in PLAIN_TENSOR_TYPES
+        if is_subclass and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python):
+            raise UnsupportedError(
+                f"cannot checkpoint {key!r}: a {type_name_of(thing)} has no data of its own. "
+                "Store the plain tensors inside it"
+            )
+        return walk.add_tensor(thing)
+
+    def build(self, saved: Saved) -> Any:
+        return saved.tensor()
+
+
+@register
+class LazyTensors(AnyTensor):
+    """The parameters and buffers of a lazy module that has not run."""
+
+    types = ("torch.nn.parameter.UninitializedTensorMixin",)
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        empty = torch.empty(0, dtype=thing.dtype, device=thing.device)
+        tensor = walk.add_tensor(empty, TensorTrait.UNSHAPED)
+        walk.stand_ins[~tensor] = StandIn(thing)
+        return walk.remember(thing, tensor)

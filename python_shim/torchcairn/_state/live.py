@@ -1,0 +1,78 @@
+"""The ways in and out: live state to a native call, and a saved graph to new objects."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torchcairn._native import classes, errors
+from torchcairn._native.calls import call
+from torchcairn._state.description import Description
+from torchcairn._state.kind import Kinds
+from torchcairn._state.saved import Builder
+from torchcairn._state.walk import Walk
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Live:
+    """Described state, with the kinds that have described it."""
+
+    description: Description
+    kinds: Kinds
+
+
+def describe(state: object, native: classes.Description, *, restoring: bool) -> Live:
+    """The description has yet to be sent to `native`."""
+    found = Kinds()
+    walk = Walk(native, found.of, restoring=restoring)
+    walk.visit_root(state)
+    return Live(walk, found)
+
+
+def build(columns: "classes.Columns", tensors: Sequence[Any]) -> Any:
+    """The saved state, without a live one to follow."""
+    builder = Builder(Kinds(), columns, tensors)
+    return builder.build(builder.roots[0])
+
+
+def with_state(
+    work: Callable[[classes.Description], Result],
+    state: object,
+    *,
+    restoring: bool,
+    is_collective: bool = False,
+    keeps_tensors: bool = False,
+    prepare: Callable[[], object] = lambda: None,
+) -> tuple[Result, Live]:
+    """Describes `state`, calls `prepare`, and then does `work` with the description.
+
+    Collective work is done even after a failure of the first two, to tell the other ranks. With
+    `keeps_tensors`, the description holds them for work that goes on in the background.
+    """
+    native = classes.Description()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(native.release)
+        try:
+            live = describe(state, native, restoring=restoring)
+            live.description.send()
+            prepare()
+        except Exception as error:
+            if is_collective:
+                _share(error, work, native)
+            raise
+        result = work(native)
+        if keeps_tensors:
+            cleanup.pop_all()
+    return result, live
+
+
+def _share(
+    error: Exception, work: Callable[[classes.Description], object], native: classes.Description
+) -> None:
+    call(native.fail, errors.to_native(error))
+    try:
+        work(native)
+    except errors.CheckpointError as shared:
+        raise shared from error

@@ -1,0 +1,94 @@
+"""Hands the results of a restore to the live objects, now or when they are attached."""
+
+from typing import Any
+
+import torch
+
+from torchcairn._native import classes, errors, tracing, wire
+from torchcairn._native.calls import call, logger, run
+from torchcairn._native.constants import Destination
+from torchcairn._state.description import Description, Target
+from torchcairn._state.keys import is_under
+from torchcairn._state.live import Live, with_state
+from torchcairn._state.saved import Builder
+
+
+class Restoration:
+    """A restore whose tensors have been read. It does not keep the live objects alive."""
+
+    def __init__(self, restored: "classes.Restored", live: Live) -> None:
+        """Applies the results."""
+        self.outcome, results = restored
+        self.values: dict[str, Any] = {}
+        self._apply(results, live)
+
+    def pending(self) -> list[str]:
+        return list(wire.decode(call(self.outcome.pending)))
+
+    def attach(self, key: str, state: object) -> None:
+        """Restores what is pending under `key`. In `state`, that key leads to the new child."""
+        if not any(is_under(pending, key) for pending in self.pending()):
+            return
+        results, live = with_state(
+            lambda native: run(self.outcome.attach, native, key), state, restoring=True
+        )
+        if results is not None:
+            self._apply(results, live)
+        for skipped, reason in wire.decode(call(self.outcome.reasons)).items():
+            if is_under(skipped, key):
+                logger.warning("%r was attached, but not restored: %s", skipped, reason)
+
+    def _apply(self, results: "classes.Results", live: Live) -> None:
+        failure = None
+        try:
+            self._deliver(results, live)
+        except Exception as error:  # noqa: BLE001 - The other ranks must hear of it.
+            failure = error
+        try:
+            run(self.outcome.finish, None if failure is None else errors.to_native(failure))
+        except errors.CheckpointError as error:
+            raise error from (failure and failure.__cause__)
+        for kind in live.kinds.all:
+            kind.after_restore(self)
+
+    def _deliver(self, results: "classes.Results", live: Live) -> None:
+        columns, receivers, keys, tensors, destinations, models, had_layouts = results
+        description = live.description
+        wrapped = [
+            _wrap(description, *each)
+            for each in zip(tensors, destinations, models, had_layouts, strict=True)
+        ]
+        builder = Builder(live.kinds, columns, wrapped, restoring=True)
+        # A delivery that no node has asked for is the memory of an unallocated tensor.
+        targets = [
+            description.nodes[it].target if it < len(description.nodes) else None
+            for it in receivers
+        ]
+        for kind in live.kinds.all:
+            kind.before_restore(self, allocates=not all(targets))
+        for asked, result, key in zip(targets, builder.roots, wire.decode(keys), strict=True):
+            target = asked or Target(None, description.stand_in(models[~result]).allocate, False)
+            try:
+                value = builder.build(result, target.template)
+                target.apply(value)
+            except Exception as error:
+                message = call(classes.RestoreOutcome.refusal_text, key, repr(error))
+                raise errors.MismatchError(wire.decode(message)) from error
+            if target.is_value:
+                self.values[key] = value
+
+
+def _wrap(
+    live: Description, tensor: torch.Tensor, destination: int, model: int, had_layout: bool
+) -> Any:
+    """Gives a tensor that was read the same wrapper as the live one that it was modelled on."""
+    if destination == Destination.IN_PLACE:
+        return live.stand_in(model).original
+    if model not in live.stand_ins:
+        return tensor
+    if destination == Destination.LIKE:
+        return live.stand_ins[model].like(tensor)
+    return live.stand_ins[model].beside(tensor, had_layout=had_layout)
+
+
+tracing.keep_out_of_graphs(Restoration.attach)

@@ -1,0 +1,154 @@
+"""What reaches the disk, and what comes back, under torch.compile and torch.export."""
+
+import pytest
+import torch
+
+import torchcairn as tc
+from helpers import LIBRARY, assert_same, run_python
+
+ops = torch.ops.torchcairn
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class Shuffler(torch.nn.Module):
+    def __init__(self, path):
+        super().__init__()
+        self.path = str(path)
+        self.weight = torch.nn.Parameter(torch.zeros(2))
+        self.register_buffer("held", torch.zeros(2))
+
+    def forward(self, x):
+        stale = self.held + 0
+        ops.restore_tensors(self.path, ["x"], [self.held])
+        before = self.held + 0
+        ops.save_tensors(self.path, ["x"], [x])
+        ops.restore_tensors(self.path, ["x"], [self.held])
+        ops.restore_slices(self.path, ["x"], tensors=[self.weight], shapes=[[2]], origins=[[0]])
+        ops.save_shards(self.path, ["x"], [self.weight + 1], [[2]], ["[Shard(0)] on dp=1"], 0)
+        return stale, before, self.held + 0, self.weight * x
+
+
+def exported(module, **options):
+    return torch.export.export(module, (torch.ones(2),), **options)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda m: torch.compile(m, backend="aot_eager", fullgraph=True),
+        lambda m: torch.compile(m, backend="inductor", fullgraph=True),
+        lambda m: exported(m).module(),
+    ],
+    ids=["aot_eager", "inductor", "export"],
+)
+def test_no_call_is_dropped_merged_or_moved(path, prepare):
+    module = prepare(Shuffler(path))
+    check_shuffles(module, path)[3].sum().backward()
+    assert_same(module.weight.grad, torch.full((2,), 30.0))
+
+
+def test_a_decomposed_program_keeps_its_calls_through_a_file(tmp_path, path):
+    program = exported(Shuffler(path), strict=True).run_decompositions()
+    torch.export.save(program, tmp_path / "program.pt2")
+    with torch.no_grad():
+        check_shuffles(torch.export.load(tmp_path / "program.pt2").module(), path)
+
+
+def check_shuffles(module, path):
+    assert not path.exists()
+    ops.save_tensors(str(path), ["x"], [torch.ones(2)])
+
+    for x in (10.0, 20.0, 30.0):
+        results = module(torch.full((2,), x, requires_grad=True))
+        assert [result[0].item() for result in results] == [x - 10, x - 9, x, x * x]
+        assert (tc.load(path)["x"][0], module.held[0], module.weight[0]) == (x + 1, x, x)
+    return results
+
+
+def test_tracing_saves_no_constants(path):
+    class Constant(torch.nn.Module):
+        def forward(self, x):
+            ops.save_tensors(str(path), ["c"], [torch.tensor(3.0)])
+            return x
+
+    module = exported(Constant()).run_decompositions().module()
+    assert not path.exists()
+    module(torch.ones(2))
+    assert tc.load(path)["c"] == 3
+
+
+def through_tensor_ops(path, x):
+    ops.save_tensors(path, ["x"], [x])
+    return ops.load_tensors(path, ["x"])[0]
+
+
+def through_state_ops(path, x):
+    target = torch.zeros_like(x)
+    ops.save(path, {"x": x})
+    ops.restore(path, {"x": target})
+    return target
+
+
+def through_the_package(path, x):
+    target = torch.zeros_like(x)
+    tc.save(path, {"x": x})
+    tc.restore(path, {"x": target})
+    return target
+
+
+def through_a_manager(path, x):
+    with tc.Manager(f"{path}-run", {"x": x}, overwrite=True) as manager:
+        manager.save(0)
+    tc.save_async(path, tc.load(manager.path(0))).wait()
+    return tc.load(path)["x"]
+
+
+@pytest.mark.parametrize(
+    "round_trip", [through_tensor_ops, through_state_ops, through_the_package, through_a_manager]
+)
+def test_what_no_graph_can_hold_still_happens_or_is_an_error(path, round_trip):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return round_trip(str(path), x + 1) * 2
+
+    compiled = torch.compile(Model(), backend="aot_eager")
+    for value in (1.0, 2.0, 3.0):
+        assert compiled(torch.full((2,), value))[0] == 2 * (value + 1)
+        assert tc.load(path)["x"][0] == value + 1
+
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(Model(), backend="aot_eager", fullgraph=True)(torch.ones(2))
+    with pytest.raises(RuntimeError, match=r"torchcairn|no data|data pointer"):
+        exported(Model())
+    assert tc.load(path)["x"][0] == 4
+
+
+def test_compiling_without_the_package_is_an_error_and_importing_it_loads_no_compiler(path):
+    run_python(
+        """
+        import pytest, torch
+
+        torch.ops.load_library(sys.argv[2])
+        def save(x):
+            torch.ops.torchcairn.save_tensors(sys.argv[1], ["x"], [x + 1])
+            return x * 2
+
+        with pytest.raises(RuntimeError, match="torchcairn"):
+            torch.compile(save, backend="aot_eager", fullgraph=True)(torch.ones(2))
+        """,
+        path,
+        LIBRARY,
+    )
+    run_python(
+        """
+        import torchcairn as tc
+        tc.save(sys.argv[1], [1])
+        assert "torch._dynamo" not in sys.modules
+        """,
+        path,
+    )

@@ -1,0 +1,56 @@
+"""tools/check_layers.py, which the lint runs on the real tree."""
+
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT
+
+STATE = "python_shim/torchcairn/_state"
+
+
+def complaints(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    command = [sys.executable, ROOT / "tools/check_layers.py", root]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == bool(result.stderr)
+    return result.stderr
+
+
+def test_using_a_lower_layer_is_fine(tmp_path):
+    files = {
+        "plugin/graph/a.h": '#include "base/b.h"',
+        "plugin/base/b.h": "",
+        f"{STATE}/kinds/a.py": "from torchcairn._state import b",
+        f"{STATE}/b.py": "import torch",
+    }
+    assert not complaints(tmp_path, files)
+
+
+@pytest.mark.parametrize(
+    ("files", "complaint"),
+    [
+        ({"plugin/base/b.h": '#include "graph/a.h"', "plugin/graph/a.h": ""}, "above it"),
+        ({"plugin/graph/a.h": "#include <ATen/core/Tensor.h>"}, "LibTorch"),
+        ({"plugin/other/a.h": ""}, "no layer"),
+        (
+            {
+                f"{STATE}/a.py": "def f():\n import torchcairn._state.kinds.b",
+                f"{STATE}/kinds/b.py": "",
+            },
+            "above it",
+        ),
+        (
+            {
+                f"{STATE}/a.py": "from . import b",
+                f"{STATE}/b.py": "from torchcairn._state.a import f",
+            },
+            "circle",
+        ),
+    ],
+)
+def test_a_breach_is_named(tmp_path, files, complaint):
+    assert complaint in complaints(tmp_path, files)

@@ -1,0 +1,94 @@
+"""Checks that each folder uses only those below it, and that no files use each other in a circle.
+
+docs/architecture.md explains the layers.
+"""
+
+import ast
+import graphlib
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# From the top down. A file belongs to the first that its path starts with.
+LAYERS = [
+    "python_shim/torchcairn/__init__.py",
+    *(
+        f"python_shim/torchcairn/{name}/"
+        for name in ("_api", "_formats", "_state/kinds", "_state", "_native")
+    ),
+    "ops/private/",
+    "ops/public/",
+    *(
+        f"plugin/{name}/"
+        for name in (
+            *("adapters", "cli", "interop", "manager", "checkpoint", "engine", "group"),
+            *("format", "storage", "graph", "layout", "base", "include"),
+        )
+    ),
+]
+MAY_USE_LIBTORCH = (
+    "ops/",
+    "plugin/adapters/",
+    "plugin/group/c10d_group.cc",
+    "plugin/include/",
+    "plugin/cli/numbers.cc",  # Only headers for small floating-point types. It links nothing.
+)
+INCLUDE_ROOTS = ("ops", "plugin", "plugin/include")
+
+
+def imported_by(file: Path, root: Path) -> Iterator[Path]:
+    """Imports in functions, and those that only a type checker sees, count too."""
+    for statement in ast.walk(ast.parse(file.read_text())):
+        if isinstance(statement, ast.Import):
+            choices = [[alias.name] for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom):
+            package = file.relative_to(root / "python_shim").parts[: -statement.level]
+            module = ".".join(filter(None, [*package, statement.module]))
+            choices = [[f"{module}.{alias.name}", module] for alias in statement.names]
+        else:
+            continue
+        for names in choices:
+            stems = [root / "python_shim" / name.replace(".", "/") for name in names]
+            paths = [it for stem in stems for it in (stem.with_suffix(".py"), stem / "__init__.py")]
+            yield from [path for path in paths if path.is_file()][:1]
+
+
+def included_by(file: Path, root: Path) -> Iterator[Path]:
+    for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
+        paths = [file.parent / name, *(root / folder / name for folder in INCLUDE_ROOTS)]
+        yield from [path.resolve() for path in paths if path.is_file()][:1]
+
+
+def layer_of(name: str) -> int | None:
+    return next((i for i, layer in enumerate(LAYERS) if name.startswith(layer)), None)
+
+
+def complaints(root: Path) -> Iterator[str]:
+    python = {file: imported_by(file, root) for file in root.glob("python_shim/**/*.py")}
+    sources = (it for top in ("ops", "plugin") for it in (root / top).rglob("*"))
+    cpp = {file: included_by(file, root) for file in sources if file.suffix in (".h", ".cc")}
+    uses = {
+        str(file.relative_to(root)): sorted({str(it.relative_to(root)) for it in used})
+        for file, used in sorted((python | cpp).items())
+    }
+    for name, used in uses.items():
+        if (layer := layer_of(name)) is None:
+            yield f"{name} is in no layer. Move it, or add its folder to LAYERS"
+            continue
+        for other in used:
+            if (layer_of(other) or 0) < layer:
+                yield f"{name} uses {other}, which is in a layer above it"
+        has_torch = re.search(
+            r"^#include <(ATen|c10|torch)/", (root / name).read_text(), re.MULTILINE
+        )
+        if has_torch and not name.startswith(MAY_USE_LIBTORCH):
+            yield f"{name} includes LibTorch, which the core must do without"
+    try:
+        graphlib.TopologicalSorter(uses).prepare()
+    except graphlib.CycleError as error:
+        yield f"these files use each other in a circle: {', '.join(error.args[1][1:])}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(complaints(Path(sys.argv[1]).resolve())) or 0)

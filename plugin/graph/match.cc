@@ -70,7 +70,9 @@ Match Matcher::run() && {
     const KeyEntry& entry = live_entries_[id];
     covered[id] = (id > 0 && covered[entry.parent] && !is_independent(live_, entry)) || visit(id);
   }
+  // Plain tensors first: they have no other way to be restored than in place.
   finish_tensors();
+  for (const auto& [id, saved] : whole_entries_) match_whole(id, saved);
   for (const EntryId id : optimizer_entries_) match_optimizer(id);
   for (const EntryId id : missing_entries_) {
     // Something shared needs only one of its keys to be saved.
@@ -163,7 +165,7 @@ bool Matcher::visit(EntryId id) {
   } else if (node.kind == NodeKind::kTensor && !node.traits.receiver) {
     match_tensor(id, saved);
   } else if (node.is_leaf() || node.traits.receiver || is_replaced_whole(id, saved)) {
-    match_whole(id, saved);
+    whole_entries_.emplace_back(id, saved);
   } else {
     return false;
   }
@@ -235,11 +237,10 @@ void Matcher::match_tensor(EntryId id, EntryId saved) {
 }
 
 void Matcher::finish_tensors() {
-  std::vector<TensorId> read_of(live_.tensors.size(), kNoId);
   for (const EntryId id : tensor_entries_) {
     const std::string& key = live_entries_[id].key;
     const TensorId live = live_node(id).tensor;
-    const Fill& fill = fills_[live];
+    Fill& fill = fills_[live];
     if (fill.source == kNoId) {
       match_.status.missing.push_back(key);
       continue;
@@ -250,11 +251,11 @@ void Matcher::finish_tensors() {
     }
     const TensorSpec& spec = live_.tensors[live];
     const TensorId source = saved_.node(fill.source).tensor;
-    if (read_of[live] == kNoId) {
+    if (fill.read == kNoId) {
       const auto destination = spec.traits.unallocated ? Destination::kLike : Destination::kInPlace;
-      read_of[live] = add_read({source, live, destination, spec.dtype});
+      fill.read = add_read({source, live, destination, spec.dtype});
     }
-    if (spec.traits.unallocated) deliver(id, match_.results.add_tensor_node(read_of[live]));
+    if (spec.traits.unallocated) deliver(id, match_.results.add_tensor_node(fill.read));
     if (spec.dtype != saved_.graph().tensors[source].dtype) match_.status.cast.push_back(key);
     match_.status.restored.push_back(key);
   }
@@ -350,7 +351,7 @@ TensorId Matcher::place_for_receiver(EntryId saved) {
 }
 
 std::optional<TensorId> Matcher::try_in_place(EntryId saved, TensorId live) {
-  if (live == kNoId || fills_[live].source != kNoId) return std::nullopt;
+  if (live == kNoId) return std::nullopt;
   const TensorId source = saved_.node(saved).tensor;
   const TensorSpec& spec = saved_.graph().tensors[source];
   const TensorSpec& target = live_.tensors[live];
@@ -358,8 +359,11 @@ std::optional<TensorId> Matcher::try_in_place(EntryId saved, TensorId live) {
       target.traits.overlapping) {
     return std::nullopt;
   }
-  fills_[live].source = saved;
-  return add_read({source, live, Destination::kInPlace, spec.dtype});
+  Fill& fill = fills_[live];
+  if (fill.source == kNoId)
+    fill = {saved, add_read({source, live, Destination::kInPlace, spec.dtype})};
+  const bool gets_this = fill.read != kNoId && match_.reads[fill.read].saved == source;
+  return gets_this ? std::optional(fill.read) : std::nullopt;
 }
 
 TensorId Matcher::add_read(const TensorRead& read) {
@@ -400,6 +404,10 @@ void Matcher::finish_unused() {
         saved_.selected(id) != Selected::kWholly || !is_under(name, options_.within)) {
       continue;
     }
+    // Renaming can bring equal values together under one key.
+    if (const EntryId twin = saved_.find(name);
+        saved_.node(twin).is_leaf() && used_nodes_[saved_.entries()[twin].node])
+      continue;
     match_.status.unused.push_back(name);
     std::string_view above = name;
     while (!above.empty() && find_live(above) == kNoId) above = parent_key(above);

@@ -19,6 +19,7 @@ class Matcher {
   // What a live tensor is filled from.
   struct Fill {
     EntryId source = kNoId;
+    TensorId read = kNoId;
     bool conflicting = false;
   };
 
@@ -44,7 +45,7 @@ class Matcher {
   void finish_unused();
 
   TensorId add_read(const TensorRead& read);
-  // Reads a saved tensor into a live one that nothing else fills, if it fits exactly.
+  // Reads a saved tensor into a live one, if it fits exactly and nothing else goes there.
   std::optional<TensorId> try_in_place(EntryId saved, TensorId live);
   TensorId place_for_receiver(EntryId saved);
   void mark_used(EntryId saved);
@@ -69,6 +70,7 @@ class Matcher {
   std::vector<bool> used_tensors_;
   std::vector<Fill> fills_;
   std::vector<EntryId> tensor_entries_;
+  std::vector<std::pair<EntryId, EntryId>> whole_entries_;  // Live, and saved or kNoId.
   std::vector<EntryId> optimizer_entries_;
   std::vector<EntryId> missing_entries_;
   std::vector<bool> delivered_;

@@ -29,6 +29,10 @@ class Thing {
     return *this;
   }
 
+  bool is_tensor() const { return parts_->node.kind == NodeKind::kTensor; }
+  // Another node for the same tensor.
+  Thing alias() const { return {{.kind = NodeKind::kTensor}, {{"", *this}}}; }
+
   Graph graph() const {
     Graph graph;
     std::map<const Parts*, NodeId> added;
@@ -46,8 +50,13 @@ class Thing {
   NodeId add_to(Graph& graph, std::map<const Parts*, NodeId>& added) const {
     if (added.contains(parts_.get())) return added[parts_.get()];
     const NodeId id = added[parts_.get()] = graph.add(parts_->node);
-    if (parts_->node.kind == NodeKind::kTensor)
-      graph.nodes[id].tensor = graph.add_tensor(parts_->spec);
+    if (is_tensor()) {
+      const NodeId first =
+          parts_->children.empty() ? id : parts_->children[0].second.add_to(graph, added);
+      graph.nodes[id].tensor =
+          first == id ? graph.add_tensor(parts_->spec) : graph.nodes[first].tensor;
+      return id;
+    }
     for (const auto& [name, thing] : parts_->children) {
       const NodeId child = thing.add_to(graph, added);
       graph.nodes[id].children.push_back({name, child, parse_int(name).has_value()});

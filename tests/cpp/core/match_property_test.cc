@@ -201,8 +201,13 @@ class Tangle {
 
   Thing thing(int depth) {
     if (!made_.empty() && dice_.one_in(5)) return dice_.pick(made_);
-    // Never shared: a resizable tensor that is tied to a plain one would be written twice.
-    if (dice_.one_in(10)) return tensor(dice_.spec()).with({.receiver = true, .resizable = true});
+    if (dice_.one_in(10)) {
+      // Its tensor may be that of a plain one.
+      const Thing base =
+          made_.empty() || dice_.one_in(2) ? tensor(dice_.spec()) : dice_.pick(made_);
+      if (base.is_tensor())
+        return made_.emplace_back(base.alias().with({.receiver = true, .resizable = true}));
+    }
     const NodeTraits traits = dice_.pick<NodeTraits>({{},
                                                       {},
                                                       {},

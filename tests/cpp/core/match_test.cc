@@ -194,6 +194,20 @@ TEST(MatchReceiver, AResizableOneIsFilledInPlaceOnlyIfItFitsExactly) {
   EXPECT_EQ(at_x(tensor(2, kHalf), live, {.cast = true}).reads(), "x -> like x");
 }
 
+TEST(MatchReceiver, AResizableOneLeavesASharedTensorToThePlainKeyInEitherOrder) {
+  const Thing plain = tensor();
+  const Thing resizable = plain.alias().with({.receiver = true, .resizable = true});
+  const Thing tied = tensor();
+  for (const Thing& live :
+       {dict({{"a", resizable}, {"b", plain}}), dict({{"b", plain}, {"a", resizable}})}) {
+    const Matched apart(dict({{"a", tensor()}, {"b", tensor()}}), live);
+    EXPECT_EQ(apart.lists(), "restored a b");
+    EXPECT_THAT(apart.reads(), testing::MatchesRegex("a -> like ., b -> ."));
+    EXPECT_THAT(Matched(dict({{"a", tied}, {"b", tied}}), live).reads(),
+                testing::MatchesRegex("a -> ."));
+  }
+}
+
 TEST(MatchReceiver, GathersItsKeysFromAFlatCheckpoint) {
   const Matched found(dict({{"x.a.b", 1}, {"x.c", 2}, {"xy", 3}}), under_x(receiver(0)));
   EXPECT_EQ(found.deliveries(), "x = {a.b: 1, c: 2}");
@@ -251,6 +265,12 @@ TEST(MatchRename, CanSwapKeysButNotMergeThem) {
             "a = 2, b = 1");
   EXPECT_FAILS(Matched(state, state, {.renames = Renames({{"a", "c"}, {"b", "c"}})}),
                InvalidArgumentError, "would both restore 'c'");
+}
+
+TEST(MatchRename, MergesKeysWhoseValuesAreEqual) {
+  const Matched found(dict({{"a", 1}, {"b", 1}}), dict({{"b", 0}}),
+                      {.renames = Renames({{"a", "b"}, {"y", "z"}})});
+  EXPECT_EQ(found.lists(), "restored b");
 }
 
 TEST(MatchWithin, ConsidersOnlyOneLiveKey) {

@@ -1,4 +1,4 @@
-// The classes that the Python package calls. Its _native/classes.py has their signatures.
+// The classes that the Python package calls. Its _native/classes.pyi has their signatures.
 //
 // They are no public interface, and no serialized model names them. Methods run without the GIL,
 // and nothing here links Python. A method that can block returns a task.

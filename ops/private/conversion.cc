@@ -50,7 +50,7 @@ Pointer<CallTask> run(Self self, const Pointer<PathSource>& source) {
   });
 }
 
-// The tuple that _native/classes.py calls Export.
+// The tuple that _native/classes.pyi calls Export.
 Pointer<CallTask> start_export(Self self, const Pointer<PathSource>& source) {
   return task([=] {
     TorchExport out =

@@ -99,8 +99,8 @@ Pointer<CallTask> recovery(Self self) {
   });
 }
 
-// Methods made by one function have one type, so their boxing is compiled once.
-auto looking(c10::IValue (*look)(const ManagerCore&)) {
+// Each lambda type that is registered costs seconds to compile, so these methods share one.
+auto query(c10::IValue (*look)(const ManagerCore&)) {
   return [look](Self self) { return task([=] { return look(*self); }); };
 }
 
@@ -119,7 +119,7 @@ void define_core(torch::Library& library) {
              return Ints(signals.begin(), signals.end());
            })
       .def("should_stop", [](Self self) { return self->should_stop(); })
-      .def("restore", restore, "", {arg("live"), arg("arguments"), arg("step")})
+      .def("restore", restore)
       .def("step_is_due",
            [](Self self, int64_t step, bool force) {
              return in_turn(self, [=] { return self->step_is_due(step, force); });
@@ -137,12 +137,11 @@ void define_core(torch::Library& library) {
            },
            "", {arg("metrics")})
       .def("recovery", recovery)
-      .def("steps", looking([](const ManagerCore& core) { return IValue(core.history().steps()); }))
+      .def("steps", query([](const ManagerCore& core) { return IValue(core.history().steps()); }))
       .def("latest_step",
-           looking([](const ManagerCore& core) { return IValue(core.history().latest_step()); }))
-      .def("best_step", looking([](const ManagerCore& core) { return IValue(core.best().step); }))
-      .def("best_metric",
-           looking([](const ManagerCore& core) { return IValue(core.best().metric); }))
+           query([](const ManagerCore& core) { return IValue(core.history().latest_step()); }))
+      .def("best_step", query([](const ManagerCore& core) { return IValue(core.best().step); }))
+      .def("best_metric", query([](const ManagerCore& core) { return IValue(core.best().metric); }))
       .def("path",
            [](Self self, int64_t step) {
              return task([=] { return to_wire(Value::bytes(self->path(step))); });

@@ -97,7 +97,7 @@ void define_options(torch::Library& library) {
               std::string path, bool is_json) {
              self->options.assets[name] = {std::move(contents), std::move(path), is_json};
            },
-           "", {arg("asset_name"), arg("contents") = "", arg("path") = "", arg("is_json") = false});
+           "", {arg("name"), arg("contents") = "", arg("path") = "", arg("is_json") = false});
   library.class_<RestoreArguments>("_RestoreArguments")
       .def(torch::init(restore_arguments), "",
            {arg("io"), arg("group"), arg("rank"), arg("world_size"), arg("timeout") = none,

@@ -23,8 +23,6 @@ c10::Dict<std::string, int64_t> constants() {
   add("Form.PER_RANK", NodeKind::kPerRank);
   add("Destination.IN_PLACE", Destination::kInPlace);
   add("Destination.LIKE", Destination::kLike);
-  add("Destination.BESIDE", Destination::kBeside);
-  add("Destination.NEW", Destination::kNew);
   add("LoopAction.RESTORE", EpochLoop::Action::kRestore);
   add("LoopAction.SAVE", EpochLoop::Action::kSave);
   add("LoopAction.RUN_EPOCH", EpochLoop::Action::kRunEpoch);

@@ -1,7 +1,7 @@
 #include "private/restoration.h"
 
+#include "base/text.h"
 #include "checkpoint/restore_outcome.h"
-#include "private/options.h"
 #include "private/task.h"
 #include "private/wire.h"
 
@@ -13,11 +13,11 @@ struct Outcome : torch::CustomClassHolder, RestoreOutcome {
 };
 using Self = const Pointer<Outcome>&;
 
-// The tuple that _native/classes.py calls Results. Only the tensors that they refer to go back.
+// The tuple that _native/classes.pyi calls Results. Only the tensors that they refer to go back.
 c10::IValue to_results(Restored& restored, const DescribedState& live) {
   std::vector<at::Tensor> tensors;
   Ints destinations;
-  Ints models;
+  Ints live_positions;
   c10::List<bool> had_layouts;
   std::unordered_map<TensorId, TensorId> returned;
   for (Node& node : restored.results.nodes) {
@@ -27,7 +27,7 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
       const TensorRead& read = restored.reads[node.tensor];
       tensors.push_back(tensor_of(*restored.arrays[node.tensor]));
       destinations.push_back(static_cast<int64_t>(read.destination));
-      models.push_back(read.live == kNoId ? -1 : live.positions.at(read.live));
+      live_positions.push_back(read.live == kNoId ? -1 : live.positions.at(read.live));
       had_layouts.push_back(!restored.source->graph().tensors[read.saved].layout.empty());
     }
     node.tensor = known->second;
@@ -42,7 +42,7 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
   }
   return c10::ivalue::Tuple::create({to_columns(restored.results, results), receivers,
                                      to_wire(Value::list(std::move(keys))), tensors, destinations,
-                                     models, had_layouts});
+                                     live_positions, had_layouts});
 }
 
 Pointer<CallTask> attach(Self self, const Pointer<StateDescription>& description,
@@ -56,16 +56,21 @@ Pointer<CallTask> attach(Self self, const Pointer<StateDescription>& description
 bool admit(Self self, const std::string& key, const std::string& saved_dtype,
            const Ints& saved_shape, const std::string& live_dtype, const Ints& live_shape,
            bool differs_from_tie) {
-  const DType saved = to_dtype(key, saved_dtype);
-  const DType live = to_dtype(key, live_dtype);
-  return self->admit(key, {saved, saved, saved_shape}, {live, live, live_shape}, differs_from_tie);
+  const Maybe<DType> saved = dtype_named(saved_dtype);
+  const Maybe<DType> live = dtype_named(live_dtype);
+  if (!saved || !live) {
+    self->refuse(key, formatted("saved {}, live {}", saved_dtype, live_dtype));
+    return false;
+  }
+  return self->admit(key, {*saved, *saved, saved_shape}, {*live, *live, live_shape},
+                     differs_from_tie);
 }
 
 Pointer<CallTask> finish(Self self, const Maybe<std::string>& error) {
   return task([=] { self->finish(error ? to_exception(*error) : nullptr); });
 }
 
-// Methods made by one function have one type, so their boxing is compiled once.
+// Each lambda type that is registered costs seconds to compile, so these methods share one.
 auto plain(std::function<Value(const Status&)> look) {
   return [look = std::move(look)](Self self) { return to_wire(self->with_status(look)); };
 }

@@ -31,10 +31,11 @@ std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOpti
 
 std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
                                                 RestoreOptions options) {
-  restore_options_ = core_->restore_options(std::move(options));
-  StateRestoration restoration(state_, restore_options_);
+  options = core_->restore_options(std::move(options));
+  StateRestoration restoration(state_, options);
   std::optional<Restored> restored =
       core_->restore(step, restoration.describer(), restoration.request());
+  restore_options_ = std::move(options);
   if (!restored) return std::nullopt;
   Status status = restoration.finish(std::move(*restored));
   if (status != statuses_.back()) statuses_.push_back(std::move(status));

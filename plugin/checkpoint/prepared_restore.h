@@ -33,7 +33,7 @@ class PreparedRestore {
  private:
   MatchedRestore matched_;
   std::vector<std::shared_ptr<Array>> arrays_;
-  // Each refers to the one before.
+  // The reading points into the requests, and those into the entries, which own the keys.
   std::vector<KeyEntry> entries_;
   std::vector<ReadRequest> requests_;
   Source::Reading reading_;

@@ -41,21 +41,31 @@ bool RestoreOutcome::admit(const std::string& key, const TensorSpec& saved, cons
                            bool differs_from_tie) {
   std::optional<std::string> reason = misfit(saved, live, request_.options.cast);
   if (!reason && differs_from_tie) reason = kTieConflict;
+  if (reason) {
+    refuse(key, std::move(*reason));
+    return false;
+  }
   const std::scoped_lock lock(status_lock_);
-  if (reason) refused_.reasons[key] = *reason;
-  if (!reason && saved.dtype != live.dtype) refused_.cast.push_back(key);
-  return !reason;
+  if (saved.dtype != live.dtype) from_hooks_.cast.push_back(key);
+  return true;
+}
+
+void RestoreOutcome::refuse(const std::string& key, std::string reason) {
+  const std::scoped_lock lock(status_lock_);
+  from_hooks_.reasons[key] = std::move(reason);
 }
 
 void RestoreOutcome::note_unmatched(const std::vector<std::string>& missing,
                                     const std::vector<std::string>& unused) {
   const std::scoped_lock lock(status_lock_);
-  append(refused_.missing, missing);
-  append(refused_.unused, unused);
+  append(from_hooks_.missing, missing);
+  append(from_hooks_.unused, unused);
 }
 
 void RestoreOutcome::finish(const std::exception_ptr& failure) {
-  apply_together(is_finished_.exchange(true) ? RestoreOptions() : request_.options, [&] {
+  // Later calls follow attach(), in which the other ranks have no part.
+  const bool is_collective = !is_finished_.exchange(true);
+  apply_together(is_collective ? request_.options : RestoreOptions(), [&] {
     if (failure) std::rethrow_exception(failure);
     amend_status();
   });
@@ -65,17 +75,17 @@ void RestoreOutcome::amend_status() {
   const RestoreOptions& options = request_.options;
   const Selection wanted = Renames(options.rename).apply(Selection(options.select));
   const std::scoped_lock lock(status_lock_);
-  Status refused = std::exchange(refused_, {});
+  Status found = std::exchange(from_hooks_, {});
   // A tensor that was not admitted looks missing to its module.
-  std::erase_if(refused.missing, [&](const std::string& key) {
-    return wanted.of(key) == Selected::kNo || refused.reasons.contains(key);
+  std::erase_if(found.missing, [&](const std::string& key) {
+    return wanted.of(key) == Selected::kNo || found.reasons.contains(key);
   });
   for (const auto list : {&Status::missing, &Status::unused, &Status::cast})
-    append(status_.*list, refused.*list);
-  status_.reasons.insert(refused.reasons.begin(), refused.reasons.end());
-  const std::set<std::string> unused(refused.unused.begin(), refused.unused.end());
+    append(status_.*list, found.*list);
+  status_.reasons.insert(found.reasons.begin(), found.reasons.end());
+  const std::set<std::string> unused(found.unused.begin(), found.unused.end());
   std::erase_if(status_.restored, [&](const std::string& key) {
-    return unused.contains(key) || refused.reasons.contains(key);
+    return unused.contains(key) || found.reasons.contains(key);
   });
   tidy_status(status_);
   if (!options.strict || status_.is_complete()) return;

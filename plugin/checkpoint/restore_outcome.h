@@ -21,11 +21,12 @@ class RestoreOutcome {
   // Judges a tensor that a module's load hooks have produced, by the rules of matching.
   bool admit(const std::string& key, const TensorSpec& saved, const TensorSpec& live,
              bool differs_from_tie);
+  void refuse(const std::string& key, std::string reason);
   // Takes the keys that a module's own loading has found on one side only.
   void note_unmatched(const std::vector<std::string>& missing,
                       const std::vector<std::string>& unused);
   // Call when results have been applied, or have met with `failure`. The first call shares the
-  // outcome with the other ranks. A strict restore throws MismatchError for what the two methods
+  // outcome with the other ranks. A strict restore throws MismatchError for what the methods
   // above have found.
   void finish(const std::exception_ptr& failure);
 
@@ -42,7 +43,7 @@ class RestoreOutcome {
 
   mutable CallLock status_lock_{"the status"};
   Status status_;
-  Status refused_;
+  Status from_hooks_;
   std::shared_ptr<Source> source_;
 };
 

@@ -75,7 +75,7 @@ PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveO
   return pending;
 }
 
-// Duties are structure alone. This is where they meet the addresses of this save's tensors.
+// A duty names only a box. Its slice also says where that box lies in memory.
 std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties,
                                     const std::vector<TensorSlice>& held) {
   std::vector<TensorSlice> slices;
@@ -133,7 +133,8 @@ bool commit(PlannedSave& save, Manifest manifest) {
   return recorder != nullptr && recorder->after_commit();
 }
 
-void write_and_commit_unless(const std::exception_ptr& failure, PlannedSave& save) {
+// A failure of the snapshot takes the place of writing, so that the other ranks hear of it.
+void finish(PlannedSave& save, const std::exception_ptr& failure) {
   const auto write = [&] {
     if (failure) std::rethrow_exception(failure);
     return write_files(save);
@@ -187,9 +188,9 @@ PlannedSave plan_save(SaveRequest request) {
           .pending = std::move(pending)};
 }
 
-void write_and_commit(PlannedSave save) { write_and_commit_unless(nullptr, save); }
+void write_and_commit(PlannedSave save) { finish(save, nullptr); }
 
-void write_and_commit(CopiedSave save) { write_and_commit_unless(save.failure_, save.save_); }
+void write_and_commit(CopiedSave save) { finish(save.save_, save.failure_); }
 
 CopiedSave::CopiedSave(PlannedSave save, Scratch& buffer) : save_(std::move(save)) {
   keep_failure([&] {
@@ -198,12 +199,12 @@ CopiedSave::CopiedSave(PlannedSave save, Scratch& buffer) : save_(std::move(save
     // An overlapped copy that took every core would hold up the very thread that it is to free.
     if (options.overlap) threads = std::clamp<size_t>(available_cores() - 1, 1, threads);
     snapshot_ = std::make_unique<Snapshot>(save_.slices, buffer, threads);
-    snapshot_->copy(false);
+    snapshot_->copy(/*steady=*/false);
   });
 }
 
 void CopiedSave::copy_steady() {
-  keep_failure([&] { snapshot_->copy(true); });
+  keep_failure([&] { snapshot_->copy(/*steady=*/true); });
   save_.state.live.tensors = {};
 }
 

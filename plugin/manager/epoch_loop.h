@@ -9,7 +9,7 @@ namespace torchcairn {
 class EpochLoop {
  public:
   enum class Action : uint8_t {
-    kRestore,  // The furthest checkpoint, with the options of the last restore.
+    kRestore,  // The furthest checkpoint, with the options of the last restore that succeeded.
     kSave,     // Call ManagerCore::save(), in the same turn.
     kRunEpoch,
     kEnd,

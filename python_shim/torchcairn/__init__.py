@@ -13,10 +13,10 @@ from torchcairn._api.loading import (
     verify,
 )
 from torchcairn._api.manager import Manager
+from torchcairn._api.publishing import publish as _publish
 from torchcairn._api.restoring import WarmStart, restore, warm_start
 from torchcairn._api.saving import SaveHandle, save, save_async
 from torchcairn._api.status import Status
-from torchcairn._native import tracing as _tracing
 from torchcairn._native.built_with import VERSION as __version__  # noqa: N811
 from torchcairn._native.errors import (
     AlreadyExistsError,
@@ -80,4 +80,4 @@ __all__ = [
     "warm_start",
 ]
 
-_tracing.keep_out_of_graphs(*map(globals().get, __all__))
+_publish([globals()[name] for name in __all__])

@@ -24,7 +24,7 @@ def add_assets(
 ) -> None:
     """Runs the callbacks, each in a directory that lasts as long as `cleanup`."""
     for name, asset in by_name(assets).items():
-        call(arguments.add_asset, asset_name=name, **_fields(name, asset, cleanup))
+        call(arguments.add_asset, name=name, **_fields(name, asset, cleanup))
 
 
 def _fields(name: str, asset: Any, cleanup: contextlib.ExitStack) -> dict[str, Any]:

@@ -6,9 +6,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from torchcairn._api.arguments import (
-    RestoreOptions,
-)
+from torchcairn._api.arguments import RestoreOptions
 from torchcairn._api.restoring import restore_state
 from torchcairn._api.saving import save
 from torchcairn._api.status import Status
@@ -43,6 +41,9 @@ class Checkpoint:
         vars(self).update(_turns=Turns("the checkpoint"))
         for name, child in named.items():
             setattr(self, name, child)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turns=Turns("the checkpoint"))
 
     def __getattr__(self, name: str) -> Any:
         if name == "root" and self._root is not None:
@@ -167,9 +168,6 @@ class _Checkpoints(Kind):
                 child = node.children[position] = walk.add_tensor_node(child)
             walk.nodes[child].traits |= Trait.INDEPENDENT
         return own
-
-    def has_identity(self, thing: Any) -> bool:
-        return True
 
     def after_restore(self, restore: OngoingRestore) -> None:
         for checkpoint, key in self._described:

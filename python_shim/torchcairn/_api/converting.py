@@ -6,10 +6,7 @@ from typing import Literal
 
 import torch
 
-from torchcairn._api.arguments import (
-    Select,
-    selection,
-)
+from torchcairn._api.arguments import Select, selection
 from torchcairn._formats.opening import unpickle_if_needed
 from torchcairn._formats.torch_export import export
 from torchcairn._native import classes, values, wire

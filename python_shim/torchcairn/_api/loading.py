@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 
-from torchcairn._api.arguments import (
-    Select,
-    selection,
-)
+from torchcairn._api.arguments import Select, selection
 from torchcairn._formats.opening import unpickle_if_needed
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run

@@ -73,7 +73,7 @@ class Manager:
         self._restore_options: tuple[bool, MatchOptions] = True, {}
         self._overlap = overlap
         check_names(options, SaveOptions)
-        # torch.distributed keeps its own groups alive, until they are destroyed.
+        # Only to keep it alive. torch.distributed does that for its own groups.
         self._group = group if isinstance(group := options.get("group"), StoreGroup) else None
         self._members = members_of(options, collective=not read_only)
         arguments = call(
@@ -115,14 +115,14 @@ class Manager:
         # The core adds its own group.
         alone = self._members._replace(group=None)
         arguments = restore_arguments(alone, {**options, "strict": strict})
-        self._restore_options = strict, options
         wait_for_snapshots()
         found, live = with_state(
-            lambda native: run(self._core.restore, native, arguments, step=step),
+            lambda native: run(self._core.restore, native, arguments, step),
             self.state,
             restoring=True,
             is_collective=self._members.group is not None,
         )
+        self._restore_options = strict, options
         if found is None:
             return None
         self.status = Status(Restoration(found[0], live))

@@ -6,11 +6,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from torchcairn._api.arguments import (
-    RestoreOptions,
-    check_names,
-    restore_arguments,
-)
+from torchcairn._api.arguments import RestoreOptions, check_names, restore_arguments
 from torchcairn._api.groups import members_of
 from torchcairn._api.saving import wait_for_snapshots
 from torchcairn._api.status import Status

@@ -8,11 +8,7 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import Unpack
 
-from torchcairn._api.arguments import (
-    SaveOptions,
-    check_names,
-    save_arguments,
-)
+from torchcairn._api.arguments import SaveOptions, check_names, save_arguments
 from torchcairn._api.assets import Assets, add_assets
 from torchcairn._api.groups import Members, members_of
 from torchcairn._native import classes, tracing, values, wire
@@ -62,8 +58,10 @@ def _save_to(
     options: Mapping[str, Any],
     **extras: Any,
 ) -> Any:
+    check_names(options, SaveOptions)
     members = members_of(options, collective=True)
-    arguments, encoded = save_arguments(members, options), path_argument(path)
+    arguments = save_arguments(members, {**options, "overlap": extras.get("overlap")})
+    encoded = path_argument(path)
     return save_state(
         lambda live: run(method, live, encoded, arguments), state, members, arguments, **extras
     )
@@ -81,7 +79,6 @@ def save(
 
     With torch.distributed initialised, every rank must call this, unless `local=True`.
     """
-    check_names(options, SaveOptions)
     _save_to(classes.Save.now, path, state, options, metadata=metadata, assets=assets)
 
 
@@ -119,10 +116,8 @@ def save_async(
     With `overlap`, parameters and optimizer state are copied in the background too, and the next
     optimizer step waits for that.
     """
-    check_names(options, SaveOptions)
     extras = {"metadata": metadata, "assets": assets, "overlap": overlap}
-    all_options = {**options, "overlap": overlap}
-    return SaveHandle(_save_to(classes.Save.in_background, path, state, all_options, **extras))
+    return SaveHandle(_save_to(classes.Save.in_background, path, state, options, **extras))
 
 
 # Overlapped saves that may still be copying, each with the description that holds its tensors.

@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from torchcairn._native import classes, errors, tracing, values, wire
+from torchcairn._native import classes, errors, tracing, wire
+from torchcairn._native.keywords import checked
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -26,15 +27,15 @@ def call(
 ) -> Result:
     """Calls a method that returns at once.
 
-    Pass what the user gave by keyword: if it has the wrong type, the error then names it.
+    Pass what the user gave by keyword: its type is then checked, and an error names it.
     """
     positional: Any = [wire.utf8(it) if isinstance(it, str) else it for it in arguments]
-    named: Any = {name: _converted(it) for name, it in keywords.items()}
+    named: Any = {name: checked(name, it) for name, it in keywords.items()}
     try:
         with torch._C.DisableTorchFunction():
             return function(*positional, **named)
     except RuntimeError as error:
-        raise errors.from_native(error, keywords) from None
+        raise errors.from_native(error) from None
     finally:
         _forward_logs()
 
@@ -69,18 +70,6 @@ def path_argument(path: StrPath) -> bytes:
         raise errors.InvalidArgumentError(
             f"expected a path, not a {type(path).__name__}. The path is the first argument"
         ) from None
-
-
-def _converted(option: Any) -> Any:
-    if isinstance(option, str):
-        return wire.utf8(option)
-    if isinstance(option, torch.dtype):
-        return values.dtype_name(option)
-    if isinstance(option, torch.device):
-        return str(option)
-    if isinstance(option, Mapping):
-        return {_converted(name): _converted(item) for name, item in option.items()}
-    return list(map(_converted, option)) if isinstance(option, list) else option
 
 
 def _current_device() -> str | None:

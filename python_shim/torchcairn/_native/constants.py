@@ -50,7 +50,7 @@ class TensorTrait:
     """Bits for a tensor: TensorTraits in plugin/graph/graph.h."""
 
     BUFFER: int
-    STEADY: int
+    STEADY: int  # It changes only in an optimizer step.
     FROZEN: int
     UNSHAPED: int
 
@@ -68,8 +68,6 @@ class Destination:
 
     IN_PLACE: int
     LIKE: int
-    BESIDE: int
-    NEW: int
 
 
 @_from_native

@@ -1,21 +1,10 @@
 """The errors, which mirror those in <torchcairn/errors.h>."""
 
 import re
-from collections.abc import Mapping
 
 
 class CheckpointError(RuntimeError):
     """The base of all of torchcairn's errors."""
-
-    __module__ = "torchcairn"
-
-    def __init_subclass__(cls) -> None:
-        if cls.__module__ == __name__:
-            cls.__module__ = "torchcairn"
-            _BY_NAME[cls.__name__] = cls
-
-
-_BY_NAME: dict[str, type[CheckpointError]] = {"CheckpointError": CheckpointError}
 
 
 class NotFoundError(CheckpointError):
@@ -70,13 +59,13 @@ class CancelledError(CheckpointError):
     """Another rank was interrupted."""
 
 
-def from_native(error: RuntimeError, keywords: Mapping[str, object]) -> CheckpointError:
-    """The typed error that the RuntimeError of a call with `keywords` carries in its text."""
-    found = re.match(r".*Expected a value of type '(.+?)' for argument '(\w+)'", str(error))
-    if found and (name := found[2]) in keywords:
-        wanted = re.sub(r"^Optional\[(.*)\]$", r"\1", found[1])
-        wanted = "a number of bytes" if name in ("memory_budget", "shard_size") else wanted
-        return InvalidArgumentError(f"{name}: expected {wanted}, not {keywords[name]!r}")
+_BY_NAME: dict[str, type[CheckpointError]] = {
+    name: cls for name, cls in globals().items() if name.endswith("Error")
+}
+
+
+def from_native(error: RuntimeError) -> CheckpointError:
+    """The typed error that a native call's RuntimeError carries in its text."""
     found = re.search(r"torchcairn\.(\w+Error): (.*)", str(error), re.DOTALL)
     if found and found[1] in _BY_NAME:
         return _BY_NAME[found[1]](found[2])

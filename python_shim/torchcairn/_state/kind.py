@@ -1,11 +1,13 @@
 """Kinds of state, and the registry that finds an object's. docs/kinds.md is the guide."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from torchcairn._native import classes
 from torchcairn._native.constants import Form, Trait
+from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
@@ -19,7 +21,7 @@ class OngoingRestore(Protocol):
 
 
 class Kind:
-    """How some objects are checkpointed. Most derive from InPlaceKind or RebuiltKind instead.
+    """How some objects are checkpointed. Most kinds derive from one of the classes below.
 
     Each save, restore or load makes its own instance, which may keep what it learns on the way.
     """
@@ -57,7 +59,7 @@ class Kind:
 
     def has_identity(self, thing: Any) -> bool:
         """Whether the program needs this very object back, so that not even Value replaces it."""
-        return False
+        return True
 
     def build_like(self, saved: Saved) -> Any:
         """A new object like `saved.template`, which is of this kind. Or else NotImplemented."""
@@ -74,10 +76,36 @@ class Kind:
         """All has been applied."""
 
 
+class DataKind(Kind):
+    """The base of the kinds whose objects a restore may replace by equal ones."""
+
+    def has_identity(self, thing: Any) -> bool:
+        return False
+
+
+class ContainerKind(Kind):
+    """For objects that hold other state. Each of their children() is restored where it lies."""
+
+    def set_child(self, thing: Any, name: str, child: Any) -> None:
+        """For a child that cannot change in place, such as a number."""
+        setattr(thing, name, child)
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        node = walk.add_container(thing, Form.DICT, Trait.FIXED)
+        walk.visit_children(
+            node, self.children(thing).items(), key, functools.partial(self.set_child, thing)
+        )
+        return node
+
+
 class InPlaceKind(Kind):
     """For objects that keep their own state. The live object takes what was saved."""
 
     traits: ClassVar[int] = Trait.RUNS_CODE
+    is_wrapper = True
+
+    def __init__(self) -> None:
+        self._states: dict[int, Any] = {}  # By the id of their object.
 
     def get_state(self, thing: Any) -> Any:
         """Any state that can be saved, such as a dict of tensors and plain values."""
@@ -88,19 +116,17 @@ class InPlaceKind(Kind):
         raise NotImplementedError
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        state = self._states[id(thing)] = self.get_state(thing)
         return walk.add_receiver(
-            thing,
-            self.get_state(thing),
-            key,
-            lambda state: self.set_state(thing, state),
-            self.traits,
+            thing, state, key, functools.partial(self.set_state, thing), self.traits
         )
 
-    def has_identity(self, thing: Any) -> bool:
-        return True
+    def build_like(self, saved: Saved) -> Any:
+        """Inside another object's state, it is represented by its own."""
+        return saved.build_like(self._states.get(id(saved.template)))
 
 
-class RebuiltKind(Kind):
+class RebuiltKind(DataKind):
     """For values that cannot change. A new one takes the live one's place.
 
     It needs `name` and children(). The name is stored, so it must stay the same for ever.
@@ -119,7 +145,14 @@ class RebuiltKind(Kind):
         return node
 
     def build(self, saved: Saved) -> Any:
-        return self.rebuild(dict(saved.items()))
+        children = dict(saved.items())
+        try:
+            return self.rebuild(children)
+        except Exception as error:
+            raise MismatchError(
+                f"cannot make a {self.name} of {list(children)} ({error!r}). If only some of its "
+                "keys are selected, select the whole value"
+            ) from error
 
 
 _KindClass = TypeVar("_KindClass", bound=type[Kind])
@@ -128,9 +161,10 @@ _registered: list[type[Kind]] = []
 
 def register(kind: _KindClass) -> _KindClass:
     """A decorator that adds a kind."""
-    for other in _registered:
-        if kind.name == other.name and {*kind.forms} & {*other.forms}:
-            raise TypeError(f"{kind.__name__} needs a name that differs from {other.__name__}'s")
+    if not isinstance(kind.types, tuple):
+        raise TypeError(f"{kind.__name__}.types must be a tuple. Is a comma missing?")
+    if any(kind.name == it.name and {*kind.forms} & {*it.forms} for it in _registered):
+        raise TypeError(f"{kind.__name__} needs a name of its own, to be stored under")
     _registered.append(kind)
     return kind
 

@@ -52,14 +52,15 @@ class Restoration:
             kind.after_restore(self)
 
     def _deliver(self, results: "classes.Results", live: Live) -> None:
-        columns, receivers, keys, tensors, destinations, models, had_layouts = results
+        columns, receivers, keys, tensors, destinations, live_positions, had_layouts = results
         description = live.description
         wrapped = [
             _wrap(description, *each)
-            for each in zip(tensors, destinations, models, had_layouts, strict=True)
+            for each in zip(tensors, destinations, live_positions, had_layouts, strict=True)
         ]
         builder = Builder(live.kinds, columns, wrapped, restoring=True)
-        # A delivery that no node has asked for is the memory of an unallocated tensor.
+        # Tensors have no target, and most have no node here. One that gets a delivery is lazy or on
+        # the meta device, and the delivery is its memory.
         targets = [
             description.nodes[it].target if it < len(description.nodes) else None
             for it in receivers
@@ -67,7 +68,9 @@ class Restoration:
         for kind in live.kinds.all:
             kind.before_restore(self, allocates=not all(targets))
         for asked, result, key in zip(targets, builder.roots, wire.decode(keys), strict=True):
-            target = asked or Target(None, description.stand_in(models[~result]).allocate, False)
+            target = asked or Target(
+                None, description.stand_in(live_positions[~result]).allocate, False
+            )
             try:
                 value = builder.build(result, target.template)
                 target.apply(value)
@@ -79,16 +82,16 @@ class Restoration:
 
 
 def _wrap(
-    live: Description, tensor: torch.Tensor, destination: int, model: int, had_layout: bool
+    live: Description, tensor: torch.Tensor, destination: int, position: int, had_layout: bool
 ) -> Any:
     """Gives a tensor that was read the same wrapper as the live one that it was modelled on."""
     if destination == Destination.IN_PLACE:
-        return live.stand_in(model).original
-    if model not in live.stand_ins:
+        return live.stand_in(position).original
+    if position not in live.stand_ins:
         return tensor
     if destination == Destination.LIKE:
-        return live.stand_ins[model].like(tensor)
-    return live.stand_ins[model].beside(tensor, had_layout=had_layout)
+        return live.stand_ins[position].like(tensor)
+    return live.stand_ins[position].beside(tensor, had_layout=had_layout)
 
 
 tracing.keep_out_of_graphs(Restoration.attach)

@@ -12,7 +12,9 @@ from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Node, Ref
 
 
-class Maker(Protocol):
+class BuildingKind(Protocol):
+    """What building needs of a Kind."""
+
     is_wrapper: bool
 
     def children(self, thing: Any) -> Mapping[Any, Any]: ...
@@ -21,9 +23,9 @@ class Maker(Protocol):
     def build_like(self, saved: "Saved") -> Any: ...
 
 
-class Makers(Protocol):
-    def of(self, thing: Any) -> Maker: ...
-    def for_stored(self, form: int, type_name: str) -> Maker: ...
+class BuildingKinds(Protocol):
+    def of(self, thing: Any) -> BuildingKind: ...
+    def for_stored(self, form: int, type_name: str) -> BuildingKind: ...
 
 
 class Builder:
@@ -31,7 +33,7 @@ class Builder:
 
     def __init__(
         self,
-        kinds: Makers,
+        kinds: BuildingKinds,
         columns: "classes.Columns",
         tensors: Sequence[Any],
         *,
@@ -59,15 +61,15 @@ class Builder:
     def _build(self, ref: Ref, template: Any) -> Any:
         if ref < 0 and (template is None or isinstance(template, torch.Tensor)):
             return self._tensors[~ref]
-        lender = self._kinds.of(template)
-        if ref in self._built and not lender.is_wrapper:
+        template_kind = self._kinds.of(template)
+        if ref in self._built and not template_kind.is_wrapper:
             return self._built[ref]
         node = Node(Form.TENSOR, children=[ref]) if ref < 0 else self._nodes[ref]
-        saved = Saved(node, template, lender, self, ref)
-        built = lender.build_like(saved)
+        saved = Saved(node, template, template_kind, self, ref)
+        built = template_kind.build_like(saved)
         if built is NotImplemented:
             built = self._kinds.for_stored(node.form, node.type_name).build(saved)
-        if lender.is_wrapper or node.form == Form.VALUE:
+        if template_kind.is_wrapper or node.form == Form.VALUE:
             return built
         # A cycle through a tuple's item may have built the tuple meanwhile, and that one counts.
         return self._built.setdefault(ref, built)
@@ -79,7 +81,7 @@ class Saved:
 
     node: Node
     template: Any  # The live counterpart, or None.
-    _lender: Maker
+    _template_kind: BuildingKind
     _builder: Builder
     _ref: Ref
 
@@ -99,9 +101,9 @@ class Saved:
 
     def items(self) -> Iterator[tuple[Any, Any]]:
         """Builds the children, each like the template's child of its name."""
-        lender, live = self._lender, self._lender.children(self.template)
+        template_kind, live = self._template_kind, self._template_kind.children(self.template)
         for name, child in zip(self.node.names, self.node.children, strict=True):
-            template = live[name] if name in live else lender.new_child(self.template)
+            template = live[name] if name in live else template_kind.new_child(self.template)
             yield name, self._builder._build(child, template)
 
     def remember(self, unfinished: Any) -> Any:

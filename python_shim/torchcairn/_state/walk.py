@@ -18,11 +18,13 @@ Assign = Callable[[Any], object] | None
 
 PLAIN_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 
-# A receiver takes its form from its state, but not these.
+# A receiver takes on the node of its state, without these traits.
 _ROLES = Trait.FIXED | Trait.RESIZABLE | Trait.RUNS_CODE | Trait.GENERATOR
 
 
-class Describer(Protocol):
+class DescribingKind(Protocol):
+    """What the walk needs of a Kind."""
+
     def describe(self, walk: "Walk", thing: Any, key: str, assign: Assign) -> Ref: ...
 
 
@@ -30,7 +32,11 @@ class Walk(Description):
     """A description under way. Kinds add their nodes to it, and call visit() for their children."""
 
     def __init__(
-        self, native: classes.Description, kind_of: Callable[[Any], Describer], *, restoring: bool
+        self,
+        native: classes.Description,
+        kind_of: Callable[[Any], DescribingKind],
+        *,
+        restoring: bool,
     ) -> None:
         super().__init__(native)
         self.restoring = restoring
@@ -94,7 +100,9 @@ class Walk(Description):
     def add_receiver(
         self, owner: object, state: Any, key: str, load: Callable[[Any], object], traits: int = 0
     ) -> Ref:
-        """Adds something that has `state` now, and is handed what was saved as new objects."""
+        """Adds a receiver: something that has `state` now, and is handed all that was saved under
+        its key, as new objects. `traits` may say that it runs code or is a generator.
+        """
         receiver = self.add_node(Form.DICT)
         if owner is not None:
             self.remember(owner, receiver)
@@ -102,7 +110,7 @@ class Walk(Description):
         node = self.become(receiver, self.visit(state, key, None))
         self.receiver_depth -= 1
         node.traits = node.traits & ~_ROLES | Trait.RECEIVER | traits
-        node.target = Target(state, load, is_value=not traits)
+        node.target = Target(state, load, is_value=not traits & (Trait.RUNS_CODE | Trait.GENERATOR))
         return receiver
 
     def make_assignable(self, node: Ref, thing: object, assign: Assign) -> None:

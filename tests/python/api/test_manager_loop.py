@@ -234,3 +234,11 @@ def test_metrics_of_an_unfinished_epoch_are_dropped_and_a_misnamed_one_is_logged
             manager.report({"val/loss": 1})
     assert manager.best_step() is None
     assert "has metrics, but not 'loss'" in caplog.text
+
+
+def test_the_loop_does_not_resume_with_the_options_of_a_failed_restore(path):
+    assert list(tc.Manager(path, {}).epochs(2)) == [0, 1]
+    manager = tc.Manager(path, {})
+    with pytest.raises(tc.InvalidArgumentError):
+        manager.restore(device="abacus")
+    assert list(manager.epochs(3)) == [2]

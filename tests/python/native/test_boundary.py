@@ -4,7 +4,9 @@ import ast
 import gc
 import re
 import weakref
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def test_the_stubs_have_the_signatures_that_cpp_has():
             else:
                 declared[owner.name, method.name] = names[1:]
 
-    defined = {}
+    defined, types = {}, set()
     for schema in torch._C._jit_get_custom_class_schemas():
         owner = schema.arguments and re.search(
             r"torchcairn\._(\w+)$", str(schema.arguments[0].type)
@@ -32,7 +34,9 @@ def test_the_stubs_have_the_signatures_that_cpp_has():
         if owner and schema.name not in {name for _, name in static}:
             names = [re.sub(r"_\d+$", "_", it.name) for it in schema.arguments[1:]]
             defined[owner[1], schema.name] = names
+            types |= {(it.name, str(it.type)) for it in schema.arguments if it.name[0] != "_"}
     assert declared == defined
+    assert len(types) == len(dict(types)), "a name has two types"
     for (owner, name), count in static.items():
         with pytest.raises(RuntimeError, match=f"at most {count} argument"):
             getattr(getattr(classes, owner), name)(*[None] * 20)
@@ -59,6 +63,11 @@ def test_only_a_call_that_can_block_starts_a_task(path, monkeypatch):
     ("name", "value"),
     [
         ("keep_last", 2.5),
+        ("keep_last", True),
+        ("keep_last", torch.tensor(2.5)),
+        ("keep_last", np.float32(1.9)),
+        ("overwrite", float("nan")),
+        ("overwrite", -1),
         ("metric", 1),
         ("every_seconds", "soon"),
         ("reuse", "yes"),
@@ -113,3 +122,8 @@ def test_a_failed_restore_does_not_hold_the_tensors_of_a_meta_model(path):
     assert tc.restore(path, live, strict=False).unused == ["extra"]
     assert caught.value.__traceback__
     assert not live["model"].weight_ih_l0.is_meta
+
+
+def test_a_path_can_name_an_asset(path):
+    tc.save(path, {}, assets={Path("a/b"): b"text"})
+    assert tc.load_asset(path, Path("a/b")) == b"text"

@@ -42,6 +42,16 @@ def test_the_kinds_in_the_docs(run_with_new_kinds):
         assert live == {"log": log, "a": Fraction(1, 3), "all": [Fraction(2, 5)] * 2, "box": box}
         assert (log.read(), box.value) == ("c", [Fraction(7)])
 
+        with pytest.raises(tc.MismatchError, match="select the whole value"):
+            tc.load(path, select="a.numerator")
+
+        tc.save(path, [torch.distributions.Normal(torch.ones(2), torch.full((2,), 3.0))] * 2)
+        bare, boxed = (torch.distributions.Normal(torch.zeros(2), torch.ones(2)) for _ in range(2))
+        box, loc = tc.Value(boxed), boxed.loc
+        tc.restore(path, [bare, box])
+        assert box.value is boxed and boxed.loc is loc
+        assert (loc.tolist(), bare.scale.tolist()) == ([1, 1], [3, 3])
+
         # Where nothing can be assigned, only an equal one matches.
         tc.save(path, (Fraction(1, 3), torch.ones(1)))
         tc.restore(path, (Fraction(1, 3), torch.ones(1)))
@@ -51,6 +61,9 @@ def test_the_kinds_in_the_docs(run_with_new_kinds):
     )
 
 
-def test_a_stored_name_belongs_to_one_kind():
-    with pytest.raises(TypeError, match="needs a name"):
-        register(type("Nameless", (RebuiltKind,), {}))
+@pytest.mark.parametrize(
+    ("members", "complaint"), [({}, "needs a name"), ({"name": "x", "types": "x.Y"}, "comma")]
+)
+def test_a_mistake_in_a_kind_is_named(members, complaint):
+    with pytest.raises(TypeError, match=complaint):
+        register(type("Mistaken", (RebuiltKind,), members))

@@ -306,3 +306,14 @@ def test_a_module_that_loads_itself_keeps_ties_selections_and_casts(path):
     live[1].weight = live[0].weight
     with pytest.raises(tc.MismatchError, match=r"model\.1\.weight: it is tied"):
         tc.restore(path, {"model": live}, select="model", cast=True)
+
+
+def test_a_hook_that_makes_a_dtype_that_cannot_be_stored_is_a_mismatch(path):
+    def to_bits(_module, state, *_):
+        state["bias"] = torch.empty(2, dtype=torch.uint4)
+
+    tc.save(path, nn.Linear(2, 2))
+    live = nn.Linear(2, 2)
+    live.register_load_state_dict_pre_hook(to_bits)
+    status = tc.restore(path, live, strict=False)
+    assert (status.restored, status.mismatched) == (["weight"], ["bias"])

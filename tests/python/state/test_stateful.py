@@ -192,3 +192,24 @@ def test_restoring_into_a_copy_of_an_objects_state_is_an_error(path, owner, make
     tc.save(path, {})
     with pytest.raises(tc.InvalidArgumentError, match=f"'x'.*Pass the {owner} itself"):
         tc.restore(path, {"x": make().state_dict()})
+
+
+def test_an_object_inside_a_state_dict_lends_the_classes_in_its_own_state(path):
+    @dataclasses.dataclass
+    class Point:
+        x: int
+
+    class Holder:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def state_dict(self):
+            return {"inner": self.inner}
+
+        def load_state_dict(self, state):
+            self.inner = state["inner"]
+
+    tc.save(path, Holder(Holder(Point(1))))
+    live = Holder(Holder(Point(0)))
+    tc.restore(path, live)
+    assert live.inner == {"inner": Point(1)}

@@ -7,14 +7,14 @@ import torch
 from torchcairn._native import values
 from torchcairn._native.constants import Form, Trait
 from torchcairn._state.description import Ref, StandIn, Target
-from torchcairn._state.kind import Kind, register
+from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import add_value
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
 
 @register
-class Arrays(Kind):
+class Arrays(DataKind):
     types = ("numpy.ndarray",)
     forms = (Form.TENSOR,)
     name = "numpy.ndarray"

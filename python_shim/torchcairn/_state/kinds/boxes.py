@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from torchcairn._native import values
 from torchcairn._native.constants import Form
 from torchcairn._state.description import Ref
-from torchcairn._state.kind import Kind, Kinds, register
+from torchcairn._state.kind import DataKind, Kinds, register
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
@@ -24,7 +24,7 @@ class Value(Generic[T]):
 
 
 @register
-class Boxes(Kind):
+class Boxes(DataKind):
     types = (Value,)
     is_wrapper = True
 

@@ -9,6 +9,7 @@ import torch
 from torchcairn._native.constants import Trait
 from torchcairn._state.kind import InPlaceKind, register
 from torchcairn._state.kinds.per_rank import PerRank, Resize
+from torchcairn._state.kinds.stateful import AnyStateful
 
 
 class GlobalGenerators:
@@ -55,14 +56,8 @@ class AnyGenerator(InPlaceKind):
 
 
 @register
-class Globals(AnyGenerator):
+class Globals(AnyGenerator, AnyStateful):
     types = (GlobalGenerators,)
-
-    def get_state(self, thing: GlobalGenerators) -> Any:
-        return thing.state_dict()
-
-    def set_state(self, thing: GlobalGenerators, state: Any) -> None:
-        thing.load_state_dict(state)
 
 
 @register

@@ -13,7 +13,7 @@ from torchcairn._native import values
 from torchcairn._native.constants import Form, TensorTrait
 from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
 from torchcairn._state.description import Ref
-from torchcairn._state.kind import Kind, register
+from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import add_value, refilling
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
@@ -26,7 +26,7 @@ _CLASSES: dict[str, Callable[[], Any]] = {
 
 
 @register
-class Mappings(Kind):
+class Mappings(DataKind):
     precedence = 20
     # What was saved from a module, an optimizer or all ranks is built as a dict too.
     forms = (Form.DICT, Form.MODULE, Form.OPTIMIZER, Form.PER_RANK)
@@ -80,7 +80,7 @@ class Mappings(Kind):
             mapping.clear()
             mapping.update(saved.node.value)
             return mapping
-        is_bare = saved.is_mapping and saved.node.form != Form.MODULE
+        is_bare = saved.is_mapping and saved.node.form not in (Form.MODULE, Form.RECORD)
         if is_bare and isinstance(template, collections.defaultdict):
             return saved.fill(collections.defaultdict(template.default_factory))
         return NotImplemented

@@ -11,7 +11,8 @@ from torchcairn._native.constants import Form, TensorTrait, Trait
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
-from torchcairn._state.kind import InPlaceKind, Kind, register
+from torchcairn._state.kind import Kind, register
+from torchcairn._state.kinds.stateful import AnyStateful
 from torchcairn._state.walk import Assign, Walk
 
 _HOOKS = [
@@ -32,14 +33,11 @@ def _is_standard(optimizer: Optimizer) -> bool:
 
 
 @register
-class SelfLoadingOptimizers(InPlaceKind):
+class SelfLoadingOptimizers(AnyStateful):
     types = (Optimizer,)
 
     def takes(self, thing: Optimizer) -> bool:
         return not _is_standard(thing)
-
-    def get_state(self, thing: Optimizer) -> Any:
-        return thing.state_dict()
 
     def set_state(self, thing: Optimizer, state: Any) -> None:
         if any(isinstance(name, str) for name in state.get("state", ())):
@@ -86,9 +84,6 @@ class StandardOptimizers(Kind):
             install = functools.partial(_install, thing, parameters)
             walk.nodes[node].target = Target(template, install, is_value=False)
         return node
-
-    def has_identity(self, thing: Any) -> bool:
-        return True
 
 
 def _ignore(_: object) -> None:

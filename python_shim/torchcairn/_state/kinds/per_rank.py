@@ -47,8 +47,5 @@ class PerRankState(Kind):
         walk.link(node, "value", walk.visit(thing.value, key, assign_value))
         return node
 
-    def has_identity(self, thing: Any) -> bool:
-        return True
-
     def build_like(self, saved: Saved) -> Any:
         return refilled_copy(saved)

@@ -7,7 +7,7 @@ from typing import Any
 from torchcairn._native import values
 from torchcairn._native.constants import Form
 from torchcairn._state.description import Ref
-from torchcairn._state.kind import Kind, register
+from torchcairn._state.kind import DataKind, register
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
@@ -15,7 +15,7 @@ _REFILLABLE = (list, dict, set, bytearray, collections.deque)
 
 
 @register
-class PlainValue(Kind):
+class PlainValue(DataKind):
     types = (*values.LEAF_TYPES, "numpy.generic")
     forms = (Form.VALUE,)
 

@@ -12,7 +12,7 @@ from typing import Any
 from torchcairn._native.constants import Form, Trait
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref
-from torchcairn._state.kind import Kind, register
+from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import replace
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
@@ -25,7 +25,7 @@ _NAMESPACES: dict[str, type] = {
 
 
 @register
-class Records(Kind):
+class Records(DataKind):
     precedence = 30
     forms = (Form.RECORD,)
 

@@ -8,14 +8,14 @@ from typing import Any
 from torchcairn._native import values
 from torchcairn._native.constants import Form, Trait
 from torchcairn._state.description import Ref
-from torchcairn._state.kind import Kind, register
+from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import add_value, refilling
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
 
 @register
-class Sequences(Kind):
+class Sequences(DataKind):
     types = (list, tuple, collections.deque)
     forms = (Form.LIST, Form.TUPLE)
 

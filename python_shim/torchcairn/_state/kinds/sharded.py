@@ -54,9 +54,6 @@ class ShardedByHand(Kind):
         )
         return walk.add_shard(thing.local, shape, partition, _ShardedStandIn(thing))
 
-    def has_identity(self, thing: Any) -> bool:
-        return True
-
 
 def _box(box: Any, shape: list[int]) -> list[list[int]]:
     parts = (box,) if isinstance(box, slice) else tuple(box)

@@ -40,9 +40,6 @@ class Modules(Kind):
         self._add_entries(walk, node, thing, key, "")
         return node
 
-    def has_identity(self, thing: Any) -> bool:
-        return True
-
     def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
         self._restore = restore
         for module in self._by_key.values() if allocates else ():

@@ -15,7 +15,7 @@ Manager::~Manager() {
   try {
     close();
   } catch (const std::exception& error) {
-    log_warning(formatted("the last background save failed: {}", error.what()));
+    log_lost_save(error.what());
   }
 }
 

@@ -39,12 +39,16 @@ class Backlog {
     for (const std::shared_ptr<Task>& chore : copy_of(chores_)) chore->join();
   }
 
+  void log_lost(std::string_view failure) {
+    log_warning(formatted("the last background save failed: {}", failure));
+    has_logged_failure_ = true;
+  }
+
   bool log_unheard_failures() {
     for (const std::shared_ptr<BackgroundSave>& save : copy_of(saves_)) {
       const std::optional<CheckpointError> failure = failure_of(*save);
       if (!failure || save->heard_ || save->logged_at_exit_.exchange(true)) continue;
-      log_warning(formatted("the last background save failed: {}", failure->message()));
-      has_logged_failure_ = true;
+      log_lost(failure->message());
     }
     return has_logged_failure_;
   }
@@ -135,6 +139,8 @@ void finish_background_saves() {
   process_local<Backlog>().finish_saves(std::nullopt);
   process_local<Backlog>().finish_chores();
 }
+
+void log_lost_save(std::string_view failure) { process_local<Backlog>().log_lost(failure); }
 
 bool finish_for_exit() {
   const bool has_failed = process_local<Backlog>().log_unheard_failures();

@@ -51,8 +51,11 @@ void finish_saves_before(int rank);
 // The same for all saves, and waits for the chores too.
 void finish_background_saves();
 
+// For a failure that can no longer be thrown to anyone.
+void log_lost_save(std::string_view failure);
+
 // Waits for all, and logs each failure that nobody has heard of, once. Says whether the process has
-// ever had to. A normal exit calls it.
+// ever lost a save so. A normal exit calls it.
 bool finish_for_exit();
 
 }  // namespace torchcairn

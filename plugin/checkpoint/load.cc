@@ -107,6 +107,11 @@ Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options
   return with_source(open, [&](Source& source) {
     const std::string key = weights_key(source, options.select);
     SavedView view(source.graph(), Selection({key}), {});
+    if (const EntryId id = view.find(key); id != kNoId && view.node(id).is_leaf()) {
+      throw InvalidArgumentError(formatted("{} is {}, and no state dict. Read it with load",
+                                           key_text(key),
+                                           view.graph().describe(view.entries()[id].node)));
+    }
     Node root{.kind = NodeKind::kModule, .value = view.module_versions(key)};
     return read_part(source, flat_part(view, view.flat_entries(key), key, std::move(root)),
                      options.io, make_array);

@@ -104,7 +104,12 @@ Commit::Commit(Location directory)
       created_directory_(make_directories(directory_)) {
   check_replaceable(directory_);
   if (is_object_store_) return;
-  directory_.fs().write((directory_ / marker_name(save_id_)).path(), WriteMode::kCreate);
+  try {
+    directory_.fs().write((directory_ / marker_name(save_id_)).path(), WriteMode::kCreate);
+  } catch (const NotFoundError&) {
+    check_not_retired();  // Another writer may have cleared the empty directory away.
+    throw;
+  }
 }
 
 Commit::~Commit() {

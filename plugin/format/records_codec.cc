@@ -102,9 +102,10 @@ void write_record(const StepRecord& record, proto::StepRecord& out) {
   out.set_active_loop(record.active_loop);
   out.set_metric(record.metric);
   out.set_maximize(record.maximize);
-  out.set_run_id(record.run_id);
+  out.set_directory_hash(record.directory_hash);
   out.mutable_rolled_back()->Add(record.rolled_back.begin(), record.rolled_back.end());
   out.mutable_reinstated()->Add(record.reinstated.begin(), record.reinstated.end());
+  out.mutable_expired()->Add(record.expired.begin(), record.expired.end());
 }
 
 StepRecord read_record(const proto::StepRecord& in) {
@@ -114,9 +115,10 @@ StepRecord read_record(const proto::StepRecord& in) {
                     .maximize = in.maximize(),
                     .superseded = {in.superseded().begin(), in.superseded().end()},
                     .active_loop = in.active_loop()};
-  record.run_id = in.run_id();
+  record.directory_hash = in.directory_hash();
   record.rolled_back.assign(in.rolled_back().begin(), in.rolled_back().end());
   record.reinstated.assign(in.reinstated().begin(), in.reinstated().end());
+  record.expired.assign(in.expired().begin(), in.expired().end());
   if (in.has_resumed_from()) record.resumed_from = in.resumed_from();
   if (in.has_best_metric()) record.best_metric = in.best_metric();
   if (in.has_recovery()) record.recovery = {in.recovery().epoch(), in.recovery().batch()};

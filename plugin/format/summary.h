@@ -18,10 +18,11 @@ struct StepRecord {
   std::vector<uint64_t> superseded{};      // Sequences that a rollback left behind.
   std::map<std::string, int64_t> loops{};  // Finished rounds of each self-resuming loop.
   std::string active_loop{};
-  // The first release wrote none of these three, and `superseded` counts only in its records.
-  std::string run_id{};
+  // The first release wrote none of these four, and `superseded` counts only in its records.
+  std::string directory_hash{};            // Of the path of the run that it was committed to.
   std::vector<std::string> rolled_back{};  // Commits, as "<directory>/<save id>".
   std::vector<std::string> reinstated{};   // Those that count again after a rollback.
+  std::vector<std::string> expired{};      // Those that are pruned after this commit.
 };
 
 struct Summary {

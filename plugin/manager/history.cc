@@ -134,6 +134,16 @@ const HistoryEntry* History::find(const Position& position) const {
   return found == entries_.end() ? nullptr : &*found;
 }
 
+History History::with(HistoryEntry entry) const {
+  History later = *this;
+  later.forget({&entry, 1});
+  const auto place =
+      std::ranges::upper_bound(later.entries_, entry.position, {}, &HistoryEntry::position);
+  later.entries_.insert(place, std::move(entry));
+  apply_rollbacks(later.entries_);
+  return later;
+}
+
 void History::forget(std::span<const HistoryEntry> entries) {
   std::set<std::string> names;
   for (const HistoryEntry& entry : entries) names.insert(entry.position.directory_name());

@@ -63,6 +63,8 @@ class History {
   // By position, whoever made them.
   const std::vector<HistoryEntry>& entries() const { return entries_; }
   const HistoryEntry* find(const Position& position) const;
+  // What it will be once `entry` is committed.
+  History with(HistoryEntry entry) const;
   // So that the next scan reads them again.
   void forget(std::span<const HistoryEntry> entries);
 

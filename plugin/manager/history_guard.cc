@@ -4,13 +4,16 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "format/hash.h"
 #include "manager/rollbacks.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
 
 HistoryGuard::HistoryGuard(Location directory, ManagerOptions options)
-    : directory_(std::move(directory)), options_(std::move(options)) {
+    : directory_(std::move(directory)),
+      directory_hash_(hash_of(directory_.path())),
+      options_(std::move(options)) {
   options_.save = {};
 }
 
@@ -55,22 +58,23 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id,
     record.sequence = std::max(record.sequence, entry.record.sequence);
   ++record.sequence;
   if (!first_own_sequence_) first_own_sequence_ = record.sequence;
-  if (const HistoryEntry* entry = parent ? history_.find(*parent) : nullptr)
-    record.run_id = entry->record.run_id;
-  if (record.run_id.empty()) record.run_id = random_hex(16);
+  record.directory_hash = directory_hash_;
 
   const Ranking ranking = history_.ranking(options_.metric, options_.mode);
   record.metric = ranking.metric;
   record.maximize = ranking.mode == MetricMode::kMax;
-  std::vector<const HistoryEntry*> counting = record_rollbacks(history_, parent, record);
-  const HistoryEntry own{.position = position, .record = record};
-  counting.push_back(&own);
+  record_rollbacks(history_, parent, record);
+  const HistoryEntry own{.position = position, .readable = true, .record = record};
+  const History later = history_.with(own);
   std::vector<double> metrics;
-  for (const HistoryEntry* entry : counting) {
-    if (const auto metric = entry->metric(ranking.metric)) metrics.push_back(*metric);
+  for (const HistoryEntry& entry : later.entries()) {
+    if (const auto metric = entry.metric(ranking.metric); metric && entry.counts())
+      metrics.push_back(*metric);
   }
   if (!metrics.empty())
     record.best_metric = record.maximize ? std::ranges::max(metrics) : std::ranges::min(metrics);
+  for (const HistoryEntry* entry : later.expired(options_))
+    record.expired.push_back(entry->commit_name());
 
   known_commits_.insert(commit_name(position, save_id));
   history_.forget({&own, 1});
@@ -102,13 +106,35 @@ std::vector<HistoryEntry> HistoryGuard::expired_before(const Position& restored)
     return {};
   }
   const HistoryEntry* found = history_.find(restored);
-  const StepRecord record = found == nullptr ? StepRecord() : found->record;
+  if (found == nullptr) return {};
+  const StepRecord record = found->record;
+  // The first release recorded no directory.
+  if (!record.directory_hash.empty() && record.directory_hash != directory_hash_) return {};
+  // A metric that no step has is probably misspelt, and the best step would go.
+  if (options_.keep_best &&
+      history_.best(history_.ranking(options_.metric, options_.mode)) == nullptr)
+    return {};
   return take_expired([&](const HistoryEntry& entry) {
     const bool is_behind = entry.position < restored ||
                            std::ranges::count(record.rolled_back, entry.commit_name()) > 0;
-    return is_behind && entry.summary.record && entry.record.run_id == record.run_id &&
+    return is_behind && entry.summary.record &&
+           entry.record.directory_hash == record.directory_hash &&
            entry.record.sequence < record.sequence;
   });
+}
+
+void HistoryGuard::warn_of_foreign_rollback(const Position& restored) const {
+  const HistoryEntry* found = history_.find(restored);
+  if (found == nullptr || found->record.directory_hash == directory_hash_) return;
+  const HistoryEntry& furthest = history_.entries().back();
+  if (std::ranges::count(found->record.rolled_back, furthest.commit_name()) == 0 ||
+      furthest.position < restored)
+    return;
+  log_warning(
+      formatted("{} was saved in another directory, after a rollback there. So all beyond it, up "
+                "to {}, does not count, and the next save may prune it. To continue from there "
+                "instead, restore that step by its number",
+                restored.to_string(), furthest.position.to_string()));
 }
 
 std::vector<HistoryEntry> HistoryGuard::take_expired(

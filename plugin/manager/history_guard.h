@@ -18,17 +18,20 @@ class HistoryGuard {
   // Takes the run as it is, on opening or restoring it.
   void accept(History history);
 
-  // Adds what depends on the other checkpoints: the sequence, the rollbacks and the best metric.
-  // `parent` is the checkpoint that the state continues.
+  // Adds what depends on the other checkpoints: the sequence, the rollbacks, what expires and the
+  // best metric. `parent` is the checkpoint that the state continues.
   StepRecord complete(StepRecord record, const std::string& save_id,
                       std::optional<Position> parent);
   void check_known(const Position& position, const std::string& save_id) const;
 
   // What retention lets go. If the directory cannot be read, that is nothing, with a warning.
   std::vector<HistoryEntry> expired_after_commit(const Position& committed);
-  // Of those, the ones that the restored checkpoint's own run made before it. It throws no
-  // conflict.
+  // Of those, the ones that were committed to this very directory before the restored checkpoint
+  // was. It throws no conflict.
   std::vector<HistoryEntry> expired_before(const Position& restored);
+
+  // Warns if a checkpoint that was made elsewhere has rolled back over steps beyond it.
+  void warn_of_foreign_rollback(const Position& restored) const;
 
  private:
   void remember(History history);
@@ -36,6 +39,7 @@ class HistoryGuard {
   std::vector<HistoryEntry> take_expired(const std::function<bool(const HistoryEntry&)>& may_go);
 
   Location directory_;
+  std::string directory_hash_;
   ManagerOptions options_;
   History history_;
   std::set<std::string> known_commits_;

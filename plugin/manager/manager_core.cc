@@ -169,6 +169,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
                          seconds_text(stopwatch.seconds())));
       guard_->accept(std::move(found));
       note_restored(position, result);
+      if (!step) guard_->warn_of_foreign_rollback(position);
       if (position == furthest && !options_.read_only) finish_pruning(position);
       if (step && furthest && position != furthest && is_writer()) {
         log_warning(
@@ -259,7 +260,8 @@ bool ManagerCore::is_due(const Position& position, bool wanted) {
   due_.reset();
   if (!directory_) return false;
   // Ranks hear of a failure at different moments, so they raise it only where all of them wait.
-  if (in_flight_ && (flying_ >= position || (!options_.save.group && in_flight_->wait_for(0))))
+  const bool may_raise_now = !options_.save.group && !(signals_ && signals_->fired());
+  if (in_flight_ && (flying_ >= position || (may_raise_now && in_flight_->wait_for(0))))
     collect_save();
   if (committed_ > position) {
     throw InvalidArgumentError(formatted(
@@ -269,7 +271,13 @@ bool ManagerCore::is_due(const Position& position, bool wanted) {
   }
   if (options_.every_seconds || signals_) wanted = agree_if_due(position, wanted);
   if (!wanted || committed_ == position) return false;
-  collect_save();
+  try {
+    collect_save();
+  } catch (const CheckpointError& error) {
+    // The answer to a signal is the job's last chance to save, and makes up for the lost step.
+    if (!stopping_ || error.kind() == ErrorKind::kCancelled) throw;
+    log_warning(formatted("an earlier background save failed: {}", error.message()));
+  }
   due_ = position;
   return true;
 }
@@ -395,6 +403,8 @@ void ManagerCore::close() {
   const std::unique_ptr<SignalWatch> watch = std::move(signals_);
   if (checks_) std::exchange(checks_, std::nullopt)->finish();
   wait();
+  if (watch && watch->fired() && !stopping_)
+    log_warning("a signal to stop came after the manager's last save, and was not acted on");
 }
 
 }  // namespace torchcairn

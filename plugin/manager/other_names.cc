@@ -16,6 +16,7 @@ struct Found {
   std::optional<int64_t> number;
   std::string name;
   bool is_native;
+  std::string to_restore;  // The name, or the file within it that restore() takes.
 
   auto operator<=>(const Found&) const = default;
 };
@@ -26,23 +27,42 @@ bool is_foreign_checkpoint(const FileInfo& file) {
          std::ranges::any_of(kEndings, [&](const char* end) { return file.name.ends_with(end); });
 }
 
+bool stands_for_its_folder(const FileInfo& file) {
+  return file.name.ends_with(".safetensors") || file.name.ends_with(".distcp");
+}
+
 std::optional<int64_t> last_number_in(std::string_view name) {
   constexpr std::string_view kDigits = "0123456789";
   name = name.substr(0, name.find_last_of(kDigits) + 1);
   return parse_int(name.substr(name.find_last_not_of(kDigits) + 1));
 }
 
-// Nothing if the entry is no checkpoint. Otherwise, whether it is one of torchcairn's.
-std::optional<bool> classify(const Location& directory, const FileInfo& entry) {
-  if (!entry.is_directory)
-    return is_foreign_checkpoint(entry) ? std::optional(false) : std::nullopt;
-  try {
-    const std::vector<FileInfo> files = (directory / entry.name).list();
-    if (std::ranges::count(files, kManifestName, &FileInfo::name) > 0) return true;
-    if (std::ranges::any_of(files, is_foreign_checkpoint)) return false;
-    return std::nullopt;
-  } catch (const StorageError&) {
-    return std::nullopt;  // Such as lost+found.
+// Looks into folders, and into those of a run that lies one level down.
+void find_in(const Location& directory, const std::string& prefix, std::vector<Found>& found) {
+  for (const FileInfo& entry : directory.list()) {
+    if (!prefix.empty() && !(entry.is_directory && last_number_in(entry.name))) continue;
+    const std::string name = prefix + entry.name;
+    const auto add = [&](bool is_native, std::string to_restore) {
+      found.push_back({last_number_in(entry.name), name, is_native, std::move(to_restore)});
+    };
+    note_progress();
+    if (is_foreign_checkpoint(entry)) add(false, name);
+    if (!entry.is_directory) continue;
+    try {
+      const std::vector<FileInfo> files = (directory / entry.name).list();
+      const auto foreign = std::ranges::find_if(files, is_foreign_checkpoint);
+      if (std::ranges::count(files, kManifestName, &FileInfo::name) > 0) {
+        add(true, name);
+      } else if (foreign != files.end()) {
+        add(false, std::ranges::any_of(files, stands_for_its_folder)
+                       ? name
+                       : formatted("{}/{}", name, foreign->name));
+      } else if (prefix.empty()) {
+        find_in(directory / entry.name, name + "/", found);
+      }
+    } catch (const StorageError&) {
+      continue;  // Such as lost+found.
+    }
   }
 }
 
@@ -50,18 +70,14 @@ std::optional<bool> classify(const Location& directory, const FileInfo& entry) {
 
 bool warn_of_other_checkpoints(const Location& directory) {
   std::vector<Found> found;
-  for (const FileInfo& entry : directory.list()) {
-    if (const std::optional<bool> is_native = classify(directory, entry))
-      found.push_back({last_number_in(entry.name), entry.name, *is_native});
-    note_progress();
-  }
+  find_in(directory, "", found);
   if (found.empty()) return false;
   std::ranges::sort(found, std::greater());
   std::vector<std::string> names;
   for (const Found& each : found) names.push_back(quote(each.name));
 
   const Found& furthest = found[0];
-  const std::string path = (directory / furthest.name).quoted();
+  const std::string path = (directory / furthest.to_restore).quoted();
   const std::string renaming =
       furthest.is_native
           ? formatted("rename it to {}, or ",

@@ -8,7 +8,7 @@ namespace torchcairn {
 namespace {
 
 bool is_from_first_release(const HistoryEntry& entry) {
-  return entry.summary.record && entry.record.run_id.empty();
+  return entry.summary.record && entry.record.directory_hash.empty();
 }
 
 // Its records list sequences, and only the latest is heard.
@@ -54,22 +54,18 @@ void apply_rollbacks(std::span<HistoryEntry> entries) {
   }
 }
 
-std::vector<const HistoryEntry*> record_rollbacks(const History& history,
-                                                  const std::optional<Position>& parent,
-                                                  StepRecord& record) {
+void record_rollbacks(const History& history, const std::optional<Position>& parent,
+                      StepRecord& record) {
   const std::string own_name = Position{record.step, record.recovery}.directory_name();
-  std::vector<const HistoryEntry*> counting;
   for (const HistoryEntry& entry : history.entries()) {
     if (!entry.readable || entry.position.directory_name() == own_name) continue;
     if (entry.position > parent || (entry.superseded && entry.position != parent)) {
       record.rolled_back.push_back(entry.commit_name());
       record.superseded.push_back(entry.record.sequence);
-    } else {
-      if (entry.contested) record.reinstated.push_back(entry.commit_name());
-      counting.push_back(&entry);
+    } else if (entry.contested) {
+      record.reinstated.push_back(entry.commit_name());
     }
   }
-  return counting;
 }
 
 }  // namespace torchcairn

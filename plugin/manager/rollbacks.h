@@ -12,9 +12,8 @@ namespace torchcairn {
 void apply_rollbacks(std::span<HistoryEntry> entries);
 
 // For a commit that continues from `parent`, or from nothing: all beyond it stops counting, and it
-// counts itself. Returns the checkpoints that count then, but for the one that `record` replaces.
-std::vector<const HistoryEntry*> record_rollbacks(const History& history,
-                                                  const std::optional<Position>& parent,
-                                                  StepRecord& record);
+// counts itself.
+void record_rollbacks(const History& history, const std::optional<Position>& parent,
+                      StepRecord& record);
 
 }  // namespace torchcairn

@@ -163,7 +163,7 @@ class Manager:
         self, metrics: Metrics = None, metadata: object = None, assets: Assets = None
     ) -> bool:
         """Makes the save that the core has just said is due."""
-        extras, numbers = classes.SaveArguments(classes.IoArguments()), _numbers(metrics)
+        extras, numbers = classes.SaveArguments(classes.IoArguments()), dict[str, float]()
         save_state(
             lambda live: run(self._core.save, live, extras, metrics=numbers),
             self.state,
@@ -172,6 +172,9 @@ class Manager:
             metadata=self._metadata if metadata is None else metadata,
             assets={**by_name(self._assets), **by_name(assets)},
             overlap=self._overlap,
+            prepare=lambda: numbers.update(
+                _numbers(metrics)
+            ),  # So that all ranks hear of an error.
         )
         return True
 

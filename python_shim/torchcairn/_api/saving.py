@@ -26,10 +26,12 @@ def save_state(
     metadata: object,
     assets: Assets,
     overlap: bool = False,
+    prepare: Callable[[], object] = lambda: None,
 ) -> Any:
     """Adds `metadata` and `assets` to `arguments`, and returns what `start` does with `state`."""
 
     def add_extras() -> None:
+        prepare()
         if not values.is_plain(metadata):
             raise InvalidArgumentError("metadata must be plain values, lists and dicts")
         call(arguments.set_metadata, wire.encode(metadata))

@@ -118,7 +118,7 @@ TEST(Rivals, AtAnyMomentOneWinsWholeAndTheOtherIsTold) {
   EXPECT_GT(conflicts, 5);
 }
 
-TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
+std::vector<Disk> disks_during_a_save_and_its_pruning() {
   const Disk disk = FragileFileSystem::mount("live");
   torchcairn::ManagerCore run("live://disk/run", {.keep_last = 1});
   const auto save = [&](int32_t step) {
@@ -128,11 +128,15 @@ TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
     run.wait();
   };
   save(10);
+  return disks_during(disk, [&] { save(20); });
+}
+
+TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
   std::set<int64_t> resumed;
-  for (const Disk& left : disks_during(disk, [&] { save(20); })) {
-    const Disk mounted = FragileFileSystem::mount("after", left);
-    EXPECT_THAT(number_at("after://disk/run/10"), ::testing::AnyOf(10, kNothing));
-    torchcairn::ManagerCore again("after://disk/run", {.keep_last = 1});
+  for (const Disk& left : disks_during_a_save_and_its_pruning()) {
+    const Disk mounted = FragileFileSystem::mount("live", left);
+    EXPECT_THAT(number_at("live://disk/run/10"), ::testing::AnyOf(10, kNothing));
+    torchcairn::ManagerCore again("live://disk/run", {.keep_last = 1});
     const auto state = numbered_state(0);
     ASSERT_TRUE(again.restore(std::nullopt, state->restoring(), {}));
     resumed.insert(again.restored()->step);
@@ -140,7 +144,7 @@ TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
     // Data whose marker was lost looks like a copy, and stays until its step is saved again.
     if (again.step_is_due(20, false)) again.save(state->saving(), {}, {});
     again.wait();
-    EXPECT_EQ(left->list("after://disk/run").size(), 1);
+    EXPECT_EQ(left->list("live://disk/run").size(), 1);
   }
   EXPECT_EQ(resumed, (std::set<int64_t>{10, 20}));
 }

@@ -17,14 +17,13 @@ struct Model {
   struct Step {
     int32_t number;  // Of its state.
     std::optional<double> loss{};
-    bool is_foreign = false;  // Until a save continues it.
+    bool is_foreign = false;
     bool counts = true;
     std::array<bool, kWriters> known_to{};
   };
 
   void commit(int64_t step, const Step& what, std::optional<int64_t> parent) {
     for (auto& [other, old] : steps) old.counts = other == parent || (old.counts && other < parent);
-    if (parent && steps.contains(*parent)) steps.at(*parent).is_foreign = false;
     steps.insert_or_assign(step, what);
   }
 

@@ -138,5 +138,14 @@ TEST(Pruning, EndsBeforeAStepThatItDeletesIsSavedAgain) {
   register_file_system("held", nullptr);
 }
 
+TEST(Writers, ASaveWhoseNewDirectoryIsClearedAwayMeetsAConflict) {
+  const auto disk = FragileFileSystem::mount("live");
+  disk->before = [once = true](auto, const std::string& path) mutable {
+    if (path.ends_with(".pending") && std::exchange(once, false))
+      throw NotFoundError("no such directory");
+  };
+  EXPECT_FAILS(numbered_state(1)->save("live://disk/x"), ConflictError, "another writer");
+}
+
 }  // namespace
 }  // namespace torchcairn::test

@@ -179,3 +179,16 @@ def test_a_change_during_an_overlapped_snapshot_commits_nothing(path):
     with pytest.raises(tc.ConflictError, match="'1' changed while it was being copied"):
         handle.wait()
     assert tc.load(path) == "old"
+
+
+def test_a_failure_that_a_dropped_torchscript_manager_logs_fails_the_exit(path):
+    result = run_python(
+        """
+        import resource, torch, torchcairn
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+        torch.classes.torchcairn.Manager(sys.argv[1]).save(1, {"w": torch.ones(9000)})
+        """,
+        path,
+        check=False,
+    )
+    assert (result.returncode, "last background save failed" in result.stderr) == (1, True)

@@ -204,3 +204,9 @@ def test_a_class_or_a_data_loader_is_told_what_to_pass(path):
 def test_errors_can_be_pickled():
     error = pickle.loads(pickle.dumps(tc.FormatError("text")))
     assert isinstance(error, tc.CorruptionError)
+
+
+def test_a_tensor_is_not_taken_for_an_empty_state_dict(path):
+    tc.save(path, {"w": torch.ones(2)})
+    with pytest.raises(tc.InvalidArgumentError, match=r"'w' is a float32\[2\] tensor"):
+        tc.load_inference(path, select="w")

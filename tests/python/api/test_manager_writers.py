@@ -151,3 +151,55 @@ def test_so_are_checkpoints_of_other_formats_and_nothing_else(path, caplog):
     resumed(path)
     assert "'checkpoint-500', 'epoch_3.pt'" in caplog.text
     assert f"restore('{path}/checkpoint-500', state)" in caplog.text
+
+
+@pytest.mark.parametrize(("step", "options"), [(15, {"keep_last": 3}), (40, {"keep_last": 4})])
+def test_a_step_from_a_fork_that_rolled_back_deletes_nothing_here(
+    path, tmp_path, caplog, step, options
+):
+    run_with(path, [10, 20, 30], keep_last=3)
+    fork = shutil.copytree(path, tmp_path / "fork")
+    with resumed(fork, 10, keep_last=3)[0] as manager:
+        manager.state["x"].fill_(step)
+        manager.save(step)
+    shutil.copytree(fork / str(step), path / str(step))
+    manager, found = resumed(path, **options)
+    manager.close()
+    assert (found, names_in(path)) == (step, sorted([10, 20, 30, step]))
+    assert ("up to step 30, does not count" in caplog.text) == (step < 30)
+
+
+def test_restoring_prunes_nothing_by_a_metric_that_no_step_has(path):
+    run_with(path, [1, 2, 3])
+    resumed(path, keep_best=1, metric="misspelt")[0].close()
+    assert names_in(path) == [1, 2, 3]
+
+
+def test_opening_tells_an_earlier_step_that_is_arriving_from_one_that_was_being_pruned(
+    path, tmp_path, caplog
+):
+    run_with(path, [1, 2, 3])
+    shutil.copytree(path, tmp_path / "data", ignore=shutil.ignore_patterns("manifest.pb"))
+    shutil.rmtree(path / "1")
+    run_with(path, [4], keep_last=2)
+    for step in "12":
+        shutil.copytree(tmp_path / "data" / step, path / step)
+    tc.Manager(path, {}).close()
+    assert names_in(path) == [1, 3, 4]
+    assert "let it finish first" in caplog.text
+
+
+def test_a_run_one_level_down_or_behind_a_dead_link_is_no_silent_fresh_start(path, caplog):
+    run_with(path / "checkpoints", [100])
+    (path / "8").symlink_to("unmounted")
+    assert resumed(path)[1] is None
+    assert "'checkpoints/100'" in caplog.text
+    assert "8' is a link that leads to no directory" in caplog.text
+
+
+def test_the_advice_for_a_folder_with_a_torch_file_works(path, caplog):
+    (path / "100").mkdir(parents=True)
+    torch.save({"x": torch.ones(3)}, path / "100/model.pt")
+    manager, _ = resumed(path)
+    advised = caplog.text.partition("torchcairn.restore('")[2].partition("'")[0]
+    assert tc.restore(advised, manager.state).restored == ["x"]

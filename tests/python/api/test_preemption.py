@@ -88,3 +88,30 @@ def test_a_scripted_manager_takes_signals_too(path):
     signal.raise_signal(signal.SIGUSR1)
     assert (manager.save(2, [torch.ones(1)]), manager.should_stop()) == (True, True)
     manager.close()
+
+
+def test_a_signal_is_answered_although_an_earlier_save_has_failed(path):
+    result = run_python(
+        """
+        import resource, signal, torch, torchcairn as tc
+        options = {"save_on_sigterm": True, "every_steps": 10}
+        with tc.Manager(sys.argv[1], {"x": torch.ones(9000)}, **options) as manager:
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+            manager.save(10)
+            assert manager.steps() == []
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            signal.raise_signal(signal.SIGTERM)
+            assert manager.save(11) and manager.should_stop
+        assert manager.steps() == [11]
+        """,
+        path,
+    )
+    assert "an earlier background save failed" in result.stderr
+
+
+def test_a_signal_after_the_last_save_is_logged(path, caplog):
+    with tc.Manager(path, {}, save_on_signals=signal.SIGUSR2) as manager:
+        manager.save(1)
+        signal.raise_signal(signal.SIGUSR2)
+    assert "was not acted on" in caplog.text

@@ -170,3 +170,15 @@ def save_alone_then_together(rank, folder):
 
 def test_saves_commit_in_call_order_whatever_their_groups(tmp_path):
     assert run_ranks(2, save_alone_then_together, tmp_path) == [True, True]
+
+
+def save_a_bad_metric(rank, path):
+    with (
+        tc.Manager(path, {}) as manager,
+        pytest.raises(tc.InvalidArgumentError, match=r"rank 1.*metrics"),
+    ):
+        manager.save(1, {"loss": "high" if rank == 1 else 0.5})
+
+
+def test_one_ranks_bad_metric_is_raised_on_all(path):
+    run_ranks(2, save_a_bad_metric, path)

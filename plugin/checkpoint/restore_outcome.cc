@@ -97,7 +97,7 @@ void RestoreOutcome::amend_status() {
 
 std::optional<Restored> RestoreOutcome::attach(const std::string& key, const LiveState& live) {
   const std::scoped_lock reading(reading_);
-  const std::shared_ptr<Source> source = with_status([&](const Status&) { return source_; });
+  std::shared_ptr<Source> source = with_status([&](const Status&) { return source_; });
   if (!source) return std::nullopt;
   RestoreRequest request = request_;
   request.within = key;

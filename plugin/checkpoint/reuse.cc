@@ -78,7 +78,7 @@ class Reuse {
 
  private:
   struct Unchanged {
-    uint32_t file;
+    uint32_t file = 0;
     std::vector<size_t> pieces;
   };
 

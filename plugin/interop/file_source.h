@@ -34,7 +34,7 @@ class FileSource : public ForeignSource, private PieceFiles {
  private:
   struct File {
     Location location;
-    uint64_t size;
+    uint64_t size = 0;
   };
 
   FileSystemTraits traits_;

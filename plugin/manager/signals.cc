@@ -21,7 +21,7 @@ namespace {
 struct Caught {
   std::atomic<uint32_t> count;
   std::atomic<pid_t> watching_process;
-  struct sigaction replaced;
+  struct sigaction replaced{};
 };
 std::array<Caught, NSIG> caught;
 
@@ -89,8 +89,8 @@ SignalWatch::~SignalWatch() {
   const std::scoped_lock lock(watches.mutex);
   for (const int number : signals_) {
     int& left = watches.by_signal[number];  // None in a forked child.
-    if (left > 0 && --left == 0 && is_caught(number))
-      sigaction(number, &caught[number].replaced, nullptr);
+    if (left == 1 && is_caught(number)) sigaction(number, &caught[number].replaced, nullptr);
+    if (left > 0) --left;
   }
 }
 

@@ -16,7 +16,7 @@ class Thing {
  public:
   using Children = std::vector<std::pair<std::string, Thing>>;
 
-  Thing(std::convertible_to<Value> auto value) : Thing(Node{.value = value}, {}) {}
+  Thing(std::convertible_to<Value> auto const& value) : Thing(Node{.value = value}, {}) {}
   Thing(Node node, Children children, TensorSpec spec = {})
       : parts_(new Parts{std::move(node), std::move(children), std::move(spec)}) {}
 

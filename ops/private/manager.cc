@@ -65,7 +65,7 @@ Pointer<CallTask> open(const Pointer<ManagerArguments>& arguments,
 }
 
 // Even a quick call can block, behind another thread's save.
-Pointer<CallTask> in_turn(Self self, auto work) {
+Pointer<CallTask> in_turn(Self self, const auto& work) {
   return task([self, work] {
     const std::scoped_lock turn(self->turn());
     return work();

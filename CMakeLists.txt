@@ -19,15 +19,21 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# From lib/ and bin/: torchcairn's own libraries, the packages beside it, then where the build
-# found each library.
-set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
-if(TORCHCAIRN_PYTHON)
-  list(APPEND CMAKE_INSTALL_RPATH $ORIGIN/../../torch/lib $ORIGIN/../../pyarrow)
+# Most of a file's time goes to its headers and the templates in them, so files are compiled in
+# batches. A developer changes one file at a time; `./dev lint` checks that they go together.
+if(NOT TORCHCAIRN_DEVELOPER AND NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
 endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 28)
+# From lib/ and bin/: torchcairn's own libraries, then where the build found each of the others.
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# The other components are `command` and `remote`.
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 
-include(cmake/Dependencies.cmake)
+include(cmake/ChooseTorch.cmake)
+include(cmake/Libraries.cmake)
+include(cmake/Bundle.cmake)
 
 # What all of torchcairn's own code is compiled with.
 add_library(torchcairn_settings INTERFACE)

@@ -22,6 +22,7 @@ dependencies:
   - ninja=1.13.2
   - ccache=4.14
   - scikit-build-core=1.1.1
+  - patchelf=0.19.2
   # Testing
   - gtest=1.17.0
   - gmock=1.17.0
@@ -34,6 +35,10 @@ dependencies:
   - clang-22=22.1.0 # For the headers that clang-tidy needs.
   - ruff=0.16.9
   - mypy=1.20.0
+  - types-pyyaml=6.0.12.20260815
+  - py-rattler=0.26.0 # For its types.
+  - actionlint=1.7.12
+  - shellcheck=0.11.0
   - pip=26.2.1
   - pip:
       # conda-forge has no build of these versions that installs beside this PyTorch.

@@ -6,10 +6,23 @@ configure_package_config_file(cmake/torchcairnConfig.cmake.in torchcairnConfig.c
   INSTALL_DESTINATION ${package_dir} NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)
 write_basic_package_version_file(torchcairnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 
-install(TARGETS torchcairn LIBRARY DESTINATION lib)
 install(DIRECTORY plugin/include/torchcairn DESTINATION include)
 install(FILES
   ${PROJECT_BINARY_DIR}/torchcairnConfig.cmake
   ${PROJECT_BINARY_DIR}/torchcairnConfigVersion.cmake
   cmake/LibTorch.cmake
   DESTINATION ${package_dir})
+
+# The licences of the code that is compiled in or brought along: its name, and its Debian package.
+if(bundles_libraries)
+  foreach(names
+      "cli11;libcli11-dev" "libcrc32c;libcrc32c-dev" "libprotobuf;libprotobuf-dev"
+      "nlohmann_json;nlohmann-json3-dev" "snappy;libsnappy-dev" "xxhash;libxxhash-dev" "fmt;libfmt-dev")
+    list(POP_FRONT names name debian)
+    install_notice(${name} library
+      ${fetched}/share/licenses/${name}/* /usr/share/doc/${debian}/copyright)
+  endforeach()
+  list(GET TORCH_INCLUDE_DIRS 0 headers)
+  install_notice(pytorch library
+    ${headers}/../../torch-*.dist-info/licenses/* ${headers}/../../torch-*.dist-info/LICENSE)
+endif()

@@ -1,3 +1,3 @@
-target_include_directories(torchcairn PRIVATE .)
+target_include_directories(torchcairn_binding INTERFACE .)
 add_subdirectory(public)
 add_subdirectory(private)

@@ -18,3 +18,28 @@ add_subdirectory(cpp/api)
 add_subdirectory(cpp/fuzz)
 add_subdirectory(cpp/interop)
 add_subdirectory(cpp/remote)
+
+# Other builds compile files in batches, where two files' private names can clash. This compiles
+# each target's files as one.
+add_custom_target(unity_check)
+foreach(target torchcairn_core torchcairn_command torchcairn_torch${torch_minors})
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(directory ${target} SOURCE_DIR)
+  if(NOT sources)
+    get_target_property(sources torchcairn_binding INTERFACE_SOURCES)
+  endif()
+  list(FILTER sources INCLUDE REGEX "\\.cc$")
+  list(FILTER sources EXCLUDE REGEX "base/text")
+  list(TRANSFORM sources PREPEND ${directory}/ REGEX "^[^/]")
+  add_library(${target}_as_one OBJECT EXCLUDE_FROM_ALL ${sources})
+  set_target_properties(${target}_as_one PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+  foreach(property INCLUDE_DIRECTORIES COMPILE_DEFINITIONS)
+    set_target_properties(${target}_as_one PROPERTIES
+      ${property} $<TARGET_PROPERTY:${target},${property}>)
+  endforeach()
+  target_include_directories(${target}_as_one PRIVATE ${TORCH_INCLUDE_DIRS})
+  target_compile_options(${target}_as_one PRIVATE -O0 -w)
+  add_dependencies(${target}_as_one torchcairn_proto)
+  add_dependencies(unity_check ${target}_as_one)
+endforeach()

@@ -1,4 +1,5 @@
-"""Checks that each folder uses only those below it, and that no files use each other in a circle.
+"""Checks that each folder uses only those below it, that no files use each other in a circle, and
+that no private function shares its name.
 
 docs/architecture.md explains the layers.
 """
@@ -7,7 +8,8 @@ import ast
 import graphlib
 import re
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 # From the top down. A file belongs to the first that its path starts with.
@@ -22,7 +24,7 @@ LAYERS = [
     *(
         f"plugin/{name}/"
         for name in (
-            *("adapters", "cli", "interop", "manager", "checkpoint", "engine", "group"),
+            *("binding", "adapters", "cli", "interop", "manager", "checkpoint", "engine", "group"),
             *("format", "storage", "graph", "layout", "base", "include"),
         )
     ),
@@ -60,6 +62,26 @@ def included_by(file: Path, root: Path) -> Iterator[Path]:
         yield from [path.resolve() for path in paths if path.is_file()][:1]
 
 
+def functions_in(text: str) -> set[str]:
+    """Those outside classes, which clang-format starts in the first column."""
+    return set(re.findall(r"^(?!static_assert)\w[^=(\n]*?[ *&](\w+)\(", text, re.MULTILINE))
+
+
+def name_clashes(root: Path, files: Iterable[Path]) -> Iterator[str]:
+    """Files are compiled in batches, where a call may silently go to another file's overload."""
+    private: dict[str, list[str]] = defaultdict(list)
+    public: dict[str, list[str]] = defaultdict(list)
+    for file in sorted(files):
+        text, name = file.read_text(), str(file.relative_to(root))
+        blocks = re.findall(r"(?ms)^namespace \{$.*?^\}  // namespace$", text)
+        is_header = file.suffix == ".h"
+        for function in functions_in(text if is_header else "\n".join(blocks)):
+            (public if is_header else private)[function].append(name)
+    for function, (first, *others) in sorted(private.items()):
+        for other in others + public[function]:
+            yield f"{first} has a private {function}(), and {other} has one too. Rename one"
+
+
 def layer_of(name: str) -> int | None:
     return next((i for i, layer in enumerate(LAYERS) if name.startswith(layer)), None)
 
@@ -84,6 +106,7 @@ def complaints(root: Path) -> Iterator[str]:
         )
         if has_torch and not name.startswith(MAY_USE_LIBTORCH):
             yield f"{name} includes LibTorch, which the core must do without"
+    yield from name_clashes(root, cpp)
     try:
         graphlib.TopologicalSorter(uses).prepare()
     except graphlib.CycleError as error:

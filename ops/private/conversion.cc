@@ -36,7 +36,7 @@ struct PathConversion : torch::CustomClassHolder {
   std::unique_ptr<Staging> staging;  // While Python writes a torch.save file.
 };
 
-using Self = const Pointer<PathConversion>&;
+using ConversionSelf = const Pointer<PathConversion>&;
 
 c10::IValue to_tuple(const ConvertReport& report) {
   return c10::ivalue::Tuple::create(
@@ -44,14 +44,14 @@ c10::IValue to_tuple(const ConvertReport& report) {
        to_wire(value_of(report.left_out)), to_wire(value_of(report.tied))});
 }
 
-Pointer<CallTask> run(Self self, const Pointer<PathSource>& source) {
+Pointer<CallTask> run(ConversionSelf self, const Pointer<PathSource>& source) {
   return task([=] {
     return to_tuple(convert(*source->latest_opener()(), self->destination, self->resolve()));
   });
 }
 
 // The tuple that _native/classes.pyi calls Export.
-Pointer<CallTask> start_export(Self self, const Pointer<PathSource>& source) {
+Pointer<CallTask> start_export(ConversionSelf self, const Pointer<PathSource>& source) {
   return task([=] {
     TorchExport out =
         start_torch_export(*source->latest_opener()(), self->destination, self->resolve());
@@ -67,7 +67,7 @@ Pointer<CallTask> start_export(Self self, const Pointer<PathSource>& source) {
   });
 }
 
-Pointer<CallTask> finish_export(Self self, bool written) {
+Pointer<CallTask> finish_export(ConversionSelf self, bool written) {
   return task([=] {
     const std::unique_ptr<Staging> staging = std::move(self->staging);
     if (staging && written) staging->publish();

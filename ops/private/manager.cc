@@ -12,7 +12,7 @@ namespace {
 struct Core : torch::CustomClassHolder, ManagerCore {
   using ManagerCore::ManagerCore;
 };
-using Self = const Pointer<Core>&;
+using ManagerSelf = const Pointer<Core>&;
 using Live = const Pointer<StateDescription>&;
 using Count = Maybe<int64_t>;
 using Flag = Maybe<bool>;
@@ -65,15 +65,15 @@ Pointer<CallTask> open(const Pointer<ManagerArguments>& arguments,
 }
 
 // Even a quick call can block, behind another thread's save.
-Pointer<CallTask> in_turn(Self self, const auto& work) {
+Pointer<CallTask> in_turn(ManagerSelf self, const auto& work) {
   return task([self, work] {
     const std::scoped_lock turn(self->turn());
     return work();
   });
 }
 
-Pointer<CallTask> restore(Self self, Live description, const Pointer<RestoreArguments>& arguments,
-                          Count step) {
+Pointer<CallTask> restore_step(ManagerSelf self, Live description,
+                               const Pointer<RestoreArguments>& arguments, Count step) {
   return in_turn(self, [=, live = description->state()]() -> c10::IValue {
     RestoreRequest request = arguments->resolve();
     request.options = self->restore_options(std::move(request.options));
@@ -84,15 +84,15 @@ Pointer<CallTask> restore(Self self, Live description, const Pointer<RestoreArgu
   });
 }
 
-Pointer<CallTask> save(Self self, Live description, const Pointer<SaveArguments>& extras,
-                       const MetricsDict& metrics) {
+Pointer<CallTask> save_step(ManagerSelf self, Live description,
+                            const Pointer<SaveArguments>& extras, const MetricsDict& metrics) {
   return in_turn(self, [=, live = description->state()] {
     self->save([live] { return std::move(live->get()); }, to_map(metrics), extras->options);
     return to_handle(self->in_flight());
   });
 }
 
-Pointer<CallTask> recovery(Self self) {
+Pointer<CallTask> recovery(ManagerSelf self) {
   return in_turn(self, [=] {
     const Maybe<Recovery> point = self->recovery();
     return point ? c10::IValue(std::tuple(point->epoch, point->batch)) : c10::IValue();
@@ -101,7 +101,7 @@ Pointer<CallTask> recovery(Self self) {
 
 // Each lambda type that is registered costs seconds to compile, so these methods share one.
 auto query(c10::IValue (*look)(const ManagerCore&)) {
-  return [look](Self self) { return task([=] { return look(*self); }); };
+  return [look](ManagerSelf self) { return task([=] { return look(*self); }); };
 }
 
 void define_core(torch::Library& library) {
@@ -109,30 +109,30 @@ void define_core(torch::Library& library) {
   using torch::arg;
   library.class_<Core>("_Manager")
       .def("directory",
-           [](Self self) {
+           [](ManagerSelf self) {
              return to_wire(self->directory() ? Value::bytes(self->directory()->path()) : Value());
            })
       .def("signals",
-           [](Self self) {
+           [](ManagerSelf self) {
              const auto signals =
                  self->directory() ? signals_to_save_on(self->options()) : std::vector<int>();
              return Ints(signals.begin(), signals.end());
            })
-      .def("should_stop", [](Self self) { return self->should_stop(); })
-      .def("restore", restore)
+      .def("should_stop", [](ManagerSelf self) { return self->should_stop(); })
+      .def("restore", restore_step)
       .def("step_is_due",
-           [](Self self, int64_t step, bool force) {
+           [](ManagerSelf self, int64_t step, bool force) {
              return in_turn(self, [=] { return self->step_is_due(step, force); });
            },
            "", {arg("step"), arg("force")})
       .def("recovery_is_due",
-           [](Self self, int64_t epoch, int64_t batch, bool force) {
+           [](ManagerSelf self, int64_t epoch, int64_t batch, bool force) {
              return in_turn(self, [=] { return self->recovery_is_due({epoch, batch}, force); });
            },
            "", {arg("epoch"), arg("batch"), arg("force")})
-      .def("save", save, "", {arg("live"), arg("extras"), arg("metrics")})
+      .def("save", save_step, "", {arg("live"), arg("extras"), arg("metrics")})
       .def("report",
-           [](Self self, const MetricsDict& metrics) {
+           [](ManagerSelf self, const MetricsDict& metrics) {
              return in_turn(self, [=] { self->report(to_map(metrics)); });
            },
            "", {arg("metrics")})
@@ -143,12 +143,12 @@ void define_core(torch::Library& library) {
       .def("best_step", query([](const ManagerCore& core) { return IValue(core.best().step); }))
       .def("best_metric", query([](const ManagerCore& core) { return IValue(core.best().metric); }))
       .def("path",
-           [](Self self, int64_t step) {
+           [](ManagerSelf self, int64_t step) {
              return task([=] { return to_wire(Value::bytes(self->path(step))); });
            },
            "", {arg("step")})
-      .def("wait", [](Self self) { return in_turn(self, [=] { self->wait(); }); })
-      .def("close", [](Self self) { return in_turn(self, [=] { self->close(); }); });
+      .def("wait", [](ManagerSelf self) { return in_turn(self, [=] { self->wait(); }); })
+      .def("close", [](ManagerSelf self) { return in_turn(self, [=] { self->close(); }); });
 }
 
 }  // namespace

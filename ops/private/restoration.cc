@@ -11,7 +11,7 @@ namespace {
 struct Outcome : torch::CustomClassHolder, RestoreOutcome {
   using RestoreOutcome::RestoreOutcome;
 };
-using Self = const Pointer<Outcome>&;
+using OutcomeSelf = const Pointer<Outcome>&;
 
 // The tuple that _native/classes.pyi calls Results. Only the tensors that they refer to go back.
 c10::IValue to_results(Restored& restored, const DescribedState& live) {
@@ -45,7 +45,7 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
                                      live_positions, had_layouts});
 }
 
-Pointer<CallTask> attach(Self self, const Pointer<StateDescription>& description,
+Pointer<CallTask> attach(OutcomeSelf self, const Pointer<StateDescription>& description,
                          const std::string& key) {
   return task([=, live = description->state()] {
     Maybe<Restored> restored = self->attach(key, live->get());
@@ -53,7 +53,7 @@ Pointer<CallTask> attach(Self self, const Pointer<StateDescription>& description
   });
 }
 
-bool admit(Self self, const std::string& key, const std::string& saved_dtype,
+bool admit(OutcomeSelf self, const std::string& key, const std::string& saved_dtype,
            const Ints& saved_shape, const std::string& live_dtype, const Ints& live_shape,
            bool differs_from_tie) {
   const Maybe<DType> saved = dtype_named(saved_dtype);
@@ -66,13 +66,13 @@ bool admit(Self self, const std::string& key, const std::string& saved_dtype,
                      differs_from_tie);
 }
 
-Pointer<CallTask> finish(Self self, const Maybe<std::string>& error) {
+Pointer<CallTask> finish_restore(OutcomeSelf self, const Maybe<std::string>& error) {
   return task([=] { self->finish(error ? to_exception(*error) : nullptr); });
 }
 
 // Each lambda type that is registered costs seconds to compile, so these methods share one.
 auto plain(std::function<Value(const Status&)> look) {
-  return [look = std::move(look)](Self self) { return to_wire(self->with_status(look)); };
+  return [look = std::move(look)](OutcomeSelf self) { return to_wire(self->with_status(look)); };
 }
 
 auto keys(std::vector<std::string> Status::* list) {
@@ -80,8 +80,9 @@ auto keys(std::vector<std::string> Status::* list) {
 }
 
 auto assertion(const Status& (Status::*check)() const) {
-  return
-      [check](Self self) { self->with_status([&](const Status& status) { (status.*check)(); }); };
+  return [check](OutcomeSelf self) {
+    self->with_status([&](const Status& status) { (status.*check)(); });
+  };
 }
 
 }  // namespace
@@ -105,20 +106,20 @@ void define_restoration(torch::Library& library) {
       .def("reasons", plain([](const Status& status) { return value_of(status.reasons); }))
       .def("table", plain(&Status::to_string))
       .def("is_complete",
-           [](Self self) { return self->with_status(std::mem_fn(&Status::is_complete)); })
+           [](OutcomeSelf self) { return self->with_status(std::mem_fn(&Status::is_complete)); })
       .def("assert_consumed", assertion(&Status::assert_consumed))
       .def("assert_existing_objects_matched", assertion(&Status::assert_existing_objects_matched))
       .def("assert_nontrivial_match", assertion(&Status::assert_nontrivial_match))
       .def("admit", admit)
-      .def("note_unmatched", [](Self self, const Strings& missing,
+      .def("note_unmatched", [](OutcomeSelf self, const Strings& missing,
                                 const Strings& unused) { self->note_unmatched(missing, unused); })
       .def_static("refusal_text",
                   [](const std::string& key, const std::string& cause) {
                     return to_wire(refusal_text(key, cause));
                   })
-      .def("finish", finish)
+      .def("finish", finish_restore)
       .def("attach", attach)
-      .def("drop_pending", [](Self self) { self->drop_pending(); });
+      .def("drop_pending", [](OutcomeSelf self) { self->drop_pending(); });
 }
 
 }  // namespace torchcairn::ops

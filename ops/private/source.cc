@@ -13,7 +13,7 @@
 namespace torchcairn::ops {
 namespace {
 
-using Self = const Pointer<PathSource>&;
+using SourceSelf = const Pointer<PathSource>&;
 using Live = const Pointer<StateDescription>&;
 using Io = const Pointer<IoArguments>&;
 
@@ -31,7 +31,7 @@ c10::IValue find_pickle(const std::string& path) {
 }
 
 // A chunk is [whole, data, stored bytes, CRC], with its tensors as rows of the description.
-Pointer<CallTask> take_unpickled(Self self, Live description, const std::string& path,
+Pointer<CallTask> take_unpickled(SourceSelf self, Live description, const std::string& path,
                                  const std::string& format, const std::vector<Ints>& chunks,
                                  const std::vector<Ints>& origins, const Strings& files,
                                  const Renaming& unreadable) {
@@ -50,7 +50,8 @@ Pointer<CallTask> take_unpickled(Self self, Live description, const std::string&
   });
 }
 
-Pointer<CallTask> restore(Self self, Live description, const Pointer<RestoreArguments>& arguments) {
+Pointer<CallTask> restore_source(SourceSelf self, Live description,
+                                 const Pointer<RestoreArguments>& arguments) {
   return task([=, live = description->state()] {
     const RestoreRequest request = arguments->resolve();
     return to_restoration(restore_state(self->opener(), live->describer(), request), *live,
@@ -58,7 +59,7 @@ Pointer<CallTask> restore(Self self, Live description, const Pointer<RestoreArgu
   });
 }
 
-Pointer<CallTask> start_warm(Self self, Live description,
+Pointer<CallTask> start_warm(SourceSelf self, Live description,
                              const Pointer<RestoreArguments>& arguments) {
   return task([=, live = description->state()] {
     RestoreRequest request = arguments->resolve();
@@ -71,8 +72,8 @@ Pointer<CallTask> start_warm(Self self, Live description,
   });
 }
 
-Pointer<CallTask> load(Self self, Io io, const Selecting& select, const Maybe<std::string>& device,
-                       bool for_inference) {
+Pointer<CallTask> load_source(SourceSelf self, Io io, const Selecting& select,
+                              const Maybe<std::string>& device, bool for_inference) {
   LoadOptions options{.select = to_selection(select), .io = io->options};
   assign_if_given(options.device, device);
   return task([=] {
@@ -116,7 +117,7 @@ at::Tensor info_fields(const CheckpointInfo& info) {
        {"resumed_from", value_of(info.resumed_from)}}));
 }
 
-Pointer<CallTask> read_asset(Self self, const std::string& name) {
+Pointer<CallTask> read_asset(SourceSelf self, const std::string& name) {
   return task([=] {
     Asset asset = load_asset(self->opener(), name);
     return std::tuple(to_wire(Value::bytes(std::move(asset.contents))), asset.is_json);
@@ -136,20 +137,21 @@ void define_source(torch::Library& library) {
   using torch::arg;
   library.class_<PathSource>("_Source")
       .def(torch::init<std::string>())
-      .def("find_pickle", [](Self self) { return task([=] { return find_pickle(self->path); }); })
+      .def("find_pickle",
+           [](SourceSelf self) { return task([=] { return find_pickle(self->path); }); })
       .def("take_unpickled", take_unpickled, "",
            {arg("description"), arg("path"), arg("format"), arg("chunks"), arg("origins"),
             arg("files"), arg("unreadable")})
-      .def("restore", restore)
+      .def("restore", restore_source)
       .def("warm_start", start_warm)
-      .def("load", load, "",
+      .def("load", load_source, "",
            {arg("io"), arg("select"), arg("device"), arg("for_inference") = false})
       .def("inspect",
-           [](Self self) {
+           [](SourceSelf self) {
              return task([=] { return info_fields(inspect_checkpoint(self->opener())); });
            })
       .def("verify",
-           [](Self self, Io io) {
+           [](SourceSelf self, Io io) {
              return task([=] { verify_checkpoint(self->opener(), io->options); });
            })
       .def("read_asset", read_asset, "", {arg("name")})

@@ -70,9 +70,9 @@ void write(std::string& out, const Value& value) {
   }
 }
 
-class Reader {
+class WireReader {
  public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+  explicit WireReader(std::string_view bytes) : rest_(bytes) {}
 
   Value read(size_t depth) {
     if (depth > 4 * kMaxValueDepth) throw UnsupportedError("a plain value nests too deeply");
@@ -144,6 +144,6 @@ at::Tensor to_wire(const Value& value) {
   return bytes;
 }
 
-Value from_wire(std::string_view bytes) { return Reader(bytes).read(0); }
+Value from_wire(std::string_view bytes) { return WireReader(bytes).read(0); }
 
 }  // namespace torchcairn::ops

@@ -1,4 +1,4 @@
-target_sources(torchcairn PRIVATE
+target_sources(torchcairn_binding INTERFACE
   layout_ops.cc
   library.cc
   manager_class.cc
@@ -6,5 +6,4 @@ target_sources(torchcairn PRIVATE
   tensor_ops.cc
 )
 # GCC takes a long tuple of IValues for one of the short ones that are stored inline.
-set_source_files_properties(manager_class.cc TARGET_DIRECTORY torchcairn
-  PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
+target_compile_options(torchcairn_binding INTERFACE -Wno-array-bounds)

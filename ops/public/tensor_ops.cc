@@ -145,7 +145,7 @@ at::Tensor load_shard(const std::string& path, const std::string& key, const std
                                      tensor_factory(device.value_or(at::kCPU).str())));
 }
 
-Keys tensor_keys(const std::string& path) {
+Keys saved_tensor_keys(const std::string& path) {
   Keys keys;
   for (const auto& [key, tensor] : inspect_checkpoint(opener_for(path)).tensors)
     keys.push_back(key);
@@ -179,7 +179,7 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
          "restore_tensors(str path, str[] keys, Tensor[] tensors, bool cast=False, "
          "str? group=None) -> ()",
          restore_tensors);
-  define(library, "tensor_keys(str path) -> str[]", tensor_keys);
+  define(library, "tensor_keys(str path) -> str[]", saved_tensor_keys);
 
   define(library,
          "save_shards(str path, str[] keys, Tensor[] tensors, int[][] shapes, str[] layouts, "

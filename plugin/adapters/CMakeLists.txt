@@ -1,4 +1,4 @@
-target_sources(torchcairn PRIVATE
+target_sources(torchcairn_binding INTERFACE
   describer.cc
   manager.cc
   modules.cc

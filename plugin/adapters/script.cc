@@ -168,14 +168,14 @@ State constant(Value value) {
   });
 }
 
-State convert(const IValue& value, size_t depth);
+State state_at_depth(const IValue& value, size_t depth);
 
 State convert_sequence(c10::ArrayRef<IValue> elements, NodeKind kind, size_t depth) {
   Value::List values;
   std::vector<State> items;
   for (const IValue& item : elements) {
     if (std::optional<Value> plain = plain_value(item)) values.push_back(std::move(*plain));
-    items.push_back(convert(item, depth + 1));
+    items.push_back(state_at_depth(item, depth + 1));
   }
   if (!values.empty() && values.size() == items.size())
     return constant(kind == NodeKind::kTuple ? Value::tuple(values) : Value::list(values));
@@ -191,12 +191,12 @@ State convert_dict(const c10::Dict<IValue, IValue>& dict, size_t depth) {
     if (!name.isString() && !name.isInt()) return unsupported("a dict needs str or int keys");
     contents.node.children.push_back(
         {name.isInt() ? std::to_string(name.toInt()) : name.toStringRef(), kNoId, name.isInt()});
-    contents.children.push_back(convert(entry.value(), depth + 1));
+    contents.children.push_back(state_at_depth(entry.value(), depth + 1));
   }
   return State::of(std::move(contents));
 }
 
-State convert(const IValue& value, size_t depth) {
+State state_at_depth(const IValue& value, size_t depth) {
   if (depth > kMaxGraphDepth) return unsupported("it nests too deeply");
   if (value.isTensor()) return value.toTensor();
   if (const std::optional<Value> plain = plain_value(value)) return constant(*plain);
@@ -214,7 +214,7 @@ State convert(const IValue& value, size_t depth) {
 State::State(const torch::jit::Object& script_module)
     : State(module_state(script_module._ivalue())) {}
 
-State state_from_script(const IValue& value) { return convert(value, 0); }
+State state_from_script(const IValue& value) { return state_at_depth(value, 0); }
 
 IValue script_value(const Value& value) {
   if (value.type().empty()) {

@@ -14,7 +14,7 @@ namespace torchcairn {
 namespace {
 
 template <typename Number>
-std::optional<Number> parse(std::string_view text) {
+std::optional<Number> parse_number(std::string_view text) {
   Number number{};
   const char* end = std::to_address(text.end());
   const auto [stop, error] = std::from_chars(std::to_address(text.begin()), end, number);
@@ -63,8 +63,8 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-std::optional<int64_t> parse_int(std::string_view text) { return parse<int64_t>(text); }
-std::optional<double> parse_double(std::string_view text) { return parse<double>(text); }
+std::optional<int64_t> parse_int(std::string_view text) { return parse_number<int64_t>(text); }
+std::optional<double> parse_double(std::string_view text) { return parse_number<double>(text); }
 
 std::string printable(std::string_view text, Newlines newlines) {
   std::string out;

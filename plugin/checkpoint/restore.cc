@@ -78,7 +78,7 @@ MatchedRestore agree(GroupOperation& operation, const std::function<MatchedResto
   return matched;
 }
 
-std::string advice_for(const Status& status, const RestoreOptions& options) {
+std::string mismatch_advice(const Status& status, const RestoreOptions& options) {
   const auto rename = status.suggested_rename();
   std::optional<std::string> whole_object;
   if (rename && rename->second.empty()) whole_object = rename->first;
@@ -99,7 +99,8 @@ void check_complete(const MatchedRestore& matched, const RestoreOptions& options
   std::string table = shown.to_string();
   table.replace(0, table.find(' '), "matching");  // Nothing has been restored.
   throw MismatchError(formatted("{} does not match the live state, which is unchanged:\n{}\n{}",
-                                quote(matched.source->path()), table, advice_for(shown, options)));
+                                quote(matched.source->path()), table,
+                                mismatch_advice(shown, options)));
 }
 
 }  // namespace

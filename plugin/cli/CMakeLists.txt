@@ -1,6 +1,3 @@
-find_package(CLI11 2.1 REQUIRED)
-find_package(nlohmann_json REQUIRED)
-
 # The command does not link LibTorch, which takes a second to load.
 add_executable(torchcairn_command
   casting_array.cc
@@ -23,15 +20,15 @@ add_executable(torchcairn_command
   verify.cc
 )
 target_link_libraries(torchcairn_command PRIVATE
-  torchcairn_core CLI11::CLI11 nlohmann_json::nlohmann_json)
-set_target_properties(torchcairn_command PROPERTIES OUTPUT_NAME torchcairn ENABLE_EXPORTS ON)
+  torchcairn_settings torchcairn_shared_core Threads::Threads CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_target_properties(torchcairn_command PROPERTIES OUTPUT_NAME torchcairn)
 # Parsing arguments takes no time, and optimising CLI11 a lot.
-set_source_files_properties(commands.cc PROPERTIES
-  COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS TORCHCAIRN_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(commands.cc PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_definitions(torchcairn_command PRIVATE TORCHCAIRN_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(numbers.cc PROPERTIES INCLUDE_DIRECTORIES "${TORCH_INCLUDE_DIRS}")
 
 add_dependencies(torchcairn_product torchcairn_command)
-install(TARGETS torchcairn_command RUNTIME DESTINATION bin)
+install(TARGETS torchcairn_command RUNTIME DESTINATION bin COMPONENT command)
 if(SKBUILD)
-  install(PROGRAMS launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME torchcairn)
+  install(PROGRAMS launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME torchcairn COMPONENT command)
 endif()

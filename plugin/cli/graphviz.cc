@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kLongestLabel = 80;
 
 // Inside quotes, Graphviz still acts on backslashes and on HTML entities.
-std::string escaped(std::string_view text) {
+std::string dot_escaped(std::string_view text) {
   std::string out;
   for (const char letter : shortened(text, kLongestLabel)) {
     if (letter == '"' || letter == '\\') out += '\\';
@@ -57,14 +57,14 @@ class Drawing {
     std::string_view style;
     if (node.kind == NodeKind::kTensor) {
       const TensorSpec& spec = graph_.tensors[node.tensor];
-      label = escaped(tensor_text(spec));
-      if (!spec.layout.empty()) label += "\\n" + escaped(spec.layout);
+      label = dot_escaped(tensor_text(spec));
+      if (!spec.layout.empty()) label += "\\n" + dot_escaped(spec.layout);
       style = "style=filled";
     } else if (node.kind == NodeKind::kValue) {
-      label = escaped(node.value.to_string());
+      label = dot_escaped(node.value.to_string());
       style = "shape=plaintext";
     } else {
-      label = escaped(container_text(node)) + (is_cut && !node.children.empty() ? " ..." : "");
+      label = dot_escaped(container_text(node)) + (is_cut && !node.children.empty() ? " ..." : "");
       style = "style=rounded";
     }
     body_ += formatted("  {} [label=\"{}\", {}];\n", name_of(id), label, style);
@@ -73,7 +73,8 @@ class Drawing {
   void add_edges(NodeId id, std::vector<NodeId>& reached) {
     for (const Edge& edge : graph_.nodes[id].children) {
       const std::string child = name_of(edge.child);
-      body_ += formatted("  {} -> {} [label=\"{}\"];\n", name_of(id), child, escaped(edge.name));
+      body_ +=
+          formatted("  {} -> {} [label=\"{}\"];\n", name_of(id), child, dot_escaped(edge.name));
       if (drawn_.insert(child).second) reached.push_back(edge.child);
     }
   }

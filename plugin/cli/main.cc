@@ -34,7 +34,7 @@ ExitCode report(const CheckpointError& error, bool json) {
   return exit_code_of(error.kind());
 }
 
-ExitCode run(const Invocation& invocation) {
+ExitCode run_to_end(const Invocation& invocation) {
   set_log_callback([](LogLevel level, const std::string& line) {
     if (level == LogLevel::kWarning) complain(line);
   });
@@ -61,5 +61,5 @@ ExitCode run(const Invocation& invocation) {
 
 int main(int count, char** arguments) {
   namespace cli = torchcairn::cli;
-  return static_cast<int>(cli::run(cli::parse_command_line(count, arguments)));
+  return static_cast<int>(cli::run_to_end(cli::parse_command_line(count, arguments)));
 }

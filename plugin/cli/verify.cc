@@ -81,7 +81,7 @@ std::string line_of(const Target& target, const Verdict& verdict) {
                    verdict.format == Format::kTorch ? "the old torch.save format" : "safetensors");
 }
 
-Json json_of(const Target& target, const Verdict& verdict) {
+Json verdict_json(const Target& target, const Verdict& verdict) {
   return {{"path", target.path},
           {"status", verdict.status},
           {"format", verdict.format ? Json(format_name(*verdict.format)) : Json()},
@@ -102,7 +102,7 @@ ExitCode verify(const std::vector<std::string>& paths, const Common& common) {
     // Damage outranks any other failure.
     if (code == ExitCode::kSuccess || verdict.code == ExitCode::kDamaged) code = verdict.code;
     failures += verdict.error ? 1 : 0;
-    results.push_back(json_of(target, verdict));
+    results.push_back(verdict_json(target, verdict));
     if (!common.json) print(line_of(target, verdict));
   }
   if (common.json) {

@@ -32,24 +32,24 @@ std::string row(std::string_view label, const std::vector<std::string>& keys, si
                    shown > 0 ? "  " + printable(join_first(keys, shown)) : "");
 }
 
-void require(const Status& status, bool holds, std::string_view complaint) {
+void require_of(const Status& status, bool holds, std::string_view complaint) {
   if (!holds) throw MismatchError(formatted("{}\n{}", complaint, status.to_string()));
 }
 
 }  // namespace
 
 const Status& Status::assert_consumed() const {
-  require(*this, is_complete(), "the checkpoint and the live state differ:");
+  require_of(*this, is_complete(), "the checkpoint and the live state differ:");
   return *this;
 }
 
 const Status& Status::assert_existing_objects_matched() const {
-  require(*this, missing.empty() && mismatched.empty(), "some live state was not restored:");
+  require_of(*this, missing.empty() && mismatched.empty(), "some live state was not restored:");
   return *this;
 }
 
 const Status& Status::assert_nontrivial_match() const {
-  require(*this, !restored.empty(), "nothing was restored:");
+  require_of(*this, !restored.empty(), "nothing was restored:");
   return *this;
 }
 

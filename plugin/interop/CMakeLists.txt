@@ -18,17 +18,11 @@ target_sources(torchcairn_core PRIVATE
   tensorflow/writer.cc
 )
 
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(ZLIB REQUIRED)
-find_path(SNAPPY_INCLUDE_DIR snappy.h REQUIRED)
-find_library(SNAPPY_LIBRARY snappy REQUIRED)
 target_include_directories(torchcairn_core SYSTEM PRIVATE ${SNAPPY_INCLUDE_DIR})
 target_link_libraries(torchcairn_core PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB ${SNAPPY_LIBRARY})
 
 # Debian does not have it. A table then does the work of the CPU's instruction, far more slowly.
-find_package(Crc32c CONFIG QUIET)
 if(Crc32c_FOUND)
   target_link_libraries(torchcairn_core PRIVATE Crc32c::crc32c)
-  set_source_files_properties(tensorflow/crc32c.cc TARGET_DIRECTORY torchcairn_core
-    PROPERTIES COMPILE_DEFINITIONS TORCHCAIRN_HAS_CRC32C)
+  target_compile_definitions(torchcairn_core PRIVATE TORCHCAIRN_HAS_CRC32C)
 endif()

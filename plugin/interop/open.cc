@@ -113,7 +113,7 @@ std::string latest_prefix(const Location& directory) {
 }
 
 // For a directory without a manifest.
-Found find_in(const Location& directory) {
+Found find_checkpoint_in(const Location& directory) {
   const std::vector<FileInfo> entries = directory.list();
   const auto fail = [&](const std::string& hint) {
     return NotFoundError(formatted("{} is not a checkpoint: it has no {}{}", directory.quoted(),
@@ -158,7 +158,7 @@ Found find_checkpoint(const Location& location) {
   if (info && !info->is_directory) return {format_of_file(location), location};
   if (info && (location / kManifestName).stat()) return {Format::kTorchcairn, location};
   try {
-    if (info) return find_in(location);
+    if (info) return find_checkpoint_in(location);
     throw NotFoundError(
         formatted("there is no checkpoint at {}: the path does not exist", location.quoted()));
   } catch (const NotFoundError&) {

@@ -15,7 +15,7 @@
 namespace torchcairn {
 namespace {
 
-Value to_value(const Position& position) {
+Value position_value(const Position& position) {
   return Value::list({position.directory_name(), position.step});
 }
 
@@ -79,7 +79,8 @@ Value ManagerCore::open_directory() {
   remove_leftovers(directory, found);
   if (options_.overwrite) return {};
   warn_if_not_fresh(found);
-  const Value latest = found.latest() == nullptr ? Value() : to_value(found.latest()->position);
+  const Value latest =
+      found.latest() == nullptr ? Value() : position_value(found.latest()->position);
   guard_->accept(std::move(found));
   return latest;
 }
@@ -146,7 +147,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
     found = history();
     warn_if_not_fresh(found);
     Value::List positions;
-    std::ranges::transform(found.resume_order(), std::back_inserter(positions), to_value);
+    std::ranges::transform(found.resume_order(), std::back_inserter(positions), position_value);
     return Value::list(std::move(positions));
   };
   const Value order =

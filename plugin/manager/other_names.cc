@@ -12,13 +12,13 @@
 namespace torchcairn {
 namespace {
 
-struct Found {
+struct NearMiss {
   std::optional<int64_t> number;
   std::string name;
   bool is_native;
   std::string to_restore;  // The name, or the file within it that restore() takes.
 
-  auto operator<=>(const Found&) const = default;
+  auto operator<=>(const NearMiss&) const = default;
 };
 
 bool is_foreign_checkpoint(const FileInfo& file) {
@@ -38,7 +38,7 @@ std::optional<int64_t> last_number_in(std::string_view name) {
 }
 
 // Looks into folders, and into those of a run that lies one level down.
-void find_in(const Location& directory, const std::string& prefix, std::vector<Found>& found) {
+void find_in(const Location& directory, const std::string& prefix, std::vector<NearMiss>& found) {
   for (const FileInfo& entry : directory.list()) {
     if (!prefix.empty() && !(entry.is_directory && last_number_in(entry.name))) continue;
     const std::string name = prefix + entry.name;
@@ -69,14 +69,14 @@ void find_in(const Location& directory, const std::string& prefix, std::vector<F
 }  // namespace
 
 bool warn_of_other_checkpoints(const Location& directory) {
-  std::vector<Found> found;
+  std::vector<NearMiss> found;
   find_in(directory, "", found);
   if (found.empty()) return false;
   std::ranges::sort(found, std::greater());
   std::vector<std::string> names;
-  for (const Found& each : found) names.push_back(quote(each.name));
+  for (const NearMiss& each : found) names.push_back(quote(each.name));
 
-  const Found& furthest = found[0];
+  const NearMiss& furthest = found[0];
   const std::string path = (directory / furthest.to_restore).quoted();
   const std::string renaming =
       furthest.is_native

@@ -13,8 +13,13 @@ assert onnx.TensorProto.FromString(onnx.TensorProto(dims=[2]).SerializeToString(
 onnx.checker.check_model(onnx.helper.make_model(onnx.helper.make_graph([], "empty", [], [])))
 """,
     "pyarrow": """
-import pyarrow, pyarrow.fs
+import os, pyarrow, pyarrow.fs
 assert pyarrow.array(range(100_000)).sum().as_py() == 4_999_950_000
+if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
+    store = pyarrow.fs.S3FileSystem(endpoint_override=endpoint, region=os.environ["AWS_REGION"])
+    with store.open_output_stream("checkpoints/by-pyarrow") as file:
+        file.write(b"its own")
+    assert store.open_input_stream("checkpoints/by-pyarrow").read() == b"its own"
 """,
     "tensorflow": """
 import tensorflow as tf

@@ -38,6 +38,13 @@ def test_using_a_lower_layer_is_fine(tmp_path):
         ({"plugin/other/a.h": ""}, "no layer"),
         (
             {
+                "plugin/graph/a.cc": "namespace {\nint twice(int x);\n}  // namespace\n",
+                "plugin/base/b.h": "long twice(long x);",
+            },
+            "private twice()",
+        ),
+        (
+            {
                 f"{STATE}/a.py": "def f():\n import torchcairn._state.kinds.b",
                 f"{STATE}/kinds/b.py": "",
             },

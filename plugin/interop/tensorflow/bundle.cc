@@ -17,7 +17,7 @@
 namespace torchcairn::tf {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kBundleVersion = 1;
 
 // The quantized types come last. They are read as their integers.
 constexpr auto kTypes = std::to_array<std::pair<int, DType>>({
@@ -31,7 +31,7 @@ constexpr auto kTypes = std::to_array<std::pair<int, DType>>({
     {13, DType::kInt32},          {15, DType::kInt16},        {16, DType::kUInt16},
 });
 
-struct Outlines {
+struct BundleOutlines {
   using Stored = proto::tf::Entry;
   const Outline flat{};
   const Outline version{{{proto::tf::Header::Version::kBadConsumersFieldNumber, nullptr}}};
@@ -47,8 +47,8 @@ struct Outlines {
   const Outline graph{{{proto::tf::ObjectGraph::kNodesFieldNumber, &object, kMaxNodes, "objects"}}};
 };
 
-const Outlines& outlines() {
-  static const auto* all = new Outlines();
+const BundleOutlines& outlines() {
+  static const auto* all = new BundleOutlines();
   return *all;
 }
 
@@ -65,11 +65,11 @@ Message parse(std::string_view bytes, const Outline& outline, std::string_view w
   return message;
 }
 
-uint32_t decode_header(const Table& table) {
+uint32_t decode_shard_count(const Table& table) {
   if (!table.contains("")) throw CorruptionError("it has no header");
   const auto header = parse<proto::tf::Header>(table.at(""), outlines().header, "its header");
-  if (header.version().min_consumer() > kVersion ||
-      std::ranges::count(header.version().bad_consumers(), kVersion) > 0) {
+  if (header.version().min_consumer() > kBundleVersion ||
+      std::ranges::count(header.version().bad_consumers(), kBundleVersion) > 0) {
     throw VersionError("it is of a newer version of the format. Upgrade torchcairn");
   }
   if (header.big_endian()) throw UnsupportedError("it was written on a big-endian machine");
@@ -132,7 +132,7 @@ uint32_t extend_by_length(uint32_t crc, uint64_t length) {
 
 Index decode_index(std::string_view file) {
   const Table table = decode_table(file);
-  Index index{decode_header(table)};
+  Index index{decode_shard_count(table)};
   for (const auto& [key, bytes] : table) {
     if (key.empty()) continue;
     index.entries.emplace_hint(index.entries.end(), key,
@@ -144,7 +144,7 @@ Index decode_index(std::string_view file) {
 std::string encode_index(const Index& index) {
   proto::tf::Header header;
   header.set_num_shards(static_cast<int32_t>(index.shard_count));
-  header.mutable_version()->set_producer(kVersion);
+  header.mutable_version()->set_producer(kBundleVersion);
   Table table = {{"", header.SerializeAsString()}};
   for (const auto& [key, entry] : index.entries) table[key] = encode_entry(entry);
   return encode_table(table);

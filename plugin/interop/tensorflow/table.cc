@@ -15,7 +15,7 @@
 namespace torchcairn {
 namespace {
 
-constexpr uint64_t kMagic = 0xDB4775248B80FB57;
+constexpr uint64_t kTableMagic = 0xDB4775248B80FB57;
 constexpr size_t kFooterSize = 48;
 constexpr size_t kBlockSize = 256 * kKiB;
 constexpr size_t kDataRestartInterval = 16;
@@ -137,8 +137,8 @@ class BlockBuilder {
 }  // namespace
 
 bool ends_like_table(std::string_view bytes) {
-  return bytes.size() >= sizeof kMagic &&
-         read_fixed<uint64_t>(bytes, bytes.size() - sizeof kMagic) == kMagic;
+  return bytes.size() >= sizeof kTableMagic &&
+         read_fixed<uint64_t>(bytes, bytes.size() - sizeof kTableMagic) == kTableMagic;
 }
 
 Table decode_table(std::string_view file) { return TableReader(file).run(); }
@@ -154,8 +154,8 @@ std::string encode_table(const Table& table) {
   }
   std::string footer = BlockBuilder(1).finish(file);
   footer += index.finish(file);
-  footer.resize(kFooterSize - sizeof kMagic);
-  append_fixed(footer, kMagic);
+  footer.resize(kFooterSize - sizeof kTableMagic);
+  append_fixed(footer, kTableMagic);
   return file + footer;
 }
 

@@ -1,4 +1,17 @@
+# The driver may be installed apart from the core, and has to agree with it on these headers.
+set(seam driver.h ../../include/torchcairn/errors.h ../../include/torchcairn/file_system.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${seam})
+foreach(header IN LISTS seam)
+  file(READ ${header} text)
+  string(SHA256 digest "${digest}${text}")
+endforeach()
+string(SUBSTRING ${digest} 0 8 digest)
+file(CONFIGURE OUTPUT generated/driver_version.h
+  CONTENT "#define TORCHCAIRN_DRIVER_VERSION \"${PROJECT_VERSION}+${digest}\"\n")
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 target_sources(torchcairn_core PRIVATE loader.cc)
+target_include_directories(torchcairn_core PRIVATE ${generated})
 target_link_libraries(torchcairn_core PRIVATE ${CMAKE_DL_LIBS})
 
 set(TORCHCAIRN_REMOTE AUTO CACHE STRING "Build the driver for s3://, gs:// and hdfs://: ON, OFF or AUTO")
@@ -6,15 +19,18 @@ if(NOT TORCHCAIRN_REMOTE)
   return()
 endif()
 
-# pyarrow's wheel comes first: a process that imports it must not hold a second Arrow. Arrow's own
-# package file is left alone, since it searches for all that a static link would need.
-if(Python_FOUND)
-  find_python_package(pyarrow pyarrow)
+# pyarrow's wheel comes first, since its Arrow needs no other library. Arrow's own package file is
+# left alone: it searches for all that a static link would need.
+if(torch_python)
+  find_python_package(pyarrow ${torch_python} pyarrow)
+endif()
+if(pyarrow)
   file(GLOB arrow_libraries ${pyarrow}/libarrow.so.* ${pyarrow}/libarrow_s3.so.*
     ${pyarrow}/libarrow_gcs.so.* ${pyarrow}/libarrow_hdfs.so.*)
 endif()
 if(arrow_libraries)
   set(arrow_include ${pyarrow}/include)
+  set(bundles_arrow ${SKBUILD})
 else()
   unset(arrow_libraries)
   find_path(arrow_include arrow/filesystem/filesystem.h NO_CACHE)
@@ -45,9 +61,17 @@ target_link_libraries(torchcairn_arrow PUBLIC torchcairn_settings Threads::Threa
 # It has its own copy of the error classes, because a program that links the core statically
 # exports none. Exceptions are matched by the name of their class, so they keep their kind.
 add_library(torchcairn_remote MODULE connect.cc ../../base/errors.cc ../../base/text.cc)
+target_include_directories(torchcairn_remote PRIVATE ${generated})
 target_link_libraries(torchcairn_remote PRIVATE torchcairn_arrow)
 target_link_options(torchcairn_remote PRIVATE LINKER:--no-undefined)
-set_target_properties(torchcairn_remote PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:torchcairn>)
+set_target_properties(torchcairn_remote PROPERTIES UNITY_BUILD OFF
+  LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:torchcairn_shared_core>)
 add_dependencies(torchcairn_product torchcairn_remote)
-install(TARGETS torchcairn_remote LIBRARY DESTINATION lib)
+install(TARGETS torchcairn_remote LIBRARY DESTINATION lib COMPONENT remote)
+
+# With an Arrow of its own, the driver outlasts any change of pyarrow.
+if(bundles_arrow)
+  install_private_libraries(torchcairn_remote "^libarrow" remote)
+  install_notice(arrow remote ${pyarrow}-*.dist-info/licenses/* ${pyarrow}-*.dist-info/*.txt)
+  install_notice(fmt remote ${fetched}/share/licenses/fmt/*)
+endif()

@@ -14,6 +14,7 @@
 #include "base/limits.h"
 #include "base/process_local.h"
 #include "base/text.h"
+#include "driver_version.h"
 #include "storage/remote/arrow_file_system.h"
 #include "storage/remote/driver.h"
 #include "storage/remote/page_pool.h"
@@ -203,6 +204,8 @@ struct Clients {
 };
 
 }  // namespace
+
+const char* torchcairn_driver_version() { return TORCHCAIRN_DRIVER_VERSION; }
 
 void torchcairn_connect(const std::string& scheme, const std::string& host,
                         std::shared_ptr<FileSystem>& connected) {

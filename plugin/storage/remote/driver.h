@@ -1,5 +1,5 @@
 // The seam between the core and the optional library that holds the Arrow driver. Both come from
-// one build, so C++ types and exceptions cross it.
+// the same sources, so C++ types and exceptions cross it.
 #pragma once
 
 #include <string_view>
@@ -15,7 +15,10 @@ bool is_remote_scheme(std::string_view scheme);
 // StorageError that says what to install if that fails.
 std::shared_ptr<FileSystem> remote_file_system(const std::string& scheme, const std::string& url);
 
-// The library's one export. `host` is a bucket, or a name node with its port.
+// The library's exports. The core calls the second only if the first matches its own.
+extern "C" TORCHCAIRN_API const char* torchcairn_driver_version();
+
+// `host` is a bucket, or a name node with its port.
 extern "C" TORCHCAIRN_API void torchcairn_connect(const std::string& scheme,
                                                   const std::string& host,
                                                   std::shared_ptr<FileSystem>& connected);

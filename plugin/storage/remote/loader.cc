@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "driver_version.h"
 #include "storage/remote/driver.h"
 #include "torchcairn/errors.h"
 
@@ -15,29 +16,33 @@ namespace torchcairn {
 namespace {
 
 constexpr std::string_view kLibrary = "libtorchcairn_remote.so";
+constexpr std::string_view kDriverVersion = TORCHCAIRN_DRIVER_VERSION;
 
 // The library stays loaded for good: Arrow's threads run its code.
 auto* load_driver(const std::string& scheme) {
-  std::string reason = "this copy of torchcairn was built without Arrow";
-  // Beside libtorchcairn.so, then as seen from bin/, then on the program's own search path.
-  for (const std::string_view place : {"$ORIGIN/", "$ORIGIN/../lib/", ""}) {
-    if (void* library = dlopen(formatted("{}{}", place, kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL)) {
-      if (void* entry = dlsym(library, "torchcairn_connect")) {
-        return reinterpret_cast<decltype(&torchcairn_connect)>(entry);
+  std::string reason = "torchcairn's driver for it is not installed";
+  // Beside the core, then in the package torchcairn-remote, then on the program's own search path.
+  for (const std::string_view place : {"$ORIGIN/", "$ORIGIN/../../torchcairn_remote/lib/", ""}) {
+    void* library = dlopen(formatted("{}{}", place, kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (library == nullptr) {
+      const std::string error = dlerror();  // NOLINT(*-mt-unsafe): glibc keeps one for each thread.
+      if (error.find(formatted("{}: cannot open", kLibrary)) == std::string::npos) {
+        reason = formatted("torchcairn's driver for it does not load ({})", error);
       }
+      continue;
     }
-    const std::string error = dlerror();  // NOLINT(*-mt-unsafe): glibc keeps one for each thread.
-    if (error.find(formatted("{}: cannot open", kLibrary)) == std::string::npos) {
-      reason =
-          formatted("the Arrow that torchcairn was built with is gone or has changed ({})", error);
-      break;
+    auto* const version = reinterpret_cast<decltype(&torchcairn_driver_version)>(
+        dlsym(library, "torchcairn_driver_version"));
+    if (version != nullptr && version() == kDriverVersion) {
+      return reinterpret_cast<decltype(&torchcairn_connect)>(dlsym(library, "torchcairn_connect"));
     }
+    reason = formatted("the driver that is installed belongs to another torchcairn than {}",
+                       kDriverVersion);
   }
-  throw StorageError(
-      formatted("{} needs Arrow, but {}. Run `pip install pyarrow` (or `conda install -c "
-                "conda-forge libarrow`), then `pip install --no-cache-dir --no-deps "
-                "--force-reinstall <torchcairn's directory or URL>`",
-                quote(scheme + "://"), reason));
+  throw StorageError(formatted(
+      "{} needs Arrow, but {}. Run `pip install \"torchcairn[remote]=={}\"`. If you build "
+      "torchcairn from source, `pip install pyarrow` and build it again instead",
+      quote(scheme + "://"), reason, kDriverVersion.substr(0, kDriverVersion.find('+'))));
 }
 
 // Arrow's allocator, mimalloc, takes the thread that loads it for the main one, and crashes once

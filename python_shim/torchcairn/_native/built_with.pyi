@@ -1,2 +1,2 @@
 VERSION: str
-TORCH_VERSION: str
+TORCH_MINORS: list[str]

@@ -5,17 +5,19 @@ from pathlib import Path
 
 import torch
 
-from torchcairn._native.built_with import TORCH_VERSION
+from torchcairn._native.built_with import TORCH_MINORS
+from torchcairn._native.rebuilding import advice_for
 
 PACKAGE = Path(__file__).parents[1]
 
-if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
+_MINOR = ".".join(torch.__version__.split(".")[:2])
+if _MINOR not in TORCH_MINORS:
     raise ImportError(
-        f"torchcairn was built for torch {TORCH_VERSION}, but this is torch "
-        f"{torch.__version__}. Build it again: pip install --no-cache-dir --no-deps "
-        "--force-reinstall <torchcairn's directory or URL>"
+        f"this torchcairn was built for torch {', '.join(TORCH_MINORS)}, but this is torch "
+        f"{torch.__version__}. {advice_for(_MINOR)}"
     )
-torch.ops.load_library(os.fspath(PACKAGE / "lib" / "libtorchcairn.so"))  # type: ignore[no-untyped-call]
+# Not through libtorchcairn.so, which has no way to raise an error.
+torch.ops.load_library(os.fspath(PACKAGE / "lib" / f"libtorchcairn_torch{_MINOR}.so"))  # type: ignore[no-untyped-call]
 
 OPS = torch.ops.torchcairn
 CLASSES = torch.classes.torchcairn

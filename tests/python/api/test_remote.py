@@ -15,6 +15,7 @@ import torch
 
 import object_store
 import torchcairn as tc
+from abilities import REMOTE_DRIVER, needs_remote_driver
 from cpp_peer import PEER, run_peer
 from helpers import assert_same, run_python, small_model, train
 from object_store import ACCESS_KEY, BUCKET, SECRET_KEY, Relay, Server
@@ -25,7 +26,7 @@ MIB = 1 << 20
 
 pytestmark = [
     pytest.mark.skipif(object_store.MINIO is None, reason="minio is not on PATH"),
-    pytest.mark.skipif(not (PACKAGE / "lib" / DRIVER).exists(), reason="built without Arrow"),
+    needs_remote_driver,
 ]
 
 
@@ -380,6 +381,22 @@ def test_without_the_driver_the_error_says_what_to_install(url, tmp_path):
     assert "StorageError: 's3://' needs Arrow" in errors
     assert "pip install pyarrow" in errors
     tc.verify(tmp_path / "local")
+
+
+@pytest.mark.parametrize("is_same_version", [True, False])
+def test_the_companions_driver_is_used_if_it_is_of_this_version(is_same_version, url, tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "torchcairn", ignore=shutil.ignore_patterns(DRIVER))
+    driver = Path(shutil.copytree(REMOTE_DRIVER.parent, tmp_path / "torchcairn_remote/lib"), DRIVER)
+    if not is_same_version:
+        ours = f"{tc.__version__}+".encode()
+        driver.write_bytes(driver.read_bytes().replace(ours, b"9" + ours[1:]))
+    code = "import torchcairn as tc; tc.save(sys.argv[1], [1])"
+    errors = run_python(code, url, cwd=tmp_path, check=is_same_version).stderr
+    if is_same_version:
+        assert tc.load(url) == [1]
+    else:
+        assert "belongs to another torchcairn" in errors
+        assert f'pip install "torchcairn[remote]=={tc.__version__}"' in errors
 
 
 def test_a_process_forks_and_exits_with_a_save_under_way(url):

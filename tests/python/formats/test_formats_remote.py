@@ -1,21 +1,20 @@
 """Other formats in S3, against a real server."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
 
 import object_store
 import torchcairn as tc
+from abilities import needs_remote_driver
 from helpers import assert_same, flip_data_bit
 
-DRIVER = Path(tc.__file__).parent / "lib/libtorchcairn_remote.so"
 BUCKET = f"s3://{object_store.BUCKET}"
 
 pytestmark = [
     pytest.mark.skipif(object_store.MINIO is None, reason="minio is not on PATH"),
-    pytest.mark.skipif(not DRIVER.exists(), reason="built without Arrow"),
+    needs_remote_driver,
 ]
 
 

@@ -1,10 +1,13 @@
-"""Marks for what later versions of PyTorch have dropped."""
+"""Marks for what later versions of PyTorch have dropped, and for what an installation may lack."""
 
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
+
+import torchcairn
 
 
 def reads_old_files():
@@ -20,3 +23,9 @@ needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch
 needs_old_torch_files = pytest.mark.skipif(
     not reads_old_files(), reason="this PyTorch reads only zip files with weights_only"
 )
+
+# In the package, or in its companion.
+REMOTE_DRIVER = next(
+    Path(torchcairn.__file__).parents[1].glob("torchcairn*/lib/libtorchcairn_remote.so"), None
+)
+needs_remote_driver = pytest.mark.skipif(REMOTE_DRIVER is None, reason="built without Arrow")

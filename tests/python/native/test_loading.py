@@ -1,0 +1,111 @@
+"""How a process gets the binding for its torch, and what it is told when there is none."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchcairn as tc
+from helpers import LIBRARY, run_python
+
+PACKAGE = Path(tc.__file__).parent
+MINOR = ".".join(torch.__version__.split(".")[:2])
+BINDING = f"libtorchcairn_torch{MINOR}.so"
+
+LOAD_AND_CARRY_ON = """
+    import torch
+    torch.ops.load_library(sys.argv[1])
+    print(hasattr(torch.ops.torchcairn, "tensor_keys"))
+"""
+
+
+@pytest.mark.parametrize("program", ["lib/libtorchcairn_core.so", "bin/torchcairn"])
+def test_the_core_and_the_command_need_no_libtorch(program):
+    needed = subprocess.run(["ldd", PACKAGE / program], capture_output=True, text=True, check=True)
+    assert "libc.so" in needed.stdout
+    assert "libtorch.so" not in needed.stdout
+    assert "libc10" not in needed.stdout
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_library_and_the_package_share_one_binding(order, tmp_path):
+    ways = ["torch.ops.load_library(sys.argv[1])", "import torchcairn as tc"][::order]
+    lines = ["import torch", *ways, "tc.save(sys.argv[2], {'a': torch.ones(1)})"]
+    lines.append("print(torch.ops.torchcairn.tensor_keys(sys.argv[2]))")
+    result = run_python("\n".join(lines), LIBRARY, tmp_path / "saved")
+    assert result.stdout == "['a']\n"
+    assert "torchcairn" not in result.stderr
+
+
+def test_the_library_finds_libtorch_if_the_process_has_none():
+    code = "import ctypes; ctypes.CDLL(sys.argv[1]); print(open('/proc/self/maps').read())"
+    assert BINDING in run_python(code, LIBRARY).stdout
+
+
+def test_the_library_says_so_if_it_has_no_binding_for_this_libtorch(tmp_path):
+    minor = b"(?<!GLIBC_)" + re.escape(MINOR.encode())
+    content, count = re.subn(minor, b"9" + MINOR[1:].encode(), LIBRARY.read_bytes())
+    assert count
+    (tmp_path / LIBRARY.name).write_bytes(content)
+    result = run_python(LOAD_AND_CARRY_ON, tmp_path / LIBRARY.name)
+    assert result.stdout == "False\n"
+    assert result.stderr.count("torchcairn registered no ops: it was built for LibTorch") == 1
+    assert f"but this is {MINOR}." in result.stderr
+
+
+def test_the_library_says_so_if_its_binding_was_left_behind(tmp_path):
+    result = run_python(LOAD_AND_CARRY_ON, shutil.copy(LIBRARY, tmp_path))
+    assert result.stdout == "False\n"
+    assert f"{BINDING}: cannot open" in result.stderr
+
+
+def import_error(directory, torch_version, installer="pip", origin=None):
+    """The message of the import, had the package been installed in that way."""
+    record = directory / "torchcairn-0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: torchcairn\nVersion: 0\n")
+    (record / "INSTALLER").write_text(installer + "\n")
+    if origin:
+        (record / "direct_url.json").write_text(json.dumps(origin))
+    code = f"import torch; torch.__version__ = {torch_version!r}; import torchcairn"
+    errors = run_python(code, cwd=directory, check=False).stderr
+    assert errors.count("Error:") == 1
+    return errors[errors.index("ImportError: ") :]
+
+
+GIT = {"url": "file:///some where", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        (None, f"torchcairn=={tc.__version__}"),
+        ({"url": "file:///a.whl", "archive_info": {}}, f"torchcairn=={tc.__version__}"),
+        ({"url": "file:///checkout", "dir_info": {}}, "file:///checkout"),
+        (GIT, "git+file:///some where@abc"),
+    ],
+)
+def test_a_later_torch_gets_the_command_that_builds_its_binding(origin, source, tmp_path):
+    message = import_error(tmp_path, "2.99.0a0+git1234", origin=origin)
+    assert MINOR in message
+    assert "but this is torch 2.99.0a0+git1234" in message
+    command = shlex.split(message.splitlines()[-1])
+    assert command[:4] == [sys.executable, "-m", "pip", "install"]
+    assert command[-3:] == ["--no-binary", "torchcairn", source]
+
+
+def test_the_command_is_uvs_if_uv_installed_the_package(tmp_path):
+    command = import_error(tmp_path, "3.0.0", installer="uv", origin=GIT).splitlines()[-1]
+    assert f"TORCHCAIRN_TORCH_PYTHON={sys.executable} uv pip install --python" in command
+
+
+def test_too_old_a_torch_is_not_sent_to_build(tmp_path):
+    message = import_error(tmp_path, "2.6.0+cu124")
+    assert "needs torch 2.9 or later" in message
+    assert message.rstrip().endswith("pip install --upgrade torch")

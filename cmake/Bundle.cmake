@@ -1,8 +1,8 @@
 # Makes an installation independent of the machine that built it.
 
-# Installs private copies of the libraries that `target` needs and whose names match `pattern`. Call
-# it after install(TARGETS).
-function(install_private_libraries target pattern component)
+# Installs `target`, with private copies of the libraries that it needs and `pattern` matches.
+function(install_with_private_copies target directory component pattern)
+  install(TARGETS ${target} DESTINATION ${directory} COMPONENT ${component})
   find_program(PATCHELF patchelf)
   if(PATCHELF)
     execute_process(COMMAND ${PATCHELF} --help OUTPUT_VARIABLE help ERROR_VARIABLE help)
@@ -17,8 +17,18 @@ function(install_private_libraries target pattern component)
     set(PATCHELF \"${PATCHELF}\")
     set(CMAKE_OBJDUMP \"${CMAKE_OBJDUMP}\")
     make_private_copies(\"$<TARGET_FILE:${target}>\" \"${pattern}\"
-      \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/lib\")"
+      \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${directory}\")"
     COMPONENT ${component})
+endfunction()
+
+# Installs a target that holds the core, and what that needs if the system cannot be relied on for it.
+function(install_with_libraries target directory component)
+  if(bundles_libraries)
+    # Not zlib, which every system has.
+    install_with_private_copies(${target} ${directory} ${component} "^lib(protobuf|snappy|crc32c)")
+  else()
+    install(TARGETS ${target} DESTINATION ${directory} COMPONENT ${component})
+  endif()
 endfunction()
 
 # Installs the files that match the first of the patterns to match any, as the notice for `name`.

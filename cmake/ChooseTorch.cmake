@@ -1,5 +1,5 @@
 # Chooses what to build bindings for. Sets `torch_minors`, such as 2.14, and defines the target
-# libtorch2.14 for each. TORCH_INCLUDE_DIRS are the first one's.
+# libtorch2.14 for each. TORCH_INCLUDE_DIRS are the first one's. `binding_name` is a binding's file.
 include(${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Python.cmake)
 
@@ -26,6 +26,7 @@ if(TORCHCAIRN_LIBTORCHES)
     torchcairn_import_torch_wheel(torch_wheel${index} ${root})
     add_torch_minor(${Torch_VERSION} torch_wheel${index})
   endforeach()
+  set(binding_name libtorchcairn_torch{minor}.so)
   get_target_property(TORCH_INCLUDE_DIRS torch_wheel0 INTERFACE_INCLUDE_DIRECTORIES)
   return()
 endif()
@@ -56,3 +57,4 @@ if(NOT Torch_FOUND)
 endif()
 message(STATUS "Building for torch ${Torch_VERSION}: ${Torch_DIR}")
 add_torch_minor(${Torch_VERSION} torch)
+set(binding_name libtorchcairn.so)

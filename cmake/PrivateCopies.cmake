@@ -10,8 +10,12 @@ function(dynamic_symbols result kind)
   set(${result} ${names} PARENT_SCOPE)
 endfunction()
 
-# Copies what the library `built` needs and `pattern` matches into `directory`, and makes the
-# library's installed copy there use it.
+function(patch file)
+  execute_process(COMMAND ${PATCHELF} ${ARGN} ${file} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+# `directory` has the installed copy of the library or program `built`. This puts what that needs and
+# `pattern` matches in the lib/ beside it, and makes it use those.
 function(make_private_copies built pattern directory)
   file(GET_RUNTIME_DEPENDENCIES LIBRARIES ${built} RESOLVED_DEPENDENCIES_VAR originals
     PRE_INCLUDE_REGEXES ${pattern} PRE_EXCLUDE_REGEXES ".")
@@ -32,20 +36,30 @@ function(make_private_copies built pattern directory)
   list(JOIN symbols "\n" renaming)
   file(WRITE ${built}.renaming "${renaming}\n")
 
-  cmake_path(GET built FILENAME files)
+  cmake_path(GET built FILENAME name)
+  execute_process(COMMAND ${PATCHELF} --print-rpath ${directory}/${name}
+    OUTPUT_VARIABLE search_path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  string(REPLACE ":" ";" search_path "${search_path}")
+  file(MAKE_DIRECTORY ${directory}/../lib)
+  # One change a call: patchelf does not combine all of them.
   foreach(original IN LISTS originals)
     cmake_path(GET original FILENAME soname)
+    cmake_path(GET original PARENT_PATH home)
     string(REGEX REPLACE "^lib" "libtorchcairn-" private ${soname})
-    file(COPY_FILE ${original} ${directory}/${private})
-    file(CHMOD ${directory}/${private} PERMISSIONS OWNER_READ OWNER_WRITE GROUP_READ WORLD_READ)
-    list(APPEND files ${private})
+    set(copy ${directory}/../lib/${private})
+    file(REMOVE ${copy})
+    file(COPY_FILE ${original} ${copy})
+    file(CHMOD ${copy} PERMISSIONS OWNER_READ OWNER_WRITE GROUP_READ WORLD_READ)
+    patch(${copy} --set-soname ${private})
+    patch(${copy} --set-rpath $ORIGIN)
+    list(APPEND copies ${copy})
     list(APPEND replacements --replace-needed ${soname} ${private})
+    list(REMOVE_ITEM search_path ${home})
   endforeach()
-  foreach(file IN LISTS files)
-    # One change a call: patchelf does not combine all of them.
-    foreach(change "--set-soname;${file}" "${replacements}" "--set-rpath;$ORIGIN"
-        "--rename-dynamic-symbols;${built}.renaming")
-      execute_process(COMMAND ${PATCHELF} ${change} ${directory}/${file} COMMAND_ERROR_IS_FATAL ANY)
-    endforeach()
+  list(JOIN search_path ":" search_path)
+  patch(${directory}/${name} --set-rpath ${search_path})
+  foreach(file ${directory}/${name} ${copies})
+    patch(${file} ${replacements})
+    patch(${file} --rename-dynamic-symbols ${built}.renaming)
   endforeach()
 endfunction()

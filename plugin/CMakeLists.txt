@@ -99,26 +99,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_hash_kernel(Avx512 -mavx512f)
 endif()
 
-# The core as it is installed. Tests link the static one, to get between it and the system. What
-# it exports beyond the public headers is for the bindings and the command of the same build.
-file(CONFIGURE OUTPUT empty.cc CONTENT "")
-add_library(torchcairn_shared_core SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
-target_link_libraries(torchcairn_shared_core
-  PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,torchcairn_core>)
-target_link_options(torchcairn_shared_core PRIVATE LINKER:--no-undefined,-Bsymbolic-functions
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/core_exports.map)
-if(fetched)
-  target_link_options(torchcairn_shared_core INTERFACE LINKER:-rpath-link,${fetched}/lib)
-endif()
-set_target_properties(torchcairn_shared_core PROPERTIES OUTPUT_NAME torchcairn_core)
-set_target_properties(torchcairn_core PROPERTIES CXX_VISIBILITY_PRESET default)
-target_compile_options(torchcairn_core PRIVATE -fno-semantic-interposition)
-install(TARGETS torchcairn_shared_core LIBRARY DESTINATION lib)
-if(bundles_libraries)
-  # Not zlib, which every system has.
-  install_private_libraries(torchcairn_shared_core "^lib(protobuf|snappy|crc32c)" library)
-endif()
-
 add_subdirectory(binding)
 add_subdirectory(storage/remote)
 add_subdirectory(interop)

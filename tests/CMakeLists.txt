@@ -22,7 +22,7 @@ add_subdirectory(cpp/remote)
 # Other builds compile files in batches, where two files' private names can clash. This compiles
 # each target's files as one.
 add_custom_target(unity_check)
-foreach(target torchcairn_core torchcairn_command torchcairn_torch${torch_minors})
+foreach(target torchcairn_core torchcairn_command torchcairn)
   get_target_property(sources ${target} SOURCES)
   get_target_property(directory ${target} SOURCE_DIR)
   if(NOT sources)

@@ -1,5 +1,5 @@
-// All of libtorchcairn.so. Loading it loads the binding for the process's LibTorch, which registers
-// the ops. It links no LibTorch itself, so one file serves every version.
+// The libtorchcairn.so of the wheel. Loading it loads the binding for the process's LibTorch, which
+// registers the ops. It links no LibTorch itself, so one file serves every version.
 #include <dlfcn.h>
 
 #include <cstdint>

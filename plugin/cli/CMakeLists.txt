@@ -20,7 +20,7 @@ add_executable(torchcairn_command
   verify.cc
 )
 target_link_libraries(torchcairn_command PRIVATE
-  torchcairn_settings torchcairn_shared_core Threads::Threads CLI11::CLI11 nlohmann_json::nlohmann_json)
+  torchcairn_settings Threads::Threads CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(torchcairn_command PROPERTIES OUTPUT_NAME torchcairn)
 # Parsing arguments takes no time, and optimising CLI11 a lot.
 set_source_files_properties(commands.cc PROPERTIES COMPILE_OPTIONS -O0)
@@ -28,7 +28,14 @@ target_compile_definitions(torchcairn_command PRIVATE TORCHCAIRN_VERSION="${PROJ
 set_source_files_properties(numbers.cc PROPERTIES INCLUDE_DIRECTORIES "${TORCH_INCLUDE_DIRS}")
 
 add_dependencies(torchcairn_product torchcairn_command)
-install(TARGETS torchcairn_command RUNTIME DESTINATION bin COMPONENT command)
+if(TARGET torchcairn_shared_core)
+  target_link_libraries(torchcairn_command PRIVATE torchcairn_shared_core)
+  install(TARGETS torchcairn_command RUNTIME DESTINATION bin COMPONENT command)
+else()
+  target_link_libraries(torchcairn_command PRIVATE torchcairn_core)
+  set_target_properties(torchcairn_command PROPERTIES ENABLE_EXPORTS ON)
+  install_with_libraries(torchcairn_command bin command)
+endif()
 if(SKBUILD)
   install(PROGRAMS launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME torchcairn COMPONENT command)
 endif()

@@ -41,11 +41,11 @@ def test_nothing_is_sought_where_the_build_was():
 
 
 def test_the_libraries_come_along_under_names_of_their_own():
-    core = PACKAGE / "lib" / "libtorchcairn_core.so"
+    core = next(PACKAGE.glob("lib/libtorchcairn_core.so"), PACKAGE / "lib" / "libtorchcairn.so")
     needed = output_of("ldd", core)
     assert "not found" not in needed
     for name in ("protobuf-lite", "snappy", "crc32c"):
-        assert f"{PACKAGE}/lib/libtorchcairn-{name}.so" in needed
+        assert re.search(rf"{re.escape(str(PACKAGE))}/\S*libtorchcairn-{name}.so", needed)
     symbols = output_of("nm", "--dynamic", core).split()
     borrowed = [it for it in symbols if re.match(r"_ZNK?(6google|6snappy|6crc32c)", it)]
     assert borrowed

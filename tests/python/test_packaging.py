@@ -48,14 +48,14 @@ def test_a_private_copy_and_the_hosts_own_version_do_not_mix(tmp_path):
         code = f"int version() {{ return {version}; }}"
         compile_to(f"{owner}/libsome.so", code, *shared, "-Wl,-soname,libsome.so")
     user = "int version(); int our_version() { return version(); }"
-    ours = [tmp_path / "ours/libsome.so", f"-Wl,-rpath,{tmp_path}/ours,-soname,libuser.so"]
-    for place in ("built", "installed"):
+    ours = [tmp_path / "ours/libsome.so", f"-Wl,-rpath,$ORIGIN:{tmp_path}/ours,-soname,libuser.so"]
+    for place in ("built", "lib"):
         compile_to(f"{place}/libuser.so", user, *shared, *ours)
 
     def versions_seen():
         host = "int version(), our_version(); int main() { return 10 * version() + our_version(); }"
-        libraries = [tmp_path / "theirs/libsome.so", tmp_path / "installed/libuser.so"]
-        paths = f"-Wl,--allow-shlib-undefined,-rpath,{tmp_path}/theirs:{tmp_path}/installed"
+        libraries = [tmp_path / "theirs/libsome.so", tmp_path / "lib/libuser.so"]
+        paths = f"-Wl,--allow-shlib-undefined,-rpath,{tmp_path}/theirs:{tmp_path}/lib"
         compile_to("host", host, *libraries, paths)
         return subprocess.run([tmp_path / "host"], check=False).returncode
 
@@ -65,7 +65,7 @@ def test_a_private_copy_and_the_hosts_own_version_do_not_mix(tmp_path):
         load_cache({ROOT}/build READ_WITH_PREFIX "" CMAKE_NM CMAKE_OBJDUMP)
         set(NM ${{CMAKE_NM}})
         set(PATCHELF patchelf)
-        make_private_copies({tmp_path}/built/libuser.so ^libsome {tmp_path}/installed)
+        make_private_copies({tmp_path}/built/libuser.so ^libsome {tmp_path}/lib)
     """
     run_cmake(tmp_path, script)
     (tmp_path / "ours/libsome.so").unlink()

@@ -65,13 +65,14 @@ target_include_directories(torchcairn_remote PRIVATE ${generated})
 target_link_libraries(torchcairn_remote PRIVATE torchcairn_arrow)
 target_link_options(torchcairn_remote PRIVATE LINKER:--no-undefined)
 set_target_properties(torchcairn_remote PROPERTIES UNITY_BUILD OFF
-  LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:torchcairn_shared_core>)
+  LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:torchcairn>)
 add_dependencies(torchcairn_product torchcairn_remote)
-install(TARGETS torchcairn_remote LIBRARY DESTINATION lib COMPONENT remote)
 
 # With an Arrow of its own, the driver outlasts any change of pyarrow.
 if(bundles_arrow)
-  install_private_libraries(torchcairn_remote "^libarrow" remote)
+  install_with_private_copies(torchcairn_remote lib remote "^libarrow")
   install_notice(arrow remote ${pyarrow}-*.dist-info/licenses/* ${pyarrow}-*.dist-info/*.txt)
   install_notice(fmt remote ${fetched}/share/licenses/fmt/*)
+else()
+  install(TARGETS torchcairn_remote LIBRARY DESTINATION lib COMPONENT remote)
 endif()

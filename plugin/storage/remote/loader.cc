@@ -21,8 +21,9 @@ constexpr std::string_view kDriverVersion = TORCHCAIRN_DRIVER_VERSION;
 // The library stays loaded for good: Arrow's threads run its code.
 auto* load_driver(const std::string& scheme) {
   std::string reason = "torchcairn's driver for it is not installed";
-  // Beside the core, then in the package torchcairn-remote, then on the program's own search path.
-  for (const std::string_view place : {"$ORIGIN/", "$ORIGIN/../../torchcairn_remote/lib/", ""}) {
+  // In lib/, then in the package torchcairn-remote, then on the program's own search path.
+  for (const std::string_view place :
+       {"$ORIGIN/", "$ORIGIN/../lib/", "$ORIGIN/../../torchcairn_remote/lib/", ""}) {
     void* library = dlopen(formatted("{}{}", place, kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL);
     if (library == nullptr) {
       const std::string error = dlerror();  // NOLINT(*-mt-unsafe): glibc keeps one for each thread.

@@ -1,2 +1,3 @@
 VERSION: str
 TORCH_MINORS: list[str]
+BINDING: str

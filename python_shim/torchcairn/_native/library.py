@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from torchcairn._native.built_with import TORCH_MINORS
+from torchcairn._native.built_with import BINDING, TORCH_MINORS
 from torchcairn._native.rebuilding import advice_for
 
 PACKAGE = Path(__file__).parents[1]
@@ -16,8 +16,8 @@ if _MINOR not in TORCH_MINORS:
         f"this torchcairn was built for torch {', '.join(TORCH_MINORS)}, but this is torch "
         f"{torch.__version__}. {advice_for(_MINOR)}"
     )
-# Not through libtorchcairn.so, which has no way to raise an error.
-torch.ops.load_library(os.fspath(PACKAGE / "lib" / f"libtorchcairn_torch{_MINOR}.so"))  # type: ignore[no-untyped-call]
+# Not through the wheel's libtorchcairn.so, which has no way to raise an error.
+torch.ops.load_library(os.fspath(PACKAGE / "lib" / BINDING.format(minor=_MINOR)))  # type: ignore[no-untyped-call]
 
 OPS = torch.ops.torchcairn
 CLASSES = torch.classes.torchcairn

@@ -80,7 +80,7 @@ def test_a_missing_path_is_named(name, path):
 
 def test_it_does_not_load_libtorch():
     libraries = subprocess.check_output(["ldd", PROGRAM], text=True)
-    assert not re.search(r"libtorch|libc10|not found", libraries)
+    assert not re.search(r"libtorch(?!cairn)|libc10|not found", libraries)
 
 
 def test_the_wheels_launcher_starts_it_without_importing_torch(steps):

@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 import torch
 
 import torchcairn as tc
-from helpers import LIBRARY, run_python
+from helpers import LIBRARY, ROOT, run_python
 
 PACKAGE = Path(tc.__file__).parent
 MINOR = ".".join(torch.__version__.split(".")[:2])
@@ -25,12 +24,21 @@ LOAD_AND_CARRY_ON = """
 """
 
 
-@pytest.mark.parametrize("program", ["lib/libtorchcairn_core.so", "bin/torchcairn"])
-def test_the_core_and_the_command_need_no_libtorch(program):
-    needed = subprocess.run(["ldd", PACKAGE / program], capture_output=True, text=True, check=True)
-    assert "libc.so" in needed.stdout
-    assert "libtorch.so" not in needed.stdout
-    assert "libc10" not in needed.stdout
+@pytest.fixture
+def selector(tmp_path):
+    """The wheel's libtorchcairn.so. A build for one torch makes it only for these tests."""
+    if (PACKAGE / "lib" / BINDING).exists():
+        return LIBRARY
+    shutil.copytree(PACKAGE / "lib", tmp_path / "lib")
+    (tmp_path / "lib" / LIBRARY.name).rename(tmp_path / "lib" / BINDING)
+    built = ROOT / "build/plugin/binding/libselector_under_test.so"
+    return Path(shutil.copy(built, tmp_path / "lib" / LIBRARY.name))
+
+
+def test_the_selector_registers_the_ops(selector):
+    result = run_python(LOAD_AND_CARRY_ON, selector)
+    assert result.stdout == "True\n"
+    assert "torchcairn" not in result.stderr
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -43,24 +51,24 @@ def test_the_library_and_the_package_share_one_binding(order, tmp_path):
     assert "torchcairn" not in result.stderr
 
 
-def test_the_library_finds_libtorch_if_the_process_has_none():
+def test_the_selector_finds_libtorch_if_the_process_has_none(selector):
     code = "import ctypes; ctypes.CDLL(sys.argv[1]); print(open('/proc/self/maps').read())"
-    assert BINDING in run_python(code, LIBRARY).stdout
+    assert BINDING in run_python(code, selector).stdout
 
 
-def test_the_library_says_so_if_it_has_no_binding_for_this_libtorch(tmp_path):
+def test_the_selector_says_so_if_it_has_no_binding_for_this_libtorch(selector, tmp_path):
     minor = b"(?<!GLIBC_)" + re.escape(MINOR.encode())
-    content, count = re.subn(minor, b"9" + MINOR[1:].encode(), LIBRARY.read_bytes())
+    content, count = re.subn(minor, b"9" + MINOR[1:].encode(), selector.read_bytes())
     assert count
-    (tmp_path / LIBRARY.name).write_bytes(content)
-    result = run_python(LOAD_AND_CARRY_ON, tmp_path / LIBRARY.name)
+    (tmp_path / selector.name).write_bytes(content)
+    result = run_python(LOAD_AND_CARRY_ON, tmp_path / selector.name)
     assert result.stdout == "False\n"
     assert result.stderr.count("torchcairn registered no ops: it was built for LibTorch") == 1
     assert f"but this is {MINOR}." in result.stderr
 
 
-def test_the_library_says_so_if_its_binding_was_left_behind(tmp_path):
-    result = run_python(LOAD_AND_CARRY_ON, shutil.copy(LIBRARY, tmp_path))
+def test_the_selector_says_so_if_its_binding_was_left_behind(selector, tmp_path):
+    result = run_python(LOAD_AND_CARRY_ON, shutil.copy(selector, tmp_path))
     assert result.stdout == "False\n"
     assert f"{BINDING}: cannot open" in result.stderr
 

@@ -8,10 +8,10 @@ function(torchcairn_import_torch_wheel target root)
     ${root}/include ${root}/include/torch/csrc/api/include)
   target_compile_definitions(${target} INTERFACE
     USE_C10D_GLOO USE_DISTRIBUTED USE_RPC USE_TENSORPIPE)
-  # Nothing refers to libtorch.so by symbol, yet it is what loads the GPU kernels.
-  target_link_libraries(${target} INTERFACE
-    "-Wl,--push-state,--no-as-needed" ${root}/lib/libtorch.so "-Wl,--pop-state"
-    ${root}/lib/libtorch_cpu.so ${root}/lib/libc10.so)
+  # A program loads all three even if it calls none: libtorch.so is what loads the GPU kernels, and
+  # torchcairn's own libraries may not know where the others are.
+  target_link_libraries(${target} INTERFACE "-Wl,--push-state,--no-as-needed"
+    ${root}/lib/libtorch.so ${root}/lib/libtorch_cpu.so ${root}/lib/libc10.so "-Wl,--pop-state")
 endfunction()
 
 # torchcairn_find_libtorch([hint...]) is find_package(Torch), except that it also takes the GPU
@@ -29,6 +29,13 @@ macro(torchcairn_find_libtorch)
     set(Torch_FOUND TRUE)
   elseif(Torch_DIR)
     find_package(Torch)
+    # conda's package file counts on conda's compiler to find the environment's headers.
+    find_path(_torch_headers torch/library.h NO_CACHE NO_DEFAULT_PATH
+      PATHS ${TORCH_INCLUDE_DIRS} ${_torch_root}/../../../../include)
+    if(TARGET torch AND _torch_headers)
+      target_include_directories(torch INTERFACE ${_torch_headers})
+      list(APPEND TORCH_INCLUDE_DIRS ${_torch_headers})
+    endif()
   else()
     set(Torch_FOUND FALSE)
   endif()

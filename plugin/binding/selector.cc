@@ -1,9 +1,13 @@
 // The libtorchcairn.so of the wheel. Loading it loads the binding for the process's LibTorch, which
 // registers the ops. It links no LibTorch itself, so one file serves every version.
 #include <dlfcn.h>
+#include <libgen.h>
 
+#include <array>
+#include <climits>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -25,6 +29,16 @@ std::optional<std::string> minor_version(void* libtorch) {
   return std::to_string(version >> 56U) + "." + std::to_string((version >> 48U) & 0xFFU);
 }
 
+// Past any symbolic link to this file.
+std::string own_directory() {
+  Dl_info self{};
+  std::array<char, PATH_MAX> path{};
+  if (dladdr(kMinors.data(), &self) == 0 || realpath(self.dli_fname, path.data()) == nullptr) {
+    return "$ORIGIN";
+  }
+  return dirname(path.data());  // NOLINT(*-mt-unsafe): glibc's changes only its argument.
+}
+
 // Returns why it failed, if it did. Nothing is ever unloaded, since ops cannot be taken back.
 std::optional<std::string> load_binding() {
   void* const libtorch = dlopen("libtorch_cpu.so", RTLD_LAZY);
@@ -37,7 +51,7 @@ std::optional<std::string> load_binding() {
            minor.value_or("older than 2.9") + ". `python -c 'import torchcairn'` gives the " +
            "command that builds it for this one; without Python, run CMake on its sources again";
   }
-  const std::string binding = "$ORIGIN/libtorchcairn_torch" + *minor + ".so";
+  const std::string binding = own_directory() + "/libtorchcairn_torch" + *minor + ".so";
   if (dlopen(binding.c_str(), RTLD_NOW) == nullptr) return loader_error();
   return std::nullopt;
 }

@@ -3,6 +3,7 @@
 
 import importlib.util
 import os
+import runpy
 import signal
 import sys
 from pathlib import Path
@@ -12,5 +13,7 @@ if package is None or package.origin is None:
     sys.exit(f"torchcairn: the package is not installed for {sys.executable}")
 program = Path(package.origin).with_name("bin") / "torchcairn"
 os.environ.setdefault("TORCHCAIRN_PYTHON", sys.executable)
+companion = Path(package.origin).with_name("_native") / "companion.py"
+runpy.run_path(os.fspath(companion))["point_to_remote_driver"]()
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a program would inherit.
 os.execv(program, [program, *sys.argv[1:]])

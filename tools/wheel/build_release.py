@@ -25,6 +25,10 @@ def run_python(*arguments: str | Path) -> None:
         sys.exit(status)
 
 
+def listed_in(name: str) -> list[str]:
+    return [line for line in (HERE / name).read_text().splitlines() if not line.startswith("#")]
+
+
 def unpacked_torch(version: str, work: Path) -> Path:
     """The torch/ directory of that release, with no more than compiling and linking need."""
     directory = work / f"torch-{version}"
@@ -43,11 +47,18 @@ def unpacked_torch(version: str, work: Path) -> Path:
     return directory / "torch"
 
 
-def old_runtime(work: Path) -> Path:
-    prefix = work / OLD_RUNTIME.replace("=", "-")
-    if not (prefix / "lib" / "libstdc++.so.6").exists():
-        run_python(ROOT / "cmake" / "fetch.py", prefix, work / "packages", OLD_RUNTIME)
+def fetched(specs: list[str], prefix: Path) -> Path:
+    run_python(ROOT / "cmake" / "fetch.py", prefix, prefix.parent / "packages", *specs)
     return prefix
+
+
+def notices_for_arrow(work: Path) -> str:
+    """Folders of licences, from conda-forge's packages of the same libraries."""
+    names = listed_in("inside-arrow.txt")
+    licences = fetched(names, work / "inside-arrow") / "share" / "licenses"
+    if missing := [name for name in names if not (licences / name).is_dir()]:
+        sys.exit(f"these packages came without a licence: {missing}")
+    return ";".join(str(licences / name) for name in names)
 
 
 def build_wheel(project: Path, build: Path, definitions: dict[str, str | Path], out: Path) -> None:
@@ -62,9 +73,8 @@ def build_wheel(project: Path, build: Path, definitions: dict[str, str | Path], 
 
 
 def main() -> None:
-    listed = (HERE / "torch-versions.txt").read_text().splitlines()
     parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
-    parser.add_argument("torch", nargs="*", default=[it for it in listed if it[0] != "#"])
+    parser.add_argument("torch", nargs="*", default=listed_in("torch-versions.txt"))
     parser.add_argument("--out", type=Path, default=ROOT / "dist", help="older builds there go")
     parser.add_argument("--work", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -79,11 +89,12 @@ def main() -> None:
         "TORCHCAIRN_FETCH": "ON",
         "CMAKE_PROJECT_INCLUDE": HERE / "manylinux.cmake",
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
-        "OLD_RUNTIME": old_runtime(work),
+        "OLD_RUNTIME": fetched([OLD_RUNTIME], work / "old-runtime"),
     }
     build = ROOT / "build" / "wheel"
     shutil.rmtree(build, ignore_errors=True)
-    build_wheel(HERE / "remote", build / "remote", definitions, out)
+    notices = {"TORCHCAIRN_ARROW_NOTICES": notices_for_arrow(work)}
+    build_wheel(HERE / "remote", build / "remote", definitions | notices, out)
     build_wheel(ROOT, build / "main", definitions | {"TORCHCAIRN_REMOTE": "OFF"}, out)
     run_python("-m", "build", "--sdist", "--no-isolation", "--outdir", out, ROOT)
 

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <future>
 #include <thread>
+#include <vector>
 
 #include "base/text.h"
 #include "driver_version.h"
@@ -18,12 +20,25 @@ namespace {
 constexpr std::string_view kLibrary = "libtorchcairn_remote.so";
 constexpr std::string_view kDriverVersion = TORCHCAIRN_DRIVER_VERSION;
 
+constexpr const char* kPlaceVariable = "TORCHCAIRN_REMOTE_PATH";
+
+// Our own lib/, that of the package torchcairn-remote, and the program's own search path.
+std::vector<std::string> driver_places() {
+  std::vector<std::string> places = {"$ORIGIN/", "$ORIGIN/../lib/",
+                                     "$ORIGIN/../../torchcairn_remote/lib/"};
+  const char* named = std::getenv(kPlaceVariable);  // NOLINT(*-mt-unsafe): only the import sets it.
+  if (named != nullptr && *named != '\0') places.push_back(formatted("{}/", named));
+  places.emplace_back();
+  return places;
+}
+
 // The library stays loaded for good: Arrow's threads run its code.
 auto* load_driver(const std::string& scheme) {
-  std::string reason = "torchcairn's driver for it is not installed";
-  // In lib/, then in the package torchcairn-remote, then on the program's own search path.
-  for (const std::string_view place :
-       {"$ORIGIN/", "$ORIGIN/../lib/", "$ORIGIN/../../torchcairn_remote/lib/", ""}) {
+  std::string reason = formatted(
+      "torchcairn's driver for it is not installed, or is elsewhere and {} does not name its "
+      "folder",
+      kPlaceVariable);
+  for (const std::string& place : driver_places()) {
     void* library = dlopen(formatted("{}{}", place, kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL);
     if (library == nullptr) {
       const std::string error = dlerror();  // NOLINT(*-mt-unsafe): glibc keeps one for each thread.

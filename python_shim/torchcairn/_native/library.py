@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from torchcairn._native.built_with import BINDING, TORCH_MINORS
+from torchcairn._native.companion import point_to_remote_driver
 from torchcairn._native.rebuilding import advice_for
 
 PACKAGE = Path(__file__).parents[1]
@@ -18,6 +19,7 @@ if _MINOR not in TORCH_MINORS:
     )
 # Not through the wheel's libtorchcairn.so, which has no way to raise an error.
 torch.ops.load_library(os.fspath(PACKAGE / "lib" / BINDING.format(minor=_MINOR)))  # type: ignore[no-untyped-call]
+point_to_remote_driver()
 
 OPS = torch.ops.torchcairn
 CLASSES = torch.classes.torchcairn

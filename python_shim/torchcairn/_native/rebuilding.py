@@ -40,7 +40,10 @@ def advice_for(torch_minor: str) -> str:
         return f"It needs torch 2.9 or later:\n  {install} --upgrade torch"
     # The installer's cache would give back the build for the other torch.
     options = "--force-reinstall --no-deps --no-cache-dir --no-binary torchcairn"
+    sources = _sources()
+    unlisted = "If your index lacks this release, end it with the sources' path or URL instead"
     return (
         "A later torchcairn may have it. This builds one for it in a few minutes, with g++ 12 or "
-        f"later:\n  {build} {options} {shlex.quote(_sources())}"
+        f"later{'' if '://' in sources else '. ' + unlisted}:\n"
+        f"  {build} {options} {shlex.quote(sources)}"
     )

@@ -374,24 +374,31 @@ def test_a_url_that_pathlib_collapsed_is_not_a_local_path(url, tmp_path, monkeyp
     assert list(tmp_path.iterdir()) == []
 
 
-def test_without_the_driver_the_error_says_what_to_install(url, tmp_path):
+def test_without_the_driver_the_error_says_what_to_install(url, tmp_path, monkeypatch):
     shutil.copytree(PACKAGE, tmp_path / "torchcairn", ignore=shutil.ignore_patterns(DRIVER))
-    code = "import torchcairn as tc; tc.save('local', {}); tc.save(sys.argv[1], {})"
+    monkeypatch.delenv("TORCHCAIRN_REMOTE_PATH", raising=False)
+    code = "sys.modules['torchcairn_remote'] = None\n"
+    code += "import torchcairn as tc; tc.save('local', {}); tc.save(sys.argv[1], {})"
     errors = run_python(code, url, cwd=tmp_path, check=False).stderr
     assert "StorageError: 's3://' needs Arrow" in errors
     assert "pip install pyarrow" in errors
     tc.verify(tmp_path / "local")
 
 
-@pytest.mark.parametrize("is_same_version", [True, False])
-def test_the_companions_driver_is_used_if_it_is_of_this_version(is_same_version, url, tmp_path):
+@pytest.mark.parametrize(("place", "is_same_version"), [(".", True), ("far", True), (".", False)])
+def test_the_companions_driver_is_used_if_it_is_of_this_version(
+    place, is_same_version, url, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("TORCHCAIRN_REMOTE_PATH", raising=False)
     shutil.copytree(PACKAGE, tmp_path / "torchcairn", ignore=shutil.ignore_patterns(DRIVER))
-    driver = Path(shutil.copytree(REMOTE_DRIVER.parent, tmp_path / "torchcairn_remote/lib"), DRIVER)
+    driver = Path(
+        shutil.copytree(REMOTE_DRIVER.parent, tmp_path / place / "torchcairn_remote/lib"), DRIVER
+    )
     if not is_same_version:
         ours = f"{tc.__version__}+".encode()
         driver.write_bytes(driver.read_bytes().replace(ours, b"9" + ours[1:]))
-    code = "import torchcairn as tc; tc.save(sys.argv[1], [1])"
-    errors = run_python(code, url, cwd=tmp_path, check=is_same_version).stderr
+    code = "sys.path.insert(0, sys.argv[2]); import torchcairn as tc; tc.save(sys.argv[1], [1])"
+    errors = run_python(code, url, tmp_path / place, cwd=tmp_path, check=is_same_version).stderr
     if is_same_version:
         assert tc.load(url) == [1]
     else:

@@ -18,8 +18,8 @@ MINOR = ".".join(torch.__version__.split(".")[:2])
 BINDING = f"libtorchcairn_torch{MINOR}.so"
 
 LOAD_AND_CARRY_ON = """
-    import torch
-    torch.ops.load_library(sys.argv[1])
+    import ctypes, torch
+    ctypes.CDLL(sys.argv[1])
     print(hasattr(torch.ops.torchcairn, "tensor_keys"))
 """
 
@@ -35,8 +35,9 @@ def selector(tmp_path):
     return Path(shutil.copy(built, tmp_path / "lib" / LIBRARY.name))
 
 
-def test_the_selector_registers_the_ops(selector):
-    result = run_python(LOAD_AND_CARRY_ON, selector)
+def test_the_selector_registers_the_ops_even_through_a_link(selector, tmp_path):
+    (tmp_path / "link.so").symlink_to(selector)
+    result = run_python(LOAD_AND_CARRY_ON, tmp_path / "link.so")
     assert result.stdout == "True\n"
     assert "torchcairn" not in result.stderr
 

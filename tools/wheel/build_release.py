@@ -93,8 +93,8 @@ def main() -> None:
     }
     build = ROOT / "build" / "wheel"
     shutil.rmtree(build, ignore_errors=True)
-    notices = {"TORCHCAIRN_ARROW_NOTICES": notices_for_arrow(work)}
-    build_wheel(HERE / "remote", build / "remote", definitions | notices, out)
+    for_remote = definitions | {"TORCHCAIRN_ARROW_NOTICES": notices_for_arrow(work)}
+    build_wheel(HERE / "remote", build / "remote", for_remote, out)
     build_wheel(ROOT, build / "main", definitions | {"TORCHCAIRN_REMOTE": "OFF"}, out)
     run_python("-m", "build", "--sdist", "--no-isolation", "--outdir", out, ROOT)
 

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorExcepti
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from torchcairn._native.errors import UnsupportedError
+from torchcairn._native.inductor import ordered_by_inductor
 from torchcairn._native.library import OPS, PACKAGE
 
 _LIBRARY = torch.library.Library("torchcairn", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -65,7 +66,7 @@ def _read_then_copy(twin: Any) -> Callable[..., None]:
 
 
 def _register(op: Any, fake: Callable[..., Any]) -> None:
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    torch.library.register_fake(op, ordered_by_inductor(op, fake), lib=_LIBRARY)
     _register_effectful_op(op, _EffectType.ORDERED)
 
 

@@ -51,6 +51,23 @@ def test_no_call_is_dropped_merged_or_moved(path, prepare):
     assert_same(module.weight.grad, torch.full((2,), 30.0))
 
 
+def test_inductor_keeps_an_order_that_costs_memory(path):
+    """Its scheduler would rather free what is saved before it allocates what is restored."""
+
+    def swap(first, second, x):
+        scaled = x * 2
+        ops.restore_tensors(str(path), ["x"], [first])
+        ops.save_tensors(str(path), ["x"], [scaled])
+        ops.restore_tensors(str(path), ["x"], [second])
+        ops.save_tensors(str(path), ["x"], [x.sum(0, keepdim=True)])
+        return first.sum() + second.sum()
+
+    first, second = torch.zeros(1000), torch.zeros(1000)
+    ops.save_tensors(str(path), ["x"], [torch.ones(1000)])
+    torch.compile(swap, fullgraph=True)(first, second, torch.full((1000,), 5.0))
+    assert (first[0], second[0], tc.load(path)["x"][0]) == (1, 10, 5000)
+
+
 def test_a_decomposed_program_keeps_its_calls_through_a_file(tmp_path, path):
     program = exported(Shuffler(path), strict=True).run_decompositions()
     torch.export.save(program, tmp_path / "program.pt2")

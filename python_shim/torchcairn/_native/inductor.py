@@ -1,0 +1,44 @@
+"""Keeps Inductor from reordering the ops.
+
+From torch 2.10 to 2.15 it files the order of effects under names that its scheduler never looks up,
+so that a save can overtake the restore before it.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch._higher_order_ops.effects import _EffectType
+
+
+def _ordered(fallback: Callable[..., Any]) -> Callable[..., Any]:
+    from torch._inductor.virtualized import V
+
+    def lower(*arguments: Any, **options: Any) -> Any:
+        graph = V.graph
+        previous = graph.effectful_ops.get(_EffectType.ORDERED)
+        known = len(graph.operations)
+        result = fallback(*arguments, **options)
+        if previous is not None:
+            for added in graph.operations[known:]:
+                graph.additional_buffer_deps[added.get_operation_name()].add(previous.get_name())
+        return result
+
+    return lower
+
+
+def ordered_by_inductor(op: Any, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `fake`, made to tell Inductor the order of `op` once it is loaded.
+
+    Inductor takes seconds to import, and runs the fake kernel of each op before it lowers any.
+    """
+
+    @functools.wraps(fake)
+    def trace(*arguments: Any, **options: Any) -> Any:
+        lowering = sys.modules.get("torch._inductor.lowering")
+        if lowering is not None and op not in lowering.lowerings:
+            lowering.lowerings[op] = _ordered(lowering.fallback_handler(op))
+        return fake(*arguments, **options)
+
+    return trace

@@ -39,5 +39,7 @@ else()
   install_with_libraries(torchcairn_command bin command)
 endif()
 if(SKBUILD)
-  install(PROGRAMS launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME torchcairn COMPONENT command)
+  # Beside the package, whose import would import torch.
+  install(FILES launcher.py DESTINATION ${SKBUILD_PLATLIB_DIR} RENAME _torchcairn_launcher.py
+          COMPONENT command)
 endif()

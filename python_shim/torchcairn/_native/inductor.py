@@ -1,7 +1,8 @@
-"""Keeps Inductor from reordering the ops.
+"""Keeps Inductor from dropping or reordering the ops.
 
-From torch 2.10 to 2.15 it files the order of effects under names that its scheduler never looks up,
-so that a save can overtake the restore before it.
+In torch 2.9 it takes the end of the chain of effects for dead code, and the last save with it. From
+2.10 on, until 2.16, it files the order of effects under names that its scheduler never looks up, so
+that a save can overtake the restore before it.
 """
 
 import functools
@@ -9,7 +10,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._higher_order_ops.effects import _EffectType
+
+torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
 
 
 def _ordered(fallback: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
 
 
 def _ordered(fallback: Callable[..., Any]) -> Callable[..., Any]:
-    from torch._inductor.virtualized import V
+    from torch._inductor.virtualized import V  # noqa: PLC0415
 
     def lower(*arguments: Any, **options: Any) -> Any:
         graph = V.graph

@@ -22,13 +22,18 @@ add_library(torchcairn_core STATIC
   layout/box.cc
   layout/coverage.cc
   layout/layout_text.cc
+  layout/memory_order.cc
   layout/mesh.cc
   layout/sharding.cc
+  graph/exclusion.cc
   graph/fit.cc
   graph/graph.cc
   graph/graph_union.cc
+  graph/inference.cc
+  graph/keyed.cc
   graph/keys.cc
   graph/match.cc
+  graph/match_objects.cc
   graph/match_optimizer.cc
   graph/optimizers.cc
   graph/saved_view.cc
@@ -39,6 +44,7 @@ add_library(torchcairn_core STATIC
   format/assets.cc
   format/message_limits.cc
   format/commit.cc
+  format/features.cc
   format/graph_codec.cc
   format/hash.cc
   format/manifest.cc

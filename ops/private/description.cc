@@ -27,6 +27,22 @@ Value name_of(const Edge& edge) {
   return index ? Value(*index) : Value(edge.name);
 }
 
+void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_ptr>& of_tensors,
+                    const Strings& exclude) {
+  const Selection wanted({}, exclude);
+  for (const KeyEntry& entry : walk_keys(graph, {.choose_rank = own_rank})) {
+    const Node& node = graph.nodes[entry.node];
+    if (node.type_name != kRefusedType || wanted.of(entry.key) == Selected::kNo) continue;
+    if (!of_tensors.contains(entry.node))
+      std::rethrow_exception(to_exception(node.value.as_string()));
+    try {
+      std::rethrow_exception(of_tensors.at(entry.node));
+    } catch (const CheckpointError& error) {
+      with_key(error, entry.key);
+    }
+  }
+}
+
 }  // namespace
 
 int64_t StateDescription::add_layout(const Strings& names, const Ints& sizes, const Ints& ranks,
@@ -76,7 +92,8 @@ TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
 }
 
 void StateDescription::set_rows(const Ints& forms, const Ints& traits,
-                                const std::vector<Ints>& children, const std::string& labels) {
+                                const std::vector<Ints>& children, const std::string& labels,
+                                const Strings& exclude) {
   const Value columns = from_wire(labels);
   const auto label = [&](size_t column, NodeId row) -> const Value& {
     return columns.as_list().at(column).as_list().at(row);
@@ -108,17 +125,18 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
 
   TensorAdder adder(state_->live);
   std::vector<TensorId> ids(tensors_.size(), kNoId);
+  std::map<NodeId, std::exception_ptr> refusals;
   for (const NodeId id : tensor_nodes) {
     TensorId& tensor = graph.nodes[id].tensor;
     try {
       if (ids.at(tensor) == kNoId) ids[tensor] = add_tensor(tensor, adder);
       tensor = ids[tensor];
-    } catch (const CheckpointError& error) {
-      const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = own_rank});
-      const auto entry = std::ranges::find(entries, id, &KeyEntry::node);
-      with_key(error, entry == entries.end() ? "" : entry->key);
+    } catch (const CheckpointError&) {
+      graph.nodes[id] = {.type_name = std::string(kRefusedType)};
+      refusals[id] = std::current_exception();
     }
   }
+  if (!refusals.empty() || !exclude.empty()) raise_refusals(graph, refusals, exclude);
   state_->live.finish();
 }
 

@@ -28,6 +28,9 @@ constexpr auto kNodeTraits = std::to_array<TraitBit<NodeTraits>>({
     {"Trait.KEEP_ON_RESIZE", &NodeTraits::keep_on_resize},
     {"Trait.WRAP_ON_RESIZE", &NodeTraits::wrap_on_resize},
     {"Trait.INDEPENDENT", &NodeTraits::independent},
+    {"Trait.IDENTITY", &NodeTraits::identity},
+    {"Trait.OPTIONAL", &NodeTraits::optional},
+    {"Trait.OPEN", &NodeTraits::open},
 });
 constexpr auto kTensorTraits = std::to_array<TraitBit<TensorTraits>>({
     {"TensorTrait.BUFFER", &TensorTraits::buffer},
@@ -35,6 +38,9 @@ constexpr auto kTensorTraits = std::to_array<TraitBit<TensorTraits>>({
     {"TensorTrait.FROZEN", &TensorTraits::frozen},
     {"TensorTrait.UNSHAPED", &TensorTraits::unshaped},
 });
+
+// A row for what could not be described. Its value is the text of the error.
+constexpr std::string_view kRefusedType = "torchcairn.refused";
 
 // What a task keeps of a description.
 struct DescribedState {
@@ -63,8 +69,9 @@ class StateDescription : public torch::CustomClassHolder {
   void set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
                    std::vector<Ints> shapes, const Ints& partitions);
   // Last, the rows, whose numbers become node ids. One that is a tensor has it as its only child.
+  // Throws for what is refused, unless all its keys are under `exclude`.
   void set_rows(const Ints& forms, const Ints& traits, const std::vector<Ints>& children,
-                const std::string& labels);
+                const std::string& labels, const Strings& exclude);
   // Instead of all that: the text of the error that describing has met with.
   void fail(const std::string& error);
 

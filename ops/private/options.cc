@@ -18,7 +18,7 @@ Pointer<SaveArguments> save_arguments(const Pointer<IoArguments>& io, GroupName 
                                       Maybe<double> timeout,
                                       const Maybe<c10::Dict<std::string, std::string>>& store_as,
                                       Maybe<std::string> inference, Maybe<bool> check_replicas,
-                                      Maybe<bool> overlap) {
+                                      Maybe<bool> overlap, Maybe<Strings> exclude) {
   auto arguments = c10::make_intrusive<SaveArguments>();
   arguments->group = std::move(group);
   SaveOptions& options = arguments->options;
@@ -29,6 +29,7 @@ Pointer<SaveArguments> save_arguments(const Pointer<IoArguments>& io, GroupName 
   assign_if_given(options.timeout, timeout);
   assign_if_given(options.check_replicas, check_replicas);
   assign_if_given(options.overlap, overlap);
+  assign_if_given(options.exclude, exclude);
   return arguments;
 }
 
@@ -37,7 +38,7 @@ Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io, Grou
                                             Maybe<bool> strict, const Selecting& select,
                                             const Renaming& rename, Maybe<bool> cast,
                                             const Maybe<std::string>& device, Maybe<bool> broadcast,
-                                            bool by_name) {
+                                            bool by_name, Maybe<Strings> exclude) {
   auto arguments = c10::make_intrusive<RestoreArguments>();
   arguments->group = std::move(group);
   arguments->request = {
@@ -51,6 +52,7 @@ Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io, Grou
   assign_if_given(options.cast, cast);
   assign_if_given(options.device, device);
   assign_if_given(options.broadcast, broadcast);
+  assign_if_given(options.exclude, exclude);
   return arguments;
 }
 
@@ -87,7 +89,8 @@ void define_options(torch::Library& library) {
   library.class_<SaveArguments>("_SaveArguments")
       .def(torch::init(save_arguments), "",
            {arg("io"), arg("group") = none, arg("timeout") = none, arg("store_as") = none,
-            arg("inference") = none, arg("check_replicas") = none, arg("overlap") = none})
+            arg("inference") = none, arg("check_replicas") = none, arg("overlap") = none,
+            arg("exclude") = none})
       .def("set_metadata",
            [](const Pointer<SaveArguments>& self, const std::string& metadata) {
              self->options.metadata = from_wire(metadata);
@@ -102,7 +105,8 @@ void define_options(torch::Library& library) {
       .def(torch::init(restore_arguments), "",
            {arg("io"), arg("group"), arg("rank"), arg("world_size"), arg("timeout") = none,
             arg("strict") = none, arg("select") = none, arg("rename") = none, arg("cast") = none,
-            arg("device") = none, arg("broadcast") = none, arg("by_name") = false});
+            arg("device") = none, arg("broadcast") = none, arg("by_name") = false,
+            arg("exclude") = none});
 }
 
 }  // namespace torchcairn::ops

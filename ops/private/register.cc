@@ -1,3 +1,4 @@
+#include "graph/keyed.h"
 #include "manager/epoch_loop.h"
 #include "private/description.h"
 
@@ -21,6 +22,8 @@ c10::Dict<std::string, int64_t> constants() {
   add("Form.OPTIMIZER", NodeKind::kOptimizer);
   add("Form.RECORD", NodeKind::kRecord);
   add("Form.PER_RANK", NodeKind::kPerRank);
+  add("Form.COMPOSITE", NodeKind::kComposite);
+  add("Form.OBJECT", NodeKind::kObject);
   add("Destination.IN_PLACE", Destination::kInPlace);
   add("Destination.LIKE", Destination::kLike);
   add("LoopAction.RESTORE", EpochLoop::Action::kRestore);
@@ -32,7 +35,17 @@ c10::Dict<std::string, int64_t> constants() {
 
 c10::Dict<std::string, std::string> type_names() {
   c10::Dict<std::string, std::string> names;
-  names.insert("TypeName.SAVE_COUNTER", std::string(kSaveCounterType));
+  const auto add = [&](const std::string& name, std::string_view text) {
+    names.insert("TypeName." + name, std::string(text));
+  };
+  add("SAVE_COUNTER", kSaveCounterType);
+  add("ANNEX", kAnnexType);
+  add("SHARDS", kShardsType);
+  add("KEPT", kKeptType);
+  add("MATCHED", kMatchedType);
+  add("KEYED", kKeyedType);
+  add("KEYED_ENTRY", kKeyedEntryType);
+  add("REFUSED", kRefusedType);
   return names;
 }
 

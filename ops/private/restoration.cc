@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "checkpoint/restore_outcome.h"
+#include "graph/keyed.h"
 #include "private/task.h"
 #include "private/wire.h"
 
@@ -19,8 +20,16 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
   Ints destinations;
   Ints live_positions;
   c10::List<bool> had_layouts;
+  Ints sources;
+  Strings stored_dtypes;
   std::unordered_map<TensorId, TensorId> returned;
+  const auto to_reference = [&](const Value::List& key) -> Value {
+    if (key[0].is_none()) return {};
+    const TensorId tensor = live.live.graph.nodes.at(key[0].as_int()).tensor;
+    return tensor == kNoId ? key[0] : Value(-live.positions.at(tensor) - 1);
+  };
   for (Node& node : restored.results.nodes) {
+    if (is_keyed(node)) replace_tensor_keys(node, to_reference);
     if (node.tensor == kNoId) continue;
     const auto [known, is_new] = returned.try_emplace(node.tensor, returned.size());
     if (is_new) {
@@ -28,7 +37,10 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
       tensors.push_back(tensor_of(*restored.arrays[node.tensor]));
       destinations.push_back(static_cast<int64_t>(read.destination));
       live_positions.push_back(read.live == kNoId ? -1 : live.positions.at(read.live));
-      had_layouts.push_back(!restored.source->graph().tensors[read.saved].layout.empty());
+      const TensorSpec& spec = restored.source->graph().tensors[read.saved];
+      had_layouts.push_back(!spec.layout.empty());
+      sources.push_back(read.saved);
+      stored_dtypes.emplace_back(dtype_name(spec.stored_dtype));
     }
     node.tensor = known->second;
   }
@@ -42,7 +54,7 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
   }
   return c10::ivalue::Tuple::create({to_columns(restored.results, results), receivers,
                                      to_wire(Value::list(std::move(keys))), tensors, destinations,
-                                     live_positions, had_layouts});
+                                     live_positions, had_layouts, sources, stored_dtypes});
 }
 
 Pointer<CallTask> attach(OutcomeSelf self, const Pointer<StateDescription>& description,
@@ -54,15 +66,16 @@ Pointer<CallTask> attach(OutcomeSelf self, const Pointer<StateDescription>& desc
 }
 
 bool admit(OutcomeSelf self, const std::string& key, const std::string& saved_dtype,
-           const Ints& saved_shape, const std::string& live_dtype, const Ints& live_shape,
-           bool differs_from_tie) {
+           const std::string& stored_dtype, const Ints& saved_shape, const std::string& live_dtype,
+           const Ints& live_shape, bool is_overlapping, bool differs_from_tie) {
   const Maybe<DType> saved = dtype_named(saved_dtype);
   const Maybe<DType> live = dtype_named(live_dtype);
   if (!saved || !live) {
     self->refuse(key, formatted("saved {}, live {}", saved_dtype, live_dtype));
     return false;
   }
-  return self->admit(key, {*saved, *saved, saved_shape}, {*live, *live, live_shape},
+  return self->admit(key, {*saved, dtype_named(stored_dtype).value_or(*saved), saved_shape},
+                     {*live, *live, live_shape, {}, {.overlapping = is_overlapping}},
                      differs_from_tie);
 }
 
@@ -111,6 +124,8 @@ void define_restoration(torch::Library& library) {
       .def("assert_existing_objects_matched", assertion(&Status::assert_existing_objects_matched))
       .def("assert_nontrivial_match", assertion(&Status::assert_nontrivial_match))
       .def("admit", admit)
+      .def("refuse", [](OutcomeSelf self, const std::string& key,
+                        std::string reason) { self->refuse(key, std::move(reason)); })
       .def("note_unmatched", [](OutcomeSelf self, const Strings& missing,
                                 const Strings& unused) { self->note_unmatched(missing, unused); })
       .def_static("refusal_text",

@@ -15,6 +15,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "graph/keys.h"
+#include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -208,15 +209,20 @@ ArrayFactory tensor_factory(const std::string& device) {
         "the meta device holds no data. Use inspect() for shapes and dtypes");
 
   return [fallback = *fallback](DType dtype, const Shape& shape, Destination destination,
-                                const Array* model) {
+                                const Array* model, const MemoryOrder& order) {
     const at::Tensor* live = model == nullptr ? nullptr : &tensor_of(*model);
     const auto options =
         at::dtype(scalar_type_of(dtype))
             .device(live == nullptr || live->is_meta() ? fallback : live->device());
     const bool keeps_strides = destination == Destination::kLike && model->shape() == shape &&
                                live->is_non_overlapping_and_dense();
-    const at::Tensor tensor = keeps_strides ? at::empty_strided(shape, live->strides(), options)
-                                            : at::empty(shape, options);
+    at::Tensor tensor;
+    if (!order.empty() && volume(shape) > 0) {
+      tensor = at::empty_strided(shape, strides_in_order(shape, order), options);
+    } else {
+      tensor = keeps_strides ? at::empty_strided(shape, live->strides(), options)
+                             : at::empty(shape, options);
+    }
     prefer_huge_pages(tensor);
     return std::make_shared<TensorArray>(
         tensor,
@@ -251,6 +257,9 @@ TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
       (tensor.numel() > 0 && at::has_internal_overlap(tensor) == at::MemOverlap::Yes);
   const TensorId id = state_.add_tensor(
       {std::make_shared<TensorArray>(tensor, std::move(queue)), std::move(sharding)}, traits);
+  TensorSpec& spec = state_.graph.tensors[id];
+  if (std::ssize(spec.shape) == tensor.dim())
+    spec.order = memory_order(tensor.sizes(), tensor.strides());
   by_address_.emplace(address, id);
   return id;
 }

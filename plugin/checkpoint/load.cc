@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "checkpoint/save_plan.h"
+#include "graph/inference.h"
 #include "graph/saved_view.h"
 #include "torchcairn/errors.h"
 
@@ -37,7 +37,8 @@ Loaded read_part(Source& source, Graph part, const IoOptions& options,
   source.check_sizes(requests, options);
   for (ReadRequest& request : requests) {
     const TensorSpec& spec = loaded.graph.tensors[request.tensor];
-    loaded.arrays[request.tensor] = make_array(spec.dtype, spec.shape, Destination::kNew, nullptr);
+    loaded.arrays[request.tensor] =
+        make_array(spec.dtype, spec.shape, Destination::kNew, nullptr, {});
     request.array = loaded.arrays[request.tensor].get();
   }
   source.read(requests, options);
@@ -143,7 +144,7 @@ std::shared_ptr<Array> load_array_shard(const SourceOpener& open, const std::str
     const Sharding sharding = Sharding::of(layout, spec.shape, layout.mesh().coordinate(rank));
     ReadRequest request{tensor, key, nullptr, sharding.blocks};
     source.check_sizes({&request, 1}, {});
-    auto shard = make_array(spec.dtype, sharding.local_shape, Destination::kNew, nullptr);
+    auto shard = make_array(spec.dtype, sharding.local_shape, Destination::kNew, nullptr, {});
     request.array = shard.get();
     source.read({&request, 1}, {});
     return shard;

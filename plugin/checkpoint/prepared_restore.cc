@@ -48,8 +48,11 @@ PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& r
     std::shared_ptr<Array> array =
         read.live == kNoId ? nullptr : matched_.live->tensors[read.live].array;
     if (!is_in_place(read)) {
+      // A shard has to lie as the tensor that wraps it says.
+      const bool is_as_saved = read.in_saved_order && sharding == nullptr;
       array = request.make_array(read.dtype, sharding != nullptr ? array->shape() : shape,
-                                 read.destination, array.get());
+                                 read.destination, array.get(),
+                                 is_as_saved ? saved.tensors[read.saved].order : MemoryOrder());
     }
     arrays_.push_back(array);
 

@@ -13,7 +13,7 @@ MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request)
   const RestoreOptions& options = request.options;
   Source& source = *opened.source;
   Match found = match(source.graph(), opened.live->graph, opened.live->parameters,
-                      {.selection = Selection(options.select),
+                      {.selection = Selection(options.select, options.exclude),
                        .renames = Renames(options.rename),
                        .within = request.within,
                        .cast = options.cast,
@@ -78,7 +78,34 @@ MatchedRestore agree(GroupOperation& operation, const std::function<MatchedResto
   return matched;
 }
 
+// The first optimizer that has a whole group among `keys`.
+std::optional<std::string> optimizer_with_group(const std::vector<std::string>& keys,
+                                                std::string_view ending) {
+  for (const std::string& key : keys) {
+    if (!key.ends_with(ending)) continue;
+    const std::string_view groups =
+        parent_key(std::string_view(key.data(), key.size() - ending.size()));
+    if (relative_key(groups, parent_key(groups)) == "param_groups")
+      return key_text(parent_key(groups));
+  }
+  return std::nullopt;
+}
+
 std::string mismatch_advice(const Status& status, const RestoreOptions& options) {
+  const auto only_saved = optimizer_with_group(status.unused, ".lr");
+  const auto only_live = optimizer_with_group(status.missing, "");
+  if (only_saved && !only_live && status.missing.empty()) {
+    return formatted(
+        "{} was saved with a parameter group that the live one lacks. If it was added "
+        "with add_param_group(), add it again before you restore",
+        *only_saved);
+  }
+  if (only_live && !only_saved && status.unused.empty()) {
+    return formatted(
+        "{} has a parameter group that was not saved. Restore before you call "
+        "add_param_group(), or use strict=False to start that group afresh",
+        *only_live);
+  }
   const auto rename = status.suggested_rename();
   std::optional<std::string> whole_object;
   if (rename && rename->second.empty()) whole_object = rename->first;

@@ -12,9 +12,10 @@
 
 namespace torchcairn {
 
-// Makes an uninitialised array. `model` is the live one that the destination refers to, if any.
-using ArrayFactory =
-    std::function<std::shared_ptr<Array>(DType, const Shape&, Destination, const Array* model)>;
+// Makes an uninitialised array. `model` is the live one that the destination refers to, if any. An
+// order that is not empty overrules the model's.
+using ArrayFactory = std::function<std::shared_ptr<Array>(DType, const Shape&, Destination,
+                                                          const Array* model, const MemoryOrder&)>;
 
 struct RestoreRequest {
   RestoreOptions options{};

@@ -73,7 +73,8 @@ void RestoreOutcome::finish(const std::exception_ptr& failure) {
 
 void RestoreOutcome::amend_status() {
   const RestoreOptions& options = request_.options;
-  const Selection wanted = Renames(options.rename).apply(Selection(options.select));
+  const Selection wanted =
+      Renames(options.rename).apply(Selection(options.select, options.exclude));
   const std::scoped_lock lock(status_lock_);
   Status found = std::exchange(from_hooks_, {});
   // A tensor that was not admitted looks missing to its module.

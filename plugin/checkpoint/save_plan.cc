@@ -7,6 +7,7 @@
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "checkpoint/source.h"
+#include "graph/inference.h"
 #include "layout/box.h"
 #include "layout/coverage.h"
 #include "torchcairn/errors.h"
@@ -26,24 +27,6 @@ void check_key_exists(const std::vector<KeyEntry>& entries, const std::string& k
 }
 
 }  // namespace
-
-std::optional<std::string> default_inference_key(const Graph& graph,
-                                                 const std::vector<KeyEntry>& entries) {
-  std::vector<std::string> modules;
-  std::optional<std::string> by_name;
-  for (const KeyEntry& entry : entries) {
-    const Node& node = graph.nodes[entry.node];
-    if (node.type_name == kAveragedModelType) return join_keys(entry.key, "module");
-    if (node.kind == NodeKind::kModule && !node.children.empty()) modules.push_back(entry.key);
-    if (entry.parent != 0 || !node.is_mapping()) continue;
-    const bool is_ema =
-        entry.key == "ema" || entry.key.ends_with("_ema") || entry.key.starts_with("ema_");
-    if (is_ema && (node.kind == NodeKind::kModule || entry.key == "state_dict_ema"))
-      return entry.key;
-    if (entry.key == "model" || entry.key == "state_dict") by_name = entry.key;
-  }
-  return modules.size() == 1 ? modules[0] : by_name;
-}
 
 void SavePlanner::add_offer(int rank, const Offer& offer) {
   std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank);
@@ -93,7 +76,8 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   return {std::move(duties_), std::move(manifest_)};
 }
 
-// Scalars keep their type: a step count in bfloat16 would stop at 256.
+// Scalars keep their type: a step count in bfloat16 would stop at 256. So do the parts of a
+// composite tensor, which have to agree with each other.
 void SavePlanner::narrow_dtypes(const std::map<std::string, DType>& store_as,
                                 const std::vector<KeyEntry>& entries) {
   for (const auto& [prefix, dtype] : store_as) {  // In this order, longer prefixes win.
@@ -104,7 +88,7 @@ void SavePlanner::narrow_dtypes(const std::map<std::string, DType>& store_as,
     }
     for (const KeyEntry& entry : entries) {
       const TensorId tensor = manifest_.graph.nodes[entry.node].tensor;
-      if (tensor == kNoId || !is_under(entry.key, prefix)) continue;
+      if (tensor == kNoId || entry.is_part || !is_under(entry.key, prefix)) continue;
       TensorSpec& spec = manifest_.graph.tensors[tensor];
       if (!is_floating(spec.dtype) || spec.shape.empty()) continue;
       spec.stored_dtype = element_size(dtype) < element_size(spec.dtype) ? dtype : spec.dtype;

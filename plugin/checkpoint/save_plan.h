@@ -54,8 +54,4 @@ class SavePlanner {
   Manifest manifest_;
 };
 
-// The key of the weights to use for inference: an averaged model's, or else the only model's.
-std::optional<std::string> default_inference_key(const Graph& graph,
-                                                 const std::vector<KeyEntry>& entries);
-
 }  // namespace torchcairn

@@ -10,6 +10,7 @@
 #include "format/assets.h"
 #include "format/hash.h"
 #include "format/names.h"
+#include "graph/exclusion.h"
 #include "storage/temporary_directory.h"
 
 namespace torchcairn {
@@ -38,14 +39,14 @@ std::pair<OfferedState, Offer> offer_state(LiveState described, const IoOptions&
   Offer offer{graph, {}};
   for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
     const TensorSpec& spec = graph.tensors[tensor];
+    if (!keys[tensor]) continue;
     const std::string_view key = keys[tensor].value_or("");
-    if (spec.traits.unallocated && keys[tensor]) {
+    if (spec.traits.unallocated) {
       throw UnsupportedError(
           formatted("{} has no data: it is on the meta device, or lazy and not yet run. "
                     "Materialise it before saving",
                     key_text(key)));
     }
-    if (spec.traits.unallocated) continue;
     const LiveTensor& live = state.live.tensors[tensor];
     for (Block& block : live.blocks()) {
       const TensorSlice& slice =
@@ -161,6 +162,12 @@ PlannedSave plan_save(SaveRequest request) {
   const auto describe_and_offer = [&] {
     LiveState described = std::exchange(request.describe, nullptr)();
     directory = Location::resolve(request.path);
+    // Under a group, another rank may have the key.
+    if (!options.exclude.empty() && operation.size() == 1) {
+      const auto entries = walk_keys(described.graph, {.choose_rank = own_rank});
+      warn_of_idle_exclusions(options.exclude, {&entries});
+    }
+    cut_excluded(described.graph, options.exclude);
     auto [offered, offer] = offer_state(std::move(described), options.io,
                                         options.check_replicas && operation.size() > 1);
     state = std::move(offered);

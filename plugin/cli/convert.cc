@@ -39,7 +39,8 @@ ConvertReport convert_here(const std::string& path, const std::string& destinati
   ProgressBar bar("converting", 0);
   options.io = bar.follow(options.io);
   options.on_start = [&](uint64_t total) { bar.restart(total); };
-  options.make_array = [](DType dtype, const Shape& shape, Destination, const Array*) {
+  options.make_array = [](DType dtype, const Shape& shape, Destination, const Array*,
+                          const MemoryOrder&) {
     return std::make_shared<CastingArray>(dtype, shape);
   };
   return torchcairn::convert(*source, destination, options);

@@ -80,7 +80,8 @@ class Drawing {
   }
 
   void add_slot_edges() {
-    const std::vector<KeyEntry> entries = walk_keys(graph_, {.enter_optimizers = false});
+    const auto is_no_optimizer = [](const Node& node) { return node.kind != NodeKind::kOptimizer; };
+    const std::vector<KeyEntry> entries = walk_keys(graph_, {.enters = is_no_optimizer});
     std::unordered_map<std::string_view, NodeId> parameters;
     for (const KeyEntry& entry : entries) {
       if (graph_.nodes[entry.node].kind == NodeKind::kTensor) parameters[entry.key] = entry.node;

@@ -60,18 +60,23 @@ Node node_from_proto(const proto::TrackableObject& in, const proto::TrackableObj
   expect_sound(proto::TrackableObject::Kind_IsValid(in.kind()), "a node is of an unknown kind");
   Node node{.kind = static_cast<NodeKind>(in.kind()), .type_name = in.type_name()};
   if (in.has_value()) node.value = from_proto(in.value());
-  expect_sound(!node.is_leaf() || in.children().empty(), "a leaf has children");
+  expect_sound(!node.is_leaf() || in.children_size() + in.annexes_size() == 0,
+               "a leaf has children");
   if (node.kind == NodeKind::kTensor) {
     expect_sound(std::cmp_less(in.tensor(), graph.tensors_size()), "a node refers to no tensor");
     node.tensor = in.tensor();
   }
   expect_sound(node.kind != NodeKind::kModule || node.value.is_none() || node.value.is_dict(),
                "a module's versions are not a dict");
+  expect_sound(node.kind != NodeKind::kComposite || node.value.is_dict(),
+               "a composite tensor has no outline");
   node.children.reserve(in.children_size());
-  for (const proto::ObjectReference& edge : in.children()) {
-    expect_sound(std::cmp_less(edge.node_id(), graph.nodes_size()), "an edge leads to no node");
-    expect_sound(!edge.is_integer() || is_decimal(edge.local_name()), "an index is not a number");
-    node.children.push_back({edge.local_name(), edge.node_id(), edge.is_integer()});
+  for (const auto* edges : {&in.children(), &in.annexes()}) {
+    for (const proto::ObjectReference& edge : *edges) {
+      expect_sound(std::cmp_less(edge.node_id(), graph.nodes_size()), "an edge leads to no node");
+      expect_sound(!edge.is_integer() || is_decimal(edge.local_name()), "an index is not a number");
+      node.children.push_back({edge.local_name(), edge.node_id(), edge.is_integer()});
+    }
   }
   return node;
 }
@@ -80,7 +85,9 @@ TensorSpec spec_from_proto(const proto::TensorSpec& in, const proto::TrackableOb
   TensorSpec spec{.dtype = stored_dtype_numbered(in.dtype()),
                   .stored_dtype = stored_dtype_numbered(in.stored_dtype() != 0 ? in.stored_dtype()
                                                                                : in.dtype()),
-                  .shape = {in.shape().begin(), in.shape().end()}};
+                  .shape = {in.shape().begin(), in.shape().end()},
+                  .order = in.memory_order()};
+  expect_sound(is_valid_order(spec.order, spec.shape.size()), "a memory order is not of its axes");
   expect_sound(is_valid_shape(spec.shape), "a tensor's shape is negative or too large");
   expect_sound(spec.dtype == spec.stored_dtype ||
                    (is_floating(spec.dtype) && is_floating(spec.stored_dtype)),
@@ -139,7 +146,8 @@ void to_proto(const Graph& graph, proto::TrackableObjectGraph& out) {
     if (node.tensor != kNoId) object.set_tensor(node.tensor);
     if (!node.type_name.empty()) object.set_type_name(node.type_name);
     for (const Edge& edge : node.children) {
-      proto::ObjectReference& reference = *object.add_children();
+      const bool is_annex = graph.nodes[edge.child].is_optional_annex();
+      proto::ObjectReference& reference = is_annex ? *object.add_annexes() : *object.add_children();
       reference.set_node_id(edge.child);
       reference.set_local_name(edge.name);
       reference.set_is_integer(edge.is_integer);
@@ -152,6 +160,7 @@ void to_proto(const Graph& graph, proto::TrackableObjectGraph& out) {
     if (spec.stored_dtype != spec.dtype)
       tensor.set_stored_dtype(static_cast<uint32_t>(spec.stored_dtype));
     tensor.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
+    if (!spec.order.empty()) tensor.set_memory_order(spec.order);
     if (spec.layout.empty()) continue;
     const auto [known, is_new] = layouts.try_emplace(spec.layout, layouts.size() + 1);
     if (is_new) out.add_layouts(spec.layout);

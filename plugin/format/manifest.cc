@@ -5,6 +5,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/codec.h"
+#include "format/features.h"
 #include "format/hash.h"
 #include "format/little_endian.h"
 #include "format/names.h"
@@ -17,9 +18,6 @@ namespace {
 
 constexpr std::string_view kMagic = "\211CAIRN\r\n";
 constexpr uint32_t kOldestReader = 1;
-// Readers refuse a file with a feature bit they do not know, so a save sets only those it uses.
-constexpr uint64_t kKnownFeatures = 0;
-constexpr uint64_t kNoFeatures = 0;
 constexpr size_t kHeadSize = 32;
 constexpr size_t kRowSize = 32;
 constexpr size_t kPiecesPerSection = 16384;
@@ -64,7 +62,7 @@ std::string encode_manifest(const Manifest& manifest) {
   std::string out(kMagic);
   append_fixed(out, kFormatVersion);
   append_fixed(out, kOldestReader);
-  append_fixed(out, kNoFeatures);
+  append_fixed(out, features_of(manifest));
   append_fixed<uint64_t>(out, rows.size() / kRowSize);
   out += rows;
   out += hash_of(out);

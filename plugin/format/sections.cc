@@ -21,6 +21,7 @@ struct Outlines {
                          {proto::Summary::kRecordFieldNumber, &record}}};
 
   const Outline node{{{proto::TrackableObject::kChildrenFieldNumber, &flat},
+                      {proto::TrackableObject::kAnnexesFieldNumber, &flat},
                       {proto::TrackableObject::kValueFieldNumber, &value}}};
   const Outline tensor{
       {{proto::TensorSpec::kShapeFieldNumber, nullptr, kMaxTensorRank, "dimensions in a tensor"}}};

@@ -25,4 +25,21 @@ std::optional<std::string> misfit(const TensorSpec& saved, const TensorSpec& liv
   return std::nullopt;
 }
 
+std::optional<std::string> composite_misfit(const Value& saved, const Value& live) {
+  if (saved == live) return std::nullopt;
+  for (const auto& [one, other] : {std::pair(&saved, &live), std::pair(&live, &saved)}) {
+    for (const auto& [name, own] : one->items()) {
+      const Value* theirs = other->find(name);
+      if (theirs != nullptr && *theirs == own) continue;
+      const auto text = [&](const Value& side) {
+        return side.find(name) == nullptr ? "none" : side[name].to_string();
+      };
+      return formatted(
+          "saved with the {} {}, live with {}. {}", name, text(saved), text(live),
+          name == "layout" ? kOtherSharding : "Make the live one as the saved one was");
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace torchcairn

@@ -13,6 +13,11 @@ NodeId Node::child(std::string_view name) const {
   return found == children.end() ? kNoId : found->child;
 }
 
+bool Node::has_as_extra(const Edge& edge) const {
+  return kind == NodeKind::kObject && value.kind() == Value::Kind::kList && !value.is_dict() &&
+         std::ranges::count(value.as_list(), Value(edge.name)) > 0;
+}
+
 uint64_t TensorSpec::stored_bytes() const { return volume(shape) * element_size(stored_dtype); }
 
 std::string TensorSpec::to_string() const {
@@ -42,13 +47,15 @@ std::string Graph::describe(NodeId id) const {
   if (node.kind == NodeKind::kTensor)
     return formatted("a {} tensor", tensors[node.tensor].to_string());
   if (node.kind == NodeKind::kValue) return "the value " + node.value.to_string().substr(0, 60);
-  return formatted("{}{}", node.kind == NodeKind::kOptimizer ? "an " : "a ", kind_name(node.kind));
+  if (node.kind == NodeKind::kComposite) return "a " + printable(node.type_name);
+  const std::string_view name = kind_name(node.kind);
+  return formatted("{} {}", name.starts_with('o') ? "an" : "a", name);
 }
 
 std::string_view kind_name(NodeKind kind) {
-  constexpr auto kNames =
-      std::to_array<std::string_view>({"value", "tensor", "dict", "list", "tuple", "module",
-                                       "optimizer", "record", "per-rank state"});
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"value", "tensor", "dict", "list", "tuple", "module", "optimizer", "record",
+       "per-rank state", "composite tensor", "object"});
   return kNames.at(static_cast<size_t>(kind));
 }
 

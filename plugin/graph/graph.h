@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "layout/memory_order.h"
 #include "torchcairn/dtype.h"
 #include "torchcairn/layout.h"
 #include "torchcairn/value.h"
@@ -28,6 +29,8 @@ enum class NodeKind : uint8_t {
   kOptimizer = 6,  // See graph/optimizers.h.
   kRecord = 7,     // A dataclass, named tuple or Namespace.
   kPerRank = 8,    // One child for each rank. Its value is the number of ranks.
+  kComposite = 9,  // A tensor that is stored as its parts. Its value is a dict that outlines it.
+  kObject = 10,    // Named children that make an object only with the kind in `type_name`.
 };
 
 // Type names that torchcairn acts on. Others only describe.
@@ -35,6 +38,15 @@ constexpr std::string_view kFlatType = "torchcairn.flat";
 constexpr std::string_view kSaveCounterType = "torchcairn.save_counter";
 constexpr std::string_view kParameterListType = "torchcairn.parameters";
 constexpr std::string_view kAveragedModelType = "torch.optim.swa_utils.AveragedModel";
+// What an object keeps outside its state dict. As a kDict, readers may do without it.
+constexpr std::string_view kAnnexType = "torchcairn.annex";
+// Per-rank state: the shards of a composite tensor, and a value that turned out to differ.
+constexpr std::string_view kShardsType = "torchcairn.shards";
+constexpr std::string_view kVaryingType = "torchcairn.varying";
+// In results: the live object at this key, which is restored by itself.
+constexpr std::string_view kKeptType = "torchcairn.kept";
+// In results: an optimizer's state by live positions, or the attributes that a record lacks.
+constexpr std::string_view kMatchedType = "torchcairn.matched";
 
 // How a live node takes part in a restore. None of this is stored.
 struct NodeTraits {
@@ -48,6 +60,9 @@ struct NodeTraits {
   bool keep_on_resize = false;  // Per-rank: left alone if the number of ranks differs.
   bool wrap_on_resize = false;  // Per-rank: takes saved rank (rank % saved number of ranks).
   bool independent = false;     // A receiver's child that is matched by itself.
+  bool identity = false;        // Restored in place even inside a receiver, which gets it back.
+  bool optional = false;        // Left as it is, and not missed, if it was not saved.
+  bool open = false;  // A record that takes further attributes. Its value names those that it has.
 };
 
 struct Edge {
@@ -67,6 +82,10 @@ struct Node {
   bool is_leaf() const { return kind == NodeKind::kValue || kind == NodeKind::kTensor; }
   bool is_sequence() const { return kind == NodeKind::kList || kind == NodeKind::kTuple; }
   bool is_mapping() const { return !is_leaf() && !is_sequence() && kind != NodeKind::kPerRank; }
+  bool is_annex() const { return type_name == kAnnexType; }
+  bool is_optional_annex() const { return is_annex() && kind == NodeKind::kDict; }
+  // Whether the child is one of a record's further attributes.
+  bool has_as_extra(const Edge& edge) const;
   // kNoId if there is none.
   NodeId child(std::string_view name) const;
 };
@@ -87,6 +106,7 @@ struct TensorSpec {
   Shape shape{};                       // Of the whole tensor.
   std::string layout{};                // Layout::to_string(), or empty.
   TensorTraits traits{};
+  MemoryOrder order{};
 
   uint64_t stored_bytes() const;
   // "float32[4, 6]".

@@ -55,6 +55,7 @@ class GraphUnion::Addition {
     NodeId local;
     NodeId merged;
     bool per_rank;
+    bool may_vary = false;  // Nobody asked for it to be saved, so nobody could tag it PerRank.
   };
 
   void add_children(Pair pair) {
@@ -67,7 +68,8 @@ class GraphUnion::Addition {
       if (is_per_rank && node.value.is_none()) edge = {std::to_string(rank_), edge.child, true};
       const NodeId known = was_empty ? kNoId : whole_.find_child(pair.merged, edge, position);
       if (known != kNoId) {
-        combine({edge.child, known, per_rank});
+        const bool may_vary = pair.may_vary || node.is_optional_annex() || node.has_as_extra(edge);
+        combine({edge.child, known, per_rank, may_vary});
         continue;
       }
       edge.child = copy(edge.child, per_rank, pair.merged);
@@ -109,15 +111,41 @@ class GraphUnion::Addition {
     }
     const Node& node = local_.nodes[pair.local];
     Node& known = graph_.nodes[pair.merged];
+    if (pair.may_vary && node.kind == NodeKind::kValue &&
+        (known.type_name == kVaryingType ||
+         (known.kind == NodeKind::kValue && known.value != node.value))) {
+      add_varying(pair);
+      return;
+    }
     if (node.kind != known.kind && !(node.is_mapping() && known.is_mapping())) fail(pair);
     if (node.kind == NodeKind::kTensor) {
       combine_tensors(pair, node.tensor, known.tensor);
-    } else if (node.type_name == kParameterListType || node.kind == NodeKind::kModule) {
+    } else if (node.type_name == kParameterListType || node.kind == NodeKind::kModule ||
+               node.kind == NodeKind::kObject) {
       known.value = unite(known.value, node.value);  // Pipeline stages each have some.
-    } else if (node.kind == NodeKind::kValue && node.value != known.value) {
+      if (node.kind == NodeKind::kObject) known.kind = node.kind;
+    } else if ((node.kind == NodeKind::kValue || node.kind == NodeKind::kComposite) &&
+               node.value != known.value) {
       fail(pair);
     }
     if (!node.children.empty()) queue_.push_back(pair);
+  }
+
+  // Makes a value per-rank, as it turns out to be.
+  void add_varying(Pair pair) {
+    const auto add_for = [&](int rank, Node node) {
+      const auto position = static_cast<uint32_t>(graph_.nodes[pair.merged].children.size());
+      graph_.link(pair.merged, static_cast<size_t>(rank), graph_.add(std::move(node)));
+      whole_.origins_.push_back({pair.merged, position, rank});
+    };
+    if (graph_.nodes[pair.merged].kind == NodeKind::kValue) {
+      const Node common =
+          std::exchange(graph_.nodes[pair.merged], {.kind = NodeKind::kPerRank,
+                                                    .value = whole_.world_size_,
+                                                    .type_name = std::string(kVaryingType)});
+      for (int rank = 0; rank < rank_; ++rank) add_for(rank, common);
+    }
+    add_for(rank_, local_.nodes[pair.local]);
   }
 
   void combine_tensors(Pair pair, TensorId local, TensorId known) {

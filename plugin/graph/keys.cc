@@ -16,6 +16,22 @@ std::string without_final_dot(std::string prefix) {
   return prefix;
 }
 
+std::vector<std::string> sorted_prefixes(std::vector<std::string> prefixes) {
+  for (std::string& prefix : prefixes) prefix = without_final_dot(std::move(prefix));
+  std::ranges::sort(prefixes);
+  return prefixes;
+}
+
+// How much of `key` is under the sorted `prefixes`.
+Selected share_under(const std::vector<std::string>& prefixes, std::string_view key) {
+  for (std::string_view above = key;; above = parent_key(above)) {
+    if (std::ranges::binary_search(prefixes, above)) return Selected::kWholly;
+    if (above.empty()) break;
+  }
+  const auto below = std::ranges::lower_bound(prefixes, key.empty() ? "" : formatted("{}.", key));
+  return below != prefixes.end() && is_under(*below, key) ? Selected::kPartly : Selected::kNo;
+}
+
 class Walk {
  public:
   Walk(const Graph& graph, const WalkOptions& options)
@@ -82,7 +98,7 @@ class Walk {
       repeats_left_ -= node.children.size();
     }
     entries_[id].expansion = id;
-    if (node.kind == NodeKind::kOptimizer && !options_.enter_optimizers) return;
+    if (options_.enters && !options_.enters(node)) return;
     if (node.kind == NodeKind::kPerRank && options_.choose_rank) return;
 
     const std::string prefix = id == 0 ? "" : entries_[id].key + ".";
@@ -92,7 +108,9 @@ class Walk {
            .node = edge.child,
            .parent = id,
            .edge = &edge,
-           .per_rank = entries_[id].per_rank});
+           .per_rank = entries_[id].per_rank,
+           .is_part = entries_[id].is_part || node.kind == NodeKind::kComposite,
+           .is_optional = entries_[id].is_optional || node.is_optional_annex()});
     }
     entries_[id].end_child = static_cast<EntryId>(entries_.size());
   }
@@ -166,19 +184,16 @@ std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
   return keys;
 }
 
-Selection::Selection(std::vector<std::string> prefixes) : prefixes_(std::move(prefixes)) {
-  for (std::string& prefix : prefixes_) prefix = without_final_dot(std::move(prefix));
-  std::ranges::sort(prefixes_);
-}
+Selection::Selection(std::vector<std::string> prefixes, std::vector<std::string> exclusions)
+    : prefixes_(sorted_prefixes(std::move(prefixes))),
+      exclusions_(sorted_prefixes(std::move(exclusions))) {}
 
 Selected Selection::of(std::string_view key) const {
-  if (prefixes_.empty()) return Selected::kWholly;
-  for (std::string_view above = key;; above = parent_key(above)) {
-    if (std::ranges::binary_search(prefixes_, above)) return Selected::kWholly;
-    if (above.empty()) break;
-  }
-  const auto below = std::ranges::lower_bound(prefixes_, key.empty() ? "" : formatted("{}.", key));
-  return below != prefixes_.end() && is_under(*below, key) ? Selected::kPartly : Selected::kNo;
+  const Selected included = prefixes_.empty() ? Selected::kWholly : share_under(prefixes_, key);
+  if (exclusions_.empty() || included == Selected::kNo) return included;
+  const Selected excluded = share_under(exclusions_, key);
+  if (excluded == Selected::kNo) return included;
+  return excluded == Selected::kWholly ? Selected::kNo : Selected::kPartly;
 }
 
 Renames::Renames(const std::map<std::string, std::string>& rules) {
@@ -195,13 +210,18 @@ std::string Renames::apply(std::string_view key) const {
 }
 
 Selection Renames::apply(const Selection& selection) const {
-  if (selection.prefixes().empty()) return selection;
   std::vector<std::string> prefixes;
+  std::vector<std::string> exclusions;
   for (const std::string& prefix : selection.prefixes()) prefixes.push_back(apply(prefix));
+  for (const std::string& prefix : selection.exclusions()) exclusions.push_back(apply(prefix));
   for (const auto& [from, to] : rules_) {
-    if (selection.of(from) == Selected::kWholly) prefixes.push_back(to);
+    if (selection.of(from) == Selected::kNo) continue;
+    if (!prefixes.empty() && share_under(selection.prefixes(), from) == Selected::kWholly)
+      prefixes.push_back(to);
+    // A saved key may be excluded to make way for another.
+    if (selection.of(to) == Selected::kNo) std::erase(exclusions, to);
   }
-  return Selection(std::move(prefixes));
+  return Selection(std::move(prefixes), std::move(exclusions));
 }
 
 bool Renames::reshapes(std::string_view from, std::string_view to) const {

@@ -33,12 +33,15 @@ struct KeyEntry {
   EntryId end_child = 0;
   EntryId expansion = kNoId;  // The entry that lists this node's children, usually this one.
   bool per_rank = false;      // Inside per-rank state.
+  bool is_part = false;       // Inside a composite tensor.
+  bool is_optional = false;   // In an annex that readers may do without.
 
   auto children() const { return std::views::iota(first_child, end_child); }
 };
 
 struct WalkOptions {
-  bool enter_optimizers = true;
+  // Whether to list the children of a node. Without this, all are listed.
+  std::function<bool(const Node&)> enters{};
   // Replaces a per-rank node, given its key, by one of its children, or empties it for kNoId.
   // Without this, ranks are segments of keys.
   std::function<NodeId(const std::string& key, const Node&)> choose_rank{};
@@ -64,17 +67,19 @@ std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
 
 enum class Selected : uint8_t { kNo, kPartly, kWholly };
 
-// The keys under some prefixes. No prefixes at all select everything.
+// The keys under some prefixes, but for those under others. No prefixes at all select everything.
 class Selection {
  public:
   Selection() = default;
-  explicit Selection(std::vector<std::string> prefixes);
+  explicit Selection(std::vector<std::string> prefixes, std::vector<std::string> exclusions = {});
 
   Selected of(std::string_view key) const;
   const std::vector<std::string>& prefixes() const { return prefixes_; }
+  const std::vector<std::string>& exclusions() const { return exclusions_; }
 
  private:
-  std::vector<std::string> prefixes_;  // Sorted.
+  std::vector<std::string> prefixes_;  // Sorted, like the next.
+  std::vector<std::string> exclusions_;
 };
 
 // Replaces key prefixes. The longest that fits applies, once.

@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/limits.h"
+#include "base/log.h"
 #include "base/text.h"
+#include "graph/exclusion.h"
 #include "graph/fit.h"
 #include "graph/matcher.h"
 
@@ -28,16 +31,6 @@ bool can_become(const Node& live, const Node& saved) {
   return (live.is_sequence() || is_list_value(live)) && saved.is_sequence();
 }
 
-enum class Phase : uint8_t { kAllocations, kValues, kOptimizers, kObjects, kGenerators };
-
-Phase phase_of(const Node& node) {
-  if (node.traits.generator) return Phase::kGenerators;
-  if (node.traits.runs_code) return Phase::kObjects;
-  if (node.traits.receiver) return Phase::kValues;
-  if (node.kind == NodeKind::kOptimizer) return Phase::kOptimizers;
-  return node.kind == NodeKind::kTensor ? Phase::kAllocations : Phase::kValues;
-}
-
 }  // namespace
 
 Matcher::Matcher(const Graph& saved, const Graph& live, const OptimizerParameters& parameters,
@@ -53,26 +46,31 @@ Matcher::Matcher(const Graph& saved, const Graph& live, const OptimizerParameter
       saved_(saved, options.selection, renames_by_name(saved),
              {.choose_rank = std::bind_front(&Matcher::choose_saved_rank, this)}),
       live_selection_(saved_.renames().apply(options.selection)),
-      extractor_(saved_, match_.results,
-                 [this](EntryId id) {
-                   mark_used(id);
-                   if (!is_counter(saved_.node(id)))
-                     match_.status.restored.push_back(saved_.name(id));
-                 }),
+      extractor_(
+          saved_, match_.results,
+          [this](EntryId id) {
+            mark_used(id);
+            if (!is_counter(saved_.node(id))) match_.status.restored.push_back(saved_.name(id));
+          },
+          std::bind_front(&Matcher::treatment_of, this)),
       used_nodes_(saved.nodes.size()),
       used_tensors_(saved.tensors.size()),
       fills_(live.tensors.size()),
-      delivered_(live.nodes.size()) {}
+      delivered_(live.nodes.size()),
+      nesting_(live_entries_.size()) {}
 
 Match Matcher::run() && {
   std::vector<bool> covered(live_entries_.size());
   for (EntryId id = 0; id < live_entries_.size(); ++id) {
     const KeyEntry& entry = live_entries_[id];
-    covered[id] = (id > 0 && covered[entry.parent] && !is_independent(live_, entry)) || visit(id);
+    if (id > 0) nesting_[id] = nesting_[entry.parent];
+    const bool is_inside = id > 0 && covered[entry.parent] && !is_independent(live_, entry);
+    covered[id] = is_inside ? visit_inside_receiver(id) : visit(id);
   }
   // Plain tensors first: they have no other way to be restored than in place.
   finish_tensors();
   for (const auto& [id, saved] : whole_entries_) match_whole(id, saved);
+  for (const auto& [id, saved] : open_entries_) match_extras(id, saved);
   for (const EntryId id : optimizer_entries_) match_optimizer(id);
   for (const EntryId id : missing_entries_) {
     // Something shared needs only one of its keys to be saved.
@@ -80,9 +78,9 @@ Match Matcher::run() && {
   }
   finish_unused();
   tidy_status(match_.status);
-  std::ranges::stable_sort(match_.deliveries, {}, [&](const Delivery& delivery) {
-    return phase_of(live_.nodes[delivery.live]);
-  });
+  find_tensor_keys();
+  order_deliveries();
+  warn_of_idle_exclusions(options_.selection.exclusions(), {&live_entries_, &saved_.entries()});
   return std::move(match_);
 }
 
@@ -116,11 +114,19 @@ NodeId Matcher::choose_saved_rank(const std::string& key, const Node& node) {
   if (traits.wrap_on_resize) return node.child(std::to_string(options_.rank % saved_size));
   const bool is_live = std::ranges::any_of(
       live_entries_, [&](const KeyEntry& entry) { return is_under(entry.key, name); });
-  if (!is_live) return own_rank(key, node);  // So that it shows as unused.
+  const bool is_shards = node.type_name == kShardsType;
+  if (!is_live && !is_shards) return own_rank(key, node);  // So that it shows as unused.
 
   left_alone_.push_back(name);
-  if (!traits.keep_on_resize && options_.selection.of(key) != Selected::kNo &&
-      is_under(name, options_.within)) {
+  if (options_.selection.of(key) == Selected::kNo || !is_under(name, options_.within)) return kNoId;
+  if (is_shards) {
+    mismatch(std::string(parent_key(name)),
+             formatted("saved on {} ranks, but there are {}. {}", saved_size, options_.world_size,
+                       kOtherSharding));
+  } else if (node.type_name == kVaryingType) {
+    log_warning(formatted("{} differed between the {} ranks that saved it, and stays as it is",
+                          quote(name), saved_size));
+  } else if (!traits.keep_on_resize) {
     mismatch(
         name,
         formatted("saved for each of {} ranks, but there are {}. Give PerRank or RNG resize='keep' "
@@ -160,13 +166,16 @@ bool Matcher::visit(EntryId id) {
   if (!is_under(key, options_.within)) return false;
 
   const EntryId saved = saved_.find(key);
-  if (parameters_.contains(live_entries_[id].node) && !node.traits.receiver) {
+  if (saved == kNoId && may_go_without(id)) return true;
+  if (node.kind == NodeKind::kComposite && !fits_composite(id, saved)) return true;
+  if (is_matched_as_optimizer(id, saved)) {
     optimizer_entries_.push_back(id);
   } else if (node.kind == NodeKind::kTensor && !node.traits.receiver) {
     match_tensor(id, saved);
   } else if (node.is_leaf() || node.traits.receiver || is_replaced_whole(id, saved)) {
     whole_entries_.emplace_back(id, saved);
   } else {
+    if (node.traits.open && saved != kNoId) open_entries_.emplace_back(id, saved);
     return false;
   }
   return true;
@@ -175,14 +184,16 @@ bool Matcher::visit(EntryId id) {
 // Holds nothing that is restored in place.
 bool Matcher::is_plain(NodeId id, size_t depth) {
   const Node& node = live_.nodes[id];
-  if (node.traits.receiver || node.traits.attachable || depth > kMaxGraphDepth) return false;
-  if (node.kind == NodeKind::kValue) return true;
-  if (!node.is_sequence() && node.kind != NodeKind::kDict && node.kind != NodeKind::kRecord) {
+  if (node.traits.receiver || node.traits.attachable || node.traits.identity ||
+      depth > kMaxGraphDepth)
     return false;
-  }
+  if (node.kind == NodeKind::kValue) return true;
+  constexpr std::array kOfNames = {NodeKind::kDict, NodeKind::kRecord, NodeKind::kObject};
+  if (!node.is_sequence() && std::ranges::count(kOfNames, node.kind) == 0) return false;
   if (const auto [known, is_new] = plain_.emplace(id, false); !is_new) return known->second;
-  const bool plain = std::ranges::all_of(
-      node.children, [&](const Edge& edge) { return is_plain(edge.child, depth + 1); });
+  const bool plain = std::ranges::all_of(node.children, [&](const Edge& edge) {
+    return node.has_as_extra(edge) || is_plain(edge.child, depth + 1);
+  });
   return plain_[id] = plain;
 }
 
@@ -253,7 +264,7 @@ void Matcher::finish_tensors() {
     const TensorId source = saved_.node(fill.source).tensor;
     if (fill.read == kNoId) {
       const auto destination = spec.traits.unallocated ? Destination::kLike : Destination::kInPlace;
-      fill.read = add_read({source, live, destination, spec.dtype});
+      fill.read = add_read({source, live, destination, spec.dtype, is_allocated_as_saved(live)});
     }
     if (spec.traits.unallocated) deliver(id, match_.results.add_tensor_node(fill.read));
     if (spec.dtype != saved_.graph().tensors[source].dtype) match_.status.cast.push_back(key);
@@ -350,6 +361,11 @@ TensorId Matcher::place_for_receiver(EntryId saved) {
   return add_read({source, live, alike ? Destination::kLike : Destination::kBeside, spec.dtype});
 }
 
+// A live order other than the default was asked for.
+bool Matcher::is_allocated_as_saved(TensorId live) const {
+  return live_.tensors[live].traits.unallocated && is_row_major(live_.tensors[live].order);
+}
+
 std::optional<TensorId> Matcher::try_in_place(EntryId saved, TensorId live) {
   if (live == kNoId) return std::nullopt;
   const TensorId source = saved_.node(saved).tensor;
@@ -391,7 +407,9 @@ void Matcher::mismatch(const std::string& key, std::string reason) {
 
 void Matcher::deliver(EntryId id, NodeId result) {
   const NodeId node = live_entries_[id].node;
-  if (!delivered_[node]) match_.deliveries.push_back({node, result, live_entries_[id].key});
+  if (delivered_[node]) return;
+  match_.deliveries.push_back({node, result, live_entries_[id].key});
+  delivered_entries_.push_back(id);
   delivered_[node] = true;
 }
 
@@ -400,7 +418,7 @@ void Matcher::finish_unused() {
     const Node& node = saved_.node(id);
     const std::string& name = saved_.name(id);
     if (!node.is_leaf() || used_nodes_[saved_.entries()[id].node] || is_counter(node) ||
-        (node.tensor != kNoId && used_tensors_[node.tensor]) ||
+        saved_.entries()[id].is_optional || (node.tensor != kNoId && used_tensors_[node.tensor]) ||
         saved_.selected(id) != Selected::kWholly || !is_under(name, options_.within)) {
       continue;
     }

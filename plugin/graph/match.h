@@ -10,7 +10,7 @@ namespace torchcairn {
 // Where a saved tensor goes.
 enum class Destination : uint8_t {
   kInPlace = 0,  // Into the live tensor.
-  kLike = 1,     // Into a new tensor with the live one's device, strides and sharding.
+  kLike = 1,     // Into a new tensor with the live one's device, sharding and, by default, strides.
   kBeside = 2,   // Into a new, whole tensor on the live one's device.
   kNew = 3,      // Into a new, whole tensor on the default device.
 };
@@ -20,12 +20,14 @@ struct TensorRead {
   TensorId live = kNoId;
   Destination destination = Destination::kInPlace;
   DType dtype = DType::kUInt8;  // Of the destination.
+  bool in_saved_order = true;   // Whether a new tensor takes the saved memory order, if known.
 
   auto operator<=>(const TensorRead&) const = default;
 };
 
-// A result for the adapter to hand to a live node once the tensors are read. An optimizer gets
-// {param_groups: [options, ...], state: {live position: slots}}.
+// A result for the adapter to hand to a live node once the tensors are read. An optimizer gets a
+// kMatchedType of {param_groups: [options, ...], state: {live position: slots}}, and whatever else
+// was saved if it is a receiver. A tensor key in a result is [the live node or None, its fallback].
 struct Delivery {
   NodeId live;
   NodeId result;
@@ -36,7 +38,8 @@ struct Match {
   std::vector<TensorRead> reads;
   Graph results;  // The ids in its tensor nodes are positions in `reads`.
   // In the order to apply them: new memory for unallocated tensors, plain values, optimizers,
-  // objects that run code, and last the generators, from which that code may draw.
+  // objects that run code (inner ones first), annexes, and last the generators, from which that
+  // code may draw.
   std::vector<Delivery> deliveries;
   Status status;
 };

@@ -80,6 +80,7 @@ class OptimizerMatcher {
         saved_id_(saved),
         key_(matcher.live_entries_[live].key),
         live_(matcher.parameters_.at(matcher.live_entries_[live].node)),
+        loads_itself_(matcher.live_node(live).traits.receiver),
         partner_(live_.size(), kUnpaired) {}
 
   void run() {
@@ -97,9 +98,11 @@ class OptimizerMatcher {
       matcher_.mark_all_used(saved_id_);
       return;
     }
-    const NodeId result = results_.add({.kind = NodeKind::kDict});
+    const NodeId result =
+        results_.add({.kind = NodeKind::kDict, .type_name = std::string(kMatchedType)});
     results_.link(result, "param_groups", extract_options());
     results_.link(result, "state", extract_slots());
+    if (loads_itself_) extract_the_rest(result);
     matcher_.deliver(live_id_, result);
   }
 
@@ -165,8 +168,10 @@ class OptimizerMatcher {
     // The live model may know a tied parameter by another of its keys.
     std::unordered_map<TensorId, size_t> by_live_tensor;
     std::unordered_map<TensorId, size_t> by_saved_tensor;
+    std::unordered_map<NodeId, size_t> by_live_node;
     for (size_t i = 0; i < live_.size(); ++i) {
       by_live_tensor.emplace(live_[i].tensor, i);
+      by_live_node.emplace(live_[i].node, i);
       const EntryId source = matcher_.fills_[live_[i].tensor].source;
       if (source != kNoId) by_saved_tensor.emplace(saved_.node(source).tensor, i);
     }
@@ -174,9 +179,12 @@ class OptimizerMatcher {
       if (!is_named(parameters_[saved].name)) continue;
       const std::string name = saved_.renames().apply(parameters_[saved].name.as_string());
       const EntryId entry = saved_.find(name);
+      const EntryId twin = matcher_.find_live(name);
       size_t live = kUnpaired;
-      if (const auto at = by_live_tensor.find(matcher_.live_tensor(name));
-          at != by_live_tensor.end()) {
+      if (twin != kNoId && by_live_node.contains(matcher_.live_entries_[twin].node)) {
+        live = by_live_node[matcher_.live_entries_[twin].node];
+      } else if (const auto at = by_live_tensor.find(matcher_.live_tensor(name));
+                 at != by_live_tensor.end()) {
         live = at->second;
       } else if (entry != kNoId && by_saved_tensor.contains(saved_.node(entry).tensor)) {
         live = by_saved_tensor[saved_.node(entry).tensor];
@@ -225,7 +233,7 @@ class OptimizerMatcher {
       size_t& partner = group_partner_[group];
       if (!has_parameters[group] && group < saved_groups_.size()) partner = group;
       if (partner == kUnpaired || !is_selected(saved_groups_[partner])) continue;
-      check_options(group);
+      if (!loads_itself_) check_options(group);
       if (partner != group && saved_groups_.size() == group_partner_.size()) {
         log_warning(
             formatted("{} was saved as group {}. Its options follow it, but a scheduler's values "
@@ -275,6 +283,39 @@ class OptimizerMatcher {
     return saved_.graph().tensors[saved_.node(source).tensor].shape;
   }
 
+  // Of a tensor, composite or not.
+  std::optional<Shape> saved_shape(EntryId id) const {
+    const Node& node = saved_.node(id);
+    if (node.tensor != kNoId) return saved_.graph().tensors[node.tensor].shape;
+    const Value* sizes = node.kind == NodeKind::kComposite ? node.value.find("shape") : nullptr;
+    if (sizes == nullptr) return std::nullopt;
+    Shape shape;
+    for (const Value& size : sizes->as_list()) shape.push_back(size.as_int());
+    return shape;
+  }
+
+  // What the checkpoint has of the live parameter itself, or kNoId.
+  EntryId saved_parameter(size_t live) const {
+    const EntryId source = matcher_.fills_[live_[live].tensor].source;
+    if (source != kNoId || !is_named(live_[live].name)) return source;
+    return saved_.find(live_[live].name.as_string());  // Its module loads it, or it is composite.
+  }
+
+  // Whether a slot of this saved shape must have its parameter's. Optimizers from elsewhere use
+  // the usual names for moments of low rank too.
+  bool is_elementwise(const std::string& name, const Shape& shape, size_t live) const {
+    const bool is_usual_name = is_among(kElementwiseSlots, name);
+    const std::string& type = matcher_.live_node(live_id_).type_name;
+    if (is_usual_name && !loads_itself_ && (type.empty() || type.starts_with("torch.")))
+      return true;
+    const EntryId parameter = saved_parameter(live);
+    if (const auto was = parameter == kNoId ? std::nullopt : saved_shape(parameter))
+      return *was != shape_of(live) && (*was == shape || is_usual_name);
+    return is_usual_name &&
+           std::ranges::any_of(std::views::iota(size_t{0}, live_.size()),
+                               [&](size_t other) { return shape_of(other) == shape; });
+  }
+
   void check_slots() {
     misfits_.resize(live_.size());
     for (size_t i = 0; i < live_.size(); ++i) {
@@ -285,13 +326,12 @@ class OptimizerMatcher {
         if (name == "old_dirs" && !is_in_saved_order()) {
           fail(key_, "L-BFGS keeps one flat history. List the parameters in their saved order");
         }
-        if (saved_.node(id).tensor == kNoId || !is_among(kElementwiseSlots, name)) continue;
-        const Shape& shape = saved_.graph().tensors[saved_.node(id).tensor].shape;
-        if (shape == shape_of(i)) continue;
+        const std::optional<Shape> shape = saved_shape(id);
+        if (!shape || *shape == shape_of(i) || !is_elementwise(name, *shape, i)) continue;
         misfits_[i] = true;
         matcher_.mark_all_used(slots);
         matcher_.mismatch(join_keys(slots_key(i), name),
-                          formatted("saved {}, but the live parameter is {}", shape_text(shape),
+                          formatted("saved {}, but the live parameter is {}", shape_text(*shape),
                                     shape_text(shape_of(i))));
       }
     }
@@ -301,20 +341,33 @@ class OptimizerMatcher {
     return std::ranges::equal(partner_, std::views::iota(size_t{0}, parameters_.size()));
   }
 
-  // Copies a subtree whose live twin has the key `live_key`, reusing that one's tensors.
-  NodeId extract(EntryId top, const std::string& live_key, size_t parameter) {
-    return matcher_.extractor_.extract(top, [&](EntryId id) {
+  // For a subtree whose live twin has the key `live_key`, and whose tensors it reuses.
+  Extractor::PlaceTensor placer(EntryId top, std::string live_key, size_t parameter) {
+    return [this, top, live_key = std::move(live_key), parameter](EntryId id) {
       const std::string& key = saved_.entries()[id].key;
       const std::string_view below = relative_key(key, saved_.entries()[top].key);
       const TensorId twin = matcher_.live_tensor(join_keys(live_key, below));
       const TensorRead read = new_slot(id, parameter, below);
       if (read.dtype != saved_.graph().tensors[read.saved].dtype) {
         matcher_.match_.status.cast.push_back(saved_.name(id));
-      } else if (const auto reused = matcher_.try_in_place(id, twin)) {
+      } else if (const auto reused = matcher_.try_in_place(id, reusable(twin, read))) {
         return *reused;
       }
       return matcher_.add_read(read);
-    });
+    };
+  }
+
+  NodeId extract(EntryId top, std::string live_key, size_t parameter) {
+    return matcher_.extractor_.extract(top, placer(top, std::move(live_key), parameter));
+  }
+
+  // `twin`, if it can stand for the new tensor that `read` would make.
+  TensorId reusable(TensorId twin, const TensorRead& read) const {
+    if (loads_itself_ || twin == kNoId) return kNoId;
+    const MemoryOrder& order = saved_.graph().tensors[read.saved].order;
+    const bool is_reordered = read.destination != Destination::kNew && read.in_saved_order &&
+                              !order.empty() && order != matcher_.live_.tensors[twin].order;
+    return is_reordered ? kNoId : twin;
   }
 
   TensorRead new_slot(EntryId id, size_t parameter, std::string_view name) const {
@@ -323,17 +376,39 @@ class OptimizerMatcher {
     if (parameter == kUnpaired || name == "step")
       return {source, kNoId, Destination::kNew, spec.dtype};
     const TensorId live = live_[parameter].tensor;
-    // A parameter that was cast on request takes its moments along, or no step would run.
-    EntryId filled_from = matcher_.fills_[live].source;
-    if (filled_from == kNoId && matcher_.options_.cast && is_named(live_[parameter].name)) {
-      filled_from = saved_.find(live_[parameter].name.as_string());  // Its module loads it.
+    const KeyEntry& entry = saved_.entries()[id];
+    const bool is_alike = spec.shape == shape_of(parameter) && !(entry.is_part && entry.per_rank);
+    TensorRead read{source, live, is_alike ? Destination::kLike : Destination::kBeside, spec.dtype};
+
+    const EntryId from = saved_parameter(parameter);
+    const TensorId owner = from == kNoId ? kNoId : saved_.node(from).tensor;
+    const TensorSpec* was = owner == kNoId ? nullptr : &saved_.graph().tensors[owner];
+    // A slot that lay in memory as its parameter did still does, as fused kernels demand.
+    const bool lay_alike = was != nullptr ? was->order == spec.order : is_row_major(spec.order);
+    read.in_saved_order = !is_alike || !lay_alike || matcher_.is_allocated_as_saved(live);
+    // A parameter that was cast takes its moments along, or no step would run.
+    const bool is_cast = matcher_.options_.cast || matcher_.fills_[live].source != kNoId;
+    if (is_cast && was != nullptr && was->dtype == spec.dtype && !spec.shape.empty() &&
+        !entry.is_part) {
+      read.dtype = matcher_.live_.tensors[live].dtype;
     }
-    const bool follows =
-        filled_from != kNoId && saved_.node(filled_from).tensor != kNoId && !spec.shape.empty() &&
-        saved_.graph().tensors[saved_.node(filled_from).tensor].dtype == spec.dtype;
-    return {source, live,
-            spec.shape == shape_of(parameter) ? Destination::kLike : Destination::kBeside,
-            follows ? matcher_.live_.tensors[live].dtype : spec.dtype};
+    return read;
+  }
+
+  void extract_the_rest(NodeId result) {
+    if (!is_in_saved_order() && std::ranges::count(partner_, kUnpaired) == 0 &&
+        live_.size() == parameters_.size()) {
+      log_warning(
+          formatted("{} lists its parameters in another order than the saved one. Its slots "
+                    "follow their keys, but what else it keeps may go by position",
+                    key_text(key_)));
+    }
+    for (const EntryId id : saved_.children(saved_id_)) {
+      const std::string& name = saved_.entries()[id].edge->name;
+      if (name == "state" || name == "param_groups" || !is_selected(id)) continue;
+      matcher_.extractor_.extract_into(result, id,
+                                       std::bind_front(&Matcher::place_for_receiver, &matcher_));
+    }
   }
 
   NodeId extract_options() {
@@ -350,7 +425,8 @@ class OptimizerMatcher {
         if (is_among(kLiveOptions, name)) {
           matcher_.mark_all_used(id);
         } else if (is_selected(id)) {
-          results_.link(options, name, extract(id, join_keys(group_key(group), name), kUnpaired));
+          matcher_.extractor_.extract_into(
+              options, id, placer(id, join_keys(group_key(group), name), kUnpaired));
         }
       }
     }
@@ -392,6 +468,7 @@ class OptimizerMatcher {
   EntryId saved_id_;
   const std::string& key_;
   const std::vector<LiveParameter>& live_;
+  const bool loads_itself_;  // Then it judges its options, and gets tensors of its own.
 
   std::vector<SavedParameter> parameters_;
   std::vector<EntryId> saved_groups_;

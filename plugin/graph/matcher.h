@@ -1,5 +1,7 @@
-// The state of one call of match(), shared by match.cc and match_optimizer.cc.
+// The state of one call of match(), shared by the files match*.cc.
 #pragma once
+
+#include <unordered_set>
 
 #include "graph/match.h"
 #include "graph/saved_view.h"
@@ -32,8 +34,16 @@ class Matcher {
   NodeId choose_saved_rank(const std::string& key, const Node& node);
   Renames renames_by_name(const Graph& saved) const;
 
-  // Says whether the entry's children are taken care of.
+  // Both say whether the entry's children are taken care of.
   bool visit(EntryId id);
+  bool visit_inside_receiver(EntryId id);
+  bool may_go_without(EntryId id) const;
+  bool is_matched_as_optimizer(EntryId id, EntryId saved) const;
+  bool fits_composite(EntryId id, EntryId saved);
+  void match_extras(EntryId id, EntryId saved);
+  Extractor::Treatment treatment_of(EntryId saved) const;
+  void find_tensor_keys();
+  void order_deliveries();
   bool is_plain(NodeId id, size_t depth = 0);
   bool is_replaced_whole(EntryId id, EntryId saved);
   void match_tensor(EntryId id, EntryId saved);
@@ -44,6 +54,8 @@ class Matcher {
   void finish_tensors();
   void finish_unused();
 
+  // Whether memory that the live tensor is given has the saved order, rather than its own.
+  bool is_allocated_as_saved(TensorId live) const;
   TensorId add_read(const TensorRead& read);
   // Reads a saved tensor into a live one, if it fits exactly and nothing else goes there.
   std::optional<TensorId> try_in_place(EntryId saved, TensorId live);
@@ -71,9 +83,13 @@ class Matcher {
   std::vector<Fill> fills_;
   std::vector<EntryId> tensor_entries_;
   std::vector<std::pair<EntryId, EntryId>> whole_entries_;  // Live, and saved or kNoId.
+  std::vector<std::pair<EntryId, EntryId>> open_entries_;
   std::vector<EntryId> optimizer_entries_;
   std::vector<EntryId> missing_entries_;
   std::vector<bool> delivered_;
+  std::vector<EntryId> delivered_entries_;  // Parallel to the deliveries.
+  std::vector<uint8_t> nesting_;            // For each live entry, the receivers around it.
+  std::unordered_set<EntryId> kept_;        // Saved entries whose live twins stay.
   std::unordered_map<NodeId, NodeId> whole_sources_;  // The saved node for a live one.
   std::map<TensorRead, TensorId> new_tensors_;
   std::unordered_map<NodeId, bool> plain_;

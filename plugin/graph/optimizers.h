@@ -9,21 +9,27 @@
 
 #include <map>
 
-#include "graph/graph.h"
+#include "graph/keys.h"
 
 namespace torchcairn {
 
 struct LiveParameter {
-  TensorId tensor = kNoId;
+  TensorId tensor = kNoId;  // For a composite, one with its shape, dtype, device and sharding.
   size_t group = 0;
   Value name;  // Its key, or its position.
+  NodeId node = kNoId;
 };
 
 using OptimizerParameters = std::map<NodeId, std::vector<LiveParameter>>;
 
 // Adapters describe an optimizer with its parameters themselves under `params`, and `state` keyed
-// by position. This turns each into the stored form, and returns its parameters in order.
+// by position. A composite parameter is the tuple (a plain tensor like it, the composite). This
+// turns each optimizer and each keyed dict into the stored form, and returns the parameters.
 OptimizerParameters name_parameters(Graph& graph);
+
+// The parameters by their places, such as "opt.param_groups.0.params.3".
+std::map<std::string, const LiveParameter*> parameters_by_place(
+    const OptimizerParameters& parameters, const std::vector<KeyEntry>& entries);
 
 // A parameter's name as a segment of a key.
 std::string parameter_segment(const Value& name);

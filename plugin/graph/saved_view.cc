@@ -70,7 +70,10 @@ EntryId SavedView::child(EntryId parent, std::string_view edge_name) const {
 }
 
 bool SavedView::is_flat_unit(EntryId id) const {
-  return !node(id).is_mapping() || entries_[id].key.ends_with("_extra_state");
+  const bool is_entry_of_module = id != 0 && node(entries_[id].parent).kind == NodeKind::kModule &&
+                                  node(id).kind != NodeKind::kModule;
+  return !node(id).is_mapping() || node(id).kind == NodeKind::kComposite || is_entry_of_module ||
+         node(id).is_annex() || entries_[id].key.ends_with("_extra_state");
 }
 
 std::vector<EntryId> SavedView::flat_entries(std::string_view name) {
@@ -89,7 +92,8 @@ std::vector<EntryId> SavedView::flat_entries(std::string_view name) {
     EntryId above = entries_[*at].parent;
     while (above != kNoId && !(is_below(above) && is_flat_unit(above)))
       above = entries_[above].parent;
-    if (above == kNoId && is_below(*at) && is_flat_unit(*at)) units.push_back(*at);
+    if (above == kNoId && is_below(*at) && is_flat_unit(*at) && !node(*at).is_annex())
+      units.push_back(*at);
   }
   std::ranges::sort(units);
   return units;
@@ -141,16 +145,27 @@ NodeId Extractor::extract(EntryId top, const PlaceTensor& place) {
     for (const EntryId child : saved_.children(id)) {
       if (saved_.selected(child) == Selected::kNo && saved_.selected(id) != Selected::kWholly)
         continue;
-      Edge edge = *saved_.entries()[child].edge;
-      edge.child = copy(child);
-      results_.nodes[parent].children.push_back(std::move(edge));
+      add_treated(parent, child, std::cref(copy));
     }
   }
   return result;
 }
 
+void Extractor::extract_into(NodeId parent, EntryId id, const PlaceTensor& place) {
+  add_treated(parent, id, [&](EntryId top) { return extract(top, place); });
+}
+
+void Extractor::add_treated(NodeId parent, EntryId id, const std::function<NodeId(EntryId)>& copy) {
+  const Treatment treatment = treat_ ? treat_(id) : Treatment::kCopy;
+  if (treatment == Treatment::kOmit) return;
+  Edge edge = *saved_.entries()[id].edge;
+  edge.child = treatment == Treatment::kCopy ? copy(id)
+                                             : results_.add({.type_name = std::string(kKeptType)});
+  results_.nodes[parent].children.push_back(std::move(edge));
+}
+
 Graph select_part(const Graph& graph, const Selection& selection) {
-  if (selection.prefixes().empty()) return graph;
+  if (selection.prefixes().empty() && selection.exclusions().empty()) return graph;
   const SavedView view(graph, selection, {});
   Graph part{{}, graph.tensors};
   Extractor(view, part, [](EntryId) {}).extract(0, [&](EntryId id) {

@@ -33,7 +33,7 @@ class SavedView {
   EntryId child(EntryId parent, std::string_view edge_name) const;
 
   // What a flat state dict for `name` would hold: the topmost entries below it that are not
-  // mappings, and extra state whole.
+  // mappings, and extra state and composite tensors whole. No annex is among them.
   std::vector<EntryId> flat_entries(std::string_view name);
   // The versions of the saved modules at and below `name`, by path from there.
   Value module_versions(std::string_view name);
@@ -60,16 +60,26 @@ class Extractor {
   // Gives the result's id for the saved tensor at an entry.
   using PlaceTensor = std::function<TensorId(EntryId)>;
 
-  // `on_leaf` hears of each leaf that is copied.
-  Extractor(const SavedView& saved, Graph& results, std::function<void(EntryId)> on_leaf)
-      : saved_(saved), results_(results), on_leaf_(std::move(on_leaf)) {}
+  enum class Treatment : uint8_t { kCopy, kOmit, kKeepLive };
 
+  // `on_leaf` hears of each leaf that is copied. Without `treat`, all that is selected is copied.
+  Extractor(const SavedView& saved, Graph& results, std::function<void(EntryId)> on_leaf,
+            std::function<Treatment(EntryId)> treat = {})
+      : saved_(saved), results_(results), on_leaf_(std::move(on_leaf)), treat_(std::move(treat)) {}
+
+  // Copies `top`, and treats what is below it.
   NodeId extract(EntryId top, const PlaceTensor& place);
+  // Treats `id` too, and gives the result to `parent` under the saved name.
+  void extract_into(NodeId parent, EntryId id, const PlaceTensor& place);
 
  private:
+  // Links `copy(id)` to `parent`, unless `id` is treated otherwise.
+  void add_treated(NodeId parent, EntryId id, const std::function<NodeId(EntryId)>& copy);
+
   const SavedView& saved_;
   Graph& results_;
   std::function<void(EntryId)> on_leaf_;
+  std::function<Treatment(EntryId)> treat_;
   std::unordered_map<NodeId, NodeId> containers_;
 };
 

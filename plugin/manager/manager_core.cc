@@ -131,6 +131,7 @@ RestoreOptions ManagerCore::restore_options(RestoreOptions options) const {
   options.group = options_.save.group;
   options.timeout = options_.save.timeout;
   options.io = options_.save.io;
+  std::ranges::copy(options_.save.exclude, std::back_inserter(options.exclude));
   return options;
 }
 

@@ -15,6 +15,7 @@ Restored warm_start(const SourceOpener& open, const std::function<const LiveStat
     const std::string key = weights_key(*source, options.select);
     std::map<std::string, std::string> rename = {{key, ""}};
     for (const auto& [from, to] : options.rename) rename[join_keys(key, from)] = to;
+    for (std::string& excluded : options.exclude) excluded = join_keys(key, excluded);
     options.select = {key};
     options.rename = std::move(rename);
     return source;

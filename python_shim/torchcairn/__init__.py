@@ -14,6 +14,7 @@ from torchcairn._api.loading import (
 )
 from torchcairn._api.manager import Manager
 from torchcairn._api.publishing import publish as _publish
+from torchcairn._api.registering import register
 from torchcairn._api.restoring import WarmStart, restore, warm_start
 from torchcairn._api.saving import SaveHandle, save, save_async
 from torchcairn._api.status import Status
@@ -36,6 +37,7 @@ from torchcairn._native.errors import (
 )
 from torchcairn._state.kinds.boxes import Value
 from torchcairn._state.kinds.generators import RNG
+from torchcairn._state.kinds.gradients import Gradients
 from torchcairn._state.kinds.per_rank import PerRank
 from torchcairn._state.kinds.sharded import Sharded
 
@@ -50,6 +52,7 @@ __all__ = [
     "ConvertReport",
     "CorruptionError",
     "FormatError",
+    "Gradients",
     "GroupError",
     "InvalidArgumentError",
     "Manager",
@@ -72,6 +75,7 @@ __all__ = [
     "load",
     "load_asset",
     "load_inference",
+    "register",
     "restore",
     "save",
     "save_async",

@@ -54,6 +54,7 @@ struct SaveOptions {
   // wait_for_snapshot() before changing them.
   bool overlap = false;
   IoOptions io{};
+  std::vector<std::string> exclude{};  // Keys to leave out, with all below them.
 };
 
 struct RestoreOptions {
@@ -67,6 +68,8 @@ struct RestoreOptions {
   double timeout = kDefaultTimeout;
   bool broadcast = false;  // Under a group, reads what every rank needs once and sends it round.
   IoOptions io{};
+  // Keys to leave as they are, named as they were saved. They are neither missing nor unused.
+  std::vector<std::string> exclude{};
 };
 
 struct LoadOptions {

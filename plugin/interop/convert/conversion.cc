@@ -57,7 +57,8 @@ class SourceArray final : public Array {
   }
 
   void cast(const Box& slab, const Box& region, const HostView& out) const {
-    const auto staged = feed_->make_array(stored_dtype_, slab.shape, Destination::kNew, nullptr);
+    const auto staged =
+        feed_->make_array(stored_dtype_, slab.shape, Destination::kNew, nullptr, {});
     fill(*staged, slab);
     const Box place = translate(slab, region.origin, whole(slab.shape).origin);
     staged->read(whole(slab.shape), out.from(place.origin));
@@ -101,10 +102,16 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
   const std::vector<KeyEntry> entries = walk_keys(graph);
   check_keys_differ(graph, entries);
   const auto keys = tensor_keys(graph, entries);
+  std::vector<bool> is_part(saved.size());  // Those have to agree with their outline.
+  for (const KeyEntry& entry : entries) {
+    const TensorId tensor = graph.nodes[entry.node].tensor;
+    if (entry.is_part && tensor != kNoId) is_part[tensor] = true;
+  }
   for (TensorId tensor = 0; tensor < saved.size(); ++tensor) {
     const std::string key(keys[tensor].value_or(""));
     const DType stored_dtype = graph.tensors[tensor].stored_dtype;
-    const TensorSpec& spec = graph.tensors[tensor] = target_spec(graph.tensors[tensor], options);
+    TensorSpec& spec = graph.tensors[tensor];
+    if (!is_part[tensor]) spec = target_spec(spec, options);
     if (spec.stored_dtype != stored_dtype && !options.make_array) {
       throw UnsupportedError(formatted("{} has to be cast from {} to {}, which needs PyTorch",
                                        key_text(key), dtype_name(stored_dtype),

@@ -1,7 +1,7 @@
 """The options that several calls share. Their defaults and their checks are in C++."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar, cast
 
 import torch
 
@@ -10,11 +10,13 @@ from torchcairn._native import classes
 from torchcairn._native.calls import call
 
 Select = str | Iterable[str] | None
+_Options = TypeVar("_Options", bound=Mapping[str, Any])
 
 
 class SaveOptions(TypedDict, total=False):
     """docs/python.md explains each."""
 
+    exclude: Select
     store_as: Mapping[str, torch.dtype] | None
     inference: str | None
     group: ProcessGroup | None
@@ -29,6 +31,7 @@ class MatchOptions(TypedDict, total=False):
     """docs/python.md explains each."""
 
     select: Select
+    exclude: Select
     rename: Mapping[str, str] | None
     cast: bool
     device: str | torch.device | None
@@ -47,6 +50,15 @@ def selection(select: Select) -> list[str] | None:
     if select is None:
         return None
     return [select] if isinstance(select, str) else list(select)
+
+
+def exclusions(options: Mapping[str, Any]) -> list[str]:
+    return selection(options.get("exclude")) or []
+
+
+def with_listed_exclusions(options: _Options) -> _Options:
+    """They are needed twice, which an iterator would not survive."""
+    return cast(_Options, {**options, "exclude": exclusions(options)})
 
 
 def check_names(options: Mapping[str, object], known: type) -> None:

@@ -143,14 +143,19 @@ class _Checkpoints(Kind):
         own = walk.add_container(thing, Form.DICT)
         if thing._root is not None:
             root = walk.visit(thing._root, key, None)
-            if root < 0 or walk.nodes[root].form not in (Form.DICT, Form.MODULE, Form.RECORD):
+            if root < 0 or walk.nodes[root].form not in (
+                Form.DICT,
+                Form.MODULE,
+                Form.RECORD,
+                Form.OBJECT,
+            ):
                 raise InvalidArgumentError(
                     "the root must be a module or a dict. Give this one a name"
                 )
             walk.become(own, root)
         node = walk.nodes[own]
         node.names, node.children = list(node.names), list(node.children)
-        node.traits |= Trait.ATTACHABLE
+        node.traits |= Trait.ATTACHABLE | Trait.IDENTITY
 
         first_named = len(node.children)
         # A copy, since another thread or a signal handler may attach a child meanwhile.

@@ -12,8 +12,10 @@ from torchcairn._api.arguments import (
     MatchOptions,
     SaveOptions,
     check_names,
+    exclusions,
     restore_arguments,
     save_arguments,
+    with_listed_exclusions,
 )
 from torchcairn._api.assets import Assets, by_name
 from torchcairn._api.groups import StoreGroup, members_of
@@ -73,6 +75,8 @@ class Manager:
         self._restore_options: tuple[bool, MatchOptions] = True, {}
         self._overlap = overlap
         check_names(options, SaveOptions)
+        options = with_listed_exclusions(options)
+        self._exclude = exclusions(options)
         # Only to keep it alive. torch.distributed does that for its own groups.
         self._group = group if isinstance(group := options.get("group"), StoreGroup) else None
         self._members = members_of(options, collective=not read_only)
@@ -112,6 +116,7 @@ class Manager:
 
     def _restore(self, step: int | None, strict: bool, options: MatchOptions) -> int | None:
         check_names(options, MatchOptions)
+        options = with_listed_exclusions(options)
         # The core adds its own group.
         alone = self._members._replace(group=None)
         arguments = restore_arguments(alone, {**options, "strict": strict})
@@ -120,6 +125,7 @@ class Manager:
             lambda native: run(self._core.restore, native, arguments, step),
             self.state,
             restoring=True,
+            exclude=self._exclude + exclusions(options),
             is_collective=self._members.group is not None,
         )
         self._restore_options = strict, options
@@ -171,6 +177,7 @@ class Manager:
             extras,
             metadata=self._metadata if metadata is None else metadata,
             assets={**by_name(self._assets), **by_name(assets)},
+            exclude=self._exclude,
             overlap=self._overlap,
             prepare=lambda: numbers.update(
                 _numbers(metrics)

@@ -6,7 +6,13 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from torchcairn._api.arguments import RestoreOptions, check_names, restore_arguments
+from torchcairn._api.arguments import (
+    RestoreOptions,
+    check_names,
+    exclusions,
+    restore_arguments,
+    with_listed_exclusions,
+)
 from torchcairn._api.groups import members_of
 from torchcairn._api.saving import wait_for_snapshots
 from torchcairn._api.status import Status
@@ -25,6 +31,7 @@ def _restore_from(
     **more: object,
 ) -> tuple[Any, Live]:
     check_names(options, RestoreOptions)
+    options = with_listed_exclusions(options)
     members = members_of(options, collective=False)
     arguments = restore_arguments(members, {**options, **more})
     source = classes.Source(path_argument(path))
@@ -33,6 +40,7 @@ def _restore_from(
         lambda live: run(method(source), live, arguments),
         state,
         restoring=True,
+        exclude=exclusions(options),
         is_collective=members.group is not None,
         prepare=lambda: unpickle_if_needed(source),
     )

@@ -8,7 +8,13 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import Unpack
 
-from torchcairn._api.arguments import SaveOptions, check_names, save_arguments
+from torchcairn._api.arguments import (
+    SaveOptions,
+    check_names,
+    exclusions,
+    save_arguments,
+    with_listed_exclusions,
+)
 from torchcairn._api.assets import Assets, add_assets
 from torchcairn._api.groups import Members, members_of
 from torchcairn._native import classes, tracing, values, wire
@@ -25,6 +31,7 @@ def save_state(
     *,
     metadata: object,
     assets: Assets,
+    exclude: list[str],
     overlap: bool = False,
     prepare: Callable[[], object] = lambda: None,
 ) -> Any:
@@ -43,6 +50,7 @@ def save_state(
             start,
             state,
             restoring=False,
+            exclude=exclude,
             is_collective=members.group is not None,
             keeps_tensors=overlap,
             prepare=add_extras,
@@ -61,11 +69,17 @@ def _save_to(
     **extras: Any,
 ) -> Any:
     check_names(options, SaveOptions)
+    options = with_listed_exclusions(options)
     members = members_of(options, collective=True)
     arguments = save_arguments(members, {**options, "overlap": extras.get("overlap")})
     encoded = path_argument(path)
     return save_state(
-        lambda live: run(method, live, encoded, arguments), state, members, arguments, **extras
+        lambda live: run(method, live, encoded, arguments),
+        state,
+        members,
+        arguments,
+        exclude=exclusions(options),
+        **extras,
     )
 
 

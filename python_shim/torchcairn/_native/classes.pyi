@@ -15,7 +15,15 @@ Columns: TypeAlias = tuple[list[int], list[list[int]], Plain, list[int]]
 # The graph of results. For each delivery, its live node and its key. For each tensor: itself, its
 # Destination, the position of the live one that it is modelled on, and whether it had a layout.
 Results: TypeAlias = tuple[
-    Columns, list[int], Plain, list[torch.Tensor], list[int], list[int], list[bool]
+    Columns,
+    list[int],
+    Plain,
+    list[torch.Tensor],
+    list[int],
+    list[int],
+    list[bool],
+    list[int],
+    list[str],
 ]
 Restored: TypeAlias = tuple[RestoreOutcome, Results]
 # The number of tensors, their bytes, what was left out, and what is tied.
@@ -69,7 +77,13 @@ class Description:
         /,
     ) -> None: ...
     def set_rows(
-        self, forms: _Ints, traits: _Ints, children: Sequence[_Ints], labels: bytes, /
+        self,
+        forms: _Ints,
+        traits: _Ints,
+        children: Sequence[_Ints],
+        labels: bytes,
+        exclude: Sequence[bytes],
+        /,
     ) -> None: ...
     def fail(self, error: str, /) -> None: ...
     def release(self) -> None: ...
@@ -89,6 +103,7 @@ class SaveArguments:
         inference: str | None = None,
         check_replicas: bool | None = None,
         overlap: bool | None = None,
+        exclude: _Keys = None,
     ) -> None: ...
     def set_metadata(self, metadata: bytes, /) -> None: ...
     def add_asset(
@@ -110,6 +125,7 @@ class RestoreArguments:
         device: str | torch.device | None = None,
         broadcast: bool | None = None,
         by_name: bool = False,
+        exclude: _Keys = None,
     ) -> None: ...
 
 class Save:
@@ -140,12 +156,15 @@ class RestoreOutcome:
         self,
         key: str,
         saved_dtype: str,
+        stored_dtype: str,
         saved_shape: _Ints,
         live_dtype: str,
         live_shape: _Ints,
+        is_overlapping: bool,
         differs_from_tie: bool,
         /,
     ) -> bool: ...
+    def refuse(self, key: str, reason: str, /) -> None: ...
     def note_unmatched(self, missing: Sequence[bytes], unused: Sequence[bytes], /) -> None: ...
     @staticmethod
     def refusal_text(key: str, cause: str, /) -> Plain: ...

@@ -27,6 +27,8 @@ class Form:
     OPTIMIZER: int
     RECORD: int
     PER_RANK: int
+    COMPOSITE: int
+    OBJECT: int
 
 
 @_from_native
@@ -43,6 +45,9 @@ class Trait:
     KEEP_ON_RESIZE: int
     WRAP_ON_RESIZE: int
     INDEPENDENT: int
+    IDENTITY: int
+    OPTIONAL: int
+    OPEN: int
 
 
 @_from_native
@@ -60,6 +65,13 @@ class TypeName:
     """Type names that matching acts on: plugin/graph/graph.h."""
 
     SAVE_COUNTER: str
+    ANNEX: str
+    SHARDS: str
+    KEPT: str
+    MATCHED: str
+    KEYED: str  # This and the next: plugin/graph/keyed.h.
+    KEYED_ENTRY: str
+    REFUSED: str  # ops/private/description.h.
 
 
 @_from_native

@@ -1,12 +1,20 @@
 """Plain values beyond None, bool, int, float, str and list, as a type name and simpler contents.
 
-These are stored as they are taken apart here, so a change is a change of the format.
+These are stored as they are taken apart here, so a change is a change of the format. A new type
+needs a feature bit: see plugin/format/features.cc.
 """
 
+import dataclasses
+import datetime
+import decimal
+import enum
 import itertools
 import pathlib
 import sys
-from collections.abc import Callable
+import types
+import uuid
+import zoneinfo
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +35,36 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def full_name(code: Any) -> str:
+    return f"{code.__module__}.{code.__qualname__}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """A saved class, function or member of an enum, which only the program can supply."""
+
+    name: str
+    member: str | None = None  # Empty for a combination of flags.
+    value: Any = dataclasses.field(default=None, hash=False)
+
+    def stand_in(self) -> Any:
+        if self.member is None:
+            return self.name
+        return self.member if self.value is None else self.value
+
+
+class TensorKey(list[Any]):
+    """A dict's key that is a tensor. plugin/graph/keyed.h says what it holds."""
+
+
+def _clock(time: Any) -> list[object]:
+    return [time.replace(tzinfo=None).isoformat(), time.fold, time.tzinfo]
+
+
+def _timezone(zone: datetime.timezone) -> list[object]:
+    return list(zone.__getinitargs__())  # type: ignore[attr-defined]
+
+
 _TAKE_APART: dict[type, tuple[str, Callable[[Any], object]]] = {
     bytes: ("bytes", lambda data: data),
     bytearray: ("bytearray", lambda data: [bytes(data)]),
@@ -42,9 +80,18 @@ _TAKE_APART: dict[type, tuple[str, Callable[[Any], object]]] = {
     torch.device: ("torch.device", str),
     pathlib.PosixPath: ("path", str),
     pathlib.PurePosixPath: ("pure path", str),
+    datetime.date: ("date", datetime.date.isoformat),
+    datetime.time: ("time", _clock),
+    datetime.datetime: ("datetime", _clock),
+    datetime.timedelta: ("timedelta", lambda span: [span.days, span.seconds, span.microseconds]),
+    datetime.timezone: ("timezone", _timezone),
+    zoneinfo.ZoneInfo: ("zone", lambda zone: zone.key),
+    decimal.Decimal: ("decimal", str),
+    uuid.UUID: ("uuid", str),
 }
 # All that is stored as one value, apart from containers that may hold more than values.
-LEAF_TYPES = frozenset({*SCALAR_TYPES, *_TAKE_APART}) - {tuple}
+LEAF_TYPES = frozenset({*SCALAR_TYPES, *_TAKE_APART, enum.Enum}) - {tuple}
+CODE_TYPES = (type, types.FunctionType, types.BuiltinFunctionType)
 
 
 def _is_numpy(value: object) -> bool:
@@ -52,7 +99,7 @@ def _is_numpy(value: object) -> bool:
     return numpy is not None and (type(value) is numpy.ndarray or isinstance(value, numpy.generic))
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
+def is_plain(value: Any, depth: int = 0) -> bool:  # noqa: PLR0911 - One for each sort.
     """Whether it can be stored as one value."""
     kind = type(value)
     if kind in SCALAR_TYPES:
@@ -65,13 +112,36 @@ def is_plain(value: Any, depth: int = 0) -> bool:
         return all(is_plain(item, depth + 1) for item in value)
     if _is_numpy(value):
         return not value.dtype.hasobject and value.dtype.fields is None
-    return kind in _TAKE_APART
+    if kind in (datetime.time, datetime.datetime):
+        return is_plain(value.tzinfo)
+    if kind is zoneinfo.ZoneInfo:
+        return value.key is not None
+    return kind in _TAKE_APART or isinstance(value, enum.Enum)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """All in a plain value that is no container, keys included."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if type(value) in (list, tuple, set, frozenset, TensorKey):
+        yield from itertools.chain.from_iterable(map(leaves, value))
+    else:
+        yield value
 
 
 def take_apart(value: Any) -> tuple[str, object]:
     if type(value) in _TAKE_APART:
         name, contents_of = _TAKE_APART[type(value)]
         return name, contents_of(value)
+    if isinstance(value, enum.Enum):
+        member = value.name if value.name in type(value).__members__ else ""
+        return "enum", [
+            full_name(type(value)),
+            member,
+            value.value if is_plain(value.value) else None,
+        ]
+    if isinstance(value, CODE_TYPES):
+        return "code", full_name(value)
     if isinstance(value, dict):
         return "dict", list(itertools.chain.from_iterable(value.items()))
     if _is_numpy(value) and is_plain(value):
@@ -96,6 +166,19 @@ def _array(contents: list[Any]) -> Any:
     return numpy.frombuffer(data, dtype).reshape(shape).copy()
 
 
+def _with_clock(cls: Any) -> Callable[[Any], object]:
+    return lambda parts: cls.fromisoformat(parts[0]).replace(fold=parts[1], tzinfo=parts[2])
+
+
+def _zone(key: str) -> object:
+    try:
+        return zoneinfo.ZoneInfo(key)
+    except zoneinfo.ZoneInfoNotFoundError:
+        raise UnsupportedError(
+            f"this machine lacks the time zone {key!r}. Install tzdata"
+        ) from None
+
+
 _PUT_TOGETHER: dict[str, Callable[[Any], object]] = {
     "bytes": lambda data: b"" + data,
     "bytearray": lambda contents: bytearray(b"" + contents[0]),
@@ -113,6 +196,17 @@ _PUT_TOGETHER: dict[str, Callable[[Any], object]] = {
     "pure path": pathlib.PurePosixPath,
     "numpy.ndarray": _array,
     "numpy.scalar": lambda contents: _array(contents)[()],
+    "enum": lambda parts: Named(*parts),
+    "code": Named,
+    "date": datetime.date.fromisoformat,
+    "time": _with_clock(datetime.time),
+    "datetime": _with_clock(datetime.datetime),
+    "timedelta": lambda parts: datetime.timedelta(*parts),
+    "timezone": lambda parts: datetime.timezone(*parts),
+    "zone": _zone,
+    "decimal": decimal.Decimal,
+    "uuid": uuid.UUID,
+    "tensor key": TensorKey,
 }
 
 
@@ -123,5 +217,12 @@ def put_together(name: str, contents: object) -> object:
         return _PUT_TOGETHER[name](contents)
     except CheckpointError:
         raise
-    except (TypeError, ValueError, LookupError, RuntimeError) as error:
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        RuntimeError,
+        ArithmeticError,
+        AttributeError,
+    ) as error:
         raise CorruptionError(f"a saved {name} is malformed: {error!r}") from None

@@ -17,6 +17,7 @@ _UNPACK_INTEGER = struct.Struct("<q").unpack_from
 _UNPACK_DOUBLE = struct.Struct("<d").unpack_from
 
 _Write = Callable[[bytes], None]
+_Supply = Callable[[values.Named], object]
 
 
 def encode(value: object) -> bytes:
@@ -73,8 +74,9 @@ def _write_list(write: _Write, items: list[Any]) -> None:
             _write(write, item)
 
 
-def decode(message: torch.Tensor) -> Any:
-    return _Reader(ctypes.string_at(message.data_ptr(), message.numel())).read()
+def decode(message: torch.Tensor, supply: _Supply = values.Named.stand_in) -> Any:
+    """`supply` makes something of each class, function or member of an enum."""
+    return _Reader(ctypes.string_at(message.data_ptr(), message.numel()), supply).read()
 
 
 def _text(data: bytes) -> str:
@@ -85,8 +87,9 @@ def _text(data: bytes) -> str:
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, supply: _Supply) -> None:
         self._data = data
+        self._supply = supply
         self._at = 0
 
     def read(self, *, raw: bool = False) -> Any:  # noqa: PLR0911 - One for each tag.
@@ -111,4 +114,5 @@ class _Reader:
             return array("q", body).tolist()
         if tag == "S":
             return _text(body).split("\0")
-        return values.put_together(_text(body), self.read(raw=body == b"bytes"))
+        value = values.put_together(_text(body), self.read(raw=body == b"bytes"))
+        return self._supply(value) if type(value) is values.Named else value

@@ -102,11 +102,17 @@ class Description:
         """Adds traits to all tensors from the position `first` on."""
         self.tensor_traits[first:] = [own | traits for own in self.tensor_traits[first:]]
 
+    def forget_from(self, node_count: int, tensor_count: int) -> None:
+        del self.nodes[node_count:], self.tensors[tensor_count:], self.tensor_traits[tensor_count:]
+        for table in (self.stand_ins, self._shards):
+            while table and next(reversed(table)) >= tensor_count:
+                table.popitem()
+
     def stand_in(self, position: int) -> StandIn:
         return self.stand_ins.get(position) or StandIn(self.tensors[position])
 
-    def send(self) -> None:
-        """Hands the finished graph to `native`."""
+    def send(self, exclude: Sequence[str] = ()) -> None:
+        """Hands the finished graph to `native`, which raises refusals that are not excluded."""
         nodes, shards = self.nodes, self._shards.values()
         call(
             self.native.set_tensors,
@@ -127,4 +133,5 @@ class Description:
             [it.traits for it in nodes],
             [it.children for it in nodes],
             wire.encode(labels),
+            [wire.utf8(key) for key in exclude],
         )

@@ -2,13 +2,15 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from torchcairn._native import classes
 from torchcairn._native.constants import Form, Trait
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref
+from torchcairn._state.keys import type_name_of
+from torchcairn._state.known import short_name
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
@@ -16,6 +18,8 @@ from torchcairn._state.walk import Assign, Walk
 class OngoingRestore(Protocol):
     outcome: classes.RestoreOutcome
 
+    def origin_of(self, tensor: object) -> tuple[int, str] | None: ...
+    def note_unmatched(self, missing: Iterable[str], unused: Iterable[str]) -> None: ...
     def pending(self) -> list[str]: ...
     def attach(self, key: str, state: object) -> None: ...
 
@@ -91,7 +95,7 @@ class ContainerKind(Kind):
         setattr(thing, name, child)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_container(thing, Form.DICT, Trait.FIXED)
+        node = walk.add_container(thing, Form.DICT, Trait.FIXED | Trait.IDENTITY)
         walk.visit_children(
             node, self.children(thing).items(), key, functools.partial(self.set_child, thing)
         )
@@ -104,9 +108,6 @@ class InPlaceKind(Kind):
     traits: ClassVar[int] = Trait.RUNS_CODE
     is_wrapper = True
 
-    def __init__(self) -> None:
-        self._states: dict[int, Any] = {}  # By the id of their object.
-
     def get_state(self, thing: Any) -> Any:
         """Any state that can be saved, such as a dict of tensors and plain values."""
         raise NotImplementedError
@@ -116,14 +117,26 @@ class InPlaceKind(Kind):
         raise NotImplementedError
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        state = self._states[id(thing)] = self.get_state(thing)
-        return walk.add_receiver(
-            thing, state, key, functools.partial(self.set_state, thing), self.traits
-        )
+        load = functools.partial(self.set_state, thing)
+        return add_object(walk, thing, self.get_state(thing), key, load, traits=self.traits)
 
     def build_like(self, saved: Saved) -> Any:
-        """Inside another object's state, it is represented by its own."""
-        return saved.build_like(self._states.get(id(saved.template)))
+        """Matching has not paired the two by key, but they are in the same place."""
+        if saved.node.form == Form.VALUE and saved.node.value is None:
+            return None
+        self.set_state(saved.template, saved.build_like(self.get_state(saved.template)))
+        return saved.template
+
+
+def add_object(
+    walk: Walk, thing: Any, state: Any, key: str, load: Callable[[Any], object], *, traits: int
+) -> Ref:
+    """Adds a receiver that stays the same object wherever it is."""
+    ref = walk.add_receiver(thing, state, key, load, traits | Trait.IDENTITY)
+    node = walk.nodes[ref]
+    if walk.is_in_state_dict and node.form == Form.DICT:  # So that it never comes back as a dict.
+        node.form, node.type_name = Form.OBJECT, type_name_of(thing)
+    return ref
 
 
 class RebuiltKind(DataKind):
@@ -132,14 +145,14 @@ class RebuiltKind(DataKind):
     It needs `name` and children(). The name is stored, so it must stay the same for ever.
     """
 
-    forms = (Form.DICT,)
+    forms = (Form.OBJECT,)
 
     def rebuild(self, children: dict[Any, Any]) -> Any:
         """The value whose children() these were."""
         raise NotImplementedError
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_node(Form.DICT, Trait.RECEIVER if assign else 0, self.name)
+        node = walk.add_node(Form.OBJECT, Trait.RECEIVER if assign else 0, self.name)
         walk.make_assignable(node, thing, assign)
         walk.visit_children(node, self.children(thing).items(), key, None)
         return node
@@ -169,12 +182,20 @@ def register(kind: _KindClass) -> _KindClass:
     return kind
 
 
+def register_foremost(kind: type[Kind]) -> None:
+    """Adds a kind that goes before the others for its classes, and replaces one just like it."""
+    _registered[:] = [it for it in _registered if it.__name__ != kind.__name__]
+    register(kind)
+    _registered.insert(0, _registered.pop())
+
+
 class Kinds:
     """An instance of each kind, for one save, restore or load."""
 
     def __init__(self) -> None:
         self.all = [kind() for kind in _registered]
         self._for_stored = {(form, kind.name): kind for kind in self.all for form in kind.forms}
+        self._rebuilt = [kind for kind in self.all if isinstance(kind, RebuiltKind)]
         self._candidates: dict[type, list[Kind]] = {}
 
     def of(self, thing: Any) -> Kind:
@@ -186,7 +207,10 @@ class Kinds:
         return kind  # The last candidate is the one that refuses.
 
     def for_stored(self, form: int, type_name: str) -> Kind:
-        return self._for_stored.get((form, type_name)) or self._for_stored[form, ""]
+        if found := self._for_stored.get((form, type_name)):
+            return found
+        moved = [it for it in self._rebuilt if short_name(it.name) == short_name(type_name)]
+        return moved[0] if form == Form.OBJECT and len(moved) == 1 else self._for_stored[form, ""]
 
     def _find_candidates(self, cls: type) -> list[Kind]:
         named = [(_resolved(each), kind) for kind in self.all for each in kind.types]

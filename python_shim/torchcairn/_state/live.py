@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from torchcairn._native import classes, errors
 from torchcairn._native.calls import call
-from torchcairn._state.description import Description
 from torchcairn._state.kind import Kinds
 from torchcairn._state.saved import Builder
 from torchcairn._state.walk import Walk
@@ -19,14 +18,16 @@ Result = TypeVar("Result")
 class Live:
     """Described state, with the kinds that have described it."""
 
-    description: Description
+    description: Walk
     kinds: Kinds
 
 
-def describe(state: object, native: classes.Description, *, restoring: bool) -> Live:
+def describe(
+    state: object, native: classes.Description, *, restoring: bool, defers_refusals: bool = False
+) -> Live:
     """The description has yet to be sent to `native`."""
     found = Kinds()
-    walk = Walk(native, found.of, restoring=restoring)
+    walk = Walk(native, found.of, restoring=restoring, defers_refusals=defers_refusals)
     walk.visit_root(state)
     return Live(walk, found)
 
@@ -42,6 +43,7 @@ def with_state(
     state: object,
     *,
     restoring: bool,
+    exclude: Sequence[str] = (),
     is_collective: bool = False,
     keeps_tensors: bool = False,
     prepare: Callable[[], object] = lambda: None,
@@ -55,8 +57,8 @@ def with_state(
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(native.release)
         try:
-            live = describe(state, native, restoring=restoring)
-            live.description.send()
+            live = describe(state, native, restoring=restoring, defers_refusals=bool(exclude))
+            live.description.send(exclude)
             prepare()
         except Exception as error:
             if is_collective:
@@ -75,4 +77,4 @@ def _share(
     try:
         work(native)
     except errors.CheckpointError as shared:
-        raise shared from error
+        raise shared from error.__cause__ or error

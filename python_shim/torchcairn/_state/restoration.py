@@ -1,5 +1,6 @@
 """Hands the results of a restore to the live objects, now or when they are attached."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,7 +21,16 @@ class Restoration:
         """Applies the results."""
         self.outcome, results = restored
         self.values: dict[str, Any] = {}
+        self._origins: dict[int, tuple[int, str]] = {}
         self._apply(results, live)
+
+    def origin_of(self, tensor: object) -> tuple[int, str] | None:
+        """For one that is being delivered: which saved tensor it is, and its stored dtype."""
+        return self._origins.get(id(tensor))
+
+    def note_unmatched(self, missing: Iterable[str], unused: Iterable[str]) -> None:
+        """For keys that only a receiver can judge."""
+        call(self.outcome.note_unmatched, *([*map(wire.utf8, it)] for it in (missing, unused)))
 
     def pending(self) -> list[str]:
         return list(wire.decode(call(self.outcome.pending)))
@@ -44,6 +54,7 @@ class Restoration:
             self._deliver(results, live)
         except Exception as error:  # noqa: BLE001 - The other ranks must hear of it.
             failure = error
+        self._origins = {}
         try:
             run(self.outcome.finish, None if failure is None else errors.to_native(failure))
         except errors.CheckpointError as error:
@@ -52,13 +63,14 @@ class Restoration:
             kind.after_restore(self)
 
     def _deliver(self, results: "classes.Results", live: Live) -> None:
-        columns, receivers, keys, tensors, destinations, live_positions, had_layouts = results
+        columns, receivers, keys, tensors, destinations, live_positions, had_layouts = results[:7]
         description = live.description
         wrapped = [
             _wrap(description, *each)
             for each in zip(tensors, destinations, live_positions, had_layouts, strict=True)
         ]
-        builder = Builder(live.kinds, columns, wrapped, restoring=True)
+        self._origins = dict(zip(map(id, wrapped), zip(*results[7:], strict=True), strict=True))
+        builder = Builder(live.kinds, columns, wrapped, description)
         # Tensors have no target, and most have no node here. One that gets a delivery is lazy or on
         # the meta device, and the delivery is its memory.
         targets = [
@@ -72,10 +84,11 @@ class Restoration:
                 None, description.stand_in(live_positions[~result]).allocate, False
             )
             try:
-                value = builder.build(result, target.template)
+                value = builder.build(result, target.template, runs_code=not target.is_value)
                 target.apply(value)
             except Exception as error:
-                message = call(classes.RestoreOutcome.refusal_text, key, repr(error))
+                cause = str(error) if isinstance(error, errors.CheckpointError) else repr(error)
+                message = call(classes.RestoreOutcome.refusal_text, key, cause)
                 raise errors.MismatchError(wire.decode(message)) from error
             if target.is_value:
                 self.values[key] = value

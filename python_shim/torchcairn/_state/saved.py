@@ -1,15 +1,19 @@
 """Turns a saved graph into Python objects. No saved name is ever imported or called."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from torchcairn._native import classes, wire
-from torchcairn._native.constants import Form
-from torchcairn._native.errors import UnsupportedError
+from torchcairn._native import classes, values, wire
+from torchcairn._native.constants import Form, TypeName
+from torchcairn._native.errors import MismatchError, UnsupportedError
 from torchcairn._state.description import Node, Ref
+from torchcairn._state.known import Known, way_out
+from torchcairn._state.walk import Walk
 
 
 class BuildingKind(Protocol):
@@ -28,6 +32,10 @@ class BuildingKinds(Protocol):
     def for_stored(self, form: int, type_name: str) -> BuildingKind: ...
 
 
+class Matched(dict[Any, Any]):
+    """A result that matching has arranged for the live object, and is not as it was saved."""
+
+
 class Builder:
     """Builds each node once, so that shared objects stay shared."""
 
@@ -36,23 +44,46 @@ class Builder:
         kinds: BuildingKinds,
         columns: "classes.Columns",
         tensors: Sequence[Any],
-        *,
-        restoring: bool = False,
+        live: Walk | None = None,
     ) -> None:
+        """`live` is what a restore has described."""
         forms, children, labels, self.roots = columns
-        self.restoring = restoring
+        self.live = live
+        self.known = Known() if live is None else live.known
+        self.runs_code = False  # Whether the result goes to the user's code.
+        self._lacks_names = False
         self._kinds = kinds
         self._nodes = [
             Node(form, 0, type_name, value, names, own_children)
             for form, own_children, type_name, value, names in zip(
-                forms, children, *wire.decode(labels), strict=True
+                forms, children, *wire.decode(labels, self._supply), strict=True
             )
         ]
         self._tensors = tensors
         self._built: dict[Ref, Any] = {}
 
-    def build(self, root: Ref, template: Any = None) -> Any:
+    def _supply(self, named: values.Named) -> Any:
+        found = self.known.supply(named)
+        if found is not named:
+            return found
+        self._lacks_names = self.live is not None
+        return named if self._lacks_names else named.stand_in()
+
+    def _with_names(self, node: Node, template: Any) -> Node:
+        """Refuses a value that names what the program has not supplied."""
+        value = node.value
+        if type(value) is values.Named and isinstance(template, enum.Enum):
+            value = self.known.supply(value, type(template))
+        for leaf in values.leaves(value):
+            if type(leaf) is values.Named and self.known.find(leaf.name) is not None:
+                raise MismatchError(f"the live {leaf.name} has no member {leaf.member!r}")
+            if type(leaf) is values.Named:
+                raise MismatchError(way_out(leaf.name))
+        return dataclasses.replace(node, value=value)
+
+    def build(self, root: Ref, template: Any = None, *, runs_code: bool = False) -> Any:
         """`template` is the live counterpart, which lends the classes that are not stored."""
+        self.runs_code = runs_code
         try:
             return self._build(root, template)
         except RecursionError:
@@ -65,14 +96,23 @@ class Builder:
         if ref in self._built and not template_kind.is_wrapper:
             return self._built[ref]
         node = Node(Form.TENSOR, children=[ref]) if ref < 0 else self._nodes[ref]
+        if node.type_name == TypeName.KEPT:
+            return template
+        if self._lacks_names:
+            node = self._with_names(node, template)
         saved = Saved(node, template, template_kind, self, ref)
-        built = template_kind.build_like(saved)
+        is_matched = node.type_name == TypeName.MATCHED
+        built = saved.fill(Matched()) if is_matched else template_kind.build_like(saved)
         if built is NotImplemented:
             built = self._kinds.for_stored(node.form, node.type_name).build(saved)
         if template_kind.is_wrapper or node.form == Form.VALUE:
             return built
         # A cycle through a tuple's item may have built the tuple meanwhile, and that one counts.
         return self._built.setdefault(ref, built)
+
+
+def _is_optional_annex(node: Node) -> bool:
+    return node.type_name == TypeName.ANNEX and node.form == Form.DICT
 
 
 @dataclass(slots=True)
@@ -87,7 +127,18 @@ class Saved:
 
     @property
     def is_for_restore(self) -> bool:
-        return self._builder.restoring
+        return self._builder.live is not None
+
+    @property
+    def is_inside_state_dict(self) -> bool:
+        return self._builder.runs_code and self._ref not in self._builder.roots
+
+    @property
+    def known(self) -> Known:
+        return self._builder.known
+
+    def live_tensor(self, ref: Ref) -> Any:
+        return None if self._builder.live is None else self._builder.live.original(ref)
 
     @property
     def is_mapping(self) -> bool:
@@ -99,12 +150,15 @@ class Saved:
     def tensor(self) -> Any:
         return self._builder._tensors[~self.node.children[0]]
 
-    def items(self) -> Iterator[tuple[Any, Any]]:
-        """Builds the children, each like the template's child of its name."""
+    def items(self, key_of: Callable[[Any], Any] = lambda name: name) -> Iterator[tuple[Any, Any]]:
+        """Builds the children, each like the template's child of its name, or of that one's key."""
         template_kind, live = self._template_kind, self._template_kind.children(self.template)
         for name, child in zip(self.node.names, self.node.children, strict=True):
-            template = live[name] if name in live else template_kind.new_child(self.template)
-            yield name, self._builder._build(child, template)
+            if child >= 0 and _is_optional_annex(self._builder._nodes[child]):
+                continue
+            key = key_of(name)
+            template = live[key] if key in live else template_kind.new_child(self.template)
+            yield key, self._builder._build(child, template)
 
     def remember(self, unfinished: Any) -> Any:
         """Call it with a container before building its items, which may lead back to it."""

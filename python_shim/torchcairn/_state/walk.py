@@ -1,17 +1,19 @@
 """The walk over live state. It knows about keys, sharing and cycles, but about no kind of state."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 
-from torchcairn._native import classes
-from torchcairn._native.constants import Form, Trait
-from torchcairn._native.errors import UnsupportedError
+from torchcairn._native import classes, errors
+from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.errors import CheckpointError, UnsupportedError
 from torchcairn._state.description import Description, Node, Ref, Target
 from torchcairn._state.keys import join, type_name_of
+from torchcairn._state.known import Known
 
 # Puts a restored value in a thing's place. None where that cannot be done.
 Assign = Callable[[Any], object] | None
@@ -19,7 +21,27 @@ Assign = Callable[[Any], object] | None
 PLAIN_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 
 # A receiver takes on the node of its state, without these traits.
-_ROLES = Trait.FIXED | Trait.RESIZABLE | Trait.RUNS_CODE | Trait.GENERATOR
+_ROLES = Trait.FIXED | Trait.RESIZABLE | Trait.RUNS_CODE | Trait.GENERATOR | Trait.OPEN
+
+
+def is_dense(thing: Any) -> bool:
+    """Whether it is a tensor that is nothing but its elements."""
+    return (
+        type(thing) in PLAIN_TENSOR_TYPES
+        and thing.layout is torch.strided
+        and not (thing.is_quantized or thing.is_nested)
+    )
+
+
+def failure_at(key: str, error: Exception) -> Exception:
+    """What to raise, from `error`, when the user's code has failed to give its state."""
+    if isinstance(error, CheckpointError | RecursionError):
+        return error
+    failure = CheckpointError(
+        f"cannot checkpoint {key or 'the state'!r}: getting its state raised {error!r}"
+    )
+    failure.__cause__ = error
+    return failure
 
 
 class DescribingKind(Protocol):
@@ -37,10 +59,15 @@ class Walk(Description):
         kind_of: Callable[[Any], DescribingKind],
         *,
         restoring: bool,
+        defers_refusals: bool = False,
     ) -> None:
+        """With `defers_refusals`, send() raises them, unless their keys are excluded."""
         super().__init__(native)
         self.restoring = restoring
         self.receiver_depth = 0  # How many receivers the current thing is in.
+        self.is_in_state_dict = False  # Whether what is restored here goes to the user's code.
+        self.known = Known()
+        self._defers_refusals = defers_refusals
         self._kind_of = kind_of
         # By id, with the object, which keeps the id from being reused.
         self._seen: dict[int, tuple[Ref, object]] = {}
@@ -56,7 +83,10 @@ class Walk(Description):
     def visit(self, thing: Any, key: str, assign: Assign) -> Ref:
         """Adds `thing`, unless it is there already."""
         if id(thing) not in self._seen:
-            return self._kind_of(thing).describe(self, thing, key, assign)
+            try:
+                return self._kind_of(thing).describe(self, thing, key, assign)
+            except Exception as error:  # noqa: BLE001 - It is raised, now or later.
+                return self.refuse(failure_at(key, error), thing)
         seen = self._seen[id(thing)][0]
         if seen < 0 or not self.restoring or not self.nodes[seen].traits & Trait.IMMUTABLE:
             return seen
@@ -66,9 +96,51 @@ class Walk(Description):
         self.make_assignable(twin, thing, assign)
         return twin
 
+    def refuse(self, error: Exception, thing: object = None) -> Ref:
+        """Raises `error`, or adds a node that stands for it."""
+        if not self._defers_refusals or isinstance(error, RecursionError):
+            raise error
+        refused = Node(Form.VALUE, 0, TypeName.REFUSED, errors.to_native(error))
+        if (seen := self._seen.get(id(thing))) and seen[0] >= 0:
+            self.nodes[seen[0]] = refused
+            return seen[0]
+        self.nodes.append(refused)
+        return len(self.nodes) - 1
+
+    def why_unstorable(self, thing: Any, key: str) -> str | None:
+        """Tries to add `thing`, and leaves no trace of that."""
+        sizes, seen = (len(self.nodes), len(self.tensors)), len(self._seen)
+        defers, self._defers_refusals = self._defers_refusals, False
+        try:
+            self.visit(thing, key, None)
+            has_meta = any(tensor.is_meta for tensor in self.tensors[sizes[1] :])
+            return f"{key!r} is on the meta device" if has_meta else None
+        except (CheckpointError, RecursionError) as error:
+            return str(error)
+        finally:
+            self._defers_refusals = defers
+            self.forget_from(*sizes)
+            while len(self._seen) > seen:
+                self._seen.popitem()
+
+    @contextlib.contextmanager
+    def inside(self, *, state_dict: bool, receivers: int = 0) -> Iterator[None]:
+        before = self.is_in_state_dict, self.receiver_depth
+        self.is_in_state_dict, self.receiver_depth = state_dict, before[1] + receivers
+        try:
+            yield
+        finally:
+            self.is_in_state_dict, self.receiver_depth = before
+
+    def original(self, ref: Ref) -> Any:
+        """The live tensor that `ref` describes."""
+        if ref >= 0:
+            return next(thing for seen, thing in self._seen.values() if seen == ref)
+        return self.stand_in(~ref).original
+
     def visit_tensor(self, tensor: torch.Tensor, key: str, traits: int) -> Ref:
         """The same for a tensor of any class, with TensorTraits."""
-        if type(tensor) in PLAIN_TENSOR_TYPES:
+        if is_dense(tensor):
             return self.add_tensor(tensor, traits)
         first = len(self.tensors)
         found = self.visit(tensor, key, None)
@@ -86,6 +158,9 @@ class Walk(Description):
         for name, item in items:
             assign = assign_item and functools.partial(assign_item, name)
             self.link(parent, name, self.visit(item, join(key, name), assign))
+
+    def find(self, thing: object) -> Ref | None:
+        return self._seen.get(id(thing), (None,))[0]
 
     def remember(self, thing: object, found: Ref) -> Ref:
         """Makes every later visit to `thing` give `found`."""
@@ -106,9 +181,15 @@ class Walk(Description):
         receiver = self.add_node(Form.DICT)
         if owner is not None:
             self.remember(owner, receiver)
-        self.receiver_depth += 1
-        node = self.become(receiver, self.visit(state, key, None))
-        self.receiver_depth -= 1
+        with self.inside(state_dict=self.is_in_state_dict or bool(traits), receivers=1):
+            inner = self.visit(state, key, None)
+        if inner >= 0 and self.nodes[inner].traits & Trait.IDENTITY:  # It needs no receiver.
+            if receiver == 0:
+                self.nodes[0], self.nodes[inner], inner = self.nodes[inner], self.nodes[0], 0
+            return inner if owner is None else self.remember(owner, inner)
+        node = self.become(receiver, inner)
+        if self.restoring and node.form == Form.COMPOSITE:  # Any outline will do.
+            node.form = Form.DICT
         node.traits = node.traits & ~_ROLES | Trait.RECEIVER | traits
         node.target = Target(state, load, is_value=not traits & (Trait.RUNS_CODE | Trait.GENERATOR))
         return receiver

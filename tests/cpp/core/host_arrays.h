@@ -7,7 +7,8 @@ namespace torchcairn::test {
 
 // An ArrayFactory. The memory is from the heap, where a sanitizer watches its ends.
 inline std::shared_ptr<Array> new_host_array(DType dtype, const Shape& shape,
-                                             Destination /*destination*/, const Array* /*model*/) {
+                                             Destination /*destination*/, const Array* /*model*/,
+                                             const MemoryOrder& /*order*/ = {}) {
   struct Owner {
     std::vector<std::byte> memory;
     HostArray array;

@@ -18,7 +18,7 @@ constexpr std::string_view kMarker = "\xF0|#|";
 const IoOptions kSmall{.memory_budget = kMiB, .threads = 1};
 
 std::shared_ptr<Array> new_small_array(DType dtype, const Shape& shape, Destination destination,
-                                       const Array* model) {
+                                       const Array* model, const MemoryOrder& /*order*/ = {}) {
   if (volume(shape) > 100'000) throw CheckpointError("out of memory");
   return test::new_host_array(dtype, shape, destination, model);
 }

@@ -317,3 +317,66 @@ def test_a_hook_that_makes_a_dtype_that_cannot_be_stored_is_a_mismatch(path):
     live.register_load_state_dict_pre_hook(to_bits)
     status = tc.restore(path, live, strict=False)
     assert (status.restored, status.mismatched) == (["weight"], ["bias"])
+
+
+def with_buffer(buffer):
+    module = nn.Linear(2, 2)
+    module.register_buffer("average", buffer)
+    return module
+
+
+@pytest.mark.parametrize("outer", [lambda module: module, with_hook])
+def test_a_buffer_that_is_none_is_filled_if_it_was_saved(path, outer):
+    tc.save(path, [with_buffer(average := torch.rand(2, 3).T), with_buffer(None)])
+    tc.restore(path, live := [outer(with_buffer(None)) for _ in range(2)])
+    assert_same(live[0].average, average)
+    assert live[0].average.stride() == average.stride()
+    assert live[1].average is None
+
+
+def tied_pair():
+    module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    module[1].weight = module[0].weight
+    return module
+
+
+def expanded():
+    return with_buffer(torch.rand(1).expand(3))
+
+
+MODULES = [
+    lambda: nn.Linear(2, 2),
+    lambda: nn.Linear(2, 3),
+    lambda: nn.Linear(2, 2, bias=False),
+    lambda: nn.Linear(2, 2).double(),
+    lambda: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)),
+    lambda: with_buffer(torch.rand(3)),
+    lambda: with_buffer(torch.rand(())),
+    lambda: with_buffer(torch.rand(1)),
+    lambda: with_buffer(torch.arange(3)),
+    lambda: with_buffer(None),
+    tied_pair,
+    expanded,
+]
+
+
+@pytest.mark.parametrize("options", [{}, {"cast": True}, {"exclude": "m.bias"}], ids=str)
+@pytest.mark.parametrize("store_as", [None, {"": torch.bfloat16}], ids=str)
+def test_a_hook_changes_no_rule_of_matching(path, options, store_as):
+    def outcome(make, outer):
+        torch.manual_seed(0)
+        status = tc.restore(path, {"m": outer(live := make())}, strict=False, **options)
+        lists = ("restored", "cast", "missing", "mismatched")
+        found = [sorted(getattr(status, name)) for name in lists]
+        return [*found, sorted({*status.unused, *status.pending})], dict(live.state_dict())
+
+    for first, make_saved in enumerate(MODULES):
+        tc.save(path, {"m": make_saved()}, store_as=store_as)
+        for second, make in enumerate(MODULES):
+            hooked, plain = outcome(make, with_hook), outcome(make, lambda module: module)
+            if make is tied_pair and "m.1.weight" in plain[0][3]:
+                # Its first key is loaded before the hook of the second has run.
+                assert "m.1.weight" in hooked[0][3]
+                continue
+            assert hooked[0] == plain[0], f"{first} into {second}"
+            assert_same(hooked[1], plain[1], f"{first} into {second}")

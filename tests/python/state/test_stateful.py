@@ -211,5 +211,7 @@ def test_an_object_inside_a_state_dict_lends_the_classes_in_its_own_state(path):
 
     tc.save(path, Holder(Holder(Point(1))))
     live = Holder(Holder(Point(0)))
+    inner = live.inner
     tc.restore(path, live)
-    assert live.inner == {"inner": Point(1)}
+    assert live.inner is inner
+    assert inner.inner == Point(1)

@@ -175,10 +175,6 @@ def test_any_unicode_in_keys_and_paths(tmp_path):
 @pytest.mark.parametrize(
     ("make", "advice"),
     [
-        (lambda: torch.eye(3).to_sparse(), "to_dense"),
-        (lambda: torch.eye(3).to_sparse_csr(), "to_dense"),
-        (lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8), "int_repr"),
-        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "unbind"),
         (lambda: torch.empty(3, device="meta"), "meta device"),
         (torch.nn.UninitializedParameter, "lazy"),
     ],

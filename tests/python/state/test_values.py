@@ -152,7 +152,7 @@ def test_a_value_box_works_inside_a_tuple(path):
 
 
 @pytest.mark.parametrize(
-    "thing", [object(), lambda: 0, np.array([None]), {(1,): torch.ones(1)}, {object()}]
+    "thing", [object(), lambda: 0, np.array([None]), {object(): torch.ones(1)}, {object()}]
 )
 def test_anything_else_is_refused_by_key(path, thing):
     with pytest.raises(tc.UnsupportedError, match=r"'a\.0\.b'"):

@@ -9,7 +9,9 @@ from torchcairn._native.calls import call
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.kind import register
-from torchcairn._state.kinds.tensors import AnyTensor
+from torchcairn._state.kinds.composites.sharded import build_sharded, describe_sharded
+from torchcairn._state.kinds.tensors import AnyTensor, is_wrapper_subclass
+from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
 
@@ -42,7 +44,13 @@ class DTensors(AnyTensor):
         local = thing._local_tensor
         if hasattr(local, "trigger_wait"):  # The result of a collective that may be under way.
             local = local.trigger_wait()
-        return walk.add_shard(local, list(thing.shape), partition, _DTensorStandIn(thing))
+        if type(local) is not torch.Tensor and is_wrapper_subclass(local):
+            return describe_sharded(walk, thing, key)
+        shard = walk.add_shard(local, list(thing.shape), partition, _DTensorStandIn(thing))
+        return self.keep_if_parameter(walk, thing, shard)
+
+    def build_like(self, saved: Saved) -> Any:
+        return build_sharded(saved)
 
 
 def _add_layout(walk: Walk, mesh: Any, placements: Any, key: str) -> int:

@@ -11,13 +11,14 @@ import torch
 
 from torchcairn._native import values
 from torchcairn._native.constants import Form, TensorTrait
-from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
+from torchcairn._native.errors import InvalidArgumentError, MismatchError
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import DataKind, register
+from torchcairn._state.kinds.keyed import add_keyed
 from torchcairn._state.kinds.plain import add_value, refilling
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
-from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Walk
+from torchcairn._state.walk import Assign, Walk, is_dense
 
 _CLASSES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
@@ -37,11 +38,9 @@ class Mappings(DataKind):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if not set(map(type, thing)) <= {str} and not all(map(_is_edge_name, thing)):
             if isinstance(thing, dict) and values.is_plain(thing):
+                walk.known.note_enums_in(thing if walk.restoring else None)
                 return add_value(walk, thing, assign)
-            raise UnsupportedError(
-                f"cannot checkpoint {key or 'the state'!r}: a dict that holds more than plain "
-                "values needs str or int keys"
-            )
+            return add_keyed(walk, thing, key, assign)
         if walk.restoring and walk.receiver_depth == 0 and (owner := _copied_from(thing)):
             raise InvalidArgumentError(
                 f"{key or 'the state'!r} is a state_dict(), a copy that the {owner} would never "
@@ -55,7 +54,7 @@ class Mappings(DataKind):
             node = walk.add_container(thing, Form.DICT)
         walk.make_assignable(node, thing, refilling(thing, assign))
 
-        if set(map(type, thing.values())) <= PLAIN_TENSOR_TYPES:
+        if not walk.is_in_state_dict and all(map(is_dense, thing.values())):
             walk.link_tensors(node, thing, 0 if metadata is None else TensorTrait.BUFFER)
         else:
             is_writable = isinstance(thing, MutableMapping) and metadata is None
@@ -80,12 +79,24 @@ class Mappings(DataKind):
             mapping.clear()
             mapping.update(saved.node.value)
             return mapping
-        is_bare = saved.is_mapping and saved.node.form not in (Form.MODULE, Form.RECORD)
+        is_bare = saved.is_mapping and saved.node.form not in (
+            Form.MODULE,
+            Form.RECORD,
+            Form.OBJECT,
+        )
         if is_bare and isinstance(template, collections.defaultdict):
             return saved.fill(collections.defaultdict(template.default_factory))
         return NotImplemented
 
     def build(self, saved: Saved) -> Any:
+        is_object = saved.node.form in (Form.MODULE, Form.OPTIMIZER) and (
+            saved.node.type_name not in ("", *_CLASSES)
+        )
+        if is_object and saved.template is None and saved.is_inside_state_dict:
+            raise MismatchError(
+                f"a {saved.node.type_name} was saved in it, and there is no live one to restore "
+                "that into. Make one first"
+            )
         if saved.node.form != Form.MODULE:
             return saved.fill(_CLASSES.get(saved.node.type_name, dict)())
         state: Any = collections.OrderedDict()
@@ -106,5 +117,5 @@ def _copied_from(mapping: Mapping[Any, Any]) -> str | None:
     if "_growth_tracker" in mapping:
         return "gradient scaler"
     entries = mapping.values() if hasattr(mapping, "_metadata") else ()
-    is_detached_meta = (type(entry) is torch.Tensor and entry.is_meta for entry in entries)
-    return "module" if any(is_detached_meta) else None
+    is_copy = (type(it) is torch.Tensor and (it.is_meta or not is_dense(it)) for it in entries)
+    return "module" if any(is_copy) else None

@@ -23,6 +23,8 @@ class PlainValue(DataKind):
         return values.is_plain(thing)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        if walk.restoring and type(thing) not in values.SCALAR_TYPES:
+            walk.known.note_enums_in(thing)
         return add_value(walk, thing, assign)
 
     def build(self, saved: Saved) -> Any:

@@ -1,7 +1,6 @@
 """Lists, tuples and deques."""
 
 import collections
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torchcairn._native.constants import Form, Trait
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import add_value, refilling
+from torchcairn._state.kinds.records.styles import style_of
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
@@ -39,7 +39,7 @@ class Sequences(DataKind):
 
     def new_child(self, thing: Any) -> Any:
         can_grow = thing and type(thing) is not tuple
-        return thing[-1] if can_grow and dataclasses.is_dataclass(thing[-1]) else None
+        return thing[-1] if can_grow and style_of(type(thing[-1])).is_declared else None
 
     def build(self, saved: Saved) -> Any:
         if saved.is_mapping:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
-from torchcairn._native.constants import Form, TensorTrait
+from torchcairn._native.constants import Form, TensorTrait, Trait
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.keys import type_name_of
@@ -14,11 +14,25 @@ from torchcairn._state.saved import Saved
 from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Walk
 
 
+def is_wrapper_subclass(thing: Any) -> bool:
+    return (
+        hasattr(thing, "__tensor_flatten__")
+        and not thing.is_nested
+        and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python)
+    )
+
+
 class AnyTensor(Kind):
     """The base of the kinds for tensors."""
 
     def has_identity(self, thing: Any) -> bool:
         return isinstance(thing, Parameter)
+
+    def keep_if_parameter(self, walk: Walk, thing: Any, tensor: Ref) -> Ref:
+        """An object that lists a model's parameters must not be given copies of them."""
+        if walk.restoring and walk.is_in_state_dict and isinstance(thing, Parameter):
+            return walk.add_tensor_node(tensor, Trait.IDENTITY)
+        return tensor
 
 
 @register
@@ -26,14 +40,19 @@ class Tensors(AnyTensor):
     types = (torch.Tensor,)
     forms = (Form.TENSOR,)
 
+    def takes(self, thing: Any) -> bool:
+        is_sparse = thing.layout is not torch.strided and not thing.is_mkldnn
+        is_composite = is_sparse or thing.is_quantized or thing.is_nested
+        return not is_composite and not is_wrapper_subclass(thing)
+
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         is_subclass = type(thing) not in PLAIN_TENSOR_TYPES
         if is_subclass and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python):
             raise UnsupportedError(
                 f"cannot checkpoint {key!r}: a {type_name_of(thing)} has no data of its own. "
-                "Store the plain tensors inside it"
+                "Store the plain tensors inside it, or name them in __tensor_flatten__()"
             )
-        return walk.add_tensor(thing)
+        return self.keep_if_parameter(walk, thing, walk.add_tensor(thing))
 
     def build(self, saved: Saved) -> Any:
         return saved.tensor()

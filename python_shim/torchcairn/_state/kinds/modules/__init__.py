@@ -1,5 +1,7 @@
 """Modules. Each is described as its flat state dict."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,10 +15,12 @@ from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, OngoingRestore, register
 from torchcairn._state.kinds.modules.late_children import watch_for_children
+from torchcairn._state.kinds.modules.metrics import add_metrics
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
+from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names, unwrap
 from torchcairn._state.state_dicts import versions_of
-from torchcairn._state.walk import Assign, Walk
+from torchcairn._state.walk import Assign, Walk, failure_at
 
 _EXTRA_STATE = "_extra_state"
 
@@ -34,10 +38,13 @@ class Modules(Kind):
         if (inner := unwrap(thing)) is not thing:
             return walk.visit(inner, key, None)
         _check_scripted(thing, key)
-        if walk.restoring and loads_itself(thing):
-            return self._add_self_loading(walk, thing, key)
-        node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE, {})
-        self._add_entries(walk, node, thing, key, "")
+        with walk.inside(state_dict=False):
+            if walk.restoring and loads_itself(thing):
+                node = self._add_self_loading(walk, thing, key)
+            else:
+                node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE | Trait.IDENTITY, {})
+                self._add_entries(walk, node, thing, key, "")
+        add_metrics(walk, node, thing, key, self._note_unmatched)
         return node
 
     def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
@@ -59,25 +66,24 @@ class Modules(Kind):
                 ", ".join(still_meta),
             )
 
+    def _note_unmatched(self, missing: Iterable[str], unused: Iterable[str]) -> None:
+        self._restore.note_unmatched(missing, unused)
+
     def _add_entries(self, walk: Walk, node: Ref, module: Module, key: str, path: str) -> None:
-        versions = walk.nodes[node].value
-        if loads_itself(module):
-            if walk.restoring:
-                walk.link(node, path, walk.visit(module, join(key, path), None))
-                return
-            state, metadata = own_state_dict(module, Names(module))
-            versions.update(
-                (join(path, below), entry) for below, entry in versions_of(metadata).items()
-            )
-            children = {}
-        else:
-            for hook in module._state_dict_pre_hooks.values():
-                hook(module, f"{path}." if path else "", True)
-            state = {}
-            module._save_to_state_dict(state, "", True)
-            versions[path] = module._version
+        is_own = loads_itself(module)
+        if not is_own:
             self._by_key[join(key, path)] = module
             children = module._modules
+        elif walk.restoring:
+            walk.link(node, path, self._add_self_loading(walk, module, join(key, path)))
+            return
+        else:
+            children = {}
+        try:
+            state = _own_entries(module, path, walk.nodes[node].value, is_own=is_own)
+        except Exception as error:  # noqa: BLE001 - It is raised, now or later.
+            walk.link(node, path, walk.refuse(failure_at(join(key, path), error)))
+            return
 
         # An average is updated outside of any optimizer step.
         steady = not walk.nodes[node].type_name.endswith("AveragedModel")
@@ -91,8 +97,14 @@ class Modules(Kind):
                     entry, join(key, edge), _entry_traits(entry, steady=steady)
                 )
             else:
-                child = walk.visit(entry, join(key, edge), None)
+                with walk.inside(state_dict=is_own):
+                    child = walk.visit(entry, join(key, edge), None)
             walk.link(node, edge, child)
+        for name in unset_buffers(module) if walk.restoring else ():
+            fill, edge = functools.partial(fill_buffer, module, name), join(path, name)
+            unset = walk.add_node(Form.VALUE, Trait.OPTIONAL)
+            walk.nodes[unset].target = Target(None, fill, is_value=False)
+            walk.link(node, edge, unset)
         for name, submodule in children.items():
             if submodule is not None:
                 inner, below = unwrap(submodule), join(path, name)
@@ -100,16 +112,40 @@ class Modules(Kind):
                 self._add_entries(walk, node, inner, key, below)
 
     def _add_self_loading(self, walk: Walk, module: Module, key: str) -> Ref:
+        if (seen := walk.find(module)) is not None:
+            return seen
         names = Names(module)
-        state, _ = own_state_dict(module, names)
-        node = walk.add_container(module, Form.MODULE, Trait.RECEIVER | Trait.RUNS_CODE)
-        walk.visit_children(node, state.items(), key, None)
+        try:
+            state, _ = own_state_dict(module, names)
+        except Exception as error:  # noqa: BLE001 - It is raised, now or later.
+            return walk.refuse(failure_at(key, error))
+        traits = Trait.RECEIVER | Trait.RUNS_CODE | Trait.IDENTITY
+        node = walk.add_container(module, Form.MODULE, traits)
+        for name, entry in state.items():
+            with walk.inside(state_dict=not isinstance(entry, torch.Tensor | tuple), receivers=1):
+                walk.link(node, name, walk.visit(entry, join(key, name), None))
 
         def load(saved: Any) -> None:
-            OwnLoad(module, key, names, self._restore.outcome).load(saved)
+            OwnLoad(module, key, names, self._restore).load(saved)
 
         walk.nodes[node].target = Target(state, load, is_value=False)
         return node
+
+
+def _own_entries(
+    module: Module, path: str, versions: dict[str, Any], *, is_own: bool
+) -> dict[str, Any]:
+    """Its state dict, with its children's only if it loads itself. Adds to `versions`."""
+    if is_own:
+        state, metadata = own_state_dict(module, Names(module))
+        versions.update((join(path, below), it) for below, it in versions_of(metadata).items())
+        return state
+    for hook in module._state_dict_pre_hooks.values():
+        hook(module, f"{path}." if path else "", True)
+    state = {}
+    module._save_to_state_dict(state, "", True)
+    versions[path] = module._version
+    return state
 
 
 def _entry_traits(tensor: torch.Tensor, *, steady: bool) -> int:

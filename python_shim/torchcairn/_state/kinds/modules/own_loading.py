@@ -10,11 +10,17 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchcairn._native import classes, values, wire
+from torchcairn._native import values
 from torchcairn._native.calls import call
 from torchcairn._state.allocation import materialise
 from torchcairn._state.keys import join
+from torchcairn._state.kind import OngoingRestore
+from torchcairn._state.kinds.composites.base import overwrite
+from torchcairn._state.kinds.composites.subclasses import Subclasses
+from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names
+from torchcairn._state.kinds.tensors import is_wrapper_subclass
+from torchcairn._state.walk import is_dense
 
 # Their hooks and overrides do nothing that a restore in place would miss.
 _HARMLESS = (
@@ -66,7 +72,7 @@ class OwnLoad:
     module: Module
     key: str
     names: Names
-    outcome: classes.RestoreOutcome
+    restore: OngoingRestore
     # What each live tensor has been given, by its id.
     _given: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
 
@@ -84,11 +90,19 @@ class OwnLoad:
         finally:
             for guard in guards:
                 guard.remove()
-        missing, unused = (
-            [wire.utf8(self._key_of(name)) for name in getattr(result, side, ())]
-            for side in ("missing_keys", "unexpected_keys")
+        # Any of the keys of a tied tensor restores it.
+        live: dict[str, Any] = dict(self.module.named_parameters(remove_duplicate=False))
+        live.update(self.module.named_buffers(remove_duplicate=False))
+        used = {self.restore.origin_of(it) for it in self._given.values()} - {None}
+        missing = (
+            it for it in getattr(result, "missing_keys", ()) if id(live.get(it)) not in self._given
         )
-        call(self.outcome.note_unmatched, missing, unused)
+        unused = (
+            it
+            for it in getattr(result, "unexpected_keys", ())
+            if self.restore.origin_of(state.get(it)) not in used
+        )
+        self.restore.note_unmatched(map(self._key_of, missing), map(self._key_of, unused))
 
     def _key_of(self, own_name: str) -> str:
         return join(self.key, self.names.to_key(own_name))
@@ -100,29 +114,66 @@ class OwnLoad:
         return {"strict": False} if {"strict", "kwargs"} & set(parameters) else {}
 
     def _guard(self, module: Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        for name in unset_buffers(module):
+            if isinstance(state.get(prefix + name), torch.Tensor):
+                fill_buffer(module, name, state[prefix + name])
         for name, live in (*module._parameters.items(), *module._buffers.items()):
-            saved = state.get(prefix + name)
-            if (
-                live is None
-                or torch.nn.parameter.is_lazy(live)
-                or not isinstance(saved, torch.Tensor)
-            ):
+            is_persistent = name not in module._non_persistent_buffers_set
+            if live is None or prefix + name not in state or not is_persistent:
+                continue
+            saved = state[prefix + name]
+            if torch.nn.parameter.is_lazy(live):
                 continue
             if not self._admit(self._key_of(prefix + name), saved, live):
                 del state[prefix + name]
                 continue
             self._given.setdefault(id(live), saved)
-            if live.is_meta:
+            if live.is_meta if _is_composite_subclass(live) else _form_of(live) != "dense":
+                overwrite(live, saved)  # copy_() cannot change the number of elements.
+                if live.is_nested:  # PyTorch would ask for its shape.
+                    del state[prefix + name]
+            elif live.is_meta:
                 materialise(live, saved.to(live.dtype))
 
-    def _admit(self, key: str, saved: torch.Tensor, live: torch.Tensor) -> bool:
-        first = self._given.get(id(live), saved)
+    def _admit(self, key: str, saved: Any, live: torch.Tensor) -> bool:
+        outcome = self.restore.outcome
+        if _form_of(saved) != _form_of(live):
+            call(outcome.refuse, key, f"saved as {_form_of(saved)}, live as {_form_of(live)}")
+            return False
+        if live.is_nested or live.is_quantized:
+            return True
+        first, dtype = self._given.get(id(live), saved), values.dtype_name(saved.dtype)
         return call(
-            self.outcome.admit,
+            outcome.admit,
             key,
-            values.dtype_name(saved.dtype),
+            dtype,
+            (self.restore.origin_of(saved) or (0, dtype))[1],
             list(saved.shape),
             values.dtype_name(live.dtype),
             list(live.shape),
-            first is not saved and not torch.equal(first.nan_to_num(), saved.nan_to_num()),
+            is_dense(live) and torch._debug_has_internal_overlap(live) == 1 and live.numel() > 0,
+            first is not saved and self._differ(first, saved),
         )
+
+    def _differ(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        origin = self.restore.origin_of(first)
+        if origin is not None and origin == self.restore.origin_of(second):
+            return False
+        return not torch.equal(first.nan_to_num(), second.nan_to_num())
+
+
+def _form_of(thing: Any) -> str:
+    """What copy_() would overlook or convert, beside a dense tensor's dtype and shape."""
+    if not isinstance(thing, torch.Tensor):
+        return type(thing).__name__
+    if _is_composite_subclass(thing):
+        return Subclasses().summary(getattr(thing, "_local_tensor", thing))
+    if thing.is_nested:
+        return f"nested {thing.layout} {thing.dtype}"
+    if thing.is_quantized:
+        return f"{thing.dtype}{list(thing.shape)}"
+    return "dense" if thing.layout is torch.strided else f"{thing.layout} {thing.dtype}"
+
+
+def _is_composite_subclass(tensor: Any) -> bool:
+    return is_wrapper_subclass(getattr(tensor, "_local_tensor", tensor))

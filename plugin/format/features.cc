@@ -1,0 +1,31 @@
+#include "format/features.h"
+
+#include <algorithm>
+#include <array>
+
+namespace torchcairn {
+namespace {
+
+constexpr auto kLaterValueTypes =
+    std::to_array<std::string_view>({"enum", "code", "date", "time", "datetime", "timedelta",
+                                     "timezone", "zone", "decimal", "uuid"});
+
+bool has_later_type(const Value& value) {
+  if (!value.type().empty() && std::ranges::count(kLaterValueTypes, value.type()) > 0) return true;
+  return value.kind() == Value::Kind::kList && std::ranges::any_of(value.as_list(), has_later_type);
+}
+
+}  // namespace
+
+uint64_t features_of(const Manifest& manifest) {
+  const Graph& graph = manifest.graph;
+  uint64_t features = has_later_type(manifest.summary.metadata) ? kLaterValuesFeature : 0;
+  for (const Node& node : graph.nodes) {
+    if (node.kind == NodeKind::kComposite) features |= kCompositeFeature;
+    if (node.kind == NodeKind::kObject) features |= kObjectFeature;
+    if (has_later_type(node.value)) features |= kLaterValuesFeature;
+  }
+  return features;
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,17 @@
+// What a reader must know beyond format version 1. It refuses a checkpoint that has a bit which it
+// does not know, so a save sets only those that it uses.
+#pragma once
+
+#include "format/records.h"
+
+namespace torchcairn {
+
+// The numbers are stored. The lowest bit has no meaning.
+constexpr uint64_t kCompositeFeature = 2;
+constexpr uint64_t kObjectFeature = 4;
+constexpr uint64_t kLaterValuesFeature = 8;
+constexpr uint64_t kKnownFeatures = kCompositeFeature | kObjectFeature | kLaterValuesFeature;
+
+uint64_t features_of(const Manifest& manifest);
+
+}  // namespace torchcairn

@@ -1,0 +1,80 @@
+#include "graph/inference.h"
+
+#include <algorithm>
+#include <set>
+
+namespace torchcairn {
+namespace {
+
+bool is_named_as_average(const KeyEntry& entry, const Node& node) {
+  if (entry.parent != 0) return false;
+  if (entry.key == "state_dict_ema") return node.is_mapping();
+  return node.kind == NodeKind::kModule &&
+         (entry.key == "ema" || entry.key.ends_with("_ema") || entry.key.starts_with("ema_"));
+}
+
+// Meters and metrics are modules too, but have only counts and sums.
+bool could_be_model(const Graph& graph, const Node& node) {
+  return node.kind == NodeKind::kModule && !node.type_name.starts_with("torchmetrics.") &&
+         std::ranges::any_of(node.children, [&](const Edge& edge) {
+           const Node& child = graph.nodes[edge.child];
+           if (child.tensor != kNoId) return !graph.tensors[child.tensor].shape.empty();
+           return !child.is_leaf() && !child.is_annex();
+         });
+}
+
+// Whether the tensors under `key` are mostly named as others are, or there are no others.
+bool copies_a_model(const Graph& graph, const std::vector<KeyEntry>& entries, std::string_view key,
+                    const std::vector<std::string>& models) {
+  std::vector<std::string_view> own;
+  std::set<std::string_view> others;
+  for (const KeyEntry& entry : entries) {
+    if (graph.nodes[entry.node].tensor == kNoId) continue;
+    const std::string_view name = relative_key(entry.key, parent_key(entry.key));
+    const auto holds = [&](const std::string& model) { return is_under(entry.key, model); };
+    if (is_under(entry.key, key)) {
+      own.push_back(name);
+    } else if (std::ranges::any_of(models, holds)) {
+      others.insert(name);
+    }
+  }
+  const auto shared = std::ranges::count_if(own, [&](auto name) { return others.contains(name); });
+  return others.empty() || 2 * shared >= std::ssize(own);
+}
+
+}  // namespace
+
+std::optional<std::string> default_inference_key(const Graph& graph,
+                                                 const std::vector<KeyEntry>& entries) {
+  std::vector<std::string> modules;
+  std::vector<std::string> models;
+  std::vector<std::string> averages;
+  std::optional<std::string> by_name;
+  for (const KeyEntry& entry : entries) {
+    const Node& node = graph.nodes[entry.node];
+    if (node.type_name == kAveragedModelType) {
+      averages.push_back(join_keys(entry.key, "module"));
+      continue;
+    }
+    const bool is_model = could_be_model(graph, node);
+    if (node.kind == NodeKind::kModule && !node.children.empty()) modules.push_back(entry.key);
+    if (is_named_as_average(entry, node)) {
+      if (is_model || node.kind != NodeKind::kModule) averages.push_back(entry.key);
+    } else if (is_model) {
+      models.push_back(entry.key);
+    }
+    if (entry.parent == 0 && node.is_mapping() &&
+        (entry.key == "model" || entry.key == "state_dict")) {
+      by_name = entry.key;
+    }
+  }
+  std::vector<std::string> originals = models;
+  if (by_name) originals.push_back(*by_name);
+  for (const std::string& key : averages) {
+    if (key.ends_with("module") || copies_a_model(graph, entries, key, originals)) return key;
+  }
+  if (models.size() == 1 && (!by_name || modules.size() == 1)) return models[0];
+  return by_name || modules.size() != 1 ? by_name : modules[0];
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,44 @@
+"""Nested tensors. The number and the sizes of their members may change."""
+
+from typing import Any
+
+import torch
+
+from torchcairn._state.kind import register
+from torchcairn._state.kinds.composites.base import CompositeKind
+from torchcairn._state.saved import Saved
+from torchcairn._state.walk import Walk
+
+
+@register
+class NestedTensors(CompositeKind):
+    name = "nested tensor"
+
+    def takes(self, thing: Any) -> bool:
+        return bool(thing.is_nested)
+
+    def outline(self, walk: Walk, thing: Any) -> dict[str, Any]:
+        return {"format": str(thing.layout), "dtype": thing.dtype}
+
+    def parts(self, thing: Any) -> dict[str, Any]:
+        if thing.layout is torch.jagged:
+            return {
+                "values": thing._values,
+                "offsets": thing.offsets(),
+                "lengths": thing.lengths(),
+                "jagged_dim": thing._ragged_idx,
+                "min_seqlen": thing._maybe_min_seqlen,
+                "max_seqlen": thing._maybe_max_seqlen,
+            }
+        return {
+            "values": thing.detach().values(),
+            "sizes": thing._nested_tensor_size(),
+            "strides": thing._nested_tensor_strides(),
+            "offsets": thing._nested_tensor_storage_offsets(),
+        }
+
+    def assemble(self, saved: Saved, outline: dict[str, Any], parts: dict[str, Any]) -> Any:
+        if outline["format"] == str(torch.jagged):
+            return torch.nested.nested_tensor_from_jagged(**parts).detach()
+        geometry = (parts[name].cpu() for name in ("sizes", "strides", "offsets"))
+        return torch._nested_view_from_buffer(parts["values"], *geometry).detach()

@@ -1,0 +1,36 @@
+"""The packed weights of torch.ao's recurrent modules, which are objects of C++ classes."""
+
+from typing import Any
+
+import torch
+
+from torchcairn._native.errors import UnsupportedError
+from torchcairn._state.kind import RebuiltKind, register
+
+_CLASSES = {
+    f"__torch__.torch.classes.{name}"
+    for name in (
+        "rnn.CellParamsBase",
+        "sparse.LinearPackedParamsBase",
+        *(f"quantized.{it}PackedParamsBase" for it in ("Linear", "Conv2d", "Conv3d", "Embedding")),
+    )
+}
+
+
+@register
+class PackedWeights(RebuiltKind):
+    types = (torch.ScriptObject,)
+    name = "packed weights"
+
+    def takes(self, thing: Any) -> bool:
+        return thing._type().qualified_name() in _CLASSES
+
+    def children(self, thing: Any) -> dict[str, Any]:
+        return dict(zip(("state", "class"), thing.__getstate__(), strict=True))
+
+    def rebuild(self, children: dict[str, Any]) -> Any:
+        if children["class"] not in _CLASSES:
+            raise UnsupportedError(f"{children['class']!r} is no class of packed weights")
+        packed: Any = torch.ScriptObject.__new__(torch.ScriptObject)
+        packed.__setstate__((children["state"], children["class"]))
+        return packed

@@ -1,0 +1,38 @@
+"""PyTorch's own quantized tensors."""
+
+from typing import Any
+
+import torch
+
+from torchcairn._state.kind import register
+from torchcairn._state.kinds.composites.base import CompositeKind
+from torchcairn._state.saved import Saved
+
+
+@register
+class QuantizedTensors(CompositeKind):
+    name = "quantized tensor"
+
+    def takes(self, thing: Any) -> bool:
+        return bool(thing.is_quantized)
+
+    def parts(self, thing: Any) -> dict[str, Any]:
+        integers = {"integers": thing.int_repr()}
+        if thing.qscheme() == torch.per_tensor_affine:
+            return integers | {"scale": thing.q_scale(), "zero_point": thing.q_zero_point()}
+        return integers | {
+            "scales": thing.q_per_channel_scales(),
+            "zero_points": thing.q_per_channel_zero_points(),
+            "axis": thing.q_per_channel_axis(),
+        }
+
+    def assemble(self, saved: Saved, outline: dict[str, Any], parts: dict[str, Any]) -> Any:
+        integers = parts.pop("integers")
+        is_whole = "scale" in parts
+        make: Any = (
+            torch._empty_affine_quantized if is_whole else torch._empty_per_channel_affine_quantized
+        )
+        tensor = make(outline["shape"], dtype=outline["dtype"], device=integers.device, **parts)
+        # Through its storage, since types of 4 and 2 bits have no other way in.
+        integers.new_empty(0).set_(tensor.untyped_storage()).copy_(integers.flatten())
+        return tensor

@@ -1,0 +1,94 @@
+"""A wrapper subclass inside a DTensor.
+
+If each of its parts is cut as the whole is, it is stored as a subclass of DTensors, and restores on
+any mesh. Otherwise only the subclass knows how its parts make a whole, so each rank stores its own.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from torchcairn._native.constants import Form, TypeName
+from torchcairn._native.errors import MismatchError
+from torchcairn._state.description import Ref
+from torchcairn._state.keys import type_name_of
+from torchcairn._state.kinds.composites.base import add_composite, overwrite
+from torchcairn._state.kinds.composites.subclasses import Subclasses, unflatten
+from torchcairn._state.kinds.per_rank import PerRank
+from torchcairn._state.saved import Saved
+from torchcairn._state.walk import Walk
+
+_SHARD = "shard"
+
+
+def describe_sharded(walk: Walk, thing: Any, key: str) -> Ref:
+    local, kind = thing._local_tensor, Subclasses()
+    parts = kind.parts(local)
+    if all(_is_cut_alike(part, local.shape, thing) for part in parts.values()):
+        outline = kind.outline(walk, local) | {"shape": thing.shape}
+        parts = {name: _as_dtensor(part.detach(), thing) for name, part in parts.items()}
+    else:
+        outline = {"dtype": thing.dtype, "shape": thing.shape, "layout": _layout_of(thing)}
+        parts = {_SHARD: PerRank(local)}
+    put = functools.partial(overwrite, thing) if local.is_meta else None
+    node = add_composite(walk, thing, type_name_of(local), outline, parts, key, put)
+    if "layout" in outline:
+        walk.nodes[walk.nodes[node].children[0]].type_name = TypeName.SHARDS
+    return node
+
+
+def build_sharded(saved: Saved) -> Any:
+    """Like `saved.template`, which is a DTensor."""
+    model, outline = saved.template, saved.node.value
+    if saved.node.form != Form.COMPOSITE or outline.get("shape") != model.shape:
+        return NotImplemented
+    parts = dict(saved.items())
+    if outline.get("layout") == _layout_of(model) and hasattr(parts.get(_SHARD), "shape"):
+        return _wrapped(parts[_SHARD], model, model.shape)
+    if "context" not in outline or not all(
+        _is_cut_alike(part, model.shape, model) for part in parts.values()
+    ):
+        raise MismatchError(
+            f"a {saved.node.type_name} was saved on {outline.get('layout', 'one rank')}, and its "
+            f"parts cannot be cut anew for {_layout_of(model)}. Restore it on the mesh that saved "
+            "it, or exclude it"
+        )
+    shards = {name: _shard_of(part, model) for name, part in parts.items()}
+    local = unflatten(saved, outline | {"shape": model._local_tensor.shape}, shards)
+    return _wrapped(local, model, model.shape)
+
+
+def _layout_of(thing: Any) -> str:
+    return f"{list(thing.placements)} over {thing.device_mesh.mesh.tolist()}"
+
+
+def _cut_axes(thing: Any) -> set[int]:
+    return {it.dim for it in thing.placements if not it.is_replicate()}
+
+
+def _is_cut_alike(part: Any, shape: Any, model: Any) -> bool:
+    return all(part.ndim == len(shape) and part.shape[it] == shape[it] for it in _cut_axes(model))
+
+
+def _wrapped(local: Any, model: Any, shape: Any) -> Any:
+    strides = torch.empty(shape, device="meta").stride()
+    return type(model).from_local(
+        local, model.device_mesh, model.placements, shape=shape, stride=strides
+    )
+
+
+def _as_dtensor(part: Any, model: Any) -> Any:
+    cut = _cut_axes(model)
+    shape = [model.shape[axis] if axis in cut else size for axis, size in enumerate(part.shape)]
+    return _wrapped(part, model, torch.Size(shape))
+
+
+def _shard_of(part: Any, model: Any) -> Any:
+    """`part` is whole, or a DTensor. No bytes travel."""
+    mesh = model.device_mesh
+    if not isinstance(part, type(model)):
+        replicate = sys.modules["torch.distributed.tensor"].Replicate
+        part = type(model).from_local(part, mesh, [replicate()] * mesh.ndim)
+    return part.redistribute(mesh, model.placements).to_local()

@@ -1,0 +1,92 @@
+"""Gradients, for a save in the middle of their accumulation."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import Module
+
+from torchcairn._native.constants import Form, Trait
+from torchcairn._native.errors import InvalidArgumentError, MismatchError, UnsupportedError
+from torchcairn._state.description import Ref
+from torchcairn._state.kind import Kind, register
+from torchcairn._state.kinds.modules.wrappers import Names
+from torchcairn._state.kinds.per_rank import PerRank, Resize
+from torchcairn._state.walk import Assign, Walk
+
+_NAME = "torchcairn.gradients"
+
+
+@dataclass
+class Gradients:
+    """The gradients of a model's parameters. A restore clears those that were not saved.
+
+    Unless they are DTensors they are each rank's own, and `resize` is as for PerRank.
+    """
+
+    model: Module
+    resize: Resize = "error"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, Module):
+            raise InvalidArgumentError(f"Gradients takes a module, not a {type(self.model)}")
+        PerRank(None, self.resize)  # Checks it.
+
+
+@register
+class AccumulatedGradients(Kind):
+    types = (Gradients,)
+    forms = (Form.OBJECT,)
+    name = _NAME
+
+    def describe(self, walk: Walk, thing: Gradients, key: str, assign: Assign) -> Ref:
+        names = Names(thing.model)
+        parameters = {
+            names.to_key(name.replace("_checkpoint_wrapped_module.", "")): parameter
+            for name, parameter in thing.model.named_parameters()
+        }
+        state: dict[str, Any]
+        if walk.restoring:  # A new gradient is made like its parameter.
+            state = {name: it.detach() for name, it in parameters.items()}
+        else:
+            _check_reduced(thing.model, key)
+            state = {name: it.grad for name, it in parameters.items() if it.grad is not None}
+        state = {
+            name: it if hasattr(it, "device_mesh") else PerRank(it, thing.resize)
+            for name, it in state.items()
+        }
+        load = functools.partial(_install, parameters, state)
+        node = walk.add_receiver(thing, state, key, load, Trait.RUNS_CODE | Trait.IDENTITY)
+        walk.nodes[node].form, walk.nodes[node].type_name = Form.OBJECT, _NAME
+        return node
+
+    def build(self, saved: Any) -> Any:
+        return saved.fill({})
+
+
+def _check_reduced(model: Module, key: str) -> None:
+    for module in model.modules():
+        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None) or [
+            getattr(state, "_fsdp_param_group", None)
+        ]
+        for held in (it for group in filter(None, groups) for it in group.fsdp_params):
+            whole = getattr(held, "_unsharded_param", None)
+            if (
+                held.unsharded_accumulated_grad is not None
+                or getattr(whole, "grad", None) is not None
+            ):
+                raise UnsupportedError(
+                    f"cannot checkpoint {key!r}: FSDP holds gradients that it has not reduced. "
+                    "Call set_requires_gradient_sync(True) for the last backward pass before a save"
+                )
+
+
+def _install(parameters: dict[str, Any], templates: dict[str, Any], saved: dict[str, Any]) -> None:
+    if unknown := saved.keys() - parameters.keys():
+        raise MismatchError(f"the model has no parameter {min(unknown)!r}")
+    for name, parameter in parameters.items():
+        gradient, template = (
+            it.value if isinstance(it, PerRank) else it for it in (saved.get(name), templates[name])
+        )
+        parameter.grad = None if gradient is template else gradient  # None was for this rank.

@@ -1,0 +1,113 @@
+"""An optimizer's options and slots, in the form that plugin/graph/optimizers.h takes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchcairn._native.constants import Form, TensorTrait, Trait
+from torchcairn._state.description import Ref
+from torchcairn._state.keys import join
+from torchcairn._state.kind import Kind, register
+from torchcairn._state.walk import Walk
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+def parameters_of(groups: Groups) -> list[Any]:
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def is_empty(slots: Any) -> bool:
+    return isinstance(slots, dict) and not slots
+
+
+def add_groups_and_slots(  # noqa: PLR0917
+    walk: Walk,
+    node: Ref,
+    optimizer: Any,
+    groups: Groups,
+    slots: Iterable[tuple[Any, Any]],
+    key: str,
+) -> None:
+    """`groups` have the parameters themselves, and `slots` go by position or by a name."""
+    state, listed = walk.add_node(Form.DICT), walk.add_node(Form.LIST)
+    walk.link(node, "state", state)
+    walk.link(node, "param_groups", listed)
+    with walk.inside(state_dict=True):
+        for number, group in enumerate(groups):
+            group_key = join(key, f"param_groups.{number}")
+            walk.link(listed, number, _add_group(walk, optimizer, group, group_key))
+        first_slot = len(walk.tensors)
+        walk.visit_children(state, slots, join(key, "state"), _ignore)
+    walk.mark_tensors(first_slot, TensorTrait.STEADY)
+
+
+def template_of(groups: Groups, slots: Mapping[Any, Any]) -> dict[str, Any]:
+    """`slots` are as above."""
+    empty = {i: _NoSlots(it) for i, it in enumerate(parameters_of(groups)) if _is_dtensor(it)}
+    return {
+        "param_groups": groups,
+        "state": empty | {i: it for i, it in slots.items() if not is_empty(it)},
+    }
+
+
+@dataclass
+class _NoSlots:
+    parameter: Any
+
+
+@register
+class _FutureSlots(Kind):
+    """A new slot is sharded as its parameter is."""
+
+    types = (_NoSlots,)
+
+    def new_child(self, thing: _NoSlots) -> Any:
+        return thing.parameter
+
+
+def _is_dtensor(parameter: Any) -> bool:
+    return hasattr(type(parameter), "device_mesh")
+
+
+def _ignore(*_: object) -> None:
+    """Parts of an optimizer are not assigned one by one, but installed together."""
+
+
+def _add_group(walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str) -> Ref:
+    node = walk.add_node(Form.DICT)
+    for name, option in group.items():
+        if name == "params":
+            child = walk.add_node(Form.LIST)
+            with walk.inside(state_dict=False):
+                for i, parameter in enumerate(option):
+                    walk.link(child, i, _add_parameter(walk, parameter, f"{key}.params.{i}"))
+        else:
+            child = walk.visit(option, join(key, name), _ignore)
+        if name == "decoupled_weight_decay" and isinstance(optimizer, torch.optim.AdamW):
+            walk.nodes[child].traits |= Trait.FIXED
+        walk.link(node, name, child)
+    return node
+
+
+def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:
+    found = walk.visit_tensor(parameter, key, TensorTrait.STEADY)
+    if found < 0 or walk.nodes[found].form != Form.COMPOSITE:
+        return found
+    pair = walk.add_node(Form.TUPLE)
+    walk.link(pair, 0, walk.visit(_dense_like(parameter), key, None))
+    walk.link(pair, 1, found)
+    return pair
+
+
+def _dense_like(tensor: Any) -> Any:
+    """It takes no memory."""
+    if _is_dtensor(tensor):
+        local, mesh = _dense_like(tensor._local_tensor), tensor.device_mesh
+        return type(tensor).from_local(
+            local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+        )
+    element = torch.empty((), dtype=tensor.dtype, device=tensor.device)
+    return element if tensor.is_nested else element.expand(tensor.shape)

@@ -1,0 +1,203 @@
+"""The ways in which classes keep named fields. No library is imported for that."""
+
+import argparse
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from torchcairn._state import known
+
+NAMESPACES: dict[str, type] = {
+    "argparse.Namespace": argparse.Namespace,
+    "types.SimpleNamespace": types.SimpleNamespace,
+}
+
+
+def _derives(cls: type, *names: str) -> bool:
+    """From a class that is named as its package and its own name."""
+    return any(f"{it.__module__.partition('.')[0]}.{it.__name__}" in names for it in cls.__mro__)
+
+
+def has_only_attributes(cls: Any) -> bool:
+    """Whether an object's __dict__ is all that there is to it."""
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    return "__dict__" in dir(cls) and cls.__new__ is object.__new__ and not has_slots
+
+
+class Style:
+    is_declared = False  # Whether the class says which fields there are.
+    is_plain_data = False  # Whether a namespace can stand in for it, if it has only its fields.
+
+    def takes(self, cls: type) -> bool:
+        return True
+
+    def fields(self, record: Any) -> dict[str, Any]:
+        return {}
+
+    def extras(self, record: Any) -> dict[str, Any]:
+        """Its attributes beyond those."""
+        fields = self.fields(record)
+        attributes = getattr(record, "__dict__", {}).items()
+        return {name: it for name, it in attributes if name not in fields and name[:2] != "__"}
+
+    def annotations(self, cls: Any) -> Iterable[Any]:
+        return ()
+
+    def is_frozen(self, record: Any) -> bool:
+        return False
+
+    def put(self, record: Any, name: str, value: Any) -> None:
+        object.__setattr__(record, name, value)
+
+    def new(self, cls: Any) -> Any:
+        return object.__new__(cls)
+
+
+class _NamedTuples(Style):
+    is_plain_data = True
+
+    def takes(self, cls: type) -> bool:
+        return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+    def fields(self, record: Any) -> dict[str, Any]:
+        return dict(zip(record._fields, record, strict=True))
+
+    def extras(self, record: Any) -> dict[str, Any]:
+        return {}
+
+    def is_frozen(self, record: Any) -> bool:
+        return True
+
+
+class _Namespaces(Style):
+    is_plain_data = True
+
+    def takes(self, cls: type) -> bool:
+        return issubclass(cls, (*NAMESPACES.values(),))
+
+    def fields(self, record: Any) -> dict[str, Any]:
+        return dict(vars(record))
+
+
+class _Dataclasses(Style):
+    is_declared = is_plain_data = True
+
+    def takes(self, cls: type) -> bool:
+        return dataclasses.is_dataclass(cls)
+
+    def fields(self, record: Any) -> dict[str, Any]:
+        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+    def annotations(self, cls: Any) -> Iterable[Any]:
+        return (field.type for field in dataclasses.fields(cls))
+
+    def is_frozen(self, record: Any) -> bool:
+        return bool(record.__dataclass_params__.frozen)
+
+    def put(self, record: Any, name: str, value: Any) -> None:
+        if name in record.__dataclass_fields__ and getattr(record, name, self) is value:
+            return  # It may be the class's default, which the object does not hold itself.
+        is_settable = name in record.__dataclass_fields__ and not self.is_frozen(record)
+        (setattr if is_settable else object.__setattr__)(record, name, value)
+
+
+class _TrainingArguments(_Dataclasses):
+    # These describe the process or are secrets, so they stay as they are.
+    _LIVE = frozenset(
+        {
+            *("local_rank", "distributed_state", "deepspeed_plugin", "hf_deepspeed_config"),
+            *("_n_gpu", "_setup_devices", "hub_token", "push_to_hub_token"),
+        }
+    )
+
+    def takes(self, cls: type) -> bool:
+        return _derives(cls, "transformers.TrainingArguments")
+
+    def fields(self, record: Any) -> dict[str, Any]:
+        return {name: it for name, it in super().fields(record).items() if name not in self._LIVE}
+
+    def extras(self, record: Any) -> dict[str, Any]:
+        return {name: it for name, it in super().extras(record).items() if name not in self._LIVE}
+
+
+class _AttrsClasses(Style):
+    is_declared = True
+
+    def takes(self, cls: type) -> bool:
+        return hasattr(cls, "__attrs_attrs__")
+
+    def fields(self, record: Any) -> dict[str, Any]:
+        return {field.name: getattr(record, field.name) for field in record.__attrs_attrs__}
+
+    def annotations(self, cls: Any) -> Iterable[Any]:
+        return (field.type for field in cls.__attrs_attrs__)
+
+    def is_frozen(self, record: Any) -> bool:
+        return type(record).__setattr__.__name__ == "_frozen_setattrs"
+
+
+class _PydanticModels(Style):
+    """Nothing is validated again, since a validator may change what it is given."""
+
+    is_declared = True
+    _FIELDS_SET = "model_fields_set"
+
+    def takes(self, cls: type) -> bool:
+        return issubclass(cls, getattr(sys.modules.get("pydantic.main"), "BaseModel", ()))
+
+    def fields(self, record: Any) -> dict[str, Any]:
+        return {name: it for name, it in vars(record).items() if name in type(record).model_fields}
+
+    def extras(self, record: Any) -> dict[str, Any]:
+        further = (record.__pydantic_extra__ or {}) | (record.__pydantic_private__ or {})
+        return further | {self._FIELDS_SET: record.model_fields_set}
+
+    def annotations(self, cls: Any) -> Iterable[Any]:
+        return (field.annotation for field in cls.model_fields.values())
+
+    def is_frozen(self, record: Any) -> bool:
+        return bool(record.model_config.get("frozen"))
+
+    def put(self, record: Any, name: str, value: Any) -> None:
+        if name == self._FIELDS_SET:
+            object.__setattr__(record, "__pydantic_fields_set__", value)
+        elif name in type(record).model_fields:
+            vars(record)[name] = value
+        elif name.startswith("_") and record.__pydantic_private__ is not None:
+            record.__pydantic_private__[name] = value
+        elif record.__pydantic_extra__ is not None:
+            record.__pydantic_extra__[name] = value
+        else:
+            raise AttributeError(f"a {type(record).__name__} has no place for {name!r}")
+
+    def new(self, cls: Any) -> Any:
+        return cls.model_construct()
+
+
+class _Attributes(Style):
+    """Registered classes, and those of transformers' configurations that are no dataclasses."""
+
+    def takes(self, cls: type) -> bool:
+        configurations = ("PretrainedConfig", "PreTrainedConfig", "GenerationConfig")
+        is_configuration = _derives(cls, *(f"transformers.{it}" for it in configurations))
+        return is_configuration or (has_only_attributes(cls) and cls in known.registered.values())
+
+
+NO_RECORD = Style()
+BY_ATTRIBUTES = _Attributes()
+_STYLES = (
+    *(_NamedTuples(), _Namespaces(), _TrainingArguments(), _Dataclasses()),
+    *(_PydanticModels(), _AttrsClasses()),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_style(cls: type) -> Style | None:
+    return next((style for style in _STYLES if style.takes(cls)), None)
+
+
+def style_of(cls: type) -> Style:
+    return _own_style(cls) or (BY_ATTRIBUTES if BY_ATTRIBUTES.takes(cls) else NO_RECORD)

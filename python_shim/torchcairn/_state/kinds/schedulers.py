@@ -1,0 +1,26 @@
+"""timm's plateau scheduler, whose state dict lacks its count of bad epochs."""
+
+from typing import Any
+
+from torchcairn._state import annexes
+from torchcairn._state.description import Ref
+from torchcairn._state.kind import register
+from torchcairn._state.kinds.stateful import AnyStateful
+from torchcairn._state.walk import Assign, Walk
+
+
+@register
+class PlateauSchedulers(AnyStateful):
+    types = ("timm.scheduler.plateau_lr.PlateauLRScheduler",)
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        node, inner = super().describe(walk, thing, key, assign), thing.lr_scheduler
+        counts = {name: getattr(inner, name) for name in ("num_bad_epochs", "cooldown_counter")}
+
+        def load(saved: dict[str, Any]) -> None:
+            thing.restore_lr = saved.pop("restore_lr", thing.restore_lr)
+            vars(inner).update(saved)
+
+        hidden = counts | {"restore_lr": thing.restore_lr}
+        annexes.add_attributes(walk, node, thing, hidden, key, load=load)
+        return node

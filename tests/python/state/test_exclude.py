@@ -1,0 +1,67 @@
+"""exclude= of a save and of a restore."""
+
+import pytest
+import torch
+
+import torchcairn as tc
+from helpers import assert_same, small_model, train
+
+
+def trained(seed):
+    model = small_model(seed)
+    train(model, optimizer := torch.optim.Adam(model.parameters()), range(seed))
+    return {"model": model, "opt": optimizer, "step": seed}
+
+
+def test_a_save_leaves_keys_out(path):
+    tc.save(path, trained(1), exclude=["opt", "model.3", "model.0.bias"])
+    loaded = tc.load(path)
+    assert list(loaded) == ["model", "step"]
+    assert [it for it in loaded["model"] if not it.startswith("1.")] == ["0.weight"]
+
+
+def test_what_is_excluded_need_not_be_storable(path):
+    state = {"x": torch.ones(1), "more": {"file": object(), "meta": torch.ones(1, device="meta")}}
+    with pytest.raises(tc.UnsupportedError, match=r"'more\.file'"):
+        tc.save(path, state, exclude="more.meta")
+    tc.save(path, state, exclude=["more.file", "more.meta"])
+    tc.restore(path, state, exclude=["more.file", "more.meta"])
+    assert list(tc.inspect(path).tensors) == ["x"]
+
+
+def test_a_restore_stays_strict_about_the_rest(path):
+    tc.save(path, saved := trained(2))
+    live = trained(1)
+    live["model"][3] = head = torch.nn.Linear(8, 5)
+    before = head.weight.clone()
+    status = tc.restore(path, live, exclude=["model.3", "opt"])
+    assert not status.missing + status.unused + status.mismatched
+    assert_same(live["model"][0].state_dict(), saved["model"][0].state_dict())
+    assert_same(head.weight, before)
+    assert (live["step"], live["opt"].state[live["model"][0].weight]["step"]) == (2, 1)
+    with pytest.raises(tc.MismatchError, match=r"model\.3\.bias"):
+        tc.restore(path, live, exclude=["model.3.weight", "opt"])
+
+
+def test_a_tied_tensor_is_saved_under_its_other_key(path):
+    tc.save(path, {"a": (tied := torch.ones(2)), "b": tied}, exclude="a")
+    assert_same(tc.load(path), {"b": tied})
+
+
+def test_a_shared_container_loses_a_key_in_one_place_only(path):
+    shared = {"x": torch.ones(1), "y": torch.zeros(1)}
+    tc.save(path, {"a": shared, "b": shared}, exclude="a.x")
+    assert_same(tc.load(path), {"a": {"y": shared["y"]}, "b": shared})
+
+
+def test_a_key_that_names_nothing_gets_a_warning(path, caplog):
+    tc.save(path, trained(1), exclude="mode")
+    assert "'mode'" in caplog.text
+    assert "model" in tc.load(path)
+
+
+def test_a_manager_leaves_keys_out_both_ways(path):
+    with tc.Manager(path, trained(1) | {"cache": object()}, exclude="cache") as manager:
+        manager.save(1)
+    with tc.Manager(path, live := trained(2) | {"cache": 5}, exclude="cache") as manager:
+        assert (manager.restore(), live["step"], live["cache"]) == (1, 1, 5)

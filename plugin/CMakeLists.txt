@@ -60,6 +60,7 @@ add_library(torchcairn_core STATIC
   group/operation.cc
   group/store_thread.cc
   engine/array.cc
+  engine/pieced_array.cc
   engine/held_files.cc
   engine/tensor_slice.cc
   engine/reader.cc
@@ -74,6 +75,7 @@ add_library(torchcairn_core STATIC
   checkpoint/prepared_restore.cc
   checkpoint/restore.cc
   checkpoint/restore_outcome.cc
+  checkpoint/offer.cc
   checkpoint/reuse.cc
   checkpoint/save.cc
   checkpoint/save_plan.cc

@@ -47,15 +47,15 @@ void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_pt
 
 int64_t StateDescription::add_layout(const Strings& names, const Ints& sizes, const Ints& ranks,
                                      const std::vector<Ints>& placements,
-                                     const Maybe<Ints>& coordinate) {
+                                     const Maybe<Ints>& coordinate, bool is_literal) {
   std::vector<Placement> placed;
   for (const Ints& numbers : placements) {
     placed.push_back(numbers.empty() ? Placement::replicate()
                                      : Placement::strided_shard(numbers.at(0), numbers.at(1)));
   }
-  partitions_.emplace_back([layout = Layout(Mesh(names, sizes, ranks), placed), coordinate](
-                               const Shape& whole, const at::Tensor&) {
-    return Sharding::of(layout, whole, coordinate);
+  partitions_.emplace_back([layout = Layout(Mesh(names, sizes, ranks), placed), coordinate,
+                            is_literal](const Shape& whole, const at::Tensor&) {
+    return Sharding::of(layout, whole, coordinate, is_literal);
   });
   return std::ssize(partitions_) - 1;
 }
@@ -70,6 +70,14 @@ int64_t StateDescription::add_boxes(const std::vector<Ints>& origins,
   return std::ssize(partitions_) - 1;
 }
 
+int64_t StateDescription::add_parts(const std::vector<Ints>& origins,
+                                    const std::vector<at::Tensor>& parts) {
+  auto& own = parts_[std::ssize(partitions_)];
+  for (size_t i = 0; i < origins.size(); ++i) own.emplace_back(origins[i], parts.at(i));
+  partitions_.emplace_back();
+  return std::ssize(partitions_) - 1;
+}
+
 void StateDescription::set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
                                    std::vector<Ints> shapes, const Ints& partitions) {
   tensors_ = std::move(tensors);
@@ -80,13 +88,15 @@ void StateDescription::set_tensors(std::vector<at::Tensor> tensors, Ints traits,
 
 TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
   const at::Tensor& tensor = tensors_.at(position);
-  std::shared_ptr<const Sharding> sharding;
-  if (const auto shard = shards_.find(position); shard != shards_.end()) {
-    sharding = std::make_shared<Sharding>(
-        partitions_.at(shard->second.partition)(shard->second.whole, tensor));
-  }
-  const TensorId id =
-      adder.add(tensor, to_traits(traits_.at(position), kTensorTraits), std::move(sharding));
+  const TensorTraits traits = to_traits(traits_.at(position), kTensorTraits);
+  const auto add_shard = [&](const Shard& shard) {
+    if (const auto parts = parts_.find(shard.partition); parts != parts_.end())
+      return adder.add_parts(tensor, shard.whole, parts->second, traits);
+    const Partition& partition = partitions_.at(shard.partition);
+    return adder.add(tensor, traits, std::make_shared<Sharding>(partition(shard.whole, tensor)));
+  };
+  const auto shard = shards_.find(position);
+  const TensorId id = shard == shards_.end() ? adder.add(tensor, traits) : add_shard(shard->second);
   if (id == state_->positions.size()) state_->positions.push_back(position);
   return id;
 }
@@ -145,6 +155,7 @@ void StateDescription::fail(const std::string& error) { state_->failure = to_exc
 void StateDescription::release() {
   state_ = std::make_shared<DescribedState>();
   tensors_.clear();
+  parts_.clear();
 }
 
 LiveState& DescribedState::get() {
@@ -203,6 +214,7 @@ void define_description(torch::Library& library) {
       .def(torch::init<>())
       .def("add_layout", &StateDescription::add_layout)
       .def("add_boxes", &StateDescription::add_boxes)
+      .def("add_parts", &StateDescription::add_parts)
       .def("set_tensors", &StateDescription::set_tensors)
       .def("set_rows", &StateDescription::set_rows)
       .def("fail", &StateDescription::fail)

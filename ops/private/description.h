@@ -62,8 +62,11 @@ class StateDescription : public torch::CustomClassHolder {
   // Each returns the number of a way to hold a part of a tensor. A placement is an axis and a split
   // factor, or empty for a replica.
   int64_t add_layout(const Strings& names, const Ints& sizes, const Ints& ranks,
-                     const std::vector<Ints>& placements, const Maybe<Ints>& coordinate);
+                     const std::vector<Ints>& placements, const Maybe<Ints>& coordinate,
+                     bool is_literal);
   int64_t add_boxes(const std::vector<Ints>& origins, const std::vector<Ints>& shapes);
+  // With this one, the tensor itself only has the dtype and device of these.
+  int64_t add_parts(const std::vector<Ints>& origins, const std::vector<at::Tensor>& parts);
 
   // The tensors. Those at `shards` are parts of wholes with `shapes`, in the ways of `partitions`.
   void set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
@@ -94,6 +97,7 @@ class StateDescription : public torch::CustomClassHolder {
   Ints traits_;
   std::vector<Partition> partitions_;
   std::unordered_map<int64_t, Shard> shards_;
+  std::unordered_map<int64_t, std::vector<std::pair<Shape, at::Tensor>>> parts_;  // By partition.
 
   std::shared_ptr<DescribedState> state_ = std::make_shared<DescribedState>();
 };

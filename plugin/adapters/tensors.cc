@@ -14,6 +14,7 @@
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "engine/pieced_array.h"
 #include "graph/keys.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -168,6 +169,27 @@ void prefer_huge_pages(const at::Tensor& tensor) {
   madvise(std::align(kPage, kPage, start, size), size / kPage * kPage, MADV_HUGEPAGE);
 }
 
+std::shared_ptr<DeviceQueue> new_queue(const at::Tensor& tensor) {
+  return is_on_accelerator(tensor) ? std::make_shared<DeviceQueue>(tensor.device()) : nullptr;
+}
+
+std::shared_ptr<Array> new_parts_like(const PiecedArray& model, const at::TensorOptions& options) {
+  int64_t elements = 0;
+  for (const PiecedArray::Part& part : model.parts()) elements += volume(part.box.shape);
+  const at::Tensor flat = at::empty({elements}, options);
+  prefer_huge_pages(flat);
+  const std::shared_ptr<DeviceQueue> queue = new_queue(flat);
+  std::vector<PiecedArray::Part> parts;
+  int64_t start = 0;
+  for (const PiecedArray::Part& part : model.parts()) {
+    const at::Tensor view = flat.narrow(0, start, volume(part.box.shape)).view(part.box.shape);
+    parts.push_back({part.box, std::make_shared<TensorArray>(view, queue)});
+    start += view.numel();
+  }
+  return std::make_shared<PiecedArray>(model.shape(), std::make_shared<TensorArray>(flat, queue),
+                                       std::move(parts));
+}
+
 }  // namespace
 
 at::ScalarType scalar_type_of(DType dtype) {
@@ -193,7 +215,8 @@ DType dtype_of(at::ScalarType type) {
 }
 
 const at::Tensor& tensor_of(const Array& array) {
-  return dynamic_cast<const TensorArray&>(array).tensor();
+  const auto* pieced = dynamic_cast<const PiecedArray*>(&array);
+  return dynamic_cast<const TensorArray&>(pieced != nullptr ? pieced->carrier() : array).tensor();
 }
 
 ArrayFactory tensor_factory(const std::string& device) {
@@ -209,11 +232,15 @@ ArrayFactory tensor_factory(const std::string& device) {
         "the meta device holds no data. Use inspect() for shapes and dtypes");
 
   return [fallback = *fallback](DType dtype, const Shape& shape, Destination destination,
-                                const Array* model, const MemoryOrder& order) {
+                                const Array* model,
+                                const MemoryOrder& order) -> std::shared_ptr<Array> {
     const at::Tensor* live = model == nullptr ? nullptr : &tensor_of(*model);
     const auto options =
         at::dtype(scalar_type_of(dtype))
             .device(live == nullptr || live->is_meta() ? fallback : live->device());
+    const auto* pieced = dynamic_cast<const PiecedArray*>(model);
+    if (pieced != nullptr && destination == Destination::kLike)
+      return new_parts_like(*pieced, options);
     const bool keeps_strides = destination == Destination::kLike && model->shape() == shape &&
                                live->is_non_overlapping_and_dense();
     at::Tensor tensor;
@@ -224,9 +251,7 @@ ArrayFactory tensor_factory(const std::string& device) {
                              : at::empty(shape, options);
     }
     prefer_huge_pages(tensor);
-    return std::make_shared<TensorArray>(
-        tensor,
-        is_on_accelerator(tensor) ? std::make_shared<DeviceQueue>(tensor.device()) : nullptr);
+    return std::make_shared<TensorArray>(tensor, new_queue(tensor));
   };
 }
 
@@ -245,23 +270,49 @@ TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
     return known->second;
   }
 
-  std::shared_ptr<DeviceQueue> queue;
-  if (is_on_accelerator(tensor)) {
-    auto& known = queues_[{static_cast<int>(tensor.device().type()), tensor.device().index()}];
-    if (!known) known = std::make_shared<DeviceQueue>(tensor.device());
-    queue = known;
-  }
   traits.unallocated = traits.unshaped || tensor.is_meta();
   traits.overlapping =
       tensor._is_zerotensor() ||
       (tensor.numel() > 0 && at::has_internal_overlap(tensor) == at::MemOverlap::Yes);
-  const TensorId id = state_.add_tensor(
-      {std::make_shared<TensorArray>(tensor, std::move(queue)), std::move(sharding)}, traits);
+  const TensorId id = state_.add_tensor({array_of(tensor), std::move(sharding)}, traits);
   TensorSpec& spec = state_.graph.tensors[id];
   if (std::ssize(spec.shape) == tensor.dim())
     spec.order = memory_order(tensor.sizes(), tensor.strides());
   by_address_.emplace(address, id);
   return id;
+}
+
+TensorId TensorAdder::add_parts(const at::Tensor& model, const Shape& whole_shape,
+                                const std::vector<std::pair<Shape, at::Tensor>>& parts,
+                                TensorTraits traits) {
+  if (!is_valid_shape(whole_shape))
+    throw InvalidArgumentError(shape_text(whole_shape) + " is not a shape");
+  Sharding sharding{whole_shape, whole_shape, {}, {}};
+  std::vector<PiecedArray::Part> arrays;
+  for (const auto& [origin, tensor] : parts) {
+    check_supported(tensor);
+    const Box box{origin, tensor.sizes().vec()};
+    if (tensor.numel() == 0) continue;
+    if (tensor.is_meta()) throw UnsupportedError("its shards are on the meta device");
+    if (!lies_within(box, whole_shape) || tensor.scalar_type() != model.scalar_type()) {
+      throw InvalidArgumentError(formatted(
+          "its shard of shape {} at {} is no part of a {}{}", shape_text(box.shape),
+          shape_text(origin), dtype_name(dtype_of(model.scalar_type())), shape_text(whole_shape)));
+    }
+    sharding.blocks.push_back({box, origin});
+    arrays.push_back({box, array_of(tensor)});
+  }
+  return state_.add_tensor(
+      {std::make_shared<PiecedArray>(whole_shape, array_of(model), std::move(arrays)),
+       std::make_shared<Sharding>(std::move(sharding))},
+      traits);
+}
+
+std::shared_ptr<Array> TensorAdder::array_of(const at::Tensor& tensor) {
+  if (!is_on_accelerator(tensor)) return std::make_shared<TensorArray>(tensor, nullptr);
+  auto& queue = queues_[{static_cast<int>(tensor.device().type()), tensor.device().index()}];
+  if (!queue) queue = new_queue(tensor);
+  return std::make_shared<TensorArray>(tensor, queue);
 }
 
 void with_key(const CheckpointError& error, std::string_view key) {

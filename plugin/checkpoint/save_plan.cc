@@ -4,9 +4,11 @@
 
 #include "base/dtype.h"
 #include "base/limits.h"
+#include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "checkpoint/source.h"
+#include "graph/fit.h"
 #include "graph/inference.h"
 #include "layout/box.h"
 #include "layout/coverage.h"
@@ -29,7 +31,7 @@ void check_key_exists(const std::vector<KeyEntry>& entries, const std::string& k
 }  // namespace
 
 void SavePlanner::add_offer(int rank, const Offer& offer) {
-  std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank);
+  std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank, offer.generators);
   std::ranges::sort(links, {}, &GraphUnion::TensorLink::local);
   for (uint32_t index = 0; index < offer.holdings.size(); ++index) {
     const Holding& holding = offer.holdings[index];
@@ -68,7 +70,16 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   const auto keys = tensor_keys(graph, entries);
   std::vector<Replicas> shared;
   for (TensorId tensor = 0; tensor < claims_.size(); ++tensor)
-    check(tensor, keys[tensor].value_or(""), shared);
+    check(tensor, keys[tensor].value_or(""), options.check_replicas, shared);
+  std::vector<std::string> differing;
+  for (TensorId tensor = 0; tensor < claims_.size(); ++tensor) {
+    if (graph.tensors[tensor].differed) differing.push_back(quote(keys[tensor].value_or("")));
+  }
+  if (!differing.empty()) {
+    log_warning(
+        formatted("these differ between ranks, and only the lowest rank's are saved: {}. {}",
+                  join_first(differing, 10), kTagAdvice));
+  }
   share_out(shared);
   for (std::vector<Duty>& duties : duties_) std::ranges::stable_sort(duties, {}, &Duty::holding);
   claims_ = {};
@@ -96,25 +107,33 @@ void SavePlanner::narrow_dtypes(const std::map<std::string, DType>& store_as,
   }
 }
 
-void SavePlanner::check(TensorId tensor, std::string_view key, std::vector<Replicas>& shared) {
+void SavePlanner::check(TensorId tensor, std::string_view key, bool must_agree,
+                        std::vector<Replicas>& shared) {
   std::vector<Claim>& claims = claims_[tensor];
   const auto order = [](const Claim& claim) { return std::tie(claim.holding.box, claim.rank); };
   if (!std::ranges::is_sorted(claims, {}, order)) std::ranges::sort(claims, {}, order);
 
+  bool& differed = manifest_.graph.tensors[tensor].differed;
   std::vector<const Box*> boxes;
   std::vector<int> holders;
   for (auto first = claims.begin(), end = first; first != claims.end(); first = end) {
     bool is_buffer = false;
     for (; end != claims.end() && end->holding.box == first->holding.box; ++end) {
       is_buffer |= end->holding.is_buffer;
-      if (is_buffer || end->holding.digest == first->holding.digest) continue;
+      const std::string& digest = end->holding.digest;
+      if (is_buffer || digest.empty() || first->holding.digest.empty() ||
+          digest == first->holding.digest) {
+        continue;
+      }
+      differed = true;
+      if (!must_agree) continue;
       throw MismatchError(
           formatted("{} differs between ranks {} and {}. If it is meant to, wrap it in PerRank",
                     key_text(key), first->rank, end->rank));
     }
     boxes.push_back(&first->holding.box);
     holders.push_back(first->rank);
-    if (is_buffer || end - first == 1) {
+    if (is_buffer || differed || end - first == 1) {
       give(*first, tensor, first->holding.box);
     } else {
       shared.push_back({tensor, {first, end}});

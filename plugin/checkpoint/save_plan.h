@@ -26,7 +26,8 @@ class SavePlanner {
   void add_offer(int rank, const Offer& offer);
 
   // Checks keys and coverage, and gives each box to one of the ranks that hold it, balancing the
-  // bytes. Throws MismatchError for a gap, an overlap or replicas that differ.
+  // bytes. What differs is taken from the lowest of them, with a warning. Throws MismatchError for
+  // a gap or an overlap, and with `check_replicas` for what differs.
   SavePlan plan(const SaveOptions& options) &&;
 
  private:
@@ -43,7 +44,7 @@ class SavePlanner {
 
   void narrow_dtypes(const std::map<std::string, DType>& store_as,
                      const std::vector<KeyEntry>& entries);
-  void check(TensorId tensor, std::string_view key, std::vector<Replicas>& shared);
+  void check(TensorId tensor, std::string_view key, bool must_agree, std::vector<Replicas>& shared);
   void share_out(const std::vector<Replicas>& shared);
   void give(const Claim& claim, TensorId tensor, const Box& box);
 

@@ -8,7 +8,6 @@
 #include "checkpoint/reuse.h"
 #include "engine/writer.h"
 #include "format/assets.h"
-#include "format/hash.h"
 #include "format/names.h"
 #include "graph/exclusion.h"
 #include "storage/temporary_directory.h"
@@ -26,37 +25,6 @@ std::string topic_for(const std::string& path) {
   } catch (const CheckpointError&) {
     return "save";
   }
-}
-
-std::pair<OfferedState, Offer> offer_state(LiveState described, const IoOptions& io,
-                                           bool with_digests) {
-  OfferedState state{std::move(described), {}, {}};
-  const Graph& graph = state.live.graph;
-  SliceStream digests(Workload::plan(io, {}).window, [](auto) {});
-  state.entries = walk_keys(graph, {.choose_rank = own_rank});
-  const auto keys = tensor_keys(graph, state.entries);
-
-  Offer offer{graph, {}};
-  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
-    const TensorSpec& spec = graph.tensors[tensor];
-    if (!keys[tensor]) continue;
-    const std::string_view key = keys[tensor].value_or("");
-    if (spec.traits.unallocated) {
-      throw UnsupportedError(
-          formatted("{} has no data: it is on the meta device, or lazy and not yet run. "
-                    "Materialise it before saving",
-                    key_text(key)));
-    }
-    const LiveTensor& live = state.live.tensors[tensor];
-    for (Block& block : live.blocks()) {
-      const TensorSlice& slice =
-          state.held.emplace_back(TensorSlice{tensor, key, &spec, spec.dtype, block.box,
-                                              live.array.get(), std::move(block.local_origin)});
-      offer.holdings.push_back({tensor, std::move(block.box), spec.traits.buffer,
-                                with_digests ? hash_slice(slice, slice.bytes(), digests) : ""});
-    }
-  }
-  return {std::move(state), std::move(offer)};
 }
 
 PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveOptions& options) {
@@ -168,8 +136,7 @@ PlannedSave plan_save(SaveRequest request) {
       warn_of_idle_exclusions(options.exclude, {&entries});
     }
     cut_excluded(described.graph, options.exclude);
-    auto [offered, offer] = offer_state(std::move(described), options.io,
-                                        options.check_replicas && operation.size() > 1);
+    auto [offered, offer] = offer_state(std::move(described), options, operation.size());
     state = std::move(offered);
     return std::move(offer);
   };

@@ -12,18 +12,13 @@
 #pragma once
 
 #include "base/stopwatch.h"
+#include "checkpoint/offer.h"
 #include "checkpoint/save_plan.h"
 #include "checkpoint/save_request.h"
 #include "engine/snapshot.h"
 #include "format/commit.h"
 
 namespace torchcairn {
-
-struct OfferedState {
-  LiveState live;
-  std::vector<KeyEntry> entries;  // Owns the keys of the slices.
-  std::vector<TensorSlice> held;  // Parallel to the offer's holdings.
-};
 
 // Rank 0's share of a planned save. Dropping it removes what has been written.
 struct PendingCommit {

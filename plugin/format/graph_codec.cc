@@ -86,7 +86,8 @@ TensorSpec spec_from_proto(const proto::TensorSpec& in, const proto::TrackableOb
                   .stored_dtype = stored_dtype_numbered(in.stored_dtype() != 0 ? in.stored_dtype()
                                                                                : in.dtype()),
                   .shape = {in.shape().begin(), in.shape().end()},
-                  .order = in.memory_order()};
+                  .order = in.memory_order(),
+                  .differed = in.differed()};
   expect_sound(is_valid_order(spec.order, spec.shape.size()), "a memory order is not of its axes");
   expect_sound(is_valid_shape(spec.shape), "a tensor's shape is negative or too large");
   expect_sound(spec.dtype == spec.stored_dtype ||
@@ -161,6 +162,7 @@ void to_proto(const Graph& graph, proto::TrackableObjectGraph& out) {
       tensor.set_stored_dtype(static_cast<uint32_t>(spec.stored_dtype));
     tensor.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
     if (!spec.order.empty()) tensor.set_memory_order(spec.order);
+    tensor.set_differed(spec.differed);
     if (spec.layout.empty()) continue;
     const auto [known, is_new] = layouts.try_emplace(spec.layout, layouts.size() + 1);
     if (is_new) out.add_layouts(spec.layout);

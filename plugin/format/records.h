@@ -1,6 +1,8 @@
 // What manifests hold and ranks exchange, as plain structs.
 #pragma once
 
+#include <map>
+
 #include "format/summary.h"
 #include "graph/graph.h"
 
@@ -49,13 +51,14 @@ struct Holding {
   TensorId tensor = kNoId;  // In that rank's graph.
   Box box{};
   bool is_buffer = false;
-  std::string digest{};  // Only when replicas are checked.
+  std::string digest{};  // Of its bytes or of samples of them, if it is to be compared.
 };
 
 // A rank's first message in a save.
 struct Offer {
   Graph graph;
   std::vector<Holding> holdings;
+  std::map<NodeId, std::string> generators{};  // A digest of the state of each that is untagged.
 };
 
 // Part of a holding that a rank is to write.

@@ -198,6 +198,10 @@ std::string encode(const Offer& offer) {
     out->add_buffers(holding.is_buffer);
     out->add_digests(holding.digest);
   }
+  for (const auto& [node, digest] : offer.generators) {
+    out->add_generators(node);
+    out->add_generator_digests(digest);
+  }
   return out.bytes();
 }
 
@@ -209,6 +213,9 @@ void decode(std::string_view bytes, Offer& offer) {
   for (int i = 0; i < in->tensors_size(); ++i) {
     offer.holdings.push_back({in->tensors(i), boxes.next(), in->buffers(i), in->digests(i)});
   }
+  expect_columns(in->generators_size(), in->generator_digests_size());
+  for (int i = 0; i < in->generators_size(); ++i)
+    offer.generators[in->generators(i)] = in->generator_digests(i);
 }
 
 std::string encode(const Orders& orders) {

@@ -13,6 +13,8 @@ std::optional<std::string> misfit(const TensorSpec& saved, const TensorSpec& liv
 // The same for the outline of a composite tensor, which has to be equal.
 std::optional<std::string> composite_misfit(const Value& saved, const Value& live);
 
+constexpr std::string_view kTagAdvice =
+    "If they are meant to differ, wrap them in torchcairn.PerRank, or describe them with Sharded";
 constexpr std::string_view kOtherSharding =
     "Its parts cannot be cut anew. Restore it on the mesh that saved it, or exclude it";
 

@@ -40,9 +40,14 @@ constexpr std::string_view kParameterListType = "torchcairn.parameters";
 constexpr std::string_view kAveragedModelType = "torch.optim.swa_utils.AveragedModel";
 // What an object keeps outside its state dict. As a kDict, readers may do without it.
 constexpr std::string_view kAnnexType = "torchcairn.annex";
-// Per-rank state: the shards of a composite tensor, and a value that turned out to differ.
+// The annex of this name holds values that must be the same now for its parent to be restored. Each
+// is named for what it counts, and the live one's type name says what to do if it differs.
+constexpr std::string_view kConditionsName = "_conditions";
+// Per-rank state: the shards of a composite tensor, and a value or a generator that turned out to
+// differ.
 constexpr std::string_view kShardsType = "torchcairn.shards";
 constexpr std::string_view kVaryingType = "torchcairn.varying";
+constexpr std::string_view kGeneratorsType = "torchcairn.generators";
 // In results: the live object at this key, which is restored by itself.
 constexpr std::string_view kKeptType = "torchcairn.kept";
 // In results: an optimizer's state by live positions, or the attributes that a record lacks.
@@ -107,6 +112,7 @@ struct TensorSpec {
   std::string layout{};                // Layout::to_string(), or empty.
   TensorTraits traits{};
   MemoryOrder order{};
+  bool differed = false;  // Between the ranks that saved it, though it was not per-rank.
 
   uint64_t stored_bytes() const;
   // "float32[4, 6]".

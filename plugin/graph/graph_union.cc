@@ -34,8 +34,8 @@ Value unite(const Value& known, const Value& more) {
 // Walks one rank's graph beside the union.
 class GraphUnion::Addition {
  public:
-  Addition(GraphUnion& whole, const Graph& local, int rank)
-      : whole_(whole), graph_(whole.graph_), local_(local), rank_(rank) {
+  Addition(GraphUnion& whole, const Graph& local, int rank, const Digests& generators)
+      : whole_(whole), graph_(whole.graph_), local_(local), generators_(generators), rank_(rank) {
     for (auto& nodes : merged_node_) nodes.assign(local.nodes.size(), kNoId);
     for (auto& tensors : merged_tensor_) tensors.assign(local.tensors.size(), kNoId);
   }
@@ -84,6 +84,7 @@ class GraphUnion::Addition {
     merged = graph_.add({.kind = node.kind, .value = node.value, .type_name = node.type_name});
     const size_t position = parent == kNoId ? 0 : graph_.nodes[parent].children.size();
     whole_.origins_.push_back({parent, static_cast<uint32_t>(position), rank_});
+    if (generators_.contains(id)) whole_.generators_[merged] = generators_.at(id);
     // One that has a number of ranks comes from a checkpoint that is being converted.
     if (node.kind == NodeKind::kPerRank && node.value.is_none()) {
       graph_.nodes[merged].value = whole_.world_size_;
@@ -114,7 +115,11 @@ class GraphUnion::Addition {
     if (pair.may_vary && node.kind == NodeKind::kValue &&
         (known.type_name == kVaryingType ||
          (known.kind == NodeKind::kValue && known.value != node.value))) {
-      add_varying(pair);
+      add_varying(pair, kVaryingType);
+      return;
+    }
+    if (is_another_generator(pair)) {
+      add_varying(pair, kGeneratorsType);
       return;
     }
     if (node.kind != known.kind && !(node.is_mapping() && known.is_mapping())) fail(pair);
@@ -131,21 +136,26 @@ class GraphUnion::Addition {
     if (!node.children.empty()) queue_.push_back(pair);
   }
 
-  // Makes a value per-rank, as it turns out to be.
-  void add_varying(Pair pair) {
-    const auto add_for = [&](int rank, Node node) {
-      const auto position = static_cast<uint32_t>(graph_.nodes[pair.merged].children.size());
-      graph_.link(pair.merged, static_cast<size_t>(rank), graph_.add(std::move(node)));
-      whole_.origins_.push_back({pair.merged, position, rank});
-    };
-    if (graph_.nodes[pair.merged].kind == NodeKind::kValue) {
-      const Node common =
-          std::exchange(graph_.nodes[pair.merged], {.kind = NodeKind::kPerRank,
-                                                    .value = whole_.world_size_,
-                                                    .type_name = std::string(kVaryingType)});
-      for (int rank = 0; rank < rank_; ++rank) add_for(rank, common);
+  bool is_another_generator(Pair pair) const {
+    const auto own = generators_.find(pair.local);
+    const auto known = whole_.generators_.find(pair.merged);
+    return own != generators_.end() && known != whole_.generators_.end() &&
+           (own->second != known->second || graph_.nodes[pair.merged].kind == NodeKind::kPerRank);
+  }
+
+  // Makes a node per-rank, as it turns out to be.
+  void add_varying(Pair pair, std::string_view type) {
+    if (graph_.nodes[pair.merged].kind != NodeKind::kPerRank) {
+      Node per_rank{
+          .kind = NodeKind::kPerRank, .value = whole_.world_size_, .type_name = std::string(type)};
+      const NodeId common =
+          graph_.add(std::exchange(graph_.nodes[pair.merged], std::move(per_rank)));
+      whole_.origins_.push_back({pair.merged, 0, whole_.origins_[pair.merged].rank});
+      for (int rank = 0; rank < rank_; ++rank)
+        graph_.link(pair.merged, static_cast<size_t>(rank), common);
     }
-    add_for(rank_, local_.nodes[pair.local]);
+    const NodeId own = copy(pair.local, true, pair.merged);
+    graph_.link(pair.merged, static_cast<size_t>(rank_), own);
   }
 
   void combine_tensors(Pair pair, TensorId local, TensorId known) {
@@ -174,6 +184,7 @@ class GraphUnion::Addition {
   GraphUnion& whole_;
   Graph& graph_;
   const Graph& local_;
+  const Digests& generators_;
   int rank_;
   std::vector<Pair> queue_;
   std::vector<TensorLink> links_;
@@ -183,9 +194,10 @@ class GraphUnion::Addition {
   std::set<std::pair<NodeId, NodeId>> other_pairs_;
 };
 
-std::vector<GraphUnion::TensorLink> GraphUnion::add(const Graph& local, int rank) {
+std::vector<GraphUnion::TensorLink> GraphUnion::add(const Graph& local, int rank,
+                                                    const Digests& generators) {
   if (graph_.nodes.empty()) graph_.nodes.reserve(local.nodes.size());
-  return Addition(*this, local, rank).run();
+  return Addition(*this, local, rank, generators).run();
 }
 
 Graph GraphUnion::finish() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "graph/graph.h"
@@ -7,7 +8,7 @@
 namespace torchcairn {
 
 // Builds the one graph of a checkpoint from the graphs of all ranks. What several ranks hold under
-// one key must agree, unless it is per-rank.
+// one key must agree, unless it is per-rank. Generators that differ become per-rank.
 class GraphUnion {
  public:
   struct TensorLink {
@@ -15,11 +16,13 @@ class GraphUnion {
     TensorId merged;  // Provisional: see final_id().
   };
 
+  using Digests = std::map<NodeId, std::string>;
+
   explicit GraphUnion(int world_size) : world_size_(world_size) {}
 
   // Says what each tensor that the rank's root reaches has become. One that is both inside and
   // outside per-rank state becomes two. Throws MismatchError, naming the key and the ranks.
-  std::vector<TensorLink> add(const Graph& local, int rank);
+  std::vector<TensorLink> add(const Graph& local, int rank, const Digests& generators = {});
 
   Graph finish();
 
@@ -42,6 +45,7 @@ class GraphUnion {
   int world_size_;
   Graph graph_;
   std::vector<Origin> origins_;
+  Digests generators_;
   std::vector<TensorId> tied_to_;
   std::vector<TensorId> final_ids_;
   // Built only for nodes whose children come in different orders.

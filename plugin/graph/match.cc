@@ -80,6 +80,7 @@ Match Matcher::run() && {
   tidy_status(match_.status);
   find_tensor_keys();
   order_deliveries();
+  warn_of_lost_differences();
   warn_of_idle_exclusions(options_.selection.exclusions(), {&live_entries_, &saved_.entries()});
   return std::move(match_);
 }
@@ -111,7 +112,15 @@ NodeId Matcher::choose_saved_rank(const std::string& key, const Node& node) {
 
   const auto live = per_rank_traits_.find(name);
   const NodeTraits traits = live == per_rank_traits_.end() ? NodeTraits() : live->second;
-  if (traits.wrap_on_resize) return node.child(std::to_string(options_.rank % saved_size));
+  const bool is_generators = node.type_name == kGeneratorsType;
+  if (is_generators && options_.rank >= saved_size && options_.selection.of(key) != Selected::kNo) {
+    log_warning(
+        formatted("{} was saved for {} ranks, so rank {} draws the same numbers as rank {}. "
+                  "Seed it anew if it should not",
+                  quote(name), saved_size, options_.rank, options_.rank % saved_size));
+  }
+  if (traits.wrap_on_resize || (is_generators && !traits.keep_on_resize))
+    return node.child(std::to_string(options_.rank % saved_size));
   const bool is_live = std::ranges::any_of(
       live_entries_, [&](const KeyEntry& entry) { return is_under(entry.key, name); });
   const bool is_shards = node.type_name == kShardsType;
@@ -167,6 +176,7 @@ bool Matcher::visit(EntryId id) {
 
   const EntryId saved = saved_.find(key);
   if (saved == kNoId && may_go_without(id)) return true;
+  if (node.traits.receiver && saved != kNoId && !meets_conditions(id, saved)) return true;
   if (node.kind == NodeKind::kComposite && !fits_composite(id, saved)) return true;
   if (is_matched_as_optimizer(id, saved)) {
     optimizer_entries_.push_back(id);

@@ -64,6 +64,39 @@ bool Matcher::is_matched_as_optimizer(EntryId id, EntryId saved) const {
           saved_.child(saved, "param_groups") != kNoId);
 }
 
+bool Matcher::meets_conditions(EntryId id, EntryId saved) {
+  const NodeId live = live_node(id).child(kConditionsName);
+  const EntryId stored = live == kNoId ? kNoId : saved_.child(saved, kConditionsName);
+  if (stored == kNoId || !live_.nodes[live].is_annex()) return true;
+  for (const Edge& edge : live_.nodes[live].children) {
+    const Node& now = live_.nodes[edge.child];
+    const EntryId then = saved_.child(stored, edge.name);
+    if (then == kNoId || saved_.node(then).value == now.value) continue;
+    mark_all_used(saved);
+    mismatch(live_entries_[id].key, formatted("saved with {} {}, but there are {}. {}",
+                                              saved_.node(then).value.to_string(), edge.name,
+                                              now.value.to_string(), now.type_name));
+    return false;
+  }
+  return true;
+}
+
+void Matcher::warn_of_lost_differences() const {
+  const Graph& graph = saved_.graph();
+  if (std::ranges::none_of(graph.tensors, &TensorSpec::differed)) return;
+  std::vector<std::string> keys;
+  for (EntryId id = 0; id < saved_.entries().size(); ++id) {
+    const TensorId tensor = saved_.node(id).tensor;
+    if (tensor != kNoId && graph.tensors[tensor].differed && used_tensors_[tensor])
+      keys.push_back(quote(saved_.name(id)));
+  }
+  if (keys.empty()) return;
+  log_warning(
+      formatted("these differed between the ranks that saved them, and every rank gets the lowest "
+                "one's: {}. {}",
+                join_first(keys, 10), kTagAdvice));
+}
+
 // Parts that are filled in place may also come by their keys alone, as from a flat export.
 bool Matcher::fits_composite(EntryId id, EntryId saved) {
   const Node& live = live_node(id);

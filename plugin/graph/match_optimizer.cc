@@ -90,6 +90,7 @@ class OptimizerMatcher {
     } else {
       pair_by_key();
       pair_by_position();
+      pair_fallbacks();
       pair_groups();
       check_slots();
     }
@@ -119,6 +120,10 @@ class OptimizerMatcher {
   void fail(const std::string& key, std::string reason) {
     matcher_.mismatch(key, std::move(reason));
     failed_ = true;
+  }
+
+  const NodeTraits& traits_of(size_t live) const {
+    return matcher_.live_.nodes[live_[live].node].traits;
   }
 
   std::string slots_key(size_t live) const {
@@ -199,8 +204,8 @@ class OptimizerMatcher {
       std::vector<size_t> live;
       std::vector<size_t> saved;
       for (size_t i = 0; i < live_.size(); ++i) {
-        if (partner_[i] == kUnpaired && !(only_unnamed && is_named(live_[i].name)))
-          live.push_back(i);
+        const bool is_free = partner_[i] == kUnpaired && !traits_of(i).optional;
+        if (is_free && !(only_unnamed && is_named(live_[i].name))) live.push_back(i);
       }
       for (size_t i = 0; i < parameters_.size(); ++i) {
         const SavedParameter& parameter = parameters_[i];
@@ -211,6 +216,18 @@ class OptimizerMatcher {
       });
       for (size_t i = 0; can_pair && i < live.size(); ++i) pair(live[i], saved[i]);
     }
+  }
+
+  void pair_fallbacks() {
+    std::vector<size_t> fallbacks;
+    for (size_t i = 0; i < live_.size(); ++i) {
+      if (traits_of(i).optional) fallbacks.push_back(i);
+    }
+    falls_back_ = !fallbacks.empty() && fallbacks.size() == parameters_.size() &&
+                  std::ranges::none_of(parameters_, [](const SavedParameter& parameter) {
+                    return parameter.paired || is_named(parameter.name);
+                  });
+    for (size_t i = 0; falls_back_ && i < fallbacks.size(); ++i) pair(fallbacks[i], i);
   }
 
   void pair_groups() {
@@ -437,12 +454,14 @@ class OptimizerMatcher {
     const NodeId state = results_.add({.kind = NodeKind::kDict});
     for (size_t i = 0; i < live_.size(); ++i) {
       if (partner_[i] == kUnpaired) {
-        report_missing(slots_key(i));
+        if (!falls_back_ && !traits_of(i).optional) report_missing(slots_key(i));
         continue;
       }
       if (misfits_[i]) continue;
       const EntryId slots = parameters_[partner_[i]].slots;
-      if (slots != kNoId && is_selected(slots)) {
+      if (traits_of(i).independent) {
+        if (slots != kNoId) matcher_.mark_all_used(slots);
+      } else if (slots != kNoId && is_selected(slots)) {
         results_.link(state, i, extract(slots, slots_key(i), i));
       } else if (slots == kNoId && saved_.selected(saved_state_) == Selected::kWholly) {
         results_.link(state, i, results_.add({.kind = NodeKind::kDict}));  // Clears the live slots.
@@ -478,6 +497,7 @@ class OptimizerMatcher {
   std::vector<size_t> partner_;        // For each live parameter, the saved one.
   std::vector<size_t> group_partner_;  // For each live group, the saved one.
   std::vector<bool> misfits_;
+  bool falls_back_ = false;
   bool failed_ = false;
 };
 

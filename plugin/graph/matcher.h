@@ -39,6 +39,8 @@ class Matcher {
   bool visit_inside_receiver(EntryId id);
   bool may_go_without(EntryId id) const;
   bool is_matched_as_optimizer(EntryId id, EntryId saved) const;
+  bool meets_conditions(EntryId id, EntryId saved);
+  void warn_of_lost_differences() const;
   bool fits_composite(EntryId id, EntryId saved);
   void match_extras(EntryId id, EntryId saved);
   Extractor::Treatment treatment_of(EntryId saved) const;

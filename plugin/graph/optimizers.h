@@ -25,6 +25,9 @@ using OptimizerParameters = std::map<NodeId, std::vector<LiveParameter>>;
 // Adapters describe an optimizer with its parameters themselves under `params`, and `state` keyed
 // by position. A composite parameter is the tuple (a plain tensor like it, the composite). This
 // turns each optimizer and each keyed dict into the stored form, and returns the parameters.
+//
+// The slots of a parameter whose node is `independent` are another rank's. Those that are
+// `optional` are another way to see the rest, for a checkpoint that has as many by position.
 OptimizerParameters name_parameters(Graph& graph);
 
 // The parameters by their places, such as "opt.param_groups.0.params.3".

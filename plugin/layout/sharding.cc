@@ -53,6 +53,24 @@ Indices shard(const Indices& indices, int64_t split_factor, int64_t parts, int64
   return kept;
 }
 
+// The dimensions of the mesh in the order in which they cut, if that is all that the split factors
+// say: each is then the number of shards that later dimensions have made of the axis by its turn.
+std::optional<std::vector<size_t>> cutting_order(const Layout& layout) {
+  const std::vector<Placement>& placements = layout.placements();
+  std::vector<size_t> order;
+  for (size_t dimension = placements.size(); dimension-- > 0;) {
+    const Placement& own = placements[dimension];
+    auto place = order.begin();
+    int64_t shards = 1;
+    for (; own.axis && shards < own.split_factor && place != order.end(); ++place) {
+      if (placements[*place].axis == own.axis) shards *= layout.mesh().sizes()[*place];
+    }
+    if (own.axis && shards != own.split_factor) return std::nullopt;
+    order.insert(place, dimension);
+  }
+  return order;
+}
+
 std::vector<Block> all_combinations(const std::vector<Indices>& axes) {
   std::vector<Block> blocks(1);
   for (const Indices& indices : axes) {
@@ -93,7 +111,7 @@ bool joins_along(const std::vector<Box>& boxes, const Shape& local_shape, size_t
 }  // namespace
 
 Sharding Sharding::of(const Layout& layout, const Shape& global_shape,
-                      const std::optional<Shape>& coordinate) {
+                      const std::optional<Shape>& coordinate, bool is_literal) {
   check_shape(global_shape);
   Sharding sharding{global_shape, {0}, {}, layout.to_string()};
   if (!coordinate) return sharding;
@@ -105,7 +123,9 @@ Sharding Sharding::of(const Layout& layout, const Shape& global_shape,
 
   std::vector<Indices> axes;
   for (const int64_t size : global_shape) axes.push_back(size > 0 ? Indices{{0, size}} : Indices{});
-  for (size_t dimension = 0; dimension < mesh_sizes.size(); ++dimension) {
+  const auto order = is_literal ? std::nullopt : cutting_order(layout);
+  for (size_t turn = 0; turn < mesh_sizes.size(); ++turn) {
+    const size_t dimension = order ? (*order)[turn] : turn;
     const Placement& placement = layout.placements()[dimension];
     if (!placement.axis) continue;
     if (*placement.axis >= std::ssize(axes)) {
@@ -114,8 +134,8 @@ Sharding Sharding::of(const Layout& layout, const Shape& global_shape,
                     shape_text(global_shape)));
     }
     Indices& indices = axes[*placement.axis];
-    indices =
-        shard(indices, placement.split_factor, mesh_sizes[dimension], (*coordinate)[dimension]);
+    indices = shard(indices, order ? 1 : placement.split_factor, mesh_sizes[dimension],
+                    (*coordinate)[dimension]);
   }
   sharding.local_shape.clear();
   for (const Indices& indices : axes) sharding.local_shape.push_back(length_of(indices));

@@ -19,9 +19,10 @@ struct Sharding {
   std::vector<Block> blocks;  // None is empty.
   std::string layout;         // Only describes; empty for a tensor sharded by hand.
 
-  // Without a coordinate the process is outside the mesh, and holds nothing.
+  // Without a coordinate the process is outside the mesh, and holds nothing. With `is_literal`,
+  // strided shards never stand for an order of the mesh's dimensions.
   static Sharding of(const Layout& layout, const Shape& global_shape,
-                     const std::optional<Shape>& coordinate);
+                     const std::optional<Shape>& coordinate, bool is_literal = false);
 
   // The local tensor is the boxes, joined along one axis.
   static Sharding of(const std::vector<Box>& boxes, const Shape& global_shape,

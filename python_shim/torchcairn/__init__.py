@@ -35,15 +35,17 @@ from torchcairn._native.errors import (
     UnsupportedError,
     VersionError,
 )
+from torchcairn._state.batch_sampler import BatchSampler
 from torchcairn._state.kinds.boxes import Value
 from torchcairn._state.kinds.generators import RNG
 from torchcairn._state.kinds.gradients import Gradients
 from torchcairn._state.kinds.per_rank import PerRank
-from torchcairn._state.kinds.sharded import Sharded
+from torchcairn._state.kinds.shards.by_hand import Sharded
 
 __all__ = [
     "RNG",
     "AlreadyExistsError",
+    "BatchSampler",
     "CancelledError",
     "Checkpoint",
     "CheckpointError",

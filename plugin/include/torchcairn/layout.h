@@ -58,7 +58,8 @@ struct Placement {
   static Placement replicate() { return {std::nullopt, 1}; }
   // Cuts `axis` as torch.chunk does, so the last shards may be short or empty.
   static Placement shard(int64_t axis) { return {axis, 1}; }
-  // Cuts `axis` into `split_factor` parts, and shards each of those.
+  // Cuts `axis` into `split_factor` parts, and shards each of those. If later dimensions of the
+  // mesh make just that many shards of the axis, they cut it first, as under FSDP.
   static Placement strided_shard(int64_t axis, int64_t split_factor) {
     return {axis, split_factor};
   }

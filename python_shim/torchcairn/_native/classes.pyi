@@ -64,8 +64,10 @@ class Description:
         ranks: _Ints,
         placements: Sequence[_Ints],
         coordinate: _Ints | None,
+        is_literal: bool,
         /,
     ) -> int: ...
+    def add_parts(self, origins: Sequence[_Ints], parts: Sequence[torch.Tensor], /) -> int: ...
     def add_boxes(self, origins: Sequence[_Ints], shapes: Sequence[_Ints], /) -> int: ...
     def set_tensors(
         self,

@@ -13,6 +13,7 @@ from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.walk import Walk
 
 _ATTRIBUTES = "_attributes"
+_CONDITIONS = "_conditions"
 _INNER = "_inner"
 _ANNEX = Trait.IDENTITY | Trait.OPTIONAL
 _SETTING_UP = ("__init__", "__setstate__", "load_state_dict")
@@ -74,6 +75,13 @@ def add_inner(walk: Walk, parent: Ref, objects: Mapping[str, Any], key: str) -> 
         annex = walk.add_node(Form.OBJECT, Trait.FIXED | _ANNEX)
         walk.visit_children(annex, objects.items(), join(key, _INNER), None)
         _attach(walk, parent, _INNER, annex)
+
+
+def add_condition(walk: Walk, parent: Ref, counted: str, count: int, advice: str) -> None:
+    """A receiver is a mismatch, and stays as it is, if it was saved with another `count`."""
+    annex = walk.add_node(Form.DICT)
+    walk.link(annex, counted, walk.add_node(Form.VALUE, 0, advice if walk.restoring else "", count))
+    _attach(walk, parent, _CONDITIONS, annex)
 
 
 def _attach(walk: Walk, parent: Ref, name: str, annex: Ref) -> None:

@@ -26,9 +26,14 @@ def describe(
     state: object, native: classes.Description, *, restoring: bool, defers_refusals: bool = False
 ) -> Live:
     """The description has yet to be sent to `native`."""
-    found = Kinds()
-    walk = Walk(native, found.of, restoring=restoring, defers_refusals=defers_refusals)
-    walk.visit_root(state)
+    notes: dict[str, Any] = {}
+    for _ in range(2):
+        found = Kinds()
+        walk = Walk(native, found.of, restoring=restoring, defers_refusals=defers_refusals)
+        walk.notes = notes
+        walk.visit_root(state)
+        if not (walk.wants_second_pass and notes):
+            break
     return Live(walk, found)
 
 

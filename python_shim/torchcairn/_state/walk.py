@@ -29,8 +29,19 @@ def is_dense(thing: Any) -> bool:
     return (
         type(thing) in PLAIN_TENSOR_TYPES
         and thing.layout is torch.strided
-        and not (thing.is_quantized or thing.is_nested)
+        and not (thing.is_quantized or thing.is_nested or has_shard_fields(thing))
     )
+
+
+def has_shard_fields(tensor: Any) -> bool:
+    """Whether its attributes say where it lies in a larger one."""
+    return hasattr(tensor, "global_offsets") and all(
+        hasattr(tensor, name) for name in ("global_shape", "local_offsets", "local_sizes")
+    )
+
+
+def lists_its_chunks(cls: type) -> bool:
+    return hasattr(cls, "__create_chunk_list__") and hasattr(cls, "__get_tensor_shard__")
 
 
 def failure_at(key: str, error: Exception) -> Exception:
@@ -67,6 +78,10 @@ class Walk(Description):
         self.receiver_depth = 0  # How many receivers the current thing is in.
         self.is_in_state_dict = False  # Whether what is restored here goes to the user's code.
         self.known = Known()
+        # What kinds tell each other. One that has missed a note may ask for a second walk, which
+        # starts with the notes of the first.
+        self.notes: dict[str, Any] = {}
+        self.wants_second_pass = False
         self._defers_refusals = defers_refusals
         self._kind_of = kind_of
         # By id, with the object, which keeps the id from being reused.
@@ -138,7 +153,7 @@ class Walk(Description):
             return next(thing for seen, thing in self._seen.values() if seen == ref)
         return self.stand_in(~ref).original
 
-    def visit_tensor(self, tensor: torch.Tensor, key: str, traits: int) -> Ref:
+    def visit_tensor(self, tensor: Any, key: str, traits: int) -> Ref:
         """The same for a tensor of any class, with TensorTraits."""
         if is_dense(tensor):
             return self.add_tensor(tensor, traits)

@@ -28,6 +28,8 @@ TEST(Layout, ShardsAsPyTorchDoes) {
   const std::string fsdp_with_tp = "[StridedShard(0, 2), Shard(0)] on dp=2,tp=2";
   EXPECT_EQ(rows_by_rank(fsdp_with_tp, 8), (Held{{0, 1}, {4, 5}, {2, 3}, {6, 7}}));
   EXPECT_EQ(rows_by_rank(fsdp_with_tp, 5), (Held{{0, 1}, {3}, {2}, {4}}));
+  EXPECT_EQ(rows_by_rank("[StridedShard(0, 2), Shard(0)] on dp=3,tp=2", 7),
+            (Held{{0, 1}, {4}, {2, 3}, {5}, {}, {6}}));
   EXPECT_EQ(rows_by_rank("[StridedShard(0, 2)] on x=2", 8), (Held{{0, 1, 4, 5}, {2, 3, 6, 7}}));
 }
 

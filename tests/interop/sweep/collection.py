@@ -24,7 +24,7 @@ PERIODS = {
     "num_data": 100,
     "warmup_steps": 5,
 }
-STABLE = {"BSAM": {"lr": 1e-4, "num_data": 10**6}, "LBFGS": {"lr": 0.01, "max_iter": 2}}
+STABLE = {"BSAM": {"rho": 1e-4, "lr": 0.01}, "LBFGS": {"lr": 0.01, "max_iter": 2}}
 WITH_CLOSURE = {"AliG", "BSAM", "LBFGS", "SAM", "WSAM", "FriendlySAM", "LookSAM"}
 ONLY_MATRICES = {"DeMo", "LBFGS", "SpectralSphere"}
 DISTRIBUTED = {"DeMo", "DistributedMuon"}

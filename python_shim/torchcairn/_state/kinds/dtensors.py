@@ -10,9 +10,10 @@ from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.sharded import build_sharded, describe_sharded
+from torchcairn._state.kinds.shards.self_describing import add_chunks
 from torchcairn._state.kinds.tensors import AnyTensor, is_wrapper_subclass
 from torchcairn._state.saved import Saved
-from torchcairn._state.walk import Assign, Walk
+from torchcairn._state.walk import Assign, Walk, lists_its_chunks
 
 
 class _DTensorStandIn(StandIn):
@@ -35,10 +36,13 @@ class DTensors(AnyTensor):
     types = ("torch.distributed.tensor.DTensor",)
 
     def __init__(self) -> None:
-        self._partitions: dict[tuple[Any, Any], int] = {}
+        self._partitions: dict[tuple[Any, Any, bool], int] = {}
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        layout = thing.device_mesh, thing.placements
+        if lists_its_chunks(type(thing._local_tensor)):
+            return add_chunks(walk, thing, key)
+        is_literal = getattr(thing._spec, "use_strided_shard_as_shard_order", None) is False
+        layout = thing.device_mesh, thing.placements, is_literal
         if (partition := self._partitions.get(layout)) is None:
             partition = self._partitions[layout] = _add_layout(walk, *layout, key)
         local = thing._local_tensor
@@ -53,7 +57,7 @@ class DTensors(AnyTensor):
         return build_sharded(saved)
 
 
-def _add_layout(walk: Walk, mesh: Any, placements: Any, key: str) -> int:
+def _add_layout(walk: Walk, mesh: Any, placements: Any, is_literal: bool, key: str) -> int:
     coordinate = mesh.get_coordinate()
     return call(
         walk.native.add_layout,
@@ -62,6 +66,7 @@ def _add_layout(walk: Walk, mesh: Any, placements: Any, key: str) -> int:
         mesh.mesh.flatten().tolist(),
         [_placement(each, key) for each in placements],
         None if coordinate is None else list(coordinate),
+        is_literal,
     )
 
 

@@ -11,12 +11,19 @@ from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.saved import Saved
-from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Walk
+from torchcairn._state.walk import (
+    PLAIN_TENSOR_TYPES,
+    Assign,
+    Walk,
+    has_shard_fields,
+    lists_its_chunks,
+)
 
 
 def is_wrapper_subclass(thing: Any) -> bool:
     return (
         hasattr(thing, "__tensor_flatten__")
+        and not lists_its_chunks(type(getattr(thing, "_local_tensor", thing)))
         and not thing.is_nested
         and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python)
     )
@@ -43,7 +50,8 @@ class Tensors(AnyTensor):
     def takes(self, thing: Any) -> bool:
         is_sparse = thing.layout is not torch.strided and not thing.is_mkldnn
         is_composite = is_sparse or thing.is_quantized or thing.is_nested
-        return not is_composite and not is_wrapper_subclass(thing)
+        is_shard = has_shard_fields(thing) or lists_its_chunks(type(thing))
+        return not (is_composite or is_shard or is_wrapper_subclass(thing))
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         is_subclass = type(thing) not in PLAIN_TENSOR_TYPES

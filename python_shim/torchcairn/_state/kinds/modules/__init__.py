@@ -14,11 +14,13 @@ from torchcairn._native.constants import Form, TensorTrait, Trait
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, OngoingRestore, register
+from torchcairn._state.kinds.modules.fsdp import Unflattened
 from torchcairn._state.kinds.modules.late_children import watch_for_children
 from torchcairn._state.kinds.modules.metrics import add_metrics
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
-from torchcairn._state.kinds.modules.wrappers import Names, unwrap
+from torchcairn._state.kinds.modules.wrappers import Names
+from torchcairn._state.kinds.shards.parts import InParts
 from torchcairn._state.state_dicts import versions_of
 from torchcairn._state.walk import Assign, Walk, failure_at
 
@@ -33,9 +35,10 @@ class Modules(Kind):
 
     def __init__(self) -> None:
         self._by_key: dict[str, Module] = {}  # All but those that load themselves.
+        self._fsdp = Unflattened()
 
     def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
-        if (inner := unwrap(thing)) is not thing:
+        if (inner := self._fsdp.unwrap(walk, thing)) is not thing:
             return walk.visit(inner, key, None)
         _check_scripted(thing, key)
         with walk.inside(state_dict=False):
@@ -87,7 +90,7 @@ class Modules(Kind):
 
         # An average is updated outside of any optimizer step.
         steady = not walk.nodes[node].type_name.endswith("AveragedModel")
-        for name, entry in state.items():
+        for name, entry in (state if is_own else self._fsdp.amend(module, state)).items():
             edge = join(path, name)
             if name == _EXTRA_STATE:
                 load = module.set_extra_state
@@ -95,6 +98,10 @@ class Modules(Kind):
             elif isinstance(entry, torch.Tensor):
                 child = walk.visit_tensor(
                     entry, join(key, edge), _entry_traits(entry, steady=steady)
+                )
+            elif isinstance(entry, InParts):
+                child = walk.visit_tensor(
+                    entry, join(key, edge), TensorTrait.STEADY if steady else 0
                 )
             else:
                 with walk.inside(state_dict=is_own):
@@ -107,7 +114,7 @@ class Modules(Kind):
             walk.link(node, edge, unset)
         for name, submodule in children.items():
             if submodule is not None:
-                inner, below = unwrap(submodule), join(path, name)
+                inner, below = self._fsdp.unwrap(walk, submodule), join(path, name)
                 _check_scripted(inner, join(key, below), module)
                 self._add_entries(walk, node, inner, key, below)
 

@@ -10,9 +10,18 @@ from torchcairn._native.constants import Form, TensorTrait, Trait
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
+from torchcairn._state.kinds.optimizers.shards import as_shard, as_shards
 from torchcairn._state.walk import Walk
 
 Groups = Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class Listed:
+    """A parameter with the traits that plugin/graph/optimizers.h explains."""
+
+    parameter: Any
+    traits: int
 
 
 def parameters_of(groups: Groups) -> list[Any]:
@@ -40,7 +49,9 @@ def add_groups_and_slots(  # noqa: PLR0917
             group_key = join(key, f"param_groups.{number}")
             walk.link(listed, number, _add_group(walk, optimizer, group, group_key))
         first_slot = len(walk.tensors)
-        walk.visit_children(state, slots, join(key, "state"), _ignore)
+        walk.visit_children(
+            state, as_shards(walk, parameters_of(groups), slots), join(key, "state"), _ignore
+        )
     walk.mark_tensors(first_slot, TensorTrait.STEADY)
 
 
@@ -93,7 +104,14 @@ def _add_group(walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str) -
 
 
 def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:
+    traits = 0
+    if isinstance(parameter, Listed):
+        parameter, traits = parameter.parameter, parameter.traits
+    if shard := as_shard(walk, parameter):
+        parameter, traits = shard.parameter, traits | Trait.INDEPENDENT * shard.is_elsewhere
     found = walk.visit_tensor(parameter, key, TensorTrait.STEADY)
+    if found < 0 and traits:
+        return walk.add_tensor_node(found, traits)
     if found < 0 or walk.nodes[found].form != Form.COMPOSITE:
         return found
     pair = walk.add_node(Form.TUPLE)

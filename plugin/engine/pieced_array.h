@@ -1,0 +1,39 @@
+#pragma once
+
+#include "engine/array.h"
+
+namespace torchcairn {
+
+// A whole tensor of which this process has only some boxes, each in an array of its own. Regions
+// are in the coordinates of the whole.
+class PiecedArray final : public Array {
+ public:
+  struct Part {
+    Box box;
+    std::shared_ptr<Array> array;
+  };
+
+  // `carrier` has the dtype and the device of the parts, and may hold their memory.
+  PiecedArray(Shape whole_shape, std::shared_ptr<Array> carrier, std::vector<Part> parts)
+      : Array(carrier->dtype(), std::move(whole_shape)),
+        carrier_(std::move(carrier)),
+        parts_(std::move(parts)) {}
+
+  const Array& carrier() const { return *carrier_; }
+  const std::vector<Part>& parts() const { return parts_; }
+
+  void read(const Box& region, const HostView& out) const override;
+  void write(const Box& region, const HostView& in) override;
+  bool wants_pinned_memory() const override { return carrier_->wants_pinned_memory(); }
+  HostMemory allocate_pinned(size_t size) const override { return carrier_->allocate_pinned(size); }
+  int64_t version() const override;
+  void mark_written() override;
+
+ private:
+  void transfer(const Box& region, const HostView& host, const auto& copy) const;
+
+  std::shared_ptr<Array> carrier_;
+  std::vector<Part> parts_;
+};
+
+}  // namespace torchcairn

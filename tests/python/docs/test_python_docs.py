@@ -23,11 +23,16 @@ def run_page(_rank, page, folder):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/state.md", "docs/objects.md", "docs/manager.md"]
+    "page", ["README.md", "docs/python.md", "docs/state.md", "docs/manager.md"]
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(0, page, tmp_path)
+
+
+def test_objects_page(tmp_path):
+    """What it registers would outlast it in this process."""
+    run_ranks(1, run_page, "docs/objects.md", tmp_path)
 
 
 def test_distributed_page(tmp_path):

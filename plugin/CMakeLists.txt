@@ -35,6 +35,8 @@ add_library(torchcairn_core STATIC
   graph/match.cc
   graph/match_objects.cc
   graph/match_optimizer.cc
+  graph/optimizer_checks.cc
+  graph/optimizer_pairing.cc
   graph/optimizers.cc
   graph/saved_view.cc
   graph/status.cc

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "graph/exclusion.h"
 #include "graph/fit.h"
+#include "graph/keyed.h"
 #include "graph/matcher.h"
 
 namespace torchcairn {
@@ -178,6 +179,7 @@ bool Matcher::visit(EntryId id) {
   if (saved == kNoId && may_go_without(id)) return true;
   if (node.traits.receiver && saved != kNoId && !meets_conditions(id, saved)) return true;
   if (node.kind == NodeKind::kComposite && !fits_composite(id, saved)) return true;
+  if (saved != kNoId) warn_of_another_class(id, saved);
   if (is_matched_as_optimizer(id, saved)) {
     optimizer_entries_.push_back(id);
   } else if (node.kind == NodeKind::kTensor && !node.traits.receiver) {
@@ -214,9 +216,12 @@ bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
   if (saved == kNoId || node.traits.fixed || (id == 0 && node.is_mapping())) return false;
   if (saved_.selected(saved) != Selected::kWholly && !node.children.empty()) return false;
   const Node& other = saved_.node(saved);
-  if (!can_become(node, other) || !is_plain(live_entries_[id].node)) return false;
+  if (!can_become(node, other)) return false;
+  const bool is_rearranged = is_arranged_otherwise(node, other);
+  if (!is_plain(live_entries_[id].node)) return is_rearranged && is_keyed(node);
   if (node.children.empty() && other.children.empty() && !other.is_leaf()) return false;
-  return node.children.empty() || node.traits.immutable || other.kind == NodeKind::kValue ||
+  return is_rearranged || node.children.empty() || node.traits.immutable ||
+         other.kind == NodeKind::kValue ||
          (node.is_sequence() && node.children.size() != other.children.size());
 }
 
@@ -312,6 +317,7 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
   }
   const NodeId result = node.traits.fixed ? kNoId : extract_for(id, saved);
   if (result != kNoId) {
+    keep_unselected(id, result);
     deliver(id, result);
   } else if (!is_counter(node) && (node.kind != NodeKind::kModule || !node.children.empty())) {
     missing_entries_.push_back(id);

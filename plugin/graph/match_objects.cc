@@ -24,6 +24,13 @@ Phase phase_of(const Node& node) {
   return node.kind == NodeKind::kTensor ? Phase::kAllocations : Phase::kValues;
 }
 
+constexpr std::string_view kOrderedDictType = "collections.OrderedDict";
+
+// Without its module, since classes move.
+std::string class_name(const Node& record) {
+  return record.type_name.substr(record.type_name.find_last_of(". ") + 1);
+}
+
 }  // namespace
 
 // Where no object was saved, the receiver gets what was.
@@ -44,6 +51,63 @@ Extractor::Treatment Matcher::treatment_of(EntryId saved) const {
   return kept_.contains(saved) ? Extractor::Treatment::kKeepLive : Extractor::Treatment::kCopy;
 }
 
+EntryId Matcher::find_partly_selected(const std::string& key) {
+  return live_selected(key) == Selected::kPartly ? find_live(key) : kNoId;
+}
+
+void Matcher::keep_unselected(EntryId id, NodeId result) {
+  if (id == kNoId || live_selected(live_entries_[id].key) != Selected::kPartly) return;
+  // A module keeps what its state dict lacks, and parts of two tensors make none.
+  const Node& node = match_.results.nodes[result];
+  if (node.is_leaf() || node.kind == NodeKind::kComposite ||
+      (live_node(id).kind == NodeKind::kModule && live_node(id).traits.identity)) {
+    return;
+  }
+  for (const EntryId child : live_entries_[id].children()) keep_if_unselected(child, result);
+}
+
+void Matcher::keep_if_unselected(EntryId child, NodeId parent_result) {
+  const KeyEntry& entry = live_entries_[child];
+  if (live_selected(entry.key) == Selected::kWholly || live_node(child).is_annex()) return;
+  Graph& results = match_.results;
+  if (const NodeId result = results.nodes[parent_result].child(entry.edge->name); result != kNoId) {
+    keep_unselected(child, result);
+    return;
+  }
+  Edge edge = *entry.edge;
+  edge.child = results.add({.type_name = std::string(kKeptType)});
+  std::vector<Edge>& edges = results.nodes[parent_result].children;
+  const size_t position = child - live_entries_[entry.parent].first_child;
+  edges.insert(edges.begin() + std::ptrdiff_t(std::min(position, edges.size())), std::move(edge));
+}
+
+// It may have been renamed, so that is no mismatch.
+void Matcher::warn_of_another_class(EntryId id, EntryId saved) const {
+  const Node& was = saved_.node(saved);
+  const Node& is = live_node(id);
+  const bool are_records =
+      is.traits.open && (was.kind == NodeKind::kRecord || was.kind == NodeKind::kObject);
+  if (!are_records || class_name(was) == class_name(is)) return;
+  log_warning(formatted("{} was saved from the class {}, and is restored into the class {}",
+                        key_text(live_entries_[id].key), printable(class_name(was)),
+                        class_name(is)));
+}
+
+// Whether matching by name would lose an order that matters, or which tensor an item belongs to.
+bool Matcher::is_arranged_otherwise(const Node& live, const Node& saved) const {
+  if (is_keyed(live) && is_keyed(saved)) {
+    return std::ranges::any_of(saved.value.items(), [&](const auto& item) {
+      return item.second.type() == kTensorKey && saved_.renames().apply(item.first) != item.first;
+    });
+  }
+  return live.type_name == kOrderedDictType && saved.type_name == kOrderedDictType &&
+         !std::ranges::equal(live.children, saved.children, {}, &Edge::name, &Edge::name) &&
+         live.children.size() == saved.children.size() &&
+         std::ranges::all_of(live.children, [&](const Edge& edge) {
+           return live_.nodes[edge.child].tensor == kNoId && saved.child(edge.name) != kNoId;
+         });
+}
+
 bool Matcher::may_go_without(EntryId id) const {
   const KeyEntry& entry = live_entries_[id];
   if (id == 0) return false;
@@ -53,7 +117,11 @@ bool Matcher::may_go_without(EntryId id) const {
                   "their live state",
                   key_text(parent_key(entry.key))));
   }
-  return live_node(id).traits.optional || live_node(entry.parent).has_as_extra(*entry.edge);
+  if (!live_node(entry.parent).has_as_extra(*entry.edge)) return live_node(id).traits.optional;
+  if (saved_.find(live_entries_[entry.parent].key) != kNoId)
+    log_warning(
+        formatted("the attribute {} was not saved, and keeps its live value", quote(entry.key)));
+  return true;
 }
 
 // One that loads its own state may know what to do with another form.

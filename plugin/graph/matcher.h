@@ -44,6 +44,14 @@ class Matcher {
   bool fits_composite(EntryId id, EntryId saved);
   void match_extras(EntryId id, EntryId saved);
   Extractor::Treatment treatment_of(EntryId saved) const;
+  // kNoId unless the selection leaves out something below the live key.
+  EntryId find_partly_selected(const std::string& key);
+  // Completes the result for a live entry, which may be kNoId, with the live children that the
+  // selection leaves out.
+  void keep_unselected(EntryId id, NodeId result);
+  void keep_if_unselected(EntryId child, NodeId parent_result);
+  void warn_of_another_class(EntryId id, EntryId saved) const;
+  bool is_arranged_otherwise(const Node& live, const Node& saved) const;
   void find_tensor_keys();
   void order_deliveries();
   bool is_plain(NodeId id, size_t depth = 0);

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
 from torchcairn._native.values import CODE_TYPES, full_name
 from torchcairn._state import known
+from torchcairn._state.description import Ref
 from torchcairn._state.kind import InPlaceKind, Kind, RebuiltKind, register_foremost
+from torchcairn._state.walk import Assign, Walk
 
 _Registered = TypeVar("_Registered")
 _WHOLE_STATE = "_state"  # The one child of a value whose state is no dict of names.
@@ -61,6 +63,16 @@ def _in_place(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> t
 
 def _rebuilt(get: Callable[[Any], Any], make: Any) -> type[Kind]:
     class Rebuilt(RebuiltKind):
+        def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+            cls = type(thing)
+            is_subclass = not {cls, full_name(cls)} & {*self.types}
+            if is_subclass and not walk.restoring and type(make(get(thing))) is not cls:
+                raise UnsupportedError(
+                    f"cannot checkpoint {key or 'the state'!r}: a {full_name(cls)} would be "
+                    f"rebuilt as a {self.name}. Register it too"
+                )
+            return super().describe(walk, thing, key, assign)
+
         def children(self, thing: Any) -> Mapping[Any, Any]:
             state = get(thing)
             has_names = type(state) is dict and all(type(name) is str for name in state)

@@ -1,8 +1,5 @@
 """What an object keeps outside the state that it declares."""
 
-import dis
-import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,30 +8,14 @@ from torchcairn._native.constants import Form, Trait, TypeName
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.walk import Walk
+from torchcairn._state.writes import writes_of
 
 _ATTRIBUTES = "_attributes"
 _CONDITIONS = "_conditions"
 _INNER = "_inner"
 _ANNEX = Trait.IDENTITY | Trait.OPTIONAL
-_SETTING_UP = ("__init__", "__setstate__", "load_state_dict")
 
 _reported: set[tuple[str, str]] = set()
-
-
-@functools.lru_cache(maxsize=256)
-def assigned_later(cls: type) -> frozenset[str]:
-    """The attributes that the class's methods assign, apart from those that set it up."""
-    methods = (
-        inspect.unwrap(member)
-        for base in cls.__mro__
-        if not base.__module__.startswith("torch.")
-        for name, member in vars(base).items()
-        if inspect.isfunction(member) and name not in _SETTING_UP
-    )
-    steps = (
-        step for it in filter(inspect.isfunction, methods) for step in dis.get_instructions(it)
-    )
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 def storable(walk: Walk, owner: object, attributes: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -44,10 +25,15 @@ def storable(walk: Walk, owner: object, attributes: Mapping[str, Any], key: str)
         reason = walk.why_unstorable(attribute, join(key, name))
         if reason is None:
             kept[name] = attribute
-        elif not walk.restoring and (type_name_of(owner), name) not in _reported:
-            _reported.add((type_name_of(owner), name))
-            logger.warning("the attribute %r is not saved: %s", join(key, name), reason)
+        else:
+            warn_of_unsaved(walk, owner, name, key, reason)
     return kept
+
+
+def warn_of_unsaved(walk: Walk, owner: object, name: str, key: str, reason: str) -> None:
+    if not walk.restoring and (type_name_of(owner), name) not in _reported:
+        _reported.add((type_name_of(owner), name))
+        logger.warning("the attribute %r is not saved: %s", join(key, name), reason)
 
 
 def add_attributes(
@@ -59,12 +45,23 @@ def add_attributes(
     *,
     load: Callable[[dict[str, Any]], object],
 ) -> None:
-    """Once `owner` is restored, `load` gets the attributes that were saved, if any."""
+    """Once `owner` is restored, `load` gets the attributes that were saved, if any.
+
+    Those that it has made since the save are removed.
+    """
     with walk.inside(state_dict=True, receivers=1):
         kept = storable(walk, owner, attributes, key)
-    if kept or walk.restoring:
+    cls: type = type(owner)
+    made_later = writes_of(cls).new_attributes
+
+    def replace(saved: dict[str, Any]) -> None:
+        for name in made_later & kept.keys() - saved.keys():
+            vars(owner).pop(name, None)
+        load(saved)
+
+    if kept or made_later or walk.restoring:
         annex = walk.add_receiver(
-            None, kept, join(key, _ATTRIBUTES), load, Trait.RUNS_CODE | _ANNEX
+            None, kept, join(key, _ATTRIBUTES), replace, Trait.RUNS_CODE | _ANNEX
         )
         _attach(walk, parent, _ATTRIBUTES, annex)
 

@@ -90,6 +90,13 @@ class Restoration:
                 cause = str(error) if isinstance(error, errors.CheckpointError) else repr(error)
                 message = call(classes.RestoreOutcome.refusal_text, key, cause)
                 raise errors.MismatchError(wire.decode(message)) from error
+            for name in sorted(builder.lost_classes):
+                logger.warning(
+                    "%r gets only the contents of a %s, since the live state has none there. "
+                    "Make one before the restore",
+                    key,
+                    name,
+                )
             if target.is_value:
                 self.values[key] = value
 

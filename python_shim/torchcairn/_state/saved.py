@@ -1,7 +1,9 @@
 """Turns a saved graph into Python objects. No saved name is ever imported or called."""
 
+import collections
 import dataclasses
 import enum
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,8 +14,13 @@ from torchcairn._native import classes, values, wire
 from torchcairn._native.constants import Form, TypeName
 from torchcairn._native.errors import MismatchError, UnsupportedError
 from torchcairn._state.description import Node, Ref
+from torchcairn._state.keys import type_name_of
 from torchcairn._state.known import Known, way_out
 from torchcairn._state.walk import Walk
+
+# With its class, the type name of what an object has given as its state.
+STATE_OF = "state of "
+_STAND_INS = (dict, collections.OrderedDict, types.SimpleNamespace)
 
 
 class BuildingKind(Protocol):
@@ -51,6 +58,7 @@ class Builder:
         self.live = live
         self.known = Known() if live is None else live.known
         self.runs_code = False  # Whether the result goes to the user's code.
+        self.lost_classes: set[str] = set()  # Those of which the result has only the contents.
         self._lacks_names = False
         self._kinds = kinds
         self._nodes = [
@@ -83,7 +91,7 @@ class Builder:
 
     def build(self, root: Ref, template: Any = None, *, runs_code: bool = False) -> Any:
         """`template` is the live counterpart, which lends the classes that are not stored."""
-        self.runs_code = runs_code
+        self.runs_code, self.lost_classes = runs_code, set()
         try:
             return self._build(root, template)
         except RecursionError:
@@ -91,7 +99,7 @@ class Builder:
 
     def _build(self, ref: Ref, template: Any) -> Any:
         if ref < 0 and (template is None or isinstance(template, torch.Tensor)):
-            return self._tensors[~ref]
+            return _learning_like(self._tensors[~ref], template)
         template_kind = self._kinds.of(template)
         if ref in self._built and not template_kind.is_wrapper:
             return self._built[ref]
@@ -105,10 +113,35 @@ class Builder:
         built = saved.fill(Matched()) if is_matched else template_kind.build_like(saved)
         if built is NotImplemented:
             built = self._kinds.for_stored(node.form, node.type_name).build(saved)
+        if node.type_name and self.live is not None:
+            self._check_class(saved, built)
         if template_kind.is_wrapper or node.form == Form.VALUE:
             return built
         # A cycle through a tuple's item may have built the tuple meanwhile, and that one counts.
         return self._built.setdefault(ref, built)
+
+    def _check_class(self, saved: "Saved", built: Any) -> None:
+        """An object that only the live state could have lent must not go missing in silence."""
+        node, template = saved.node, saved.template
+        name = node.type_name.rpartition(" ")[2]
+        is_state = node.type_name.startswith(STATE_OF)
+        is_object = is_state or node.form in (Form.MODULE, Form.OPTIMIZER)
+        is_stand_in = type(built) in _STAND_INS and type_name_of(built) != name
+        is_own = node.type_name.startswith("torchcairn.")
+        if template is not None or is_own or not (is_state or is_stand_in):
+            return
+        if is_object and saved.is_inside_state_dict:
+            raise MismatchError(
+                f"a {name} was saved in it, and there is no live one to restore that into. Make "
+                "one first"
+            )
+        self.lost_classes.add(name)
+
+
+def _learning_like(tensor: Any, template: Any) -> Any:
+    is_learnt = template is not None and template.requires_grad and template.is_leaf
+    is_new = is_learnt and type(template) is torch.Tensor and tensor.dtype == template.dtype
+    return tensor.requires_grad_() if is_new else tensor
 
 
 def _is_optional_annex(node: Node) -> bool:

@@ -1,7 +1,8 @@
 """One of the two processes of a sweep: `python -m sweep first|second FAMILY FOLDER [PATTERN]`.
 
 The first saves each job part of the way through, and goes on. The second restores each into new
-objects, and into ones that have trained already, and goes on. Both write down how every step ended.
+objects, and into ones that have trained already, and goes on. It also takes those back to before the
+first step. Both write down how every step ended.
 """
 
 import hashlib
@@ -43,6 +44,7 @@ def go_on(job):
 def first(make, path):
     seed(0)
     job = make()
+    tc.save(f"{path} at first", job.state | {"rng": tc.RNG()})
     for number in range(SAVED_AFTER):
         job.step(number)
     tc.save(path, job.state | {"rng": tc.RNG()})
@@ -58,6 +60,10 @@ def second(make, path):
             job.step(number)
         tc.restore(path, job.state | {"rng": tc.RNG()})
         outcomes[name] = go_on(job)
+    tc.restore(f"{path} at first", job.state | {"rng": tc.RNG()})
+    for number in range(SAVED_AFTER):
+        job.step(number)
+    outcomes["taken back"] = go_on(job)
     return outcomes
 
 

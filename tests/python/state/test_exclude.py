@@ -5,6 +5,7 @@ import torch
 
 import torchcairn as tc
 from helpers import assert_same, small_model, train
+from wrappers import Attributes
 
 
 def trained(seed):
@@ -65,3 +66,41 @@ def test_a_manager_leaves_keys_out_both_ways(path):
         manager.save(1)
     with tc.Manager(path, live := trained(2) | {"cache": 5}, exclude="cache") as manager:
         assert (manager.restore(), live["step"], live["cache"]) == (1, 1, 5)
+
+
+def contents(fill):
+    return {"a": fill, "b": fill, "deep": {"c": fill}, "items": [torch.full([1], fill), fill]}
+
+
+@pytest.mark.parametrize(
+    "options", [{"exclude": ["x.a", "x.deep.c", "x.items.0"]}, {"select": ["x.b", "x.items.1"]}]
+)
+@pytest.mark.parametrize("hold", [tc.Value, lambda state: Attributes(**state)])
+def test_what_is_left_out_of_an_object_keeps_its_live_value(path, hold, options):
+    tc.save(path, {"x": hold(contents(1))})
+    live = hold(contents(0))
+    tc.restore(path, {"x": live}, **options)
+    expected = contents(0) | {"b": 1, "items": [torch.full([1], 0), 1]}
+    assert_same(live.value if isinstance(live, tc.Value) else live.state_dict(), expected)
+
+
+def test_an_excluded_slot_or_option_keeps_its_live_value(path):
+    tc.save(path, saved := trained(1))
+    live = trained(2)
+    live["opt"].param_groups[0]["lr"] = 0.5
+    slots = live["opt"].state[live["model"][0].weight]
+    moment = slots["exp_avg"].clone()
+    tc.restore(path, live, exclude=["opt.state.model.0.weight.exp_avg", "opt.param_groups.0.lr"])
+    expected = saved["opt"].state[saved["model"][0].weight] | {"exp_avg": moment}
+    assert_same(live["opt"].state[live["model"][0].weight], expected)
+    assert live["opt"].param_groups[0]["lr"] == 0.5
+
+
+def test_excluded_gradients_stay(path):
+    saved, live = trained(1)["model"], trained(2)["model"]
+    for model in (saved, live):
+        model(torch.ones(2, model[0].in_features)).sum().backward()
+    tc.save(path, {"g": tc.Gradients(saved)})
+    before = live[0].weight.grad.clone()
+    tc.restore(path, {"g": tc.Gradients(live)}, exclude="g.0")
+    assert_same([live[0].weight.grad, live[3].bias.grad], [before, saved[3].bias.grad])

@@ -120,3 +120,31 @@ def test_a_class_may_move_to_another_module(path, functions):
     run_python(lesson + "    tc.save(sys.argv[1], [Moved()])", path, "old")
     restoring = "    tc.restore(sys.argv[1], live := []); assert type(live[0]) is Moved"
     run_python(lesson + restoring, path, "new")
+
+
+def test_a_class_with_slots_is_saved_by_them(path):
+    @tc.register
+    class Slotted:
+        __slots__ = ("__hidden", "shown", "unset")
+
+        def __init__(self, value):
+            self.shown = self.__hidden = value
+
+        def both(self):
+            return self.shown, self.__hidden
+
+    tc.save(path, {"live": Slotted(1), "absent": Slotted(2)})
+    tc.restore(path, state := {"live": Slotted(0), "absent": None})
+    assert [it.both() for it in state.values()] == [(1, 1), (2, 2)]
+
+
+def test_a_subclass_that_would_be_rebuilt_as_its_base_is_refused(path):
+    class Share(fractions.Fraction):
+        pass
+
+    class Percentage(Share):
+        pass
+
+    tc.register(Share, get_state=Share.as_integer_ratio, rebuild=lambda pair: Share(*pair))
+    with pytest.raises(tc.UnsupportedError, match=r"'x'.*Percentage.*Register it too"):
+        tc.save(path, {"x": Percentage(1, 2)})

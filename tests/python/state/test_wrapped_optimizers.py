@@ -87,3 +87,33 @@ def test_a_new_slot_keeps_its_memory_order(path, cls):
         assert_same(restored[name], slots[name])
         assert restored[name].stride() == slots[name].stride()
     assert tc.load(path)["opt"]["state"]["model.0.weight"]["basis"].is_contiguous()
+
+
+class Late(torch.optim.SGD):
+    """It makes all its counters in its first step."""
+
+    def step(self, closure):
+        self.steps = getattr(self, "steps", 0) + 1
+        group = self.param_groups[0]
+        group["seen"] = group.get("seen", 0) + 1
+        self.state["shared"]["n"] = self.state["shared"].get("n", 0) + 1
+        group["lr"] = 0.1 / (self.steps + group["seen"] + self.state["shared"]["n"])
+        super().step(closure)
+
+
+class SelfLoadingLate(Late):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("cls", [Late, SelfLoadingLate, *WRAPPERS])
+def test_a_used_one_goes_back_to_before_its_first_step(path, cls):
+    first, second = job(cls, 0), job(cls, 1)
+    tc.save(path, first)
+    train(*second.values(), range(3))
+    second["opt"].param_groups[0]["label"] = "mine"
+    tc.restore(path, second)
+    for state in (first, second):
+        train(*state.values(), range(4))
+    assert_same(second["model"].state_dict(), first["model"].state_dict())
+    assert second["opt"].param_groups[0]["label"] == "mine"

@@ -86,6 +86,8 @@ def _install(parameters: dict[str, Any], templates: dict[str, Any], saved: dict[
     if unknown := saved.keys() - parameters.keys():
         raise MismatchError(f"the model has no parameter {min(unknown)!r}")
     for name, parameter in parameters.items():
+        if saved.get(name) is templates[name]:  # It is not selected.
+            continue
         gradient, template = (
             it.value if isinstance(it, PerRank) else it for it in (saved.get(name), templates[name])
         )

@@ -23,6 +23,7 @@ from torchcairn._state.walk import Assign, Walk
 class ByPlace(dict[Any, Any]):
     """Keyed by parameters, for a dict that an optimizer keys by (group, index)."""
 
+    __slots__ = ("places",)
     places: Mapping[Any, tuple[int, int]]
 
 

@@ -10,7 +10,7 @@ from torchcairn._state import annexes
 from torchcairn._state.batch_sampler import BatchSampler
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import register
-from torchcairn._state.kinds.stateful import Stateful
+from torchcairn._state.kinds.stateful import AnyStateful, is_stateful
 from torchcairn._state.walk import Assign, Walk
 
 _ADVICE = (
@@ -20,14 +20,11 @@ _ADVICE = (
 
 
 @register
-class Positions(Stateful):
+class Positions(AnyStateful):
     types = ("torch.utils.data.DataLoader", "torch.utils.data.DistributedSampler")
 
-    def resembles(self, cls: type) -> bool:
-        return False
-
     def takes(self, thing: Any) -> bool:
-        return super().resembles(type(thing))
+        return is_stateful(type(thing))
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         node = super().describe(walk, thing, key, assign)
@@ -59,11 +56,8 @@ def _replicas_of(loader: Any) -> int | None:
 
 
 @register
-class BatchSamplers(Stateful):
+class BatchSamplers(AnyStateful):
     types = (BatchSampler,)
-
-    def resembles(self, cls: type) -> bool:
-        return False
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if thing._is_read_ahead and not walk.restoring:

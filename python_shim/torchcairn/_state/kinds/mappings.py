@@ -11,7 +11,8 @@ import torch
 
 from torchcairn._native import values
 from torchcairn._native.constants import Form, TensorTrait
-from torchcairn._native.errors import InvalidArgumentError, MismatchError
+from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._state.annexes import warn_of_unsaved
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.keyed import add_keyed
@@ -24,6 +25,7 @@ _CLASSES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
     "collections.Counter": collections.Counter,
 }
+_FACTORIES = {it.__name__: it for it in (dict, list, set, int, float, str)}  # Of a defaultdict.
 
 
 @register
@@ -36,6 +38,9 @@ class Mappings(DataKind):
         return issubclass(cls, Mapping)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        for name in getattr(thing, "__dict__", ()) if isinstance(thing, dict) else ():
+            if name not in thing and not name.startswith("_"):
+                warn_of_unsaved(walk, thing, name, key, "a dict is stored as its items")
         if not set(map(type, thing)) <= {str} and not all(map(_is_edge_name, thing)):
             if isinstance(thing, dict) and values.is_plain(thing):
                 walk.known.note_enums_in(thing if walk.restoring else None)
@@ -51,7 +56,7 @@ class Mappings(DataKind):
         if isinstance(metadata, Mapping):
             node = walk.add_container(thing, Form.MODULE, value=versions_of(metadata))
         else:
-            node = walk.add_container(thing, Form.DICT)
+            node = walk.add_container(thing, Form.DICT, value=_factory_of(thing))
         walk.make_assignable(node, thing, refilling(thing, assign))
 
         if not walk.is_in_state_dict and all(map(is_dense, thing.values())):
@@ -89,19 +94,22 @@ class Mappings(DataKind):
         return NotImplemented
 
     def build(self, saved: Saved) -> Any:
-        is_object = saved.node.form in (Form.MODULE, Form.OPTIMIZER) and (
-            saved.node.type_name not in ("", *_CLASSES)
-        )
-        if is_object and saved.template is None and saved.is_inside_state_dict:
-            raise MismatchError(
-                f"a {saved.node.type_name} was saved in it, and there is no live one to restore "
-                "that into. Make one first"
-            )
+        if (
+            saved.node.form == Form.DICT
+            and saved.is_for_restore
+            and saved.node.value in [*_FACTORIES]
+        ):
+            return saved.fill(collections.defaultdict(_FACTORIES[saved.node.value]))
         if saved.node.form != Form.MODULE:
             return saved.fill(_CLASSES.get(saved.node.type_name, dict)())
         state: Any = collections.OrderedDict()
         state._metadata = metadata_of(saved.node.value or {})
         return saved.fill(state)
+
+
+def _factory_of(mapping: Mapping[Any, Any]) -> str | None:
+    factory = mapping.default_factory if type(mapping) is collections.defaultdict else None
+    return next((name for name, it in _FACTORIES.items() if it is factory), None)
 
 
 def _is_edge_name(name: object) -> bool:

@@ -5,6 +5,10 @@ from typing import Any
 from torchcairn._state.kind import InPlaceKind, register
 
 
+def is_stateful(cls: type) -> bool:
+    return all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
 class AnyStateful(InPlaceKind):
     def get_state(self, thing: Any) -> Any:
         return thing.state_dict()
@@ -18,4 +22,4 @@ class Stateful(AnyStateful):
     precedence = 10
 
     def resembles(self, cls: type) -> bool:
-        return all(callable(getattr(cls, name, None)) for name in ("state_dict", "load_state_dict"))
+        return is_stateful(cls)

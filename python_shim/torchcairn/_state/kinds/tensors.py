@@ -7,6 +7,7 @@ from torch.nn import Parameter
 
 from torchcairn._native.constants import Form, TensorTrait, Trait
 from torchcairn._native.errors import UnsupportedError
+from torchcairn._state.annexes import warn_of_unsaved
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.kind import Kind, register
@@ -60,6 +61,9 @@ class Tensors(AnyTensor):
                 f"cannot checkpoint {key!r}: a {type_name_of(thing)} has no data of its own. "
                 "Store the plain tensors inside it, or name them in __tensor_flatten__()"
             )
+        for name in vars(thing) if is_subclass and not isinstance(thing, Parameter) else ():
+            if not name.startswith("_"):
+                warn_of_unsaved(walk, thing, name, key, "a tensor is stored as its elements")
         return self.keep_if_parameter(walk, thing, walk.add_tensor(thing))
 
     def build(self, saved: Saved) -> Any:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.base import CompositeKind
@@ -32,7 +33,10 @@ class QuantizedTensors(CompositeKind):
         make: Any = (
             torch._empty_affine_quantized if is_whole else torch._empty_per_channel_affine_quantized
         )
-        tensor = make(outline["shape"], dtype=outline["dtype"], device=integers.device, **parts)
+        parts |= {"device": integers.device, "memory_format": suggest_memory_format(integers)}
+        tensor = make(outline["shape"], dtype=outline["dtype"], **parts)
         # Through its storage, since types of 4 and 2 bits have no other way in.
-        integers.new_empty(0).set_(tensor.untyped_storage()).copy_(integers.flatten())
+        inside = integers.new_empty(0).set_(tensor.untyped_storage())
+        is_packed = integers.shape != tensor.shape
+        (inside if is_packed else inside.as_strided(tensor.shape, tensor.stride())).copy_(integers)
         return tensor

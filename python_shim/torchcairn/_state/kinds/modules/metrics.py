@@ -11,6 +11,7 @@ from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kinds.per_rank import PerRank
 from torchcairn._state.walk import Walk
+from torchcairn._state.writes import writes_of
 
 NoteUnmatched = Callable[[Iterable[str], Iterable[str]], None]  # Takes missing and unused keys.
 
@@ -58,7 +59,7 @@ def _is_persistent(metric: Any, base: type) -> bool:
 def _hidden_names(metric: Any, base: type) -> list[str]:
     cls: type = type(metric)
     # Wrappers, for one, count in attributes that they do not declare as state.
-    undeclared = annexes.assigned_later(cls) - annexes.assigned_later(base)
+    undeclared = writes_of(cls).attributes - writes_of(base).attributes
     return [
         name
         for name in vars(metric)

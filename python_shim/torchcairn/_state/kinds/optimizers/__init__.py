@@ -13,7 +13,7 @@ from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.flat import Unflattening
-from torchcairn._state.kinds.optimizers.hidden import add_hidden, is_optimizer
+from torchcairn._state.kinds.optimizers.hidden import add_hidden, is_optimizer, restore_group
 from torchcairn._state.kinds.optimizers.nodes import (
     Groups,
     Listed,
@@ -156,7 +156,7 @@ def _add_standard(  # noqa: PLR0917
 
 def _install(optimizer: Optimizer, parameters: list[torch.Tensor], saved: dict[str, Any]) -> None:
     for group, options in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        group.update(options)
+        restore_group(optimizer, group, options)
     for name, slots in saved["state"].items():
         owner: Any = parameters[name] if isinstance(name, int) else name
         if isinstance(slots, dict) and not slots:

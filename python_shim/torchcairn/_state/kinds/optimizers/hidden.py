@@ -13,6 +13,7 @@ from torchcairn._native import values
 from torchcairn._state import annexes
 from torchcairn._state.description import Ref
 from torchcairn._state.walk import Walk
+from torchcairn._state.writes import writes_of
 
 _NOT_STATE = re.compile(r"(defaults|param_groups|state|_optimizer_.*_hooks)$")
 _OF_THE_PROCESS = re.compile(r"rank|world|device|group|mesh")
@@ -28,6 +29,24 @@ def is_optimizer(thing: Any) -> bool:
 
 def inner_optimizers(outer: Any) -> dict[str, Any]:
     return {name: it for name, it in getattr(outer, "__dict__", {}).items() if is_optimizer(it)}
+
+
+def with_inner(optimizer: Any, seen: set[int]) -> Iterator[Any]:
+    if id(optimizer) not in seen:
+        seen.add(id(optimizer))
+        yield optimizer
+        for inner in inner_optimizers(optimizer).values():
+            yield from with_inner(inner, seen)
+
+
+def restore_group(optimizer: Any, group: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """The user's entries stay, but not those that steps have made since the save."""
+    classes: list[type] = [type(it) for it in with_inner(optimizer, set())]
+    for name in group.keys() - saved.keys() - {"params"} if saved else ():
+        is_setting = name in getattr(optimizer, "defaults", ())
+        if not is_setting and any(name in writes_of(cls).new_items for cls in classes):
+            del group[name]
+    group.update(saved)
 
 
 def add_hidden(walk: Walk, node: Ref, optimizer: Any, key: str, covered: Collection[int]) -> None:
@@ -54,7 +73,7 @@ def _changing_attributes(optimizer: Any) -> Iterator[tuple[str, Any]]:
     for name, attribute in getattr(optimizer, "__dict__", {}).items():
         if _NOT_STATE.match(name) or any(map(_belongs_elsewhere, _contents(attribute))):
             continue
-        is_assigned = name in annexes.assigned_later(cls)
+        is_assigned = name in writes_of(cls).attributes
         if has_chosen:
             changes = is_assigned and values.is_plain(attribute)
         else:

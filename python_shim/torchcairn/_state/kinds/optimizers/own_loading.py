@@ -5,7 +5,7 @@ Wherever that holds PyTorch's usual one, the slots in it are matched by their pa
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from torchcairn._native.constants import Form, Trait
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.kind import Kind, add_object, register
 from torchcairn._state.kinds.keyed import ByPlace
-from torchcairn._state.kinds.optimizers.hidden import add_hidden, inner_optimizers
+from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group, with_inner
 from torchcairn._state.kinds.optimizers.nodes import (
     add_groups_and_slots,
     is_empty,
@@ -32,6 +32,7 @@ _USUAL = ("state", "param_groups")
 class _Usual:
     """A state dict as Optimizer.state_dict() makes it, perhaps with further entries."""
 
+    outermost: Any  # The wrapper around the owner, if any, which may write in its groups too.
     owner: Any
     state: Any
     then: Callable[["_Usual"], object] = lambda _: None  # Once it holds what was saved.
@@ -39,10 +40,12 @@ class _Usual:
     def take(self, saved: Any) -> None:
         if isinstance(saved, Matched):
             slots = self.state["state"] | saved["state"]
-            groups = zip(self.state["param_groups"], saved["param_groups"], strict=True)
+            groups = [dict(it) for it in self.state["param_groups"]]
+            for group, options in zip(groups, saved["param_groups"], strict=True):
+                restore_group(self.outermost, group, options)
             saved = dict(saved) | {
                 "state": {name: it for name, it in slots.items() if not is_empty(it)},
-                "param_groups": [live | options for live, options in groups],
+                "param_groups": groups,
             }
         self.state = saved
         self.then(self)
@@ -107,7 +110,7 @@ class _Translation:
 
     def state(self) -> Any:
         with contextlib.ExitStack() as hooks:
-            for each in _with_inner(self._optimizer, set()):
+            for each in with_inner(self._optimizer, set()):
                 if "_optimizer_state_dict_post_hooks" in vars(each):
                     hooks.enter_context(each.register_state_dict_post_hook(self._note))
             state = self._optimizer.state_dict()
@@ -123,7 +126,7 @@ class _Translation:
     def _note(self, maker: Any, state: Any) -> None:
         self._makers[id(state.get("param_groups"))] = maker, state
         self.covered.update(
-            id(it) for it in _with_inner(self._optimizer, set()) if _holds(it, maker)
+            id(it) for it in with_inner(self._optimizer, set()) if _holds(it, maker)
         )
 
     def _shown(self, state: Any, default_owner: Any = None) -> Any:
@@ -136,7 +139,7 @@ class _Translation:
             entries = {
                 name: it if name in _USUAL else self._shown(it) for name, it in state.items()
             }
-            self._usuals.append(_Usual(owner, entries))
+            self._usuals.append(_Usual(self._optimizer, owner, entries))
             return self._usuals[-1]
         if state and all(type(name) is tuple and name in self._parameters for name in state):
             by_place = ByPlace({self._parameters[name]: it for name, it in state.items()})
@@ -156,16 +159,8 @@ class _Translation:
         return state
 
 
-def _with_inner(optimizer: Any, seen: set[int]) -> Iterator[Any]:
-    if id(optimizer) not in seen:
-        seen.add(id(optimizer))
-        yield optimizer
-        for inner in inner_optimizers(optimizer).values():
-            yield from _with_inner(inner, seen)
-
-
 def _holds(outer: Any, optimizer: Any) -> bool:
-    return any(it is optimizer for it in _with_inner(outer, set()))
+    return any(it is optimizer for it in with_inner(outer, set()))
 
 
 def _is_usual(state: Any, owner: Any) -> bool:

@@ -12,11 +12,11 @@ from torchcairn._native.errors import MismatchError
 from torchcairn._state.annexes import storable
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
-from torchcairn._state.kind import DataKind, register
+from torchcairn._state.kind import DataKind, OngoingRestore, register
 from torchcairn._state.kinds.plain import replace
 from torchcairn._state.kinds.records.styles import BY_ATTRIBUTES, NAMESPACES, NO_RECORD, style_of
 from torchcairn._state.known import Known, way_out
-from torchcairn._state.saved import Matched, Saved
+from torchcairn._state.saved import STATE_OF, Matched, Saved
 from torchcairn._state.walk import Assign, Walk
 
 _NAMED_TUPLE = "namedtuple "
@@ -27,6 +27,13 @@ _DATACLASS = "dataclass "  # One with further attributes, which is an OBJECT.
 class Records(DataKind):
     precedence = 30
     forms = (Form.RECORD, Form.OBJECT)
+
+    def __init__(self) -> None:
+        self._caches: list[tuple[object, str]] = []
+
+    def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
+        for record, name in self._caches:  # They would go stale.
+            vars(record).pop(name, None)
 
     def resembles(self, cls: type) -> bool:
         return style_of(cls) is not NO_RECORD
@@ -47,7 +54,9 @@ class Records(DataKind):
         walk.visit_children(ref, style.fields(thing).items(), key, None if is_frozen else put)
 
         with walk.inside(state_dict=True):
-            extras = style.extras(thing)
+            caches = style.caches(thing) if walk.restoring else []
+            self._caches += [(thing, name) for name in caches]
+            extras = {name: it for name, it in style.extras(thing).items() if name not in caches}
             # All the state of a registered class is asked for, so none may be passed over.
             extras = extras if style is BY_ATTRIBUTES else storable(walk, thing, extras, key)
             for name, extra in extras.items():
@@ -66,6 +75,10 @@ class Records(DataKind):
         template, style = saved.template, style_of(type(saved.template))
         if saved.node.form not in self.forms or isinstance(template, (*NAMESPACES.values(),)):
             return NotImplemented
+        # The template may only be the item before it in a list.
+        stored_class = saved.known.find(saved.node.type_name.removeprefix(_DATACLASS))
+        if stored_class is not None and stored_class.__name__ != type(template).__name__:
+            return NotImplemented
         fields, live_names = dict(saved.items()), list(style.fields(template))
         if set(fields) - set(saved.node.value or ()) != set(live_names):
             raise MismatchError(
@@ -82,7 +95,7 @@ class Records(DataKind):
             return _named_tuple(type_name.removeprefix(_NAMED_TUPLE), dict(saved.items()))
         if type_name in NAMESPACES:
             return saved.fill(NAMESPACES[type_name]())
-        if isinstance(saved.template, Mapping) or type_name == TypeName.ANNEX:
+        if isinstance(saved.template, Mapping) or type_name.startswith((TypeName.ANNEX, STATE_OF)):
             return saved.fill({})
         cls = saved.known.find(type_name)
         if isinstance(cls, type) and (style := style_of(cls)) is not NO_RECORD:

@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import functools
+import re
 import sys
 import types
 from collections.abc import Iterable
 from typing import Any
 
+from torchcairn._native import values
 from torchcairn._state import known
 
 NAMESPACES: dict[str, type] = {
@@ -21,10 +23,21 @@ def _derives(cls: type, *names: str) -> bool:
     return any(f"{it.__module__.partition('.')[0]}.{it.__name__}" in names for it in cls.__mro__)
 
 
+def _slots_of(cls: type) -> list[str]:
+    members = (it for base in cls.__mro__ if "__slots__" in vars(base) for it in vars(base).items())
+    return [name for name, it in members if isinstance(it, types.MemberDescriptorType)]
+
+
 def has_only_attributes(cls: Any) -> bool:
-    """Whether an object's __dict__ is all that there is to it."""
-    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-    return "__dict__" in dir(cls) and cls.__new__ is object.__new__ and not has_slots
+    """Whether an object's __dict__ and slots are all that there is to it."""
+    return cls.__new__ is object.__new__ and ("__dict__" in dir(cls) or bool(_slots_of(cls)))
+
+
+def _resolved(cls: type, annotations: list[Any]) -> list[Any]:
+    """Those that are text give the classes that they name in the module of `cls` or of a base."""
+    names = {name for it in annotations if isinstance(it, str) for name in re.findall(r"\w+", it)}
+    scopes = (getattr(sys.modules.get(base.__module__), "__dict__", {}) for base in cls.__mro__)
+    return annotations + [scope[name] for scope in scopes for name in names & scope.keys()]
 
 
 class Style:
@@ -42,6 +55,15 @@ class Style:
         fields = self.fields(record)
         attributes = getattr(record, "__dict__", {}).items()
         return {name: it for name, it in attributes if name not in fields and name[:2] != "__"}
+
+    def caches(self, record: Any) -> list[str]:
+        """The attributes that are plain values which it computes again if they are gone."""
+        return [
+            name
+            for name, it in getattr(record, "__dict__", {}).items()
+            if isinstance(getattr(type(record), name, None), functools.cached_property)
+            and values.is_plain(it)
+        ]
 
     def annotations(self, cls: Any) -> Iterable[Any]:
         return ()
@@ -92,7 +114,7 @@ class _Dataclasses(Style):
         return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
     def annotations(self, cls: Any) -> Iterable[Any]:
-        return (field.type for field in dataclasses.fields(cls))
+        return _resolved(cls, [field.type for field in dataclasses.fields(cls)])
 
     def is_frozen(self, record: Any) -> bool:
         return bool(record.__dataclass_params__.frozen)
@@ -122,6 +144,9 @@ class _TrainingArguments(_Dataclasses):
     def extras(self, record: Any) -> dict[str, Any]:
         return {name: it for name, it in super().extras(record).items() if name not in self._LIVE}
 
+    def caches(self, record: Any) -> list[str]:
+        return []
+
 
 class _AttrsClasses(Style):
     is_declared = True
@@ -133,7 +158,7 @@ class _AttrsClasses(Style):
         return {field.name: getattr(record, field.name) for field in record.__attrs_attrs__}
 
     def annotations(self, cls: Any) -> Iterable[Any]:
-        return (field.type for field in cls.__attrs_attrs__)
+        return _resolved(cls, [field.type for field in cls.__attrs_attrs__])
 
     def is_frozen(self, record: Any) -> bool:
         return type(record).__setattr__.__name__ == "_frozen_setattrs"
@@ -184,6 +209,10 @@ class _Attributes(Style):
         configurations = ("PretrainedConfig", "PreTrainedConfig", "GenerationConfig")
         is_configuration = _derives(cls, *(f"transformers.{it}" for it in configurations))
         return is_configuration or (has_only_attributes(cls) and cls in known.registered.values())
+
+    def extras(self, record: Any) -> dict[str, Any]:
+        slots = {it: getattr(record, it) for it in _slots_of(type(record)) if hasattr(record, it)}
+        return super().extras(record) | slots
 
 
 NO_RECORD = Style()

@@ -20,13 +20,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import torchcairn as tc
 from helpers import assert_same, data_files, flip_data_bit, small_model, train
+from parallel_plans import whole
 from ranks import bytes_read, new_store, run_ranks
-
-
-def whole(thing):
-    if isinstance(thing, dict):
-        return {name: whole(item) for name, item in thing.items()}
-    return thing.full_tensor() if isinstance(thing, DTensor) else thing
 
 
 def parallel_state(plan, seed, device="cpu"):

@@ -62,7 +62,10 @@ add_library(torchcairn_core STATIC
   group/operation.cc
   group/store_thread.cc
   engine/array.cc
+  engine/device.cc
   engine/pieced_array.cc
+  engine/pinned_blocks.cc
+  engine/pinned_ring.cc
   engine/held_files.cc
   engine/tensor_slice.cc
   engine/reader.cc
@@ -82,6 +85,7 @@ add_library(torchcairn_core STATIC
   checkpoint/save.cc
   checkpoint/save_plan.cc
   checkpoint/save_stages.cc
+  checkpoint/snapshot_memory.cc
   checkpoint/source.cc
   manager/epoch_loop.cc
   manager/history.cc

@@ -15,6 +15,7 @@ endfunction()
 
 add_subdirectory(cpp/core)
 add_subdirectory(cpp/api)
+add_subdirectory(cpp/device)
 add_subdirectory(cpp/fuzz)
 add_subdirectory(cpp/interop)
 add_subdirectory(cpp/remote)

@@ -86,6 +86,10 @@ void StateDescription::set_tensors(std::vector<at::Tensor> tensors, Ints traits,
     shards_[shards[i]] = {std::move(shapes.at(i)), partitions.at(i)};
 }
 
+void StateDescription::set_owners(const std::vector<at::Tensor>& owners, const Ints& positions) {
+  for (size_t i = 0; i < owners.size(); ++i) owners_.emplace(positions.at(i), owners[i]);
+}
+
 TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
   const at::Tensor& tensor = tensors_.at(position);
   const TensorTraits traits = to_traits(traits_.at(position), kTensorTraits);
@@ -98,6 +102,8 @@ TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
   const auto shard = shards_.find(position);
   const TensorId id = shard == shards_.end() ? adder.add(tensor, traits) : add_shard(shard->second);
   if (id == state_->positions.size()) state_->positions.push_back(position);
+  for (auto [owner, end] = owners_.equal_range(position); owner != end; ++owner)
+    adder.watch(id, owner->second);
   return id;
 }
 
@@ -156,6 +162,7 @@ void StateDescription::release() {
   state_ = std::make_shared<DescribedState>();
   tensors_.clear();
   parts_.clear();
+  owners_.clear();
 }
 
 LiveState& DescribedState::get() {
@@ -216,6 +223,7 @@ void define_description(torch::Library& library) {
       .def("add_boxes", &StateDescription::add_boxes)
       .def("add_parts", &StateDescription::add_parts)
       .def("set_tensors", &StateDescription::set_tensors)
+      .def("set_owners", &StateDescription::set_owners)
       .def("set_rows", &StateDescription::set_rows)
       .def("fail", &StateDescription::fail)
       .def("release", &StateDescription::release)

@@ -71,6 +71,9 @@ class StateDescription : public torch::CustomClassHolder {
   // The tensors. Those at `shards` are parts of wholes with `shapes`, in the ways of `partitions`.
   void set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
                    std::vector<Ints> shapes, const Ints& partitions);
+  // Tensors such as DTensors, each with the position of a tensor that it holds. A change to one
+  // counts as a change to the other.
+  void set_owners(const std::vector<at::Tensor>& owners, const Ints& positions);
   // Last, the rows, whose numbers become node ids. One that is a tensor has it as its only child.
   // Throws for what is refused, unless all its keys are under `exclude`.
   void set_rows(const Ints& forms, const Ints& traits, const std::vector<Ints>& children,
@@ -95,6 +98,7 @@ class StateDescription : public torch::CustomClassHolder {
   // would wait milliseconds each time. These outlast a save's own references.
   std::vector<at::Tensor> tensors_;
   Ints traits_;
+  std::unordered_multimap<int64_t, at::Tensor> owners_;
   std::vector<Partition> partitions_;
   std::unordered_map<int64_t, Shard> shards_;
   std::unordered_map<int64_t, std::vector<std::pair<Shape, at::Tensor>>> parts_;  // By partition.

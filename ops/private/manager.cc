@@ -92,6 +92,12 @@ Pointer<CallTask> save_step(ManagerSelf self, Live description,
   });
 }
 
+Pointer<CallTask> prepare(ManagerSelf self, Live description) {
+  return in_turn(self, [=, live = description->state()] {
+    self->prepare([live] { return std::move(live->get()); }, /*is_complete=*/false);
+  });
+}
+
 Pointer<CallTask> recovery(ManagerSelf self) {
   return in_turn(self, [=] {
     const Maybe<Recovery> point = self->recovery();
@@ -120,6 +126,7 @@ void define_core(torch::Library& library) {
            })
       .def("should_stop", [](ManagerSelf self) { return self->should_stop(); })
       .def("restore", restore_step)
+      .def("prepare", prepare)
       .def("step_is_due",
            [](ManagerSelf self, int64_t step, bool force) {
              return in_turn(self, [=] { return self->step_is_due(step, force); });

@@ -1,4 +1,6 @@
-// What belongs to the process as a whole: its log, its exit and its signals.
+// What belongs to the process as a whole: its log, its devices, its exit and its signals.
+#include <ATen/Context.h>
+
 #include "base/process_local.h"
 #include "checkpoint/background.h"
 #include "manager/signals.h"
@@ -50,6 +52,14 @@ void fail_exit_after_lost_saves(int status, void* /*unused*/) {
   if (has_lost_save && status == 0) std::exit(EXIT_FAILURE);  // NOLINT(*-mt-unsafe)
 }
 
+// Asking any other for its generator would initialise it, and it has drawn nothing.
+bool is_in_use(const std::string& name) {
+  const c10::Device device(name);
+  return at::globalContext()
+      .getAcceleratorHooksInterface(device.type())
+      .hasPrimaryContext(device.index());
+}
+
 struct Process : torch::CustomClassHolder {};
 
 }  // namespace
@@ -57,6 +67,7 @@ struct Process : torch::CustomClassHolder {};
 void define_process(torch::Library& library) {
   library.class_<Process>("_Process")
       .def_static("queue_logs", [] { set_log_callback(LogQueue::add); })
+      .def_static("is_in_use", is_in_use)
       .def_static("take_logs", take_logs)
       .def_static("finish_saves", [] { return task(finish_for_exit); })
       .def_static("fail_exit_after_lost_saves",

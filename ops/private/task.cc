@@ -1,11 +1,28 @@
 #include "private/task.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace torchcairn::ops {
+namespace {
+
+// This thread's, on every device of that type.
+std::vector<c10::Stream> current_streams(c10::DeviceType type) {
+  const c10::impl::VirtualGuardImpl devices(type);
+  std::vector<c10::Stream> streams;
+  for (c10::DeviceIndex index = 0; index < devices.deviceCount(); ++index)
+    streams.push_back(devices.getStream({type, index}));
+  return streams;
+}
+
+}  // namespace
 
 void CallTask::start(const Maybe<std::string>& device) {
-  running_ = Task::start([work = std::exchange(work_, nullptr), device, result = result_] {
+  const auto streams =
+      device ? current_streams(c10::Device(*device).type()) : std::vector<c10::Stream>();
+  running_ = Task::start([work = std::exchange(work_, nullptr), device, streams, result = result_] {
+    const c10::MultiStreamGuard callers(streams);
     c10::OptionalDeviceGuard guard;
     if (device) guard.reset_device(c10::Device(*device));
     *result = work();

@@ -12,7 +12,8 @@ class CallTask : public torch::CustomClassHolder {
  public:
   explicit CallTask(std::function<c10::IValue()> work) : work_(std::move(work)) {}
 
-  // A new thread is on device 0, but "cuda" and NCCL must mean the caller's `device`.
+  // A new thread is on device 0, but "cuda" and NCCL must mean the caller's `device`. The thread
+  // takes the caller's streams too, since new tensors belong to those.
   void start(const Maybe<std::string>& device);
   // Whether it has ended within `seconds`, or was never started.
   bool wait(double seconds) const { return !running_ || running_->wait_for(seconds); }

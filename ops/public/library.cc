@@ -30,8 +30,9 @@ void define(torch::Library& library, const char* schema, torch::CppFunction kern
   // literal. The Python package tells torch.compile about them.
   c10::FunctionSchema parsed = torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE);
   const std::string name = parsed.name();
-  // The tag keeps tracing from running the op on constants.
-  const std::vector tags = {at::Tag::nondeterministic_seeded};
+  // The first keeps tracing from running the op on constants, and the second keeps it out of CUDA
+  // graphs.
+  const std::vector tags = {at::Tag::nondeterministic_seeded, at::Tag::cudagraph_unsafe};
   library.def(std::move(parsed), tags);
 
   const auto implement = [&](DispatchKey key, torch::CppFunction function) {

@@ -7,6 +7,7 @@ target_sources(torchcairn_binding INTERFACE
   restoration.cc
   script.cc
   state.cc
+  tensor_array.cc
   tensors.cc
   functions.cc
 )

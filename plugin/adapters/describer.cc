@@ -123,6 +123,8 @@ State Rebuilder::build(NodeId id, size_t depth) {
         "the saved state contains itself, which a State cannot. Use select to leave that part out");
   }
   State::Contents contents{.node = graph_.nodes[id]};
+  if (live_ != nullptr && contents.node.type_name == kKeptType)
+    return live_->build(contents.node.value.as_int());
   if (contents.node.kind == NodeKind::kTensor) contents.tensor = tensor_at_(contents.node.tensor);
   for (const Edge& edge : contents.node.children)
     contents.children.push_back(build(edge.child, depth + 1));

@@ -85,14 +85,17 @@ class Describer {
 // Turns parts of a saved graph into States, keeping what they share.
 class Rebuilder {
  public:
-  Rebuilder(const Graph& graph, std::function<at::Tensor(TensorId)> tensor_at)
-      : graph_(graph), tensor_at_(std::move(tensor_at)) {}
+  // `live` builds what a restore's results keep of the live graph.
+  Rebuilder(const Graph& graph, std::function<at::Tensor(TensorId)> tensor_at,
+            Rebuilder* live = nullptr)
+      : graph_(graph), tensor_at_(std::move(tensor_at)), live_(live) {}
 
   State build(NodeId id, size_t depth = 0);
 
  private:
   const Graph& graph_;
   std::function<at::Tensor(TensorId)> tensor_at_;
+  Rebuilder* live_;
   std::unordered_map<NodeId, State> built_;
 };
 

@@ -1,5 +1,7 @@
 #include "torchcairn/manager.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include "adapters/restoration.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -59,7 +61,13 @@ bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
 }
 
 bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extras) {
-  if (due) core_->save([this] { return describe(state_, Purpose::kSave).live; }, metrics, extras);
+  const auto describe_state = [this] { return describe(state_, Purpose::kSave).live; };
+  if (due) {
+    core_->save(describe_state, metrics, extras);
+  } else if (at::accelerator::getAccelerator()) {
+    core_->prepare(describe_state,
+                   /*is_complete=*/true);  // The optimizers have their slots by now.
+  }
   return due;
 }
 

@@ -22,6 +22,10 @@ void divert_reads(Match& match, NodeId result) {
   }
 }
 
+Rebuilder rebuilder_of(const LiveState& live) {
+  return {live.graph, [&live](TensorId id) { return tensor_of(*live.tensors[id].array); }};
+}
+
 }  // namespace
 
 std::function<const LiveState&()> StateRestoration::describer() {
@@ -39,7 +43,8 @@ RestoreRequest StateRestoration::request() {
 
 // C++ objects have fixed types, which matching does not know of.
 void StateRestoration::review(Match& match) const {
-  Rebuilder stand_ins(match.results, [zero = at::zeros({})](TensorId) { return zero; });
+  Rebuilder live = rebuilder_of(description_->live);
+  Rebuilder stand_ins(match.results, [zero = at::zeros({})](TensorId) { return zero; }, &live);
   const auto is_refused = [&](const Delivery& delivery) {
     try {
       description_->targets.at(delivery.live)(stand_ins.build(delivery.result));
@@ -61,7 +66,9 @@ Status StateRestoration::finish(Restored restored) const {
 }
 
 void StateRestoration::apply(const Restored& restored) const {
-  Rebuilder results(restored.results, [&](TensorId id) { return tensor_of(*restored.arrays[id]); });
+  Rebuilder live = rebuilder_of(description_->live);
+  Rebuilder results(
+      restored.results, [&](TensorId id) { return tensor_of(*restored.arrays[id]); }, &live);
   for (const Delivery& delivery : restored.deliveries) {
     try {
       description_->targets.at(delivery.live)(results.build(delivery.result))();

@@ -39,29 +39,32 @@ Assignment assign_generator(at::Generator generator, const State& saved) {
   };
 }
 
-// Under the names that Python's RNG gives them.
-std::map<std::string, at::Generator> default_generators(bool only_in_use) {
+// Under the names that Python's RNG gives them: those in use, or else those that are in `saved`.
+std::map<std::string, at::Generator> default_generators(const State* saved) {
   at::Context& context = at::globalContext();
   std::map<std::string, at::Generator> generators = {{"torch", context.defaultGenerator(at::kCPU)}};
   const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
   if (!type || at::accelerator::deviceCount() == 0) return generators;
-  const c10::Device device(*type, at::accelerator::getDeviceIndex());
-  // Asking would initialise it, and one that is not in use has drawn nothing.
-  if (!only_in_use || context.getAcceleratorHooksInterface(type).hasPrimaryContext(device.index()))
-    generators.emplace("accelerator", context.defaultGenerator(device));
+  const c10::DeviceIndex current = at::accelerator::getDeviceIndex();
+  for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
+    const std::string name =
+        index == current ? "accelerator" : formatted("accelerator:{}", int{index});
+    if (saved != nullptr ? saved->contains(name)
+                         : context.getAcceleratorHooksInterface(type).hasPrimaryContext(index))
+      generators.emplace(name, context.defaultGenerator({*type, index}));
+  }
   return generators;
 }
 
 NodeId describe_default_generators(Describer& describer, const std::string& key) {
   State::Items states;
-  for (const auto& [name, generator] : default_generators(true))
+  for (const auto& [name, generator] : default_generators(nullptr))
     states.emplace_back(name, state_of(generator));
   const auto accept = [](const State& saved) -> Assignment {
     saved["torch"].tensor();
     return [saved] {
-      for (const auto& [name, generator] : default_generators(!saved.contains("accelerator"))) {
-        if (saved.contains(name)) assign_generator(generator, saved[name])();
-      }
+      for (const auto& [name, generator] : default_generators(&saved))
+        assign_generator(generator, saved[name])();
     };
   };
   return describer.add_receiver(State::dict(states), key, accept, {.generator = true});

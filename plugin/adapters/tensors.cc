@@ -3,12 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <ATen/ops/from_blob.h>
-#include <c10/core/Event.h>
-#include <c10/core/InferenceMode.h>
-#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/COW.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <sys/mman.h>
 
 #include "base/dtype.h"
@@ -20,94 +15,7 @@
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
-
-// A stream for copies, which starts after the work that the caller has queued so far. Training can
-// then go on beside a background copy.
-class DeviceQueue {
- public:
-  explicit DeviceQueue(c10::Device device)
-      : stream_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device)) {
-    c10::Event queued(device.type());
-    queued.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-    queued.block(stream_);
-  }
-
-  const c10::Stream& stream() const { return stream_; }
-
- private:
-  c10::Stream stream_;
-};
-
 namespace {
-
-bool is_on_accelerator(const at::Tensor& tensor) { return !tensor.is_cpu() && !tensor.is_meta(); }
-
-class TensorArray final : public Array {
- public:
-  TensorArray(at::Tensor tensor, std::shared_ptr<DeviceQueue> queue)
-      : Array(dtype_of(tensor.scalar_type()), tensor.sizes().vec()),
-        tensor_(std::move(tensor)),
-        queue_(std::move(queue)) {
-    if (!tensor_.is_cpu() || tensor_.is_conj() || tensor_.is_neg() || tensor_._is_zerotensor())
-      return;
-    // The constant pointer leaves a copy-on-write tensor shared; mark_written() unshares it.
-    view_ = {static_cast<std::byte*>(const_cast<void*>(tensor_.const_data_ptr())), dtype(),
-             tensor_.strides().vec()};
-    // Keeps the memory alive if the tensor is given other storage while it is being read.
-    storage_ = tensor_.storage();
-  }
-
-  const at::Tensor& tensor() const { return tensor_; }
-  const HostView* host_view() const override { return view_.data != nullptr ? &view_ : nullptr; }
-
-  void read(const Box& region, const HostView& out) const override {
-    transfer(region, out, [](const at::Tensor& own, const at::Tensor& host) { host.copy_(own); });
-  }
-
-  void write(const Box& region, const HostView& in) override {
-    transfer(region, in, [](const at::Tensor& own, const at::Tensor& host) { own.copy_(host); });
-  }
-
-  bool wants_pinned_memory() const override { return queue_ != nullptr; }
-
-  HostMemory allocate_pinned(size_t size) const override {
-    const c10::DeviceGuard device(tensor_.device());
-    const at::Tensor pinned =
-        at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).pinned_memory(true));
-    return {static_cast<std::byte*>(pinned.data_ptr()), [pinned](std::byte*) {}};
-  }
-
-  int64_t version() const override { return tensor_.is_inference() ? 0 : tensor_._version(); }
-
-  void mark_written() override {
-    if (view_.data != nullptr) view_.data = static_cast<std::byte*>(tensor_.mutable_data_ptr());
-    // So that autograd notices, as it would after copy_().
-    if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
-  }
-
- private:
-  // A blocking copy_() returns when the bytes have arrived.
-  void transfer(const Box& region, const HostView& host, const auto& copy) const {
-    const c10::InferenceMode no_autograd;
-    const c10::OptionalStreamGuard stream(queue_ ? std::optional(queue_->stream()) : std::nullopt);
-    at::Tensor own = tensor_.detach();
-    for (int64_t axis = 0; axis < own.dim(); ++axis)
-      own = own.narrow(axis, region.origin[axis], region.shape[axis]);
-    at::Tensor outside =
-        at::from_blob(host.data, region.shape, host.strides, at::dtype(scalar_type_of(host.dtype)));
-    if (is_opaque(dtype())) {  // PyTorch has no strided copy for these.
-      const at::ScalarType bits = element_size(dtype()) == 1 ? at::kByte : at::kShort;
-      own = own.view(bits);
-      outside = outside.view(bits);
-    }
-    copy(own, outside);
-  }
-
-  at::Tensor tensor_;
-  c10::Storage storage_;
-  std::shared_ptr<DeviceQueue> queue_;
-  HostView view_;
-};
 
 void check_supported(const at::Tensor& tensor) {
   if (!tensor.defined()) throw UnsupportedError("it is an undefined tensor");
@@ -169,55 +77,37 @@ void prefer_huge_pages(const at::Tensor& tensor) {
   madvise(std::align(kPage, kPage, start, size), size / kPage * kPage, MADV_HUGEPAGE);
 }
 
-std::shared_ptr<DeviceQueue> new_queue(const at::Tensor& tensor) {
-  return is_on_accelerator(tensor) ? std::make_shared<DeviceQueue>(tensor.device()) : nullptr;
+// Work that the caller has queued may still use the memory, under its last owner.
+at::Tensor ready_for_filling(at::Tensor fresh) {
+  prefer_huge_pages(fresh);
+  order_copies_after_caller(fresh.device());
+  return fresh;
+}
+
+TensorArray& tensor_array_of(const Array& array) {
+  const auto* pieced = dynamic_cast<const PiecedArray*>(&array);
+  return dynamic_cast<TensorArray&>(pieced != nullptr ? pieced->carrier()
+                                                      : const_cast<Array&>(array));
 }
 
 std::shared_ptr<Array> new_parts_like(const PiecedArray& model, const at::TensorOptions& options) {
   int64_t elements = 0;
   for (const PiecedArray::Part& part : model.parts()) elements += volume(part.box.shape);
-  const at::Tensor flat = at::empty({elements}, options);
-  prefer_huge_pages(flat);
-  const std::shared_ptr<DeviceQueue> queue = new_queue(flat);
+  const at::Tensor flat = ready_for_filling(at::empty({elements}, options));
   std::vector<PiecedArray::Part> parts;
   int64_t start = 0;
   for (const PiecedArray::Part& part : model.parts()) {
     const at::Tensor view = flat.narrow(0, start, volume(part.box.shape)).view(part.box.shape);
-    parts.push_back({part.box, std::make_shared<TensorArray>(view, queue)});
+    parts.push_back({part.box, std::make_shared<TensorArray>(view)});
     start += view.numel();
   }
-  return std::make_shared<PiecedArray>(model.shape(), std::make_shared<TensorArray>(flat, queue),
+  return std::make_shared<PiecedArray>(model.shape(), std::make_shared<TensorArray>(flat),
                                        std::move(parts));
 }
 
 }  // namespace
 
-at::ScalarType scalar_type_of(DType dtype) {
-  static const auto types = [] {
-    std::map<DType, at::ScalarType> found;
-    for (int number = 0; number < static_cast<int>(at::ScalarType::Undefined); ++number) {
-      const auto type = static_cast<at::ScalarType>(number);
-      if (const auto known = dtype_named(c10::getDtypeNames(type).first)) found[*known] = type;
-    }
-    return found;
-  }();
-  const auto type = types.find(dtype);
-  if (type == types.end())
-    throw UnsupportedError(
-        formatted("this PyTorch has no dtype {}. Upgrade it", dtype_name(dtype)));
-  return type->second;
-}
-
-DType dtype_of(at::ScalarType type) {
-  if (const auto known = dtype_named(c10::getDtypeNames(type).first)) return *known;
-  throw UnsupportedError(
-      formatted("its dtype {} cannot be stored. View it as uint8", c10::toString(type)));
-}
-
-const at::Tensor& tensor_of(const Array& array) {
-  const auto* pieced = dynamic_cast<const PiecedArray*>(&array);
-  return dynamic_cast<const TensorArray&>(pieced != nullptr ? pieced->carrier() : array).tensor();
-}
+const at::Tensor& tensor_of(const Array& array) { return tensor_array_of(array).tensor(); }
 
 ArrayFactory tensor_factory(const std::string& device) {
   std::optional<c10::Device> fallback;
@@ -250,8 +140,7 @@ ArrayFactory tensor_factory(const std::string& device) {
       tensor = keeps_strides ? at::empty_strided(shape, live->strides(), options)
                              : at::empty(shape, options);
     }
-    prefer_huge_pages(tensor);
-    return std::make_shared<TensorArray>(tensor, new_queue(tensor));
+    return std::make_shared<TensorArray>(ready_for_filling(tensor));
   };
 }
 
@@ -308,11 +197,16 @@ TensorId TensorAdder::add_parts(const at::Tensor& model, const Shape& whole_shap
       traits);
 }
 
+void TensorAdder::watch(TensorId tensor, const at::Tensor& owner) {
+  tensor_array_of(*state_.tensors[tensor].array).watch(owner);
+}
+
 std::shared_ptr<Array> TensorAdder::array_of(const at::Tensor& tensor) {
-  if (!is_on_accelerator(tensor)) return std::make_shared<TensorArray>(tensor, nullptr);
-  auto& queue = queues_[{static_cast<int>(tensor.device().type()), tensor.device().index()}];
-  if (!queue) queue = new_queue(tensor);
-  return std::make_shared<TensorArray>(tensor, queue);
+  if (!ordered_.contains(tensor.device())) {
+    order_copies_after_caller(tensor.device());
+    ordered_.insert(tensor.device());
+  }
+  return std::make_shared<TensorArray>(tensor);
 }
 
 void with_key(const CheckpointError& error, std::string_view key) {

@@ -1,19 +1,14 @@
-// at::Tensor as the engine's Array, and as a node of the live graph.
+// at::Tensor as a node of the live graph, and as what a restore makes.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <map>
 #include <unordered_map>
+#include <unordered_set>
 
+#include "adapters/tensor_array.h"
 #include "checkpoint/restore.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
-
-at::ScalarType scalar_type_of(DType dtype);
-// Throws UnsupportedError.
-DType dtype_of(at::ScalarType type);
 
 // The tensor behind an array that came from this file. For a new one that is like a tensor in
 // parts, it is flat, and holds them one after the other.
@@ -21,8 +16,6 @@ const at::Tensor& tensor_of(const Array& array);
 
 // Makes tensors, on `device` where there is no live one to follow. Throws InvalidArgumentError.
 ArrayFactory tensor_factory(const std::string& device);
-
-class DeviceQueue;
 
 // Adds tensors to a live state, finding ties. Use it on the thread that computes with them: work
 // that is queued on that thread's stream by then is finished before they are copied.
@@ -38,13 +31,15 @@ class TensorAdder {
   // `model` has their dtype and device.
   TensorId add_parts(const at::Tensor& model, const Shape& whole_shape,
                      const std::vector<std::pair<Shape, at::Tensor>>& parts, TensorTraits traits);
+  // See TensorArray::watch().
+  void watch(TensorId tensor, const at::Tensor& owner);
 
  private:
   std::shared_ptr<Array> array_of(const at::Tensor& tensor);
 
   LiveState& state_;
   std::unordered_multimap<const void*, TensorId> by_address_;
-  std::map<std::pair<int, int>, std::shared_ptr<DeviceQueue>> queues_;
+  std::unordered_set<c10::Device> ordered_;
 };
 
 // Rethrows a failure to describe something, naming its key.

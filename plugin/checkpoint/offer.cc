@@ -1,6 +1,7 @@
 #include "checkpoint/offer.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "base/limits.h"
 #include "base/text.h"
@@ -34,13 +35,24 @@ std::vector<Box> samples_of(const TensorSlice& slice) {
   return samples;
 }
 
-std::string sampled_digest(const TensorSlice& slice, SliceStream& stream) {
-  std::string bytes;
-  for (const Box& sample : samples_of(slice))
-    stream.add(slice.narrowed(sample), [&](Bytes run) {
-      bytes.append(reinterpret_cast<const char*>(run.data()), run.size());
-    });
-  return hash_of(bytes).substr(0, kSampleDigestSize);
+// Gives the holdings at `positions` the hash of all their bytes, or else of samples.
+void add_hashes(const OfferedState& state, const std::vector<size_t>& positions, bool is_sampled,
+                SliceStream& stream, Offer& offer) {
+  std::deque<TensorSlice> parts;
+  std::vector<const TensorSlice*> listed;
+  std::vector<std::string*> digests;
+  for (const size_t i : positions) {
+    const TensorSlice& slice = state.held[i];
+    for (const Box& box : is_sampled ? samples_of(slice) : std::vector{slice.box}) {
+      listed.push_back(&parts.emplace_back(slice.narrowed(box)));
+      digests.push_back(&offer.holdings[i].digest);
+    }
+  }
+  const std::vector<std::string> hashes = hash_slices(listed, kOneChunk, stream);
+  for (size_t i = 0; i < hashes.size(); ++i) {
+    std::string& digest = *digests[i];
+    digest = is_sampled ? hash_of(digest + hashes[i]).substr(0, kSampleDigestSize) : hashes[i];
+  }
 }
 
 // Of all that is under an entry.
@@ -50,7 +62,8 @@ std::string fingerprint(const OfferedState& state, EntryId id, SliceStream& stre
   std::string contents = state.entries[id].key + encode(node.value);
   if (node.tensor != kNoId) {
     auto held = std::ranges::equal_range(state.held, node.tensor, {}, &TensorSlice::tensor);
-    for (const TensorSlice& slice : held) contents += hash_slice(slice, slice.bytes(), stream);
+    for (const TensorSlice& slice : held)
+      contents += hash_slices(std::array{&slice}, kOneChunk, stream)[0];
   }
   for (const EntryId child : state.entries[id].children())
     contents += fingerprint(state, child, stream);
@@ -59,7 +72,7 @@ std::string fingerprint(const OfferedState& state, EntryId id, SliceStream& stre
 
 void add_digests(const OfferedState& state, const SaveOptions& options, Offer& offer) {
   const Graph& graph = state.live.graph;
-  SliceStream stream(Workload::plan(options.io, {}).window, [](auto) {});
+  SliceStream stream(Workload::plan(options.io, {}), [](auto) {});
   std::vector<bool> is_untagged(graph.tensors.size());
   for (EntryId id = 0; id < state.entries.size(); ++id) {
     const KeyEntry& entry = state.entries[id];
@@ -69,16 +82,12 @@ void add_digests(const OfferedState& state, const SaveOptions& options, Offer& o
     if (node.traits.generator && !offer.generators.contains(entry.node))
       offer.generators[entry.node] = fingerprint(state, id, stream);
   }
+  std::vector<size_t> checked;
   for (size_t i = 0; i < state.held.size(); ++i) {
-    const TensorSlice& slice = state.held[i];
-    Holding& holding = offer.holdings[i];
-    if (holding.is_buffer) continue;
-    if (options.check_replicas) {
-      holding.digest = hash_slice(slice, slice.bytes(), stream);
-    } else if (is_untagged[slice.tensor]) {
-      holding.digest = sampled_digest(slice, stream);
-    }
+    const bool is_wanted = options.check_replicas || is_untagged[state.held[i].tensor];
+    if (is_wanted && !offer.holdings[i].is_buffer) checked.push_back(i);
   }
+  add_hashes(state, checked, !options.check_replicas, stream, offer);
 }
 
 }  // namespace

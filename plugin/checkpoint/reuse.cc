@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
@@ -16,6 +17,7 @@ namespace torchcairn {
 namespace {
 
 constexpr size_t kSpareFiles = 12;
+constexpr uint64_t kBatchBytes = 32 * kMiB;
 
 enum class Fate : uint8_t { kUnknown, kChanged, kUnchanged, kLinked };
 
@@ -52,16 +54,20 @@ class Reuse {
 
   void compare(const Workload& workload) {
     std::deque<SliceStream> streams;
-    for (size_t i = 0; i < workload.threads; ++i)
-      streams.emplace_back(workload.window, [](auto) {});
-    parallel_for(pieces_.size(), workload.threads, [&](size_t i, size_t worker) {
-      const Piece& twin = twins_[i];
-      if (twin.tensor == kNoId) return;
-      const std::string hashes =
-          hash_slice(pieces_[i], previous_.chunk_size(twin.file), streams[worker]);
-      const bool same = previous_.open(twin.file)->hashes.compare(twin.first_chunk * kHashSize,
-                                                                  hashes.size(), hashes) == 0;
-      fates_[i] = same ? Fate::kUnchanged : Fate::kChanged;
+    for (size_t i = 0; i < workload.threads; ++i) streams.emplace_back(workload, [](auto) {});
+    const std::vector<std::vector<size_t>> batches = batches_with_twins();
+    parallel_for(batches.size(), workload.threads, [&](size_t job, size_t worker) {
+      const std::vector<size_t>& batch = batches[job];
+      const uint32_t file = twins_[batch[0]].file;
+      std::vector<const TensorSlice*> slices;
+      for (const size_t i : batch) slices.push_back(&pieces_[i]);
+      const auto hashes = hash_slices(slices, previous_.chunk_size(file), streams[worker]);
+      const std::shared_ptr<const OpenFile> before = previous_.open(file);
+      for (size_t i = 0; i < batch.size(); ++i) {
+        const size_t first = twins_[batch[i]].first_chunk * kHashSize;
+        const bool same = before->hashes.compare(first, hashes[i].size(), hashes[i]) == 0;
+        fates_[batch[i]] = same ? Fate::kUnchanged : Fate::kChanged;
+      }
     });
   }
 
@@ -81,6 +87,24 @@ class Reuse {
     uint32_t file = 0;
     std::vector<size_t> pieces;
   };
+
+  // Pieces whose twins are in one file. A device copies them together.
+  std::vector<std::vector<size_t>> batches_with_twins() const {
+    std::vector<std::vector<size_t>> batches;
+    for (const auto& [file, members] : members_) {
+      uint64_t bytes = kBatchBytes;
+      for (const std::optional<size_t>& i : members) {
+        if (!i || twins_[*i].file != file) continue;
+        if (bytes >= kBatchBytes) {
+          batches.emplace_back();
+          bytes = 0;
+        }
+        batches.back().push_back(*i);
+        bytes += pieces_[*i].bytes();
+      }
+    }
+    return batches;
+  }
 
   // Each step may add a file of what has just stopped changing. So when there are far more than
   // writing afresh would make, the smaller half is written again, together.

@@ -5,6 +5,7 @@
 #include "base/call_lock.h"
 #include "base/process_local.h"
 #include "checkpoint/save_stages.h"
+#include "checkpoint/snapshot_memory.h"
 
 namespace torchcairn {
 namespace {
@@ -22,25 +23,6 @@ CallLock& turn_of(int rank) {
   auto& turns = process_local<Turns>();
   const std::scoped_lock lock(turns.mutex);
   return turns.by_rank.try_emplace(rank, "saving").first->second;
-}
-
-// Goes back to the process when it is dropped, so saves that follow each other share one.
-std::shared_ptr<Scratch> borrow_snapshot_buffer() {
-  struct Spare {
-    std::mutex mutex;
-    std::vector<Scratch> buffers;
-  };
-  Spare& spare = process_local<Spare>();
-  const std::shared_ptr<Scratch> buffer(new Scratch(), [&spare](Scratch* used) {
-    const std::unique_ptr<Scratch> owned(used);
-    const std::scoped_lock lock(spare.mutex);
-    spare.buffers.push_back(std::move(*used));
-  });
-  if (const std::scoped_lock lock(spare.mutex); !spare.buffers.empty()) {
-    *buffer = std::move(spare.buffers.back());
-    spare.buffers.pop_back();
-  }
-  return buffer;
 }
 
 // An earlier failure becomes this rank's first word in the new save, so all ranks hear of it.
@@ -64,16 +46,16 @@ std::shared_ptr<BackgroundSave> save_in_background(SaveRequest request) {
   const bool overlap = request.options.overlap;
   const std::scoped_lock turn(turn_of(rank));
   PlannedSave planned = plan_in_turn(std::move(request));
-  std::shared_ptr<Scratch> buffer = borrow_snapshot_buffer();
-  auto save = std::make_shared<CopiedSave>(std::move(planned), *buffer);
+  std::shared_ptr<SnapshotMemory> memory = borrow_snapshot_memory();
+  auto save = std::make_shared<CopiedSave>(std::move(planned), *memory);
 
   std::shared_ptr<Task> copying;
   if (overlap) {
-    copying = Task::start([save, buffer] { save->copy_steady(); });
+    copying = Task::start([save, memory] { save->copy_steady(); });
   } else {
     save->copy_steady();
   }
-  return BackgroundSave::start(rank, copying, [save = std::move(save), buffer = std::move(buffer)] {
+  return BackgroundSave::start(rank, copying, [save = std::move(save), memory = std::move(memory)] {
     write_and_commit(std::move(*save));
   });
 }

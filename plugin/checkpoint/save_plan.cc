@@ -49,7 +49,9 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   graph = union_.finish();
   const std::vector<KeyEntry> entries = walk_keys(graph);
   check_keys_differ(graph, entries);
-  narrow_dtypes(options.store_as, entries);
+  for (const auto& [prefix, dtype] : options.store_as)
+    check_key_exists(entries, prefix, "store_as");
+  narrow_dtypes(manifest_.graph, entries, options.store_as);
   if (options.inference) check_key_exists(entries, *options.inference, "inference");
   manifest_.summary.inference =
       options.inference ? options.inference : default_inference_key(graph, entries);
@@ -89,18 +91,17 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
 
 // Scalars keep their type: a step count in bfloat16 would stop at 256. So do the parts of a
 // composite tensor, which have to agree with each other.
-void SavePlanner::narrow_dtypes(const std::map<std::string, DType>& store_as,
-                                const std::vector<KeyEntry>& entries) {
+void narrow_dtypes(Graph& graph, const std::vector<KeyEntry>& entries,
+                   const std::map<std::string, DType>& store_as) {
   for (const auto& [prefix, dtype] : store_as) {  // In this order, longer prefixes win.
-    check_key_exists(entries, prefix, "store_as");
     if (!is_floating(dtype)) {
       throw InvalidArgumentError(
           formatted("store_as takes floating-point types, not {}", dtype_name(dtype)));
     }
     for (const KeyEntry& entry : entries) {
-      const TensorId tensor = manifest_.graph.nodes[entry.node].tensor;
+      const TensorId tensor = graph.nodes[entry.node].tensor;
       if (tensor == kNoId || entry.is_part || !is_under(entry.key, prefix)) continue;
-      TensorSpec& spec = manifest_.graph.tensors[tensor];
+      TensorSpec& spec = graph.tensors[tensor];
       if (!is_floating(spec.dtype) || spec.shape.empty()) continue;
       spec.stored_dtype = element_size(dtype) < element_size(spec.dtype) ? dtype : spec.dtype;
     }

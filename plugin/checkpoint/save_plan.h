@@ -42,8 +42,6 @@ class SavePlanner {
     std::span<const Claim> claims;
   };
 
-  void narrow_dtypes(const std::map<std::string, DType>& store_as,
-                     const std::vector<KeyEntry>& entries);
   void check(TensorId tensor, std::string_view key, bool must_agree, std::vector<Replicas>& shared);
   void share_out(const std::vector<Replicas>& shared);
   void give(const Claim& claim, TensorId tensor, const Box& box);
@@ -54,5 +52,9 @@ class SavePlanner {
   std::vector<uint64_t> loads_;
   Manifest manifest_;
 };
+
+// Sets the stored dtypes of the tensors.
+void narrow_dtypes(Graph& graph, const std::vector<KeyEntry>& entries,
+                   const std::map<std::string, DType>& store_as);
 
 }  // namespace torchcairn

@@ -166,19 +166,20 @@ void write_and_commit(PlannedSave save) { finish(save, nullptr); }
 
 void write_and_commit(CopiedSave save) { finish(save.save_, save.failure_); }
 
-CopiedSave::CopiedSave(PlannedSave save, Scratch& buffer) : save_(std::move(save)) {
+CopiedSave::CopiedSave(PlannedSave save, SnapshotMemory& memory) : save_(std::move(save)) {
   keep_failure([&] {
     const SaveOptions& options = save_.request.options;
     size_t threads = Workload::plan(options.io, {}).threads;
     // An overlapped copy that took every core would hold up the very thread that it is to free.
     if (options.overlap) threads = std::clamp<size_t>(available_cores() - 1, 1, threads);
-    snapshot_ = std::make_unique<Snapshot>(save_.slices, buffer, threads);
-    snapshot_->copy(/*steady=*/false);
+    snapshot_ =
+        std::make_unique<Snapshot>(save_.slices, memory, threads, options.io.memory_budget / 2);
+    snapshot_->copy_unsteady();
   });
 }
 
 void CopiedSave::copy_steady() {
-  keep_failure([&] { snapshot_->copy(/*steady=*/true); });
+  keep_failure([&] { snapshot_->copy_steady(); });
   save_.state.live.tensors = {};
 }
 
@@ -187,6 +188,7 @@ void CopiedSave::keep_failure(const std::function<void()>& work) {
     if (!failure_) work();
   } catch (...) {
     failure_ = std::current_exception();
+    snapshot_.reset();
   }
 }
 

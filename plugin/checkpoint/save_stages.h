@@ -47,8 +47,8 @@ void write_and_commit(PlannedSave save);
 // write_and_commit(), where the other ranks hear of it.
 class CopiedSave {
  public:
-  // Copies all but the steady tensors into `buffer`, which must outlive it.
-  CopiedSave(PlannedSave save, Scratch& buffer);
+  // Copies all but the steady tensors into `memory`, which must outlive it.
+  CopiedSave(PlannedSave save, SnapshotMemory& memory);
   // Copies the rest, and lets go of the live tensors.
   void copy_steady();
 

@@ -117,20 +117,35 @@ bool append_direct_runs(const Array& array, const Box& region, DType dtype,
   return true;
 }
 
-void copy_out(const Array& array, const Box& region, const HostView& out) {
+void start_copy_out(const Array& array, const Box& region, const HostView& out,
+                    PendingCopies& pending) {
   if (const HostView* view = view_for_memcpy(array, region, out)) {
     copy_block(region.shape, view->from(region.origin), out);
   } else {
+    pending.add(array.device());
     array.read(region, out);
   }
 }
 
-void copy_in(Array& array, const Box& region, const HostView& in) {
+void start_copy_in(Array& array, const Box& region, const HostView& in, PendingCopies& pending) {
   if (const HostView* view = view_for_memcpy(array, region, in)) {
     copy_block(region.shape, in, view->from(region.origin));
   } else {
+    pending.add(array.device());
     array.write(region, in);
   }
+}
+
+void copy_out(const Array& array, const Box& region, const HostView& out) {
+  PendingCopies pending;
+  start_copy_out(array, region, out, pending);
+  pending.wait();
+}
+
+void copy_in(Array& array, const Box& region, const HostView& in) {
+  PendingCopies pending;
+  start_copy_in(array, region, in, pending);
+  pending.wait();
 }
 
 }  // namespace torchcairn

@@ -1,9 +1,7 @@
-// The engine's view of a live tensor. It knows nothing of PyTorch, or of devices.
+// The engine's view of a live tensor. It knows nothing of PyTorch.
 #pragma once
 
-#include <functional>
-#include <memory>
-
+#include "engine/device.h"
 #include "torchcairn/dtype.h"
 #include "torchcairn/file_system.h"
 #include "torchcairn/layout.h"
@@ -21,8 +19,6 @@ struct HostView {
   HostView from(const Shape& point) const;
 };
 
-using HostMemory = std::shared_ptr<std::byte>;
-
 // Page-aligned and uninitialised. A forked child does not inherit it.
 HostMemory allocate_pages(size_t size);
 
@@ -38,13 +34,12 @@ class Array {
   // Null unless the elements can be used where they are.
   virtual const HostView* host_view() const { return nullptr; }
 
-  // Copy a region out and in, converting the dtype. The copy is complete when they return.
+  // Null for an array in host memory.
+  virtual Device* device() const { return nullptr; }
+
+  // Copy a region out and in, converting the dtype. On a device they only queue the copy.
   virtual void read(const Box& region, const HostView& out) const = 0;
   virtual void write(const Box& region, const HostView& in) = 0;
-
-  // Memory that read() and write() are fastest with, if ordinary pages are not.
-  virtual bool wants_pinned_memory() const { return false; }
-  virtual HostMemory allocate_pinned(size_t size) const { return allocate_pages(size); }
 
   // Grows when the owner changes the array in a way that can be noticed.
   virtual int64_t version() const { return 0; }
@@ -75,7 +70,13 @@ class HostArray final : public Array {
 bool append_direct_runs(const Array& array, const Box& region, DType dtype,
                         std::vector<MutableBytes>& runs);
 
-// Array::read() and write(), but with memcpy where that will do.
+// Array::read() and write(), but with memcpy where that will do. The copy is complete when
+// `pending` has been waited for.
+void start_copy_out(const Array& array, const Box& region, const HostView& out,
+                    PendingCopies& pending);
+void start_copy_in(Array& array, const Box& region, const HostView& in, PendingCopies& pending);
+
+// The same, but complete on return.
 void copy_out(const Array& array, const Box& region, const HostView& out);
 void copy_in(Array& array, const Box& region, const HostView& in);
 

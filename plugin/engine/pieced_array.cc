@@ -8,20 +8,27 @@ void PiecedArray::transfer(const Box& region, const HostView& host, const auto& 
   const Shape zero(shape().size(), 0);
   for (const Part& part : parts_) {
     if (const std::optional<Box> common = intersect(part.box, region)) {
-      copy(*part.array, translate(*common, part.box.origin, zero),
-           host.from(translate(*common, region.origin, zero).origin));
+      const Box inside = translate(*common, part.box.origin, zero);
+      copy(*part.array, inside, host.from(translate(*common, region.origin, zero).origin));
     }
   }
 }
 
+// The caller waits only for the carrier's device.
 void PiecedArray::read(const Box& region, const HostView& out) const {
-  transfer(region, out, copy_out);
+  transfer(region, out, [&](const Array& part, const Box& inside, const HostView& host) {
+    is_queued(part) ? part.read(inside, host) : copy_out(part, inside, host);
+  });
 }
 
-void PiecedArray::write(const Box& region, const HostView& in) { transfer(region, in, copy_in); }
+void PiecedArray::write(const Box& region, const HostView& in) {
+  transfer(region, in, [&](Array& part, const Box& inside, const HostView& host) {
+    is_queued(part) ? part.write(inside, host) : copy_in(part, inside, host);
+  });
+}
 
 int64_t PiecedArray::version() const {
-  int64_t sum = 0;
+  int64_t sum = carrier_->version();
   for (const Part& part : parts_) sum += part.array->version();
   return sum;
 }

@@ -19,17 +19,19 @@ class PiecedArray final : public Array {
         carrier_(std::move(carrier)),
         parts_(std::move(parts)) {}
 
-  const Array& carrier() const { return *carrier_; }
+  Array& carrier() const { return *carrier_; }
   const std::vector<Part>& parts() const { return parts_; }
 
   void read(const Box& region, const HostView& out) const override;
   void write(const Box& region, const HostView& in) override;
-  bool wants_pinned_memory() const override { return carrier_->wants_pinned_memory(); }
-  HostMemory allocate_pinned(size_t size) const override { return carrier_->allocate_pinned(size); }
+  Device* device() const override { return carrier_->device(); }
   int64_t version() const override;
   void mark_written() override;
 
  private:
+  bool is_queued(const Array& part) const {
+    return device() != nullptr && part.device() == device();
+  }
   void transfer(const Box& region, const HostView& host, const auto& copy) const;
 
   std::shared_ptr<Array> carrier_;

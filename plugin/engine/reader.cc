@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "engine/pinned_ring.h"
 #include "format/hash.h"
 #include "graph/keys.h"
 #include "layout/box.h"
@@ -16,6 +17,9 @@
 
 namespace torchcairn {
 namespace {
+
+// A read is widened to whole chunks, and should still fit in a pinned buffer.
+constexpr size_t kRoomForWholeChunks = 192 * kKiB;
 
 // The smallest box around `wanted` whose elements follow each other in the piece.
 Box stored_span(const Box& piece, Box wanted) {
@@ -66,7 +70,10 @@ struct PieceReader::Worker {
     std::byte* staged;
   };
 
+  explicit Worker(const Workload& workload) : ring(workload.pinned) {}
+
   Scratch scratch;
+  PinnedRing ring;
   std::vector<MutableBytes> runs;
   std::vector<Landing> landings;
   std::string hashes;
@@ -80,6 +87,8 @@ PieceReader::PieceReader(PieceFiles& files, IoOptions options)
 
 void PieceReader::add(const ReadRequest& request, DType stored_dtype,
                       std::span<const Piece> pieces) {
+  if (request.array != nullptr && request.array->device() != nullptr)
+    workload_.window = std::min(workload_.window, workload_.pinned - kRoomForWholeChunks);
   for (const Block& block : request.blocks) {
     if (pieces.size() == 1 && pieces[0].box == block.box) {
       add_piece(request, block, stored_dtype, pieces[0], block.box);
@@ -180,7 +189,8 @@ void PieceReader::run() {
     return next.begin < last.end || next.begin - last.end > traits_.read_gap ||
            next.end - first.begin + (&next - &first) * aligned_size(1) > workload_.window;
   };
-  std::vector<Worker> workers(workload_.threads);
+  std::deque<Worker> workers;
+  while (workers.size() < workload_.threads) workers.emplace_back(workload_);
   // Each lane is a run of consecutive stints. Jobs take turns among the lanes, so that every stint
   // starts where an earlier one ended, and the kernel has already read ahead there.
   const size_t lanes = workload_.threads;
@@ -192,6 +202,7 @@ void PieceReader::run() {
     for (const auto batch : stretches<Unit>(stints[i], ends_batch))
       read_batch(batch, *file, workers[worker]);
   });
+  for (Worker& worker : workers) worker.ring.wait();
 }
 
 void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
@@ -200,11 +211,13 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
   const uint64_t size = units.back().end - begin;
   const uint64_t chunk_size = files_.chunk_size(units[0].file);
   const auto on_device = std::ranges::find_if(units, [](const Unit& unit) {
-    return unit.array != nullptr && unit.array->wants_pinned_memory();
+    return unit.array != nullptr && unit.array->device() != nullptr;
   });
-  std::byte* const scratch = worker.scratch.reserve(
-      std::max(size + units.size() * aligned_size(1), workload_.window + 2 * chunk_size),
-      on_device == units.end() ? nullptr : on_device->array);
+  const size_t room = size + units.size() * aligned_size(1);
+  std::byte* const scratch =
+      on_device != units.end()
+          ? worker.ring.take_next(room, *on_device->array->device())
+          : worker.scratch.reserve(std::max(room, workload_.window + 2 * chunk_size));
   size_t used = 0;
   const auto into_scratch = [&](uint64_t bytes) {
     if (bytes > 0) worker.runs.emplace_back(scratch + used, bytes);
@@ -248,8 +261,9 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
     }
     if (unit.array == nullptr || landing.staged == nullptr) continue;
     const Shape& stored = unit.slab_shape.empty() ? unit.target.shape : unit.slab_shape;
-    copy_in(*unit.array, unit.target,
-            HostView::dense(landing.staged, unit.dtype, stored).from(unit.start_in_slab));
+    start_copy_in(*unit.array, unit.target,
+                  HostView::dense(landing.staged, unit.dtype, stored).from(unit.start_in_slab),
+                  worker.ring.pending());
   }
   note_progress();
   if (options_.progress) options_.progress(size);

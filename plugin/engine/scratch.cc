@@ -1,6 +1,7 @@
 #include "engine/scratch.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/limits.h"
 #include "base/parallel.h"
@@ -26,23 +27,22 @@ Workload Workload::plan(const IoOptions& options, const FileSystemTraits& traits
   // The other half is for temporaries of conversions, and for the file system's own buffers.
   const size_t buffers = options.memory_budget / 2;
   threads = std::min(threads, buffers / kSmallestWindow);
-  return {threads, std::max(std::min(buffers / threads, traits.read_size), kSmallestWindow)};
+  return {threads, std::max(std::min(buffers / threads, traits.read_size), kSmallestWindow),
+          std::clamp(std::bit_floor(buffers / threads / 2), kSmallestWindow, 16 * kMiB)};
 }
 
 Workload Workload::plan_writing(const IoOptions& options, const FileSystemTraits& traits) {
   const Workload unbuffered = plan(options, traits);
   if (traits.write_buffer == 0) return unbuffered;
   const size_t affordable = options.memory_budget / (traits.write_buffer + 2 * kSmallestWindow);
-  return {std::clamp<size_t>(affordable, 1, unbuffered.threads), kSmallestWindow};
+  return {std::clamp<size_t>(affordable, 1, unbuffered.threads), kSmallestWindow, kSmallestWindow};
 }
 
-std::byte* Scratch::reserve(size_t size, const Array* device_array) {
-  const bool pin = device_array != nullptr && device_array->wants_pinned_memory();
-  if (!memory_ || size > size_ || (pin && !pinned_)) {
+std::byte* Scratch::reserve(size_t size) {
+  if (!memory_ || size > size_) {
     memory_.reset();
-    memory_ = pin ? device_array->allocate_pinned(size) : allocate_pages(size);
+    memory_ = allocate_pages(size);
     size_ = size;
-    pinned_ = pin;
   }
   return memory_.get();
 }

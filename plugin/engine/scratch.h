@@ -9,6 +9,7 @@ namespace torchcairn {
 struct Workload {
   size_t threads;
   size_t window;  // The bytes that one thread moves at a time.
+  size_t pinned;  // Each of a thread's two buffers for devices. A power of two.
 
   // Throws InvalidArgumentError for a budget that is too small to work with.
   static Workload plan(const IoOptions& options, const FileSystemTraits& traits);
@@ -19,13 +20,12 @@ struct Workload {
 // A staging buffer that is allocated when it is first needed, and then reused.
 class Scratch {
  public:
-  // Earlier contents are lost if it has to grow, or to become pinned for `device_array`.
-  std::byte* reserve(size_t size, const Array* device_array);
+  // Earlier contents are lost if it has to grow.
+  std::byte* reserve(size_t size);
 
  private:
   HostMemory memory_;
   size_t size_ = 0;
-  bool pinned_ = false;
 };
 
 // Rounds up so that a staged block of any dtype is aligned.

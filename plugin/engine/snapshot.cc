@@ -1,47 +1,132 @@
 #include "engine/snapshot.h"
 
+#include <algorithm>
+
 #include "base/limits.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "engine/pieced_array.h"
+#include "engine/writer.h"
 #include "graph/keys.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
+namespace {
 
-Snapshot::Snapshot(std::vector<TensorSlice>& slices, Scratch& buffer, size_t threads)
-    : threads_(threads) {
-  size_t size = 0;
-  const Array* device_array = nullptr;
-  for (const TensorSlice& slice : slices) {
-    size += aligned_size(slice.bytes());
-    if (slice.array->wants_pinned_memory()) device_array = slice.array;
-  }
-  std::byte* room = buffer.reserve(size, device_array);
-  originals_.reserve(slices.size());
-  for (TensorSlice& slice : slices) {
-    originals_.push_back({slice, slice.array->version()});
-    slice.array = &copies_.emplace_back(room, slice.stored_dtype, slice.box.shape);
-    slice.local_origin.assign(slice.local_origin.size(), 0);
-    room += aligned_size(slice.bytes());
-  }
+// A block counts as full when no more than one such part of it is free.
+constexpr size_t kPartsOfBlock = 512;
+
+int64_t elements_in(size_t bytes, const TensorSlice& slice) {
+  return static_cast<int64_t>(bytes / element_size(slice.stored_dtype));
 }
 
-void Snapshot::copy(bool steady) {
-  std::vector<std::pair<size_t, Box>> slabs;
+Box in_array(const TensorSlice& slice, const Box& part) {
+  return translate(part, whole(part.shape).origin, slice.local_origin);
+}
+
+// Those on devices are cut as they will be stored, so that the device gathers their columns, and
+// few lie across blocks.
+std::vector<TensorSlice> with_device_slices_cut(std::vector<TensorSlice> slices) {
+  std::vector<TensorSlice> cut;
+  cut.reserve(slices.size());
+  for (TensorSlice& slice : slices) {
+    if (slice.array->device() == nullptr) {
+      cut.push_back(std::move(slice));
+    } else {
+      std::ranges::move(cut_into_pieces({std::move(slice)}), std::back_inserter(cut));
+    }
+  }
+  return cut;
+}
+
+}  // namespace
+
+Snapshot::Snapshot(std::vector<TensorSlice>& slices, SnapshotMemory& memory, size_t threads,
+                   size_t device_budget)
+    : slices_(slices), threads_(threads), device_budget_(device_budget), pinned_(*memory.pinned) {
+  slices = with_device_slices_cut(std::move(slices));
+  size_t page_bytes = 0;
+  originals_.reserve(slices.size());
+  for (const TensorSlice& slice : slices) {
+    (slice.array->device() == nullptr ? page_bytes : pinned_total_) += aligned_size(slice.bytes());
+    originals_.push_back({slice, slice.array->version()});
+  }
+  pages_ = memory.pages.reserve(page_bytes);
+  copies_.resize(slices.size());
+}
+
+void Snapshot::copy_unsteady() {
+  start(/*steady=*/false);
+  pending_.hold_back_caller();
+  check_versions(/*steady=*/false);
+}
+
+void Snapshot::copy_steady() {
+  start(/*steady=*/true);
+  pending_.wait();
+  check_versions(/*steady=*/true);
+}
+
+void Snapshot::start(bool steady) {
+  std::vector<std::pair<size_t, Box>> host_slabs;
   for (size_t i = 0; i < originals_.size(); ++i) {
     const TensorSlice& slice = originals_[i].slice;
     if (slice.spec->traits.steady != steady) continue;
-    for_each_slab(whole(slice.box.shape),
-                  static_cast<int64_t>(32 * kMiB / element_size(slice.stored_dtype)),
-                  [&](const Box& slab) { slabs.emplace_back(i, slab); });
+    if (slice.array->device() != nullptr) {
+      copies_[i] = start_download(slice);
+    } else {
+      copies_[i] = std::make_shared<HostArray>(pages_, slice.stored_dtype, slice.box.shape);
+      pages_ += aligned_size(slice.bytes());
+      for_each_slab(whole(slice.box.shape), elements_in(32 * kMiB, slice),
+                    [&](const Box& slab) { host_slabs.emplace_back(i, slab); });
+    }
+    slices_[i].array = copies_[i].get();
+    std::ranges::fill(slices_[i].local_origin, 0);
   }
-  parallel_for(slabs.size(), threads_, [&](size_t job, size_t) {
-    const auto& [i, slab] = slabs[job];
+  parallel_for(host_slabs.size(), threads_, [&](size_t job, size_t) {
+    const auto& [i, slab] = host_slabs[job];
     const TensorSlice& slice = originals_[i].slice;
-    copy_out(*slice.array, translate(slab, whole(slab.shape).origin, slice.local_origin),
-             copies_[i].host_view()->from(slab.origin));
+    copy_out(*slice.array, in_array(slice, slab), copies_[i]->host_view()->from(slab.origin));
   });
+}
+
+std::shared_ptr<Array> Snapshot::start_download(const TensorSlice& slice) {
+  throw_if_cancelled();
+  const Box all = whole(slice.box.shape);
+  std::vector<PiecedArray::Part> parts;
+  // What does not fit is cut, and goes on in the next block.
+  const std::function<void(const Box&)> place = [&](const Box& part) {
+    const size_t size = volume(part.shape) * element_size(slice.stored_dtype);
+    while (size > block_.size() &&
+           block_.size() <= std::max<size_t>(block_size_ / kPartsOfBlock, 64)) {
+      block_ = pinned_.block(next_block_++, pinned_total_, *slice.array->device());
+      block_size_ = block_.size();
+    }
+    if (size > block_.size()) {
+      for_each_slab(part, elements_in(block_.size(), slice), place);
+    } else {
+      parts.push_back({part, download_part(slice, part)});
+    }
+  };
+  place(all);
+  if (parts.size() == 1) return parts[0].array;
+  std::shared_ptr<Array> first = parts[0].array;
+  return std::make_shared<PiecedArray>(all.shape, std::move(first), std::move(parts));
+}
+
+std::shared_ptr<Array> Snapshot::download_part(const TensorSlice& slice, const Box& part) {
+  auto copy = std::make_shared<HostArray>(block_.data(), slice.stored_dtype, part.shape);
+  block_ = block_.subspan(aligned_size(volume(part.shape) * element_size(slice.stored_dtype)));
+  for_each_slab(whole(part.shape), elements_in(device_budget_, slice), [&](const Box& slab) {
+    start_copy_out(*slice.array,
+                   in_array(slice, translate(slab, whole(part.shape).origin, part.origin)),
+                   copy->host_view()->from(slab.origin), pending_);
+  });
+  return copy;
+}
+
+void Snapshot::check_versions(bool steady) const {
   for (const auto& [slice, version] : originals_) {
     if (slice.spec->traits.steady != steady || slice.array->version() == version) continue;
     throw ConflictError(

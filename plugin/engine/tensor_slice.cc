@@ -1,10 +1,21 @@
 #include "engine/tensor_slice.h"
 
+#include <deque>
+
 #include "base/parallel.h"
 #include "format/hash.h"
 #include "layout/box.h"
 
 namespace torchcairn {
+namespace {
+
+void for_each_slab_of(const TensorSlice& slice, size_t bytes,
+                      const std::function<void(const Box&)>& visit) {
+  for_each_slab({slice.local_origin, slice.box.shape},
+                static_cast<int64_t>(bytes / element_size(slice.stored_dtype)), visit);
+}
+
+}  // namespace
 
 uint64_t TensorSlice::bytes() const { return volume(box.shape) * element_size(stored_dtype); }
 
@@ -18,27 +29,81 @@ TensorSlice TensorSlice::narrowed(const Box& inner) const {
           translate(inner, box.origin, local_origin).origin};
 }
 
-void SliceStream::add(const TensorSlice& slice, const std::function<void(Bytes)>& observe) {
-  const size_t element = element_size(slice.stored_dtype);
-  const auto slab_elements = static_cast<int64_t>(window_ / element);
-  for_each_slab({slice.local_origin, slice.box.shape}, slab_elements, [&](const Box& slab) {
-    runs_.clear();
-    if (!append_direct_runs(*slice.array, slab, slice.stored_dtype, runs_)) {
-      const size_t size = volume(slab.shape) * element;
-      const bool newly_pinned = slice.array->wants_pinned_memory() && !staged_for_device_;
-      if (scratch_used_ + size > window_ || newly_pinned) flush();
-      staged_for_device_ |= newly_pinned;
-      std::byte* staged = scratch_.reserve(window_, slice.array) + scratch_used_;
-      scratch_used_ += aligned_size(size);
-      copy_out(*slice.array, slab, HostView::dense(staged, slice.stored_dtype, slab.shape));
-      runs_.emplace_back(staged, size);
+// The slabs that are on devices, in order. One buffer of them is on its way while the stream takes
+// those of the other.
+class SliceStream::Downloads {
+ public:
+  Downloads(std::span<const TensorSlice* const> slices, SliceStream& stream)
+      : stream_(stream), ring_(stream.ring_) {
+    for (const TensorSlice* slice : slices) {
+      if (slice->array->device() == nullptr) continue;
+      for_each_slab_of(*slice, ring_.capacity(),
+                       [&](const Box& slab) { waiting_.emplace_back(slice, slab); });
     }
-    for (const MutableBytes run : runs_) {
-      observe(run);
-      add(run);
+    if (waiting_.empty()) return;
+    stream_.flush();
+    ring_.turn();
+    start_some();
+  }
+
+  MutableBytes next() {
+    if (arrived_.empty()) {
+      stream_.flush();  // It refers to the buffer that is filled next.
+      PendingCopies& copies = ring_.pending();
+      arrived_ = std::exchange(started_, {});
+      ring_.turn();
+      start_some();
+      copies.wait();
     }
-    if (2 * queued_bytes_ > window_) flush();
-  });
+    const MutableBytes bytes = arrived_.front();
+    arrived_.pop_front();
+    return bytes;
+  }
+
+ private:
+  void start_some() {
+    for (; !waiting_.empty(); waiting_.pop_front()) {
+      const auto& [slice, slab] = waiting_.front();
+      const size_t size = volume(slab.shape) * element_size(slice->stored_dtype);
+      if (!ring_.has_room_for(size)) return;
+      std::byte* room = ring_.take(size, *slice->array->device());
+      start_copy_out(*slice->array, slab, HostView::dense(room, slice->stored_dtype, slab.shape),
+                     ring_.pending());
+      started_.emplace_back(room, size);
+    }
+  }
+
+  SliceStream& stream_;
+  PinnedRing& ring_;
+  std::deque<std::pair<const TensorSlice*, Box>> waiting_;
+  std::deque<MutableBytes> started_;
+  std::deque<MutableBytes> arrived_;
+};
+
+void SliceStream::add(std::span<const TensorSlice* const> slices, const Observer& observe) {
+  Downloads downloads(slices, *this);
+  for (size_t i = 0; i < slices.size(); ++i) {
+    const bool is_on_device = slices[i]->array->device() != nullptr;
+    for_each_slab_of(*slices[i], is_on_device ? ring_.capacity() : window_, [&](const Box& slab) {
+      runs_.clear();
+      is_on_device ? runs_.push_back(downloads.next()) : stage(*slices[i], slab);
+      for (const MutableBytes run : runs_) {
+        observe(i, run);
+        add(run);
+      }
+      if (2 * queued_bytes_ > window_) flush();
+    });
+  }
+}
+
+void SliceStream::stage(const TensorSlice& slice, const Box& slab) {
+  if (append_direct_runs(*slice.array, slab, slice.stored_dtype, runs_)) return;
+  const size_t size = volume(slab.shape) * element_size(slice.stored_dtype);
+  if (scratch_used_ + size > window_) flush();
+  std::byte* staged = scratch_.reserve(window_) + scratch_used_;
+  scratch_used_ += aligned_size(size);
+  copy_out(*slice.array, slab, HostView::dense(staged, slice.stored_dtype, slab.shape));
+  runs_.emplace_back(staged, size);
 }
 
 void SliceStream::add(Bytes bytes) {
@@ -55,10 +120,21 @@ void SliceStream::flush() {
   scratch_used_ = 0;
 }
 
-std::string hash_slice(const TensorSlice& slice, uint64_t chunk_size, SliceStream& stream) {
-  std::string hashes;
-  ChunkHasher hasher(slice.bytes(), chunk_size, hashes);
-  stream.add(slice, [&](Bytes bytes) { hasher.update(bytes); });
+std::vector<std::string> hash_slices(std::span<const TensorSlice* const> slices,
+                                     uint64_t chunk_size, SliceStream& stream,
+                                     const std::function<void(const TensorSlice&)>& on_end) {
+  std::vector<std::string> hashes(slices.size());
+  std::optional<ChunkHasher> hasher;
+  uint64_t left = 0;
+  stream.add(slices, [&](size_t i, Bytes bytes) {
+    if (!hasher || left == 0) {
+      left = slices[i]->bytes();
+      hasher.emplace(left, std::min(chunk_size, left), hashes[i]);
+    }
+    hasher->update(bytes);
+    left -= bytes.size();
+    if (left == 0 && on_end) on_end(*slices[i]);
+  });
   return hashes;
 }
 

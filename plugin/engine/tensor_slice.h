@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/pinned_ring.h"
 #include "engine/scratch.h"
 #include "graph/graph.h"
 
@@ -25,27 +26,41 @@ class SliceStream {
  public:
   using Sink = std::function<void(std::span<const Bytes>)>;
 
-  // `sink` gets about `window` bytes at a time, so that small slices travel together.
-  SliceStream(size_t window, Sink sink) : window_(window), sink_(std::move(sink)) {}
+  // Sees each stretch of the nth slice just before it is queued, while it is in the cache.
+  using Observer = std::function<void(size_t, Bytes)>;
 
-  // `observe` sees each stretch of the slice just before it is queued, while it is in the cache.
-  void add(const TensorSlice& slice, const std::function<void(Bytes)>& observe);
+  // `sink` gets about a window of bytes at a time, so that small slices travel together.
+  SliceStream(const Workload& workload, Sink sink)
+      : window_(workload.window), sink_(std::move(sink)), ring_(workload.pinned) {}
+
+  // Slices on devices are copied ahead of their turn, so pass as many at once as there are.
+  void add(std::span<const TensorSlice* const> slices, const Observer& observe);
   // The bytes must stay until the next flush.
   void add(Bytes bytes);
   void flush();
 
  private:
+  class Downloads;
+
+  // Fills `runs_` with a slab of a slice in host memory.
+  void stage(const TensorSlice& slice, const Box& slab);
+
   size_t window_;
   Sink sink_;
   Scratch scratch_;
   size_t scratch_used_ = 0;
-  bool staged_for_device_ = false;
+  PinnedRing ring_;
   std::vector<MutableBytes> runs_;
   std::vector<Bytes> queued_;
   size_t queued_bytes_ = 0;
 };
 
-// The hashes of a slice's chunks.
-std::string hash_slice(const TensorSlice& slice, uint64_t chunk_size, SliceStream& stream);
+// For each slice, the hashes of its chunks. `on_end` hears of each slice's last byte.
+std::vector<std::string> hash_slices(std::span<const TensorSlice* const> slices,
+                                     uint64_t chunk_size, SliceStream& stream,
+                                     const std::function<void(const TensorSlice&)>& on_end = {});
+
+// With this, a slice is one chunk.
+constexpr uint64_t kOneChunk = UINT64_MAX;
 
 }  // namespace torchcairn

@@ -145,14 +145,14 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const Tens
 
   DataFile& file = report_.files[index];
   const auto out = directory_.fs().write((directory_ / file.name).path(), WriteMode::kCreate);
-  SliceStream stream(workload_.window, [&](std::span<const Bytes> runs) { out->append(runs); });
+  SliceStream stream(workload_, [&](std::span<const Bytes> runs) { out->append(runs); });
   stream.add(bytes_of(header));
   std::string table;
   table.reserve(chunks * kHashSize);
-  for (const TensorSlice* slice : slices) {
-    table += hash_slice(*slice, kChunkSize, stream);
-    if (options_.progress) options_.progress(slice->bytes());
-  }
+  const auto report = [&](const TensorSlice& slice) {
+    if (options_.progress) options_.progress(slice.bytes());
+  };
+  for (const std::string& hashes : hash_slices(slices, kChunkSize, stream, report)) table += hashes;
   stream.add(bytes_of(table));
   stream.flush();
   out->finish();

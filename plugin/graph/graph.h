@@ -48,7 +48,8 @@ constexpr std::string_view kConditionsName = "_conditions";
 constexpr std::string_view kShardsType = "torchcairn.shards";
 constexpr std::string_view kVaryingType = "torchcairn.varying";
 constexpr std::string_view kGeneratorsType = "torchcairn.generators";
-// In results: the live object at this key, which is restored by itself.
+// In results: the live object at this key, which is restored by itself or is not selected. In the
+// second case its value is the live node.
 constexpr std::string_view kKeptType = "torchcairn.kept";
 // In results: an optimizer's state by live positions, or the attributes that a record lacks.
 constexpr std::string_view kMatchedType = "torchcairn.matched";

@@ -75,7 +75,7 @@ void Matcher::keep_if_unselected(EntryId child, NodeId parent_result) {
     return;
   }
   Edge edge = *entry.edge;
-  edge.child = results.add({.type_name = std::string(kKeptType)});
+  edge.child = results.add({.value = entry.node, .type_name = std::string(kKeptType)});
   std::vector<Edge>& edges = results.nodes[parent_result].children;
   const size_t position = child - live_entries_[entry.parent].first_child;
   edges.insert(edges.begin() + std::ptrdiff_t(std::min(position, edges.size())), std::move(edge));

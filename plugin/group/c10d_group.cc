@@ -202,27 +202,64 @@ class ProcessGroupGroup final : public StoreGroup {
       : StoreGroup(group->getStore(), group->getRank(), group->getSize(), first_member_of(group),
                    std::move(connection)),
         group_(group) {
-    const std::vector<c10::Device> devices = group->getDeviceTypes();
-    if (devices.empty() || std::ranges::any_of(devices, &c10::Device::is_cpu)) return;
-    device_ = c10::Device(devices[0].type(), at::accelerator::getDeviceIndex());
+    for (const c10::Device& device : group->getDeviceTypes()) {
+      // Gloo takes a GPU's tensors too, but only to copy them to the host.
+      if (device.is_cpu()) {
+        takes_host_memory_ = true;
+      } else if (group->getBackend(device.type())->getBackendName() != "gloo") {
+        accelerator_ = device.type();
+      }
+    }
+    bound_ = group->getBoundDeviceId();
+    if (accelerator_ && !takes_host_memory_ && !bound_)
+      current_ = c10::Device(*accelerator_, at::accelerator::getDeviceIndex());
   }
 
   bool broadcast(MutableBytes data, int root) override {
     const ProcessGroupPointer group = group_.lock();
     if (!group || !group->hasBackends()) return false;
-    const at::Tensor host = at::from_blob(data.data(), {std::ssize(data)}, at::dtype(at::kByte));
-    std::vector<at::Tensor> carried = {host.to(device_)};
-    c10d::BroadcastOptions options;
-    options.rootRank = root;
-    group->broadcast(carried, options)->wait();
-    if (!device_.is_cpu()) host.copy_(carried[0]);
+    const at::Tensor host = as_tensor(data, at::kCPU);
+    const at::Tensor carried = takes_host_memory_ ? host : host.to(bound_.value_or(current_));
+    send(*group, carried, root);
+    if (!carried.is_cpu()) host.copy_(carried);
     return true;
   }
 
+  std::optional<std::string> broadcast_device(const std::vector<std::string>& devices) override {
+    std::optional<std::string> found;
+    for (const std::string& name : devices) {
+      const c10::Device device(name);
+      if (device.type() != accelerator_ || device != bound_.value_or(device)) continue;
+      if (!found || device == current_) found = name;
+    }
+    return found;
+  }
+
+  void broadcast_on(const std::string& device, MutableBytes data, int root) override {
+    const ProcessGroupPointer group = group_.lock();
+    if (!group) throw GroupError("the process group was destroyed during the restore");
+    send(*group, as_tensor(data, c10::Device(device)), root);
+  }
+
  private:
+  static at::Tensor as_tensor(MutableBytes data, c10::Device device) {
+    return at::from_blob(
+        data.data(), {std::ssize(data)}, [](void*) {}, at::dtype(at::kByte).device(device), device);
+  }
+
+  static void send(c10d::ProcessGroup& group, const at::Tensor& tensor, int root) {
+    std::vector<at::Tensor> carried = {tensor};
+    c10d::BroadcastOptions options;
+    options.rootRank = root;
+    group.broadcast(carried, options)->wait();
+  }
+
   // Weak, so that destroy_process_group() really destroys the group, on the thread that calls it.
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
-  c10::Device device_ = at::kCPU;
+  bool takes_host_memory_ = false;
+  std::optional<c10::DeviceType> accelerator_;
+  std::optional<c10::Device> bound_;  // It refuses any other.
+  c10::Device current_ = at::kCPU;
 };
 
 // Keeps a connection for as long as its process group lives, and shares a Group that is in use.

@@ -139,6 +139,11 @@ bool Channel::broadcast(MutableBytes data, int root) {
   return was_sent;
 }
 
+void Channel::call_collective(const std::function<void(Group&)>& job) {
+  call_within(timeout_, job);
+  note_progress();
+}
+
 void Channel::report_lost_store(std::string_view reason) const {
   throw GroupError(
       formatted("lost the group's store during the {}. Its host, usually rank 0, has probably died "

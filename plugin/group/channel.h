@@ -101,6 +101,8 @@ class Channel {
   // Waits for the erasures, but does not fail.
   void flush() noexcept;
   bool broadcast(MutableBytes data, int root);
+  // For a job that waits for the other ranks.
+  void call_collective(const std::function<void(Group&)>& job);
 
   // Calls ready(seconds waited) until it says yes. Throws CancelledError.
   void poll(const std::function<bool(double)>& ready) const;

@@ -46,6 +46,11 @@ void GroupOperation::broadcast(MutableBytes data, int root) {
               std::min(data.size(), received.as_string().size()));
 }
 
+std::optional<std::string> GroupOperation::broadcast_device(std::vector<std::string> devices) {
+  return channel_->call(
+      [devices = std::move(devices)](Group& group) { return group.broadcast_device(devices); });
+}
+
 void GroupOperation::finish() noexcept {
   if (channel_ && rank() == 0) withdraw_last_verdict(*channel_);
 }

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/native_source.h"
+#include "checkpoint/snapshot_memory.h"
 #include "format/commit.h"
 #include "format/names.h"
 #include "manager/leftovers.h"
@@ -304,6 +305,16 @@ bool ManagerCore::agree_if_due(const Position& position, bool wanted) {
   return verdict.as_list()[0].as_bool() || stopping_;
 }
 
+void ManagerCore::prepare(const std::function<LiveState()>& describe, bool is_complete) {
+  if (is_prepared_ || closed_ || !directory_ || options_.read_only || !options_.background) return;
+  is_prepared_ = is_complete;
+  try {
+    prepare_snapshot_memory(describe(), options_.save);
+  } catch (const CheckpointError& error) {
+    log_info(formatted("the first save will have to pin its memory: {}", error.message()));
+  }
+}
+
 void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metrics,
                        const SaveOptions& extras) {
   check_writable();
@@ -330,7 +341,7 @@ void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metri
   request.reuse = options_.reuse;
   if (committed_) request.previous = *directory_ / committed_->directory_name();
 
-  resumed_ = true;
+  resumed_ = is_prepared_ = true;
   if (options_.background && !stopping_) {
     set_in_flight(save_in_background(std::move(request)));
     in_flight_->adopt();

@@ -59,6 +59,10 @@ class ManagerCore {
   // `extras` adds its metadata and assets to those of the options.
   void save(std::function<LiveState()> describe, const Metrics& metrics, const SaveOptions& extras);
 
+  // Starts to pin the memory for the first snapshot of a state on accelerators. It does nothing
+  // after a save, or after a call with a state that `is_complete`. It throws no CheckpointError.
+  void prepare(const std::function<LiveState()>& describe, bool is_complete);
+
   // Adds metrics to the next save.
   void report(const Metrics& metrics);
   // Whether a signal has come, and its checkpoint is durable or about to be made.
@@ -114,6 +118,7 @@ class ManagerCore {
   Stopwatch since_save_;
   bool in_restored_epoch_ = false;
   bool resumed_ = false;
+  bool is_prepared_ = false;
   bool warned_of_no_metrics_ = false;
   bool warned_of_other_checkpoints_ = false;
   std::atomic<bool> stopping_ = false;

@@ -23,14 +23,16 @@ def test_all_of_them_verify():
         tc.verify(checkpoint)
 
 
-def restore_strictly(_rank, name):
-    tc.restore(STORED / name, live := SAMPLES[name](0))
-    assert_same(contents(live), contents(SAMPLES[name](1)))
+def restore_strictly(_rank, name, path):
+    tc.save(path, SAMPLES[name](1))
+    for checkpoint in (STORED / name, path):
+        tc.restore(checkpoint, live := SAMPLES[name](0))
+        assert_same(contents(live), contents(SAMPLES[name](1)))
 
 
-@pytest.mark.parametrize("name", ["flat_unsharded", "original_unsharded", "zero_per_rank"])
-def test_a_model_and_its_optimizer_restore_strictly(name):
-    run_ranks(2, restore_strictly, name)
+@pytest.mark.parametrize("name", [it for it in SAMPLES if it.endswith(("unsharded", "per_rank"))])
+def test_a_model_and_its_optimizer_restore_strictly_and_still_save(path, name):
+    run_ranks(2, restore_strictly, name, path)
 
 
 def restore_models(_rank, names):

@@ -76,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
     parser.add_argument("torch", nargs="*", default=listed_in("torch-versions.txt"))
     parser.add_argument("--out", type=Path, default=ROOT / "dist", help="older builds there go")
+    parser.add_argument("--main-only", action="store_true", help="no remote stores, no sources")
     parser.add_argument("--work", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     work, out = arguments.work.resolve(), arguments.out.resolve()
@@ -93,10 +94,11 @@ def main() -> None:
     }
     build = ROOT / "build" / "wheel"
     shutil.rmtree(build, ignore_errors=True)
-    for_remote = definitions | {"TORCHCAIRN_ARROW_NOTICES": notices_for_arrow(work)}
-    build_wheel(HERE / "remote", build / "remote", for_remote, out)
     build_wheel(ROOT, build / "main", definitions | {"TORCHCAIRN_REMOTE": "OFF"}, out)
-    run_python("-m", "build", "--sdist", "--no-isolation", "--outdir", out, ROOT)
+    if not arguments.main_only:
+        for_remote = definitions | {"TORCHCAIRN_ARROW_NOTICES": notices_for_arrow(work)}
+        build_wheel(HERE / "remote", build / "remote", for_remote, out)
+        run_python("-m", "build", "--sdist", "--no-isolation", "--outdir", out, ROOT)
 
     for file in sorted(out.glob("torchcairn*")):
         print(f"{file}: {file.stat().st_size / 1e6:.1f} MB")

@@ -40,6 +40,13 @@ class TORCHCAIRN_API Group {
   // Copies rank `root`'s bytes to all ranks. A group that has nothing faster than its store
   // returns false.
   virtual bool broadcast(MutableBytes /*data*/, int /*root*/) { return false; }
+
+  // On which of `devices`, such as "cuda:1", it can broadcast without a copy to the host, if any.
+  virtual std::optional<std::string> broadcast_device(const std::vector<std::string>& /*devices*/) {
+    return std::nullopt;
+  }
+  // The same as broadcast(), for `data` on that device. It is queued on the current stream.
+  virtual void broadcast_on(const std::string& /*device*/, MutableBytes /*data*/, int /*root*/) {}
 };
 
 }  // namespace torchcairn

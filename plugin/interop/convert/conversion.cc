@@ -165,7 +165,8 @@ void Conversion::write(TensorId tensor, SliceStream& stream,
   if (volume(target.shape) == 0) return;
   const Box all = whole(target.shape);
   const Array* array = state_.tensors[tensor].array.get();
-  stream.add({tensor, "", &target, target.stored_dtype, all, array, all.origin}, [&](Bytes bytes) {
+  const TensorSlice slice{tensor, "", &target, target.stored_dtype, all, array, all.origin};
+  stream.add(std::array{&slice}, [&](size_t, Bytes bytes) {
     observe(bytes);
     if (io_.progress) io_.progress(bytes.size());
   });
@@ -202,7 +203,7 @@ bool is_utf8(std::string_view text) {
 void stream_to(const Location& file, const Workload& workload,
                const std::function<void(SliceStream&)>& fill) {
   const auto out = file.fs().write(file.path(), WriteMode::kCreate);
-  SliceStream stream(workload.window, [&](std::span<const Bytes> runs) { out->append(runs); });
+  SliceStream stream(workload, [&](std::span<const Bytes> runs) { out->append(runs); });
   fill(stream);
   stream.flush();
   out->finish();

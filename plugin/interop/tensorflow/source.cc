@@ -85,7 +85,7 @@ class TensorFlowSource final : public FileSource {
     parallel_for(jobs.size(), workload.threads, [&](size_t job, size_t worker) {
       const auto [tensor, piece] = jobs[job].first;
       const tf::Entry*& entry = unchecked_[tensor][piece];
-      const MutableBytes buffer(buffers[worker].reserve(workload.window, nullptr), workload.window);
+      const MutableBytes buffer(buffers[worker].reserve(workload.window), workload.window);
       check_crc(*entry, pieces_of(tensor)[piece].file, buffer, jobs[job].second);
       entry = nullptr;
     });

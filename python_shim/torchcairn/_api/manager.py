@@ -19,6 +19,7 @@ from torchcairn._api.arguments import (
 )
 from torchcairn._api.assets import Assets, by_name
 from torchcairn._api.groups import StoreGroup, members_of
+from torchcairn._api.preparing import Preparation
 from torchcairn._api.saving import save_state, wait_for_snapshots
 from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
@@ -103,6 +104,10 @@ class Manager:
         self.directory: str | None = None if path is None else os.fsdecode(path)
         workers.protect_from(call(self._core.signals))
         exiting.close_at_exit(self)
+        takes_snapshots = background and not read_only and path is not None
+        self._preparation = (
+            Preparation(self._core, state, self._exclude) if takes_snapshots else None
+        )
 
     def restore(
         self, step: int | None = None, *, strict: bool = True, **options: Unpack[MatchOptions]
@@ -169,6 +174,7 @@ class Manager:
         self, metrics: Metrics = None, metadata: object = None, assets: Assets = None
     ) -> bool:
         """Makes the save that the core has just said is due."""
+        self._preparation = None
         extras, numbers = classes.SaveArguments(classes.IoArguments()), dict[str, float]()
         save_state(
             lambda live: run(self._core.save, live, extras, metrics=numbers),

@@ -50,7 +50,7 @@ def run(
     task = call(function, *arguments, **keywords)
     wait = task.wait
     try:
-        task.start(_current_device())
+        task.start(current_device())
         while not wait(0.1):
             _forward_logs()
     except BaseException:
@@ -72,7 +72,8 @@ def path_argument(path: StrPath) -> bytes:
         ) from None
 
 
-def _current_device() -> str | None:
+def current_device() -> str | None:
+    """None unless an accelerator has been initialised."""
     accelerator = torch.accelerator.current_accelerator()
     module = accelerator and getattr(torch, accelerator.type)
     # Asking would initialise it, after which the process could not fork.

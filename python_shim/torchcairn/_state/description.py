@@ -60,6 +60,7 @@ class Description:
         self.tensors: list[torch.Tensor] = []
         self.tensor_traits: list[int] = []
         self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position, like the next.
+        self._owners: list[tuple[int, torch.Tensor]] = []
         self._shards: dict[int, tuple[Sequence[int], int]] = {}
 
     def add_node(self, form: int, traits: int = 0, type_name: str = "", value: Any = None) -> Ref:
@@ -102,8 +103,14 @@ class Description:
         """Adds traits to all tensors from the position `first` on."""
         self.tensor_traits[first:] = [own | traits for own in self.tensor_traits[first:]]
 
+    def own_tensors(self, first: int, owner: torch.Tensor) -> None:
+        """Says that the tensors from the position `first` on change when `owner` does."""
+        self._owners += [(position, owner) for position in range(first, len(self.tensors))]
+
     def forget_from(self, node_count: int, tensor_count: int) -> None:
         del self.nodes[node_count:], self.tensors[tensor_count:], self.tensor_traits[tensor_count:]
+        while self._owners and self._owners[-1][0] >= tensor_count:
+            self._owners.pop()
         for table in (self.stand_ins, self._shards):
             while table and next(reversed(table)) >= tensor_count:
                 table.popitem()
@@ -122,6 +129,9 @@ class Description:
             [shape for shape, _ in shards],
             [partition for _, partition in shards],
         )
+        if self._owners:
+            positions, owners = zip(*self._owners, strict=True)
+            call(self.native.set_owners, list(owners), list(positions))
         labels = [
             [it.type_name for it in nodes],
             [it.value for it in nodes],

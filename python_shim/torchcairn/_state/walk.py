@@ -77,6 +77,7 @@ class Walk(Description):
         self.restoring = restoring
         self.receiver_depth = 0  # How many receivers the current thing is in.
         self.is_in_state_dict = False  # Whether what is restored here goes to the user's code.
+        self.is_per_rank = False  # Whether it is in PerRank, and so no part of a whole.
         self.known = Known()
         # What kinds tell each other. One that has missed a note may ask for a second walk, which
         # starts with the notes of the first.
@@ -98,10 +99,15 @@ class Walk(Description):
     def visit(self, thing: Any, key: str, assign: Assign) -> Ref:
         """Adds `thing`, unless it is there already."""
         if id(thing) not in self._seen:
+            first = len(self.tensors)
             try:
-                return self._kind_of(thing).describe(self, thing, key, assign)
+                found = self._kind_of(thing).describe(self, thing, key, assign)
             except Exception as error:  # noqa: BLE001 - It is raised, now or later.
                 return self.refuse(failure_at(key, error), thing)
+            # An operator counts its changes on a wrapper, and not on the tensors inside.
+            if not self.restoring and isinstance(thing, torch.Tensor) and not is_dense(thing):
+                self.own_tensors(first, thing)
+            return found
         seen = self._seen[id(thing)][0]
         if seen < 0 or not self.restoring or not self.nodes[seen].traits & Trait.IMMUTABLE:
             return seen

@@ -81,16 +81,37 @@ TEST_F(StateTest, AnOptimizerThatRefusesItsSlotsKeepsItsOwn) {
   nn::Sequential model = small_model(0);
   optim::Adam optimizer(model->parameters());
   train(model, optimizer, 0, 1);
-  save(path, optimizer);
+  save(path, optimizer, {.exclude = {"state.0.step"}});
   train(model, optimizer, 1, 2);
   const auto& slots = dynamic_cast<optim::AdamParamState&>(
       *optimizer.state().at(model->parameters()[0].unsafeGetTensorImpl()));
   const at::Tensor before = slots.exp_avg().clone();
 
-  const Status status = restore(path, optimizer, {.strict = false, .select = {"state.0.exp_avg"}});
+  const Status status = restore(path, optimizer, {.strict = false});
 
   EXPECT_THAT(status.reasons.at(""), HasSubstr("has no 'step'"));
   EXPECT_TRUE(slots.exp_avg().equal(before));
+}
+
+TEST_F(StateTest, WhatIsLeftOutOfAnObjectKeepsItsLiveValue) {
+  struct Pair : Stateful {
+    explicit Pair(int64_t value) : number(value), tensor(at::full({1}, value)) {}
+    State state_dict() const override { return {{"number", number}, {"tensor", tensor}}; }
+    void load_state_dict(const State& saved) override {
+      number = saved["number"].value().as_int();
+      tensor = saved["tensor"].tensor();
+    }
+    int64_t number;
+    at::Tensor tensor;
+  };
+  Pair saved(1);
+  save(path, saved);
+  for (const std::string left_out : {"number", "tensor"}) {
+    Pair live(2);
+    restore(path, live, {.exclude = {left_out}});
+    EXPECT_EQ(live.number, left_out == "number" ? 2 : 1);
+    EXPECT_EQ(live.tensor.item<int64_t>(), left_out == "tensor" ? 2 : 1);
+  }
 }
 
 TEST_F(StateTest, AStepCountPastFloat32StaysExact) {

@@ -77,53 +77,5 @@ TEST(Engine, MakesFewLargeRequests) {
   EXPECT_LE(counts["read"], 20);
 }
 
-// Stands in for an accelerator: its elements are out of reach, and it wants pinned buffers.
-class DeviceArray final : public Array {
- public:
-  explicit DeviceArray(Elements& elements)
-      : Array(DType::kInt32, {std::ssize(elements)}),
-        inner_(reinterpret_cast<std::byte*>(elements.data()), dtype(), shape()) {}
-
-  void read(const Box& region, const HostView& out) const override {
-    inner_.read(region, checked(out));
-  }
-  void write(const Box& region, const HostView& in) override { inner_.write(region, checked(in)); }
-  bool wants_pinned_memory() const override { return true; }
-
-  HostMemory allocate_pinned(size_t size) const override {
-    HostMemory memory = allocate_pages(size);
-    pinned_ = {memory.get(), size};
-    return memory;
-  }
-
- private:
-  HostView checked(HostView view) const {
-    EXPECT_TRUE(view.data >= pinned_.data() && view.data < pinned_.data() + pinned_.size());
-    return view;
-  }
-
-  HostArray inner_;
-  mutable MutableBytes pinned_;
-};
-
-TEST(Engine, StagesDeviceArraysThroughPinnedMemory) {
-  const TempDirectory directory;
-  Elements elements(700'000);
-  std::iota(elements.begin(), elements.end(), 0);
-  const Elements expected = elements;
-  LiveState state;
-  state.graph.add_tensor_node(state.add_tensor({std::make_shared<DeviceArray>(elements)}));
-  const IoOptions io{.memory_budget = 1 << 20, .threads = 1};
-
-  save_now({directory / "now", [&] { return state; }, {.io = io}});
-  save_in_background({directory / "later", [&] { return state; }, {.io = io}})->wait();
-  for (const char* name : {"now", "later"}) {
-    std::ranges::fill(elements, 0);
-    restore_state(opener_for(directory / name), [&]() -> const LiveState& { return state; },
-                  {.options = {.io = io}});
-    EXPECT_TRUE(elements == expected);
-  }
-}
-
 }  // namespace
 }  // namespace torchcairn::test

@@ -1,8 +1,8 @@
 """One of the two processes of a sweep: `python -m sweep first|second FAMILY FOLDER [PATTERN]`.
 
 The first saves each job part of the way through, and goes on. The second restores each into new
-objects, and into ones that have trained already, and goes on. It also takes those back to before the
-first step. Both write down how every step ended.
+objects, and into ones that have trained already, and goes on. It also takes those back to before
+the first step. Both write down how every step ended.
 """
 
 import hashlib

@@ -1,5 +1,6 @@
 """Random shapes, meshes and placements. PyTorch cuts each tensor, so it says where elements lie."""
 
+import logging.handlers
 import math
 import random
 
@@ -127,3 +128,18 @@ def test_each_element_lies_where_pytorch_puts_it(tmp_path):
     assert_loads_whole(first, run_ranks(6, save, first)[0])
     assert_loads_whole(second, run_ranks(8, restore_and_save, first, second, 2)[0])
     assert_loads_whole(third, run_ranks(6, restore_and_save, second, third, 3)[0])
+
+
+def warnings_on(_rank, path):
+    logged = logging.handlers.BufferingHandler(10)
+    logging.getLogger("torchcairn").addHandler(logged)
+    meshes = {"up": DeviceMesh("cpu", [0, 1]), "down": DeviceMesh("cpu", [1, 0])}
+    tc.save(
+        path, {key: distribute_tensor(torch.ones(4), it, [Shard(0)]) for key, it in meshes.items()}
+    )
+    return [it.getMessage() for it in logged.buffer]
+
+
+def test_a_mesh_on_which_pytorch_contradicts_itself_gets_a_warning(path):
+    (warning,) = run_ranks(2, warnings_on, path)[0]
+    assert warning.startswith("'down' is sharded over ranks that do not ascend")

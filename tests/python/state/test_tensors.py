@@ -190,26 +190,3 @@ def test_a_tensor_whose_storage_was_freed_is_refused(path):
     freed.untyped_storage().resize_(0)
     with pytest.raises(tc.UnsupportedError, match=r"'x'.*freed"):
         tc.save(path, {"x": freed})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("overlap", [False, True])
-def test_cuda_tensors_follow_their_stream_and_restore_anywhere(path, overlap):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        weight = torch.nn.Parameter(torch.zeros(4096, 4096, device="cuda"))
-        optimizer = torch.optim.Adam([weight])
-        weight.grad = torch.ones_like(weight)
-        torch.cuda._sleep(10**8)
-        optimizer.step()
-        handle = tc.save_async(path, {"w": weight, "opt": optimizer}, overlap=overlap)
-        expected = weight.detach().cpu()
-        optimizer.step()
-        handle.wait()
-    for device in ("cpu", "cuda"):
-        other = torch.nn.Parameter(torch.ones(4096, 4096, device=device).T)
-        fresh = torch.optim.Adam([other])
-        tc.restore(path, {"w": other, "opt": fresh})
-        assert torch.equal(other.cpu(), expected)
-        assert fresh.state[other]["exp_avg"].device == other.device
-        other.grad = torch.ones_like(other)
-        fresh.step()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchcairn._native.calls import call
+from torchcairn._native.calls import call, logger
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.kind import register
@@ -58,6 +58,14 @@ class DTensors(AnyTensor):
 
 
 def _add_layout(walk: Walk, mesh: Any, placements: Any, is_literal: bool, key: str) -> int:
+    for axis, placement in enumerate(placements):
+        if not placement.is_replicate() and (mesh.mesh.diff(dim=axis) < 0).any():
+            logger.warning(
+                "%r is sharded over ranks that do not ascend. Its shards are taken to lie as the "
+                "mesh says, but PyTorch's collectives and FSDP sort the ranks, and a tensor that "
+                "they have made would be permuted. Give the mesh ascending ranks",
+                key,
+            )
     coordinate = mesh.get_coordinate()
     return call(
         walk.native.add_layout,

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torchcairn._native import classes
+from torchcairn._native.calls import call, current_device
 from torchcairn._native.constants import Trait
 from torchcairn._state.kind import InPlaceKind, register
 from torchcairn._state.kinds.per_rank import PerRank, Resize
@@ -13,16 +15,16 @@ from torchcairn._state.kinds.stateful import AnyStateful
 
 
 class GlobalGenerators:
-    """The global generators of torch, its accelerator, Python and NumPy."""
+    """The global generators of torch, its accelerators, Python and NumPy."""
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"torch": torch.get_rng_state(), "python": random.getstate()}
         if numpy := sys.modules.get("numpy"):
             state["numpy"] = numpy.random.get_state(legacy=False)
-        device = self._accelerator()
-        # Asking would initialise it, and one that is not in use has drawn nothing.
-        if device is not None and getattr(device, "is_initialized", lambda: True)():
-            state["accelerator"] = device.get_rng_state()
+        # Asking for the current device would initialise the accelerator.
+        for name, device in _accelerators().items() if current_device() else ():
+            if call(classes.Process.is_in_use, str(device)):
+                state[name] = torch.get_device_module(device).get_rng_state(device)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -33,13 +35,24 @@ class GlobalGenerators:
             import numpy  # noqa: PLC0415
 
             numpy.random.set_state(state["numpy"])
-        if "accelerator" in state and (device := self._accelerator()) is not None:
-            device.set_rng_state(state["accelerator"].cpu())
+        has_accelerators = any(name.startswith("accelerator") for name in state)
+        for name, device in _accelerators().items() if has_accelerators else ():
+            if name in state:
+                torch.get_device_module(device).set_rng_state(state[name].cpu(), device)
 
-    @staticmethod
-    def _accelerator() -> Any:
-        available = torch.accelerator.is_available()
-        return torch.get_device_module() if available else None
+
+def _accelerators() -> dict[str, torch.device]:
+    """The current one goes without its index, which may be another on the next machine."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not torch.accelerator.is_available():
+        return {}
+    current = torch.accelerator.current_device_index()
+    return {
+        "accelerator" if index == current else f"accelerator:{index}": torch.device(
+            accelerator.type, index
+        )
+        for index in range(torch.accelerator.device_count())
+    }
 
 
 class RNG(PerRank[GlobalGenerators]):

@@ -44,7 +44,11 @@ class PerRankState(Kind):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         node = walk.add_container(thing, Form.PER_RANK, _RESIZE_TRAITS[thing.resize])
         assign_value = functools.partial(setattr, thing, "value")
-        walk.link(node, "value", walk.visit(thing.value, key, assign_value))
+        was_per_rank, walk.is_per_rank = walk.is_per_rank, True
+        try:
+            walk.link(node, "value", walk.visit(thing.value, key, assign_value))
+        finally:
+            walk.is_per_rank = was_per_rank
         return node
 
     def build_like(self, saved: Saved) -> Any:

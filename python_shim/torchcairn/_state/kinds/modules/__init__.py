@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 from torch.nn import Module, Parameter
+from torch.optim.swa_utils import AveragedModel
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, logger
@@ -36,6 +37,7 @@ class Modules(Kind):
     def __init__(self) -> None:
         self._by_key: dict[str, Module] = {}  # All but those that load themselves.
         self._fsdp = Unflattened()
+        self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
 
     def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
         if (inner := self._fsdp.unwrap(walk, thing)) is not thing:
@@ -88,10 +90,12 @@ class Modules(Kind):
             walk.link(node, path, walk.refuse(failure_at(join(key, path), error)))
             return
 
-        # An average is updated outside of any optimizer step.
-        steady = not walk.nodes[node].type_name.endswith("AveragedModel")
+        averages = (
+            it for it in (module.modules() if is_own else [module]) if isinstance(it, AveragedModel)
+        )
+        self._averages.update(id(it) for average in averages for it in average.parameters())
         for name, entry in (state if is_own else self._fsdp.amend(module, state)).items():
-            edge = join(path, name)
+            edge, steady = join(path, name), id(entry) not in self._averages
             if name == _EXTRA_STATE:
                 load = module.set_extra_state
                 child = walk.add_receiver(None, entry, join(key, edge), load, Trait.RUNS_CODE)
@@ -100,6 +104,7 @@ class Modules(Kind):
                     entry, join(key, edge), _entry_traits(entry, steady=steady)
                 )
             elif isinstance(entry, InParts):
+                steady = self._averages.isdisjoint(map(id, module._parameters.values()))
                 child = walk.visit_tensor(
                     entry, join(key, edge), TensorTrait.STEADY if steady else 0
                 )

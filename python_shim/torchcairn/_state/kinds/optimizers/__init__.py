@@ -81,7 +81,7 @@ class StandardOptimizers(Kind):
         parameters = parameters_of(thing.param_groups)
         slots = _by_position(thing, parameters, key)
         install = functools.partial(_install, thing, parameters)
-        if not any(map(is_flat, parameters)):
+        if walk.is_per_rank or not any(map(is_flat, parameters)):
             return _add_standard(walk, thing, thing, (thing.param_groups, slots), key, install)
         shown = Unflattening(walk, thing, slots)
 

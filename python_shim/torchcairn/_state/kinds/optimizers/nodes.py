@@ -11,7 +11,7 @@ from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.shards import as_shard, as_shards
-from torchcairn._state.walk import Walk
+from torchcairn._state.walk import Walk, has_shard_fields
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -109,6 +109,8 @@ def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:
         parameter, traits = parameter.parameter, parameter.traits
     if shard := as_shard(walk, parameter):
         parameter, traits = shard.parameter, traits | Trait.INDEPENDENT * shard.is_elsewhere
+    elif walk.is_per_rank and has_shard_fields(parameter):
+        parameter = parameter.detach()  # Its slots are like what this rank has of it.
     found = walk.visit_tensor(parameter, key, TensorTrait.STEADY)
     if found < 0 and traits:
         return walk.add_tensor_node(found, traits)

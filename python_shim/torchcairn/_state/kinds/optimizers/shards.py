@@ -37,6 +37,8 @@ class Shard:
 
 
 def as_shard(walk: Walk, parameter: Any) -> Shard | None:
+    if walk.is_per_rank:
+        return None
     if is_flat(parameter):
         shard = shard_of(parameter)
         return Shard(as_one(parameter, shard), (shard.shape,), functools.partial(as_one, parameter))

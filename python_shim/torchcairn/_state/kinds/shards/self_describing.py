@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.shards.parts import Boxes, InParts, add_kept_in_parts
@@ -46,8 +47,13 @@ def add_chunks(walk: Walk, thing: Any, key: str) -> Ref:
         shape, dtype = thing.shape, thing.dtype
     elif items := thing.__create_write_items__(key, thing):
         shape, dtype = items[0].tensor_data.size, items[0].tensor_data.properties.dtype
-    else:
+    elif hasattr(thing, "size") and hasattr(thing, "dtype"):
         shape, dtype = thing.size(), thing.dtype
+    else:
+        raise UnsupportedError(
+            f"cannot checkpoint {key!r}: it has no chunk on this rank to tell its shape. Give it "
+            "size() and dtype, or leave it out of this rank's state"
+        )
     return add_kept_in_parts(walk, _of(thing, shape, dtype, boxes))
 
 

@@ -1,0 +1,261 @@
+#include "adapters/tensor_array.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/Event.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <map>
+#include <mutex>
+
+#include "base/dtype.h"
+#include "base/process_local.h"
+#include "base/text.h"
+#include "layout/box.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+// PyTorch has no strided copy for the opaque dtypes, so they go as integers of their size.
+at::ScalarType copied_as(DType dtype) {
+  if (!is_opaque(dtype)) return scalar_type_of(dtype);
+  return element_size(dtype) == 1 ? at::kByte : at::kShort;
+}
+
+at::Tensor host_tensor(const HostView& view, const Shape& shape) {
+  return at::from_blob(view.data, shape, view.strides, at::dtype(copied_as(view.dtype)));
+}
+
+// PyTorch copies anything else between the host and a device through unpinned memory, and casts it
+// on the host.
+bool is_plain_copy(const at::Tensor& on_device, const at::Tensor& host) {
+  return on_device.is_contiguous() && host.is_contiguous() &&
+         on_device.scalar_type() == host.scalar_type() && !on_device.is_conj() &&
+         !on_device.is_neg() && !on_device._is_zerotensor();
+}
+
+void queue_download(const at::Tensor& source, const at::Tensor& host) {
+  const at::Tensor ready =
+      is_plain_copy(source, host)
+          ? source
+          : at::empty(host.sizes(), host.options().device(source.device())).copy_(source);
+  host.copy_(ready, /*non_blocking=*/host.is_contiguous());
+}
+
+// The gaps between the host's rows go along, which is quicker than closing them there.
+void queue_upload(const at::Tensor& target, const at::Tensor& host) {
+  if (is_plain_copy(target, host)) {
+    target.copy_(host, /*non_blocking=*/true);
+    return;
+  }
+  const auto length = static_cast<int64_t>(host.storage().nbytes() / host.itemsize());
+  const at::Tensor arrived = at::empty({length}, host.options().device(target.device()));
+  arrived.copy_(host.as_strided({length}, {1}), /*non_blocking=*/true);
+  target.copy_(arrived.as_strided(host.sizes(), host.strides()));
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+void make_wait(const c10::Stream& waiting, const c10::Stream& other) {
+  c10::Event queued(other.device_type());
+  queued.record(other);
+  queued.block(waiting);
+}
+
+// Older versions of PyTorch cannot say. There the device's own runtime refuses the first wait.
+bool is_capturing(const auto& stream) {
+  if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
+  return false;
+}
+
+// PyTorch hands out a few streams in turn, to NCCL too, so each device takes only one.
+class Accelerator final : public Device {
+ public:
+  static Accelerator& of(c10::Device device) {
+    struct Known {
+      std::mutex mutex;
+      std::unordered_map<c10::Device, Accelerator> by_device;
+    };
+    auto& known = process_local<Known>();
+    const std::scoped_lock lock(known.mutex);
+    return known.by_device.try_emplace(device, device).first->second;
+  }
+
+  explicit Accelerator(c10::Device device)
+      : stream_(c10::impl::VirtualGuardImpl(device.type()).getNewStream(device)) {}
+
+  const c10::Stream& stream() const { return stream_; }
+  std::string name() const override { return stream_.device().str(); }
+
+  HostMemory allocate_pinned(size_t size) override {
+    const c10::DeviceGuard device(stream_.device());
+    const at::Tensor pinned =
+        at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).pinned_memory(true));
+    return {static_cast<std::byte*>(pinned.data_ptr()), [pinned](std::byte*) {}};
+  }
+
+  std::function<void()> mark() override {
+    const auto queued = std::make_shared<c10::Event>(stream_.device_type());
+    queued->record(stream_);
+    return [queued] { queued->synchronize(); };
+  }
+
+  void hold_back_caller() override { make_wait(current_stream(stream_.device()), stream_); }
+
+  bool holds(const Array& array) const override {
+    return array.device() == this && dynamic_cast<const TensorArray*>(&array) != nullptr;
+  }
+
+  std::shared_ptr<DeviceBuffer> make_buffer(size_t size) override;
+
+ private:
+  c10::Stream stream_;
+};
+
+// What runs under it is queued among the device's copies. Memory that it frees is reused only by
+// later ones, so temporaries need no waiting.
+class CopyGuard {
+ public:
+  explicit CopyGuard(const Device* device) {
+    if (device != nullptr) stream_.reset_stream(dynamic_cast<const Accelerator&>(*device).stream());
+  }
+
+ private:
+  c10::InferenceMode no_autograd_;
+  c10::OptionalStreamGuard stream_;
+};
+
+class TensorBuffer final : public DeviceBuffer {
+ public:
+  explicit TensorBuffer(at::Tensor bytes) : bytes_(std::move(bytes)) {}
+
+  Array& bytes() override { return bytes_; }
+
+  void pack(const Array& array, const Box& region, size_t offset) override {
+    const CopyGuard guard(bytes_.device());
+    packed(array, region, offset).copy_(dynamic_cast<const TensorArray&>(array).region(region));
+  }
+
+  void unpack(Array& array, const Box& region, size_t offset) override {
+    const CopyGuard guard(bytes_.device());
+    dynamic_cast<const TensorArray&>(array).region(region).copy_(packed(array, region, offset));
+  }
+
+  void broadcast(Group& group, size_t size, int root) override {
+    const CopyGuard guard(bytes_.device());
+    auto* data = static_cast<std::byte*>(bytes_.tensor().data_ptr());
+    group.broadcast_on(bytes_.device()->name(), {data, size}, root);
+    bytes_.device()->mark()();  // So that a rank that never answers is a timeout.
+  }
+
+ private:
+  at::Tensor packed(const Array& array, const Box& region, size_t offset) const {
+    const auto size = static_cast<int64_t>(volume(region.shape) * element_size(array.dtype()));
+    const at::Tensor part = bytes_.tensor().narrow(0, static_cast<int64_t>(offset), size);
+    return part.view(copied_as(array.dtype())).view(region.shape);
+  }
+
+  TensorArray bytes_;
+};
+
+std::shared_ptr<DeviceBuffer> Accelerator::make_buffer(size_t size) {
+  const CopyGuard guard(this);
+  return std::make_shared<TensorBuffer>(
+      at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(stream_.device())));
+}
+
+// Unlike detach(), this is no operator, so it is quick and no dispatch mode sees it.
+at::Tensor alias_of(const at::Tensor& tensor) {
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
+  return at::Tensor(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      tensor.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/false));
+}
+
+}  // namespace
+
+at::ScalarType scalar_type_of(DType dtype) {
+  static const auto types = [] {
+    std::map<DType, at::ScalarType> found;
+    for (int number = 0; number < static_cast<int>(at::ScalarType::Undefined); ++number) {
+      const auto type = static_cast<at::ScalarType>(number);
+      if (const auto known = dtype_named(c10::getDtypeNames(type).first)) found[*known] = type;
+    }
+    return found;
+  }();
+  const auto type = types.find(dtype);
+  if (type == types.end())
+    throw UnsupportedError(
+        formatted("this PyTorch has no dtype {}. Upgrade it", dtype_name(dtype)));
+  return type->second;
+}
+
+DType dtype_of(at::ScalarType type) {
+  if (const auto known = dtype_named(c10::getDtypeNames(type).first)) return *known;
+  throw UnsupportedError(
+      formatted("its dtype {} cannot be stored. View it as uint8", c10::toString(type)));
+}
+
+void order_copies_after_caller(c10::Device device) {
+  if (device.is_cpu() || device.is_meta()) return;
+  const c10::Stream caller = current_stream(device);
+  if (is_capturing(caller)) {
+    throw UnsupportedError(
+        "its stream is being captured into a graph, whose replays would save and restore nothing. "
+        "Checkpoint outside of the capture");
+  }
+  make_wait(Accelerator::of(device).stream(), caller);
+}
+
+TensorArray::TensorArray(at::Tensor tensor)
+    : Array(dtype_of(tensor.scalar_type()), tensor.sizes().vec()),
+      tensor_(std::move(tensor)),
+      alias_(alias_of(tensor_)) {
+  if (!tensor_.is_cpu() && !tensor_.is_meta()) device_ = &Accelerator::of(tensor_.device());
+  if (!tensor_.is_cpu() || tensor_.is_conj() || tensor_.is_neg() || tensor_._is_zerotensor())
+    return;
+  // The constant pointer leaves a copy-on-write tensor shared; mark_written() unshares it.
+  view_ = {static_cast<std::byte*>(const_cast<void*>(tensor_.const_data_ptr())), dtype(),
+           tensor_.strides().vec()};
+}
+
+at::Tensor TensorArray::region(const Box& box) const {
+  at::Tensor part = alias_;
+  for (int64_t axis = 0; axis < part.dim(); ++axis)
+    part = part.narrow(axis, box.origin[axis], box.shape[axis]);
+  return is_opaque(dtype()) ? part.view(copied_as(dtype())) : part;
+}
+
+void TensorArray::watch(const at::Tensor& owner) {
+  if (!owner.is_inference()) owners_.push_back(owner.unsafeGetTensorImpl()->version_counter());
+}
+
+void TensorArray::read(const Box& box, const HostView& out) const {
+  const CopyGuard guard(device_);
+  const at::Tensor host = host_tensor(out, box.shape);
+  device_ != nullptr ? queue_download(region(box), host) : void(host.copy_(region(box)));
+}
+
+void TensorArray::write(const Box& box, const HostView& in) {
+  const CopyGuard guard(device_);
+  const at::Tensor host = host_tensor(in, box.shape);
+  device_ != nullptr ? queue_upload(region(box), host) : void(region(box).copy_(host));
+}
+
+int64_t TensorArray::version() const {
+  int64_t sum = alias_.is_inference() ? 0 : alias_._version();
+  for (const c10::VariableVersion& owner : owners_) sum += owner.current_version();
+  return sum;
+}
+
+void TensorArray::mark_written() {
+  if (view_.data != nullptr) view_.data = static_cast<std::byte*>(alias_.mutable_data_ptr());
+  // So that autograd notices, as it would after copy_().
+  if (!alias_.is_inference()) alias_.unsafeGetTensorImpl()->bump_version();
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,17 @@
+// The process's memory for snapshots. Saves that follow each other share it. Thread-safe.
+#pragma once
+
+#include "checkpoint/live_state.h"
+#include "engine/snapshot.h"
+#include "torchcairn/options.h"
+
+namespace torchcairn {
+
+// It goes back to the process when it is dropped.
+std::shared_ptr<SnapshotMemory> borrow_snapshot_memory();
+
+// Pins, in the background, what this rank's snapshot of `state` needs if the ranks share the work
+// evenly. A failure is left for the save to meet.
+void prepare_snapshot_memory(const LiveState& state, const SaveOptions& options);
+
+}  // namespace torchcairn

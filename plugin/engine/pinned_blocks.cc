@@ -1,0 +1,33 @@
+#include "engine/pinned_blocks.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/limits.h"
+
+namespace torchcairn {
+
+void PinnedBlocks::grow_to(size_t total, Device& device) {
+  while (true) {
+    const std::scoped_lock lock(mutex_);  // A save may take its blocks in between.
+    if (size_ >= total) return;
+    add_block(total, device);
+  }
+}
+
+MutableBytes PinnedBlocks::block(size_t number, size_t total, Device& device) {
+  const std::scoped_lock lock(mutex_);
+  if (number == blocks_.size()) add_block(total, device);
+  return {blocks_.at(number).first.get(), blocks_.at(number).second};
+}
+
+// The largest that is not too much. The last one overshoots by at most a 64th of the total.
+void PinnedBlocks::add_block(size_t total, Device& device) {
+  const size_t lacking = total - std::min(total, size_);
+  const size_t size =
+      std::clamp(std::bit_floor(std::max(lacking, total / 64)), 4 * kKiB, 512 * kMiB);
+  blocks_.emplace_back(device.allocate_pinned(size), size);
+  size_ += size;
+}
+
+}  // namespace torchcairn

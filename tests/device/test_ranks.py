@@ -1,0 +1,117 @@
+"""Shards and broadcasts on the devices of real processes."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+import torchcairn as tc
+from accelerator import (
+    DEVICES,
+    FIRST,
+    IS_SIMULATED,
+    NAME,
+    counting,
+    device_group,
+    only_simulated,
+    set_number,
+    stall,
+)
+from helpers import assert_same
+from ranks import run_ranks
+
+WHOLE = torch.arange(600 * 900.0).view(600, 900)
+
+
+def sharded(whole, axis):
+    local = whole.chunk(dist.get_world_size(), axis)[dist.get_rank()].contiguous().to(FIRST)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, NAME)
+    return DTensor.from_local(local, mesh, [Shard(axis)])
+
+
+def save_rows(_rank, path):
+    set_number("delay", 3000)
+    tc.save_async(
+        path, {"x": sharded(WHOLE, 0), "copy": WHOLE.to(FIRST)}, check_replicas=True
+    ).wait()
+
+
+def restore_columns(_rank, path):
+    live = {"x": sharded(torch.zeros_like(WHOLE), 1), "copy": torch.zeros_like(WHOLE, device=FIRST)}
+    set_number("delay", 20_000)
+    tc.restore(path, live, broadcast=True, memory_budget=2**22)
+    assert_same(live["copy"], WHOLE)
+    assert_same(live["x"].to_local(), sharded(WHOLE, 1).to_local())
+
+
+def test_rows_on_two_ranks_become_columns_on_three(path):
+    run_ranks(2, save_rows, path)
+    run_ranks(3, restore_columns, path)
+
+
+def change_a_dtensor(_rank, path):
+    model = nn.ParameterList([sharded(WHOLE, 0)])
+    with torch.no_grad():
+        model[0].fill_(1)  # The first operator on a DTensor takes long.
+        stall(1)
+        handle = tc.save_async(path, model, overlap=True)
+        model[0].fill_(2)
+    with pytest.raises(tc.ConflictError, match="'0' changed"):
+        handle.wait()
+
+
+def test_a_change_to_a_dtensor_during_an_overlapped_copy_is_a_conflict(path):
+    run_ranks(2, change_a_dtensor, path)
+
+
+def replicas(device, scale):
+    small = {f"t{i}": (torch.full([5], i * scale)).to(device) for i in range(100)}
+    return small | {"x": (WHOLE * scale).to(device).T, "on_host": torch.full([3], 7 * scale)}
+
+
+def broadcast(rank, path, is_bound):
+    device = DEVICES[rank]  # Nobody makes it the current one.
+    live, group = replicas(device, 0), device_group(device if is_bound else None)
+    set_number("delay", 1000)
+    with counting() if IS_SIMULATED else contextlib.nullcontext() as cost:
+        tc.restore(path, live, group=group, broadcast=True, memory_budget=2**22)
+    assert_same(live, replicas("cpu", 1))
+    return cost
+
+
+@pytest.mark.skipif(len(DEVICES) < 2, reason="NCCL needs a device for each rank")
+@pytest.mark.parametrize("is_bound", [True, False])
+def test_a_broadcast_goes_from_device_to_device(path, is_bound):
+    tc.save(path, replicas("cpu", 1))
+    costs = run_ranks(2, broadcast, path, is_bound)
+    if IS_SIMULATED:
+        assert sum(it["bytes up"] + it["bytes down"] for it in costs) < WHOLE.nbytes * 1.01
+        assert all(it["bytes broadcast"] > WHOLE.nbytes and it["waits"] < 30 for it in costs)
+
+
+def broadcast_host_tensors(rank, path):
+    live = replicas("cpu", 0)
+    tc.restore(path, live, group=device_group(DEVICES[rank]), broadcast=True)
+    assert_same(live, replicas("cpu", 1))
+
+
+@pytest.mark.skipif(len(DEVICES) < 2, reason="NCCL needs a device for each rank")
+def test_host_tensors_go_through_the_device_that_the_group_is_bound_to(path):
+    tc.save(path, replicas("cpu", 1))
+    run_ranks(2, broadcast_host_tensors, path)
+
+
+def waits_of_the_replica_check(_rank, path):
+    state = replicas(FIRST, 1)
+    with counting() as cost:
+        tc.save(path, state)
+    return cost["waits"]
+
+
+@only_simulated
+def test_the_check_of_replicas_does_not_wait_for_each_tensor(path):
+    assert max(run_ranks(2, waits_of_the_replica_check, path)) <= 4

@@ -1,5 +1,6 @@
 #include "adapters/tensor_array.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/Event.h>
@@ -61,13 +62,31 @@ c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
+// Each use of an event is under a guard. Without one, CUDA's events switch back to a new thread's
+// device 0, and so make a context there in every rank.
 void make_wait(const c10::Stream& waiting, const c10::Stream& other) {
+  const c10::DeviceGuard guard(other.device());
   c10::Event queued(other.device_type());
   queued.record(other);
   queued.block(waiting);
 }
 
-// Older versions of PyTorch cannot say. There the device's own runtime refuses the first wait.
+std::function<void()> mark_on(const c10::Stream& stream) {
+  const c10::Device device = stream.device();
+  const c10::DeviceGuard guard(device);
+  const std::shared_ptr<c10::Event> queued(new c10::Event(device.type()),
+                                           [device](c10::Event* event) {
+                                             const c10::DeviceGuard own(device);
+                                             std::default_delete<c10::Event>()(event);
+                                           });
+  queued->record(stream);
+  return [queued, device] {
+    const c10::DeviceGuard own(device);
+    queued->synchronize();
+  };
+}
+
+// Older versions of PyTorch cannot say.
 bool is_capturing(const auto& stream) {
   if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
   return false;
@@ -99,11 +118,7 @@ class Accelerator final : public Device {
     return {static_cast<std::byte*>(pinned.data_ptr()), [pinned](std::byte*) {}};
   }
 
-  std::function<void()> mark() override {
-    const auto queued = std::make_shared<c10::Event>(stream_.device_type());
-    queued->record(stream_);
-    return [queued] { queued->synchronize(); };
-  }
+  std::function<void()> mark() override { return mark_on(stream_); }
 
   void hold_back_caller() override { make_wait(current_stream(stream_.device()), stream_); }
 
@@ -209,6 +224,19 @@ void order_copies_after_caller(c10::Device device) {
         "Checkpoint outside of the capture");
   }
   make_wait(Accelerator::of(device).stream(), caller);
+}
+
+bool is_pinned(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.numel() > 0 && !tensor._is_zerotensor() &&
+         at::globalContext().isPinnedPtr(tensor.const_data_ptr());
+}
+
+void wait_for_caller() {
+  const at::AcceleratorHooksInterface& hooks = at::globalContext().getAcceleratorHooksInterface();
+  const c10::DeviceType type = at::getAccelerator(/*checked=*/true).value_or(at::kCPU);
+  for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
+    if (hooks.hasPrimaryContext(index)) mark_on(current_stream({type, index}))();
+  }
 }
 
 TensorArray::TensorArray(at::Tensor tensor)

@@ -16,6 +16,11 @@ DType dtype_of(at::ScalarType type);
 // UnsupportedError while that stream is captured into a graph.
 void order_copies_after_caller(c10::Device device);
 
+// A device may still be copying to or from such a tensor, which only the host can wait for.
+bool is_pinned(const at::Tensor& tensor);
+// Waits for what is queued on this thread's stream of each device that is in use.
+void wait_for_caller();
+
 // It holds the tensor's present memory, even if the tensor is given other memory later.
 class TensorArray final : public Array {
  public:

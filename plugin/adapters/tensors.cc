@@ -202,6 +202,10 @@ void TensorAdder::watch(TensorId tensor, const at::Tensor& owner) {
 }
 
 std::shared_ptr<Array> TensorAdder::array_of(const at::Tensor& tensor) {
+  if (!has_waited_ && is_pinned(tensor)) {
+    wait_for_caller();
+    has_waited_ = true;
+  }
   if (!ordered_.contains(tensor.device())) {
     order_copies_after_caller(tensor.device());
     ordered_.insert(tensor.device());

@@ -40,6 +40,7 @@ class TensorAdder {
   LiveState& state_;
   std::unordered_multimap<const void*, TensorId> by_address_;
   std::unordered_set<c10::Device> ordered_;
+  bool has_waited_ = false;
 };
 
 // Rethrows a failure to describe something, naming its key.

@@ -97,8 +97,14 @@ class Shuttle {
   };
 
   void broadcast_on_device(size_t size, int root) {
-    operation_.call_collective(
-        [buffer = on_device_, size, root](Group& group) { buffer->broadcast(group, size, root); });
+    try {
+      operation_.call_collective([buffer = on_device_, size, root](Group& group) {
+        buffer->broadcast(group, size, root);
+      });
+    } catch (const GroupError&) {
+      pending_.abandon();  // The broadcast may never end, and nothing is queued after it.
+      throw;
+    }
   }
 
   void send_direct(const std::vector<Slab>& cargo, size_t size, int root) {

@@ -28,6 +28,11 @@ void PendingCopies::wait() {
   for (; !marks_.empty(); marks_.pop_back()) marks_.back()();
 }
 
+void PendingCopies::abandon() {
+  unmarked_.clear();
+  marks_.clear();
+}
+
 void PendingCopies::hold_back_caller() const {
   for (Device* device : unmarked_) device->hold_back_caller();
 }

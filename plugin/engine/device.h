@@ -60,6 +60,8 @@ class PendingCopies {
   // From now on, wait() does not wait for what others queue.
   void seal();
   void wait();
+  // For a queue that is stuck. Nothing will wait for the copies so far.
+  void abandon();
   // See Device::hold_back_caller(). It covers the copies since the last seal().
   void hold_back_caller() const;
 

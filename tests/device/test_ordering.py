@@ -103,6 +103,21 @@ def test_a_restore_comes_after_what_was_queued_on_its_target(path):
         assert live.tolist() == [1] * 4
 
 
+@any_save
+def test_a_pinned_host_tensor_is_ordered_after_the_copies_queued_for_it(path, save):
+    host, source = torch.empty(1000, pin_memory=True).zero_(), torch.ones(1000, device=LAST)
+    with on_new_stream(LAST):
+        stall()
+        host.copy_(source, non_blocking=True)
+        save(path, {"x": host})
+        source.fill_(2)
+        stall()
+        host.copy_(source, non_blocking=True)
+        tc.restore(path, {"x": host})
+    torch.accelerator.synchronize(LAST)
+    assert host.eq(1).all()
+
+
 def test_new_tensors_belong_to_the_callers_stream_and_wait_for_their_memory(path):
     tc.save(path, {"x": torch.ones(12345)})
     with on_new_stream():

@@ -17,6 +17,14 @@ def ones():
     return model.to(FIRST)
 
 
+@pytest.fixture(autouse=True)
+def _warm_device(tmp_path):
+    """CUDA may wait out a stall to pin memory, or to load a kernel."""
+    model = ones()
+    nn.init.zeros_(model.count.fill_(2))
+    tc.save_async(tmp_path / "warm", model).wait()
+
+
 def holds_only_ones(path):
     return all(it.eq(1).all() for it in tc.load(path).values())
 
@@ -36,7 +44,6 @@ def test_without_overlap_any_stream_may_change_the_state_at_once(path):
 
 def test_overlap_does_not_wait_for_the_queue_and_buffers_may_change(path):
     model = ones()
-    tc.save_async(path, model).wait()  # Pinning memory may wait for the device.
     with on_new_stream() as stream:
         stall(1.5)
         queued = stream.record_event()

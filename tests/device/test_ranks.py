@@ -56,7 +56,8 @@ def test_rows_on_two_ranks_become_columns_on_three(path):
 def change_a_dtensor(_rank, path):
     model = nn.ParameterList([sharded(WHOLE, 0)])
     with torch.no_grad():
-        model[0].fill_(1)  # The first operator on a DTensor takes long.
+        model[0].fill_(1)  # The first operator on a DTensor takes long, as does the first save.
+        tc.save_async(path, model).wait()
         stall(1)
         handle = tc.save_async(path, model, overlap=True)
         model[0].fill_(2)
@@ -91,6 +92,19 @@ def test_a_broadcast_goes_from_device_to_device(path, is_bound):
     if IS_SIMULATED:
         assert sum(it["bytes up"] + it["bytes down"] for it in costs) < WHOLE.nbytes * 1.01
         assert all(it["bytes broadcast"] > WHOLE.nbytes and it["waits"] < 30 for it in costs)
+
+
+def broadcast_to_a_stuck_device(rank, path):
+    live, group = replicas(DEVICES[rank], 0), device_group(DEVICES[rank])
+    set_number("stuck broadcasts", rank)
+    with pytest.raises(tc.GroupError):
+        tc.restore(path, live, group=group, broadcast=True, timeout=3)
+
+
+@only_simulated
+def test_a_broadcast_that_never_ends_is_a_timeout(path):
+    tc.save(path, replicas("cpu", 1))
+    run_ranks(2, broadcast_to_a_stuck_device, path)
 
 
 def broadcast_host_tensors(rank, path):

@@ -4,6 +4,8 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/library.h>
 
+#include <thread>
+
 #include "simulated.h"
 
 namespace simulated {
@@ -31,6 +33,7 @@ class Backend final : public c10d::Backend {
     const at::Tensor bytes =
         at::from_blob(real_address(tensor.data_ptr()), tensor.sizes(), at::dtype(tensor.dtype()));
     enqueue(current_stream(tensor.device()), [wire = wire_, bytes, options] {
+      while (number("stuck broadcasts") != 0) std::this_thread::sleep_for(std::chrono::seconds(1));
       std::vector<at::Tensor> carried = {bytes};
       wire->broadcast(carried, options)->wait();
     });

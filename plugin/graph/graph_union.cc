@@ -4,12 +4,16 @@
 #include <array>
 #include <set>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "graph/keys.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
+
+// How the type name of an object's state starts.
+constexpr std::string_view kStateOfObject = "state of ";
 
 std::string typed_name(const Edge& edge) { return (edge.is_integer ? "#" : "'") + edge.name; }
 
@@ -55,7 +59,8 @@ class GraphUnion::Addition {
     NodeId local;
     NodeId merged;
     bool per_rank;
-    bool may_vary = false;  // Nobody asked for it to be saved, so nobody could tag it PerRank.
+    bool may_vary = false;      // Nobody asked for it to be saved, so nobody could tag it PerRank.
+    bool is_in_object = false;  // In the state of one, which is rarely meant to be a union.
   };
 
   void add_children(Pair pair) {
@@ -69,7 +74,7 @@ class GraphUnion::Addition {
       const NodeId known = was_empty ? kNoId : whole_.find_child(pair.merged, edge, position);
       if (known != kNoId) {
         const bool may_vary = pair.may_vary || node.is_optional_annex() || node.has_as_extra(edge);
-        combine({edge.child, known, per_rank, may_vary});
+        combine({edge.child, known, per_rank, may_vary, pair.is_in_object});
         continue;
       }
       edge.child = copy(edge.child, per_rank, pair.merged);
@@ -133,7 +138,26 @@ class GraphUnion::Addition {
                node.value != known.value) {
       fail(pair);
     }
+    // Pipeline stages each have a part of a module and of its optimizer.
+    pair.is_in_object = (pair.is_in_object || node.type_name.starts_with(kStateOfObject)) &&
+                        node.kind != NodeKind::kModule && node.kind != NodeKind::kOptimizer;
+    if (pair.is_in_object && !pair.per_rank && node.kind != NodeKind::kPerRank)
+      warn_if_united(pair);
     if (!node.children.empty()) queue_.push_back(pair);
+  }
+
+  void warn_if_united(Pair pair) {
+    const std::vector<Edge>& own = local_.nodes[pair.local].children;
+    const auto is_known = [&](const Edge& edge) {
+      return whole_.find_child(pair.merged, edge, &edge - own.data()) != kNoId;
+    };
+    const bool is_alike = own.size() == graph_.nodes[pair.merged].children.size() &&
+                          std::ranges::all_of(own, is_known);
+    if (is_alike || std::exchange(whole_.has_warned_, true)) return;
+    log_warning(
+        formatted("{} has other keys on rank {} than on rank {}, and every rank will get all of "
+                  "them back. If each has its own, wrap it in PerRank",
+                  key_text(whole_.key_of(pair.merged)), rank_, whole_.origins_[pair.merged].rank));
   }
 
   bool is_another_generator(Pair pair) const {

@@ -43,6 +43,7 @@ class GraphUnion {
   TensorId tie_root(TensorId tensor) const;
 
   int world_size_;
+  bool has_warned_ = false;
   Graph graph_;
   std::vector<Origin> origins_;
   Digests generators_;

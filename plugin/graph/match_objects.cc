@@ -71,8 +71,13 @@ void Matcher::keep_if_unselected(EntryId child, NodeId parent_result) {
   if (live_selected(entry.key) == Selected::kWholly || live_node(child).is_annex()) return;
   Graph& results = match_.results;
   if (const NodeId result = results.nodes[parent_result].child(entry.edge->name); result != kNoId) {
-    keep_unselected(child, result);
-    return;
+    if (live_selected(entry.key) == Selected::kPartly) {
+      keep_unselected(child, result);
+      return;
+    }
+    // After a rename, an exclusion may name only the live key.
+    std::erase_if(results.nodes[parent_result].children,
+                  [&](const Edge& edge) { return edge.name == entry.edge->name; });
   }
   Edge edge = *entry.edge;
   edge.child = results.add({.value = entry.node, .type_name = std::string(kKeptType)});

@@ -9,7 +9,10 @@ namespace torchcairn {
 
 void OptimizerMatcher::run() {
   if (!read_saved_parameters()) {
-    fail(key_, formatted("saved {}, live an optimizer",
+    fail(key_,
+         saved_.node(saved_id_).kind == NodeKind::kOptimizer
+             ? "it was saved without its state or its param_groups. Exclude its state, or all of it"
+             : formatted("saved {}, live an optimizer",
                          saved_.graph().describe(saved_.entries()[saved_id_].node)));
   } else {
     pair_by_key();
@@ -149,7 +152,7 @@ NodeId OptimizerMatcher::extract_slots() {
       if (slots != kNoId) matcher_.mark_all_used(slots);
     } else if (slots != kNoId && is_selected(slots)) {
       results_.link(state, i, extract(slots, slots_key(i), i));
-    } else if (slots == kNoId && saved_.selected(saved_state_) == Selected::kWholly) {
+    } else if (slots == kNoId && takes_all_slots()) {
       results_.link(state, i, results_.add({.kind = NodeKind::kDict}));  // Clears the live slots.
     }
   }
@@ -162,7 +165,7 @@ void OptimizerMatcher::extract_unowned(NodeId state) {
     if (!is_selected(id) || saved_.entries()[id].edge->is_integer) continue;
     results_.link(state, name, extract(id, join_keys(key_, "state." + name), kUnpaired));
   }
-  if (saved_.selected(saved_state_) != Selected::kWholly) return;
+  if (!takes_all_slots()) return;
   std::set<std::string> owned;
   for (const LiveParameter& parameter : live_) owned.insert(parameter_segment(parameter.name));
   for (const Edge& edge :

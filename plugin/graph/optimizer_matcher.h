@@ -64,6 +64,10 @@ class OptimizerMatcher {
 
   bool is_selected(EntryId id) const { return saved_.selected(id) != Selected::kNo; }
 
+  bool takes_all_slots() const {
+    return saved_state_ != kNoId && saved_.selected(saved_state_) == Selected::kWholly;
+  }
+
   // optimizer_pairing.cc
   bool read_saved_parameters();
   void pair(size_t live, size_t saved);

@@ -9,9 +9,11 @@ namespace torchcairn {
 bool OptimizerMatcher::read_saved_parameters() {
   const EntryId groups = saved_.child(saved_id_, "param_groups");
   saved_state_ = saved_.child(saved_id_, "state");
-  if (groups == kNoId || saved_state_ == kNoId) return false;
-  for (const EntryId id : saved_.children(saved_state_)) {
-    unclaimed_slots_.emplace(saved_.entries()[id].edge->name, id);
+  const bool needs_slots = matcher_.live_selected(join_keys(key_, "state")) != Selected::kNo;
+  if (groups == kNoId || (saved_state_ == kNoId && needs_slots)) return false;
+  if (saved_state_ != kNoId) {
+    for (const EntryId id : saved_.children(saved_state_))
+      unclaimed_slots_.emplace(saved_.entries()[id].edge->name, id);
   }
   for (const EntryId group : saved_.children(groups)) {
     const EntryId list = saved_.child(group, "params");

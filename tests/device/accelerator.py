@@ -40,6 +40,7 @@ def _install():
         set_rng_state=lambda state, device=NAME: _generator(device).set_state(state),
         manual_seed_all=lambda seed: [_generator(it).manual_seed(seed) for it in range(2)],
         _is_in_bad_fork=lambda: False,
+        _lazy_init=lambda: None,
         _get_device_index=lambda device, *_: torch.device(device).index,
     )
     torch._register_device_module(NAME, module)

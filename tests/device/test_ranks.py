@@ -43,7 +43,7 @@ def save_rows(_rank, path):
 def restore_columns(_rank, path):
     live = {"x": sharded(torch.zeros_like(WHOLE), 1), "copy": torch.zeros_like(WHOLE, device=FIRST)}
     set_number("delay", 20_000)
-    tc.restore(path, live, broadcast=True, memory_budget=2**22)
+    tc.restore(path, live, group=dist.group.WORLD, broadcast=True, memory_budget=2**22)
     assert_same(live["copy"], WHOLE)
     assert_same(live["x"].to_local(), sharded(WHOLE, 1).to_local())
 

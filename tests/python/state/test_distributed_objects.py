@@ -1,6 +1,7 @@
 """Subclasses inside DTensors, and attributes that differ between ranks."""
 
 import dataclasses
+import logging.handlers
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torchcairn as tc
 from helpers import assert_same
 from ranks import run_ranks
 from subclasses import Rounding, Scaled, parts
+from wrappers import Attributes
 
 
 def matrix(seed):
@@ -112,3 +114,17 @@ def test_an_attribute_that_differs_between_ranks_is_each_ranks_own(path):
     for size, shards in ((2, [0, 1]), (3, [-1] * 3)):
         expected = [{"rate": 0.5, "shard": it, "shared": "all"} for it in shards]
         assert run_ranks(size, restore_settings, path) == expected
+
+
+def warnings_for_own_keys(rank, path):
+    logged = logging.handlers.BufferingHandler(10)
+    logging.getLogger("torchcairn").addHandler(logged)
+    stream = Attributes(offsets={f"file{rank}": 5})
+    tc.save(path, {"tagged": tc.PerRank(stream), f"stage{rank}": torch.ones(1)})
+    tc.save(path, {"stream": stream})
+    return [it.getMessage() for it in logged.buffer]
+
+
+def test_an_object_whose_keys_differ_between_ranks_is_not_united_in_silence(path):
+    (warning,) = run_ranks(2, warnings_for_own_keys, path)[0]
+    assert warning.startswith("'stream.offsets' has other keys on rank 1 than on rank 0")

@@ -104,3 +104,29 @@ def test_excluded_gradients_stay(path):
     before = live[0].weight.grad.clone()
     tc.restore(path, {"g": tc.Gradients(live)}, exclude="g.0")
     assert_same([live[0].weight.grad, live[3].bias.grad], [before, saved[3].bias.grad])
+
+
+def test_an_optimizer_that_was_saved_without_its_slots(path):
+    saved, live = trained(1), trained(2)
+    saved["opt"].param_groups[0]["lr"] = 0.5
+    tc.save(path, saved, exclude="opt.state")
+    with pytest.raises(tc.MismatchError, match="saved without its state"):
+        tc.restore(path, live)
+    tc.restore(path, live, exclude="opt.state")
+    assert live["opt"].param_groups[0]["lr"] == 0.5
+    assert {it["step"].item() for it in live["opt"].state.values()} == {2}
+
+
+@pytest.mark.parametrize("exclude", ["old.a", "new.a"])
+def test_either_name_keeps_a_value_in_a_renamed_object(path, exclude):
+    tc.save(path, {"old": Attributes(a=1, b=1)})
+    live = Attributes(a=0, b=0)
+    tc.restore(path, {"new": live}, rename={"old": "new"}, exclude=exclude)
+    assert (live.a, live.b) == (0, 1)
+
+
+def test_a_list_that_is_left_with_a_gap_gets_a_warning(path, caplog):
+    tc.save(path, {"x": [torch.ones(1), torch.ones(2), torch.ones(3)]})
+    tc.restore(path, live := {"x": []}, exclude="x.1")
+    assert list(live["x"]) == [0, 2]
+    assert "comes back as a dict by index" in caplog.text

@@ -65,6 +65,11 @@ class AccumulatedGradients(Kind):
 
 
 def _check_reduced(model: Module, key: str) -> None:
+    if any(it.grad is not None and it.grad.shape != it.shape for it in model.parameters()):
+        raise UnsupportedError(
+            f"cannot checkpoint {key!r}: FSDP holds gradients that it has not reduced. Run the "
+            "last backward pass before a save outside of no_sync()"
+        )
     for module in model.modules():
         state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
         groups = getattr(state, "_fsdp_param_groups", None) or [

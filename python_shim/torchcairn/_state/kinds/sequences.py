@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcairn._native import values
+from torchcairn._native.calls import logger
 from torchcairn._native.constants import Form, Trait
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import DataKind, register
@@ -43,6 +44,12 @@ class Sequences(DataKind):
 
     def build(self, saved: Saved) -> Any:
         if saved.is_mapping:
+            if isinstance(saved.template, self.types):
+                logger.warning(
+                    "a list has only the items %s, since the others are left out, so it comes back "
+                    "as a dict by index",
+                    saved.node.names,
+                )
             return saved.fill({})
         if saved.node.form == Form.TUPLE:
             return tuple(item for _, item in saved.items())

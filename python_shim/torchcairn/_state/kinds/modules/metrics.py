@@ -4,8 +4,10 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
+from torchcairn._native.calls import logger
 from torchcairn._state import annexes
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
@@ -30,6 +32,12 @@ def add_metrics(walk: Walk, node: Ref, module: Module, key: str, note: NoteUnmat
     }
 
     def load(saved: dict[str, Any]) -> None:
+        if any(_is_left_alone(saved[it], hidden[it]) for it in saved.keys() & places.keys()):
+            logger.warning(
+                "the metrics of %r were saved on another number of ranks, so they keep their live "
+                "counts",
+                key or "the state",
+            )
         for place in saved.keys() & places.keys():
             metric, name = places[place]
             setattr(metric, name, saved[place].value)
@@ -41,6 +49,12 @@ def add_metrics(walk: Walk, node: Ref, module: Module, key: str, note: NoteUnmat
         # Ranks count apart until the metric is computed.
         hidden = {name: PerRank(getattr(*place), "keep") for name, place in places.items()}
         annexes.add_attributes(walk, node, module, hidden, key, load=load)
+
+
+def _is_left_alone(result: PerRank[Any], live: PerRank[Any]) -> bool:
+    return (
+        result is not live and result.value is live.value and isinstance(live.value, Tensor | list)
+    )
 
 
 def _metrics_in(module: Any, path: str, base: type) -> list[tuple[str, Any]]:

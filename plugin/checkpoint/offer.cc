@@ -51,7 +51,8 @@ void add_hashes(const OfferedState& state, const std::vector<size_t>& positions,
   const std::vector<std::string> hashes = hash_slices(listed, kOneChunk, stream);
   for (size_t i = 0; i < hashes.size(); ++i) {
     std::string& digest = *digests[i];
-    digest = is_sampled ? hash_of(digest + hashes[i]).substr(0, kSampleDigestSize) : hashes[i];
+    digest += hashes[i];
+    if (is_sampled) digest = hash_of(digest).substr(0, kSampleDigestSize);
   }
 }
 

@@ -27,7 +27,7 @@ class OptimizerMatcher {
 
   struct SavedParameter {
     Value name;
-    size_t group;
+    size_t group = 0;
     EntryId slots = kNoId;
     bool paired = false;
   };

@@ -110,7 +110,18 @@ def train(plan, state, steps):
 def whole(thing):
     if isinstance(thing, dict):
         return {name: whole(item) for name, item in thing.items()}
-    return thing.full_tensor() if isinstance(thing, DTensor) else thing
+    if not isinstance(thing, DTensor):
+        return thing
+    if not any(hasattr(it, "split_factor") for it in thing.placements):
+        return thing.full_tensor()
+    # As FSDP joins them for computing. On torch 2.9, full_tensor() permutes uneven ones.
+    local = thing.to_local()
+    for axis, placement in enumerate(thing.placements):
+        if not placement.is_replicate():
+            group = thing.device_mesh.get_group(axis)
+            dist.all_gather_object(shards := [None] * group.size(), local, group)
+            local = torch.cat(shards, placement.dim)
+    return local
 
 
 def joined(own_slots, parameters, name):

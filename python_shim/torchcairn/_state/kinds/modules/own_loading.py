@@ -75,6 +75,8 @@ class OwnLoad:
     restore: OngoingRestore
     # What each live tensor has been given, by its id.
     _given: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    # FSDP's views last only while their module loads, and another could get the same id.
+    _filled: list[torch.Tensor] = dataclasses.field(default_factory=list)
 
     def load(self, saved: Any) -> None:
         state: Any = OrderedDict((self.names.to_own(key), entry) for key, entry in saved.items())
@@ -128,6 +130,7 @@ class OwnLoad:
                 del state[prefix + name]
                 continue
             self._given.setdefault(id(live), saved)
+            self._filled.append(live)
             if live.is_meta if _is_composite_subclass(live) else _form_of(live) != "dense":
                 overwrite(live, saved)  # copy_() cannot change the number of elements.
                 if live.is_nested:  # PyTorch would ask for its shape.

@@ -48,7 +48,7 @@ def test_only_a_call_that_can_block_starts_a_task(path, monkeypatch):
     status = tc.restore(path, {"x": 0}, strict=False)
     manager = tc.Manager(path.with_name("run"), {})
     started = []
-    monkeypatch.setattr(calls, "_current_device", lambda: started.append(True))
+    monkeypatch.setattr(calls, "current_device", lambda: started.append(True))
 
     assert handle.done()
     assert not manager.should_stop

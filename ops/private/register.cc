@@ -39,6 +39,7 @@ c10::Dict<std::string, std::string> type_names() {
     names.insert("TypeName." + name, std::string(text));
   };
   add("SAVE_COUNTER", kSaveCounterType);
+  add("STATE_OF", kStateOfType);
   add("ANNEX", kAnnexType);
   add("SHARDS", kShardsType);
   add("KEPT", kKeptType);

@@ -38,6 +38,8 @@ constexpr std::string_view kFlatType = "torchcairn.flat";
 constexpr std::string_view kSaveCounterType = "torchcairn.save_counter";
 constexpr std::string_view kParameterListType = "torchcairn.parameters";
 constexpr std::string_view kAveragedModelType = "torch.optim.swa_utils.AveragedModel";
+// With its class, the type name of what an object has given as its state.
+constexpr std::string_view kStateOfType = "state of ";
 // What an object keeps outside its state dict. As a kDict, readers may do without it.
 constexpr std::string_view kAnnexType = "torchcairn.annex";
 // The annex of this name holds values that must be the same now for its parent to be restored. Each

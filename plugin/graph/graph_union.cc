@@ -12,9 +12,6 @@
 namespace torchcairn {
 namespace {
 
-// How the type name of an object's state starts.
-constexpr std::string_view kStateOfObject = "state of ";
-
 std::string typed_name(const Edge& edge) { return (edge.is_integer ? "#" : "'") + edge.name; }
 
 // The entries of `known`, then those of `more` that it lacks. A dict's entries are two items wide.
@@ -139,7 +136,7 @@ class GraphUnion::Addition {
       fail(pair);
     }
     // Pipeline stages each have a part of a module and of its optimizer.
-    pair.is_in_object = (pair.is_in_object || node.type_name.starts_with(kStateOfObject)) &&
+    pair.is_in_object = (pair.is_in_object || node.type_name.starts_with(kStateOfType)) &&
                         node.kind != NodeKind::kModule && node.kind != NodeKind::kOptimizer;
     if (pair.is_in_object && !pair.per_rank && node.kind != NodeKind::kPerRank)
       warn_if_united(pair);

@@ -65,6 +65,7 @@ class TypeName:
     """Type names that matching acts on: plugin/graph/graph.h."""
 
     SAVE_COUNTER: str
+    STATE_OF: str
     ANNEX: str
     SHARDS: str
     KEPT: str

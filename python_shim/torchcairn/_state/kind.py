@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from torchcairn._native import classes
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, Trait, TypeName
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.known import short_name
-from torchcairn._state.saved import STATE_OF, Saved
+from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
 
@@ -135,9 +135,9 @@ def add_object(
     ref = walk.add_receiver(thing, state, key, load, traits | Trait.IDENTITY)
     node = walk.nodes[ref]
     if walk.is_in_state_dict and node.form == Form.DICT:  # So that it never comes back as a dict.
-        node.form, node.type_name = Form.OBJECT, STATE_OF + type_name_of(thing)
+        node.form, node.type_name = Form.OBJECT, TypeName.STATE_OF + type_name_of(thing)
     elif not node.type_name:
-        node.type_name = STATE_OF + type_name_of(thing)
+        node.type_name = TypeName.STATE_OF + type_name_of(thing)
     return ref
 
 

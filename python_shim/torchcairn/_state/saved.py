@@ -18,8 +18,6 @@ from torchcairn._state.keys import type_name_of
 from torchcairn._state.known import Known, way_out
 from torchcairn._state.walk import Walk
 
-# With its class, the type name of what an object has given as its state.
-STATE_OF = "state of "
 _STAND_INS = (dict, collections.OrderedDict, types.SimpleNamespace)
 
 
@@ -124,7 +122,7 @@ class Builder:
         """An object that only the live state could have lent must not go missing in silence."""
         node, template = saved.node, saved.template
         name = node.type_name.rpartition(" ")[2]
-        is_state = node.type_name.startswith(STATE_OF)
+        is_state = node.type_name.startswith(TypeName.STATE_OF)
         is_object = is_state or node.form in (Form.MODULE, Form.OPTIMIZER)
         is_stand_in = type(built) in _STAND_INS and type_name_of(built) != name
         is_own = node.type_name.startswith("torchcairn.")

@@ -1,7 +1,6 @@
 """Subclasses inside DTensors, and attributes that differ between ranks."""
 
 import dataclasses
-import logging.handlers
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import torchcairn as tc
 from helpers import assert_same
-from ranks import run_ranks
+from ranks import record_warnings, run_ranks
 from subclasses import Rounding, Scaled, parts
 from wrappers import Attributes
 
@@ -117,12 +116,11 @@ def test_an_attribute_that_differs_between_ranks_is_each_ranks_own(path):
 
 
 def warnings_for_own_keys(rank, path):
-    logged = logging.handlers.BufferingHandler(10)
-    logging.getLogger("torchcairn").addHandler(logged)
+    warnings = record_warnings()
     stream = Attributes(offsets={f"file{rank}": 5})
     tc.save(path, {"tagged": tc.PerRank(stream), f"stage{rank}": torch.ones(1)})
     tc.save(path, {"stream": stream})
-    return [it.getMessage() for it in logged.buffer]
+    return warnings()
 
 
 def test_an_object_whose_keys_differ_between_ranks_is_not_united_in_silence(path):

@@ -1,6 +1,5 @@
 """Random shapes, meshes and placements. PyTorch cuts each tensor, so it says where elements lie."""
 
-import logging.handlers
 import math
 import random
 
@@ -14,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import torchcairn as tc
 from helpers import assert_same
-from ranks import run_ranks
+from ranks import record_warnings, run_ranks
 
 CASES = 400
 FSDP_SHARE = 0.1  # These take PyTorch fifty times as long.
@@ -131,13 +130,12 @@ def test_each_element_lies_where_pytorch_puts_it(tmp_path):
 
 
 def warnings_on(_rank, path):
-    logged = logging.handlers.BufferingHandler(10)
-    logging.getLogger("torchcairn").addHandler(logged)
+    warnings = record_warnings()
     meshes = {"up": DeviceMesh("cpu", [0, 1]), "down": DeviceMesh("cpu", [1, 0])}
     tc.save(
         path, {key: distribute_tensor(torch.ones(4), it, [Shard(0)]) for key, it in meshes.items()}
     )
-    return [it.getMessage() for it in logged.buffer]
+    return warnings()
 
 
 def test_a_mesh_on_which_pytorch_contradicts_itself_gets_a_warning(path):

@@ -1,6 +1,5 @@
 """Shards that describe themselves, state that differs by rank, and the position in the data."""
 
-import logging.handlers
 import random
 
 import pytest
@@ -16,7 +15,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import torchcairn as tc
 from helpers import assert_same
-from ranks import run_ranks
+from ranks import record_warnings, run_ranks
 
 WHOLE = torch.arange(12.0).view(6, 2)
 
@@ -68,12 +67,12 @@ def test_an_object_that_lists_its_chunks(path):
 
 
 def differ(rank, path):
-    logging.getLogger("torchcairn").addHandler(log := logging.handlers.BufferingHandler(99))
+    warnings = record_warnings()
     state = {"same": torch.ones(999), "own": [torch.full((70, 70), rank) for _ in range(4)]}
     tc.save(path, state)
     tc.restore(path, state)
     assert torch.stack(state["own"]).unique().tolist() == [0]
-    return [it.getMessage() for it in log.buffer if it.levelno == logging.WARNING]
+    return warnings()
 
 
 def test_what_differs_comes_from_one_rank_with_a_warning(path):

@@ -1,5 +1,6 @@
 """Runs a function on several real processes that share a gloo group."""
 
+import logging.handlers
 import multiprocessing
 import os
 import traceback
@@ -68,6 +69,12 @@ def run_ranks(size, function, *arguments, store=None, dying=()):
         for process in processes:
             process.kill()
             process.join()
+
+
+def record_warnings():
+    """For a rank, which has no caplog. Returns a function that lists the warnings so far."""
+    logging.getLogger("torchcairn").addHandler(log := logging.handlers.BufferingHandler(99))
+    return lambda: [it.getMessage() for it in log.buffer if it.levelno == logging.WARNING]
 
 
 def bytes_read():

@@ -16,7 +16,7 @@ from torchcairn._state.kind import DataKind, OngoingRestore, register
 from torchcairn._state.kinds.plain import replace
 from torchcairn._state.kinds.records.styles import BY_ATTRIBUTES, NAMESPACES, NO_RECORD, style_of
 from torchcairn._state.known import Known, way_out
-from torchcairn._state.saved import STATE_OF, Matched, Saved
+from torchcairn._state.saved import Matched, Saved
 from torchcairn._state.walk import Assign, Walk
 
 _NAMED_TUPLE = "namedtuple "
@@ -95,7 +95,9 @@ class Records(DataKind):
             return _named_tuple(type_name.removeprefix(_NAMED_TUPLE), dict(saved.items()))
         if type_name in NAMESPACES:
             return saved.fill(NAMESPACES[type_name]())
-        if isinstance(saved.template, Mapping) or type_name.startswith((TypeName.ANNEX, STATE_OF)):
+        if isinstance(saved.template, Mapping) or type_name.startswith(
+            (TypeName.ANNEX, TypeName.STATE_OF)
+        ):
             return saved.fill({})
         cls = saved.known.find(type_name)
         if isinstance(cls, type) and (style := style_of(cls)) is not NO_RECORD:

@@ -109,7 +109,8 @@ def test_a_broadcast_that_never_ends_is_a_timeout(path):
 
 def broadcast_host_tensors(rank, path):
     live = replicas("cpu", 0)
-    tc.restore(path, live, group=device_group(DEVICES[rank]), broadcast=True)
+    set_number("delay", 20_000)
+    tc.restore(path, live, group=device_group(DEVICES[rank]), broadcast=True, memory_budget=2**22)
     assert_same(live, replicas("cpu", 1))
 
 
@@ -117,6 +118,18 @@ def broadcast_host_tensors(rank, path):
 def test_host_tensors_go_through_the_device_that_the_group_is_bound_to(path):
     tc.save(path, replicas("cpu", 1))
     run_ranks(2, broadcast_host_tensors, path)
+
+
+def receive_for_the_device_then_send_from_the_host(_rank, path):
+    live = {"a": torch.zeros(1000, device=FIRST), "b": torch.zeros(1000)}
+    set_number("delay", 200_000)
+    tc.restore(path, live, group=dist.group.WORLD, broadcast=True)
+    assert_same(live, {"a": torch.ones(1000), "b": torch.full([1000], 2.0)})
+
+
+def test_a_rank_does_not_send_from_a_buffer_that_it_is_still_uploading(path):
+    tc.save(path, {"a": torch.ones(1000), "b": torch.full([1000], 2.0)})
+    run_ranks(2, receive_for_the_device_then_send_from_the_host, path)
 
 
 def waits_of_the_replica_check(_rank, path):

@@ -15,6 +15,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import torchcairn as tc
 from helpers import ROOT, assert_same, small_model
+from ranks import run_ranks
 
 
 def test_what_the_first_release_stored_restores_strictly():
@@ -129,6 +130,19 @@ def test_metrics_that_the_live_state_lacks_are_reported(tmp_path):
     live = torchmetrics.MetricTracker(torchmetrics.SumMetric(), maximize=True)
     with pytest.raises(tc.MismatchError, match=r"tracker\.1\.sum_value"):
         tc.restore(tmp_path / "ck", {"tracker": live})
+
+
+def save_a_sum(rank, path):
+    (metric := torchmetrics.SumMetric()).update(rank + 1)
+    tc.save(path, {"sum": metric})
+
+
+def test_a_metric_from_another_number_of_ranks_says_that_it_keeps_its_counts(tmp_path, caplog):
+    run_ranks(2, save_a_sum, tmp_path / "ck")
+    (live := torchmetrics.SumMetric()).update(7)
+    tc.restore(tmp_path / "ck", {"sum": live})
+    assert live.compute() == 7
+    assert "'sum' were saved on another number of ranks" in caplog.text
 
 
 def test_a_quantized_model_is_materialised_from_the_meta_device(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import torchcairn as tc
 from helpers import assert_same, small_model
@@ -74,6 +74,18 @@ def save_sharded(_rank, path):
     with pytest.raises(tc.UnsupportedError, match=r"'grads'.*set_requires_gradient_sync"):
         tc.save(path, with_gradients(model))
     return [it.tolist() for it in gradients]
+
+
+def save_flat_without_reducing(_rank, path):
+    model = FullyShardedDataParallel(small_model(0), device_id=torch.device("cpu"))
+    with model.no_sync():
+        model(torch.randn(6, 4)).sum().backward()
+    with pytest.raises(tc.UnsupportedError, match=r"'grads'.*no_sync"):
+        tc.save(path, with_gradients(model))
+
+
+def test_gradients_that_fsdp1_has_not_reduced_are_refused(path):
+    run_ranks(2, save_flat_without_reducing, path)
 
 
 def restore_sharded(_rank, path):

@@ -17,6 +17,7 @@ add_library(torchcairn_core STATIC
   base/errors.cc
   base/log.cc
   base/parallel.cc
+  base/progress_meter.cc
   base/text.cc
   base/value.cc
   layout/box.cc
@@ -25,6 +26,7 @@ add_library(torchcairn_core STATIC
   layout/memory_order.cc
   layout/mesh.cc
   layout/sharding.cc
+  graph/choice.cc
   graph/exclusion.cc
   graph/fit.cc
   graph/graph.cc
@@ -38,8 +40,10 @@ add_library(torchcairn_core STATIC
   graph/optimizer_checks.cc
   graph/optimizer_pairing.cc
   graph/optimizers.cc
+  graph/renaming.cc
   graph/saved_view.cc
   graph/status.cc
+  storage/local_copy.cc
   storage/location.cc
   storage/posix_file_system.cc
   storage/temporary_directory.cc
@@ -98,6 +102,7 @@ add_library(torchcairn_core STATIC
   manager/rollbacks.cc
   manager/manager_core.cc
   manager/settings.cc
+  manager/step_choice.cc
   manager/signals.cc
   manager/warm_start.cc
   $<TARGET_OBJECTS:torchcairn_proto>
@@ -116,5 +121,6 @@ endif()
 add_subdirectory(binding)
 add_subdirectory(storage/remote)
 add_subdirectory(interop)
+add_subdirectory(analysis)
 add_subdirectory(adapters)
 add_subdirectory(cli)

@@ -24,8 +24,8 @@ LAYERS = [
     *(
         f"plugin/{name}/"
         for name in (
-            *("binding", "adapters", "cli", "interop", "manager", "checkpoint", "engine", "group"),
-            *("format", "storage", "graph", "layout", "base", "include"),
+            *("binding", "adapters", "cli", "analysis", "interop", "manager", "checkpoint"),
+            *("engine", "group", "format", "storage", "graph", "layout", "base", "include"),
         )
     ),
 ]
@@ -34,7 +34,7 @@ MAY_USE_LIBTORCH = (
     "plugin/adapters/",
     "plugin/group/c10d_group.cc",
     "plugin/include/",
-    "plugin/cli/numbers.cc",  # Only headers for small floating-point types. It links nothing.
+    "plugin/analysis/numbers.cc",  # Only headers for small floating-point types. It links nothing.
 )
 INCLUDE_ROOTS = ("ops", "plugin", "plugin/include")
 

@@ -19,6 +19,7 @@ using Strings = std::vector<std::string>;
 // In the order of registration: a class comes before the methods that take or return it.
 void define_task(torch::Library& library);
 void define_process(torch::Library& library);
+void define_key_arguments(torch::Library& library);
 void define_description(torch::Library& library);
 void define_options(torch::Library& library);
 void define_saving(torch::Library& library);

@@ -1,3 +1,5 @@
+#include "analysis/average.h"
+#include "analysis/diff.h"
 #include "base/text.h"
 #include "interop/pickle/torch_export.h"
 #include "private/description.h"
@@ -9,12 +11,19 @@
 namespace torchcairn::ops {
 namespace {
 
+using Sources = std::vector<Pointer<PathSource>>;
+
 struct PathConversion : torch::CustomClassHolder {
-  PathConversion(std::string destination, const Pointer<IoArguments>& io, const std::string& to,
-                 const Selecting& select, const Maybe<std::string>& dtype,
-                 Maybe<int64_t> shard_size)
+  // With `weights`, even none, it writes the average of its sources.
+  PathConversion(std::string destination, const Pointer<IoArguments>& io,
+                 const Pointer<KeyArguments>& keys, const std::string& to,
+                 const Maybe<std::string>& dtype, Maybe<int64_t> shard_size, bool for_inference,
+                 Maybe<std::vector<double>> weights)
       : destination(std::move(destination)),
-        options{.select = to_selection(select), .io = io->options} {
+        options{.keys = KeyArguments::choice_of(keys),
+                .for_inference = for_inference,
+                .io = io->metered()},
+        weights(std::move(weights)) {
     const Maybe<Format> format = format_named(to);
     if (!format) {
       throw InvalidArgumentError(formatted(
@@ -31,8 +40,15 @@ struct PathConversion : torch::CustomClassHolder {
     return resolved;
   }
 
+  std::shared_ptr<Source> open(const Sources& sources) const {
+    std::vector<std::shared_ptr<Source>> opened;
+    for (const Pointer<PathSource>& source : sources) opened.emplace_back(source->open())->hold();
+    return weights ? average_source(std::move(opened), *weights, options) : opened.at(0);
+  }
+
   std::string destination;
   ConvertOptions options;
+  Maybe<std::vector<double>> weights;
   std::unique_ptr<Staging> staging;  // While Python writes a torch.save file.
 };
 
@@ -44,17 +60,15 @@ c10::IValue to_tuple(const ConvertReport& report) {
        to_wire(value_of(report.left_out)), to_wire(value_of(report.tied))});
 }
 
-Pointer<CallTask> run(ConversionSelf self, const Pointer<PathSource>& source) {
-  return task([=] {
-    return to_tuple(convert(*source->latest_opener()(), self->destination, self->resolve()));
-  });
+Pointer<CallTask> run(ConversionSelf self, const Sources& sources) {
+  return task(
+      [=] { return to_tuple(convert(*self->open(sources), self->destination, self->resolve())); });
 }
 
 // The tuple that _native/classes.pyi calls Export.
-Pointer<CallTask> start_export(ConversionSelf self, const Pointer<PathSource>& source) {
+Pointer<CallTask> start_export(ConversionSelf self, const Sources& sources) {
   return task([=] {
-    TorchExport out =
-        start_torch_export(*source->latest_opener()(), self->destination, self->resolve());
+    TorchExport out = start_torch_export(*self->open(sources), self->destination, self->resolve());
     self->staging = std::move(out.staging);
     std::vector<std::tuple<std::string, Ints, int64_t>> tensors;
     for (size_t i = 0; i < out.offsets.size(); ++i) {
@@ -74,16 +88,56 @@ Pointer<CallTask> finish_export(ConversionSelf self, bool written) {
   });
 }
 
+// A value as [value], and a tensor as [dtype, shape].
+Value side_value(const Comparison::Side& side) {
+  if (side.node == nullptr) return {};
+  if (side.spec == nullptr) return Value::list({side.node->value});
+  return Value::list({Value(dtype_name(side.spec->dtype)).with_type("torch.dtype"),
+                      Value::list_of(side.spec->shape).with_type("tuple")});
+}
+
+// What _api/comparing.py makes a Diff of.
+Value diff_value(const Diff& diff) {
+  Value::List keys;
+  for (const auto& [key, comparison] : diff.keys) {
+    const auto& [a, b, difference] = comparison;
+    const bool has_distance = comparison.has_distance();
+    keys.push_back(Value::list(
+        {change_name(comparison.change()), key, side_value(a), side_value(b),
+         difference ? Value(difference->count) : Value(),
+         has_distance ? Value(difference->largest) : Value(),
+         has_distance ? Value::list_of(comparison.index()).with_type("tuple") : Value()}));
+  }
+  Value::Items assets;
+  for (const auto& [name, change] : diff.assets) assets.emplace_back(name, change_name(change));
+  const auto* largest = diff.largest();
+  return Value::list({Value::list(std::move(keys)), Value::dict(std::move(assets)), diff.same_count,
+                      largest == nullptr ? Value() : Value(largest->first)});
+}
+
+Pointer<CallTask> compare_two(const Sources& sources, const Pointer<IoArguments>& io,
+                              const Pointer<KeyArguments>& keys, double atol, double rtol) {
+  return task([=] {
+    const std::shared_ptr<Source> a = sources.at(0)->open();
+    a->hold();
+    const std::shared_ptr<Source> b = sources.at(1)->open();
+    b->hold();
+    return to_wire(diff_value(
+        diff_sources(*a, *b, KeyArguments::choice_of(keys), {atol, rtol}, io->metered())));
+  });
+}
+
 }  // namespace
 
 void define_conversion(torch::Library& library) {
   using torch::arg;
   library.class_<PathConversion>("_Conversion")
-      .def(torch::init<std::string, Pointer<IoArguments>, std::string, Selecting,
-                       Maybe<std::string>, Maybe<int64_t>>(),
+      .def(torch::init<std::string, Pointer<IoArguments>, Pointer<KeyArguments>, std::string,
+                       Maybe<std::string>, Maybe<int64_t>, bool, Maybe<std::vector<double>>>(),
            "",
-           {arg("destination"), arg("io"), arg("to"), arg("select"), arg("dtype"),
-            arg("shard_size")})
+           {arg("destination"), arg("io"), arg("key_arguments"), arg("to"), arg("dtype"),
+            arg("shard_size"), arg("for_inference"), arg("weights")})
+      .def_static("diff", compare_two)
       .def("run", run)
       .def("start_export", start_export)
       .def("finish_export", finish_export);

@@ -2,6 +2,8 @@
 
 #include "adapters/script.h"
 #include "base/text.h"
+#include "graph/exclusion.h"
+#include "private/task.h"
 #include "private/wire.h"
 
 namespace torchcairn::ops {
@@ -109,7 +111,7 @@ TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
 
 void StateDescription::set_rows(const Ints& forms, const Ints& traits,
                                 const std::vector<Ints>& children, const std::string& labels,
-                                const Strings& exclude) {
+                                const Maybe<Strings>& exclude) {
   const Value columns = from_wire(labels);
   const auto label = [&](size_t column, NodeId row) -> const Value& {
     return columns.as_list().at(column).as_list().at(row);
@@ -141,7 +143,6 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
 
   TensorAdder adder(state_->live);
   std::vector<TensorId> ids(tensors_.size(), kNoId);
-  std::map<NodeId, std::exception_ptr> refusals;
   for (const NodeId id : tensor_nodes) {
     TensorId& tensor = graph.nodes[id].tensor;
     try {
@@ -149,11 +150,23 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
       tensor = ids[tensor];
     } catch (const CheckpointError&) {
       graph.nodes[id] = {.type_name = std::string(kRefusedType)};
-      refusals[id] = std::current_exception();
+      refusals_[id] = std::current_exception();
     }
   }
-  if (!refusals.empty() || !exclude.empty()) raise_refusals(graph, refusals, exclude);
+  if (exclude && (!refusals_.empty() || !exclude->empty()))
+    raise_refusals(graph, refusals_, *exclude);
   state_->live.finish();
+}
+
+void StateDescription::exclude(const KeyChoice& keys, bool cuts) {
+  Graph& graph = state_->live.graph;
+  Strings found = keys.resolved(graph).exclude;
+  raise_refusals(graph, refusals_, found);
+  // A save cuts the prefixes itself, and warns of those that it does not find.
+  const Selection by_prefixes = keys.selection();
+  std::erase_if(found,
+                [&](const std::string& key) { return by_prefixes.of(key) == Selected::kNo; });
+  if (cuts) cut_excluded(graph, found);
 }
 
 void StateDescription::fail(const std::string& error) { state_->failure = to_exception(error); }
@@ -225,6 +238,10 @@ void define_description(torch::Library& library) {
       .def("set_tensors", &StateDescription::set_tensors)
       .def("set_owners", &StateDescription::set_owners)
       .def("set_rows", &StateDescription::set_rows)
+      .def("exclude",
+           [](const Pointer<StateDescription>& self, const Pointer<KeyArguments>& keys, bool cuts) {
+             return task([=] { self->exclude(KeyArguments::choice_of(keys), cuts); });
+           })
       .def("fail", &StateDescription::fail)
       .def("release", &StateDescription::release)
       .def_static("check_script_module", [](const c10::IValue& module, const std::string& key) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "adapters/tensors.h"
-#include "private/classes.h"
+#include "private/key_arguments.h"
 
 namespace torchcairn::ops {
 
@@ -75,9 +75,13 @@ class StateDescription : public torch::CustomClassHolder {
   // counts as a change to the other.
   void set_owners(const std::vector<at::Tensor>& owners, const Ints& positions);
   // Last, the rows, whose numbers become node ids. One that is a tensor has it as its only child.
-  // Throws for what is refused, unless all its keys are under `exclude`.
+  // Throws for what is refused, unless all its keys are under `exclude`. Without that, exclude()
+  // has to follow.
   void set_rows(const Ints& forms, const Ints& traits, const std::vector<Ints>& children,
-                const std::string& labels, const Strings& exclude);
+                const std::string& labels, const Maybe<Strings>& exclude);
+  // Asks the function in `keys` about the graph. Throws as set_rows() does, and with `cuts` takes
+  // out what the function excludes.
+  void exclude(const KeyChoice& keys, bool cuts);
   // Instead of all that: the text of the error that describing has met with.
   void fail(const std::string& error);
 
@@ -102,6 +106,8 @@ class StateDescription : public torch::CustomClassHolder {
   std::vector<Partition> partitions_;
   std::unordered_map<int64_t, Shard> shards_;
   std::unordered_map<int64_t, std::vector<std::pair<Shape, at::Tensor>>> parts_;  // By partition.
+
+  std::map<NodeId, std::exception_ptr> refusals_;  // Of tensors.
 
   std::shared_ptr<DescribedState> state_ = std::make_shared<DescribedState>();
 };

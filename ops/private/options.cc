@@ -33,26 +33,25 @@ Pointer<SaveArguments> save_arguments(const Pointer<IoArguments>& io, GroupName 
   return arguments;
 }
 
-Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io, GroupName group,
+Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io,
+                                            const Pointer<KeyArguments>& keys, GroupName group,
                                             int64_t rank, int64_t world_size, Maybe<double> timeout,
-                                            Maybe<bool> strict, const Selecting& select,
-                                            const Renaming& rename, Maybe<bool> cast,
+                                            Maybe<bool> strict, Maybe<bool> cast,
                                             const Maybe<std::string>& device, Maybe<bool> broadcast,
-                                            bool by_name, Maybe<Strings> exclude) {
+                                            bool by_name) {
   auto arguments = c10::make_intrusive<RestoreArguments>();
   arguments->group = std::move(group);
-  arguments->request = {
-      .options = {.select = to_selection(select), .rename = to_map(rename), .io = io->options},
-      .rank = static_cast<int>(rank),
-      .world_size = static_cast<int>(world_size),
-      .by_name = by_name};
+  arguments->request = {.options = {.io = io->metered()},
+                        .rank = static_cast<int>(rank),
+                        .world_size = static_cast<int>(world_size),
+                        .by_name = by_name};
   RestoreOptions& options = arguments->request.options;
   assign_if_given(options.timeout, timeout);
   assign_if_given(options.strict, strict);
   assign_if_given(options.cast, cast);
   assign_if_given(options.device, device);
   assign_if_given(options.broadcast, broadcast);
-  assign_if_given(options.exclude, exclude);
+  arguments->request.set_keys(KeyArguments::choice_of(keys));
   return arguments;
 }
 
@@ -85,7 +84,8 @@ void define_options(torch::Library& library) {
   using torch::arg;
   const c10::IValue none;
   library.class_<IoArguments>("_IoArguments")
-      .def(torch::init(io_arguments), "", {arg("memory_budget") = none, arg("threads") = none});
+      .def(torch::init(io_arguments), "", {arg("memory_budget") = none, arg("threads") = none})
+      .def("progress", [](const Pointer<IoArguments>& self) { return self->meter->to_string(); });
   library.class_<SaveArguments>("_SaveArguments")
       .def(torch::init(save_arguments), "",
            {arg("io"), arg("group") = none, arg("timeout") = none, arg("store_as") = none,
@@ -103,10 +103,9 @@ void define_options(torch::Library& library) {
            "", {arg("name"), arg("contents") = "", arg("path") = "", arg("is_json") = false});
   library.class_<RestoreArguments>("_RestoreArguments")
       .def(torch::init(restore_arguments), "",
-           {arg("io"), arg("group"), arg("rank"), arg("world_size"), arg("timeout") = none,
-            arg("strict") = none, arg("select") = none, arg("rename") = none, arg("cast") = none,
-            arg("device") = none, arg("broadcast") = none, arg("by_name") = false,
-            arg("exclude") = none});
+           {arg("io"), arg("key_arguments"), arg("group"), arg("rank"), arg("world_size"),
+            arg("timeout") = none, arg("strict") = none, arg("cast") = none, arg("device") = none,
+            arg("broadcast") = none, arg("by_name") = false});
 }
 
 }  // namespace torchcairn::ops

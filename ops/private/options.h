@@ -1,14 +1,21 @@
 // Python's keyword arguments, checked for their types. None leaves an option at its default.
 #pragma once
 
+#include "base/progress_meter.h"
 #include "checkpoint/restore.h"
-#include "private/classes.h"
+#include "private/key_arguments.h"
 #include "public/restore_arguments.h"
 
 namespace torchcairn::ops {
 
 struct IoArguments : torch::CustomClassHolder {
   IoOptions options;
+  std::shared_ptr<ProgressMeter> meter = std::make_shared<ProgressMeter>();
+
+  // Options that move the meter, and keep it alive.
+  IoOptions metered() const {
+    return meter->follow(options, [kept = meter] {});
+  }
 };
 
 // Finding a group may connect to its store, so these keep its name until a task resolves them.

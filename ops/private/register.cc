@@ -60,6 +60,7 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
       .def_static("type_names", type_names);
   define_task(library);
   define_process(library);
+  define_key_arguments(library);
   define_description(library);
   define_options(library);
   define_saving(library);

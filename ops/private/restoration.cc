@@ -102,6 +102,9 @@ auto assertion(const Status& (Status::*check)() const) {
 
 c10::IValue to_restoration(Restored restored, const DescribedState& live, RestoreRequest request) {
   const c10::IValue results = to_results(restored, live);
+  // Nobody is there to answer for a function later.
+  if (restored.keys) request.set_keys(std::move(*restored.keys));
+  request.functions = {};
   return c10::ivalue::Tuple::create(
       c10::make_intrusive<Outcome>(std::move(restored.status), std::move(restored.source),
                                    std::move(request)),

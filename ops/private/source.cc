@@ -17,36 +17,110 @@ using SourceSelf = const Pointer<PathSource>&;
 using Live = const Pointer<StateDescription>&;
 using Io = const Pointer<IoArguments>&;
 
-// The format and the full path of what Python has to unpickle. Anything else is for the next call
-// to open, or to fail on together with the other ranks.
-c10::IValue find_pickle(const std::string& path) {
+Value path_value(const Location& file) { return Value::bytes(file.path()); }
+
+// [format, files] for each thing that Python has to open. A failure is for the next call to meet
+// again, together with the other ranks.
+at::Tensor find_for_python(const PathSource& source) {
+  Value::List units;
   try {
-    const Format format = format_of(path);
-    if (!needs_python(format)) return {};
-    return std::tuple(std::string(format_name(format)),
-                      to_wire(Value::bytes(Location::resolve(path).path())));
+    const Location location = locate(source.address).location;
+    for (const Part& part : parts_for_python(find_checkpoint(location, source.wanted))) {
+      units.push_back(
+          Value::list({format_name(part.format),
+                       Value::list_of(part.files | std::views::transform(path_value))}));
+    }
   } catch (const CheckpointError&) {
-    return {};
+    units.clear();
   }
+  return to_wire(Value::list(std::move(units)));
 }
 
-// A chunk is [whole, data, stored bytes, CRC], with its tensors as rows of the description.
+// Returns the path of the local copy of a file at a URL, once that has the stretch.
+Pointer<CallTask> fetch(SourceSelf self, const std::string& url, int64_t offset, int64_t size) {
+  return task([=] {
+    std::shared_ptr<LocalCopy>& copy = self->copies[url];
+    if (!copy) copy = std::make_shared<LocalCopy>(Location::resolve(url));
+    copy->fetch(to_size("offset", offset), to_size("size", size));
+    return to_wire(Value::bytes(copy->path()));
+  });
+}
+
+// A chunk is [whole, data, stored bytes, CRC, offset], with its tensors as rows of the description.
+// The offset is negative unless the stored bytes are mapped from the file or its copy.
 Pointer<CallTask> take_unpickled(SourceSelf self, Live description, const std::string& path,
                                  const std::string& format, const std::vector<Ints>& chunks,
                                  const std::vector<Ints>& origins, const Strings& files,
-                                 const Renaming& unreadable) {
+                                 const Renaming& unreadable, bool has_stand_ins) {
   return task([=, live = description->state()] {
-    LiveState& state = live->get();
-    std::vector<Chunk> found;
+    Unpickled unpickled{std::move(live->get()), {}, to_map(unreadable), has_stand_ins};
     for (size_t i = 0; i < chunks.size(); ++i) {
       const auto tensor = [&](size_t column) {
-        return state.graph.nodes.at(chunks[i].at(column)).tensor;
+        return unpickled.state.graph.nodes.at(chunks[i].at(column)).tensor;
       };
-      found.push_back({tensor(0), origins.at(i), tensor(1), tensor(2),
-                       static_cast<uint32_t>(chunks[i].at(3)), files.at(i)});
+      Chunk& chunk =
+          unpickled.chunks.emplace_back(tensor(0), origins.at(i), tensor(1), tensor(2),
+                                        static_cast<uint32_t>(chunks[i].at(3)), files.at(i));
+      const auto copy = self->copies.find(chunk.file);
+      if (copy == self->copies.end() || chunks[i].at(4) < 0) continue;
+      chunk.copy = copy->second;
+      chunk.offset = chunks[i].at(4);
     }
-    self->unpickled = chunked_source(path, format_named(format).value(), std::move(state),
-                                     std::move(found), to_map(unreadable));
+    const Format known = format_named(format).value();
+    const Location file = Location::resolve(path);
+    const Location shown = known == Format::kDistributed ? file.parent().value_or(file) : file;
+    self->in_python[path] = chunked_source(shown.path(), known, std::move(unpickled));
+  });
+}
+
+// Returns [the path, the keys that have stand-ins].
+at::Tensor pin(PathSource& source) {
+  source.address = {locate(source.address).location.path()};
+  source.pinned = source.open();
+  source.pinned->hold();
+  const Graph& graph = source.pinned->graph();
+  for (const KeyEntry& entry : walk_keys(graph)) {
+    if (const TensorId tensor = graph.nodes[entry.node].tensor; tensor != kNoId)
+      source.tensors.emplace(entry.key, tensor);
+  }
+  return to_wire(
+      Value::list({Value::bytes(source.address.path), value_of(source.pinned->stand_ins())}));
+}
+
+// The keys of the tensors, which may be as another library writes them. There are none if a module
+// was saved as such, and none after a failure.
+at::Tensor flat_keys(const PathSource& source) {
+  Value::List keys;
+  try {
+    const std::shared_ptr<Source> opened = source.open();
+    const Graph& graph = opened->graph();
+    const auto is_live_module = [](const Node& node) {
+      return node.kind == NodeKind::kModule && !node.type_name.empty();
+    };
+    if (std::ranges::none_of(graph.nodes, is_live_module)) {
+      for (const KeyEntry& entry : walk_keys(graph)) {
+        if (graph.nodes[entry.node].tensor != kNoId) keys.emplace_back(entry.key);
+      }
+    }
+  } catch (const CheckpointError&) {
+    keys.clear();
+  }
+  return to_wire(Value::list(std::move(keys)));
+}
+
+// Boxes of a pinned source's tensor, one after another along the first axis.
+Pointer<CallTask> read_boxes(SourceSelf self, Io io, const std::string& key,
+                             const std::vector<Ints>& origins, const std::vector<Ints>& shapes,
+                             const Ints& shape, const Maybe<std::string>& device) {
+  return task([=] {
+    ReadRequest request{self->tensors.at(key), key};
+    Shape place(shape.size());
+    for (size_t i = 0; i < origins.size(); ++i) {
+      request.blocks.push_back({{origins[i], shapes.at(i)}, place});
+      if (!place.empty()) place[0] += shapes[i].at(0);
+    }
+    return tensor_of(*load_blocks(*self->open(), std::move(request), shape, io->metered(),
+                                  tensor_factory(device.value_or("cpu"))));
   });
 }
 
@@ -63,7 +137,7 @@ Pointer<CallTask> start_warm(SourceSelf self, Live description,
                              const Pointer<RestoreArguments>& arguments) {
   return task([=, live = description->state()] {
     RestoreRequest request = arguments->resolve();
-    Restored restored = warm_start(self->latest_opener(), live->describer(), request);
+    Restored restored = warm_start(self->opener(), live->describer(), request);
     const RunProgress progress = read_progress(*restored.source);
     request.options.select.clear();  // It named the saved weights; all of the model is wanted.
     return c10::ivalue::Tuple::create(
@@ -72,15 +146,16 @@ Pointer<CallTask> start_warm(SourceSelf self, Live description,
   });
 }
 
-Pointer<CallTask> load_source(SourceSelf self, Io io, const Selecting& select,
+Pointer<CallTask> load_source(SourceSelf self, Io io, const Pointer<KeyArguments>& keys,
                               const Maybe<std::string>& device, bool for_inference) {
-  LoadOptions options{.select = to_selection(select), .io = io->options};
-  assign_if_given(options.device, device);
   return task([=] {
-    const ArrayFactory make_array = tensor_factory(options.device);
-    const Loaded loaded = for_inference
-                              ? load_inference_state(self->latest_opener(), options, make_array)
-                              : load_state(self->opener(), options, make_array);
+    const KeyChoice choice = KeyArguments::choice_of(keys);
+    const ArrayFactory make_array = tensor_factory(device.value_or("cpu"));
+    const Loaded loaded =
+        for_inference
+            ? load_inference_state(self->opener(), {.select = choice.select, .io = io->metered()},
+                                   make_array)
+            : load_chosen(self->opener(), choice, io->metered(), make_array);
     c10::List<Maybe<at::Tensor>> tensors;
     for (const auto& array : loaded.arrays)
       tensors.push_back(array ? Maybe<at::Tensor>(tensor_of(*array)) : std::nullopt);
@@ -131,30 +206,55 @@ Pointer<CallTask> find_latest(const std::string& prefix) {
   });
 }
 
+// [path, step] for each checkpoint that the two lists name.
+Pointer<CallTask> pair_with_steps(const Strings& paths, const Strings& steps) {
+  return task([=] {
+    Value::List pairs;
+    for (const Address& address : addresses_of(paths, steps))
+      pairs.push_back(Value::list({Value::bytes(address.path), address.step}));
+    return to_wire(Value::list(std::move(pairs)));
+  });
+}
+
+// Each lambda type that is registered costs seconds to compile, so these methods share one.
+auto on_source(std::function<at::Tensor(PathSource&)> work) {
+  return [work = std::move(work)](SourceSelf self) { return task([=] { return work(*self); }); };
+}
+
 }  // namespace
+
+std::shared_ptr<Source> PathSource::open() const {
+  if (pinned) return pinned;
+  const Location location = locate(address).location;
+  return open_found(location, find_checkpoint(location, wanted), in_python);
+}
 
 void define_source(torch::Library& library) {
   using torch::arg;
   library.class_<PathSource>("_Source")
-      .def(torch::init<std::string>())
-      .def("find_pickle",
-           [](SourceSelf self) { return task([=] { return find_pickle(self->path); }); })
+      .def(torch::init<std::string, std::string, Strings>())
+      .def("find_for_python", on_source(find_for_python))
+      .def("fetch", fetch)
       .def("take_unpickled", take_unpickled, "",
            {arg("description"), arg("path"), arg("format"), arg("chunks"), arg("origins"),
-            arg("files"), arg("unreadable")})
+            arg("files"), arg("unreadable"), arg("has_stand_ins")})
+      .def("pin", on_source(pin))
+      .def("flat_keys", on_source(flat_keys))
+      .def("read_boxes", read_boxes, "",
+           {arg("io"), arg("key"), arg("origins"), arg("shapes"), arg("shape"), arg("device")})
       .def("restore", restore_source)
       .def("warm_start", start_warm)
       .def("load", load_source, "",
-           {arg("io"), arg("select"), arg("device"), arg("for_inference") = false})
-      .def("inspect",
-           [](SourceSelf self) {
-             return task([=] { return info_fields(inspect_checkpoint(self->opener())); });
-           })
+           {arg("io"), arg("key_arguments"), arg("device"), arg("for_inference") = false})
+      .def("inspect", on_source([](const PathSource& source) {
+             return info_fields(inspect_checkpoint(source.opener()));
+           }))
       .def("verify",
            [](SourceSelf self, Io io) {
-             return task([=] { verify_checkpoint(self->opener(), io->options); });
+             return task([=] { verify_checkpoint(self->opener(), io->metered()); });
            })
       .def("read_asset", read_asset, "", {arg("name")})
+      .def_static("addresses", pair_with_steps)
       .def_static("latest_numbered", find_latest);
 }
 

@@ -1,22 +1,32 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "interop/open.h"
 #include "private/classes.h"
+#include "storage/local_copy.h"
 
 namespace torchcairn::ops {
 
-// The checkpoint at a path, which each call opens anew.
+// The checkpoint at an address, which each call opens anew until it is pinned. For one task at a
+// time.
 struct PathSource : torch::CustomClassHolder {
-  explicit PathSource(std::string path) : path(std::move(path)) {}
+  // `wanted` is as for find_checkpoint().
+  PathSource(std::string path, std::string step, Strings wanted)
+      : address{std::move(path), std::move(step)}, wanted(std::move(wanted)) {}
 
+  std::shared_ptr<Source> open() const;
+  // It must not outlive this.
   SourceOpener opener() const {
-    return unpickled ? [source = unpickled] { return source; } : opener_for(path);
+    return [this] { return open(); };
   }
-  // Takes a manager's directory for its latest step.
-  SourceOpener latest_opener() const { return unpickled ? opener() : latest_opener_for(path); }
 
-  std::string path;
-  std::shared_ptr<Source> unpickled;  // If Python has had to open it.
+  Address address;
+  Strings wanted;
+  OpenedInPython in_python;
+  std::map<std::string, std::shared_ptr<LocalCopy>> copies;  // Of the files at URLs that it maps.
+  std::shared_ptr<Source> pinned;
+  std::unordered_map<std::string, TensorId> tensors;  // Of the pinned one, by key.
 };
 
 }  // namespace torchcairn::ops

@@ -48,9 +48,14 @@ Status restore(const std::string& path, const State& state, RestoreOptions optio
 
 WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {
   StateRestoration restoration(model, std::move(options));
-  Restored restored =
-      warm_start(latest_opener_for(path), restoration.describer(), restoration.request());
+  Restored restored = warm_start(opener_for(path), restoration.describer(), restoration.request());
   return {read_progress(*restored.source), restoration.finish(std::move(restored))};
+}
+
+std::string find_step(const std::string& run, const std::string& step) {
+  const Located found = locate({run, step});
+  if (!found.position) throw NotFoundError(found.location.quoted() + " is not a run with a step");
+  return found.location.path();
 }
 
 State load(const std::string& path, const LoadOptions& options) {
@@ -58,8 +63,7 @@ State load(const std::string& path, const LoadOptions& options) {
 }
 
 State load_inference(const std::string& path, const LoadOptions& options) {
-  return to_state(
-      load_inference_state(latest_opener_for(path), options, tensor_factory(options.device)));
+  return to_state(load_inference_state(opener_for(path), options, tensor_factory(options.device)));
 }
 
 std::string load_asset(const std::string& path, const std::string& name) {

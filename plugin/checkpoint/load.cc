@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "graph/inference.h"
 #include "graph/saved_view.h"
+#include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -41,6 +42,7 @@ Loaded read_part(Source& source, Graph part, const IoOptions& options,
         make_array(spec.dtype, spec.shape, Destination::kNew, nullptr, {});
     request.array = loaded.arrays[request.tensor].get();
   }
+  announce_reading(loaded.graph, requests, options);
   source.read(requests, options);
   return loaded;
 }
@@ -76,9 +78,15 @@ std::vector<EntryId> find_tensors(const Source& source, const SavedView& view,
 
 Loaded load_state(const SourceOpener& open, const LoadOptions& options,
                   const ArrayFactory& make_array) {
+  return load_chosen(open, {options.select}, options.io, make_array);
+}
+
+Loaded load_chosen(const SourceOpener& open, const KeyChoice& keys, const IoOptions& options,
+                   const ArrayFactory& make_array) {
   return with_source(open, [&](Source& source) {
-    return read_part(source, select_part(source.graph(), Selection(options.select)), options.io,
-                     make_array);
+    const KeyChoice plain = keys.resolved(source.graph());
+    source.check_readable(plain.selection());
+    return read_part(source, chosen_part(source.graph(), plain), options, make_array);
   });
 }
 
@@ -107,6 +115,7 @@ Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options
                             const ArrayFactory& make_array) {
   return with_source(open, [&](Source& source) {
     const std::string key = weights_key(source, options.select);
+    source.check_readable(Selection({key}));
     SavedView view(source.graph(), Selection({key}), {});
     if (const EntryId id = view.find(key); id != kNoId && view.node(id).is_leaf()) {
       throw InvalidArgumentError(formatted("{} is {}, and no state dict. Read it with load",
@@ -142,13 +151,27 @@ std::shared_ptr<Array> load_array_shard(const SourceOpener& open, const std::str
     const TensorId tensor = view.node(find_tensors(source, view, {key})[0]).tensor;
     const TensorSpec& spec = source.graph().tensors[tensor];
     const Sharding sharding = Sharding::of(layout, spec.shape, layout.mesh().coordinate(rank));
-    ReadRequest request{tensor, key, nullptr, sharding.blocks};
-    source.check_sizes({&request, 1}, {});
-    auto shard = make_array(spec.dtype, sharding.local_shape, Destination::kNew, nullptr, {});
-    request.array = shard.get();
-    source.read({&request, 1}, {});
-    return shard;
+    return load_blocks(source, {tensor, key, nullptr, sharding.blocks}, sharding.local_shape, {},
+                       make_array);
   });
+}
+
+std::shared_ptr<Array> load_blocks(Source& source, ReadRequest request, const Shape& shape,
+                                   const IoOptions& options, const ArrayFactory& make_array) {
+  const TensorSpec& spec = source.graph().tensors[request.tensor];
+  for (const Block& block : request.blocks) {
+    if (lies_within(block.box, spec.shape) &&
+        lies_within({block.local_origin, block.box.shape}, shape))
+      continue;
+    throw InvalidArgumentError(formatted("{} is {}, so it has no part {}", key_text(request.key),
+                                         spec.to_string(), box_text(block.box)));
+  }
+  source.check_sizes({&request, 1}, options);
+  auto array = make_array(spec.dtype, shape, Destination::kNew, nullptr, {});
+  request.array = array.get();
+  announce_reading(source.graph(), {&request, 1}, options);
+  source.read({&request, 1}, options);
+  return array;
 }
 
 CheckpointInfo inspect_checkpoint(const SourceOpener& open) {

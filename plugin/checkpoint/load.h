@@ -14,6 +14,10 @@ struct Loaded {
 Loaded load_state(const SourceOpener& open, const LoadOptions& options,
                   const ArrayFactory& make_array);
 
+// The same, with all ways to choose and rename keys.
+Loaded load_chosen(const SourceOpener& open, const KeyChoice& keys, const IoOptions& options,
+                   const ArrayFactory& make_array);
+
 // The weights for inference alone, as a flat state dict.
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
                             const ArrayFactory& make_array);
@@ -32,6 +36,11 @@ std::vector<std::shared_ptr<Array>> load_arrays(const SourceOpener& open,
 std::shared_ptr<Array> load_array_shard(const SourceOpener& open, const std::string& key,
                                         const Layout& layout, int64_t rank,
                                         const ArrayFactory& make_array);
+
+// A new array of `shape`, filled with blocks of one tensor. Throws InvalidArgumentError for a block
+// that does not lie within both.
+std::shared_ptr<Array> load_blocks(Source& source, ReadRequest request, const Shape& shape,
+                                   const IoOptions& options, const ArrayFactory& make_array);
 
 // Reads no tensor data.
 CheckpointInfo inspect_checkpoint(const SourceOpener& open);

@@ -90,7 +90,7 @@ void NativeSource::verify(const IoOptions& options) {
   unless_replaced([&] {
     manifest_.verify_sections();
     verify_tensors(options);
-    for (const AssetFile& asset : assets()) verify_asset_file(assets_directory(), asset);
+    for (const AssetFile& asset : assets()) stream_asset(asset, [](std::string_view) {});
   });
 }
 
@@ -111,8 +111,20 @@ std::vector<AssetFile> NativeSource::assets() {
   return unless_replaced([&] { return manifest_.table().assets; });
 }
 
-std::string NativeSource::read_asset(const AssetFile& asset) {
-  return unless_replaced([&] { return read_asset_file(assets_directory(), asset); });
+void NativeSource::stream_asset(const AssetFile& asset,
+                                const std::function<void(std::string_view)>& take) {
+  unless_replaced([&] { stream_asset_file(assets_directory(), asset, take); });
+}
+
+Omissions NativeSource::omissions() {
+  const std::vector<AssetFile> own = assets();
+  Omissions others;
+  for (const FileInfo& entry : directory_.list()) {
+    if (entry.name != kManifestName && !save_id_of(entry.name) &&
+        std::ranges::find(own, entry.name, &AssetFile::name) == own.end())
+      others[formatted("[file {}]", entry.name)] = "it was put there after the save";
+  }
+  return others;
 }
 
 }  // namespace torchcairn

@@ -19,7 +19,10 @@ class NativeSource final : public Source, public PieceFiles {
   void verify(const IoOptions& options) override;
   void hold() override;
   std::vector<AssetFile> assets() override;
-  std::string read_asset(const AssetFile& asset) override;
+  Location asset_file(const AssetFile& asset) override { return assets_directory() / asset.name; }
+  void stream_asset(const AssetFile& asset,
+                    const std::function<void(std::string_view)>& take) override;
+  Omissions omissions() override;
 
   FileSystemTraits traits() const override { return directory_.fs().traits(); }
   std::string path(uint32_t file) const override {

@@ -65,6 +65,7 @@ PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& r
     requests_.push_back({read.saved, keys[read.saved].value_or(""), array.get(),
                          sharding != nullptr ? sharding->blocks : whole_blocks(shape)});
   }
+  announce_reading(saved, requests_, request.options.io);
   reading_ = matched_.source->prepare(requests_, request.options.io);
 }
 
@@ -80,7 +81,7 @@ Restored PreparedRestore::read(GroupOperation& operation, const IoOptions& io) &
     if (std::ranges::none_of(reads, is_in_place)) throw;
     throw_error(error.kind(), formatted("{}{}", error.message(), kPartlyWritten));
   }
-  return {std::move(matched_.match), std::move(arrays_), matched_.source};
+  return {std::move(matched_.match), std::move(arrays_), matched_.source, std::move(matched_.keys)};
 }
 
 }  // namespace torchcairn

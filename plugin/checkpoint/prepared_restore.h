@@ -12,7 +12,8 @@ struct OpenedRestore {
 
 struct MatchedRestore : OpenedRestore {
   Match match{};
-  Replicas replicas{};  // What one rank reads for all.
+  std::optional<KeyChoice> keys{};  // See Restored.
+  Replicas replicas{};              // What one rank reads for all.
 
   // Null if the read fills a whole tensor.
   const Sharding* sharding_of(const TensorRead& read) const;

@@ -12,9 +12,12 @@ namespace {
 MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request) {
   const RestoreOptions& options = request.options;
   Source& source = *opened.source;
+  KeyChoice keys = request.keys().resolved(source.graph(), &opened.live->graph);
+  if (options.strict) source.check_readable(keys.selection());
+  for (const auto& [key, reason] : source.stand_ins()) keys.exclude.push_back(key);
   Match found = match(source.graph(), opened.live->graph, opened.live->parameters,
-                      {.selection = Selection(options.select, options.exclude),
-                       .renames = Renames(options.rename),
+                      {.selection = keys.selection(),
+                       .renames = Renames(keys.rename),
                        .within = request.within,
                        .cast = options.cast,
                        .by_name = request.by_name,
@@ -24,7 +27,8 @@ MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request)
                          return same_contents(source, a, b, options.io);
                        }});
   if (request.review) request.review(found);
-  return {std::move(opened), std::move(found)};
+  return {std::move(opened), std::move(found),
+          request.functions.empty() ? std::nullopt : std::optional(std::move(keys))};
 }
 
 // Keeps the items of `common` that are in `other` too.
@@ -131,6 +135,13 @@ void check_complete(const MatchedRestore& matched, const RestoreOptions& options
 }
 
 }  // namespace
+
+void RestoreRequest::set_keys(KeyChoice keys) {
+  options.select = std::move(keys.select);
+  options.exclude = std::move(keys.exclude);
+  options.rename = std::move(keys.rename);
+  functions = std::move(keys.functions);
+}
 
 Restored restore_state(const SourceOpener& open, const std::function<const LiveState&()>& describe,
                        const RestoreRequest& request) {

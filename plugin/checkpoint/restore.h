@@ -8,6 +8,7 @@
 #pragma once
 
 #include "checkpoint/source.h"
+#include "graph/choice.h"
 #include "graph/match.h"
 
 namespace torchcairn {
@@ -28,12 +29,17 @@ struct RestoreRequest {
   std::string within{};
   // Lets an adapter amend the match before anything is checked or read.
   std::function<void(Match&)> review{};
+  KeyFunctions functions{};  // They count beside the prefixes in `options`.
+
+  KeyChoice keys() const { return {options.select, options.exclude, options.rename, functions}; }
+  void set_keys(KeyChoice keys);
 };
 
 // What an adapter needs to finish a restore.
 struct Restored : Match {
   std::vector<std::shared_ptr<Array>> arrays;  // Parallel to `reads`.
   std::shared_ptr<Source> source;
+  std::optional<KeyChoice> keys{};  // What the request's functions have come to, if it had any.
 };
 
 // Matches, checks, and only then reads. Under a group, what `open` or `describe` throws is raised

@@ -76,10 +76,43 @@ void Source::verify_tensors(const IoOptions& options) {
     requests.push_back(
         {tensor, keys[tensor].value_or(""), nullptr, whole_blocks(graph().tensors[tensor].shape)});
   }
+  announce_reading(graph(), requests, options);
   read(requests, options);
 }
 
+void Source::check_readable(const Selection& selection) const {
+  for (const auto& [key, reason] : stand_ins()) {
+    if (selection.of(key) == Selected::kNo) continue;
+    throw UnsupportedError(formatted(
+        "cannot read {} of {}: {}. Leave it out with select or exclude. If you trust the file, you "
+        "can also load it with its own library and pass its state to torchcairn.save",
+        key_text(key), quote(path()), reason));
+  }
+}
+
+void Source::stream_asset(const AssetFile& asset,
+                          const std::function<void(std::string_view)>& take) {
+  stream_file(*asset_file(asset).open(), take);
+}
+
 std::string Source::read_asset(const AssetFile& asset) {
+  std::string contents;
+  stream_asset(asset, [&](std::string_view part) { contents += part; });
+  return contents;
+}
+
+void announce_reading(const Graph& saved, std::span<const ReadRequest> requests,
+                      const IoOptions& options) {
+  if (!options.expect) return;
+  uint64_t bytes = 0;
+  for (const ReadRequest& request : requests) {
+    for (const Block& block : request.blocks)
+      bytes += volume(block.box.shape) * element_size(saved.tensors[request.tensor].stored_dtype);
+  }
+  options.expect(bytes);
+}
+
+Location Source::asset_file(const AssetFile& asset) {
   throw NotFoundError(formatted("{} has no asset {}", quote(path()), quote(asset.name)));
 }
 

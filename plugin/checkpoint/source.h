@@ -3,8 +3,13 @@
 #include "checkpoint/live_state.h"
 #include "engine/reader.h"
 #include "format/summary.h"
+#include "graph/keys.h"
+#include "storage/location.h"
 
 namespace torchcairn {
+
+// Reasons, by key. What is not part of the state goes by a name in brackets, such as "[metadata]".
+using Omissions = std::map<std::string, std::string>;
 
 // An open checkpoint, of any format. For one thread at a time.
 class Source {
@@ -34,9 +39,19 @@ class Source {
   // Keeps the files open, so that later reads survive a replace or a prune.
   virtual void hold() {}
 
+  // What is stored at its path, but is neither in the graph nor an asset.
+  virtual Omissions omissions() { return {}; }
+  // The keys at which the graph has only a stand-in, for something that cannot be read.
+  virtual Omissions stand_ins() const { return {}; }
+  // Throws UnsupportedError if any of those is selected.
+  void check_readable(const Selection& selection) const;
+
   virtual std::vector<AssetFile> assets() { return {}; }
-  // Takes one of assets().
-  virtual std::string read_asset(const AssetFile& asset);
+  // These take one of assets(). Damage is noticed at the latest after the last part.
+  virtual Location asset_file(const AssetFile& asset);
+  virtual void stream_asset(const AssetFile& asset,
+                            const std::function<void(std::string_view)>& take);
+  std::string read_asset(const AssetFile& asset);
 
  protected:
   void verify_tensors(const IoOptions& options);
@@ -46,6 +61,10 @@ using SourceOpener = std::function<std::shared_ptr<Source>()>;
 
 // A source over tensors that are in memory already, or that another library can read.
 std::shared_ptr<Source> memory_source(std::string path, LiveState state);
+
+// Tells `options` how many bytes the requests are for.
+void announce_reading(const Graph& saved, std::span<const ReadRequest> requests,
+                      const IoOptions& options);
 
 // Fills in a summary's counts.
 void count_tensors(const Graph& graph, Summary& summary);

@@ -2,7 +2,6 @@
 add_executable(torchcairn_command
   casting_array.cc
   commands.cc
-  compare.cc
   convert.cc
   diff.cc
   gc.cc
@@ -11,10 +10,10 @@ add_executable(torchcairn_command
   json.cc
   ls.cc
   main.cc
-  numbers.cc
   progress.cc
   python.cc
   show.cc
+  stats.cc
   terminal.cc
   tree.cc
   verify.cc
@@ -25,9 +24,6 @@ set_target_properties(torchcairn_command PROPERTIES OUTPUT_NAME torchcairn)
 # Parsing arguments takes no time, and optimising CLI11 a lot.
 set_source_files_properties(commands.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_compile_definitions(torchcairn_command PRIVATE TORCHCAIRN_VERSION="${PROJECT_VERSION}")
-# Searched last, since LibTorch's {fmt} may not be the core's.
-list(TRANSFORM TORCH_INCLUDE_DIRS PREPEND -idirafter OUTPUT_VARIABLE torch_headers)
-set_source_files_properties(numbers.cc PROPERTIES COMPILE_OPTIONS "${torch_headers}")
 
 add_dependencies(torchcairn_product torchcairn_command)
 if(TARGET torchcairn_shared_core)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cli/numbers.h"
+#include "analysis/numbers.h"
 #include "layout/box.h"
 
 namespace torchcairn::cli {

@@ -14,6 +14,8 @@ constexpr std::string_view kOverview = R"(Examples:
   torchcairn verify runs/gpt
   torchcairn diff runs/gpt/1000 runs/gpt/2000
   torchcairn convert runs/gpt/2000 export --to safetensors --select model
+  torchcairn export runs/gpt export --step best --dtype bfloat16
+  torchcairn average runs/gpt/1000 runs/gpt/2000 soup --select model
   torchcairn gc runs/gpt --dry-run
 
 Exit codes:
@@ -48,6 +50,8 @@ class CommandLine {
     add_verify();
     add_diff();
     add_convert();
+    add_export();
+    add_average();
     add_gc();
   }
 
@@ -63,7 +67,8 @@ class CommandLine {
       return refusing(error.what(), std::count(arguments, arguments + count, kJsonFlag) > 0);
     }
     if (run_) return {run_, common_.json};
-    return refusing("name a command: ls, show, verify, diff, convert or gc", false);
+    return refusing("name a command: ls, show, verify, diff, convert, export, average or gc",
+                    false);
   }
 
  private:
@@ -98,10 +103,27 @@ class CommandLine {
     return command;
   }
 
+  static void add_repeatable(CLI::App& command, const std::string& name,
+                             std::vector<std::string>& values, const std::string& text,
+                             const std::string& meaning) {
+    command.add_option(name, values, meaning)->allow_extra_args(false)->option_text(text);
+  }
+
+  void add_step(CLI::App& command, const std::string& more = "") {
+    add_repeatable(command, "--step", common_.steps, "STEP",
+                   "Of a run: latest (the default), best or a number" + more);
+  }
+
   void add_select(CLI::App& command) {
-    command.add_option("--select", common_.select, "Only this key and all below it; repeatable")
-        ->allow_extra_args(false)
-        ->option_text("KEY");
+    add_repeatable(command, "--select", common_.select, "KEY",
+                   "Only this key or pattern and all below it; repeatable");
+    add_repeatable(command, "--exclude", common_.exclude, "KEY",
+                   "Leave out this key or pattern; repeatable");
+  }
+
+  void add_rename(CLI::App& command) {
+    add_repeatable(command, "--rename", common_.renames, "OLD=NEW",
+                   "Replace a prefix of keys, which may have stars; repeatable");
   }
 
   void add_io(CLI::App& command) {
@@ -130,8 +152,9 @@ class CommandLine {
     CLI::App& command =
         add_command("show", "Show what a checkpoint holds",
                     {"runs/gpt/2000", "model.safetensors --select transformer.h.0 --all",
-                     "runs/gpt/2000 --graphviz --depth 3 | dot -Tsvg > graph.svg"},
-                    [this] { return show(show_, common_); });
+                     "runs/gpt/2000 --graphviz --depth 3 | dot -Tsvg > graph.svg",
+                     "runs/gpt --stats --step all"},
+                    [this] { return (show_.stats ? show_stats : show)(show_, common_); });
     command.add_option("path", show_.path, "A checkpoint of any format")->required();
     add_select(command);
     command
@@ -142,6 +165,10 @@ class CommandLine {
     command.add_flag("--all", show_.all, "Fold and shorten nothing");
     command.add_flag("--graphviz", show_.graphviz, "Print the object graph in the DOT language")
         ->excludes(std::string(kJsonFlag));
+    command.add_flag("--stats", show_.stats, "Give each tensor's range, norm, NaNs and infinities")
+        ->excludes("--graphviz", "--depth");
+    add_step(command, ". With --stats, also all");
+    add_io(command);
   }
 
   void add_verify() {
@@ -149,6 +176,8 @@ class CommandLine {
                                     {"runs/gpt/2000", "runs/gpt runs/vit"},
                                     [this] { return verify(verify_, common_); });
     command.add_option("paths", verify_, "Checkpoints of any format, or runs")->required();
+    add_repeatable(command, "--step", common_.steps, "STEP",
+                   "Only this step of a run: latest, best or a number");
     add_io(command);
   }
 
@@ -158,15 +187,14 @@ class CommandLine {
                     {"runs/gpt/1000 runs/gpt/2000 --select model",
                      "runs/gpt/2000 export --select model --rename model= --rtol 0.01"},
                     [this] { return diff(diff_, common_); });
-    command.add_option("a", diff_.first, "A checkpoint of any format")->required();
-    command.add_option("b", diff_.second, "Another")->required();
+    command.add_option("paths", diff_.paths, "Two checkpoints of any format, or one run")
+        ->required()
+        ->expected(1, 2);
+    add_step(command, ". Give it twice for one on each side");
     add_select(command);
-    command.add_option("--rename", diff_.renames, "Replace a prefix of a's keys; repeatable")
-        ->allow_extra_args(false)
-        ->option_text("OLD=NEW");
-    command.add_option("--atol", diff_.tolerance.absolute, "Allow this absolute difference")
-        ->option_text("X");
-    command.add_option("--rtol", diff_.tolerance.relative, "Allow this difference relative to a")
+    add_rename(command);
+    command.add_option("--atol", diff_.atol, "Allow this absolute difference")->option_text("X");
+    command.add_option("--rtol", diff_.rtol, "Allow this difference relative to a")
         ->option_text("X");
     add_io(command);
   }
@@ -177,11 +205,61 @@ class CommandLine {
                     {"last.pth.tar imported",
                      "runs/gpt/2000 export --to safetensors --select model --dtype bfloat16"},
                     [this] { return convert(convert_, common_); });
-    command.add_option("source", convert_.source, "A checkpoint of any format")->required();
+    add_source_and_destination(command);
+    add_format(command);
+    add_conversion_options(command);
+  }
+
+  void add_export() {
+    CLI::App& command = add_command(
+        "export", "Write the weights for inference as safetensors",
+        {"runs/gpt export --step best", "runs/gpt/2000 model.safetensors --dtype bfloat16"},
+        [this] {
+          convert_.kind = Purpose::kExport;
+          convert_.to = "safetensors";
+          return convert(convert_, common_);
+        });
+    add_source_and_destination(command);
+    add_conversion_options(command);
+  }
+
+  void add_average() {
+    CLI::App& command = add_command("average", "Write the mean of several checkpoints",
+                                    {"runs/a runs/b soup --weights 3,1",
+                                     "runs/gpt soup --step 1000 --step 2000 --select model"},
+                                    [this] {
+                                      convert_.kind = Purpose::kAverage;
+                                      return convert(convert_, common_);
+                                    });
+    command.add_option("paths", convert_.sources, "Checkpoints of any format, then where to write")
+        ->required()
+        ->expected(2, -1);
+    command.add_option("--weights", convert_.weights, "One for each checkpoint (default: equal)")
+        ->allow_extra_args(false)
+        ->delimiter(',')
+        ->option_text("W,W");
+    add_format(command);
+    add_conversion_options(command);
+  }
+
+  void add_source_and_destination(CLI::App& command) {
+    command
+        .add_option_function<std::string>(
+            "source", [this](const std::string& path) { convert_.sources = {path}; },
+            "A checkpoint of any format, or a run")
+        ->required();
     command.add_option("destination", convert_.destination, "Where to write")->required();
+  }
+
+  void add_format(CLI::App& command) {
     command.add_option("--to", convert_.to, "torchcairn (the default), safetensors, torch or tf")
         ->option_text("FORMAT");
+  }
+
+  void add_conversion_options(CLI::App& command) {
+    add_step(command);
     add_select(command);
+    add_rename(command);
     command.add_option("--dtype", convert_.dtype, "Convert floating-point tensors to this type")
         ->option_text("DTYPE");
     command.add_option("--shard-size", convert_.shard_size, "The largest safetensors shard")

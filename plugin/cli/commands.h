@@ -25,6 +25,9 @@ ExitCode exit_code_of(ErrorKind kind);
 struct Common {
   bool json = false;
   std::vector<std::string> select;
+  std::vector<std::string> exclude;
+  std::vector<std::string> renames;  // Each is "old=new".
+  std::vector<std::string> steps;
   IoOptions io;
 };
 
@@ -39,25 +42,22 @@ struct ShowOptions {
   std::optional<size_t> depth;
   bool all = false;
   bool graphviz = false;
-};
-
-struct Tolerance {
-  double absolute = 0;
-  double relative = 0;
-
-  bool is_exact() const { return absolute == 0 && relative == 0; }
+  bool stats = false;
 };
 
 struct DiffOptions {
-  std::string first;
-  std::string second;
-  std::vector<std::string> renames;  // Each is "old=new".
-  Tolerance tolerance;
+  std::vector<std::string> paths;
+  double atol = 0;
+  double rtol = 0;
 };
 
+enum class Purpose : uint8_t { kCopy, kExport, kAverage };
+
 struct ConvertArguments {
-  std::string source;
-  std::string destination;
+  Purpose kind = Purpose::kCopy;
+  std::vector<std::string> sources;
+  std::vector<double> weights;
+  std::string destination;  // For an average it is the last of `sources` instead.
   std::string to = "torchcairn";
   std::optional<std::string> dtype;
   std::optional<uint64_t> shard_size;
@@ -71,6 +71,7 @@ struct GcOptions {
 
 ExitCode ls(const LsOptions& options, const Common& common);
 ExitCode show(const ShowOptions& options, const Common& common);
+ExitCode show_stats(const ShowOptions& options, const Common& common);
 ExitCode verify(const std::vector<std::string>& paths, const Common& common);
 ExitCode diff(const DiffOptions& options, const Common& common);
 ExitCode convert(const ConvertArguments& arguments, const Common& common);

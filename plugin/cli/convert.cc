@@ -1,5 +1,6 @@
 #include "interop/convert/convert.h"
 
+#include "analysis/average.h"
 #include "base/dtype.h"
 #include "base/text.h"
 #include "cli/casting_array.h"
@@ -14,9 +15,11 @@ namespace torchcairn::cli {
 namespace {
 
 ConvertOptions options_of(const ConvertArguments& arguments, const Common& common) {
-  ConvertOptions options{.select = common.select, .io = common.io};
+  ConvertOptions options{.keys = key_choice(common),
+                         .for_inference = arguments.kind == Purpose::kExport,
+                         .io = common.io};
   const std::optional<Format> format = format_named(arguments.to);
-  if (!format || format == Format::kDistributed) {
+  if (!format || format == Format::kDistributed || format == Format::kNumpy) {
     throw InvalidArgumentError("--to takes torchcairn, safetensors, torch or tf, not " +
                                quote(arguments.to));
   }
@@ -32,13 +35,21 @@ ConvertOptions options_of(const ConvertArguments& arguments, const Common& commo
   return options;
 }
 
-ConvertReport convert_here(const std::string& path, const std::string& destination,
-                           ConvertOptions options) {
-  const std::shared_ptr<Source> source = open_source(path);
-  source->hold();  // A live run may prune it meanwhile.
-  ProgressBar bar("converting", 0);
+// Nothing if it takes Python.
+std::optional<ConvertReport> convert_here(const ConvertSources& sources,
+                                          const std::string& destination, ConvertOptions options) {
+  std::vector<std::shared_ptr<Source>> opened;
+  for (const std::string& path : sources.paths) {
+    const Location location = Location::resolve(path);
+    Found found = find_checkpoint(location, sources.wanted);
+    if (needs_python(found.format()) || needs_python(options.to)) return std::nullopt;
+    opened.push_back(open_found(location, std::move(found)));
+    opened.back()->hold();  // A live run may prune it meanwhile.
+  }
+  const auto source =
+      sources.weights ? average_source(opened, *sources.weights, options) : opened.at(0);
+  ProgressBar bar(sources.weights ? "averaging" : "converting");
   options.io = bar.follow(options.io);
-  options.on_start = [&](uint64_t total) { bar.restart(total); };
   options.make_array = [](DType dtype, const Shape& shape, Destination, const Array*,
                           const MemoryOrder&) {
     return std::make_shared<CastingArray>(dtype, shape);
@@ -50,13 +61,24 @@ ConvertReport convert_here(const std::string& path, const std::string& destinati
 
 ExitCode convert(const ConvertArguments& arguments, const Common& common) {
   const ConvertOptions options = options_of(arguments, common);
-  const std::string source = checkpoint_at(arguments.source);
-  const std::string destination = Location::resolve(arguments.destination).path();
-  const ConvertReport report = needs_python(format_of(source)) || needs_python(options.to)
-                                   ? convert_in_python(source, destination, options)
-                                   : convert_here(source, destination, options);
+  std::vector<std::string> paths = arguments.sources;
+  std::string destination = arguments.destination;
+  ConvertSources sources{.paths = {}, .wanted = common.select};
+  if (arguments.kind == Purpose::kAverage) {
+    destination = std::move(paths.back());
+    paths.pop_back();
+    sources.weights = arguments.weights;
+    for (const Address& address : addresses_of(paths, common.steps))
+      sources.paths.push_back(checkpoint_at(address));
+  } else {
+    sources.paths = {checkpoint_at(only_address(paths.at(0), common))};
+  }
+  destination = Location::resolve(destination).path();
+  std::optional<ConvertReport> made = convert_here(sources, destination, options);
+  const ConvertReport report =
+      made ? std::move(*made) : convert_in_python(sources, destination, options);
   if (common.json) {
-    print_json({{"source", source},
+    print_json({{"source", sources.weights ? Json(sources.paths) : Json(sources.paths[0])},
                 {"destination", destination},
                 {"format", format_name(options.to)},
                 {"tensor_count", report.tensor_count},

@@ -26,26 +26,48 @@ std::vector<std::string> checkpoints_of_run(const Location& location) {
   return paths;
 }
 
-std::string checkpoint_at(const std::string& path) {
-  const Location location = Location::resolve(path);
-  const std::optional<Position> latest = History::survey_if_run(location).to_read();
-  if (!latest) return location.path();
-  complain(formatted("{} is a run: using its latest checkpoint, {}", location.quoted(),
-                     latest->to_string()));
-  return (location / latest->directory_name()).path();
+std::string checkpoint_at(const Address& address) {
+  const Located found = locate(address);
+  if (found.position && !parse_int(address.step)) {
+    complain(formatted("{} is a run: using its {} checkpoint, {}",
+                       Location::resolve(address.path).quoted(), address.step,
+                       found.position->to_string()));
+  }
+  return found.location.path();
 }
 
-Input::Input(const std::string& path, const IoOptions& options)
-    : path_(checkpoint_at(path)), format_(format_of(path_)) {
-  if (!needs_python(format_)) {
-    source_ = open_source(path_);
-    return;
+Address only_address(const std::string& path, const Common& common) {
+  if (common.steps.size() > 1) throw InvalidArgumentError("this command takes one --step");
+  return addresses_of({path}, common.steps).at(0);
+}
+
+KeyChoice key_choice(const Common& common) {
+  KeyChoice choice{.select = common.select, .exclude = common.exclude};
+  for (const std::string& rule : common.renames) {
+    const size_t equals = rule.find('=');
+    if (equals == std::string::npos)
+      throw InvalidArgumentError(formatted("--rename takes OLD=NEW, not {}", quote(rule)));
+    choice.rename[rule.substr(0, equals)] = rule.substr(equals + 1);
   }
-  const std::string copy = copy_.emplace().path() + "/copy";
-  for (const auto& [key, reason] : convert_in_python(path_, copy, {.io = options}).left_out) {
-    complain(formatted("leaving out {} of {}: {}", quote(key), quote(path_), printable(reason)));
+  choice.has_patterns = !choice.empty();
+  return choice;
+}
+
+Input::Input(const Address& address, const Common& common) : path_(checkpoint_at(address)) {
+  const Location location = Location::resolve(path_);
+  Found found = find_checkpoint(location, common.select);
+  format_ = found.format();
+  if (needs_python(format_)) {
+    const std::string copy = copy_.emplace().path() + "/copy";
+    const ConvertReport report =
+        convert_in_python({{path_}, common.select}, copy, {.io = common.io});
+    for (const auto& [key, reason] : report.left_out)
+      complain(formatted("leaving out {} of {}: {}", quote(key), quote(path_), printable(reason)));
+    source_ = open_source(copy);
+  } else {
+    source_ = open_found(location, std::move(found));
   }
-  source_ = open_source(copy);
+  source_->hold();
 }
 
 }  // namespace torchcairn::cli

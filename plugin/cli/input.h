@@ -1,8 +1,9 @@
 // From the paths that a user gives to what they hold.
 #pragma once
 
+#include "cli/commands.h"
+#include "graph/choice.h"
 #include "interop/open.h"
-#include "manager/history.h"
 #include "storage/temporary_directory.h"
 
 namespace torchcairn::cli {
@@ -13,21 +14,31 @@ Location existing_directory(const std::string& path);
 // The paths of a run's checkpoints, by position. Empty if `location` is not a run.
 std::vector<std::string> checkpoints_of_run(const Location& location);
 
-// The absolute path of a checkpoint. A run stands for its latest, which the user is told.
-std::string checkpoint_at(const std::string& path);
+// The absolute path of a checkpoint. The user is told which one a run stands for.
+std::string checkpoint_at(const Address& address);
 
-// An open checkpoint of any format. One that needs Python is read from a temporary copy.
+// The step of a command that reads one checkpoint.
+Address only_address(const std::string& path, const Common& common);
+
+KeyChoice key_choice(const Common& common);
+
+// An open checkpoint of any format, which pruning cannot take away. One that needs Python is read
+// from a temporary copy.
 class Input {
  public:
-  Input(const std::string& path, const IoOptions& options);
+  Input(const Address& address, const Common& common);
 
   const std::string& path() const { return path_; }
   Format format() const { return format_; }
   Source& source() const { return *source_; }
+  // What the options choose of its graph.
+  Graph part(const Common& common) const {
+    return chosen_part(source_->graph(), key_choice(common).resolved(source_->graph()));
+  }
 
  private:
   std::string path_;
-  Format format_;
+  Format format_{};
   std::optional<TemporaryDirectory> copy_;
   std::shared_ptr<Source> source_;
 };

@@ -3,7 +3,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdio>
 
 #include "base/text.h"
@@ -13,7 +12,6 @@ namespace torchcairn::cli {
 namespace {
 
 constexpr double kSecondsBetweenDraws = 0.1;
-constexpr size_t kBarWidth = 20;
 
 size_t terminal_width() {
   winsize size{};
@@ -22,8 +20,8 @@ size_t terminal_width() {
 
 }  // namespace
 
-ProgressBar::ProgressBar(std::string label, uint64_t total)
-    : label_(std::move(label)), total_(total), visible_(has_status_line()) {
+ProgressBar::ProgressBar(std::string label)
+    : label_(std::move(label)), visible_(has_status_line()) {
   if (visible_) draw();
 }
 
@@ -31,38 +29,17 @@ ProgressBar::~ProgressBar() {
   if (visible_) std::fwrite(kEraseLine.data(), 1, kEraseLine.size(), stderr);
 }
 
-void ProgressBar::restart(uint64_t total) {
-  const std::scoped_lock lock(mutex_);
-  total_ = total;
-  done_ = 0;
-  if (visible_) draw();
-}
-
 IoOptions ProgressBar::follow(IoOptions options) {
-  if (visible_) options.progress = [this](uint64_t bytes) { advance(bytes); };
-  return options;
+  return visible_ ? meter_.follow(std::move(options), [this] { draw(); }) : options;
 }
 
-void ProgressBar::advance(uint64_t bytes) {
+void ProgressBar::draw() {
   const std::scoped_lock lock(mutex_);
-  if (done_ == total_) return;  // Reads are widened to whole chunks, so they can add up to more.
-  done_ = std::min(done_ + bytes, total_);
-  if (done_ < total_ && stopwatch_.seconds() < drawn_at_ + kSecondsBetweenDraws) return;
-  drawn_at_ = stopwatch_.seconds();
-  draw();
-}
-
-void ProgressBar::draw() const {
+  if (since_drawn_ && since_drawn_->seconds() < kSecondsBetweenDraws && !meter_.is_full()) return;
   std::string line = label_;
-  if (total_ > 0) {
-    const double fraction = static_cast<double>(done_) / static_cast<double>(total_);
-    const auto filled = static_cast<size_t>(fraction * kBarWidth);
-    line += formatted(" [{:-<{}}] {}% of {}", std::string(filled, '#'), kBarWidth,
-                      static_cast<int>(fraction * 100), size_text(total_));
-    if (drawn_at_ >= 1 && done_ > 0) {
-      line += formatted(", {}/s, {} s left", size_text(static_cast<uint64_t>(done_ / drawn_at_)),
-                        static_cast<int64_t>(drawn_at_ / fraction - drawn_at_));
-    }
+  if (const std::string bar = meter_.to_string(); !bar.empty()) {
+    line += " " + bar;
+    since_drawn_.emplace();
   }
   // A line that wraps could not be erased.
   std::fputs(formatted("{}{}", kEraseLine, shortened(line, terminal_width() - 1)).c_str(), stderr);

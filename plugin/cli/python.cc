@@ -40,10 +40,11 @@ std::string interpreter() {
 }
 
 [[noreturn]] void fail_without_package(const std::string& reason) {
-  throw UnsupportedError(formatted(
-      "torch.save and torch.distributed.checkpoint formats need the Python package torchcairn, but "
-      "{}. Install the package, or set TORCHCAIRN_PYTHON to an interpreter that has it",
-      reason));
+  throw UnsupportedError(
+      formatted("torch.save, torch.distributed.checkpoint and .npz formats need the Python package "
+                "torchcairn, but "
+                "{}. Install the package, or set TORCHCAIRN_PYTHON to an interpreter that has it",
+                reason));
 }
 
 // The child gets a process group of its own, so that Ctrl-C reaches it once, through wait_for().
@@ -113,7 +114,7 @@ std::string run_package(const std::string& label, const std::vector<std::string>
   command.push_back(formatted("--memory-budget={}", options.memory_budget));
   if (options.threads > 0) command.push_back(formatted("--threads={}", options.threads));
 
-  const ProgressBar bar(label, 0);
+  const ProgressBar bar(label);
   const int code = wait_for(spawn(std::move(command), output, errors));
   if (code == kPackageIsAbsent) fail_without_package(quote(interpreter()) + " does not have it");
   const std::string said = end_of(errors);
@@ -128,12 +129,23 @@ std::string run_package(const std::string& label, const std::vector<std::string>
 
 }  // namespace
 
-ConvertReport convert_in_python(const std::string& source, const std::string& destination,
+ConvertReport convert_in_python(const ConvertSources& sources, const std::string& destination,
                                 const ConvertOptions& options) {
-  std::vector<std::string> arguments = {"convert", source, destination,
+  std::vector<std::string> arguments = {"convert", destination,
                                         formatted("--to={}", format_name(options.to)),
                                         formatted("--shard-size={}", options.shard_size)};
-  for (const std::string& key : options.select) arguments.push_back("--select=" + key);
+  const auto add_each = [&](std::string_view flag, const auto& values) {
+    for (const auto& value : values) arguments.push_back(formatted("--{}={}", flag, value));
+  };
+  add_each("source", sources.paths);
+  add_each("wanted", sources.wanted);
+  add_each("weight", sources.weights.value_or(std::vector<double>()));
+  add_each("select", options.keys.select);
+  add_each("exclude", options.keys.exclude);
+  for (const auto& [from, to] : options.keys.rename)
+    arguments.push_back(formatted("--rename={}={}", from, to));
+  if (sources.weights) arguments.emplace_back("--average");
+  if (options.for_inference) arguments.emplace_back("--for-inference");
   if (options.dtype) arguments.push_back(formatted("--dtype={}", dtype_name(*options.dtype)));
   // The user's start-up and exit hooks may print too.
   const std::string printed = run_package("converting in Python", arguments, options.io);

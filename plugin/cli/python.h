@@ -7,7 +7,13 @@
 
 namespace torchcairn::cli {
 
-ConvertReport convert_in_python(const std::string& source, const std::string& destination,
+struct ConvertSources {
+  std::vector<std::string> paths;
+  std::vector<std::string> wanted;               // As for find_checkpoint().
+  std::optional<std::vector<double>> weights{};  // Set for an average.
+};
+
+ConvertReport convert_in_python(const ConvertSources& sources, const std::string& destination,
                                 const ConvertOptions& options);
 
 void verify_in_python(const std::string& path, const IoOptions& options);

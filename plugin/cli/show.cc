@@ -5,7 +5,6 @@
 #include "cli/json.h"
 #include "cli/terminal.h"
 #include "cli/tree.h"
-#include "graph/saved_view.h"
 
 namespace torchcairn::cli {
 namespace {
@@ -83,8 +82,8 @@ std::string heading(const Input& input, const Summary& summary, bool all) {
 }  // namespace
 
 ExitCode show(const ShowOptions& options, const Common& common) {
-  const Input input(options.path, common.io);
-  const Graph graph = select_part(input.source().graph(), Selection(common.select));
+  const Input input(only_address(options.path, common), common);
+  const Graph graph = input.part(common);
   Summary summary = input.source().summary();
   if (needs_python(input.format())) {  // The time and producer are the temporary copy's.
     summary.time = 0;

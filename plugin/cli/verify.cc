@@ -26,8 +26,13 @@ struct Verdict {
   ExitCode code = ExitCode::kSuccess;
 };
 
-std::vector<Target> targets_of(const std::vector<std::string>& paths) {
+std::vector<Target> targets_of(const std::vector<std::string>& paths, const Common& common) {
   std::vector<Target> targets;
+  if (!common.steps.empty()) {
+    for (const Address& address : addresses_of(paths, common.steps))
+      targets.push_back({locate(address).location.path()});
+    return targets;
+  }
   for (const std::string& path : paths) {
     const Location location = Location::resolve(path);
     try {
@@ -42,13 +47,8 @@ std::vector<Target> targets_of(const std::vector<std::string>& paths) {
 }
 
 void verify_here(const std::string& path, const std::string& label, const IoOptions& options) {
-  ProgressBar bar(label, 0);
-  const auto open = [&] {
-    std::shared_ptr<Source> source = open_source(path);
-    bar.restart(source->summary().tensor_bytes);
-    return source;
-  };
-  verify_checkpoint(open, bar.follow(options));
+  ProgressBar bar(label);
+  verify_checkpoint(opener_for(path), bar.follow(options));
 }
 
 Verdict judge(const Target& target, const std::string& label, const IoOptions& options) {
@@ -91,7 +91,7 @@ Json verdict_json(const Target& target, const Verdict& verdict) {
 }  // namespace
 
 ExitCode verify(const std::vector<std::string>& paths, const Common& common) {
-  const std::vector<Target> targets = targets_of(paths);
+  const std::vector<Target> targets = targets_of(paths, common);
   ExitCode code = ExitCode::kSuccess;
   Json::array_t results;
   size_t failures = 0;

@@ -3,7 +3,6 @@
 #include <set>
 
 #include "base/limits.h"
-#include "base/parallel.h"
 #include "base/text.h"
 #include "format/hash.h"
 #include "format/names.h"
@@ -17,12 +16,10 @@ std::string stream(const ReadableFile& file, const std::function<void(std::strin
   if (file.size() == 0) return hash_of("");
   std::string hash;
   ChunkHasher hasher(file.size(), file.size(), hash);
-  for (uint64_t offset = 0; offset < file.size(); offset += kMiB / 2) {
-    const std::string part = read_range(file, offset, kMiB / 2);
+  stream_file(file, [&](std::string_view part) {
     hasher.update(bytes_of(part));
     take(part);
-    note_progress();
-  }
+  });
   return hash;
 }
 
@@ -33,6 +30,7 @@ class AssetWriter {
   void add(const std::string& name, const Asset& asset) {
     if (!asset.path.empty()) {
       copy(name, Location::resolve(asset.path), 0);
+      if (asset.is_json && names_.contains(name)) files_.back().is_json = true;
       return;
     }
     write_file(prepare(name), asset.contents);
@@ -74,6 +72,7 @@ class AssetWriter {
       return;
     }
     const auto in = source.open();
+    check_file_size(directory_ / name, in->size(), "Split the asset");
     const auto out = directory_.fs().write(prepare(name).path(), WriteMode::kCreate);
     const std::string hash = stream(*in, [&](std::string_view part) {
       const Bytes bytes = bytes_of(part);
@@ -90,17 +89,6 @@ class AssetWriter {
   std::vector<AssetFile> files_;
 };
 
-void read_checked(const Location& directory, const AssetFile& asset,
-                  const std::function<void(std::string_view)>& take) {
-  const Location location = directory / asset.name;
-  if (!location.stat())
-    throw CorruptionError(formatted("the asset {} is missing", location.quoted()));
-  const auto file = location.open();
-  if (file->size() != asset.size || stream(*file, take) != asset.hash) {
-    throw CorruptionError(formatted("the asset {} fails its checksum", location.quoted()));
-  }
-}
-
 }  // namespace
 
 std::vector<AssetFile> write_assets(const Location& directory,
@@ -110,14 +98,15 @@ std::vector<AssetFile> write_assets(const Location& directory,
   return std::move(writer).finish();
 }
 
-std::string read_asset_file(const Location& directory, const AssetFile& asset) {
-  std::string contents;
-  read_checked(directory, asset, [&](std::string_view part) { contents += part; });
-  return contents;
-}
-
-void verify_asset_file(const Location& directory, const AssetFile& asset) {
-  read_checked(directory, asset, [](std::string_view) {});
+void stream_asset_file(const Location& directory, const AssetFile& asset,
+                       const std::function<void(std::string_view)>& take) {
+  const Location location = directory / asset.name;
+  if (!location.stat())
+    throw CorruptionError(formatted("the asset {} is missing", location.quoted()));
+  const auto file = location.open();
+  if (file->size() != asset.size || stream(*file, take) != asset.hash) {
+    throw CorruptionError(formatted("the asset {} fails its checksum", location.quoted()));
+  }
 }
 
 }  // namespace torchcairn

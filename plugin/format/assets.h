@@ -11,8 +11,9 @@ namespace torchcairn {
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets);
 
-// Both throw CorruptionError if the file is missing or damaged.
-std::string read_asset_file(const Location& directory, const AssetFile& asset);
-void verify_asset_file(const Location& directory, const AssetFile& asset);
+// Passes the file to `take` a part at a time. Throws CorruptionError, at the latest after the last
+// part, if it is missing or damaged.
+void stream_asset_file(const Location& directory, const AssetFile& asset,
+                       const std::function<void(std::string_view)>& take);
 
 }  // namespace torchcairn

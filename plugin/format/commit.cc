@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <climits>
 #include <map>
 #include <thread>
 
@@ -105,9 +106,11 @@ Commit::Commit(Location directory)
   check_replaceable(directory_);
   if (is_object_store_) return;
   try {
-    directory_.fs().write((directory_ / marker_name(save_id_)).path(), WriteMode::kCreate);
+    // The draft has a name that every release takes for a leftover, and that no rank gives a file.
+    create_by_renaming(directory_ / data_file_name(save_id_, INT_MAX, 0),
+                       directory_ / marker_name(save_id_));
   } catch (const NotFoundError&) {
-    check_not_retired();  // Another writer may have cleared the empty directory away.
+    check_not_retired();  // Another writer may have cleared the draft or the directory away.
     throw;
   }
 }

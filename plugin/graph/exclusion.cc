@@ -45,15 +45,18 @@ void cut_excluded(Graph& graph, const std::vector<std::string>& exclude) {
 
 void warn_of_idle_exclusions(const std::vector<std::string>& exclude,
                              std::initializer_list<const std::vector<KeyEntry>*> keys) {
+  if (exclude.empty()) return;
   const Selection selection({}, exclude);
-  for (const std::string& prefix : selection.exclusions()) {
-    const auto is_excluded = [&](const KeyEntry& entry) { return is_under(entry.key, prefix); };
-    const auto has_it = [&](const auto* entries) {
-      return std::ranges::any_of(*entries, is_excluded);
-    };
-    if (std::ranges::any_of(keys, has_it)) continue;
+  std::set<std::string_view> unmet(selection.exclusions().begin(), selection.exclusions().end());
+  unmet.erase("");
+  for (const auto* entries : keys) {
+    for (const KeyEntry& entry : *entries) {
+      for (std::string_view key = entry.key; !key.empty(); key = parent_key(key)) unmet.erase(key);
+    }
+  }
+  for (const std::string_view prefix : unmet) {
     auto& idle = process_local<IdleExclusions>();
-    if (const std::scoped_lock lock(idle.mutex); !idle.reported.insert(prefix).second) continue;
+    if (const std::scoped_lock lock(idle.mutex); !idle.reported.emplace(prefix).second) continue;
     log_warning(formatted("exclude names {}, but there is no such key. It takes whole segments",
                           quote(prefix)));
   }

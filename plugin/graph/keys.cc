@@ -224,6 +224,11 @@ Selection Renames::apply(const Selection& selection) const {
   return Selection(std::move(prefixes), std::move(exclusions));
 }
 
+bool Renames::reaches_into(std::string_view key) const {
+  const auto next = rules_.upper_bound(key.empty() ? "" : formatted("{}.", key));
+  return next != rules_.end() && is_under(next->first, key);
+}
+
 bool Renames::reshapes(std::string_view from, std::string_view to) const {
   return std::ranges::any_of(rules_, [&](const auto& rule) {
     return (rule.first != from && is_under(rule.first, from)) ||

@@ -92,6 +92,8 @@ class Renames {
   std::string apply(std::string_view key) const;
   // What `selection` covers after renaming.
   Selection apply(const Selection& selection) const;
+  // Whether a rule is about keys below `key`.
+  bool reaches_into(std::string_view key) const;
   // Whether a rule takes keys out from below `from`, or brings keys in below `to`.
   bool reshapes(std::string_view from, std::string_view to) const;
 

@@ -269,6 +269,8 @@ void Matcher::finish_tensors() {
     Fill& fill = fills_[live];
     if (fill.source == kNoId) {
       match_.status.missing.push_back(key);
+      if (!live_.tensors[live].traits.unshaped)
+        match_.status.shapes[key] = live_.tensors[live].shape;
       continue;
     }
     if (fill.conflicting) {
@@ -443,6 +445,8 @@ void Matcher::finish_unused() {
         saved_.node(twin).is_leaf() && used_nodes_[saved_.entries()[twin].node])
       continue;
     match_.status.unused.push_back(name);
+    if (node.tensor != kNoId)
+      match_.status.shapes[name] = saved_.graph().tensors[node.tensor].shape;
     std::string_view above = name;
     while (!above.empty() && find_live(above) == kNoId) above = parent_key(above);
     const EntryId holder = find_live(above);

@@ -56,10 +56,16 @@ const Status& Status::assert_nontrivial_match() const {
 std::optional<Rename> Status::suggested_rename() const {
   // The right rename explains most of a sample of the missing keys; chance ones explain a few.
   constexpr size_t kSample = 8;
+  const auto look_alike = [&](const std::string& saved, const std::string& live) {
+    const auto first = shapes.find(saved);
+    const auto second = shapes.find(live);
+    return first == shapes.end() || second == shapes.end() || first->second == second->second;
+  };
   std::map<Rename, size_t> votes;
   for (size_t i = 0; i < missing.size(); i += missing.size() / kSample + 1) {
     for (const std::string& saved : unused) {
-      if (const auto rename = differing_prefixes(saved, missing[i])) ++votes[*rename];
+      const auto rename = differing_prefixes(saved, missing[i]);
+      if (rename && look_alike(saved, missing[i])) ++votes[*rename];
     }
   }
   const auto best = std::ranges::max_element(votes, {}, [](const auto& vote) {
@@ -68,12 +74,15 @@ std::optional<Rename> Status::suggested_rename() const {
   if (best == votes.end()) return std::nullopt;
   const Renames renames({best->first});
   const size_t paired = std::ranges::count_if(unused, [&](const std::string& key) {
-    return std::ranges::binary_search(missing, renames.apply(key));
+    const std::string live = renames.apply(key);
+    return std::ranges::binary_search(missing, live) && look_alike(key, live);
   });
   // Moving a prefix that restored something would break that.
   const bool in_use = std::ranges::any_of(
       restored, [&](const std::string& key) { return is_under(key, best->first.first); });
-  if (in_use || 2 * paired < std::min(missing.size(), unused.size())) return std::nullopt;
+  // Among several keys, a single pair is likely to be chance.
+  const size_t fewer = std::min(missing.size(), unused.size());
+  if (in_use || 2 * paired < fewer || (paired == 1 && fewer > 1)) return std::nullopt;
   return best->first;
 }
 

@@ -1,14 +1,21 @@
 target_sources(torchcairn_core PRIVATE
   file_source.cc
+  find.cc
   foreign_source.cc
+  formats.cc
+  joined_source.cc
   open.cc
   convert/conversion.cc
   convert/convert.cc
   convert/native_writer.cc
   convert/staging.cc
+  hub/configs.cc
+  hub/names.cc
+  hub/side_files.cc
   pickle/chunked_source.cc
   pickle/torch_export.cc
   safetensors/header.cc
+  safetensors/named_tensors.cc
   safetensors/source.cc
   safetensors/writer.cc
   tensorflow/bundle.cc

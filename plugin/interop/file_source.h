@@ -4,6 +4,7 @@
 #include "engine/held_files.h"
 #include "interop/foreign_source.h"
 #include "storage/location.h"
+#include "torchcairn/errors.h"
 
 namespace torchcairn {
 
@@ -45,6 +46,15 @@ class FileSource : public ForeignSource, private PieceFiles {
 
 // All of a file that describes a checkpoint. Throws CorruptionError if it is absurdly large.
 std::string read_description(const Location& file);
+
+// Puts the file's name in front of a CorruptionError from `work`.
+auto naming_damage(const Location& file, const auto& work) {
+  try {
+    return work();
+  } catch (const CorruptionError& error) {
+    throw CorruptionError((file.quoted() + " is damaged: ").append(error.message()));
+  }
+}
 
 // "-00002-of-00016".
 std::string shard_suffix(size_t number, size_t count);

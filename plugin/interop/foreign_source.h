@@ -2,7 +2,6 @@
 #pragma once
 
 #include "checkpoint/source.h"
-#include "interop/omissions.h"
 
 namespace torchcairn {
 
@@ -12,8 +11,7 @@ class ForeignSource : public Source {
   const Summary& summary() const override { return summary_; }
   const Graph& graph() override { return graph_; }
 
-  // What the checkpoint holds and the graph does not.
-  const Omissions& unreadable() const { return unreadable_; }
+  Omissions omissions() override { return unreadable_; }
 
  protected:
   explicit ForeignSource(std::string path) : path_(std::move(path)) {}
@@ -23,7 +21,7 @@ class ForeignSource : public Source {
 
   Summary summary_;
   Graph graph_;
-  Omissions unreadable_;
+  Omissions unreadable_;  // What the checkpoint holds and the graph does not.
 
  private:
   std::string path_;

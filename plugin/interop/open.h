@@ -1,41 +1,30 @@
-// Tells formats apart by their contents, and opens them.
+// Opens a checkpoint of any format.
 #pragma once
 
 #include "checkpoint/source.h"
+#include "interop/find.h"
+#include "manager/step_choice.h"
 
 namespace torchcairn {
 
-enum class Format : uint8_t {
-  kTorchcairn,
-  kSafetensors,  // A file, or a Hugging Face directory.
-  kTensorFlow,   // A prefix, its index file, a SavedModel, or a directory of checkpoints.
-  kTorch,        // A torch.save file.
-  kDistributed,  // A torch.distributed.checkpoint directory.
-};
+// What the Python package has opened, by the path of the first of its files.
+using OpenedInPython = std::map<std::string, std::shared_ptr<Source>>;
 
-// "torchcairn", "safetensors", "tf", "torch" or "dcp".
-std::string_view format_name(Format format);
-std::optional<Format> format_named(std::string_view name);
+// The sets of files that the Python package has to open for `found`, each as one source.
+std::vector<Part> parts_for_python(const Found& found);
 
-// Whether the format is built on pickle, so that only the Python package reads or writes it.
-constexpr bool needs_python(Format format) {
-  return format == Format::kTorch || format == Format::kDistributed;
-}
+// Throws UnsupportedError if a part needs Python and is not among `in_python`.
+std::shared_ptr<Source> open_found(const Location& location, Found found,
+                                   const OpenedInPython& in_python = {});
 
+// These take a manager's run for its latest step, and fail as find_checkpoint() does.
+std::shared_ptr<Source> open_source(const std::string& path);
+Format format_of(const std::string& path);
 // Whether damage to a tensor's bytes can be noticed.
 bool has_checksums(const std::string& path);
-
-// If there is no checkpoint at `path`, the error says what is there instead.
-Format format_of(const std::string& path);
-
-// Fails as format_of() does, and with UnsupportedError for a format that needs Python.
-std::shared_ptr<Source> open_source(const std::string& path);
 
 inline SourceOpener opener_for(std::string path) {
   return [path = std::move(path)] { return open_source(path); };
 }
-
-// The same, except that a manager's run stands for its latest step.
-SourceOpener latest_opener_for(std::string path);
 
 }  // namespace torchcairn

@@ -109,9 +109,9 @@ History History::survey(const Location& directory, const History* earlier) {
 }
 
 History History::survey_if_run(const Location& location) {
+  if ((location / kManifestName).stat()) return {};
   const std::optional<FileInfo> info = location.stat();
-  const bool may_be_run = info && info->is_directory && !(location / kManifestName).stat();
-  return may_be_run ? survey(location) : History();
+  return info && info->is_directory ? survey(location) : History();
 }
 
 const HistoryEntry* History::first_failed() const {

@@ -13,11 +13,7 @@ Restored warm_start(const SourceOpener& open, const std::function<const LiveStat
   const auto open_and_choose = [&] {
     std::shared_ptr<Source> source = open();
     const std::string key = weights_key(*source, options.select);
-    std::map<std::string, std::string> rename = {{key, ""}};
-    for (const auto& [from, to] : options.rename) rename[join_keys(key, from)] = to;
-    for (std::string& excluded : options.exclude) excluded = join_keys(key, excluded);
-    options.select = {key};
-    options.rename = std::move(rename);
+    request.set_keys(request.keys().resolved_below(key, source->graph(), &describe().graph));
     return source;
   };
   Restored restored = restore_state(open_and_choose, describe, request);

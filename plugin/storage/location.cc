@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/parallel.h"
 #include "base/process_local.h"
 #include "base/text.h"
 #include "storage/remote/driver.h"
@@ -120,6 +121,42 @@ void write_file(const Location& file, std::string_view contents, WriteMode mode)
   const Bytes all = bytes_of(contents);
   out->append({&all, 1});
   out->finish();
+}
+
+void stream_file(const ReadableFile& file, const std::function<void(std::string_view)>& take) {
+  constexpr uint64_t kPartSize = uint64_t{4} << 20U;
+  for (uint64_t offset = 0; offset < file.size(); offset += kPartSize) {
+    throw_if_cancelled();
+    take(read_range(file, offset, kPartSize));
+    note_progress();
+  }
+}
+
+void check_file_size(const Location& file, uint64_t size, std::string_view advice) {
+  const uint64_t limit = file.fs().traits().largest_file;
+  if (limit == 0 || size <= limit) return;
+  throw UnsupportedError(formatted("{} would have {}, and a file there can have at most {}. {}",
+                                   file.quoted(), size_text(size), size_text(limit), advice));
+}
+
+void create_by_renaming(const Location& draft, const Location& name) {
+  FileSystem& fs = draft.fs();
+  fs.write(draft.path(), WriteMode::kCreate);
+  try {
+    fs.write(draft.path(), WriteMode::kExisting);
+    fs.rename(draft.path(), name.path());
+  } catch (const StorageError& error) {
+    std::string left;
+    try {
+      fs.remove(draft.path());
+    } catch (const StorageError&) {
+      left = formatted(". The empty file {} remains", draft.quoted());
+    }
+    throw StorageError(formatted(
+        "{}. Nothing was written: an atomic save has to reopen and rename a file. If this is a "
+        "mounted bucket, pass its s3:// or gs:// URL instead{}",
+        error.message(), left));
+  }
 }
 
 bool make_directories(const Location& directory) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <string_view>
 
 #include "torchcairn/file_system.h"
@@ -47,6 +48,16 @@ std::string read_range(const ReadableFile& file, uint64_t offset, uint64_t size)
 // Writes and finishes a file.
 void write_file(const Location& file, std::string_view contents,
                 WriteMode mode = WriteMode::kCreate);
+
+// Passes a file to `take` a part at a time.
+void stream_file(const ReadableFile& file, const std::function<void(std::string_view)>& take);
+
+// Throws UnsupportedError, ending in `advice`, if the file system cannot hold a file of this size.
+void check_file_size(const Location& file, uint64_t size, std::string_view advice);
+
+// Creates the empty file `name` by way of `draft`, with the calls that a commit needs later. Throws
+// StorageError, and removes the draft, where those fail, as they do on some mounted buckets.
+void create_by_renaming(const Location& draft, const Location& name);
 
 // Creates a directory and its missing parents, durably. Says whether it was missing.
 bool make_directories(const Location& directory);

@@ -1,7 +1,8 @@
 """Checkpoints for PyTorch training, through native LibTorch ops."""
 
 from torchcairn._api.checkpoint import Checkpoint
-from torchcairn._api.converting import ConvertReport, convert
+from torchcairn._api.comparing import Change, Diff, diff
+from torchcairn._api.converting import ConvertReport, average, convert, export
 from torchcairn._api.groups import store_group
 from torchcairn._api.loading import (
     CheckpointInfo,
@@ -14,6 +15,8 @@ from torchcairn._api.loading import (
 )
 from torchcairn._api.manager import Manager
 from torchcairn._api.publishing import publish as _publish
+from torchcairn._api.reader import LazyTensor, Reader
+from torchcairn._api.reader import open as open  # Not in __all__: it would hide the builtin.
 from torchcairn._api.registering import register
 from torchcairn._api.restoring import WarmStart, restore, warm_start
 from torchcairn._api.saving import SaveHandle, save, save_async
@@ -47,20 +50,24 @@ __all__ = [
     "AlreadyExistsError",
     "BatchSampler",
     "CancelledError",
+    "Change",
     "Checkpoint",
     "CheckpointError",
     "CheckpointInfo",
     "ConflictError",
     "ConvertReport",
     "CorruptionError",
+    "Diff",
     "FormatError",
     "Gradients",
     "GroupError",
     "InvalidArgumentError",
+    "LazyTensor",
     "Manager",
     "MismatchError",
     "NotFoundError",
     "PerRank",
+    "Reader",
     "ReplacedError",
     "SaveHandle",
     "Sharded",
@@ -72,7 +79,10 @@ __all__ = [
     "VersionError",
     "WarmStart",
     "__version__",
+    "average",
     "convert",
+    "diff",
+    "export",
     "inspect",
     "load",
     "load_asset",
@@ -86,4 +96,4 @@ __all__ = [
     "warm_start",
 ]
 
-_publish([globals()[name] for name in __all__])
+_publish([globals()[name] for name in (*__all__, "open")])

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from published import published
 from test_tensorflow import in_tensorflow
-from test_transformers import TOKENS, gpt2
+from test_transformers import TOKENS
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import torchcairn as tc
@@ -26,12 +27,13 @@ from helpers import ROOT
 )
 def test_the_page_runs(tmp_path, monkeypatch, write):
     monkeypatch.chdir(tmp_path)
-    model, linear = gpt2(0), torch.nn.Linear(3, 2)
+    (tmp_path / "gpt2").symlink_to(published("gpt2"))
+    model, linear = transformers.GPT2LMHeadModel(transformers.GPT2Config()), torch.nn.Linear(3, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     model(TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
-    model.save_pretrained("gpt2")
-    model.transformer.save_pretrained("base")
+    model.save_pretrained("checkpoint-500")
+    torch.save(optimizer.state_dict(), "checkpoint-500/optimizer.pt")
     timm = {"state_dict": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": 3}
     for name in ("model_best.pth.tar", "last.pth.tar"):
         torch.save(timm, name)

@@ -63,6 +63,8 @@ struct FileSystemTraits {
   size_t concurrency = 0;
   // The memory that each file holds while it is being written. It counts against the budget.
   size_t write_buffer = 0;
+  // The most bytes that one file can have. Zero means no limit.
+  uint64_t largest_file = 0;
 };
 
 enum class WriteMode : uint8_t {

@@ -21,6 +21,8 @@ struct IoOptions {
   // Hears of each further number of bytes read or written, from any thread. It must not call
   // torchcairn.
   std::function<void(uint64_t)> progress{};
+  // When a checkpoint is read, hears first how many bytes those will add up to, roughly.
+  std::function<void(uint64_t)> expect{};
 };
 
 // Seconds to wait for another rank to arrive, or to get further.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -18,7 +19,8 @@ struct TORCHCAIRN_API Status {
   std::vector<std::string> mismatched{};  // In both, but of another kind, shape or dtype.
   std::vector<std::string> pending{};     // Unused keys that a child attached later would get.
   std::vector<std::string> cast{};        // Restored keys whose dtype was converted.
-  std::map<std::string, std::string> reasons{};  // For each mismatched key.
+  std::map<std::string, std::string> reasons{};          // For each mismatched key.
+  std::map<std::string, std::vector<int64_t>> shapes{};  // Of the missing and unused tensors.
 
   // Whether nothing is missing, unused or mismatched.
   bool is_complete() const { return missing.empty() && unused.empty() && mismatched.empty(); }
@@ -31,7 +33,8 @@ struct TORCHCAIRN_API Status {
   // anything at all was restored.
   const Status& assert_nontrivial_match() const;
 
-  // A rename, from a saved prefix to a live one, that would pair up unused and missing keys.
+  // A rename, from a saved prefix to a live one, that would pair up unused and missing keys of
+  // the same shapes.
   std::optional<std::pair<std::string, std::string>> suggested_rename() const;
 
   // A short table.

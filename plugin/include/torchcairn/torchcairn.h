@@ -2,7 +2,8 @@
 //
 // These functions may be called from any thread, but nothing else may change a state while it is
 // being saved, or use it while it is being restored. They are local to the process unless their
-// options name a group. A failure is one of the errors in errors.h.
+// options name a group. A failure is one of the errors in errors.h. Those that read take a
+// manager's directory for its latest step.
 #pragma once
 
 #include "torchcairn/distributed.h"
@@ -49,6 +50,9 @@ class TORCHCAIRN_API SaveHandle {
   std::shared_ptr<BackgroundSave> save_;
 };
 
+// The path of a run's checkpoint. `step` is "latest", "best" or a number. Throws NotFoundError.
+TORCHCAIRN_API std::string find_step(const std::string& run, const std::string& step);
+
 // Restores in place, verifying every byte that it reads. A mismatch is found before anything has
 // changed. An error after that says that the state is partly written.
 TORCHCAIRN_API Status restore(const std::string& path, const State& state,
@@ -57,8 +61,7 @@ TORCHCAIRN_API Status restore(const std::string& path, const State& state,
 // The saved nest as new tensors and values, with each module as a flat dict.
 TORCHCAIRN_API State load(const std::string& path, const LoadOptions& options = {});
 
-// The weights for inference, or those under the one key in `select`, as a flat dict. `path` is a
-// checkpoint, or a manager's directory for its latest step.
+// The weights for inference, or those under the one key in `select`, as a flat dict.
 TORCHCAIRN_API State load_inference(const std::string& path, const LoadOptions& options = {});
 
 // The verified contents of a side file.
@@ -75,8 +78,7 @@ struct WarmStart : RunProgress {
 };
 
 // Restores another run's inference weights, or those under the one key in `select`, into `model`.
-// What does not fit is skipped and logged. If nothing fits, it throws MismatchError. `path` is as
-// for load_inference().
+// What does not fit is skipped and logged. If nothing fits, it throws MismatchError.
 TORCHCAIRN_API WarmStart warm_start(const std::string& path, const State& model,
                                     RestoreOptions options = {});
 

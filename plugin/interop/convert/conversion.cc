@@ -7,8 +7,9 @@
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/text.h"
-#include "graph/saved_view.h"
+#include "checkpoint/load.h"
 #include "interop/foreign_source.h"
+#include "interop/hub/names.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 
@@ -97,7 +98,7 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
   const std::shared_ptr<Feed> feed(new Feed{source, reading, options.make_array});
   source.hold();
 
-  Graph& graph = state_.graph = select_part(source.graph(), Selection(options.select));
+  Graph& graph = state_.graph = choose_part();
   const std::vector<TensorId> saved = drop_unreachable(graph);
   const std::vector<KeyEntry> entries = walk_keys(graph);
   check_keys_differ(graph, entries);
@@ -120,8 +121,40 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
     state_.tensors.push_back(
         {std::make_shared<SourceArray>(feed, saved[tensor], key, stored_dtype, spec)});
   }
-  if (const auto* foreign = dynamic_cast<const ForeignSource*>(&source))
-    report.left_out = foreign->unreadable();
+  const auto is_below_lone_key = [&](const Leaf& leaf) {
+    return leaf.key != lone_key_ && is_under(leaf.key, lone_key_.value_or(""));
+  };
+  if (lone_key_ && !std::ranges::all_of(leaves(), is_below_lone_key)) lone_key_.reset();
+  choose_assets();
+}
+
+Graph Conversion::choose_part() {
+  const Graph& saved = source_.graph();
+  KeyChoice keys;
+  if (options_.for_inference) {
+    weights_key_ = weights_key(source_, options_.keys.select);
+    keys = options_.keys.resolved_below(weights_key_, saved);
+  } else {
+    keys = options_.keys.resolved(saved);
+    const Selection given(options_.keys.select);
+    if (given.prefixes().size() == 1 && keys.select == options_.keys.select)
+      lone_key_ = given.prefixes()[0];
+  }
+  const Selection selection = keys.selection();
+  for (const auto& [key, reason] : source_.omissions()) {
+    if (key.starts_with('[') || selection.of(key) != Selected::kNo) report.left_out[key] = reason;
+  }
+  for (const auto& [key, reason] : source_.stand_ins()) keys.exclude.push_back(key);
+  return chosen_part(saved, keys);
+}
+
+void Conversion::choose_assets() {
+  assets_ = source_.assets();
+  std::erase_if(assets_, [&](const AssetFile& asset) {
+    if (!options_.for_inference || !hub::is_for_training(asset.name)) return false;
+    report.left_out[formatted("[asset {}]", asset.name)] = "only training needs it";
+    return true;
+  });
 }
 
 std::vector<Conversion::Leaf> Conversion::leaves() const {
@@ -153,10 +186,16 @@ std::vector<std::vector<TensorId>> Conversion::shards(const std::vector<TensorId
   return shards;
 }
 
+void Conversion::check_room(const Location& file, const std::vector<TensorId>& tensors) const {
+  uint64_t size = kMaxHeaderBytes;
+  for (const TensorId tensor : tensors) size += spec(tensor).stored_bytes();
+  check_file_size(file, size, "Write a directory, with a smaller shard size");
+}
+
 void Conversion::start(const std::vector<TensorId>& tensors) {
   report.tensor_count = tensors.size();
   for (const TensorId tensor : tensors) report.tensor_bytes += spec(tensor).stored_bytes();
-  if (options_.on_start) options_.on_start(report.tensor_bytes);
+  if (io_.expect) io_.expect(report.tensor_bytes);
 }
 
 void Conversion::write(TensorId tensor, SliceStream& stream,
@@ -178,12 +217,12 @@ void Conversion::leave_out_metadata() {
 }
 
 void Conversion::leave_out_record() {
-  if (source_.summary().record && options().select.empty())
+  if (source_.summary().record && options().keys.empty() && !options().for_inference)
     report.left_out["[step]"] = "the format has no record of a manager's step and metrics";
 }
 
 void Conversion::leave_out_assets() {
-  for (const AssetFile& asset : source_.assets())
+  for (const AssetFile& asset : assets_)
     report.left_out[formatted("[asset {}]", asset.name)] = "the destination has no side files";
 }
 

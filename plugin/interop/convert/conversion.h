@@ -24,11 +24,21 @@ class Conversion {
   const LiveState& state() const { return state_; }
   const TensorSpec& spec(TensorId tensor) const { return state_.graph.tensors[tensor]; }
 
+  // The lone key in `select`, if all that is converted lies below it.
+  const std::optional<std::string>& lone_key() const { return lone_key_; }
+  // What the written names lack of the source's keys, where that is one prefix.
+  std::string dropped_key() const { return lone_key_.value_or(weights_key_); }
+  // Those of the source that are to be carried over.
+  const std::vector<AssetFile>& assets() const { return assets_; }
+
   // Each key of a tensor or a value, in the order of a state dict.
   std::vector<Leaf> leaves() const;
 
   // Divides tensors, in order, among files of at most the shard size. There is at least one.
   std::vector<std::vector<TensorId>> shards(const std::vector<TensorId>& tensors) const;
+
+  // Throws UnsupportedError if `file` cannot hold these tensors.
+  void check_room(const Location& file, const std::vector<TensorId>& tensors) const;
 
   // Call once, before writing these tensors.
   void start(const std::vector<TensorId>& tensors);
@@ -45,10 +55,16 @@ class Conversion {
   ConvertReport report;
 
  private:
+  Graph choose_part();
+  void choose_assets();
+
   Source& source_;
   const ConvertOptions& options_;
   IoOptions io_;
   LiveState state_;
+  std::optional<std::string> lone_key_;
+  std::string weights_key_;
+  std::vector<AssetFile> assets_;
 };
 
 // All of a conversion's tensors.

@@ -35,6 +35,7 @@ ConvertReport convert(Source& source, const std::string& destination,
         "torchcairn does not write torch.distributed.checkpoint directories. Convert to 'torch', "
         "which torch.distributed.checkpoint.format_utils takes from there");
   }
+  if (options.to == Format::kNumpy) throw UnsupportedError("torchcairn does not write .npz files");
   if (needs_python(options.to))
     throw UnsupportedError("only the Python package writes torch.save files");
   const Location location = Location::resolve(destination);

@@ -2,15 +2,17 @@
 #pragma once
 
 #include "checkpoint/restore.h"
-#include "interop/omissions.h"
 #include "interop/open.h"
 
 namespace torchcairn {
 
 struct ConvertOptions {
   Format to = Format::kTorchcairn;
-  // Keys to keep, with all below them. For safetensors, a lone one is taken off the names.
-  std::vector<std::string> select{};
+  // For safetensors, a lone key in `select` is taken off the names.
+  KeyChoice keys{};
+  // Takes the weights for inference, or those under the one key in `select`, and no file that only
+  // a trainer needs. Other keys count from there down.
+  bool for_inference = false;
   // A floating-point type for all floating-point tensors but scalars.
   std::optional<DType> dtype{};
   // For a safetensors directory and TensorFlow: the tensor bytes that one file may hold.
@@ -18,8 +20,6 @@ struct ConvertOptions {
   // Makes the host arrays that convert dtypes. Without it, a needed cast is an UnsupportedError.
   ArrayFactory make_array{};
   IoOptions io{};
-  // Hears how many bytes `io.progress` will add up to, before any is written.
-  std::function<void(uint64_t)> on_start{};
 };
 
 struct ConvertReport {

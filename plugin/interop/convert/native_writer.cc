@@ -28,8 +28,10 @@ class NativeWriter final : public FormatWriter {
     SaveRequest request{directory.path(),
                         [&] { return conversion_.state(); },
                         {.metadata = summary.metadata, .io = conversion_.io()}};
-    for (const AssetFile& asset : source.assets())
-      request.options.assets[asset.name] = {source.read_asset(asset), {}, asset.is_json};
+    for (const AssetFile& asset : conversion_.assets()) {
+      if (!asset.hash.empty()) source.stream_asset(asset, [](std::string_view) {});  // Checks it.
+      request.options.assets[asset.name] = {{}, source.asset_file(asset).path(), asset.is_json};
+    }
     if (summary.record) request.recorder = std::make_shared<CopiedRecord>(*summary.record);
     const auto is_for_inference = [&](const Conversion::Leaf& leaf) {
       return is_under(leaf.key, *summary.inference);

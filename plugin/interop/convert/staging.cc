@@ -24,6 +24,7 @@ Staging::Staging(Location directory, const std::vector<std::string>& names)
   }
   litter_ = staged_;
   for (const Location& file : final_) make_parents(file);
+  if (!is_object_store) create_by_renaming(hidden_name(), scratch_file());
 }
 
 Staging::~Staging() {

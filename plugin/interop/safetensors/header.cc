@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/safetensors_header.h"
+#include "interop/file_source.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::safetensors {
@@ -127,6 +128,15 @@ std::vector<Entry> entries_of(const Json& header, uint64_t data_size) {
   return tensors;
 }
 
+void note_origins(const Json& slices, std::vector<Entry>& entries) {
+  for (Entry& entry : entries) {
+    entry.origin = to_sizes(member(member(slices, entry.name.c_str()), "saved_offsets"));
+    if (!entry.origin || entry.origin->size() != entry.shape.size())
+      throw CorruptionError(
+          formatted("it does not say which slice of {} it has", quote(entry.name)));
+  }
+}
+
 }  // namespace
 
 Header decode_header(std::string_view text, uint64_t data_size) {
@@ -136,11 +146,17 @@ Header decode_header(std::string_view text, uint64_t data_size) {
     header.metadata = to_names(metadata, "__metadata__");
   if (const auto ties = header.metadata.extract(std::string(kTiesEntry)))
     header.ties = to_names(parse_object(ties.mapped()), kTiesEntry);
+  if (const auto slices = header.metadata.extract("DCP_SHARDING_INFO")) {
+    note_origins(parse_object(slices.mapped()), header.entries);
+    header.metadata.erase("DCP_VERSION");
+  }
   return header;
 }
 
-Names decode_index(std::string_view text) {
-  return to_names(member(parse_object(text), "weight_map"), "weight_map");
+Names read_index(const Location& index) {
+  const std::string text = read_description(index);
+  return naming_damage(
+      index, [&] { return to_names(member(parse_object(text), "weight_map"), "weight_map"); });
 }
 
 std::optional<DType> dtype_of(std::string_view type) {

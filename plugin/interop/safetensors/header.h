@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "storage/location.h"
 #include "torchcairn/dtype.h"
 #include "torchcairn/layout.h"
 
@@ -23,6 +24,7 @@ struct Entry {
   Shape shape;     // It counts float4 elements singly, where PyTorch counts pairs.
   uint64_t begin;  // From the end of the header.
   uint64_t end;
+  std::optional<Shape> origin{};  // In the whole tensor, if torch.distributed.checkpoint says so.
 };
 
 struct Header {
@@ -33,8 +35,8 @@ struct Header {
 
 // The entries must fill the `data_size` bytes that follow the header.
 Header decode_header(std::string_view text, uint64_t data_size);
-// Gives each tensor's shard.
-Names decode_index(std::string_view text);
+// Gives each tensor's shard. Its errors do name the file.
+Names read_index(const Location& index);
 
 std::optional<DType> dtype_of(std::string_view type);
 // Empty if safetensors lacks the dtype.

@@ -5,9 +5,9 @@
 
 namespace torchcairn {
 
-// `file` is a safetensors file or an index. With `directory`, the text files there become assets.
-std::shared_ptr<Source> open_safetensors(const Location& file,
-                                         const std::optional<Location>& directory);
+// `files` are a single one, the shards that `index` names, or the slices of all ranks.
+std::shared_ptr<Source> open_safetensors(const std::vector<Location>& files,
+                                         const std::optional<Location>& index);
 
 // Writes one file if the destination ends in ".safetensors", and a directory otherwise.
 std::unique_ptr<FormatWriter> safetensors_writer(Conversion& conversion);

@@ -1,11 +1,8 @@
 #include <algorithm>
-#include <array>
-#include <set>
 
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/little_endian.h"
-#include "format/names.h"
 #include "interop/file_source.h"
 #include "interop/safetensors/header.h"
 #include "interop/safetensors/safetensors.h"
@@ -17,27 +14,21 @@ namespace {
 
 using safetensors::Names;
 
-// Configurations and tokenizers.
-constexpr auto kAssetSuffixes =
-    std::to_array<std::string_view>({".json", ".txt", ".model", ".jinja", ".tiktoken", ".md"});
-
-auto naming_damage(const Location& file, const auto& work) {
-  try {
-    return work();
-  } catch (const CorruptionError& error) {
-    throw CorruptionError(formatted("{} is damaged: {}", file.quoted(), error.message()));
-  }
-}
-
 class SafetensorsSource final : public FileSource {
  public:
-  SafetensorsSource(const Location& file, const std::optional<Location>& directory)
-      : FileSource(directory.value_or(file)), directory_(directory) {
+  SafetensorsSource(const std::vector<Location>& files, const std::optional<Location>& index)
+      : FileSource(index ? *index : files.at(0)) {
     graph_.add({.kind = NodeKind::kDict, .type_name = std::string(kFlatType)});
-    if (file.name().ends_with(safetensors::kIndexSuffix)) {
-      add_shards(file);
-    } else {
-      add_shard(file);
+    if (index) {
+      for (const auto& [name, shard] : safetensors::read_index(*index))
+        homes_[name] = (index->parent().value_or(*index) / shard).path();
+    }
+    for (const Location& file : files) add_shard(file);
+    for (auto& [name, sliced] : sliced_) join_slices(name, std::move(sliced));
+    for (const auto& [name, shard] : homes_) {
+      if (nodes_.contains(name) || unreadable_.contains(name)) continue;
+      throw CorruptionError(
+          formatted("{} puts {} in {}, which lacks it", quote(path()), quote(name), quote(shard)));
     }
     for (const auto& [name, twin] : ties_) {
       if (nodes_.contains(twin) && !nodes_.contains(name)) graph_.link(kRoot, name, nodes_[twin]);
@@ -46,44 +37,13 @@ class SafetensorsSource final : public FileSource {
     finish_opening("safetensors");
   }
 
-  std::vector<AssetFile> assets() override {
-    std::vector<AssetFile> found;
-    for (const FileInfo& entry : directory_ ? directory_->list() : std::vector<FileInfo>()) {
-      const auto ends_name = [&](std::string_view suffix) { return entry.name.ends_with(suffix); };
-      if (!entry.is_directory && !entry.name.starts_with('.') && !ends_name(".index.json") &&
-          std::ranges::any_of(kAssetSuffixes, ends_name)) {
-        found.push_back({entry.name, entry.size, {}});
-      }
-    }
-    std::ranges::sort(found, {}, &AssetFile::name);
-    return found;
-  }
-
-  std::string read_asset(const AssetFile& asset) override {
-    return read_description(*directory_ / asset.name);
-  }
-
  private:
-  void add_shards(const Location& index) {
-    const std::string text = read_description(index);
-    homes_ = naming_damage(index, [&] { return safetensors::decode_index(text); });
-    std::set<std::string> shards;
-    for (const auto& [name, shard] : homes_) shards.insert(shard);
-    for (const std::string& shard : shards) {
-      if (!is_relative_name(shard)) {
-        throw CorruptionError(
-            formatted("{} names {}, which is outside its directory", index.quoted(), quote(shard)));
-      }
-      add_shard(index.parent().value_or(index) / shard, shard);
-    }
-    for (const auto& [name, shard] : homes_) {
-      if (nodes_.contains(name) || unreadable_.contains(name)) continue;
-      throw CorruptionError(
-          formatted("{} puts {} in {}, which lacks it", index.quoted(), quote(name), quote(shard)));
-    }
-  }
+  struct Sliced {
+    DType dtype = DType::kUInt8;
+    std::vector<Piece> pieces{};
+  };
 
-  void add_shard(const Location& location, const std::string& name_in_index = "") {
+  void add_shard(const Location& location) {
     const uint32_t file = add_file(location);
     naming_damage(location, [&] {
       const std::string text = read_header(file);
@@ -91,7 +51,7 @@ class SafetensorsSource final : public FileSource {
       safetensors::Header header = safetensors::decode_header(text, size_of(file) - start);
       for (safetensors::Entry& tensor : header.entries) {
         const auto home = homes_.find(tensor.name);
-        if (home == homes_.end() || home->second == name_in_index)
+        if (home == homes_.end() || home->second == location.path())
           add_entry(std::move(tensor), file, start);
       }
       header.metadata.erase("format");  // It only says which library is to read the file.
@@ -124,15 +84,49 @@ class SafetensorsSource final : public FileSource {
       throw CorruptionError(formatted("the shape of {} does not fit its {} bytes",
                                       quote(tensor.name), tensor.end - tensor.begin));
     }
-    const Piece piece{.box = whole(shape), .file = file, .offset = start + tensor.begin};
-    const NodeId node = graph_.add_tensor_node(add_tensor(*dtype, std::move(shape), {piece}));
-    if (!nodes_.emplace(tensor.name, node).second)
-      throw CorruptionError(quote(tensor.name) + " is in another shard too");
-    graph_.link(kRoot, std::move(tensor.name), node);
+    Piece piece{.box = whole(shape), .file = file, .offset = start + tensor.begin};
+    if (!tensor.origin) {
+      add_whole(tensor.name, *dtype, std::move(shape), {piece});
+      return;
+    }
+    piece.box.origin = std::move(*tensor.origin);
+    Sliced& sliced = sliced_.emplace(tensor.name, Sliced{*dtype}).first->second;
+    if (sliced.dtype != *dtype ||
+        (!sliced.pieces.empty() && sliced.pieces[0].box.shape.size() != shape.size()))
+      throw CorruptionError(quote(tensor.name) + " is of another kind in another rank's file");
+    if (std::ranges::find(sliced.pieces, piece.box, &Piece::box) == sliced.pieces.end())
+      sliced.pieces.push_back(std::move(piece));
   }
 
-  std::optional<Location> directory_;
-  Names homes_;  // The index: each tensor's shard.
+  // The files do not give the whole shape, so it is as far as the slices reach.
+  void join_slices(const std::string& name, Sliced sliced) {
+    const std::string what =
+        formatted("{} in {} (each rank has a file)", quote(name), quote(path()));
+    Shape shape(sliced.pieces[0].box.shape.size());
+    std::vector<const Box*> boxes;
+    for (const Piece& piece : sliced.pieces) {
+      const Box& box = *boxes.emplace_back(&piece.box);
+      for (size_t axis = 0; axis < shape.size(); ++axis) {
+        const int64_t room = INT64_MAX - box.origin[axis];
+        shape[axis] = std::max(shape[axis], box.origin[axis] + std::min(box.shape[axis], room));
+      }
+    }
+    if (!is_storable(shape, element_size(sliced.dtype)))
+      throw CorruptionError(what + " is too large");
+    check_tiling(shape, boxes, what);
+    add_whole(name, sliced.dtype, std::move(shape), std::move(sliced.pieces));
+  }
+
+  void add_whole(const std::string& name, DType dtype, Shape shape, std::vector<Piece> pieces) {
+    const NodeId node =
+        graph_.add_tensor_node(add_tensor(dtype, std::move(shape), std::move(pieces)));
+    if (!nodes_.emplace(name, node).second)
+      throw CorruptionError(quote(name) + " is in another shard too");
+    graph_.link(kRoot, name, node);
+  }
+
+  Names homes_;  // The index: the path of each tensor's shard.
+  std::map<std::string, Sliced> sliced_;
   Names ties_;
   Names metadata_;
   std::map<std::string, NodeId> nodes_;
@@ -140,9 +134,9 @@ class SafetensorsSource final : public FileSource {
 
 }  // namespace
 
-std::shared_ptr<Source> open_safetensors(const Location& file,
-                                         const std::optional<Location>& directory) {
-  return std::make_shared<SafetensorsSource>(file, directory);
+std::shared_ptr<Source> open_safetensors(const std::vector<Location>& files,
+                                         const std::optional<Location>& index) {
+  return std::make_shared<SafetensorsSource>(files, index);
 }
 
 }  // namespace torchcairn

@@ -1,25 +1,27 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <array>
 
-#include "base/limits.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "format/little_endian.h"
 #include "interop/convert/staging.h"
 #include "interop/file_source.h"
-#include "interop/safetensors/header.h"
+#include "interop/hub/configs.h"
+#include "interop/hub/names.h"
+#include "interop/safetensors/named_tensors.h"
 #include "interop/safetensors/safetensors.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
 
-using Json = nlohmann::json;
-using safetensors::Names;
+using safetensors::NamedTensors;
 
-bool is_weights_name(std::string_view name) {
-  return name.ends_with(safetensors::kSuffix) || name.ends_with(safetensors::kIndexSuffix);
+bool is_taken_for_weights(std::string_view name) {
+  return hub::is_weights(name) ||
+         (name.ends_with(safetensors::kSuffix) && !hub::is_for_training(name)) ||
+         name.ends_with(safetensors::kIndexSuffix);
 }
 
 bool is_text(const Value& value) {
@@ -29,89 +31,187 @@ bool is_text(const Value& value) {
 class SafetensorsWriter final : public FormatWriter {
  public:
   explicit SafetensorsWriter(Conversion& conversion)
-      : conversion_(conversion),
-        report_(conversion.report),
-        names_(conversion.state().tensors.size()) {
-    name_tensors();
+      : conversion_(conversion), report_(conversion.report) {
     take_metadata();
     conversion.leave_out_record();
   }
 
   void write(const Location& destination) override {
-    if (destination.name().ends_with(safetensors::kSuffix)) {
-      write_one_file(destination);
+    workload_ = Workload::plan(conversion_.io(), destination.fs().traits());
+    const bool is_one_file = destination.name().ends_with(safetensors::kSuffix);
+    if (is_one_file) {
+      conversion_.leave_out_assets();
     } else {
-      write_directory(destination);
+      place_assets();
     }
+    name_tensors();
+    if (is_one_file) {
+      add_shard(destination, destination.name(), models_.at(""), models_.at("").tensors());
+    } else {
+      plan_directory(destination);
+    }
+    write_files(is_one_file ? destination.parent().value_or(destination) : destination);
   }
 
  private:
-  void write_one_file(const Location& file) {
-    conversion_.leave_out_assets();
-    Staging staging(file.parent().value_or(file), {file.name()});
-    conversion_.start(tensors_);
-    write_shard(staging.file(0), tensors_, Workload::plan(conversion_.io(), file.fs().traits()));
-    staging.publish();
-  }
+  struct File {
+    std::string name;
+    std::function<void(const Location&)> write;
+  };
 
-  void write_directory(const Location& directory) {
-    // A loader would take older weights for these, or mix the two.
-    for (const FileInfo& entry : directory.list()) {
-      if (is_weights_name(entry.name)) check_vacant(directory / entry.name);
-    }
-    const std::vector<AssetFile> assets = assets_for(directory);
-    const std::vector<std::vector<TensorId>> shards = conversion_.shards(tensors_);
-    std::vector<std::string> files;
-    for (const AssetFile& asset : assets) files.push_back(asset.name);
-    for (size_t i = 0; i < shards.size(); ++i) files.push_back(shard_name(i, shards.size()));
-    if (shards.size() > 1) files.push_back(formatted("model{}", safetensors::kIndexSuffix));
-
-    Staging staging(directory, files);
-    conversion_.start(tensors_);
-    for (size_t i = 0; i < assets.size(); ++i)
-      write_file(staging.file(i), conversion_.source().read_asset(assets[i]));
-    const Workload workload = Workload::plan(conversion_.io(), directory.fs().traits());
-    parallel_for(shards.size(), workload.threads, [&](size_t i, size_t) {
-      write_shard(staging.file(assets.size() + i), shards[i], workload);
-    });
-    if (shards.size() > 1) write_file(staging.file(files.size() - 1), index_text(shards));
-    staging.publish();
-  }
-
-  static std::string shard_name(size_t index, size_t count) {
-    return formatted("model{}{}", count == 1 ? "" : shard_suffix(index + 1, count),
-                     safetensors::kSuffix);
-  }
-
-  // Of tied tensors the first name is kept, which is the embedding's, as transformers expects.
-  void name_tensors() {
-    const std::vector<std::string> selected = Selection(conversion_.options().select).prefixes();
-    const auto is_selected_itself = [&](const auto& leaf) { return leaf.key == selected[0]; };
-    const bool drops_prefix =
-        selected.size() == 1 && std::ranges::none_of(conversion_.leaves(), is_selected_itself);
-    for (const auto& [key, node] : conversion_.leaves()) {
-      const std::string name(drops_prefix ? relative_key(key, selected[0]) : key);
-      if (std::string reason = obstacle(name, *node); !reason.empty()) {
-        report_.left_out[key] = std::move(reason);
-      } else if (std::optional<std::string>& known = names_[node->tensor]) {
-        report_.tied[name] = *known;
-        ties_[*known][name] = *known;
+  // One model out of a pipeline takes the files of its folder along, and no others.
+  void place_assets() {
+    const std::string folder = conversion_.dropped_key() + "/";
+    const std::vector<AssetFile>& all = conversion_.assets();
+    const bool has_folder =
+        std::ranges::count(all, folder + std::string(hub::kConfig), &AssetFile::name) > 0;
+    for (const AssetFile& asset : all) {
+      if (has_folder && !asset.name.starts_with(folder)) {
+        leave_out(asset, "it belongs to another part");
       } else {
-        known = name;
-        tensors_.push_back(node->tensor);
+        assets_[asset.name.substr(has_folder ? folder.size() : 0)] = asset;
       }
     }
   }
 
-  // Why the leaf cannot be written, or empty if it can.
-  std::string obstacle(const std::string& name, const Node& node) const {
-    if (node.kind != NodeKind::kTensor) return "safetensors holds only tensors";
-    const TensorSpec& spec = conversion_.spec(node.tensor);
-    if (safetensors::type_of(spec.dtype).empty() ||
-        (spec.dtype == DType::kFloat4E2M1FNx2 && spec.shape.empty())) {
-      return formatted("safetensors has no {}", spec.to_string());
+  void leave_out(const AssetFile& asset, const char* reason) {
+    report_.left_out[formatted("[asset {}]", asset.name)] = reason;
+  }
+
+  const AssetFile* asset_at(std::string_view folder, std::string_view name) const {
+    const auto found = assets_.find(std::string(folder).append(name));
+    return found == assets_.end() ? nullptr : &found->second;
+  }
+
+  void name_tensors() {
+    const bool is_pipeline = asset_at("", hub::kPipelineIndex) != nullptr;
+    for (const Conversion::Leaf& leaf : conversion_.leaves()) {
+      std::string name(relative_key(leaf.key, conversion_.lone_key().value_or("")));
+      std::string folder = name.substr(0, name.find('.')) + "/";
+      if (!is_pipeline || asset_at(folder, hub::kConfig) == nullptr) folder.clear();
+      name.erase(0, folder.size());
+      models_.try_emplace(folder, conversion_, metadata_).first->second.add(leaf, name);
     }
-    return name != "__metadata__" && is_utf8(name) ? "" : "safetensors does not allow the name";
+    if (models_.empty()) models_.try_emplace("", conversion_, metadata_);
+  }
+
+  // The files that readers look for come last.
+  void plan_directory(const Location& directory) {
+    for (const auto& [name, asset] : assets_) {
+      const std::string folder = name.substr(0, name.rfind('/') + 1);
+      if (models_.contains(folder) && is_taken_for_weights(name.substr(folder.size()))) {
+        leave_out(asset, "it would be taken for the weights");
+      } else if ((directory / name).stat()) {
+        leave_out(asset, "the destination has its own");
+      } else {
+        check_file_size(directory / name, asset.size, "Convert to a local directory");
+        add_asset(folder, name, asset);
+      }
+    }
+    for (const auto& [folder, model] : models_) {
+      // A loader would take older weights for these, or mix the two.
+      const Location home =
+          folder.empty() ? directory : directory / folder.substr(0, folder.size() - 1);
+      for (const FileInfo& entry : home.list()) {
+        if (entry.name.ends_with(safetensors::kSuffix) ||
+            entry.name.ends_with(safetensors::kIndexSuffix))
+          check_vacant(home / entry.name);
+      }
+      add_model(directory, folder, model);
+    }
+  }
+
+  void add_asset(const std::string& folder, const std::string& name, const AssetFile& asset) {
+    const auto model = models_.find(folder);
+    const std::optional<DType> dtype =
+        model == models_.end() || &asset != asset_at(folder, hub::kConfig)
+            ? std::nullopt
+            : model->second.common_dtype();
+    Source& source = conversion_.source();
+    if (dtype && element_size(*dtype) > 1) {
+      add_text(name, hub::config_with_dtype(source.read_asset(asset), *dtype,
+                                            conversion_.options().dtype.has_value()));
+      return;
+    }
+    side_files_.push_back({name, [&source, &asset](const Location& file) {
+                             const auto out = file.fs().write(file.path(), WriteMode::kCreate);
+                             source.stream_asset(asset, [&](std::string_view part) {
+                               out->append(std::array{bytes_of(part)});
+                             });
+                             out->finish();
+                           }});
+  }
+
+  void add_text(std::string name, std::string text) {
+    (hub::is_index(name) ? indexes_ : side_files_)
+        .push_back({std::move(name),
+                    [text = std::move(text)](const Location& file) { write_file(file, text); }});
+  }
+
+  void add_model(const Location& directory, const std::string& folder, const NamedTensors& model) {
+    const AssetFile* config = asset_at(folder, hub::kConfig);
+    const bool is_adapter = config == nullptr && asset_at(folder, hub::kAdapterConfig) != nullptr;
+    if (is_adapter) check_adapter_names(model);
+    const std::string stem = formatted(
+        "{}{}", folder,
+        is_adapter
+            ? "adapter_model"
+            : hub::weights_stem(config == nullptr ? "" : conversion_.source().read_asset(*config)));
+    // PEFT knows no shards.
+    const auto shards = is_adapter ? std::vector<std::vector<TensorId>>{model.tensors()}
+                                   : conversion_.shards(model.tensors());
+    nlohmann::json weight_map;
+    uint64_t size = 0;
+    for (size_t i = 0; i < shards.size(); ++i) {
+      const std::string name =
+          formatted("{}{}{}", stem, shards.size() == 1 ? "" : shard_suffix(i + 1, shards.size()),
+                    safetensors::kSuffix);
+      add_shard(directory / name, name, model, shards[i]);
+      for (const TensorId tensor : shards[i]) {
+        weight_map[model.name(tensor)] = name.substr(folder.size());
+        size += conversion_.spec(tensor).stored_bytes();
+      }
+    }
+    if (shards.size() == 1) return;
+    const nlohmann::json index = {{"metadata", {{"total_size", size}}}, {"weight_map", weight_map}};
+    add_text(formatted("{}{}", stem, safetensors::kIndexSuffix), index.dump(2) + "\n");
+  }
+
+  // PEFT would load such a file with a warning, and leave the adapter as it was initialised.
+  static void check_adapter_names(const NamedTensors& model) {
+    for (const TensorId tensor : model.tensors()) {
+      if (model.name(tensor).find(".default.") == std::string::npos) continue;
+      throw InvalidArgumentError(
+          formatted("PEFT's files leave out the adapter's name, but {} has it. Save "
+                    "peft.get_peft_model_state_dict(model) to export an adapter",
+                    quote(model.name(tensor))));
+    }
+  }
+
+  void add_shard(const Location& place, std::string name, const NamedTensors& model,
+                 const std::vector<TensorId>& tensors) {
+    conversion_.check_room(place, tensors);
+    tensors_.insert(tensors_.end(), tensors.begin(), tensors.end());
+    shards_.push_back({std::move(name), [this, &model, tensors](const Location& file) {
+                         model.write(file, tensors, workload_);
+                       }});
+  }
+
+  void write_files(const Location& directory) {
+    std::vector<std::string> names;
+    for (const auto* files : {&side_files_, &shards_, &indexes_}) {
+      for (const File& file : *files) names.push_back(file.name);
+    }
+    Staging staging(directory, names);
+    conversion_.start(tensors_);
+    size_t first = 0;
+    for (const auto* files : {&side_files_, &shards_, &indexes_}) {
+      // The source serves one thread at a time, and only its tensors are behind a lock.
+      parallel_for(files->size(), files == &shards_ ? workload_.threads : 1,
+                   [&](size_t i, size_t) { (*files)[i].write(staging.file(first + i)); });
+      first += files->size();
+    }
+    staging.publish();
   }
 
   void take_metadata() {
@@ -134,75 +234,16 @@ class SafetensorsWriter final : public FormatWriter {
     }
   }
 
-  std::vector<AssetFile> assets_for(const Location& directory) {
-    std::vector<AssetFile> assets = conversion_.source().assets();
-    std::erase_if(assets, [&](const AssetFile& asset) {
-      const bool is_weights =
-          asset.name.find('/') == std::string::npos && is_weights_name(asset.name);
-      if (!is_weights && !(directory / asset.name).stat()) return false;
-      report_.left_out[formatted("[asset {}]", asset.name)] =
-          is_weights ? "it would be taken for the weights" : "the destination has its own";
-      return true;
-    });
-    return assets;
-  }
-
-  std::string header_for(const std::vector<TensorId>& tensors) const {
-    Json header = {{"__metadata__", metadata_}};
-    Names ties;
-    uint64_t offset = 0;
-    for (const TensorId tensor : tensors) {
-      const TensorSpec& spec = conversion_.spec(tensor);
-      Shape shape = spec.shape;
-      if (spec.dtype == DType::kFloat4E2M1FNx2) shape.back() *= 2;
-      header[*names_[tensor]] = {{"dtype", safetensors::type_of(spec.dtype)},
-                                 {"shape", shape},
-                                 {"data_offsets", {offset, offset + spec.stored_bytes()}}};
-      offset += spec.stored_bytes();
-      if (const auto tied = ties_.find(*names_[tensor]); tied != ties_.end())
-        ties.insert(tied->second.begin(), tied->second.end());
-    }
-    if (!ties.empty())
-      header["__metadata__"][std::string(safetensors::kTiesEntry)] = Json(ties).dump();
-
-    std::string text = header.dump();
-    text.resize(aligned_size(sizeof offset + text.size()) - sizeof offset, ' ');
-    if (text.size() > kMaxHeaderBytes)
-      throw UnsupportedError(
-          "one safetensors file cannot list so many tensors. Use smaller shards");
-    std::string field;
-    append_fixed<uint64_t>(field, text.size());
-    return field + text;
-  }
-
-  void write_shard(const Location& file, std::vector<TensorId> tensors,
-                   const Workload& workload) const {
-    // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
-    std::ranges::stable_sort(tensors, std::greater(), [&](TensorId tensor) {
-      return element_size(conversion_.spec(tensor).dtype);
-    });
-    const std::string header = header_for(tensors);
-    stream_to(file, workload, [&](SliceStream& stream) {
-      stream.add(bytes_of(header));
-      for (const TensorId tensor : tensors) conversion_.write(tensor, stream);
-    });
-  }
-
-  std::string index_text(const std::vector<std::vector<TensorId>>& shards) const {
-    Json index = {{"metadata", {{"total_size", report_.tensor_bytes}}}};
-    for (size_t i = 0; i < shards.size(); ++i) {
-      for (const TensorId tensor : shards[i])
-        index["weight_map"][*names_[tensor]] = shard_name(i, shards.size());
-    }
-    return index.dump(2) + "\n";
-  }
-
   Conversion& conversion_;
   ConvertReport& report_;
-  std::vector<TensorId> tensors_;                  // Those to write, in order.
-  std::vector<std::optional<std::string>> names_;  // By tensor id.
-  std::map<std::string, Names> ties_;              // By the name that is kept.
-  Names metadata_ = {{"format", "pt"}};
+  Workload workload_{};
+  safetensors::Names metadata_ = {{"format", "pt"}};
+  std::map<std::string, AssetFile> assets_;     // By their names in the destination.
+  std::map<std::string, NamedTensors> models_;  // By folder: "", or such as "unet/".
+  std::vector<TensorId> tensors_;
+  std::vector<File> side_files_;
+  std::vector<File> shards_;
+  std::vector<File> indexes_;
 };
 
 }  // namespace

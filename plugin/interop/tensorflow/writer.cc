@@ -75,6 +75,7 @@ class TensorFlowWriter final : public FormatWriter {
       files.push_back(prefix.name() + tf::data_suffix(shard, index_.shard_count));
     files.push_back(tf::index_name(prefix.name()));
 
+    for (const std::vector<TensorId>& shard : shards) conversion_.check_room(prefix, shard);
     Staging staging(prefix.parent().value_or(prefix), files);
     conversion_.start(tensors_);
     const Workload workload = Workload::plan(conversion_.io(), prefix.fs().traits());

@@ -62,7 +62,8 @@ class ArrowFileSystem final : public FileSystem,
             .read_size = 16 * kMiB,
             .read_gap = kMiB,
             .concurrency = 8,
-            .write_buffer = store_.write_buffer};
+            .write_buffer = store_.write_buffer,
+            .largest_file = store_.largest_file};
   }
 
   std::unique_ptr<ReadableFile> open(const std::string& path) override;

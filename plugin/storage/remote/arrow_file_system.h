@@ -20,6 +20,7 @@ struct ArrowStore {
   bool lists_prefixes = true;
   // The memory that Arrow holds for each upload.
   size_t write_buffer = 0;
+  uint64_t largest_file = 0;  // Zero if there is no limit.
   // Sentences for the end of an error.
   std::string if_denied{};
   std::string if_unreachable{};

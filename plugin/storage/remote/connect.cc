@@ -62,6 +62,10 @@ std::string system_certificates() {
 
 #ifdef ARROW_S3
 
+// Arrow has no option for the size of an upload's parts.
+constexpr uint64_t kS3PartSize = 10 * kMiB;
+constexpr uint64_t kMostS3Parts = 10'000;
+
 // The AWS SDK must be shut down before its static objects go, by whoever started it. A forked child
 // lacks the SDK's threads and would crash in either step, so it exits at once instead.
 void shut_down_s3_at_exit() {
@@ -83,9 +87,17 @@ int64_t s3_attempts() {
   throw InvalidArgumentError(formatted("AWS_MAX_ATTEMPTS must be at least 1, not {}", quote(text)));
 }
 
+bool puts_bucket_in_host_name() {
+  const std::string style = setting({"TORCHCAIRN_S3_ADDRESSING"});
+  if (style.empty() || style == "auto" || style == "virtual") return style == "virtual";
+  throw InvalidArgumentError(
+      formatted("TORCHCAIRN_S3_ADDRESSING must be 'auto' or 'virtual', not {}", quote(style)));
+}
+
 arrow::fs::S3Options s3_options(const std::string& bucket) {
   auto options = arrow::fs::S3Options::Defaults();
   set_endpoint(options, setting({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}));
+  options.force_virtual_addressing = puts_bucket_in_host_name();
   options.region = setting({"AWS_REGION", "AWS_DEFAULT_REGION"});
   if (options.region.empty() && options.endpoint_override.empty()) {
     options.region = arrow::fs::ResolveS3BucketRegion(bucket).ValueOr("");
@@ -118,7 +130,8 @@ ArrowStore connect_s3(const std::string& bucket) {
           .prefix = "s3://",
           .bucket = bucket,
           .can_abort = true,
-          .write_buffer = 10 * kMiB,
+          .write_buffer = kS3PartSize,
+          .largest_file = kMostS3Parts * kS3PartSize,
           .if_denied =
               "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE or "
               "the machine's role), and that they may list, get, put and delete there",
@@ -185,7 +198,8 @@ std::string client_settings() {
   std::string settings;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    for (const std::string_view prefix : {"AWS_", "GOOGLE_", "STORAGE_EMULATOR_", "SSL_CERT_"}) {
+    for (const std::string_view prefix :
+         {"AWS_", "GOOGLE_", "STORAGE_EMULATOR_", "SSL_CERT_", "TORCHCAIRN_S3_"}) {
       if (text.starts_with(prefix)) settings += formatted("{}\n", text);
     }
   }

@@ -1,15 +1,18 @@
 """The options that several calls share. Their defaults and their checks are in C++."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict, TypeVar, cast
 
 import torch
 
 from torchcairn._api.groups import Members, ProcessGroup
+from torchcairn._formats.opening import Step
 from torchcairn._native import classes
 from torchcairn._native.calls import call
+from torchcairn._native.choices import Exclusions, Rename, Select, choosing, listed, prefixes_in
+from torchcairn._native.progress import io_with_progress
 
-Select = str | Iterable[str] | None
 _Options = TypeVar("_Options", bound=Mapping[str, Any])
 
 
@@ -32,13 +35,14 @@ class MatchOptions(TypedDict, total=False):
 
     select: Select
     exclude: Select
-    rename: Mapping[str, str] | None
+    rename: Rename
     cast: bool
     device: str | torch.device | None
     broadcast: bool
 
 
 class RestoreOptions(MatchOptions, total=False):
+    step: Step
     group: ProcessGroup | None
     local: bool
     timeout: float
@@ -46,14 +50,8 @@ class RestoreOptions(MatchOptions, total=False):
     threads: int
 
 
-def selection(select: Select) -> list[str] | None:
-    if select is None:
-        return None
-    return [select] if isinstance(select, str) else list(select)
-
-
-def exclusions(options: Mapping[str, Any]) -> list[str]:
-    return selection(options.get("exclude")) or []
+def exclusions(options: Mapping[str, Any]) -> Exclusions:
+    return list(listed(options.get("exclude")) or ())
 
 
 def with_listed_exclusions(options: _Options) -> _Options:
@@ -67,17 +65,23 @@ def check_names(options: Mapping[str, object], known: type) -> None:
 
 
 def save_arguments(members: Members, options: Mapping[str, Any]) -> classes.SaveArguments:
+    """Without the functions among the exclusions: describing the state applies those."""
+    io, rest = _split({**options, "exclude": prefixes_in(options.get("exclude"))})
+    return call(classes.SaveArguments, call(classes.IoArguments, **io), members.group, **rest)
+
+
+@contextlib.contextmanager
+def restore_arguments(
+    members: Members, options: Mapping[str, Any]
+) -> Iterator[classes.RestoreArguments]:
+    """The restore has to run inside this context."""
     io, rest = _split(options)
-    return call(classes.SaveArguments, io, members.group, **rest)
+    keys = {name: rest.pop(name, None) for name in ("select", "exclude", "rename")}
+    with io_with_progress("restoring", **io) as native_io, choosing(**keys) as native_keys:
+        yield call(classes.RestoreArguments, native_io, native_keys, *members, **rest)
 
 
-def restore_arguments(members: Members, options: Mapping[str, Any]) -> classes.RestoreArguments:
-    io, rest = _split({**options, "select": selection(options.get("select"))})
-    return call(classes.RestoreArguments, io, *members, **rest)
-
-
-def _split(options: Mapping[str, Any]) -> tuple[classes.IoArguments, dict[str, Any]]:
+def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The I/O options, and all others but those that say who takes part."""
     rest = {name: it for name, it in options.items() if name not in ("group", "local")}
-    io = {name: rest.pop(name, None) for name in ("memory_budget", "threads")}
-    return call(classes.IoArguments, **io), rest
+    return {name: rest.pop(name, None) for name in ("memory_budget", "threads")}, rest

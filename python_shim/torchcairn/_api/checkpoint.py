@@ -124,6 +124,10 @@ class Checkpoint:
 
         return self._turns.take(restore)
 
+    def __repr__(self) -> str:
+        root = "" if self._root is None else f" of a {type(self._root).__name__}"
+        return f"<Checkpoint{root} with {list(self._named)}, saved {self.save_counter} times>"
+
     @staticmethod
     def latest(prefix: StrPath) -> str | None:
         """The highest-numbered checkpoint that save(prefix) made, or None."""

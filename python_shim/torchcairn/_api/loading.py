@@ -6,56 +6,77 @@ from typing import Any
 
 import torch
 
-from torchcairn._api.arguments import Select, selection
-from torchcairn._formats.opening import unpickle_if_needed
+from torchcairn._formats.opening import Step, open_source
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import StrPath, call, path_argument, run
+from torchcairn._native.calls import StrPath, run
+from torchcairn._native.choices import Rename, Select, choosing, listed
+from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.progress import io_with_progress
 from torchcairn._state.live import build
-
-
-def _open(path: StrPath, *, check_tensors: bool = True) -> classes.Source:
-    source = classes.Source(path_argument(path))
-    unpickle_if_needed(source, check_tensors=check_tensors)
-    return source
 
 
 def load(
     path: StrPath,
     *,
+    step: Step = "latest",
     select: Select = None,
+    exclude: Select = None,
+    rename: Rename = None,
     device: str | torch.device | None = None,
     memory_budget: int | None = None,
     threads: int | None = None,
 ) -> Any:
-    """The saved nest, with modules and optimizers as state dicts and every tensor whole."""
-    io = call(classes.IoArguments, memory_budget=memory_budget, threads=threads)
-    return build(*run(_open(path).load, io, select=selection(select), device=device))
+    """The saved nest, with modules and optimizers as state dicts and every tensor whole.
+
+    `path` is a checkpoint of any format, or a run with a `step`, as for all calls that read.
+    """
+    select = select if callable(select) else listed(select)
+    with (
+        io_with_progress("loading", memory_budget, threads) as io,
+        choosing(select, exclude, rename) as keys,
+    ):
+        return build(*run(open_source(path, step, select).load, io, keys, device=device))
 
 
 def load_inference(
-    path: StrPath, *, select: str | None = None, device: str | torch.device | None = None
+    path: StrPath,
+    *,
+    step: Step = "latest",
+    select: str | None = None,
+    device: str | torch.device | None = None,
 ) -> dict[str, Any]:
     """The state dict of the weights for inference, without reading anything else.
 
-    `path` is a checkpoint, or a manager's directory for its latest step. `select` names other
-    weights.
+    `select` names other weights.
     """
-    io, keys = classes.IoArguments(), selection(select)
-    loaded = run(_open(path).load, io, select=keys, device=device, for_inference=True)
+    if callable(select):
+        raise InvalidArgumentError("select names the key of the weights. For a function, use load")
+    with io_with_progress("loading") as io, choosing(select) as keys:
+        loaded = run(open_source(path, step).load, io, keys, device=device, for_inference=True)
     weights: dict[str, Any] = build(*loaded)
     return weights
 
 
-def load_asset(path: StrPath, name: str) -> Any:
+def load_asset(path: StrPath, name: str, *, step: Step = "latest") -> Any:
     """An asset's verified bytes, or its value if it was saved as a JSON value."""
-    contents, is_json = run(_open(path, check_tensors=False).read_asset, name=name)
+    return asset_of(open_source(path, step), name)
+
+
+def asset_of(source: classes.Source, name: str) -> Any:
+    contents, is_json = run(source.read_asset, name=name)
     return json.loads(wire.decode(contents)) if is_json else wire.decode(contents)
 
 
-def verify(path: StrPath, *, memory_budget: int | None = None, threads: int | None = None) -> None:
+def verify(
+    path: StrPath,
+    *,
+    step: Step = "latest",
+    memory_budget: int | None = None,
+    threads: int | None = None,
+) -> None:
     """Reads every byte of a checkpoint, and raises CorruptionError if any is wrong."""
-    io = call(classes.IoArguments, memory_budget=memory_budget, threads=threads)
-    run(_open(path).verify, io)
+    with io_with_progress("verifying", memory_budget, threads) as io:
+        run(open_source(path, step).verify, io)
 
 
 @dataclass(frozen=True)
@@ -85,8 +106,12 @@ class CheckpointInfo:
     resumed_from: int | None
 
 
-def inspect(path: StrPath) -> CheckpointInfo:
+def inspect(path: StrPath, *, step: Step = "latest") -> CheckpointInfo:
     """What a checkpoint holds. It reads no tensor data."""
-    fields = wire.decode(run(_open(path, check_tensors=False).inspect))
+    return info_of(open_source(path, step))
+
+
+def info_of(source: classes.Source) -> CheckpointInfo:
+    fields = wire.decode(run(source.inspect))
     fields["tensors"] = {key: TensorInfo(*row) for key, row in fields["tensors"].items()}
     return CheckpointInfo(**fields)

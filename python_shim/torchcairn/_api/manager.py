@@ -124,13 +124,19 @@ class Manager:
         options = with_listed_exclusions(options)
         # The core adds its own group.
         alone = self._members._replace(group=None)
-        arguments = restore_arguments(alone, {**options, "strict": strict})
+        exclude = self._exclude + exclusions(options)
+
+        def restore(live: classes.Description) -> "tuple[classes.Restored, int] | None":
+            chosen = {**options, "strict": strict, "exclude": exclude}
+            with restore_arguments(alone, chosen) as arguments:
+                return run(self._core.restore, live, arguments, step)
+
         wait_for_snapshots()
         found, live = with_state(
-            lambda native: run(self._core.restore, native, arguments, step),
+            restore,
             self.state,
             restoring=True,
-            exclude=self._exclude + exclusions(options),
+            exclude=exclude,
             is_collective=self._members.group is not None,
         )
         self._restore_options = strict, options
@@ -260,6 +266,12 @@ class Manager:
         """Waits, and takes no more saves."""
         wait_for_snapshots()
         run(self._core.close)
+
+    def __repr__(self) -> str:
+        """It waits for nothing, so it does not list the steps."""
+        keys = f" with {list(self.state)}" if isinstance(self.state, Mapping) else ""
+        place = "no directory" if self.directory is None else repr(self.directory)
+        return f"<Manager of {place}{keys}>"
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from torchcairn._native import classes
 from torchcairn._native.calls import current_device, run
+from torchcairn._native.choices import Exclusions
 from torchcairn._native.errors import CheckpointError
 from torchcairn._state.live import with_state
 
@@ -17,7 +18,7 @@ from torchcairn._state.live import with_state
 class Preparation:
     """It tells now, and again after each optimizer's first step, which makes the slots."""
 
-    def __init__(self, core: classes.Manager, state: object, exclude: list[str]) -> None:
+    def __init__(self, core: classes.Manager, state: object, exclude: Exclusions) -> None:
         self._core, self._exclude = core, exclude
         self._bulk = _bulk_of(state, set()) if current_device() else None
         self._unstepped = {id(it): it for it in _optimizers_in(self._bulk)}

@@ -16,9 +16,10 @@ from torchcairn._api.arguments import (
 from torchcairn._api.groups import members_of
 from torchcairn._api.saving import wait_for_snapshots
 from torchcairn._api.status import Status
-from torchcairn._formats.opening import unpickle_if_needed
+from torchcairn._formats import library_names
+from torchcairn._formats.opening import new_source, open_python_formats
 from torchcairn._native import classes
-from torchcairn._native.calls import StrPath, call, path_argument, run
+from torchcairn._native.calls import StrPath, call, run
 from torchcairn._state.live import Live, with_state
 from torchcairn._state.restoration import Restoration
 
@@ -33,16 +34,29 @@ def _restore_from(
     check_names(options, RestoreOptions)
     options = with_listed_exclusions(options)
     members = members_of(options, collective=False)
-    arguments = restore_arguments(members, {**options, **more})
-    source = classes.Source(path_argument(path))
+    chosen: dict[str, Any] = {**options, **more}
+    step = chosen.pop("step", "latest")
+    is_renamed = bool(chosen.get("rename"))
+    source = new_source(path, step, [] if is_renamed else library_names.parts_wanted_by(state))
+
+    def prepare() -> None:
+        open_python_formats(source, None if is_renamed else state)
+        if not is_renamed:
+            names = library_names.names_on_disk(source, state, strict=chosen["strict"])
+            chosen.update(rename=names.rename, exclude=chosen["exclude"] + names.exclude)
+
+    def work(live: classes.Description) -> Any:
+        with restore_arguments(members, chosen) as arguments:
+            return run(method(source), live, arguments)
+
     wait_for_snapshots()
     return with_state(
-        lambda live: run(method(source), live, arguments),
+        work,
         state,
         restoring=True,
         exclude=exclusions(options),
         is_collective=members.group is not None,
-        prepare=lambda: unpickle_if_needed(source),
+        prepare=prepare,
     )
 
 
@@ -56,7 +70,8 @@ def restore(
     """Restores `state` in place, verifying every byte that it reads.
 
     If `strict`, anything missing, unused or mismatched raises MismatchError before anything has
-    changed. Otherwise what matches is restored, and the status lists the rest.
+    changed. Otherwise what matches is restored, and the status lists the rest. `path` is a
+    checkpoint of any format, or a run with a `step`.
     """
     return restore_state(path, state, options, strict=strict)
 
@@ -70,14 +85,20 @@ class WarmStart:
     learning_rate: float | None
     best_metric: float | None
 
+    def __repr__(self) -> str:
+        return (
+            f"WarmStart(epoch={self.epoch}, learning_rate={self.learning_rate}, "
+            f"best_metric={self.best_metric})\n{self.status!r}"
+        )
+
 
 def warm_start(
     path: StrPath, model: object, *, reset: bool = False, **options: Unpack[RestoreOptions]
 ) -> WarmStart:
     """Restores another run's inference weights into `model`, skipping those that do not fit.
 
-    `path` is a checkpoint, or a manager's directory for its latest step. `select` names other
-    weights. With `reset`, the epoch, learning rate and best metric come back as None.
+    `path` is a checkpoint, or a run with a `step`. `select` names other weights.
+    With `reset`, the epoch, learning rate and best metric come back as None.
     """
     found, live = _restore_from(lambda it: it.warm_start, path, model, options, strict=False)
     restored, *progress = found

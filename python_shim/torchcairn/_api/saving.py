@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from torchcairn._api.assets import Assets, add_assets
 from torchcairn._api.groups import Members, members_of
 from torchcairn._native import classes, tracing, values, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
+from torchcairn._native.choices import Exclusions
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.live import with_state
 
@@ -31,7 +33,7 @@ def save_state(
     *,
     metadata: object,
     assets: Assets,
-    exclude: list[str],
+    exclude: Exclusions,
     overlap: bool = False,
     prepare: Callable[[], object] = lambda: None,
 ) -> Any:
@@ -101,8 +103,11 @@ def save(
 class SaveHandle:
     """A save in the background. Dropping this does not stop it, and a normal exit waits for it."""
 
-    def __init__(self, running: classes.Save) -> None:
-        self._running = running
+    def __init__(self, running: classes.Save, path: StrPath = "") -> None:
+        self._running, self._path = running, os.fspath(path)
+
+    def __repr__(self) -> str:
+        return f"<SaveHandle of {self._path!r}, {'ended' if self.done() else 'under way'}>"
 
     def wait(self) -> None:
         """Returns when the checkpoint is durable, or raises why it is not."""
@@ -133,7 +138,7 @@ def save_async(
     optimizer step waits for that.
     """
     extras = {"metadata": metadata, "assets": assets, "overlap": overlap}
-    return SaveHandle(_save_to(classes.Save.in_background, path, state, options, **extras))
+    return SaveHandle(_save_to(classes.Save.in_background, path, state, options, **extras), path)
 
 
 # Overlapped saves that may still be copying, each with the description that holds its tensors.

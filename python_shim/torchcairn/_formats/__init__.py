@@ -1,1 +1,1 @@
-"""The formats that need Python, because they are built on pickle."""
+"""The formats that need Python, because they are built on pickle or on NumPy."""

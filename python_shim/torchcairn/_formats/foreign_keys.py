@@ -1,6 +1,6 @@
 """Gives unpickled state dicts the keys that torchcairn would have given their owners."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,23 @@ from torchcairn._state.keys import join
 from torchcairn._state.state_dicts import is_optimizer_state
 
 
-def normalise_keys(state: Any) -> None:
+def normalise_keys(state: Any, live: object = None) -> None:
     mappings = dict(_mappings(state))
     for mapping in mappings.values():
         _drop_wrappers(mapping)
-    for mapping in filter(is_optimizer_state, mappings.values()):
-        _qualify_parameters(mapping, mappings)
+    for key, mapping in mappings.items():
+        if is_optimizer_state(mapping) and not _is_taken_as_saved(key, live):
+            _qualify_parameters(mapping, mappings)
+
+
+def _is_taken_as_saved(key: str, live: Any) -> bool:
+    """Whether it goes to the user's code, which hands it to set_state_dict(), say."""
+    for name in key.split("."):
+        if not isinstance(live, Mapping):
+            break
+        live = live.get(name)
+    is_ours = isinstance(live, torch.nn.Module | torch.optim.Optimizer)
+    return hasattr(live, "load_state_dict") and not is_ours and not hasattr(live, "param_groups")
 
 
 def _mappings(state: Any) -> Iterator[tuple[str, dict[Any, Any]]]:

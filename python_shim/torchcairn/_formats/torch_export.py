@@ -6,23 +6,23 @@ from pathlib import Path
 
 import torch
 
-from torchcairn._formats import torch_files
+from torchcairn._formats import files
 from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import run
 from torchcairn._native.errors import StorageError
 from torchcairn._state.live import build
 
 
-def export(conversion: classes.Conversion, source: classes.Source) -> "classes.Report":
+def export(conversion: classes.Conversion, sources: list[classes.Source]) -> "classes.Report":
     written = False
     try:
-        columns, places, tensor_file, file, report = run(conversion.start_export, source)
-        storage = torch_files.map_file(os.fsdecode(wire.decode(tensor_file)))
+        columns, places, tensor_file, file, report = run(conversion.start_export, sources)
+        storage = files.map_file(os.fsdecode(wire.decode(tensor_file)))
         tensors = []
         for dtype_name, shape, start in places:
             dtype = values.dtype_named(dtype_name)
             size = math.prod(shape) * dtype.itemsize
-            tensors.append(torch_files.view_of(storage, start, size, dtype, 0, shape))
+            tensors.append(files.view_of(storage, start, size, dtype, shape))
         _save(build(columns, tensors), Path(os.fsdecode(wire.decode(file))))
         written = True
     finally:

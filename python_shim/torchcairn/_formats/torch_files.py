@@ -1,98 +1,137 @@
-"""Reads torch.save files, with torch.load(weights_only=True)."""
+"""Reads torch.save files. Plain tensors stay where they are until C++ asks for them."""
 
-import argparse
 import contextlib
-import pathlib
+import io
 import pickle
 import re
 import sys
 import threading
-import types
 import zipfile
-from collections.abc import Iterator
 from typing import IO, Any
 
 import torch
 
-from torchcairn._native.errors import (
-    CheckpointError,
-    CorruptionError,
-    StorageError,
-    UnsupportedError,
-)
-from torchcairn._state.description import Ref
-from torchcairn._state.kind import Kind, register
-from torchcairn._state.walk import Assign, Walk
+from torchcairn._formats.files import Chunk, Stretch, Unpickled
+from torchcairn._formats.pickles import Unpickler, with_stand_ins
+from torchcairn._formats.plain_classes import NUMPY, PLAIN
+from torchcairn._native.errors import UnsupportedError
 
-
-class _NumpyDtype:
-    """Stands in for numpy.dtype, whose own unpickling would let a file forge object pointers."""
-
-    def __init__(self, name: str, *_: object) -> None:
-        import numpy  # noqa: PLC0415
-
-        if not re.fullmatch(r"[biufcSU]\d+", name):
-            raise UnsupportedError(f"a NumPy value has the dtype {name!r}")
-        self.dtype = numpy.dtype(name)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
-
-    def elements(self, data: bytes) -> Any:
-        return sys.modules["numpy"].frombuffer(data, self.dtype)
-
-
-class _NumpyArray:
-    def __init__(self, *_: object) -> None:
-        self.array: Any = None
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        shape, dtype, is_fortran, data = state[-4:]
-        stored = dtype.elements(data).reshape(shape, order="F" if is_fortran else "C")
-        self.array = stored.astype(stored.dtype.newbyteorder("="))
-
-
-@register
-class _UnpickledArrays(Kind):
-    types = (_NumpyArray,)
-
-    def describe(self, walk: Walk, thing: _NumpyArray, key: str, assign: Assign) -> Ref:
-        return walk.visit(thing.array, key, None)
-
-
-def _numpy_scalar(dtype: _NumpyDtype, data: bytes) -> Any:
-    return dtype.elements(data)[0]
-
-
-# Plain data that training scripts save, beyond what torch allows by itself.
-_PLAIN: list[Any] = [
-    argparse.Namespace,
-    types.SimpleNamespace,
-    bytes,
-    frozenset,
-    range,
-    *(
-        (kind, f"{module}.{kind.__name__}")
-        for kind in (pathlib.PosixPath, pathlib.PurePosixPath)
-        for module in ("pathlib", "pathlib._local")
-    ),
-]
-_NUMPY: list[Any] = [
-    (_NumpyDtype, "numpy.dtype"),
-    (_NumpyArray, "numpy.ndarray"),
-    *((_NumpyArray, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
-    *((_numpy_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-]
 _allowing = threading.Lock()
+_IF_TRUSTED = (
+    "If you trust the file, load it with torch.load(weights_only=False) and pass its state to "
+    "torchcairn.save"
+)
 
 
-def unpickle(source: str | IO[bytes], *, mmap: bool = False) -> Any:
+def read(stretch: Stretch, *, is_archive: bool = False) -> Unpickled:
+    """With `is_archive`, it is known to be torch.save's zip archive, so all else is damage."""
+    if not is_archive and stretch.part(0, min(stretch.size, 2)).contents() != b"PK":
+        return Unpickled(_load_with_torch(stretch, None))
+    with zipfile.ZipFile(stretch) as archive:
+        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "data.pkl" not in records and not is_archive:
+            raise UnsupportedError("it is a zip file, but not one from torch.save")
+        if "constants.pkl" in records:
+            raise UnsupportedError(
+                "it is a TorchScript model. Load it with torch.jit.load and save that"
+            )
+        if any(it.compress_type != zipfile.ZIP_STORED for it in records.values()):
+            return Unpickled(_load_with_torch(stretch, archive))
+        notes = {
+            name: stretch.record(it).contents() for name, it in records.items() if _is_note(name)
+        }
+        if notes.get("byteorder") == b"big":
+            return Unpickled(_load_with_torch(stretch, archive))
+        unpickler = _TensorUnpickler(stretch, records)
+        state, unreadable = with_stand_ins(unpickler.load())
+        if unpickler.unknown and _torch_knows_more(stretch, unpickler.unknown):
+            with contextlib.suppress(UnsupportedError):
+                return Unpickled(_load_with_torch(stretch, archive))
+    if "" in unreadable:
+        raise UnsupportedError(f"{unreadable['']}. {_IF_TRUSTED}")
+    return Unpickled(state, unpickler.chunks, unreadable, has_stand_ins=True)
+
+
+def _is_note(record: str) -> bool:
+    return record != "data.pkl" and not record.startswith("data/")
+
+
+class _TensorUnpickler(Unpickler):
+    def __init__(self, stretch: Stretch, records: dict[str, zipfile.ZipInfo]) -> None:
+        callables: dict[str, Any] = {
+            "torch._utils._rebuild_tensor_v2": self._typed_tensor,
+            "torch._utils._rebuild_tensor_v3": self._untyped_tensor,
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+        }
+        super().__init__(stretch.record(records["data.pkl"]).contents(), callables)
+        self._stretch, self._records = stretch, records
+        self._storages: dict[str, Stretch] = {}
+        self.chunks: list[Chunk] = []
+
+    def persistent_load(self, identity: Any) -> Any:
+        _, dtype, name, *_ = identity
+        if name not in self._storages:
+            self._storages[name] = self._stretch.record(self._records[f"data/{name}"])
+        return _Storage(self._storages[name], dtype)
+
+    def _typed_tensor(self, storage: "_Storage", *fields: Any) -> torch.Tensor:
+        return self._untyped_tensor(storage, *fields[:5], storage.dtype, *fields[5:])
+
+    def _untyped_tensor(self, storage: "_Storage", *fields: Any) -> torch.Tensor:
+        offset, shape, strides, _, _, dtype, *more = fields
+        self.chunks.append(chunk := storage.bytes.chunk(dtype, offset, shape, strides))
+        if more and more[0]:  # The conjugate and negative bits.
+            torch._utils.set_tensor_metadata(chunk.data, more[0])  # type: ignore[no-untyped-call]
+        return chunk.data
+
+
+class _Storage:
+    __slots__ = ("bytes", "dtype")
+
+    def __init__(self, stored: Stretch, dtype: torch.dtype) -> None:
+        self.bytes, self.dtype = stored, dtype
+
+
+def _torch_knows_more(stretch: Stretch, unknown: set[str]) -> bool:
+    """Such as sparse tensors, or a class that the user has allowed."""
+    try:
+        refused = torch.serialization.get_unsafe_globals_in_checkpoint(_as_file(stretch))
+    except pickle.UnpicklingError:  # It takes only one protocol.
+        return False
+    return bool(unknown.difference(refused))
+
+
+def _as_file(stretch: Stretch) -> IO[bytes]:
+    return io.BufferedReader(stretch.part(0, stretch.size))
+
+
+def _load_with_torch(stretch: Stretch, archive: zipfile.ZipFile | None) -> Any:
+    """torch.load may read any tensor and checks none, so all are fetched and checked first."""
+    stretch.file.fetch(stretch.start, stretch.size)
+    records = archive.infolist() if archive else []
+    for info in records:
+        with archive.open(info) as record:  # type: ignore[union-attr]
+            while info.CRC != 0 and record.read(1 << 20):
+                pass
+    is_mappable = (
+        stretch.size == stretch.file.size
+        and bool(records)
+        and all(it.compress_type == zipfile.ZIP_STORED for it in records)
+    )
+    source = stretch.file.local if is_mappable else _as_file(stretch)
+    try:
+        return _weights_only(source, mmap=is_mappable)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}. {_IF_TRUSTED}") from None
+
+
+def _weights_only(source: str | IO[bytes], *, mmap: bool) -> Any:
     """Raises UnsupportedError for a class that is not allowed."""
     with _allowing:
         # Leaving the context removes its entries, so it must not have any of the user's.
         theirs = torch.serialization.get_safe_globals()
         has_numpy = getattr(sys.modules.get("numpy"), "dtype", None) in theirs
-        ours = [entry for entry in _PLAIN + ([] if has_numpy else _NUMPY) if entry not in theirs]
+        ours = [entry for entry in PLAIN + ([] if has_numpy else NUMPY) if entry not in theirs]
         try:
             with torch.serialization.safe_globals(ours):
                 return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
@@ -103,66 +142,3 @@ def unpickle(source: str | IO[bytes], *, mmap: bool = False) -> Any:
                 ) from None
             detail = str(error).partition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
             raise UnsupportedError(f"weights_only refuses it: {detail or error}") from None
-
-
-@contextlib.contextmanager
-def blaming(path: str) -> Iterator[None]:
-    """Gives a typed error for whatever reading a file raises: bad input can raise anything."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise type(error)(f"cannot read {path!r}: {error}") from None
-    except (PermissionError, IsADirectoryError) as error:
-        raise StorageError(f"cannot read {path!r}: {error.strerror}") from None
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-        raise CorruptionError(f"{path!r} is damaged or cut short: {reason}") from error
-
-
-def _check_archive(path: str, *, check_tensors: bool) -> bool:
-    """Checks the CRCs, which torch.load does not. Returns whether tensors can be mapped."""
-    with zipfile.ZipFile(path) as archive:
-        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        if "data.pkl" not in records:
-            raise UnsupportedError("it is a zip file, but not one from torch.save")
-        if "constants.pkl" in records:
-            raise UnsupportedError(
-                "it is a TorchScript model. Load it with torch.jit.load and save that"
-            )
-        for name, info in records.items():
-            # torch can be told to compute none, and then stores zero.
-            if info.CRC != 0 and (check_tensors or not name.startswith("data/")):
-                with archive.open(info) as record:
-                    while record.read(1 << 18):
-                        pass
-        return all(info.compress_type == zipfile.ZIP_STORED for info in records.values())
-
-
-def read(path: str, *, check_tensors: bool) -> Any:
-    """The saved object. Its tensors are views of the file where that is possible."""
-    with blaming(path), pathlib.Path(path).open("rb") as file:
-        mmap = file.read(2) == b"PK" and _check_archive(path, check_tensors=check_tensors)
-        file.seek(0)
-        try:
-            return unpickle(path if mmap else file, mmap=mmap)
-        except UnsupportedError as error:
-            raise UnsupportedError(
-                f"{error}. If you trust the file, load it with torch.load(weights_only=False) "
-                "and pass its state to torchcairn.save"
-            ) from None
-
-
-def view_of(
-    storage: Any, start: int, size: int, dtype: torch.dtype, *geometry: Any
-) -> torch.Tensor:
-    """A tensor on some bytes of a mapped file. `geometry` is its offset, shape and strides."""
-    if not 0 <= start <= start + size <= storage.nbytes():
-        raise CorruptionError("a tensor reaches past its end")
-    if size == 0 and 0 in geometry[1]:  # An empty slice would share the next tensor's address.
-        return torch.empty(geometry[1], dtype=dtype, device="cpu")
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage[start : start + size], *geometry)
-
-
-def map_file(path: str) -> Any:
-    size = pathlib.Path(path).stat().st_size
-    return torch.UntypedStorage.from_file(path, False, size)

@@ -1,8 +1,10 @@
 """Calls into C++: typed errors, log lines and Ctrl-C."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -17,6 +19,27 @@ StrPath = str | os.PathLike[str]
 logger = logging.getLogger("torchcairn")
 classes.Process.queue_logs()
 _take_logs = classes.Process.take_logs
+
+
+class _Chores(threading.local):
+    """What this thread does while it waits for a task, and how often."""
+
+    each: tuple[Callable[[], None], ...] = ()
+    seconds = 0.1
+
+
+_chores = _Chores()
+
+
+@contextlib.contextmanager
+def while_waiting(chore: Callable[[], None], seconds: float = 0.1) -> Iterator[None]:
+    """Has run() call `chore` at least that often. What it raises ends the task."""
+    before = _chores.each, _chores.seconds
+    _chores.each, _chores.seconds = (*before[0], chore), min(before[1], seconds)
+    try:
+        yield
+    finally:
+        _chores.each, _chores.seconds = before
 
 
 def call(
@@ -51,8 +74,10 @@ def run(
     wait = task.wait
     try:
         task.start(current_device())
-        while not wait(0.1):
+        while not wait(_chores.seconds):
             _forward_logs()
+            for chore in _chores.each:
+                chore()
     except BaseException:
         # It may be using the caller's tensors, so it has to stop before the caller goes on.
         task.cancel()

@@ -57,6 +57,18 @@ class Process:
     @staticmethod
     def outlive_signals(signals: _Ints, watching_process: int, /) -> None: ...
 
+class KeyArguments:
+    def __init__(
+        self,
+        select: _Keys,
+        exclude: _Keys,
+        rename: Mapping[str, str] | None,
+        functions: Sequence[str],
+        has_patterns: bool,
+    ) -> None: ...
+    def take_question(self) -> Plain | None: ...
+    def answer(self, answers: bytes, /) -> None: ...
+
 class Description:
     def __init__(self) -> None: ...
     def add_layout(
@@ -87,9 +99,10 @@ class Description:
         traits: _Ints,
         children: Sequence[_Ints],
         labels: bytes,
-        exclude: Sequence[bytes],
+        exclude: Sequence[bytes] | None,
         /,
     ) -> None: ...
+    def exclude(self, keys: KeyArguments, cuts: bool, /) -> Task[None]: ...
     def fail(self, error: str, /) -> None: ...
     def release(self) -> None: ...
     @staticmethod
@@ -97,6 +110,7 @@ class Description:
 
 class IoArguments:
     def __init__(self, memory_budget: int | None = None, threads: int | None = None) -> None: ...
+    def progress(self) -> str: ...
 
 class SaveArguments:
     def __init__(
@@ -119,18 +133,16 @@ class RestoreArguments:
     def __init__(
         self,
         io: IoArguments,
+        key_arguments: KeyArguments,
         group: str | None,
         rank: int,
         world_size: int,
         timeout: float | None = None,
         strict: bool | None = None,
-        select: _Keys = None,
-        rename: Mapping[str, str] | None = None,
         cast: bool | None = None,
         device: str | torch.device | None = None,
         broadcast: bool | None = None,
         by_name: bool = False,
-        exclude: _Keys = None,
     ) -> None: ...
 
 class Save:
@@ -178,8 +190,9 @@ class RestoreOutcome:
     def drop_pending(self) -> None: ...
 
 class Source:
-    def __init__(self, path: bytes, /) -> None: ...
-    def find_pickle(self) -> Task[tuple[str, Plain] | None]: ...
+    def __init__(self, path: bytes, step: str, wanted: Sequence[bytes], /) -> None: ...
+    def find_for_python(self) -> Task[Plain]: ...
+    def fetch(self, url: bytes, offset: int, size: int, /) -> Task[Plain]: ...
     def take_unpickled(
         self,
         description: Description,
@@ -187,9 +200,21 @@ class Source:
         format: str,
         chunks: Sequence[_Ints],
         origins: Sequence[_Ints],
-        files: Sequence[str],
+        files: Sequence[bytes],
         unreadable: Mapping[str, str],
+        has_stand_ins: bool,
     ) -> Task[None]: ...
+    def pin(self) -> Task[Plain]: ...
+    def flat_keys(self) -> Task[Plain]: ...
+    def read_boxes(
+        self,
+        io: IoArguments,
+        key: str,
+        origins: Sequence[_Ints],
+        shapes: Sequence[_Ints],
+        shape: _Ints,
+        device: str | torch.device | None,
+    ) -> Task[torch.Tensor]: ...
     def restore(self, live: Description, arguments: RestoreArguments, /) -> Task[Restored]: ...
     def warm_start(
         self, live: Description, arguments: RestoreArguments, /
@@ -197,13 +222,15 @@ class Source:
     def load(
         self,
         io: IoArguments,
-        select: _Keys,
+        key_arguments: KeyArguments,
         device: str | torch.device | None,
         for_inference: bool = False,
     ) -> Task[tuple[Columns, list[torch.Tensor | None]]]: ...
     def inspect(self) -> Task[Plain]: ...
     def verify(self, io: IoArguments, /) -> Task[None]: ...
     def read_asset(self, name: str) -> Task[tuple[Plain, bool]]: ...
+    @staticmethod
+    def addresses(paths: Sequence[bytes], steps: Sequence[str], /) -> Task[Plain]: ...
     @staticmethod
     def latest_numbered(prefix: bytes, /) -> Task[Plain]: ...
 
@@ -212,13 +239,19 @@ class Conversion:
         self,
         destination: bytes,
         io: IoArguments,
+        key_arguments: KeyArguments,
         to: str,
-        select: _Keys,
         dtype: str | None,
         shard_size: int | None,
+        for_inference: bool,
+        weights: Sequence[float] | None,
     ) -> None: ...
-    def run(self, source: Source, /) -> Task[Report]: ...
-    def start_export(self, source: Source, /) -> Task[Export]: ...
+    @staticmethod
+    def diff(
+        sources: Sequence[Source], io: IoArguments, keys: KeyArguments, atol: float, rtol: float, /
+    ) -> Task[Plain]: ...
+    def run(self, sources: Sequence[Source], /) -> Task[Report]: ...
+    def start_export(self, sources: Sequence[Source], /) -> Task[Export]: ...
     def finish_export(self, written: bool, /) -> Task[None]: ...
 
 class Manager:

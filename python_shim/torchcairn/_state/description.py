@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import call
+from torchcairn._native.calls import call, run
+from torchcairn._native.choices import Exclusions, choosing, prefixes_in
 from torchcairn._native.constants import Form
 from torchcairn._state.allocation import materialise
 
@@ -118,8 +119,12 @@ class Description:
     def stand_in(self, position: int) -> StandIn:
         return self.stand_ins.get(position) or StandIn(self.tensors[position])
 
-    def send(self, exclude: Sequence[str] = ()) -> None:
-        """Hands the finished graph to `native`, which raises refusals that are not excluded."""
+    def send(self, exclude: Exclusions | None = None, *, cuts: bool = False) -> None:
+        """Hands the finished graph to `native`, which raises refusals that are not excluded.
+
+        With `cuts`, what the functions among the exclusions name is taken out of the graph.
+        """
+        has_function = any(map(callable, exclude or ()))
         nodes, shards = self.nodes, self._shards.values()
         call(
             self.native.set_tensors,
@@ -143,5 +148,8 @@ class Description:
             [it.traits for it in nodes],
             [it.children for it in nodes],
             wire.encode(labels),
-            [wire.utf8(key) for key in exclude],
+            None if has_function else [wire.utf8(key) for key in prefixes_in(exclude)],
         )
+        if has_function:
+            with choosing(exclude=exclude) as keys:
+                run(self.native.exclude, keys, cuts)

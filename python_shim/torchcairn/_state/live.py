@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torchcairn._native import classes, errors
 from torchcairn._native.calls import call
+from torchcairn._native.choices import Exclusions
 from torchcairn._state.kind import Kinds
 from torchcairn._state.saved import Builder
 from torchcairn._state.walk import Walk
@@ -48,7 +49,7 @@ def with_state(
     state: object,
     *,
     restoring: bool,
-    exclude: Sequence[str] = (),
+    exclude: Exclusions | None = None,
     is_collective: bool = False,
     keeps_tensors: bool = False,
     prepare: Callable[[], object] = lambda: None,
@@ -63,7 +64,7 @@ def with_state(
         cleanup.callback(native.release)
         try:
             live = describe(state, native, restoring=restoring, defers_refusals=bool(exclude))
-            live.description.send(exclude)
+            live.description.send(exclude, cuts=not restoring)
             prepare()
         except Exception as error:
             if is_collective:

@@ -107,6 +107,8 @@ TEST_F(Manual, ManagesARun) {
   }
   EXPECT_EQ(steps_run, 50);
 
+  EXPECT_EQ(torchcairn::inspect(torchcairn::find_step(directory, "best")).step, 10);
+
   const torch::nn::Sequential other = small_model(1);
   const torchcairn::WarmStart start = torchcairn::warm_start(directory, other);
   EXPECT_EQ(start.epoch, 50);

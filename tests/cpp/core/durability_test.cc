@@ -3,6 +3,7 @@
 #include "checkpoint/save_stages.h"
 #include "core/fragile_file_system.h"
 #include "core/host_state.h"
+#include "interop/convert/staging.h"
 #include "manager/manager_core.h"
 
 namespace torchcairn::test {
@@ -186,6 +187,23 @@ TEST(Pruning, AFailedOperationLeavesAStepToResumeAndTheNextSaveClearsUp) {
   }
   EXPECT_GT(failed_saves, 10);
   set_log_callback(nullptr);
+}
+
+TEST(MountedBucket, IsRefusedBeforeAnyDataIsWritten) {
+  for (const std::string_view lacking : {"rename", "reopen"}) {
+    const Disk disk = FragileFileSystem::mount("bucket");
+    std::set<std::string> created;
+    disk->before = [&](std::string_view operation, const std::string& path) {
+      EXPECT_NE(operation, "write");
+      if (operation == "create" && !created.insert(path).second) operation = "reopen";
+      if (operation == lacking) throw StorageError("not implemented");
+    };
+    HostState state;
+    state.add("a", Shape{5}, 1);
+    EXPECT_FAILS(state.save("bucket://disk/a"), StorageError, "pass its s3:// or gs:// URL");
+    EXPECT_FAILS(Staging(Location::resolve("bucket://disk"), {"b"}), StorageError, "s3://");
+    EXPECT_THAT(disk->list("bucket://disk/a"), testing::IsEmpty());
+  }
 }
 
 }  // namespace

@@ -110,6 +110,11 @@ class SystemCalls : public ::testing::Test {
   std::string path_ = directory_ / "checkpoint";
 };
 
+// The other rename of a save makes its marker.
+bool is_commit(std::string_view call, const std::string& path) {
+  return call == "rename" && path.ends_with(".pending");
+}
+
 TEST_F(SystemCalls, EachFailureOfASaveIsRaisedOrHarmless) {
   const size_t descriptors = open_descriptors();
   for (const int error : {ENOSPC, EIO}) {
@@ -126,7 +131,7 @@ TEST_F(SystemCalls, EachFailureOfASaveIsRaisedOrHarmless) {
           const bool is_new_file = !committed && std::filesystem::is_regular_file(path) &&
                                    !path.ends_with("manifest.pb") &&
                                    (call == "write" || std::filesystem::file_size(path) > 0);
-          committed |= call == "rename";
+          committed |= is_commit(call, path);
           if (calls++ != victim) return 0;
           hit = call;
           is_vital = is_new_file;
@@ -163,7 +168,7 @@ TEST_F(SystemCalls, AllThatASaveWritesIsSyncedBeforeTheRenameAndThatAfterIt) {
   int renames = 0;
   const Saboteur watcher([&](std::string_view call, const std::filesystem::path& path) {
     if (call == "fsync") unsynced.erase(path);
-    if (call == "rename") {
+    if (is_commit(call, path)) {
       ++renames;
       EXPECT_THAT(unsynced, ::testing::IsEmpty());
     }

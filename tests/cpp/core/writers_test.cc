@@ -141,7 +141,7 @@ TEST(Pruning, EndsBeforeAStepThatItDeletesIsSavedAgain) {
 TEST(Writers, ASaveWhoseNewDirectoryIsClearedAwayMeetsAConflict) {
   const auto disk = FragileFileSystem::mount("live");
   disk->before = [once = true](auto, const std::string& path) mutable {
-    if (path.ends_with(".pending") && std::exchange(once, false))
+    if (path.ends_with(".safetensors") && std::exchange(once, false))
       throw NotFoundError("no such directory");
   };
   EXPECT_FAILS(numbered_state(1)->save("live://disk/x"), ConflictError, "another writer");

@@ -175,8 +175,8 @@ TEST(Convert, ReportsProgressAndNeedsAFactoryOnlyForCasts) {
     std::atomic<uint64_t> done = 0;
     convert(*source, destination,
             {.to = to,
-             .io = {.progress = [&](uint64_t bytes) { done += bytes; }},
-             .on_start = [&](uint64_t bytes) { total = bytes; }});
+             .io = {.progress = [&](uint64_t bytes) { done += bytes; },
+                    .expect = [&](uint64_t bytes) { total = bytes; }}});
     EXPECT_EQ(total, source->summary().tensor_bytes);
     EXPECT_EQ(done, total);
     EXPECT_EQ(format_of(destination), to);

@@ -52,10 +52,8 @@ def test_resume_refuse_or_overwrite(path):
     assert sorted(file for file in path.rglob("*") if file.is_file()) == sorted(mine)
 
 
-def test_a_checkpoint_is_no_run_and_a_run_is_no_checkpoint(path):
+def test_a_checkpoint_is_no_run(path):
     run_with(path, [3])
-    with pytest.raises(tc.NotFoundError, match=r"manager's run.*/3"):
-        tc.load(path)
     with pytest.raises(tc.AlreadyExistsError, match="single checkpoint"):
         tc.Manager(path / "3", {})
 

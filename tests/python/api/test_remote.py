@@ -267,7 +267,7 @@ def test_small_tensors_are_read_in_few_requests(relay, url):
     requests = []
     relay.watch = requests.append
     assert_same(tc.load(url), state)
-    assert len(requests) < 25
+    assert len(requests) < 16
 
 
 def test_a_manifest_replaced_between_two_requests_is_not_damage(server, relay, prefix, url):

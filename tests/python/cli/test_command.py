@@ -16,7 +16,7 @@ import torchcairn as tc
 from command import DAMAGED, FAILED, NOT_FOUND, PROGRAM, USAGE, lines, report, run
 from helpers import ROOT, data_files, flip_data_bit
 
-SUBCOMMANDS = ["ls", "show", "verify", "diff", "convert", "gc"]
+SUBCOMMANDS = ["ls", "show", "verify", "diff", "convert", "export", "average", "gc"]
 
 
 @pytest.fixture

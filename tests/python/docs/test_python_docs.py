@@ -23,7 +23,7 @@ def run_page(_rank, page, folder):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/state.md", "docs/manager.md"]
+    "page", ["README.md", "docs/python.md", "docs/state.md", "docs/manager.md", "docs/tools.md"]
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,9 +1,13 @@
 """Other formats in S3, against a real server."""
 
+import contextlib
+import json
 import os
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import object_store
 import torchcairn as tc
@@ -45,3 +49,51 @@ def test_conversions_write_to_a_bucket_and_read_from_it(server, path):
     with pytest.raises(tc.CorruptionError):
         tc.convert(path, f"{BUCKET}/failed", "safetensors", shard_size=400)
     assert not server.keys("failed")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_formats_that_need_python_are_read_from_a_bucket_a_record_at_a_time(
+    server, tmp_path, monkeypatch
+):
+    state = {"large": torch.randn(2**22), "small": torch.randn(10, 10)}
+    (files := tmp_path / "files").mkdir()
+    torch.save(state, files / "a.pt")
+    torch.save(state | {"sparse": torch.eye(3).to_sparse()}, files / "sparse.pt")
+    np.savez(files / "a.npz", **state)
+    dcp.save(state, checkpoint_id=files / "dcp")
+    tc.save(f"{BUCKET}/holder", {}, assets={"": files})
+    prefix = next(it for it in server.keys("holder/") if it.endswith("a.pt")).removesuffix("a.pt")
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    for name in ("a.pt", "a.npz", "dcp"):
+        with tc.open(f"{BUCKET}/{prefix}{name}") as checkpoint:
+            assert_same(checkpoint["small"][2:4], state["small"][2:4])
+            assert 0 < sum(it.stat().st_blocks for it in scratch.rglob("copy")) * 512 < 2**20
+            assert_same(checkpoint["large"][...], state["large"])
+        assert not list(scratch.iterdir())
+    assert_same(tc.load(f"{BUCKET}/{prefix}sparse.pt")["sparse"].to_dense(), torch.eye(3))
+
+
+def test_the_bucket_can_be_in_the_host_name(server, monkeypatch):
+    monkeypatch.setenv("TORCHCAIRN_S3_ADDRESSING", "virtual")
+    with contextlib.closing(object_store.Relay(server)) as relay:
+        relay.watch = (sent := []).append
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint.replace("127.0.0.1", "localhost"))
+        tc.save(f"{BUCKET}/virtual", {"a": 1})
+    assert f"host: {object_store.BUCKET}.localhost:".encode() in b"".join(sent).lower()
+    assert "virtual/manifest.pb" in server.keys("")
+    monkeypatch.setenv("TORCHCAIRN_S3_ADDRESSING", "host")
+    with pytest.raises(tc.InvalidArgumentError, match="'auto' or 'virtual'"):
+        tc.load(f"{BUCKET}/virtual")
+
+
+def test_a_file_with_more_parts_than_s3_takes_is_refused_before_any_is_sent(server, tmp_path):
+    size = 10**11 + 10**10
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with (huge := tmp_path / "huge.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)  # It takes no room.
+    for name, to in [("a.safetensors", "safetensors"), ("a", "safetensors"), ("a", "tf")]:
+        with pytest.raises(tc.UnsupportedError, match="at most 105 GB"):
+            tc.convert(huge, f"{BUCKET}/{name}", to)
+    assert not server.keys("")

@@ -78,6 +78,7 @@ class Server:
             "MINIO_ROOT_USER": ACCESS_KEY,
             "MINIO_ROOT_PASSWORD": SECRET_KEY,
             "MINIO_SITE_REGION": REGION,
+            "MINIO_DOMAIN": "localhost",  # For requests to "<bucket>.localhost".
             "MINIO_UPDATE": "off",
             "MINIO_CALLHOME_ENABLE": "off",
             "MINIO_BROWSER": "off",

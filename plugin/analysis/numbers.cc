@@ -1,6 +1,6 @@
-#include "cli/numbers.h"
+#include "analysis/numbers.h"
 
-// Header-only, so the command need not link LibTorch.
+// Header-only, so the core need not link LibTorch.
 #include <c10/util/BFloat16.h>
 #include <c10/util/Float8_e4m3fn.h>
 #include <c10/util/Float8_e4m3fnuz.h>
@@ -17,7 +17,7 @@
 #include "base/text.h"
 #include "torchcairn/errors.h"
 
-namespace torchcairn::cli {
+namespace torchcairn {
 namespace {
 
 // c10's narrow types convert through float.
@@ -95,7 +95,7 @@ template void widen(DType, const std::byte*, std::span<double>);
 template void widen(DType, const std::byte*, std::span<long double>);
 
 void narrow(std::span<const double> numbers, DType dtype, std::byte* out) {
-  if (!is_floating(dtype))
+  if (!is_floating(dtype) && !is_complex(dtype))
     throw UnsupportedError(formatted("cannot round to {}", dtype_name(dtype)));
   with_number_type(dtype, [&]<typename Number>(std::type_identity<Number>) {
     for (size_t i = 0; i < numbers.size(); ++i) {
@@ -106,4 +106,4 @@ void narrow(std::span<const double> numbers, DType dtype, std::byte* out) {
   });
 }
 
-}  // namespace torchcairn::cli
+}  // namespace torchcairn

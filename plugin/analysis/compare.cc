@@ -1,23 +1,18 @@
-#include "cli/compare.h"
+#include "analysis/compare.h"
 
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <deque>
 
+#include "analysis/numbers.h"
+#include "analysis/slab_batch.h"
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/parallel.h"
-#include "cli/numbers.h"
 #include "layout/box.h"
 
-namespace torchcairn::cli {
+namespace torchcairn {
 namespace {
-
-constexpr size_t kElementsPerJob = 256 * kKiB;
-constexpr size_t kElementsPerBlock = 512;
-// Bounds the bookkeeping for a batch of tiny tensors.
-constexpr size_t kMostSlabs = 4096;
 
 // kParts is 2 for complex numbers.
 template <typename Real, size_t kParts>
@@ -36,14 +31,6 @@ struct Element {
     }
     return Element{gaps.data()}.magnitude();
   }
-};
-
-struct Elements {
-  DType dtype;
-  const std::byte* data;
-  size_t size = element_size(dtype);
-
-  const std::byte* at(size_t index) const { return data + index * size; }
 };
 
 bool same_bits(const Elements& a, const Elements& b, size_t start, size_t count) {
@@ -86,43 +73,6 @@ Difference compare_bits(const Elements& a, const Elements& b, size_t count) {
   return difference;
 }
 
-// One checkpoint's share of a batch of slabs.
-class Side {
- public:
-  Side(Source& source, size_t room) : source_(source), room_(room), memory_(allocate_pages(room)) {}
-
-  const TensorSpec& spec(TensorId tensor) const { return source_.graph().tensors[tensor]; }
-  size_t element_bytes(TensorId tensor) const { return element_size(spec(tensor).stored_dtype); }
-
-  bool fits(TensorId tensor, const Box& slab) const {
-    return used_ + volume(slab.shape) * element_bytes(tensor) <= room_;
-  }
-
-  Elements add(TensorId tensor, std::string_view key, const Box& slab) {
-    std::byte* data = memory_.get() + used_;
-    used_ += aligned_size(volume(slab.shape) * element_bytes(tensor));
-    HostArray& array = arrays_.emplace_back(data, spec(tensor).stored_dtype, slab.shape);
-    requests_.push_back({tensor, key, &array, {{slab, whole(slab.shape).origin}}});
-    return {array.dtype(), data};
-  }
-
-  // Reads what was added. The elements stay valid until the next read().
-  void read(const IoOptions& options) {
-    source_.read(requests_, options);
-    requests_.clear();
-    arrays_.clear();
-    used_ = 0;
-  }
-
- private:
-  Source& source_;
-  size_t room_;
-  HostMemory memory_;
-  size_t used_ = 0;
-  std::deque<HostArray> arrays_;
-  std::vector<ReadRequest> requests_;
-};
-
 // Gathers slabs of many tensors, so that small ones are read together.
 class Comparer {
  public:
@@ -143,10 +93,7 @@ class Comparer {
         std::max(first_.element_bytes(pair.first), second_.element_bytes(pair.second));
     int64_t done = 0;
     for_each_slab(whole(shape), static_cast<int64_t>(room_ / widest), [&](const Box& slab) {
-      if (!first_.fits(pair.first, slab) || !second_.fits(pair.second, slab) ||
-          jobs_.size() >= kMostSlabs) {
-        flush();
-      }
+      if (!first_.fits(pair.first, slab) || !second_.fits(pair.second, slab)) flush();
       const Elements a = first_.add(pair.first, pair.key, slab);
       const Elements b = second_.add(pair.second, pair.key, slab);
       const auto count = static_cast<size_t>(volume(slab.shape));
@@ -185,8 +132,8 @@ class Comparer {
   size_t threads_;
   size_t room_;
   IoOptions options_;
-  Side first_;
-  Side second_;
+  SlabBatch first_;
+  SlabBatch second_;
   std::vector<Job> jobs_;
 };
 
@@ -257,4 +204,4 @@ void compare_tensors(Source& first, Source& second, std::span<TensorPair> pairs,
   comparer.flush();
 }
 
-}  // namespace torchcairn::cli
+}  // namespace torchcairn

@@ -2,9 +2,15 @@
 #pragma once
 
 #include "checkpoint/source.h"
-#include "cli/commands.h"
 
-namespace torchcairn::cli {
+namespace torchcairn {
+
+struct Tolerance {
+  double absolute = 0;
+  double relative = 0;
+
+  bool is_exact() const { return absolute == 0 && relative == 0; }
+};
 
 struct Difference {
   uint64_t count = 0;  // Of elements. Without a tolerance, other bits are enough.
@@ -37,4 +43,4 @@ std::optional<Difference> compare_values(const Value& a, const Value& b,
 void compare_tensors(Source& first, Source& second, std::span<TensorPair> pairs,
                      const Tolerance& tolerance, const IoOptions& options);
 
-}  // namespace torchcairn::cli
+}  // namespace torchcairn

@@ -1,0 +1,236 @@
+#include "analysis/average.h"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "analysis/numbers.h"
+#include "analysis/slab_batch.h"
+#include "base/dtype.h"
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "layout/box.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr size_t kWidestElement = 2 * sizeof(double);
+
+void check_weights(const std::vector<double>& weights, size_t source_count) {
+  if (source_count == 0) throw InvalidArgumentError("there is no checkpoint to average");
+  if (weights.size() != source_count) {
+    throw InvalidArgumentError(
+        formatted("there are {} weights for {} checkpoints", weights.size(), source_count));
+  }
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  if (!(total > 0 && std::isfinite(total)))
+    throw InvalidArgumentError("the weights must be finite, and add up to more than zero");
+}
+
+// Eight-bit floating-point numbers mean nothing without their scales.
+bool can_be_averaged(DType dtype) {
+  return (is_floating(dtype) || is_complex(dtype)) && element_size(dtype) > 1;
+}
+
+struct SelectedTensor {
+  TensorId id = kNoId;
+  bool is_part = false;
+};
+
+std::map<std::string, SelectedTensor> selected_tensors(Source& source, const Selection& selection) {
+  std::map<std::string, SelectedTensor> found;
+  for (const KeyEntry& entry : walk_keys(source.graph())) {
+    const TensorId tensor = source.graph().nodes[entry.node].tensor;
+    if (tensor != kNoId && selection.of(entry.key) == Selected::kWholly)
+      found[entry.key] = {tensor, entry.is_part};
+  }
+  return found;
+}
+
+class AverageSource final : public Source {
+ public:
+  AverageSource(std::vector<std::shared_ptr<Source>> sources, std::vector<double> weights,
+                const ConvertOptions& options)
+      : sources_(std::move(sources)),
+        weights_(std::move(weights)),
+        summary_(last().summary()),
+        graph_(last().graph()),
+        room_(std::clamp(options.io.memory_budget / 8, kMiB / 8, 16 * kMiB)) {
+    summary_.record.reset();
+    const Selection selection = options.keys.resolved(graph_).selection();
+    const auto own = selected_tensors(last(), selection);
+    for (const auto& source : sources_) {
+      source->check_readable(selection);
+      pair_tensors(*source, selected_tensors(*source, selection), own);
+    }
+    for (const auto& [key, tensor] : own) {
+      TensorSpec& spec = graph_.tensors[tensor.id];
+      const bool is_count = spec.shape.empty() && relative_key(key, parent_key(key)) == "step";
+      if (tensor.is_part) note_not_averaged(parent_key(key));
+      if (tensor.is_part || is_count || !can_be_averaged(spec.dtype)) continue;
+      is_averaged_[tensor.id] = true;
+      // So that a mean is rounded only once.
+      if (options.dtype && is_floating(spec.dtype) && !spec.shape.empty())
+        spec.dtype = *options.dtype;
+      if (options.dtype || options.to != Format::kTorchcairn) spec.stored_dtype = spec.dtype;
+    }
+  }
+
+  std::string path() const override { return last().path(); }
+  const Summary& summary() const override { return summary_; }
+  const Graph& graph() override { return graph_; }
+  Omissions omissions() override { return last().omissions(); }
+  Omissions stand_ins() const override { return last().stand_ins(); }
+  std::vector<AssetFile> assets() override { return last().assets(); }
+  Location asset_file(const AssetFile& asset) override { return last().asset_file(asset); }
+
+  void stream_asset(const AssetFile& asset,
+                    const std::function<void(std::string_view)>& take) override {
+    last().stream_asset(asset, take);
+  }
+
+  void hold() override {
+    for (const auto& source : sources_) source->hold();
+  }
+
+  Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override {
+    return [this, requests, options] {
+      for (const ReadRequest& request : requests) {
+        for (const Block& block : request.blocks) {
+          for_each_slab(block.box, static_cast<int64_t>(room_ / kWidestElement),
+                        [&](const Box& slab) { read_slab(request, block, slab, options); });
+        }
+      }
+    };
+  }
+
+ private:
+  Source& last() const { return *sources_.back(); }
+
+  void pair_tensors(Source& source, const std::map<std::string, SelectedTensor>& theirs,
+                    const std::map<std::string, SelectedTensor>& own) {
+    const auto fail = [&](const std::string& key, const std::string& complaint) {
+      return MismatchError(formatted("cannot average {} and {}: {} {}. Select what they share",
+                                     quote(source.path()), quote(path()), key_text(key),
+                                     complaint));
+    };
+    for (const auto& [key, tensor] : theirs) {
+      if (!tensor.is_part && !own.contains(key)) throw fail(key, "is only in the first");
+    }
+    std::vector<TensorId>& twins = twins_.emplace_back(graph_.tensors.size(), kNoId);
+    for (const auto& [key, tensor] : own) {
+      if (tensor.is_part) continue;
+      const auto twin = theirs.find(key);
+      if (twin == theirs.end()) throw fail(key, "is only in the second");
+      const TensorSpec& a = source.graph().tensors[twin->second.id];
+      const TensorSpec& b = graph_.tensors[tensor.id];
+      const bool is_number = can_be_averaged(a.dtype) && can_be_averaged(b.dtype) &&
+                             is_complex(a.dtype) == is_complex(b.dtype);
+      if (a.shape != b.shape || (a.dtype != b.dtype && !is_number))
+        throw fail(key, formatted("is {} and {}", a.to_string(), b.to_string()));
+      const TensorId known = std::exchange(twins[tensor.id], twin->second.id);
+      if (known != kNoId && known != twin->second.id &&
+          !same_contents(source, known, twin->second.id, {}))
+        throw fail(key, "is tied only in the second");
+    }
+  }
+
+  void read_slab(const ReadRequest& request, const Block& block, const Box& slab,
+                 const IoOptions& options) {
+    const auto read = [&](size_t source) {
+      const TensorId tensor =
+          source + 1 == sources_.size() ? request.tensor : twins_[source][request.tensor];
+      // The last one's elements have to outlast the others'.
+      HostMemory& memory = source + 1 == sources_.size() ? last_slab_ : other_slab_;
+      HostArray array(memory.get(), sources_[source]->graph().tensors[tensor].stored_dtype,
+                      slab.shape);
+      const ReadRequest own{tensor, request.key, &array, {{slab, whole(slab.shape).origin}}};
+      sources_[source]->read({&own, 1}, options);
+      return Elements{array.dtype(), memory.get()};
+    };
+    const auto count = static_cast<size_t>(volume(slab.shape));
+    const DType dtype = graph_.tensors[request.tensor].stored_dtype;
+    const std::byte* result = nullptr;
+    if (is_averaged_[request.tensor]) {
+      result = mean_of(read, dtype, count, Workload::plan(options, {}).threads);
+    } else {
+      result = read(sources_.size() - 1).data;
+      const bool is_compared =
+          !has_warned_ && !slab.shape.empty() && twins_[0][request.tensor] != kNoId;
+      for (size_t i = 0; is_compared && i + 1 < sources_.size(); ++i) {
+        if (std::memcmp(read(i).data, result, count * element_size(dtype)) != 0)
+          note_not_averaged(request.key);
+      }
+    }
+    if (request.array == nullptr) return;
+    // NOLINTNEXTLINE(*-const-cast): it is only read.
+    const auto view = HostView::dense(const_cast<std::byte*>(result), dtype, slab.shape);
+    copy_in(*request.array, translate(slab, block.box.origin, block.local_origin), view);
+  }
+
+  const std::byte* mean_of(const std::function<Elements(size_t)>& read, DType dtype, size_t count,
+                           size_t threads) {
+    const size_t parts = is_complex(dtype) ? 2 : 1;
+    const auto in_blocks = [&](const auto& work) {
+      parallel_for((count + kElementsPerJob - 1) / kElementsPerJob, threads,
+                   [&](size_t job, size_t) {
+                     const size_t end = std::min((job + 1) * kElementsPerJob, count);
+                     for (size_t at = job * kElementsPerJob; at < end; at += kElementsPerBlock)
+                       work(at, std::span(sums_).subspan(
+                                    at * parts, std::min(kElementsPerBlock, end - at) * parts));
+                   });
+    };
+    sums_.assign(count * parts, -0.0);  // Adding to 0.0 would lose the sign of a zero.
+    for (size_t i = 0; i < sources_.size(); ++i) {
+      if (weights_[i] == 0) continue;  // Its NaNs are not to count either.
+      in_blocks([elements = read(i), weight = weights_[i]](size_t at, std::span<double> sums) {
+        std::array<double, 2 * kElementsPerBlock> wide;  // NOLINT(*-member-init): widen() fills it.
+        widen(elements.dtype, elements.at(at), std::span(wide.data(), sums.size()));
+        for (size_t k = 0; k < sums.size(); ++k) sums[k] += weight * wide[k];
+      });
+    }
+    const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0);
+    means_.resize(count * element_size(dtype));
+    in_blocks([&](size_t at, std::span<double> sums) {
+      for (double& sum : sums) sum /= total;
+      narrow(sums, dtype, means_.data() + at * element_size(dtype));
+    });
+    return means_.data();
+  }
+
+  void note_not_averaged(std::string_view key) {
+    if (std::exchange(has_warned_, true)) return;
+    log_warning(
+        formatted("tensors such as {} hold integers, are quantized or are made of parts. "
+                  "They are not averaged, but taken from {}",
+                  key_text(key), quote(path())));
+  }
+
+  std::vector<std::shared_ptr<Source>> sources_;
+  std::vector<double> weights_;
+  Summary summary_;
+  Graph graph_;
+  size_t room_;
+  std::vector<bool> is_averaged_ = std::vector<bool>(graph_.tensors.size());
+  std::vector<std::vector<TensorId>> twins_;  // For each source, its ids by those of the last.
+  HostMemory last_slab_ = allocate_pages(room_);
+  HostMemory other_slab_ = allocate_pages(room_);
+  std::vector<double> sums_;
+  std::vector<std::byte> means_;
+  bool has_warned_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Source> average_source(std::vector<std::shared_ptr<Source>> sources,
+                                       std::vector<double> weights, const ConvertOptions& options) {
+  if (weights.empty()) weights.assign(sources.size(), 1);
+  check_weights(weights, sources.size());
+  return std::make_shared<AverageSource>(std::move(sources), std::move(weights), options);
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,139 @@
+#include "graph/renaming.h"
+
+#include <set>
+
+#include "base/text.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+class Mover {
+ public:
+  Mover(const Graph& graph, const Renames& renames)
+      : graph_(graph),
+        renames_(renames),
+        entries_(walk_keys(graph, {.enters = can_lose_children})),
+        moved_(graph) {}
+
+  Graph run() && {
+    // The nodes of `graph` stay in place, for what is taken whole to point to.
+    moved_.nodes[kRoot] = {.kind = NodeKind::kDict};
+    if (can_lose_children(graph_.nodes[kRoot]) && renames_.apply("").empty())
+      moved_.nodes[kRoot] = hollow(graph_.nodes[kRoot]);
+    mappings_[""] = kRoot;
+    for (EntryId id = 0; id < entries_.size(); ++id) place(id);
+    drop_emptied(kRoot);
+    return std::move(moved_);
+  }
+
+ private:
+  static bool can_lose_children(const Node& node) {
+    return (node.kind == NodeKind::kDict || node.kind == NodeKind::kModule) && !node.is_annex();
+  }
+
+  static Node hollow(Node node) {
+    node.children.clear();
+    return node;
+  }
+
+  void place(EntryId id) {
+    const KeyEntry& entry = entries_[id];
+    const Node& node = graph_.nodes[entry.node];
+    const std::string key = renames_.apply(entry.key);
+    if (id == 0 && can_lose_children(node)) return;
+    if (entry.children().empty()) {
+      if (!node.is_leaf() && renames_.reaches_into(entry.key)) {
+        throw InvalidArgumentError(formatted("{} is {}, which can be renamed only as a whole",
+                                             key_text(entry.key), graph_.describe(entry.node)));
+      }
+      if (!node.is_annex() || mappings_.contains(parent_key(key)))
+        attach(key, node.kind == NodeKind::kOptimizer ? optimizer(node) : copy_of(entry), entry);
+    } else if (key.empty()) {
+      moved_.nodes[kRoot].kind = node.kind;
+      moved_.nodes[kRoot].value = node.value;
+      moved_.nodes[kRoot].type_name = node.type_name;
+    } else if (!mappings_.contains(key)) {
+      const NodeId mapping = moved_.add(hollow(node));
+      attach(key, mapping, entry);
+      mappings_[key] = mapping;
+      hollowed_.insert(mapping);
+    }
+  }
+
+  NodeId copy_of(const KeyEntry& entry) {
+    return entry.node == kRoot ? moved_.add(graph_.nodes[kRoot]) : entry.node;
+  }
+
+  void attach(const std::string& key, NodeId node, const KeyEntry& entry) {
+    if (key.empty()) {
+      throw InvalidArgumentError(
+          formatted("renaming leaves {} without a key", key_text(entry.key)));
+    }
+    std::string_view above = parent_key(key);
+    while (!mappings_.contains(above)) above = parent_key(above);
+    const std::string name(relative_key(key, above));
+    const bool is_integer =
+        entry.edge != nullptr && entry.edge->is_integer && entry.edge->name == name;
+    const auto [known, is_new] = placed_.emplace(key, &entry);
+    const KeyEntry& rival = *known->second;
+    if (!is_new && rival.children().empty() && entry.children().empty()) {
+      if (rival.node == entry.node ||
+          (graph_.nodes[entry.node].is_leaf() && same_leaf(graph_, rival.node, entry.node)))
+        return;
+      throw InvalidArgumentError(formatted("{} and {} would both have the key {}. Exclude one",
+                                           quote(rival.key), quote(entry.key), quote(key)));
+    }
+    moved_.nodes[mappings_.find(above)->second].children.push_back({name, node, is_integer});
+  }
+
+  NodeId optimizer(Node node) {
+    for (Edge& part : node.children) {
+      Node copy = graph_.nodes[part.child];
+      for (Edge& edge : copy.children) {
+        if (part.name == "state" && !edge.is_integer) edge.name = renames_.apply(edge.name);
+        if (part.name == "param_groups") edge.child = group(graph_.nodes[edge.child]);
+      }
+      part.child = moved_.add(std::move(copy));
+    }
+    return moved_.add(std::move(node));
+  }
+
+  NodeId group(Node node) {
+    for (Edge& edge : node.children) {
+      Node list = graph_.nodes[edge.child];
+      if (edge.name != "params" || list.value.kind() != Value::Kind::kList) continue;
+      Value::List names = list.value.as_list();
+      for (Value& name : names) {
+        if (name.kind() == Value::Kind::kString) name = renames_.apply(name.as_string());
+      }
+      list.value = Value::list(std::move(names)).with_type(list.value.type());
+      edge.child = moved_.add(std::move(list));
+    }
+    return moved_.add(std::move(node));
+  }
+
+  // Says whether nothing is left in the mapping.
+  bool drop_emptied(NodeId mapping) {
+    std::erase_if(moved_.nodes[mapping].children, [&](const Edge& edge) {
+      return hollowed_.contains(edge.child) && drop_emptied(edge.child);
+    });
+    return moved_.nodes[mapping].children.empty();
+  }
+
+  const Graph& graph_;
+  const Renames& renames_;
+  std::vector<KeyEntry> entries_;
+  Graph moved_;
+  std::map<std::string, NodeId, std::less<>> mappings_;  // By their new keys, like the next.
+  std::map<std::string, const KeyEntry*> placed_;
+  std::set<NodeId> hollowed_;
+};
+
+}  // namespace
+
+Graph with_new_keys(const Graph& graph, const Renames& renames) {
+  return Mover(graph, renames).run();
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,32 @@
+// The formats that torchcairn knows, and how to tell a file's by its contents.
+#pragma once
+
+#include "storage/location.h"
+
+namespace torchcairn {
+
+enum class Format : uint8_t {
+  kTorchcairn,
+  kSafetensors,  // A file, or a Hugging Face directory.
+  kTensorFlow,   // A prefix, its index file, a SavedModel, or a directory of checkpoints.
+  kTorch,        // A torch.save file, or shards of such.
+  kDistributed,  // A torch.distributed.checkpoint directory.
+  kNumpy,        // An .npz file.
+};
+
+// "torchcairn", "safetensors", "tf", "torch", "dcp" or "npz".
+std::string_view format_name(Format format);
+std::optional<Format> format_named(std::string_view name);
+
+// Whether only the Python package reads or writes the format.
+constexpr bool needs_python(Format format) {
+  return format == Format::kTorch || format == Format::kDistributed || format == Format::kNumpy;
+}
+
+// Throws FormatError, with a guess at what the file is, unless it is a checkpoint or an index.
+Format format_of_file(const Location& location);
+
+// Whether damage to a tensor's bytes in the file can be noticed.
+bool file_has_checksums(const Location& file, Format format);
+
+}  // namespace torchcairn

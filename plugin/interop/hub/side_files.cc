@@ -1,0 +1,98 @@
+#include "interop/hub/side_files.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+#include "format/names.h"
+#include "interop/hub/names.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn::hub {
+namespace {
+
+// A link can lead back to its own folder.
+constexpr size_t kMostFolderLevels = 12;
+
+bool is_dangling(const Location& link) {
+  try {
+    link.open();
+    return false;
+  } catch (const NotFoundError&) {
+    return true;
+  }
+}
+
+class SideFileSorter {
+ public:
+  explicit SideFileSorter(const Found& found) {
+    for (const Part& part : found.parts) {
+      if (part.index) used_.insert(part.index->path());
+      for (const Location& file : part.files) {
+        used_.insert(file.path());
+        homes_[file.parent().value_or(file).path()] = part.format;
+        if (part.format == Format::kTensorFlow)
+          tensorflow_data_ = file.path().substr(0, file.path().rfind('.')) + ".data-";
+      }
+    }
+  }
+
+  void sort(const Location& folder, const std::string& prefix, size_t level) {
+    const auto home = homes_.find(folder.path());
+    const auto format = home == homes_.end() ? std::nullopt : std::optional(home->second);
+    for (const FileInfo& entry : folder.list()) {
+      const Location location = folder / entry.name;
+      const std::string name = prefix + entry.name;
+      if (is_read(location, format)) continue;
+      if (const std::string_view reason = obstacle(entry, location, format, level);
+          !reason.empty()) {
+        files.left_out[formatted("[{} {}]", entry.is_directory ? "folder" : "file", name)] = reason;
+      } else if (entry.is_directory) {
+        sort(location, name + "/", level + 1);
+      } else {
+        files.assets.push_back({name, entry.size, {}});
+      }
+    }
+  }
+
+  SideFiles files;
+
+ private:
+  bool is_read(const Location& location, std::optional<Format> format) const {
+    return used_.contains(location.path()) ||
+           (format == Format::kDistributed && location.path().ends_with(".distcp")) ||
+           (format == Format::kTensorFlow && location.path().starts_with(tensorflow_data_));
+  }
+
+  // Why the entry is no asset, or empty if it is one. `format` is that of the part in its folder.
+  std::string_view obstacle(const FileInfo& entry, const Location& location,
+                            std::optional<Format> format, size_t level) const {
+    if (entry.name.starts_with('.')) return "it is hidden";
+    if (!is_plain_name(entry.name)) return "an asset cannot have its name";
+    if (entry.is_directory) {
+      if (homes_.contains(location.path())) return "";
+      if (level == kMostFolderLevels) return "it lies too deep";
+      return is_separate_checkpoint(location) ? "it is a checkpoint of its own" : "";
+    }
+    if (entry.is_link && is_dangling(location)) return "it is a link to nothing";
+    if (!tensorflow_data_.empty()) return "only TensorFlow has a use for it";
+    const bool is_copy = (format && is_weights(entry.name)) || is_rank_file(entry.name);
+    return is_copy ? "it is another copy of the weights" : "";
+  }
+
+  std::set<std::string> used_;
+  std::map<std::string, Format> homes_;  // The folders that hold parts.
+  std::string tensorflow_data_;          // How the paths of its data files start.
+};
+
+}  // namespace
+
+SideFiles side_files_of(const Found& found) {
+  if (!found.directory) return {};
+  SideFileSorter sorter(found);
+  sorter.sort(*found.directory, "", 0);
+  std::ranges::sort(sorter.files.assets, {}, &AssetFile::name);
+  return std::move(sorter.files);
+}
+
+}  // namespace torchcairn::hub

@@ -1,0 +1,25 @@
+// From what a user names, which may be a whole run, to one checkpoint.
+#pragma once
+
+#include "manager/history.h"
+
+namespace torchcairn {
+
+struct Address {
+  std::string path;
+  std::string step = "latest";  // Or "best", or a number. Only "latest" suits what is not a run.
+};
+
+struct Located {
+  Location location;
+  std::optional<Position> position{};  // If the address is that of a run.
+};
+
+// Throws NotFoundError if there is no such step, and InvalidArgumentError for another word.
+Located locate(const Address& address);
+
+// Pairs paths with steps: one for each, or several of one run, or one for all that are runs.
+std::vector<Address> addresses_of(const std::vector<std::string>& paths,
+                                  const std::vector<std::string>& steps);
+
+}  // namespace torchcairn

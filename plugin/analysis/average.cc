@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "interop/hub/side_files.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 
@@ -21,7 +22,8 @@ namespace {
 constexpr size_t kWidestElement = 2 * sizeof(double);
 
 void check_weights(const std::vector<double>& weights, size_t source_count) {
-  if (source_count == 0) throw InvalidArgumentError("there is no checkpoint to average");
+  if (source_count < 2)
+    throw InvalidArgumentError("an average takes several checkpoints, or several steps of a run");
   if (weights.size() != source_count) {
     throw InvalidArgumentError(
         formatted("there are {} weights for {} checkpoints", weights.size(), source_count));
@@ -230,6 +232,7 @@ std::shared_ptr<Source> average_source(std::vector<std::shared_ptr<Source>> sour
                                        std::vector<double> weights, const ConvertOptions& options) {
   if (weights.empty()) weights.assign(sources.size(), 1);
   check_weights(weights, sources.size());
+  hub::warn_of_weights_in_assets(*sources.back(), "averaged");
   return std::make_shared<AverageSource>(std::move(sources), std::move(weights), options);
 }
 

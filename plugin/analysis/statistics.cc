@@ -8,6 +8,7 @@
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/parallel.h"
+#include "interop/hub/side_files.h"
 #include "layout/box.h"
 
 namespace torchcairn {
@@ -116,6 +117,7 @@ std::map<TensorId, Statistics> measure_tensors(Source& source, const Graph& part
     found[tensor] = {};
     bytes += part.tensors[tensor].stored_bytes();
   }
+  hub::warn_of_weights_in_assets(source, "measured");
   if (options.expect) options.expect(bytes);
   Measurer measurer(source, options);
   for (auto& [tensor, total] : found) measurer.add(tensor, keys[tensor].value_or(""), total);

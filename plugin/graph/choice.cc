@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "graph/exclusion.h"
 #include "graph/renaming.h"
@@ -169,6 +170,17 @@ class Patterns {
   std::set<std::string> prefixes_;
 };
 
+void warn_of_idle_renames(const Graph& graph, const std::map<std::string, std::string>& rename) {
+  std::set<std::string_view> idle;
+  for (const auto& [from, to] : rename) idle.insert(from);
+  for (const KeyEntry& entry : walk_keys(graph)) {
+    for (const std::string_view prefix : lineage_of(entry.key)) idle.erase(prefix);
+  }
+  for (const std::string_view from : idle)
+    log_warning(formatted("rename names {}, but there is no such key. It takes whole segments",
+                          quote(from)));
+}
+
 KeyChoice resolve_within(std::string_view within, const KeyChoice& choice, const Graph& saved,
                          const Graph* other) {
   const auto& [select, exclude, rename, functions, has_patterns] = choice;
@@ -241,7 +253,9 @@ Graph chosen_part(const Graph& graph, const KeyChoice& choice) {
       throw InvalidArgumentError("exclude leaves nothing of the checkpoint");
   }
   Graph part = select_part(graph, choice.selection());
-  return choice.rename.empty() ? part : with_new_keys(part, Renames(choice.rename));
+  if (choice.rename.empty()) return part;
+  warn_of_idle_renames(graph, choice.rename);
+  return with_new_keys(part, Renames(choice.rename));
 }
 
 }  // namespace torchcairn

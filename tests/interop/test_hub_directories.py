@@ -140,6 +140,33 @@ def test_an_adapter(tmp_path, more):
         tc.export(tmp_path / "whole", tmp_path / "out")
 
 
+def test_a_tuned_prompt(path):
+    def adapted(seed):
+        base, config = gpt2(0), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        torch.manual_seed(seed)
+        return peft.get_peft_model(base, config).eval()
+
+    (saved := adapted(0)).save_pretrained(path)
+    tc.restore(path, live := adapted(1))
+    assert_same(live(TOKENS).logits, saved(TOKENS).logits)
+
+
+def test_an_adapter_that_transformers_has_added_and_one_beside_its_base(tmp_path):
+    def adapted(seed):
+        model = gpt2(0)
+        torch.manual_seed(seed)
+        options = {"fan_in_fan_out": True, "init_lora_weights": False}
+        model.add_adapter(peft.LoraConfig(target_modules=["c_attn"], **options))
+        return model.eval()
+
+    (saved := adapted(0)).save_pretrained(tmp_path / "both")
+    tc.restore(tmp_path / "both", live := adapted(1))
+    gpt2(0).save_pretrained(tmp_path / "both")
+    assert tc.export(tmp_path / "both", tmp_path / "out").left_out == {}
+    for model in (live, type(saved).from_pretrained(tmp_path / "out")):
+        assert_same(model(TOKENS).logits, saved(TOKENS).logits)
+
+
 def unet(seed):
     torch.manual_seed(seed)
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
@@ -152,6 +179,8 @@ def unet(seed):
 def test_a_diffusers_pipeline_and_its_model(tmp_path, shard_size):
     diffusers.DDPMPipeline(unet(0), diffusers.DDPMScheduler(7)).save_pretrained(tmp_path / "pipe")
     tc.restore(tmp_path / "pipe", {"unet": (live := unet(1))})
+    tc.export(tmp_path / "pipe", tmp_path / "exported")
+    assert tc.diff(tmp_path / "pipe", tmp_path / "exported").equal
     pipe = diffusers.DDPMPipeline.from_pretrained(
         there_and_back(tmp_path / "pipe", shard_size=shard_size)
     )

@@ -9,7 +9,9 @@
 #include "base/text.h"
 #include "checkpoint/load.h"
 #include "interop/foreign_source.h"
+#include "interop/hub/configs.h"
 #include "interop/hub/names.h"
+#include "interop/hub/side_files.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 
@@ -132,7 +134,10 @@ Graph Conversion::choose_part() {
   const Graph& saved = source_.graph();
   KeyChoice keys;
   if (options_.for_inference) {
-    weights_key_ = weights_key(source_, options_.keys.select);
+    const bool is_whole_pipeline =
+        options_.keys.select.empty() && !source_.summary().inference &&
+        std::ranges::count(source_.assets(), hub::kPipelineIndex, &AssetFile::name) > 0;
+    weights_key_ = is_whole_pipeline ? "" : weights_key(source_, options_.keys.select);
     keys = options_.keys.resolved_below(weights_key_, saved);
   } else {
     keys = options_.keys.resolved(saved);
@@ -149,6 +154,7 @@ Graph Conversion::choose_part() {
 }
 
 void Conversion::choose_assets() {
+  if (options_.dtype) hub::warn_of_weights_in_assets(source_, "cast");
   assets_ = source_.assets();
   std::erase_if(assets_, [&](const AssetFile& asset) {
     if (!options_.for_inference || !hub::is_for_training(asset.name)) return false;

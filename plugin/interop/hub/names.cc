@@ -57,6 +57,8 @@ bool is_weights(std::string_view name) {
                                                   {"safetensors", "bin", "h5", "msgpack", "ot"}));
 }
 
+bool is_adapter(std::string_view name) { return name.starts_with("adapter_model"); }
+
 bool is_state_stem(std::string_view stem) {
   const size_t last = stem.rfind('_');
   const bool is_numbered = last != std::string_view::npos && parse_int(stem.substr(last + 1));

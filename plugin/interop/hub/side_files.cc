@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "format/names.h"
 #include "interop/hub/names.h"
@@ -30,6 +31,7 @@ class SideFileSorter {
       if (part.index) used_.insert(part.index->path());
       for (const Location& file : part.files) {
         used_.insert(file.path());
+        has_adapter_ |= is_adapter(file.name());
         homes_[file.parent().value_or(file).path()] = part.format;
         if (part.format == Format::kTensorFlow)
           tensorflow_data_ = file.path().substr(0, file.path().rfind('.')) + ".data-";
@@ -76,11 +78,13 @@ class SideFileSorter {
     }
     if (entry.is_link && is_dangling(location)) return "it is a link to nothing";
     if (!tensorflow_data_.empty()) return "only TensorFlow has a use for it";
-    const bool is_copy = (format && is_weights(entry.name)) || is_rank_file(entry.name);
-    return is_copy ? "it is another copy of the weights" : "";
+    const bool is_rival = is_weights(entry.name) && (has_adapter_ || !is_adapter(entry.name));
+    const bool is_copy = (format && is_rival) || is_rank_file(entry.name);
+    return is_copy ? "it is another copy or variant of the weights" : "";
   }
 
   std::set<std::string> used_;
+  bool has_adapter_ = false;             // Among those.
   std::map<std::string, Format> homes_;  // The folders that hold parts.
   std::string tensorflow_data_;          // How the paths of its data files start.
 };
@@ -93,6 +97,19 @@ SideFiles side_files_of(const Found& found) {
   sorter.sort(*found.directory, "", 0);
   std::ranges::sort(sorter.files.assets, {}, &AssetFile::name);
   return std::move(sorter.files);
+}
+
+void warn_of_weights_in_assets(Source& source, std::string_view done) {
+  std::vector<std::string> names;
+  for (const AssetFile& asset : source.assets()) {
+    const std::string_view file = std::string_view(asset.name).substr(asset.name.rfind('/') + 1);
+    if (file.ends_with(".safetensors") ||
+        (file.ends_with(".bin") && file.starts_with("pytorch_model")))
+      names.push_back(quote(asset.name));
+  }
+  if (names.empty()) return;
+  log_warning(formatted("{} has further weights in {}, which are not {}. Pass each by itself too",
+                        quote(source.path()), join_first(names, 8), done));
 }
 
 }  // namespace torchcairn::hub

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/limits.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "interop/file_source.h"
@@ -24,6 +25,7 @@ class SafetensorsSource final : public FileSource {
         homes_[name] = (index->parent().value_or(*index) / shard).path();
     }
     for (const Location& file : files) add_shard(file);
+    if (!sliced_.empty() && !index) warn_of_open_ends(files.back());
     for (auto& [name, sliced] : sliced_) join_slices(name, std::move(sliced));
     for (const auto& [name, shard] : homes_) {
       if (nodes_.contains(name) || unreadable_.contains(name)) continue;
@@ -42,6 +44,13 @@ class SafetensorsSource final : public FileSource {
     DType dtype = DType::kUInt8;
     std::vector<Piece> pieces{};
   };
+
+  static void warn_of_open_ends(const Location& last) {
+    log_warning(formatted(
+        "{} is taken for the last rank's file. The files record neither the number of ranks nor "
+        "the whole shapes, so if a later one is lost, tensors come out too small",
+        last.quoted()));
+  }
 
   void add_shard(const Location& location) {
     const uint32_t file = add_file(location);

@@ -18,12 +18,6 @@ namespace {
 
 using safetensors::NamedTensors;
 
-bool is_taken_for_weights(std::string_view name) {
-  return hub::is_weights(name) ||
-         (name.ends_with(safetensors::kSuffix) && !hub::is_for_training(name)) ||
-         name.ends_with(safetensors::kIndexSuffix);
-}
-
 bool is_text(const Value& value) {
   return value.kind() == Value::Kind::kString && value.type().empty() && is_utf8(value.as_string());
 }
@@ -83,6 +77,16 @@ class SafetensorsWriter final : public FormatWriter {
     return found == assets_.end() ? nullptr : &found->second;
   }
 
+  bool is_adapter(std::string_view folder) const {
+    return asset_at(folder, hub::kConfig) == nullptr &&
+           asset_at(folder, hub::kAdapterConfig) != nullptr;
+  }
+
+  bool is_taken_for_weights(const std::string& folder, std::string_view name) const {
+    return models_.contains(folder) && hub::is_weights(name) &&
+           (is_adapter(folder) || !hub::is_adapter(name));
+  }
+
   void name_tensors() {
     const bool is_pipeline = asset_at("", hub::kPipelineIndex) != nullptr;
     for (const Conversion::Leaf& leaf : conversion_.leaves()) {
@@ -99,7 +103,7 @@ class SafetensorsWriter final : public FormatWriter {
   void plan_directory(const Location& directory) {
     for (const auto& [name, asset] : assets_) {
       const std::string folder = name.substr(0, name.rfind('/') + 1);
-      if (models_.contains(folder) && is_taken_for_weights(name.substr(folder.size()))) {
+      if (is_taken_for_weights(folder, name.substr(folder.size()))) {
         leave_out(asset, "it would be taken for the weights");
       } else if ((directory / name).stat()) {
         leave_out(asset, "the destination has its own");
@@ -150,16 +154,15 @@ class SafetensorsWriter final : public FormatWriter {
 
   void add_model(const Location& directory, const std::string& folder, const NamedTensors& model) {
     const AssetFile* config = asset_at(folder, hub::kConfig);
-    const bool is_adapter = config == nullptr && asset_at(folder, hub::kAdapterConfig) != nullptr;
-    if (is_adapter) check_adapter_names(model);
+    if (is_adapter(folder)) check_adapter_names(model);
     const std::string stem = formatted(
         "{}{}", folder,
-        is_adapter
+        is_adapter(folder)
             ? "adapter_model"
             : hub::weights_stem(config == nullptr ? "" : conversion_.source().read_asset(*config)));
     // PEFT knows no shards.
-    const auto shards = is_adapter ? std::vector<std::vector<TensorId>>{model.tensors()}
-                                   : conversion_.shards(model.tensors());
+    const auto shards = is_adapter(folder) ? std::vector<std::vector<TensorId>>{model.tensors()}
+                                           : conversion_.shards(model.tensors());
     nlohmann::json weight_map;
     uint64_t size = 0;
     for (size_t i = 0; i < shards.size(); ++i) {

@@ -48,8 +48,14 @@ def _normalised(item: Any) -> Any:
     numbers = torch.as_tensor(item, device="cpu")
     if numbers.dtype == torch.bool and numbers.ndim == 1:
         return numbers
-    if numbers.numel() and (numbers.is_floating_point() or numbers.dtype == torch.bool):
-        raise IndexError(f"a saved tensor cannot be indexed by {item!r}. Read it with [...] first")
+    # PyTorch takes bytes for a mask, and nested lists for several indexes.
+    is_ambiguous = numbers.dtype == torch.uint8 or (isinstance(item, list) and numbers.ndim > 1)
+    is_numbers = not (numbers.is_floating_point() or numbers.dtype == torch.bool)
+    if numbers.numel() and (is_ambiguous or not is_numbers):
+        raise IndexError(
+            f"a saved tensor cannot be indexed by a {type(item).__name__} of {numbers.dtype} with "
+            f"{numbers.ndim} dimensions. Read it with [...] first"
+        )
     return numbers.long() if numbers.ndim else operator.index(numbers)
 
 

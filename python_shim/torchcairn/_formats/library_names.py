@@ -17,6 +17,8 @@ from torchcairn._state.kinds.modules.wrappers import Names
 
 # Buffers that older releases of transformers stored, and that newer ones compute.
 _COMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
+# Where a PeftModel has its base. A model that transformers has given an adapter saves as one.
+_WRAPPED = "base_model.model"
 
 
 @dataclass
@@ -75,7 +77,9 @@ def names_on_disk(source: classes.Source, state: object, *, strict: bool) -> Dis
         if _is_sentence_model(model):
             _add_sentence_model(names, saved, key, model)
         elif _is_a(model, "peft", "PeftModel"):
-            _add_adapter(names, _below(saved, key), key, model)
+            _add_adapter(names, _below(saved, key), key, model, model.active_adapters[0])
+        elif getattr(model, "peft_config", None) and _below(saved, join(key, _WRAPPED)):
+            _add_adapter(names, _below(saved, key), key, model, model.active_adapters()[0])
         else:
             _add_transformer(names, saved, key, key, model)
     if names.transformed:
@@ -138,16 +142,20 @@ def _converter_of(model: Any) -> Any:
     return convert
 
 
-def _add_adapter(names: DiskNames, saved: list[str], key: str, model: Any) -> None:
+def _add_adapter(names: DiskNames, saved: list[str], key: str, model: Any, adapter: str) -> None:
     """An adapter's file has nothing of the base model, which is therefore not missing."""
     live = model.state_dict()
     if not saved or live.keys() >= set(saved):
         return
     on_disk = sys.modules["peft"].get_peft_model_state_dict(
-        model, dict(live), model.active_adapters[0], save_embedding_layers=False
+        model, dict(live), adapter, save_embedding_layers=False
     )
     by_identity = {id(tensor): name for name, tensor in live.items()}
     places = {name: by_identity[id(it)] for name, it in on_disk.items() if id(it) in by_identity}
+    if "prompt_embeddings" in on_disk:
+        places["prompt_embeddings"] = f"prompt_encoder.{adapter}.embedding.weight"
+    if not _is_a(model, "peft", "PeftModel"):
+        places = {join(_WRAPPED, old): new for old, new in places.items()}
     names.rename.update({join(key, old): join(key, new) for old, new in places.items()})
     wanted = {*places.values(), *saved}
     names.exclude += [join(key, name) for name in live if name not in wanted]

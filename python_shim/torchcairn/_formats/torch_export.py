@@ -1,7 +1,12 @@
 """Writes a torch.save file. plugin/interop/pickle/torch_export.h is the other half."""
 
+import contextlib
+import ctypes
 import math
+import mmap
 import os
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -23,11 +28,32 @@ def export(conversion: classes.Conversion, sources: list[classes.Source]) -> "cl
             dtype = values.dtype_named(dtype_name)
             size = math.prod(shape) * dtype.itemsize
             tensors.append(files.view_of(storage, start, size, dtype, shape))
-        _save(build(columns, tensors), Path(os.fsdecode(wire.decode(file))))
+        with _shedding_pages(storage):
+            _save(build(columns, tensors), Path(os.fsdecode(wire.decode(file))))
         written = True
     finally:
         run(conversion.finish_export, written)
     return report
+
+
+@contextlib.contextmanager
+def _shedding_pages(mapped: torch.UntypedStorage) -> Iterator[None]:
+    """torch.save reads each tensor in one go, which would leave all of the file resident."""
+    done = threading.Event()
+    extent = ctypes.c_void_p(mapped.data_ptr()), ctypes.c_size_t(mapped.nbytes())
+    advise = ctypes.CDLL(None).madvise
+
+    def shed() -> None:
+        while not done.wait(0.01):
+            advise(*extent, mmap.MADV_DONTNEED)
+
+    thread = threading.Thread(target=shed)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def _save(state: object, path: Path) -> None:

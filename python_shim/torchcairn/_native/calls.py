@@ -76,7 +76,7 @@ def run(
         task.start(current_device())
         while not wait(_chores.seconds):
             _forward_logs()
-            for chore in _chores.each:
+            for chore in reversed(_chores.each):
                 chore()
     except BaseException:
         # It may be using the caller's tensors, so it has to stop before the caller goes on.

@@ -146,3 +146,9 @@ def fail_on_one_rank(rank, path):
 def test_other_ranks_hear_of_a_function_that_raises(path):
     tc.save(path, {"a": torch.ones(1)})
     run_ranks(2, fail_on_one_rank, path)
+
+
+def test_a_rename_of_no_key_is_warned_of(path, caplog):
+    tc.save(path, {"model": {"w": 1}})
+    assert tc.load(path, rename={"modle": "net", "model.w": "model.v"}) == {"model": {"v": 1}}
+    assert [it.partition(",")[0] for it in caplog.messages] == ["rename names 'modle'"]

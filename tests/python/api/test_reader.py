@@ -105,7 +105,7 @@ def test_it_is_a_mapping_that_outlives_its_files(path):
         assert "float32[2, 3]" in repr(lazy)
         with pytest.raises(KeyError, match=r"It has \['m\.w'\]"):
             checkpoint["m"]
-        for index in (2, (0, 0, 0), 0.5, slice(None, None, -1)):
+        for index in (2, (0, 0, 0), 0.5, slice(None, None, -1), torch.ones(2).byte(), [[0], [1]]):
             with pytest.raises(IndexError):
                 lazy[index]
         tc.save(path, {})

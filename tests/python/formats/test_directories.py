@@ -126,6 +126,22 @@ def test_a_trainers_files_restore_the_objects_of_their_names(path):
     assert list(tc.load(path, select=["optimizer", "model"])) == ["model", "optimizer"]
 
 
+def test_weights_in_side_files_are_carried_over_with_a_warning(path, tmp_path, caplog):
+    further = {"2_Dense/model.safetensors": 2, "adapter_model.safetensors": 3, "x.safetensors": 4}
+    put(path, {"model.safetensors": 1} | further)
+    tc.average([path, path], tmp_path / "mean")
+    assert tc.convert(path, tmp_path / "half", "safetensors", dtype="float16").left_out == {}
+    for done in ("averaged", "cast"):
+        assert f"{', '.join(map(repr, further))}, which are not {done}" in caplog.text
+
+
+UNTOUCHED = {
+    "limit": [2**64, float("inf")],
+    "note": 'a \\" } "dtype": "x"',
+    "quantization_config": {"inner": {"dtype": "int4"}},
+}
+
+
 @pytest.mark.parametrize(
     ("before", "dtype", "after"),
     [
@@ -137,10 +153,14 @@ def test_a_trainers_files_restore_the_objects_of_their_names(path):
         ),
         ({}, "float16", {"dtype": "float16"}),
         ({}, None, {}),
+        ({"dtype": None}, "float16", {"dtype": "float16"}),
+        ({"dtype": "x", **UNTOUCHED}, "float16", {"dtype": "float16", **UNTOUCHED}),
+        (UNTOUCHED, "float16", {"dtype": "float16", **UNTOUCHED}),
     ],
 )
 def test_the_configuration_gives_the_exported_dtype(path, tmp_path, before, dtype, after):
-    tc.save(path, {"w": torch.ones(2)}, assets={"config.json": {"model_type": "x", **before}})
+    config = json.dumps({"model_type": "x", **before})
+    tc.save(path, {"w": torch.ones(2)}, assets={"config.json": config.encode()})
     tc.convert(path, tmp_path / "out", "safetensors", dtype=dtype)
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"model_type": "x", **after}
 

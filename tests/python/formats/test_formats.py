@@ -179,11 +179,11 @@ def test_a_recompressed_torch_file_reads_right(tmp_path):
 
 
 def test_damage_in_a_torch_file_is_noticed(path):
-    torch.save({"w": torch.full((64,), 65, dtype=torch.uint8)}, path)
+    torch.save(live := {"w": torch.full((64,), 65, dtype=torch.uint8)}, path)
     contents = path.read_bytes()
     for damaged in (contents.replace(b"A" * 64, b"B" * 64), contents[:-30], contents[:200]):
         path.write_bytes(damaged)
-        for read in (tc.load, tc.verify, lambda path: tc.warm_start(path, small_model())):
+        for read in (tc.load, tc.verify, lambda path: tc.warm_start(path, live)):
             with pytest.raises(tc.CorruptionError, match="checkpoint' is damaged or cut short"):
                 read(path)
 

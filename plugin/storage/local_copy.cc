@@ -11,7 +11,7 @@
 namespace torchcairn {
 namespace {
 
-constexpr uint64_t kBlockSize = 64 * kKiB;
+constexpr uint64_t kCopyBlockSize = 64 * kKiB;
 constexpr size_t kBlocksPerRequest = 64;
 
 }  // namespace
@@ -19,7 +19,7 @@ constexpr size_t kBlocksPerRequest = 64;
 LocalCopy::LocalCopy(const Location& remote)
     : remote_(remote),
       file_(remote.open()),
-      is_here_((file_->size() + kBlockSize - 1) / kBlockSize) {
+      is_here_((file_->size() + kCopyBlockSize - 1) / kCopyBlockSize) {
   write_file(Location::resolve(path_), "");
   std::error_code error;
   std::filesystem::resize_file(path_, file_->size(), error);
@@ -29,10 +29,10 @@ LocalCopy::LocalCopy(const Location& remote)
 void LocalCopy::fetch(uint64_t offset, uint64_t size) {
   if (offset >= file_->size()) return;
   const size_t end =
-      (offset + std::min(size, file_->size() - offset) + kBlockSize - 1) / kBlockSize;
+      (offset + std::min(size, file_->size() - offset) + kCopyBlockSize - 1) / kCopyBlockSize;
   const std::scoped_lock lock(mutex_);
   std::vector<std::pair<size_t, size_t>> runs;
-  for (size_t block = offset / kBlockSize; block < end; ++block) {
+  for (size_t block = offset / kCopyBlockSize; block < end; ++block) {
     if (is_here_[block]) continue;
     if (runs.empty() || runs.back().second != block ||
         block - runs.back().first == kBlocksPerRequest)
@@ -41,12 +41,12 @@ void LocalCopy::fetch(uint64_t offset, uint64_t size) {
   }
   parallel_for(runs.size(), remote_.requests_at_once(),
                [&](size_t i, size_t) { copy_blocks(runs[i].first, runs[i].second); });
-  for (size_t block = offset / kBlockSize; block < end; ++block) is_here_[block] = true;
+  for (size_t block = offset / kCopyBlockSize; block < end; ++block) is_here_[block] = true;
 }
 
 void LocalCopy::copy_blocks(size_t first, size_t end) const {
-  const uint64_t offset = first * kBlockSize;
-  const uint64_t size = std::min(end * kBlockSize, file_->size()) - offset;
+  const uint64_t offset = first * kCopyBlockSize;
+  const uint64_t size = std::min(end * kCopyBlockSize, file_->size()) - offset;
   const std::string bytes = read_range(*file_, offset, size);
   if (bytes.size() != size)
     throw ReplacedError(remote_.quoted() + " changed while it was being read");

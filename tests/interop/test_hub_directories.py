@@ -140,14 +140,14 @@ def test_an_adapter(tmp_path, more):
         tc.export(tmp_path / "whole", tmp_path / "out")
 
 
-def test_a_tuned_prompt(path):
+def test_a_tuned_prompt(tmp_path):
     def adapted(seed):
         base, config = gpt2(0), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
         torch.manual_seed(seed)
         return peft.get_peft_model(base, config).eval()
 
-    (saved := adapted(0)).save_pretrained(path)
-    tc.restore(path, live := adapted(1))
+    (saved := adapted(0)).save_pretrained(tmp_path)
+    tc.restore(tmp_path, live := adapted(1))
     assert_same(live(TOKENS).logits, saved(TOKENS).logits)
 
 

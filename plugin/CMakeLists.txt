@@ -50,6 +50,7 @@ add_library(torchcairn_core STATIC
   format/assets.cc
   format/message_limits.cc
   format/commit.cc
+  format/exposure.cc
   format/features.cc
   format/graph_codec.cc
   format/hash.cc
@@ -81,6 +82,7 @@ add_library(torchcairn_core STATIC
   checkpoint/live_state.cc
   checkpoint/load.cc
   checkpoint/native_source.cc
+  checkpoint/plain_files.cc
   checkpoint/prepared_restore.cc
   checkpoint/restore.cc
   checkpoint/restore_outcome.cc
@@ -101,6 +103,7 @@ add_library(torchcairn_core STATIC
   manager/pruner.cc
   manager/rollbacks.cc
   manager/manager_core.cc
+  manager/series.cc
   manager/settings.cc
   manager/step_choice.cc
   manager/signals.cc

@@ -8,6 +8,7 @@ target_sources(torchcairn_binding INTERFACE
   register.cc
   restoration.cc
   saving.cc
+  series.cc
   source.cc
   task.cc
   wire.cc

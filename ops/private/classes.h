@@ -27,5 +27,6 @@ void define_restoration(torch::Library& library);
 void define_source(torch::Library& library);
 void define_conversion(torch::Library& library);
 void define_manager(torch::Library& library);
+void define_series(torch::Library& library);
 
 }  // namespace torchcairn::ops

@@ -18,7 +18,9 @@ Pointer<SaveArguments> save_arguments(const Pointer<IoArguments>& io, GroupName 
                                       Maybe<double> timeout,
                                       const Maybe<c10::Dict<std::string, std::string>>& store_as,
                                       Maybe<std::string> inference, Maybe<bool> check_replicas,
-                                      Maybe<bool> overlap, Maybe<Strings> exclude) {
+                                      Maybe<bool> overlap, Maybe<Strings> exclude,
+                                      const Maybe<c10::Dict<std::string, std::string>>& safetensors,
+                                      Maybe<bool> expose_assets, Maybe<Strings> take_over) {
   auto arguments = c10::make_intrusive<SaveArguments>();
   arguments->group = std::move(group);
   SaveOptions& options = arguments->options;
@@ -29,6 +31,9 @@ Pointer<SaveArguments> save_arguments(const Pointer<IoArguments>& io, GroupName 
   assign_if_given(options.timeout, timeout);
   assign_if_given(options.check_replicas, check_replicas);
   assign_if_given(options.overlap, overlap);
+  options.safetensors = to_map(safetensors);
+  assign_if_given(options.expose_assets, expose_assets);
+  options.take_over = std::move(take_over);
   assign_if_given(options.exclude, exclude);
   return arguments;
 }
@@ -90,7 +95,8 @@ void define_options(torch::Library& library) {
       .def(torch::init(save_arguments), "",
            {arg("io"), arg("group") = none, arg("timeout") = none, arg("store_as") = none,
             arg("inference") = none, arg("check_replicas") = none, arg("overlap") = none,
-            arg("exclude") = none})
+            arg("exclude") = none, arg("safetensors") = none, arg("expose_assets") = none,
+            arg("take_over") = none})
       .def("set_metadata",
            [](const Pointer<SaveArguments>& self, const std::string& metadata) {
              self->options.metadata = from_wire(metadata);

@@ -68,6 +68,7 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
   define_source(library);
   define_conversion(library);
   define_manager(library);
+  define_series(library);
 }
 
 }  // namespace torchcairn::ops

@@ -8,11 +8,6 @@
 namespace torchcairn::ops {
 namespace {
 
-struct Save : torch::CustomClassHolder {
-  explicit Save(std::shared_ptr<BackgroundSave> running) : running(std::move(running)) {}
-  std::shared_ptr<BackgroundSave> running;
-};
-
 SaveRequest request_for(const std::string& path, DescribedState& live,
                         const SaveArguments& arguments) {
   return {path, [&live] { return std::move(live.get()); }, arguments.resolve()};

@@ -53,7 +53,6 @@ class Backlog {
     return has_logged_failure_;
   }
 
- private:
   static std::optional<CheckpointError> failure_of(const BackgroundSave& save) {
     save.join();
     try {
@@ -66,6 +65,7 @@ class Backlog {
     }
   }
 
+ private:
   template <typename Item>
   void add_to(std::vector<Item>& items, Item item) {
     const std::scoped_lock lock(mutex_);
@@ -115,6 +115,18 @@ std::shared_ptr<BackgroundSave> BackgroundSave::start(int rank, std::shared_ptr<
   });
   Backlog::of_process().add(save);
   return save;
+}
+
+std::shared_ptr<BackgroundSave> BackgroundSave::after(std::shared_ptr<BackgroundSave> save,
+                                                      std::function<void()> work) {
+  const int rank = save->rank_;
+  return start(rank, nullptr, [save = std::move(save), work = std::move(work)] {
+    try {
+      if (!Backlog::failure_of(*save)) work();
+    } catch (const CheckpointError& error) {
+      log_warning(formatted("old checkpoints remain: {}", error.message()));
+    }
+  });
 }
 
 void BackgroundSave::wait() {

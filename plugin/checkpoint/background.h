@@ -16,6 +16,11 @@ class BackgroundSave {
   static std::shared_ptr<BackgroundSave> start(int rank, std::shared_ptr<Task> copying,
                                                std::function<void()> write);
 
+  // Runs `work` once `save` has committed, and not if it fails. Later saves wait for it. What it
+  // throws is logged.
+  static std::shared_ptr<BackgroundSave> after(std::shared_ptr<BackgroundSave> save,
+                                               std::function<void()> work);
+
   // Whether the save ended, well or badly, within `seconds`.
   bool wait_for(double seconds) const { return task_->wait_for(seconds); }
   // Waits for the end, whatever it is.

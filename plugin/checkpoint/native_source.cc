@@ -56,8 +56,9 @@ HeldFiles::File NativeSource::open_and_check(const DataFile& expected) const {
     throw CorruptionError(formatted("{} has {} bytes instead of {}", location.quoted(),
                                     opened->file->size(), expected.size));
   }
-  opened->hashes =
-      read_range(*opened->file, expected.table_offset, expected.size - expected.table_offset);
+  opened->hashes = expected.exposed_as.empty()
+                       ? read_range(*opened->file, expected.table_offset, expected.table_size())
+                       : expected.table;
   if (hash_of(opened->hashes) != expected.table_hash ||
       hash_of(read_range(*opened->file, 0, expected.header_size)) != expected.header_hash) {
     throw CorruptionError(

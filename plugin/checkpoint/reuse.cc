@@ -42,7 +42,8 @@ class Reuse {
 
     for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
       for (const Piece& piece : previous_.manifest().pieces(tensor)) {
-        if (!files[piece.file].name.starts_with(own_prefix)) continue;
+        const DataFile& file = files[piece.file];
+        if (!file.name.starts_with(own_prefix) || !file.exposed_as.empty()) continue;
         const auto twin =
             live.find({keys[tensor].value_or(""), graph.tensors[tensor].stored_dtype, piece.box});
         members_[piece.file].push_back(twin == live.end() ? std::nullopt

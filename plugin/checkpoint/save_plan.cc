@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
+#include "checkpoint/plain_files.h"
 #include "checkpoint/source.h"
 #include "graph/fit.h"
 #include "graph/inference.h"
@@ -56,6 +57,13 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   manifest_.summary.inference =
       options.inference ? options.inference : default_inference_key(graph, entries);
   manifest_.summary.metadata = options.metadata;
+  manifest_.summary.exposes_files = options.expose_assets || !options.safetensors.empty();
+  manifest_.table.exposes_assets = options.expose_assets;
+  std::vector<PlainFile> plain_files = choose_plain_files(graph, entries, options.safetensors);
+  is_in_plain_file_.assign(graph.tensors.size(), false);
+  for (const PlainFile& file : plain_files) {
+    for (const PlainFile::Tensor& tensor : file.tensors) is_in_plain_file_[tensor.id] = true;
+  }
 
   std::vector<std::vector<Claim>> by_final_id(graph.tensors.size());
   for (TensorId provisional = 0; provisional < claims_.size(); ++provisional) {
@@ -86,7 +94,7 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   for (std::vector<Duty>& duties : duties_) std::ranges::stable_sort(duties, {}, &Duty::holding);
   claims_ = {};
   manifest_.pieces.resize(graph.tensors.size());
-  return {std::move(duties_), std::move(manifest_)};
+  return {std::move(duties_), std::move(manifest_), std::move(plain_files)};
 }
 
 // Scalars keep their type: a step count in bfloat16 would stop at 256. So do the parts of a
@@ -134,7 +142,11 @@ void SavePlanner::check(TensorId tensor, std::string_view key, bool must_agree,
     }
     boxes.push_back(&first->holding.box);
     holders.push_back(first->rank);
-    if (is_buffer || differed || end - first == 1) {
+    const bool is_plain = is_in_plain_file_[tensor];
+    if (is_plain &&
+        (first->rank != 0 || first->holding.box.shape != manifest_.graph.tensors[tensor].shape))
+      refuse_for_plain_file(key, "rank 0 does not hold it whole");
+    if (is_plain || is_buffer || differed || end - first == 1) {
       give(*first, tensor, first->holding.box);
     } else {
       shared.push_back({tensor, {first, end}});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/writer.h"
 #include "format/records.h"
 #include "graph/graph_union.h"
 #include "graph/keys.h"
@@ -11,6 +12,7 @@ namespace torchcairn {
 struct SavePlan {
   std::vector<std::vector<Duty>> duties;  // For each rank.
   Manifest manifest{};
+  std::vector<PlainFile> plain_files{};  // Rank 0 writes them.
 
   void add_report(Report report);
   // Once all ranks have reported: all but the save id, the step record and the assets.
@@ -50,6 +52,7 @@ class SavePlanner {
   std::vector<std::vector<Claim>> claims_;  // For each tensor.
   std::vector<std::vector<Duty>> duties_;   // For each rank.
   std::vector<uint64_t> loads_;
+  std::vector<bool> is_in_plain_file_;  // For each tensor.
   Manifest manifest_;
 };
 

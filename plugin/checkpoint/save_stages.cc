@@ -1,6 +1,7 @@
 #include "checkpoint/save_stages.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/log.h"
 #include "base/parallel.h"
@@ -8,6 +9,7 @@
 #include "checkpoint/reuse.h"
 #include "engine/writer.h"
 #include "format/assets.h"
+#include "format/exposure.h"
 #include "format/names.h"
 #include "graph/exclusion.h"
 #include "storage/temporary_directory.h"
@@ -34,27 +36,45 @@ PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveO
     options.write_assets(scratch.emplace().path());
     assets[""] = Asset::file(scratch->path());
   }
-  PendingCommit pending{std::move(plan), std::make_unique<Commit>(directory)};
+  PendingCommit pending{std::move(plan),
+                        std::make_unique<Commit>(directory, options.take_over.has_value())};
   try {
     pending.assets = write_assets(directory / assets_name(pending.commit->save_id()), assets);
   } catch (const NotFoundError&) {
     pending.commit->check_not_retired();
     throw;
   }
+  std::vector<std::string> exposed;
+  for (const auto& [name, key] : options.safetensors) exposed.push_back(name);
+  for (const AssetFile& asset : pending.assets) {
+    if (options.expose_assets) exposed.push_back(asset.name);
+  }
+  check_exposed_names(exposed);
   return pending;
 }
 
 // A duty names only a box. Its slice also says where that box lies in memory.
 std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties,
-                                    const std::vector<TensorSlice>& held) {
+                                    const std::vector<TensorSlice>& held,
+                                    const std::vector<PlainFile>& plain_files) {
+  std::set<TensorId> plain;
+  for (const PlainFile& file : plain_files) {
+    for (const PlainFile::Tensor& tensor : file.tensors) plain.insert(tensor.id);
+  }
   std::vector<TensorSlice> slices;
   slices.reserve(duties.size());
   for (const Duty& duty : duties) {
     TensorSlice& slice = slices.emplace_back(held.at(duty.holding).narrowed(duty.box));
     slice.tensor = duty.tensor;
     slice.stored_dtype = duty.stored_dtype;
+    slice.is_for_plain_file = plain.contains(duty.tensor);
   }
   return slices;
+}
+
+const std::vector<PlainFile>& plain_files_of(const std::optional<PendingCommit>& pending) {
+  static const std::vector<PlainFile> kNone;
+  return pending ? pending->plan.plain_files : kNone;
 }
 
 // Once this returns, the files are rank 0's to commit or to remove.
@@ -66,13 +86,17 @@ Report write_files(PlannedSave& save) {
   try {
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
     if (rank != 0) make_directories(save.directory);
+    std::vector<TensorSlice> whole_slices;
+    std::ranges::copy_if(save.slices, std::back_inserter(whole_slices),
+                         &TensorSlice::is_for_plain_file);
+    std::erase_if(save.slices, std::mem_fn(&TensorSlice::is_for_plain_file));
     std::vector<std::vector<TensorSlice>> batches(1);
     batches[0] = cut_into_pieces(std::move(save.slices));
     if (request.reuse) {
       batches = reuse_unchanged(request.previous, rank, std::move(batches[0]), writer,
                                 request.options.io);
     }
-    writer.write(batches);
+    writer.write(batches, plain_files_of(save.pending), whole_slices);
   } catch (const NotFoundError&) {
     writer.discard();
     if (save.pending) save.pending->commit->check_not_retired();
@@ -95,7 +119,11 @@ bool commit(PlannedSave& save, Manifest manifest) {
     check = std::bind_front(&StepRecorder::check_replaceable, recorder);
   }
   const double patience = std::min(save.request.options.timeout / 4, kFileVisibilityPatience);
-  save.pending->commit->finish(manifest, save.operation.size() == 1 ? 0 : patience, check);
+  commit_and_expose(save.directory, manifest, [&] {
+    save.pending->commit->finish(manifest, save.operation.size() == 1 ? 0 : patience, check);
+  });
+  if (const auto& patterns = save.request.options.take_over)
+    remove_taken_over(save.directory, manifest, *patterns);
   log_info(formatted("saved {}: {} in {}", save.directory.path(),
                      size_text(manifest.summary.tensor_bytes),
                      seconds_text(save.stopwatch.seconds())));
@@ -152,14 +180,15 @@ PlannedSave plan_save(SaveRequest request) {
                      .take = [&](int rank, const Offer& offer) { planner.add_offer(rank, offer); },
                      .decide = plan,
                      .reply_to = orders_for});
-  return {.request = std::move(request),
-          .operation = std::move(operation),
-          .stopwatch = stopwatch,
-          .directory = std::move(*directory),
-          .save_id = std::move(orders.save_id),
-          .slices = slices_for(orders.duties, std::exchange(state.held, {})),
-          .state = std::move(state),
-          .pending = std::move(pending)};
+  return {
+      .request = std::move(request),
+      .operation = std::move(operation),
+      .stopwatch = stopwatch,
+      .directory = std::move(*directory),
+      .save_id = std::move(orders.save_id),
+      .slices = slices_for(orders.duties, std::exchange(state.held, {}), plain_files_of(pending)),
+      .state = std::move(state),
+      .pending = std::move(pending)};
 }
 
 void write_and_commit(PlannedSave save) { finish(save, nullptr); }

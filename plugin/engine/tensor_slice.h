@@ -15,6 +15,7 @@ struct TensorSlice {
   Box box{};
   const Array* array = nullptr;
   Shape local_origin{};
+  bool is_for_plain_file = false;  // It is then stored as one piece.
 
   uint64_t bytes() const;
   // The slice that is `inner`, a box within this one's.

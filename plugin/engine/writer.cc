@@ -1,6 +1,7 @@
 #include "engine/writer.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/limits.h"
 #include "base/log.h"
@@ -81,7 +82,7 @@ std::vector<TensorSlice> cut_into_pieces(std::vector<TensorSlice> slices) {
   std::vector<TensorSlice> pieces;
   pieces.reserve(slices.size());
   for (TensorSlice& slice : slices) {
-    if (slice.bytes() < kSmallestTiledSlice) {
+    if (slice.bytes() < kSmallestTiledSlice || slice.is_for_plain_file) {
       pieces.push_back(std::move(slice));
       continue;
     }
@@ -107,8 +108,41 @@ size_t DataWriter::file_count_for(uint64_t bytes) const {
   return std::max<uint64_t>(std::min(rounds * workload_.threads, bytes / kSmallestSharedOut), 1);
 }
 
-void DataWriter::write(const std::vector<std::vector<TensorSlice>>& batches) {
-  std::vector<std::vector<const TensorSlice*>> files;
+// What one file holds.
+struct DataWriter::Contents {
+  struct Item {
+    std::string name;
+    DType dtype;
+    const Shape* shape;
+    const TensorSlice* slice;  // Null for an empty tensor, which only a plain file lists.
+  };
+  std::vector<Item> items;
+  std::string exposed_as;
+
+  static Contents of(const std::vector<const TensorSlice*>& slices) {
+    Contents contents;
+    contents.items.reserve(slices.size());
+    for (const TensorSlice* slice : slices)
+      contents.items.push_back(
+          {name_in_header(*slice), slice->stored_dtype, &slice->box.shape, slice});
+    return contents;
+  }
+
+  static Contents of(const PlainFile& file, const std::vector<TensorSlice>& slices) {
+    std::map<TensorId, const TensorSlice*> by_tensor;
+    for (const TensorSlice& slice : slices) by_tensor[slice.tensor] = &slice;
+    Contents contents{{}, file.exposed_as};
+    for (const PlainFile::Tensor& tensor : file.tensors)
+      contents.items.push_back({tensor.name, tensor.dtype, &tensor.shape, by_tensor[tensor.id]});
+    return contents;
+  }
+};
+
+void DataWriter::write(const std::vector<std::vector<TensorSlice>>& batches,
+                       const std::vector<PlainFile>& plain_files,
+                       const std::vector<TensorSlice>& whole_slices) {
+  // Plain files come first, since they may be far larger than the others.
+  std::vector<std::vector<const TensorSlice*>> files(plain_files.size());
   for (const std::vector<TensorSlice>& slices : batches) share_out(slices, *this, files);
   const size_t first = report_.files.size();
   for (size_t i = 0; i < files.size(); ++i) {
@@ -116,29 +150,38 @@ void DataWriter::write(const std::vector<std::vector<TensorSlice>>& batches) {
   }
   std::vector<std::vector<Piece>> pieces(files.size());
   parallel_for(files.size(), workload_.threads, [&](size_t i, size_t) {
-    pieces[i] = write_file(static_cast<uint32_t>(first + i), std::move(files[i]));
+    pieces[i] = write_file(static_cast<uint32_t>(first + i),
+                           i < plain_files.size() ? Contents::of(plain_files[i], whole_slices)
+                                                  : Contents::of(files[i]));
   });
   for (std::vector<Piece>& some : pieces)
     std::ranges::move(some, std::back_inserter(report_.pieces));
 }
 
-std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const TensorSlice*> slices) {
+std::vector<Piece> DataWriter::write_file(uint32_t index, Contents contents) {
   // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
-  std::ranges::stable_sort(slices, std::greater(), [](const TensorSlice* slice) {
-    return element_size(slice->stored_dtype);
-  });
+  std::ranges::stable_sort(contents.items, std::greater(),
+                           [](const Contents::Item& item) { return element_size(item.dtype); });
   SafetensorsHeader builder(R"({"format":"pt","written_by":"torchcairn"})");
+  std::vector<const TensorSlice*> slices;
   std::vector<Piece> pieces;
-  pieces.reserve(slices.size());
+  pieces.reserve(contents.items.size());
   uint64_t chunks = 0;
-  for (const TensorSlice* slice : slices) {
-    const uint64_t offset =
-        builder.add(name_in_header(*slice), slice->stored_dtype, slice->box.shape);
+  uint64_t data_size = 0;
+  for (const auto& [name, dtype, shape, slice] : contents.items) {
+    const uint64_t offset = builder.add(name, dtype, *shape);
+    if (slice == nullptr) continue;
+    slices.push_back(slice);
     pieces.push_back({slice->tensor, slice->box, index, offset, chunks});
     chunks += chunk_count(slice->bytes(), kChunkSize);
+    data_size += slice->bytes();
   }
-  const uint64_t data_size = builder.add("__chunk_hashes__", DType::kUInt8,
-                                         {static_cast<int64_t>(chunks), int64_t{kHashSize}});
+  // Other programs would take the table for a weight, so a plain file's goes into the manifest.
+  const bool is_plain = !contents.exposed_as.empty();
+  if (!is_plain) {
+    builder.add("__chunk_hashes__", DType::kUInt8,
+                {static_cast<int64_t>(chunks), int64_t{kHashSize}});
+  }
   // Where it costs little, the data starts on a page, which makes the kernel's copies faster.
   const std::string header = std::move(builder).finish(data_size < kMiB ? 16 : 4 * kKiB);
   for (Piece& piece : pieces) piece.offset += header.size();
@@ -153,7 +196,7 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const Tens
     if (options_.progress) options_.progress(slice.bytes());
   };
   for (const std::string& hashes : hash_slices(slices, kChunkSize, stream, report)) table += hashes;
-  stream.add(bytes_of(table));
+  if (!is_plain) stream.add(bytes_of(table));
   stream.flush();
   out->finish();
 
@@ -161,8 +204,10 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, std::vector<const Tens
   file.header_hash = hash_of(header);
   file.table_offset = header.size() + data_size;
   file.table_hash = hash_of(table);
-  file.size = file.table_offset + table.size();
+  file.size = file.table_offset + (is_plain ? 0 : table.size());
   file.chunk_size = kChunkSize;
+  file.exposed_as = std::move(contents.exposed_as);
+  if (is_plain) file.table = std::move(table);
   return pieces;
 }
 

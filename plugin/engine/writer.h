@@ -13,13 +13,28 @@ constexpr uint32_t kChunkSize = 64 * 1024;
 // an unchanged tensor is cut the same way in every save.
 std::vector<TensorSlice> cut_into_pieces(std::vector<TensorSlice> slices);
 
+// A data file that is an ordinary safetensors file: whole tensors, and nothing else.
+struct PlainFile {
+  struct Tensor {
+    TensorId id = kNoId;
+    std::string name;
+    DType dtype = DType::kUInt8;
+    Shape shape;
+  };
+  std::string exposed_as;
+  std::vector<Tensor> tensors;
+};
+
 // Writes one rank's data files.
 class DataWriter {
  public:
   DataWriter(Location directory, std::string save_id, int rank, IoOptions options);
 
   // Writes and syncs the pieces, on several threads. No file mixes pieces of different `batches`.
-  void write(const std::vector<std::vector<TensorSlice>>& batches);
+  // `plain_files` are filled from `whole_slices`, which has one for each tensor that is not empty.
+  void write(const std::vector<std::vector<TensorSlice>>& batches,
+             const std::vector<PlainFile>& plain_files = {},
+             const std::vector<TensorSlice>& whole_slices = {});
 
   // How many files write() makes of a batch of this size.
   size_t file_count_for(uint64_t bytes) const;
@@ -34,7 +49,8 @@ class DataWriter {
   const Workload& workload() const { return workload_; }
 
  private:
-  std::vector<Piece> write_file(uint32_t index, std::vector<const TensorSlice*> slices);
+  struct Contents;
+  std::vector<Piece> write_file(uint32_t index, Contents contents);
 
   Location directory_;
   std::string save_id_;

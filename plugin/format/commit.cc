@@ -98,12 +98,12 @@ void check_replaceable(const Location& directory) {
 
 }  // namespace
 
-Commit::Commit(Location directory)
+Commit::Commit(Location directory, bool beside_others)
     : directory_(std::move(directory)),
       save_id_(new_save_id()),
       is_object_store_(directory_.fs().traits().is_object_store),
       created_directory_(make_directories(directory_)) {
-  check_replaceable(directory_);
+  if (!beside_others || (directory_ / kManifestName).stat()) check_replaceable(directory_);
   if (is_object_store_) return;
   try {
     // The draft has a name that every release takes for a leftover, and that no rank gives a file.

@@ -22,7 +22,8 @@ namespace torchcairn {
 class Commit {
  public:
   // Throws AlreadyExistsError if the path holds anything but a checkpoint or the remains of one.
-  explicit Commit(Location directory);
+  // With `beside_others` it may hold any files but somebody else's manifest.pb.
+  explicit Commit(Location directory, bool beside_others = false);
   // Unless finish() got as far as the manifest, removes all that the save wrote.
   ~Commit();
   Commit(const Commit&) = delete;

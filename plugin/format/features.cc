@@ -25,6 +25,9 @@ uint64_t features_of(const Manifest& manifest) {
     if (node.kind == NodeKind::kObject) features |= kObjectFeature;
     if (has_later_type(node.value)) features |= kLaterValuesFeature;
   }
+  for (const DataFile& file : manifest.table.files) {
+    if (!file.exposed_as.empty()) features |= kPlainFileFeature;
+  }
   return features;
 }
 

@@ -10,7 +10,9 @@ namespace torchcairn {
 constexpr uint64_t kCompositeFeature = 2;
 constexpr uint64_t kObjectFeature = 4;
 constexpr uint64_t kLaterValuesFeature = 8;
-constexpr uint64_t kKnownFeatures = kCompositeFeature | kObjectFeature | kLaterValuesFeature;
+constexpr uint64_t kPlainFileFeature = 16;
+constexpr uint64_t kKnownFeatures =
+    kPlainFileFeature | kCompositeFeature | kObjectFeature | kLaterValuesFeature;
 
 uint64_t features_of(const Manifest& manifest);
 

@@ -212,7 +212,7 @@ void ManifestReader::check_piece(const Piece& piece) {
   if (!lies_within(piece.box, spec.shape)) fail("a piece lies outside its tensor");
   const DataFile& file = table().files[piece.file];
   const uint64_t size = volume(piece.box.shape) * element_size(spec.stored_dtype);
-  const uint64_t hashes = (file.size - file.table_offset) / kHashSize;
+  const uint64_t hashes = file.table_size() / kHashSize;
   if (piece.offset < file.header_size || piece.offset > file.table_offset ||
       size > file.table_offset - piece.offset || piece.first_chunk > hashes ||
       chunk_count(size, file.chunk_size) > hashes - piece.first_chunk) {

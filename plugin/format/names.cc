@@ -49,4 +49,9 @@ bool is_relative_name(std::string_view name) {
   return std::ranges::all_of(split(name, '/'), is_plain_name);
 }
 
+bool is_exposable_name(std::string_view name) {
+  const std::string_view top = name.substr(0, name.find('/'));
+  return is_relative_name(name) && top != kManifestName && !save_id_of(top);
+}
+
 }  // namespace torchcairn

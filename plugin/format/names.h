@@ -23,5 +23,7 @@ std::optional<std::string> save_id_of(std::string_view name);
 bool is_plain_name(std::string_view name);
 // Plain names joined by '/'.
 bool is_relative_name(std::string_view name);
+// A relative name that leads to none of a checkpoint's own files.
+bool is_exposable_name(std::string_view name);
 
 }  // namespace torchcairn

@@ -25,6 +25,11 @@ struct DataFile {
   uint64_t table_offset = 0;
   std::string table_hash;
   uint32_t chunk_size = 0;
+  // For a plain safetensors file: its other name, and the table that it has no room for.
+  std::string exposed_as{};
+  std::string table{};
+
+  uint64_t table_size() const { return exposed_as.empty() ? size - table_offset : table.size(); }
 };
 
 struct AssetFile {
@@ -37,6 +42,7 @@ struct AssetFile {
 struct FileTable {
   std::vector<DataFile> files;
   std::vector<AssetFile> assets;
+  bool exposes_assets = false;
 };
 
 struct Manifest {

@@ -65,6 +65,8 @@ void write_data_file(const DataFile& file, proto::DataFile& out) {
   out.set_table_offset(file.table_offset);
   out.set_table_hash(file.table_hash);
   out.set_chunk_size(file.chunk_size);
+  out.set_exposed_as(file.exposed_as);
+  out.set_table(file.table);
 }
 
 DataFile read_data_file(const proto::DataFile& in) {
@@ -75,8 +77,11 @@ DataFile read_data_file(const proto::DataFile& in) {
                "a data file's parts do not fit in it");
   expect_sound(in.chunk_size() > 0 && in.chunk_size() % 16 == 0 && in.chunk_size() <= 16 * kMiB,
                "a data file's chunk size is not allowed");
-  return {in.name(),         in.size(),       in.header_size(), in.header_hash(),
-          in.table_offset(), in.table_hash(), in.chunk_size()};
+  expect_sound(in.exposed_as().empty() ||
+                   (is_exposable_name(in.exposed_as()) && in.table_offset() == in.size()),
+               "a plain file's name or end is not allowed");
+  return {in.name(),       in.size(),       in.header_size(), in.header_hash(), in.table_offset(),
+          in.table_hash(), in.chunk_size(), in.exposed_as(),  in.table()};
 }
 
 void write_record(const StepRecord& record, proto::StepRecord& out) {
@@ -137,6 +142,7 @@ std::string encode(const Summary& summary) {
   out->set_tensor_bytes(summary.tensor_bytes);
   out->set_world_size(summary.world_size);
   out->set_producer(summary.producer);
+  out->set_exposes_files(summary.exposes_files);
   to_proto(summary.metadata, *out->mutable_metadata());
   if (summary.inference) out->set_inference(*summary.inference);
   if (summary.record) write_record(*summary.record, *out->mutable_record());
@@ -152,6 +158,7 @@ void decode(std::string_view bytes, Summary& summary) {
   summary.tensor_bytes = in->tensor_bytes();
   summary.world_size = static_cast<int>(in->world_size());
   summary.producer = in->producer();
+  summary.exposes_files = in->exposes_files();
   summary.metadata = from_proto(in->metadata());
   if (in->has_inference()) summary.inference = in->inference();
   if (in->has_record()) summary.record = read_record(in->record());
@@ -159,6 +166,7 @@ void decode(std::string_view bytes, Summary& summary) {
 
 std::string encode(const FileTable& table) {
   Owned<proto::FileTable> out;
+  out->set_exposes_assets(table.exposes_assets);
   for (const DataFile& file : table.files) write_data_file(file, *out->add_files());
   for (const AssetFile& asset : table.assets) {
     proto::Asset& entry = *out->add_assets();
@@ -172,9 +180,12 @@ std::string encode(const FileTable& table) {
 
 void decode(std::string_view bytes, FileTable& table) {
   Owned<proto::FileTable> in(bytes);
+  table.exposes_assets = in->exposes_assets();
   for (const proto::DataFile& file : in->files()) table.files.push_back(read_data_file(file));
   for (const proto::Asset& asset : in->assets()) {
     expect_sound(is_relative_name(asset.name()), "an asset's name leads out of its directory");
+    expect_sound(!table.exposes_assets || is_exposable_name(asset.name()),
+                 "an asset's name is one of the checkpoint's own");
     table.assets.push_back({asset.name(), asset.size(), asset.hash(), asset.is_json()});
   }
 }

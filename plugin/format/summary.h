@@ -35,6 +35,7 @@ struct Summary {
   Value metadata;
   std::optional<std::string> inference;  // The key of the weights to use for inference.
   std::optional<StepRecord> record;
+  bool exposes_files = false;  // See format/exposure.h.
 };
 
 }  // namespace torchcairn

@@ -114,6 +114,12 @@ History History::survey_if_run(const Location& location) {
   return info && info->is_directory ? survey(location) : History();
 }
 
+History History::of(std::vector<HistoryEntry> entries) {
+  History history;
+  history.entries_ = std::move(entries);
+  return history;
+}
+
 const HistoryEntry* History::first_failed() const {
   const auto found = std::ranges::find_if(entries_, [](const auto& e) { return !!e.failure; });
   return found == entries_.end() ? nullptr : &*found;

@@ -57,6 +57,8 @@ class History {
   static History survey(const Location& directory, const History* earlier = nullptr);
   // Empty if `location` is a checkpoint, a file or nothing.
   static History survey_if_run(const Location& location);
+  // Of checkpoints that no manager has made, in the order given.
+  static History of(std::vector<HistoryEntry> entries);
   // Null if all manifests were read, or found damaged.
   const HistoryEntry* first_failed() const;
 

@@ -6,10 +6,10 @@
 #include "base/text.h"
 #include "checkpoint/native_source.h"
 #include "checkpoint/snapshot_memory.h"
-#include "format/commit.h"
 #include "format/names.h"
 #include "manager/leftovers.h"
 #include "manager/other_names.h"
+#include "manager/series.h"
 #include "manager/settings.h"
 #include "manager/step_commit.h"
 
@@ -75,7 +75,8 @@ Value ManagerCore::open_directory() {
         " holds a run. Pass resume=True to continue it, or overwrite=True to delete it");
   }
   for (const HistoryEntry& entry : found.entries()) {
-    if (options_.overwrite) delete_checkpoint(directory / entry.position.directory_name());
+    if (options_.overwrite)
+      remove_checkpoint(directory / entry.position.directory_name(), /*everything=*/false);
   }
   remove_leftovers(directory, found);
   if (options_.overwrite) return {};

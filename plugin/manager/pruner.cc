@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "checkpoint/background.h"
 #include "format/commit.h"
+#include "format/exposure.h"
 
 namespace torchcairn {
 namespace {
@@ -13,6 +14,7 @@ void prune_one(const Location& directory, const HistoryEntry& entry, size_t thre
   const Location step = directory / entry.position.directory_name();
   const Stopwatch stopwatch;
   try {
+    if (entry.summary.exposes_files) withdraw_exposed(step, entry.summary.save_id);
     if (!delete_save(step, entry.summary.save_id, threads)) return;
     log_info(formatted("pruned {}: {} in {}", step.path(), size_text(entry.summary.tensor_bytes),
                        seconds_text(stopwatch.seconds())));

@@ -20,6 +20,7 @@ from torchcairn._api.reader import open as open  # Not in __all__: it would hide
 from torchcairn._api.registering import register
 from torchcairn._api.restoring import WarmStart, restore, warm_start
 from torchcairn._api.saving import SaveHandle, save, save_async
+from torchcairn._api.series import Series, SeriesEntry, expose, remove, standing
 from torchcairn._api.status import Status
 from torchcairn._native.built_with import VERSION as __version__  # noqa: N811
 from torchcairn._native.errors import (
@@ -70,6 +71,8 @@ __all__ = [
     "Reader",
     "ReplacedError",
     "SaveHandle",
+    "Series",
+    "SeriesEntry",
     "Sharded",
     "Status",
     "StorageError",
@@ -83,14 +86,17 @@ __all__ = [
     "convert",
     "diff",
     "export",
+    "expose",
     "inspect",
     "load",
     "load_asset",
     "load_inference",
     "register",
+    "remove",
     "restore",
     "save",
     "save_async",
+    "standing",
     "store_group",
     "verify",
     "warm_start",

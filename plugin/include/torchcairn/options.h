@@ -57,6 +57,15 @@ struct SaveOptions {
   bool overlap = false;
   IoOptions io{};
   std::vector<std::string> exclude{};  // Keys to leave out, with all below them.
+
+  // For other programs, which look for fixed names at the top of the checkpoint.
+  // {"model.safetensors", "model"} stores the tensors under that key as an ordinary safetensors
+  // file of that name. Rank 0 writes it, and must hold each tensor whole.
+  std::map<std::string, std::string> safetensors{};
+  bool expose_assets = false;
+  // If set, the directory may hold other files. Those that match one of these shell patterns are
+  // removed after the commit.
+  std::optional<std::vector<std::string>> take_over{};
 };
 
 struct RestoreOptions {

@@ -1,7 +1,7 @@
 """The options that several calls share. Their defaults and their checks are in C++."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict, TypeVar, cast
 
 import torch
@@ -28,6 +28,19 @@ class SaveOptions(TypedDict, total=False):
     check_replicas: bool
     memory_budget: int
     threads: int
+    safetensors: Mapping[str, str] | None
+    expose_assets: bool
+    take_over: str | Iterable[str] | None
+
+
+class GroupOptions(TypedDict, total=False):
+    """docs/python.md explains each."""
+
+    group: ProcessGroup | None
+    local: bool
+    timeout: float
+    memory_budget: int
+    threads: int
 
 
 class MatchOptions(TypedDict, total=False):
@@ -41,13 +54,8 @@ class MatchOptions(TypedDict, total=False):
     broadcast: bool
 
 
-class RestoreOptions(MatchOptions, total=False):
+class RestoreOptions(MatchOptions, GroupOptions, total=False):
     step: Step
-    group: ProcessGroup | None
-    local: bool
-    timeout: float
-    memory_budget: int
-    threads: int
 
 
 def exclusions(options: Mapping[str, Any]) -> Exclusions:
@@ -67,6 +75,7 @@ def check_names(options: Mapping[str, object], known: type) -> None:
 def save_arguments(members: Members, options: Mapping[str, Any]) -> classes.SaveArguments:
     """Without the functions among the exclusions: describing the state applies those."""
     io, rest = _split({**options, "exclude": prefixes_in(options.get("exclude"))})
+    rest["take_over"] = listed(options.get("take_over"))
     return call(classes.SaveArguments, call(classes.IoArguments, **io), members.group, **rest)
 
 

@@ -105,6 +105,7 @@ class SaveHandle:
 
     def __init__(self, running: classes.Save, path: StrPath = "") -> None:
         self._running, self._path = running, os.fspath(path)
+        self._removals: list[classes.Save] = []  # That were given this as `after`.
 
     def __repr__(self) -> str:
         return f"<SaveHandle of {self._path!r}, {'ended' if self.done() else 'under way'}>"
@@ -113,10 +114,12 @@ class SaveHandle:
         """Returns when the checkpoint is durable, or raises why it is not."""
         wait_for_snapshots()
         run(self._running.wait)
+        for removal in self._removals:
+            run(removal.wait)
 
     def done(self) -> bool:
         """Whether wait() would return or raise at once."""
-        return call(self._running.done)
+        return all(call(it.done) for it in (self._running, *self._removals))
 
     def wait_for_snapshot(self) -> None:
         """After `overlap=True`, returns when parameters may change outside an optimizer step."""

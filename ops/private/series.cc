@@ -1,0 +1,85 @@
+#include "manager/series.h"
+
+#include "base/text.h"
+#include "format/exposure.h"
+#include "private/options.h"
+#include "private/saving.h"
+#include "private/task.h"
+#include "private/wire.h"
+
+namespace torchcairn::ops {
+namespace {
+
+struct HeldSeries : torch::CustomClassHolder, Series {
+  HeldSeries(const std::string& directory, Maybe<std::string> prefix, std::string suffix,
+             std::string marker)
+      : Series(Location::resolve(directory),
+               {std::move(prefix), std::move(suffix), std::move(marker)}) {}
+};
+using SeriesSelf = const Pointer<HeldSeries>&;
+using After = const Maybe<Pointer<Save>>&;
+
+// Gives the handle of the work if it has to wait for a save, and else None.
+Pointer<CallTask> now_or_after(After after, const std::function<void()>& work) {
+  return task([=]() -> c10::IValue {
+    if (after) return to_handle(BackgroundSave::after((*after)->running, work));
+    work();
+    return {};
+  });
+}
+
+Pointer<CallTask> list_entries(SeriesSelf self) {
+  return task([=] {
+    Value::List rows;
+    for (const SeriesEntry& entry : self->entries()) {
+      rows.push_back(Value::list({Value::bytes(entry.name), value_of(entry.number),
+                                  standing_name(entry.standing), entry.time}));
+    }
+    return to_wire(Value::list(std::move(rows)));
+  });
+}
+
+Pointer<CallTask> find_latest(SeriesSelf self, const Pointer<RestoreArguments>& arguments) {
+  return task([=] {
+    const Maybe<std::string> path = self->latest(arguments->resolve().options);
+    return to_wire(path ? Value::bytes(*path) : Value());
+  });
+}
+
+Pointer<CallTask> prune_series(SeriesSelf self, const std::string& newest, const Strings& spare,
+                               After after, Maybe<int64_t> keep) {
+  if (keep.value_or(1) < 1)
+    throw InvalidArgumentError(formatted("keep must be at least 1, not {}", keep.value_or(0)));
+  return now_or_after(after, [=, series = Series(*self)] { series.prune(newest, keep, spare); });
+}
+
+Pointer<CallTask> remove_path(const std::string& path, After after, bool everything) {
+  return now_or_after(
+      after, [=, location = Location::resolve(path)] { remove_checkpoint(location, everything); });
+}
+
+Pointer<CallTask> find_standing(const std::string& path, const std::string& marker) {
+  return task(
+      [=] { return std::string(standing_name(standing_of(Location::resolve(path), marker))); });
+}
+
+Pointer<CallTask> expose_path(const std::string& path) {
+  return task([=] { expose(Location::resolve(path)); });
+}
+
+}  // namespace
+
+void define_series(torch::Library& library) {
+  using torch::arg;
+  library.class_<HeldSeries>("_Series")
+      .def(torch::init<std::string, Maybe<std::string>, std::string, std::string>(), "",
+           {arg("directory"), arg("prefix"), arg("suffix"), arg("marker")})
+      .def("entries", list_entries)
+      .def("latest", find_latest)
+      .def("prune", prune_series, "", {arg("newest"), arg("spare"), arg("after"), arg("keep")})
+      .def_static("remove", remove_path)
+      .def_static("standing", find_standing)
+      .def_static("expose", expose_path);
+}
+
+}  // namespace torchcairn::ops

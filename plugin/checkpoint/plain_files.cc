@@ -1,0 +1,52 @@
+#include "checkpoint/plain_files.h"
+
+#include <algorithm>
+
+#include "base/dtype.h"
+#include "base/text.h"
+#include "format/safetensors_header.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+
+void refuse_for_plain_file(std::string_view key, std::string_view reason) {
+  throw UnsupportedError(
+      formatted("{} cannot go into a safetensors file of the checkpoint: {}. Save without the "
+                "option safetensors, and export with convert()",
+                key_text(key), reason));
+}
+
+std::vector<PlainFile> choose_plain_files(const Graph& graph, const std::vector<KeyEntry>& entries,
+                                          const std::map<std::string, std::string>& keys) {
+  std::vector<PlainFile> files;
+  std::map<TensorId, std::string_view> homes;
+  for (const auto& [name, prefix] : keys) {
+    PlainFile& file = files.emplace_back(PlainFile{name, {}});
+    bool exists = false;
+    for (const KeyEntry& entry : entries) {
+      if (!is_under(entry.key, prefix)) continue;
+      exists = true;
+      const TensorId tensor = graph.nodes[entry.node].tensor;
+      if (tensor == kNoId || entry.is_optional) continue;
+      const TensorSpec& spec = graph.tensors[tensor];
+      if (entry.per_rank) refuse_for_plain_file(entry.key, "it differs between ranks");
+      if (entry.is_part) refuse_for_plain_file(entry.key, "it is only a part of a tensor");
+      if (safetensors_dtype(spec.stored_dtype).empty())
+        refuse_for_plain_file(entry.key, formatted("it is {}", dtype_name(spec.stored_dtype)));
+      const auto [home, is_first] = homes.try_emplace(tensor, name);
+      if (home->second != name)
+        refuse_for_plain_file(entry.key, formatted("it is in {} already", quote(home->second)));
+      if (!is_first) continue;
+      const std::string_view bare = relative_key(entry.key, prefix);
+      file.tensors.push_back(
+          {tensor, std::string(bare.empty() ? entry.key : bare), spec.stored_dtype, spec.shape});
+    }
+    if (!exists) {
+      throw InvalidArgumentError(
+          formatted("safetensors names {}, but the state has no such key", quote(prefix)));
+    }
+  }
+  return files;
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,218 @@
+#include "format/exposure.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "format/manifest.h"
+#include "format/names.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr std::string_view kStagingName = ".exposing";
+// People edit configurations in place, which through a link would damage the checkpoint.
+constexpr uint64_t kLargestCopiedAsset = 64 * kMiB;
+
+std::string_view top_entry_of(std::string_view name) { return name.substr(0, name.find('/')); }
+
+class Exposure {
+ public:
+  Exposure(Location directory, const std::string& save_id, const FileTable& table)
+      : directory_(std::move(directory)), assets_(directory_ / assets_name(save_id)) {
+    for (const AssetFile& asset : table.assets) {
+      if (table.exposes_assets)
+        files_.push_back({asset.name, assets_ / asset.name, asset.size > kLargestCopiedAsset});
+    }
+    for (const DataFile& file : table.files) {
+      if (!file.exposed_as.empty())
+        files_.push_back({file.exposed_as, directory_ / file.name, true});
+    }
+  }
+
+  static Exposure of_current(const Location& directory) {
+    ManifestReader reader(directory);
+    return {directory, reader.summary().save_id, reader.table()};
+  }
+
+  bool has_entry(std::string_view name) const {
+    return std::ranges::any_of(files_,
+                               [&](const File& file) { return top_entry_of(file.name) == name; });
+  }
+
+  void stage() const {
+    if (files_.empty() || is_object_store()) return;
+    make_directories(staging());
+    for (size_t i = 0; i < files_.size(); ++i) duplicate(files_[i], staging() / std::to_string(i));
+    directory_.fs().sync_directory(staging().path());
+  }
+
+  // `is_new` says that whatever has one of the names now is somebody else's.
+  void finish(bool is_new) const {
+    std::set<std::string> changed;
+    for (size_t i = 0; i < files_.size(); ++i) {
+      const Location target = directory_ / files_[i].name;
+      const Location staged = staging() / std::to_string(i);
+      if (is_object_store()) {
+        if (is_new || !target.stat()) duplicate(files_[i], target);
+      } else if (staged.stat()) {
+        changed.insert(move_into_place(staged, target));
+      } else if (!target.stat()) {
+        const Location again = directory_ / data_file_name(new_save_id(), 0, 0);  // For gc to know.
+        duplicate(files_[i], again);
+        changed.insert(move_into_place(again, target));
+        directory_.fs().remove(again.path());  // A rename onto a link to the same file leaves it.
+      }
+    }
+    if (changed.empty()) return;
+    for (const std::string& path : changed) directory_.fs().sync_directory(path);
+    directory_.fs().remove_directory(staging().path());
+    directory_.fs().remove_directory(assets_.path());
+  }
+
+  void withdraw() const {
+    for (const File& file : std::views::reverse(files_)) {
+      directory_.fs().remove((directory_ / file.name).path());
+      for (std::string_view name = file.name; name.find('/') != std::string_view::npos;) {
+        name = name.substr(0, name.rfind('/'));
+        directory_.fs().remove_directory((directory_ / name).path());
+      }
+    }
+  }
+
+ private:
+  struct File {
+    std::string name;
+    Location source;
+    bool may_link;
+  };
+
+  bool is_object_store() const { return directory_.fs().traits().is_object_store; }
+  Location staging() const { return assets_ / kStagingName; }
+
+  static void duplicate(const File& file, const Location& to) {
+    if (file.may_link && to.fs().link(file.source.path(), to.path())) return;
+    const auto in = file.source.open();
+    const auto out = to.fs().write(to.path(), WriteMode::kCreate);
+    const size_t part_size = to.fs().traits().read_size;
+    for (uint64_t offset = 0; offset < in->size(); offset += part_size) {
+      const std::string part = read_range(*in, offset, part_size);
+      const Bytes bytes = bytes_of(part);
+      out->append({&bytes, 1});
+      note_progress();
+    }
+    out->finish();
+  }
+
+  // Returns the directory that has changed.
+  std::string move_into_place(const Location& ready, const Location& target) const {
+    const Location parent = target.parent().value_or(directory_);
+    make_directories(parent);
+    try {
+      directory_.fs().rename(ready.path(), target.path());
+    } catch (const NotFoundError&) {
+      if (!target.stat()) throw;  // Otherwise another process was quicker.
+    } catch (const StorageError& error) {
+      throw StorageError(formatted("cannot make {}: {}", target.quoted(), error.message()));
+    }
+    return parent.path();
+  }
+
+  Location directory_;
+  Location assets_;
+  std::vector<File> files_;
+};
+
+// Nothing if there is no manifest that can be read, or it exposes nothing or is not `save_id`'s.
+std::optional<Exposure> readable_exposure(const Location& directory,
+                                          const std::optional<std::string>& save_id = {}) {
+  try {
+    ManifestReader reader(directory);
+    if (!reader.summary().exposes_files || (save_id && save_id != reader.summary().save_id))
+      return std::nullopt;
+    return Exposure(directory, reader.summary().save_id, reader.table());
+  } catch (const CancelledError&) {
+    throw;
+  } catch (const CheckpointError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+void check_exposed_names(const std::vector<std::string>& names) {
+  const std::multiset<std::string> all(names.begin(), names.end());
+  for (const std::string& name : names) {
+    const std::string_view top = top_entry_of(name);
+    const auto inner = all.lower_bound(name + "/");
+    const bool is_taken =
+        all.count(name) > 1 || (inner != all.end() && inner->starts_with(name + "/"));
+    if (is_taken || !is_exposable_name(name) || top == kStagingName) {
+      throw InvalidArgumentError(
+          formatted("{} cannot be put at the top of the checkpoint: the name is taken, or is not a "
+                    "relative path such as 'model.safetensors'",
+                    quote(name)));
+    }
+  }
+}
+
+void commit_and_expose(const Location& directory, const Manifest& manifest,
+                       const std::function<void()>& commit) {
+  const Exposure exposure(directory, manifest.summary.save_id, manifest.table);
+  exposure.stage();
+  const std::optional<Exposure> replaced = readable_exposure(directory);
+  try {
+    if (replaced) replaced->withdraw();
+    commit();
+  } catch (const CheckpointError&) {
+    try {
+      if (replaced) expose(directory);
+    } catch (const CheckpointError& error) {
+      log_warning(formatted("the old checkpoint's top lacks files: {}", error.message()));
+    }
+    throw;
+  }
+  try {
+    exposure.finish(/*is_new=*/true);
+  } catch (const CheckpointError& error) {
+    throw_error(error.kind(),
+                formatted("{} was saved, but its top lacks files, which expose() can add: {}",
+                          directory.quoted(), error.message()));
+  }
+}
+
+void expose(const Location& directory) { Exposure::of_current(directory).finish(/*is_new=*/false); }
+
+void withdraw_exposed(const Location& directory, const std::optional<std::string>& save_id) {
+  if (directory.stat().value_or(FileInfo()).is_link) return;  // They are another run's.
+  if (const auto exposure = readable_exposure(directory, save_id)) exposure->withdraw();
+}
+
+void remove_taken_over(const Location& directory, const Manifest& manifest,
+                       const std::vector<std::string>& patterns) {
+  const Exposure exposure(directory, manifest.summary.save_id, manifest.table);
+  try {
+    for (const FileInfo& entry : directory.list()) {
+      const bool matches = std::ranges::any_of(patterns, [&](const std::string& pattern) {
+        return fnmatch(pattern.c_str(), entry.name.c_str(), 0) == 0;
+      });
+      if (!matches || !is_exposable_name(entry.name) || exposure.has_entry(entry.name)) continue;
+      if (entry.is_directory && !entry.is_link) {
+        remove_tree(directory / entry.name);
+      } else {
+        directory.fs().remove((directory / entry.name).path());
+      }
+    }
+  } catch (const CheckpointError& error) {
+    log_warning(formatted("the files of a replaced checkpoint remain: {}", error.message()));
+  }
+}
+
+}  // namespace torchcairn

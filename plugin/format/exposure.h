@@ -1,0 +1,40 @@
+// Files that a checkpoint shows at its top under fixed names, for programs that know no manifest.
+//
+// They are further names or copies of its own files, and a restore never reads them.
+//   1. Before the commit, each is made ready in <save id>-assets/.exposing/, and those of the
+//      checkpoint that is being replaced are withdrawn.
+//   2. After it, each is renamed into place, safetensors files last.
+// So whoever finds a step 2 that a crash has cut short can finish it. An object store has no
+// rename, and gets copies after the commit.
+#pragma once
+
+#include <functional>
+
+#include "format/records.h"
+#include "storage/location.h"
+
+namespace torchcairn {
+
+// Throws InvalidArgumentError if one is taken twice, or is a name of the checkpoint's own.
+void check_exposed_names(const std::vector<std::string>& names);
+
+// Runs `commit`, which makes `manifest` the directory's, between the two steps. If that throws, the
+// old checkpoint's files are put back. A failure of step 2 is thrown, and leaves the new
+// checkpoint.
+void commit_and_expose(const Location& directory, const Manifest& manifest,
+                       const std::function<void()>& commit);
+
+// Finishes step 2, and makes again what is missing. It leaves a file that somebody has edited.
+// Several processes may call it at once. Throws what ManifestReader does.
+void expose(const Location& directory);
+
+// Removes them, safetensors files first. Does nothing unless there is a readable manifest, and with
+// a `save_id` unless it is that save's.
+void withdraw_exposed(const Location& directory, const std::optional<std::string>& save_id = {});
+
+// Removes the entries that match one of the shell patterns and are no part of `manifest`'s
+// checkpoint. A failure is logged.
+void remove_taken_over(const Location& directory, const Manifest& manifest,
+                       const std::vector<std::string>& patterns);
+
+}  // namespace torchcairn

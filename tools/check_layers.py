@@ -12,9 +12,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+INTEGRATIONS = "python_shim/torchcairn/integrations/"
+PUBLIC_NAMES = "python_shim/torchcairn/__init__.py"
 # From the top down. A file belongs to the first that its path starts with.
 LAYERS = [
-    "python_shim/torchcairn/__init__.py",
+    INTEGRATIONS,
+    PUBLIC_NAMES,
     *(
         f"python_shim/torchcairn/{name}/"
         for name in ("_api", "_formats", "_state/kinds", "_state", "_native")
@@ -101,6 +104,8 @@ def complaints(root: Path) -> Iterator[str]:
         for other in used:
             if (layer_of(other) or 0) < layer:
                 yield f"{name} uses {other}, which is in a layer above it"
+            if name.startswith(INTEGRATIONS) and not other.startswith((INTEGRATIONS, PUBLIC_NAMES)):
+                yield f"{name} uses {other}, but an integration may use only public names"
         has_torch = re.search(
             r"^#include <(ATen|c10|torch)/", (root / name).read_text(), re.MULTILINE
         )

@@ -1,0 +1,58 @@
+"""What several integrations need."""
+
+import contextlib
+import functools
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+logger = logging.getLogger("torchcairn")
+
+Host: Any = object  # The base of a mixin, which calls what the class beside it has.
+WEIGHTS_NAME = "model.safetensors"
+_SAFETENSORS_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+}
+
+
+@functools.cache
+def warn_of_fallback(library: str, reason: str) -> None:
+    """Once for each reason."""
+    logger.warning("%s, so %s writes these checkpoints itself, without torchcairn", reason, library)
+
+
+def is_plain_tensor(thing: object) -> bool:
+    """No subclass, and so no shard either."""
+    return type(thing) in (torch.Tensor, torch.nn.Parameter)
+
+
+def fits_safetensors(weights: Mapping[str, Any]) -> bool:
+    return all(
+        is_plain_tensor(it) and it.layout == torch.strided and it.dtype in _SAFETENSORS_DTYPES
+        for it in weights.values()
+        if isinstance(it, torch.Tensor)
+    )
+
+
+@contextlib.contextmanager
+def staging_for(checkpoint: Path, is_first: bool, barrier: Callable[[], object]) -> Iterator[Path]:
+    """An empty directory of the checkpoint's name that all ranks share, for files to become assets.
+
+    The hub's uploads skip what starts with an underscore.
+    """
+    root = checkpoint.parent / "_torchcairn-staging"
+    if is_first:
+        shutil.rmtree(root, ignore_errors=True)
+        (root / checkpoint.name).mkdir(parents=True)
+    barrier()
+    try:
+        yield root / checkpoint.name
+    finally:
+        if is_first:
+            shutil.rmtree(root, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""What Lightning would pickle, as plain values and back. Only known containers are rebuilt."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import pathlib
+import sys
+import uuid
+from typing import Any
+
+import torch
+
+from torchcairn.integrations._common import is_plain_tensor
+
+_TAG = "__torchcairn__"
+_SAME_WHEN_LOADED = {
+    *(type(None), bool, int, float, complex, str, bytes, bytearray, range),
+    *(torch.dtype, torch.device, torch.Size, pathlib.PosixPath, pathlib.PurePosixPath),
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta),
+    *(decimal.Decimal, uuid.UUID),
+}
+_DICTS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+
+
+class NeedsPickleError(Exception):
+    """Something would not come back as what it is."""
+
+
+def to_plain(thing: Any, key: str = "") -> Any:
+    """Returns `thing` itself if nothing in it has to change."""
+    cls = type(thing)
+    if cls in _SAME_WHEN_LOADED or is_plain_tensor(thing) or _is_of_numpy(thing):
+        return thing
+    if cls in _DICTS:
+        for name in thing:
+            if to_plain(name, key) is not name:
+                raise NeedsPickleError(f"a key of {key!r} is a {type(name).__name__}")
+        return _with_items(thing, lambda name, it: to_plain(it, f"{key}.{name}".lstrip(".")))
+    if cls in _SEQUENCES:
+        return _with_items(thing, lambda name, it: to_plain(it, f"{key}.{name}"))
+    if tagged := _tagged(thing):
+        return {_TAG: tagged[0], "contents": to_plain(tagged[1], key)}
+    raise NeedsPickleError(f"{key!r} is a {cls.__name__}, which only a pickle could bring back")
+
+
+def from_plain(thing: Any, attribute_dict: type) -> Any:
+    if type(thing) not in (*_DICTS, *_SEQUENCES):
+        return thing
+    thing = _with_items(thing, lambda _, it: from_plain(it, attribute_dict))
+    if not isinstance(thing, dict) or _TAG not in thing:
+        return thing
+    if thing[_TAG] == "Namespace":
+        return argparse.Namespace(**thing["contents"])
+    if thing[_TAG] == "AttributeDict":
+        return attribute_dict(thing["contents"])
+    import omegaconf  # noqa: PLC0415
+
+    if thing[_TAG] == "OmegaConf":
+        return omegaconf.OmegaConf.create(thing["contents"])
+    return omegaconf.ListConfig if thing["contents"] == "ListConfig" else omegaconf.DictConfig
+
+
+def _is_of_numpy(thing: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not (type(thing) is numpy.ndarray or isinstance(thing, numpy.generic)):
+        return False
+    return bool(thing.dtype.kind in "biufc")
+
+
+def _with_items(container: Any, convert: Any) -> Any:
+    is_dict = isinstance(container, dict)
+    old = container if is_dict else dict(enumerate(container))
+    new = {name: convert(name, it) for name, it in old.items()}
+    if all(new[name] is it for name, it in old.items()):
+        return container
+    return new if is_dict else type(container)(new.values())
+
+
+def _tagged(thing: Any) -> tuple[str, Any] | None:
+    if type(thing) is argparse.Namespace:
+        return "Namespace", vars(thing)
+    if isinstance(thing, dict) and type(thing).__name__ == "AttributeDict":
+        return "AttributeDict", dict(thing)
+    if (library := sys.modules.get("omegaconf")) is None:
+        return None
+    if thing is library.DictConfig or thing is library.ListConfig:
+        return "OmegaConf class", thing.__name__
+    return ("OmegaConf", _contents(library, thing)) if library.OmegaConf.is_config(thing) else None
+
+
+def _contents(library: Any, config: Any) -> Any:
+    """As it was written, unless it refers to a larger configuration that it is a part of."""
+
+    def resolved(it: Any) -> Any:
+        try:
+            return library.OmegaConf.to_container(it, resolve=True)
+        except library.errors.OmegaConfBaseException:
+            return None
+
+    written = library.OmegaConf.to_container(config, resolve=False)
+    in_context = resolved(config)
+    is_whole = in_context is None or in_context == resolved(library.OmegaConf.create(written))
+    return written if is_whole else in_context

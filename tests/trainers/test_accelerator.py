@@ -1,0 +1,139 @@
+"""torchcairn.integrations.accelerate."""
+
+from pathlib import Path
+
+import accelerate
+import pytest
+import safetensors.torch
+import torch
+
+import jobs
+import torchcairn as tc
+from helpers import assert_same, flip_data_bit, small_model
+from jobs import Job, Progress, launch, names, tear, with_accelerate
+from torchcairn.integrations.accelerate import Accelerator
+
+
+def prepared(seed, cls=Accelerator, **options):
+    accelerator, model = cls(cpu=True, **options), small_model(seed)
+    return accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+
+
+def automatic(directory, **options):
+    project = accelerate.utils.ProjectConfiguration(
+        str(directory), automatic_checkpoint_naming=True, **options
+    )
+    return {"project_config": project}
+
+
+@pytest.mark.parametrize(("harm", "left"), [(tear, [1, 2]), (flip_data_bit, [2, 3])])
+def test_a_bad_newest_directory_is_passed_over_and_the_numbers_go_on(tmp_path, harm, left):
+    unbroken = with_accelerate(Job(tmp_path))
+    assert names(tmp_path / "checkpoints") == ["checkpoint_1", "checkpoint_2"]
+    harm(tmp_path / "checkpoints/checkpoint_2")
+    assert with_accelerate(Job(tmp_path, resume=True)) == unbroken
+    assert names(tmp_path / "checkpoints") == [f"checkpoint_{it}" for it in left]
+    tc.verify(tmp_path / f"checkpoints/checkpoint_{left[1]}")
+
+
+def test_with_a_limit_of_one_a_failed_save_leaves_the_last(tmp_path):
+    accelerator, *_ = prepared(0, **automatic(tmp_path, total_limit=1))
+    with pytest.raises(tc.NotFoundError, match="no finished checkpoint"):
+        accelerator.load_state()
+    first = accelerator.save_state()
+    (tmp_path / "checkpoints/checkpoint_1/model.safetensors/in the way").mkdir(parents=True)
+    accelerator.save_state()
+    with pytest.raises(tc.StorageError):
+        accelerator.end_training()
+    tc.verify(first)
+    with pytest.raises(ValueError, match="exists already"):
+        prepared(0, **automatic(tmp_path))[0].save_state()
+
+
+def test_a_named_directory_keeps_the_user_s_files_and_loses_accelerate_s(tmp_path):
+    prepared(0, accelerate.Accelerator)[0].save_state(tmp_path)
+    (tmp_path / "notes.txt").touch()
+    accelerator, model, _ = prepared(1)
+    accelerator.step = 3
+    assert accelerator.save_state(tmp_path) == tmp_path
+    accelerator.wait_for_checkpoint()
+    assert [it for it in names(tmp_path) if "-" not in it] == [
+        "manifest.pb",
+        "model.safetensors",
+        "notes.txt",
+    ]
+    expected = dict(model.state_dict())
+    torch.testing.assert_close(
+        safetensors.torch.load_file(tmp_path / "model.safetensors"), expected, rtol=0, atol=0
+    )
+
+    evaluator = Accelerator(cpu=True)  # It has no optimizer.
+    other = evaluator.prepare(small_model(2))
+    evaluator.load_state(tmp_path)
+    assert_same(dict(other.state_dict()), expected)
+    assert evaluator.step == 3
+    evaluator.register_for_checkpointing(Progress())
+    with pytest.raises(tc.MismatchError, match="0 registered objects"):
+        evaluator.load_state(tmp_path)
+
+
+def test_hooks_take_a_model_over_and_their_files_are_committed(tmp_path):
+    def save(_models, weights, directory):
+        assert Path(directory).name == "step-1"
+        (Path(directory) / "own").mkdir()
+        torch.save(weights.pop(), Path(directory) / "own/weights.pt")
+
+    def load(models, directory):
+        models.pop().load_state_dict(torch.load(Path(directory) / "own/weights.pt"))
+
+    def with_hooks(seed):
+        accelerator, model, optimizer = prepared(seed)
+        second = accelerator.prepare(small_model(seed + 10))
+        accelerator.register_save_state_pre_hook(save)
+        accelerator.register_load_state_pre_hook(load)
+        model(torch.randn(3, 4)).sum().backward()
+        optimizer.step()
+        return accelerator, lambda: [it.state_dict() for it in (model, second, optimizer)]
+
+    (saver, saved), (loader, loaded) = with_hooks(0), with_hooks(1)
+    saver.save_state(tmp_path / "step-1")
+    saver.end_training()
+    loader.load_state(tmp_path / "step-1")
+    assert_same(loaded(), saved())
+    info = tc.inspect(tmp_path / "step-1")
+    assert list(info.assets) == ["own/weights.pt"]
+    assert not any(key.startswith("model_1.") for key in info.tensors)
+    assert names(tmp_path) == ["step-1"]
+
+
+def read_on_after_a_resume(job):
+    def start():
+        loading = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator, progress = Accelerator(cpu=True, dataloader_config=loading), Progress()
+        accelerator.register_for_checkpointing(progress)
+        return accelerator, progress, accelerator.prepare(torch.utils.data.DataLoader(range(12)))
+
+    accelerator, progress, loader = start()
+    batches = iter(loader)
+    next(batches)
+    progress.step = 5 + jobs.rank()
+    accelerator.save_state(job.directory)
+    accelerator.wait_for_checkpoint()
+    rest = [int(it) for it in batches]
+    accelerator, progress, loader = start()
+    accelerator.load_state(job.directory)
+    assert ([int(it) for it in loader], progress.step) == (rest, 5)
+
+
+def test_each_rank_gets_its_loader_s_position_and_the_first_rank_s_objects(tmp_path):
+    launch(2, read_on_after_a_resume, Job(tmp_path))
+
+
+def test_an_unsupported_set_up_gets_stock_checkpoints_and_one_warning(tmp_path, caplog):
+    accelerator, model, _ = prepared(0, **automatic(tmp_path, save_on_each_node=True))
+    for _ in range(2):
+        assert (accelerator.save_state() / "optimizer.bin").exists()
+    assert caplog.text.count("save_on_each_node is not supported") == 1
+    accelerator, other, _ = prepared(1, **automatic(tmp_path, save_on_each_node=True))
+    accelerator.load_state()
+    assert_same(other.state_dict(), model.state_dict())

@@ -1,0 +1,296 @@
+"""torchcairn.integrations.lightning."""
+
+import argparse
+import enum
+from pathlib import Path
+
+import lightning
+import omegaconf
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.distributed.fsdp import fully_shard
+
+import jobs
+import torchcairn as tc
+from command import report
+from helpers import flip_data_bit, small_model
+from jobs import QUIET, Job, digest, launch, names, tear, with_lightning
+from torchcairn.integrations.lightning import (
+    CheckpointIO,
+    FabricModelParallelStrategy,
+    load_from_checkpoint,
+)
+
+
+class Scoring:
+    SCORES = (3.0, 1.0, 4.0, 2.0, 5.0)
+
+    def training_step(self, _):
+        self.log(
+            "score", self.SCORES[self.current_epoch], on_step=False, on_epoch=True, batch_size=1
+        )
+        return self.layer(torch.ones(2)).square().sum()
+
+    def train_dataloader(self):
+        return range(1)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Module(Scoring, lightning.LightningModule):
+    def __init__(self, width=2, extra=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(2, width)
+
+
+class Configured(Scoring, lightning.LightningModule):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config, logger=False)
+        self.layer = torch.nn.Linear(2, config.model.width)
+
+
+class OfTheOtherPackage(Scoring, pytorch_lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 2)
+
+
+def fit(directory, module=None, *, epochs=5, resume=None, stock=False, logger=False, **keeping):
+    trainer = lightning.Trainer(
+        max_epochs=epochs,
+        callbacks=ModelCheckpoint(directory, "{epoch}", **keeping),
+        plugins=[] if stock else CheckpointIO(),
+        logger=logger,
+        **QUIET,
+    )
+    trainer.fit(module or Module(), ckpt_path=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_model_checkpoint_keeps_what_it_does_without_torchcairn(tmp_path, save_last):
+    keeping = {"monitor": "score", "save_top_k": 2, "save_last": save_last}
+    fit(tmp_path / "stock", stock=True, **keeping)
+    trainer = fit(tmp_path / "ours", **keeping)
+    assert names(tmp_path / "ours") == names(tmp_path / "stock")
+    for name in names(tmp_path / "ours"):
+        tc.verify(tmp_path / "ours" / name)
+        ours = load_from_checkpoint(Module, tmp_path / "ours" / name)
+        assert digest(ours) == digest(load_from_checkpoint(Module, tmp_path / "stock" / name))
+    assert report("ls", tmp_path / "ours")["best"] == trainer.checkpoint_callback.best_model_path
+
+
+@pytest.mark.parametrize("harm", [tear, flip_data_bit])
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_a_bad_last_checkpoint_is_passed_over(tmp_path, save_last, harm):
+    keeping = {"save_top_k": -1, "save_last": save_last}
+    unbroken = digest(fit(tmp_path / "a", **keeping).model)
+    fit(tmp_path / "b", epochs=3, **keeping)
+    harm(tmp_path / "b/last.ckpt")
+    resumed = fit(tmp_path / "b", resume="last", **keeping)
+    assert digest(resumed.model) == unbroken
+    assert {it.standing for it in tc.Series(tmp_path / "b").entries()} == {"committed"}
+    assert (tmp_path / "b/epoch=0.ckpt").exists()
+
+
+def test_a_run_that_died_in_its_first_save_starts_afresh_with_a_warning(tmp_path, caplog):
+    unbroken = digest(fit(tmp_path / "a").model)
+    fit(tmp_path / "b", epochs=1, save_last="link")
+    tear(tmp_path / "b/epoch=0.ckpt")
+    with pytest.raises(tc.NotFoundError, match="interrupted"):
+        fit(tmp_path / "b", resume=tmp_path / "b/epoch=0.ckpt")
+    assert digest(fit(tmp_path / "b", resume="last", save_last="link").model) == unbroken
+    assert "There is no other" in caplog.text
+
+
+def test_a_stock_last_ckpt_lasts_until_its_successor_has_committed(tmp_path):
+    path = tmp_path / "last.ckpt"
+    torch.save({"step": 1}, path)
+    plugin = CheckpointIO(store_as={"absent": torch.float16})
+    with pytest.raises(tc.InvalidArgumentError):
+        plugin.save_checkpoint({"step": 2}, path)
+    assert plugin.load_checkpoint(path) == {"step": 1}
+    plugin = CheckpointIO()
+    plugin.save_checkpoint({"step": 2}, path)
+    assert plugin.load_checkpoint(path) == {"step": 2}
+    assert names(tmp_path) == ["last.ckpt"]
+
+
+def test_nothing_is_saved_or_removed_through_a_link(tmp_path):
+    plugin, link = CheckpointIO(), tmp_path / "last.ckpt"
+    plugin.save_checkpoint({"step": 1}, tmp_path / "a.ckpt")
+    link.symlink_to("a.ckpt")
+    plugin.remove_checkpoint(link)
+    plugin.wait()
+    link.symlink_to("a.ckpt")
+    plugin.save_checkpoint({"step": 2}, link)
+    assert [plugin.load_checkpoint(tmp_path / it)["step"] for it in names(tmp_path)] == [1, 2]
+
+
+def test_the_old_checkpoint_outlives_a_failed_save(tmp_path):
+    plugin = CheckpointIO(assets={"a": b""}, expose_assets=True)
+    plugin.save_checkpoint({"step": 1}, tmp_path / "old.ckpt")
+    (tmp_path / "new.ckpt/a/in the way").mkdir(parents=True)
+    plugin.save_checkpoint({"step": 2}, tmp_path / "new.ckpt")
+    plugin.remove_checkpoint(tmp_path / "old.ckpt")
+    with pytest.raises(tc.StorageError):
+        plugin.teardown()
+    tc.verify(tmp_path / "old.ckpt")
+
+
+def test_a_save_for_slurm_is_durable_when_it_returns(tmp_path):
+    CheckpointIO().save_checkpoint({"w": torch.zeros(10_000_000)}, tmp_path / "hpc_ckpt_1.ckpt")
+    assert tc.standing(tmp_path / "hpc_ckpt_1.ckpt") == "committed"
+
+
+def test_a_logger_hears_of_a_checkpoint_once_it_is_whole(tmp_path):
+    class Uploader(lightning.pytorch.loggers.CSVLogger):
+        def after_save_checkpoint(self, checkpoint_callback):
+            heard.append(tc.standing(checkpoint_callback.best_model_path))
+
+    heard = []
+    fit(tmp_path / "run", Module(width=1_000_000), epochs=2, logger=Uploader(tmp_path))
+    assert heard == ["committed"] * 2
+
+
+def test_hyperparameters_come_back_as_they_were(tmp_path):
+    written = {"size": 3, "model": {"width": "${size}", "layers": [1, 2]}}
+    config = omegaconf.OmegaConf.create(written)
+    trained = fit(tmp_path / "a", Configured(config), epochs=1).model
+    assert tc.standing(tmp_path / "a/epoch=0.ckpt") == "committed"
+    loaded = load_from_checkpoint(Configured, tmp_path / "a/epoch=0.ckpt")
+    assert (loaded.hparams.model.width, digest(loaded)) == (3, digest(trained))
+    saved = CheckpointIO().load_checkpoint(tmp_path / "a/epoch=0.ckpt")
+    assert omegaconf.OmegaConf.to_container(saved["hyper_parameters"]) == written
+
+    extra = [config.model, config.model.layers, argparse.Namespace(a=(1, Path("b")))]
+    fit(tmp_path / "b", Module(extra=extra), epochs=1)
+    assert tc.standing(tmp_path / "b/epoch=0.ckpt") == "committed"
+    loaded = load_from_checkpoint(Module, tmp_path / "b/epoch=0.ckpt").hparams.extra
+    assert (loaded, list(map(type, loaded))) == (extra, list(map(type, extra)))
+
+
+def test_load_from_checkpoint_takes_lightning_s_arguments(tmp_path):
+    fit(tmp_path, epochs=1)
+    (tmp_path / "hparams.yaml").write_text("width: 2\nextra: from the file")
+    path = tmp_path / "epoch=0.ckpt"
+    assert load_from_checkpoint(Module, path, "cpu", extra=7).hparams.extra == 7
+    loaded = load_from_checkpoint(Module, path, hparams_file=tmp_path / "hparams.yaml")
+    assert loaded.hparams.extra == "from the file"
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        load_from_checkpoint(Module, path, width=3)
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+def test_what_only_a_pickle_brings_back_gets_stock_checkpoints_and_one_warning(tmp_path, caplog):
+    fit(tmp_path, epochs=1, save_last=True)
+    fit(tmp_path, Module(extra=Colour.RED), epochs=3, resume="last", save_last=True)
+    assert caplog.text.count("'hyper_parameters.extra' is a Colour") == 1
+    assert names(tmp_path) == ["epoch=2.ckpt", "last.ckpt"]
+    saved = torch.load(tmp_path / "last.ckpt", weights_only=False)
+    assert saved["hyper_parameters"]["extra"] is Colour.RED
+
+
+def fit_with_a_strategy_that_loads_by_itself(job):
+    strategy = lightning.pytorch.strategies.ModelParallelStrategy(2, 1, False)
+    callback = ModelCheckpoint(job.directory, "only")
+    trainer = lightning.Trainer(
+        strategy=strategy,
+        plugins=CheckpointIO(),
+        callbacks=callback,
+        devices=2,
+        max_epochs=1,
+        logger=False,
+        **QUIET,
+    )
+    trainer.fit(jobs.Tuner(job))
+
+
+def test_a_strategy_that_loads_by_itself_gets_stock_checkpoints(tmp_path):
+    launch(2, fit_with_a_strategy_that_loads_by_itself, Job(tmp_path, sharded=True))
+    assert (tmp_path / "only.ckpt").is_file()
+
+
+def test_the_other_package(tmp_path):
+    module, plugin = OfTheOtherPackage(), CheckpointIO()
+    trainer = pytorch_lightning.Trainer(
+        default_root_dir=tmp_path, max_epochs=2, plugins=plugin, logger=False, **QUIET
+    )
+    trainer.fit(module)
+    path = trainer.checkpoint_callback.best_model_path
+    tc.verify(path)
+    assert digest(load_from_checkpoint(OfTheOtherPackage, path)) == digest(module)
+
+
+def test_a_sharded_checkpoint_opens_in_one_process(tmp_path):
+    job = Job(tmp_path, steps=2, sharded=True)
+    trained = launch(2, with_lightning, job)
+    loaded = load_from_checkpoint(jobs.Tuner, tmp_path / "last.ckpt", job=Job(tmp_path))
+    assert digest(loaded.model) == trained
+
+
+def save_and_load_with_fabric(job):
+    def shard(model, mesh):
+        return fully_shard(model, mesh=mesh["data_parallel"])
+
+    set_up = {"plugins": CheckpointIO(), "strategy": "ddp" if jobs.size() > 1 else "auto"}
+    if job.sharded:
+        set_up = {"strategy": FabricModelParallelStrategy(shard, 2, 1)}
+    fabric = lightning.Fabric(accelerator="cpu", devices=jobs.size(), **set_up)
+    fabric.launch()
+
+    def start(seed):
+        model = fabric.setup_module(small_model(seed)[:1])
+        optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))
+        return {"model": model, "optimizer": optimizer, "progress": jobs.Progress(), "step": seed}
+
+    def step(state):
+        fabric.backward(state["model"](torch.ones(3, 4)).square().sum())
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        return digest(state["model"])
+
+    state, path = start(5), job.directory / "fabric.ckpt"
+    for number in range(2):  # The other rank must not read the first while the second is written.
+        step(state)
+        state["progress"].step = number + 7
+        fabric.save(path, state | {"bulk": torch.zeros(20_000_000)})
+    resumed = start(6)
+    assert list(fabric.load(path, resumed)) == ["bulk"]
+    assert (resumed["step"], resumed["progress"].step, step(resumed)) == (5, 8, step(state))
+    assert tc.standing(path) == "committed"
+
+
+@pytest.mark.parametrize(("ranks", "sharded"), [(1, False), (2, False), (2, True)])
+def test_fabric(tmp_path, ranks, sharded):
+    launch(ranks, save_and_load_with_fabric, Job(tmp_path, sharded=sharded))
+
+
+def fit_in_spawned_ranks(job):
+    module = Module()
+    before = digest(module)
+    lightning.Trainer(
+        default_root_dir=job.directory,
+        strategy="ddp_fork",
+        devices=2,
+        max_epochs=1,
+        plugins=CheckpointIO(),
+        logger=False,
+        **QUIET,
+    ).fit(module)
+    assert digest(module) != before
+    (path,) = job.directory.glob("checkpoints/*")
+    assert digest(load_from_checkpoint(Module, path)) == digest(module)
+
+
+def test_the_weights_of_forked_ranks_reach_their_parent(tmp_path):
+    launch(1, fit_in_spawned_ranks, Job(tmp_path))

@@ -129,6 +129,29 @@ def test_each_rank_gets_its_loader_s_position_and_the_first_rank_s_objects(tmp_p
     launch(2, read_on_after_a_resume, Job(tmp_path))
 
 
+def save_on_the_main_process_alone(job):
+    accelerator, model, _ = prepared(0)
+    accelerator.checkpoint_options = {"local": True}
+    bulk = accelerator.prepare(torch.nn.Linear(3000, 3000))  # It outlasts the barrier.
+    accelerator.register_save_state_pre_hook(lambda *_: None)
+    if accelerator.is_main_process:
+        accelerator.save_state(job.directory)
+    else:
+        with pytest.raises(ValueError, match="process 1 has called"):
+            accelerator.save_state(job.directory)
+    accelerator.wait_for_everyone()
+    saved = [jobs.digest(it) for it in (model, bulk)]
+    for it in (*model.parameters(), *bulk.parameters()):
+        it.detach().zero_()
+    accelerator.load_state(job.directory)
+    assert [jobs.digest(it) for it in (model, bulk)] == saved
+    accelerator.end_training()
+
+
+def test_the_main_process_may_save_alone_and_the_others_load_what_it_saves(tmp_path):
+    launch(2, save_on_the_main_process_alone, Job(tmp_path))
+
+
 def test_an_unsupported_set_up_gets_stock_checkpoints_and_one_warning(tmp_path, caplog):
     accelerator, model, _ = prepared(0, **automatic(tmp_path, save_on_each_node=True))
     for _ in range(2):

@@ -149,6 +149,11 @@ def test_a_save_for_slurm_is_durable_when_it_returns(tmp_path):
     assert tc.standing(tmp_path / "hpc_ckpt_1.ckpt") == "committed"
 
 
+def test_a_save_after_fit_is_durable_when_it_returns(tmp_path):
+    fit(tmp_path, Module(width=1_000_000), epochs=1).save_checkpoint(tmp_path / "final.ckpt")
+    assert tc.standing(tmp_path / "final.ckpt") == "committed"
+
+
 def test_a_logger_hears_of_a_checkpoint_once_it_is_whole(tmp_path):
     class Uploader(lightning.pytorch.loggers.CSVLogger):
         def after_save_checkpoint(self, checkpoint_callback):

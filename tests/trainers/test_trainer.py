@@ -66,6 +66,14 @@ def test_a_step_that_the_stock_trainer_left_torn_is_replaced(tmp_path):
     assert digest(opened(tmp_path / "checkpoint-6")) == unbroken
 
 
+def test_the_gradient_scaler_is_resumed(tmp_path):
+    for scale in (8.0, 2.0):
+        trainer = trainer_for(Job(tmp_path, steps=2))
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        trainer.train(resume_from_checkpoint=scale == 2)
+    assert trainer.accelerator.scaler.get_scale() == 8
+
+
 class SecondIsBest:
     def evaluate(self, *arguments, **keywords):
         metrics = {"eval_loss": abs(self.state.global_step - 4.0)}

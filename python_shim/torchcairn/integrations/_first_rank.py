@@ -1,7 +1,7 @@
 """Lets every rank wait for background work that only the first rank has started.
 
-Lightning has rank 0 save and all ranks load. A barrier will not do, since not every rank gets to
-a teardown or a load, so rank 0 keeps a key of the group's store changing for as long as it works.
+Rank 0 may save alone, though all ranks load. A barrier will not do, since not every rank gets to a
+teardown or a load, so rank 0 keeps a key of the group's store changing for as long as it works.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def track(save: tc.SaveHandle) -> None:
         if store is not None and dist.get_rank() == 0:
             store.set(_KEY, uuid.uuid4().hex)
             threading.Thread(
-                target=_report, args=(store.clone(),), name="torchcairn-lightning"
+                target=_report, args=(store.clone(),), name="torchcairn-report"
             ).start()
 
 

@@ -13,6 +13,7 @@ from accelerate.data_loader import IterableDatasetShard, SeedableRandomSampler
 from torch.distributed.tensor import DTensor
 
 import torchcairn as tc
+from torchcairn.integrations import _first_rank
 from torchcairn.integrations._common import (
     WEIGHTS_NAME,
     fits_safetensors,
@@ -41,7 +42,7 @@ class Accelerator(accelerate.Accelerator):
     def save_state(
         self, output_dir: str | None = None, safe_serialization: bool = True, **keywords: Any
     ) -> Any:
-        self.wait_for_checkpoint()
+        self._wait_for_own_save()
         project = self.project_configuration
         is_automatic = project.automatic_checkpoint_naming
         if reason := self._unsupported_set_up():
@@ -51,6 +52,11 @@ class Accelerator(accelerate.Accelerator):
                     tc.remove(output_dir)  # Its manifest would hide what is saved beside it.
                 self.wait_for_everyone()
             return super().save_state(output_dir, safe_serialization, **keywords)
+        if self._saves_alone() and not self.is_main_process:
+            raise ValueError(
+                f"checkpoint_options has local=True, but process {self.process_index} has called "
+                "save_state(). Call it on the main process only, or leave that option out"
+            )
         if is_automatic:
             output_dir = self._next_path()
         elif output_dir is None:
@@ -59,6 +65,8 @@ class Accelerator(accelerate.Accelerator):
         if is_automatic:
             limit = project.total_limit and max(project.total_limit, 1)
             self._series().prune(output_dir, keep=limit or None, after=self._save_in_flight)
+        if self._saves_alone():
+            _first_rank.track(self._save_in_flight)
         project.iteration += 1
         return output_dir if "://" in str(output_dir) else Path(output_dir)
 
@@ -82,18 +90,30 @@ class Accelerator(accelerate.Accelerator):
 
     def wait_for_checkpoint(self) -> None:
         """Returns once the last save_state() is durable and pruned after, or raises why not."""
-        save, self._save_in_flight = self._save_in_flight, None
-        if save is not None:
-            save.wait()
+        self._wait_for_own_save()
+        _first_rank.wait()
 
     def end_training(self) -> None:
         has_saved = self._save_in_flight is not None
         try:
             self.wait_for_checkpoint()
             if has_saved:
-                self.wait_for_everyone()  # Only the first rank has waited for the pruning.
+                self._meet_other_savers()  # Only the first rank has waited for the pruning.
         finally:
             super().end_training()
+
+    def _wait_for_own_save(self) -> None:
+        save, self._save_in_flight = self._save_in_flight, None
+        if save is not None:
+            save.wait()
+
+    def _saves_alone(self) -> bool:
+        """Some scripts call save_state() on the main process only."""
+        return self.num_processes == 1 or bool(self.checkpoint_options.get("local"))
+
+    def _meet_other_savers(self) -> None:
+        if not self._saves_alone():
+            self.wait_for_everyone()
 
     def _unsupported_set_up(self) -> str | None:
         kind = self.distributed_type.value
@@ -125,16 +145,16 @@ class Accelerator(accelerate.Accelerator):
     def _start_save(self, path: str) -> tc.SaveHandle:
         models = [self.unwrap_model(it, keep_torch_compile=False) for it in self._models]
         weights = [model.state_dict(keep_vars=True) for model in models]
-        options: dict[str, Any] = {"take_over": _STOCK_FILES, "local": self.num_processes == 1}
+        options: dict[str, Any] = {"take_over": _STOCK_FILES, "local": self._saves_alone()}
         with contextlib.ExitStack() as cleanup:
             has_own_weights = False
             if hooks := self._save_model_state_pre_hook.values():
                 staged = cleanup.enter_context(
-                    staging_for(Path(path), self.is_main_process, self.wait_for_everyone)
+                    staging_for(Path(path), self.is_main_process, self._meet_other_savers)
                 )
                 for hook in hooks:
                     hook(self._models, weights, str(staged))
-                self.wait_for_everyone()
+                self._meet_other_savers()
                 models, has_own_weights = weights, (staged / WEIGHTS_NAME).exists()
                 options.update(assets={"": staged}, expose_assets=True)
             if weights and not has_own_weights and fits_safetensors(weights[0]):

@@ -82,10 +82,14 @@ class _Nothing(dict[str, Any]):
         return False
 
 
-def _uploads_checkpoints(strategy: Any) -> bool:
-    """Whether a logger may read the checkpoint as soon as the save has returned."""
+def _is_read_at_once(strategy: Any) -> bool:
+    """By a logger that uploads, or by a program that saves when no fit() is there to wait."""
     module = getattr(strategy, "lightning_module", None)
-    for each in module.loggers if module is not None else ():
+    if module is None:
+        return False
+    if module._trainer is None or module.trainer.state.status != "running":
+        return True
+    for each in module.loggers:
         hook = getattr(each, "after_save_checkpoint", None)
         is_built_in = getattr(hook, "__module__", "").startswith((*_FABRIC_OF, "lightning_fabric"))
         if hook is not None and getattr(each, "_log_model", not is_built_in):
@@ -136,7 +140,7 @@ class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: igno
         inference = "state_dict" if "state_dict" in checkpoint else None
         options = {"local": True, "metadata": _summary(checkpoint), "inference": inference}
         self._saves.start(path, state, is_first=True, **options)
-        if _uploads_checkpoints(strategy):
+        if _is_read_at_once(strategy):
             self._saves.wait()
 
     def load_checkpoint(self, path: _Path, map_location: Any = None, **keywords: Any) -> Any:
@@ -221,7 +225,7 @@ class _ShardedSaving(Host):
         inference = "state_dict" if "state_dict" in shards else None
         options = {"metadata": _summary(rest | shards), "inference": inference}
         self._saves.start(path, plain | shards, is_first=is_first, **options)
-        if _uploads_checkpoints(self):
+        if _is_read_at_once(self):
             self._saves.wait()
 
     def _choose(self, path: _Path) -> str | None:

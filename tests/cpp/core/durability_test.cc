@@ -3,6 +3,7 @@
 #include "checkpoint/save_stages.h"
 #include "core/fragile_file_system.h"
 #include "core/host_state.h"
+#include "format/exposure.h"
 #include "interop/convert/staging.h"
 #include "manager/manager_core.h"
 
@@ -117,6 +118,41 @@ TEST(Rivals, AtAnyMomentOneWinsWholeAndTheOtherIsTold) {
     EXPECT_EQ(disk->list("live://disk/x").size(), entries) << "moment " << moment;
   }
   EXPECT_GT(conflicts, 5);
+}
+
+// The number that an exposed file ends with.
+int32_t exposed_number(const std::string& path) {
+  const Location file = Location::resolve(path);
+  if (!file.stat()) return kNothing;
+  const auto opened = file.open();
+  return read_range(*opened, opened->size() - 4, 1).at(0);
+}
+
+TEST(Exposing, APowerLossShowsNoFileOfAnotherSaveAndExposeAddsTheRest) {
+  const Disk disk = FragileFileSystem::mount("live");
+  const auto save = [](char number) {
+    numbered_state(number)->save("live://disk/x",
+                                 {.assets = {{"config", Asset::bytes(std::string(4, number))}},
+                                  .safetensors = {{"weights", "b"}},
+                                  .expose_assets = true});
+  };
+  int repairs = 0;
+  for (const char saved : {1, 2}) {
+    for (const Disk& left : disks_during(disk, [&] { save(saved); })) {
+      const Disk mounted = FragileFileSystem::mount("after", left);
+      const int32_t number = number_at("after://disk/x");
+      const int32_t last_weight = number == kNothing ? kNothing : number + 4;
+      const auto config = [] { return exposed_number("after://disk/x/config"); };
+      const auto weights = [] { return exposed_number("after://disk/x/weights"); };
+      ASSERT_THAT(config(), ::testing::AnyOf(kNothing, number));
+      ASSERT_THAT(weights(), ::testing::AnyOf(kNothing, last_weight));
+      if (number == kNothing) continue;
+      repairs += weights() == kNothing ? 1 : 0;
+      expose(Location::resolve("after://disk/x"));
+      ASSERT_EQ(std::pair(config(), weights()), std::pair(number, last_weight));
+    }
+  }
+  EXPECT_GT(repairs, 5);
 }
 
 std::vector<Disk> disks_during_a_save_and_its_pruning() {

@@ -26,6 +26,8 @@ from torchcairn.integrations.lightning import CheckpointIO, ModelParallelStrateg
 from torchcairn.integrations.transformers import Trainer
 
 CONTEXT.set_forkserver_preload(["jobs", "peft", "pytest"])
+# Those releases have faults of their own, which the tests name where they matter.
+IS_OLDEST = transformers.__version__.startswith("4.")
 
 
 @dataclass(frozen=True)

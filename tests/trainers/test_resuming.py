@@ -17,6 +17,9 @@ LIBRARIES = {
     "dcp": (jobs.with_dcp, ".", "step-6"),
 }
 SET_UPS = {"alone": (1, False), "ddp": (2, False), "fsdp2": (2, True)}
+# The oldest releases do not resume these themselves: they lose the optimizer's slots under FSDP2,
+# and refuse the device "cpu:0" under DDP.
+NOT_BY_THE_OLDEST = {("transformers", "ddp"), ("transformers", "fsdp2"), ("accelerate", "fsdp2")}
 
 
 @pytest.mark.parametrize("set_up", SET_UPS)
@@ -27,7 +30,8 @@ def test_a_run_that_the_library_began_goes_on_exactly_through_two_resumes(
     (function, folder, last), (ranks, sharded) = LIBRARIES[library], SET_UPS[set_up]
     unbroken = launch(ranks, function, Job(tmp_path / "a", sharded=sharded))
     job = Job(tmp_path / "b", sharded=sharded)
-    launch(ranks, function, replace(job, stop_at=2, stock=True))
+    stock = not (jobs.IS_OLDEST and (library, set_up) in NOT_BY_THE_OLDEST)
+    launch(ranks, function, replace(job, stop_at=2, stock=stock))
     launch(ranks, function, replace(job, stop_at=4, resume=True))
     assert launch(ranks, function, replace(job, resume=True)) == unbroken
 

@@ -230,10 +230,12 @@ def test_adapters_resume_exactly_and_open_with_peft(tmp_path, kind):
     assert not any("mlp.c_fc" in key for key in tc.inspect(step).tensors)
     unbroken.save_model(tmp_path / "stock")
     configs = (peft.PeftConfig.from_pretrained(it) for it in (step, tmp_path / "stock"))
-    assert next(configs) == next(configs)
+    ours, stock = configs
+    stock.base_model_name_or_path = stock.base_model_name_or_path or None  # PEFT 0.17 writes "".
+    assert ours == stock
 
 
-def test_further_adapters_get_folders_and_a_stock_run_goes_on(tmp_path):
+def test_further_adapters_get_folders(tmp_path):
     def with_two(job):
         model = adapted(job, "lora")
         model.add_adapter("other", lora(task_type="CAUSAL_LM"))
@@ -248,10 +250,17 @@ def test_further_adapters_get_folders_and_a_stock_run_goes_on(tmp_path):
     expected = peft.get_peft_model_state_dict(unbroken.model, adapter_name="other")
     torch.testing.assert_close(other, expected, rtol=0, atol=0)
 
-    for job in (Job(tmp_path / "c", stop_at=2, stock=True), Job(tmp_path / "c", resume=True)):
-        resumed = trainer_for(job, adapted(job, "lora"))
-        train(resumed, job.resume)
-    assert torch.equal(logits(resumed.model), logits(unbroken.model))
+
+def test_a_stock_run_of_an_adapter_goes_on_as_it_would_without_torchcairn(tmp_path):
+    outcomes = []
+    for stock in (True, False):
+        begun = Job(tmp_path / str(stock), stop_at=2, stock=True)
+        for job in (begun, replace(begun, stop_at=None, resume=True, stock=stock)):
+            trainer = trainer_for(job, adapted(job, "lora"))
+            train(trainer, job.resume)
+        outcomes.append(logits(trainer.model))
+    assert torch.equal(*outcomes)
+    tc.verify(job.directory / "checkpoint-6")
 
 
 def train_adapter(job):

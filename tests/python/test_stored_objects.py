@@ -1,6 +1,9 @@
 """Stored samples of objects. Every later version must pass these tests as they stand."""
 
+import shutil
+
 import pytest
+import safetensors.torch
 import torch
 
 import torchcairn as tc
@@ -24,6 +27,16 @@ def test_objects_that_the_first_release_stored_restore_strictly():
         assert getattr(live["nest"], name) is nest[name]
         assert_same(nest[name].state_dict(), getattr(expected["nest"], name).state_dict())
     assert vars(live["nest"])["in"][0].n == 1
+
+
+def test_a_sample_with_exposed_files(path):
+    shutil.copytree(DATA / "exposed", path)
+    tc.verify(path)
+    weights = {"weight": torch.arange(6.0).reshape(2, 3)}
+    assert_same(tc.load(path), {"model": weights, "moment": torch.ones(2)})
+    tc.expose(path)  # It is stored without them.
+    assert (path / "config.json").read_bytes() == b"{}"
+    assert_same(safetensors.torch.load_file(path / "model.safetensors"), weights)
 
 
 def test_a_sample_of_each_later_kind():

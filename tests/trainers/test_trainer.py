@@ -268,10 +268,15 @@ def train_adapter(job):
     return train(trainer_for(job, adapted(job, "lora")), job.resume)
 
 
-def test_a_sharded_adapter_resumes_exactly(tmp_path):
+def test_a_sharded_adapter_resumes_exactly_and_is_exported(tmp_path):
     unbroken = launch(2, train_adapter, Job(tmp_path, sharded=True))
     tear(tmp_path / "checkpoint-6")
     assert launch(2, train_adapter, Job(tmp_path, sharded=True, resume=True)) == unbroken
+
+    run("export", tmp_path / "checkpoint-6", tmp_path / "export")
+    reopened = peft.PeftModel.from_pretrained(adapted(Job(tmp_path), None), tmp_path / "export")
+    saved = tc.load(tmp_path / "checkpoint-6", select="model")["model"]
+    torch.testing.assert_close(peft.get_peft_model_state_dict(reopened), saved, rtol=0, atol=0)
 
 
 def train_to_the_best(job):
@@ -285,15 +290,7 @@ def test_a_sharded_step_does_not_open_until_it_is_exported(tmp_path):
     assert steps == ["checkpoint-4", "checkpoint-6"]
     with pytest.raises(OSError, match=r"model\.safetensors"):
         opened(tmp_path / "run/checkpoint-4")
-    run(
-        "convert",
-        tmp_path / "run/checkpoint-4",
-        tmp_path / "export",
-        "--to",
-        "safetensors",
-        "--select",
-        "model",
-    )
+    run("export", tmp_path / "run/checkpoint-4", tmp_path / "export")
     assert digest(opened(tmp_path / "export")) == best
 
 

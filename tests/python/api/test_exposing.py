@@ -136,6 +136,16 @@ def test_taking_over_refuses_a_manifest_of_somebody_else(path):
     assert (path / "manifest.pb").read_text() == "theirs"
 
 
+def test_copies_and_exports_hold_the_same_weights(path, tmp_path):
+    tc.save(path, {"model": small_model()}, assets={"notes.txt": b"0"}, **EXPOSED)
+    tc.convert(path, tmp_path / "copy")
+    tc.export(tmp_path / "copy", tmp_path / "export")
+    assert_same(weights_in(tmp_path / "export"), sorted_weights(small_model()))
+    with tc.open(path) as checkpoint:
+        for name, weight in small_model().state_dict().items():
+            assert_same(checkpoint[f"model.{name}"][...], weight)
+
+
 def save_on_ranks(_rank, path):
     replica = {"w": torch.arange(9e6), "b": torch.ones(3)}  # Ranks would share the writing of w.
     tc.save_async(path, {"model": replica, "moment": torch.ones(10)}, safetensors=WEIGHTS).wait()

@@ -1,7 +1,7 @@
 """How long training stands still for a checkpoint, in each library with and without torchcairn.
 
 It fine-tunes distilgpt2. A pause lasts from the end of an optimizer step to the next forward pass,
-and whatever the next optimizer step waits for before it begins. Run it on an otherwise idle machine.
+and whatever the next optimizer step waits for before it begins. Run it on an idle machine.
 """
 
 import argparse

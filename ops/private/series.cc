@@ -39,7 +39,7 @@ Pointer<CallTask> list_entries(SeriesSelf self) {
   });
 }
 
-Pointer<CallTask> find_latest(SeriesSelf self, const Pointer<RestoreArguments>& arguments) {
+Pointer<CallTask> latest_of_series(SeriesSelf self, const Pointer<RestoreArguments>& arguments) {
   return task([=] {
     const Maybe<std::string> path = self->latest(arguments->resolve().options);
     return to_wire(path ? Value::bytes(*path) : Value());
@@ -75,7 +75,7 @@ void define_series(torch::Library& library) {
       .def(torch::init<std::string, Maybe<std::string>, std::string, std::string>(), "",
            {arg("directory"), arg("prefix"), arg("suffix"), arg("marker")})
       .def("entries", list_entries)
-      .def("latest", find_latest)
+      .def("latest", latest_of_series)
       .def("prune", prune_series, "", {arg("newest"), arg("spare"), arg("after"), arg("keep")})
       .def_static("remove", remove_path)
       .def_static("standing", find_standing)

@@ -1,5 +1,6 @@
 """One fine-tuning, written for each library as its users would, with or without torchcairn."""
 
+import contextlib
 import hashlib
 import os
 import signal
@@ -138,10 +139,8 @@ def trainer_for(job, model=None, cls=Trainer, **changes):
 
 
 def train(trainer, resume=False):
-    try:
+    with contextlib.suppress(Interrupted):
         trainer.train(resume)
-    except Interrupted:
-        pass
     return digest(trainer.model)
 
 

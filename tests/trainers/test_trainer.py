@@ -93,7 +93,7 @@ class SecondIsBest:
         {"save_total_limit": 1, "save_strategy": "epoch"},
         {"save_strategy": "best", **EVALUATING},
     ],
-    ids=lambda changes: "-".join(changes),
+    ids="-".join,
 )
 def test_the_arguments_mean_what_they_do_without_torchcairn(tmp_path, changes):
     outcomes = []

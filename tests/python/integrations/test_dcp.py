@@ -52,7 +52,8 @@ class App:
 
 def test_importing_the_package_imports_no_library():
     run_python(
-        "import sys, torchcairn.integrations; assert 'torch.distributed.checkpoint' not in sys.modules"
+        "import sys, torchcairn.integrations\n"
+        "assert 'torch.distributed.checkpoint' not in sys.modules"
     )
 
 

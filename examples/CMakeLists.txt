@@ -7,5 +7,8 @@ find_package(torchcairn REQUIRED)
 add_executable(trainer trainer.cc)
 target_link_libraries(trainer PRIVATE torchcairn::torchcairn)
 
+add_executable(resuming_trainer resuming_trainer.cc)
+target_link_libraries(resuming_trainer PRIVATE torchcairn::torchcairn)
+
 add_executable(swap_weights swap_weights.cc)
 target_link_libraries(swap_weights PRIVATE torchcairn::torchcairn)

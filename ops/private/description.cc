@@ -245,7 +245,7 @@ void define_description(torch::Library& library) {
       .def("fail", &StateDescription::fail)
       .def("release", &StateDescription::release)
       .def_static("check_script_module", [](const c10::IValue& module, const std::string& key) {
-        check_script_module(module.toObjectRef(), key);
+        check_script_module(module.toObject(), key);
       });
 }
 

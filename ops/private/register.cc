@@ -1,4 +1,5 @@
 #include "graph/keyed.h"
+#include "graph/marks.h"
 #include "manager/epoch_loop.h"
 #include "private/description.h"
 
@@ -43,6 +44,7 @@ c10::Dict<std::string, std::string> type_names() {
   add("ANNEX", kAnnexType);
   add("SHARDS", kShardsType);
   add("KEPT", kKeptType);
+  add("TRANSIENT", kTransient);
   add("MATCHED", kMatchedType);
   add("KEYED", kKeyedType);
   add("KEYED_ENTRY", kKeyedEntryType);

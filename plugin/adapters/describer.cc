@@ -12,6 +12,14 @@ Sharding sharding_for(const Shard& shard, const at::Tensor& local) {
                       shard.layout->mesh().coordinate(shard.rank));
 }
 
+// A module's members and its optimizer share the tensor, so it has to stay the same object.
+// set_data() refuses to leave the meta device.
+Assignment give_memory(const at::Tensor& meta, const State& saved) {
+  return [meta, filled = saved.tensor()] {
+    meta.unsafeGetTensorImpl()->shallow_copy_from(filled.getIntrusivePtr());
+  };
+}
+
 }  // namespace
 
 Description describe(const State& state, Purpose purpose) {
@@ -19,6 +27,7 @@ Description describe(const State& state, Purpose purpose) {
   describer.visit(state, "");
   // By index, as this work can add more.
   for (size_t i = 0; i < describer.last_.size(); ++i) std::exchange(describer.last_[i], {})();
+  describer.list_carried();
   describer.result_.live.finish();
   return std::move(describer.result_);
 }
@@ -55,9 +64,16 @@ NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, T
           "it is a shard, but an earlier key holds it as a whole tensor. Mark that key too");
     }
     const TensorId id = adder_.add(tensor, traits, sharding ? sharding : first);
-    if (purpose_ == Purpose::kRestore && tensor.is_meta())
-      throw UnsupportedError("it is on the meta device. Allocate it before restoring");
-    return graph().add_tensor_node(id);
+    const NodeId node = graph().add_tensor_node(id);
+    if (!is_restoring() || !tensor.is_meta()) return node;
+    add_target(node, std::bind_front(give_memory, tensor));
+    do_last([this, tensor, key] {
+      if (module_entries_.contains(tensor.unsafeGetTensorImpl())) return;
+      with_key(UnsupportedError(
+                   "it is on the meta device, and in no module. Allocate it before restoring"),
+               key);
+    });
+    return node;
   } catch (const CheckpointError& error) {
     with_key(error, key);
   }
@@ -71,6 +87,7 @@ NodeId Describer::add_module(std::string type_name) {
 void Describer::add_module_entry(NodeId module, const std::string& key, const std::string& name,
                                  const at::Tensor& tensor, bool is_parameter) {
   if (!tensor.defined()) return;
+  if (tensor.is_meta()) module_entries_.insert(tensor.unsafeGetTensorImpl());
   const TensorTraits traits{.buffer = !is_parameter,
                             .steady = is_parameter,
                             .frozen = is_parameter && !tensor.requires_grad()};
@@ -86,6 +103,19 @@ NodeId Describer::add_receiver(const State& current, const std::string& key, Acc
   graph().nodes[own].traits = traits;
   result_.targets.insert_or_assign(own, std::move(accept));
   return id;
+}
+
+State::Items Describer::carry(const State::Items& items, const std::string& key) {
+  if (is_restoring()) return {};
+  for (const auto& [name, item] : items) carried_.emplace_back(join_keys(key, name));
+  return items;
+}
+
+void Describer::list_carried() {
+  if (carried_.empty() || !graph().nodes[kRoot].is_mapping()) return;
+  const NodeId annex = graph().add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
+  graph().link(annex, "keys", graph().add_value(Value::list(std::move(carried_))));
+  graph().link(kRoot, "_carried", annex);
 }
 
 void Describer::expect_stateful(const Stateful& object, const std::string& key) {

@@ -44,6 +44,7 @@ Description describe(const State& state, Purpose purpose);
 class Describer {
  public:
   Graph& graph() { return result_.live.graph; }
+  bool is_restoring() const { return purpose_ == Purpose::kRestore; }
 
   NodeId visit(const State& state, const std::string& key);
 
@@ -57,6 +58,10 @@ class Describer {
   NodeId add_receiver(const State& current, const std::string& key, Accept accept,
                       NodeTraits traits = {});
   void add_target(NodeId node, Accept accept) { result_.targets.emplace(node, std::move(accept)); }
+
+  // Of what an earlier restore found below `key` and had no place for, that which is to be
+  // described now. The checkpoint will list it.
+  State::Items carry(const State::Items& items, const std::string& key);
 
   // Describing fails unless each object that is expected is noted too, before or after.
   void expect_stateful(const Stateful& object, const std::string& key);
@@ -73,12 +78,16 @@ class Describer {
   friend Description describe(const State& state, Purpose purpose);
   explicit Describer(Purpose purpose) : purpose_(purpose) {}
 
+  void list_carried();
+
   Purpose purpose_;
   Description result_;
   TensorAdder adder_{result_.live};
   std::map<std::string, const Shard*> unmet_shards_;
   std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
   std::set<const Stateful*> statefuls_;
+  std::set<const void*> module_entries_;  // They can be given memory.
+  Value::List carried_;
   std::vector<std::function<void()>> last_;
 };
 

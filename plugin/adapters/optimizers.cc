@@ -6,10 +6,7 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
-#include <set>
-
-#include "adapters/describer.h"
-#include "base/log.h"
+#include "adapters/archives.h"
 #include "base/text.h"
 
 namespace torchcairn {
@@ -193,13 +190,13 @@ struct Reader {
   }
 };
 
-// Returns the saved names that no field has.
-std::vector<std::string> read_fields(const State& saved, const Fields& fields) {
-  std::vector<std::string> unknown;
+// Returns what no field has a place for.
+State::Items read_fields(const State& saved, const Fields& fields) {
+  State::Items unknown;
   for (const auto& [name, item] : saved.items()) {
     const auto field = std::ranges::find(fields, name, &Fields::value_type::first);
     if (field == fields.end()) {
-      unknown.push_back(name);
+      unknown.emplace_back(name, item);
       continue;
     }
     try {
@@ -216,6 +213,8 @@ using SlotsPointer = std::unique_ptr<optim::OptimizerParamState>;
 // All that differs between the optimizers.
 struct Algorithm {
   std::string_view python_name;
+  const std::type_info& type;
+  const std::type_info& slots_type;
   bool (*is_used_by)(const optim::Optimizer&);
   Fields (*options)(optim::OptimizerOptions&);
   Fields (*slots)(optim::OptimizerParamState&);
@@ -232,8 +231,11 @@ template <typename Optimizer, typename Options, typename Slots>
 constexpr Algorithm algorithm(std::string_view python_name) {
   return {
       python_name,
+      typeid(Optimizer),
+      typeid(Slots),
       [](const optim::Optimizer& any) { return dynamic_cast<const Optimizer*>(&any) != nullptr; },
-      fields_as<Options, optim::OptimizerOptions>, fields_as<Slots, optim::OptimizerParamState>,
+      fields_as<Options, optim::OptimizerOptions>,
+      fields_as<Slots, optim::OptimizerParamState>,
       []() -> SlotsPointer { return std::make_unique<Slots>(); }};
 }
 
@@ -245,10 +247,73 @@ constexpr std::array kAlgorithms = {
     algorithm<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>("adagrad.Adagrad"),
     algorithm<optim::LBFGS, optim::LBFGSOptions, optim::LBFGSParamState>("lbfgs.LBFGS")};
 
+// For each group, the entries that it has only in Python, such as a scheduler's initial_lr.
+using CarriedOptions = std::map<size_t, State::Items>;
+
+// What the stock optimizers' save() writes.
+bool is_stock_entry(const ArchiveEntries& all, std::string_view name) {
+  return (name == "pytorch_version" || name == "state" || name == "param_groups") &&
+         std::ranges::count(all, "pytorch_version", &ArchiveEntries::value_type::first) > 0;
+}
+
+ArchiveEntries entries_of(const optim::Optimizer& optimizer, const std::string& key) {
+  return entries_written_by([&](OutputArchive& archive) { optimizer.save(archive); }, key);
+}
+
+void add_subclass_archive(Describer& describer, NodeId node, const std::string& key,
+                          optim::Optimizer& optimizer) {
+  const ArchiveEntries entries = entries_of(optimizer, key);
+  State::Items added;
+  for (const auto& [name, entry] : entries) {
+    if (!is_stock_entry(entries, name))
+      added.emplace_back(name, entry_state(entry, join_keys(key, name)));
+  }
+  const auto accept = [&optimizer, key](const State& saved) -> Assignment {
+    const auto archive = std::make_shared<OutputArchive>();
+    for (const auto& [name, item] : saved.items()) write_entry(*archive, name, item);
+    return [&optimizer, key, archive] {
+      const ArchiveEntries restored = entries_of(optimizer, key);
+      for (const auto& [name, entry] : restored) {
+        if (is_stock_entry(restored, name)) archive->write(name, entry);
+      }
+      InputArchive input = input_from(*archive);
+      optimizer.load(input);
+    };
+  };
+  add_additions(describer, node, key, archive_state(std::move(added)), accept);
+}
+
+// One of the user's own. Nothing says which parameter each of its tensors belongs to.
+NodeId describe_by_archive(Describer& describer, const std::string& key,
+                           optim::Optimizer& optimizer) {
+  const ArchiveEntries entries = entries_of(optimizer, key);
+  if (entries.empty()) {
+    with_key(UnsupportedError("it is not one of torch::optim's optimizers, and its save() writes "
+                              "nothing. Give it save() and load(), or make it Stateful"),
+             key);
+  }
+  describer.do_last([&describer, &optimizer, key] {
+    for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+      if (std::ranges::none_of(group.params(),
+                               [&](const at::Tensor& it) { return !!describer.sharding_of(it); }))
+        continue;
+      with_key(UnsupportedError("its parameters are shards, and its archive does not say how its "
+                                "own tensors are. Make it Stateful"),
+               key);
+    }
+  });
+  return add_archive(describer, entries, key,
+                     [&optimizer](InputArchive& archive) { optimizer.load(archive); });
+}
+
 class OptimizerAdapter {
  public:
-  OptimizerAdapter(optim::Optimizer& optimizer, std::string key)
-      : optimizer_(optimizer), key_(std::move(key)), algorithm_(find_algorithm()) {}
+  OptimizerAdapter(optim::Optimizer& optimizer, std::string key, const Algorithm& algorithm,
+                   std::shared_ptr<CarriedOptions> carried)
+      : optimizer_(optimizer),
+        key_(std::move(key)),
+        algorithm_(algorithm),
+        carried_(std::move(carried)) {}
 
   NodeId describe(Describer& describer) const {
     Value::List declared;
@@ -262,19 +327,13 @@ class OptimizerAdapter {
     describer.do_last([&describer, node, self = *this] {
       describer.graph().link(node, "state", self.describe_state(describer));
       describer.graph().link(node, "param_groups", self.describe_groups(describer));
+      if (typeid(self.optimizer_) != self.algorithm_.type)
+        add_subclass_archive(describer, node, self.key_, self.optimizer_);
     });
     return node;
   }
 
  private:
-  const Algorithm& find_algorithm() const {
-    for (const Algorithm& known : kAlgorithms) {
-      if (known.is_used_by(optimizer_)) return known;
-    }
-    with_key(UnsupportedError("it is not one of torch::optim's optimizers. Make it Stateful"),
-             key_);
-  }
-
   Fields options_of(optim::OptimizerOptions& options) const {
     Fields fields = algorithm_.options(options);
     fields.emplace_back("maximize", Always{false});
@@ -308,6 +367,11 @@ class OptimizerAdapter {
                    graph.add({.value = std::visit(Writer(), field)->value(),
                               .traits = {.fixed = std::holds_alternative<Always>(field)}}));
       }
+      const auto carried = carried_->find(number);
+      if (carried == carried_->end()) continue;
+      const std::string key = join_keys(key_, formatted("param_groups.{}", number));
+      for (const auto& [name, item] : describer.carry(carried->second, key))
+        graph.link(node, name, describer.visit(item, join_keys(key, name)));
     }
     return groups;
   }
@@ -333,6 +397,12 @@ class OptimizerAdapter {
 
   NodeId describe_slots(Describer& describer, optim::OptimizerParamState& slots,
                         const at::Tensor& parameter, const std::string& key) const {
+    if (typeid(slots) != algorithm_.slots_type) {
+      with_key(
+          UnsupportedError(
+              "it is not of the class that the stock optimizer keeps. Make the optimizer Stateful"),
+          key);
+    }
     const NodeId node = describer.graph().add({.kind = NodeKind::kDict});
     for (const auto& [name, field] : algorithm_.slots(slots)) {
       const std::optional<State> slot = std::visit(Writer(), field);
@@ -352,7 +422,7 @@ class OptimizerAdapter {
     SlotsPointer slots = algorithm_.make_slots();
     const Fields fields = algorithm_.slots(*slots);
     if (const auto unknown = read_fields(saved, fields); !unknown.empty())
-      throw MismatchError(formatted("the live optimizer keeps no {}", quote(unknown[0])));
+      throw MismatchError(formatted("the live optimizer keeps no {}", quote(unknown[0].first)));
     const auto is_set = [&](const auto& field) {
       return saved.contains(field.first) && std::visit(Writer(), field.second);
     };
@@ -381,18 +451,8 @@ class OptimizerAdapter {
   }
 
   void install_options(const State& saved) const {
-    std::set<std::string> dropped;
-    for (size_t i = 0; i < optimizer_.param_groups().size(); ++i) {
-      for (const std::string& name :
-           read_fields(saved[i], options_of(optimizer_.param_groups()[i].options()))) {
-        dropped.insert(quote(name));
-      }
-    }
-    if (dropped.empty()) return;
-    log_warning(
-        formatted("the groups of {} were saved with {}, which a C++ optimizer cannot hold. The "
-                  "next save will lack that",
-                  key_text(key_), join(dropped, ", ")));
+    for (size_t i = 0; i < optimizer_.param_groups().size(); ++i)
+      (*carried_)[i] = read_fields(saved[i], options_of(optimizer_.param_groups()[i].options()));
   }
 
   void install_state(const State& saved) const {
@@ -418,13 +478,19 @@ class OptimizerAdapter {
   optim::Optimizer& optimizer_;
   std::string key_;
   const Algorithm& algorithm_;
+  std::shared_ptr<CarriedOptions> carried_;
 };
 
 }  // namespace
 
 State::State(torch::optim::Optimizer& optimizer)
-    : State(live_object([&optimizer](Describer& describer, const std::string& key) {
-        return OptimizerAdapter(optimizer, key).describe(describer);
+    : State(live_object([&optimizer, carried = std::make_shared<CarriedOptions>()](
+                            Describer& describer, const std::string& key) {
+        for (const Algorithm& known : kAlgorithms) {
+          if (known.is_used_by(optimizer))
+            return OptimizerAdapter(optimizer, key, known, carried).describe(describer);
+        }
+        return describe_by_archive(describer, key, optimizer);
       })) {}
 
 }  // namespace torchcairn

@@ -26,17 +26,25 @@ struct Inventory {
     bool is_parameter;
   };
 
-  explicit Inventory(const Object& module) { add(module, ""); }
+  struct Attribute {
+    std::string name;
+    c10::intrusive_ptr<Object> owner;
+    size_t slot;
+  };
 
-  void add(const Object& module, const std::string& path) {
-    const c10::ClassType& type = *module.type();
+  explicit Inventory(const c10::intrusive_ptr<Object>& module) { add(module, ""); }
+
+  void add(const c10::intrusive_ptr<Object>& module, const std::string& path) {
+    const c10::ClassType& type = *module->type();
     for (size_t slot = 0; slot < type.numAttributes(); ++slot) {
-      const IValue& value = module.getSlot(slot);
+      const IValue& value = module->getSlot(slot);
       const std::string name = join_keys(path, type.getAttributeName(slot));
       if (value.isModule()) {
-        add(value.toObjectRef(), name);
+        add(value.toObject(), name);
       } else if (value.isTensor() && (type.is_parameter(slot) || type.is_buffer(slot))) {
         entries.push_back({name, value.toTensor(), type.is_parameter(slot)});
+      } else if (plain_value(value)) {
+        attributes.push_back({name, module, slot});
       } else {
         add_other(value, name, 0);
       }
@@ -63,6 +71,7 @@ struct Inventory {
   }
 
   std::vector<Entry> entries;
+  std::vector<Attribute> attributes;  // The plain ones.
   std::vector<std::pair<std::string, at::Tensor>> other_tensors;
   std::vector<std::pair<std::string, std::string>> opaque;  // With their types.
 };
@@ -123,15 +132,36 @@ void check(const Object& module, const Inventory& inventory, const std::string& 
   }
 }
 
+// It takes a value that was saved under its key. A save leaves it out, as for an eager module.
+void add_attribute(Describer& describer, NodeId module, const Inventory::Attribute& attribute) {
+  const auto accept = [attribute](const State& saved) -> Assignment {
+    const c10::TypePtr type = attribute.owner->type()->getAttribute(attribute.slot);
+    IValue value = script_value(saved.value());
+    if (value.isInt() && type->kind() == c10::TypeKind::FloatType)
+      value = static_cast<double>(value.toInt());
+    if (!value.type()->isSubtypeOf(*type)) {
+      throw MismatchError(formatted("saved {}, but the attribute's type is {}",
+                                    saved.value().to_string(), type->annotation_str()));
+    }
+    return [attribute, value] { attribute.owner->setSlot(attribute.slot, value); };
+  };
+  const NodeId node = describer.graph().add({.traits = {.optional = true}});
+  describer.add_target(node, accept);
+  describer.graph().link(module, attribute.name, node);
+}
+
 State module_state(c10::intrusive_ptr<Object> module) {
   return live_object([module = std::move(module)](Describer& describer, const std::string& key) {
     if (!module->type()->is_module())
       with_key(UnsupportedError(formatted("it is a {}, not a module", module->name())), key);
-    const Inventory inventory(*module);
+    const Inventory inventory(module);
     check(*module, inventory, key);
     const NodeId node = describer.add_module(module->name());
     for (const auto& entry : inventory.entries)
       describer.add_module_entry(node, key, entry.name, entry.tensor, entry.is_parameter);
+    for (const auto& attribute : inventory.attributes) {
+      if (describer.is_restoring()) add_attribute(describer, node, attribute);
+    }
     return node;
   });
 }
@@ -141,15 +171,6 @@ State unsupported(std::string why) {
   return live_object([why = std::move(why)](Describer&, const std::string& key) -> NodeId {
     with_key(UnsupportedError(why), key);
   });
-}
-
-std::optional<Value> plain_value(const IValue& value) {
-  if (value.isNone()) return Value();
-  if (value.isBool()) return value.toBool();
-  if (value.isInt()) return value.toInt();
-  if (value.isDouble()) return value.toDouble();
-  if (value.isString()) return value.toStringRef();
-  return std::nullopt;
 }
 
 // An op cannot tell whether its containers are the caller's or copies, so it assigns nothing.
@@ -214,6 +235,15 @@ State state_at_depth(const IValue& value, size_t depth) {
 State::State(const torch::jit::Object& script_module)
     : State(module_state(script_module._ivalue())) {}
 
+std::optional<Value> plain_value(const IValue& value) {
+  if (value.isNone()) return Value();
+  if (value.isBool()) return value.toBool();
+  if (value.isInt()) return value.toInt();
+  if (value.isDouble()) return value.toDouble();
+  if (value.isString()) return value.toStringRef();
+  return std::nullopt;
+}
+
 State state_from_script(const IValue& value) { return state_at_depth(value, 0); }
 
 IValue script_value(const Value& value) {
@@ -239,8 +269,8 @@ IValue script_value(const Value& value) {
       value.to_string().substr(0, 60)));
 }
 
-void check_script_module(const Object& module, const std::string& key) {
-  check(module, Inventory(module), key);
+void check_script_module(const c10::intrusive_ptr<Object>& module, const std::string& key) {
+  check(*module, Inventory(module), key);
 }
 
 }  // namespace torchcairn

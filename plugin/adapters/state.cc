@@ -3,6 +3,8 @@
 
 #include "adapters/describer.h"
 #include "base/text.h"
+#include "graph/keyed.h"
+#include "graph/marks.h"
 
 namespace torchcairn {
 namespace {
@@ -56,18 +58,30 @@ std::map<std::string, at::Generator> default_generators(const State* saved) {
   return generators;
 }
 
-NodeId describe_default_generators(Describer& describer, const std::string& key) {
-  State::Items states;
+// `others` has the generators that only Python has.
+NodeId describe_default_generators(const std::shared_ptr<State::Items>& others,
+                                   Describer& describer, const std::string& key) {
+  State::Items states = describer.carry(*others, key);
   for (const auto& [name, generator] : default_generators(nullptr))
     states.emplace_back(name, state_of(generator));
-  const auto accept = [](const State& saved) -> Assignment {
+  const auto accept = [others](const State& saved) -> Assignment {
     saved["torch"].tensor();
-    return [saved] {
+    return [others, saved] {
       for (const auto& [name, generator] : default_generators(&saved))
         assign_generator(generator, saved[name])();
+      *others = saved.items();
+      std::erase_if(*others, [](const auto& item) {
+        return item.first == "torch" || item.first.starts_with("accelerator");
+      });
     };
   };
   return describer.add_receiver(State::dict(states), key, accept, {.generator = true});
+}
+
+void check_can_be_carried(const State& saved) {
+  if (is_keyed(saved.contents().node))
+    throw MismatchError("it has a dict whose keys are not plain, which cannot be carried");
+  std::ranges::for_each(saved.contents().children, check_can_be_carried);
 }
 
 }  // namespace
@@ -105,19 +119,6 @@ State::State(const at::Tensor& tensor)
 State::State(const std::vector<at::Tensor>& tensors)
     : State(list(std::vector<State>(tensors.begin(), tensors.end()))) {}
 
-State::State(at::Tensor* variable)
-    : State(
-          live_object([variable = checked(variable)](Describer& describer, const std::string& key) {
-            const auto accept = [variable](const State& saved) -> Assignment {
-              const bool is_none = !saved.is_tensor() && saved.value().is_none();
-              return [variable, tensor = is_none ? at::Tensor() : saved.tensor()] {
-                *variable = tensor;
-              };
-            };
-            return describer.add_receiver(variable->defined() ? State(*variable) : Value(), key,
-                                          accept, {.resizable = true});
-          })) {}
-
 State::State(const at::Generator& generator)
     : State(live_object([generator](Describer& describer, const std::string& key) {
         return describer.add_receiver(state_of(generator), key,
@@ -137,17 +138,6 @@ State::State(Stateful& object)
       })) {}
 
 State State::constant_of(Value value) { return of({.node = {.value = std::move(value)}}); }
-
-State State::variable_of(std::function<Value()> get, Assigner assigner) {
-  const Accept accept = [assigner = std::move(assigner)](const State& saved) {
-    return assigner(saved.value());
-  };
-  return live_object([get = std::move(get), accept](Describer& describer, const std::string&) {
-    const NodeId id = describer.graph().add_value(get());
-    describer.add_target(id, accept);
-    return id;
-  });
-}
 
 State State::keeping(std::shared_ptr<const void> owner) const {
   Contents contents = *contents_;
@@ -213,7 +203,26 @@ State per_rank(State state, Resize resize) {
                     .children = {std::move(state)}});
 }
 
-State rng(Resize resize) { return per_rank(live_object(describe_default_generators), resize); }
+State rng(Resize resize) {
+  const auto others = std::make_shared<State::Items>();
+  return per_rank(live_object(std::bind_front(describe_default_generators, others)), resize);
+}
+
+State carried() {
+  const auto held = std::make_shared<State::Items>();  // One item, or none.
+  return live_object([held](Describer& describer, const std::string& key) {
+    if (!describer.is_restoring())
+      return describer.visit(describer.carry(*held, key).empty() ? Value() : held->at(0).second,
+                             key);
+    const auto accept = [held](const State& saved) -> Assignment {
+      check_can_be_carried(saved);
+      return [held, saved] { *held = {{"", saved}}; };
+    };
+    const NodeId id = describer.add_receiver(Value(), key, accept, {.optional = true});
+    describer.graph().nodes[id].type_name = kCarrierType;
+    return id;
+  });
+}
 
 State sharded(const at::Tensor& local, Shard shard) {
   return with_shards(local, {{"", std::move(shard)}});

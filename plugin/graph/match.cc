@@ -8,6 +8,7 @@
 #include "graph/exclusion.h"
 #include "graph/fit.h"
 #include "graph/keyed.h"
+#include "graph/marks.h"
 #include "graph/matcher.h"
 
 namespace torchcairn {
@@ -78,6 +79,7 @@ Match Matcher::run() && {
     if (!delivered_[live_entries_[id].node]) match_.status.missing.push_back(live_entries_[id].key);
   }
   finish_unused();
+  pass_over_transient_buffers();
   tidy_status(match_.status);
   find_tensor_keys();
   order_deliveries();
@@ -317,7 +319,9 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
     mismatch(key, "it is the same live object as another key's, but their saved values differ");
     return;
   }
+  is_carrying_ = node.type_name == kCarrierType;
   const NodeId result = node.traits.fixed ? kNoId : extract_for(id, saved);
+  is_carrying_ = false;
   if (result != kNoId) {
     keep_unselected(id, result);
     deliver(id, result);

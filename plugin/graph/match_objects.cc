@@ -2,11 +2,13 @@
 // composite tensors, and the order in which all get their results.
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "graph/fit.h"
 #include "graph/keyed.h"
+#include "graph/marks.h"
 #include "graph/matcher.h"
 
 namespace torchcairn {
@@ -47,6 +49,7 @@ bool Matcher::visit_inside_receiver(EntryId id) {
 
 Extractor::Treatment Matcher::treatment_of(EntryId saved) const {
   const Node& node = saved_.node(saved);
+  if (is_carrying_) return Extractor::Treatment::kCopy;
   if (node.is_annex() || node.type_name == kVaryingType) return Extractor::Treatment::kOmit;
   return kept_.contains(saved) ? Extractor::Treatment::kKeepLive : Extractor::Treatment::kCopy;
 }
@@ -122,11 +125,41 @@ bool Matcher::may_go_without(EntryId id) const {
                   "their live state",
                   key_text(parent_key(entry.key))));
   }
+  if (live_node(id).is_annex() && live_node(id).value.kind() == Value::Kind::kString &&
+      saved_.find(live_entries_[entry.parent].key) != kNoId) {
+    log_warning(live_node(id).value.as_string());
+  }
   if (!live_node(entry.parent).has_as_extra(*entry.edge)) return live_node(id).traits.optional;
   if (saved_.find(live_entries_[entry.parent].key) != kNoId)
     log_warning(
         formatted("the attribute {} was not saved, and keeps its live value", quote(entry.key)));
   return true;
+}
+
+// On either side: a buffer that one side makes for itself is neither missing nor unused.
+void Matcher::pass_over_transient_buffers() {
+  Status& status = match_.status;
+  if (status.missing.empty() && status.unused.empty()) return;
+  const auto is_transient = [](const auto& item) { return item.second == Value(kTransient); };
+  std::set<std::string> saved;
+  std::set<std::string> live;
+  for (const auto& item : saved_.module_versions("").items()) {
+    if (is_transient(item)) saved.insert(item.first);
+  }
+  for (const KeyEntry& entry : live_entries_) {
+    const Node& node = live_.nodes[entry.node];
+    if (node.kind != NodeKind::kModule || !node.value.is_dict()) continue;
+    for (const auto& item : node.value.items()) {
+      if (is_transient(item)) live.insert(join_keys(entry.key, item.first));
+    }
+  }
+  std::erase_if(status.missing, [&](const std::string& key) {
+    const TensorId tensor = saved.contains(key) ? live_tensor(key) : kNoId;
+    return tensor != kNoId && live_.tensors[tensor].traits.buffer &&
+           !live_.tensors[tensor].traits.unallocated;
+  });
+  for (auto* keys : {&status.unused, &status.pending})
+    std::erase_if(*keys, [&](const std::string& key) { return live.contains(key); });
 }
 
 // One that loads its own state may know what to do with another form.

@@ -63,6 +63,7 @@ class Matcher {
   NodeId extract_for(EntryId id, EntryId saved);
   void finish_tensors();
   void finish_unused();
+  void pass_over_transient_buffers();
 
   // Whether memory that the live tensor is given has the saved order, rather than its own.
   bool is_allocated_as_saved(TensorId live) const;
@@ -88,6 +89,7 @@ class Matcher {
   Selection live_selection_;
   Extractor extractor_;
 
+  bool is_carrying_ = false;  // While the result for a carrier is extracted.
   std::vector<bool> used_nodes_;
   std::vector<bool> used_tensors_;
   std::vector<Fill> fills_;

@@ -6,8 +6,10 @@
 #include <concepts>
 #include <functional>
 #include <initializer_list>
+#include <istream>
 #include <map>
 #include <memory>
+#include <ostream>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,12 +22,22 @@ namespace at {
 class Tensor;
 struct Generator;
 }  // namespace at
+namespace torch {
+template <typename Key, typename Value>
+class OrderedDict;
+}
 namespace torch::nn {
 class Module;
 }
 namespace torch::optim {
+class LRScheduler;
 class Optimizer;
-}
+class ReduceLROnPlateauScheduler;
+}  // namespace torch::optim
+namespace torch::serialize {
+class InputArchive;
+class OutputArchive;
+}  // namespace torch::serialize
 namespace torch::jit {
 struct Object;
 }
@@ -33,6 +45,41 @@ struct Object;
 namespace torchcairn {
 
 class Stateful;
+
+namespace detail {
+
+template <typename T>
+concept HasArchive =
+    requires(T& object, torch::serialize::OutputArchive& out, torch::serialize::InputArchive& in) {
+      object.save(out);
+      object.load(in);
+    };
+
+template <typename T, typename... Bases>
+concept NoneOf = !(std::derived_from<T, Bases> || ...);
+
+template <typename T>
+concept Scheduler = std::derived_from<T, torch::optim::LRScheduler> && NoneOf<T, Stateful>;
+
+template <typename T>
+concept Archived =
+    HasArchive<T> &&
+    NoneOf<T, Stateful, torch::nn::Module, torch::optim::Optimizer, torch::optim::LRScheduler>;
+
+template <typename T>
+concept RandomEngine = NoneOf<T, Stateful> && requires(T& engine, std::iostream& stream) {
+  engine.discard(1);
+  stream << engine;
+  stream >> engine;
+};
+
+// A std::map or std::unordered_map of tensors by name, or a torch::OrderedDict.
+template <typename T>
+concept TensorMap = std::same_as<T, torch::OrderedDict<std::string, at::Tensor>> ||
+                    (std::same_as<typename T::key_type, std::string> &&
+                     std::same_as<typename T::mapped_type, at::Tensor> && NoneOf<T, Stateful>);
+
+}  // namespace detail
 
 // A State is live: each save sees its objects as they are then. It shares the ownership of tensors,
 // generators, module holders, smart pointers and TorchScript modules. What it is given by reference
@@ -51,7 +98,10 @@ class TORCHCAIRN_API State {
 
   // Restored in place.
   State(const at::Tensor& tensor);
-  State(const std::vector<at::Tensor>& tensors);  // Those that it holds now.
+  // The tensors that these hold now. Pass a pointer to follow a container that changes.
+  State(const std::vector<at::Tensor>& tensors);
+  template <detail::TensorMap Map>
+  State(const Map& tensors) : State(dict(items_of(tensors))) {}
   State(const at::Generator& generator);
   State(const torch::jit::Object& script_module);
   State(const torch::nn::Module& module);
@@ -59,10 +109,30 @@ class TORCHCAIRN_API State {
   State(Stateful& object);
   State(const torch::nn::Module&&) = delete;
 
-  // A module, an optimizer or a Stateful object.
+  // Its count of steps, and what a subclass writes if it has save() and load().
+  template <detail::Scheduler Scheduler>
+  State(Scheduler& scheduler) : State(scheduler_of(scheduler, archive_if_any(scheduler))) {}
+  State(torch::optim::ReduceLROnPlateauScheduler& scheduler);
+
+  // Whatever has LibTorch's save(OutputArchive&) and load(InputArchive&), such as a sampler.
+  template <detail::Archived Object>
+  State(Object& object) : State(*archive_if_any(object)) {}
+
+  // Such as std::mt19937.
+  template <detail::RandomEngine Engine>
+  State(Engine& engine)
+      : State(engine_of([&engine](std::ostream& out) { out << engine; },
+                        [&engine](std::istream& in) -> std::function<void()> {
+                          Engine saved = engine;
+                          in >> saved;
+                          return [&engine, saved] { engine = saved; };
+                        })) {}
+
+  // Any of the objects above.
   template <typename Object>
     requires std::constructible_from<State, Object&> && (!Plain<std::remove_const_t<Object>>) &&
-             (!std::same_as<std::remove_const_t<Object>, std::vector<at::Tensor>>)
+             (!std::same_as<std::remove_const_t<Object>, std::vector<at::Tensor>>) &&
+             (!detail::TensorMap<std::remove_const_t<Object>>)
   State(const std::shared_ptr<Object>& object)
       : State(State(*checked(object.get())).keeping(object)) {}
 
@@ -81,6 +151,21 @@ class TORCHCAIRN_API State {
                           })) {}
   // Takes the saved tensor's shape and dtype. It may be undefined.
   State(at::Tensor* variable);
+  // Each takes the saved tensors, however many. One that fits is filled in place.
+  State(std::vector<at::Tensor>* variable);
+  template <detail::TensorMap Map>
+  State(Map* variable)
+      : State(tensors_of([variable = checked(variable)] { return dict(items_of(*variable)); },
+                         [variable](const auto& tensors) {
+                           variable->clear();
+                           for (const auto& [name, tensor] : tensors) {
+                             if constexpr (requires { variable->insert(name, tensor); }) {
+                               variable->insert(name, tensor);
+                             } else {
+                               variable->emplace(name, tensor);
+                             }
+                           }
+                         })) {}
 
   // A constant. A restore checks that the same was saved.
   template <Plain T>
@@ -121,7 +206,37 @@ class TORCHCAIRN_API State {
   explicit State(std::shared_ptr<const Contents> contents, int /*disambiguation*/);
   static State constant_of(Value value);
   static State variable_of(std::function<Value()> get, Assigner assigner);
+  using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+  static State tensors_of(std::function<State()> get, std::function<void(const NamedTensors&)> set);
+  static State tensor_or_none(const at::Tensor& tensor);
+  static State engine_of(std::function<void(std::ostream&)> write,
+                         std::function<std::function<void()>(std::istream&)> read);
+  static State archive_of(std::function<void(torch::serialize::OutputArchive&)> save,
+                          std::function<void(torch::serialize::InputArchive&)> load);
+  static State scheduler_of(torch::optim::LRScheduler& scheduler, std::optional<State> archive);
   State keeping(std::shared_ptr<const void> owner) const;
+
+  template <typename Object>
+  static std::optional<State> archive_if_any(Object& object) {
+    if constexpr (detail::HasArchive<Object>) {
+      return archive_of([&object](auto& archive) { object.save(archive); },
+                        [&object](auto& archive) { object.load(archive); });
+    }
+    return std::nullopt;
+  }
+
+  template <typename Map>
+  static Items items_of(const Map& tensors) {
+    Items items;
+    for (const auto& entry : tensors) {
+      if constexpr (requires { entry.key(); }) {
+        items.emplace_back(entry.key(), tensor_or_none(entry.value()));
+      } else {
+        items.emplace_back(entry.first, tensor_or_none(entry.second));
+      }
+    }
+    return items;
+  }
 
   template <typename T>
   static T* checked(T* pointer) {
@@ -152,8 +267,12 @@ enum class Resize : uint8_t { kError, kKeep, kWrap };
 // State that differs between ranks. Each rank gets its own back.
 TORCHCAIRN_API State per_rank(State state, Resize resize = Resize::kError);
 
-// PyTorch's default random generators, for each rank.
+// PyTorch's default random generators, for each rank. It carries Python's and NumPy's along.
 TORCHCAIRN_API State rng(Resize resize = Resize::kError);
+
+// A place for what only Python can use, such as its scheduler. It keeps what a restore finds under
+// its key, and writes that in each save.
+TORCHCAIRN_API State carried();
 
 // Which part of a larger tensor a local one is.
 struct Shard {

@@ -72,6 +72,7 @@ class TypeName:
     MATCHED: str
     KEYED: str  # This and the next: plugin/graph/keyed.h.
     KEYED_ENTRY: str
+    TRANSIENT: str  # plugin/graph/marks.h.
     REFUSED: str  # ops/private/description.h.
 
 

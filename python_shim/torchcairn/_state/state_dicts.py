@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from torchcairn._native.constants import TypeName
+
 
 def is_optimizer_state(mapping: Mapping[Any, Any]) -> bool:
     return len(mapping) == 2 and "param_groups" in mapping and "state" in mapping
@@ -21,4 +23,5 @@ def metadata_of(versions: Mapping[str, Any]) -> OrderedDict[str, Any]:
     return OrderedDict(
         (path, entry if isinstance(entry, dict) else {"version": entry})
         for path, entry in versions.items()
+        if entry != TypeName.TRANSIENT
     )

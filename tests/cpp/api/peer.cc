@@ -24,8 +24,11 @@ void continue_training(const std::string& directory, const Arguments& names) {
     int step = 0;
     uint64_t seed = 0;
     std::map<std::string, std::vector<double>> history;
-    const State state = {{"model", model}, {"optimizer", optimizer}, {"step", &step},
-                         {"seed", &seed},  {"history", &history},    {"rng", rng()}};
+    State::Items items = {{"model", model}, {"optimizer", optimizer}, {"step", &step},
+                          {"seed", &seed},  {"history", &history},    {"rng", rng()}};
+    if (inspect(stem + "-python").values.contains("scheduler.last_epoch"))
+      items.emplace_back("scheduler", carried());
+    const State state = State::dict(items);
 
     restore(stem + "-python", state);
     save(stem + "-received", state);

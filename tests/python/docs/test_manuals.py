@@ -24,7 +24,10 @@ def without_spaces(text):
 @pytest.mark.parametrize(
     ("language", "sources"),
     [
-        ("cpp", ["tests/cpp/api/manual_test.cc", "examples/trainer.cc"]),
+        (
+            "cpp",
+            ["tests/cpp/api/manual_test.cc", "examples/trainer.cc", "examples/resuming_trainer.cc"],
+        ),
         ("cmake", ["examples/CMakeLists.txt"]),
     ],
 )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,18 @@ def check_the_trainer_resumes(trainer, directory):
     assert tc.load_inference(directory / "resumed")["2.weight"].shape == (1, 32)
 
 
+def check_a_killed_trainer_ends_alike(trainer, directory):
+    run_program(trainer, directory / "whole", 3)
+    for last in (13, 40, 66):
+        command = [trainer, directory / "killed", "3"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stdout if int(line.split()[1]) >= last)
+            process.kill()
+    assert 60 < int(run_program(trainer, directory / "killed", 3).stdout.split()[1]) < 120
+    assert tc.inspect(directory / "killed").step == 120
+    assert tc.diff(directory / "whole", directory / "killed").equal
+
+
 def check_weights_are_swapped(swap_weights, directory):
     torch.jit.save(torch.jit.script(small_model(0)), directory / "model.pt")
     models = [small_model(seed).eval() for seed in (1, 2, 3)]
@@ -74,5 +87,6 @@ def test_the_examples_build_and_run(tmp_path):
 
     run_program(build / "calls_nothing")
     check_the_trainer_resumes(build / "examples" / "trainer", tmp_path)
+    check_a_killed_trainer_ends_alike(build / "examples" / "resuming_trainer", tmp_path)
     if HAS_TORCHSCRIPT:
         check_weights_are_swapped(build / "examples" / "swap_weights", tmp_path)

@@ -1,5 +1,8 @@
 """Runs that move between Python and a C++ program."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,11 +109,32 @@ def test_cpp_refuses_an_option_that_it_lacks(tmp_path):
     assert "optimizer.param_groups.0.maximize" in result.stderr
 
 
-def test_cpp_warns_of_what_a_scheduler_left_in_the_groups(tmp_path):
-    state = trained("SGD", 1)
-    torch.optim.lr_scheduler.StepLR(state["optimizer"], 1)
-    tc.save(tmp_path / "SGD-python", state)
-    assert "'initial_lr'" in run_peer("train", tmp_path, "SGD").stderr
+def test_what_cpp_has_no_field_for_comes_back_and_is_listed(tmp_path):
+    def scheduled():
+        state = new_state("AdamW")
+        schedule = torch.optim.lr_scheduler.OneCycleLR(state["optimizer"], 0.5, total_steps=50)
+        return state | {"scheduler": schedule}
+
+    def draws():
+        return random.random(), np.random.random()
+
+    sent, received = scheduled(), scheduled()
+    for step in range(3):
+        train(sent["model"], sent["optimizer"], [step])
+        sent["scheduler"].step()
+    tc.save(tmp_path / "AdamW-python", sent)
+    expected = draws()
+    assert run_peer("train", tmp_path, "AdamW").stderr == ""
+
+    tc.restore(tmp_path / "AdamW-received", received)
+    assert draws() == expected
+    assert received["scheduler"].state_dict() == sent["scheduler"].state_dict()
+    before, after = (tc.load(tmp_path / f"AdamW-{it}") for it in ("python", "trained"))
+    for name in ("initial_lr", "max_lr", "min_lr", "max_momentum"):
+        assert len({it["optimizer"]["param_groups"][0][name] for it in (before, after)}) == 1
+    carried = set(tc.inspect(tmp_path / "AdamW-trained").values["_carried.keys"])
+    assert carried > {"scheduler", "rng.python", "optimizer.param_groups.0.initial_lr"}
+    assert not carried & {"model", "rng.torch", "optimizer.param_groups.0.lr"}
 
 
 def test_nothing_links_python_and_only_the_public_api_is_exported():

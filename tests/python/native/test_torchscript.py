@@ -217,3 +217,48 @@ def test_a_manager_in_a_model_carries_a_run_from_python_to_cpp_and_back(tmp_path
     assert eager.total == 15
     assert (eager.manager.best_step(), eager.manager.latest_step()) == (1, 5)
     assert eager.manager.path(4) == str(path / "4")
+
+
+class Masked(torch.nn.Module):
+    def __init__(self, *, persistent=False):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)
+        self.register_buffer("mask", torch.ones(4), persistent=persistent)
+        self.epoch, self.scale = 0, 1.0
+
+    def forward(self, x):
+        return self.head(self.body(x) * self.mask) * self.scale
+
+
+@pytest.mark.parametrize("restore", [tc.restore, lambda path, it: ops.restore(str(path), it)])
+def test_a_buffer_that_is_not_persistent_is_neither_missing_nor_unused(tmp_path, restore):
+    eager, scripted = Masked(), torch.jit.script(Masked())
+    tc.save(tmp_path / "eager", eager)
+    restore(tmp_path / "eager", scripted)
+    assert_same(scripted.head.weight.data, eager.head.weight.data)
+    assert tc.load(tmp_path / "eager")._metadata == eager.state_dict()._metadata
+
+    tc.save(tmp_path / "scripted", scripted)
+    tc.restore(tmp_path / "scripted", Masked()).assert_consumed()
+    tc.save(tmp_path / "part", Masked(persistent=True), exclude="mask")
+    with pytest.raises((tc.MismatchError, RuntimeError), match=r"missing +1 +mask"):
+        restore(tmp_path / "part", scripted)
+
+
+def test_a_submodule_that_freezing_preserved_is_saved(path):
+    a, b = (torch.jit.freeze(torch.jit.script(Masked().eval()), ["head"]) for _ in range(2))
+    tc.save(path, a)
+    assert sorted(tc.inspect(path).tensors) == ["head.bias", "head.weight"]
+    tc.restore(path, b)
+    assert_same(b.head.weight.data, a.head.weight.data)
+
+
+def test_the_op_assigns_plain_attributes_that_were_saved(path):
+    weights, scripted = Masked(persistent=True).state_dict(), torch.jit.script(Masked())
+    tc.save(path, {**weights, "epoch": 3, "scale": 2})
+    ops.restore(str(path), scripted)
+    assert (scripted.epoch, scripted.scale) == (3, 2.0)
+    tc.save(path, {**weights, "epoch": 0.5, "scale": 4.0})
+    with pytest.raises(RuntimeError, match="the attribute's type is int"):
+        ops.restore(str(path), scripted)
+    assert scripted.scale == 2.0

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, logger
-from torchcairn._native.constants import Form, TensorTrait, Trait
+from torchcairn._native.constants import Form, TensorTrait, Trait, TypeName
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, OngoingRestore, register
@@ -78,7 +78,7 @@ class Modules(Kind):
         is_own = loads_itself(module)
         if not is_own:
             self._by_key[join(key, path)] = module
-            children = module._modules
+            children = _children_of(module)
         elif walk.restoring:
             walk.link(node, path, self._add_self_loading(walk, module, join(key, path)))
             return
@@ -157,7 +157,19 @@ def _own_entries(
     state = {}
     module._save_to_state_dict(state, "", True)
     versions[path] = module._version
+    for name in sorted(module._non_persistent_buffers_set):
+        versions[join(path, name)] = TypeName.TRANSIENT
     return state
+
+
+def _children_of(module: Module) -> Any:
+    """Python does not list the submodules that freezing has preserved."""
+    if not isinstance(module, ScriptModule):
+        return module._modules
+    listed = dict(module._modules.items())
+    native = torch._C.ModuleDict(module._c).items()  # type: ignore[attr-defined]
+    wrap: Any = torch.jit._recursive.wrap_cpp_module
+    return listed | {name: wrap(it) for name, it in native if name not in listed}
 
 
 def _entry_traits(tensor: torch.Tensor, *, steady: bool) -> int:

@@ -1,0 +1,16 @@
+// What adapters write into a graph for matching to act on.
+#pragma once
+
+#include <string_view>
+
+namespace torchcairn {
+
+// The type of a live receiver that takes all that was saved, annexes too, to write it back later.
+constexpr std::string_view kCarrierType = "torchcairn.carrier";
+
+// Among a module's versions, this stands at the path of a buffer that is not persistent.
+// TorchScript and LibTorch know no such thing, so their twins of the module have it as a plain
+// buffer.
+constexpr std::string_view kTransient = "transient";
+
+}  // namespace torchcairn

@@ -167,3 +167,16 @@ def test_an_unsupported_set_up_gets_stock_checkpoints_and_one_warning(tmp_path, 
     accelerator, other, _ = prepared(1, **automatic(tmp_path, save_on_each_node=True))
     accelerator.load_state()
     assert_same(other.state_dict(), model.state_dict())
+
+
+def test_a_stock_save_over_ours_is_not_hidden(tmp_path):
+    ours, model, _ = prepared(0)
+    ours.save_state(tmp_path)
+    ours.wait_for_checkpoint()
+    stock, newer, _ = prepared(1, accelerate.Accelerator)
+    stock.save_state(tmp_path)
+    with pytest.raises(tc.ConflictError, match=r"delete manifest\.pb"):
+        ours.load_state(tmp_path)
+    (tmp_path / "manifest.pb").unlink()
+    ours.load_state(tmp_path)
+    assert_same(model.state_dict(), newer.state_dict())

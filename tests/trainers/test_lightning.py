@@ -1,6 +1,7 @@
 """torchcairn.integrations.lightning."""
 
 import argparse
+import collections
 import enum
 from pathlib import Path
 
@@ -62,9 +63,10 @@ class OfTheOtherPackage(Scoring, pytorch_lightning.LightningModule):
 
 
 def fit(directory, module=None, *, epochs=5, resume=None, stock=False, logger=False, **keeping):
+    keeping.setdefault("filename", "{epoch}")
     trainer = lightning.Trainer(
         max_epochs=epochs,
-        callbacks=ModelCheckpoint(directory, "{epoch}", **keeping),
+        callbacks=ModelCheckpoint(directory, **keeping),
         plugins=[] if stock else CheckpointIO(),
         logger=logger,
         **QUIET,
@@ -299,3 +301,20 @@ def fit_in_spawned_ranks(job):
 
 def test_the_weights_of_forked_ranks_reach_their_parent(tmp_path):
     launch(1, fit_in_spawned_ranks, Job(tmp_path))
+
+
+def test_a_torn_last_falls_back_only_to_this_runs_own_names(tmp_path, caplog):
+    keeping = {"filename": "e{epoch}/m", "save_top_k": -1, "save_last": "link"}
+    unbroken = digest(fit(tmp_path, epochs=3, **keeping).model)
+    fit(tmp_path, epochs=1, filename="other")
+    tear(tmp_path / "eepoch=2/m.ckpt")
+    assert digest(fit(tmp_path, epochs=3, resume="last", **keeping).model) == unbroken
+    assert f"Loading '{tmp_path}/eepoch=1/m.ckpt'" in caplog.text
+    tc.verify(tmp_path / "other.ckpt")
+
+
+def test_a_defaultdict_keeps_its_factory(tmp_path):
+    plugin = CheckpointIO()
+    plugin.save_checkpoint({"seen": collections.defaultdict(list, a=[1])}, tmp_path / "a.ckpt")
+    seen = plugin.load_checkpoint(tmp_path / "a.ckpt")["seen"]
+    assert (seen["a"], seen["b"], tc.standing(tmp_path / "a.ckpt")) == ([1], [], "committed")

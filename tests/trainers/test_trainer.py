@@ -369,3 +369,16 @@ def test_an_unsupported_set_up_gets_stock_checkpoints_and_one_warning(
     )
     assert caplog.text.count(f"{reason} is not supported") == 1
     assert (tmp_path / "b/checkpoint-6/optimizer.pt").exists()
+
+
+def test_a_state_file_that_has_changed_is_mended_or_warned_of(tmp_path, caplog):
+    unbroken = train(trainer_for(Job(tmp_path)))
+    file = tmp_path / "checkpoint-4/trainer_state.json"
+    for text, warning in [(file.read_text() + " ", "has been edited"), ("", "is damaged")]:
+        file.write_text(text)
+        assert train(trainer_for(Job(tmp_path, resume=True)), str(file.parent)) == unbroken
+        assert warning in caplog.text
+
+    (file.parent / "optimizer.pt").touch()
+    with pytest.raises(tc.ConflictError, match="two checkpoints"):
+        trainer_for(Job(tmp_path)).train(str(file.parent))

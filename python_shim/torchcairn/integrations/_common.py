@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+
+import torchcairn as tc
 
 logger = logging.getLogger("torchcairn")
 
@@ -25,6 +28,17 @@ _SAFETENSORS_DTYPES = {
 def warn_of_fallback(library: str, reason: str) -> None:
     """Once for each reason."""
     logger.warning("%s, so %s writes these checkpoints itself, without torchcairn", reason, library)
+
+
+def check_not_saved_over(checkpoint: str | os.PathLike[str], *stock_files: str) -> None:
+    """The library's own save leaves a manifest in place, which then hides the newer state."""
+    found = [it for pattern in stock_files for it in Path(checkpoint).glob(pattern)]
+    if found and max(it.stat().st_mtime for it in found) > tc.inspect(checkpoint).time:
+        raise tc.ConflictError(
+            f"{os.fspath(checkpoint)!r} holds two checkpoints: the library itself has saved "
+            f"{found[0].name} and more over torchcairn's. To load its files, delete manifest.pb. "
+            "To load the older state, delete them"
+        )
 
 
 def is_plain_tensor(thing: object) -> bool:

@@ -1,5 +1,7 @@
 """Saving to, removing and choosing among the paths that Lightning names."""
 
+import fnmatch
+import glob
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -81,7 +83,7 @@ class Saves:
             last.wait()
 
 
-def choose(path: str) -> str | None:
+def choose(path: str, strategy: Any = None) -> str | None:
     """What to load for `path`. None if it stands for the newest, and none was ever finished."""
     _first_rank.wait()
     standing = tc.standing(path)
@@ -94,7 +96,41 @@ def choose(path: str) -> str | None:
     try:
         tc.verify(path)
     except (tc.NotFoundError, tc.CorruptionError) as error:
-        newest = tc.Series(directory or ".", suffix=Path(name).suffix, local=True).latest()
+        newest = _newest_sound(directory or ".", _patterns_of(strategy), Path(name).suffix)
         logger.warning("%s. %s", error, f"Loading {newest!r}" if newest else "There is no other")
         return newest
     return path
+
+
+def _patterns_of(strategy: Any) -> list[str]:
+    """What this run calls its checkpoints. Another run's may lie beside them."""
+    trainer = getattr(getattr(strategy, "lightning_module", None), "_trainer", None)
+    if trainer is None:
+        return ["*"]
+    patterns = ["last", "hpc_ckpt_*"]
+    for callback in trainer.checkpoint_callbacks:
+        template = getattr(callback, "filename", None) or "{epoch}-{step}"
+        field = r"\1=*" if getattr(callback, "auto_insert_metric_name", True) else "*"
+        patterns.append(re.sub(r"\{([^:}]*)[^}]*\}", field, glob.escape(template)))
+    return patterns + [f"{it}-v[0-9]*" for it in patterns]
+
+
+def _newest_sound(directory: str, patterns: list[str], suffix: str) -> str | None:
+    times = {}
+    for folder, name in map(os.path.split, patterns):
+        for each in Path(directory).glob(folder) if folder else [directory]:
+            for entry in tc.Series(each, suffix=suffix, local=True).entries():
+                is_named_so = fnmatch.fnmatchcase(Path(entry.path).name, name + suffix)
+                if is_named_so and entry.standing != "unfinished":
+                    times[entry.path] = entry.time
+    for path in sorted(times, key=lambda it: (times[it], it), reverse=True):
+        try:
+            if tc.standing(path) == "committed":
+                tc.verify(path)
+        except tc.CorruptionError as error:
+            logger.warning("passing over %r: %s", path, error)
+        else:
+            return path
+    if times:
+        raise tc.CorruptionError(f"no checkpoint of this run in {directory!r} is sound")
+    return None

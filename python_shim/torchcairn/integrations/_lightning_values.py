@@ -20,7 +20,8 @@ _SAME_WHEN_LOADED = {
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta),
     *(decimal.Decimal, uuid.UUID),
 }
-_DICTS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
+_DICTS = (dict, collections.OrderedDict, collections.Counter)
+_FACTORIES = {it.__name__: it for it in (int, float, list, dict, set)}  # Of a defaultdict.
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 
 
@@ -49,12 +50,18 @@ def from_plain(thing: Any, attribute_dict: type) -> Any:
     if type(thing) not in (*_DICTS, *_SEQUENCES):
         return thing
     thing = _with_items(thing, lambda _, it: from_plain(it, attribute_dict))
-    if not isinstance(thing, dict) or _TAG not in thing:
-        return thing
+    is_tagged = isinstance(thing, dict) and _TAG in thing
+    return _untagged(thing, attribute_dict) if is_tagged else thing
+
+
+def _untagged(thing: dict[str, Any], attribute_dict: type) -> Any:
     if thing[_TAG] == "Namespace":
         return argparse.Namespace(**thing["contents"])
     if thing[_TAG] == "AttributeDict":
         return attribute_dict(thing["contents"])
+    if thing[_TAG] == "defaultdict":
+        factory, items = thing["contents"]
+        return collections.defaultdict(_FACTORIES[factory], items)
     import omegaconf  # noqa: PLC0415
 
     if thing[_TAG] == "OmegaConf":
@@ -83,6 +90,8 @@ def _tagged(thing: Any) -> tuple[str, Any] | None:
         return "Namespace", vars(thing)
     if isinstance(thing, dict) and type(thing).__name__ == "AttributeDict":
         return "AttributeDict", dict(thing)
+    if type(thing) is collections.defaultdict and thing.default_factory in _FACTORIES.values():
+        return "defaultdict", [thing.default_factory.__name__, dict(thing)]
     if (library := sys.modules.get("omegaconf")) is None:
         return None
     if thing is library.DictConfig or thing is library.ListConfig:

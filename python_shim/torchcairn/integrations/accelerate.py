@@ -16,6 +16,7 @@ import torchcairn as tc
 from torchcairn.integrations import _first_rank
 from torchcairn.integrations._common import (
     WEIGHTS_NAME,
+    check_not_saved_over,
     fits_safetensors,
     logger,
     staging_for,
@@ -164,6 +165,7 @@ class Accelerator(accelerate.Accelerator):
             return tc.save_async(path, state, **{**options, **self.checkpoint_options})
 
     def _restore(self, path: str, *, strict: bool) -> None:
+        check_not_saved_over(path, _STOCK_MARKER)
         info = tc.inspect(path)
         saved = info.metadata if isinstance(info.metadata, dict) else {}
         if "entries" not in saved:

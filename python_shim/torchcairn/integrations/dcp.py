@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType,
 from torch.distributed.checkpoint.stateful import Stateful
 
 import torchcairn as tc
-from torchcairn.integrations._common import logger, warn_of_fallback
+from torchcairn.integrations._common import check_not_saved_over, logger, warn_of_fallback
 
 _Path = str | os.PathLike[str]
 _dcp: Any = _stock
@@ -107,6 +107,7 @@ def load(
             f"{custom} cannot read {os.fspath(path)!r}, which is in torchcairn's format. "
             "Leave it out"
         )
+    check_not_saved_over(path, "*.distcp")
     states = _states_of(state_dict)
     places = list(_places(states, ""))
     entries = {key: _receiver(owner[name]) for key, owner, name in places}

@@ -145,7 +145,8 @@ class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: igno
 
     def load_checkpoint(self, path: _Path, map_location: Any = None, **keywords: Any) -> Any:
         self._saves.wait()
-        chosen = choose(os.fspath(path)) if is_reachable(os.fspath(path)) else os.fspath(path)
+        path = os.fspath(path)
+        chosen = choose(path, _calling_strategy()) if is_reachable(path) else path
         if chosen is None:
             return _Nothing()
         if _is_for_stock(chosen):
@@ -230,7 +231,7 @@ class _ShardedSaving(Host):
 
     def _choose(self, path: _Path) -> str | None:
         self._saves.wait()
-        chosen: str | None = self.broadcast(choose(os.fspath(path)))
+        chosen: str | None = self.broadcast(choose(os.fspath(path), self))
         return chosen
 
     def _restore(self, path: str, shards: dict[str, Any], strict: bool, others: list[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,13 @@ from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 import torchcairn as tc
 from torchcairn.integrations import _pretrained
-from torchcairn.integrations._common import Host, logger, staging_for, warn_of_fallback
+from torchcairn.integrations._common import (
+    Host,
+    check_not_saved_over,
+    logger,
+    staging_for,
+    warn_of_fallback,
+)
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -242,7 +249,11 @@ class TrainerMixin(Host):
                 if last.standing == "unfinished" and Path(last.path) == Path(path):
                     path = series.latest() or path
         if tc.standing(path) == "committed":
+            check_not_saved_over(path, "optimizer.pt", "rng_state*.pth")
             tc.expose(path)
+            if self.args.process_index == 0:
+                _check_state_file(path)
+            self.accelerator.wait_for_everyone()
         elif tc.standing(path, marker=_STATE_NAME) == "unfinished":
             raise ValueError(f"{path!r} is no finished checkpoint. Resume from an earlier one")
         return path
@@ -332,6 +343,21 @@ def _entries_of(checkpoint: str) -> list[str] | None:
     if not isinstance(metadata, dict) or "entries" not in metadata:
         raise tc.MismatchError(f"no Trainer wrote {checkpoint!r}. Use torchcairn.restore()")
     return list(metadata["entries"])
+
+
+def _check_state_file(checkpoint: str) -> None:
+    """The Trainer reads a copy, which no checksum covers."""
+    file = Path(checkpoint, _STATE_NAME)
+    if not file.exists() or file.read_bytes() == tc.load_asset(checkpoint, _STATE_NAME):
+        return
+    try:
+        json.loads(file.read_bytes())
+    except ValueError:
+        logger.warning("%r is damaged, and is replaced by the original", str(file))
+        file.unlink()
+        tc.expose(checkpoint)
+    else:
+        logger.warning("%r has been edited. To resume as it was saved, delete it", str(file))
 
 
 def _may_hear_late(callback: Any) -> bool:

@@ -188,3 +188,13 @@ def test_ranks_resume_exactly_and_one_process_takes_over(path, wrap):
     dcp.load({"app": app}, checkpoint_id=path)
     assert app.train([]) == saved
     assert {int(it["step"]) for it in app.optimizer.state.values()} == {2}
+
+
+def test_a_stock_save_over_ours_is_not_hidden(path):
+    dcp.save({"x": torch.ones(1)}, checkpoint_id=path)
+    stock.save({"x": torch.full((1,), 2.0)}, checkpoint_id=path)
+    with pytest.raises(tc.ConflictError, match=r"delete manifest\.pb"):
+        dcp.load(state := {"x": torch.zeros(1)}, checkpoint_id=path)
+    (path / "manifest.pb").unlink()
+    dcp.load(state, checkpoint_id=path)
+    assert state["x"] == 2

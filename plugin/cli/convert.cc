@@ -19,7 +19,8 @@ ConvertOptions options_of(const ConvertArguments& arguments, const Common& commo
                          .for_inference = arguments.kind == Purpose::kExport,
                          .io = common.io};
   const std::optional<Format> format = format_named(arguments.to);
-  if (!format || format == Format::kDistributed || format == Format::kNumpy) {
+  if (!format || format == Format::kDistributed || format == Format::kNumpy ||
+      is_libtorch(*format)) {
     throw InvalidArgumentError("--to takes torchcairn, safetensors, torch or tf, not " +
                                quote(arguments.to));
   }

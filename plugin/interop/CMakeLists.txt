@@ -12,6 +12,17 @@ target_sources(torchcairn_core PRIVATE
   hub/configs.cc
   hub/names.cc
   hub/side_files.cc
+  libtorch/archive.cc
+  libtorch/classes.cc
+  libtorch/contents.cc
+  libtorch/exported.cc
+  libtorch/optimizer.cc
+  libtorch/pickle.cc
+  libtorch/script.cc
+  libtorch/source.cc
+  libtorch/values.cc
+  libtorch/view.cc
+  libtorch/zip.cc
   pickle/chunked_source.cc
   pickle/torch_export.cc
   safetensors/header.cc

@@ -1,4 +1,4 @@
-// What safetensors and TensorFlow share: tensors that are read from plain ranges of files.
+// What the formats share whose tensors are read from plain ranges of files.
 #pragma once
 
 #include "engine/held_files.h"
@@ -26,6 +26,9 @@ class FileSource : public ForeignSource, private PieceFiles {
   // The pieces must lie within the tensor and within their files.
   TensorId add_tensor(DType dtype, Shape shape, std::vector<Piece> pieces);
   const std::vector<Piece>& pieces_of(TensorId tensor) const { return pieces_[tensor]; }
+  void set_pieces(TensorId tensor, std::vector<Piece> pieces) {
+    pieces_[tensor] = std::move(pieces);
+  }
 
   FileSystemTraits traits() const override { return traits_; }
   std::string path(uint32_t file) const override { return files_[file].location.path(); }

@@ -199,8 +199,9 @@ std::string hint_about(const Listing& listing) {
   if (!listing.files_ending(".distcp").empty())
     return ", and its .distcp files have no .metadata. Their save did not finish";
   std::vector<std::string> inside = listing.files_that([](std::string_view name) {
-    return std::ranges::any_of(std::array{".pt", ".pth", ".bin", ".ckpt", ".npz", ".pth.tar"},
-                               [&](const char* suffix) { return name.ends_with(suffix); });
+    return std::ranges::any_of(
+        std::array{".pt", ".pt2", ".pth", ".bin", ".ckpt", ".npz", ".pth.tar"},
+        [&](const char* suffix) { return name.ends_with(suffix); });
   });
   for (const std::string& name : listing.folders()) {
     if (!name.starts_with('.')) inside.push_back(name + "/");
@@ -230,7 +231,8 @@ Found find_checkpoint_in(const Location& directory, const std::vector<std::strin
       part = Listing(directory / folder).pytorch_state();
   }
   if (part) return {with_wanted_objects(std::move(*part), listing, wanted), directory};
-  if ((part = listing.tensorflow_state())) return {{std::move(*part)}, directory};
+  part = listing.tensorflow_state();
+  if (part) return {{std::move(*part)}, directory};
   throw fail(hint_about(listing));
 }
 

@@ -6,7 +6,9 @@
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "format/names.h"
+#include "interop/file_source.h"
 #include "interop/hub/names.h"
+#include "interop/libtorch/archive.h"
 #include "interop/safetensors/header.h"
 #include "interop/tensorflow/bundle.h"
 #include "interop/tensorflow/table.h"
@@ -16,8 +18,8 @@ namespace torchcairn {
 namespace {
 
 // In the order of Format.
-constexpr auto kFormatNames =
-    std::to_array<std::string_view>({"torchcairn", "safetensors", "tf", "torch", "dcp", "npz"});
+constexpr auto kFormatNames = std::to_array<std::string_view>(
+    {"torchcairn", "safetensors", "tf", "torch", "dcp", "npz", "torchscript", "pt2"});
 
 constexpr std::string_view kZipMagic = "PK\3\4";
 // The number that a torch.save file from before the zip format starts with, pickled.
@@ -26,16 +28,20 @@ constexpr std::string_view kLegacyTorchMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20
 Format format_of_zip(const Location& location, const ReadableFile& file, std::string_view start) {
   constexpr size_t kNameSizeAt = 26;
   constexpr size_t kNameAt = 30;
-  if (start.size() > kNameAt &&
-      start.substr(kNameAt, read_fixed<uint16_t>(start, kNameSizeAt)).ends_with(".npy"))
-    return Format::kNumpy;
-  // The list of records ends the file, and this record is among the last.
-  const uint64_t tail = std::min<uint64_t>(file.size(), 8192);
-  if (read_range(file, file.size() - tail, tail).find("/constants.pkl") == std::string::npos)
-    return Format::kTorch;
-  throw UnsupportedError(location.quoted() +
-                         " is a TorchScript model, or from torch::save. Load it with "
-                         "torch.jit.load or torch::load, and save the result with torchcairn");
+  const std::string_view first =
+      start.size() > kNameAt ? start.substr(kNameAt, read_fixed<uint16_t>(start, kNameSizeAt)) : "";
+  if (first.ends_with(".npy")) return Format::kNumpy;
+  std::vector<zip::Record> records;
+  try {
+    records = naming_damage(location, [&] { return zip::read_directory(file); });
+  } catch (const CorruptionError&) {
+    // torch.save starts with this record, and its own reader is to judge the rest.
+    if (!first.ends_with("/data.pkl")) throw;
+  }
+  using Kind = libtorch::Archive::Kind;
+  const Kind kind = libtorch::Archive(file, records).kind();
+  if (kind == Kind::kOther) return Format::kTorch;
+  return kind == Kind::kScript ? Format::kScript : Format::kExported;
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "checkpoint/native_source.h"
 #include "interop/joined_source.h"
+#include "interop/libtorch/libtorch.h"
 #include "interop/safetensors/header.h"
 #include "interop/safetensors/safetensors.h"
 #include "interop/tensorflow/tensorflow.h"
@@ -27,6 +28,7 @@ std::shared_ptr<Source> open_unit(const Part& part, const OpenedInPython& in_pyt
   const Location& first = part.files.at(0);
   if (part.format == Format::kTorchcairn) return std::make_shared<NativeSource>(first);
   if (part.format == Format::kTensorFlow) return open_tensorflow(first);
+  if (is_libtorch(part.format)) return open_libtorch(first);
   if (const auto known = in_python.find(first.path()); known != in_python.end())
     return known->second;
   throw UnsupportedError(

@@ -36,6 +36,11 @@ ConvertReport convert(Source& source, const std::string& destination,
         "which torch.distributed.checkpoint.format_utils takes from there");
   }
   if (options.to == Format::kNumpy) throw UnsupportedError("torchcairn does not write .npz files");
+  if (is_libtorch(options.to)) {
+    throw UnsupportedError(
+        "torchcairn does not write TorchScript or .pt2 archives, which need a model's code. "
+        "Restore into the model, and save that with its own library");
+  }
   if (needs_python(options.to))
     throw UnsupportedError("only the Python package writes torch.save files");
   const Location location = Location::resolve(destination);

@@ -31,10 +31,6 @@ def read(stretch: Stretch, *, is_archive: bool = False) -> Unpickled:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "data.pkl" not in records and not is_archive:
             raise UnsupportedError("it is a zip file, but not one from torch.save")
-        if "constants.pkl" in records:
-            raise UnsupportedError(
-                "it is a TorchScript model. Load it with torch.jit.load and save that"
-            )
         if any(it.compress_type != zipfile.ZIP_STORED for it in records.values()):
             return Unpickled(_load_with_torch(stretch, archive))
         notes = {

@@ -10,7 +10,8 @@ namespace {
 const std::map<std::string, const Target*> kTargets = {{"manifest", &kManifest},
                                                        {"layout", &kLayout},
                                                        {"safetensors", &kSafetensors},
-                                                       {"tensorflow", &kTensorFlow}};
+                                                       {"tensorflow", &kTensorFlow},
+                                                       {"libtorch", &kLibTorch}};
 
 class Fuzz : public ::testing::TestWithParam<std::string> {
  protected:
@@ -22,7 +23,8 @@ class Fuzz : public ::testing::TestWithParam<std::string> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Targets, Fuzz,
-                         ::testing::Values("manifest", "layout", "safetensors", "tensorflow"),
+                         ::testing::Values("manifest", "layout", "safetensors", "tensorflow",
+                                           "libtorch"),
                          [](const auto& info) { return info.param; });
 
 // Otherwise a fuzzer would never get past the checksums.

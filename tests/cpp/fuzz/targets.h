@@ -17,5 +17,6 @@ extern const Target kManifest;
 extern const Target kLayout;
 extern const Target kSafetensors;
 extern const Target kTensorFlow;
+extern const Target kLibTorch;
 
 }  // namespace torchcairn::fuzz

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 import object_store
 import torchcairn as tc
 from abilities import needs_remote_driver
-from helpers import assert_same, flip_data_bit
+from helpers import ROOT, assert_same, flip_data_bit
 
 BUCKET = f"s3://{object_store.BUCKET}"
 
@@ -72,6 +72,14 @@ def test_formats_that_need_python_are_read_from_a_bucket_a_record_at_a_time(
             assert_same(checkpoint["large"][...], state["large"])
         assert not list(scratch.iterdir())
     assert_same(tc.load(f"{BUCKET}/{prefix}sparse.pt")["sparse"].to_dense(), torch.eye(3))
+
+
+def test_an_archive_of_libtorch_is_read_from_a_bucket(server):
+    samples = ROOT / "tests" / "data" / "libtorch"
+    tc.save(f"{BUCKET}/archives", {}, assets={"": samples})
+    for name in ("nest.pt", "tensors.pt"):
+        key = next(it for it in server.keys("archives/") if it.endswith(name))
+        assert_same(tc.load(f"{BUCKET}/{key}"), tc.load(samples / name))
 
 
 def test_the_bucket_can_be_in_the_host_name(server, monkeypatch):

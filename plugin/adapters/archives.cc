@@ -1,6 +1,6 @@
 #include "adapters/archives.h"
 
-#include <torch/csrc/jit/mobile/type_parser.h>
+#include <torch/csrc/jit/frontend/script_type_parser.h>
 
 #include "adapters/private_member.h"
 #include "adapters/script.h"
@@ -79,7 +79,7 @@ IValue entry_from(const State& saved) {
   const std::string& type_name = saved.contents().node.type_name;
   if (type_name == kUndefinedType) return at::Tensor();
   if (type_name.find('[') == std::string::npos) return script_value(saved.value());
-  const c10::TypePtr type = c10::parseType(type_name);
+  const c10::TypePtr type = torch::jit::ScriptTypeParser().parseType(type_name);
   if (const auto dict_type = type->cast<c10::DictType>()) {
     c10::impl::GenericDict dict(dict_type->getKeyType(), dict_type->getValueType());
     const bool has_numbers = dict_type->getKeyType()->kind() == c10::TypeKind::IntType;

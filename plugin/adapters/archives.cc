@@ -28,7 +28,7 @@ State with_type(const State& state, std::string_view type_name) {
   return State::of(std::move(contents));
 }
 
-State state_at_depth(const IValue& entry, const std::string& key, size_t depth);
+State nested_state(const IValue& entry, const std::string& key, size_t depth);
 
 State sequence_state(c10::ArrayRef<IValue> elements, const std::string& key, size_t depth) {
   Value::List values;
@@ -38,11 +38,11 @@ State sequence_state(c10::ArrayRef<IValue> elements, const std::string& key, siz
   if (values.size() == elements.size()) return Value::list(std::move(values));
   std::vector<State> items;
   for (const IValue& item : elements)
-    items.push_back(state_at_depth(item, join_keys(key, std::to_string(items.size())), depth + 1));
+    items.push_back(nested_state(item, join_keys(key, std::to_string(items.size())), depth + 1));
   return State::list(std::move(items));
 }
 
-State state_at_depth(const IValue& entry, const std::string& key, size_t depth) {
+State nested_state(const IValue& entry, const std::string& key, size_t depth) {
   if (depth > kMaxValueDepth) with_key(UnsupportedError("it nests too deeply"), key);
   if (const std::optional<Value> plain = plain_value(entry)) return *plain;
   if (entry.isTensor()) {
@@ -51,7 +51,7 @@ State state_at_depth(const IValue& entry, const std::string& key, size_t depth) 
   }
   State::Items items;
   const auto add = [&](const std::string& name, const IValue& item) {
-    items.emplace_back(name, state_at_depth(item, join_keys(key, name), depth + 1));
+    items.emplace_back(name, nested_state(item, join_keys(key, name), depth + 1));
   };
   if (entry.isModule()) {
     for (const auto& [name, item] : entries_in(entry)) add(name, item);
@@ -126,7 +126,7 @@ State archive_state(State::Items entries) {
 bool is_archive(const State& state) { return state.contents().node.type_name == kArchiveType; }
 
 State entry_state(const IValue& entry, const std::string& key) {
-  return state_at_depth(entry, key, 0);
+  return nested_state(entry, key, 0);
 }
 
 void write_entry(OutputArchive& archive, const std::string& name, const State& saved) {

@@ -256,13 +256,13 @@ bool is_stock_entry(const ArchiveEntries& all, std::string_view name) {
          std::ranges::count(all, "pytorch_version", &ArchiveEntries::value_type::first) > 0;
 }
 
-ArchiveEntries entries_of(const optim::Optimizer& optimizer, const std::string& key) {
+ArchiveEntries optimizer_entries(const optim::Optimizer& optimizer, const std::string& key) {
   return entries_written_by([&](OutputArchive& archive) { optimizer.save(archive); }, key);
 }
 
 void add_subclass_archive(Describer& describer, NodeId node, const std::string& key,
                           optim::Optimizer& optimizer) {
-  const ArchiveEntries entries = entries_of(optimizer, key);
+  const ArchiveEntries entries = optimizer_entries(optimizer, key);
   State::Items added;
   for (const auto& [name, entry] : entries) {
     if (!is_stock_entry(entries, name))
@@ -272,7 +272,7 @@ void add_subclass_archive(Describer& describer, NodeId node, const std::string& 
     const auto archive = std::make_shared<OutputArchive>();
     for (const auto& [name, item] : saved.items()) write_entry(*archive, name, item);
     return [&optimizer, key, archive] {
-      const ArchiveEntries restored = entries_of(optimizer, key);
+      const ArchiveEntries restored = optimizer_entries(optimizer, key);
       for (const auto& [name, entry] : restored) {
         if (is_stock_entry(restored, name)) archive->write(name, entry);
       }
@@ -286,7 +286,7 @@ void add_subclass_archive(Describer& describer, NodeId node, const std::string& 
 // One of the user's own. Nothing says which parameter each of its tensors belongs to.
 NodeId describe_by_archive(Describer& describer, const std::string& key,
                            optim::Optimizer& optimizer) {
-  const ArchiveEntries entries = entries_of(optimizer, key);
+  const ArchiveEntries entries = optimizer_entries(optimizer, key);
   if (entries.empty()) {
     with_key(UnsupportedError("it is not one of torch::optim's optimizers, and its save() writes "
                               "nothing. Give it save() and load(), or make it Stateful"),

@@ -90,8 +90,9 @@ def _tagged(thing: Any) -> tuple[str, Any] | None:
         return "Namespace", vars(thing)
     if isinstance(thing, dict) and type(thing).__name__ == "AttributeDict":
         return "AttributeDict", dict(thing)
-    if type(thing) is collections.defaultdict and thing.default_factory in _FACTORIES.values():
-        return "defaultdict", [thing.default_factory.__name__, dict(thing)]
+    for name, factory in _FACTORIES.items() if type(thing) is collections.defaultdict else ():
+        if thing.default_factory is factory:
+            return "defaultdict", [name, dict(thing)]
     if (library := sys.modules.get("omegaconf")) is None:
         return None
     if thing is library.DictConfig or thing is library.ListConfig:

@@ -167,7 +167,7 @@ def _children_of(module: Module) -> Any:
     if not isinstance(module, ScriptModule):
         return module._modules
     listed = dict(module._modules.items())
-    native = torch._C.ModuleDict(module._c).items()  # type: ignore[attr-defined]
+    native = torch._C.ModuleDict(module._c).items()
     wrap: Any = torch.jit._recursive.wrap_cpp_module
     return listed | {name: wrap(it) for name, it in native if name not in listed}
 

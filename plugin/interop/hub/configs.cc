@@ -26,7 +26,7 @@ std::string_view weights_stem(std::string_view config) {
 
 // It edits the text, since Python writes what is not JSON, such as Infinity, and all else is to
 // stay as it is. The parts of a composite model have configurations of their own.
-std::string config_with_dtype(std::string config, DType dtype, bool adds) {
+std::string config_with_dtype(std::string_view config, DType dtype, bool adds) {
   const std::string name = formatted("\"{}\"", dtype_name(dtype));
   std::string edited;
   std::vector<std::string_view> path;  // The keys that lead to the token.
@@ -34,7 +34,7 @@ std::string config_with_dtype(std::string config, DType dtype, bool adds) {
   bool is_for_model = false;
   bool gives_dtype = false;
   for (size_t at = 0; at < config.size(); at = token_end(config, at)) {
-    std::string_view token = std::string_view(config).substr(at, token_end(config, at) - at);
+    std::string_view token = config.substr(at, token_end(config, at) - at);
     if (token == "{") path.emplace_back();
     if (token == ":" && !path.empty()) path.back() = previous;
     const bool is_top = path.size() == 1;
@@ -53,7 +53,7 @@ std::string config_with_dtype(std::string config, DType dtype, bool adds) {
     if (token.find_first_not_of(" \t\r\n") != std::string_view::npos) previous = token;
     edited += token;
   }
-  return is_for_model ? edited : config;
+  return is_for_model ? edited : std::string(config);
 }
 
 }  // namespace torchcairn::hub

@@ -18,6 +18,6 @@ std::string_view weights_stem(std::string_view config);
 
 // A transformers configuration that gives `dtype`. Anything else comes back unchanged, and so does
 // one that gives no dtype at all, unless `adds`.
-std::string config_with_dtype(std::string config, DType dtype, bool adds);
+std::string config_with_dtype(std::string_view config, DType dtype, bool adds);
 
 }  // namespace torchcairn::hub

@@ -4,7 +4,7 @@
 //
 //   resuming_trainer RUN_DIRECTORY EPOCHS
 #include <torch/data/dataloader.h>
-#include <torch/data/datasets/tensor.h>
+#include <torch/data/datasets.h>
 #include <torch/data/transforms/stack.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>

@@ -6,7 +6,7 @@ namespace torchcairn {
 
 // Declares pointer_to() for `Tag`, which derives from it.
 template <typename Tag, typename Pointer>
-struct MemberTag {
+struct MemberTag {  // NOLINT(*-crtp-*): `Tag` only tells one from another.
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wnon-template-friend"

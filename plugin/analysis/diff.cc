@@ -19,7 +19,8 @@ std::string hash_of_asset(Source& source, const AssetFile& asset) {
   ChunkHasher hasher(asset.size, asset.size, hash);
   uint64_t size = 0;
   source.stream_asset(asset, [&](std::string_view part) {
-    if ((size += part.size()) <= asset.size) hasher.update(bytes_of(part));
+    size += part.size();
+    if (size <= asset.size) hasher.update(bytes_of(part));
   });
   if (size == asset.size) return hash;
   throw ReplacedError(source.asset_file(asset).quoted() + " changed while it was being read");

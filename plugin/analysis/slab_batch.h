@@ -8,8 +8,8 @@ namespace torchcairn {
 
 // Dense elements in host memory.
 struct Elements {
-  DType dtype;
-  const std::byte* data;
+  DType dtype = DType::kUInt8;
+  const std::byte* data = nullptr;
   size_t size = element_size(dtype);
 
   const std::byte* at(size_t index) const { return data + index * size; }

@@ -177,6 +177,7 @@ def test_a_stock_save_over_ours_is_not_hidden(tmp_path):
     stock.save_state(tmp_path)
     with pytest.raises(tc.ConflictError, match=r"delete manifest\.pb"):
         ours.load_state(tmp_path)
-    (tmp_path / "manifest.pb").unlink()
+    for it in [tmp_path / "manifest.pb", *tmp_path.glob("[0-9a-f]" * 20 + "*")]:
+        tc.remove(it, everything=True)
     ours.load_state(tmp_path)
     assert_same(model.state_dict(), newer.state_dict())

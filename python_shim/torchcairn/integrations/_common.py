@@ -36,8 +36,9 @@ def check_not_saved_over(checkpoint: str | os.PathLike[str], *stock_files: str) 
     if found and max(it.stat().st_mtime for it in found) > tc.inspect(checkpoint).time:
         raise tc.ConflictError(
             f"{os.fspath(checkpoint)!r} holds two checkpoints: the library itself has saved "
-            f"{found[0].name} and more over torchcairn's. To load its files, delete manifest.pb. "
-            "To load the older state, delete them"
+            f"{found[0].name} and more over torchcairn's. To load its files, delete manifest.pb "
+            "and all that starts with 20 hexadecimal digits. To load the older state, delete its "
+            "files"
         )
 
 

@@ -195,6 +195,7 @@ def test_a_stock_save_over_ours_is_not_hidden(path):
     stock.save({"x": torch.full((1,), 2.0)}, checkpoint_id=path)
     with pytest.raises(tc.ConflictError, match=r"delete manifest\.pb"):
         dcp.load(state := {"x": torch.zeros(1)}, checkpoint_id=path)
-    (path / "manifest.pb").unlink()
+    for it in [path / "manifest.pb", *path.glob("[0-9a-f]" * 20 + "*")]:
+        tc.remove(it, everything=True)
     dcp.load(state, checkpoint_id=path)
     assert state["x"] == 2

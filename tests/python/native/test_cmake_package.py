@@ -55,14 +55,14 @@ def check_the_trainer_resumes(trainer, directory):
 
 
 def check_a_killed_trainer_ends_alike(trainer, directory):
-    run_program(trainer, directory / "whole", 3)
+    run_program(trainer, directory / "whole", 10)
     for last in (13, 40, 66):
-        command = [trainer, directory / "killed", "3"]
+        command = [trainer, directory / "killed", "10"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             next(line for line in process.stdout if int(line.split()[1]) >= last)
             process.kill()
-    assert 60 < int(run_program(trainer, directory / "killed", 3).stdout.split()[1]) < 120
-    assert tc.inspect(directory / "killed").step == 120
+    assert 60 < int(run_program(trainer, directory / "killed", 10).stdout.split()[1]) < 400
+    assert tc.inspect(directory / "killed").step == 400
     assert tc.diff(directory / "whole", directory / "killed").equal
 
 

@@ -1,2 +1,5 @@
 add_executable(bench_metadata metadata.cc)
 target_link_libraries(bench_metadata PRIVATE torchcairn_core)
+
+add_executable(bench_libtorch libtorch.cc)
+target_link_libraries(bench_libtorch PRIVATE torchcairn_settings torchcairn)

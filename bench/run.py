@@ -24,10 +24,12 @@ CASES = {
     "scaling": (cases.scaling, ("disk",)),
     "reuse": (cases.reuse, ("disk",)),
 }
+# These are in C++. Each takes a directory and the number of rounds.
+PROGRAMS = ("libtorch", "metadata")
 
 
 def main() -> None:
-    names = [*CASES, "metadata"]
+    names = [*CASES, *PROGRAMS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "cases", nargs="*", metavar="CASE", help=f"of {', '.join(names)}; all by default"
@@ -46,9 +48,11 @@ def main() -> None:
     peers = [peer for peer in all_peers() if peer.name not in arguments.without]
 
     for name in arguments.cases or names:
-        if name == "metadata":
-            subprocess.run(["cmake", "--build", BUILD, "--target", "bench_metadata"], check=True)
-            subprocess.run([BUILD / "bench" / "bench_metadata"], check=True)
+        if name in PROGRAMS:
+            subprocess.run(["cmake", "--build", BUILD, "--target", f"bench_{name}"], check=True)
+            with tempfile.TemporaryDirectory(dir=arguments.disk) as folder:
+                program = BUILD / "bench" / f"bench_{name}"
+                subprocess.run([program, folder, str(arguments.rounds)], check=True)
             continue
         case, places = CASES[name]
         for where in (where for where in places if arguments.only in (None, where)):

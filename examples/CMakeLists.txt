@@ -12,3 +12,6 @@ target_link_libraries(resuming_trainer PRIVATE torchcairn::torchcairn)
 
 add_executable(swap_weights swap_weights.cc)
 target_link_libraries(swap_weights PRIVATE torchcairn::torchcairn)
+
+add_executable(server server.cc)
+target_link_libraries(server PRIVATE torchcairn::torchcairn)

@@ -16,8 +16,7 @@ void serve(const std::string& model_file, int64_t width, std::span<char*> checkp
   model.eval();
   for (const std::string checkpoint : checkpoints) {
     try {
-      torchcairn::verify(checkpoint);  // Damage found while restoring would leave a mix of weights.
-      torchcairn::restore(checkpoint, {{"model", model}}, {.select = {"model"}});
+      torchcairn::restore(checkpoint, {{"model", model}}, {.select = {"model"}, .atomic = true});
     } catch (const torchcairn::CheckpointError& error) {
       std::cerr << "could not swap: " << error.what() << '\n';
     }

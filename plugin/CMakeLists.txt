@@ -67,6 +67,7 @@ add_library(torchcairn_core STATIC
   group/operation.cc
   group/store_thread.cc
   engine/array.cc
+  engine/array_copy.cc
   engine/device.cc
   engine/pieced_array.cc
   engine/pinned_blocks.cc
@@ -108,6 +109,10 @@ add_library(torchcairn_core STATIC
   manager/step_choice.cc
   manager/signals.cc
   manager/warm_start.cc
+  serving/candidates.cc
+  serving/follower_core.cc
+  serving/known_weights.cc
+  serving/switchboard.cc
   $<TARGET_OBJECTS:torchcairn_proto>
 )
 target_link_libraries(torchcairn_core PUBLIC torchcairn_settings Threads::Threads PRIVATE torchcairn_proto)

@@ -27,8 +27,9 @@ LAYERS = [
     *(
         f"plugin/{name}/"
         for name in (
-            *("binding", "adapters", "cli", "analysis", "interop", "manager", "checkpoint"),
-            *("engine", "group", "format", "storage", "graph", "layout", "base", "include"),
+            *("binding", "adapters", "cli", "analysis", "interop", "serving", "manager"),
+            *("checkpoint", "engine", "group", "format", "storage", "graph", "layout", "base"),
+            "include",
         )
     ),
 ]

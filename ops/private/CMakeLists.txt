@@ -1,6 +1,7 @@
 target_sources(torchcairn_binding INTERFACE
   conversion.cc
   description.cc
+  follower.cc
   key_arguments.cc
   manager.cc
   options.cc

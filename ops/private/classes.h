@@ -28,5 +28,6 @@ void define_source(torch::Library& library);
 void define_conversion(torch::Library& library);
 void define_manager(torch::Library& library);
 void define_series(torch::Library& library);
+void define_follower(torch::Library& library);
 
 }  // namespace torchcairn::ops

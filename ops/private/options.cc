@@ -43,7 +43,7 @@ Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io,
                                             int64_t rank, int64_t world_size, Maybe<double> timeout,
                                             Maybe<bool> strict, Maybe<bool> cast,
                                             const Maybe<std::string>& device, Maybe<bool> broadcast,
-                                            bool by_name) {
+                                            bool by_name, Maybe<bool> atomic) {
   auto arguments = c10::make_intrusive<RestoreArguments>();
   arguments->group = std::move(group);
   arguments->request = {.options = {.io = io->metered()},
@@ -56,6 +56,7 @@ Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io,
   assign_if_given(options.cast, cast);
   assign_if_given(options.device, device);
   assign_if_given(options.broadcast, broadcast);
+  assign_if_given(options.atomic, atomic);
   arguments->request.set_keys(KeyArguments::choice_of(keys));
   return arguments;
 }
@@ -111,7 +112,7 @@ void define_options(torch::Library& library) {
       .def(torch::init(restore_arguments), "",
            {arg("io"), arg("key_arguments"), arg("group"), arg("rank"), arg("world_size"),
             arg("timeout") = none, arg("strict") = none, arg("cast") = none, arg("device") = none,
-            arg("broadcast") = none, arg("by_name") = false});
+            arg("broadcast") = none, arg("by_name") = false, arg("atomic") = none});
 }
 
 }  // namespace torchcairn::ops

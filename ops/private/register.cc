@@ -2,6 +2,7 @@
 #include "graph/marks.h"
 #include "manager/epoch_loop.h"
 #include "private/description.h"
+#include "serving/follower_core.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -31,6 +32,9 @@ c10::Dict<std::string, int64_t> constants() {
   add("LoopAction.SAVE", EpochLoop::Action::kSave);
   add("LoopAction.RUN_EPOCH", EpochLoop::Action::kRunEpoch);
   add("LoopAction.END", EpochLoop::Action::kEnd);
+  add("Occasion.START", FollowerCore::Occasion::kStart);
+  add("Occasion.ASKED", FollowerCore::Occasion::kAsked);
+  add("Occasion.POLL", FollowerCore::Occasion::kPoll);
   return numbers;
 }
 
@@ -71,6 +75,7 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
   define_conversion(library);
   define_manager(library);
   define_series(library);
+  define_follower(library);
 }
 
 }  // namespace torchcairn::ops

@@ -1,6 +1,8 @@
 target_sources(torchcairn_binding INTERFACE
   archives.cc
+  compiled.cc
   describer.cc
+  follower.cc
   manager.cc
   modules.cc
   optimizers.cc

@@ -28,6 +28,7 @@ Description describe(const State& state, Purpose purpose) {
   // By index, as this work can add more.
   for (size_t i = 0; i < describer.last_.size(); ++i) std::exchange(describer.last_[i], {})();
   describer.list_carried();
+  describer.settle_steadiness();
   describer.result_.live.finish();
   return std::move(describer.result_);
 }
@@ -64,6 +65,7 @@ NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, T
           "it is a shard, but an earlier key holds it as a whole tensor. Mark that key too");
     }
     const TensorId id = adder_.add(tensor, traits, sharding ? sharding : first);
+    if (tensor.requires_grad()) trained_.push_back(id);
     const NodeId node = graph().add_tensor_node(id);
     if (!is_restoring() || !tensor.is_meta()) return node;
     add_target(node, std::bind_front(give_memory, tensor));
@@ -116,6 +118,19 @@ void Describer::list_carried() {
   const NodeId annex = graph().add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
   graph().link(annex, "keys", graph().add_value(Value::list(std::move(carried_))));
   graph().link(kRoot, "_carried", annex);
+}
+
+void Describer::note_stepped(const at::Tensor& parameter, bool is_noticed) {
+  stepped_.try_emplace(parameter.unsafeGetTensorImpl(), true).first->second &= is_noticed;
+}
+
+// C++ optimizers may write through data(), which leaves a tensor's version as it is.
+void Describer::settle_steadiness() {
+  for (const TensorId id : trained_) {
+    const auto known =
+        stepped_.find(tensor_of(*result_.live.tensors[id].array).unsafeGetTensorImpl());
+    graph().tensors[id].traits.steady &= known != stepped_.end() && known->second;
+  }
 }
 
 void Describer::expect_stateful(const Stateful& object, const std::string& key) {

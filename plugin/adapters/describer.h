@@ -34,6 +34,8 @@ using Accept = std::function<Assignment(const State& saved)>;
 struct Description {
   LiveState live;
   std::unordered_map<NodeId, Accept> targets;
+  std::vector<std::function<void(Status&)>> reviews;  // They amend what matching has found.
+  std::vector<Assignment> endings;                    // These run when all has been applied.
 };
 
 enum class Purpose : uint8_t { kSave, kRestore };
@@ -58,6 +60,14 @@ class Describer {
   NodeId add_receiver(const State& current, const std::string& key, Accept accept,
                       NodeTraits traits = {});
   void add_target(NodeId node, Accept accept) { result_.targets.emplace(node, std::move(accept)); }
+  void add_review(std::function<void(Status&)> review) {
+    result_.reviews.push_back(std::move(review));
+  }
+  void add_ending(Assignment ending) { result_.endings.push_back(std::move(ending)); }
+
+  // Says that an optimizer's step changes this parameter, and whether a snapshot would notice that.
+  // Only then may it be copied in the background.
+  void note_stepped(const at::Tensor& parameter, bool is_noticed);
 
   // Of what an earlier restore found below `key` and had no place for, that which is to be
   // described now. The checkpoint will list it.
@@ -79,6 +89,7 @@ class Describer {
   explicit Describer(Purpose purpose) : purpose_(purpose) {}
 
   void list_carried();
+  void settle_steadiness();
 
   Purpose purpose_;
   Description result_;
@@ -86,7 +97,9 @@ class Describer {
   std::map<std::string, const Shard*> unmet_shards_;
   std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
   std::set<const Stateful*> statefuls_;
-  std::set<const void*> module_entries_;  // They can be given memory.
+  std::set<const void*> module_entries_;           // They can be given memory.
+  std::unordered_map<const void*, bool> stepped_;  // With whether each such step is noticed.
+  std::vector<TensorId> trained_;
   Value::List carried_;
   std::vector<std::function<void()>> last_;
 };

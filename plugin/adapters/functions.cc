@@ -40,10 +40,20 @@ void SaveHandle::wait_for_snapshot() const {
   if (save_) save_->wait_for_snapshot();
 }
 
+void wait_for_snapshots() { finish_snapshots(); }
+
 Status restore(const std::string& path, const State& state, RestoreOptions options) {
   StateRestoration restoration(state, std::move(options));
   return restoration.finish(
       restore_state(opener_for(path), restoration.describer(), restoration.request()));
+}
+
+Status restore_from(const State& loaded, const State& state, RestoreOptions options) {
+  StateRestoration restoration(state, std::move(options));
+  const auto open = [&] {
+    return memory_source("the loaded state", describe(loaded, Purpose::kSave).live);
+  };
+  return restoration.finish(restore_state(open, restoration.describer(), restoration.request()));
 }
 
 WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {

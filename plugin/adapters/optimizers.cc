@@ -387,7 +387,12 @@ class OptimizerAdapter {
                  key_);
       }
       const auto slots = optimizer_.state().find(parameter.unsafeGetTensorImpl());
-      if (slots == optimizer_.state().end() || !slots->second) continue;
+      const bool has_slots = slots != optimizer_.state().end() && slots->second;
+      // SGD hides its writes to a parameter, but not those to its momentum, which come first.
+      const bool is_sgd = dynamic_cast<optim::SGD*>(&optimizer_) != nullptr;
+      describer.note_stepped(parameter,
+                             typeid(optimizer_) == algorithm_.type && (!is_sgd || has_slots));
+      if (!has_slots) continue;
       describer.graph().link(state, i,
                              describe_slots(describer, *slots->second, parameter,
                                             join_keys(key_, formatted("state.{}", i))));

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "base/text.h"
+#include "serving/follower_core.h"
 
 namespace torchcairn {
 namespace {
@@ -57,7 +58,9 @@ void StateRestoration::review(Match& match) const {
       return true;
     }
   };
-  if (std::erase_if(match.deliveries, is_refused) > 0) tidy_status(match.status);
+  for (const auto& review : description_->reviews) review(match.status);
+  if (std::erase_if(match.deliveries, is_refused) > 0 || !description_->reviews.empty())
+    tidy_status(match.status);
 }
 
 Status StateRestoration::finish(Restored restored) const {
@@ -76,6 +79,13 @@ void StateRestoration::apply(const Restored& restored) const {
       throw MismatchError(refusal_text(delivery.key, split(error.what(), '\n')[0]));
     }
   }
+  for (const Assignment& ending : description_->endings) ending();
+}
+
+void fill_from_run(FollowerCore& follower, const State& model) {
+  StateRestoration restoration(model, follower.restore_options());
+  RestoreRequest request = restoration.request();
+  restoration.finish(follower.read(restoration.describer(), request));
 }
 
 }  // namespace torchcairn

@@ -4,6 +4,8 @@
 
 namespace torchcairn {
 
+class FollowerCore;
+
 // One restore of a State: give describer() and request() to the core, and its result to finish().
 class StateRestoration {
  public:
@@ -23,5 +25,8 @@ class StateRestoration {
   RestoreOptions options_;
   std::optional<Description> description_;
 };
+
+// FollowerCore::read() into a State, with the applying of its results.
+void fill_from_run(FollowerCore& follower, const State& model);
 
 }  // namespace torchcairn

@@ -258,6 +258,11 @@ at::Tensor TensorArray::region(const Box& box) const {
   return is_opaque(dtype()) ? part.view(copied_as(dtype())) : part;
 }
 
+const void* TensorArray::address() const {
+  const bool has_none = alias_.numel() == 0 || alias_.is_meta() || alias_._is_zerotensor();
+  return has_none ? nullptr : alias_.const_data_ptr();
+}
+
 void TensorArray::watch(const at::Tensor& owner) {
   if (!owner.is_inference()) owners_.push_back(owner.unsafeGetTensorImpl()->version_counter());
 }

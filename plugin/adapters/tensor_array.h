@@ -33,6 +33,7 @@ class TensorArray final : public Array {
   void watch(const at::Tensor& owner);
 
   const HostView* host_view() const override { return view_.data != nullptr ? &view_ : nullptr; }
+  const void* address() const override;
   Device* device() const override { return device_; }
   void read(const Box& box, const HostView& out) const override;
   void write(const Box& box, const HostView& in) override;

@@ -23,6 +23,13 @@ void CallLock::lock() {
   holder_ = std::this_thread::get_id();
 }
 
+bool CallLock::try_lock() {
+  if (holder_process_ != 0 || !mutex_.try_lock()) return false;
+  holder_process_ = getpid();
+  holder_ = std::this_thread::get_id();
+  return true;
+}
+
 void CallLock::unlock() {
   holder_ = std::thread::id();
   holder_process_ = 0;

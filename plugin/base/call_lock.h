@@ -16,6 +16,7 @@ class CallLock {
   explicit CallLock(std::string guarded) : guarded_(std::move(guarded)) {}
 
   void lock();
+  bool try_lock();
   void unlock();
 
  private:

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/stopwatch.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -46,6 +47,14 @@ size_t available_cores() {
 
 void throw_if_cancelled() {
   if (cancel_flag != nullptr && *cancel_flag) throw CancelledError("interrupted");
+}
+
+void sleep_unless_cancelled(double seconds) {
+  constexpr double kTurn = 0.05;
+  for (const Stopwatch slept; slept.seconds() < seconds; throw_if_cancelled()) {
+    std::this_thread::sleep_for(
+        std::chrono::duration<double>(std::min(seconds - slept.seconds(), kTurn)));
+  }
 }
 
 void parallel_for(size_t jobs, size_t threads, const std::function<void(size_t, size_t)>& work) {

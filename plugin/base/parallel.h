@@ -21,6 +21,8 @@ void parallel_for(size_t jobs, size_t threads, const std::function<void(size_t, 
 
 // Throws CancelledError if this thread works for a Task that was cancelled.
 void throw_if_cancelled();
+// The same, all through a pause.
+void sleep_unless_cancelled(double seconds);
 
 // Stands for the user's thread that this one works for: itself, or the one that started its Task
 // or its parallel_for().

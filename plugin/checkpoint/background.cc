@@ -35,6 +35,10 @@ class Backlog {
     }
   }
 
+  void finish_snapshots() {
+    for (const std::shared_ptr<BackgroundSave>& save : copy_of(saves_)) save->wait_for_snapshot();
+  }
+
   void finish_chores() {
     for (const std::shared_ptr<Task>& chore : copy_of(chores_)) chore->join();
   }
@@ -151,6 +155,8 @@ void finish_background_saves() {
   process_local<Backlog>().finish_saves(std::nullopt);
   process_local<Backlog>().finish_chores();
 }
+
+void finish_snapshots() { process_local<Backlog>().finish_snapshots(); }
 
 void log_lost_save(std::string_view failure) { process_local<Backlog>().log_lost(failure); }
 

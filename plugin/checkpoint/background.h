@@ -56,6 +56,9 @@ void finish_saves_before(int rank);
 // The same for all saves, and waits for the chores too.
 void finish_background_saves();
 
+// Returns once no save of the process is copying live tensors.
+void finish_snapshots();
+
 // For a failure that can no longer be thrown to anyone.
 void log_lost_save(std::string_view failure);
 

@@ -111,6 +111,11 @@ std::string weights_key(Source& source, const std::vector<std::string>& select) 
                 quote(source.path())));
 }
 
+void choose_weights(Source& source, const LiveState& model, RestoreRequest& request) {
+  const std::string key = weights_key(source, request.options.select);
+  request.set_keys(request.keys().resolved_below(key, source.graph(), &model.graph));
+}
+
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
                             const ArrayFactory& make_array) {
   return with_source(open, [&](Source& source) {

@@ -26,6 +26,9 @@ Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options
 // Throws NotFoundError if there is none.
 std::string weights_key(Source& source, const std::vector<std::string>& select);
 
+// Narrows a restore into `model` to the weights under weights_key().
+void choose_weights(Source& source, const LiveState& model, RestoreRequest& request);
+
 // The tensors with exactly these keys, in this order.
 std::vector<std::shared_ptr<Array>> load_arrays(const SourceOpener& open,
                                                 const std::vector<std::string>& keys,

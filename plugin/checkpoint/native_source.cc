@@ -7,6 +7,7 @@
 #include "format/commit.h"
 #include "format/hash.h"
 #include "format/names.h"
+#include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -85,6 +86,21 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
     reader->check_files();
   });
   return [this, reader] { unless_replaced([&] { reader->run(); }); };
+}
+
+std::string NativeSource::digest(TensorId tensor) {
+  const TensorSpec& spec = graph().tensors[tensor];
+  files();
+  std::string outline = formatted("{} {}", spec.to_string(), dtype_name(spec.stored_dtype));
+  unless_replaced([&] {
+    for (const Piece& piece : manifest_.pieces(tensor)) {
+      const uint64_t size = volume(piece.box.shape) * element_size(spec.stored_dtype);
+      outline += box_text(piece.box);
+      outline.append(open(piece.file)->hashes, piece.first_chunk * kHashSize,
+                     chunk_count(size, chunk_size(piece.file)) * kHashSize);
+    }
+  });
+  return hash_of(outline);
 }
 
 void NativeSource::verify(const IoOptions& options) {

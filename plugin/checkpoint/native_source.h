@@ -31,6 +31,9 @@ class NativeSource final : public Source, public PieceFiles {
   uint32_t chunk_size(uint32_t file) const override { return (*files_)[file].chunk_size; }
   std::shared_ptr<const OpenFile> open(uint32_t file) override;
 
+  // Equal for tensors that are stored alike and hold the same bytes. It reads none of those.
+  std::string digest(TensorId tensor);
+
   // Call before the methods of PieceFiles.
   const std::vector<DataFile>& files();
   ManifestReader& manifest() { return manifest_; }

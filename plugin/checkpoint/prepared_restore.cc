@@ -55,31 +55,54 @@ PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& r
                                  is_as_saved ? saved.tensors[read.saved].order : MemoryOrder());
     }
     arrays_.push_back(array);
+    std::vector<Block> blocks = sharding != nullptr ? sharding->blocks : whole_blocks(shape);
+    Array* const filled = request.options.atomic && is_in_place(read)
+                              ? stage(*array, blocks, request.make_array)
+                              : array.get();
 
     const auto replica = matched_.replicas.find(read.saved);
     if (replica != matched_.replicas.end() && replica->second.array == nullptr &&
         matched_.is_replica(read)) {
-      replica->second.array = array.get();
+      replica->second.array = filled;
       if (replica->second.reader != rank) continue;
     }
-    requests_.push_back({read.saved, keys[read.saved].value_or(""), array.get(),
-                         sharding != nullptr ? sharding->blocks : whole_blocks(shape)});
+    requests_.push_back({read.saved, keys[read.saved].value_or(""), filled, std::move(blocks)});
   }
   announce_reading(saved, requests_, request.options.io);
   reading_ = matched_.source->prepare(requests_, request.options.io);
 }
 
+Array* PreparedRestore::stage(Array& target, const std::vector<Block>& blocks,
+                              const ArrayFactory& make_array) {
+  staged_.push_back(make_array(target.dtype(), target.shape(), Destination::kLike, &target, {}));
+  for (const Block& block : blocks) {
+    last_copies_.push_back({staged_.back().get(),
+                            &target,
+                            {{block.local_origin, block.box.shape}, block.local_origin}});
+  }
+  return staged_.back().get();
+}
+
+void PreparedRestore::mark_written() {
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    if (is_in_place(matched_.match.reads[i])) arrays_[i]->mark_written();
+  }
+}
+
 Restored PreparedRestore::read(GroupOperation& operation, const IoOptions& io) && {
-  const std::vector<TensorRead>& reads = matched_.match.reads;
+  const bool writes_at_once =
+      staged_.empty() && std::ranges::any_of(matched_.match.reads, is_in_place);
   try {
-    for (size_t i = 0; i < reads.size(); ++i) {
-      if (is_in_place(reads[i])) arrays_[i]->mark_written();
-    }
+    if (writes_at_once) mark_written();
     operation.all(matched_.replicas.empty() ? Round::kLast : Round::kMore, reading_);
     if (!matched_.replicas.empty()) broadcast_arrays(operation, matched_.replicas, io);
   } catch (const CheckpointError& error) {
-    if (std::ranges::none_of(reads, is_in_place)) throw;
+    if (!writes_at_once) throw;
     throw_error(error.kind(), formatted("{}{}", error.message(), kPartlyWritten));
+  }
+  if (!staged_.empty()) {
+    mark_written();
+    copy_arrays(last_copies_, io);
   }
   return {std::move(matched_.match), std::move(arrays_), matched_.source, std::move(matched_.keys)};
 }

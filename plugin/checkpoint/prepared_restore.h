@@ -2,6 +2,7 @@
 
 #include "checkpoint/broadcast.h"
 #include "checkpoint/restore.h"
+#include "engine/array_copy.h"
 
 namespace torchcairn {
 
@@ -32,8 +33,15 @@ class PreparedRestore {
   Restored read(GroupOperation& operation, const IoOptions& io) &&;
 
  private:
+  // A new array to read into, from which `target` is filled at the end.
+  Array* stage(Array& target, const std::vector<Block>& blocks, const ArrayFactory& make_array);
+  void mark_written();
+
   MatchedRestore matched_;
   std::vector<std::shared_ptr<Array>> arrays_;
+  // These two are for an atomic restore.
+  std::vector<std::shared_ptr<Array>> staged_;
+  std::vector<ArrayCopy> last_copies_;
   // The reading points into the requests, and those into the entries, which own the keys.
   std::vector<KeyEntry> entries_;
   std::vector<ReadRequest> requests_;

@@ -4,7 +4,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
-#include "engine/pinned_ring.h"
+#include "engine/array_copy.h"
 #include "graph/keys.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -24,29 +24,13 @@ class MemorySource final : public Source {
   const Graph& graph() override { return state_.graph; }
 
   Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override {
-    return [this, requests, workload = Workload::plan(options, {})] {
-      const size_t window = std::min(workload.window, workload.pinned);
-      Scratch scratch;
-      PinnedRing ring(workload.pinned);
-      for (const ReadRequest& request : requests) {
-        if (request.array == nullptr) continue;
-        const Array& from = *state_.tensors[request.tensor].array;
-        const auto slab_elements = static_cast<int64_t>(window / element_size(from.dtype()));
-        for (const Block& block : request.blocks) {
-          for_each_slab(block.box, slab_elements, [&](const Box& slab) {
-            Device* device = request.array->device();
-            const size_t size = volume(slab.shape) * element_size(from.dtype());
-            std::byte* room =
-                device != nullptr ? ring.take_next(size, *device) : scratch.reserve(window);
-            const auto staged = HostView::dense(room, from.dtype(), slab.shape);
-            copy_out(from, slab, staged);
-            start_copy_in(*request.array, translate(slab, block.box.origin, block.local_origin),
-                          staged, ring.pending());
-          });
-        }
-      }
-      ring.wait();
-    };
+    std::vector<ArrayCopy> copies;
+    for (const ReadRequest& request : requests) {
+      if (request.array == nullptr) continue;
+      for (const Block& block : request.blocks)
+        copies.push_back({state_.tensors[request.tensor].array.get(), request.array, block});
+    }
+    return [copies = std::move(copies), options] { copy_arrays(copies, options); };
   }
 
  private:

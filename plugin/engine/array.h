@@ -34,6 +34,9 @@ class Array {
   // Null unless the elements can be used where they are.
   virtual const HostView* host_view() const { return nullptr; }
 
+  // Of its first element, on whatever device. Null if it has none.
+  virtual const void* address() const { return host_view() ? host_view()->data : nullptr; }
+
   // Null for an array in host memory.
   virtual Device* device() const { return nullptr; }
 

@@ -8,9 +8,9 @@
 namespace torchcairn {
 namespace {
 
-class Follower {
+class FollowingRank {
  public:
-  explicit Follower(Channel& channel) : channel_(channel) {}
+  explicit FollowingRank(Channel& channel) : channel_(channel) {}
 
   std::string run(Round round, const std::function<std::string()>& offer) {
     const std::unique_lock opening = channel_.begin_round(round);
@@ -118,7 +118,7 @@ class Follower {
 }  // namespace
 
 std::string follow_round(Channel& channel, Round round, const std::function<std::string()>& offer) {
-  return Follower(channel).run(round, offer);
+  return FollowingRank(channel).run(round, offer);
 }
 
 }  // namespace torchcairn

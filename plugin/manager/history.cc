@@ -18,8 +18,10 @@ constexpr size_t kRecoveriesKept = 2;
 // Another writer continues or replaces one of the furthest checkpoints.
 constexpr size_t kAlwaysReadAgain = 32;
 
-// Nothing if the directory has no manifest.
-std::optional<HistoryEntry> read_entry(const Location& directory, const Position& position) {
+}  // namespace
+
+std::optional<HistoryEntry> read_history_entry(const Location& directory,
+                                               const Position& position) {
   HistoryEntry entry{position};
   try {
     entry.summary = ManifestReader(directory).summary();
@@ -39,8 +41,6 @@ std::optional<HistoryEntry> read_entry(const Location& directory, const Position
   if (position.recovery && entry.summary.record) entry.position.step = entry.record.step;
   return entry;
 }
-
-}  // namespace
 
 std::string Position::directory_name() const {
   return recovery ? formatted("recovery-{}-{}", recovery->epoch, recovery->batch)
@@ -98,7 +98,7 @@ History History::survey(const Location& directory, const History* earlier) {
   }
   std::vector<std::optional<HistoryEntry>> read(unknown.size());
   parallel_for(unknown.size(), directory.requests_at_once(), [&](size_t i, size_t) {
-    read[i] = read_entry(directory / unknown[i].directory_name(), unknown[i]);
+    read[i] = read_history_entry(directory / unknown[i].directory_name(), unknown[i]);
   });
   for (std::optional<HistoryEntry>& entry : read) {
     if (entry) history.entries_.push_back(std::move(*entry));

@@ -42,6 +42,9 @@ struct HistoryEntry {
   std::optional<double> metric(const std::string& name) const;
 };
 
+// Nothing if the directory has no manifest.
+std::optional<HistoryEntry> read_history_entry(const Location& directory, const Position& position);
+
 struct Ranking {
   std::string metric;  // Empty if there is none.
   MetricMode mode = MetricMode::kMin;
@@ -77,6 +80,8 @@ class History {
   // Fills in what is left out from the furthest checkpoint that has it.
   Ranking ranking(const std::string& metric, std::optional<MetricMode> mode) const;
   const HistoryEntry* best(const Ranking& ranking) const;
+  // Best first. Of equals the earlier wins, and steps without the metric follow, newest first.
+  std::vector<const HistoryEntry*> ranked_steps(const Ranking& ranking) const;
 
   // What a resume tries, furthest first. A damaged manifest is tried in its place, so
   // that it is not passed over in silence.
@@ -92,8 +97,6 @@ class History {
  private:
   void check_all_read() const;
   std::vector<const HistoryEntry*> counting_steps() const;
-  // Best first. Of equals the earlier wins, and steps without the metric follow, newest first.
-  std::vector<const HistoryEntry*> ranked_steps(const Ranking& ranking) const;
 
   std::vector<HistoryEntry> entries_;
 };

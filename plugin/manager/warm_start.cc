@@ -12,8 +12,7 @@ Restored warm_start(const SourceOpener& open, const std::function<const LiveStat
   // The key is chosen inside the restore, so that a failure reaches the other ranks.
   const auto open_and_choose = [&] {
     std::shared_ptr<Source> source = open();
-    const std::string key = weights_key(*source, options.select);
-    request.set_keys(request.keys().resolved_below(key, source->graph(), &describe().graph));
+    choose_weights(*source, describe(), request);
     return source;
   };
   Restored restored = restore_state(open_and_choose, describe, request);

@@ -3,6 +3,7 @@
 from torchcairn._api.checkpoint import Checkpoint
 from torchcairn._api.comparing import Change, Diff, diff
 from torchcairn._api.converting import ConvertReport, average, convert, export
+from torchcairn._api.following import Follower, Lease
 from torchcairn._api.groups import store_group
 from torchcairn._api.loading import (
     CheckpointInfo,
@@ -59,11 +60,13 @@ __all__ = [
     "ConvertReport",
     "CorruptionError",
     "Diff",
+    "Follower",
     "FormatError",
     "Gradients",
     "GroupError",
     "InvalidArgumentError",
     "LazyTensor",
+    "Lease",
     "Manager",
     "MismatchError",
     "NotFoundError",

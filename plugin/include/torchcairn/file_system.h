@@ -101,6 +101,18 @@ class TORCHCAIRN_API FileSystem {
 
   // Gives a finished file a second name, and says whether that was possible.
   virtual bool link(const std::string& /*existing*/, const std::string& /*path*/) { return false; }
+
+  // These two keep long runs quick, where a file system can do better than with list().
+  // The names that list() gives.
+  virtual std::vector<std::string> names(const std::string& directory) {
+    std::vector<std::string> found;
+    for (FileInfo& entry : list(directory)) found.push_back(std::move(entry.name));
+    return found;
+  }
+  // The relative paths of all files at any depth, if that takes no request for each directory.
+  virtual std::optional<std::vector<std::string>> files_below(const std::string& /*directory*/) {
+    return std::nullopt;
+  }
 };
 
 TORCHCAIRN_API std::shared_ptr<FileSystem> local_file_system();

@@ -81,6 +81,8 @@ struct RestoreOptions {
   IoOptions io{};
   // Keys to leave as they are, named as they were saved. They are neither missing nor unused.
   std::vector<std::string> exclude{};
+  // Changes nothing until all has been read and verified. That takes a second copy of the tensors.
+  bool atomic = false;
 };
 
 struct LoadOptions {

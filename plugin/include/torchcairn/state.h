@@ -41,6 +41,9 @@ class OutputArchive;
 namespace torch::jit {
 struct Object;
 }
+namespace torch::inductor {
+class AOTIModelPackageLoader;
+}
 
 namespace torchcairn {
 
@@ -108,6 +111,9 @@ class TORCHCAIRN_API State {
   State(torch::optim::Optimizer& optimizer);
   State(Stateful& object);
   State(const torch::nn::Module&&) = delete;
+  // The constants of an AOTInductor package. This moves them into memory that can be written, so
+  // the package must not be running.
+  State(torch::inductor::AOTIModelPackageLoader& package);
 
   // Its count of steps, and what a subclass writes if it has save() and load().
   template <detail::Scheduler Scheduler>

@@ -9,6 +9,7 @@
 #include "torchcairn/distributed.h"
 #include "torchcairn/errors.h"
 #include "torchcairn/file_system.h"
+#include "torchcairn/follower.h"
 #include "torchcairn/info.h"
 #include "torchcairn/logging.h"
 #include "torchcairn/manager.h"
@@ -50,13 +51,27 @@ class TORCHCAIRN_API SaveHandle {
   std::shared_ptr<BackgroundSave> save_;
 };
 
+// Returns when no overlapped save of this process is copying any more.
+TORCHCAIRN_API void wait_for_snapshots();
+
+// optimizer.step(), guarded for saves with `overlap`.
+template <typename Optimizer, typename... Closure>
+auto step(Optimizer& optimizer, Closure&&... closure) {
+  wait_for_snapshots();
+  return optimizer.step(std::forward<Closure>(closure)...);
+}
+
 // The path of a run's checkpoint. `step` is "latest", "best" or a number. Throws NotFoundError.
 TORCHCAIRN_API std::string find_step(const std::string& run, const std::string& step);
 
 // Restores in place, verifying every byte that it reads. A mismatch is found before anything has
-// changed. An error after that says that the state is partly written.
+// changed. An error after that says that the state is partly written: see `atomic`.
 TORCHCAIRN_API Status restore(const std::string& path, const State& state,
                               RestoreOptions options = {});
+
+// The same from what load() or load_inference() has returned, which it copies. It reads no file.
+TORCHCAIRN_API Status restore_from(const State& loaded, const State& state,
+                                   RestoreOptions options = {});
 
 // The saved nest as new tensors and values, with each module as a flat dict.
 TORCHCAIRN_API State load(const std::string& path, const LoadOptions& options = {});

@@ -52,6 +52,7 @@ class MatchOptions(TypedDict, total=False):
     cast: bool
     device: str | torch.device | None
     broadcast: bool
+    atomic: bool
 
 
 class RestoreOptions(MatchOptions, GroupOptions, total=False):

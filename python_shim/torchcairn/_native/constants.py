@@ -92,3 +92,12 @@ class LoopAction:
     SAVE: int
     RUN_EPOCH: int
     END: int
+
+
+@_from_native
+class Occasion:
+    """Why a follower looks for a new step: plugin/serving/follower_core.h."""
+
+    START: int
+    ASKED: int
+    POLL: int

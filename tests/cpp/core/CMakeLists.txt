@@ -18,6 +18,7 @@ add_cairn_test(core_test
     run_model_test.cc
     writers_test.cc
     threads_test.cc
+    serving_test.cc
   LIBRARIES torchcairn_core)
 
 # This one spends its time in its own file system.

@@ -22,18 +22,20 @@ def without_spaces(text):
 
 
 @pytest.mark.parametrize(
-    ("language", "sources"),
+    ("page", "language", "sources"),
     [
         (
+            "cpp.md",
             "cpp",
             ["tests/cpp/api/manual_test.cc", "examples/trainer.cc", "examples/resuming_trainer.cc"],
         ),
-        ("cmake", ["examples/CMakeLists.txt"]),
+        ("cpp.md", "cmake", ["examples/CMakeLists.txt"]),
+        ("serving.md", "cpp", ["examples/server.cc"]),
     ],
 )
-def test_the_cpp_page_quotes_code_that_is_built_and_run(language, sources):
+def test_the_cpp_pages_quote_code_that_is_built_and_run(page, language, sources):
     built = without_spaces("".join((ROOT / source).read_text() for source in sources))
-    for block in blocks("cpp.md", language):
+    for block in blocks(page, language):
         assert without_spaces(block) in built, block
 
 

@@ -23,7 +23,8 @@ def run_page(_rank, page, folder):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/state.md", "docs/manager.md", "docs/tools.md"]
+    "page",
+    ["README.md", *(f"docs/{it}.md" for it in ("python", "state", "manager", "tools", "serving"))],
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torchcairn as tc
 from abilities import HAS_TORCHSCRIPT
 from cpp_peer import run_program
 from helpers import ROOT, flip_data_bit, small_model
+from served_models import answer_at, compile_package, is_damaged, model_at, write_steps
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.25)
@@ -81,6 +83,38 @@ def check_weights_are_swapped(swap_weights, directory):
     assert "CorruptionError" in result.stderr
 
 
+def check_servers_follow_a_trainer(server, directory):
+    forms = [[], [compile_package(directory / "served.pt2")]]
+    if HAS_TORCHSCRIPT:
+        torch.jit.save(torch.jit.script(model_at(1000)), directory / "served.pt")
+        forms.append([directory / "served.pt"])
+    run = directory / "served"
+    write_steps(run, [0])
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    alone = {**os.environ, "OMP_NUM_THREADS": "1"}
+    servers = [
+        subprocess.Popen(["nice", server, run, "200", *form], env=alone, **output) for form in forms
+    ]
+    try:
+        for process in servers:
+            assert process.stdout.readline().split()[0] == "0"
+        write_steps(run, range(1, 201), lambda step: time.sleep(0.1 if is_damaged(step) else 0.01))
+        results = [process.communicate(timeout=120) for process in servers]
+    finally:
+        for process in servers:
+            process.kill()
+
+    for process, (answers, warnings) in zip(servers, results, strict=True):
+        assert process.returncode == 0, warnings
+        given = {(int(line.split()[0]), float(line.split()[1])) for line in answers.splitlines()}
+        steps = {step for step, _ in given}
+        assert given == {(step, answer_at(step)) for step in steps}
+        assert len(steps) > 5
+        assert not any(map(is_damaged, steps))
+        assert "fails its checksum" in warnings
+        assert len(set(warnings.splitlines())) == len(warnings.splitlines())
+
+
 def test_the_examples_build_and_run(tmp_path):
     """One test, so that parallel workers do not each build the project."""
     build = build_outside_project(tmp_path)
@@ -88,5 +122,6 @@ def test_the_examples_build_and_run(tmp_path):
     run_program(build / "calls_nothing")
     check_the_trainer_resumes(build / "examples" / "trainer", tmp_path)
     check_a_killed_trainer_ends_alike(build / "examples" / "resuming_trainer", tmp_path)
+    check_servers_follow_a_trainer(build / "examples" / "server", tmp_path)
     if HAS_TORCHSCRIPT:
         check_weights_are_swapped(build / "examples" / "swap_weights", tmp_path)

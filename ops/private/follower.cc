@@ -1,0 +1,105 @@
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+
+#include "adapters/restoration.h"
+#include "base/text.h"
+#include "private/options.h"
+#include "private/restoration.h"
+#include "private/task.h"
+#include "serving/follower_core.h"
+
+namespace torchcairn::ops {
+namespace {
+
+// Python's own loader neither shows a package's constants nor folds them on demand.
+struct Package : torch::CustomClassHolder {
+  Package(const std::string& path, size_t runners)
+      : loader(path, "model", /*run_single_threaded=*/false, runners), state(loader) {}
+
+  torch::inductor::AOTIModelPackageLoader loader;
+  State state;
+};
+using PackageSelf = const Pointer<Package>&;
+
+Pointer<CallTask> open_package(const std::string& path, int64_t runners) {
+  if (runners < 1) throw InvalidArgumentError(formatted("runners: {} is out of range", runners));
+  return task([=] {
+    if (!Location::resolve(path).stat()) throw NotFoundError(quote(path) + " does not exist");
+    try {
+      return c10::make_intrusive<Package>(path, runners);
+    } catch (const CheckpointError&) {
+      throw;
+    } catch (const std::exception& error) {
+      throw InvalidArgumentError(formatted("cannot load {} as a package of AOTInductor: {}",
+                                           quote(path), split(error.what(), '\n')[0]));
+    }
+  });
+}
+
+struct FollowedRun : torch::CustomClassHolder, FollowerCore {
+  using FollowerCore::FollowerCore;
+};
+using FollowerSelf = const Pointer<FollowedRun>&;
+using Model = const Pointer<StateDescription>&;
+
+Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArguments>& arguments,
+                           const std::string& step, Maybe<double> poll_seconds) {
+  return task([=] {
+    const RestoreOptions given = arguments->resolve().options;
+    FollowOptions options{step,         poll_seconds, {},           given.exclude,
+                          given.rename, given.cast,   given.device, given.io};
+    if (!given.select.empty()) options.select = given.select[0];
+    return c10::make_intrusive<FollowedRun>(run, std::move(options));
+  });
+}
+
+Pointer<CallTask> read_step(FollowerSelf self, Model description) {
+  return task([=, live = description->state()] {
+    RestoreRequest request{self->restore_options(), tensor_factory(self->options().device)};
+    Restored restored = self->read(live->describer(), request);
+    return to_restoration(std::move(restored), *live, request);
+  });
+}
+
+}  // namespace
+
+void define_follower(torch::Library& library) {
+  library.class_<Package>("_Package")
+      .def_static("open", open_package)
+      .def("call_spec", [](PackageSelf self) { return self->loader.get_call_spec(); })
+      .def("run", [](PackageSelf self, std::vector<at::Tensor> inputs) {
+        return self->loader.boxed_run(std::move(inputs));
+      });
+  library.class_<FollowedRun>("_Follower")
+      .def_static("open", open_run)
+      .def_static("check_apart",
+                  [](Model one, Model other) {
+                    FollowerCore::check_apart(one->state()->get(), other->state()->get());
+                  })
+      .def("acquire",
+           [](FollowerSelf self) {
+             const auto [copy, step] = self->acquire();
+             return std::tuple(static_cast<int64_t>(copy), step);
+           })
+      .def("release", [](FollowerSelf self, int64_t copy) { self->switchboard().release(copy); })
+      .def("step", [](FollowerSelf self) { return self->switchboard().step(); })
+      .def("wait",
+           [](FollowerSelf self, int64_t step, double seconds) {
+             return task([=] { return self->switchboard().wait_for_step(step, seconds); });
+           })
+      .def("look",
+           [](FollowerSelf self, int64_t occasion) {
+             return task([=] { self->look(static_cast<FollowerCore::Occasion>(occasion)); });
+           })
+      .def("next",
+           [](FollowerSelf self) { return task([=] { return Maybe<int64_t>(self->next()); }); })
+      .def("read", read_step)
+      .def("fill",
+           [](FollowerSelf self, PackageSelf package) {
+             return task([=] { fill_from_run(*self, package->state); });
+           })
+      .def("finish", [](FollowerSelf self, const Maybe<std::string>& error) {
+        return self->finish(error ? to_exception(*error) : nullptr);
+      });
+}
+
+}  // namespace torchcairn::ops

@@ -1,0 +1,83 @@
+// An AOTInductor package as a State: the flat dict of its constants.
+#include <ATen/ops/empty.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+
+#include "adapters/describer.h"
+#include "base/text.h"
+
+namespace torchcairn {
+namespace {
+
+using Runner = torch::inductor::AOTIModelContainerRunner;
+
+// The compiled code relies on the strides.
+at::Tensor writable_copy(const at::Tensor& constant) {
+  const at::Tensor bytes =
+      at::empty({0}, constant.options().dtype(at::kByte)).set_(constant.storage()).clone();
+  return at::empty({0}, constant.options())
+      .set_(bytes.storage(), constant.storage_offset(), constant.sizes(), constant.strides());
+}
+
+// A package's constants may lie in the read-only pages of its library. This has it copy them into
+// memory of its own, and returns them by their keys in the model.
+std::map<std::string, at::Tensor> make_constants_writable(Runner& runner) {
+  const auto constants = runner.extract_constants_map(/*use_inactive=*/false);
+  std::map<std::string, at::Tensor> by_key;
+  std::unordered_map<std::string, at::Tensor> by_name;
+  for (const auto& [name, key] : runner.getConstantNamesToOriginalFQNs()) {
+    const auto constant = constants.find(key);
+    if (constant == constants.end()) continue;  // It is folded when the package runs.
+    if (!constant->second.has_storage()) {
+      with_key(UnsupportedError("freezing has packed it. Compile the package without freezing"),
+               key);
+    }
+    const auto [known, is_new] = by_key.try_emplace(key);
+    if (is_new) known->second = writable_copy(constant->second);
+    by_name[name] = known->second;
+  }
+  runner.update_constant_buffer(by_name, /*use_inactive=*/true, /*validate_full_updates=*/false,
+                                /*user_managed=*/true);
+  runner.swap_constant_buffer();
+  runner.free_inactive_constant_buffer();
+  return by_key;
+}
+
+// A weight that is not among the constants may be part of the code, where it would stay as it was.
+void refuse_folded(const std::string& key, Status& status) {
+  const auto name_of = [](std::string_view it) { return relative_key(it, parent_key(it)); };
+  const auto is_own = [&](const std::string& it) { return is_under(it, key); };
+  for (const std::string& saved : status.unused) {
+    if (!is_own(saved) || name_of(saved) == "num_batches_tracked") continue;
+    status.reasons[saved] =
+        "the package has no such constant, so compiling has folded it into the code or dropped it. "
+        "Compile with aot_inductor.use_runtime_constant_folding and without freezing, or exclude "
+        "it if the model does not use it";
+  }
+  std::erase_if(status.unused, is_own);
+  // Tracing makes constants of the tensors that the code writes out.
+  std::erase_if(status.missing, [&](const std::string& it) {
+    return is_own(it) && (name_of(it).starts_with("_tensor_constant") ||
+                          name_of(it).starts_with("lifted_tensor"));
+  });
+}
+
+}  // namespace
+
+State::State(torch::inductor::AOTIModelPackageLoader& package)
+    : State(live_object([runner = package.get_runner(),
+                         constants = make_constants_writable(*package.get_runner())](
+                            Describer& describer, const std::string& key) {
+        if (!describer.is_restoring()) {
+          with_key(UnsupportedError("it is a compiled package, whose constants may be only some of "
+                                    "the weights. Save the model that it was compiled from"),
+                   key);
+        }
+        const NodeId node = describer.add_module("AOTIModelPackageLoader");
+        for (const auto& [name, tensor] : constants)
+          describer.add_module_entry(node, key, name, tensor, /*is_parameter=*/false);
+        describer.add_review(std::bind_front(refuse_folded, key));
+        describer.add_ending([runner] { runner->run_const_fold(/*use_inactive=*/false); });
+        return node;
+      })) {}
+
+}  // namespace torchcairn

@@ -1,0 +1,111 @@
+// Serves the weights of a run while it is being trained.
+//
+//   torchcairn::Follower follower(run, [] { return torch::jit::load("model.pt"); });
+//   const auto model = follower.lease();
+//   model->forward({input});
+#pragma once
+
+#include <array>
+
+#include "torchcairn/follow_options.h"
+#include "torchcairn/state.h"
+
+namespace torchcairn {
+namespace detail {
+
+// A Follower without the type of its model.
+class TORCHCAIRN_API Following {
+ public:
+  struct Ticket {
+    size_t copy = 0;
+    int64_t step = 0;
+  };
+
+  Following(const std::string& run, std::array<State, 2> copies, FollowOptions options);
+  ~Following();
+  Following(const Following&) = delete;
+  Following& operator=(const Following&) = delete;
+
+  Ticket acquire();
+  void release(size_t copy) noexcept;
+  bool refresh();
+  std::optional<int64_t> step() const;
+  bool wait(int64_t step, double seconds) const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace detail
+
+// Keeps two copies of a model. Requests use one while each new step is read and verified into the
+// other, and then the two change places. A step that is damaged, does not fit or is deleted
+// meanwhile leaves the old weights serving, and is logged once as a warning.
+//
+// `Model` is a module holder, a torch::jit::Module, or a shared_ptr to a module or to an
+// AOTIModelPackageLoader. Thread-safe. Requests must not change the weights.
+template <typename Model>
+class Follower {
+ public:
+  // One step's weights, which stay as they are for as long as this lives. Keep it for one request:
+  // the step after the next has to wait for it. It must not outlive the follower.
+  class Lease {
+   public:
+    Lease(Lease&& other) noexcept
+        : owner_(std::exchange(other.owner_, nullptr)), ticket_(other.ticket_) {}
+    Lease& operator=(Lease&& other) noexcept {
+      std::swap(owner_, other.owner_);
+      std::swap(ticket_, other.ticket_);
+      return *this;
+    }
+    ~Lease() {
+      if (owner_ != nullptr) owner_->following_.release(ticket_.copy);
+    }
+
+    int64_t step() const { return ticket_.step; }
+    Model& operator*() const { return owner_->copies_.at(ticket_.copy); }
+    decltype(auto) operator->() const {
+      if constexpr (requires(Model& model) { model.operator->(); }) {
+        return **this;
+      } else {
+        return &**this;
+      }
+    }
+
+   private:
+    friend Follower;
+    explicit Lease(Follower& owner) : owner_(&owner), ticket_(owner.following_.acquire()) {}
+
+    Follower* owner_;
+    detail::Following::Ticket ticket_;
+  };
+
+  // `run` is a manager's directory or URL, or one checkpoint that is saved again and again. `make`
+  // is called twice, and must return a new model each time. If the run has steps, this returns with
+  // one of them serving, or throws why none can.
+  Follower(const std::string& run, const std::function<Model()>& make, FollowOptions options = {})
+      : copies_{make(), make()},
+        following_(run, {State(copies_[0]), State(copies_[1])}, std::move(options)) {}
+
+  // It never waits for a switch. Throws NotFoundError until the run has had a step.
+  Lease lease() { return Lease(*this); }
+
+  // The step that a lease would get now.
+  std::optional<int64_t> step() const { return following_.step(); }
+  // Says whether it serves `step` or a later one within `seconds`.
+  bool wait(int64_t step = 0, double seconds = kDefaultTimeout) const {
+    return following_.wait(step, seconds);
+  }
+  // Looks for a new step now, and says whether it has switched to one.
+  bool refresh() { return following_.refresh(); }
+
+ private:
+  std::array<Model, 2> copies_;
+  detail::Following following_;
+};
+
+template <typename Make>
+Follower(const std::string&, Make, FollowOptions = {}) -> Follower<std::invoke_result_t<Make>>;
+
+}  // namespace torchcairn

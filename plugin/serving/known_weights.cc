@@ -1,0 +1,105 @@
+#include "serving/known_weights.h"
+
+#include <unordered_map>
+
+#include "engine/array_copy.h"
+#include "layout/box.h"
+
+namespace torchcairn {
+namespace {
+
+// Null unless it is shaped like `wanted`, and still holds what has that digest.
+const Array* holder_of(const KnownWeights& known, const std::string& key,
+                       const KnownWeight& wanted) {
+  const auto found = known.find(key);
+  if (found == known.end()) return nullptr;
+  const auto& [digest, array, version] = found->second;
+  const bool holds_it = digest == wanted.digest && array->version() == version &&
+                        array->dtype() == wanted.array->dtype() &&
+                        array->shape() == wanted.array->shape();
+  return holds_it ? array.get() : nullptr;
+}
+
+class ChangedTensors final : public Source {
+ public:
+  ChangedTensors(std::shared_ptr<NativeSource> source, const LiveState& model, KnownWeights& own,
+                 const KnownWeights& twin)
+      : source_(std::move(source)), own_(own), twin_(twin) {
+    const std::vector<KeyEntry> entries = walk_keys(model.graph, {.choose_rank = own_rank});
+    const auto keys = tensor_keys(model.graph, entries);
+    for (TensorId id = 0; id < keys.size(); ++id) {
+      const LiveTensor& tensor = model.tensors[id];
+      if (keys[id] && !tensor.sharding && tensor.array->address() != nullptr)
+        live_[tensor.array.get()] = {std::string(keys[id].value_or("")), tensor.array};
+    }
+  }
+
+  std::string path() const override { return source_->path(); }
+  const Summary& summary() const override { return source_->summary(); }
+  const Graph& graph() override { return source_->graph(); }
+
+  Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override {
+    source_->prepare(requests, options);  // This opens the files side by side.
+    const auto work = std::make_shared<Work>();
+    std::vector<const ReadRequest*> ordered;
+    for (const ReadRequest& request : requests) ordered.push_back(&request);
+    std::ranges::sort(ordered, {}, &ReadRequest::tensor);
+    for (const ReadRequest* request : ordered) plan(*request, *work);
+    return [this, work, options, read = source_->prepare(work->reads, options)] {
+      remember(work->kept);
+      for (const auto& [key, weight] : work->filled) own_.erase(key);
+      read();
+      copy_arrays(work->copies, options);
+      remember(work->filled);
+    };
+  }
+
+ private:
+  struct Work {
+    std::vector<ReadRequest> reads;
+    std::vector<ArrayCopy> copies;
+    KnownWeights kept;
+    KnownWeights filled;
+  };
+
+  void plan(const ReadRequest& request, Work& work) {
+    const auto live = live_.find(request.array);
+    if (live == live_.end()) {
+      work.reads.push_back(request);
+      return;
+    }
+    const auto& [key, array] = live->second;
+    KnownWeight wanted{source_->digest(request.tensor), array};
+    const Array* own = holder_of(own_, key, wanted);
+    if (own != nullptr && own->address() == array->address()) {
+      work.kept[key] = std::move(wanted);
+      return;
+    }
+    if (const Array* twin = holder_of(twin_, key, wanted)) {
+      work.copies.push_back({twin, request.array, request.blocks.at(0)});
+    } else {
+      work.reads.push_back(request);
+    }
+    work.filled[key] = std::move(wanted);
+  }
+
+  void remember(const KnownWeights& weights) {
+    for (const auto& [key, weight] : weights)
+      own_[key] = {weight.digest, weight.array, weight.array->version()};
+  }
+
+  std::shared_ptr<NativeSource> source_;
+  KnownWeights& own_;
+  const KnownWeights& twin_;
+  std::unordered_map<const Array*, std::pair<std::string, std::shared_ptr<const Array>>> live_;
+};
+
+}  // namespace
+
+std::shared_ptr<Source> with_known_weights(std::shared_ptr<NativeSource> source,
+                                           const LiveState& model, KnownWeights& own,
+                                           const KnownWeights& twin) {
+  return std::make_shared<ChangedTensors>(std::move(source), model, own, twin);
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,25 @@
+// Spares a follower the reading of tensors that it has already.
+#pragma once
+
+#include "checkpoint/native_source.h"
+
+namespace torchcairn {
+
+// What a live tensor was last filled with.
+struct KnownWeight {
+  std::string digest;  // Of the saved tensor.
+  std::shared_ptr<const Array> array;
+  int64_t version = 0;  // Of the array, just after that.
+};
+
+// Those of one copy of a model, by key.
+using KnownWeights = std::map<std::string, KnownWeight, std::less<>>;
+
+// `source`, for a restore into `model`. It leaves a tensor as it is if `own` has it unchanged, and
+// else copies it from `twin` if that does. It keeps `own` true, however the restore ends. All three
+// must outlive the restore.
+std::shared_ptr<Source> with_known_weights(std::shared_ptr<NativeSource> source,
+                                           const LiveState& model, KnownWeights& own,
+                                           const KnownWeights& twin);
+
+}  // namespace torchcairn

@@ -1,0 +1,152 @@
+"""Follower. Its decisions are all made in plugin/serving/."""
+
+import contextlib
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from typing_extensions import Self
+
+from torchcairn._api import exiting
+from torchcairn._api.arguments import restore_arguments
+from torchcairn._api.groups import Members
+from torchcairn._api.served import copies_of
+from torchcairn._api.turns import Turns
+from torchcairn._native import classes, errors
+from torchcairn._native.calls import StrPath, call, path_argument, run, while_waiting
+from torchcairn._native.choices import listed
+from torchcairn._native.constants import Occasion
+
+
+class Lease(NamedTuple):
+    """A model, and the step whose weights it has until the lease ends."""
+
+    model: Any
+    step: int
+
+
+class Follower:
+    """Serves the weights of a run while it is being trained.
+
+    It keeps two copies of the model. Requests use one while each new step is read and verified into
+    the other, and then the two change places. A step that is damaged, does not fit or is deleted
+    meanwhile leaves the old weights serving, and is logged once as a warning.
+
+    `model` is a module, a function that makes one, or the path of an AOTInductor package, of which
+    `runners` requests can run at once. If the run has steps, one of them serves on return. Any
+    thread may call it. docs/serving.md explains the options.
+    """
+
+    def __init__(
+        self,
+        directory: StrPath,
+        model: object,
+        *,
+        step: Literal["latest", "best"] = "latest",
+        poll_seconds: float | None = 1,
+        select: str | None = None,
+        exclude: str | Iterable[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        cast: bool = False,
+        device: str | torch.device | None = None,
+        runners: int = 1,
+        memory_budget: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        exclude = listed(exclude)
+        if not isinstance(select, str | None) or any(map(callable, [rename, *(exclude or ())])):
+            raise errors.InvalidArgumentError(
+                "a follower takes one key for select, keys for exclude and a dict for rename"
+            )
+        options = {"select": select, "exclude": exclude, "rename": rename, "cast": cast}
+        options |= {"device": device, "memory_budget": memory_budget, "threads": threads}
+        seconds = None if poll_seconds is None else float(poll_seconds)
+        with restore_arguments(Members(None, 0, 1), options) as arguments:
+            place = path_argument(directory)
+            self._core = run(classes.Follower.open, place, arguments, str(step), seconds)
+        self._directory = os.fsdecode(place)
+        self._copies = copies_of(model, runners)
+        self._turns = Turns("the follower")
+        self._closed = threading.Event()
+        self._refresh(Occasion.START)
+        self._polling = threading.Thread(
+            target=_poll, args=(weakref.ref(self), self._closed, seconds), daemon=True
+        )
+        if seconds is not None:
+            self._polling.start()
+        exiting.close_at_exit(self)
+
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[Lease]:
+        """Gives the model with one step's weights. Keep it for one request, and leave it unchanged.
+
+        It never waits for a switch. It raises NotFoundError until the run has had a step.
+        """
+        copy, step = call(self._core.acquire)
+        try:
+            yield Lease(self._copies[copy].model, step)
+        finally:
+            self._core.release(copy)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Calls the model within a lease, without gradients."""
+        with self.lease() as (model, _), torch.no_grad():
+            return model(*arguments, **keywords)
+
+    @property
+    def step(self) -> int | None:
+        """The step that a lease would get now."""
+        return call(self._core.step)
+
+    def wait(self, step: int = 0, seconds: float = 600) -> bool:
+        """Says whether it serves `step` or a later one within `seconds`."""
+        return run(self._core.wait, operator.index(step), float(seconds))
+
+    def refresh(self) -> bool:
+        """Looks for a new step now, and says whether it has switched to one."""
+        return self._refresh(Occasion.ASKED)
+
+    def close(self) -> None:
+        """Stops looking for new steps. The last one goes on serving."""
+        self._closed.set()
+        if self._polling.is_alive() and self._polling is not threading.current_thread():
+            self._polling.join()
+
+    def _refresh(self, occasion: int) -> bool:
+        def switch() -> bool:
+            run(self._core.look, occasion)
+            while (copy := run(self._core.next)) is not None:
+                failure = None
+                try:
+                    self._copies[copy].fill(self._core)
+                except Exception as error:  # noqa: BLE001 - The core reports it.
+                    failure = errors.to_native(error)
+                if call(self._core.finish, failure):
+                    return True
+            return False
+
+        return self._turns.take(switch)
+
+    def __repr__(self) -> str:
+        return f"<Follower of {self._directory!r} at step {self.step}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _poll(owner: "weakref.ref[Follower]", closed: threading.Event, seconds: float) -> None:
+    def stop_if_closed() -> None:
+        if closed.is_set():
+            raise errors.CancelledError("the follower was closed")
+
+    with contextlib.suppress(errors.CancelledError), while_waiting(stop_if_closed):
+        while not closed.wait(seconds) and (follower := owner()) is not None:
+            follower._refresh(Occasion.POLL)
+            del follower

@@ -1,3 +1,5 @@
+#include "adapters/follower.h"
+
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 #include "adapters/restoration.h"
@@ -71,9 +73,9 @@ void define_follower(torch::Library& library) {
       });
   library.class_<FollowedRun>("_Follower")
       .def_static("open", open_run)
-      .def_static("check_apart",
+      .def_static("prepare_copies",
                   [](Model one, Model other) {
-                    FollowerCore::check_apart(one->state()->get(), other->state()->get());
+                    prepare_copies(one->state()->get(), other->state()->get());
                   })
       .def("acquire",
            [](FollowerSelf self) {

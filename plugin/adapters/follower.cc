@@ -1,9 +1,21 @@
 #include "torchcairn/follower.h"
 
+#include "adapters/follower.h"
 #include "adapters/restoration.h"
 #include "base/call_lock.h"
 #include "base/parallel.h"
 #include "serving/follower_core.h"
+
+// Autocast keeps its casts of a tensor that requires gradients, however that changes.
+void torchcairn::prepare_copies(const LiveState& one, const LiveState& other) {
+  FollowerCore::check_apart(one, other);
+  for (const LiveState* copy : {&one, &other}) {
+    for (const LiveTensor& live : copy->tensors) {
+      const at::Tensor& tensor = tensor_of(*live.array);
+      if (tensor.requires_grad() && tensor.is_leaf()) tensor.set_requires_grad(false);
+    }
+  }
+}
 
 namespace torchcairn::detail {
 
@@ -35,8 +47,8 @@ struct Following::Parts {
 Following::Following(const std::string& run, std::array<State, 2> copies, FollowOptions options)
     : parts_(std::make_unique<Parts>(run, std::move(copies), std::move(options))) {
   tensor_factory(parts_->core.options().device);  // A wrong one is better refused now.
-  FollowerCore::check_apart(describe(parts_->copies[0], Purpose::kRestore).live,
-                            describe(parts_->copies[1], Purpose::kRestore).live);
+  prepare_copies(describe(parts_->copies[0], Purpose::kRestore).live,
+                 describe(parts_->copies[1], Purpose::kRestore).live);
   parts_->refresh(FollowerCore::Occasion::kStart);
   if (const std::optional<double> seconds = parts_->core.options().poll_seconds) {
     parts_->polling = Task::start([parts = parts_.get(), seconds = *seconds] {
@@ -67,6 +79,7 @@ bool Following::refresh() { return parts_->refresh(FollowerCore::Occasion::kAske
 std::optional<int64_t> Following::step() const { return parts_->core.switchboard().step(); }
 
 bool Following::wait(int64_t step, double seconds) const {
+  if (!parts_->polling) parts_->refresh(FollowerCore::Occasion::kAsked);
   return parts_->core.switchboard().wait_for_step(step, seconds);
 }
 

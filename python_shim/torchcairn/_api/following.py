@@ -103,8 +103,16 @@ class Follower:
         return call(self._core.step)
 
     def wait(self, step: int = 0, seconds: float = 600) -> bool:
-        """Says whether it serves `step` or a later one within `seconds`."""
-        return run(self._core.wait, operator.index(step), float(seconds))
+        """Says whether it serves `step` or a later one within `seconds`.
+
+        If nothing polls, it looks once itself. Closing the follower ends the wait.
+        """
+        wanted = operator.index(step)
+        if not (self._polling.is_alive() or self._closed.is_set()):
+            self.refresh()
+        with contextlib.suppress(errors.CancelledError), _until(self._closed):
+            run(self._core.wait, wanted, float(seconds))
+        return self.step is not None and self.step >= wanted
 
     def refresh(self) -> bool:
         """Looks for a new step now, and says whether it has switched to one."""
@@ -141,12 +149,16 @@ class Follower:
         self.close()
 
 
-def _poll(owner: "weakref.ref[Follower]", closed: threading.Event, seconds: float) -> None:
+def _until(closed: threading.Event) -> contextlib.AbstractContextManager[None]:
     def stop_if_closed() -> None:
         if closed.is_set():
             raise errors.CancelledError("the follower was closed")
 
-    with contextlib.suppress(errors.CancelledError), while_waiting(stop_if_closed):
+    return while_waiting(stop_if_closed)
+
+
+def _poll(owner: "weakref.ref[Follower]", closed: threading.Event, seconds: float) -> None:
+    with contextlib.suppress(errors.CancelledError), _until(closed):
         while not closed.wait(seconds) and (follower := owner()) is not None:
             follower._refresh(Occasion.POLL)
             del follower

@@ -1,14 +1,18 @@
 """The two copies of a model that a follower keeps."""
 
 import copy
+import functools
+import gc
 import operator
 import os
+from collections.abc import Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from torchcairn._native import classes
-from torchcairn._native.calls import call, path_argument, run
+from torchcairn._native.calls import call, logger, path_argument, run
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.live import with_state
 from torchcairn._state.restoration import Restoration
@@ -48,9 +52,11 @@ def copies_of(model: Any, runners: int) -> list[ModuleCopy] | list[PackageCopy]:
     else:
         first, second = ModuleCopy(model()), ModuleCopy(model())
 
+    _warn_if_training(first.model)
+
     def compare_with(one: classes.Description) -> object:
         return with_state(
-            lambda other: call(classes.Follower.check_apart, one, other),
+            lambda other: call(classes.Follower.prepare_copies, one, other),
             second.model,
             restoring=True,
         )
@@ -60,10 +66,44 @@ def copies_of(model: Any, runners: int) -> list[ModuleCopy] | list[PackageCopy]:
 
 
 def _duplicate(model: object) -> object:
+    advice = "Pass a function that makes one instead"
+    copied: dict[int, Any] = {}
     try:
         with torch.no_grad():  # Or a scripted module's copy would have no leaves.
-            return copy.deepcopy(model)
+            twin = copy.deepcopy(model, copied)
     except Exception as error:
-        raise InvalidArgumentError(
-            f"cannot copy the model ({error!r}). Pass a function that makes one instead"
-        ) from error
+        raise InvalidArgumentError(f"cannot copy the model ({error!r}). {advice}") from error
+    # Functions are not copied, so one that refers to the model would mix the two.
+    holders = [it for it in copied.values() if isinstance(it, dict)]
+    for name, function in (item for holder in holders for item in holder.items()):
+        used = _used_by(function, set()) if isinstance(function, FunctionType) else ()
+        if any(id(it) in copied for it in used):
+            raise InvalidArgumentError(
+                f"cannot copy the model, since its function or hook {name!r} refers to it. {advice}"
+            )
+    return twin
+
+
+def _used_by(thing: Any, seen: set[int]) -> Iterator[object]:
+    """The modules and tensors that a function has captured, or names as globals."""
+    if isinstance(thing, torch.nn.Module | torch.Tensor):
+        yield thing
+    elif id(thing) not in seen:
+        seen.add(id(thing))
+        parts: list[object] = []
+        if isinstance(thing, MethodType):
+            parts = [thing.__self__]
+        elif isinstance(thing, functools.partial):
+            parts = [thing.func, *thing.args, *thing.keywords.values()]
+        elif isinstance(thing, FunctionType):
+            parts = gc.get_referents(*thing.__closure__ or (), thing.__defaults__)
+            parts += map(thing.__globals__.get, thing.__code__.co_names)
+        for part in parts:
+            yield from _used_by(part, seen)
+
+
+def _warn_if_training(model: object) -> None:
+    kinds = torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    if any(isinstance(it, kinds) and it.training for it in modules):
+        logger.warning("the follower's model is in training mode. Call eval() on it first")

@@ -196,6 +196,28 @@ def test_mistakes_are_refused(path, tmp_path):
             tc.Follower(path, model, **options)
 
 
+def test_a_model_that_a_copy_would_still_refer_to_is_refused(path):
+    save_step(path, 1)
+    wrapped, hooked = model_at(0), model_at(0)
+    forward = wrapped.forward
+    wrapped.forward = lambda batch: forward(batch) + 0
+    hooked[0].register_forward_hook(lambda *_: hooked[2].weight)
+    for model in (wrapped, hooked):
+        with pytest.raises(tc.InvalidArgumentError, match="refers to it"):
+            tc.Follower(path, model)
+
+
+def test_autocast_keeps_no_old_weights(path):
+    follower = tc.Follower(path, model_at(0), poll_seconds=None)
+    with torch.autocast("cpu"):
+        for step in range(1, 5):
+            save_step(path, step)
+            assert follower.wait(step, 0)
+            assert answer_of(follower) == answer_at(step)
+    follower.close()
+    assert not follower.wait(9)
+
+
 def test_a_dropped_follower_stops(path):
     save_step(path, 1)
     follower = tc.Follower(path, model := model_at(0), poll_seconds=0.01)

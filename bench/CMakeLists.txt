@@ -3,3 +3,6 @@ target_link_libraries(bench_metadata PRIVATE torchcairn_core)
 
 add_executable(bench_libtorch libtorch.cc)
 target_link_libraries(bench_libtorch PRIVATE torchcairn_settings torchcairn)
+
+add_executable(bench_coordination coordination.cc)
+target_link_libraries(bench_coordination PRIVATE torchcairn_settings torchcairn)

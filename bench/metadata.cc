@@ -66,7 +66,7 @@ double merge(int ranks, const Location& directory) {
     });
   }
   SavePlan plan;
-  timed([&] { plan = std::move(planner).plan({}); });
+  timed([&] { (plan = std::move(planner).plan({})).begin({}); });
   for (int rank = 0; rank < ranks; ++rank) {
     std::string message;
     timed([&] { message = encode(Orders{save_id, std::move(plan.duties[rank])}); });
@@ -80,7 +80,7 @@ double merge(int ranks, const Location& directory) {
     });
   }
   timed([&] {
-    Manifest manifest = std::move(plan).finish();
+    Manifest& manifest = plan.finish();
     manifest.summary.save_id = save_id;
     write_file(directory / kManifestName, encode_manifest(manifest));
   });

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import cases
+import models
 from peers import all_peers
 from resharding import resharding
 
@@ -23,9 +24,14 @@ CASES = {
     "memory": (cases.memory, ("disk",)),
     "scaling": (cases.scaling, ("disk",)),
     "reuse": (cases.reuse, ("disk",)),
+    "experts": (models.of_experts, ("disk",)),
+    "dense": (models.of_dense, ("disk",)),
+    "fsdp": (models.under_fsdp, ("disk",)),
+    "runs": (models.long_runs, ("disk",)),
+    "bookkeeping": (models.bookkeeping, ("disk",)),
 }
 # These are in C++. Each takes a directory and the number of rounds.
-PROGRAMS = ("libtorch", "metadata")
+PROGRAMS = ("libtorch", "metadata", "coordination")
 
 
 def main() -> None:

@@ -80,6 +80,7 @@ add_library(torchcairn_core STATIC
   engine/writer.cc
   checkpoint/background.cc
   checkpoint/broadcast.cc
+  checkpoint/known_plan.cc
   checkpoint/live_state.cc
   checkpoint/load.cc
   checkpoint/native_source.cc
@@ -88,6 +89,7 @@ add_library(torchcairn_core STATIC
   checkpoint/restore.cc
   checkpoint/restore_outcome.cc
   checkpoint/offer.cc
+  checkpoint/outline.cc
   checkpoint/reuse.cc
   checkpoint/save.cc
   checkpoint/save_plan.cc
@@ -107,6 +109,7 @@ add_library(torchcairn_core STATIC
   manager/series.cc
   manager/settings.cc
   manager/step_choice.cc
+  manager/step_index.cc
   manager/signals.cc
   manager/warm_start.cc
   serving/candidates.cc

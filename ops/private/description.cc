@@ -3,6 +3,7 @@
 #include "adapters/script.h"
 #include "base/text.h"
 #include "graph/exclusion.h"
+#include "graph/marks.h"
 #include "private/task.h"
 #include "private/wire.h"
 
@@ -98,8 +99,10 @@ TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
   const auto add_shard = [&](const Shard& shard) {
     if (const auto parts = parts_.find(shard.partition); parts != parts_.end())
       return adder.add_parts(tensor, shard.whole, parts->second, traits);
-    const Partition& partition = partitions_.at(shard.partition);
-    return adder.add(tensor, traits, std::make_shared<Sharding>(partition(shard.whole, tensor)));
+    auto& sharding = shardings_[{shard.partition, shard.whole, tensor.sizes().vec()}];
+    if (!sharding)
+      sharding = std::make_shared<Sharding>(partitions_.at(shard.partition)(shard.whole, tensor));
+    return adder.add(tensor, traits, sharding);
   };
   const auto shard = shards_.find(position);
   const TensorId id = shard == shards_.end() ? adder.add(tensor, traits) : add_shard(shard->second);
@@ -117,7 +120,9 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
     return columns.as_list().at(column).as_list().at(row);
   };
   Graph& graph = state_->live.graph;
-  graph.nodes.reserve(forms.size() + tensors_.size());
+  graph.nodes.reserve(forms.size() + tensors_.size() * 3 / 2);
+  graph.tensors.reserve(tensors_.size());
+  state_->live.tensors.reserve(tensors_.size());
   graph.nodes.resize(forms.size());
   // Until the graph is whole and can give an error its key, a tensor's id is its position.
   std::vector<NodeId> tensor_nodes;
@@ -131,12 +136,27 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
       tensor_nodes.push_back(id);
     }
     const Value::List& names = label(2, id).as_list();
-    node.children.reserve(names.size());
-    for (size_t i = 0; i < names.size(); ++i) {
-      int64_t child = children.at(id).at(i);
-      if (child >= std::ssize(forms)) throw InvalidArgumentError("an edge leads to no row");
-      if (child < 0) child = tensor_nodes.emplace_back(graph.add_tensor_node(complement(child)));
-      node.children.push_back(to_edge(names[i], child));
+    auto next = children.at(id).begin();
+    const auto add_children = [&](Node& parent, const Value::List& own_names, const auto& add) {
+      parent.children.reserve(own_names.size());
+      for (const Value& name : own_names) parent.children.push_back(to_edge(name, add()));
+    };
+    const auto add_child = [&]() -> NodeId {
+      if (next == children[id].end() || *next >= std::ssize(forms))
+        throw InvalidArgumentError("an edge leads to no row");
+      const int64_t child = *next++;
+      return child >= 0 ? child
+                        : tensor_nodes.emplace_back(graph.add_tensor_node(complement(child)));
+    };
+    if (node.type_name == kTableType) {
+      node = {.kind = NodeKind::kDict};
+      add_children(node, names, [&] {
+        Node inner{.kind = NodeKind::kDict, .traits = {.fixed = true}};
+        add_children(inner, label(1, id).as_list(), add_child);
+        return graph.add(std::move(inner));
+      });
+    } else {
+      add_children(node, names, add_child);
     }
     graph.nodes[id] = std::move(node);
   }
@@ -156,6 +176,12 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
   if (exclude && (!refusals_.empty() || !exclude->empty()))
     raise_refusals(graph, refusals_, *exclude);
   state_->live.finish();
+}
+
+void StateDescription::set_doubles(int64_t row, const at::Tensor& doubles) {
+  const std::string_view bytes(static_cast<const char*>(doubles.const_data_ptr()),
+                               doubles.nbytes());
+  state_->live.graph.nodes.at(row).value = Value(bytes).with_type(std::string(kPackedDoublesType));
 }
 
 void StateDescription::exclude(const KeyChoice& keys, bool cuts) {
@@ -238,6 +264,7 @@ void define_description(torch::Library& library) {
       .def("set_tensors", &StateDescription::set_tensors)
       .def("set_owners", &StateDescription::set_owners)
       .def("set_rows", &StateDescription::set_rows)
+      .def("set_doubles", &StateDescription::set_doubles)
       .def("exclude",
            [](const Pointer<StateDescription>& self, const Pointer<KeyArguments>& keys, bool cuts) {
              return task([=] { self->exclude(KeyArguments::choice_of(keys), cuts); });

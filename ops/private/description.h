@@ -42,6 +42,11 @@ constexpr auto kTensorTraits = std::to_array<TraitBit<TensorTraits>>({
 // A row for what could not be described. Its value is the text of the error.
 constexpr std::string_view kRefusedType = "torchcairn.refused";
 
+// A row for a dict of dicts that all have the same names, which are its value. Its children are
+// their tensors, one dict after another. A restore leaves such a dict alone if it can fill them
+// all.
+constexpr std::string_view kTableType = "torchcairn.table";
+
 // What a task keeps of a description.
 struct DescribedState {
   LiveState live;
@@ -79,6 +84,8 @@ class StateDescription : public torch::CustomClassHolder {
   // has to follow.
   void set_rows(const Ints& forms, const Ints& traits, const std::vector<Ints>& children,
                 const std::string& labels, const Maybe<Strings>& exclude);
+  // Gives a row a long list of doubles as its value, for a save.
+  void set_doubles(int64_t row, const at::Tensor& doubles);
   // Asks the function in `keys` about the graph. Throws as set_rows() does, and with `cuts` takes
   // out what the function excludes.
   void exclude(const KeyChoice& keys, bool cuts);
@@ -105,6 +112,8 @@ class StateDescription : public torch::CustomClassHolder {
   std::unordered_multimap<int64_t, at::Tensor> owners_;
   std::vector<Partition> partitions_;
   std::unordered_map<int64_t, Shard> shards_;
+  // By partition, whole shape and local shape.
+  std::map<std::tuple<int64_t, Shape, Shape>, std::shared_ptr<const Sharding>> shardings_;
   std::unordered_map<int64_t, std::vector<std::pair<Shape, at::Tensor>>> parts_;  // By partition.
 
   std::map<NodeId, std::exception_ptr> refusals_;  // Of tensors.

@@ -132,6 +132,11 @@ void define_core(torch::Library& library) {
              return in_turn(self, [=] { return self->step_is_due(step, force); });
            },
            "", {arg("step"), arg("force")})
+      .def("skip_step",
+           [](ManagerSelf self, int64_t step) {
+             const std::unique_lock turn(self->turn(), std::try_to_lock);
+             return turn && self->can_skip_at_once(step) && !self->step_is_due(step, false);
+           })
       .def("recovery_is_due",
            [](ManagerSelf self, int64_t epoch, int64_t batch, bool force) {
              return in_turn(self, [=] { return self->recovery_is_due({epoch, batch}, force); });

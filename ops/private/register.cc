@@ -1,3 +1,4 @@
+#include "base/limits.h"
 #include "graph/keyed.h"
 #include "graph/marks.h"
 #include "manager/epoch_loop.h"
@@ -35,6 +36,7 @@ c10::Dict<std::string, int64_t> constants() {
   add("Occasion.START", FollowerCore::Occasion::kStart);
   add("Occasion.ASKED", FollowerCore::Occasion::kAsked);
   add("Occasion.POLL", FollowerCore::Occasion::kPoll);
+  add("Limit.PLAIN_BYTES", kMaxSectionBytes);
   return numbers;
 }
 
@@ -53,6 +55,7 @@ c10::Dict<std::string, std::string> type_names() {
   add("KEYED", kKeyedType);
   add("KEYED_ENTRY", kKeyedEntryType);
   add("REFUSED", kRefusedType);
+  add("TABLE", kTableType);
   return names;
 }
 

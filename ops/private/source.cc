@@ -1,6 +1,8 @@
 #include "private/source.h"
 
+#include "base/limits.h"
 #include "checkpoint/load.h"
+#include "checkpoint/native_source.h"
 #include "interop/pickle/chunked_source.h"
 #include "manager/numbered.h"
 #include "manager/warm_start.h"
@@ -73,18 +75,67 @@ Pointer<CallTask> take_unpickled(SourceSelf self, Live description, const std::s
   });
 }
 
-// Returns [the path, the keys that have stand-ins].
+NativeSource* as_native(const PathSource& source) {
+  return dynamic_cast<NativeSource*>(source.pinned.get());
+}
+
+// Returns [the path, the keys that have stand-ins, whether it can be inspected after close()].
 at::Tensor pin(PathSource& source) {
   source.address = {locate(source.address).location.path()};
   source.pinned = source.open();
   source.pinned->hold();
+  source.pinned->graph();
+  return to_wire(Value::list({Value::bytes(source.address.path),
+                              value_of(source.pinned->stand_ins()), as_native(source) != nullptr}));
+}
+
+at::Tensor close_files(const PathSource& source) {
+  if (NativeSource* native = as_native(source)) native->close_files();
+  return to_wire({});
+}
+
+// Only follows the edges whose names start the key, which is quicker than a walk over all keys.
+TensorId tensor_below(const Graph& graph, NodeId id, std::string_view key, size_t& steps_left) {
+  for (const Edge& edge : graph.nodes[id].children) {
+    if (edge.name.empty() || !is_under(key, edge.name) || steps_left == 0) continue;
+    --steps_left;
+    const TensorId found =
+        key.size() == edge.name.size()
+            ? graph.nodes[edge.child].tensor
+            : tensor_below(graph, edge.child, relative_key(key, edge.name), steps_left);
+    if (found != kNoId) return found;
+  }
+  return kNoId;
+}
+
+// Of a pinned source. An index of all keys pays only when many are asked for.
+TensorId find_tensor(PathSource& source, const std::string& key) {
+  constexpr size_t kMostSearches = 32;
+  if (const auto known = source.tensors.find(key); known != source.tensors.end())
+    return known->second;
+  if (source.has_all_tensors) return kNoId;
   const Graph& graph = source.pinned->graph();
+  size_t steps_left = kMaxGraphDepth;
+  if (source.tensors.size() < kMostSearches) {
+    const TensorId found = tensor_below(graph, kRoot, key, steps_left);
+    if (found != kNoId) return source.tensors[key] = found;
+  }
   for (const KeyEntry& entry : walk_keys(graph)) {
     if (const TensorId tensor = graph.nodes[entry.node].tensor; tensor != kNoId)
       source.tensors.emplace(entry.key, tensor);
   }
-  return to_wire(
-      Value::list({Value::bytes(source.address.path), value_of(source.pinned->stand_ins())}));
+  source.has_all_tensors = true;
+  return find_tensor(source, key);
+}
+
+Value dtype_value(DType dtype) { return Value(dtype_name(dtype)).with_type("torch.dtype"); }
+
+// [dtype, shape], or None.
+at::Tensor describe_tensor(SourceSelf self, const std::string& key) {
+  const TensorId tensor = find_tensor(*self, key);
+  if (tensor == kNoId) return to_wire({});
+  const TensorSpec& spec = self->pinned->graph().tensors[tensor];
+  return to_wire(Value::list({dtype_value(spec.dtype), Value::list_of(spec.shape)}));
 }
 
 // The keys of the tensors, which may be as another library writes them. There are none if a module
@@ -113,7 +164,8 @@ Pointer<CallTask> read_boxes(SourceSelf self, Io io, const std::string& key,
                              const std::vector<Ints>& origins, const std::vector<Ints>& shapes,
                              const Ints& shape, const Maybe<std::string>& device) {
   return task([=] {
-    ReadRequest request{self->tensors.at(key), key};
+    ReadRequest request{find_tensor(*self, key), key};
+    if (request.tensor == kNoId) throw NotFoundError("there is no tensor " + key_text(key));
     Shape place(shape.size());
     for (size_t i = 0; i < origins.size(); ++i) {
       request.blocks.push_back({{origins[i], shapes.at(i)}, place});
@@ -162,8 +214,6 @@ Pointer<CallTask> load_source(SourceSelf self, Io io, const Pointer<KeyArguments
     return c10::ivalue::Tuple::create(to_columns(loaded.graph), tensors);
   });
 }
-
-Value dtype_value(DType dtype) { return Value(dtype_name(dtype)).with_type("torch.dtype"); }
 
 // The fields of Python's CheckpointInfo, which is users' keys and values nearly throughout.
 at::Tensor info_fields(const CheckpointInfo& info) {
@@ -239,6 +289,8 @@ void define_source(torch::Library& library) {
            {arg("description"), arg("path"), arg("format"), arg("chunks"), arg("origins"),
             arg("files"), arg("unreadable"), arg("has_stand_ins")})
       .def("pin", on_source(pin))
+      .def("close_files", on_source(close_files))
+      .def("describe_tensor", describe_tensor)
       .def("flat_keys", on_source(flat_keys))
       .def("read_boxes", read_boxes, "",
            {arg("io"), arg("key"), arg("origins"), arg("shapes"), arg("shape"), arg("device")})

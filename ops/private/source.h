@@ -27,6 +27,7 @@ struct PathSource : torch::CustomClassHolder {
   std::map<std::string, std::shared_ptr<LocalCopy>> copies;  // Of the files at URLs that it maps.
   std::shared_ptr<Source> pinned;
   std::unordered_map<std::string, TensorId> tensors;  // Of the pinned one, by key.
+  bool has_all_tensors = false;
 };
 
 }  // namespace torchcairn::ops

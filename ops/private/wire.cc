@@ -94,6 +94,8 @@ class WireReader {
         return list([&] { return number<int64_t>(); });
       case 'D':
         return list([&] { return number<double>(); });
+      case 'P':
+        return pairs(depth);
       case 'l':
         return list([&] { return read(depth + 1); });
       case 't': {
@@ -127,6 +129,18 @@ class WireReader {
     Value::List items;
     items.reserve(std::min<uint64_t>(count, rest_.size()));
     while (items.size() < count) items.emplace_back(read_item());
+    return Value::list(std::move(items));
+  }
+
+  Value pairs(size_t depth) {
+    const auto count = number<uint64_t>();
+    const std::array halves = {read(depth + 1), read(depth + 1)};
+    Value::List items;
+    for (const Value& half : halves) {
+      if (half.as_list().size() != count) fail();
+    }
+    items.reserve(2 * count);
+    for (size_t i = 0; i < 2 * count; ++i) items.push_back(halves.at(i % 2).as_list()[i / 2]);
     return Value::list(std::move(items));
   }
 

@@ -6,6 +6,7 @@
 //   N T F   None, True, False        i d   an integer, a double      s   a count, then bytes
 //   l       a count, then values     I D   a count, then integers or doubles
 //   S       like s: strings joined by NUL
+//   P       a count, then two lists of that length, whose items take turns
 //   t       like s: the name of a type; then a value
 #pragma once
 

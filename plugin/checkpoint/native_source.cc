@@ -120,6 +120,11 @@ void NativeSource::hold() {
   }
 }
 
+void NativeSource::close_files() {
+  held_.clear();
+  manifest_.close();
+}
+
 Location NativeSource::assets_directory() const {
   return directory_ / assets_name(summary().save_id);
 }

@@ -18,6 +18,8 @@ class NativeSource final : public Source, public PieceFiles {
   Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override;
   void verify(const IoOptions& options) override;
   void hold() override;
+  // From now on it can give only what the manifest holds of the graph and the files.
+  void close_files();
   std::vector<AssetFile> assets() override;
   Location asset_file(const AssetFile& asset) override { return assets_directory() / asset.name; }
   void stream_asset(const AssetFile& asset,

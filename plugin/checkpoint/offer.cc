@@ -35,9 +35,9 @@ std::vector<Box> samples_of(const TensorSlice& slice) {
   return samples;
 }
 
-// Gives the holdings at `positions` the hash of all their bytes, or else of samples.
-void add_hashes(const OfferedState& state, const std::vector<size_t>& positions, bool is_sampled,
-                SliceStream& stream, Offer& offer) {
+// Gives the slices at `positions` the hash of all their bytes, or else of samples.
+void add_hashes(OfferedState& state, const std::vector<size_t>& positions, bool is_sampled,
+                SliceStream& stream) {
   std::deque<TensorSlice> parts;
   std::vector<const TensorSlice*> listed;
   std::vector<std::string*> digests;
@@ -45,7 +45,7 @@ void add_hashes(const OfferedState& state, const std::vector<size_t>& positions,
     const TensorSlice& slice = state.held[i];
     for (const Box& box : is_sampled ? samples_of(slice) : std::vector{slice.box}) {
       listed.push_back(&parts.emplace_back(slice.narrowed(box)));
-      digests.push_back(&offer.holdings[i].digest);
+      digests.push_back(&state.digests[i]);
     }
   }
   const std::vector<std::string> hashes = hash_slices(listed, kOneChunk, stream);
@@ -59,48 +59,51 @@ void add_hashes(const OfferedState& state, const std::vector<size_t>& positions,
 // Of all that is under an entry.
 std::string fingerprint(const OfferedState& state, EntryId id, SliceStream& stream) {
   const Graph& graph = state.live.graph;
-  const Node& node = graph.nodes[state.entries[id].node];
-  std::string contents = state.entries[id].key + encode(node.value);
+  const KeyEntry& entry = (*state.entries)[id];
+  const Node& node = graph.nodes[entry.node];
+  std::string contents = entry.key + encode(node.value);
   if (node.tensor != kNoId) {
     auto held = std::ranges::equal_range(state.held, node.tensor, {}, &TensorSlice::tensor);
     for (const TensorSlice& slice : held)
       contents += hash_slices(std::array{&slice}, kOneChunk, stream)[0];
   }
-  for (const EntryId child : state.entries[id].children())
-    contents += fingerprint(state, child, stream);
+  for (const EntryId child : entry.children()) contents += fingerprint(state, child, stream);
   return hash_of(contents);
 }
 
-void add_digests(const OfferedState& state, const SaveOptions& options, Offer& offer) {
+void add_digests(OfferedState& state, const SaveOptions& options) {
   const Graph& graph = state.live.graph;
   SliceStream stream(Workload::plan(options.io, {}), [](auto) {});
   std::vector<bool> is_untagged(graph.tensors.size());
-  for (EntryId id = 0; id < state.entries.size(); ++id) {
-    const KeyEntry& entry = state.entries[id];
+  for (EntryId id = 0; id < state.entries->size(); ++id) {
+    const KeyEntry& entry = (*state.entries)[id];
     const Node& node = graph.nodes[entry.node];
     if (entry.per_rank) continue;
     if (node.tensor != kNoId) is_untagged[node.tensor] = !state.live.tensors[node.tensor].sharding;
-    if (node.traits.generator && !offer.generators.contains(entry.node))
-      offer.generators[entry.node] = fingerprint(state, id, stream);
+    if (node.traits.generator && !state.generators.contains(entry.node))
+      state.generators[entry.node] = fingerprint(state, id, stream);
   }
   std::vector<size_t> checked;
   for (size_t i = 0; i < state.held.size(); ++i) {
     const bool is_wanted = options.check_replicas || is_untagged[state.held[i].tensor];
-    if (is_wanted && !offer.holdings[i].is_buffer) checked.push_back(i);
+    if (is_wanted && !state.held[i].spec->traits.buffer) checked.push_back(i);
   }
-  add_hashes(state, checked, !options.check_replicas, stream, offer);
+  state.digests.resize(state.held.size());
+  add_hashes(state, checked, !options.check_replicas, stream);
 }
 
 }  // namespace
 
-std::pair<OfferedState, Offer> offer_state(LiveState described, const SaveOptions& options,
-                                           int world_size) {
-  OfferedState state{std::move(described), {}, {}};
+OfferedState hold_state(LiveState described, SharedEntries entries, const SaveOptions& options,
+                        int world_size) {
+  OfferedState state{std::move(described), std::move(entries), {}};
   const Graph& graph = state.live.graph;
-  state.entries = walk_keys(graph, {.choose_rank = own_rank});
-  const auto keys = tensor_keys(graph, state.entries);
-
-  Offer offer{graph, {}};
+  if (!state.entries) {
+    state.entries =
+        std::make_shared<std::vector<KeyEntry>>(walk_keys(graph, {.choose_rank = own_rank}));
+  }
+  const auto keys = tensor_keys(graph, *state.entries);
+  state.held.reserve(keys.size());
   for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
     const TensorSpec& spec = graph.tensors[tensor];
     if (!keys[tensor]) continue;
@@ -113,13 +116,24 @@ std::pair<OfferedState, Offer> offer_state(LiveState described, const SaveOption
     }
     const LiveTensor& live = state.live.tensors[tensor];
     for (Block& block : live.blocks()) {
-      state.held.push_back({tensor, key, &spec, spec.dtype, block.box, live.array.get(),
+      state.held.push_back({tensor, key, &spec, spec.dtype, std::move(block.box), live.array.get(),
                             std::move(block.local_origin)});
-      offer.holdings.push_back({tensor, std::move(block.box), spec.traits.buffer});
     }
   }
-  if (world_size > 1) add_digests(state, options, offer);
-  return {std::move(state), std::move(offer)};
+  if (world_size > 1) add_digests(state, options);
+  return state;
+}
+
+Offer take_offer(OfferedState& state) {
+  Graph& graph = state.live.graph;
+  Offer offer{{std::move(graph.nodes), graph.tensors}, {}, std::move(state.generators)};
+  offer.holdings.reserve(state.held.size());
+  for (size_t i = 0; i < state.held.size(); ++i) {
+    const TensorSlice& slice = state.held[i];
+    offer.holdings.push_back({slice.tensor, slice.box, slice.spec->traits.buffer,
+                              state.digests.empty() ? "" : std::move(state.digests[i])});
+  }
+  return offer;
 }
 
 }  // namespace torchcairn

@@ -8,16 +8,26 @@
 
 namespace torchcairn {
 
+// Of a live graph, or of any with the same outline. Their edges are not to be used.
+using SharedEntries = std::shared_ptr<const std::vector<KeyEntry>>;
+
 struct OfferedState {
   LiveState live;
-  std::vector<KeyEntry> entries;  // Owns the keys of the slices.
-  std::vector<TensorSlice> held;  // Parallel to the offer's holdings.
+  SharedEntries entries;  // Owns the keys of the slices.
+  std::vector<TensorSlice> held;
+
+  // Only among several ranks, to tell replicas that differ. For each slice, the digest of a few
+  // samples if it is untagged, or with `check_replicas` of every byte.
+  std::vector<std::string> digests{};
+  std::map<NodeId, std::string> generators{};
 };
 
-// Among several ranks, the offer has digests by which to tell replicas that differ: of a few
-// samples of each untagged tensor, or with `check_replicas` of every byte. Throws UnsupportedError
-// for a tensor that has no data.
-std::pair<OfferedState, Offer> offer_state(LiveState described, const SaveOptions& options,
-                                           int world_size);
+// It walks the graph unless it is given the entries. Throws UnsupportedError for a tensor that has
+// no data.
+OfferedState hold_state(LiveState described, SharedEntries entries, const SaveOptions& options,
+                        int world_size);
+
+// It takes the nodes and the digests. The holdings are parallel to the slices.
+Offer take_offer(OfferedState& state);
 
 }  // namespace torchcairn

@@ -1,14 +1,18 @@
 #include "checkpoint/save_plan.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
+#include "checkpoint/outline.h"
 #include "checkpoint/plain_files.h"
 #include "checkpoint/source.h"
+#include "format/hash.h"
+#include "format/little_endian.h"
 #include "graph/fit.h"
 #include "graph/inference.h"
 #include "layout/box.h"
@@ -29,11 +33,20 @@ void check_key_exists(const std::vector<KeyEntry>& entries, const std::string& k
       formatted("{} names {}, but the state has no such key", option, quote(key)));
 }
 
+// Two values may have one key for as long as they are equal.
+bool values_share_a_key(const Graph& graph, const std::vector<KeyEntry>& entries) {
+  std::unordered_set<std::string_view> keys;
+  return std::ranges::any_of(entries, [&](const KeyEntry& entry) {
+    return is_plain_value(graph.nodes[entry.node]) && !keys.insert(entry.key).second;
+  });
+}
+
 }  // namespace
 
 void SavePlanner::add_offer(int rank, const Offer& offer) {
   std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank, offer.generators);
   std::ranges::sort(links, {}, &GraphUnion::TensorLink::local);
+  std::string replicas;
   for (uint32_t index = 0; index < offer.holdings.size(); ++index) {
     const Holding& holding = offer.holdings[index];
     const auto targets =
@@ -41,8 +54,32 @@ void SavePlanner::add_offer(int rank, const Offer& offer) {
     for (const GraphUnion::TensorLink& link : targets) {
       if (link.merged >= claims_.size()) claims_.resize(link.merged + 1);
       claims_[link.merged].push_back({holding, index, rank});
+      if (holding.digest.empty()) continue;
+      append_fixed(replicas, link.merged);
+      for (const int64_t start : holding.box.origin) append_fixed(replicas, start);
+      for (const int64_t size : holding.box.shape) append_fixed(replicas, size);
     }
+    // A digest that stands for nothing, or for several tensors, is not the same as one of those.
+    is_repeatable_ &= holding.digest.empty() || targets.size() == 1;
   }
+  note_contribution(offer, replicas);
+}
+
+void SavePlanner::note_contribution(const Offer& offer, std::string_view replicas) {
+  const auto links_by_place = [&](const std::function<bool(NodeId)>& is_chosen) {
+    GraphUnion::NodeLinks links = union_.node_links(is_chosen);
+    NodeId next = 0;
+    NodeId place = 0;
+    for (NodeId& own : std::views::keys(links)) {
+      for (; next < own; ++next) place += is_chosen(next) ? 1 : 0;
+      own = place;
+    }
+    return links;
+  };
+  contributions_.push_back(
+      {links_by_place([&](NodeId id) { return is_plain_value(offer.graph.nodes[id]); }),
+       links_by_place([&](NodeId id) { return offer.generators.contains(id); }),
+       hash_of(replicas)});
 }
 
 SavePlan SavePlanner::plan(const SaveOptions& options) && {
@@ -56,9 +93,6 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   if (options.inference) check_key_exists(entries, *options.inference, "inference");
   manifest_.summary.inference =
       options.inference ? options.inference : default_inference_key(graph, entries);
-  manifest_.summary.metadata = options.metadata;
-  manifest_.summary.exposes_files = options.expose_assets || !options.safetensors.empty();
-  manifest_.table.exposes_assets = options.expose_assets;
   std::vector<PlainFile> plain_files = choose_plain_files(graph, entries, options.safetensors);
   is_in_plain_file_.assign(graph.tensors.size(), false);
   for (const PlainFile& file : plain_files) {
@@ -93,8 +127,12 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   share_out(shared);
   for (std::vector<Duty>& duties : duties_) std::ranges::stable_sort(duties, {}, &Duty::holding);
   claims_ = {};
-  manifest_.pieces.resize(graph.tensors.size());
-  return {std::move(duties_), std::move(manifest_), std::move(plain_files)};
+  if (!is_repeatable_ || union_.is_irregular() || !differing.empty() ||
+      values_share_a_key(graph, entries)) {
+    contributions_.clear();
+  }
+  return {std::move(duties_), std::move(manifest_), std::move(plain_files),
+          std::move(contributions_)};
 }
 
 // Scalars keep their type: a step count in bfloat16 would stop at 256. So do the parts of a
@@ -127,9 +165,12 @@ void SavePlanner::check(TensorId tensor, std::string_view key, bool must_agree,
   std::vector<int> holders;
   for (auto first = claims.begin(), end = first; first != claims.end(); first = end) {
     bool is_buffer = false;
+    const std::string& replicas = contributions_[first->rank].replicas;
     for (; end != claims.end() && end->holding.box == first->holding.box; ++end) {
       is_buffer |= end->holding.is_buffer;
       const std::string& digest = end->holding.digest;
+      // A repeat compares ranks by one digest of all their replicas.
+      is_repeatable_ &= digest.empty() || contributions_[end->rank].replicas == replicas;
       if (is_buffer || digest.empty() || first->holding.digest.empty() ||
           digest == first->holding.digest) {
         continue;
@@ -190,6 +231,23 @@ void SavePlanner::give(const Claim& claim, TensorId tensor, const Box& box) {
   loads_[claim.rank] += volume(box.shape) * element_size(stored);
 }
 
+void SavePlan::begin(const SaveOptions& options) {
+  manifest.summary.metadata = options.metadata;
+  manifest.summary.exposes_files = options.expose_assets || !options.safetensors.empty();
+  manifest.table.exposes_assets = options.expose_assets;
+  manifest.pieces.resize(manifest.graph.tensors.size());
+}
+
+void SavePlan::keep_outline() {
+  Manifest kept;
+  kept.summary.inference = manifest.summary.inference;
+  kept.graph = std::move(manifest.graph);
+  manifest = std::move(kept);
+  for (Node& node : manifest.graph.nodes) {
+    if (is_plain_value(node)) node.value = {};
+  }
+}
+
 void SavePlan::add_report(Report report) {
   std::vector<DataFile>& files = manifest.table.files;
   for (Piece& piece : report.pieces) {
@@ -199,7 +257,7 @@ void SavePlan::add_report(Report report) {
   std::ranges::move(report.files, std::back_inserter(files));
 }
 
-Manifest SavePlan::finish() && {
+Manifest& SavePlan::finish() {
   for (TensorId tensor = 0; tensor < manifest.pieces.size(); ++tensor) {
     int64_t written = 0;
     for (const Piece& piece : manifest.pieces[tensor]) written += volume(piece.box.shape);
@@ -213,7 +271,7 @@ Manifest SavePlan::finish() && {
   summary.world_size = static_cast<int>(duties.size());
   summary.producer = "torchcairn " TORCHCAIRN_VERSION;
   count_tensors(manifest.graph, summary);
-  return std::move(manifest);
+  return manifest;
 }
 
 }  // namespace torchcairn

@@ -14,9 +14,22 @@ struct SavePlan {
   Manifest manifest{};
   std::vector<PlainFile> plain_files{};  // Rank 0 writes them.
 
+  // What a later save needs to know of a rank, to follow the plan again.
+  struct Contribution {
+    // Each is the place among the rank's plain values or generators, and a node of the manifest.
+    GraphUnion::NodeLinks values;
+    GraphUnion::NodeLinks generators;
+    std::string replicas;  // Equal for ranks that have digests of the same boxes.
+  };
+  std::vector<Contribution> contributions{};  // None if the plan depends on contents.
+
+  // Call before the first report of each save.
+  void begin(const SaveOptions& options);
   void add_report(Report report);
   // Once all ranks have reported: all but the save id, the step record and the assets.
-  Manifest finish() &&;
+  Manifest& finish();
+  // Drops what belonged to one save alone.
+  void keep_outline();
 };
 
 // Rank 0's way from the ranks' offers to a plan.
@@ -45,6 +58,7 @@ class SavePlanner {
   };
 
   void check(TensorId tensor, std::string_view key, bool must_agree, std::vector<Replicas>& shared);
+  void note_contribution(const Offer& offer, std::string_view replicas);
   void share_out(const std::vector<Replicas>& shared);
   void give(const Claim& claim, TensorId tensor, const Box& box);
 
@@ -54,6 +68,8 @@ class SavePlanner {
   std::vector<uint64_t> loads_;
   std::vector<bool> is_in_plain_file_;  // For each tensor.
   Manifest manifest_;
+  std::vector<SavePlan::Contribution> contributions_;
+  bool is_repeatable_ = true;
 };
 
 // Sets the stored dtypes of the tensors.

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "checkpoint/outline.h"
 #include "checkpoint/reuse.h"
 #include "engine/writer.h"
 #include "format/assets.h"
@@ -30,6 +31,7 @@ std::string topic_for(const std::string& path) {
 }
 
 PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveOptions& options) {
+  plan.begin(options);
   std::map<std::string, Asset> assets = options.assets;
   std::optional<TemporaryDirectory> scratch;
   if (options.write_assets) {
@@ -53,9 +55,9 @@ PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveO
   return pending;
 }
 
-// A duty names only a box. Its slice also says where that box lies in memory.
-std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties,
-                                    const std::vector<TensorSlice>& held,
+// A duty names only a box. Its slice also says where that box lies in memory. The duties are in the
+// order of their holdings.
+std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties, std::vector<TensorSlice> held,
                                     const std::vector<PlainFile>& plain_files) {
   std::set<TensorId> plain;
   for (const PlainFile& file : plain_files) {
@@ -64,7 +66,11 @@ std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties,
   std::vector<TensorSlice> slices;
   slices.reserve(duties.size());
   for (const Duty& duty : duties) {
-    TensorSlice& slice = slices.emplace_back(held.at(duty.holding).narrowed(duty.box));
+    TensorSlice& source = held.at(duty.holding);
+    const bool is_only =
+        duty.box == source.box && (&duty == &duties.back() || (&duty + 1)->holding != duty.holding);
+    TensorSlice& slice =
+        slices.emplace_back(is_only ? std::move(source) : source.narrowed(duty.box));
     slice.tensor = duty.tensor;
     slice.stored_dtype = duty.stored_dtype;
     slice.is_for_plain_file = plain.contains(duty.tensor);
@@ -109,7 +115,7 @@ Report write_files(PlannedSave& save) {
 }
 
 // Says whether the recorder has more to do.
-bool commit(PlannedSave& save, Manifest manifest) {
+bool commit(PlannedSave& save, Manifest& manifest) {
   manifest.summary.save_id = save.save_id;
   manifest.table.assets = std::move(save.pending->assets);
   StepRecorder* const recorder = save.request.recorder.get();
@@ -140,60 +146,111 @@ void finish(PlannedSave& save, const std::exception_ptr& failure) {
       Round::kLast,
       {.offer = write,
        .take = [&](int, Report report) { save.pending->plan.add_report(std::move(report)); },
-       .decide = [&] { return commit(save, std::move(save.pending->plan).finish()); }});
+       .decide = [&] { return commit(save, save.pending->plan.finish()); }});
+  if (save.pending && !save.pending->plan.contributions.empty())
+    save.known->whole.emplace(std::move(save.pending->plan)).keep_outline();
+  keep_known_plan(save.operation.rank(), std::move(save.known));
   if (is_more_to_do.as_bool()) save.request.recorder->follow_up(std::move(save.operation));
 }
 
-}  // namespace
+// One rank's side of the rounds that end in a plan.
+class Planning {
+ public:
+  explicit Planning(SaveRequest request)
+      : request_(std::move(request)),
+        operation_(request_.options.group, topic_for(request_.path), request_.options.timeout) {}
 
-PlannedSave plan_save(SaveRequest request) {
-  const SaveOptions& options = request.options;
-  GroupOperation operation(options.group, topic_for(request.path), options.timeout);
-  const Stopwatch stopwatch;
-  std::optional<Location> directory;
-  OfferedState state;
-  SavePlanner planner(operation.size());
-  std::optional<PendingCommit> pending;
+  PlannedSave run() && {
+    std::optional<std::string> save_id = repeat_plan();
+    if (!save_id) save_id = make_plan();
+    state_.live.graph.nodes = std::vector<Node>();
+    std::vector<TensorSlice> slices =
+        slices_for(known_->duties, std::move(state_.held), plain_files_of(pending_));
+    return {.request = std::move(request_),
+            .operation = std::move(operation_),
+            .stopwatch = stopwatch_,
+            .directory = std::move(directory_.value()),
+            .save_id = std::move(*save_id),
+            .slices = std::move(slices),
+            .state = std::move(state_),
+            .known = std::move(known_),
+            .pending = std::move(pending_)};
+  }
 
-  const auto describe_and_offer = [&] {
-    LiveState described = std::exchange(request.describe, nullptr)();
-    directory = Location::resolve(request.path);
+ private:
+  Value describe_and_propose() {
+    const SaveOptions& options = request_.options;
+    LiveState described = std::exchange(request_.describe, nullptr)();
+    directory_ = Location::resolve(request_.path);
     // Under a group, another rank may have the key.
-    if (!options.exclude.empty() && operation.size() == 1) {
+    if (!options.exclude.empty() && operation_.size() == 1) {
       const auto entries = walk_keys(described.graph, {.choose_rank = own_rank});
       warn_of_idle_exclusions(options.exclude, {&entries});
     }
     cut_excluded(described.graph, options.exclude);
-    auto [offered, offer] = offer_state(std::move(described), options, operation.size());
-    state = std::move(offered);
-    return std::move(offer);
-  };
-  const auto plan = [&] {
-    pending = begin_commit(std::move(planner).plan(options), *directory, options);
-    return Orders();
-  };
-  const auto orders_for = [&](int rank) {
-    return Orders{pending->commit->save_id(), std::move(pending->plan.duties[rank])};
-  };
-  auto orders = operation.exchange<Offer, Orders>(
-      Round::kMore, {.offer = describe_and_offer,
-                     .take = [&](int rank, const Offer& offer) { planner.add_offer(rank, offer); },
-                     .decide = plan,
-                     .reply_to = orders_for});
-  return {
-      .request = std::move(request),
-      .operation = std::move(operation),
-      .stopwatch = stopwatch,
-      .directory = std::move(*directory),
-      .save_id = std::move(orders.save_id),
-      .slices = slices_for(orders.duties, std::exchange(state.held, {}), plain_files_of(pending)),
-      .state = std::move(state),
-      .pending = std::move(pending)};
-}
+    const std::string outline = outline_of(described, options, operation_.size());
+    known_ = take_known_plan(operation_.rank(), outline);
+    if (!known_) known_ = std::make_unique<KnownPlan>(outline);
+    state_ = hold_state(std::move(described), known_->entries, options, operation_.size());
+    known_->entries = state_.entries;
+    return propose_repeat(*known_, state_);
+  }
+
+  // These two return the id of the save.
+  std::optional<std::string> repeat_plan() {
+    Repetition repetition;
+    const auto decide = [&]() -> Value {
+      std::optional<SavePlan> plan = std::exchange(known_->whole, std::nullopt);
+      if (!plan || !repetition.is_possible()) return {};
+      return begin(std::move(*plan));
+    };
+    const auto save_id = operation_.exchange<Value, Value>(
+        Round::kMore,
+        {.offer = [&] { return describe_and_propose(); },
+         .take = [&](int rank, const Value& it) { repetition.add(*known_, rank, it); },
+         .decide = decide});
+    return save_id.is_none() ? std::nullopt : std::optional(save_id.as_string());
+  }
+
+  std::string make_plan() {
+    SavePlanner planner(operation_.size());
+    const auto plan = [&] { return Orders{begin(std::move(planner).plan(request_.options)), {}}; };
+    const auto orders_for = [&](int rank) {
+      return Orders{pending_->commit->save_id(), std::move(pending_->plan.duties[rank])};
+    };
+    auto orders = operation_.exchange<Offer, Orders>(
+        Round::kMore, {.offer = [&] { return take_offer(state_); },
+                       .take = [&](int rank, const Offer& it) { planner.add_offer(rank, it); },
+                       .decide = plan,
+                       .reply_to = orders_for});
+    known_->duties = std::move(orders.duties);
+    return known_->id = orders.save_id;
+  }
+
+  std::string begin(SavePlan plan) {
+    pending_ = begin_commit(std::move(plan), directory_.value(), request_.options);
+    return pending_->commit->save_id();
+  }
+
+  SaveRequest request_;
+  GroupOperation operation_;
+  Stopwatch stopwatch_;
+  std::optional<Location> directory_;
+  OfferedState state_;
+  std::unique_ptr<KnownPlan> known_;
+  std::optional<PendingCommit> pending_;
+};
+
+}  // namespace
+
+PlannedSave plan_save(SaveRequest request) { return Planning(std::move(request)).run(); }
 
 void write_and_commit(PlannedSave save) { finish(save, nullptr); }
 
-void write_and_commit(CopiedSave save) { finish(save.save_, save.failure_); }
+void write_and_commit(CopiedSave save) {
+  save.keep_failure([&] { save.snapshot_->point_at_copies(); });
+  finish(save.save_, save.failure_);
+}
 
 CopiedSave::CopiedSave(PlannedSave save, SnapshotMemory& memory) : save_(std::move(save)) {
   keep_failure([&] {

@@ -7,13 +7,13 @@
 //   write      either       -> Report         this rank's data files
 //   commit     the reports                    rank 0's manifest
 //
-// The first three are one round between the ranks, and the last two another. What a stage throws
-// on one rank is thrown on all, and leaves the old checkpoint whole.
+// The offer and the plan are one round between the ranks, and the last two stages another. The
+// first is left out if a round before it finds that all can follow a known plan. What a stage
+// throws on one rank is thrown on all, and leaves the old checkpoint whole.
 #pragma once
 
 #include "base/stopwatch.h"
-#include "checkpoint/offer.h"
-#include "checkpoint/save_plan.h"
+#include "checkpoint/known_plan.h"
 #include "checkpoint/save_request.h"
 #include "engine/snapshot.h"
 #include "format/commit.h"
@@ -35,6 +35,7 @@ struct PlannedSave {
   std::string save_id;
   std::vector<TensorSlice> slices;  // What this rank writes. They point into `state`.
   OfferedState state;
+  std::unique_ptr<KnownPlan> known;
   std::optional<PendingCommit> pending;
 };
 

@@ -19,6 +19,10 @@ class HeldFiles {
   // If `open` fails, perhaps for want of descriptors, all files are let go and it is tried again.
   File get(uint32_t file, const std::function<File()>& open);
   bool is_full();
+  void clear() {
+    const std::scoped_lock lock(mutex_);
+    files_.clear();
+  }
 
  private:
   std::mutex mutex_;

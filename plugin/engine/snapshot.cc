@@ -1,6 +1,7 @@
 #include "engine/snapshot.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/limits.h"
 #include "base/parallel.h"
@@ -25,13 +26,28 @@ Box in_array(const TensorSlice& slice, const Box& part) {
   return translate(part, whole(part.shape).origin, slice.local_origin);
 }
 
+// Null unless the slice is all of a dense array in host memory, as it is to be stored.
+const std::byte* ready_bytes(const TensorSlice& slice) {
+  const HostView* view = slice.array->host_view();
+  const Shape& shape = slice.array->shape();
+  if (view == nullptr || view->dtype != slice.stored_dtype || shape != slice.box.shape)
+    return nullptr;
+  int64_t length = 1;
+  for (size_t axis = shape.size(); axis > 0; length *= shape[--axis]) {
+    if (shape[axis - 1] != 1 && view->strides[axis - 1] != length) return nullptr;
+  }
+  return view->data;
+}
+
 // Those on devices are cut as they will be stored, so that the device gathers their columns, and
 // few lie across blocks.
 std::vector<TensorSlice> with_device_slices_cut(std::vector<TensorSlice> slices) {
+  const auto is_on_host = [](const TensorSlice& it) { return it.array->device() == nullptr; };
+  if (std::ranges::all_of(slices, is_on_host)) return slices;
   std::vector<TensorSlice> cut;
   cut.reserve(slices.size());
   for (TensorSlice& slice : slices) {
-    if (slice.array->device() == nullptr) {
+    if (is_on_host(slice)) {
       cut.push_back(std::move(slice));
     } else {
       std::ranges::move(cut_into_pieces({std::move(slice)}), std::back_inserter(cut));
@@ -44,16 +60,18 @@ std::vector<TensorSlice> with_device_slices_cut(std::vector<TensorSlice> slices)
 
 Snapshot::Snapshot(std::vector<TensorSlice>& slices, SnapshotMemory& memory, size_t threads,
                    size_t device_budget)
-    : slices_(slices), threads_(threads), device_budget_(device_budget), pinned_(*memory.pinned) {
+    : threads_(threads), device_budget_(device_budget), pinned_(*memory.pinned) {
   slices = with_device_slices_cut(std::move(slices));
+  slices_ = slices;
   size_t page_bytes = 0;
-  originals_.reserve(slices.size());
+  versions_.reserve(slices.size());
   for (const TensorSlice& slice : slices) {
     (slice.array->device() == nullptr ? page_bytes : pinned_total_) += aligned_size(slice.bytes());
-    originals_.push_back({slice, slice.array->version()});
+    versions_.push_back(slice.array->version());
   }
   pages_ = memory.pages.reserve(page_bytes);
   copies_.resize(slices.size());
+  places_.resize(slices.size());
 }
 
 void Snapshot::copy_unsteady() {
@@ -68,27 +86,61 @@ void Snapshot::copy_steady() {
   check_versions(/*steady=*/true);
 }
 
+void Snapshot::point_at_copies() {
+  for (size_t i = 0; i < slices_.size(); ++i) {
+    TensorSlice& slice = slices_[i];
+    if (!copies_[i])
+      copies_[i] = std::make_shared<HostArray>(places_[i], slice.stored_dtype, slice.box.shape);
+    slice.array = copies_[i].get();
+    std::ranges::fill(slice.local_origin, 0);
+  }
+}
+
 void Snapshot::start(bool steady) {
-  std::vector<std::pair<size_t, Box>> host_slabs;
-  for (size_t i = 0; i < originals_.size(); ++i) {
-    const TensorSlice& slice = originals_[i].slice;
+  constexpr size_t kLargestSlab = 32 * kMiB;
+  constexpr size_t kSmallestJob = kMiB;
+  struct Job {
+    std::vector<size_t> slices;
+    std::optional<Box> slab{};  // Of a large one.
+  };
+  std::vector<Job> jobs;
+  size_t job_bytes = kSmallestJob;
+  for (size_t i = 0; i < slices_.size(); ++i) {
+    const TensorSlice& slice = slices_[i];
     if (slice.spec->traits.steady != steady) continue;
     if (slice.array->device() != nullptr) {
       copies_[i] = start_download(slice);
-    } else {
-      copies_[i] = std::make_shared<HostArray>(pages_, slice.stored_dtype, slice.box.shape);
-      pages_ += aligned_size(slice.bytes());
-      for_each_slab(whole(slice.box.shape), elements_in(32 * kMiB, slice),
-                    [&](const Box& slab) { host_slabs.emplace_back(i, slab); });
+      continue;
     }
-    slices_[i].array = copies_[i].get();
-    std::ranges::fill(slices_[i].local_origin, 0);
+    const size_t size = slice.bytes();
+    places_[i] = std::exchange(pages_, pages_ + aligned_size(size));
+    if (size > kLargestSlab) {
+      for_each_slab(whole(slice.box.shape), elements_in(kLargestSlab, slice),
+                    [&](const Box& slab) { jobs.push_back({{i}, slab}); });
+    } else {
+      if (job_bytes >= kSmallestJob) {
+        jobs.emplace_back();
+        job_bytes = 0;
+      }
+      jobs.back().slices.push_back(i);
+    }
+    job_bytes += size;
   }
-  parallel_for(host_slabs.size(), threads_, [&](size_t job, size_t) {
-    const auto& [i, slab] = host_slabs[job];
-    const TensorSlice& slice = originals_[i].slice;
-    copy_out(*slice.array, in_array(slice, slab), copies_[i]->host_view()->from(slab.origin));
+  parallel_for(jobs.size(), threads_, [&](size_t number, size_t) {
+    const Job& job = jobs[number];
+    for (const size_t i : job.slices) copy_on_host(i, job.slab ? &*job.slab : nullptr);
   });
+}
+
+void Snapshot::copy_on_host(size_t index, const Box* slab) const {
+  const TensorSlice& slice = slices_[index];
+  if (const std::byte* ready = slab == nullptr ? ready_bytes(slice) : nullptr) {
+    std::memcpy(places_[index], ready, slice.bytes());
+    return;
+  }
+  const Box part = slab != nullptr ? *slab : whole(slice.box.shape);
+  const auto copy = HostView::dense(places_[index], slice.stored_dtype, slice.box.shape);
+  copy_out(*slice.array, in_array(slice, part), copy.from(part.origin));
 }
 
 std::shared_ptr<Array> Snapshot::start_download(const TensorSlice& slice) {
@@ -127,8 +179,9 @@ std::shared_ptr<Array> Snapshot::download_part(const TensorSlice& slice, const B
 }
 
 void Snapshot::check_versions(bool steady) const {
-  for (const auto& [slice, version] : originals_) {
-    if (slice.spec->traits.steady != steady || slice.array->version() == version) continue;
+  for (size_t i = 0; i < slices_.size(); ++i) {
+    const TensorSlice& slice = slices_[i];
+    if (slice.spec->traits.steady != steady || slice.array->version() == versions_[i]) continue;
     throw ConflictError(
         formatted("{} changed while it was being copied, so nothing was saved. With overlap, call "
                   "wait_for_snapshot() before changing parameters outside an optimizer step",

@@ -20,25 +20,24 @@ class Snapshot {
   Snapshot(std::vector<TensorSlice>& slices, SnapshotMemory& memory, size_t threads,
            size_t device_budget);
 
-  // Call both, in this order. Each points its slices at their copies, and throws ConflictError if
-  // one has visibly changed since the constructor.
+  // Call all three, in this order. The first two throw ConflictError if one of their slices has
+  // visibly changed since the constructor.
   // This does not wait for devices. It holds back the caller's further work on them instead.
   void copy_unsteady();
   void copy_steady();
+  // It no longer needs the live arrays.
+  void point_at_copies();
 
  private:
-  struct Original {
-    TensorSlice slice;
-    int64_t version = 0;
-  };
-
   void start(bool steady);
+  void copy_on_host(size_t index, const Box* slab) const;
   std::shared_ptr<Array> start_download(const TensorSlice& slice);
   std::shared_ptr<Array> download_part(const TensorSlice& slice, const Box& part);
   void check_versions(bool steady) const;
 
-  std::vector<TensorSlice>& slices_;
-  std::vector<Original> originals_;
+  std::span<TensorSlice> slices_;
+  std::vector<int64_t> versions_;
+  std::vector<std::byte*> places_;  // Of the copies of slices in host memory.
   std::vector<std::shared_ptr<Array>> copies_;
   size_t threads_;
   size_t device_budget_;

@@ -2,7 +2,9 @@
 #include <map>
 
 #include "base/dtype.h"
+#include "format/little_endian.h"
 #include "format/proto_conversion.h"
+#include "graph/marks.h"
 #include "layout/box.h"
 
 namespace torchcairn {
@@ -23,6 +25,12 @@ void list_to_proto(const Value::List& items, proto::Value& out, size_t depth) {
     proto::Value::List& list = *out.mutable_list();
     for (const Value& item : items) to_proto(item, *list.add_items(), depth + 1);
   }
+}
+
+void unpack_doubles(std::string_view packed, proto::Value::Doubles& out) {
+  out.mutable_items()->Reserve(static_cast<int>(packed.size() / sizeof(double)));
+  for (size_t at = 0; at + sizeof(double) <= packed.size(); at += sizeof(double))
+    out.add_items(read_fixed<double>(packed, at));
 }
 
 Value untyped_from_proto(const proto::Value& in, size_t depth) {
@@ -139,11 +147,15 @@ Value from_proto(const proto::Value& in, size_t depth) {
   return untyped_from_proto(in, depth).with_type(in.type());
 }
 
-void to_proto(const Graph& graph, proto::TrackableObjectGraph& out) {
+void to_proto(const Graph& graph, proto::TrackableObjectGraph& out, bool is_stored) {
   for (const Node& node : graph.nodes) {
     proto::TrackableObject& object = *out.add_nodes();
     object.set_kind(static_cast<proto::TrackableObject::Kind>(node.kind));
-    if (!node.value.is_none()) to_proto(node.value, *object.mutable_value());
+    if (is_stored && node.value.type() == kPackedDoublesType) {
+      unpack_doubles(node.value.as_string(), *object.mutable_value()->mutable_reals());
+    } else if (!node.value.is_none()) {
+      to_proto(node.value, *object.mutable_value());
+    }
     if (node.tensor != kNoId) object.set_tensor(node.tensor);
     if (!node.type_name.empty()) object.set_type_name(node.type_name);
     for (const Edge& edge : node.children) {
@@ -193,7 +205,7 @@ std::string encode(const Value& value) {
 
 std::string encode(const Graph& graph) {
   Owned<proto::TrackableObjectGraph> message;
-  to_proto(graph, *message);
+  to_proto(graph, *message, /*is_stored=*/true);
   return message.bytes();
 }
 

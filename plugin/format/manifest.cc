@@ -224,6 +224,12 @@ void ManifestReader::verify_sections() const {
   for (const Section& section : sections_) read(section);
 }
 
+void ManifestReader::close() {
+  graph();
+  table();
+  file_.reset();
+}
+
 void ManifestReader::fail(std::string_view complaint) const {
   throw CorruptionError(formatted("{} is damaged: {}. Use another copy or an earlier checkpoint",
                                   location_.quoted(), complaint));

@@ -30,6 +30,8 @@ class ManifestReader {
 
   // Checks the sections that this version does not know, too.
   void verify_sections() const;
+  // Reads the graph and the table, and then closes the file. Ask for nothing else after it.
+  void close();
 
  private:
   struct Section {

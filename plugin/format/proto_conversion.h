@@ -21,7 +21,7 @@ DType stored_dtype_numbered(uint32_t number);
 
 void to_proto(const Value& value, proto::Value& out, size_t depth = 0);
 Value from_proto(const proto::Value& in, size_t depth = 0);
-void to_proto(const Graph& graph, proto::TrackableObjectGraph& out);
+void to_proto(const Graph& graph, proto::TrackableObjectGraph& out, bool is_stored = false);
 Graph from_proto(const proto::TrackableObjectGraph& in);
 
 // A message on an arena of its own, which makes many small ones cheap to build and to free.

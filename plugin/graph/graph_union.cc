@@ -48,6 +48,8 @@ class GraphUnion::Addition {
       combine({kRoot, kRoot, false});
     }
     for (size_t next = 0; next < queue_.size(); ++next) add_children(queue_[next]);
+    whole_.is_irregular_ |= !other_pairs_.empty();
+    whole_.last_merged_nodes_ = std::move(merged_node_);
     return std::move(links_);
   }
 
@@ -166,6 +168,7 @@ class GraphUnion::Addition {
 
   // Makes a node per-rank, as it turns out to be.
   void add_varying(Pair pair, std::string_view type) {
+    whole_.is_irregular_ = true;
     if (graph_.nodes[pair.merged].kind != NodeKind::kPerRank) {
       Node per_rank{
           .kind = NodeKind::kPerRank, .value = whole_.world_size_, .type_name = std::string(type)};
@@ -219,6 +222,17 @@ std::vector<GraphUnion::TensorLink> GraphUnion::add(const Graph& local, int rank
                                                     const Digests& generators) {
   if (graph_.nodes.empty()) graph_.nodes.reserve(local.nodes.size());
   return Addition(*this, local, rank, generators).run();
+}
+
+GraphUnion::NodeLinks GraphUnion::node_links(const std::function<bool(NodeId)>& is_chosen) const {
+  NodeLinks links;
+  for (NodeId id = 0; id < last_merged_nodes_[0].size(); ++id) {
+    if (!is_chosen(id)) continue;
+    for (const std::vector<NodeId>& merged : last_merged_nodes_) {
+      if (merged[id] != kNoId) links.emplace_back(id, merged[id]);
+    }
+  }
+  return links;
 }
 
 Graph GraphUnion::finish() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <functional>
 #include <map>
 #include <unordered_map>
 
@@ -24,6 +26,14 @@ class GraphUnion {
   // outside per-rank state becomes two. Throws MismatchError, naming the key and the ranks.
   std::vector<TensorLink> add(const Graph& local, int rank, const Digests& generators = {});
 
+  // The nodes that the last rank's have become, as pairs of its own and the union's, in the order
+  // of its own. Only those that are chosen.
+  using NodeLinks = std::vector<std::pair<NodeId, NodeId>>;
+  NodeLinks node_links(const std::function<bool(NodeId)>& is_chosen) const;
+  // Whether its shape has come to depend on the ranks' values, or a node of theirs has become
+  // more than node_links() says.
+  bool is_irregular() const { return is_irregular_; }
+
   Graph finish();
 
   // After finish(). Tensors that any rank ties have one id.
@@ -44,6 +54,8 @@ class GraphUnion {
 
   int world_size_;
   bool has_warned_ = false;
+  bool is_irregular_ = false;
+  std::array<std::vector<NodeId>, 2> last_merged_nodes_;
   Graph graph_;
   std::vector<Origin> origins_;
   Digests generators_;

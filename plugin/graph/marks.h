@@ -13,4 +13,8 @@ constexpr std::string_view kCarrierType = "torchcairn.carrier";
 // buffer.
 constexpr std::string_view kTransient = "transient";
 
+// The type of a text that holds doubles as they lie in memory. It stands for a long list of them
+// during a save, and is stored as that list.
+constexpr std::string_view kPackedDoublesType = "torchcairn.doubles";
+
 }  // namespace torchcairn

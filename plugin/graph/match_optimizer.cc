@@ -1,6 +1,6 @@
 // The result for an optimizer: its options and slots, arranged as the live one has them.
 #include <algorithm>
-#include <set>
+#include <unordered_set>
 
 #include "base/log.h"
 #include "graph/optimizer_matcher.h"
@@ -139,7 +139,39 @@ NodeId OptimizerMatcher::extract_options() {
   return groups;
 }
 
+bool OptimizerMatcher::fills_slots(EntryId saved, const Node& live, size_t parameter) {
+  const Node& slots = saved_.node(saved);
+  if (slots.kind != NodeKind::kDict || !slots.type_name.empty() ||
+      saved_.selected(saved) != Selected::kWholly) {
+    return false;
+  }
+  const auto is_filled = [&](EntryId id, const Edge& twin) {
+    const Node& slot = saved_.node(id);
+    const Edge& edge = *saved_.entries()[id].edge;
+    if (slot.kind != NodeKind::kTensor || !slot.type_name.empty() || edge.name != twin.name ||
+        edge.is_integer != twin.is_integer) {
+      return false;
+    }
+    const TensorRead read = new_slot(id, parameter, edge.name);
+    return read.dtype == saved_.graph().tensors[read.saved].dtype &&
+           matcher_.try_in_place(id, reusable(matcher_.live_.nodes[twin.child].tensor, read));
+  };
+  if (!std::ranges::equal(saved_.children(saved), live.children, is_filled)) return false;
+  for (const EntryId id : saved_.children(saved)) {
+    matcher_.mark_used(id);
+    matcher_.match_.status.restored.push_back(saved_.name(id));
+  }
+  return true;
+}
+
 NodeId OptimizerMatcher::extract_slots() {
+  std::unordered_map<std::string_view, const Node*> fixed_slots;
+  const std::vector<Node>& nodes = matcher_.live_.nodes;
+  const NodeId live_state = matcher_.live_node(live_id_).child("state");
+  for (const Edge& edge : nodes[live_state].children) {
+    const Node& slots = nodes[edge.child];
+    if (slots.kind == NodeKind::kDict && slots.traits.fixed) fixed_slots[edge.name] = &slots;
+  }
   const NodeId state = results_.add({.kind = NodeKind::kDict});
   for (size_t i = 0; i < live_.size(); ++i) {
     if (partner_[i] == kUnpaired) {
@@ -151,6 +183,8 @@ NodeId OptimizerMatcher::extract_slots() {
     if (traits_of(i).independent) {
       if (slots != kNoId) matcher_.mark_all_used(slots);
     } else if (slots != kNoId && is_selected(slots)) {
+      const auto fixed = fixed_slots.find(parameter_segment(live_[i].name));
+      if (fixed != fixed_slots.end() && fills_slots(slots, *fixed->second, i)) continue;
       results_.link(state, i, extract(slots, slots_key(i), i));
     } else if (slots == kNoId && takes_all_slots()) {
       results_.link(state, i, results_.add({.kind = NodeKind::kDict}));  // Clears the live slots.
@@ -166,7 +200,7 @@ void OptimizerMatcher::extract_unowned(NodeId state) {
     results_.link(state, name, extract(id, join_keys(key_, "state." + name), kUnpaired));
   }
   if (!takes_all_slots()) return;
-  std::set<std::string> owned;
+  std::unordered_set<std::string> owned(live_.size());
   for (const LiveParameter& parameter : live_) owned.insert(parameter_segment(parameter.name));
   for (const Edge& edge :
        matcher_.live_.nodes[matcher_.live_node(live_id_).child("state")].children) {

@@ -101,6 +101,8 @@ class OptimizerMatcher {
   void extract_the_rest(NodeId result);
   NodeId extract_options();
   NodeId extract_slots();
+  // Says whether the live dict of slots can stay as it is, with each of its tensors filled.
+  bool fills_slots(EntryId saved, const Node& live, size_t parameter);
   // Some optimizers keep state that belongs to no parameter. An empty dict clears the live one.
   void extract_unowned(NodeId state);
   void report_missing(const std::string& key);

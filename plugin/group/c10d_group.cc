@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <atomic>
 #include <cstring>
 
 #include "base/limits.h"
@@ -118,7 +119,7 @@ class StoreGroup : public Group {
   // The key itself goes last: the store's host may exit as soon as it is gone.
   void erase(const std::string& key) override {
     use([&](c10d::Store& store) {
-      for (size_t part = 1; store.check({part_key(key, part)}); ++part)
+      for (size_t part = 1; has_met_parts_ && store.check({part_key(key, part)}); ++part)
         store.deleteKey(part_key(key, part));
       store.deleteKey(part_key(key));
     });
@@ -153,6 +154,7 @@ class StoreGroup : public Group {
   // Stores the further parts, and returns what the key itself is to hold.
   std::string set_tail(c10d::Store& store, const std::string& key, const std::string& value) const {
     const size_t further = value.size() / kPartSize;
+    if (further > 0) has_met_parts_ = true;
     for (size_t part = 1; part <= further; ++part)
       store.set(part_key(key, part), value.substr(part * kPartSize, kPartSize));
     return formatted("{}:{}", further, std::string_view(value).substr(0, kPartSize));
@@ -163,6 +165,7 @@ class StoreGroup : public Group {
     const size_t colon = head.find(':');
     std::string value = head.substr(colon + 1);
     for (int64_t part = 1; part <= parse_int(head.substr(0, colon)); ++part) {
+      has_met_parts_ = true;
       const std::optional<std::string> more = peek(store, part_key(key, part));
       if (!more) return std::nullopt;
       value += *more;
@@ -183,6 +186,7 @@ class StoreGroup : public Group {
   int rank_;
   int size_;
   std::string key_suffix_;
+  mutable std::atomic<bool> has_met_parts_ = false;  // Until then, erasing takes one request.
 };
 
 // Some versions of split_group() give sibling groups one name, and so the same keys. They have no

@@ -9,7 +9,7 @@
 namespace torchcairn {
 namespace {
 
-constexpr int64_t kBranches = 16;
+constexpr int64_t kBranches = 4;
 
 std::shared_ptr<CallLock> opening_lock_of(const Group* group) {
   struct Locks {

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
 
@@ -10,7 +11,8 @@ namespace torchcairn {
 namespace {
 
 // Batching saves requests, and the bound keeps few messages in memory at once.
-constexpr int kRanksPerRequest = 64;
+constexpr int kRanksPerRequest = 64;  // Until the size of the messages is known.
+constexpr size_t kBytesPerRequest = 32 * kMiB;
 
 std::string ranks_text(const std::vector<int>& ranks) {
   std::vector<std::string> names;
@@ -83,11 +85,14 @@ class Leader {
   }
 
   double look_interval() const { return channel_.silence() / 12; }
-  int batch_end(int first) const { return std::min(first + kRanksPerRequest, channel_.size()); }
+  int batch_end(int first, size_t largest) const {
+    const size_t ranks = largest == 0 ? kRanksPerRequest : kBytesPerRequest / largest;
+    return std::min(first + std::max(static_cast<int>(ranks), kRanksPerRequest), channel_.size());
+  }
 
   bool take_batch() {
     std::vector<std::string> keys;
-    for (int rank = next_; rank < batch_end(next_); ++rank)
+    for (int rank = next_; rank < batch_end(next_, largest_message_); ++rank)
       keys.push_back(channel_.inbox_key(rank));
     const auto messages =
         channel_.call([keys = std::move(keys)](Group& store) { return store.get_all(keys); });
@@ -95,6 +100,7 @@ class Leader {
     for (const std::string& message : *messages) {
       if (!failure_) attempt([&] { take(next_, message); });
       ++next_;
+      largest_message_ = std::max(largest_message_, message.size());
     }
     return true;
   }
@@ -116,12 +122,32 @@ class Leader {
       for (int rank = next_; rank < channel_.size(); ++rank)
         awaited_.emplace(rank, Vitals(!channel_.ranks_are_arriving()));
     }
+    if (hear_all_at_once(now)) return;
     for (auto entry = awaited_.begin(); entry != awaited_.end();) {
       auto& [rank, vitals] = *entry;
       const bool is_in = rank < next_ || channel_.contains(channel_.inbox_key(rank));
       if (is_in || vitals.hear(channel_.get(channel_.alive_key(rank)), now)) note_progress();
       entry = is_in ? awaited_.erase(entry) : std::next(entry);
     }
+  }
+
+  // Says whether that has cleared them all. Only a suspect has to be asked after by itself.
+  bool hear_all_at_once(double now) {
+    std::erase_if(awaited_, [&](const auto& entry) { return entry.first < next_; });
+    if (std::ssize(awaited_) <= kRanksPerRequest) return false;
+    std::vector<std::string> keys;
+    for (const auto& [rank, vitals] : awaited_) keys.push_back(channel_.alive_key(rank));
+    const auto beats =
+        channel_.call([keys = std::move(keys)](Group& store) { return store.get_all(keys); });
+    if (!beats) return false;
+    bool are_clear = true;
+    auto beat = beats->begin();
+    for (auto& [rank, vitals] : awaited_) {
+      if (vitals.hear(*beat++, now)) note_progress();
+      are_clear &= vitals.silent_for(now) < channel_.silence() &&
+                   vitals.stalled_for(now) < channel_.timeout();
+    }
+    return are_clear;
   }
 
   // Throws GroupError for ranks that have been silent, or have made no progress, for too long.
@@ -184,12 +210,12 @@ class Leader {
   }
 
   void send_own_replies() {
-    for (int first = 1; first < channel_.size(); first = batch_end(first)) {
+    for (int rank = 1; rank < channel_.size();) {
       std::vector<std::string> keys;
       std::vector<std::string> replies;
-      for (int rank = first; rank < batch_end(first); ++rank) {
+      for (size_t bytes = 0; rank < channel_.size() && bytes < kBytesPerRequest; ++rank) {
         keys.push_back(channel_.outbox_key(rank));
-        replies.push_back(steps_.reply(rank));
+        bytes += replies.emplace_back(steps_.reply(rank)).size();
       }
       channel_.call([keys = std::move(keys), replies = std::move(replies)](Group& store) {
         store.set_all(keys, replies);
@@ -214,6 +240,7 @@ class Leader {
   const LeaderSteps& steps_;
   std::optional<Failure> failure_;
   int next_ = 1;  // The first rank whose message has not been taken.
+  size_t largest_message_ = 0;
   std::map<int, Vitals> awaited_;
   bool has_listened_ = false;
   bool has_warned_ = false;

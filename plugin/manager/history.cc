@@ -18,6 +18,30 @@ constexpr size_t kRecoveriesKept = 2;
 // Another writer continues or replaces one of the furthest checkpoints.
 constexpr size_t kAlwaysReadAgain = 32;
 
+// Whether listing all files takes fewer requests than reading each manifest.
+bool has_few_files(const Summary& summary) {
+  constexpr uint64_t kMostBytes = uint64_t{50} << 30U;
+  return summary.world_size <= 16 && summary.tensor_bytes <= kMostBytes;
+}
+
+// A file that has the name of a step is none. A link counts even while its target is out of reach.
+std::optional<HistoryEntry> read_step(const Location& step, const Position& position) {
+  std::optional<HistoryEntry> entry = read_history_entry(step, position);
+  if (!entry || !entry->failure) return entry;
+  const std::optional<FileInfo> info = step.stat();
+  return info && !info->is_directory && !info->is_link ? std::nullopt : entry;
+}
+
+void insert_in_order(std::vector<HistoryEntry>& entries, HistoryEntry entry) {
+  const auto place = std::ranges::upper_bound(entries, entry.position, {}, &HistoryEntry::position);
+  entries.insert(place, std::move(entry));
+}
+
+// A recovery point is known by its epoch and batch alone.
+bool has_same_name(const Position& a, const Position& b) {
+  return a.recovery == b.recovery && (a.recovery || a.step == b.step);
+}
+
 }  // namespace
 
 std::optional<HistoryEntry> read_history_entry(const Location& directory,
@@ -72,40 +96,91 @@ std::optional<double> HistoryEntry::metric(const std::string& name) const {
   return found->second;
 }
 
-History History::scan(const Location& directory, const History* earlier) {
-  History history = survey(directory, earlier);
+History History::scan(const Location& directory) {
+  History history = survey(directory);
   history.check_all_read();
   return history;
 }
 
-History History::survey(const Location& directory, const History* earlier) {
-  std::map<std::string, const HistoryEntry*> known;
-  for (size_t i = 0; earlier != nullptr && i + kAlwaysReadAgain < earlier->entries_.size(); ++i) {
-    const HistoryEntry& entry = earlier->entries_[i];
-    if (entry.readable) known[entry.position.directory_name()] = &entry;
-  }
+History History::survey(const Location& directory) {
   History history;
+  history.update(directory, directory.fs().names(directory.path()), {});
+  return history;
+}
+
+std::vector<Position> History::refresh(const Location& directory) {
+  const HistoryEntry* first_again =
+      entries_.data() + (entries_.size() - std::min(entries_.size(), kAlwaysReadAgain));
+  std::vector<Position> read = update(directory, directory.fs().names(directory.path()),
+                                      [&](const HistoryEntry& it) { return &it < first_again; });
+  check_all_read();
+  return read;
+}
+
+void History::revalidate(const Location& directory) {
+  const auto files = entries_.empty() || !has_few_files(entries_.back().summary)
+                         ? std::nullopt
+                         : directory.fs().files_below(directory.path());
+  if (!files) {
+    *this = scan(directory);
+    return;
+  }
+  std::vector<std::string> names;
+  std::map<std::string, std::set<std::string>, std::less<>> saves;
+  for (const std::string& file : *files) {
+    const std::vector<std::string_view> parts = split(file, '/');
+    if (parts.size() == 2 && parts[1] == kManifestName) names.emplace_back(parts[0]);
+    if (const auto id = parts.size() > 1 ? save_id_of(parts[1]) : std::nullopt)
+      saves[std::string(parts[0])].insert(*id);
+  }
+  const auto is_alone = [&](const HistoryEntry& entry) {
+    return saves[entry.position.directory_name()] == std::set{entry.summary.save_id};
+  };
+  const HistoryEntry* furthest = &entries_.back();
+  update(directory, names, [&](const HistoryEntry& it) { return &it != furthest && is_alone(it); });
+  for (HistoryEntry& entry : entries_) entry.is_alone = is_alone(entry);
+  check_all_read();
+}
+
+std::vector<Position> History::update(const Location& directory,
+                                      const std::vector<std::string>& names,
+                                      const std::function<bool(HistoryEntry&)>& is_current) {
   std::vector<Position> unknown;
-  for (const FileInfo& file : directory.list()) {
-    const std::optional<Position> position = Position::of_directory(file.name);
-    // A link does not count as a directory while its target cannot be reached.
-    if (!position || !(file.is_directory || file.is_link)) continue;
-    if (known.contains(file.name)) {
-      history.entries_.push_back(*known[file.name]);
+  std::vector<int64_t> steps;
+  for (const std::string& name : names) {
+    const bool is_plain = !name.empty() && name[0] >= '1' && name[0] <= '9';
+    if (const std::optional<int64_t> step = is_plain ? parse_int(name) : std::nullopt) {
+      steps.push_back(*step);
+    } else if (const std::optional<Position> position = Position::of_directory(name)) {
+      position->recovery ? unknown.push_back(*position) : steps.push_back(position->step);
+    }
+  }
+  std::ranges::sort(steps);
+  std::vector<bool> stays(entries_.size());
+  auto known = entries_.begin();
+  for (const int64_t step : steps) {
+    while (known != entries_.end() && known->position < Position{step}) ++known;
+    if (known != entries_.end() && known->position == Position{step} && known->readable &&
+        is_current(*known)) {
+      stays[known - entries_.begin()] = true;
     } else {
-      unknown.push_back(*position);
+      unknown.push_back({step});
     }
   }
   std::vector<std::optional<HistoryEntry>> read(unknown.size());
   parallel_for(unknown.size(), directory.requests_at_once(), [&](size_t i, size_t) {
-    read[i] = read_history_entry(directory / unknown[i].directory_name(), unknown[i]);
+    read[i] = read_step(directory / unknown[i].directory_name(), unknown[i]);
   });
+  std::erase_if(entries_, [&](const HistoryEntry& it) { return !stays[&it - entries_.data()]; });
+  std::erase_if(read, [](const auto& entry) { return !entry; });
+  std::ranges::sort(read, {}, [](const auto& entry) { return entry->position; });
+  std::vector<Position> positions;
   for (std::optional<HistoryEntry>& entry : read) {
-    if (entry) history.entries_.push_back(std::move(*entry));
+    positions.push_back(entry->position);
+    insert_in_order(entries_, std::move(*entry));
   }
-  std::ranges::sort(history.entries_, {}, &HistoryEntry::position);
-  apply_rollbacks(history.entries_);
-  return history;
+  apply_rollbacks(entries_);
+  return positions;
 }
 
 History History::survey_if_run(const Location& location) {
@@ -134,28 +209,25 @@ void History::check_all_read() const {
 }
 
 const HistoryEntry* History::find(const Position& position) const {
-  const auto found =
-      std::ranges::find(entries_, position.directory_name(),
-                        [](const HistoryEntry& entry) { return entry.position.directory_name(); });
-  return found == entries_.end() ? nullptr : &*found;
+  for (const HistoryEntry& entry : std::views::reverse(entries_)) {
+    if (has_same_name(entry.position, position)) return &entry;
+  }
+  return nullptr;
 }
 
-History History::with(HistoryEntry entry) const {
-  History later = *this;
-  later.forget({&entry, 1});
-  const auto place =
-      std::ranges::upper_bound(later.entries_, entry.position, {}, &HistoryEntry::position);
-  later.entries_.insert(place, std::move(entry));
-  apply_rollbacks(later.entries_);
-  return later;
+void History::add(HistoryEntry entry) {
+  forget({&entry, 1});
+  insert_in_order(entries_, std::move(entry));
+  apply_rollbacks(entries_);
 }
 
 void History::forget(std::span<const HistoryEntry> entries) {
-  std::set<std::string> names;
-  for (const HistoryEntry& entry : entries) names.insert(entry.position.directory_name());
-  std::erase_if(entries_, [&](const HistoryEntry& entry) {
-    return names.contains(entry.position.directory_name());
-  });
+  std::set<Position> positions;
+  for (const HistoryEntry& entry : entries) {
+    if (const HistoryEntry* own = find(entry.position)) positions.insert(own->position);
+  }
+  if (positions.empty()) return;
+  std::erase_if(entries_, [&](const HistoryEntry& it) { return positions.contains(it.position); });
 }
 
 std::vector<const HistoryEntry*> History::counting_steps() const {
@@ -235,7 +307,8 @@ std::vector<const HistoryEntry*> History::expired(const ManagerOptions& options)
   };
   keep_first(std::views::reverse(counting_steps()),
              std::max<int64_t>(options.keep_last.value_or(1), 1));
-  keep_first(ranked_steps(ranking(options.metric, options.mode)), options.keep_best.value_or(0));
+  if (options.keep_best)
+    keep_first(ranked_steps(ranking(options.metric, options.mode)), *options.keep_best);
 
   const bool keeps_all = !options.keep_last && !options.keep_period && !options.keep_best;
   std::vector<const HistoryEntry*> expired;

@@ -34,6 +34,7 @@ struct HistoryEntry {
   bool contested = false;  // Some record has it superseded, though a later one may not.
   Summary summary{};
   StepRecord record{};
+  bool is_alone = false;  // A listing has shown that no other save has files beside it.
 
   std::string commit_name() const { return torchcairn::commit_name(position, summary.save_id); }
   // Whether it counts for latest and best.
@@ -53,11 +54,10 @@ struct Ranking {
 class History {
  public:
   // Throws if the listing or any manifest cannot be read for another reason than damage: any one of
-  // them might be the latest, or record a rollback. With `earlier`, it reads only what is new and
-  // the furthest checkpoints, so that a save does not cost a request for every step that is kept.
-  static History scan(const Location& directory, const History* earlier = nullptr);
+  // them might be the latest, or record a rollback.
+  static History scan(const Location& directory);
   // For listing: such manifests are entries with a `failure`. Nothing may be ranked while any is.
-  static History survey(const Location& directory, const History* earlier = nullptr);
+  static History survey(const Location& directory);
   // Empty if `location` is a checkpoint, a file or nothing.
   static History survey_if_run(const Location& location);
   // Of checkpoints that no manager has made, in the order given.
@@ -68,8 +68,13 @@ class History {
   // By position, whoever made them.
   const std::vector<HistoryEntry>& entries() const { return entries_; }
   const HistoryEntry* find(const Position& position) const;
-  // What it will be once `entry` is committed.
-  History with(HistoryEntry entry) const;
+  // Another scan, which reads only what is new and the furthest checkpoints, so that a save does
+  // not cost a request for every step that is kept. It returns the positions of those that it read.
+  std::vector<Position> refresh(const Location& directory);
+  // The same, but it trusts what it knows only where the names of a step's files bear that out.
+  void revalidate(const Location& directory);
+  // As if `entry` were committed.
+  void add(HistoryEntry entry);
   // So that the next scan reads them again.
   void forget(std::span<const HistoryEntry> entries);
 
@@ -95,6 +100,8 @@ class History {
   std::vector<const HistoryEntry*> expired(const ManagerOptions& options) const;
 
  private:
+  std::vector<Position> update(const Location& directory, const std::vector<std::string>& names,
+                               const std::function<bool(HistoryEntry&)>& is_current);
   void check_all_read() const;
   std::vector<const HistoryEntry*> counting_steps() const;
 

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "format/hash.h"
 #include "manager/rollbacks.h"
+#include "manager/step_index.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -37,11 +38,21 @@ void HistoryGuard::check_known(const Position& position, const std::string& save
 }
 
 void HistoryGuard::look_again() {
-  History found = History::scan(directory_, &history_);
-  for (const HistoryEntry& entry : found.entries()) {
-    if (entry.readable) check_known(entry.position, entry.summary.save_id);
+  try {
+    for (const Position& position : history_.refresh(directory_)) {
+      const HistoryEntry* entry = history_.find(position);
+      if (entry->readable) check_known(position, entry->summary.save_id);
+    }
+  } catch (const CheckpointError&) {
+    // What has not passed the check must be read again.
+    std::vector<HistoryEntry> unknown;
+    std::ranges::copy_if(
+        history_.entries(), std::back_inserter(unknown),
+        [&](const HistoryEntry& entry) { return !known_commits_.contains(entry.commit_name()); });
+    history_.forget(unknown);
+    throw;
   }
-  remember(std::move(found));
+  if (known_commits_.size() > 2 * history_.entries().size()) remember(std::exchange(history_, {}));
 }
 
 StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id,
@@ -65,15 +76,15 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id,
   record.maximize = ranking.mode == MetricMode::kMax;
   record_rollbacks(history_, parent, record);
   const HistoryEntry own{.position = position, .readable = true, .record = record};
-  const History later = history_.with(own);
+  history_.add(own);
   std::vector<double> metrics;
-  for (const HistoryEntry& entry : later.entries()) {
+  for (const HistoryEntry& entry : history_.entries()) {
     if (const auto metric = entry.metric(ranking.metric); metric && entry.counts())
       metrics.push_back(*metric);
   }
   if (!metrics.empty())
     record.best_metric = record.maximize ? std::ranges::max(metrics) : std::ranges::min(metrics);
-  for (const HistoryEntry* entry : later.expired(options_))
+  for (const HistoryEntry* entry : history_.expired(options_))
     record.expired.push_back(entry->commit_name());
 
   known_commits_.insert(commit_name(position, save_id));
@@ -91,6 +102,7 @@ std::vector<HistoryEntry> HistoryGuard::expired_after_commit(const Position& com
     log_warning(formatted("old steps remain: {}", error.message()));
     return {};
   }
+  update_index(directory_, history_);
   // Were the new checkpoint gone or damaged, its rollback would be too.
   const HistoryEntry* latest = history_.latest();
   return take_expired([&](const auto&) { return latest->position == committed; });

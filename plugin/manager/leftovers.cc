@@ -41,6 +41,10 @@ bool may_be_arriving(const Location& step, const Position& position, const Histo
 
 void remove_leftovers(const Location& directory, const History& history) {
   const bool is_object_store = directory.fs().traits().is_object_store;
+  std::set<Position> clean;
+  for (const HistoryEntry& entry : history.entries()) {
+    if (entry.is_alone) clean.insert(entry.position);
+  }
   for (const FileInfo& entry : directory.list()) {
     const std::optional<Position> position = Position::of_directory(entry.name);
     if (!position) continue;
@@ -48,7 +52,7 @@ void remove_leftovers(const Location& directory, const History& history) {
     if (entry.is_link && !entry.is_directory)
       log_warning(formatted("{} is a link that leads to no directory, so it does not count",
                             step.quoted()));
-    if (!entry.is_directory || entry.is_link) continue;
+    if (!entry.is_directory || entry.is_link || clean.contains(*position)) continue;
     try {
       if (is_object_store) {
         remove_strays(step, {.min_age = kObjectStoreLeftoverAge});

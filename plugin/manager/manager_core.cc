@@ -12,6 +12,7 @@
 #include "manager/series.h"
 #include "manager/settings.h"
 #include "manager/step_commit.h"
+#include "manager/step_index.h"
 
 namespace torchcairn {
 namespace {
@@ -68,7 +69,7 @@ Value ManagerCore::open_directory() {
     throw AlreadyExistsError(directory.quoted() +
                              " is a single checkpoint. Give the manager a directory of its own");
   }
-  History found = History::scan(directory);
+  History found = look(directory);
   if (!found.entries().empty() && !options_.overwrite && !options_.resume.value_or(true)) {
     throw AlreadyExistsError(
         directory.quoted() +
@@ -79,7 +80,10 @@ Value ManagerCore::open_directory() {
       remove_checkpoint(directory / entry.position.directory_name(), /*everything=*/false);
   }
   remove_leftovers(directory, found);
-  if (options_.overwrite) return {};
+  if (options_.overwrite) {
+    remove_index(directory);
+    return {};
+  }
   warn_if_not_fresh(found);
   const Value latest =
       found.latest() == nullptr ? Value() : position_value(found.latest()->position);
@@ -108,9 +112,20 @@ void ManagerCore::settle() const {
   if (pruner_) pruner_->wait();
 }
 
+History ManagerCore::look(const Location& directory) const {
+  if (!directory.fs().traits().is_object_store) return History::scan(directory);
+  std::unique_lock lock(last_look_mutex_);
+  History found = std::exchange(last_look_, {});
+  lock.unlock();
+  if (found.entries().empty()) found = read_index(directory);
+  found.revalidate(directory);
+  lock.lock();
+  return last_look_ = std::move(found);
+}
+
 History ManagerCore::history() const {
   settle();
-  return directory_ ? History::scan(*directory_) : History();
+  return directory_ ? look(*directory_) : History();
 }
 
 ManagerCore::Best ManagerCore::best() const {
@@ -244,13 +259,19 @@ bool ManagerCore::step_is_due(int64_t step, bool force) {
         "epochs() numbers and saves the steps itself. Inside it, use report() and save_recovery()");
   }
   in_restored_epoch_ = false;
-  bool wanted = force || (!options_.every_steps && !options_.every_seconds);
-  if (const std::optional<int64_t> every = options_.every_steps) {
-    // A multiple that is passed over counts too.
-    const int64_t last = flying_.value_or(committed_.value_or(Position())).step;
-    wanted |= step % *every == 0 || step / *every > last / *every;
-  }
-  return is_due({step}, wanted);
+  return is_due({step}, force || is_wanted(step));
+}
+
+bool ManagerCore::is_wanted(int64_t step) const {
+  const std::optional<int64_t> every = options_.every_steps;
+  if (!every) return !options_.every_seconds;
+  // A multiple that is passed over counts too.
+  const int64_t last = flying_.value_or(committed_.value_or(Position())).step;
+  return step % *every == 0 || step / *every > last / *every;
+}
+
+bool ManagerCore::can_skip_at_once(int64_t step) const {
+  return !options_.every_seconds && !signals_ && flying_ < Position{step} && !is_wanted(step);
 }
 
 bool ManagerCore::recovery_is_due(Recovery point, bool force) {

@@ -55,6 +55,8 @@ class ManagerCore {
   // Saving takes two calls, so that nothing is described for a save that is not due. When one of
   // these returns true, call save().
   bool step_is_due(int64_t step, bool force);
+  // Whether step_is_due() would return false without waiting for anything.
+  bool can_skip_at_once(int64_t step) const;
   bool recovery_is_due(Recovery point, bool force);
   // `extras` adds its metadata and assets to those of the options.
   void save(std::function<LiveState()> describe, const Metrics& metrics, const SaveOptions& extras);
@@ -83,6 +85,8 @@ class ManagerCore {
   void leave_loop();
 
   Value open_directory();
+  History look(const Location& directory) const;
+  bool is_wanted(int64_t step) const;
   bool is_due(const Position& position, bool wanted);
   void check_writable() const;
   bool agree_if_due(const Position& position, bool wanted);
@@ -112,6 +116,8 @@ class ManagerCore {
   std::optional<Position> flying_;
   mutable std::mutex in_flight_mutex_;  // For readers that do not hold the turn.
   std::shared_ptr<BackgroundSave> in_flight_;
+  mutable std::mutex last_look_mutex_;
+  mutable History last_look_;  // Only of an object store.
 
   Loops loops_;
   Metrics reported_;

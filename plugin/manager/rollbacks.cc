@@ -29,6 +29,11 @@ void apply_first_release(std::span<HistoryEntry* const> by_sequence) {
 }  // namespace
 
 void apply_rollbacks(std::span<HistoryEntry> entries) {
+  const auto is_involved = [](const HistoryEntry& it) {
+    return it.contested || it.superseded || !it.record.rolled_back.empty() ||
+           !it.record.superseded.empty();
+  };
+  if (std::ranges::none_of(entries, is_involved)) return;
   std::vector<HistoryEntry*> by_sequence;
   std::map<std::string, HistoryEntry*> by_commit;
   for (HistoryEntry& entry : entries) {
@@ -58,7 +63,8 @@ void record_rollbacks(const History& history, const std::optional<Position>& par
                       StepRecord& record) {
   const std::string own_name = Position{record.step, record.recovery}.directory_name();
   for (const HistoryEntry& entry : history.entries()) {
-    if (!entry.readable || entry.position.directory_name() == own_name) continue;
+    const bool is_plain = entry.position <= parent && !entry.superseded && !entry.contested;
+    if (is_plain || !entry.readable || entry.position.directory_name() == own_name) continue;
     if (entry.position > parent || (entry.superseded && entry.position != parent)) {
       record.rolled_back.push_back(entry.commit_name());
       record.superseded.push_back(entry.record.sequence);

@@ -22,7 +22,7 @@ std::vector<Candidate> Candidates::find(const std::optional<HistoryEntry>& serve
     }
     return found;
   }
-  history_ = History::scan(run_, &history_);
+  history_.refresh(run_);
   for (const HistoryEntry* entry : in_order()) {
     if (found.size() == kMostCandidates) break;
     if (served && entry->commit_name() == served->commit_name()) break;

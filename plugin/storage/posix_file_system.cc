@@ -191,19 +191,26 @@ class PosixFileSystem final : public FileSystem {
   }
 
   std::vector<FileInfo> list(const std::string& directory) override {
+    std::vector<FileInfo> entries;
+    for (const std::string& name : names(directory)) {
+      if (auto info = stat(formatted("{}/{}", directory, name)))
+        entries.push_back(std::move(*info));
+    }
+    return entries;
+  }
+
+  std::vector<std::string> names(const std::string& directory) override {
     const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(directory.c_str()), closedir);
     if (!stream && errno == ENOENT) return {};
     if (!stream) fail("list", directory);
-    std::vector<FileInfo> entries;
+    std::vector<std::string> found;
     while (true) {
       errno = 0;
       const dirent* entry = readdir(stream.get());  // NOLINT(*-mt-unsafe): the stream is ours.
       if (entry == nullptr && errno != 0 && errno != ENOENT) fail("list", directory);
-      if (entry == nullptr) return entries;
-      const std::string name = entry->d_name;
-      if (name == "." || name == "..") continue;
-      if (auto info = stat(formatted("{}/{}", directory, name)))
-        entries.push_back(std::move(*info));
+      if (entry == nullptr) return found;
+      std::string name = entry->d_name;
+      if (name != "." && name != "..") found.push_back(std::move(name));
     }
   }
 

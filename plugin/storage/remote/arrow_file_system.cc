@@ -97,6 +97,19 @@ class ArrowFileSystem final : public FileSystem,
     return entries;
   }
 
+  std::optional<std::vector<std::string>> files_below(const std::string& directory) override {
+    if (!is_object_store()) return std::nullopt;
+    arrow::fs::FileSelector selector;
+    selector.base_dir = inner(directory);
+    selector.allow_not_found = selector.recursive = true;
+    std::vector<std::string> paths;
+    for (const auto& info : checked(files().GetFileInfo(selector), "list", directory)) {
+      if (info.IsFile()) paths.push_back(info.path().substr(selector.base_dir.size() + 1));
+    }
+    if (paths.empty()) check_bucket();
+    return paths;
+  }
+
   void make_directory(const std::string& path) override {
     if (!is_object_store()) check(files().CreateDir(inner(path), false), "create", path);
   }

@@ -159,12 +159,14 @@ class Manager:
         Raises the failure of an earlier background save.
         """
         number, force = operator.index(step), bool(force)
-        return self._turns.take(
-            lambda: (
-                run(self._core.step_is_due, step=number, force=force)
-                and self._save(metrics, metadata, assets)
-            )
-        )
+
+        def save_if_due() -> bool:
+            if not force and abs(number) < 2**63 and call(self._core.skip_step, number):
+                return False
+            is_due = run(self._core.step_is_due, step=number, force=force)
+            return is_due and self._save(metrics, metadata, assets)
+
+        return self._turns.take(save_if_due)
 
     def save_recovery(self, epoch: int, batch: int, *, force: bool = True) -> bool:
         """Saves a point inside an epoch. Without `force`, only by `every_seconds` or a signal."""

@@ -1,20 +1,22 @@
 """open(): a checkpoint as a mapping that reads what it is asked for."""
 
+import copy
 import difflib
+import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from typing_extensions import Self
 
-from torchcairn._api.loading import CheckpointInfo, TensorInfo, asset_of, info_of
+from torchcairn._api.loading import CheckpointInfo, asset_of, info_of
 from torchcairn._api.slicing import SlicePlan, plan_slice
 from torchcairn._formats.opening import Step, open_source
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import StrPath, run
+from torchcairn._native.calls import StrPath, call, run
 from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
 from torchcairn._native.progress import io_with_progress
 from torchcairn._state.keys import is_under
@@ -27,18 +29,32 @@ class Reader(Mapping[str, Any]):
     """
 
     def __init__(self, source: classes.Source, device: str | torch.device | None) -> None:
-        path, self._unreadable = wire.decode(run(source.pin))
+        path, self._unreadable, is_native = wire.decode(run(source.pin))
         self.path: str = os.fsdecode(path)
-        self.info: CheckpointInfo = info_of(source)
         self._source: classes.Source | None = source
         self._device = device
         self._lock = threading.RLock()
+        # Only a manifest can still be inspected once the files are closed.
+        self._inspect = functools.partial(info_of, source)
+        if not is_native:
+            self._inspect = functools.partial(copy.copy, info_of(source))
+
+    @functools.cached_property
+    def info(self) -> CheckpointInfo:
+        """As inspect() gives it."""
+        with self._lock:
+            return self._inspect()
 
     def __getitem__(self, key: str) -> Any:
         if reason := self._unreadable.get(key):
             raise UnsupportedError(f"cannot read {key!r} of {self.path!r}: {reason}")
+        with self._lock:
+            source = self._source if isinstance(key, str) else None
+            found = None if source is None else wire.decode(call(source.describe_tensor, key))
+        if found is not None:
+            return LazyTensor(self, key, *found)
         if key in self.info.tensors:
-            return LazyTensor(self, key, self.info.tensors[key])
+            return LazyTensor(self, key, self.info.tensors[key].dtype, self.info.tensors[key].shape)
         if key in self.info.values:
             return self.info.values[key]
         raise _NoSuchKeyError(self, key)
@@ -60,6 +76,8 @@ class Reader(Mapping[str, Any]):
     def close(self) -> None:
         """Closes the files. What was read stays valid."""
         with self._lock:
+            if self._source is not None:
+                run(self._source.close_files)
             self._source = None
 
     def __enter__(self) -> Self:
@@ -100,10 +118,10 @@ class _NoSuchKeyError(KeyError):
 class LazyTensor:
     """A saved tensor. Indexing it reads and verifies that part, and `[...]` all of it."""
 
-    def __init__(self, reader: Reader, key: str, info: TensorInfo) -> None:
+    def __init__(self, reader: Reader, key: str, dtype: torch.dtype, shape: Sequence[int]) -> None:
         self.key = key
-        self.shape = torch.Size(info.shape)
-        self.dtype = info.dtype
+        self.shape = torch.Size(shape)
+        self.dtype = dtype
         self._reader = reader
 
     @property

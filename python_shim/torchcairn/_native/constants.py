@@ -73,7 +73,15 @@ class TypeName:
     KEYED: str  # This and the next: plugin/graph/keyed.h.
     KEYED_ENTRY: str
     TRANSIENT: str  # plugin/graph/marks.h.
-    REFUSED: str  # ops/private/description.h.
+    REFUSED: str  # This and the next: ops/private/description.h.
+    TABLE: str
+
+
+@_from_native
+class Limit:
+    """plugin/base/limits.h."""
+
+    PLAIN_BYTES: int  # Of all plain values together.
 
 
 @_from_native

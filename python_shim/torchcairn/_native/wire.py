@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from torchcairn._native import values
+from torchcairn._native.constants import Limit
+from torchcairn._native.errors import UnsupportedError
 
 _COUNTED = struct.Struct("<cQ").pack
 _INTEGER = struct.Struct("<cq").pack
@@ -24,6 +26,11 @@ def encode(value: object) -> bytes:
     """Raises UnsupportedError for anything but plain values, lists and dicts."""
     parts: list[bytes] = []
     _write(parts.append, value)
+    if sum(map(len, parts)) > 2 * Limit.PLAIN_BYTES:  # Numbers may shrink when they are stored.
+        raise UnsupportedError(
+            f"the plain values take more than {Limit.PLAIN_BYTES >> 20} MiB. Keep bulk data in "
+            "tensors or assets"
+        )
     return b"".join(parts)
 
 
@@ -45,7 +52,8 @@ def _write(write: _Write, value: Any) -> None:
         name, contents = values.take_apart(value)
         _write_text(write, b"t", name)
         if type(contents) is bytes:
-            write(_COUNTED(b"s", len(contents)) + contents)
+            write(_COUNTED(b"s", len(contents)))
+            write(contents)
         else:
             _write(write, contents)
 
@@ -68,10 +76,19 @@ def _write_list(write: _Write, items: list[Any]) -> None:
         write(_COUNTED(b"D", len(items)) + array("d", items).tobytes())
     elif kinds == {int} and min(items) >= -(2**63) and max(items) < 2**63:
         write(_COUNTED(b"I", len(items)) + array("q", items).tobytes())
+    elif kinds == {str, int} and _alternate(items):
+        write(_COUNTED(b"P", len(items) // 2))
+        _write_list(write, items[::2])
+        _write_list(write, items[1::2])
     else:
         write(_COUNTED(b"l", len(items)))
         for item in items:
             _write(write, item)
+
+
+def _alternate(items: list[Any]) -> bool:
+    """As the paths and versions of a module's many submodules do."""
+    return len(items) % 2 == 0 and set(map(type, items[::2])) == {str}
 
 
 def decode(message: torch.Tensor, supply: _Supply = values.Named.stand_in) -> Any:

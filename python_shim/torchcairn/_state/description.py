@@ -1,6 +1,7 @@
 """Live state as a graph, with the means to hand restored results back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,6 +55,12 @@ class StandIn:
         materialise(self.original, data)
 
 
+def _is_many_floats(node: Node) -> bool:
+    """As one value each, they would take nine times their size in C++."""
+    is_long = node.form == Form.VALUE and type(node.value) is list and len(node.value) >= 4096
+    return is_long and set(map(type, node.value)) == {float}
+
+
 class Description:
     def __init__(self, native: classes.Description) -> None:
         self.native = native
@@ -78,12 +85,14 @@ class Description:
         self.tensor_traits.append(traits)
         return -len(self.tensors)
 
-    def link_tensors(self, parent: Ref, tensors: Mapping[Any, torch.Tensor], traits: int) -> None:
+    def link_tensors(
+        self, parent: Ref, names: Iterable[Any], tensors: Iterable[torch.Tensor], traits: int
+    ) -> None:
         """Adds many plain tensors as children, far faster than one by one."""
         first = len(self.tensors)
-        self.tensors.extend(tensors.values())
-        self.tensor_traits.extend([traits] * len(tensors))
-        self.nodes[parent].names.extend(tensors)
+        self.tensors.extend(tensors)
+        self.tensor_traits.extend([traits] * (len(self.tensors) - first))
+        self.nodes[parent].names.extend(names)
         self.nodes[parent].children.extend(range(~first, ~len(self.tensors), -1))
 
     def add_tensor_node(self, tensor: Ref, traits: int = 0, type_name: str = "") -> Ref:
@@ -122,7 +131,7 @@ class Description:
     def send(self, exclude: Exclusions | None = None, *, cuts: bool = False) -> None:
         """Hands the finished graph to `native`, which raises refusals that are not excluded.
 
-        With `cuts`, what the functions among the exclusions name is taken out of the graph.
+        `cuts` is for a save: what the functions among the exclusions name is taken out.
         """
         has_function = any(map(callable, exclude or ()))
         nodes, shards = self.nodes, self._shards.values()
@@ -137,11 +146,11 @@ class Description:
         if self._owners:
             positions, owners = zip(*self._owners, strict=True)
             call(self.native.set_owners, list(owners), list(positions))
-        labels = [
-            [it.type_name for it in nodes],
-            [it.value for it in nodes],
-            [it.names for it in nodes],
-        ]
+        plain = [it.value for it in nodes]
+        packed = [row for row, it in enumerate(nodes) if cuts and _is_many_floats(it)]
+        for row in packed:
+            plain[row] = None
+        labels = [[it.type_name for it in nodes], plain, [it.names for it in nodes]]
         call(
             self.native.set_rows,
             [it.form for it in nodes],
@@ -150,6 +159,9 @@ class Description:
             wire.encode(labels),
             None if has_function else [wire.utf8(key) for key in prefixes_in(exclude)],
         )
+        for row in packed:
+            doubles = torch.frombuffer(array("d", nodes[row].value), dtype=torch.float64)
+            call(self.native.set_doubles, row, doubles)
         if has_function:
             with choosing(exclude=exclude) as keys:
                 run(self.native.exclude, keys, cuts)

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +21,7 @@ from torchcairn._state.known import Known
 Assign = Callable[[Any], object] | None
 
 PLAIN_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_FORM_OF = operator.attrgetter("layout", "is_quantized", "is_nested")
 
 # A receiver takes on the node of its state, without these traits.
 _ROLES = Trait.FIXED | Trait.RESIZABLE | Trait.RUNS_CODE | Trait.GENERATOR | Trait.OPEN
@@ -30,6 +33,15 @@ def is_dense(thing: Any) -> bool:
         type(thing) in PLAIN_TENSOR_TYPES
         and thing.layout is torch.strided
         and not (thing.is_quantized or thing.is_nested or has_shard_fields(thing))
+    )
+
+
+def are_dense(things: Collection[Any], types: Set[type] = PLAIN_TENSOR_TYPES) -> bool:
+    """The same for many, without a loop in Python."""
+    return (
+        set(map(type, things)) <= types
+        and set(map(_FORM_OF, things)) <= {(torch.strided, False, False)}
+        and not any(map(hasattr, things, itertools.repeat("global_offsets")))
     )
 
 
@@ -182,6 +194,9 @@ class Walk(Description):
 
     def find(self, thing: object) -> Ref | None:
         return self._seen.get(id(thing), (None,))[0]
+
+    def has_seen_any(self, things: Iterable[object]) -> bool:
+        return not self._seen.keys().isdisjoint(map(id, things))
 
     def remember(self, thing: object, found: Ref) -> Ref:
         """Makes every later visit to `thing` give `found`."""

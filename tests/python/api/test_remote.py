@@ -455,3 +455,30 @@ def test_the_command_loads_the_driver_and_tells_its_errors_apart(server, prefix,
     assert "weight" in command("show", f"{url}/5").stdout
     assert "is not a checkpoint" in command("show", f"{url}/7").stderr
     assert "does not exist" in command("ls", "s3://no-such-bucket").stderr
+
+
+def test_a_long_run_opens_in_few_requests(server, relay, prefix, url):
+    """TORCHCAIRN_STEPS sets its length, and -s shows the counts."""
+    count, state = int(os.environ.get("TORCHCAIRN_STEPS", "41")), {"w": torch.ones(2)}
+    with tc.Manager(url, state, background=False) as manager:
+        for step in range(count):
+            manager.save(step)
+    requests = []
+    relay.watch = lambda data: requests.extend([data] * data.count(b" HTTP/1.1\r\n"))
+
+    manager = tc.Manager(url, state)
+    opening = len(requests)
+    assert manager.latest_step() == count - 1
+    print(f"open: {opening} requests, latest_step: {len(requests) - opening}")
+    assert 0 < opening <= 20
+    assert len(requests) - opening <= 5
+
+    # Another writer rolls the run back, and the index is then stale or damaged.
+    index = server.request("GET", f"{prefix}/steps.index")
+    with tc.Manager(url, state, background=False) as other:
+        other.restore(2)
+        other.save(3)
+    assert manager.steps() == [0, 1, 2, 3]
+    for contents in (index, index[:-1]):
+        server.request("PUT", f"{prefix}/steps.index", body=contents)
+        assert tc.Manager(url, state).steps() == [0, 1, 2, 3]

@@ -19,7 +19,7 @@ from torchcairn._state.kinds.keyed import add_keyed
 from torchcairn._state.kinds.plain import add_value, refilling
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
-from torchcairn._state.walk import Assign, Walk, is_dense
+from torchcairn._state.walk import Assign, Walk, are_dense, is_dense
 
 _CLASSES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
@@ -59,8 +59,8 @@ class Mappings(DataKind):
             node = walk.add_container(thing, Form.DICT, value=_factory_of(thing))
         walk.make_assignable(node, thing, refilling(thing, assign))
 
-        if not walk.is_in_state_dict and all(map(is_dense, thing.values())):
-            walk.link_tensors(node, thing, 0 if metadata is None else TensorTrait.BUFFER)
+        if not walk.is_in_state_dict and are_dense(tensors := list(thing.values())):
+            walk.link_tensors(node, thing, tensors, 0 if metadata is None else TensorTrait.BUFFER)
         else:
             is_writable = isinstance(thing, MutableMapping) and metadata is None
             assign_item = functools.partial(operator.setitem, thing) if is_writable else None

@@ -5,7 +5,8 @@ import functools
 from typing import Any
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form
+from torchcairn._native.constants import Form, Limit
+from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.saved import Saved
@@ -25,6 +26,11 @@ class PlainValue(DataKind):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if walk.restoring and type(thing) not in values.SCALAR_TYPES:
             walk.known.note_enums_in(thing)
+        if isinstance(thing, bytes | bytearray | str) and len(thing) > Limit.PLAIN_BYTES:
+            raise UnsupportedError(
+                f"cannot checkpoint {key or 'the state'!r}: plain values may take "
+                f"{Limit.PLAIN_BYTES >> 20} MiB in all. Keep bulk data in tensors or assets"
+            )
         return add_value(walk, thing, assign)
 
     def build(self, saved: Saved) -> Any:

@@ -18,6 +18,7 @@ from torchcairn._state.kind import Kind, OngoingRestore, register
 from torchcairn._state.kinds.modules.fsdp import Unflattened
 from torchcairn._state.kinds.modules.late_children import watch_for_children
 from torchcairn._state.kinds.modules.metrics import add_metrics
+from torchcairn._state.kinds.modules.ordinary import OrdinaryModules
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names
@@ -117,11 +118,26 @@ class Modules(Kind):
             unset = walk.add_node(Form.VALUE, Trait.OPTIONAL)
             walk.nodes[unset].target = Target(None, fill, is_value=False)
             walk.link(node, edge, unset)
-        for name, submodule in children.items():
-            if submodule is not None:
-                inner, below = self._fsdp.unwrap(walk, submodule), join(path, name)
-                _check_scripted(inner, join(key, below), module)
-                self._add_entries(walk, node, inner, key, below)
+        if children:
+            self._add_children(walk, node, module, children, (key, path))
+
+    def _add_children(
+        self, walk: Walk, node: Ref, parent: Module, children: Any, place: tuple[str, str]
+    ) -> None:
+        key, path = place
+
+        def add_any(child: Module, below: str, owner: Module) -> None:
+            inner = self._fsdp.unwrap(walk, child)
+            _check_scripted(inner, join(key, below), owner)
+            self._add_entries(walk, node, inner, key, below)
+
+        ordinary = OrdinaryModules(walk, node, self._by_key, key)
+        for name, child in children.items():
+            # Both make a parameter's treatment depend on more than its own module.
+            is_alone = not (self._averages or self._fsdp.is_in_use)
+            below = join(path, name)
+            if child is not None and not (is_alone and ordinary.add(child, below, add_any)):
+                add_any(child, below, parent)
 
     def _add_self_loading(self, walk: Walk, module: Module, key: str) -> Ref:
         if (seen := walk.find(module)) is not None:

@@ -26,6 +26,10 @@ class Unflattened:
         self._is_open: dict[int, bool] = {}  # By a wrapper's id. Others gather their state dict.
         self._entries: dict[int, dict[str, Any]] = collections.defaultdict(dict)  # By a module's.
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._is_open)
+
     def unwrap(self, walk: Walk, module: Module) -> Module:
         while is_fsdp(module := unwrap(module)):
             if id(module) not in self._is_open:

@@ -31,7 +31,7 @@ _HARMLESS = (
     "torch.distributed.fsdp._fully_shard",
     "torch.jit.",
 )
-_STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
+STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 
 
 def _is_harmless(function: Any) -> bool:
@@ -41,7 +41,7 @@ def _is_harmless(function: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _overrides_state(cls: type) -> bool:
-    return not all(_is_harmless(getattr(cls, name)) for name in _STATE_METHODS)
+    return not all(_is_harmless(getattr(cls, name)) for name in STATE_METHODS)
 
 
 def loads_itself(module: Module) -> bool:

@@ -20,6 +20,10 @@ _WRAPPERS = (
 )
 
 
+def is_wrapper_class(cls: type) -> bool:
+    return any(issubclass(cls, getattr(sys.modules.get(it), name, ())) for it, name, _ in _WRAPPERS)
+
+
 def _wrapped_name(module: Module) -> str | None:
     for home, name, child in _WRAPPERS:
         if isinstance(module, getattr(sys.modules.get(home), name, ())):

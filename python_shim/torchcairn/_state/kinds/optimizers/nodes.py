@@ -1,17 +1,18 @@
 """An optimizer's options and slots, in the form that plugin/graph/optimizers.h takes."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from torchcairn._native.constants import Form, TensorTrait, Trait
+from torchcairn._native.constants import Form, TensorTrait, Trait, TypeName
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.shards import as_shard, as_shards
-from torchcairn._state.walk import Walk, has_shard_fields
+from torchcairn._state.walk import Walk, are_dense, has_shard_fields
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -49,10 +50,36 @@ def add_groups_and_slots(  # noqa: PLR0917
             group_key = join(key, f"param_groups.{number}")
             walk.link(listed, number, _add_group(walk, optimizer, group, group_key))
         first_slot = len(walk.tensors)
-        walk.visit_children(
-            state, as_shards(walk, parameters_of(groups), slots), join(key, "state"), _ignore
-        )
+        parameters, slots = parameters_of(groups), list(slots)
+        if not (_are_whole(parameters) and _add_table(walk, state, dict(slots))):
+            walk.visit_children(
+                state, as_shards(walk, parameters, slots), join(key, "state"), _ignore
+            )
     walk.mark_tensors(first_slot, TensorTrait.STEADY)
+
+
+def _are_whole(parameters: Sequence[Any]) -> bool:
+    """Whether all are plain tensors, and none is a part of a flat one."""
+    marks = ("_shard_param_infos", "_fsdp_flattened")
+    return are_dense(parameters) and not any(
+        any(map(hasattr, parameters, itertools.repeat(mark))) for mark in marks
+    )
+
+
+def _add_table(walk: Walk, state: Ref, slots: dict[Any, Any]) -> bool:
+    """Adds all slots at once, if each parameter has the same plain tensors. Says whether it has."""
+    dicts = list(slots.values())
+    if walk.receiver_depth > 0 or set(map(type, dicts)) != {dict} or walk.has_seen_any(dicts):
+        return False
+    names = list(dicts[0])
+    if set(map(type, names)) != {str} or any(map(names.__ne__, map(list, dicts))):
+        return False
+    tensors = list(itertools.chain.from_iterable(map(dict.values, dicts)))
+    if len(set(map(id, dicts))) < len(dicts) or not are_dense(tensors, {torch.Tensor}):
+        return False
+    walk.nodes[state].type_name, walk.nodes[state].value = TypeName.TABLE, names
+    walk.link_tensors(state, slots, tensors, 0)
+    return True
 
 
 def template_of(groups: Groups, slots: Mapping[Any, Any]) -> dict[str, Any]:
@@ -92,15 +119,22 @@ def _add_group(walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str) -
     for name, option in group.items():
         if name == "params":
             child = walk.add_node(Form.LIST)
-            with walk.inside(state_dict=False):
-                for i, parameter in enumerate(option):
-                    walk.link(child, i, _add_parameter(walk, parameter, f"{key}.params.{i}"))
+            _add_parameters(walk, child, option, key)
         else:
             child = walk.visit(option, join(key, name), _ignore)
         if name == "decoupled_weight_decay" and isinstance(optimizer, torch.optim.AdamW):
             walk.nodes[child].traits |= Trait.FIXED
         walk.link(node, name, child)
     return node
+
+
+def _add_parameters(walk: Walk, node: Ref, parameters: Sequence[Any], key: str) -> None:
+    if _are_whole(parameters):
+        walk.link_tensors(node, range(len(parameters)), parameters, TensorTrait.STEADY)
+        return
+    with walk.inside(state_dict=False):
+        for i, parameter in enumerate(parameters):
+            walk.link(node, i, _add_parameter(walk, parameter, f"{key}.params.{i}"))
 
 
 def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:

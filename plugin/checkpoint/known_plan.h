@@ -1,0 +1,43 @@
+// Most saves have the outline of an earlier one. Then the ranks send only their plain values, and
+// all follow that save's plan. What they remember holds no tensor, and no address.
+#pragma once
+
+#include "checkpoint/offer.h"
+#include "checkpoint/save_plan.h"
+
+namespace torchcairn {
+
+struct KnownPlan {
+  std::string outline;
+  SharedEntries entries{};
+  std::string id{};  // Of the save that it was made for.
+  std::vector<Duty> duties{};
+  std::optional<SavePlan> whole{};  // On rank 0, if it can be repeated.
+};
+
+// It is the caller's alone until it is kept again. Null if this rank knows none with that outline.
+std::unique_ptr<KnownPlan> take_known_plan(int rank, const std::string& outline);
+// Call it once the save has succeeded. Only a rank's last few are kept.
+void keep_known_plan(int rank, std::unique_ptr<KnownPlan> plan);
+
+// A rank's message that proposes to repeat a plan. None if `plan` has never been used.
+Value propose_repeat(const KnownPlan& plan, const OfferedState& state);
+
+// Rank 0's check of the proposals.
+class Repetition {
+ public:
+  // In order of rank. It writes the values into the graph of `own`, which is rank 0's plan.
+  void add(KnownPlan& own, int rank, const Value& proposal);
+  // Whether all ranks know this plan, and agree wherever they did when it was made.
+  bool is_possible() const { return is_possible_; }
+
+ private:
+  bool takes(KnownPlan& own, int rank, const Value& proposal);
+
+  bool is_possible_ = true;
+  std::vector<bool> has_value_;
+  std::map<NodeId, Value> generators_;
+  std::map<std::string, Value> digests_;  // By what they cover.
+};
+
+}  // namespace torchcairn

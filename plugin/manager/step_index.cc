@@ -1,0 +1,73 @@
+#include "manager/step_index.h"
+
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "format/codec.h"
+#include "format/hash.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr std::string_view kIndexName = "steps.index";
+constexpr size_t kFewestIndexed = 16;
+constexpr uint64_t kCommitsBetweenWrites = 2;
+
+bool keeps_index(const Location& run) { return run.fs().traits().is_object_store; }
+
+}  // namespace
+
+// It is a hash, and then a list of each step and its summary in turn.
+History read_index(const Location& run) {
+  if (!keeps_index(run)) return {};
+  std::vector<HistoryEntry> entries;
+  try {
+    const auto file = (run / kIndexName).open();
+    const std::string bytes = read_range(*file, 0, std::min(file->size(), kMaxSectionBytes));
+    const auto body = std::string_view(bytes).substr(std::min(bytes.size(), kHashSize));
+    if (!bytes.starts_with(hash_of(body))) return {};
+    Value list;
+    decode(body, list);
+    const Value::List& items = list.as_list();
+    for (size_t i = 0; i + 1 < items.size(); i += 2) {
+      HistoryEntry entry{.position = {items[i].as_int()}, .readable = true};
+      if (!entries.empty() && entries.back().position >= entry.position) return {};
+      decode(items[i + 1].as_string(), entry.summary);
+      entry.record = entry.summary.record.value_or(StepRecord());
+      entries.push_back(std::move(entry));
+    }
+  } catch (const CancelledError&) {
+    throw;
+  } catch (const CheckpointError&) {
+    return {};
+  }
+  return History::of(std::move(entries));
+}
+
+void update_index(const Location& run, const History& history) {
+  const HistoryEntry* latest = history.latest();
+  if (!keeps_index(run) || history.entries().size() < kFewestIndexed || latest == nullptr ||
+      latest->record.sequence % kCommitsBetweenWrites != 0) {
+    return;
+  }
+  Value::List items;
+  for (const HistoryEntry& entry : history.entries()) {
+    if (!entry.readable || entry.position.recovery) continue;
+    Summary summary = entry.summary;
+    summary.metadata = {};
+    items.emplace_back(entry.position.step);
+    items.emplace_back(encode(summary));
+  }
+  try {
+    const std::string body = encode(Value::list(std::move(items)));
+    write_file(run / kIndexName, hash_of(body) + body);
+  } catch (const CheckpointError& error) {
+    log_info(formatted("the run's index stays as it was: {}", error.message()));
+  }
+}
+
+void remove_index(const Location& run) {
+  if (keeps_index(run)) run.fs().remove((run / kIndexName).path());
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,17 @@
+// On an object store, a long run keeps the summaries of its steps in one object, so that opening it
+// costs no request for each step. It is only a cache: see History::revalidate().
+#pragma once
+
+#include "manager/history.h"
+
+namespace torchcairn {
+
+// Without the steps' metadata. Empty if there is no index, or no sound one.
+History read_index(const Location& run);
+
+// Writes it after every few commits. A failure is only logged.
+void update_index(const Location& run, const History& history);
+
+void remove_index(const Location& run);
+
+}  // namespace torchcairn

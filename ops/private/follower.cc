@@ -54,7 +54,7 @@ Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArgument
   });
 }
 
-Pointer<CallTask> read_step(FollowerSelf self, Model description) {
+Pointer<CallTask> read_next_step(FollowerSelf self, Model description) {
   return task([=, live = description->state()] {
     RestoreRequest request{self->restore_options(), tensor_factory(self->options().device)};
     Restored restored = self->read(live->describer(), request);
@@ -94,7 +94,7 @@ void define_follower(torch::Library& library) {
            })
       .def("next",
            [](FollowerSelf self) { return task([=] { return Maybe<int64_t>(self->next()); }); })
-      .def("read", read_step)
+      .def("read", read_next_step)
       .def("fill",
            [](FollowerSelf self, PackageSelf package) {
              return task([=] { fill_from_run(*self, package->state); });

@@ -210,7 +210,13 @@ at::ScalarType scalar_type_of(DType dtype) {
 }
 
 DType dtype_of(at::ScalarType type) {
-  if (const auto known = dtype_named(c10::getDtypeNames(type).first)) return *known;
+  static const auto dtypes = [] {
+    std::array<std::optional<DType>, static_cast<size_t>(at::ScalarType::Undefined)> found;
+    for (size_t number = 0; number < found.size(); ++number)
+      found.at(number) = dtype_named(c10::getDtypeNames(static_cast<at::ScalarType>(number)).first);
+    return found;
+  }();
+  if (const std::optional<DType> known = dtypes.at(static_cast<size_t>(type))) return *known;
   throw UnsupportedError(
       formatted("its dtype {} cannot be stored. View it as uint8", c10::toString(type)));
 }

@@ -147,6 +147,7 @@ ArrayFactory tensor_factory(const std::string& device) {
 TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
                           std::shared_ptr<const Sharding> sharding) {
   check_supported(tensor);
+  if (by_address_.empty()) by_address_.reserve(state_.tensors.capacity());
   const void* address = address_of(tensor);
   for (auto [known, end] = by_address_.equal_range(address); known != end; ++known) {
     const LiveTensor& other = state_.tensors[known->second];

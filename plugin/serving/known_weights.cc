@@ -29,7 +29,8 @@ class ChangedTensors final : public Source {
     const auto keys = tensor_keys(model.graph, entries);
     for (TensorId id = 0; id < keys.size(); ++id) {
       const LiveTensor& tensor = model.tensors[id];
-      if (keys[id] && !tensor.sharding && tensor.array->address() != nullptr)
+      const bool is_whole = tensor.blocks() == whole_blocks(model.graph.tensors[id].shape);
+      if (keys[id] && is_whole && tensor.array->address() != nullptr)
         live_[tensor.array.get()] = {std::string(keys[id].value_or("")), tensor.array};
     }
   }

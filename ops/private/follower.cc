@@ -66,13 +66,13 @@ Pointer<CallTask> read_next_step(FollowerSelf self, Model description) {
 
 void define_follower(torch::Library& library) {
   library.class_<Package>("_Package")
-      .def_static("open", open_package)
+      .def_static("open_package", open_package)
       .def("call_spec", [](PackageSelf self) { return self->loader.get_call_spec(); })
       .def("run", [](PackageSelf self, std::vector<at::Tensor> inputs) {
         return self->loader.boxed_run(std::move(inputs));
       });
   library.class_<FollowedRun>("_Follower")
-      .def_static("open", open_run)
+      .def_static("open_run", open_run)
       .def_static("prepare_copies",
                   [](Model one, Model other) {
                     prepare_copies(one->state()->get(), other->state()->get());

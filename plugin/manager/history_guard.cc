@@ -102,7 +102,6 @@ std::vector<HistoryEntry> HistoryGuard::expired_after_commit(const Position& com
     log_warning(formatted("old steps remain: {}", error.message()));
     return {};
   }
-  update_index(directory_, history_);
   // Were the new checkpoint gone or damaged, its rollback would be too.
   const HistoryEntry* latest = history_.latest();
   return take_expired([&](const auto&) { return latest->position == committed; });
@@ -157,6 +156,7 @@ std::vector<HistoryEntry> HistoryGuard::take_expired(
     if (may_go(*entry)) expired.push_back(*entry);
   }
   history_.forget(expired);
+  update_index(directory_, history_, expired.size());
   return expired;
 }
 

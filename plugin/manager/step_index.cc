@@ -15,9 +15,22 @@ constexpr uint64_t kCommitsBetweenWrites = 2;
 
 bool keeps_index(const Location& run) { return run.fs().traits().is_object_store; }
 
+// It is a hash, and then a list of each step and its summary in turn.
+std::string index_of(const History& history) {
+  Value::List items;
+  for (const HistoryEntry& entry : history.entries()) {
+    if (!entry.readable || entry.position.recovery) continue;
+    Summary summary = entry.summary;
+    summary.metadata = {};
+    items.emplace_back(entry.position.step);
+    items.emplace_back(encode(summary));
+  }
+  const std::string body = encode(Value::list(std::move(items)));
+  return hash_of(body) + body;
+}
+
 }  // namespace
 
-// It is a hash, and then a list of each step and its summary in turn.
 History read_index(const Location& run) {
   if (!keeps_index(run)) return {};
   std::vector<HistoryEntry> entries;
@@ -44,23 +57,16 @@ History read_index(const Location& run) {
   return History::of(std::move(entries));
 }
 
-void update_index(const Location& run, const History& history) {
+void update_index(const Location& run, const History& history, size_t pruned) {
   const HistoryEntry* latest = history.latest();
-  if (!keeps_index(run) || history.entries().size() < kFewestIndexed || latest == nullptr ||
-      latest->record.sequence % kCommitsBetweenWrites != 0) {
-    return;
-  }
-  Value::List items;
-  for (const HistoryEntry& entry : history.entries()) {
-    if (!entry.readable || entry.position.recovery) continue;
-    Summary summary = entry.summary;
-    summary.metadata = {};
-    items.emplace_back(entry.position.step);
-    items.emplace_back(encode(summary));
-  }
+  const size_t count = history.entries().size();
+  if (!keeps_index(run) || latest == nullptr || count + pruned < kFewestIndexed) return;
   try {
-    const std::string body = encode(Value::list(std::move(items)));
-    write_file(run / kIndexName, hash_of(body) + body);
+    if (count < kFewestIndexed) {
+      remove_index(run);
+    } else if (latest->record.sequence % kCommitsBetweenWrites == 0) {
+      write_file(run / kIndexName, index_of(history));
+    }
   } catch (const CheckpointError& error) {
     log_info(formatted("the run's index stays as it was: {}", error.message()));
   }

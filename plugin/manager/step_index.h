@@ -9,8 +9,9 @@ namespace torchcairn {
 // Without the steps' metadata. Empty if there is no index, or no sound one.
 History read_index(const Location& run);
 
-// Writes it after every few commits. A failure is only logged.
-void update_index(const Location& run, const History& history);
+// Writes it after every few commits, or removes it if losing `pruned` steps has made the run short.
+// A failure is only logged.
+void update_index(const Location& run, const History& history, size_t pruned);
 
 void remove_index(const Location& run);
 

@@ -67,7 +67,7 @@ class Follower:
         seconds = None if poll_seconds is None else float(poll_seconds)
         with restore_arguments(Members(None, 0, 1), options) as arguments:
             place = path_argument(directory)
-            self._core = run(classes.Follower.open, place, arguments, str(step), seconds)
+            self._core = run(classes.Follower.open_run, place, arguments, str(step), seconds)
         self._directory = os.fsdecode(place)
         self._copies = copies_of(model, runners)
         self._turns = Turns("the follower")

@@ -34,7 +34,7 @@ class PackageCopy:
     def __init__(self, path: bytes, runners: int) -> None:
         from torch.export.pt2_archive._package import AOTICompiledModel  # noqa: PLC0415 - Slow.
 
-        self._package = run(classes.Package.open, path, operator.index(runners))
+        self._package = run(classes.Package.open_package, path, operator.index(runners))
         self.get_call_spec, self.boxed_run = self._package.call_spec, self._package.run
         loader: Any = copy.copy(self)  # No cycle, so that the package goes with its follower.
         self.model = AOTICompiledModel(loader)

@@ -1,4 +1,4 @@
-"""Draws the chart in docs/performance.md from the results of `./dev bench --json FILE`.
+"""Draws the chart in docs/reference/performance.md from the results of `./dev bench --json FILE`.
 
 It needs `pip install matplotlib`.
 """

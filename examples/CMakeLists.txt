@@ -1,4 +1,4 @@
-# The C++ examples, as a project of their own. See docs/cpp.md for how to build it.
+# The C++ examples, as a project of their own. See docs/guides/cpp.md for how to build it.
 cmake_minimum_required(VERSION 3.25)
 project(torchcairn_examples LANGUAGES C CXX)
 

@@ -1,7 +1,7 @@
 """Checks that each folder uses only those below it, that no files use each other in a circle, and
 that no private function shares its name.
 
-docs/architecture.md explains the layers.
+docs/internals/architecture.md explains the layers.
 """
 
 import ast

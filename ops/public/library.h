@@ -1,4 +1,4 @@
-// What the public ops and classes share. docs/ops.md lists their schemas.
+// What the public ops and classes share. docs/reference/ops.md lists their schemas.
 //
 // Serialized models name these schemas, so one can only gain arguments at its end, with defaults.
 #pragma once

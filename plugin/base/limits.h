@@ -1,5 +1,5 @@
 // Bounds on what a checkpoint may hold. They are far above real use, and keep a damaged or hostile
-// file from costing unbounded time or memory. docs/format.md lists them.
+// file from costing unbounded time or memory. docs/internals/format.md lists them.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// manifest.pb: a checksummed table of checksummed sections. docs/format.md gives the bytes.
+// manifest.pb: a checksummed table of checksummed sections. See docs/internals/format.md.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-"""The snippets of docs/formats.md run in order, on files that each library wrote."""
+"""The snippets of docs/guides/formats.md run in order, on files that each library wrote."""
 
 import re
 
@@ -45,7 +45,7 @@ def test_the_page_runs(tmp_path, monkeypatch, write):
 
     names = {"tc": tc, "torch": torch, "model": model, "optimizer": optimizer, "linear": linear}
     names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
-    page = (ROOT / "docs" / "formats.md").read_text()
+    page = (ROOT / "docs/guides/formats.md").read_text()
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         if "tf.train" not in snippet:
             exec(snippet, names)

@@ -1,4 +1,4 @@
-"""The snippets of docs/trainers.md run, in order, and the README's line is one of theirs."""
+"""The snippets of docs/guides/trainers.md run, in order, and the README's line is one of theirs."""
 
 import os
 import re
@@ -14,7 +14,7 @@ def blocks(page, language):
 
 def run_page(job):
     os.chdir(job.directory)
-    exec("\n".join(blocks("docs/trainers.md", "python")), {"__name__": "page"})
+    exec("\n".join(blocks("docs/guides/trainers.md", "python")), {"__name__": "page"})
 
 
 def test_the_page_runs(tmp_path):
@@ -25,4 +25,4 @@ def test_the_page_runs(tmp_path):
 
 def test_the_readme_s_line_is_on_the_page():
     (line,) = re.findall(r"^\+(.*\n)", "".join(blocks("README.md", "diff")), re.MULTILINE)
-    assert line in "".join(blocks("docs/trainers.md", "python"))
+    assert line in "".join(blocks("docs/guides/trainers.md", "python"))

@@ -1,4 +1,4 @@
-// The C++ API. docs/cpp.md is its manual.
+// The C++ API. docs/guides/cpp.md is its manual.
 //
 // These functions may be called from any thread, but nothing else may change a state while it is
 // being saved, or use it while it is being restored. They are local to the process unless their

@@ -16,7 +16,7 @@ namespace torchcairn {
 //
 // It is one of a few kinds, plus an optional type that says how to read it: Python's (1, 2) is
 // the list [1, 2] of type "tuple", and a dict is the list of its keys and values in turn, of type
-// "dict". docs/format.md lists the types.
+// "dict". docs/internals/format.md lists the types.
 class TORCHCAIRN_API Value {
  public:
   enum class Kind : uint8_t { kNone, kBool, kInt, kDouble, kString, kList };

@@ -17,7 +17,7 @@ _Options = TypeVar("_Options", bound=Mapping[str, Any])
 
 
 class SaveOptions(TypedDict, total=False):
-    """docs/python.md explains each."""
+    """docs/guides/saving.md explains each."""
 
     exclude: Select
     store_as: Mapping[str, torch.dtype] | None
@@ -34,7 +34,7 @@ class SaveOptions(TypedDict, total=False):
 
 
 class GroupOptions(TypedDict, total=False):
-    """docs/python.md explains each."""
+    """docs/guides/saving.md explains each."""
 
     group: ProcessGroup | None
     local: bool
@@ -44,7 +44,7 @@ class GroupOptions(TypedDict, total=False):
 
 
 class MatchOptions(TypedDict, total=False):
-    """docs/python.md explains each."""
+    """docs/guides/saving.md explains each."""
 
     select: Select
     exclude: Select

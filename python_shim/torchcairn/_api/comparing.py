@@ -86,7 +86,7 @@ def diff(
     """Compares two checkpoints of any formats, within the memory budget.
 
     Keys are named as `a` has them. Two steps are one for each side, or both of the run `a`. Without
-    a tolerance the comparison is exact. docs/tools.md has the details.
+    a tolerance the comparison is exact. docs/guides/tools.md has the details.
     """
     select = select if callable(select) else listed(select)
     sources = open_sources([a] if b is None else [a, b], step, select)

@@ -20,7 +20,7 @@ Target = Literal["torchcairn", "safetensors", "torch", "tf"]
 
 
 class ConvertOptions(TypedDict, total=False):
-    """As convert() takes them. docs/tools.md explains each."""
+    """As convert() takes them. docs/guides/tools.md explains each."""
 
     select: Select
     exclude: Select

@@ -38,7 +38,7 @@ class Follower:
 
     `model` is a module, a function that makes one, or the path of an AOTInductor package, of which
     `runners` requests can run at once. If the run has steps, one of them serves on return. Any
-    thread may call it. docs/serving.md explains the options.
+    thread may call it. docs/guides/serving.md explains the options.
     """
 
     def __init__(

@@ -38,7 +38,7 @@ class Manager:
 
     `state` is held live. Without a directory it takes one from TORCHCAIRN_ROOT, or else does
     nothing. With torch.distributed initialised it is collective, unless `local` or `read_only`.
-    docs/manager.md explains the options.
+    docs/guides/manager.md explains the options.
 
     Any thread may call it. A signal handler that interrupts a save or restore may call all but
     another save or restore.

@@ -1,4 +1,4 @@
-"""Kinds of state, and the registry that finds an object's. docs/kinds.md is the guide."""
+"""Kinds of state, and the registry that finds an object's. docs/internals/kinds.md is the guide."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-// The code in docs/cpp.md. test_manuals.py checks that the page has no other.
+// The code in docs/guides/cpp.md. test_manuals.py checks that the page has no other.
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include <thread>

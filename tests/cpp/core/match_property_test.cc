@@ -119,7 +119,7 @@ struct Request {
   }
 };
 
-// What docs/state.md promises for tensors and plain values.
+// What docs/guides/state.md promises for tensors and plain values.
 class Oracle {
  public:
   Oracle(const FlatState& saved, const FlatState& live, const Request& request)

@@ -42,7 +42,7 @@ def test_help_has_examples(name):
     assert f"\n  torchcairn {name} " in run("--help").stdout
     text = run(name, "--help").stdout
     assert f"Examples:\n  torchcairn {name} " in text
-    manual = (ROOT / "docs" / "command.md").read_text()
+    manual = (ROOT / "docs/reference/command.md").read_text()
     assert [option for option in re.findall(r"--[a-z-]+", text) if option not in manual] == []
 
 

@@ -1,4 +1,4 @@
-"""The code and schemas in docs/cpp.md and docs/ops.md."""
+"""The code and schemas in docs/guides/cpp.md and docs/reference/ops.md."""
 
 import re
 import runpy
@@ -25,12 +25,12 @@ def without_spaces(text):
     ("page", "language", "sources"),
     [
         (
-            "cpp.md",
+            "guides/cpp.md",
             "cpp",
             ["tests/cpp/api/manual_test.cc", "examples/trainer.cc", "examples/resuming_trainer.cc"],
         ),
-        ("cpp.md", "cmake", ["examples/CMakeLists.txt"]),
-        ("serving.md", "cpp", ["examples/server.cc"]),
+        ("guides/cpp.md", "cmake", ["examples/CMakeLists.txt"]),
+        ("guides/serving.md", "cpp", ["examples/server.cc"]),
     ],
 )
 def test_the_cpp_pages_quote_code_that_is_built_and_run(page, language, sources):
@@ -43,7 +43,7 @@ def test_the_cpp_pages_quote_code_that_is_built_and_run(page, language, sources)
 def test_the_ops_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks("ops.md", "python")))
+    script.write_text("\n".join(blocks("reference/ops.md", "python")))
     assert runpy.run_path(str(script), run_name="page")["eager"].count == 5
 
 
@@ -54,4 +54,4 @@ def test_the_ops_page_lists_every_public_schema():
         for schema in torch._C._jit_get_all_schemas()
         if re.match("torchcairn::[a-z]", schema.name)
     }
-    assert set("".join(blocks("ops.md", "text")).splitlines()) == schemas
+    assert set("".join(blocks("reference/ops.md", "text")).splitlines()) == schemas

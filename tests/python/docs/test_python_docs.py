@@ -24,7 +24,10 @@ def run_page(_rank, page, folder):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{it}.md" for it in ("python", "state", "manager", "tools", "serving"))],
+    [
+        "README.md",
+        *(f"docs/guides/{it}.md" for it in ("saving", "state", "manager", "tools", "serving")),
+    ],
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -33,14 +36,14 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_objects_page(tmp_path):
     """What it registers would outlast it in this process."""
-    run_ranks(1, run_page, "docs/objects.md", tmp_path)
+    run_ranks(1, run_page, "docs/guides/objects.md", tmp_path)
 
 
 def test_distributed_page(tmp_path):
-    run_ranks(2, run_page, "docs/distributed.md", tmp_path)
+    run_ranks(2, run_page, "docs/guides/distributed.md", tmp_path)
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

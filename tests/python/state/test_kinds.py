@@ -1,4 +1,4 @@
-"""A new kind of state is one new file. These are the ones of docs/kinds.md."""
+"""A new kind of state is one new file. These are the ones of docs/internals/kinds.md."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from torchcairn._state.kind import RebuiltKind, register
 def run_with_new_kinds(tmp_path):
     package = tmp_path / "site" / "torchcairn"
     shutil.copytree(Path(tc.__file__).parent, package, copy_function=os.symlink)
-    page = (ROOT / "docs/kinds.md").read_text()
+    page = (ROOT / "docs/internals/kinds.md").read_text()
     for text, name in re.findall(r"```python\n(# _state/kinds/(\w+.py)\n.*?)```", page, re.DOTALL):
         (package / "_state/kinds" / name).write_text(text)
     environment = {**os.environ, "PYTHONPATH": str(package.parent)}

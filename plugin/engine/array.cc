@@ -1,7 +1,11 @@
 #include "engine/array.h"
 
 #include <sys/mman.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/text.h"
@@ -67,6 +71,35 @@ void copy_block(const Shape& shape, const HostView& from, const HostView& to) {
                });
 }
 
+// An ordinary store first fetches its cache line, and between short rows the processor does not
+// fetch ahead. So whole lines go past the cache, which is twice as fast. False if that cannot be.
+bool stream_rows([[maybe_unused]] const Shape& shape, [[maybe_unused]] const HostView& from,
+                 [[maybe_unused]] const HostView& to) {
+#ifdef __SSE2__
+  constexpr int64_t kLine = 64;
+  constexpr int64_t kFewestBytes = 64 * 1024;
+  const RunShape runs = runs_in_both(shape, from, to);
+  const auto size = static_cast<int64_t>(element_size(to.dtype));
+  const auto is_whole_lines = [&](int64_t stride) { return stride * size % kLine == 0; };
+  if (runs.outer_axes == 0 || volume(shape) * size < kFewestBytes || runs.bytes % kLine != 0 ||
+      reinterpret_cast<uintptr_t>(to.data) % kLine != 0 ||
+      !std::ranges::all_of(std::span(to.strides).first(runs.outer_axes), is_whole_lines)) {
+    return false;
+  }
+  for_each_run(shape, runs.outer_axes, from.strides, to.strides,
+               [&](int64_t source, int64_t target) {
+                 const auto* in = reinterpret_cast<const __m128i*>(from.data + source * size);
+                 auto* out = reinterpret_cast<__m128i*>(to.data + target * size);
+                 for (const __m128i* end = out + runs.bytes / sizeof *out; out != end; ++in, ++out)
+                   _mm_stream_si128(out, _mm_loadu_si128(in));
+               });
+  _mm_sfence();  // Other threads need not see such stores before it.
+  return true;
+#else
+  return false;
+#endif
+}
+
 const HostView* view_for_memcpy(const Array& array, const Box& region, const HostView& other) {
   const HostView* view = array.host_view();
   const bool suits = view != nullptr && view->dtype == other.dtype &&
@@ -129,7 +162,8 @@ void start_copy_out(const Array& array, const Box& region, const HostView& out,
 
 void start_copy_in(Array& array, const Box& region, const HostView& in, PendingCopies& pending) {
   if (const HostView* view = view_for_memcpy(array, region, in)) {
-    copy_block(region.shape, in, view->from(region.origin));
+    const HostView target = view->from(region.origin);
+    if (!stream_rows(region.shape, in, target)) copy_block(region.shape, in, target);
   } else {
     pending.add(array.device());
     array.write(region, in);

@@ -190,3 +190,14 @@ def test_a_tensor_whose_storage_was_freed_is_refused(path):
     freed.untyped_storage().resize_(0)
     with pytest.raises(tc.UnsupportedError, match=r"'x'.*freed"):
         tc.save(path, {"x": freed})
+
+
+@pytest.mark.parametrize("width", [256, 257])
+@pytest.mark.parametrize(("start", "columns"), [(0, 64), (16, 64), (1, 64), (16, 65)])
+def test_short_rows_land_in_their_columns_whatever_their_alignment(path, width, start, columns):
+    saved, live = torch.rand(3000, columns), torch.zeros(3000, width)
+    expected = live.clone()
+    expected[:, start : start + columns] = saved
+    tc.save(path, saved)
+    tc.restore(path, live[:, start : start + columns])
+    assert torch.equal(live, expected)

@@ -40,6 +40,11 @@ uint64_t slab_size(const Box& piece, uint64_t piece_size, uint64_t chunk, uint64
   return period > window ? window : window / period * period;
 }
 
+bool is_one_run(const Array* array, const Box& region, DType dtype) {
+  std::vector<MutableBytes> runs;
+  return array != nullptr && append_direct_runs(*array, region, dtype, runs) && runs.size() == 1;
+}
+
 uint64_t elements_before(const Box& piece, const Shape& point) {
   uint64_t count = 0;
   for (size_t axis = 0; axis < point.size(); ++axis) {
@@ -124,8 +129,17 @@ void PieceReader::cut_into_units(const ReadRequest& request, const Block& block,
   const uint64_t element = element_size(dtype);
   const uint64_t piece_size = volume(piece.box.shape) * element;
   const uint64_t chunk = std::max<uint64_t>(files_.chunk_size(piece.file), element);
-  const auto slab_elements =
-      static_cast<int64_t>(slab_size(piece.box, piece_size, chunk, workload_.window) / element);
+  uint64_t slab_bytes = slab_size(piece.box, piece_size, chunk, workload_.window);
+  // The budget limits buffers. What lands in one run of its array needs none, and so can take as
+  // few requests as the file system likes.
+  if (piece_size > workload_.window && traits_.read_size > workload_.window &&
+      wanted == piece.box &&
+      is_one_run(request.array, translate(wanted, block.box.origin, block.local_origin), dtype)) {
+    const uint64_t larger = slab_size(piece.box, piece_size, chunk, traits_.read_size);
+    const uint64_t row = piece_size / piece.box.shape[0];
+    if (piece_size <= larger || (larger % row == 0 && larger % chunk == 0)) slab_bytes = larger;
+  }
+  const auto slab_elements = static_cast<int64_t>(slab_bytes / element);
   for_each_slab(stored_span(piece.box, wanted), slab_elements, [&](const Box& slab) {
     std::optional<Box> target = intersect(slab, wanted);
     if (!target) return;

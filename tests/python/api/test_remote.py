@@ -270,6 +270,18 @@ def test_small_tensors_are_read_in_few_requests(relay, url):
     assert len(requests) < 16
 
 
+@pytest.mark.parametrize("shape", [(3 * MIB,), (3 * 1024, 1024), (3001, 1001), (5001, 1001)])
+def test_the_budget_does_not_shorten_reads_that_need_no_buffer(relay, url, shape):
+    saved, live = torch.rand(shape), torch.zeros(shape)
+    tc.save(url, saved, threads=1)
+    requests = []
+    relay.watch = requests.append
+    tc.restore(url, live, memory_budget=MIB)
+    assert torch.equal(live, saved)
+    # Longer ranges of the last would split chunks, whose other halves do need a buffer.
+    assert (len(requests) < 16) == (shape != (5001, 1001))
+
+
 def test_a_manifest_replaced_between_two_requests_is_not_damage(server, relay, prefix, url):
     tc.save(url, {"a": 1})
     tc.save(url + "-next", {"a": 1, "longer": 2})

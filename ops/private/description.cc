@@ -82,11 +82,14 @@ int64_t StateDescription::add_parts(const std::vector<Ints>& origins,
 }
 
 void StateDescription::set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
-                                   std::vector<Ints> shapes, const Ints& partitions) {
+                                   const Ints& wholes, std::vector<Ints> shapes,
+                                   const Ints& partitions) {
   tensors_ = std::move(tensors);
   traits_ = std::move(traits);
-  for (size_t i = 0; i < shards.size(); ++i)
-    shards_[shards[i]] = {std::move(shapes.at(i)), partitions.at(i)};
+  for (size_t i = 0; i < shapes.size(); ++i)
+    shards_.push_back({std::move(shapes[i]), partitions.at(i)});
+  shard_of_.assign(tensors_.size(), -1);
+  for (size_t i = 0; i < shards.size(); ++i) shard_of_.at(shards[i]) = wholes.at(i);
 }
 
 void StateDescription::set_owners(const std::vector<at::Tensor>& owners, const Ints& positions) {
@@ -96,16 +99,16 @@ void StateDescription::set_owners(const std::vector<at::Tensor>& owners, const I
 TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
   const at::Tensor& tensor = tensors_.at(position);
   const TensorTraits traits = to_traits(traits_.at(position), kTensorTraits);
-  const auto add_shard = [&](const Shard& shard) {
+  const auto add_shard = [&](Shard& shard) {
     if (const auto parts = parts_.find(shard.partition); parts != parts_.end())
       return adder.add_parts(tensor, shard.whole, parts->second, traits);
-    auto& sharding = shardings_[{shard.partition, shard.whole, tensor.sizes().vec()}];
+    auto& sharding = shard.by_local_shape[tensor.sizes().vec()];
     if (!sharding)
       sharding = std::make_shared<Sharding>(partitions_.at(shard.partition)(shard.whole, tensor));
     return adder.add(tensor, traits, sharding);
   };
-  const auto shard = shards_.find(position);
-  const TensorId id = shard == shards_.end() ? adder.add(tensor, traits) : add_shard(shard->second);
+  const int64_t shard = shard_of_.at(position);
+  const TensorId id = shard < 0 ? adder.add(tensor, traits) : add_shard(shards_.at(shard));
   if (id == state_->positions.size()) state_->positions.push_back(position);
   for (auto [owner, end] = owners_.equal_range(position); owner != end; ++owner)
     adder.watch(id, owner->second);

@@ -73,9 +73,10 @@ class StateDescription : public torch::CustomClassHolder {
   // With this one, the tensor itself only has the dtype and device of these.
   int64_t add_parts(const std::vector<Ints>& origins, const std::vector<at::Tensor>& parts);
 
-  // The tensors. Those at `shards` are parts of wholes with `shapes`, in the ways of `partitions`.
+  // The tensors. Those at `shards` are parts of wholes. For each, `wholes` has the number of its
+  // pair of `shapes` and `partitions`, of which a model has few.
   void set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
-                   std::vector<Ints> shapes, const Ints& partitions);
+                   const Ints& wholes, std::vector<Ints> shapes, const Ints& partitions);
   // Tensors such as DTensors, each with the position of a tensor that it holds. A change to one
   // counts as a change to the other.
   void set_owners(const std::vector<at::Tensor>& owners, const Ints& positions);
@@ -101,6 +102,7 @@ class StateDescription : public torch::CustomClassHolder {
   struct Shard {
     Shape whole;
     int64_t partition = 0;
+    std::map<Shape, std::shared_ptr<const Sharding>> by_local_shape{};
   };
 
   TensorId add_tensor(int64_t position, TensorAdder& adder);
@@ -111,9 +113,8 @@ class StateDescription : public torch::CustomClassHolder {
   Ints traits_;
   std::unordered_multimap<int64_t, at::Tensor> owners_;
   std::vector<Partition> partitions_;
-  std::unordered_map<int64_t, Shard> shards_;
-  // By partition, whole shape and local shape.
-  std::map<std::tuple<int64_t, Shape, Shape>, std::shared_ptr<const Sharding>> shardings_;
+  std::vector<Shard> shards_;
+  Ints shard_of_;  // For each tensor, which of those it is, or -1.
   std::unordered_map<int64_t, std::vector<std::pair<Shape, at::Tensor>>> parts_;  // By partition.
 
   std::map<NodeId, std::exception_ptr> refusals_;  // Of tensors.

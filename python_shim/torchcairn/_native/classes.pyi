@@ -88,6 +88,7 @@ class Description:
         tensors: Sequence[torch.Tensor],
         traits: _Ints,
         shards: _Ints,
+        wholes: _Ints,
         shapes: Sequence[_Ints],
         partitions: _Ints,
         /,

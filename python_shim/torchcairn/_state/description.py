@@ -68,8 +68,10 @@ class Description:
         self.tensors: list[torch.Tensor] = []
         self.tensor_traits: list[int] = []
         self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position, like the next.
-        self._owners: list[tuple[int, torch.Tensor]] = []
-        self._shards: dict[int, tuple[Sequence[int], int]] = {}
+        self._owned: list[int] = []  # Positions, each with one of the next.
+        self._owners: list[torch.Tensor] = []
+        self._shards: dict[int, int] = {}  # By position, a number from the next.
+        self._wholes: dict[tuple[tuple[int, ...], int], int] = {}  # By shape and partition.
 
     def add_node(self, form: int, traits: int = 0, type_name: str = "", value: Any = None) -> Ref:
         self.nodes.append(Node(form, traits, type_name, value))
@@ -106,8 +108,22 @@ class Description:
         """`partition` is from add_layout() or add_boxes() of `native`."""
         tensor = self.add_tensor(local)
         self.stand_ins[~tensor] = stand_in
-        self._shards[~tensor] = whole_shape, partition
+        whole = tuple(whole_shape), partition
+        self._shards[~tensor] = self._wholes.setdefault(whole, len(self._wholes))
         return tensor
+
+    def add_owned_shard(
+        self, local: torch.Tensor, owner: torch.Tensor, partition: int, traits: int
+    ) -> Ref:
+        """For a save, which needs no stand-in. `owner` has the whole shape."""
+        position = len(self.tensors)
+        self.tensors.append(local)
+        self.tensor_traits.append(traits)
+        whole = owner.shape, partition
+        self._shards[position] = self._wholes.setdefault(whole, len(self._wholes))
+        self._owned.append(position)
+        self._owners.append(owner)
+        return ~position
 
     def mark_tensors(self, first: int, traits: int) -> None:
         """Adds traits to all tensors from the position `first` on."""
@@ -115,11 +131,13 @@ class Description:
 
     def own_tensors(self, first: int, owner: torch.Tensor) -> None:
         """Says that the tensors from the position `first` on change when `owner` does."""
-        self._owners += [(position, owner) for position in range(first, len(self.tensors))]
+        self._owned += range(first, len(self.tensors))
+        self._owners += [owner] * (len(self.tensors) - first)
 
     def forget_from(self, node_count: int, tensor_count: int) -> None:
         del self.nodes[node_count:], self.tensors[tensor_count:], self.tensor_traits[tensor_count:]
-        while self._owners and self._owners[-1][0] >= tensor_count:
+        while self._owned and self._owned[-1] >= tensor_count:
+            self._owned.pop()
             self._owners.pop()
         for table in (self.stand_ins, self._shards):
             while table and next(reversed(table)) >= tensor_count:
@@ -134,18 +152,18 @@ class Description:
         `cuts` is for a save: what the functions among the exclusions name is taken out.
         """
         has_function = any(map(callable, exclude or ()))
-        nodes, shards = self.nodes, self._shards.values()
+        nodes = self.nodes
         call(
             self.native.set_tensors,
             self.tensors,
             self.tensor_traits,
             list(self._shards),
-            [shape for shape, _ in shards],
-            [partition for _, partition in shards],
+            list(self._shards.values()),
+            [list(shape) for shape, _ in self._wholes],
+            [partition for _, partition in self._wholes],
         )
         if self._owners:
-            positions, owners = zip(*self._owners, strict=True)
-            call(self.native.set_owners, list(owners), list(positions))
+            call(self.native.set_owners, self._owners, self._owned)
         plain = [it.value for it in nodes]
         packed = [row for row, it in enumerate(nodes) if cuts and _is_many_floats(it)]
         for row in packed:

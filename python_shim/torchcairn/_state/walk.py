@@ -95,6 +95,8 @@ class Walk(Description):
         # starts with the notes of the first.
         self.notes: dict[str, Any] = {}
         self.wants_second_pass = False
+        # By class, a quicker way that a kind offers once it has described one. See add_simple().
+        self.shortcuts: dict[type, Callable[[Walk, Any, int], Ref | None]] = {}
         self._defers_refusals = defers_refusals
         self._kind_of = kind_of
         # By id, with the object, which keeps the id from being reused.
@@ -171,10 +173,16 @@ class Walk(Description):
             return next(thing for seen, thing in self._seen.values() if seen == ref)
         return self.stand_in(~ref).original
 
+    def add_simple(self, tensor: Any, traits: int) -> Ref | None:
+        """Does as visit_tensor() for a tensor that needs no node and no key, and else nothing."""
+        if shortcut := self.shortcuts.get(type(tensor)):
+            return shortcut(self, tensor, traits)
+        return self.add_tensor(tensor, traits) if is_dense(tensor) else None
+
     def visit_tensor(self, tensor: Any, key: str, traits: int) -> Ref:
         """The same for a tensor of any class, with TensorTraits."""
-        if is_dense(tensor):
-            return self.add_tensor(tensor, traits)
+        if (simple := self.add_simple(tensor, traits)) is not None:
+            return simple
         first = len(self.tensors)
         found = self.visit(tensor, key, None)
         self.mark_tensors(first, traits)

@@ -7,6 +7,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 
 import torchcairn as tc
 from ranks import record_warnings, run_ranks
@@ -124,6 +126,45 @@ def change_one_rank(rank, path):
 def test_a_change_on_one_rank_is_seen(path):
     warnings = run_ranks(2, change_one_rank, path)[0]
     assert ["'model.0.bias'" in it for it in warnings] == [True, True]
+
+
+def change_sharded_state(rank, path):
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (2,))
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(5, 5)) for _ in range(3)))
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh, reshard_after_forward=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(5)).sum().backward()
+    optimizer.step()
+    state = {"model": model, "optimizer": optimizer}
+    slots = optimizer.state[model[2][0].weight]
+
+    def check():
+        tc.save_async(path, state).wait()
+        expected = {f"model.{name}": it for name, it in model.state_dict().items()}
+        for name, parameter in model.named_parameters():
+            own = optimizer.state[parameter]
+            expected |= {f"optimizer.state.model.{name}.{slot}": it for slot, it in own.items()}
+        with tc.open(path) as saved:
+            for key, live in expected.items():
+                whole = live.full_tensor() if isinstance(live, DTensor) else live
+                assert torch.equal(saved[key][...], whole), key
+        torch.distributed.barrier()
+
+    check()
+    model(torch.ones(5))  # It leaves whole parameters in the modules.
+    check()
+    for placement in (Shard(1), Replicate()):
+        slots["exp_avg"] = slots["exp_avg"].redistribute(mesh, [placement])
+        check()
+    slots["exp_avg"] = DTensor.from_local(torch.ones(5, 5), mesh, [Partial()])
+    with pytest.raises(tc.UnsupportedError, match=r"state\.4\.exp_avg.*Partial"):
+        tc.save(path, state)
+
+
+def test_a_change_to_one_of_many_dtensors_is_seen(path):
+    run_ranks(2, change_sharded_state, path)
 
 
 def test_long_lists_of_floats_are_stored_as_short_ones_are(path):

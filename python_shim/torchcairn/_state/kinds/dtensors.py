@@ -13,7 +13,7 @@ from torchcairn._state.kinds.composites.sharded import build_sharded, describe_s
 from torchcairn._state.kinds.shards.self_describing import add_chunks
 from torchcairn._state.kinds.tensors import AnyTensor, is_wrapper_subclass
 from torchcairn._state.saved import Saved
-from torchcairn._state.walk import Assign, Walk, lists_its_chunks
+from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Walk, lists_its_chunks
 
 
 class _DTensorStandIn(StandIn):
@@ -37,12 +37,14 @@ class DTensors(AnyTensor):
 
     def __init__(self) -> None:
         self._partitions: dict[tuple[Any, Any, bool], int] = {}
+        # By a spec's id, which many tensors share, since a layout is slow to look up.
+        self._by_spec: dict[int, int] = {}
+        self._specs: list[Any] = []  # They keep those ids from being reused.
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if lists_its_chunks(type(thing._local_tensor)):
             return add_chunks(walk, thing, key)
-        is_literal = getattr(thing._spec, "use_strided_shard_as_shard_order", None) is False
-        layout = thing.device_mesh, thing.placements, is_literal
+        layout = _layout_of(thing._spec)
         if (partition := self._partitions.get(layout)) is None:
             partition = self._partitions[layout] = _add_layout(walk, *layout, key)
         local = thing._local_tensor
@@ -51,10 +53,29 @@ class DTensors(AnyTensor):
         if type(local) is not torch.Tensor and is_wrapper_subclass(local):
             return describe_sharded(walk, thing, key)
         shard = walk.add_shard(local, list(thing.shape), partition, _DTensorStandIn(thing))
+        if not walk.restoring and type(thing) is sys.modules["torch.distributed.tensor"].DTensor:
+            walk.shortcuts[type(thing)] = self._add_if_familiar
         return self.keep_if_parameter(walk, thing, shard)
+
+    def _add_if_familiar(self, walk: Walk, thing: Any, traits: int) -> Ref | None:
+        """Takes one with a plain shard and a layout that describe() has accepted."""
+        local, spec = thing._local_tensor, thing._spec
+        if type(local) not in PLAIN_TENSOR_TYPES:
+            return None
+        if (partition := self._by_spec.get(id(spec))) is None:
+            if (partition := self._partitions.get(_layout_of(spec))) is None:
+                return None
+            self._by_spec[id(spec)] = partition
+            self._specs.append(spec)
+        return walk.add_owned_shard(local, thing, partition, traits)
 
     def build_like(self, saved: Saved) -> Any:
         return build_sharded(saved)
+
+
+def _layout_of(spec: Any) -> tuple[Any, Any, bool]:
+    is_literal = getattr(spec, "use_strided_shard_as_shard_order", None) is False
+    return spec.mesh, spec.placements, is_literal
 
 
 def _add_layout(walk: Walk, mesh: Any, placements: Any, is_literal: bool, key: str) -> int:

@@ -51,23 +51,47 @@ def add_groups_and_slots(  # noqa: PLR0917
             walk.link(listed, number, _add_group(walk, optimizer, group, group_key))
         first_slot = len(walk.tensors)
         parameters, slots = parameters_of(groups), list(slots)
-        if not (_are_whole(parameters) and _add_table(walk, state, dict(slots))):
+        if not (_are_simple(walk, parameters) and _add_table(walk, state, dict(slots))):
             walk.visit_children(
                 state, as_shards(walk, parameters, slots), join(key, "state"), _ignore
             )
     walk.mark_tensors(first_slot, TensorTrait.STEADY)
 
 
-def _are_whole(parameters: Sequence[Any]) -> bool:
-    """Whether all are plain tensors, and none is a part of a flat one."""
-    marks = ("_shard_param_infos", "_fsdp_flattened")
-    return are_dense(parameters) and not any(
+def _are_simple(walk: Walk, parameters: Sequence[Any]) -> bool:
+    """Whether all are plain tensors or have a shortcut, and none is a part of a flat one."""
+    marks = ("_shard_param_infos", "_fsdp_flattened", "global_offsets")
+    return are_dense(_without_shortcut(walk, parameters)) and not any(
         any(map(hasattr, parameters, itertools.repeat(mark))) for mark in marks
     )
 
 
+def _without_shortcut(walk: Walk, tensors: Sequence[Any]) -> Sequence[Any]:
+    return [it for it in tensors if type(it) not in walk.shortcuts] if walk.shortcuts else tensors
+
+
+def _link_simple(
+    walk: Walk, parent: Ref, names: Iterable[Any], tensors: Sequence[Any], traits: int
+) -> bool:
+    """Adds all or none of tensors that are plain or have a shortcut. Says which."""
+    if walk.shortcuts.keys().isdisjoint(map(type, tensors)):
+        walk.link_tensors(parent, names, tensors, traits)
+        return True
+    first, children = len(walk.tensors), []
+    for tensor in tensors:
+        shortcut = walk.shortcuts.get(type(tensor))
+        child = shortcut(walk, tensor, traits) if shortcut else walk.add_tensor(tensor, traits)
+        if child is None:
+            walk.forget_from(len(walk.nodes), first)
+            return False
+        children.append(child)
+    walk.nodes[parent].names.extend(names)
+    walk.nodes[parent].children.extend(children)
+    return True
+
+
 def _add_table(walk: Walk, state: Ref, slots: dict[Any, Any]) -> bool:
-    """Adds all slots at once, if each parameter has the same plain tensors. Says whether it has."""
+    """Adds all slots at once, if each parameter has the same simple tensors. Says if it has."""
     dicts = list(slots.values())
     if walk.receiver_depth > 0 or set(map(type, dicts)) != {dict} or walk.has_seen_any(dicts):
         return False
@@ -75,10 +99,13 @@ def _add_table(walk: Walk, state: Ref, slots: dict[Any, Any]) -> bool:
     if set(map(type, names)) != {str} or any(map(names.__ne__, map(list, dicts))):
         return False
     tensors = list(itertools.chain.from_iterable(map(dict.values, dicts)))
-    if len(set(map(id, dicts))) < len(dicts) or not are_dense(tensors, {torch.Tensor}):
+    if not (
+        len(set(map(id, dicts))) == len(dicts)
+        and are_dense(_without_shortcut(walk, tensors), {torch.Tensor})
+        and _link_simple(walk, state, slots, tensors, 0)
+    ):
         return False
     walk.nodes[state].type_name, walk.nodes[state].value = TypeName.TABLE, names
-    walk.link_tensors(state, slots, tensors, 0)
     return True
 
 
@@ -129,8 +156,10 @@ def _add_group(walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str) -
 
 
 def _add_parameters(walk: Walk, node: Ref, parameters: Sequence[Any], key: str) -> None:
-    if _are_whole(parameters):
-        walk.link_tensors(node, range(len(parameters)), parameters, TensorTrait.STEADY)
+    positions = range(len(parameters))
+    if _are_simple(walk, parameters) and _link_simple(
+        walk, node, positions, parameters, TensorTrait.STEADY
+    ):
         return
     with walk.inside(state_dict=False):
         for i, parameter in enumerate(parameters):

@@ -15,6 +15,8 @@ constexpr uint64_t kCommitsBetweenWrites = 2;
 
 bool keeps_index(const Location& run) { return run.fs().traits().is_object_store; }
 
+}  // namespace
+
 // It is a hash, and then a list of each step and its summary in turn.
 std::string index_of(const History& history) {
   Value::List items;
@@ -29,16 +31,11 @@ std::string index_of(const History& history) {
   return hash_of(body) + body;
 }
 
-}  // namespace
-
-History read_index(const Location& run) {
-  if (!keeps_index(run)) return {};
+History parse_index(std::string_view bytes) {
+  const std::string_view body = bytes.substr(std::min(bytes.size(), kHashSize));
+  if (!bytes.starts_with(hash_of(body))) return {};
   std::vector<HistoryEntry> entries;
   try {
-    const auto file = (run / kIndexName).open();
-    const std::string bytes = read_range(*file, 0, std::min(file->size(), kMaxSectionBytes));
-    const auto body = std::string_view(bytes).substr(std::min(bytes.size(), kHashSize));
-    if (!bytes.starts_with(hash_of(body))) return {};
     Value list;
     decode(body, list);
     const Value::List& items = list.as_list();
@@ -49,12 +46,22 @@ History read_index(const Location& run) {
       entry.record = entry.summary.record.value_or(StepRecord());
       entries.push_back(std::move(entry));
     }
+  } catch (const CheckpointError&) {
+    return {};
+  }
+  return History::of(std::move(entries));
+}
+
+History read_index(const Location& run) {
+  if (!keeps_index(run)) return {};
+  try {
+    const auto file = (run / kIndexName).open();
+    return parse_index(read_range(*file, 0, std::min(file->size(), kMaxSectionBytes)));
   } catch (const CancelledError&) {
     throw;
   } catch (const CheckpointError&) {
     return {};
   }
-  return History::of(std::move(entries));
 }
 
 void update_index(const Location& run, const History& history, size_t pruned) {

@@ -6,7 +6,12 @@
 
 namespace torchcairn {
 
-// Without the steps' metadata. Empty if there is no index, or no sound one.
+// The index's bytes, which leave out the steps' metadata.
+std::string index_of(const History& history);
+// Empty unless the bytes are a sound index.
+History parse_index(std::string_view bytes);
+
+// Empty if there is no index, or no sound one.
 History read_index(const Location& run);
 
 // Writes it after every few commits, or removes it if losing `pruned` steps has made the run short.

@@ -7,11 +7,9 @@
 namespace torchcairn::fuzz {
 namespace {
 
-const std::map<std::string, const Target*> kTargets = {{"manifest", &kManifest},
-                                                       {"layout", &kLayout},
-                                                       {"safetensors", &kSafetensors},
-                                                       {"tensorflow", &kTensorFlow},
-                                                       {"libtorch", &kLibTorch}};
+const std::map<std::string, const Target*> kTargets = {
+    {"manifest", &kManifest},     {"layout", &kLayout},     {"safetensors", &kSafetensors},
+    {"tensorflow", &kTensorFlow}, {"libtorch", &kLibTorch}, {"stepindex", &kStepIndex}};
 
 class Fuzz : public ::testing::TestWithParam<std::string> {
  protected:
@@ -24,7 +22,7 @@ class Fuzz : public ::testing::TestWithParam<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(Targets, Fuzz,
                          ::testing::Values("manifest", "layout", "safetensors", "tensorflow",
-                                           "libtorch"),
+                                           "libtorch", "stepindex"),
                          [](const auto& info) { return info.param; });
 
 // Otherwise a fuzzer would never get past the checksums.

@@ -18,5 +18,6 @@ extern const Target kLayout;
 extern const Target kSafetensors;
 extern const Target kTensorFlow;
 extern const Target kLibTorch;
+extern const Target kStepIndex;
 
 }  // namespace torchcairn::fuzz

@@ -24,9 +24,10 @@ _COUNTER = "save_counter"
 
 
 class Checkpoint:
-    """Holds `root`'s children and the named objects, which are also its attributes.
+    """Named objects with numbered saves, in the manner of tf.train.Checkpoint.
 
-    An attribute that is set after a restore gets its saved state at once.
+    It holds `root`'s children and the named objects, which are also its attributes. An attribute
+    that is set after a restore gets its saved state at once.
     """
 
     save_counter: int
@@ -87,7 +88,7 @@ class Checkpoint:
         return os.fspath(path)
 
     def save(self, prefix: StrPath, **options: Any) -> str:
-        """Counts one up, saves to "<prefix>-<save_counter>", and returns that path."""
+        """Counts one up, saves to `<prefix>-<save_counter>`, and returns that path."""
         return self._turns.take(lambda: self._save(os.fspath(prefix), options))
 
     def _save(self, prefix: str, options: dict[str, Any]) -> str:

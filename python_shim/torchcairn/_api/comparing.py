@@ -23,28 +23,34 @@ class TensorOutline(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """`a` and `b` are plain values, or a tensor's `dtype` and `shape`.
+    """How one key differs between two checkpoints.
 
-    The rest is None unless both hold numbers that can be compared.
+    `a` and `b` are plain values, or a tensor's `dtype` and `shape`. The rest is None unless both
+    hold numbers that can be compared.
     """
 
     a: Any
     b: Any
-    differing: int | None  # A count of elements.
+    differing: int | None
+    """How many elements differ."""
     largest_difference: float | None
     at: tuple[int, ...] | None
+    """The index of the largest difference."""
 
 
 @dataclass(frozen=True)
 class Diff:
-    """What `b` has that `a` lacks is added. It is true if there is any difference."""
+    """What diff() returns. It is true if anything differs. A key that only `b` has is added."""
 
     added: dict[str, Any]
     removed: dict[str, Any]
     changed: dict[str, Change]
-    assets: dict[str, str]  # "added", "removed" or "changed", by name.
-    same: int  # A count of keys.
-    largest_key: str | None  # The tensor with the largest difference.
+    assets: dict[str, str]
+    """Each is "added", "removed" or "changed", by name."""
+    same: int
+    """How many keys are the same."""
+    largest_key: str | None
+    """The tensor with the largest difference."""
 
     @property
     def equal(self) -> bool:

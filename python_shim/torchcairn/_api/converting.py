@@ -33,10 +33,14 @@ class ConvertOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ConvertReport:
+    """What convert(), export() or average() has written."""
+
     tensor_count: int
     tensor_bytes: int
-    left_out: dict[str, str]  # What the destination does not hold, and why.
-    tied: dict[str, str]  # For safetensors: names not written, with the name that has their data.
+    left_out: dict[str, str]
+    """What the destination does not hold, and why."""
+    tied: dict[str, str]
+    """For safetensors: the names that were not written, each with the name that has its data."""
 
 
 def convert(

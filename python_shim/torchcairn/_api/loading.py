@@ -26,7 +26,7 @@ def load(
     memory_budget: int | None = None,
     threads: int | None = None,
 ) -> Any:
-    """The saved nest, with modules and optimizers as state dicts and every tensor whole.
+    """Returns what was saved, with modules and optimizers as state dicts and every tensor whole.
 
     `path` is a checkpoint of any format, or a run with a `step`, as for all calls that read.
     """
@@ -45,7 +45,7 @@ def load_inference(
     select: str | None = None,
     device: str | torch.device | None = None,
 ) -> dict[str, Any]:
-    """The state dict of the weights for inference, without reading anything else.
+    """Returns the state dict of the weights for inference, without reading anything else.
 
     `select` names other weights.
     """
@@ -58,7 +58,7 @@ def load_inference(
 
 
 def load_asset(path: StrPath, name: str, *, step: Step = "latest") -> Any:
-    """An asset's verified bytes, or its value if it was saved as a JSON value."""
+    """Returns an asset's verified bytes, or its value if it was saved as a JSON value."""
     return asset_of(open_source(path, step), name)
 
 
@@ -81,25 +81,32 @@ def verify(
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A saved tensor. `stored_dtype` differs from `dtype` if it was saved with `store_as`."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     stored_dtype: torch.dtype
-    layout: str | None  # The mesh and placements that it was saved from.
-    tied_to: str | None  # The key that it shares its data with.
+    layout: str | None
+    """The mesh and placements that it was saved from."""
+    tied_to: str | None
+    """The key that it shares its data with."""
 
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """What inspect() returns. A manager records `step` and the fields after it."""
+
     tensors: dict[str, TensorInfo] = field(repr=False)
     values: dict[str, Any] = field(repr=False)
-    assets: dict[str, int]  # Sizes by name.
+    assets: dict[str, int]
+    """Sizes by name."""
     metadata: Any
-    time: float  # Seconds since 1970.
+    time: float
+    """Seconds since 1970."""
     tensor_bytes: int
     world_size: int
     producer: str
     inference: str | None
-    # A manager records these.
     step: int | None
     metrics: dict[str, float]
     recovery: tuple[int, int] | None
@@ -107,7 +114,7 @@ class CheckpointInfo:
 
 
 def inspect(path: StrPath, *, step: Step = "latest") -> CheckpointInfo:
-    """What a checkpoint holds. It reads no tensor data."""
+    """Describes what a checkpoint holds. It reads no tensor data."""
     return info_of(open_source(path, step))
 
 

@@ -23,9 +23,10 @@ from torchcairn._state.keys import is_under
 
 
 class Reader(Mapping[str, Any]):
-    """Maps each key to a plain value or a LazyTensor. Any thread may use it, one at a time.
+    """What open() returns. It maps each key to a plain value or a LazyTensor.
 
-    It keeps the files open, so on a local disk it outlives the pruning of its step.
+    Any thread may use it, one at a time. It keeps the files open, so on a local disk it outlives
+    the pruning of its step.
     """
 
     def __init__(self, source: classes.Source, device: str | torch.device | None) -> None:

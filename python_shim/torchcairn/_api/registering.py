@@ -22,7 +22,7 @@ def register(
     rebuild: Callable[[Any], Any] | None = None,
     name: str | None = None,
 ) -> _Registered:
-    """Teaches torchcairn `cls`, in place of any earlier lesson, and returns it.
+    """Makes objects of `cls` storable, in place of any earlier registration, and returns `cls`.
 
     Alone, it lets a restore make a `cls` where the live state has none, and has objects of an
     otherwise unknown class saved by their attributes. `get_state(object)` returns anything that can

@@ -52,10 +52,13 @@ def _after(
 
 @dataclass(frozen=True)
 class SeriesEntry:
+    """One checkpoint of a series, which may be unfinished or another program's."""
+
     path: str
     number: int | None
     standing: Standing
-    time: float  # Seconds since 1970.
+    time: float
+    """Seconds since 1970."""
 
 
 class Series:

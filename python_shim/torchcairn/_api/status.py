@@ -23,7 +23,7 @@ def _warn_of_skipped(outcome: classes.RestoreOutcome) -> None:
 
 
 class Status:
-    """Sorted lists of keys. Saved keys appear as they are after renaming.
+    """What a restore did, as sorted lists of keys. Saved keys appear as they are after renaming.
 
     If keys were skipped and the status is dropped without having been looked at, that is logged.
     """
@@ -40,6 +40,7 @@ class Status:
 
     @property
     def restored(self) -> list[str]:
+        """In both the checkpoint and the live state, and restored."""
         return list(_fetch(self._outcome.restored))
 
     @property
@@ -59,6 +60,7 @@ class Status:
 
     @property
     def reasons(self) -> dict[str, str]:
+        """Why each mismatched key does not fit."""
         return dict(_fetch(self._looked_at().reasons))
 
     @property

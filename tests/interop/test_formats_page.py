@@ -1,6 +1,4 @@
-"""The snippets of docs/guides/formats.md run in order, on files that each library wrote."""
-
-import re
+"""The snippets of the pages on other formats run in order, on files that each library wrote."""
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from test_transformers import TOKENS
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import torchcairn as tc
-from helpers import ROOT
+from pages import blocks, run_page
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -45,11 +43,17 @@ def test_the_page_runs(tmp_path, monkeypatch, write):
 
     names = {"tc": tc, "torch": torch, "model": model, "optimizer": optimizer, "linear": linear}
     names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
-    page = (ROOT / "docs/guides/formats.md").read_text()
-    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+    for snippet in blocks("docs/guides/formats.md", "python"):
         if "tf.train" not in snippet:
             exec(snippet, names)
             continue
         targets = "weight, bias = tf.Variable(tf.zeros([2, 3])), tf.Variable(tf.zeros(2))"
         in_tensorflow(f"{targets}\n{snippet}\nassert list(bias.numpy()) == [2, 3]", tmp_path)
     assert (names["state"]["epoch"], linear.bias.tolist()) == (3, [2, 3])
+
+
+def test_the_page_on_moving_from_tensorflow_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/guides/from-tensorflow.md"
+    in_tensorflow(blocks(page, "python")[0], tmp_path)
+    run_page(0, page, tmp_path, first_block=1)

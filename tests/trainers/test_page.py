@@ -1,15 +1,11 @@
-"""The snippets of docs/guides/trainers.md run, in order, and the README's line is one of theirs."""
+"""The snippets of docs/guides/trainers.md run, in order, and the README's lines are theirs."""
 
 import os
 import re
 
 import torchcairn as tc
-from helpers import ROOT
 from jobs import Job, launch
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+from pages import blocks
 
 
 def run_page(job):
@@ -23,6 +19,9 @@ def test_the_page_runs(tmp_path):
     assert [tc.standing(tmp_path / it) for it in made] == ["committed"] * 4
 
 
-def test_the_readme_s_line_is_on_the_page():
-    (line,) = re.findall(r"^\+(.*\n)", "".join(blocks("README.md", "diff")), re.MULTILINE)
-    assert line in "".join(blocks("docs/guides/trainers.md", "python"))
+def test_the_readme_s_lines_are_on_the_page():
+    lines = re.findall(r"^\+(.*)", "".join(blocks("README.md", "diff")), re.MULTILINE)
+    assert len(lines) == 4
+    page = "".join(blocks("docs/guides/trainers.md", "python"))
+    for line in lines:
+        assert re.search(rf"^{re.escape(line)}[,\n]", page, re.MULTILINE), line

@@ -9,12 +9,7 @@ import torch
 import torchcairn  # noqa: F401
 from abilities import needs_torchscript
 from helpers import ROOT
-
-
-def blocks(page, language):
-    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert found
-    return found
+from pages import blocks
 
 
 def without_spaces(text):
@@ -25,12 +20,13 @@ def without_spaces(text):
     ("page", "language", "sources"),
     [
         (
-            "guides/cpp.md",
+            "docs/guides/cpp.md",
             "cpp",
             ["tests/cpp/api/manual_test.cc", "examples/trainer.cc", "examples/resuming_trainer.cc"],
         ),
-        ("guides/cpp.md", "cmake", ["examples/CMakeLists.txt"]),
-        ("guides/serving.md", "cpp", ["examples/server.cc"]),
+        ("docs/guides/cpp.md", "cmake", ["examples/CMakeLists.txt"]),
+        ("docs/guides/serving.md", "cpp", ["examples/server.cc"]),
+        ("docs/guides/formats.md", "cpp", ["tests/cpp/interop/libtorch_peer.cc"]),
     ],
 )
 def test_the_cpp_pages_quote_code_that_is_built_and_run(page, language, sources):
@@ -43,7 +39,7 @@ def test_the_cpp_pages_quote_code_that_is_built_and_run(page, language, sources)
 def test_the_ops_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks("reference/ops.md", "python")))
+    script.write_text("\n".join(blocks("docs/reference/ops.md", "python")))
     assert runpy.run_path(str(script), run_name="page")["eager"].count == 5
 
 
@@ -54,4 +50,4 @@ def test_the_ops_page_lists_every_public_schema():
         for schema in torch._C._jit_get_all_schemas()
         if re.match("torchcairn::[a-z]", schema.name)
     }
-    assert set("".join(blocks("reference/ops.md", "text")).splitlines()) == schemas
+    assert set("".join(blocks("docs/reference/ops.md", "text")).splitlines()) == schemas

@@ -13,6 +13,7 @@ import object_store
 import torchcairn as tc
 from abilities import needs_remote_driver
 from helpers import ROOT, assert_same, flip_data_bit
+from pages import run_page
 
 BUCKET = f"s3://{object_store.BUCKET}"
 
@@ -105,3 +106,9 @@ def test_a_file_with_more_parts_than_s3_takes_is_refused_before_any_is_sent(serv
         with pytest.raises(tc.UnsupportedError, match="at most 105 GB"):
             tc.convert(huge, f"{BUCKET}/{name}", to)
     assert not server.keys("")
+
+
+def test_the_example_in_the_docs(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(0, "docs/guides/storage.md", tmp_path)
+    assert "runs/gpt/1/manifest.pb" in server.keys("runs/")

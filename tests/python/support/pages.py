@@ -1,0 +1,50 @@
+"""The manual's pages, and the code in them."""
+
+import contextlib
+import io
+import os
+import re
+import subprocess
+
+from command import PROGRAM
+from helpers import ROOT
+
+PAGES = sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md"))
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+def blocks_in(text, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return [block for name, block in found if name == language]
+
+
+def blocks(page, language):
+    found = blocks_in(text_of(page), language)
+    assert found
+    return found
+
+
+def run_page(_rank, page, folder, first_block=0):
+    """Runs the page's Python in order. Its blocks of text must be among what that prints."""
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec("\n".join(blocks(page, "python")[first_block:]), {})
+    for shown in blocks_in(text_of(page), "text"):
+        assert shown in printed.getvalue()
+
+
+def run_shell(line, folder, code=0):
+    result = subprocess.run(
+        ["bash", "-o", "pipefail", "-c", line],
+        cwd=folder,
+        env={**os.environ, "PATH": f"{PROGRAM.parent}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert result.returncode == code, line + result.stdout + result.stderr
+    return result.stdout

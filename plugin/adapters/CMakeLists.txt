@@ -1,4 +1,5 @@
 target_sources(torchcairn_binding INTERFACE
+  algorithms.cc
   archives.cc
   compiled.cc
   describer.cc

@@ -125,13 +125,9 @@ std::string mismatch_advice(const Status& status, const RestoreOptions& options)
 
 void check_complete(const MatchedRestore& matched, const RestoreOptions& options) {
   if (matched.match.status.is_complete()) return;
-  Status shown = matched.match.status;
-  shown.pending.clear();
-  std::string table = shown.to_string();
-  table.replace(0, table.find(' '), "matching");  // Nothing has been restored.
   throw MismatchError(formatted("{} does not match the live state, which is unchanged:\n{}\n{}",
-                                quote(matched.source->path()), table,
-                                mismatch_advice(shown, options)));
+                                quote(matched.source->path()), mismatch_table(matched.match.status),
+                                mismatch_advice(matched.match.status, options)));
 }
 
 }  // namespace
@@ -159,6 +155,12 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
 
 void apply_together(const RestoreOptions& options, const std::function<void()>& apply) {
   GroupOperation(options.group, "end of the restore", options.timeout).all(Round::kLast, apply);
+}
+
+std::string mismatch_table(Status status) {
+  status.pending.clear();
+  std::string table = status.to_string();
+  return table.replace(0, table.find(' '), "matching");
 }
 
 std::string refusal_text(std::string_view key, std::string_view cause) {

@@ -54,6 +54,9 @@ void apply_together(const RestoreOptions& options, const std::function<void()>& 
 constexpr std::string_view kPartlyWritten =
     ". The live state is partly written: restore it again before using it";
 
+// A status for the message of a restore that it has stopped, before anything was restored.
+std::string mismatch_table(Status status);
+
 // The message for a delivery whose live object has failed with `cause`.
 std::string refusal_text(std::string_view key, std::string_view cause);
 

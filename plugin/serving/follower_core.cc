@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
+#include "group/channel.h"
 
 namespace torchcairn {
 namespace {
@@ -16,25 +17,12 @@ namespace {
 constexpr double kLongestLease = 10;
 constexpr int64_t kMostLooksAtStart = 20;
 
-CheckpointError as_checkpoint_error(const std::exception_ptr& failure) {
-  try {
-    std::rethrow_exception(failure);
-  } catch (const CheckpointError& error) {
-    return error;
-  } catch (const std::exception& error) {
-    return CheckpointError(error.what());
-  }
-}
-
 void check_all_fit(const Match& match) {
   if (match.status.is_complete()) return;
-  Status shown = match.status;
-  shown.pending.clear();
-  const std::string table = shown.to_string();
   throw MismatchError(
-      formatted("its weights do not fit the model:\nmatching{}\nUse select to name other weights, "
+      formatted("its weights do not fit the model:\n{}\nUse select to name other weights, "
                 "or exclude for keys that the model is to do without",
-                table.substr(table.find(' '))));
+                mismatch_table(match.status)));
 }
 
 }  // namespace
@@ -157,9 +145,9 @@ bool FollowerCore::finish(const std::exception_ptr& failure) {
   const Candidate candidate = std::move(untried_.at(0));
   untried_.pop_front();
   if (failure) {
-    const CheckpointError error = as_checkpoint_error(failure);
-    if (error.kind() == ErrorKind::kCancelled) std::rethrow_exception(failure);
-    refuse(candidate, error);
+    const Failure cause = Failure::of([&] { std::rethrow_exception(failure); }).value();
+    if (cause.kind == ErrorKind::kCancelled) std::rethrow_exception(failure);
+    refuse(candidate, CheckpointError(cause.message, cause.kind));
     return false;
   }
   switchboard_.switch_to({spare_, candidate.entry.position.step});

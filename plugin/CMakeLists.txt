@@ -65,7 +65,9 @@ add_library(torchcairn_core STATIC
   group/heartbeat.cc
   group/leader.cc
   group/operation.cc
+  group/peer_watch.cc
   group/store_thread.cc
+  group/store_transport.cc
   engine/array.cc
   engine/array_copy.cc
   engine/device.cc
@@ -94,8 +96,16 @@ add_library(torchcairn_core STATIC
   checkpoint/save.cc
   checkpoint/save_plan.cc
   checkpoint/save_stages.cc
+  checkpoint/save_target.cc
   checkpoint/snapshot_memory.cc
   checkpoint/source.cc
+  nodes/delivery.cc
+  nodes/holdings.cc
+  nodes/node_map.cc
+  nodes/shelf.cc
+  nodes/spread_checkpoint.cc
+  manager/branch.cc
+  manager/branch_record.cc
   manager/epoch_loop.cc
   manager/history.cc
   manager/history_guard.cc
@@ -106,6 +116,10 @@ add_library(torchcairn_core STATIC
   manager/pruner.cc
   manager/rollbacks.cc
   manager/manager_core.cc
+  manager/manager_resume.cc
+  manager/node_tier.cc
+  manager/persister.cc
+  manager/resume_point.cc
   manager/series.cc
   manager/settings.cc
   manager/step_choice.cc

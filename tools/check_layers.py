@@ -28,6 +28,7 @@ LAYERS = [
         f"plugin/{name}/"
         for name in (
             *("binding", "adapters", "cli", "analysis", "interop", "serving", "manager"),
+            "nodes",
             *("checkpoint", "engine", "group", "format", "storage", "graph", "layout", "base"),
             "include",
         )

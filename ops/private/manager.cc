@@ -1,3 +1,4 @@
+#include "base/text.h"
 #include "manager/epoch_loop.h"
 #include "manager/settings.h"
 #include "private/options.h"
@@ -5,6 +6,7 @@
 #include "private/saving.h"
 #include "private/task.h"
 #include "private/wire.h"
+#include "torchcairn/distributed.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -34,7 +36,8 @@ Pointer<ManagerArguments> manager_arguments(
     Pointer<SaveArguments> save, Count keep_last, Count keep_period, Count keep_best,
     const Maybe<std::string>& metric, const Maybe<std::string>& mode, Count every_steps,
     Maybe<double> every_seconds, Flag save_on_sigterm, const Ints& save_on_signals, Flag resume,
-    Flag overwrite, Flag read_only, Flag background, Flag reuse) {
+    Flag overwrite, Flag read_only, Flag background, Flag reuse, Maybe<std::string> node_directory,
+    Count copies, Count persist_every) {
   auto arguments = c10::make_intrusive<ManagerArguments>();
   arguments->save = std::move(save);
   ManagerOptions& options =
@@ -45,7 +48,10 @@ Pointer<ManagerArguments> manager_arguments(
                             .every_steps = every_steps,
                             .every_seconds = every_seconds,
                             .resume = resume,
-                            .save_on_signals = {save_on_signals.begin(), save_on_signals.end()}};
+                            .save_on_signals = {save_on_signals.begin(), save_on_signals.end()},
+                            .node_directory = std::move(node_directory),
+                            .copies = copies,
+                            .persist_every = persist_every};
   assign_if_given(options.metric, metric);
   assign_if_given(options.save_on_sigterm, save_on_sigterm);
   assign_if_given(options.overwrite, overwrite);
@@ -55,11 +61,23 @@ Pointer<ManagerArguments> manager_arguments(
   return arguments;
 }
 
+// A name for the group that will carry the copies. No earlier life of the job has used it.
+Pointer<CallTask> name_transport(const Pointer<ManagerArguments>& arguments) {
+  return task([=] {
+    const SaveOptions options = arguments->save->resolve();
+    return GroupOperation(options.group, "opening of a manager with a node_directory",
+                          options.timeout)
+        .from_first(Round::kLast, [] { return Value("torchcairn/" + random_hex(16)); })
+        .as_string();
+  });
+}
+
 Pointer<CallTask> open(const Pointer<ManagerArguments>& arguments,
-                       const Maybe<std::string>& directory) {
+                       const Maybe<std::string>& directory, const GroupName& transport) {
   return task([=] {
     ManagerOptions options = arguments->options;
     options.save = arguments->save->resolve();
+    if (transport) options.transport = process_group_transport(*transport);
     return c10::make_intrusive<Core>(directory, std::move(options));
   });
 }
@@ -160,7 +178,9 @@ void define_core(torch::Library& library) {
            },
            "", {arg("step")})
       .def("wait", [](ManagerSelf self) { return in_turn(self, [=] { self->wait(); }); })
-      .def("close", [](ManagerSelf self) { return in_turn(self, [=] { self->close(); }); });
+      .def("close", [](ManagerSelf self, bool is_unwinding) {
+        return in_turn(self, [=] { self->close(is_unwinding); });
+      });
 }
 
 }  // namespace
@@ -173,7 +193,9 @@ void define_manager(torch::Library& library) {
            {arg("save"), arg("keep_last"), arg("keep_period"), arg("keep_best"), arg("metric"),
             arg("mode"), arg("every_steps"), arg("every_seconds"), arg("save_on_sigterm"),
             arg("save_on_signals"), arg("resume"), arg("overwrite"), arg("read_only"),
-            arg("background"), arg("reuse")})
+            arg("background"), arg("reuse"), arg("node_directory"), arg("copies"),
+            arg("persist_every")})
+      .def("name_transport", name_transport)
       .def("open", open);
   library.class_<Loop>("_EpochLoop")
       .def(torch::init<Pointer<Core>, Count, std::string>(), "",

@@ -70,6 +70,7 @@ void define_process(torch::Library& library) {
       .def_static("is_in_use", is_in_use)
       .def_static("take_logs", take_logs)
       .def_static("finish_saves", [] { return task(finish_for_exit); })
+      .def_static("log_lost_save", [](const std::string& failure) { log_lost_save(failure); })
       .def_static("fail_exit_after_lost_saves",
                   [] { on_exit(fail_exit_after_lost_saves, nullptr); })
       .def_static("outlive_signals", [](const Ints& signals, int64_t watching_process) {

@@ -110,7 +110,7 @@ void Manager::wait() {
 
 void Manager::close() {
   const std::scoped_lock turn(core_->turn());
-  core_->close();
+  core_->close(/*is_unwinding=*/std::uncaught_exceptions() > 0);
 }
 
 Manager::Epochs::Epochs(Manager& manager, std::optional<int64_t> count, const std::string& name)

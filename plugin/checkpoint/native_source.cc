@@ -29,8 +29,10 @@ auto NativeSource::unless_replaced(const auto& work) const {
   }
 }
 
-NativeSource::NativeSource(Location directory)
-    : directory_(std::move(directory)), manifest_(directory_) {}
+NativeSource::NativeSource(Location directory, NeedCheck check_needs)
+    : directory_(std::move(directory)),
+      check_needs_(std::move(check_needs)),
+      manifest_(directory_) {}
 
 const Graph& NativeSource::graph() {
   return *unless_replaced([&] { return &manifest_.graph(); });
@@ -79,6 +81,7 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
   const auto reader = std::make_shared<PieceReader>(*this, options);
   const Graph& saved = graph();
   unless_replaced([&] {
+    if (check_needs_) check_needs_(*files_, files_for(ordered));
     for (const ReadRequest* request : ordered) {
       reader->add(*request, saved.tensors[request->tensor].stored_dtype,
                   manifest_.pieces(request->tensor));
@@ -86,6 +89,45 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
     reader->check_files();
   });
   return [this, reader] { unless_replaced([&] { reader->run(); }); };
+}
+
+std::set<uint32_t> NativeSource::files_for(std::span<const ReadRequest* const> requests) {
+  std::set<uint32_t> needed;
+  for (const ReadRequest* request : requests) {
+    for (const Piece& piece : manifest_.pieces(request->tensor)) {
+      const auto meets = [&](const Block& it) { return intersect(piece.box, it.box).has_value(); };
+      if (!needed.contains(piece.file) && std::ranges::any_of(request->blocks, meets))
+        needed.insert(piece.file);
+    }
+  }
+  return needed;
+}
+
+std::set<uint32_t> NativeSource::find_damaged(const std::set<uint32_t>& among,
+                                              const IoOptions& options) {
+  files();
+  const std::vector<TensorSpec>& tensors = graph().tensors;
+  std::map<uint32_t, PieceReader> readers;
+  for (const uint32_t file : among) readers.try_emplace(file, *this, options);
+  for (TensorId tensor = 0; tensor < tensors.size(); ++tensor) {
+    for (const Piece& piece : manifest_.pieces(tensor)) {
+      if (!among.contains(piece.file)) continue;
+      readers.at(piece.file)
+          .add({tensor, "", nullptr, {{piece.box, piece.box.origin}}}, tensors[tensor].stored_dtype,
+               {&piece, 1});
+    }
+  }
+  std::set<uint32_t> damaged;
+  for (auto& [file, reader] : readers) {
+    try {
+      open(file);
+      reader.check_files();
+      reader.run();
+    } catch (const CorruptionError&) {
+      damaged.insert(file);
+    }
+  }
+  return damaged;
 }
 
 std::string NativeSource::digest(TensorId tensor) {
@@ -113,10 +155,12 @@ void NativeSource::verify(const IoOptions& options) {
 
 void NativeSource::hold() {
   const size_t count = files().size();
-  try {
-    for (uint32_t file = 0; file < count && !held_.is_full(); ++file) open(file);
-  } catch (const CorruptionError&) {
-    return;  // Whoever comes to need that file will hear of it.
+  for (uint32_t file = 0; file < count && !held_.is_full(); ++file) {
+    try {
+      open(file);
+    } catch (const CorruptionError&) {
+      continue;  // Whoever comes to need that file will hear of it.
+    }
   }
 }
 

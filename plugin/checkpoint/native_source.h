@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "checkpoint/source.h"
 #include "engine/held_files.h"
 #include "format/manifest.h"
@@ -10,7 +12,10 @@ namespace torchcairn {
 // been replaced or deleted since it was opened: that is a ReplacedError.
 class NativeSource final : public Source, public PieceFiles {
  public:
-  explicit NativeSource(Location directory);
+  // Hears which of the data files a read will need, before it opens any. It may throw.
+  using NeedCheck = std::function<void(const std::vector<DataFile>&, const std::set<uint32_t>&)>;
+
+  explicit NativeSource(Location directory, NeedCheck check_needs = {});
 
   std::string path() const override { return directory_.path(); }
   const Summary& summary() const override { return manifest_.summary(); }
@@ -36,6 +41,9 @@ class NativeSource final : public Source, public PieceFiles {
   // Equal for tensors that are stored alike and hold the same bytes. It reads none of those.
   std::string digest(TensorId tensor);
 
+  // Reads every byte of these data files, and returns those that are missing or damaged.
+  std::set<uint32_t> find_damaged(const std::set<uint32_t>& among, const IoOptions& options);
+
   // Call before the methods of PieceFiles.
   const std::vector<DataFile>& files();
   ManifestReader& manifest() { return manifest_; }
@@ -43,9 +51,11 @@ class NativeSource final : public Source, public PieceFiles {
  private:
   auto unless_replaced(const auto& work) const;
   HeldFiles::File open_and_check(const DataFile& expected) const;
+  std::set<uint32_t> files_for(std::span<const ReadRequest* const> requests);
   Location assets_directory() const;
 
   Location directory_;
+  NeedCheck check_needs_;
   ManifestReader manifest_;
   const std::vector<DataFile>* files_ = nullptr;
   HeldFiles held_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/outline.h"
@@ -18,9 +17,6 @@
 namespace torchcairn {
 namespace {
 
-// How long NFS may take to show rank 0 a file that another machine has written.
-constexpr double kFileVisibilityPatience = 60;
-
 // For the ranks to compare. A path that cannot be resolved fails later, on all of them.
 std::string topic_for(const std::string& path) {
   try {
@@ -30,7 +26,7 @@ std::string topic_for(const std::string& path) {
   }
 }
 
-PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveOptions& options) {
+PendingCommit begin_commit(SavePlan plan, SaveTarget& target, const SaveOptions& options) {
   plan.begin(options);
   std::map<std::string, Asset> assets = options.assets;
   std::optional<TemporaryDirectory> scratch;
@@ -38,12 +34,12 @@ PendingCommit begin_commit(SavePlan plan, const Location& directory, const SaveO
     options.write_assets(scratch.emplace().path());
     assets[""] = Asset::file(scratch->path());
   }
-  PendingCommit pending{std::move(plan),
-                        std::make_unique<Commit>(directory, options.take_over.has_value())};
+  PendingCommit pending{std::move(plan), target.begin()};
   try {
-    pending.assets = write_assets(directory / assets_name(pending.commit->save_id()), assets);
+    pending.assets =
+        write_assets(target.directory_for(pending.save_id) / assets_name(pending.save_id), assets);
   } catch (const NotFoundError&) {
-    pending.commit->check_not_retired();
+    target.explain_loss();
     throw;
   }
   std::vector<std::string> exposed;
@@ -87,7 +83,7 @@ const std::vector<PlainFile>& plain_files_of(const std::optional<PendingCommit>&
 Report write_files(PlannedSave& save) {
   const SaveRequest& request = save.request;
   const int rank = save.operation.rank();
-  if (request.recorder) request.recorder->before_writing();
+  request.target->before_writing();
   DataWriter writer(save.directory, save.save_id, rank, request.options.io);
   try {
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
@@ -105,7 +101,7 @@ Report write_files(PlannedSave& save) {
     writer.write(batches, plain_files_of(save.pending), whole_slices);
   } catch (const NotFoundError&) {
     writer.discard();
-    if (save.pending) save.pending->commit->check_not_retired();
+    request.target->explain_loss();
     throw;
   } catch (...) {
     writer.discard();
@@ -114,26 +110,11 @@ Report write_files(PlannedSave& save) {
   return writer.take_report();
 }
 
-// Says whether the recorder has more to do.
+// Says whether the target has more to do.
 bool commit(PlannedSave& save, Manifest& manifest) {
   manifest.summary.save_id = save.save_id;
   manifest.table.assets = std::move(save.pending->assets);
-  StepRecorder* const recorder = save.request.recorder.get();
-  Commit::ReplaceCheck check;
-  if (recorder != nullptr) {
-    manifest.summary.record = recorder->make_record(save.save_id);
-    check = std::bind_front(&StepRecorder::check_replaceable, recorder);
-  }
-  const double patience = std::min(save.request.options.timeout / 4, kFileVisibilityPatience);
-  commit_and_expose(save.directory, manifest, [&] {
-    save.pending->commit->finish(manifest, save.operation.size() == 1 ? 0 : patience, check);
-  });
-  if (const auto& patterns = save.request.options.take_over)
-    remove_taken_over(save.directory, manifest, *patterns);
-  log_info(formatted("saved {}: {} in {}", save.directory.path(),
-                     size_text(manifest.summary.tensor_bytes),
-                     seconds_text(save.stopwatch.seconds())));
-  return recorder != nullptr && recorder->after_commit();
+  return save.request.target->commit(manifest, save.operation.size());
 }
 
 // A failure of the snapshot takes the place of writing, so that the other ranks hear of it.
@@ -150,7 +131,7 @@ void finish(PlannedSave& save, const std::exception_ptr& failure) {
   if (save.pending && !save.pending->plan.contributions.empty())
     save.known->whole.emplace(std::move(save.pending->plan)).keep_outline();
   keep_known_plan(save.operation.rank(), std::move(save.known));
-  if (is_more_to_do.as_bool()) save.request.recorder->follow_up(std::move(save.operation));
+  if (is_more_to_do.as_bool()) save.request.target->follow_up(std::move(save.operation));
 }
 
 // One rank's side of the rounds that end in a plan.
@@ -166,10 +147,10 @@ class Planning {
     state_.live.graph.nodes = std::vector<Node>();
     std::vector<TensorSlice> slices =
         slices_for(known_->duties, std::move(state_.held), plain_files_of(pending_));
+    Location directory = request_.target->directory_for(*save_id);
     return {.request = std::move(request_),
             .operation = std::move(operation_),
-            .stopwatch = stopwatch_,
-            .directory = std::move(directory_.value()),
+            .directory = std::move(directory),
             .save_id = std::move(*save_id),
             .slices = std::move(slices),
             .state = std::move(state_),
@@ -181,7 +162,10 @@ class Planning {
   Value describe_and_propose() {
     const SaveOptions& options = request_.options;
     LiveState described = std::exchange(request_.describe, nullptr)();
-    directory_ = Location::resolve(request_.path);
+    if (!request_.target) {
+      request_.target = std::make_shared<SharedDirectory>(Location::resolve(request_.path), options,
+                                                          request_.recorder, stopwatch_);
+    }
     // Under a group, another rank may have the key.
     if (!options.exclude.empty() && operation_.size() == 1) {
       const auto entries = walk_keys(described.graph, {.choose_rank = own_rank});
@@ -216,7 +200,7 @@ class Planning {
     SavePlanner planner(operation_.size());
     const auto plan = [&] { return Orders{begin(std::move(planner).plan(request_.options)), {}}; };
     const auto orders_for = [&](int rank) {
-      return Orders{pending_->commit->save_id(), std::move(pending_->plan.duties[rank])};
+      return Orders{pending_->save_id, std::move(pending_->plan.duties[rank])};
     };
     auto orders = operation_.exchange<Offer, Orders>(
         Round::kMore, {.offer = [&] { return take_offer(state_); },
@@ -228,14 +212,13 @@ class Planning {
   }
 
   std::string begin(SavePlan plan) {
-    pending_ = begin_commit(std::move(plan), directory_.value(), request_.options);
-    return pending_->commit->save_id();
+    pending_ = begin_commit(std::move(plan), *request_.target, request_.options);
+    return pending_->save_id;
   }
 
   SaveRequest request_;
   GroupOperation operation_;
   Stopwatch stopwatch_;
-  std::optional<Location> directory_;
   OfferedState state_;
   std::unique_ptr<KnownPlan> known_;
   std::optional<PendingCommit> pending_;

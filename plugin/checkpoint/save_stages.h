@@ -12,25 +12,23 @@
 // throws on one rank is thrown on all, and leaves the old checkpoint whole.
 #pragma once
 
-#include "base/stopwatch.h"
 #include "checkpoint/known_plan.h"
 #include "checkpoint/save_request.h"
 #include "engine/snapshot.h"
-#include "format/commit.h"
 
 namespace torchcairn {
 
-// Rank 0's share of a planned save. Dropping it removes what has been written.
+// Rank 0's share of a planned save.
 struct PendingCommit {
   SavePlan plan;
-  std::unique_ptr<Commit> commit;
+  std::string save_id;
   std::vector<AssetFile> assets{};
 };
 
+// Dropping it removes what has been written.
 struct PlannedSave {
-  SaveRequest request;
+  SaveRequest request;  // With a target.
   GroupOperation operation;
-  Stopwatch stopwatch;
   Location directory;
   std::string save_id;
   std::vector<TensorSlice> slices;  // What this rank writes. They point into `state`.

@@ -98,9 +98,9 @@ void check_replaceable(const Location& directory) {
 
 }  // namespace
 
-Commit::Commit(Location directory, bool beside_others)
+Commit::Commit(Location directory, bool beside_others, std::string_view id_prefix)
     : directory_(std::move(directory)),
-      save_id_(new_save_id()),
+      save_id_(new_save_id(id_prefix)),
       is_object_store_(directory_.fs().traits().is_object_store),
       created_directory_(make_directories(directory_)) {
   if (!beside_others || (directory_ / kManifestName).stat()) check_replaceable(directory_);

@@ -23,7 +23,7 @@ class Commit {
  public:
   // Throws AlreadyExistsError if the path holds anything but a checkpoint or the remains of one.
   // With `beside_others` it may hold any files but somebody else's manifest.pb.
-  explicit Commit(Location directory, bool beside_others = false);
+  explicit Commit(Location directory, bool beside_others = false, std::string_view id_prefix = "");
   // Unless finish() got as far as the manifest, removes all that the save wrote.
   ~Commit();
   Commit(const Commit&) = delete;

@@ -8,7 +8,6 @@
 
 #include "base/limits.h"
 #include "base/log.h"
-#include "base/parallel.h"
 #include "base/text.h"
 #include "format/manifest.h"
 #include "format/names.h"
@@ -98,17 +97,7 @@ class Exposure {
   Location staging() const { return assets_ / kStagingName; }
 
   static void duplicate(const File& file, const Location& to) {
-    if (file.may_link && to.fs().link(file.source.path(), to.path())) return;
-    const auto in = file.source.open();
-    const auto out = to.fs().write(to.path(), WriteMode::kCreate);
-    const size_t part_size = to.fs().traits().read_size;
-    for (uint64_t offset = 0; offset < in->size(); offset += part_size) {
-      const std::string part = read_range(*in, offset, part_size);
-      const Bytes bytes = bytes_of(part);
-      out->append({&bytes, 1});
-      note_progress();
-    }
-    out->finish();
+    if (!file.may_link || !to.fs().link(file.source.path(), to.path())) copy_file(file.source, to);
   }
 
   // Returns the directory that has changed.

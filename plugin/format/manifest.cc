@@ -220,6 +220,15 @@ void ManifestReader::check_piece(const Piece& piece) {
   }
 }
 
+Manifest ManifestReader::read_all() {
+  Manifest all{summary_, graph(), table(), {}};
+  for (TensorId tensor = 0; tensor < all.graph.tensors.size(); ++tensor) {
+    const std::span<const Piece> own = pieces(tensor);
+    all.pieces.emplace_back(own.begin(), own.end());
+  }
+  return all;
+}
+
 void ManifestReader::verify_sections() const {
   for (const Section& section : sections_) read(section);
 }

@@ -28,6 +28,9 @@ class ManifestReader {
   // Each lies within its tensor and its file. Valid until the next call.
   std::span<const Piece> pieces(TensorId tensor);
 
+  // All of it, to be encoded again.
+  Manifest read_all();
+
   // Checks the sections that this version does not know, too.
   void verify_sections() const;
   // Reads the graph and the table, and then closes the file. Ask for nothing else after it.

@@ -19,7 +19,9 @@ bool is_data_file_ending(std::string_view ending) {
 
 }  // namespace
 
-std::string new_save_id() { return random_hex(kSaveIdLength); }
+std::string new_save_id(std::string_view prefix) {
+  return formatted("{}{}", prefix, random_hex(kSaveIdLength - prefix.size()));
+}
 
 bool is_save_id(std::string_view text) {
   return text.size() == kSaveIdLength &&
@@ -38,6 +40,10 @@ std::optional<std::string> save_id_of(std::string_view name) {
   const bool ours = is_save_id(id) && (name == marker_name(id) || name == assets_name(id) ||
                                        is_data_file_ending(name.substr(id.size())));
   return ours ? std::optional<std::string>(id) : std::nullopt;
+}
+
+int writer_of(std::string_view data_file) {
+  return static_cast<int>(parse_int(split(data_file, '-').at(1)).value_or(0));
 }
 
 bool is_plain_name(std::string_view name) {

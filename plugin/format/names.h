@@ -9,7 +9,8 @@ namespace torchcairn {
 
 constexpr std::string_view kManifestName = "manifest.pb";
 
-std::string new_save_id();
+// Random, apart from the hexadecimal digits of `prefix`.
+std::string new_save_id(std::string_view prefix = "");
 bool is_save_id(std::string_view text);
 
 std::string marker_name(std::string_view save_id);
@@ -18,6 +19,8 @@ std::string assets_name(std::string_view save_id);
 
 // The save that an entry of the directory belongs to, if it has one of the three forms above.
 std::optional<std::string> save_id_of(std::string_view name);
+// The rank in the name of a data file.
+int writer_of(std::string_view data_file);
 
 // One name that stays in its directory.
 bool is_plain_name(std::string_view name);

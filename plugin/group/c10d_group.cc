@@ -200,6 +200,11 @@ std::string first_member_of(const ProcessGroupPointer& group) {
   }
 }
 
+at::Tensor tensor_over(MutableBytes data, c10::Device device) {
+  return at::from_blob(
+      data.data(), {std::ssize(data)}, [](void*) {}, at::dtype(at::kByte).device(device), device);
+}
+
 class ProcessGroupGroup final : public StoreGroup {
  public:
   ProcessGroupGroup(const ProcessGroupPointer& group, std::shared_ptr<Connection> connection)
@@ -222,7 +227,7 @@ class ProcessGroupGroup final : public StoreGroup {
   bool broadcast(MutableBytes data, int root) override {
     const ProcessGroupPointer group = group_.lock();
     if (!group || !group->hasBackends()) return false;
-    const at::Tensor host = as_tensor(data, at::kCPU);
+    const at::Tensor host = tensor_over(data, at::kCPU);
     const at::Tensor carried = takes_host_memory_ ? host : host.to(bound_.value_or(current_));
     send(*group, carried, root);
     if (!carried.is_cpu()) host.copy_(carried);
@@ -242,15 +247,10 @@ class ProcessGroupGroup final : public StoreGroup {
   void broadcast_on(const std::string& device, MutableBytes data, int root) override {
     const ProcessGroupPointer group = group_.lock();
     if (!group) throw GroupError("the process group was destroyed during the restore");
-    send(*group, as_tensor(data, c10::Device(device)), root);
+    send(*group, tensor_over(data, c10::Device(device)), root);
   }
 
  private:
-  static at::Tensor as_tensor(MutableBytes data, c10::Device device) {
-    return at::from_blob(
-        data.data(), {std::ssize(data)}, [](void*) {}, at::dtype(at::kByte).device(device), device);
-  }
-
   static void send(c10d::ProcessGroup& group, const at::Tensor& tensor, int root) {
     std::vector<at::Tensor> carried = {tensor};
     c10d::BroadcastOptions options;
@@ -265,6 +265,38 @@ class ProcessGroupGroup final : public StoreGroup {
   std::optional<c10::Device> bound_;  // It refuses any other.
   c10::Device current_ = at::kCPU;
 };
+
+class BackendTransport final : public Transport {
+ public:
+  explicit BackendTransport(c10::intrusive_ptr<c10d::Backend> backend)
+      : backend_(std::move(backend)) {}
+
+  void send(Bytes data, int to, int tag) override {
+    std::vector tensors = {
+        tensor_over({const_cast<std::byte*>(data.data()), data.size()}, at::kCPU)};
+    backend_->send(tensors, to, tag)->wait(kForEver);
+  }
+
+  void receive(MutableBytes data, int from, int tag) override {
+    std::vector tensors = {tensor_over(data, at::kCPU)};
+    backend_->recv(tensors, from, tag)->wait(kForEver);
+  }
+
+ private:
+  // When one of its waits times out, gloo closes all connections, those of later saves too.
+  static constexpr std::chrono::years kForEver{10};
+
+  c10::intrusive_ptr<c10d::Backend> backend_;
+};
+
+ProcessGroupPointer registered_group(const std::string& name) {
+  try {
+    return c10d::resolve_process_group(name);
+  } catch (const c10::Error&) {
+    throw InvalidArgumentError(
+        formatted("there is no process group named {}. Pass a group's group_name", quote(name)));
+  }
+}
 
 // Keeps a connection for as long as its process group lives, and shares a Group that is in use.
 class KnownGroups {
@@ -299,14 +331,16 @@ std::shared_ptr<Group> store_group(StorePointer store, int rank, int size) {
 }
 
 std::shared_ptr<Group> process_group(const std::string& name) {
-  ProcessGroupPointer group;
-  try {
-    group = c10d::resolve_process_group(name);
-  } catch (const c10::Error&) {
-    throw InvalidArgumentError(
-        formatted("there is no process group named {}. Pass a group's group_name", quote(name)));
+  return process_local<KnownGroups>().find_or_make(registered_group(name));
+}
+
+std::shared_ptr<Transport> process_group_transport(const std::string& name) {
+  const ProcessGroupPointer group = registered_group(name);
+  if (std::ranges::none_of(group->getDeviceTypes(), &c10::Device::is_cpu)) {
+    throw InvalidArgumentError(formatted(
+        "the process group {} cannot send from the CPU. Make one with gloo", quote(name)));
   }
-  return process_local<KnownGroups>().find_or_make(group);
+  return std::make_shared<BackendTransport>(group->getBackend(c10::DeviceType::CPU));
 }
 
 }  // namespace torchcairn

@@ -45,6 +45,10 @@ struct Failure {
   static std::optional<Failure> of(const std::function<void()>& work, int rank = -1);
   static Failure decoded(std::string_view bytes);
   std::string encoded() const { return static_cast<char>(kind) + message; }
+  // Whether a rank is lost or the user has interrupted, so that no further call should be tried.
+  bool ends_collective_work() const {
+    return kind == ErrorKind::kGroup || kind == ErrorKind::kCancelled;
+  }
   [[noreturn]] void raise() const { throw_error(kind, message); }
 };
 

@@ -7,6 +7,7 @@
 
 #include "format/codec.h"
 #include "group/leader.h"
+#include "group/peer_watch.h"
 
 namespace torchcairn {
 
@@ -66,9 +67,10 @@ class GroupOperation {
   Value from_first(Round round, const std::function<Value()>& work);
 
   void broadcast(MutableBytes data, int root);
-  // These two need other ranks. The job owns all that it uses, since a timeout leaves it running.
+  // These three need other ranks. The job owns all that it uses, since a timeout leaves it running.
   std::optional<std::string> broadcast_device(std::vector<std::string> devices);
   void call_collective(const std::function<void(Group&)>& job) { channel_->call_collective(job); }
+  PeerWatch watch_peers() { return PeerWatch(*channel_); }
 
   // After the last recurring round: rank 0 lets the others fetch their reply. It never fails.
   void finish() noexcept;

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "format/hash.h"
+#include "manager/branch_record.h"
 #include "manager/rollbacks.h"
 #include "manager/step_index.h"
 #include "torchcairn/errors.h"
@@ -95,6 +96,8 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id,
 std::vector<HistoryEntry> HistoryGuard::expired_after_commit(const Position& committed) {
   try {
     look_again();
+    if (abandons_nodes_) remove_branch_record(directory_);
+    abandons_nodes_ = false;
   } catch (const ConflictError& error) {
     throw ConflictError(
         formatted("{} was written, but {}", committed.to_string(), error.message()));

@@ -18,6 +18,9 @@ class HistoryGuard {
   // Takes the run as it is, on opening or restoring it.
   void accept(History history);
 
+  // For a manager without nodes: its first commit ends the branch that is on them.
+  void abandon_nodes_on_commit() { abandons_nodes_ = true; }
+
   // Adds what depends on the other checkpoints: the sequence, the rollbacks, what expires and the
   // best metric. `parent` is the checkpoint that the state continues.
   StepRecord complete(StepRecord record, const std::string& save_id,
@@ -44,6 +47,7 @@ class HistoryGuard {
   History history_;
   std::set<std::string> known_commits_;
   std::optional<uint64_t> first_own_sequence_;  // Since accept().
+  bool abandons_nodes_ = false;
 };
 
 }  // namespace torchcairn

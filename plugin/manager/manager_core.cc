@@ -4,12 +4,9 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/native_source.h"
 #include "checkpoint/snapshot_memory.h"
 #include "format/names.h"
-#include "manager/leftovers.h"
-#include "manager/other_names.h"
-#include "manager/series.h"
+#include "manager/node_tier.h"
 #include "manager/settings.h"
 #include "manager/step_commit.h"
 #include "manager/step_index.h"
@@ -17,15 +14,8 @@
 namespace torchcairn {
 namespace {
 
-Value position_value(const Position& position) {
-  return Value::list({position.directory_name(), position.step});
-}
-
-Position to_position(const Value& value) {
-  Position position = Position::of_directory(value.as_list()[0].as_string()).value_or(Position());
-  position.step = value.as_list()[1].as_int();
-  return position;
-}
+// Seconds that a rank in the middle of an error waits for the others to close too.
+constexpr double kUnwindingPatience = 10;
 
 }  // namespace
 
@@ -44,9 +34,7 @@ ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions op
   // Before opening, which may take long.
   if (std::vector<int> signals = signals_to_save_on(options_); !signals.empty())
     signals_ = std::make_unique<SignalWatch>(std::move(signals));
-  const Value latest =
-      operation("opening of").from_first(Round::kLast, [&] { return open_directory(); });
-  if (!latest.is_none()) committed_ = to_position(latest);
+  open();
 }
 
 ManagerCore::~ManagerCore() {
@@ -57,43 +45,6 @@ ManagerCore::~ManagerCore() {
 GroupOperation ManagerCore::operation(const std::string& topic) const {
   return {options_.save.group, formatted("{} {}", topic, directory_ ? directory_->quoted() : ""),
           options_.save.timeout};
-}
-
-Value ManagerCore::open_directory() {
-  const Location& directory = directory_.value();
-  if (options_.read_only) return {};
-  // An earlier manager of this process may still be writing here.
-  finish_background_saves();
-  make_directories(directory);
-  if ((directory / kManifestName).stat()) {
-    throw AlreadyExistsError(directory.quoted() +
-                             " is a single checkpoint. Give the manager a directory of its own");
-  }
-  History found = look(directory);
-  if (!found.entries().empty() && !options_.overwrite && !options_.resume.value_or(true)) {
-    throw AlreadyExistsError(
-        directory.quoted() +
-        " holds a run. Pass resume=True to continue it, or overwrite=True to delete it");
-  }
-  for (const HistoryEntry& entry : found.entries()) {
-    if (options_.overwrite)
-      remove_checkpoint(directory / entry.position.directory_name(), /*everything=*/false);
-  }
-  remove_leftovers(directory, found);
-  if (options_.overwrite) {
-    remove_index(directory);
-    return {};
-  }
-  warn_if_not_fresh(found);
-  const Value latest =
-      found.latest() == nullptr ? Value() : position_value(found.latest()->position);
-  guard_->accept(std::move(found));
-  return latest;
-}
-
-void ManagerCore::warn_if_not_fresh(const History& history) {
-  if (history.entries().empty() && !options_.overwrite && !warned_of_other_checkpoints_)
-    warned_of_other_checkpoints_ = warn_of_other_checkpoints(*directory_);
 }
 
 std::shared_ptr<BackgroundSave> ManagerCore::in_flight() const {
@@ -109,6 +60,7 @@ void ManagerCore::set_in_flight(std::shared_ptr<BackgroundSave> save) {
 // Waits until this run does nothing to its directory.
 void ManagerCore::settle() const {
   if (const std::shared_ptr<BackgroundSave> save = in_flight()) save->join();
+  if (nodes_) nodes_->join();
   if (pruner_) pruner_->wait();
 }
 
@@ -150,87 +102,6 @@ RestoreOptions ManagerCore::restore_options(RestoreOptions options) const {
   options.io = options_.save.io;
   std::ranges::copy(options_.save.exclude, std::back_inserter(options.exclude));
   return options;
-}
-
-std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
-                                             const std::function<const LiveState&()>& describe,
-                                             RestoreRequest request) {
-  wait();
-  resumed_ = true;
-  if (!directory_) return std::nullopt;
-  request.options = restore_options(std::move(request.options));
-  History found;  // On rank 0.
-  const auto choose = [&] {
-    if (step) path(*step);
-    found = history();
-    warn_if_not_fresh(found);
-    Value::List positions;
-    std::ranges::transform(found.resume_order(), std::back_inserter(positions), position_value);
-    return Value::list(std::move(positions));
-  };
-  const Value order =
-      operation(formatted("resume{} from", step ? formatted(" of step {}", *step) : ""))
-          .from_first(Round::kLast, choose);
-  std::vector<Position> candidates;
-  std::ranges::transform(order.as_list(), std::back_inserter(candidates), to_position);
-  const std::optional<Position> furthest =
-      candidates.empty() ? std::nullopt : std::optional(candidates[0]);
-  if (step) candidates = {Position{*step}};
-
-  for (const Position& position : candidates) {
-    const Location checkpoint = *directory_ / position.directory_name();
-    const Stopwatch stopwatch;
-    try {
-      Restored result = restore_state([&] { return std::make_shared<NativeSource>(checkpoint); },
-                                      describe, request);
-      log_info(formatted("resumed from {}: {} in {}", checkpoint.path(),
-                         size_text(result.source->summary().tensor_bytes),
-                         seconds_text(stopwatch.seconds())));
-      guard_->accept(std::move(found));
-      note_restored(position, result);
-      if (!step) guard_->warn_of_foreign_rollback(position);
-      if (position == furthest && !options_.read_only) finish_pruning(position);
-      if (step && furthest && position != furthest && is_writer()) {
-        log_warning(
-            formatted("rolled back to {}: the next save supersedes all up to {}. To look at a step "
-                      "without that, restore from path(step)",
-                      position.to_string(), furthest->to_string()));
-      }
-      return result;
-    } catch (const NotFoundError&) {
-      if (checkpoint.stat()) throw;
-      throw ReplacedError(checkpoint.quoted() +
-                          " was pruned just before it could be read. Try again");
-    } catch (const CorruptionError& error) {
-      if (step) throw;
-      if (&position == &candidates.back()) {
-        throw CorruptionError(formatted(
-            "no checkpoint in {} is sound. The oldest: {}. To start afresh, pass overwrite=True",
-            directory_->quoted(), error.message()));
-      }
-      log_warning(formatted("falling back from {} to {} after {}: {}", position.to_string(),
-                            (&position + 1)->to_string(), seconds_text(stopwatch.seconds()),
-                            error.message()));
-    }
-  }
-  return std::nullopt;
-}
-
-void ManagerCore::note_restored(const Position& position, const Restored& result) {
-  committed_ = restored_ = position;
-  in_restored_epoch_ = true;
-  since_save_ = {};
-  loops_.resume(result.source->summary().record.value_or(StepRecord()), position.step);
-}
-
-// The last life may have ended between a commit and its pruning.
-void ManagerCore::finish_pruning(const Position& restored) {
-  GroupOperation pruning = operation("pruning of");
-  std::vector<HistoryEntry> expired;
-  const auto choose = [&] { return !(expired = guard_->expired_before(restored)).empty(); };
-  if (!pruning.from_first(Round::kLast, choose).as_bool()) return;
-  pruner_->start(std::move(pruning), std::move(expired));
-  wait_for_pruning_if_blocking();
 }
 
 // A lone rank that wants nothing done in the background keeps nobody waiting.
@@ -295,9 +166,11 @@ bool ManagerCore::is_due(const Position& position, bool wanted) {
         position.to_string(), directory_->quoted(), committed_.value_or(position).to_string()));
   }
   if (options_.every_seconds || signals_) wanted = agree_if_due(position, wanted);
+  if (nodes_ && stopping_ && committed_ == position) nodes_->persist_newest(options_.save.timeout);
   if (!wanted || committed_ == position) return false;
   try {
     collect_save();
+    if (nodes_ && !stopping_) nodes_->make_room(position);
   } catch (const CheckpointError& error) {
     // The answer to a signal is the job's last chance to save, and makes up for the lost step.
     if (!stopping_ || error.kind() == ErrorKind::kCancelled) throw;
@@ -349,19 +222,23 @@ void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metri
   loops_.write_to(record);
   if (!position.recovery) warn_if_unranked(record);
 
-  const auto describe_when_clear = [pruner = pruner_, position, describe = std::move(describe)] {
-    pruner->wait_if_near(position);
-    return describe();
-  };
-  SaveRequest request{(*directory_ / position.directory_name()).path(), describe_when_clear,
+  SaveRequest request{(*directory_ / position.directory_name()).path(), std::move(describe),
                       options_.save};
   if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
   if (extras.write_assets) request.options.write_assets = extras.write_assets;
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
-  request.recorder =
-      std::make_shared<StepCommit>(guard_, pruner_, std::move(record), committed_, !stopping_);
-  request.reuse = options_.reuse;
-  if (committed_) request.previous = *directory_ / committed_->directory_name();
+  if (nodes_) {
+    request.target = nodes_->target_for(std::move(record));
+  } else {
+    request.describe = [pruner = pruner_, position, describe = std::move(request.describe)] {
+      pruner->wait_if_near(position);
+      return describe();
+    };
+    request.recorder =
+        std::make_shared<StepCommit>(guard_, pruner_, std::move(record), committed_, !stopping_);
+    request.reuse = options_.reuse;
+    if (committed_) request.previous = *directory_ / committed_->directory_name();
+  }
 
   resumed_ = is_prepared_ = true;
   if (options_.background && !stopping_) {
@@ -371,7 +248,8 @@ void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metri
   } else {
     save_now(std::move(request));
     committed_ = position;
-    wait_for_pruning_if_blocking();
+    if (nodes_ && stopping_) nodes_->persist_newest(options_.save.timeout);
+    if (!nodes_) wait_for_pruning_if_blocking();
   }
   since_save_ = {};
 }
@@ -430,13 +308,29 @@ void ManagerCore::collect_save() {
 void ManagerCore::wait() {
   settle();
   collect_save();
+  if (nodes_) nodes_->wait();
 }
 
-void ManagerCore::close() {
-  closed_ = true;
+// After a save that has failed, as on a full node, the step before it is all the more worth having.
+void ManagerCore::persist_at_close(bool is_unwinding) {
+  const double timeout = options_.save.timeout;
+  std::optional<Failure> earlier = Failure::of([&] { wait(); });
+  try {
+    if (earlier && earlier->ends_collective_work()) std::exchange(earlier, std::nullopt)->raise();
+    nodes_->close(is_unwinding ? std::min(timeout, kUnwindingPatience) : timeout);
+  } catch (const GroupError& error) {
+    if (!is_unwinding) throw;
+    log_warning(formatted("the newest step stays on the nodes alone: {}", error.message()));
+  }
+  if (earlier) earlier->raise();
+}
+
+void ManagerCore::close(bool is_unwinding) {
+  const bool was_closed = std::exchange(closed_, true);
   // The signals stay caught until the last save is safe.
   const std::unique_ptr<SignalWatch> watch = std::move(signals_);
   if (checks_) std::exchange(checks_, std::nullopt)->finish();
+  if (nodes_ && !was_closed) persist_at_close(is_unwinding);
   wait();
   if (watch && watch->fired() && !stopping_)
     log_warning("a signal to stop came after the manager's last save, and was not acted on");

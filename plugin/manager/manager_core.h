@@ -7,9 +7,12 @@
 #include "manager/history_guard.h"
 #include "manager/loops.h"
 #include "manager/pruner.h"
+#include "manager/resume_point.h"
 #include "manager/signals.h"
 
 namespace torchcairn {
+
+class NodeTier;
 
 // All that a manager does, apart from describing live objects and applying results to them.
 //
@@ -72,9 +75,12 @@ class ManagerCore {
 
   // Null if no save is in flight.
   std::shared_ptr<BackgroundSave> in_flight() const;
-  // Both wait for the pruning too, and throw the failure of the save in flight, once.
+  // Both wait for the pruning and the copies from the nodes too, and throw the failure of the save
+  // in flight, once.
   void wait();
-  void close();
+  // Also copies the newest step from the nodes, which takes all ranks. While `is_unwinding` from an
+  // error they may never come, so it waits for them only briefly, and logs a failure to meet.
+  void close(bool is_unwinding = false);
 
  private:
   friend class EpochLoop;
@@ -84,7 +90,17 @@ class ManagerCore {
   bool finish_round(bool is_last);
   void leave_loop();
 
+  // In manager_resume.cc.
+  void open();
   Value open_directory();
+  void warn_if_not_fresh(const History& history);
+  std::vector<ResumePoint> agree_on_order(std::optional<int64_t> step, History& found);
+  std::optional<Restored> restore_point(const ResumePoint& point,
+                                        const std::function<const LiveState&()>& describe,
+                                        const RestoreRequest& request) const;
+  void note_restored(const Position& position, const Restored& result);
+  void finish_pruning(const Position& restored);
+
   History look(const Location& directory) const;
   bool is_wanted(int64_t step) const;
   bool is_due(const Position& position, bool wanted);
@@ -94,19 +110,18 @@ class ManagerCore {
   void settle() const;
   void collect_save();
   void set_in_flight(std::shared_ptr<BackgroundSave> save);
-  void finish_pruning(const Position& restored);
   void wait_for_pruning_if_blocking() const;
-  void warn_if_not_fresh(const History& history);
+  void persist_at_close(bool is_unwinding);
   void warn_if_unranked(const StepRecord& record);
   GroupOperation operation(const std::string& topic) const;
-  void note_restored(const Position& position, const Restored& result);
 
   ManagerOptions options_;
   std::optional<Location> directory_;
   mutable CallLock turn_{"the manager"};
-  // These two are shared with the save in flight.
+  // These three are shared with the save in flight.
   std::shared_ptr<HistoryGuard> guard_;
   std::shared_ptr<Pruner> pruner_;
+  std::shared_ptr<NodeTier> nodes_;  // Null without a node directory.
   std::unique_ptr<SignalWatch> signals_;
   std::optional<GroupOperation> checks_;  // In which the ranks agree whether a save is due.
 

@@ -39,6 +39,14 @@ void check_manager_options(const ManagerOptions& options) {
   require(!(options.overwrite && options.resume.value_or(false)),
           "resume and overwrite exclude each other");
   require(!(options.overwrite && options.read_only), "read_only and overwrite exclude each other");
+  require_at_least(options.copies, 1, "copies");
+  require_at_least(options.persist_every, 1, "persist_every");
+  const bool has_nodes = options.node_directory.has_value();
+  require(has_nodes || (!options.copies && !options.persist_every),
+          "copies and persist_every need a node_directory");
+  require(!(has_nodes && options.read_only),
+          "read_only and node_directory exclude each other: a reader sees only the main directory");
+  require(!(has_nodes && options.reuse), "reuse and node_directory exclude each other");
   for (const int signal : options.save_on_signals) {
     require(is_watchable(signal),
             formatted("save_on_signals has {}, which is no signal that a job can outlive", signal));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/save_request.h"
+#include "checkpoint/save_target.h"
 #include "manager/history_guard.h"
 #include "manager/pruner.h"
 

@@ -132,6 +132,16 @@ void stream_file(const ReadableFile& file, const std::function<void(std::string_
   }
 }
 
+void copy_file(const Location& from, const Location& to) {
+  const std::unique_ptr<ReadableFile> in = from.open();
+  const std::unique_ptr<WritableFile> out = to.fs().write(to.path(), WriteMode::kCreate);
+  stream_file(*in, [&](std::string_view part) {
+    const Bytes bytes = bytes_of(part);
+    out->append({&bytes, 1});
+  });
+  out->finish();
+}
+
 void check_file_size(const Location& file, uint64_t size, std::string_view advice) {
   const uint64_t limit = file.fs().traits().largest_file;
   if (limit == 0 || size <= limit) return;

@@ -52,6 +52,9 @@ void write_file(const Location& file, std::string_view contents,
 // Passes a file to `take` a part at a time.
 void stream_file(const ReadableFile& file, const std::function<void(std::string_view)>& take);
 
+// Writes and finishes a new file, which may be on another file system.
+void copy_file(const Location& from, const Location& to);
+
 // Throws UnsupportedError, ending in `advice`, if the file system cannot hold a file of this size.
 void check_file_size(const Location& file, uint64_t size, std::string_view advice);
 

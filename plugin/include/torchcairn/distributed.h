@@ -8,6 +8,7 @@
 #include <string>
 
 #include "torchcairn/group.h"
+#include "torchcairn/transport.h"
 
 namespace c10d {
 class Store;
@@ -22,5 +23,10 @@ TORCHCAIRN_API std::shared_ptr<Group> store_group(c10::intrusive_ptr<c10d::Store
 // The process group that is registered under `name`, which is `group.group_name` in Python. Saves
 // use only its store, so they never interleave with the collectives of training.
 TORCHCAIRN_API std::shared_ptr<Group> process_group(const std::string& name);
+
+// Sends by the CPU backend, such as gloo, of the process group that is registered under `name`, and
+// keeps that backend alive. Make a group for this alone, and not the one that training uses. Throws
+// InvalidArgumentError if there is no such group or backend.
+TORCHCAIRN_API std::shared_ptr<Transport> process_group_transport(const std::string& name);
 
 }  // namespace torchcairn

@@ -72,9 +72,11 @@ class TORCHCAIRN_API Manager {
 
   // With `overlap`, returns when parameters and optimizer state may change.
   void wait_for_snapshot() const;
-  // Returns when the save in flight is durable, and old steps are pruned.
+  // Returns when the save in flight is durable, the steps that are on their way from the nodes are
+  // in the main directory, and old steps are pruned.
   void wait();
-  // Waits, and takes no more saves.
+  // Waits, and takes no more saves. With a node directory, it copies the newest step to the main
+  // one, so all ranks must call it.
   void close();
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torchcairn/options.h"
+#include "torchcairn/transport.h"
 
 namespace torchcairn {
 
@@ -31,6 +32,15 @@ struct ManagerOptions {
 
   // Signals that work as SIGTERM does with save_on_sigterm, such as the SIGUSR1 of a Slurm job.
   std::vector<int> save_on_signals{};
+
+  // With this, every step goes to each node's own memory or disk, and only some to the run's main
+  // directory. Ranks that see the same directory count as one node.
+  std::optional<std::string> node_directory{};
+  std::optional<int64_t> copies{};  // On how many nodes each file is. By default two.
+  // The first step at or past each multiple also goes to the main directory. By default all do.
+  std::optional<int64_t> persist_every{};
+  // Carries the copies. Without one they pass through the group's store, which is slow.
+  std::shared_ptr<Transport> transport{};
 };
 
 // What a warm start found in the other run's checkpoint, beside the weights.

@@ -16,6 +16,7 @@
 #include "torchcairn/options.h"
 #include "torchcairn/state.h"
 #include "torchcairn/status.h"
+#include "torchcairn/transport.h"
 
 namespace torchcairn {
 

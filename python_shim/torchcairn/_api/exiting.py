@@ -3,12 +3,14 @@
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import NoReturn, Protocol
 
 from torchcairn._native import classes
-from torchcairn._native.calls import run
+from torchcairn._native.calls import call, run
 from torchcairn._native.errors import CheckpointError
 
 
@@ -23,9 +25,24 @@ def close_at_exit(manager: _Closable) -> None:
     _managers.add(manager)
 
 
-def _finish_saves() -> None:
+def close_early_at_exit(manager: _Closable) -> None:
+    """For one that saves as it closes: in the same order on all ranks, and while S3 still works."""
+    reference = weakref.ref(manager)
+    atexit.register(lambda: _close([reference()]))
+
+
+def is_unwinding() -> bool:
+    """Whether an error is under way or has ended the program, so that other ranks may be stuck."""
+    error = sys.exc_info()[1]
+    if not threading.main_thread().is_alive():
+        error = error or getattr(sys, "last_value", None)
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def _finish_saves() -> bool:
+    """Says whether one has failed, which has then been logged."""
     if not run(classes.Process.finish_saves):
-        return
+        return False
     # A process that multiprocessing has forked ends by this, and so skips the library's handler.
     exit_now = os._exit
 
@@ -33,16 +50,20 @@ def _finish_saves() -> None:
         exit_now(status or 1)
 
     os._exit = exit_with_failure
+    return True
 
 
-@atexit.register
-def _finish() -> None:
-    _finish_saves()
-    for manager in list(_managers):
-        with contextlib.suppress(CheckpointError):  # A failed save has just been logged.
+def _close(managers: Iterable[_Closable | None]) -> None:
+    has_failed = _finish_saves()
+    for manager in list(filter(None, managers)):
+        try:
             manager.close()
+        except CheckpointError as error:
+            if not has_failed:
+                call(classes.Process.log_lost_save, str(error))
 
 
+atexit.register(_close, _managers)
 classes.Process.fail_exit_after_lost_saves()
 
 # This runs before all atexit functions, among which pyarrow's shuts down the S3 client.

@@ -1,5 +1,6 @@
 """Which ranks take part in a call."""
 
+import datetime
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.errors import GroupError, InvalidArgumentError
 
 ProcessGroup = Any  # torch.distributed has no such class in a build without it.
 
+_CONNECTING_TIME = datetime.timedelta(minutes=10)
 _store_group_numbers = itertools.count()
 
 
@@ -71,3 +73,25 @@ def members_of(options: Mapping[str, Any], *, collective: bool) -> Members:
         )
     name = members.group_name if collective or group is not None else None
     return Members(name, members.rank(), members.size())
+
+
+def gloo_group_beside(members: Members, prefix: str) -> StoreGroup | None:
+    """A group of the same ranks with connections of its own. None in a build without gloo.
+
+    new_group() would need every process of the job. `prefix` must be new to the store.
+    """
+    if not dist.is_gloo_available():
+        return None
+    c10d: Any = torch._C._distributed_c10d
+    store = c10d.PrefixStore(prefix, c10d._resolve_process_group(members.group).get_group_store())
+    try:
+        backend = c10d.ProcessGroupGloo(store, members.rank, members.world_size, _CONNECTING_TIME)
+    except RuntimeError as error:
+        raise GroupError(
+            f"rank {members.rank} cannot connect to the other nodes by gloo. Set "
+            f"GLOO_SOCKET_IFNAME to a network interface that they share: {error}"
+        ) from None
+    group = StoreGroup(store, members.rank, members.world_size)
+    kind = c10d.ProcessGroup.BackendType.GLOO
+    group.process_group._register_backend(torch.device("cpu"), kind, backend)
+    return group

@@ -18,7 +18,7 @@ from torchcairn._api.arguments import (
     with_listed_exclusions,
 )
 from torchcairn._api.assets import Assets, by_name
-from torchcairn._api.groups import StoreGroup, members_of
+from torchcairn._api.groups import StoreGroup, gloo_group_beside, members_of
 from torchcairn._api.preparing import Preparation
 from torchcairn._api.saving import save_state, wait_for_snapshots
 from torchcairn._api.status import Status
@@ -39,6 +39,9 @@ class Manager:
     `state` is held live. Without a directory it takes one from TORCHCAIRN_ROOT, or else does
     nothing. With torch.distributed initialised it is collective, unless `local` or `read_only`.
     docs/guides/manager.md explains the options.
+
+    With a `node_directory`, every step goes to `copies` of the nodes' own memories or disks, and
+    the first at or past each multiple of `persist_every` goes on to `directory`.
 
     Any thread may call it. A signal handler that interrupts a save or restore may call all but
     another save or restore.
@@ -64,6 +67,9 @@ class Manager:
         background: bool = True,
         overlap: bool = False,
         reuse: bool = False,
+        node_directory: StrPath | None = None,
+        copies: int | None = None,
+        persist_every: int | None = None,
         metadata: object = None,
         assets: Assets = None,
         **options: Unpack[SaveOptions],
@@ -98,12 +104,19 @@ class Manager:
             read_only=read_only,
             background=background,
             reuse=reuse,
+            node_directory=node_directory,
+            copies=copies,
+            persist_every=persist_every,
         )
-        self._core = run(arguments.open, None if directory is None else path_argument(directory))
+        place = None if directory is None else path_argument(directory)
+        carrier = None
+        if node_directory is not None and self._members.group and self._members.world_size > 1:
+            carrier = gloo_group_beside(self._members, run(arguments.name_transport))
+        self._core = run(arguments.open, place, carrier.group_name if carrier else None)
         path = wire.decode(call(self._core.directory))
         self.directory: str | None = None if path is None else os.fsdecode(path)
         workers.protect_from(call(self._core.signals))
-        exiting.close_at_exit(self)
+        (exiting.close_at_exit if node_directory is None else exiting.close_early_at_exit)(self)
         takes_snapshots = background and not read_only and path is not None
         self._preparation = (
             Preparation(self._core, state, self._exclude) if takes_snapshots else None
@@ -260,14 +273,14 @@ class Manager:
         wait_for_snapshots()
 
     def wait(self) -> None:
-        """Waits for the save in flight and the pruning. Raises if the save has failed."""
+        """Waits for saving, pruning and copying from the nodes. Raises if a save has failed."""
         wait_for_snapshots()
         run(self._core.wait)
 
     def close(self) -> None:
-        """Waits, and takes no more saves."""
+        """Waits, copies the newest step from the nodes if need be, and takes no more saves."""
         wait_for_snapshots()
-        run(self._core.close)
+        run(self._core.close, exiting.is_unwinding())
 
     def __repr__(self) -> str:
         """It waits for nothing, so it does not list the steps."""

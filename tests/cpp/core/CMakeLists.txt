@@ -16,6 +16,8 @@ add_cairn_test(core_test
     operation_test.cc
     manager_test.cc
     run_model_test.cc
+    nodes_test.cc
+    nodes_model_test.cc
     writers_test.cc
     threads_test.cc
     serving_test.cc

@@ -1,6 +1,5 @@
 // Random lives of a run, against a model of what it must keep. TORCHCAIRN_SEQUENCES sets how many,
 // and TORCHCAIRN_FIRST_SEED where they start.
-#include <cstdlib>
 #include <random>
 #include <ranges>
 
@@ -275,11 +274,6 @@ class Sequence {
   int32_t last_number_ = 0;
   std::string story_;
 };
-
-int64_t setting(const char* name, int64_t otherwise) {
-  const char* text = std::getenv(name);  // NOLINT(*-mt-unsafe): nothing sets any.
-  return parse_int(text == nullptr ? "" : text).value_or(otherwise);
-}
 
 TEST(RunModel, TheNewestStepAndAllThatRetentionKeepsAreThereAndRestore) {
   set_log_callback([](auto, auto&) {});

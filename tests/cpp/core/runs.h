@@ -1,6 +1,9 @@
 // Helpers for tests of the manager.
 #pragma once
 
+#include <cstdlib>
+#include <mutex>
+
 #include "base/text.h"
 #include "core/host_state.h"
 #include "manager/manager_core.h"
@@ -37,11 +40,18 @@ inline void copy_checkpoint(const std::string& from, const std::string& to) {
     write_file(target / file.name, read_range(*(source / file.name).open(), 0, file.size));
 }
 
+// From the environment.
+inline int64_t setting(const char* name, int64_t otherwise) {
+  const char* text = std::getenv(name);  // NOLINT(*-mt-unsafe): nothing sets any.
+  return parse_int(text == nullptr ? "" : text).value_or(otherwise);
+}
+
 // Collects the warnings for as long as it lives.
 class Warnings {
  public:
   Warnings() {
     set_log_callback([this](LogLevel level, const std::string& line) {
+      const std::scoped_lock lock(mutex_);
       if (level == LogLevel::kWarning) lines.push_back(line);
     });
   }
@@ -50,6 +60,9 @@ class Warnings {
   Warnings& operator=(const Warnings&) = delete;
 
   std::vector<std::string> lines;
+
+ private:
+  std::mutex mutex_;
 };
 
 }  // namespace torchcairn::test

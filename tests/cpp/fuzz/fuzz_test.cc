@@ -9,7 +9,8 @@ namespace {
 
 const std::map<std::string, const Target*> kTargets = {
     {"manifest", &kManifest},     {"layout", &kLayout},     {"safetensors", &kSafetensors},
-    {"tensorflow", &kTensorFlow}, {"libtorch", &kLibTorch}, {"stepindex", &kStepIndex}};
+    {"tensorflow", &kTensorFlow}, {"libtorch", &kLibTorch}, {"stepindex", &kStepIndex},
+    {"branch", &kBranch}};
 
 class Fuzz : public ::testing::TestWithParam<std::string> {
  protected:
@@ -22,7 +23,7 @@ class Fuzz : public ::testing::TestWithParam<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(Targets, Fuzz,
                          ::testing::Values("manifest", "layout", "safetensors", "tensorflow",
-                                           "libtorch", "stepindex"),
+                                           "libtorch", "stepindex", "branch"),
                          [](const auto& info) { return info.param; });
 
 // Otherwise a fuzzer would never get past the checksums.

@@ -19,5 +19,6 @@ extern const Target kSafetensors;
 extern const Target kTensorFlow;
 extern const Target kLibTorch;
 extern const Target kStepIndex;
+extern const Target kBranch;
 
 }  // namespace torchcairn::fuzz

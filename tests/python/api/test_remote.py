@@ -18,7 +18,9 @@ import torchcairn as tc
 from abilities import REMOTE_DRIVER, needs_remote_driver
 from cpp_peer import PEER, run_peer
 from helpers import assert_same, run_python, small_model, train
+from node_jobs import Rank
 from object_store import ACCESS_KEY, BUCKET, SECRET_KEY, Relay, Server
+from ranks import run_ranks
 
 PACKAGE = Path(tc.__file__).parent
 DRIVER = "libtorchcairn_remote.so"
@@ -494,3 +496,24 @@ def test_a_long_run_opens_in_few_requests(server, relay, prefix, url):
     for contents in (index, index[:-1]):
         server.request("PUT", f"{prefix}/steps.index", body=contents)
         assert tc.Manager(url, state).steps() == [0, 1, 2, 3]
+
+
+def go_on_with_nodes(_rank, folder, nodes, url, settings, steps):
+    os.environ.clear()
+    os.environ.update(settings)
+    rank = Rank(folder, nodes, main=url, assets={"a/b.txt": b"x"}, keep_last=1)
+    restored = rank.restore()
+    rank.save(*steps)
+    rank.manager.wait()
+    return restored
+
+
+def test_a_run_in_a_bucket_with_its_newest_steps_on_nodes(tmp_path, url):
+    def life(nodes, steps):
+        return run_ranks(2, go_on_with_nodes, tmp_path, nodes, url, dict(os.environ), steps)
+
+    assert life("ab", [100, 200, 201]) == [None, None]
+    assert life("cb", []) == [201, 201]
+    assert life("xy", []) == [200, 200]
+    assert tc.Manager(url, {}, read_only=True).steps() == [200]
+    tc.verify(f"{url}/200")

@@ -38,8 +38,11 @@ def new_store():
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
-def run_ranks(size, function, *arguments, store=None, dying=()):
-    """Returns what function(rank, *arguments) gave on each rank, or None for those that died."""
+def run_ranks(size, function, *arguments, store=None, dying=(), end_together=False):
+    """Returns what function(rank, *arguments) gave on each rank, or None for those that died.
+
+    With `end_together`, the first death ends the others too, as under torchrun.
+    """
     store = store or new_store()
     pipes, processes = [], []
     for rank in range(size):
@@ -62,6 +65,8 @@ def run_ranks(size, function, *arguments, store=None, dying=()):
                 succeeded, results[rank] = ready[0].recv()
             except EOFError:
                 assert rank in dying, f"rank {rank} died"
+                if end_together:
+                    break
             else:
                 assert succeeded, f"rank {rank}: {results[rank]}"
         return results

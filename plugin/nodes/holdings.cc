@@ -1,0 +1,83 @@
+#include "nodes/holdings.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "checkpoint/native_source.h"
+#include "format/names.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn {
+namespace {
+
+bool passes_checksums(const std::function<void()>& read) {
+  try {
+    read();
+    return true;
+  } catch (const CorruptionError&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+std::vector<StoredFile> stored_files(const std::string& save_id, const FileTable& table) {
+  std::vector<StoredFile> files;
+  for (const DataFile& file : table.files) files.push_back({file.name, file.size});
+  for (const AssetFile& asset : table.assets)
+    files.push_back({formatted("{}/{}", assets_name(save_id), asset.name), asset.size});
+  return files;
+}
+
+bool has_sound_manifest(const Location& directory) {
+  return (directory / kManifestName).stat() &&
+         passes_checksums([&] { ManifestReader(directory).verify_sections(); });
+}
+
+std::vector<uint32_t> sound_files(const Location& directory,
+                                  const std::function<bool(uint32_t)>& wanted, Scrutiny scrutiny,
+                                  const IoOptions& io) {
+  NativeSource source(directory);
+  const FileTable& table = source.manifest().table();
+  const std::vector<StoredFile> files = stored_files(source.summary().save_id, table);
+  std::vector<uint32_t> present;
+  std::set<uint32_t> damaged;
+  std::set<uint32_t> to_read;
+  for (uint32_t file = 0; file < files.size(); ++file) {
+    const auto info = wanted(file) ? (directory / files[file].name).stat() : std::nullopt;
+    if (!info) continue;
+    present.push_back(file);
+    if (info->size != files[file].size) {
+      damaged.insert(file);
+    } else if (scrutiny == Scrutiny::kContents && file < table.files.size()) {
+      to_read.insert(file);
+    } else if (scrutiny == Scrutiny::kContents) {
+      const AssetFile& asset = table.assets[file - table.files.size()];
+      if (!passes_checksums([&] { source.stream_asset(asset, [](std::string_view) {}); }))
+        damaged.insert(file);
+    }
+  }
+  if (!to_read.empty()) damaged.merge(source.find_damaged(to_read, {io.memory_budget, io.threads}));
+  for (const uint32_t file : damaged) {
+    const Location path = directory / files[file].name;
+    log_warning(formatted("dropping this node's copy {}, which is damaged", path.quoted()));
+    path.fs().remove(path.path());
+  }
+  std::erase_if(present, [&](uint32_t file) { return damaged.contains(file); });
+  return present;
+}
+
+std::shared_ptr<Source> source_that_asks(const Location& directory,
+                                         std::weak_ptr<std::set<uint32_t>> wishes) {
+  const auto ask = [directory, wishes = std::move(wishes)](const std::vector<DataFile>& files,
+                                                           const std::set<uint32_t>& needed) {
+    const auto wanted = wishes.lock();
+    if (!wanted) return;
+    std::ranges::copy_if(needed, std::inserter(*wanted, wanted->end()),
+                         [&](uint32_t file) { return !(directory / files[file].name).stat(); });
+    if (!wanted->empty())
+      throw CorruptionError((directory / files[*wanted->begin()].name).quoted() + " is missing");
+  };
+  return std::make_shared<NativeSource>(directory, ask);
+}
+
+}  // namespace torchcairn

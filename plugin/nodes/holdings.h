@@ -1,0 +1,34 @@
+// What one node has of a checkpoint that is spread over several.
+#pragma once
+
+#include <set>
+
+#include "checkpoint/source.h"
+
+namespace torchcairn {
+
+struct StoredFile {
+  std::string name;  // Relative to the checkpoint.
+  uint64_t size = 0;
+};
+
+// The data files, and then the assets. Ranks speak of a file by its place in this list.
+std::vector<StoredFile> stored_files(const std::string& save_id, const FileTable& table);
+
+// Whether the directory has a manifest that passes all its checksums.
+bool has_sound_manifest(const Location& directory);
+
+enum class Scrutiny : uint8_t { kSizes, kContents };
+
+// Those of the files that are `wanted` and there, and pass. It removes those that fail, with a
+// warning, so that another copy can take their place. The manifest must be sound.
+std::vector<uint32_t> sound_files(const Location& directory,
+                                  const std::function<bool(uint32_t)>& wanted, Scrutiny scrutiny,
+                                  const IoOptions& io);
+
+// Opens it. While `wishes` lives, a read that needs files from other nodes adds all of them to it,
+// and throws CorruptionError.
+std::shared_ptr<Source> source_that_asks(const Location& directory,
+                                         std::weak_ptr<std::set<uint32_t>> wishes);
+
+}  // namespace torchcairn

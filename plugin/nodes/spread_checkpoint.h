@@ -1,0 +1,62 @@
+// A checkpoint on the nodes. On each it is an ordinary checkpoint's directory, with the whole
+// manifest and only some of the other files.
+#pragma once
+
+#include "checkpoint/restore.h"
+#include "checkpoint/save_target.h"
+#include "nodes/delivery.h"
+#include "nodes/holdings.h"
+#include "nodes/node_map.h"
+
+namespace torchcairn {
+
+// The nodes of a job, as one rank knows them.
+struct Nodes {
+  NodeMap map;
+  Location directory;  // This node's.
+  std::shared_ptr<Transport> transport;
+  IoOptions io;
+};
+
+// One rank's side of it. All ranks call the same methods, and a failure is thrown on all. Methods
+// that take an operation by reference leave its last round to the caller.
+class SpreadCheckpoint {
+ public:
+  // `nodes` must outlive it.
+  SpreadCheckpoint(const Nodes& nodes, const std::string& name)
+      : nodes_(nodes), directory_(nodes.directory / name) {}
+
+  // Once each rank has written its files: puts every file on `copies` nodes, and then the manifest
+  // on all. Only rank 0 has the manifest.
+  void replicate(GroupOperation& operation, const Manifest* manifest, int copies);
+
+  // Each node fetches the files that its ranks need and lack, and keeps them. A damaged copy is
+  // replaced. Returns nothing, and changes no live state, if some file is on no node. Throws as
+  // restore_state() does.
+  std::optional<Restored> restore(const std::function<const LiveState&()>& describe,
+                                  const RestoreRequest& request);
+
+  // Copies one sound copy of each file to `target`, and commits it there under that one's own id.
+  // Throws CorruptionError if some file has none.
+  void copy_to(SaveTarget& target, GroupOperation operation);
+
+ private:
+  // Finds out who holds what, and says whether that is all.
+  bool survey(GroupOperation& operation, Scrutiny scrutiny);
+  bool share_manifest(GroupOperation& operation);
+  Shipments pass_manifest_on(std::vector<bool>& has_it, uint64_t size) const;
+  // Says whether any rank wanted anything.
+  bool fetch(GroupOperation& operation, const std::set<uint32_t>& wanted);
+  // One of the ranks that can read `file`, on the node that has had the least to do.
+  int choose_reader(uint32_t file);
+
+  const Nodes& nodes_;
+  Location directory_;
+  // On rank 0, after a survey.
+  std::vector<StoredFile> files_;
+  std::vector<std::vector<int>> holders_;  // The nodes, for each file.
+  std::map<int, uint64_t> bytes_by_node_;
+  std::map<int, size_t> files_by_node_;
+};
+
+}  // namespace torchcairn

@@ -64,6 +64,7 @@ nav:
       - guides/manager.md
       - guides/trainers.md
       - guides/distributed.md
+      - guides/nodes.md
       - guides/accelerators.md
       - guides/storage.md
       - guides/formats.md

@@ -36,6 +36,12 @@ def test_normalization():
     assert run_example("normalization.py").endswith("is 7.0\n")
 
 
+def test_elastic(path, tmp_path):
+    """`./dev test-cluster` takes a node away from it."""
+    arguments = path, tmp_path / "node", "--samples=50", "--pause=0"
+    assert "each of 50 samples came 1 to 1 times" in run_example("elastic.py", *arguments, ranks=2)
+
+
 def test_resharding(path):
     assert "on dp=2,tp=2" in run_example("resharding.py", path, "--tp", "2", ranks=4)
     assert "steps 6 to 10" in run_example("resharding.py", path)

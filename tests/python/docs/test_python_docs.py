@@ -28,6 +28,10 @@ def test_distributed_page(tmp_path):
     run_ranks(2, run_page, "docs/guides/distributed.md", tmp_path)
 
 
+def test_nodes_page(tmp_path):
+    run_ranks(2, run_page, "docs/guides/nodes.md", tmp_path)
+
+
 def test_dcp_page(tmp_path):
     run_ranks(2, run_page, "docs/guides/from-dcp.md", tmp_path)
     run_shell(*blocks("docs/guides/from-dcp.md", "sh"), tmp_path)

@@ -58,11 +58,12 @@ def environment_with(settings):
 class Server:
     """MinIO with one empty bucket. It speaks TLS if `directory`/certs has a certificate."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, host="127.0.0.1", launcher=()):
         self.directory = Path(directory)
+        self.host, self.launcher = host, launcher
         self.certificate = self.directory / "certs" / "public.crt"
         self.port = free_port()
-        self.endpoint = f"http{'s' * self.certificate.exists()}://127.0.0.1:{self.port}"
+        self.endpoint = f"http{'s' * self.certificate.exists()}://{host}:{self.port}"
 
     def __enter__(self):
         self.start()
@@ -83,8 +84,8 @@ class Server:
             "MINIO_CALLHOME_ENABLE": "off",
             "MINIO_BROWSER": "off",
         }
-        command = ["setpriv", "--pdeathsig", "KILL"]  # It must not outlive a test that crashes.
-        command += [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{self.port}"]
+        command = [*self.launcher, "setpriv", "--pdeathsig", "KILL"]  # In case a test crashes.
+        command += [MINIO, "server", "--quiet", "--address", f"{self.host}:{self.port}"]
         command += ["--certs-dir", self.certificate.parent, self.directory / "data"]
         log = self.directory / "log"
         with log.open("a") as output:
@@ -106,15 +107,15 @@ class Server:
 
     def connect(self):
         if not self.certificate.exists():
-            return http.client.HTTPConnection("127.0.0.1", self.port)
+            return http.client.HTTPConnection(self.host, self.port)
         context = ssl.create_default_context(cafile=self.certificate)
-        return http.client.HTTPSConnection("127.0.0.1", self.port, context=context)
+        return http.client.HTTPSConnection(self.host, self.port, context=context)
 
     def send(self, method, path, query="", body=None, connection=None):
         """One request with an AWS version 4 signature. `query` is sorted and escaped already."""
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         headers = {
-            "host": f"127.0.0.1:{self.port}",
+            "host": f"{self.host}:{self.port}",
             "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
             "x-amz-date": now,
         }

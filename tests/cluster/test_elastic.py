@@ -51,7 +51,7 @@ def test_three_nodes_go_on_from_the_newest_step_and_see_each_sample_once(tmp_pat
     agents = [start_agent(tmp_path, node, store.port) for node in range(4)]
     try:
         deadline = time.monotonic() + 300
-        while newest_on(tmp_path / "node0") < 37:
+        while min(newest_on(tmp_path / f"node{node}") for node in range(4)) < 37:
             assert time.monotonic() < deadline, logs()
             time.sleep(0.01)
         lost = next(i for i, log in enumerate(logs()) if ("4 ranks start" in log) == loses_rank_0)

@@ -1,5 +1,6 @@
 """The classes of ops/private. Call them through calls.py, which gives their errors a type."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -306,7 +307,7 @@ class ManagerArguments:
         read_only: bool | None,
         background: bool | None,
         reuse: bool | None,
-        node_directory: bytes | None,
+        node_directory: str | os.PathLike[str] | None,
         copies: int | None,
         persist_every: int | None,
     ) -> None: ...

@@ -90,8 +90,8 @@ bool stream_rows([[maybe_unused]] const Shape& shape, [[maybe_unused]] const Hos
                [&](int64_t source, int64_t target) {
                  const auto* in = reinterpret_cast<const __m128i*>(from.data + source * size);
                  auto* out = reinterpret_cast<__m128i*>(to.data + target * size);
-                 for (const __m128i* end = out + runs.bytes / sizeof *out; out != end; ++in, ++out)
-                   _mm_stream_si128(out, _mm_loadu_si128(in));
+                 for (size_t i = 0; i < runs.bytes / sizeof *out; ++i)
+                   _mm_stream_si128(out + i, _mm_loadu_si128(in + i));
                });
   _mm_sfence();  // Other threads need not see such stores before it.
   return true;

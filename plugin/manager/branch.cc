@@ -29,10 +29,15 @@ std::vector<ResumePoint> Branch::resume_order(const History& main,
   found_ = read_branch_record(run_);
   found_id_ = found_ ? found_->id : "";
   if (is_overtaken(main)) found_.reset();
+  furthest_stray_.reset();
   std::vector<ResumePoint> order;
   for (const std::string& name : on_nodes) {
     const std::optional<ResumePoint> point = ResumePoint::of_node_name(name);
-    if (point && is_on_line(*point)) order.push_back(*point);
+    if (point && is_on_line(*point)) {
+      order.push_back(*point);
+    } else if (point) {
+      furthest_stray_ = std::max(furthest_stray_, {point->position});
+    }
   }
   for (const HistoryEntry& entry : main.entries()) {
     if (!entry.superseded && !(found_ && found_->left_behind.contains(entry.commit_name())))

@@ -16,7 +16,9 @@ class Branch {
   // Whether, by that record, the nodes should have a step that the main directory lacks.
   bool expects_node_steps() const { return found_ && !found_->is_persisted; }
 
-  // The same, for a manager that has no nodes to ask.
+  // The furthest of `on_nodes` that does not count.
+  const std::optional<Position>& furthest_stray() const { return furthest_stray_; }
+  // Like expects_node_steps(), for a manager that has no nodes to ask.
   bool may_be_ahead_of(const History& main) { return resume_order(main, {}), expects_node_steps(); }
 
   struct Start {
@@ -42,6 +44,7 @@ class Branch {
   // From resume_order(): the record if it counts, and the id in it in any case.
   std::optional<BranchRecord> found_;
   std::string found_id_;
+  std::optional<Position> furthest_stray_;
 
   BranchRecord own_;
   std::string replaces_;

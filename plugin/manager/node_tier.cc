@@ -175,6 +175,7 @@ void NodeTier::continue_from(const std::optional<ResumePoint>& point, const Hist
     if (it.is_on_nodes()) names.insert(it.node_name());
   }
   tiers_->shelf->keep_only(std::move(names));
+  if (tiers_->options.overwrite) tiers_->shelf->sweep();
 }
 
 void NodeTier::note_restore(bool is_rollback) {
@@ -185,7 +186,15 @@ void NodeTier::note_restore(bool is_rollback) {
   }
 }
 
-void NodeTier::warn_if_all_are_new(const std::vector<ResumePoint>& order) const {
+void NodeTier::warn_of_what_is_not_in(const std::vector<ResumePoint>& order) const {
+  const std::optional<Position>& stray = tiers_->branch.furthest_stray();
+  if (stray && (order.empty() || stray > order[0].position)) {
+    log_warning(formatted(
+        "a node has {}, but by nodes.pb in {} that does not count, and the next save removes it. "
+        "The run has since been overwritten or has gone on from an earlier step, or else that file "
+        "was deleted",
+        stray->to_string(), tiers_->main.quoted()));
+  }
   if (!tiers_->branch.expects_node_steps() || std::ranges::any_of(order, &ResumePoint::is_on_nodes))
     return;
   log_warning(formatted("none of these nodes has a step of {}, so any that were saved {} are lost",

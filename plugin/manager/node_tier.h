@@ -30,8 +30,8 @@ class NodeTier : public std::enable_shared_from_this<NodeTier> {
                      std::span<const ResumePoint> needed, const std::optional<StepRecord>& record);
   // Call it before continue_from(), to say whether the user has chosen the step.
   void note_restore(bool is_rollback);
-  // On rank 0, if the nodes that had the run's newest steps seem to be gone.
-  void warn_if_all_are_new(const std::vector<ResumePoint>& order) const;
+  // On rank 0, if the nodes have a further step that does not count, or none although they should.
+  void warn_of_what_is_not_in(const std::vector<ResumePoint>& order) const;
 
   // Before a save: throws the failure of a copy that the ranks know has ended, and waits while the
   // backlog is too long for this one.

@@ -1,6 +1,5 @@
 #include "nodes/holdings.h"
 
-#include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/native_source.h"
 #include "format/names.h"
@@ -33,9 +32,8 @@ bool has_sound_manifest(const Location& directory) {
          passes_checksums([&] { ManifestReader(directory).verify_sections(); });
 }
 
-std::vector<uint32_t> sound_files(const Location& directory,
-                                  const std::function<bool(uint32_t)>& wanted, Scrutiny scrutiny,
-                                  const IoOptions& io) {
+Holdings find_holdings(const Location& directory, const std::function<bool(uint32_t)>& wanted,
+                       Scrutiny scrutiny, const IoOptions& io) {
   NativeSource source(directory);
   const FileTable& table = source.manifest().table();
   const std::vector<StoredFile> files = stored_files(source.summary().save_id, table);
@@ -57,13 +55,15 @@ std::vector<uint32_t> sound_files(const Location& directory,
     }
   }
   if (!to_read.empty()) damaged.merge(source.find_damaged(to_read, {io.memory_budget, io.threads}));
-  for (const uint32_t file : damaged) {
-    const Location path = directory / files[file].name;
-    log_warning(formatted("dropping this node's copy {}, which is damaged", path.quoted()));
-    path.fs().remove(path.path());
+  Holdings found;
+  for (const uint32_t file : present) {
+    if (damaged.contains(file)) {
+      found.damaged.push_back(directory / files[file].name);
+    } else {
+      found.sound.push_back(file);
+    }
   }
-  std::erase_if(present, [&](uint32_t file) { return damaged.contains(file); });
-  return present;
+  return found;
 }
 
 std::shared_ptr<Source> source_that_asks(const Location& directory,

@@ -20,11 +20,14 @@ bool has_sound_manifest(const Location& directory);
 
 enum class Scrutiny : uint8_t { kSizes, kContents };
 
-// Those of the files that are `wanted` and there, and pass. It removes those that fail, with a
-// warning, so that another copy can take their place. The manifest must be sound.
-std::vector<uint32_t> sound_files(const Location& directory,
-                                  const std::function<bool(uint32_t)>& wanted, Scrutiny scrutiny,
-                                  const IoOptions& io);
+struct Holdings {
+  std::vector<uint32_t> sound;
+  std::vector<Location> damaged;
+};
+
+// Looks at those of the files that are `wanted` and there. The manifest must be sound.
+Holdings find_holdings(const Location& directory, const std::function<bool(uint32_t)>& wanted,
+                       Scrutiny scrutiny, const IoOptions& io);
 
 // Opens it. While `wishes` lives, a read that needs files from other nodes adds all of them to it,
 // and throws CorruptionError.

@@ -1,5 +1,6 @@
 #include "nodes/spread_checkpoint.h"
 
+#include "base/log.h"
 #include "base/text.h"
 #include "engine/scratch.h"
 #include "format/manifest.h"
@@ -111,6 +112,7 @@ bool SpreadCheckpoint::survey(GroupOperation& operation, Scrutiny scrutiny) {
   if (!share_manifest(operation)) return false;
   const NodeMap& map = nodes_.map;
   const int rank = operation.rank();
+  Holdings own;
   const auto look = [&] {
     if (rank == 0) {
       ManifestReader manifest(directory_);
@@ -118,16 +120,24 @@ bool SpreadCheckpoint::survey(GroupOperation& operation, Scrutiny scrutiny) {
       holders_.assign(files_.size(), {});
     }
     const auto is_own = [&](uint32_t file) { return map.rank_on(map.node_of(rank), file) == rank; };
-    return Value::list_of(sound_files(directory_, is_own, scrutiny, nodes_.io));
+    own = find_holdings(directory_, is_own, scrutiny, nodes_.io);
+    return Value::list_of(own.sound);
   };
   const auto take = [&](int from, const Value& files) {
     for (const Value& file : files.as_list())
       holders_.at(file.as_int()).push_back(map.node_of(from));
   };
   const auto is_whole = [&] { return std::ranges::none_of(holders_, &std::vector<int>::empty); };
-  return operation
-      .exchange<Value, Value>(Round::kMore, {.offer = look, .take = take, .decide = is_whole})
-      .as_bool();
+  const auto verdict = operation.exchange<Value, Value>(
+      Round::kMore, {.offer = look, .take = take, .decide = is_whole});
+  if (!verdict.as_bool()) return false;
+  operation.all(Round::kMore, [&] {
+    for (const Location& file : own.damaged) {
+      log_warning(formatted("dropping this node's copy {}, which is damaged", file.quoted()));
+      file.fs().remove(file.path());
+    }
+  });
+  return true;
 }
 
 int SpreadCheckpoint::choose_reader(uint32_t file) {

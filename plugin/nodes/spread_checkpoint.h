@@ -41,7 +41,8 @@ class SpreadCheckpoint {
   void copy_to(SaveTarget& target, GroupOperation operation);
 
  private:
-  // Finds out who holds what, and says whether that is all.
+  // Finds out who holds what, and says whether that is all. Only then does it drop damaged copies,
+  // so that a step that is beyond repair fails in the same way at each restart.
   bool survey(GroupOperation& operation, Scrutiny scrutiny);
   bool share_manifest(GroupOperation& operation);
   Shipments pass_manifest_on(std::vector<bool>& has_it, uint64_t size) const;

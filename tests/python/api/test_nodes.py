@@ -176,7 +176,20 @@ def test_when_too_much_is_gone_all_fall_back_and_the_lost_nodes_never_count_agai
         assert warning.endswith("so the run resumes from step 100. 57 steps were lost")
     assert "saved after step 100 are lost" in run_job(tmp_path, "x", restore)[0][1][0]
     run_job(tmp_path, "xy", save, [101], 5000)
-    assert run_job(tmp_path, "abcx", restore, 5000) == [(101, [])] * 4
+    (first, (warning,)), *others = run_job(tmp_path, "abcx", restore, 5000)
+    assert (first, others) == (101, [(101, [])] * 3)
+    assert warning.startswith("a node has step 157, but by nodes.pb")
+
+
+def test_a_step_beyond_repair_fails_at_each_restart_and_overwrite_frees_the_node(tmp_path):
+    options = {"node_directory": tmp_path / "node", "persist_every": 100, "background": False}
+    tc.Manager(tmp_path / "run", {"x": torch.ones(3)}, **options).save(1)
+    flip_data_bit(*steps_on(tmp_path / "node"))
+    for _ in range(2):
+        with pytest.raises(tc.CorruptionError, match="To start afresh"):
+            resumed(tmp_path / "run", **options)
+    assert resumed(tmp_path / "run", overwrite=True, **options)[1] is None
+    assert steps_on(tmp_path / "node") == []
 
 
 def fill_node(rank):

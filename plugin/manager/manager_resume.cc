@@ -151,7 +151,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   request.options = restore_options(std::move(request.options));
   History found;
   const std::vector<ResumePoint> order = agree_on_order(step, found);
-  if (nodes_ && !step) nodes_->warn_of_what_is_not_in(order);
+  if (nodes_ && !step) nodes_->warn_of_unusable_steps(order);
   const std::vector<ResumePoint> candidates = step ? points_at(*step, order) : order;
 
   std::optional<CorruptionError> damage;

@@ -175,6 +175,7 @@ void NodeTier::continue_from(const std::optional<ResumePoint>& point, const Hist
     if (it.is_on_nodes()) names.insert(it.node_name());
   }
   tiers_->shelf->keep_only(std::move(names));
+  // Otherwise not before a save, in case the job is stopped for nodes that can still come back.
   if (tiers_->options.overwrite) tiers_->shelf->sweep();
 }
 
@@ -186,7 +187,7 @@ void NodeTier::note_restore(bool is_rollback) {
   }
 }
 
-void NodeTier::warn_of_what_is_not_in(const std::vector<ResumePoint>& order) const {
+void NodeTier::warn_of_unusable_steps(const std::vector<ResumePoint>& order) const {
   const std::optional<Position>& stray = tiers_->branch.furthest_stray();
   if (stray && (order.empty() || stray > order[0].position)) {
     log_warning(formatted(

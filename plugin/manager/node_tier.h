@@ -31,7 +31,7 @@ class NodeTier : public std::enable_shared_from_this<NodeTier> {
   // Call it before continue_from(), to say whether the user has chosen the step.
   void note_restore(bool is_rollback);
   // On rank 0, if the nodes have a further step that does not count, or none although they should.
-  void warn_of_what_is_not_in(const std::vector<ResumePoint>& order) const;
+  void warn_of_unusable_steps(const std::vector<ResumePoint>& order) const;
 
   // Before a save: throws the failure of a copy that the ranks know has ended, and waits while the
   // backlog is too long for this one.
@@ -58,8 +58,8 @@ class NodeTier : public std::enable_shared_from_this<NodeTier> {
 
   std::shared_ptr<Tiers> tiers_;
   Persister persister_{tiers_};
-  std::optional<NodeStep>
-      newest_;  // That this manager has saved, or restored from the nodes alone.
+  // The last step that this manager has saved, or has restored and not found in the main directory.
+  std::optional<NodeStep> newest_;
   // The same from before a rollback, with its parent in the main directory, until the next save.
   std::optional<std::pair<NodeStep, std::optional<Position>>> before_rollback_;
   // A save whose last round has failed, so that it may be the first of the current branch.

@@ -58,6 +58,7 @@ add_library(torchcairn_core STATIC
   format/names.cc
   format/records_codec.cc
   format/safetensors_header.cc
+  format/sealed.cc
   format/sections.cc
   group/channel.cc
   group/follower.cc

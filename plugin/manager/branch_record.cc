@@ -3,8 +3,7 @@
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "format/codec.h"
-#include "format/hash.h"
+#include "format/sealed.h"
 
 namespace torchcairn {
 namespace {
@@ -24,20 +23,16 @@ std::string branch_of(std::string_view save_id) {
 std::string encode_branch_record(const BranchRecord& record) {
   Value::List ancestors;
   for (const ResumePoint& point : record.ancestors) ancestors.emplace_back(point.node_name());
-  const std::string body = encode(Value::dict({{"id", record.id},
-                                               {"ancestors", Value::list(std::move(ancestors))},
-                                               {"left_behind", Value::list_of(record.left_behind)},
-                                               {"sequence", record.sequence},
-                                               {"is_persisted", record.is_persisted}}));
-  return hash_of(body) + body;
+  return seal(Value::dict({{"id", record.id},
+                           {"ancestors", Value::list(std::move(ancestors))},
+                           {"left_behind", Value::list_of(record.left_behind)},
+                           {"sequence", record.sequence},
+                           {"is_persisted", record.is_persisted}}));
 }
 
 std::optional<BranchRecord> decode_branch_record(std::string_view bytes) {
-  const std::string_view body = bytes.substr(std::min(bytes.size(), kHashSize));
-  if (!bytes.starts_with(hash_of(body))) return std::nullopt;
   try {
-    Value fields;
-    decode(body, fields);
+    const Value fields = unseal(bytes);
     if (fields["sequence"].as_int() < 0) return std::nullopt;
     BranchRecord record{.id = fields["id"].as_string(),
                         .sequence = static_cast<uint64_t>(fields["sequence"].as_int()),

@@ -148,6 +148,7 @@ std::vector<Position> History::update(const Location& directory,
   std::vector<Position> unknown;
   std::vector<int64_t> steps;
   for (const std::string& name : names) {
+    // A run can have thousands of steps, and of_directory() splits and formats each name.
     const bool is_plain = !name.empty() && name[0] >= '1' && name[0] <= '9';
     if (const std::optional<int64_t> step = is_plain ? parse_int(name) : std::nullopt) {
       steps.push_back(*step);

@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "format/codec.h"
-#include "format/hash.h"
+#include "format/sealed.h"
 
 namespace torchcairn {
 namespace {
@@ -17,7 +17,7 @@ bool keeps_index(const Location& run) { return run.fs().traits().is_object_store
 
 }  // namespace
 
-// It is a hash, and then a list of each step and its summary in turn.
+// It is a list of each step and its summary in turn.
 std::string index_of(const History& history) {
   Value::List items;
   for (const HistoryEntry& entry : history.entries()) {
@@ -27,17 +27,13 @@ std::string index_of(const History& history) {
     items.emplace_back(entry.position.step);
     items.emplace_back(encode(summary));
   }
-  const std::string body = encode(Value::list(std::move(items)));
-  return hash_of(body) + body;
+  return seal(Value::list(std::move(items)));
 }
 
 History parse_index(std::string_view bytes) {
-  const std::string_view body = bytes.substr(std::min(bytes.size(), kHashSize));
-  if (!bytes.starts_with(hash_of(body))) return {};
   std::vector<HistoryEntry> entries;
   try {
-    Value list;
-    decode(body, list);
+    const Value list = unseal(bytes);
     const Value::List& items = list.as_list();
     for (size_t i = 0; i + 1 < items.size(); i += 2) {
       HistoryEntry entry{.position = {items[i].as_int()}, .readable = true};

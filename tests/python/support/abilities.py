@@ -28,4 +28,3 @@ needs_old_torch_files = pytest.mark.skipif(
 REMOTE_DRIVER = next(
     Path(torchcairn.__file__).parents[1].glob("torchcairn*/lib/libtorchcairn_remote.so"), None
 )
-needs_remote_driver = pytest.mark.skipif(REMOTE_DRIVER is None, reason="built without Arrow")

@@ -128,3 +128,8 @@ def run_python(code, *arguments, check=True, **options):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def weights(mebibytes, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {"w": torch.rand(mebibytes * 256, 1024, generator=generator), "seed": seed}

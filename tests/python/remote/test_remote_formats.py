@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 
 import numpy as np
 import pytest
@@ -11,27 +10,10 @@ import torch.distributed.checkpoint as dcp
 
 import object_store
 import torchcairn as tc
-from abilities import needs_remote_driver
 from helpers import ROOT, assert_same, flip_data_bit
 from pages import run_page
 
 BUCKET = f"s3://{object_store.BUCKET}"
-
-pytestmark = [
-    pytest.mark.skipif(object_store.MINIO is None, reason="minio is not on PATH"),
-    needs_remote_driver,
-]
-
-
-@pytest.fixture
-def server(tmp_path_factory, monkeypatch):
-    with object_store.Server(tmp_path_factory.mktemp("minio")) as running:
-        for name in list(os.environ):
-            if not object_store.is_inherited(name):
-                monkeypatch.delenv(name)
-        for name, value in object_store.client_settings(running.endpoint).items():
-            monkeypatch.setenv(name, value)
-        yield running
 
 
 def test_conversions_write_to_a_bucket_and_read_from_it(server, path):
@@ -104,8 +86,8 @@ def test_a_file_with_more_parts_than_s3_takes_is_refused_before_any_is_sent(serv
         file.truncate(file.tell() + size)  # It takes no room.
     for name, to in [("a.safetensors", "safetensors"), ("a", "safetensors"), ("a", "tf")]:
         with pytest.raises(tc.UnsupportedError, match="at most 105 GB"):
-            tc.convert(huge, f"{BUCKET}/{name}", to)
-    assert not server.keys("")
+            tc.convert(huge, f"{BUCKET}/huge/{name}", to)
+    assert not server.keys("huge")
 
 
 def test_the_example_in_the_docs(server, tmp_path, monkeypatch):

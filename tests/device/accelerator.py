@@ -16,6 +16,7 @@ from helpers import ROOT
 NAME = os.environ.get("TORCHCAIRN_TEST_DEVICE", "sim")
 IS_SIMULATED = NAME == "sim"
 only_simulated = pytest.mark.skipif(not IS_SIMULATED, reason="only the simulated device counts")
+only_cuda = pytest.mark.skipif(NAME != "cuda", reason="it needs a real GPU")
 
 
 def _generator(device):

@@ -29,6 +29,7 @@ from torchcairn.integrations.transformers import Trainer
 CONTEXT.set_forkserver_preload(["jobs", "peft", "pytest"])
 # Those releases have faults of their own, which the tests name where they matter.
 IS_OLDEST = transformers.__version__.startswith("4.")
+DEVICE = "cuda" if os.environ.get("TORCHCAIRN_TEST_DEVICE") == "cuda" else "cpu"
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def samples(count):
 
 
 def loss_of(model, step):
-    batch = tokens(step, rank())[None]
+    batch = tokens(step, rank())[None].to(DEVICE)
     return model(input_ids=batch, labels=batch).loss
 
 
@@ -90,7 +91,7 @@ def digest(model):
     hasher = hashlib.sha256()
     for weight in model.state_dict().values():
         whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
-        hasher.update(whole.contiguous().numpy())
+        hasher.update(whole.cpu().contiguous().numpy())
     return hasher.hexdigest()
 
 
@@ -109,7 +110,7 @@ def shard_with(accelerator):
 def training_arguments(job, **changes):
     usual = {"max_steps": job.steps, "save_steps": job.every, "save_total_limit": 2}
     usual |= {"per_device_train_batch_size": 1, "learning_rate": 1e-3, "warmup_steps": 2}
-    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
     return transformers.TrainingArguments(str(job.directory), **usual | quiet | changes)
 
 
@@ -167,7 +168,7 @@ def with_accelerate(job):
         str(job.directory), automatic_checkpoint_naming=True, total_limit=2
     )
     cls = accelerate.Accelerator if job.stock else Accelerator
-    accelerator = cls(cpu=True, project_config=project)
+    accelerator = cls(cpu=DEVICE == "cpu", project_config=project)
     accelerator.checkpoint_options = job.options
     if job.sharded:
         shard_with(accelerator)
@@ -212,7 +213,7 @@ class Tuner(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
-QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": DEVICE}
 
 
 def with_lightning(job, save_last="link"):
@@ -251,7 +252,7 @@ class ModelAndOptimizer:
 
 
 def with_dcp(job, blocks_if_stock=False):
-    library, model = stock_dcp if job.stock else dcp, language_model(job)
+    library, model = stock_dcp if job.stock else dcp, language_model(job).to(DEVICE)
     if job.sharded:
         fully_shard(model)
     elif size() > 1:

@@ -32,7 +32,7 @@ Pointer<CallTask> open_package(const std::string& path, int64_t runners) {
       throw;
     } catch (const std::exception& error) {
       throw InvalidArgumentError(formatted("cannot load {} as a package of AOTInductor: {}",
-                                           quote(path), split(error.what(), '\n')[0]));
+                                           quote(path), first_line(error.what())));
     }
   });
 }

@@ -104,8 +104,7 @@ ArchiveEntries entries_written_by(const std::function<void(OutputArchive&)>& sav
   try {
     save(archive);
   } catch (const std::exception& error) {
-    with_key(UnsupportedError(formatted("its save() failed: {}", split(error.what(), '\n')[0])),
-             key);
+    with_key(UnsupportedError(formatted("its save() failed: {}", first_line(error.what()))), key);
   }
   return entries_in((archive.*pointer_to(WrittenTag()))._ivalue());
 }
@@ -140,7 +139,7 @@ void write_entry(OutputArchive& archive, const std::string& name, const State& s
     archive.write(name, entry_from(saved));
   } catch (const std::exception& error) {
     throw MismatchError(formatted("an archive cannot hold what was saved as {}: {}", quote(name),
-                                  split(error.what(), '\n')[0]));
+                                  first_line(error.what())));
   }
 }
 

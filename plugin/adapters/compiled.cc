@@ -44,10 +44,9 @@ std::map<std::string, at::Tensor> make_constants_writable(Runner& runner) {
 
 // A weight that is not among the constants may be part of the code, where it would stay as it was.
 void refuse_folded(const std::string& key, Status& status) {
-  const auto name_of = [](std::string_view it) { return relative_key(it, parent_key(it)); };
   const auto is_own = [&](const std::string& it) { return is_under(it, key); };
   for (const std::string& saved : status.unused) {
-    if (!is_own(saved) || name_of(saved) == "num_batches_tracked") continue;
+    if (!is_own(saved) || last_segment(saved) == "num_batches_tracked") continue;
     status.reasons[saved] =
         "the package has no such constant, so compiling has folded it into the code or dropped it. "
         "Compile with aot_inductor.use_runtime_constant_folding and without freezing, or exclude "
@@ -56,8 +55,8 @@ void refuse_folded(const std::string& key, Status& status) {
   std::erase_if(status.unused, is_own);
   // Tracing makes constants of the tensors that the code writes out.
   std::erase_if(status.missing, [&](const std::string& it) {
-    return is_own(it) && (name_of(it).starts_with("_tensor_constant") ||
-                          name_of(it).starts_with("lifted_tensor"));
+    return is_own(it) && (last_segment(it).starts_with("_tensor_constant") ||
+                          last_segment(it).starts_with("lifted_tensor"));
   });
 }
 

@@ -33,8 +33,8 @@ std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOpti
 
 std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
                                                 RestoreOptions options) {
-  options = core_->restore_options(std::move(options));
-  StateRestoration restoration(state_, options);
+  const RestoreOptions merged = core_->restore_options(options);
+  StateRestoration restoration(state_, merged);
   std::optional<Restored> restored =
       core_->restore(step, restoration.describer(), restoration.request());
   restore_options_ = std::move(options);
@@ -61,14 +61,17 @@ bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
 }
 
 bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extras) {
-  const auto describe_state = [this] { return describe(state_, Purpose::kSave).live; };
   if (due) {
-    core_->save(describe_state, metrics, extras);
-  } else if (at::accelerator::getAccelerator()) {
-    core_->prepare(describe_state,
-                   /*is_complete=*/true);  // The optimizers have their slots by now.
+    core_->save([this] { return describe(state_, Purpose::kSave).live; }, metrics, extras);
+  } else {
+    prepare(/*is_complete=*/true);  // The optimizers have their slots by now.
   }
   return due;
+}
+
+void Manager::prepare(bool is_complete) {
+  if (!at::accelerator::getAccelerator()) return;
+  core_->prepare([this] { return describe(state_, Purpose::kSave).live; }, is_complete);
 }
 
 void Manager::report(const Metrics& metrics) {
@@ -130,8 +133,12 @@ void Manager::Epochs::advance() {
   const std::scoped_lock turn(manager_.core_->turn());
   EpochLoop::Action action = loop_->next();
   for (; action == kRestore || action == kSave; action = loop_->next()) {
-    if (action == kRestore) manager_.restore_in_turn({}, manager_.restore_options_);
-    manager_.save_if(action == kSave);
+    if (action == kSave) {
+      manager_.save_if(true);
+    } else {
+      manager_.restore_in_turn({}, manager_.restore_options_);
+      manager_.prepare(/*is_complete=*/false);
+    }
   }
   epoch_ = action == kRunEpoch ? std::optional(loop_->epoch()) : std::nullopt;
 }

@@ -76,7 +76,7 @@ void StateRestoration::apply(const Restored& restored) const {
     try {
       description_->targets.at(delivery.live)(results.build(delivery.result))();
     } catch (const std::exception& error) {
-      throw MismatchError(refusal_text(delivery.key, split(error.what(), '\n')[0]));
+      throw MismatchError(refusal_text(delivery.key, first_line(error.what())));
     }
   }
   for (const Assignment& ending : description_->endings) ending();

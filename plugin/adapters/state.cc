@@ -190,8 +190,8 @@ State State::operator[](std::string_view name) const {
   if (std::optional<State> found = find(*this, name)) return *found;
   std::vector<std::string> names;
   for (const auto& [other, item] : items()) names.push_back(quote(other));
-  throw NotFoundError(formatted("there is no entry {}. There are {}", quote(name),
-                                names.empty() ? "none" : join_first(names, 10)));
+  throw NotFoundError(
+      formatted("there is no entry {}. There are {}", quote(name), join_first(names, 10)));
 }
 
 State State::operator[](size_t index) const { return (*this)[std::to_string(index)]; }

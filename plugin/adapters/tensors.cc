@@ -115,7 +115,7 @@ ArrayFactory tensor_factory(const std::string& device) {
     fallback = at::empty({0}, at::device(c10::Device(device))).device();
   } catch (const std::exception& error) {
     throw InvalidArgumentError(
-        formatted("cannot use the device {}: {}", quote(device), split(error.what(), '\n')[0]));
+        formatted("cannot use the device {}: {}", quote(device), first_line(error.what())));
   }
   if (fallback->is_meta())
     throw InvalidArgumentError(

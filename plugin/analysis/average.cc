@@ -47,7 +47,7 @@ std::map<std::string, SelectedTensor> selected_tensors(Source& source, const Sel
   std::map<std::string, SelectedTensor> found;
   for (const KeyEntry& entry : walk_keys(source.graph())) {
     const TensorId tensor = source.graph().nodes[entry.node].tensor;
-    if (tensor != kNoId && selection.of(entry.key) == Selected::kWholly)
+    if (tensor != kNoId && selection.takes_leaf(entry.key))
       found[entry.key] = {tensor, entry.is_part};
   }
   return found;
@@ -71,7 +71,7 @@ class AverageSource final : public Source {
     }
     for (const auto& [key, tensor] : own) {
       TensorSpec& spec = graph_.tensors[tensor.id];
-      const bool is_count = spec.shape.empty() && relative_key(key, parent_key(key)) == "step";
+      const bool is_count = spec.shape.empty() && last_segment(key) == "step";
       if (tensor.is_part) note_not_averaged(parent_key(key));
       if (tensor.is_part || is_count || !can_be_averaged(spec.dtype)) continue;
       is_averaged_[tensor.id] = true;

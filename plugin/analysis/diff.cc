@@ -56,7 +56,7 @@ class DiffMaker {
                Comparison::Side Comparison::* side) {
     for (const KeyEntry& entry : walk_keys(graph)) {
       const Node& node = graph.nodes[entry.node];
-      if (!node.is_leaf() || selection.of(entry.key) != Selected::kWholly) continue;
+      if (!node.is_leaf() || !selection.takes_leaf(entry.key)) continue;
       const std::string key = renames.apply(entry.key);
       Comparison::Side& leaf = diff_.keys[key].*side;
       if (leaf.node != nullptr &&
@@ -71,9 +71,7 @@ class DiffMaker {
   // A misspelt key must not pass for "no differences".
   void check_selects(const Renames& renames, const std::string& prefix) const {
     const Selection selection = renames.apply(Selection({prefix}));
-    const auto is_selected = [&](const auto& key) {
-      return selection.of(key.first) == Selected::kWholly;
-    };
+    const auto is_selected = [&](const auto& key) { return selection.takes_leaf(key.first); };
     if (std::ranges::none_of(diff_.keys, is_selected)) {
       throw NotFoundError(
           formatted("neither checkpoint has anything under {}. Keys are selected by whole segments",

@@ -49,9 +49,12 @@ std::string vformatted(fmt::string_view pattern, fmt::format_args arguments) {
 }
 
 std::string join_first(std::span<const std::string> parts, size_t limit) {
+  if (parts.empty()) return "none";
   if (parts.size() <= limit) return join(parts, ", ");
   return formatted("{} and {} more", join(parts.first(limit), ", "), parts.size() - limit);
 }
+
+std::string_view first_line(std::string_view text) { return text.substr(0, text.find('\n')); }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;

@@ -29,10 +29,11 @@ std::string join(const auto& parts, std::string_view separator) {
   return out;
 }
 
-// "a, b, c and 4 more".
+// "a, b, c and 4 more", or "none".
 std::string join_first(std::span<const std::string> parts, size_t limit);
 
 std::vector<std::string_view> split(std::string_view text, char separator);
+std::string_view first_line(std::string_view text);
 
 // The whole of `text` as a number, or nothing.
 std::optional<int64_t> parse_int(std::string_view text);

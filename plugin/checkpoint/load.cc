@@ -124,8 +124,7 @@ Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options
     SavedView view(source.graph(), Selection({key}), {});
     if (const EntryId id = view.find(key); id != kNoId && view.node(id).is_leaf()) {
       throw InvalidArgumentError(formatted("{} is {}, and no state dict. Read it with load",
-                                           key_text(key),
-                                           view.graph().describe(view.entries()[id].node)));
+                                           key_text(key), view.describe(id)));
     }
     Node root{.kind = NodeKind::kModule, .value = view.module_versions(key)};
     return read_part(source, flat_part(view, view.flat_entries(key), key, std::move(root)),
@@ -223,7 +222,7 @@ Asset load_asset(const SourceOpener& open, const std::string& name) {
       names.push_back(quote(asset.name));
     }
     throw NotFoundError(formatted("{} has no asset {}. It has {}", quote(source.path()),
-                                  quote(name), names.empty() ? "none" : join_first(names, 10)));
+                                  quote(name), join_first(names, 10)));
   });
 }
 

@@ -103,33 +103,6 @@ std::set<uint32_t> NativeSource::files_for(std::span<const ReadRequest* const> r
   return needed;
 }
 
-std::set<uint32_t> NativeSource::find_damaged(const std::set<uint32_t>& among,
-                                              const IoOptions& options) {
-  files();
-  const std::vector<TensorSpec>& tensors = graph().tensors;
-  std::map<uint32_t, PieceReader> readers;
-  for (const uint32_t file : among) readers.try_emplace(file, *this, options);
-  for (TensorId tensor = 0; tensor < tensors.size(); ++tensor) {
-    for (const Piece& piece : manifest_.pieces(tensor)) {
-      if (!among.contains(piece.file)) continue;
-      readers.at(piece.file)
-          .add({tensor, "", nullptr, {{piece.box, piece.box.origin}}}, tensors[tensor].stored_dtype,
-               {&piece, 1});
-    }
-  }
-  std::set<uint32_t> damaged;
-  for (auto& [file, reader] : readers) {
-    try {
-      open(file);
-      reader.check_files();
-      reader.run();
-    } catch (const CorruptionError&) {
-      damaged.insert(file);
-    }
-  }
-  return damaged;
-}
-
 std::string NativeSource::digest(TensorId tensor) {
   const TensorSpec& spec = graph().tensors[tensor];
   files();

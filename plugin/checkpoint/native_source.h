@@ -41,9 +41,6 @@ class NativeSource final : public Source, public PieceFiles {
   // Equal for tensors that are stored alike and hold the same bytes. It reads none of those.
   std::string digest(TensorId tensor);
 
-  // Reads every byte of these data files, and returns those that are missing or damaged.
-  std::set<uint32_t> find_damaged(const std::set<uint32_t>& among, const IoOptions& options);
-
   // Call before the methods of PieceFiles.
   const std::vector<DataFile>& files();
   ManifestReader& manifest() { return manifest_; }

@@ -82,22 +82,24 @@ MatchedRestore agree(GroupOperation& operation, const std::function<MatchedResto
   return matched;
 }
 
-// The first optimizer that has a whole group among `keys`.
-std::optional<std::string> optimizer_with_group(const std::vector<std::string>& keys,
+// The first optimizer that has a whole group among `keys`, although others of its keys match.
+std::optional<std::string> optimizer_with_group(const Status& status,
+                                                const std::vector<std::string>& keys,
                                                 std::string_view ending) {
   for (const std::string& key : keys) {
     if (!key.ends_with(ending)) continue;
     const std::string_view groups =
         parent_key(std::string_view(key.data(), key.size() - ending.size()));
-    if (relative_key(groups, parent_key(groups)) == "param_groups")
+    const auto is_its = [&](const std::string& other) { return is_under(other, groups); };
+    if (last_segment(groups) == "param_groups" && std::ranges::any_of(status.restored, is_its))
       return key_text(parent_key(groups));
   }
   return std::nullopt;
 }
 
 std::string mismatch_advice(const Status& status, const RestoreOptions& options) {
-  const auto only_saved = optimizer_with_group(status.unused, ".lr");
-  const auto only_live = optimizer_with_group(status.missing, "");
+  const auto only_saved = optimizer_with_group(status, status.unused, ".lr");
+  const auto only_live = optimizer_with_group(status, status.missing, "");
   if (only_saved && !only_live && status.missing.empty()) {
     return formatted(
         "{} was saved with a parameter group that the live one lacks. If it was added "

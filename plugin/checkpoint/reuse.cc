@@ -132,11 +132,8 @@ class Reuse {
   void check_sound(const std::vector<size_t>& members, const IoOptions& options) {
     PieceReader reader(previous_,
                        {.memory_budget = options.memory_budget, .threads = options.threads});
-    for (const size_t i : members) {
-      const Piece& twin = twins_[i];
-      reader.add({twin.tensor, pieces_[i].key, nullptr, {{twin.box, twin.box.origin}}},
-                 pieces_[i].stored_dtype, {&twin, 1});
-    }
+    for (const size_t i : members)
+      reader.add_to_verify(twins_[i], pieces_[i].key, pieces_[i].stored_dtype);
     reader.check_files();
     reader.run();
   }

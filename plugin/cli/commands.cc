@@ -262,7 +262,9 @@ class CommandLine {
     add_rename(command);
     command.add_option("--dtype", convert_.dtype, "Convert floating-point tensors to this type")
         ->option_text("DTYPE");
-    command.add_option("--shard-size", convert_.shard_size, "The largest safetensors shard")
+    command
+        .add_option("--shard-size", convert_.shard_size,
+                    "The largest safetensors or TensorFlow shard")
         ->transform(CLI::AsSizeValue(true))
         ->option_text("SIZE");
     add_io(command);

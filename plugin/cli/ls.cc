@@ -144,7 +144,7 @@ class Listing {
       for (const std::string& name : metric_names_) names.push_back(quote(name));
       throw NotFoundError(formatted("no step of {} has the metric {}. They have {}",
                                     directory_.quoted(), quote(ranking_.metric),
-                                    names.empty() ? "none" : join_first(names, 10)));
+                                    join_first(names, 10)));
     }
   }
 

@@ -95,7 +95,7 @@ void show_all_steps(const std::string& run, const Common& common) {
   for (const std::string& path : paths) {
     const Measured measured = measure({path}, common);
     add_statistics(table, Location::resolve(path).name(), measured.total,
-                   join_first(measured.bad_keys, 2));
+                   measured.bad_keys.empty() ? "" : join_first(measured.bad_keys, 2));
     if (common.json) steps.push_back(measured_json(measured));
   }
   common.json ? print_json({{"steps", std::move(steps)}}) : print(table.to_string());

@@ -114,6 +114,10 @@ void PieceReader::add(const ReadRequest& request, DType stored_dtype,
   }
 }
 
+void PieceReader::add_to_verify(const Piece& piece, std::string_view key, DType stored_dtype) {
+  add({piece.tensor, key, nullptr, {{piece.box, piece.box.origin}}}, stored_dtype, {&piece, 1});
+}
+
 void PieceReader::add_piece(const ReadRequest& request, const Block& block, DType dtype,
                             const Piece& piece, const Box& wanted) {
   if (volume(piece.box.shape) * element_size(dtype) <= workload_.window) {

@@ -46,6 +46,8 @@ class PieceReader {
 
   // `pieces` are all of the tensor's, and lie within it and within their files.
   void add(const ReadRequest& request, DType stored_dtype, std::span<const Piece> pieces);
+  // Its bytes are checked, and go nowhere.
+  void add_to_verify(const Piece& piece, std::string_view key, DType stored_dtype);
 
   // Opens each file that is needed. No target has changed yet. Call it before run().
   void check_files();

@@ -38,6 +38,12 @@ Workload Workload::plan_writing(const IoOptions& options, const FileSystemTraits
   return {std::clamp<size_t>(affordable, 1, unbuffered.threads), kSmallestWindow, kSmallestWindow};
 }
 
+Workload Workload::plan_converting(const IoOptions& options, const FileSystemTraits& traits) {
+  Workload workload = plan(options, traits);
+  workload.threads = plan_writing(options, traits).threads;
+  return workload;
+}
+
 std::byte* Scratch::reserve(size_t size) {
   if (!memory_ || size > size_) {
     memory_.reset();

@@ -15,6 +15,8 @@ struct Workload {
   static Workload plan(const IoOptions& options, const FileSystemTraits& traits);
   // Leaves room for the file system's write buffers, if need be down to a single thread.
   static Workload plan_writing(const IoOptions& options, const FileSystemTraits& traits);
+  // As many threads as that, with windows that also suit reading a remote source.
+  static Workload plan_converting(const IoOptions& options, const FileSystemTraits& traits);
 };
 
 // A staging buffer that is allocated when it is first needed, and then reused.

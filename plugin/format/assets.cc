@@ -50,7 +50,7 @@ class AssetWriter {
           quote(name)));
     }
     const Location file = directory_ / name;
-    const Location parent = file.parent().value_or(directory_);
+    const Location parent = file.directory();
     if (directories_.insert(parent.path()).second) make_directories(parent);
     return file;
   }

@@ -30,11 +30,7 @@ FilesBySave list_saves(const Location& directory) {
 void remove_entries(const Location& directory, const std::vector<FileInfo>& entries,
                     size_t threads = 1) {
   const auto remove = [&](size_t i, size_t) {
-    if (entries[i].is_directory && !entries[i].is_link) {
-      remove_tree(directory / entries[i].name);
-    } else {
-      directory.fs().remove((directory / entries[i].name).path());
-    }
+    remove_entry(directory, entries[i]);
     note_progress();
   };
   // A cancelled save still clears up after itself, which parallel_for() would refuse.

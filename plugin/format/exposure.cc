@@ -102,7 +102,7 @@ class Exposure {
 
   // Returns the directory that has changed.
   std::string move_into_place(const Location& ready, const Location& target) const {
-    const Location parent = target.parent().value_or(directory_);
+    const Location parent = target.directory();
     make_directories(parent);
     try {
       directory_.fs().rename(ready.path(), target.path());
@@ -193,11 +193,7 @@ void remove_taken_over(const Location& directory, const Manifest& manifest,
         return fnmatch(pattern.c_str(), entry.name.c_str(), 0) == 0;
       });
       if (!matches || !is_exposable_name(entry.name) || exposure.has_entry(entry.name)) continue;
-      if (entry.is_directory && !entry.is_link) {
-        remove_tree(directory / entry.name);
-      } else {
-        directory.fs().remove((directory / entry.name).path());
-      }
+      remove_entry(directory, entry);
     }
   } catch (const CheckpointError& error) {
     log_warning(formatted("the files of a replaced checkpoint remain: {}", error.message()));

@@ -71,8 +71,7 @@ std::map<std::string, std::string> rules_between(const Keys& before, const Keys&
       if (known != image) known.reset();
       if (prefix.empty()) break;
       const bool ends_alike =
-          image && !image->empty() &&
-          relative_key(*image, parent_key(*image)) == relative_key(prefix, parent_key(prefix));
+          image && !image->empty() && last_segment(*image) == last_segment(prefix);
       image = ends_alike ? std::optional(parent_key(*image)) : std::nullopt;
     }
   }
@@ -170,12 +169,10 @@ class Patterns {
   std::set<std::string> prefixes_;
 };
 
-void warn_of_idle_renames(const Graph& graph, const std::map<std::string, std::string>& rename) {
+void warn_of_idle_renames(const Graph& graph, const Renames& renames) {
   std::set<std::string_view> idle;
-  for (const auto& [from, to] : rename) idle.insert(from);
-  for (const KeyEntry& entry : walk_keys(graph)) {
-    for (const std::string_view prefix : lineage_of(entry.key)) idle.erase(prefix);
-  }
+  for (const std::string& prefix : renames.prefixes()) idle.insert(prefix);
+  erase_met_prefixes(idle, walk_keys(graph));
   for (const std::string_view from : idle)
     log_warning(formatted("rename names {}, but there is no such key. It takes whole segments",
                           quote(from)));
@@ -254,8 +251,9 @@ Graph chosen_part(const Graph& graph, const KeyChoice& choice) {
   }
   Graph part = select_part(graph, choice.selection());
   if (choice.rename.empty()) return part;
-  warn_of_idle_renames(graph, choice.rename);
-  return with_new_keys(part, Renames(choice.rename));
+  const Renames renames(choice.rename);
+  warn_of_idle_renames(graph, renames);
+  return with_new_keys(part, renames);
 }
 
 }  // namespace torchcairn

@@ -48,12 +48,7 @@ void warn_of_idle_exclusions(const std::vector<std::string>& exclude,
   if (exclude.empty()) return;
   const Selection selection({}, exclude);
   std::set<std::string_view> unmet(selection.exclusions().begin(), selection.exclusions().end());
-  unmet.erase("");
-  for (const auto* entries : keys) {
-    for (const KeyEntry& entry : *entries) {
-      for (std::string_view key = entry.key; !key.empty(); key = parent_key(key)) unmet.erase(key);
-    }
-  }
+  for (const auto* entries : keys) erase_met_prefixes(unmet, *entries);
   for (const std::string_view prefix : unmet) {
     auto& idle = process_local<IdleExclusions>();
     if (const std::scoped_lock lock(idle.mutex); !idle.reported.emplace(prefix).second) continue;

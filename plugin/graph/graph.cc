@@ -46,7 +46,8 @@ std::string Graph::describe(NodeId id) const {
   const Node& node = nodes[id];
   if (node.kind == NodeKind::kTensor)
     return formatted("a {} tensor", tensors[node.tensor].to_string());
-  if (node.kind == NodeKind::kValue) return "the value " + node.value.to_string().substr(0, 60);
+  if (node.kind == NodeKind::kValue)
+    return "the value " + printable(node.value.to_string().substr(0, 60));
   if (node.kind == NodeKind::kComposite) return "a " + printable(node.type_name);
   const std::string_view name = kind_name(node.kind);
   return formatted("{} {}", name.starts_with('o') ? "an" : "a", name);

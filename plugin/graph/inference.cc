@@ -30,7 +30,7 @@ bool copies_a_model(const Graph& graph, const std::vector<KeyEntry>& entries, st
   std::set<std::string_view> others;
   for (const KeyEntry& entry : entries) {
     if (graph.nodes[entry.node].tensor == kNoId) continue;
-    const std::string_view name = relative_key(entry.key, parent_key(entry.key));
+    const std::string_view name = last_segment(entry.key);
     const auto holds = [&](const std::string& model) { return is_under(entry.key, model); };
     if (is_under(entry.key, key)) {
       own.push_back(name);

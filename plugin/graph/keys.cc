@@ -145,6 +145,8 @@ std::string_view parent_key(std::string_view key) {
   return key.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
+std::string_view last_segment(std::string_view key) { return relative_key(key, parent_key(key)); }
+
 std::string key_text(std::string_view key) { return key.empty() ? "the state" : quote(key); }
 
 NodeId own_rank(const std::string& /*key*/, const Node& node) {
@@ -184,6 +186,15 @@ std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
   return keys;
 }
 
+void erase_met_prefixes(std::set<std::string_view>& prefixes,
+                        const std::vector<KeyEntry>& entries) {
+  prefixes.erase("");
+  for (const KeyEntry& entry : entries) {
+    for (std::string_view key = entry.key; !prefixes.empty() && !key.empty(); key = parent_key(key))
+      prefixes.erase(key);
+  }
+}
+
 Selection::Selection(std::vector<std::string> prefixes, std::vector<std::string> exclusions)
     : prefixes_(sorted_prefixes(std::move(prefixes))),
       exclusions_(sorted_prefixes(std::move(exclusions))) {}
@@ -194,6 +205,11 @@ Selected Selection::of(std::string_view key) const {
   const Selected excluded = share_under(exclusions_, key);
   if (excluded == Selected::kNo) return included;
   return excluded == Selected::kWholly ? Selected::kNo : Selected::kPartly;
+}
+
+bool Selection::takes_leaf(std::string_view key) const {
+  return (prefixes_.empty() || share_under(prefixes_, key) == Selected::kWholly) &&
+         (exclusions_.empty() || share_under(exclusions_, key) != Selected::kWholly);
 }
 
 Renames::Renames(const std::map<std::string, std::string>& rules) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <ranges>
+#include <set>
 
 #include "graph/graph.h"
 
@@ -18,6 +19,8 @@ std::string_view relative_key(std::string_view key, std::string_view prefix);
 std::string join_keys(std::string_view prefix, std::string_view rest);
 // "a.b" for "a.b.c", and "" for "a".
 std::string_view parent_key(std::string_view key);
+// "c" for "a.b.c".
+std::string_view last_segment(std::string_view key);
 // For messages: 'a.b', or "the state" for the root.
 std::string key_text(std::string_view key);
 
@@ -65,6 +68,9 @@ void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries)
 std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
                                                          const std::vector<KeyEntry>& entries);
 
+// Takes the prefixes that have an entry under them out of `prefixes`.
+void erase_met_prefixes(std::set<std::string_view>& prefixes, const std::vector<KeyEntry>& entries);
+
 enum class Selected : uint8_t { kNo, kPartly, kWholly };
 
 // The keys under some prefixes, but for those under others. No prefixes at all select everything.
@@ -74,6 +80,8 @@ class Selection {
   explicit Selection(std::vector<std::string> prefixes, std::vector<std::string> exclusions = {});
 
   Selected of(std::string_view key) const;
+  // A key below a leaf's, as "w.scale" is below "w", is a neighbour and no part of it.
+  bool takes_leaf(std::string_view key) const;
   const std::vector<std::string>& prefixes() const { return prefixes_; }
   const std::vector<std::string>& exclusions() const { return exclusions_; }
 
@@ -89,6 +97,7 @@ class Renames {
   explicit Renames(const std::map<std::string, std::string>& rules);
 
   bool empty() const { return rules_.empty(); }
+  auto prefixes() const { return std::views::keys(rules_); }
   std::string apply(std::string_view key) const;
   // What `selection` covers after renaming.
   Selection apply(const Selection& selection) const;

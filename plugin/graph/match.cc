@@ -108,6 +108,14 @@ Selected Matcher::live_selected(std::string_view key) const {
   return is_under(options_.within, key) ? Selected::kPartly : Selected::kNo;
 }
 
+Selected Matcher::live_selected(EntryId id) const {
+  const std::string& key = live_entries_[id].key;
+  const Selected selected = live_selected(key);
+  if (selected != Selected::kPartly || !live_node(id).is_leaf()) return selected;
+  const bool is_taken = is_under(key, options_.within) && live_selection_.takes_leaf(key);
+  return is_taken ? Selected::kWholly : Selected::kNo;
+}
+
 NodeId Matcher::choose_saved_rank(const std::string& key, const Node& node) {
   const std::string name = options_.renames.apply(key);
   const int64_t saved_size = node.value.as_int();
@@ -173,8 +181,7 @@ Renames Matcher::renames_by_name(const Graph& saved) const {
 bool Matcher::visit(EntryId id) {
   const Node& node = live_node(id);
   const std::string& key = live_entries_[id].key;
-  const Selected selected = live_selected(key);
-  if (selected == Selected::kNo || (node.is_leaf() && selected != Selected::kWholly)) return true;
+  if (live_selected(id) == Selected::kNo) return true;
   if (!is_under(key, options_.within)) return false;
 
   const EntryId saved = saved_.find(key);
@@ -237,9 +244,8 @@ void Matcher::match_tensor(EntryId id, EntryId saved) {
   mark_all_used(saved);
   const TensorId source = saved_.node(saved).tensor;
   if (source == kNoId) {
-    mismatch(key,
-             formatted("saved {}, live {}", saved_.graph().describe(saved_.entries()[saved].node),
-                       live_.describe(live_entries_[id].node)));
+    mismatch(key, formatted("saved {}, live {}", saved_.describe(saved),
+                            live_.describe(live_entries_[id].node)));
     return;
   }
   const TensorSpec& spec = saved_.graph().tensors[source];
@@ -297,8 +303,7 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
   if (saved != kNoId && !can_become(node, saved_.node(saved))) {
     mark_all_used(saved);
     mismatch(key, formatted("saved {}, live {}. Wrap it in Value to take whatever was saved",
-                            saved_.graph().describe(saved_.entries()[saved].node),
-                            live_.describe(live_entries_[id].node)));
+                            saved_.describe(saved), live_.describe(live_entries_[id].node)));
     return;
   }
   if (saved != kNoId && node.traits.fixed) {
@@ -311,7 +316,11 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
         key,
         formatted("saved {}, but it sits in a tuple or a temporary, where nothing can be assigned. "
                   "Put it in a dict or list, or wrap it in Value (in C++, pass a pointer)",
-                  saved_.graph().describe(saved_.entries()[saved].node)));
+                  saved_.describe(saved)));
+    return;
+  }
+  if (saved != kNoId && !spares_unselected(id, saved_.node(saved))) {
+    mark_all_used(saved);
     return;
   }
   if (saved != kNoId && conflicts_with_other_key(id, saved)) {

@@ -59,7 +59,7 @@ EntryId Matcher::find_partly_selected(const std::string& key) {
 }
 
 void Matcher::keep_unselected(EntryId id, NodeId result) {
-  if (id == kNoId || live_selected(live_entries_[id].key) != Selected::kPartly) return;
+  if (id == kNoId || live_selected(id) != Selected::kPartly) return;
   // A module keeps what its state dict lacks, and parts of two tensors make none.
   const Node& node = match_.results.nodes[result];
   if (node.is_leaf() || node.kind == NodeKind::kComposite ||
@@ -69,12 +69,20 @@ void Matcher::keep_unselected(EntryId id, NodeId result) {
   for (const EntryId child : live_entries_[id].children()) keep_if_unselected(child, result);
 }
 
+bool Matcher::spares_unselected(EntryId id, const Node& saved) {
+  const auto is_whole = [&](EntryId child) { return live_selected(child) == Selected::kWholly; };
+  if (!saved.is_leaf() || std::ranges::all_of(live_entries_[id].children(), is_whole)) return true;
+  mismatch(live_entries_[id].key, "it was saved as one value, so no part of it can be left out");
+  return false;
+}
+
 void Matcher::keep_if_unselected(EntryId child, NodeId parent_result) {
   const KeyEntry& entry = live_entries_[child];
-  if (live_selected(entry.key) == Selected::kWholly || live_node(child).is_annex()) return;
+  if (live_selected(child) == Selected::kWholly || live_node(child).is_annex()) return;
   Graph& results = match_.results;
   if (const NodeId result = results.nodes[parent_result].child(entry.edge->name); result != kNoId) {
-    if (live_selected(entry.key) == Selected::kPartly) {
+    if (live_selected(entry.key) == Selected::kPartly &&
+        spares_unselected(child, results.nodes[result])) {
       keep_unselected(child, result);
       return;
     }
@@ -215,7 +223,7 @@ bool Matcher::fits_composite(EntryId id, EntryId saved) {
   if (node.kind == NodeKind::kComposite) {
     reason = composite_misfit(node.value, live.value);
   } else if (node.is_leaf() || live.traits.receiver) {
-    reason = formatted("saved {}, live {}", saved_.graph().describe(saved_.entries()[saved].node),
+    reason = formatted("saved {}, live {}", saved_.describe(saved),
                        live_.describe(live_entries_[id].node));
   }
   if (!reason) return true;

@@ -12,8 +12,7 @@ void OptimizerMatcher::run() {
     fail(key_,
          saved_.node(saved_id_).kind == NodeKind::kOptimizer
              ? "it was saved without its state or its param_groups. Exclude its state, or all of it"
-             : formatted("saved {}, live an optimizer",
-                         saved_.graph().describe(saved_.entries()[saved_id_].node)));
+             : formatted("saved {}, live an optimizer", saved_.describe(saved_id_)));
   } else {
     pair_by_key();
     pair_by_position();

@@ -30,6 +30,8 @@ class Matcher {
   TensorId live_tensor(std::string_view key);
   EntryId find_live(std::string_view key);
   Selected live_selected(std::string_view key) const;
+  // Never partly for a leaf.
+  Selected live_selected(EntryId id) const;
 
   NodeId choose_saved_rank(const std::string& key, const Node& node);
   Renames renames_by_name(const Graph& saved) const;
@@ -49,6 +51,8 @@ class Matcher {
   // Completes the result for a live entry, which may be kNoId, with the live children that the
   // selection leaves out.
   void keep_unselected(EntryId id, NodeId result);
+  // Reports a mismatch if a saved leaf would replace a live container with an excluded child.
+  bool spares_unselected(EntryId id, const Node& saved);
   void keep_if_unselected(EntryId child, NodeId parent_result);
   void warn_of_another_class(EntryId id, EntryId saved) const;
   bool is_arranged_otherwise(const Node& live, const Node& saved) const;

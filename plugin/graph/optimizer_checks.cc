@@ -75,7 +75,7 @@ void OptimizerMatcher::check_options(size_t group) {
     const std::string& name = saved_.entries()[id].edge->name;
     if (is_live_option(name) || !is_selected(id)) continue;
     const Node& option = saved_.node(id);
-    const std::string saved_text = saved_.graph().describe(saved_.entries()[id].node);
+    const std::string saved_text = saved_.describe(id);
     const NodeId live_id = live_group(group).child(name);
     if (live_id == kNoId) {
       if (is_off(option) || !changes_the_mathematics(saved_.node(saved_id_), name)) continue;

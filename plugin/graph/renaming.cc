@@ -19,8 +19,12 @@ class Mover {
   Graph run() && {
     // The nodes of `graph` stay in place, for what is taken whole to point to.
     moved_.nodes[kRoot] = {.kind = NodeKind::kDict};
-    if (can_lose_children(graph_.nodes[kRoot]) && renames_.apply("").empty())
-      moved_.nodes[kRoot] = hollow(graph_.nodes[kRoot]);
+    const Node& root = graph_.nodes[kRoot];
+    const bool root_stays = renames_.apply("").empty();
+    if (can_lose_children(root) && (root_stays || root.kind == NodeKind::kModule)) {
+      moved_.nodes[kRoot] = hollow(entries_[0], "");
+      if (!root_stays) moved_.nodes[kRoot].type_name.clear();
+    }
     mappings_[""] = kRoot;
     for (EntryId id = 0; id < entries_.size(); ++id) place(id);
     drop_emptied(kRoot);
@@ -32,8 +36,21 @@ class Mover {
     return (node.kind == NodeKind::kDict || node.kind == NodeKind::kModule) && !node.is_annex();
   }
 
-  static Node hollow(Node node) {
+  // The entry's node without children, for its new `key`. A module's versions follow their paths.
+  Node hollow(const KeyEntry& entry, std::string_view key) const {
+    Node node = graph_.nodes[entry.node];
     node.children.clear();
+    if (node.kind != NodeKind::kModule || !node.value.is_dict()) return node;
+    std::map<std::string, Value> versions;
+    for (auto& [path, version] : node.value.items()) {
+      const std::string moved = renames_.apply(join_keys(entry.key, path));
+      if (!is_under(moved, key)) continue;
+      // One that has moved takes the place of one that was excluded to make way.
+      const std::string_view place = relative_key(moved, key);
+      Value& known = versions[std::string(place)];
+      if (known.is_none() || place != path) known = std::move(version);
+    }
+    node.value = Value::dict({versions.begin(), versions.end()});
     return node;
   }
 
@@ -51,10 +68,10 @@ class Mover {
         attach(key, node.kind == NodeKind::kOptimizer ? optimizer(node) : copy_of(entry), entry);
     } else if (key.empty()) {
       moved_.nodes[kRoot].kind = node.kind;
-      moved_.nodes[kRoot].value = node.value;
+      moved_.nodes[kRoot].value = hollow(entry, key).value;
       moved_.nodes[kRoot].type_name = node.type_name;
     } else if (!mappings_.contains(key)) {
-      const NodeId mapping = moved_.add(hollow(node));
+      const NodeId mapping = moved_.add(hollow(entry, key));
       attach(key, mapping, entry);
       mappings_[key] = mapping;
       hollowed_.insert(mapping);

@@ -13,10 +13,13 @@ SavedView::SavedView(const Graph& graph, const Selection& selection, Renames ren
     : graph_(graph), renames_(std::move(renames)), entries_(walk_keys(graph, walk)) {
   check_selection(selection);
   for (const KeyEntry& entry : entries_) {
-    const Selected selected = selection.of(entry.key);
-    const bool above_selection = selected == Selected::kPartly && graph.nodes[entry.node].is_leaf();
-    const bool lacks_rank = walk.choose_rank && graph.nodes[entry.node].kind == NodeKind::kPerRank;
-    selected_.push_back(above_selection || lacks_rank ? Selected::kNo : selected);
+    const Node& node = graph.nodes[entry.node];
+    if (node.is_leaf()) {
+      selected_.push_back(selection.takes_leaf(entry.key) ? Selected::kWholly : Selected::kNo);
+    } else {
+      const bool lacks_rank = walk.choose_rank && node.kind == NodeKind::kPerRank;
+      selected_.push_back(lacks_rank ? Selected::kNo : selection.of(entry.key));
+    }
     if (!renames_.empty()) names_.push_back(renames_.apply(entry.key));
   }
   by_name_.reserve(entries_.size());
@@ -28,12 +31,7 @@ SavedView::SavedView(const Graph& graph, const Selection& selection, Renames ren
 void SavedView::check_selection(const Selection& selection) const {
   if (selection.prefixes().empty()) return;
   std::set<std::string_view> unmet(selection.prefixes().begin(), selection.prefixes().end());
-  unmet.erase("");
-  for (const KeyEntry& entry : entries_) {
-    for (std::string_view key = entry.key; !unmet.empty() && !key.empty(); key = parent_key(key)) {
-      unmet.erase(key);
-    }
-  }
+  erase_met_prefixes(unmet, entries_);
   if (unmet.empty()) return;
   std::vector<std::string> top;
   for (const Edge& edge : graph_.nodes[kRoot].children) top.push_back(quote(edge.name));

@@ -25,6 +25,7 @@ class SavedView {
   const std::string& name(EntryId id) const {
     return names_.empty() ? entries_[id].key : names_[id];
   }
+  std::string describe(EntryId id) const { return graph_.describe(entries_[id].node); }
   Selected selected(EntryId id) const { return selected_[id]; }
   auto children(EntryId id) const { return entries_[entries_[id].expansion].children(); }
 

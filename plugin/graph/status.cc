@@ -11,8 +11,6 @@ namespace {
 
 using Rename = std::pair<std::string, std::string>;
 
-std::string_view last_segment(std::string_view key) { return relative_key(key, parent_key(key)); }
-
 // What is left of two keys without the segments that both end in, if there are any.
 std::optional<Rename> differing_prefixes(std::string_view saved, std::string_view live) {
   const size_t full_size = saved.size();
@@ -29,7 +27,7 @@ std::string row(std::string_view label, const std::vector<std::string>& keys, si
   text.append(std::max<size_t>(17, text.size() + count.size() + 1) - text.size() - count.size(),
               ' ');
   return formatted("{}{}{}\n", text, count,
-                   shown > 0 ? "  " + printable(join_first(keys, shown)) : "");
+                   shown > 0 && !keys.empty() ? "  " + printable(join_first(keys, shown)) : "");
 }
 
 void require_of(const Status& status, bool holds, std::string_view complaint) {

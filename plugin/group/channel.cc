@@ -148,7 +148,7 @@ void Channel::report_lost_store(std::string_view reason) const {
   throw GroupError(
       formatted("lost the group's store during the {}. Its host, usually rank 0, has probably died "
                 "or is frozen: {}",
-                topic_, reason.substr(0, reason.find('\n'))));
+                topic_, first_line(reason)));
 }
 
 void Channel::poll(const std::function<bool(double)>& ready) const {
@@ -172,6 +172,12 @@ bool Channel::await_readers(int first, int end) noexcept {
 bool Channel::await_subtree() noexcept {
   const auto child = [&](int64_t i) { return std::min<int64_t>(rank_ * kBranches + i, size_); };
   return await_readers(child(1), child(kBranches + 1));
+}
+
+void Channel::fail_for_silence(std::string_view ranks) const {
+  throw GroupError(formatted(
+      "{} did not finish the {}, and gave no sign of life for {} s. It has died or is frozen",
+      ranks, topic(), silence()));
 }
 
 }  // namespace torchcairn

@@ -91,6 +91,9 @@ class Channel {
   std::string outbox_key(int rank) const;
   std::string verdict_key(int rounds_ago = 0) const;
 
+  // Throws the GroupError that names `ranks` as dead.
+  [[noreturn]] void fail_for_silence(std::string_view ranks) const;
+
   // Runs job(group), which must own all that it uses. Throws GroupError if the store is lost.
   template <typename Job>
   auto call(Job job) {

@@ -75,12 +75,7 @@ class FollowingRank {
     leader_->hear(beat, now);
 
     const std::string& topic = channel_.topic();
-    if (leader_->silent_for(now) >= channel_.silence()) {
-      throw GroupError(
-          formatted("rank 0 did not finish the {}, and gave no sign of life for {} s. It has died "
-                    "or is frozen",
-                    topic, channel_.silence()));
-    }
+    if (leader_->silent_for(now) >= channel_.silence()) channel_.fail_for_silence("rank 0");
     if (leader_->stalled_for(now) >= channel_.timeout() + channel_.grace()) {
       throw GroupError(leader_->has_joined()
                            ? formatted("rank 0 is alive, but got no further in the {} for {} s. "

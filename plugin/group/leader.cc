@@ -87,7 +87,7 @@ class Leader {
   double look_interval() const { return channel_.silence() / 12; }
   int batch_end(int first, size_t largest) const {
     const size_t ranks = largest == 0 ? kRanksPerRequest : kBytesPerRequest / largest;
-    return std::min(first + std::max(static_cast<int>(ranks), kRanksPerRequest), channel_.size());
+    return std::min(first + std::max(static_cast<int>(ranks), 1), channel_.size());
   }
 
   bool take_batch() {
@@ -165,11 +165,7 @@ class Leader {
     const double silence = channel_.silence();
 
     const std::string silent = those([&](const Vitals& v) { return v.silent_for(now) >= silence; });
-    if (!silent.empty()) {
-      throw GroupError(formatted(
-          "{} did not finish the {}, and gave no sign of life for {} s. It has died or is frozen",
-          silent, topic, silence));
-    }
+    if (!silent.empty()) channel_.fail_for_silence(silent);
     const std::string away = those([](const Vitals& v) { return !v.has_joined(); });
     if (!away.empty() && now >= timeout) {
       throw GroupError(formatted("{} did not join the {} within {} s. {}", away, topic, timeout,

@@ -17,11 +17,8 @@ void PeerWatch::check(const std::vector<int>& peers, uint64_t progress) {
   for (const int peer : peers) {
     Vitals& vitals = vitals_.try_emplace(peer, /*joined=*/true).first->second;
     vitals.hear(channel_.get(channel_.alive_key(peer)), now);
-    if (vitals.silent_for(now) < channel_.silence()) continue;
-    throw GroupError(
-        formatted("rank {} did not finish the {}, and gave no sign of life for {} s. It has died "
-                  "or is frozen",
-                  peer, channel_.topic(), channel_.silence()));
+    if (vitals.silent_for(now) >= channel_.silence())
+      channel_.fail_for_silence(formatted("rank {}", peer));
   }
   if (now - last_progress_ >= channel_.timeout()) {
     throw GroupError(

@@ -34,7 +34,7 @@ Part part_in_file(const Location& file) {
       throw CorruptionError(
           formatted("{} names {}, which is outside its directory", file.quoted(), quote(shard)));
     }
-    part.files.push_back(file.parent().value_or(file) / shard);
+    part.files.push_back(file.directory() / shard);
   }
   return part;
 }

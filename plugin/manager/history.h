@@ -1,4 +1,4 @@
-// A run's directory, as its manifests describe it. There is no other state.
+// A run's directory, as its manifests describe it.
 #pragma once
 
 #include "format/summary.h"

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "checkpoint/snapshot_memory.h"
 #include "format/names.h"
+#include "group/channel.h"
 #include "manager/node_tier.h"
 #include "manager/settings.h"
 #include "manager/step_commit.h"
@@ -225,7 +226,6 @@ void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metri
   SaveRequest request{(*directory_ / position.directory_name()).path(), std::move(describe),
                       options_.save};
   if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
-  if (extras.write_assets) request.options.write_assets = extras.write_assets;
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
   if (nodes_) {
     request.target = nodes_->target_for(std::move(record));
@@ -260,7 +260,7 @@ void ManagerCore::warn_if_unranked(const StepRecord& record) {
   if (!record.metrics.empty()) {
     log_warning(formatted("step {} has metrics, but not {}, so it cannot be kept as the best",
                           record.step, quote(options_.metric)));
-  } else if (options_.keep_best && !std::exchange(warned_of_no_metrics_, true)) {
+  } else if (options_.keep_best && !std::exchange(warned_of_unranked_step_, true)) {
     log_warning(
         formatted("step {} has no metrics, so it cannot be kept as the best. Those of a save that "
                   "is not due are dropped: pass force=True with them",
@@ -284,6 +284,13 @@ bool ManagerCore::finish_round(bool is_last) {
   // The body was told to stop, so it may have left the round unfinished.
   if (stopping_ || !loops_.finish_round()) return false;
   if (step_is_due(loops_.last_step(), is_last && loops_.is_outermost())) return true;
+  if (directory_ && options_.keep_best && reported_.contains(options_.metric) &&
+      !std::exchange(warned_of_unranked_step_, true)) {
+    log_warning(
+        formatted("step {} has a metric, but is not due, so it cannot be kept as the best. "
+                  "Pass every_steps=1 to save every epoch",
+                  loops_.last_step()));
+  }
   reported_.clear();
   return false;
 }
@@ -320,7 +327,9 @@ void ManagerCore::persist_at_close(bool is_unwinding) {
     nodes_->close(is_unwinding ? std::min(timeout, kUnwindingPatience) : timeout);
   } catch (const GroupError& error) {
     if (!is_unwinding) throw;
-    log_warning(formatted("the newest step stays on the nodes alone: {}", error.message()));
+    const std::string_view cause = error.message();
+    log_warning(formatted("the newest step stays on the nodes alone: {}",
+                          cause.substr(0, cause.find(kEveryRankMustCall))));
   }
   if (earlier) earlier->raise();
 }

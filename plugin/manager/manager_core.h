@@ -44,7 +44,7 @@ class ManagerCore {
   // Throws NotFoundError if there is no such step.
   std::string path(int64_t step) const;
 
-  // `options` with the manager's own group, timeout and I/O options, as restore() uses them.
+  // `options` with the manager's own group, timeout, exclusions and I/O, as restore() has them.
   RestoreOptions restore_options(RestoreOptions options) const;
   // Restores `step`, or else the furthest sound checkpoint. Nothing if the run has none.
   std::optional<Restored> restore(std::optional<int64_t> step,
@@ -94,10 +94,13 @@ class ManagerCore {
   void open();
   Value open_directory();
   void warn_if_not_fresh(const History& history);
+  void check_has_step(int64_t step, const std::vector<ResumePoint>& order) const;
   std::vector<ResumePoint> agree_on_order(std::optional<int64_t> step, History& found);
   std::optional<Restored> restore_point(const ResumePoint& point,
                                         const std::function<const LiveState&()>& describe,
                                         const RestoreRequest& request) const;
+  void continue_from(const ResumePoint& point, const Restored& result,
+                     const std::vector<ResumePoint>& order, History found, bool is_chosen);
   void note_restored(const Position& position, const Restored& result);
   void finish_pruning(const Position& restored);
 
@@ -140,7 +143,7 @@ class ManagerCore {
   bool in_restored_epoch_ = false;
   bool resumed_ = false;
   bool is_prepared_ = false;
-  bool warned_of_no_metrics_ = false;
+  bool warned_of_unranked_step_ = false;
   bool warned_of_other_checkpoints_ = false;
   std::atomic<bool> stopping_ = false;
   bool closed_ = false;

@@ -34,6 +34,38 @@ void warn_of_lost_steps(const ResumePoint& furthest, const std::optional<Positio
                         lost == 1 ? "step was" : "steps were"));
 }
 
+struct Attempts {
+  ResumePoint last;
+  std::optional<Restored> restored;
+  std::optional<CorruptionError> damage;  // The last that was met.
+};
+
+// Stops at the first that is whole and sound.
+Attempts try_in_turn(const std::vector<ResumePoint>& candidates,
+                     const std::function<std::optional<Restored>(const ResumePoint&)>& restore) {
+  Attempts attempts;
+  for (const ResumePoint& point : candidates) {
+    const Stopwatch stopwatch;
+    attempts.last = point;
+    try {
+      attempts.restored = restore(point);
+    } catch (const CorruptionError& error) {
+      attempts.damage = error;
+      if (&point == &candidates.back()) break;
+      log_warning(formatted("falling back from {} to {} after {}: {}", point_text(point),
+                            point_text(*(&point + 1)), seconds_text(stopwatch.seconds()),
+                            error.message()));
+    }
+    if (!attempts.restored) continue;
+    const Source& source = *attempts.restored->source;
+    log_info(formatted("resumed from {}: {} in {}", source.path(),
+                       size_text(source.summary().tensor_bytes),
+                       seconds_text(stopwatch.seconds())));
+    break;
+  }
+  return attempts;
+}
+
 }  // namespace
 
 void ManagerCore::open() {
@@ -100,6 +132,18 @@ void ManagerCore::warn_if_not_fresh(const History& history) {
     warned_of_other_checkpoints_ = warn_of_other_checkpoints(*directory_);
 }
 
+void ManagerCore::check_has_step(int64_t step, const std::vector<ResumePoint>& order) const {
+  if (points_at(step, order)[0].is_on_nodes()) return;
+  try {
+    path(step);
+  } catch (const NotFoundError& error) {
+    const auto on_nodes = std::ranges::find_if(order, &ResumePoint::is_on_nodes);
+    if (on_nodes == order.end() || on_nodes->position.recovery) throw;
+    throw NotFoundError(
+        formatted("{}, and {} on the nodes", error.message(), on_nodes->position.step));
+  }
+}
+
 // Only rank 0 gets the history.
 std::vector<ResumePoint> ManagerCore::agree_on_order(std::optional<int64_t> step, History& found) {
   std::set<std::string> on_nodes;
@@ -112,7 +156,7 @@ std::vector<ResumePoint> ManagerCore::agree_on_order(std::optional<int64_t> step
     std::vector<ResumePoint> order;
     for (const Position& position : found.resume_order()) order.push_back({position});
     if (nodes_) order = nodes_->resume_order(found, on_nodes);
-    if (step && !points_at(*step, order)[0].is_on_nodes()) path(*step);
+    if (step) check_has_step(*step, order);
     Value::List points;
     std::ranges::transform(order, std::back_inserter(points), &ResumePoint::to_value);
     return Value::list(std::move(points));
@@ -152,50 +196,18 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   History found;
   const std::vector<ResumePoint> order = agree_on_order(step, found);
   if (nodes_ && !step) nodes_->warn_of_unusable_steps(order);
-  const std::vector<ResumePoint> candidates = step ? points_at(*step, order) : order;
 
-  std::optional<CorruptionError> damage;
-  for (const ResumePoint& point : candidates) {
-    const Stopwatch stopwatch;
-    std::optional<Restored> result;
-    try {
-      result = restore_point(point, describe, request);
-    } catch (const CorruptionError& error) {
-      if (step && &point == &candidates.back()) throw;
-      damage = error;
-      if (&point == &candidates.back()) break;
-      log_warning(formatted("falling back from {} to {} after {}: {}", point_text(point),
-                            point_text(*(&point + 1)), seconds_text(stopwatch.seconds()),
-                            error.message()));
-    }
-    if (!result) continue;
-    log_info(formatted("resumed from {}: {} in {}", result->source->path(),
-                       size_text(result->source->summary().tensor_bytes),
-                       seconds_text(stopwatch.seconds())));
-    if (nodes_) {
-      nodes_->note_restore(step.has_value());
-      // What a resume has passed over is of no more use, but what a rollback has may be.
-      nodes_->continue_from(point, found, step ? std::span(order) : std::span(&point, 1),
-                            result->source->summary().record);
-    }
-    guard_->accept(std::move(found));
-    note_restored(point.position, *result);
-    const bool is_furthest = !order.empty() && point.position == order[0].position;
-    if (!step) warn_of_lost_steps(order[0], point.position);
-    if (!step && !point.is_on_nodes()) guard_->warn_of_foreign_rollback(point.position);
-    if (is_furthest && !options_.read_only && !point.is_on_nodes()) finish_pruning(point.position);
-    if (step && !order.empty() && !is_furthest && is_writer()) {
-      log_warning(
-          formatted("rolled back to {}: the next save supersedes all up to {}. To look at a step "
-                    "without that, restore from path(step)",
-                    point.position.to_string(), order[0].position.to_string()));
-    }
-    return result;
+  const auto read = [&](const ResumePoint& it) { return restore_point(it, describe, request); };
+  Attempts attempts = try_in_turn(step ? points_at(*step, order) : order, read);
+  if (attempts.restored) {
+    continue_from(attempts.last, *attempts.restored, order, std::move(found), step.has_value());
+    return std::move(attempts.restored);
   }
-  if (damage) {
+  if (attempts.damage && step) throw CorruptionError(*attempts.damage);
+  if (attempts.damage) {
     throw CorruptionError(formatted(
         "no checkpoint in {} is sound. The oldest: {}. To start afresh, pass overwrite=True",
-        directory_->quoted(), damage->message()));
+        directory_->quoted(), attempts.damage->message()));
   }
   if (step) {
     throw NotFoundError(
@@ -208,6 +220,30 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
     committed_.reset();
   }
   return std::nullopt;
+}
+
+// `point` has been restored, and `is_chosen` if the user has named it.
+void ManagerCore::continue_from(const ResumePoint& point, const Restored& result,
+                                const std::vector<ResumePoint>& order, History found,
+                                bool is_chosen) {
+  if (nodes_) {
+    nodes_->note_restore(is_chosen);
+    // What a resume has passed over is of no more use, but what a rollback has may be.
+    nodes_->continue_from(point, found, is_chosen ? std::span(order) : std::span(&point, 1),
+                          result.source->summary().record);
+  }
+  guard_->accept(std::move(found));
+  note_restored(point.position, result);
+  const bool is_furthest = !order.empty() && point.position == order[0].position;
+  if (!is_chosen) warn_of_lost_steps(order[0], point.position);
+  if (!is_chosen && !point.is_on_nodes()) guard_->warn_of_foreign_rollback(point.position);
+  if (is_furthest && !options_.read_only && !point.is_on_nodes()) finish_pruning(point.position);
+  if (is_chosen && !order.empty() && !is_furthest && is_writer()) {
+    log_warning(
+        formatted("rolled back to {}: the next save supersedes all up to {}. To look at a step "
+                  "without that, restore from path(step)",
+                  point.position.to_string(), order[0].position.to_string()));
+  }
 }
 
 void ManagerCore::note_restored(const Position& position, const Restored& result) {

@@ -8,7 +8,7 @@ namespace torchcairn {
 
 std::optional<std::string> latest_numbered(const std::string& prefix) {
   const Location example = Location::resolve(prefix + "-");
-  const Location directory = example.parent().value_or(example);
+  const Location directory = example.directory();
   const std::string stem = example.name();
   std::optional<int64_t> highest;
   for (const FileInfo& entry : directory.list()) {

@@ -19,8 +19,8 @@ Position numbered_position(const History& history, const Location& run, int64_t 
   std::vector<std::string> steps;
   for (const int64_t known : history.steps()) steps.push_back(std::to_string(known));
   std::ranges::reverse(steps);
-  throw NotFoundError(formatted("{} has no step {}. It has {}", run.quoted(), step,
-                                steps.empty() ? "none" : join_first(steps, 20)));
+  throw NotFoundError(
+      formatted("{} has no step {}. It has {}", run.quoted(), step, join_first(steps, 20)));
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ class Line {
       lost_.insert(peer_);
       failure_ = {ErrorKind::kGroup,
                   formatted("lost the connection to rank {}, whose node may have died: {}", peer(),
-                            failure->message.substr(0, failure->message.find('\n')))};
+                            first_line(failure->message))};
     }
     if (failure_) failure_->raise();
   }
@@ -75,7 +75,7 @@ class Line {
 
   void receive(const Shipment& shipment) {
     const Location path = directory_ / shipment.name;
-    const Location parent = path.parent().value_or(directory_);
+    const Location parent = path.directory();
     std::unique_ptr<WritableFile> file;
     on_disk([&] {
       make_directories(parent);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "checkpoint/native_source.h"
+#include "engine/reader.h"
 #include "format/names.h"
 #include "torchcairn/errors.h"
 
@@ -15,6 +16,31 @@ bool passes_checksums(const std::function<void()>& read) {
   } catch (const CorruptionError&) {
     return false;
   }
+}
+
+// Reads every byte of these data files.
+std::set<uint32_t> find_damaged(NativeSource& source, const std::set<uint32_t>& among,
+                                const IoOptions& io) {
+  source.files();
+  const std::vector<TensorSpec>& tensors = source.graph().tensors;
+  std::map<uint32_t, PieceReader> readers;
+  for (const uint32_t file : among) readers.try_emplace(file, source, io);
+  for (TensorId tensor = 0; tensor < tensors.size(); ++tensor) {
+    for (const Piece& piece : source.manifest().pieces(tensor)) {
+      if (among.contains(piece.file))
+        readers.at(piece.file).add_to_verify(piece, "", tensors[tensor].stored_dtype);
+    }
+  }
+  std::set<uint32_t> damaged;
+  for (const uint32_t file : among) {
+    const auto read = [&] {
+      source.open(file);
+      readers.at(file).check_files();
+      readers.at(file).run();
+    };
+    if (!passes_checksums(read)) damaged.insert(file);
+  }
+  return damaged;
 }
 
 }  // namespace
@@ -54,7 +80,8 @@ Holdings find_holdings(const Location& directory, const std::function<bool(uint3
         damaged.insert(file);
     }
   }
-  if (!to_read.empty()) damaged.merge(source.find_damaged(to_read, {io.memory_budget, io.threads}));
+  if (!to_read.empty())
+    damaged.merge(find_damaged(source, to_read, {io.memory_budget, io.threads}));
   Holdings found;
   for (const uint32_t file : present) {
     if (damaged.contains(file)) {

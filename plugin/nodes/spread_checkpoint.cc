@@ -33,7 +33,7 @@ void copy_files(const Location& from, const Location& to, const std::string& sav
   parallel_for(names.size(), Workload::plan_writing(io, to.fs().traits()).threads,
                [&](size_t i, size_t) {
                  const Location copy = to / name_under(save_id, names[i].as_string());
-                 const Location parent = copy.parent().value_or(to);
+                 const Location parent = copy.directory();
                  make_directories(parent);
                  copy_file(from / names[i].as_string(), copy);
                  if (parent.path() != to.path()) to.fs().sync_directory(parent.path());
@@ -166,9 +166,10 @@ bool SpreadCheckpoint::fetch(GroupOperation& operation, const std::set<uint32_t>
       Round::kMore, {.offer = [&] { return Value::list_of(wanted); },
                      .take = take,
                      .decide = [&] { return !batch.empty(); }});
+  if (!is_any.as_bool()) return false;
   deliver_files(operation, nodes_.transport, directory_, [&] { return std::exchange(batch, {}); });
   for (const auto& [node, file] : arriving) holders_[file].push_back(node);
-  return is_any.as_bool();
+  return true;
 }
 
 // Only the match tells which files a rank needs. So an attempt that lacks some ends before it has

@@ -93,6 +93,9 @@ void FollowerCore::look(Occasion occasion) {
     return;
   }
   listing_failure_.clear();
+  std::unordered_set<std::string> commits;
+  for (const Candidate& candidate : found) commits.insert(candidate.entry.commit_name());
+  std::erase_if(refusals_, [&](const auto& refusal) { return !commits.contains(refusal.first); });
   for (Candidate& candidate : found) {
     const auto refusal = refusals_.find(candidate.entry.commit_name());
     if (occasion == Occasion::kPoll && refusal != refusals_.end() &&
@@ -164,7 +167,8 @@ void FollowerCore::refuse(const Candidate& candidate, const CheckpointError& err
   if (!first_failure_) first_failure_.emplace(std::string(cause), error.kind());
   const auto [known, is_new] = refusals_.try_emplace(candidate.entry.commit_name());
   Refusal& refusal = known->second;
-  refusal.pause *= 2;
+  constexpr int64_t kLongestPause = 1024;
+  refusal.pause = std::min(2 * refusal.pause, kLongestPause);
   refusal.next_try = looks_ + refusal.pause;
   if (is_new) {
     log_warning(

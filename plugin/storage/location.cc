@@ -135,10 +135,13 @@ void stream_file(const ReadableFile& file, const std::function<void(std::string_
 void copy_file(const Location& from, const Location& to) {
   const std::unique_ptr<ReadableFile> in = from.open();
   const std::unique_ptr<WritableFile> out = to.fs().write(to.path(), WriteMode::kCreate);
+  uint64_t copied = 0;
   stream_file(*in, [&](std::string_view part) {
     const Bytes bytes = bytes_of(part);
     out->append({&bytes, 1});
+    copied += part.size();
   });
+  if (copied < in->size()) throw ReplacedError(from.quoted() + " changed while it was being read");
   out->finish();
 }
 
@@ -185,14 +188,16 @@ bool make_directories(const Location& directory) {
 }
 
 void remove_tree(const Location& directory) {
-  for (const FileInfo& entry : directory.list()) {
-    if (entry.is_directory && !entry.is_link) {
-      remove_tree(directory / entry.name);
-    } else {
-      directory.fs().remove((directory / entry.name).path());
-    }
-  }
+  for (const FileInfo& entry : directory.list()) remove_entry(directory, entry);
   directory.fs().remove_directory(directory.path());
+}
+
+void remove_entry(const Location& directory, const FileInfo& entry) {
+  if (entry.is_directory && !entry.is_link) {
+    remove_tree(directory / entry.name);
+  } else {
+    directory.fs().remove((directory / entry.name).path());
+  }
 }
 
 }  // namespace torchcairn

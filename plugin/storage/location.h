@@ -27,6 +27,8 @@ class Location {
   Location operator/(std::string_view name) const;
   // Nothing at the root.
   std::optional<Location> parent() const;
+  // The parent, where the root is its own.
+  Location directory() const { return parent().value_or(*this); }
 
   // For many small requests: several on an object store, and one at a time on a disk.
   size_t requests_at_once() const { return std::max<size_t>(fs().traits().concurrency, 1); }
@@ -67,5 +69,7 @@ bool make_directories(const Location& directory);
 
 // Removes a directory and all in it, without following links.
 void remove_tree(const Location& directory);
+// The same for an entry that the listing of `directory` has given, which may be a file.
+void remove_entry(const Location& directory, const FileInfo& entry);
 
 }  // namespace torchcairn

@@ -83,6 +83,7 @@ class TORCHCAIRN_API Manager {
   // For a caller that holds the turn.
   std::optional<int64_t> restore_in_turn(std::optional<int64_t> step, RestoreOptions options);
   bool save_if(bool due, const Metrics& metrics = {}, const SaveOptions& extras = {});
+  void prepare(bool is_complete);
 
   std::unique_ptr<ManagerCore> core_;
   State state_;

@@ -15,9 +15,13 @@ std::unique_ptr<FormatWriter> writer_for(Format format, Conversion& conversion) 
   return native_writer(conversion);
 }
 
+bool is_named_like_torch(const Location& file) {
+  return file.name().ends_with(".pt") || file.name().ends_with(".pth");
+}
+
 void refuse_misleading_name(const Location& destination) {
   const std::string name = destination.name();
-  const bool is_torch = name.ends_with(".pt") || name.ends_with(".pth");
+  const bool is_torch = is_named_like_torch(destination);
   if (!is_torch && !name.ends_with(safetensors::kSuffix)) return;
   const std::string_view meant = format_name(is_torch ? Format::kTorch : Format::kSafetensors);
   throw InvalidArgumentError(
@@ -45,6 +49,11 @@ ConvertReport convert(Source& source, const std::string& destination,
     throw UnsupportedError("only the Python package writes torch.save files");
   const Location location = Location::resolve(destination);
   if (options.to == Format::kTorchcairn) refuse_misleading_name(location);
+  if (options.for_inference && is_named_like_torch(location)) {
+    throw InvalidArgumentError(formatted(
+        "{} would be a directory of safetensors files. Choose another name, or convert to 'torch'",
+        quote(location.name())));
+  }
   Conversion conversion(source, options);
   writer_for(options.to, conversion)->write(location);
   return std::move(conversion.report);

@@ -64,7 +64,7 @@ void Staging::publish() {
       fs.rename(staged_[i].path(), final_[i].path());
     }
     litter_.push_back(final_[i]);
-    fs.sync_directory(final_[i].parent().value_or(directory_).path());
+    fs.sync_directory(final_[i].directory().path());
   }
   litter_.erase(litter_.begin() + (fs.traits().is_object_store ? 0 : hidden), litter_.end());
   directories_.clear();

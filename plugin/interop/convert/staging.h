@@ -6,7 +6,8 @@ namespace torchcairn {
 
 // New files that take their names only when all are whole, and never a name that is in use. They
 // are written under hidden names, except on an object store, which shows no unfinished file.
-// Destroying this before publish() removes them.
+// Destroying this before publish() removes them. On an object store that goes for any file of
+// their names, so two conversions must not race for one destination there.
 class Staging {
  public:
   // The last of `names` is the one that readers look for: write it last. Throws AlreadyExistsError.

@@ -32,7 +32,7 @@ class SideFileSorter {
       for (const Location& file : part.files) {
         used_.insert(file.path());
         has_adapter_ |= is_adapter(file.name());
-        homes_[file.parent().value_or(file).path()] = part.format;
+        homes_[file.directory().path()] = part.format;
         if (part.format == Format::kTensorFlow)
           tensorflow_data_ = file.path().substr(0, file.path().rfind('.')) + ".data-";
       }

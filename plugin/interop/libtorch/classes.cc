@@ -50,7 +50,7 @@ Classes::Outlines Classes::read_file(std::string_view module) {
   ClassOutline* current = nullptr;
   for (size_t start = 0; start < code.size();) {
     const std::string_view rest = std::string_view(code).substr(start);
-    const std::string_view line = rest.substr(0, rest.find('\n'));
+    const std::string_view line = first_line(rest);
     start += line.size() + 1;
     if (line.starts_with("class ")) {
       const std::string name(line.substr(6, line.find_first_of("(:") - 6));

@@ -23,7 +23,7 @@ TorchExport start_torch_export(Source& source, const std::string& destination,
     if (node.type_name.starts_with("namedtuple ") || node.type_name == "collections.deque")
       node.type_name.clear();
   }
-  out.staging = std::make_unique<Staging>(file.parent().value_or(file), std::vector{file.name()});
+  out.staging = std::make_unique<Staging>(file.directory(), std::vector{file.name()});
   const Location scratch = out.staging->scratch_file();
   out.tensor_file = scratch.path();
 

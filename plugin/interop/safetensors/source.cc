@@ -22,7 +22,7 @@ class SafetensorsSource final : public FileSource {
     graph_.add({.kind = NodeKind::kDict, .type_name = std::string(kFlatType)});
     if (index) {
       for (const auto& [name, shard] : safetensors::read_index(*index))
-        homes_[name] = (index->parent().value_or(*index) / shard).path();
+        homes_[name] = (index->directory() / shard).path();
     }
     for (const Location& file : files) add_shard(file);
     if (!sliced_.empty() && !index) warn_of_open_ends(files.back());

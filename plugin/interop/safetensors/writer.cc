@@ -31,7 +31,7 @@ class SafetensorsWriter final : public FormatWriter {
   }
 
   void write(const Location& destination) override {
-    workload_ = Workload::plan(conversion_.io(), destination.fs().traits());
+    workload_ = Workload::plan_converting(conversion_.io(), destination.fs().traits());
     const bool is_one_file = destination.name().ends_with(safetensors::kSuffix);
     if (is_one_file) {
       conversion_.leave_out_assets();
@@ -44,7 +44,7 @@ class SafetensorsWriter final : public FormatWriter {
     } else {
       plan_directory(destination);
     }
-    write_files(is_one_file ? destination.parent().value_or(destination) : destination);
+    write_files(is_one_file ? destination.directory() : destination);
   }
 
  private:

@@ -47,7 +47,7 @@ class TensorFlowSource final : public FileSource {
  public:
   explicit TensorFlowSource(const Location& index)
       : FileSource(index),
-        prefix_(index.parent().value_or(index) /
+        prefix_(index.directory() /
                 index.name().substr(0, index.name().size() - tf::kIndexSuffix.size())) {
     const std::string bytes = read_description(index);
     try {
@@ -111,7 +111,7 @@ class TensorFlowSource final : public FileSource {
     const auto [known, is_new] = shards_.try_emplace(entry.shard);
     if (is_new) {
       const std::string name = prefix_.name() + tf::data_suffix(entry.shard, index_.shard_count);
-      known->second = add_file(prefix_.parent().value_or(prefix_) / name);
+      known->second = add_file(prefix_.directory() / name);
     }
     if (entry.offset + entry.size > size_of(known->second))
       throw CorruptionError(

@@ -76,9 +76,9 @@ class TensorFlowWriter final : public FormatWriter {
     files.push_back(tf::index_name(prefix.name()));
 
     for (const std::vector<TensorId>& shard : shards) conversion_.check_room(prefix, shard);
-    Staging staging(prefix.parent().value_or(prefix), files);
+    Staging staging(prefix.directory(), files);
     conversion_.start(tensors_);
-    const Workload workload = Workload::plan(conversion_.io(), prefix.fs().traits());
+    const Workload workload = Workload::plan_converting(conversion_.io(), prefix.fs().traits());
     parallel_for(shards.size(), workload.threads, [&](size_t shard, size_t) {
       stream_to(staging.file(shard), workload, [&](SliceStream& stream) {
         fill_shard(stream, static_cast<uint32_t>(shard), shards[shard]);

@@ -157,3 +157,10 @@ def save_on_ranks(_rank, path):
 def test_replicas_make_one_file_and_shards_are_refused(path):
     run_ranks(2, save_on_ranks, path)
     tc.verify(path)
+
+
+def test_an_export_is_not_named_like_a_torch_file(path, tmp_path):
+    tc.save(path, small_model())
+    with pytest.raises(tc.InvalidArgumentError, match="would be a directory of safetensors"):
+        tc.export(path, tmp_path / "weights.pt")
+    assert not (tmp_path / "weights.pt").exists()

@@ -152,3 +152,18 @@ def test_a_rename_of_no_key_is_warned_of(path, caplog):
     tc.save(path, {"model": {"w": 1}})
     assert tc.load(path, rename={"modle": "net", "model.w": "model.v"}) == {"model": {"v": 1}}
     assert [it.partition(",")[0] for it in caplog.messages] == ["rename names 'modle'"]
+
+
+def test_a_prefix_with_a_final_dot_is_no_idle_rename(path, caplog):
+    tc.save(path, {"module.w": torch.ones(1)})
+    assert list(tc.load(path, rename={"module.": ""})) == ["w"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("rename", "module"), [({"1": "norm"}, "norm"), ({"": "net"}, "net.1")])
+def test_the_versions_of_modules_follow_a_rename(path, rename, module):
+    tc.save(path, small_model())
+    state = tc.load(path, rename=rename)
+    assert f"{module}.running_mean" in state
+    assert state._metadata[module] == {"version": 2}
+    assert "1" not in state._metadata

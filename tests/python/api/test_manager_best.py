@@ -130,3 +130,10 @@ def test_resume_takes_whichever_is_furthest(path):
     manager.save(0)
     assert manager.recovery is None
     assert resume()[1] == (0, None, 100)
+
+
+def test_an_epoch_whose_metric_is_dropped_warns_once(path, caplog):
+    with tc.Manager(path, {}, every_seconds=600, keep_best=1, metric="loss") as manager:
+        for epoch in manager.epochs(4):
+            manager.report({"loss": epoch})
+    assert caplog.text.count("Pass every_steps=1") == 1

@@ -297,3 +297,14 @@ def fail_alone(rank):
 def test_an_error_on_one_rank_is_not_hidden_by_the_last_copy(tmp_path):
     warnings = run_job(tmp_path, "ab", fail_alone, timeout=2)[1]
     assert "the newest step stays on the nodes alone" in warnings[-1]
+    assert "local=True" not in warnings[-1]
+
+
+def ask_for_an_absent_step(rank):
+    rank.save(100, 101)
+    with pytest.raises(tc.NotFoundError, match=r"no step 7\. It has 100, and 101 on the nodes"):
+        rank.manager.restore(7)
+
+
+def test_the_error_for_an_absent_step_names_those_on_the_nodes(tmp_path):
+    run_job(tmp_path, "ab", ask_for_an_absent_step)

@@ -130,3 +130,38 @@ def test_a_list_that_is_left_with_a_gap_gets_a_warning(path, caplog):
     tc.restore(path, live := {"x": []}, exclude="x.1")
     assert list(live["x"]) == [0, 2]
     assert "comes back as a dict by index" in caplog.text
+
+
+def test_a_key_below_a_tensors_key_is_excluded_alone(path, tmp_path):
+    def quantized(number):
+        return {"w": torch.full((2,), number), "w.absmax": torch.tensor(number), "n": number}
+
+    tc.save(path, quantized(1.0))
+    assert list(tc.load(path, exclude="w.absmax")) == ["w", "n"]
+    for live in (quantized(0.0), Attributes(**quantized(0.0))):
+        tc.restore(path, live, exclude="w.absmax")
+        values = getattr(live, "__dict__", live)
+        assert (values["w"].tolist(), values["w.absmax"].item()) == ([1, 1], 0)
+    tc.convert(path, tmp_path / "copy", exclude="w.absmax")
+    assert list(tc.load(tmp_path / "copy")) == ["w", "n"]
+    tc.save(tmp_path / "other", quantized(3.0) | {"n": 1.0})
+    assert list(tc.diff(path, tmp_path / "other", exclude="w.absmax").changed) == ["w"]
+    tc.average([path, tmp_path / "other"], tmp_path / "mean", exclude="w.absmax")
+    assert tc.load(tmp_path / "mean")["w"].tolist() == [2, 2]
+    assert list(tc.load(path, select="w.absmax")) == ["w.absmax"]
+
+
+@pytest.mark.parametrize("hold", [dict, Attributes])
+def test_one_saved_value_does_not_replace_what_is_partly_excluded(path, hold):
+    tc.save(path, {"held": hold(x=None)})
+    live = {"held": hold(x={"a": 1, "b": 2})}
+    with pytest.raises(tc.MismatchError, match="saved as one value"):
+        tc.restore(path, live, exclude="held.x.a")
+    tc.restore(path, live, exclude="held.x.a", strict=False).expect_partial()
+    assert getattr(live["held"], "__dict__", live["held"]) == {"x": {"a": 1, "b": 2}}
+
+
+def test_a_selected_item_fills_an_attribute_that_is_none(path):
+    tc.save(path, {"held": Attributes(best={"loss": 1.0, "epoch": 3})})
+    tc.restore(path, {"held": (live := Attributes(best=None))}, select="held.best.loss")
+    assert live.best == {"loss": 1.0}

@@ -117,3 +117,30 @@ def test_a_used_one_goes_back_to_before_its_first_step(path, cls):
         train(*state.values(), range(4))
     assert_same(second["model"].state_dict(), first["model"].state_dict())
     assert second["opt"].param_groups[0]["label"] == "mine"
+
+
+def test_no_group_is_blamed_if_the_whole_optimizer_is_missing(path):
+    model = small_model()
+    tc.save(path, {"model": model})
+    with pytest.raises(tc.MismatchError, match="strict=False") as refusal:
+        tc.restore(path, {"model": model, "opt": Adam(model.parameters())})
+    assert "add_param_group" not in str(refusal.value)
+
+
+class Nesting(Delegating):
+    def state_dict(self):
+        return {"state": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["state"])
+
+
+def test_an_inner_state_dict_may_be_called_state(path):
+    first, second = (
+        {"model": (model := small_model(seed)), "opt": Nesting(model.parameters())}
+        for seed in range(2)
+    )
+    train(*first.values(), range(2))
+    tc.save(path, first)
+    tc.restore(path, second)
+    assert_same(second["opt"].state_dict(), first["opt"].state_dict())

@@ -318,3 +318,12 @@ def test_a_defaultdict_keeps_its_factory(tmp_path):
     plugin.save_checkpoint({"seen": collections.defaultdict(list, a=[1])}, tmp_path / "a.ckpt")
     seen = plugin.load_checkpoint(tmp_path / "a.ckpt")["seen"]
     assert (seen["a"], seen["b"], tc.standing(tmp_path / "a.ckpt")) == ([1], [], "committed")
+
+
+def test_containers_of_namespaces_keep_their_class(tmp_path):
+    item = argparse.Namespace(a=1)
+    saved = {"last": collections.deque([item], 3), "named": collections.OrderedDict(a=item)}
+    CheckpointIO().save_checkpoint(saved, tmp_path / "a.ckpt")
+    loaded = CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")
+    assert loaded == saved
+    assert (loaded["last"].maxlen, type(loaded["named"])) == (3, collections.OrderedDict)

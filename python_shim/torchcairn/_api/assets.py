@@ -15,15 +15,22 @@ from torchcairn._native.errors import InvalidArgumentError
 Assets = Mapping[str, Any] | Callable[[Path], object] | None
 
 
-def by_name(assets: Assets) -> Mapping[str, Any]:
+def _by_name(assets: Assets) -> Mapping[str, Any]:
     return {"": assets} if callable(assets) else assets or {}
+
+
+def merged(own: Assets, further: Assets) -> Mapping[str, Any]:
+    """A name in `further` replaces the same in `own`. Two callbacks without a name both run."""
+    if callable(own) and callable(further):
+        return {"": lambda directory: (own(directory), further(directory))}
+    return {**_by_name(own), **_by_name(further)}
 
 
 def add_assets(
     arguments: classes.SaveArguments, assets: Assets, cleanup: contextlib.ExitStack
 ) -> None:
     """Runs the callbacks, each in a directory that lasts as long as `cleanup`."""
-    for name, asset in by_name(assets).items():
+    for name, asset in _by_name(assets).items():
         call(arguments.add_asset, name=name, **_fields(name, asset, cleanup))
 
 

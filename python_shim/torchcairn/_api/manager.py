@@ -17,7 +17,7 @@ from torchcairn._api.arguments import (
     save_arguments,
     with_listed_exclusions,
 )
-from torchcairn._api.assets import Assets, by_name
+from torchcairn._api.assets import Assets, merged
 from torchcairn._api.groups import StoreGroup, gloo_group_beside, members_of
 from torchcairn._api.preparing import Preparation
 from torchcairn._api.saving import save_state, wait_for_snapshots
@@ -203,7 +203,7 @@ class Manager:
             self._members,
             extras,
             metadata=self._metadata if metadata is None else metadata,
-            assets={**by_name(self._assets), **by_name(assets)},
+            assets=merged(self._assets, assets),
             exclude=self._exclude,
             overlap=self._overlap,
             prepare=lambda: numbers.update(

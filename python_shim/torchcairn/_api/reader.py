@@ -15,7 +15,7 @@ from typing_extensions import Self
 from torchcairn._api.loading import CheckpointInfo, asset_of, info_of
 from torchcairn._api.slicing import SlicePlan, plan_slice
 from torchcairn._formats.opening import Step, open_source
-from torchcairn._native import classes, wire
+from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import StrPath, call, run
 from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
 from torchcairn._native.progress import io_with_progress
@@ -142,7 +142,7 @@ class LazyTensor:
         return part if is_all else part.clone(memory_format=torch.contiguous_format)
 
     def __repr__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
+        dtype = values.dtype_name(self.dtype)
         return f"<LazyTensor {self.key!r}, {dtype}{list(self.shape)}; read it with [...]>"
 
 

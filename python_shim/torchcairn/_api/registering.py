@@ -7,7 +7,7 @@ from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
 from torchcairn._native.values import CODE_TYPES, full_name
 from torchcairn._state import known
 from torchcairn._state.description import Ref
-from torchcairn._state.kind import InPlaceKind, Kind, RebuiltKind, register_foremost
+from torchcairn._state.kind import InPlaceKind, Kind, RebuiltKind, register_foremost, unregister
 from torchcairn._state.walk import Assign, Walk
 
 _Registered = TypeVar("_Registered")
@@ -28,7 +28,8 @@ def register(
     otherwise unknown class saved by their attributes. `get_state(object)` returns anything that can
     be saved instead. That goes back through `set_state(object, state)`, or else `rebuild(state)`
     makes a new object. With these functions, `cls` may also be "module.Class", which is not
-    imported. `name` is what a rebuilt or remade object is stored as, by default the class's.
+    imported. `name` is what a rebuilt object is stored as, by default the class's name. Without
+    functions, it is a former name of the class.
     """
     has_functions = get_state is not None
     if not isinstance(cls, (type, str) if has_functions else CODE_TYPES):
@@ -39,6 +40,7 @@ def register(
         raise InvalidArgumentError("register takes get_state with either set_state or rebuild")
     own_name = cls if isinstance(cls, str) else full_name(cls)
     if get_state is None:
+        unregister(own_name)
         known.registered.update({own_name: cls, name or own_name: cls})
         return cls
     kind = _in_place(get_state, set_state) if set_state else _rebuilt(get_state, rebuild)

@@ -103,7 +103,7 @@ def save(
 class SaveHandle:
     """A save in the background. Dropping this does not stop it, and a normal exit waits for it."""
 
-    def __init__(self, running: classes.Save, path: StrPath = "") -> None:
+    def __init__(self, running: classes.Save, path: StrPath) -> None:
         self._running, self._path = running, os.fspath(path)
         self._removals: list[classes.Save] = []  # That were given this as `after`.
 

@@ -176,19 +176,27 @@ _registered: list[type[Kind]] = []
 
 def register(kind: _KindClass) -> _KindClass:
     """A decorator that adds a kind."""
-    if not isinstance(kind.types, tuple):
-        raise TypeError(f"{kind.__name__}.types must be a tuple. Is a comma missing?")
-    if any(kind.name == it.name and {*kind.forms} & {*it.forms} for it in _registered):
-        raise TypeError(f"{kind.__name__} needs a name of its own, to be stored under")
+    _check(kind, _registered)
     _registered.append(kind)
     return kind
 
 
 def register_foremost(kind: type[Kind]) -> None:
     """Adds a kind that goes before the others for its classes, and replaces one just like it."""
-    _registered[:] = [it for it in _registered if it.__name__ != kind.__name__]
-    register(kind)
-    _registered.insert(0, _registered.pop())
+    _check(kind, [it for it in _registered if it.__name__ != kind.__name__])
+    unregister(kind.__name__)
+    _registered.insert(0, kind)
+
+
+def unregister(class_name: str) -> None:
+    _registered[:] = [it for it in _registered if it.__name__ != class_name]
+
+
+def _check(kind: type[Kind], others: list[type[Kind]]) -> None:
+    if not isinstance(kind.types, tuple):
+        raise TypeError(f"{kind.__name__}.types must be a tuple. Is a comma missing?")
+    if any(kind.name == it.name and {*kind.forms} & {*it.forms} for it in others):
+        raise TypeError(f"{kind.__name__} needs a name of its own, to be stored under")
 
 
 class Kinds:

@@ -82,7 +82,9 @@ def _with_items(container: Any, convert: Any) -> Any:
     new = {name: convert(name, it) for name, it in old.items()}
     if all(new[name] is it for name, it in old.items()):
         return container
-    return new if is_dict else type(container)(new.values())
+    if isinstance(container, collections.deque):
+        return collections.deque(new.values(), container.maxlen)
+    return type(container)(new if is_dict else new.values())
 
 
 def _tagged(thing: Any) -> tuple[str, Any] | None:

@@ -348,3 +348,9 @@ def test_a_linked_step_is_pruned_without_touching_its_target(tmp_path, path):
     assert resumed(path)[1] == 1
     assert run_with(path, [2], keep_last=1).steps() == [2]
     tc.verify(tmp_path / "other" / "1")
+
+
+def test_a_saves_callback_adds_to_the_assets_of_the_managers(path):
+    with tc.Manager(path, {}, assets=lambda it: (it / "own").write_text("1")) as manager:
+        manager.save(1, assets=lambda it: (it / "further").write_text("2"))
+    assert sorted(tc.inspect(manager.path(1)).assets) == ["further", "own"]

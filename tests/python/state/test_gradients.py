@@ -40,6 +40,14 @@ def test_gradients_that_were_not_saved_are_cleared(path):
     assert [it.grad for it in live.parameters()] == [None] * 6
 
 
+def test_a_wrapper_adds_nothing_to_the_keys(path):
+    first, second = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+    accumulate(first, range(1))
+    tc.save(path, with_gradients(torch.nn.DataParallel(first)))
+    tc.restore(path, with_gradients(second))
+    assert_same(second.weight.grad, first.weight.grad)
+
+
 def test_a_sparse_gradient(path):
     first, second = (torch.nn.Embedding(5, 2, sparse=True) for _ in range(2))
     first(torch.tensor([1, 1, 3])).sum().backward()

@@ -380,3 +380,13 @@ def test_a_hook_changes_no_rule_of_matching(path, options, store_as):
                 continue
             assert hooked[0] == plain[0], f"{first} into {second}"
             assert_same(hooked[1], plain[1], f"{first} into {second}")
+
+
+def test_a_module_without_a_hash_gets_its_late_child(path):
+    class Equal(nn.Module):
+        __hash__ = None
+
+    tc.save(path, {"m": nn.ModuleDict({"late": (layer := nn.Linear(1, 1))})})
+    tc.restore(path, {"m": (live := Equal())}, strict=False)
+    live.late = nn.Linear(1, 1)
+    assert_same(live.late.weight, layer.weight)

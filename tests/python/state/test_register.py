@@ -148,3 +148,22 @@ def test_a_subclass_that_would_be_rebuilt_as_its_base_is_refused(path):
     tc.register(Share, get_state=Share.as_integer_ratio, rebuild=lambda pair: Share(*pair))
     with pytest.raises(tc.UnsupportedError, match=r"'x'.*Percentage.*Register it too"):
         tc.save(path, {"x": Percentage(1, 2)})
+
+
+def test_the_last_registration_that_succeeds_counts(path):
+    class Meter:
+        def __init__(self, count=0):
+            self.count = count
+
+    class Other:
+        pass
+
+    tc.register(Other, get_state=vars, rebuild=lambda _: Other(), name="taken")
+    tc.register(Meter, get_state=lambda it: {"n": it.count}, rebuild=lambda it: Meter(it["n"]))
+    with pytest.raises(tc.InvalidArgumentError, match="another class"):
+        tc.register(Meter, get_state=vars, rebuild=Meter, name="taken")
+    tc.save(path, {"meter": Meter(1)})
+    assert list(tc.open(path)) == ["meter.n"]
+    tc.register(Meter)
+    tc.save(path, {"meter": Meter(1)})
+    assert list(tc.open(path)) == ["meter.count"]

@@ -334,3 +334,29 @@ def test_selecting_one_item_leaves_the_rest_of_a_list(path):
     live = {"log": [{"x": 0}, {"x": 0}]}
     tc.restore(path, live, select="log.1")
     assert live == {"log": [{"x": 0}, {"x": 2}]}
+
+
+def test_a_counter_of_tensors_counts_as_before(path):
+    def counting(count):
+        return {"w": (w := torch.ones(1)), "uses": tc.Value(collections.Counter({w: count}))}
+
+    tc.save(path, counting(3))
+    tc.restore(path, live := counting(0))
+    assert list(live["uses"].value.items()) == [(live["w"], 3)]
+
+
+def test_a_new_item_takes_no_attributes_from_its_neighbour(path):
+    @dataclasses.dataclass
+    class Entry:
+        loss: float
+
+    tc.save(path, {"log": [Entry(1), Entry(2)]})
+    live = {"log": [Entry(0)]}
+    live["log"][0].note = ["live"]
+    tc.restore(path, live)
+    assert vars(live["log"][1]) == {"loss": 2}
+
+
+def test_a_state_dict_method_is_refused_with_advice(path):
+    with pytest.raises(tc.UnsupportedError, match="Pass the object itself"):
+        tc.save(path, {"model": torch.nn.Linear(1, 1).state_dict})

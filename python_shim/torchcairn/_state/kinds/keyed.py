@@ -34,12 +34,9 @@ class KeyedDicts(DataKind):
 
     def build(self, saved: Saved) -> Any:
         template = saved.template
-        if isinstance(template, dict) and not isinstance(template, ByPlace):
-            mapping = copy.copy(template)
-            mapping.clear()
-        else:
-            mapping = {}
-        saved.remember(mapping).update(saved.items(functools.partial(self._key, saved)))
+        is_model = isinstance(template, dict) and not isinstance(template, ByPlace)
+        mapping = empty_like(template) if is_model else {}
+        saved.remember(mapping).update(dict(saved.items(functools.partial(self._key, saved))))
         return mapping
 
     def _key(self, saved: Saved, name: str) -> Any:
@@ -66,6 +63,13 @@ class DictsByPlace(KeyedDicts):
     def build(self, saved: Saved) -> Any:
         items = saved.items(functools.partial(self._key, saved))
         return ByPlace(items) if saved.is_for_restore else dict(items)
+
+
+def empty_like(template: dict[Any, Any]) -> dict[Any, Any]:
+    """Of its class and with its attributes, such as a default factory."""
+    mapping = copy.copy(template)
+    mapping.clear()
+    return mapping
 
 
 def add_keyed(walk: Walk, thing: Mapping[Any, Any], key: str, assign: Assign) -> Ref:

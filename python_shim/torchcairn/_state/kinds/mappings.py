@@ -1,7 +1,6 @@
 """Dicts and other mappings, a module's state dict among them."""
 
 import collections
-import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
@@ -15,7 +14,7 @@ from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.annexes import warn_of_unsaved
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import DataKind, register
-from torchcairn._state.kinds.keyed import add_keyed
+from torchcairn._state.kinds.keyed import add_keyed, empty_like
 from torchcairn._state.kinds.plain import add_value, refilling
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
@@ -80,8 +79,7 @@ class Mappings(DataKind):
             return NotImplemented
         # A dict with keys of other types than str and int is stored as a value, without its class.
         if saved.node.form == Form.VALUE and type(saved.node.value) is dict:
-            mapping = copy.copy(template)
-            mapping.clear()
+            mapping = empty_like(template)
             mapping.update(saved.node.value)
             return mapping
         is_bare = saved.is_mapping and saved.node.form not in (

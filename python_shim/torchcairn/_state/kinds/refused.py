@@ -1,5 +1,6 @@
 """What no other kind takes."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -29,6 +30,8 @@ def refusal(thing: object, key: str) -> UnsupportedError:
     advice = f"Store its plain contents, exclude it, or call torchcairn.register({name}, ...)"
     if isinstance(thing, type):
         advice = f"Pass an instance, such as {thing.__name__}()"
+    elif inspect.ismethod(thing) and thing.__name__ == "state_dict":
+        advice = "Pass the object itself, not its state_dict method"
     elif callable(thing) and hasattr(thing, "__qualname__"):
         advice = "Store its name, or exclude it"
     elif isinstance(thing, torch.utils.data.DataLoader):

@@ -39,8 +39,10 @@ class Sequences(DataKind):
         return dict(enumerate(thing))
 
     def new_child(self, thing: Any) -> Any:
-        can_grow = thing and type(thing) is not tuple
-        return thing[-1] if can_grow and style_of(type(thing[-1])).is_declared else None
+        if not thing or type(thing) is tuple:
+            return None
+        style = style_of(type(thing[-1]))
+        return style.template_for_another(thing[-1]) if style.is_declared else None
 
     def build(self, saved: Saved) -> Any:
         if saved.is_mapping:

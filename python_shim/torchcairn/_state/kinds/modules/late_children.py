@@ -1,19 +1,17 @@
 """Gives a child that is attached after a restore its pending state."""
 
 import functools
-import weakref
 from collections.abc import Mapping
 
 from torch.nn import Module
 from torch.nn.modules import module as module_hooks
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcairn._state.keys import join
 from torchcairn._state.kind import OngoingRestore
 
 # For each module with pending keys: its key, and the latest restore that left some.
-_waiting: "weakref.WeakKeyDictionary[Module, tuple[str, OngoingRestore]]" = (
-    weakref.WeakKeyDictionary()
-)
+_waiting: dict[Module, tuple[str, OngoingRestore]] = WeakIdKeyDictionary()  # type: ignore[assignment]
 
 
 def watch_for_children(restore: OngoingRestore, modules: Mapping[str, Module]) -> None:
@@ -31,7 +29,7 @@ def watch_for_children(restore: OngoingRestore, modules: Mapping[str, Module]) -
 
 
 def _on_registration(module: Module, name: str, child: object) -> None:
-    if not _waiting or child is None or type(module).__hash__ is None or module not in _waiting:
+    if not _waiting or child is None or module not in _waiting:
         return
     holder, restore = _waiting[module]
     key = join(holder, name)

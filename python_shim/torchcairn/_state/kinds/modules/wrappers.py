@@ -60,7 +60,7 @@ class Names:
         prefix = name
         while prefixes and prefix:
             if prefix in prefixes:
-                return prefixes[prefix] + name[len(prefix) :]
+                return join(prefixes[prefix], name[len(prefix) + 1 :])
             prefix = prefix.rpartition(".")[0]
         return name
 

@@ -147,15 +147,17 @@ class _Translation:
             return by_place
         return {name: self._shown(it) for name, it in state.items()}
 
-    def _hidden(self, state: Any) -> Any:
+    def _hidden(self, state: Any, as_they_are: tuple[str, ...] = ()) -> Any:
         if isinstance(state, _Usual):
-            return self._hidden(state.state)
+            return self._hidden(state.state, as_they_are=_USUAL)
         if isinstance(state, ByPlace):
             return {self._places[parameter]: it for parameter, it in state.items()}
         if type(state) is list:
             return [self._hidden(it) for it in state]
         if type(state) is dict:
-            return {name: it if name == "state" else self._hidden(it) for name, it in state.items()}
+            return {
+                name: it if name in as_they_are else self._hidden(it) for name, it in state.items()
+            }
         return state
 
 

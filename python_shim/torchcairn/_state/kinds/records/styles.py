@@ -1,6 +1,7 @@
 """The ways in which classes keep named fields. No library is imported for that."""
 
 import argparse
+import copy
 import dataclasses
 import functools
 import re
@@ -8,6 +9,8 @@ import sys
 import types
 from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from torchcairn._native import values
 from torchcairn._state import known
@@ -76,6 +79,14 @@ class Style:
 
     def new(self, cls: Any) -> Any:
         return object.__new__(cls)
+
+    def template_for_another(self, record: Any) -> Any:
+        """A copy without the further data of this one, which the other would inherit."""
+        template = copy.copy(record)
+        for name, extra in self.extras(record).items():
+            if values.is_plain(extra) or isinstance(extra, torch.Tensor):
+                getattr(template, "__dict__", {}).pop(name, None)
+        return template
 
 
 class _NamedTuples(Style):

@@ -13,6 +13,11 @@ import torch
 import torchcairn as tc
 from command import run
 
+MADE_BY_USERS = (
+    *("BatchSampler", "Checkpoint", "Follower", "Gradients", "Manager"),
+    *("PerRank", "RNG", "Series", "Sharded", "Value"),
+)
+
 
 def parameters(name, function):
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
@@ -26,7 +31,7 @@ def parameters(name, function):
 
 
 def package_names():
-    for name in tc.__all__:
+    for name in (*tc.__all__, "open"):
         thing = getattr(tc, name)
         yield name
         if inspect.isfunction(thing):
@@ -37,7 +42,7 @@ def package_names():
         elif isinstance(thing, type):
             if dataclasses.is_dataclass(thing):
                 yield from (f"{name}.{field.name}" for field in dataclasses.fields(thing))
-            if name in ("Checkpoint", "Manager", "PerRank", "RNG", "Sharded", "Value"):
+            if name in MADE_BY_USERS:
                 yield from parameters(name, thing)
             for member, value in inspect.getmembers(thing):
                 if not member.startswith("_"):
@@ -61,7 +66,8 @@ def op_names():
 
 
 def command_names():
-    for subcommand in ("ls", "show", "verify", "diff", "convert", "gc"):
+    listed = run("--help").stdout.partition("SUBCOMMANDS:")[2].split("\n\n")[0]
+    for subcommand in re.findall(r"^  (\w+)", listed, re.MULTILINE):
         flags = re.findall(r"--[a-z][a-z-]*", run(subcommand, "--help").stdout)
         yield from (f"torchcairn {subcommand} {flag}" for flag in flags)
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import torchcairn as tc
 from abilities import needs_torchscript
-from cpp_peer import run_program
+from cpp_peer import run_peer, run_program
 from helpers import LIBRARY, ROOT, assert_same, small_model
 
 PEER = ROOT / "build" / "tests" / "cpp" / "interop" / "libtorch_peer"
@@ -31,8 +31,8 @@ needs_weight_records = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     directory = tmp_path_factory.mktemp("libtorch")
-    run_program(PEER, "write", directory, *OPTIMIZERS)
-    run_program(PEER, "resume", directory, *OPTIMIZERS)
+    run_peer("write", directory, *OPTIMIZERS, peer=PEER)
+    run_peer("resume", directory, *OPTIMIZERS, peer=PEER)
     return directory
 
 

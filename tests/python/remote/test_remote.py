@@ -11,7 +11,7 @@ import torch
 
 import torchcairn as tc
 from command import PROGRAM
-from cpp_peer import PEER, run_peer
+from cpp_peer import run_peer
 from helpers import assert_same, run_python, small_model, train, weights
 from node_jobs import Rank
 from object_store import ACCESS_KEY, SECRET_KEY
@@ -178,7 +178,6 @@ def test_a_process_forks_and_exits_with_a_save_under_way(url):
     assert_same(tc.load(url + "/last"), torch.ones(4 << 20))
 
 
-@pytest.mark.skipif(not PEER.exists(), reason="there is no checkout")
 def test_a_cpp_program_exits_with_a_save_under_way(url):
     run_peer("save-and-leave", url)
     assert_same(tc.load(url), torch.ones(8 << 20))

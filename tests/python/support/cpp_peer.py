@@ -1,7 +1,9 @@
-"""Runs tests/cpp/api/peer.cc, a program without Python."""
+"""Runs programs without Python, such as tests/cpp/api/peer.cc."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from helpers import ROOT
 
@@ -16,8 +18,10 @@ def run_program(*command, check=True, **options):
     return result
 
 
-def run_peer(*arguments, check=True):
-    return run_program(PEER, *arguments, check=check)
+def run_peer(*arguments, peer=PEER, check=True):
+    if not (ROOT / "CMakeLists.txt").exists():
+        pytest.skip("only a checkout builds the peers")
+    return run_program(peer, *arguments, check=check)
 
 
 def run_two_peers(*arguments):

@@ -1,6 +1,7 @@
 """How a process gets the binding for its torch, and what it is told when there is none."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import torchcairn as tc
+from cpp_peer import run_program
 from helpers import LIBRARY, ROOT, run_python
 
 PACKAGE = Path(tc.__file__).parent
@@ -58,14 +60,15 @@ def test_the_selector_finds_libtorch_if_the_process_has_none(selector):
 
 
 def test_the_selector_says_so_if_it_has_no_binding_for_this_libtorch(selector, tmp_path):
-    minor = b"(?<!GLIBC_)" + re.escape(MINOR.encode())
-    content, count = re.subn(minor, b"9" + MINOR[1:].encode(), selector.read_bytes())
-    assert count
-    (tmp_path / selector.name).write_bytes(content)
-    result = run_python(LOAD_AND_CARRY_ON, tmp_path / selector.name)
-    assert result.stdout == "False\n"
+    future, source = tmp_path / "libtorch_cpu.so", tmp_path / "future.c"
+    source.write_text("long aoti_torch_abi_version(void) { return 9L << 56 | 1L << 48; }")
+    compiler = os.environ.get("CC", "cc")
+    run_program(compiler, "-shared", "-fPIC", f"-Wl,-soname,{future.name}", source, "-o", future)
+    code = "import ctypes; ctypes.CDLL(sys.argv[1]); ctypes.CDLL(sys.argv[2]); print('alive')"
+    result = run_python(code, future, selector)
+    assert result.stdout == "alive\n"
     assert result.stderr.count("torchcairn registered no ops: it was built for LibTorch") == 1
-    assert f"but this is {MINOR}." in result.stderr
+    assert re.search(rf"LibTorch .*{MINOR}.* but this is 9\.1\.", result.stderr)
 
 
 def test_the_selector_says_so_if_its_binding_was_left_behind(selector, tmp_path):

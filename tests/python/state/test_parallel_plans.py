@@ -56,8 +56,8 @@ def move(_rank, plan, number, feed_forward, path):
 @pytest.mark.parametrize("feed_forward", [FeedForward, Experts])
 def test_a_run_moves_through_every_plan(path, feed_forward):
     moves = [it for it in MOVES if it[0] != "experts" or feed_forward is Experts]
-    if torch.__version__ < "2.10":  # In gloo, its pipelines abort and its experts' backward hangs.
-        moves = [it for it in moves if it[0] not in ("pipeline", "experts")]
+    if torch.__version__ < "2.10":  # In gloo, its pipelines abort.
+        moves = [it for it in moves if it[0] != "pipeline"]
     for number, (plan, size) in enumerate(moves):
         run_ranks(size, move, plan, number, feed_forward, path)
     tc.restore(path, moved := new_state("plain", 99, feed_forward))

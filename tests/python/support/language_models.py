@@ -38,6 +38,12 @@ class FeedForward(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+def own_experts(weights):
+    """With a gradient that is contiguous on all ranks. If only some copy it, torch 2.11 hangs."""
+    local = weights.to_local()
+    return local.flatten().view_as(local)
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -56,7 +62,7 @@ class Experts(nn.Module):
             for it in (x, shares)
         )
         own = shares.chunk(mesh.size(), -1)[mesh.get_local_rank()]
-        part = self.mixed(x, own, self.up.to_local(), self.down.to_local())
+        part = self.mixed(x, own, own_experts(self.up), own_experts(self.down))
         return DTensor.from_local(part, mesh, [Partial()]).full_tensor()
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Runs a function on several real processes that share a gloo group."""
 
+import faulthandler
 import logging.handlers
 import multiprocessing
 import os
@@ -19,9 +20,11 @@ CONTEXT.set_forkserver_preload(
         "pytest",
     ]
 )
+PATIENCE = 300
 
 
 def _main(rank, size, port, results, work):
+    faulthandler.dump_traceback_later(PATIENCE - 10)  # Shows where a rank hangs.
     function, arguments = work
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -58,7 +61,7 @@ def run_ranks(size, function, *arguments, store=None, dying=(), end_together=Fal
         results = [None] * size
         waiting = {pipe: rank for rank, pipe in enumerate(pipes)}
         while waiting:
-            ready = multiprocessing.connection.wait(waiting, timeout=300)
+            ready = multiprocessing.connection.wait(waiting, timeout=PATIENCE)
             assert ready, f"ranks {list(waiting.values())} hang"
             rank = waiting.pop(ready[0])
             try:

@@ -31,7 +31,7 @@ macro(torchcairn_find_libtorch)
     find_package(Torch)
     # conda's package file counts on conda's compiler to find the environment's headers.
     find_path(_torch_headers torch/library.h NO_CACHE NO_DEFAULT_PATH
-      PATHS ${TORCH_INCLUDE_DIRS} ${_torch_root}/../../../../include)
+      PATHS ${TORCH_INCLUDE_DIRS} ${_torch_root}/../../../../include ${_torch_root}/include)
     if(TARGET torch AND _torch_headers)
       target_include_directories(torch INTERFACE ${_torch_headers})
       list(APPEND TORCH_INCLUDE_DIRS ${_torch_headers})

@@ -67,9 +67,13 @@ bool run(std::string_view input) {
   }
   bool sound = false;
   with_directory(files, [&](const std::string& path) {
-    const History history = History::scan(Location::resolve(path).parent().value());
-    history.expired({.keep_period = 2, .keep_best = 1, .metric = "loss"});
     sound = read_in_all_ways(path);
+    try {
+      const History history = History::scan(Location::resolve(path).parent().value());
+      history.expired({.keep_period = 2, .keep_best = 1, .metric = "loss"});
+    } catch (const VersionError&) {
+      sound = false;  // A scan passes over a damaged step, but not over one of a later release.
+    }
   });
   return sound;
 }

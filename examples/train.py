@@ -21,7 +21,7 @@ loader = DataLoader(dataset, batch_sampler=sampler, generator=torch.Generator())
 model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 1))
 fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-state = {"model": model, "optimizer": optimizer, "data": sampler, "rng": tc.RNG(resize="wrap")}
+state = {"model": model, "optimizer": optimizer, "data": sampler, "rng": tc.RNG()}
 
 
 def train_step(x: torch.Tensor, y: torch.Tensor) -> None:

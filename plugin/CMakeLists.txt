@@ -39,7 +39,10 @@ add_library(torchcairn_core STATIC
   graph/match_optimizer.cc
   graph/optimizer_checks.cc
   graph/optimizer_pairing.cc
+  graph/optimizer_positions.cc
   graph/optimizers.cc
+  graph/rank_choice.cc
+  graph/ranks.cc
   graph/renaming.cc
   graph/saved_view.cc
   graph/status.cc
@@ -71,6 +74,7 @@ add_library(torchcairn_core STATIC
   group/store_transport.cc
   engine/array.cc
   engine/array_copy.cc
+  engine/checksum.cc
   engine/device.cc
   engine/pieced_array.cc
   engine/pinned_blocks.cc
@@ -86,9 +90,11 @@ add_library(torchcairn_core STATIC
   checkpoint/known_plan.cc
   checkpoint/live_state.cc
   checkpoint/load.cc
+  checkpoint/merged_counts.cc
   checkpoint/native_source.cc
   checkpoint/plain_files.cc
   checkpoint/prepared_restore.cc
+  checkpoint/rank_contents.cc
   checkpoint/restore.cc
   checkpoint/restore_outcome.cc
   checkpoint/offer.cc
@@ -99,7 +105,9 @@ add_library(torchcairn_core STATIC
   checkpoint/save_stages.cc
   checkpoint/save_target.cc
   checkpoint/snapshot_memory.cc
+  checkpoint/shared_memory.cc
   checkpoint/source.cc
+  checkpoint/state_check.cc
   nodes/delivery.cc
   nodes/holdings.cc
   nodes/node_map.cc

@@ -2,7 +2,6 @@
 
 #include "adapters/script.h"
 #include "base/text.h"
-#include "graph/exclusion.h"
 #include "graph/marks.h"
 #include "private/task.h"
 #include "private/wire.h"
@@ -36,8 +35,8 @@ void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_pt
   for (const KeyEntry& entry : walk_keys(graph, {.choose_rank = own_rank})) {
     const Node& node = graph.nodes[entry.node];
     if (node.type_name != kRefusedType || wanted.of(entry.key) == Selected::kNo) continue;
-    if (!of_tensors.contains(entry.node))
-      std::rethrow_exception(to_exception(node.value.as_string()));
+    if (!node.value.is_none()) std::rethrow_exception(to_exception(node.value.as_string()));
+    if (!of_tensors.contains(entry.node)) continue;
     try {
       std::rethrow_exception(of_tensors.at(entry.node));
     } catch (const CheckpointError& error) {
@@ -176,8 +175,8 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
       refusals_[id] = std::current_exception();
     }
   }
-  if (exclude && (!refusals_.empty() || !exclude->empty()))
-    raise_refusals(graph, refusals_, *exclude);
+  const bool has_refusals = std::ranges::count(graph.nodes, kRefusedType, &Node::type_name) > 0;
+  if (exclude && has_refusals && !keeps_refusals_) raise_refusals(graph, refusals_, *exclude);
   state_->live.finish();
 }
 
@@ -190,12 +189,8 @@ void StateDescription::set_doubles(int64_t row, const at::Tensor& doubles) {
 void StateDescription::exclude(const KeyChoice& keys, bool cuts) {
   Graph& graph = state_->live.graph;
   Strings found = keys.resolved(graph).exclude;
-  raise_refusals(graph, refusals_, found);
-  // A save cuts the prefixes itself, and warns of those that it does not find.
-  const Selection by_prefixes = keys.selection();
-  std::erase_if(found,
-                [&](const std::string& key) { return by_prefixes.of(key) == Selected::kNo; });
-  if (cuts) cut_excluded(graph, found);
+  if (!keeps_refusals_) raise_refusals(graph, refusals_, found);
+  if (cuts) state_->live.excluded = std::move(found);
 }
 
 void StateDescription::fail(const std::string& error) { state_->failure = to_exception(error); }
@@ -272,6 +267,7 @@ void define_description(torch::Library& library) {
            [](const Pointer<StateDescription>& self, const Pointer<KeyArguments>& keys, bool cuts) {
              return task([=] { self->exclude(KeyArguments::choice_of(keys), cuts); });
            })
+      .def("keep_refusals", &StateDescription::keep_refusals)
       .def("fail", &StateDescription::fail)
       .def("release", &StateDescription::release)
       .def_static("check_script_module", [](const c10::IValue& module, const std::string& key) {

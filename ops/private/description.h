@@ -39,9 +39,6 @@ constexpr auto kTensorTraits = std::to_array<TraitBit<TensorTraits>>({
     {"TensorTrait.UNSHAPED", &TensorTraits::unshaped},
 });
 
-// A row for what could not be described. Its value is the text of the error.
-constexpr std::string_view kRefusedType = "torchcairn.refused";
-
 // A row for a dict of dicts that all have the same names, which are its value. Its children are
 // their tensors, one dict after another. A restore leaves such a dict alone if it can fill them
 // all.
@@ -87,9 +84,11 @@ class StateDescription : public torch::CustomClassHolder {
                 const std::string& labels, const Maybe<Strings>& exclude);
   // Gives a row a long list of doubles as its value, for a save.
   void set_doubles(int64_t row, const at::Tensor& doubles);
-  // Asks the function in `keys` about the graph. Throws as set_rows() does, and with `cuts` takes
-  // out what the function excludes.
+  // Asks the function in `keys` about the graph. Throws as set_rows() does, and with `cuts` has a
+  // save take out what the function excludes.
   void exclude(const KeyChoice& keys, bool cuts);
+  // Before the rows: what is refused stays in the graph, and is not thrown.
+  void keep_refusals() { keeps_refusals_ = true; }
   // Instead of all that: the text of the error that describing has met with.
   void fail(const std::string& error);
 
@@ -118,6 +117,7 @@ class StateDescription : public torch::CustomClassHolder {
   std::unordered_map<int64_t, std::vector<std::pair<Shape, at::Tensor>>> parts_;  // By partition.
 
   std::map<NodeId, std::exception_ptr> refusals_;  // Of tensors.
+  bool keeps_refusals_ = false;
 
   std::shared_ptr<DescribedState> state_ = std::make_shared<DescribedState>();
 };

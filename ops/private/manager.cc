@@ -73,12 +73,14 @@ Pointer<CallTask> name_transport(const Pointer<ManagerArguments>& arguments) {
 }
 
 Pointer<CallTask> open(const Pointer<ManagerArguments>& arguments,
-                       const Maybe<std::string>& directory, const GroupName& transport) {
-  return task([=] {
+                       const Maybe<std::string>& directory, const GroupName& transport,
+                       Live description) {
+  return task([=, live = description->state()] {
     ManagerOptions options = arguments->options;
     options.save = arguments->save->resolve();
     if (transport) options.transport = process_group_transport(*transport);
-    return c10::make_intrusive<Core>(directory, std::move(options));
+    return c10::make_intrusive<Core>(directory, std::move(options),
+                                     [&] { return std::move(live->get()); });
   });
 }
 
@@ -107,6 +109,15 @@ Pointer<CallTask> save_step(ManagerSelf self, Live description,
   return in_turn(self, [=, live = description->state()] {
     self->save([live] { return std::move(live->get()); }, to_map(metrics), extras->options);
     return to_handle(self->in_flight());
+  });
+}
+
+Pointer<CallTask> save_what_can_be_stored(ManagerSelf self, Live description,
+                                          const Pointer<SaveArguments>& extras,
+                                          const MetricsDict& metrics) {
+  return in_turn(self, [=, live = description->state()] {
+    self->save_what_can_be_stored([live] { return std::move(live->get()); }, to_map(metrics),
+                                  extras->options);
   });
 }
 
@@ -161,6 +172,8 @@ void define_core(torch::Library& library) {
            },
            "", {arg("epoch"), arg("batch"), arg("force")})
       .def("save", save_step, "", {arg("live"), arg("extras"), arg("metrics")})
+      .def("save_what_can_be_stored", save_what_can_be_stored, "",
+           {arg("live"), arg("extras"), arg("metrics")})
       .def("report",
            [](ManagerSelf self, const MetricsDict& metrics) {
              return in_turn(self, [=] { self->report(to_map(metrics)); });

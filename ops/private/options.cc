@@ -43,13 +43,14 @@ Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io,
                                             int64_t rank, int64_t world_size, Maybe<double> timeout,
                                             Maybe<bool> strict, Maybe<bool> cast,
                                             const Maybe<std::string>& device, Maybe<bool> broadcast,
-                                            bool by_name, Maybe<bool> atomic) {
+                                            bool by_name, Maybe<bool> atomic, bool allows_unused) {
   auto arguments = c10::make_intrusive<RestoreArguments>();
   arguments->group = std::move(group);
   arguments->request = {.options = {.io = io->metered()},
                         .rank = static_cast<int>(rank),
                         .world_size = static_cast<int>(world_size),
-                        .by_name = by_name};
+                        .by_name = by_name,
+                        .allows_unused = allows_unused};
   RestoreOptions& options = arguments->request.options;
   assign_if_given(options.timeout, timeout);
   assign_if_given(options.strict, strict);
@@ -112,7 +113,8 @@ void define_options(torch::Library& library) {
       .def(torch::init(restore_arguments), "",
            {arg("io"), arg("key_arguments"), arg("group"), arg("rank"), arg("world_size"),
             arg("timeout") = none, arg("strict") = none, arg("cast") = none, arg("device") = none,
-            arg("broadcast") = none, arg("by_name") = false, arg("atomic") = none});
+            arg("broadcast") = none, arg("by_name") = false, arg("atomic") = none,
+            arg("allows_unused") = false});
 }
 
 }  // namespace torchcairn::ops

@@ -1,6 +1,7 @@
 #include "base/limits.h"
 #include "graph/keyed.h"
 #include "graph/marks.h"
+#include "graph/ranks.h"
 #include "manager/epoch_loop.h"
 #include "private/description.h"
 #include "serving/follower_core.h"
@@ -49,6 +50,9 @@ c10::Dict<std::string, std::string> type_names() {
   add("STATE_OF", kStateOfType);
   add("ANNEX", kAnnexType);
   add("SHARDS", kShardsType);
+  add("GENERATORS", kGeneratorsType);
+  add("MERGED", kMergedType);
+  add("ABSENT", kAbsentType);
   add("KEPT", kKeptType);
   add("TRANSIENT", kTransient);
   add("MATCHED", kMatchedType);

@@ -9,8 +9,20 @@
 
 namespace torchcairn {
 
+namespace {
+
+// An empty state is there to be replaced by set_state().
+std::function<LiveState()> describer_for_check(const State& state) {
+  const State::Contents& contents = state.contents();
+  if (!contents.describe && contents.children.empty()) return {};
+  return [&state] { return describe(state, Purpose::kSave).live; };
+}
+
+}  // namespace
+
 Manager::Manager(std::optional<std::string> directory, State state, ManagerOptions options)
-    : core_(std::make_unique<ManagerCore>(std::move(directory), std::move(options))),
+    : core_(std::make_unique<ManagerCore>(std::move(directory), std::move(options),
+                                          describer_for_check(state))),
       state_(std::move(state)) {}
 
 Manager::~Manager() {

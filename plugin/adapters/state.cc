@@ -203,9 +203,14 @@ State per_rank(State state, Resize resize) {
                     .children = {std::move(state)}});
 }
 
-State rng(Resize resize) {
+State rng(std::optional<Resize> resize) {
   const auto others = std::make_shared<State::Items>();
-  return per_rank(live_object(std::bind_front(describe_default_generators, others)), resize);
+  State::Contents contents =
+      per_rank(live_object(std::bind_front(describe_default_generators, others)),
+               resize.value_or(Resize::kError))
+          .contents();
+  if (!resize) contents.node.type_name = kGeneratorsType;
+  return State::of(std::move(contents));
 }
 
 State carried() {

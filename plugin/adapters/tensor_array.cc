@@ -6,6 +6,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/impl/COW.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <map>
@@ -14,6 +15,7 @@
 #include "base/dtype.h"
 #include "base/process_local.h"
 #include "base/text.h"
+#include "engine/checksum.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 
@@ -126,10 +128,16 @@ class Accelerator final : public Device {
     return array.device() == this && dynamic_cast<const TensorArray*>(&array) != nullptr;
   }
 
+  bool sum_rows(const Array& array, const Box& region, size_t lead,
+                std::span<int64_t> sums) override;
   std::shared_ptr<DeviceBuffer> make_buffer(size_t size) override;
 
  private:
+  at::Tensor column_factors();
+
   c10::Stream stream_;
+  std::mutex factors_mutex_;
+  at::Tensor factors_;
 };
 
 // What runs under it is queued among the device's copies. Memory that it frees is reused only by
@@ -177,6 +185,40 @@ class TensorBuffer final : public DeviceBuffer {
 
   TensorArray bytes_;
 };
+
+// They are 64 bits wide, so that their products with words are too.
+at::Tensor Accelerator::column_factors() {
+  const std::scoped_lock lock(factors_mutex_);
+  if (factors_.defined()) return factors_;
+  const at::Tensor host = at::empty({kChecksumColumns}, at::dtype(at::kLong).pinned_memory(true));
+  std::ranges::copy(checksum_column_factors(), host.data_ptr<int64_t>());
+  return factors_ = host.to(stream_.device());
+}
+
+bool Accelerator::sum_rows(const Array& array, const Box& region, size_t lead,
+                           std::span<int64_t> sums) {
+  const CopyGuard guard(this);
+  const auto rows = std::ssize(sums);
+  const auto size = static_cast<int64_t>(sums.size() * kChecksumRowBytes);
+  at::Tensor part = dynamic_cast<const TensorArray&>(array).region(region);
+  const auto bytes = static_cast<int64_t>(part.numel() * part.itemsize());
+  try {
+    const bool lies_in_rows = bytes == size && is_plain_copy(part, part) &&
+                              part.storage_offset() * part.itemsize() % sizeof(int32_t) == 0;
+    if (!lies_in_rows) {
+      const at::Tensor padded = at::empty({size}, part.options().dtype(at::kByte)).zero_();
+      const at::Tensor place = padded.narrow(0, static_cast<int64_t>(lead), bytes);
+      place.view(part.scalar_type()).view(region.shape).copy_(part);
+      part = padded;
+    }
+    const at::Tensor words = part.view(-1).view(at::kInt).view({rows, -1});
+    at::from_blob(sums.data(), {rows}, at::kLong)
+        .copy_(words.mul(column_factors()).sum(1), /*non_blocking=*/true);
+    return true;
+  } catch (const c10::OutOfMemoryError&) {
+    return false;
+  }
+}
 
 std::shared_ptr<DeviceBuffer> Accelerator::make_buffer(size_t size) {
   const CopyGuard guard(this);
@@ -245,6 +287,10 @@ void wait_for_caller() {
   }
 }
 
+bool is_copy_on_write(const at::Tensor& tensor) {
+  return c10::impl::cow::is_cow_data_ptr(tensor.storage().data_ptr());
+}
+
 TensorArray::TensorArray(at::Tensor tensor)
     : Array(dtype_of(tensor.scalar_type()), tensor.sizes().vec()),
       tensor_(std::move(tensor)),
@@ -267,6 +313,20 @@ at::Tensor TensorArray::region(const Box& box) const {
 const void* TensorArray::address() const {
   const bool has_none = alias_.numel() == 0 || alias_.is_meta() || alias_._is_zerotensor();
   return has_none ? nullptr : alias_.const_data_ptr();
+}
+
+std::optional<Footprint> TensorArray::footprint() const {
+  if (address() == nullptr) return std::nullopt;
+  const void* space = device_;
+  if (is_copy_on_write(alias_)) space = alias_.storage().unsafeGetStorageImpl();
+  return Footprint{space, reinterpret_cast<uintptr_t>(address()), alias_.strides().vec()};
+}
+
+std::shared_ptr<Array> TensorArray::laid_over(std::byte* data) const {
+  at::Tensor twin = at::from_blob(data, shape(), alias_.strides(), at::dtype(alias_.scalar_type()));
+  twin._set_conj(alias_.is_conj());
+  twin._set_neg(alias_.is_neg());
+  return std::make_shared<TensorArray>(std::move(twin));
 }
 
 void TensorArray::watch(const at::Tensor& owner) {

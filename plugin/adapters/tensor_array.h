@@ -21,6 +21,9 @@ bool is_pinned(const at::Tensor& tensor);
 // Waits for what is queued on this thread's stream of each device that is in use.
 void wait_for_caller();
 
+// Lazy clones have one address until one of them is written.
+bool is_copy_on_write(const at::Tensor& tensor);
+
 // It holds the tensor's present memory, even if the tensor is given other memory later.
 class TensorArray final : public Array {
  public:
@@ -34,6 +37,8 @@ class TensorArray final : public Array {
 
   const HostView* host_view() const override { return view_.data != nullptr ? &view_ : nullptr; }
   const void* address() const override;
+  std::optional<Footprint> footprint() const override;
+  std::shared_ptr<Array> laid_over(std::byte* data) const override;
   Device* device() const override { return device_; }
   void read(const Box& box, const HostView& out) const override;
   void write(const Box& box, const HostView& in) override;

@@ -3,7 +3,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/impl/COW.h>
 #include <sys/mman.h>
 
 #include "base/dtype.h"
@@ -55,10 +54,6 @@ const void* address_of(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor.is_meta() || tensor._is_zerotensor())
     return tensor.unsafeGetTensorImpl();
   return tensor.const_data_ptr();
-}
-
-bool is_copy_on_write(const at::Tensor& tensor) {
-  return c10::impl::cow::is_cow_data_ptr(tensor.storage().data_ptr());
 }
 
 // Of tensors at one address. Lazy clones share it only until one of them is written.

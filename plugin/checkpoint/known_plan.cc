@@ -4,7 +4,6 @@
 
 #include "base/process_local.h"
 #include "checkpoint/outline.h"
-#include "format/hash.h"
 
 namespace torchcairn {
 namespace {
@@ -38,44 +37,26 @@ void keep_known_plan(int rank, std::unique_ptr<KnownPlan> plan) {
   plans.push_back(std::move(plan));
 }
 
-// It is [the plan's id, a digest of the replicas, those of the generators, the values].
+// It is [the plan's id, the values].
 Value propose_repeat(const KnownPlan& plan, const OfferedState& state) {
-  if (plan.id.empty()) return {};
-  std::string digests;
-  for (const std::string& digest : state.digests) digests += digest;
+  if (plan.orders.save_id.empty()) return {};
   Value::List values;
   for (const Node& node : state.live.graph.nodes) {
     if (is_plain_value(node)) values.push_back(node.value);
   }
-  Value::List parts = {plan.id, hash_of(digests),
-                       Value::list_of(std::views::values(state.generators))};
+  Value::List parts = {plan.orders.save_id};
   parts.push_back(Value::list(std::move(values)));
   return Value::list(std::move(parts));
 }
 
 void Repetition::add(KnownPlan& own, int rank, const Value& proposal) {
-  is_possible_ = is_possible_ && takes(own, rank, proposal);
-}
-
-bool Repetition::takes(KnownPlan& own, int rank, const Value& proposal) {
-  if (!own.whole || proposal.is_none() || proposal.as_list().at(0) != Value(own.id)) return false;
-  const Value::List& parts = proposal.as_list();
-  const SavePlan::Contribution& contribution = own.whole->contributions.at(rank);
-  if (digests_.try_emplace(contribution.replicas, parts.at(1)).first->second != parts[1])
-    return false;
-  for (const auto& [position, node] : contribution.generators) {
-    const Value& digest = parts.at(2).as_list().at(position);
-    if (generators_.try_emplace(node, digest).first->second != digest) return false;
-  }
-  std::vector<Node>& nodes = own.whole->manifest.graph.nodes;
-  has_value_.resize(nodes.size());
-  for (const auto& [position, node] : contribution.values) {
-    const Value& value = parts.at(3).as_list().at(position);
-    if (has_value_[node] && nodes[node].value != value) return false;
-    if (!has_value_[node]) nodes[node].value = value;
-    has_value_[node] = true;
-  }
-  return true;
+  is_possible_ = is_possible_ && own.whole && !proposal.is_none() &&
+                 proposal.as_list().at(0) == Value(own.orders.save_id);
+  if (!is_possible_ || !own.whole) return;
+  const Value::List& values = proposal.as_list().at(1).as_list();
+  RankContents& contents = own.whole->contents;
+  for (const auto& [place, node] : contents.share_of(rank).values)
+    contents.add_value(own.whole->manifest.graph, node, rank, values.at(place));
 }
 
 }  // namespace torchcairn

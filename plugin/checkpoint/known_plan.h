@@ -10,8 +10,7 @@ namespace torchcairn {
 struct KnownPlan {
   std::string outline;
   SharedEntries entries{};
-  std::string id{};  // Of the save that it was made for.
-  std::vector<Duty> duties{};
+  Orders orders{};                  // With the id of the save that it was made for.
   std::optional<SavePlan> whole{};  // On rank 0, if it can be repeated.
 };
 
@@ -26,18 +25,13 @@ Value propose_repeat(const KnownPlan& plan, const OfferedState& state);
 // Rank 0's check of the proposals.
 class Repetition {
  public:
-  // In order of rank. It writes the values into the graph of `own`, which is rank 0's plan.
+  // In order of rank. It hands the values to `own`, which is rank 0's plan.
   void add(KnownPlan& own, int rank, const Value& proposal);
-  // Whether all ranks know this plan, and agree wherever they did when it was made.
+  // Whether all ranks know this plan.
   bool is_possible() const { return is_possible_; }
 
  private:
-  bool takes(KnownPlan& own, int rank, const Value& proposal);
-
   bool is_possible_ = true;
-  std::vector<bool> has_value_;
-  std::map<NodeId, Value> generators_;
-  std::map<std::string, Value> digests_;  // By what they cover.
 };
 
 }  // namespace torchcairn

@@ -18,6 +18,7 @@ struct LiveState {
   Graph graph;
   std::vector<LiveTensor> tensors;  // Parallel to graph.tensors.
   OptimizerParameters parameters;
+  std::vector<std::string> excluded{};  // By a function of the user's, which the adapter has asked.
 
   // Throws InvalidArgumentError, naming no key, if the array is not the sharding's local shape.
   TensorId add_tensor(LiveTensor tensor, TensorTraits traits = {});

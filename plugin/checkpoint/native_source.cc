@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "checkpoint/merged_counts.h"
 #include "format/assets.h"
 #include "format/commit.h"
 #include "format/hash.h"
@@ -35,6 +36,12 @@ NativeSource::NativeSource(Location directory, NeedCheck check_needs)
       manifest_(directory_) {}
 
 const Graph& NativeSource::graph() {
+  if (!has_looked_for_common_) common_ = common_graph(graph_by_rank());
+  has_looked_for_common_ = true;
+  return common_ ? common_->graph : graph_by_rank();
+}
+
+const Graph& NativeSource::graph_by_rank() {
   return *unless_replaced([&] { return &manifest_.graph(); });
 }
 
@@ -73,13 +80,15 @@ HeldFiles::File NativeSource::open_and_check(const DataFile& expected) const {
 Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
                                       const IoOptions& options) {
   files();
-  // In the order of the index, so that each of its sections is parsed once.
+  const Graph& saved = graph_by_rank();
   std::vector<const ReadRequest*> ordered;
-  for (const ReadRequest& request : requests) ordered.push_back(&request);
+  std::vector<const ReadRequest*> merged;
+  for (const ReadRequest& request : requests)
+    (request.tensor < saved.tensors.size() ? ordered : merged).push_back(&request);
+  // In the order of the index, so that each of its sections is parsed once.
   std::ranges::sort(ordered, {}, &ReadRequest::tensor);
 
   const auto reader = std::make_shared<PieceReader>(*this, options);
-  const Graph& saved = graph();
   unless_replaced([&] {
     if (check_needs_) check_needs_(*files_, files_for(ordered));
     for (const ReadRequest* request : ordered) {
@@ -88,7 +97,11 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
     }
     reader->check_files();
   });
-  return [this, reader] { unless_replaced([&] { reader->run(); }); };
+  return [this, reader, merged, options] {
+    unless_replaced([&] { reader->run(); });
+    for (const ReadRequest* request : merged)
+      read_merged(*this, common_.value().merged.at(request->tensor), *request, options);
+  };
 }
 
 std::set<uint32_t> NativeSource::files_for(std::span<const ReadRequest* const> requests) {
@@ -104,7 +117,7 @@ std::set<uint32_t> NativeSource::files_for(std::span<const ReadRequest* const> r
 }
 
 std::string NativeSource::digest(TensorId tensor) {
-  const TensorSpec& spec = graph().tensors[tensor];
+  const TensorSpec& spec = graph_by_rank().tensors[tensor];
   files();
   std::string outline = formatted("{} {}", spec.to_string(), dtype_name(spec.stored_dtype));
   unless_replaced([&] {

@@ -5,6 +5,7 @@
 #include "checkpoint/source.h"
 #include "engine/held_files.h"
 #include "format/manifest.h"
+#include "graph/ranks.h"
 
 namespace torchcairn {
 
@@ -20,6 +21,7 @@ class NativeSource final : public Source, public PieceFiles {
   std::string path() const override { return directory_.path(); }
   const Summary& summary() const override { return manifest_.summary(); }
   const Graph& graph() override;
+  const Graph& graph_by_rank() override;
   Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override;
   void verify(const IoOptions& options) override;
   void hold() override;
@@ -54,6 +56,8 @@ class NativeSource final : public Source, public PieceFiles {
   Location directory_;
   NeedCheck check_needs_;
   ManifestReader manifest_;
+  bool has_looked_for_common_ = false;
+  std::optional<CommonGraph> common_;
   const std::vector<DataFile>* files_ = nullptr;
   HeldFiles held_;
 };

@@ -15,19 +15,13 @@ struct OfferedState {
   LiveState live;
   SharedEntries entries;  // Owns the keys of the slices.
   std::vector<TensorSlice> held;
-
-  // Only among several ranks, to tell replicas that differ. For each slice, the digest of a few
-  // samples if it is untagged, or with `check_replicas` of every byte.
-  std::vector<std::string> digests{};
-  std::map<NodeId, std::string> generators{};
 };
 
 // It walks the graph unless it is given the entries. Throws UnsupportedError for a tensor that has
 // no data.
-OfferedState hold_state(LiveState described, SharedEntries entries, const SaveOptions& options,
-                        int world_size);
+OfferedState hold_state(LiveState described, SharedEntries entries);
 
-// It takes the nodes and the digests. The holdings are parallel to the slices.
-Offer take_offer(OfferedState& state);
+// It takes the nodes. The holdings are parallel to the slices.
+Offer take_offer(OfferedState& state, const SaveOptions& options);
 
 }  // namespace torchcairn

@@ -31,8 +31,8 @@ class OutlineHasher {
 
 void add_node(const Node& node, OutlineHasher& hasher) {
   const bool has_value = !is_plain_value(node) && node.value != Value();
-  hasher.add_numbers(node.kind, node.tensor, node.traits.generator, node.traits.open, has_value,
-                     node.children.size());
+  hasher.add_numbers(node.kind, node.tensor, node.traits.generator, node.traits.independent,
+                     has_value, node.children.size());
   hasher.add_text(node.type_name);
   if (has_value) hasher.add_text(encode(node.value));
   for (const Edge& edge : node.children) {
@@ -42,7 +42,7 @@ void add_node(const Node& node, OutlineHasher& hasher) {
 }
 
 void add_tensor(const TensorSpec& spec, const Sharding* sharding, OutlineHasher& hasher) {
-  hasher.add_numbers(spec.dtype, spec.stored_dtype, spec.traits.buffer, spec.differed,
+  hasher.add_numbers(spec.dtype, spec.stored_dtype, spec.traits.buffer, spec.traits.steady,
                      sharding == nullptr ? -1 : std::ssize(sharding->blocks));
   hasher.add_shape(spec.shape);
   hasher.add_text(spec.layout);
@@ -62,7 +62,7 @@ bool is_plain_value(const Node& node) {
 
 std::string outline_of(const LiveState& state, const SaveOptions& options, int world_size) {
   OutlineHasher hasher;
-  hasher.add_numbers(world_size, options.check_replicas, options.inference.has_value(),
+  hasher.add_numbers(world_size, options.overlap, options.inference.has_value(),
                      options.store_as.size(), options.safetensors.size(), state.graph.nodes.size());
   hasher.add_text(options.inference.value_or(""));
   for (const auto& [key, dtype] : options.store_as) {

@@ -37,8 +37,8 @@ bool MatchedRestore::is_replica(const TensorRead& read) const {
 }
 
 PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& request, int rank)
-    : matched_(std::move(matched)), entries_(walk_keys(matched_.source->graph())) {
-  const Graph& saved = matched_.source->graph();
+    : matched_(std::move(matched)), entries_(walk_keys(matched_.source->graph_by_rank())) {
+  const Graph& saved = matched_.source->graph_by_rank();
   const auto keys = tensor_keys(saved, entries_);
   check_new_sizes(matched_, keys, request.options.io);
   requests_.reserve(matched_.match.reads.size());

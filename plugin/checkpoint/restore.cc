@@ -1,10 +1,13 @@
 #include "checkpoint/restore.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/text.h"
 #include "checkpoint/prepared_restore.h"
+#include "checkpoint/shared_memory.h"
+#include "checkpoint/state_check.h"
 
 namespace torchcairn {
 namespace {
@@ -15,17 +18,26 @@ MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request)
   KeyChoice keys = request.keys().resolved(source.graph(), &opened.live->graph);
   if (options.strict) source.check_readable(keys.selection());
   for (const auto& [key, reason] : source.stand_ins()) keys.exclude.push_back(key);
-  Match found = match(source.graph(), opened.live->graph, opened.live->parameters,
-                      {.selection = keys.selection(),
-                       .renames = Renames(keys.rename),
-                       .within = request.within,
-                       .cast = options.cast,
-                       .by_name = request.by_name,
-                       .rank = options.group ? options.group->rank() : request.rank,
-                       .world_size = options.group ? options.group->size() : request.world_size,
-                       .same_contents = [&](TensorId a, TensorId b) {
-                         return same_contents(source, a, b, options.io);
-                       }});
+  MatchOptions matching{.selection = keys.selection(),
+                        .renames = Renames(keys.rename),
+                        .within = request.within,
+                        .cast = options.cast,
+                        .by_name = request.by_name,
+                        .rank = options.group ? options.group->rank() : request.rank,
+                        .world_size = options.group ? options.group->size() : request.world_size,
+                        .is_collective = options.group != nullptr,
+                        .same_contents = [&](TensorId a, TensorId b) {
+                          return same_contents(source, a, b, options.io);
+                        }};
+  const LiveState& live = *opened.live;
+  Match found = match(source.graph_by_rank(), live.graph, live.parameters, matching);
+  matching.clashes = find_clashes(found, live, source, request);
+  if (!matching.clashes.empty())
+    found = match(source.graph_by_rank(), live.graph, live.parameters, matching);
+  const Selection checked({}, request.checked_exclusions);
+  std::erase_if(found.idle_exclusions, [&](const std::string& prefix) {
+    return !request.within.empty() || checked.of(prefix) == Selected::kNo;
+  });
   if (request.review) request.review(found);
   return {std::move(opened), std::move(found),
           request.functions.empty() ? std::nullopt : std::optional(std::move(keys))};
@@ -52,10 +64,9 @@ MatchedRestore agree(GroupOperation& operation, const std::function<MatchedResto
       if (broadcast && matched.is_replica(read)) replicas.insert(read.saved);
     }
     return Value::list({matched.source->summary().save_id, Value::list_of(status.unused),
-                        Value::list_of(replicas)});
+                        Value::list_of(replicas), Value::list_of(matched.match.idle_exclusions)});
   };
-  Value::List unused;
-  Value::List replicas;
+  std::array<Value::List, 3> lists;  // What all ranks have of each.
   const auto take = [&](int rank, const Value& message) {
     const Value::List& parts = message.as_list();
     if (parts[0] != Value(matched.source->summary().save_id)) {
@@ -64,11 +75,14 @@ MatchedRestore agree(GroupOperation& operation, const std::function<MatchedResto
                     "and do not replace it during the restore",
                     rank));
     }
-    if (rank == 0) std::tie(unused, replicas) = std::pair(parts[1].as_list(), parts[2].as_list());
-    keep_common(unused, parts[1]);
-    keep_common(replicas, parts[2]);
+    for (size_t i = 0; i < lists.size(); ++i) {
+      if (rank == 0) lists.at(i) = parts[i + 1].as_list();
+      keep_common(lists.at(i), parts[i + 1]);
+    }
   };
-  const auto decide = [&] { return Value::list({Value::list(unused), Value::list(replicas)}); };
+  const auto decide = [&] {
+    return Value::list({Value::list(lists[0]), Value::list(lists[1]), Value::list(lists[2])});
+  };
   const auto common = operation.exchange<Value, Value>(
       Round::kMore, {.offer = offer, .take = take, .decide = decide});
 
@@ -76,6 +90,9 @@ MatchedRestore agree(GroupOperation& operation, const std::function<MatchedResto
   for (const Value& key : common.as_list()[0].as_list()) status.unused.push_back(key.as_string());
   std::erase_if(status.pending, [&](const std::string& key) {
     return !std::ranges::binary_search(status.unused, key);
+  });
+  std::erase_if(matched.match.idle_exclusions, [&](const std::string& prefix) {
+    return std::ranges::count(common.as_list()[2].as_list(), Value(prefix)) == 0;
   });
   for (const Value& id : common.as_list()[1].as_list()) matched.replicas[id.as_int()] = {};
   choose_readers(matched.replicas, matched.source->graph(), operation.size());
@@ -125,14 +142,20 @@ std::string mismatch_advice(const Status& status, const RestoreOptions& options)
       quote(*whole_object));
 }
 
-void check_complete(const MatchedRestore& matched, const RestoreOptions& options) {
-  if (matched.match.status.is_complete()) return;
+void check_complete(const MatchedRestore& matched, const RestoreRequest& request) {
+  if (request.accepts(matched.match.status)) return;
+  const RestoreOptions& options = request.options;
   throw MismatchError(formatted("{} does not match the live state, which is unchanged:\n{}\n{}",
                                 quote(matched.source->path()), mismatch_table(matched.match.status),
                                 mismatch_advice(matched.match.status, options)));
 }
 
 }  // namespace
+
+bool RestoreRequest::accepts(const Status& status) const {
+  return !options.strict || (status.missing.empty() && status.mismatched.empty() &&
+                             (allows_unused || status.unused.empty()));
+}
 
 void RestoreRequest::set_keys(KeyChoice keys) {
   options.select = std::move(keys.select);
@@ -149,7 +172,8 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
       operation, [&] { return match_opened({&describe(), open()}, request); }, options.broadcast);
   std::optional<PreparedRestore> prepared;
   operation.all(Round::kMore, [&] {
-    if (options.strict) check_complete(matched, options);
+    refuse_idle("exclude", matched.match.idle_exclusions, kAdviceForIdleExclusions);
+    check_complete(matched, request);
     prepared.emplace(std::move(matched), request, operation.rank());
   });
   return std::move(*prepared).read(operation, options.io);

@@ -27,12 +27,16 @@ struct RestoreRequest {
   // See MatchOptions.
   bool by_name = false;
   std::string within{};
+  bool allows_unused = false;                     // Even if it is strict.
+  std::vector<std::string> checked_exclusions{};  // Those that need name no key now.
   // Lets an adapter amend the match before anything is checked or read.
   std::function<void(Match&)> review{};
   KeyFunctions functions{};  // They count beside the prefixes in `options`.
 
   KeyChoice keys() const { return {options.select, options.exclude, options.rename, functions}; }
   void set_keys(KeyChoice keys);
+  // Whether a restore may end with this status.
+  bool accepts(const Status& status) const;
 };
 
 // What an adapter needs to finish a restore.

@@ -89,7 +89,7 @@ void RestoreOutcome::amend_status() {
     return unused.contains(key) || found.reasons.contains(key);
   });
   tidy_status(status_);
-  if (!options.strict || status_.is_complete()) return;
+  if (request_.accepts(status_)) return;
   throw MismatchError(
       formatted("a module that loads its own state found differences:\n{}\nUse strict=False to "
                 "restore what matches{}",

@@ -31,10 +31,13 @@ class Reuse {
         twins_(pieces.size()) {}
 
   void find_twins(int rank) {
-    const Graph& graph = previous_.graph();
+    const Graph& graph = previous_.graph_by_rank();
     const std::vector<DataFile>& files = previous_.files();
     const std::string own_prefix = formatted("{}-{}-", previous_.summary().save_id, rank);
-    const std::vector<KeyEntry> entries = walk_keys(graph, {});
+    const auto own = [&](const std::string&, const Node& node) {
+      return node.child(std::to_string(rank));
+    };
+    const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = own});
     const auto keys = tensor_keys(graph, entries);
     std::map<std::tuple<std::string_view, DType, Box>, size_t> live;
     for (size_t i = 0; i < pieces_.size(); ++i)

@@ -5,15 +5,12 @@
 
 #include "base/dtype.h"
 #include "base/limits.h"
-#include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "checkpoint/outline.h"
 #include "checkpoint/plain_files.h"
 #include "checkpoint/source.h"
-#include "format/hash.h"
-#include "format/little_endian.h"
-#include "graph/fit.h"
+#include "graph/exclusion.h"
 #include "graph/inference.h"
 #include "layout/box.h"
 #include "layout/coverage.h"
@@ -25,14 +22,6 @@ namespace {
 // A replica larger than this is written by several of its holders.
 constexpr uint64_t kLargestUndividedReplica = 16 * kMiB;
 
-void check_key_exists(const std::vector<KeyEntry>& entries, const std::string& key,
-                      std::string_view option) {
-  if (std::ranges::any_of(entries, [&](const KeyEntry& entry) { return is_under(entry.key, key); }))
-    return;
-  throw InvalidArgumentError(
-      formatted("{} names {}, but the state has no such key", option, quote(key)));
-}
-
 // Two values may have one key for as long as they are equal.
 bool values_share_a_key(const Graph& graph, const std::vector<KeyEntry>& entries) {
   std::unordered_set<std::string_view> keys;
@@ -41,164 +30,188 @@ bool values_share_a_key(const Graph& graph, const std::vector<KeyEntry>& entries
   });
 }
 
-}  // namespace
-
-void SavePlanner::add_offer(int rank, const Offer& offer) {
-  std::vector<GraphUnion::TensorLink> links = union_.add(offer.graph, rank, offer.generators);
-  std::ranges::sort(links, {}, &GraphUnion::TensorLink::local);
-  std::string replicas;
-  for (uint32_t index = 0; index < offer.holdings.size(); ++index) {
-    const Holding& holding = offer.holdings[index];
-    const auto targets =
-        std::ranges::equal_range(links, holding.tensor, {}, &GraphUnion::TensorLink::local);
-    for (const GraphUnion::TensorLink& link : targets) {
-      if (link.merged >= claims_.size()) claims_.resize(link.merged + 1);
-      claims_[link.merged].push_back({holding, index, rank});
-      if (holding.digest.empty()) continue;
-      append_fixed(replicas, link.merged);
-      for (const int64_t start : holding.box.origin) append_fixed(replicas, start);
-      for (const int64_t size : holding.box.shape) append_fixed(replicas, size);
-    }
-    // A digest that stands for nothing, or for several tensors, is not the same as one of those.
-    is_repeatable_ &= holding.digest.empty() || targets.size() == 1;
-  }
-  note_contribution(offer, replicas);
+bool is_in_any(const std::vector<PlainFile>& files, TensorId tensor) {
+  return std::ranges::any_of(files, [&](const PlainFile& file) {
+    return std::ranges::count(file.tensors, tensor, &PlainFile::Tensor::id) > 0;
+  });
 }
 
-void SavePlanner::note_contribution(const Offer& offer, std::string_view replicas) {
-  const auto links_by_place = [&](const std::function<bool(NodeId)>& is_chosen) {
-    GraphUnion::NodeLinks links = union_.node_links(is_chosen);
-    NodeId next = 0;
-    NodeId place = 0;
-    for (NodeId& own : std::views::keys(links)) {
-      for (; next < own; ++next) place += is_chosen(next) ? 1 : 0;
-      own = place;
+std::string key_at(const Graph& graph, NodeId node) {
+  const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = common_rank});
+  const auto entry = std::ranges::find(entries, node, &KeyEntry::node);
+  return entry == entries.end() ? "" : entry->key;
+}
+
+// A plain file has rank 0's tensors, which make the model only if the others differ in buffers.
+void check_fits_plain_files(const SavePlan& plan, const Difference& difference) {
+  const Graph& graph = plan.manifest.graph;
+  if (difference.type == kVaryingType &&
+      is_in_any(plan.plain_files, graph.nodes[difference.place].tensor))
+    refuse_for_plain_file(key_at(graph, difference.place), "it differs between ranks");
+}
+
+}  // namespace
+
+SavePlanner::SavePlanner(int world_size)
+    : union_(world_size), shares_(world_size), loads_(world_size) {
+  plan_.duties.resize(world_size);
+  plan_.contents.outline.world_size = world_size;
+}
+
+void SavePlanner::add_offer(int rank, const Offer& offer) {
+  const Graph& graph = offer.graph;
+  std::vector<bool> is_shard(graph.tensors.size());
+  for (const Holding& holding : offer.holdings)
+    is_shard.at(holding.tensor) = holding.box.shape != graph.tensors.at(holding.tensor).shape;
+  GraphUnion::NodeLinks links = union_.add(graph, rank, is_shard);
+  std::ranges::sort(links);
+
+  NodeId counted = 0;
+  NodeId place = 0;  // Among the rank's plain values.
+  for (const auto& [own, merged] : links) {
+    for (; counted < own; ++counted) place += is_plain_value(graph.nodes[counted]) ? 1 : 0;
+    const Node& node = graph.nodes[own];
+    if (is_plain_value(node)) {
+      shares_[rank].values.emplace_back(place, merged);
+      plan_.contents.add_value(union_.graph(), merged, rank, node.value);
     }
-    return links;
-  };
-  contributions_.push_back(
-      {links_by_place([&](NodeId id) { return is_plain_value(offer.graph.nodes[id]); }),
-       links_by_place([&](NodeId id) { return offer.generators.contains(id); }),
-       hash_of(replicas)});
+    for (const Holding& holding :
+         std::ranges::equal_range(offer.holdings, node.tensor, {}, &Holding::tensor)) {
+      claims_.push_back(
+          {holding, static_cast<uint32_t>(&holding - offer.holdings.data()), rank, merged});
+    }
+  }
 }
 
 SavePlan SavePlanner::plan(const SaveOptions& options) && {
-  Graph& graph = manifest_.graph;
-  graph = union_.finish();
-  const std::vector<KeyEntry> entries = walk_keys(graph);
-  check_keys_differ(graph, entries);
-  for (const auto& [prefix, dtype] : options.store_as)
-    check_key_exists(entries, prefix, "store_as");
-  narrow_dtypes(manifest_.graph, entries, options.store_as);
-  if (options.inference) check_key_exists(entries, *options.inference, "inference");
-  manifest_.summary.inference =
-      options.inference ? options.inference : default_inference_key(graph, entries);
-  std::vector<PlainFile> plain_files = choose_plain_files(graph, entries, options.safetensors);
-  is_in_plain_file_.assign(graph.tensors.size(), false);
-  for (const PlainFile& file : plain_files) {
-    for (const PlainFile::Tensor& tensor : file.tensors) is_in_plain_file_[tensor.id] = true;
-  }
+  GraphUnion::Result united = union_.finish();
+  Graph& graph = plan_.manifest.graph = std::move(united.graph);
+  RankContents::Outline& outline = plan_.contents.outline;
+  outline.tensor_count = graph.tensors.size();
+  outline.differences = std::move(united.differences);
+  outline.wholes = std::move(united.wholes);
+  outline.types = std::move(united.types);
 
-  std::vector<std::vector<Claim>> by_final_id(graph.tensors.size());
-  for (TensorId provisional = 0; provisional < claims_.size(); ++provisional) {
-    std::vector<Claim>& claims = by_final_id[union_.final_id(provisional)];
-    if (claims.empty()) {
-      claims = std::move(claims_[provisional]);
-    } else {
-      std::ranges::move(claims_[provisional], std::back_inserter(claims));
+  const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = common_rank});
+  check_keys_differ(graph, entries);
+  const auto narrowed = std::views::keys(options.store_as);
+  refuse_idle("store_as", idle_prefixes({narrowed.begin(), narrowed.end()}, graph, entries));
+  narrow_dtypes(graph, entries, options.store_as);
+  if (options.inference)
+    refuse_idle("inference", idle_prefixes({*options.inference}, graph, entries));
+  plan_.manifest.summary.inference =
+      options.inference ? options.inference : default_inference_key(graph, entries);
+  plan_.plain_files = choose_plain_files(graph, entries, options.safetensors);
+  for (const Difference& difference : outline.differences)
+    check_fits_plain_files(plan_, difference);
+  plan_.is_repeatable = !values_share_a_key(graph, entries);
+
+  std::vector<bool> is_in_plain_file(graph.tensors.size());
+  for (const PlainFile& file : plan_.plain_files) {
+    for (const PlainFile::Tensor& tensor : file.tensors) is_in_plain_file[tensor.id] = true;
+  }
+  std::vector<std::vector<Claim>> claims(graph.tensors.size());
+  for (Claim& claim : claims_) claims[graph.nodes[claim.node].tensor].push_back(std::move(claim));
+  claims_ = {};
+  std::vector<Replicas> shared;
+  for (TensorId tensor = 0; tensor < claims.size(); ++tensor) {
+    const std::vector<Replicas> boxes = check(tensor, claims[tensor]);
+    note_replicas(boxes);
+    for (const Replicas& replicas : boxes) {
+      const Claim& first = replicas.claims.front();
+      const Box& box = first.holding.box;
+      if (is_in_plain_file[tensor] && (first.rank != 0 || box.shape != graph.tensors[tensor].shape))
+        refuse_for_plain_file(union_.key_of(first.node), "rank 0 does not hold it whole");
+      if (is_in_plain_file[tensor] || first.rank == replicas.claims.back().rank) {
+        give(first, tensor, box);
+      } else {
+        shared.push_back(replicas);
+      }
     }
   }
-  claims_ = std::move(by_final_id);
-
-  loads_.assign(duties_.size(), 0);
-  const auto keys = tensor_keys(graph, entries);
-  std::vector<Replicas> shared;
-  for (TensorId tensor = 0; tensor < claims_.size(); ++tensor)
-    check(tensor, keys[tensor].value_or(""), options.check_replicas, shared);
-  std::vector<std::string> differing;
-  for (TensorId tensor = 0; tensor < claims_.size(); ++tensor) {
-    if (graph.tensors[tensor].differed) differing.push_back(quote(keys[tensor].value_or("")));
-  }
-  if (!differing.empty()) {
-    log_warning(
-        formatted("these differ between ranks, and only the lowest rank's are saved: {}. {}",
-                  join_first(differing, 10), kTagAdvice));
-  }
   share_out(shared);
-  for (std::vector<Duty>& duties : duties_) std::ranges::stable_sort(duties, {}, &Duty::holding);
-  claims_ = {};
-  if (!is_repeatable_ || union_.is_irregular() || !differing.empty() ||
-      values_share_a_key(graph, entries)) {
-    contributions_.clear();
-  }
-  return {std::move(duties_), std::move(manifest_), std::move(plain_files),
-          std::move(contributions_)};
+  for (std::vector<Duty>& duties : plan_.duties)
+    std::ranges::stable_sort(duties, {}, &Duty::holding);
+  list_shares();
+  return std::move(plan_);
 }
 
 // Scalars keep their type: a step count in bfloat16 would stop at 256. So do the parts of a
 // composite tensor, which have to agree with each other.
 void narrow_dtypes(Graph& graph, const std::vector<KeyEntry>& entries,
                    const std::map<std::string, DType>& store_as) {
-  for (const auto& [prefix, dtype] : store_as) {  // In this order, longer prefixes win.
+  if (store_as.empty()) return;
+  std::map<std::string_view, DType> rules;
+  for (const auto& [prefix, dtype] : store_as) {
     if (!is_floating(dtype)) {
       throw InvalidArgumentError(
           formatted("store_as takes floating-point types, not {}", dtype_name(dtype)));
     }
-    for (const KeyEntry& entry : entries) {
-      const TensorId tensor = graph.nodes[entry.node].tensor;
-      if (tensor == kNoId || entry.is_part || !is_under(entry.key, prefix)) continue;
-      TensorSpec& spec = graph.tensors[tensor];
-      if (!is_floating(spec.dtype) || spec.shape.empty()) continue;
-      spec.stored_dtype = element_size(dtype) < element_size(spec.dtype) ? dtype : spec.dtype;
-    }
+    rules[std::string_view(prefix).substr(0, prefix.size() - size_t{prefix.ends_with('.')})] =
+        dtype;
+  }
+  for (const KeyEntry& entry : entries) {
+    const TensorId tensor = graph.nodes[entry.node].tensor;
+    if (tensor == kNoId || entry.is_part) continue;
+    std::string_view prefix = entry.key;
+    while (!prefix.empty() && !rules.contains(prefix)) prefix = parent_key(prefix);
+    const auto rule = rules.find(prefix);
+    TensorSpec& spec = graph.tensors[tensor];
+    if (rule == rules.end() || !is_floating(spec.dtype) || spec.shape.empty()) continue;
+    const bool is_narrower = element_size(rule->second) < element_size(spec.dtype);
+    spec.stored_dtype = is_narrower ? rule->second : spec.dtype;
   }
 }
 
-void SavePlanner::check(TensorId tensor, std::string_view key, bool must_agree,
-                        std::vector<Replicas>& shared) {
-  std::vector<Claim>& claims = claims_[tensor];
-  const auto order = [](const Claim& claim) { return std::tie(claim.holding.box, claim.rank); };
-  if (!std::ranges::is_sorted(claims, {}, order)) std::ranges::sort(claims, {}, order);
-
-  bool& differed = manifest_.graph.tensors[tensor].differed;
+std::vector<SavePlanner::Replicas> SavePlanner::check(TensorId tensor, std::vector<Claim>& claims) {
+  const auto order = [](const Claim& it) { return std::tie(it.holding.box, it.rank, it.index); };
+  if (!std::ranges::is_sorted(claims, {}, order)) std::ranges::stable_sort(claims, {}, order);
+  std::vector<Replicas> replicas;
   std::vector<const Box*> boxes;
-  std::vector<int> holders;
   for (auto first = claims.begin(), end = first; first != claims.end(); first = end) {
-    bool is_buffer = false;
-    const std::string& replicas = contributions_[first->rank].replicas;
-    for (; end != claims.end() && end->holding.box == first->holding.box; ++end) {
-      is_buffer |= end->holding.is_buffer;
-      const std::string& digest = end->holding.digest;
-      // A repeat compares ranks by one digest of all their replicas.
-      is_repeatable_ &= digest.empty() || contributions_[end->rank].replicas == replicas;
-      if (is_buffer || digest.empty() || first->holding.digest.empty() ||
-          digest == first->holding.digest) {
-        continue;
-      }
-      differed = true;
-      if (!must_agree) continue;
-      throw MismatchError(
-          formatted("{} differs between ranks {} and {}. If it is meant to, wrap it in PerRank",
-                    key_text(key), first->rank, end->rank));
-    }
+    while (end != claims.end() && end->holding.box == first->holding.box) ++end;
+    replicas.push_back({tensor, {first, end}});
     boxes.push_back(&first->holding.box);
-    holders.push_back(first->rank);
-    const bool is_plain = is_in_plain_file_[tensor];
-    if (is_plain &&
-        (first->rank != 0 || first->holding.box.shape != manifest_.graph.tensors[tensor].shape))
-      refuse_for_plain_file(key, "rank 0 does not hold it whole");
-    if (is_plain || is_buffer || differed || end - first == 1) {
-      give(*first, tensor, first->holding.box);
-    } else {
-      shared.push_back({tensor, {first, end}});
-    }
   }
-  if (const auto fault = check_coverage(whole(manifest_.graph.tensors[tensor].shape), boxes)) {
-    const bool overlaps = fault->kind == CoverageFault::Kind::kOverlap;
-    throw MismatchError(formatted(
-        "the shards of {} do not make a whole: {}{}", key_text(key), fault->to_string(),
-        overlaps ? formatted(", on ranks {} and {}", holders[fault->first], holders[fault->second])
-                 : ". Every rank that holds a shard must take part in the save"));
+  const Graph& graph = plan_.manifest.graph;
+  const auto fault = check_coverage(whole(graph.tensors[tensor].shape), boxes);
+  if (!fault) return replicas;
+  const auto node = std::ranges::find(graph.nodes, tensor, &Node::tensor) - graph.nodes.begin();
+  const auto holder = [&](size_t box) { return replicas[box].claims[0].rank; };
+  throw MismatchError(
+      formatted("the shards of {} do not make a whole: {}{}",
+                key_text(union_.key_of(static_cast<NodeId>(node))), fault->to_string(),
+                fault->kind == CoverageFault::Kind::kOverlap
+                    ? formatted(", on ranks {} and {}", holder(fault->first), holder(fault->second))
+                    : ". Every rank that holds a shard must take part in the save"));
+}
+
+void SavePlanner::note_replicas(const std::vector<Replicas>& boxes) {
+  const auto has_several_holders = [](const Replicas& box) {
+    const auto holder = [](const Claim& claim) { return std::pair(claim.rank, claim.index); };
+    return holder(box.claims.front()) != holder(box.claims.back());
+  };
+  const auto can_wait = [](const Replicas& box) {
+    return std::ranges::all_of(box.claims, [](const Claim& it) { return it.holding.is_deferred; });
+  };
+  if (std::ranges::none_of(boxes, has_several_holders)) return;
+  const Moment moment = std::ranges::all_of(boxes, can_wait) ? kDeferred : kAtOnce;
+  std::vector<Box>& known = plan_.contents.outline.boxes;
+  for (const Replicas& box : boxes) {
+    const auto position = static_cast<uint32_t>(known.size());
+    known.push_back(box.claims[0].holding.box);
+    for (const Claim& claim : box.claims)
+      shares_[claim.rank].replicas.at(moment).push_back({claim.node, claim.index, position});
+  }
+}
+
+void SavePlanner::list_shares() {
+  RankContents::Outline& outline = plan_.contents.outline;
+  std::map<RankContents::Share, uint32_t> numbers;
+  for (RankContents::Share& share : shares_) {
+    const auto [known, is_new] = numbers.try_emplace(std::move(share), numbers.size());
+    if (is_new) outline.shares.push_back(known->first);
+    outline.share_of_rank.push_back(known->second);
   }
 }
 
@@ -212,7 +225,7 @@ void SavePlanner::share_out(const std::vector<Replicas>& shared) {
   std::vector<Job> jobs;
   for (const Replicas& replicas : shared) {
     const Box& box = replicas.claims[0].holding.box;
-    const size_t element = element_size(manifest_.graph.tensors[replicas.tensor].stored_dtype);
+    const size_t element = element_size(plan_.manifest.graph.tensors[replicas.tensor].stored_dtype);
     for_each_slab(
         box, static_cast<int64_t>(kLargestUndividedReplica / element),
         [&](const Box& slab) { jobs.push_back({&replicas, slab, volume(slab.shape) * element}); });
@@ -226,8 +239,8 @@ void SavePlanner::share_out(const std::vector<Replicas>& shared) {
 }
 
 void SavePlanner::give(const Claim& claim, TensorId tensor, const Box& box) {
-  const DType stored = manifest_.graph.tensors[tensor].stored_dtype;
-  duties_[claim.rank].push_back({claim.index, tensor, stored, box});
+  const DType stored = plan_.manifest.graph.tensors[tensor].stored_dtype;
+  plan_.duties[claim.rank].push_back({claim.index, tensor, stored, box});
   loads_[claim.rank] += volume(box.shape) * element_size(stored);
 }
 
@@ -235,7 +248,21 @@ void SavePlan::begin(const SaveOptions& options) {
   manifest.summary.metadata = options.metadata;
   manifest.summary.exposes_files = options.expose_assets || !options.safetensors.empty();
   manifest.table.exposes_assets = options.expose_assets;
-  manifest.pieces.resize(manifest.graph.tensors.size());
+}
+
+std::vector<Orders> SavePlan::split_replicas(Moment moment,
+                                             const std::vector<std::vector<uint64_t>>& checksums,
+                                             const SaveOptions& options) {
+  return contents.split_replicas(manifest.graph, moment, checksums, [&](const Difference& found) {
+    check_fits_plain_files(*this, found);
+    if (!options.check_replicas || found.type != kVaryingType) return;
+    const Variant& first = found.variants[0];
+    const auto other = std::ranges::find_if(
+        found.variants, [&](const Variant& variant) { return variant.node != first.node; });
+    throw MismatchError(
+        formatted("{} differs between ranks {} and {}. If it is meant to, wrap it in PerRank",
+                  key_text(key_at(manifest.graph, found.place)), first.ranks[0], other->ranks[0]));
+  });
 }
 
 void SavePlan::keep_outline() {
@@ -243,12 +270,14 @@ void SavePlan::keep_outline() {
   kept.summary.inference = manifest.summary.inference;
   kept.graph = std::move(manifest.graph);
   manifest = std::move(kept);
+  contents.forget(manifest.graph);
   for (Node& node : manifest.graph.nodes) {
     if (is_plain_value(node)) node.value = {};
   }
 }
 
 void SavePlan::add_report(Report report) {
+  manifest.pieces.resize(manifest.graph.tensors.size());
   std::vector<DataFile>& files = manifest.table.files;
   for (Piece& piece : report.pieces) {
     piece.file += static_cast<uint32_t>(files.size());
@@ -266,6 +295,7 @@ Manifest& SavePlan::finish() {
           "the ranks did not write what they were given. Do all run the same torchcairn?");
     }
   }
+  contents.split(manifest.graph);
   Summary& summary = manifest.summary;
   summary.time = seconds_since_1970();
   summary.world_size = static_cast<int>(duties.size());

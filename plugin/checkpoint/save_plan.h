@@ -1,9 +1,7 @@
 #pragma once
 
+#include "checkpoint/rank_contents.h"
 #include "engine/writer.h"
-#include "format/records.h"
-#include "graph/graph_union.h"
-#include "graph/keys.h"
 #include "torchcairn/options.h"
 
 namespace torchcairn {
@@ -13,18 +11,15 @@ struct SavePlan {
   std::vector<std::vector<Duty>> duties;  // For each rank.
   Manifest manifest{};
   std::vector<PlainFile> plain_files{};  // Rank 0 writes them.
+  RankContents contents{};
+  bool is_repeatable = true;
 
-  // What a later save needs to know of a rank, to follow the plan again.
-  struct Contribution {
-    // Each is the place among the rank's plain values or generators, and a node of the manifest.
-    GraphUnion::NodeLinks values;
-    GraphUnion::NodeLinks generators;
-    std::string replicas;  // Equal for ranks that have digests of the same boxes.
-  };
-  std::vector<Contribution> contributions{};  // None if the plan depends on contents.
-
-  // Call before the first report of each save.
+  // Call at the start of each save.
   void begin(const SaveOptions& options);
+  // See RankContents::split_replicas(). Throws MismatchError if the options allow no difference.
+  std::vector<Orders> split_replicas(Moment moment,
+                                     const std::vector<std::vector<uint64_t>>& checksums,
+                                     const SaveOptions& options);
   void add_report(Report report);
   // Once all ranks have reported: all but the save id, the step record and the assets.
   Manifest& finish();
@@ -35,14 +30,13 @@ struct SavePlan {
 // Rank 0's way from the ranks' offers to a plan.
 class SavePlanner {
  public:
-  explicit SavePlanner(int world_size) : union_(world_size), duties_(world_size) {}
+  explicit SavePlanner(int world_size);
 
   // In order of rank.
   void add_offer(int rank, const Offer& offer);
 
   // Checks keys and coverage, and gives each box to one of the ranks that hold it, balancing the
-  // bytes. What differs is taken from the lowest of them, with a warning. Throws MismatchError for
-  // a gap or an overlap, and with `check_replicas` for what differs.
+  // bytes. Throws MismatchError for a gap or an overlap.
   SavePlan plan(const SaveOptions& options) &&;
 
  private:
@@ -50,6 +44,7 @@ class SavePlanner {
     Holding holding;
     uint32_t index = 0;  // Among its rank's holdings.
     int rank = 0;
+    NodeId node = kNoId;  // Tied nodes each have a claim.
   };
   // The claims to one box, in order of rank.
   struct Replicas {
@@ -57,19 +52,18 @@ class SavePlanner {
     std::span<const Claim> claims;
   };
 
-  void check(TensorId tensor, std::string_view key, bool must_agree, std::vector<Replicas>& shared);
-  void note_contribution(const Offer& offer, std::string_view replicas);
+  // Of one tensor, box by box.
+  std::vector<Replicas> check(TensorId tensor, std::vector<Claim>& claims);
+  void note_replicas(const std::vector<Replicas>& boxes);
   void share_out(const std::vector<Replicas>& shared);
   void give(const Claim& claim, TensorId tensor, const Box& box);
+  void list_shares();
 
   GraphUnion union_;
-  std::vector<std::vector<Claim>> claims_;  // For each tensor.
-  std::vector<std::vector<Duty>> duties_;   // For each rank.
+  std::vector<Claim> claims_;
+  std::vector<RankContents::Share> shares_;  // For each rank, like the next.
   std::vector<uint64_t> loads_;
-  std::vector<bool> is_in_plain_file_;  // For each tensor.
-  Manifest manifest_;
-  std::vector<SavePlan::Contribution> contributions_;
-  bool is_repeatable_ = true;
+  SavePlan plan_;
 };
 
 // Sets the stored dtypes of the tensors.

@@ -7,11 +7,14 @@
 #include "base/text.h"
 #include "checkpoint/outline.h"
 #include "checkpoint/reuse.h"
+#include "checkpoint/state_check.h"
+#include "engine/checksum.h"
 #include "engine/writer.h"
 #include "format/assets.h"
 #include "format/exposure.h"
 #include "format/names.h"
 #include "graph/exclusion.h"
+#include "layout/box.h"
 #include "storage/temporary_directory.h"
 
 namespace torchcairn {
@@ -51,18 +54,24 @@ PendingCommit begin_commit(SavePlan plan, SaveTarget& target, const SaveOptions&
   return pending;
 }
 
-// A duty names only a box. Its slice also says where that box lies in memory. The duties are in the
-// order of their holdings.
-std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties, std::vector<TensorSlice> held,
-                                    const std::vector<PlainFile>& plain_files) {
+const std::vector<PlainFile>& plain_files_of(const std::optional<PendingCommit>& pending) {
+  static const std::vector<PlainFile> kNone;
+  return pending ? pending->plan.plain_files : kNone;
+}
+
+// A duty names only a box. Its slice also says where that box lies in memory. This uses up the
+// holdings whose steadiness is as given, or all.
+std::vector<TensorSlice> take_slices(PlannedSave& save, std::optional<bool> steady = {}) {
   std::set<TensorId> plain;
-  for (const PlainFile& file : plain_files) {
+  for (const PlainFile& file : plain_files_of(save.pending)) {
     for (const PlainFile::Tensor& tensor : file.tensors) plain.insert(tensor.id);
   }
+  const std::vector<Duty>& duties = save.duties;
   std::vector<TensorSlice> slices;
   slices.reserve(duties.size());
   for (const Duty& duty : duties) {
-    TensorSlice& source = held.at(duty.holding);
+    TensorSlice& source = save.state.held.at(duty.holding);
+    if (steady && source.spec->traits.steady != steady) continue;
     const bool is_only =
         duty.box == source.box && (&duty == &duties.back() || (&duty + 1)->holding != duty.holding);
     TensorSlice& slice =
@@ -74,13 +83,77 @@ std::vector<TensorSlice> slices_for(const std::vector<Duty>& duties, std::vector
   return slices;
 }
 
-const std::vector<PlainFile>& plain_files_of(const std::optional<PendingCommit>& pending) {
-  static const std::vector<PlainFile> kNone;
-  return pending ? pending->plan.plain_files : kNone;
+std::vector<uint64_t> checksums_for(const std::vector<Check>& checks, const OfferedState& state,
+                                    const IoOptions& io) {
+  std::vector<const TensorSlice*> slices;
+  std::vector<size_t> positions;
+  for (const Check& check : checks) {
+    // Tied keys list a holding once each.
+    const TensorSlice* slice = &state.held.at(check.holding);
+    if (slices.empty() || slices.back() != slice) slices.push_back(slice);
+    positions.push_back(slices.size() - 1);
+  }
+  const std::vector<uint64_t> found = checksums_of(slices, io);
+  std::vector<uint64_t> checksums;
+  for (const size_t position : positions) checksums.push_back(found[position]);
+  return checksums;
+}
+
+// Each rank first sends one number, so that rank 0 has little to read if all agree. `failure` takes
+// the place of comparing, so that the other ranks hear of it.
+void compare_replicas(PlannedSave& save, Moment moment, const IoOptions& io,
+                      const std::exception_ptr& failure = nullptr) {
+  const std::optional<std::vector<Check>>& checks = save.known->orders.checks.at(moment);
+  if (!checks) return;
+  Value::List own;
+  const auto weigh = [&] {
+    if (failure) std::rethrow_exception(failure);
+    uint64_t sum = 0;
+    for (const uint64_t checksum : checksums_for(*checks, save.state, io)) {
+      sum += checksum * (*checks)[own.size()].weight;
+      own.emplace_back(static_cast<int64_t>(checksum));
+    }
+    return Value(static_cast<int64_t>(sum));
+  };
+  uint64_t total = 0;
+  const auto all_agree = save.operation.exchange<Value, Value>(
+      Round::kMore,
+      {.offer = weigh,
+       .take = [&](int, const Value& sum) { total += static_cast<uint64_t>(sum.as_int()); },
+       .decide = [&] { return Value(total == 0); }});
+  if (all_agree.as_bool()) return;
+
+  std::vector<std::vector<uint64_t>> checksums;
+  std::vector<Orders> orders;
+  const auto take = [&](int, const Value& list) {
+    std::vector<uint64_t>& of_rank = checksums.emplace_back();
+    for (const Value& checksum : list.as_list()) of_rank.push_back(checksum.as_int());
+  };
+  const auto decide = [&] {
+    orders = save.pending->plan.split_replicas(moment, checksums, save.request.options);
+    return Orders();
+  };
+  auto changes = save.operation.exchange<Value, Orders>(
+      Round::kMore, {.offer = [&] { return Value::list(std::move(own)); },
+                     .take = take,
+                     .decide = decide,
+                     .reply_to = [&](int rank) { return std::move(orders[rank]); }});
+  std::erase_if(save.duties, [&](const Duty& duty) {
+    return std::ranges::binary_search(changes.replaced, duty.tensor);
+  });
+  std::ranges::move(changes.duties, std::back_inserter(save.duties));
+  std::ranges::stable_sort(save.duties, {}, &Duty::holding);
+}
+
+// An overlapped copy that took every core would hold up the very thread that it is to free.
+IoOptions io_of_snapshot(const SaveOptions& options) {
+  size_t threads = Workload::plan(options.io, {}).threads;
+  if (options.overlap) threads = std::clamp<size_t>(available_cores() - 1, 1, threads);
+  return {.memory_budget = options.io.memory_budget, .threads = threads};
 }
 
 // Once this returns, the files are rank 0's to commit or to remove.
-Report write_files(PlannedSave& save) {
+Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
   const SaveRequest& request = save.request;
   const int rank = save.operation.rank();
   request.target->before_writing();
@@ -89,11 +162,10 @@ Report write_files(PlannedSave& save) {
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
     if (rank != 0) make_directories(save.directory);
     std::vector<TensorSlice> whole_slices;
-    std::ranges::copy_if(save.slices, std::back_inserter(whole_slices),
-                         &TensorSlice::is_for_plain_file);
-    std::erase_if(save.slices, std::mem_fn(&TensorSlice::is_for_plain_file));
+    std::ranges::copy_if(slices, std::back_inserter(whole_slices), &TensorSlice::is_for_plain_file);
+    std::erase_if(slices, std::mem_fn(&TensorSlice::is_for_plain_file));
     std::vector<std::vector<TensorSlice>> batches(1);
-    batches[0] = cut_into_pieces(std::move(save.slices));
+    batches[0] = cut_into_pieces(std::move(slices));
     if (request.reuse) {
       batches = reuse_unchanged(request.previous, rank, std::move(batches[0]), writer,
                                 request.options.io);
@@ -118,17 +190,18 @@ bool commit(PlannedSave& save, Manifest& manifest) {
 }
 
 // A failure of the snapshot takes the place of writing, so that the other ranks hear of it.
-void finish(PlannedSave& save, const std::exception_ptr& failure) {
+void finish(PlannedSave& save, std::vector<TensorSlice> slices,
+            const std::exception_ptr& failure = nullptr) {
   const auto write = [&] {
     if (failure) std::rethrow_exception(failure);
-    return write_files(save);
+    return write_files(save, std::move(slices));
   };
   const auto is_more_to_do = save.operation.exchange<Report, Value>(
       Round::kLast,
       {.offer = write,
        .take = [&](int, Report report) { save.pending->plan.add_report(std::move(report)); },
        .decide = [&] { return commit(save, save.pending->plan.finish()); }});
-  if (save.pending && !save.pending->plan.contributions.empty())
+  if (save.pending && save.pending->plan.is_repeatable)
     save.known->whole.emplace(std::move(save.pending->plan)).keep_outline();
   keep_known_plan(save.operation.rank(), std::move(save.known));
   if (is_more_to_do.as_bool()) save.request.target->follow_up(std::move(save.operation));
@@ -145,14 +218,12 @@ class Planning {
     std::optional<std::string> save_id = repeat_plan();
     if (!save_id) save_id = make_plan();
     state_.live.graph.nodes = std::vector<Node>();
-    std::vector<TensorSlice> slices =
-        slices_for(known_->duties, std::move(state_.held), plain_files_of(pending_));
     Location directory = request_.target->directory_for(*save_id);
     return {.request = std::move(request_),
             .operation = std::move(operation_),
             .directory = std::move(directory),
             .save_id = std::move(*save_id),
-            .slices = std::move(slices),
+            .duties = known_->orders.duties,
             .state = std::move(state_),
             .known = std::move(known_),
             .pending = std::move(pending_)};
@@ -166,49 +237,62 @@ class Planning {
       request_.target = std::make_shared<SharedDirectory>(Location::resolve(request_.path), options,
                                                           request_.recorder, stopwatch_);
     }
-    // Under a group, another rank may have the key.
-    if (!options.exclude.empty() && operation_.size() == 1) {
-      const auto entries = walk_keys(described.graph, {.choose_rank = own_rank});
-      warn_of_idle_exclusions(options.exclude, {&entries});
-    }
+    Value names;
+    if (request_.checks_exclusions) names = NameCheck::report(described, options.exclude);
     cut_excluded(described.graph, options.exclude);
+    cut_excluded(described.graph, described.excluded);
     const std::string outline = outline_of(described, options, operation_.size());
     known_ = take_known_plan(operation_.rank(), outline);
     if (!known_) known_ = std::make_unique<KnownPlan>(outline);
-    state_ = hold_state(std::move(described), known_->entries, options, operation_.size());
+    state_ = hold_state(std::move(described), known_->entries);
     known_->entries = state_.entries;
-    return propose_repeat(*known_, state_);
+    Value::List parts = {std::move(names)};
+    parts.push_back(propose_repeat(*known_, state_));
+    return Value::list(std::move(parts));
   }
 
   // These two return the id of the save.
   std::optional<std::string> repeat_plan() {
     Repetition repetition;
+    NameCheck exclusions;
+    const auto take = [&](int rank, const Value& message) {
+      exclusions.add(message.as_list().at(0));
+      repetition.add(*known_, rank, message.as_list().at(1));
+    };
     const auto decide = [&]() -> Value {
+      refuse_idle("exclude", exclusions.idle(), kAdviceForIdleExclusions);
       std::optional<SavePlan> plan = std::exchange(known_->whole, std::nullopt);
       if (!plan || !repetition.is_possible()) return {};
       return begin(std::move(*plan));
     };
     const auto save_id = operation_.exchange<Value, Value>(
         Round::kMore,
-        {.offer = [&] { return describe_and_propose(); },
-         .take = [&](int rank, const Value& it) { repetition.add(*known_, rank, it); },
-         .decide = decide});
+        {.offer = [&] { return describe_and_propose(); }, .take = take, .decide = decide});
     return save_id.is_none() ? std::nullopt : std::optional(save_id.as_string());
   }
 
   std::string make_plan() {
     SavePlanner planner(operation_.size());
-    const auto plan = [&] { return Orders{begin(std::move(planner).plan(request_.options)), {}}; };
-    const auto orders_for = [&](int rank) {
-      return Orders{pending_->save_id, std::move(pending_->plan.duties[rank])};
+    std::array<std::optional<std::vector<std::vector<Check>>>, kMoments> checks;
+    const auto plan = [&] {
+      begin(std::move(planner).plan(request_.options));
+      for (const Moment moment : {kAtOnce, kDeferred})
+        checks.at(moment) = pending_->plan.contents.checks(moment);
+      return Orders();
     };
-    auto orders = operation_.exchange<Offer, Orders>(
-        Round::kMore, {.offer = [&] { return take_offer(state_); },
+    const auto orders_for = [&](int rank) {
+      Orders orders{pending_->save_id, std::move(pending_->plan.duties[rank])};
+      for (const Moment moment : {kAtOnce, kDeferred}) {
+        if (auto& all = checks.at(moment)) orders.checks.at(moment) = std::move((*all)[rank]);
+      }
+      return orders;
+    };
+    known_->orders = operation_.exchange<Offer, Orders>(
+        Round::kMore, {.offer = [&] { return take_offer(state_, request_.options); },
                        .take = [&](int rank, const Offer& it) { planner.add_offer(rank, it); },
                        .decide = plan,
                        .reply_to = orders_for});
-    known_->duties = std::move(orders.duties);
-    return known_->id = orders.save_id;
+    return known_->orders.save_id;
   }
 
   std::string begin(SavePlan plan) {
@@ -226,29 +310,46 @@ class Planning {
 
 }  // namespace
 
-PlannedSave plan_save(SaveRequest request) { return Planning(std::move(request)).run(); }
+PlannedSave plan_save(SaveRequest request) {
+  PlannedSave save = Planning(std::move(request)).run();
+  compare_replicas(save, kAtOnce, save.request.options.io);
+  return save;
+}
 
-void write_and_commit(PlannedSave save) { finish(save, nullptr); }
+void write_and_commit(PlannedSave save) {
+  compare_replicas(save, kDeferred, save.request.options.io);
+  finish(save, take_slices(save));
+}
 
 void write_and_commit(CopiedSave save) {
-  save.keep_failure([&] { save.snapshot_->point_at_copies(); });
-  finish(save.save_, save.failure_);
+  if (save.shared_failure_) std::rethrow_exception(save.shared_failure_);
+  std::vector<TensorSlice> slices;
+  save.keep_failure([&] { slices = save.snapshot_->take_copies(); });
+  finish(save.save_, std::move(slices), save.failure_);
 }
 
 CopiedSave::CopiedSave(PlannedSave save, SnapshotMemory& memory) : save_(std::move(save)) {
   keep_failure([&] {
-    const SaveOptions& options = save_.request.options;
-    size_t threads = Workload::plan(options.io, {}).threads;
-    // An overlapped copy that took every core would hold up the very thread that it is to free.
-    if (options.overlap) threads = std::clamp<size_t>(available_cores() - 1, 1, threads);
-    snapshot_ =
-        std::make_unique<Snapshot>(save_.slices, memory, threads, options.io.memory_budget / 2);
-    snapshot_->copy_unsteady();
+    io_ = io_of_snapshot(save_.request.options);
+    size_t device_bytes = 0;
+    for (const Duty& duty : save_.duties) {
+      if (save_.state.held.at(duty.holding).array->device() != nullptr)
+        device_bytes += aligned_size(volume(duty.box.shape) * element_size(duty.stored_dtype));
+    }
+    snapshot_ = std::make_unique<Snapshot>(save_.state.held, device_bytes, memory, io_.threads,
+                                           io_.memory_budget / 2);
+    snapshot_->copy_unsteady(take_slices(save_, /*steady=*/false));
   });
 }
 
 void CopiedSave::copy_steady() {
-  keep_failure([&] { snapshot_->copy_steady(); });
+  try {
+    compare_replicas(save_, kDeferred, io_, failure_);
+  } catch (...) {
+    failure_ = shared_failure_ = std::current_exception();
+    snapshot_.reset();
+  }
+  keep_failure([&] { snapshot_->copy_steady(take_slices(save_, /*steady=*/true)); });
   save_.state.live.tensors = {};
 }
 

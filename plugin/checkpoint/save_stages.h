@@ -3,13 +3,16 @@
 //   describe   SaveRequest  -> LiveState      the adapter's objects as a graph
 //   offer      LiveState    -> OfferedState   the boxes that this rank holds, sent to rank 0
 //   plan       the offers   -> PlannedSave    rank 0's answer: which of them this rank writes
+//   compare    PlannedSave                    replicas that differ become per-rank, with new duties
 //   snapshot   PlannedSave  -> CopiedSave     only in the background
 //   write      either       -> Report         this rank's data files
 //   commit     the reports                    rank 0's manifest
 //
 // The offer and the plan are one round between the ranks, and the last two stages another. The
-// first is left out if a round before it finds that all can follow a known plan. What a stage
-// throws on one rank is thrown on all, and leaves the old checkpoint whole.
+// first is left out if a round before it finds that all can follow a known plan. Comparing takes
+// one round, or two if something differs. With `overlap`, steady tensors are compared just before
+// they are copied. What a stage throws on one rank is thrown on all, and leaves the old checkpoint
+// whole.
 #pragma once
 
 #include "checkpoint/known_plan.h"
@@ -31,13 +34,13 @@ struct PlannedSave {
   GroupOperation operation;
   Location directory;
   std::string save_id;
-  std::vector<TensorSlice> slices;  // What this rank writes. They point into `state`.
+  std::vector<Duty> duties;  // What this rank writes of `state`, in the order of its holdings.
   OfferedState state;
   std::unique_ptr<KnownPlan> known;
   std::optional<PendingCommit> pending;
 };
 
-// Describes, offers and plans. Rank 0 writes the assets.
+// Describes, offers, plans and compares what cannot wait. Rank 0 writes the assets.
 PlannedSave plan_save(SaveRequest request);
 
 void write_and_commit(PlannedSave save);
@@ -57,8 +60,10 @@ class CopiedSave {
   void keep_failure(const std::function<void()>& work);
 
   PlannedSave save_;
+  IoOptions io_;
   std::unique_ptr<Snapshot> snapshot_;
   std::exception_ptr failure_;
+  std::exception_ptr shared_failure_;  // The other ranks have heard of it.
 };
 
 }  // namespace torchcairn

@@ -48,6 +48,7 @@ std::shared_ptr<SnapshotMemory> borrow_snapshot_memory() {
 void prepare_snapshot_memory(const LiveState& state, const SaveOptions& options) {
   Graph graph = state.graph;
   cut_excluded(graph, options.exclude);
+  cut_excluded(graph, state.excluded);
   const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = own_rank});
   narrow_dtypes(graph, entries, options.store_as);
   const auto keys = tensor_keys(graph, entries);

@@ -53,8 +53,8 @@ void Source::check_sizes(std::span<const ReadRequest> requests, const IoOptions&
 }
 
 void Source::verify_tensors(const IoOptions& options) {
-  const std::vector<KeyEntry> entries = walk_keys(graph());
-  const auto keys = tensor_keys(graph(), entries);
+  const std::vector<KeyEntry> entries = walk_keys(graph_by_rank());
+  const auto keys = tensor_keys(graph_by_rank(), entries);
   std::vector<ReadRequest> requests;
   for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
     requests.push_back(

@@ -21,7 +21,10 @@ class Source {
 
   virtual std::string path() const = 0;
   virtual const Summary& summary() const = 0;
+  // As one who is none of the saving ranks sees it: see common_graph() in graph/ranks.h.
   virtual const Graph& graph() = 0;
+  // With all that each rank had. Its tensors are the first of graph()'s.
+  virtual const Graph& graph_by_rank() { return graph(); }
 
   // Checks all that can be checked without changing a target.
   virtual Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) = 0;

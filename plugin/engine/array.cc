@@ -128,6 +128,17 @@ HostMemory allocate_pages(size_t size) {
   return {static_cast<std::byte*>(pages), [size](std::byte* data) { munmap(data, size); }};
 }
 
+std::optional<Footprint> Array::footprint() const {
+  const HostView* view = host_view();
+  if (view == nullptr) return std::nullopt;
+  return Footprint{nullptr, reinterpret_cast<uintptr_t>(view->data), view->strides};
+}
+
+std::shared_ptr<Array> Array::laid_over(std::byte* data) const {
+  return std::make_shared<HostArray>(
+      HostView{data, dtype(), footprint().value_or(Footprint()).strides}, shape());
+}
+
 void HostArray::read(const Box& region, const HostView& out) const {
   copy_block(region.shape, view_.from(region.origin), out);
 }

@@ -22,6 +22,13 @@ struct HostView {
 // Page-aligned and uninitialised. A forked child does not inherit it.
 HostMemory allocate_pages(size_t size);
 
+// Where an array's elements lie. Addresses can be compared only within one `space`.
+struct Footprint {
+  const void* space = nullptr;
+  uintptr_t first = 0;
+  Shape strides{};  // They count elements, and none is negative.
+};
+
 // Different regions may be read or written from different threads at once.
 class Array {
  public:
@@ -36,6 +43,12 @@ class Array {
 
   // Of its first element, on whatever device. Null if it has none.
   virtual const void* address() const { return host_view() ? host_view()->data : nullptr; }
+
+  // Nothing for an array that has no memory of its own.
+  virtual std::optional<Footprint> footprint() const;
+  // An array with this one's footprint and meaning in host memory, whose first element is at
+  // `data`.
+  virtual std::shared_ptr<Array> laid_over(std::byte* data) const;
 
   // Null for an array in host memory.
   virtual Device* device() const { return nullptr; }
@@ -54,11 +67,13 @@ class Array {
   Shape shape_;
 };
 
-// A dense array in host memory that somebody else owns. It converts no dtypes.
+// An array in host memory that somebody else owns. It converts no dtypes.
 class HostArray final : public Array {
  public:
   HostArray(std::byte* data, DType dtype, const Shape& shape)
       : Array(dtype, shape), view_(HostView::dense(data, dtype, shape)) {}
+  HostArray(HostView view, Shape shape)
+      : Array(view.dtype, std::move(shape)), view_(std::move(view)) {}
 
   const HostView* host_view() const override { return &view_; }
   void read(const Box& region, const HostView& out) const override;

@@ -43,6 +43,11 @@ class Device {
   virtual void hold_back_caller() = 0;
 
   virtual bool holds(const Array& array) const = 0;
+  // For engine/checksum.h, of an array that it holds. It lays the region's bytes out in rows, after
+  // `lead` zeros, and queues the sum of each row's words times their factors into pinned `sums`.
+  // False if it has no memory for that.
+  virtual bool sum_rows(const Array& array, const Box& region, size_t lead,
+                        std::span<int64_t> sums) = 0;
   virtual std::shared_ptr<DeviceBuffer> make_buffer(size_t size) = 0;
 };
 

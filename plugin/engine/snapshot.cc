@@ -58,35 +58,30 @@ std::vector<TensorSlice> with_device_slices_cut(std::vector<TensorSlice> slices)
 
 }  // namespace
 
-Snapshot::Snapshot(std::vector<TensorSlice>& slices, SnapshotMemory& memory, size_t threads,
-                   size_t device_budget)
-    : threads_(threads), device_budget_(device_budget), pinned_(*memory.pinned) {
-  slices = with_device_slices_cut(std::move(slices));
-  slices_ = slices;
-  size_t page_bytes = 0;
-  versions_.reserve(slices.size());
-  for (const TensorSlice& slice : slices) {
-    (slice.array->device() == nullptr ? page_bytes : pinned_total_) += aligned_size(slice.bytes());
-    versions_.push_back(slice.array->version());
-  }
-  pages_ = memory.pages.reserve(page_bytes);
-  copies_.resize(slices.size());
-  places_.resize(slices.size());
+Snapshot::Snapshot(std::span<const TensorSlice> watched, size_t device_bytes,
+                   SnapshotMemory& memory, size_t threads, size_t device_budget)
+    : threads_(threads),
+      device_budget_(device_budget),
+      memory_(memory),
+      pinned_expected_(device_bytes) {
+  watched_.reserve(watched.size());
+  for (const TensorSlice& slice : watched)
+    watched_.push_back({slice.array, slice.key, slice.array->version(), slice.spec->traits.steady});
 }
 
-void Snapshot::copy_unsteady() {
-  start(/*steady=*/false);
+void Snapshot::copy_unsteady(std::vector<TensorSlice> slices) {
+  start(std::move(slices), memory_.unsteady_pages);
   pending_.hold_back_caller();
   check_versions(/*steady=*/false);
 }
 
-void Snapshot::copy_steady() {
-  start(/*steady=*/true);
+void Snapshot::copy_steady(std::vector<TensorSlice> slices) {
+  start(std::move(slices), memory_.steady_pages);
   pending_.wait();
   check_versions(/*steady=*/true);
 }
 
-void Snapshot::point_at_copies() {
+std::vector<TensorSlice> Snapshot::take_copies() {
   for (size_t i = 0; i < slices_.size(); ++i) {
     TensorSlice& slice = slices_[i];
     if (!copies_[i])
@@ -94,26 +89,36 @@ void Snapshot::point_at_copies() {
     slice.array = copies_[i].get();
     std::ranges::fill(slice.local_origin, 0);
   }
+  return std::move(slices_);
 }
 
-void Snapshot::start(bool steady) {
+void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages) {
   constexpr size_t kLargestSlab = 32 * kMiB;
   constexpr size_t kSmallestJob = kMiB;
   struct Job {
     std::vector<size_t> slices;
     std::optional<Box> slab{};  // Of a large one.
   };
+  const size_t first = slices_.size();
+  size_t page_bytes = 0;
+  for (TensorSlice& slice : with_device_slices_cut(std::move(slices))) {
+    (slice.array->device() == nullptr ? page_bytes : pinned_total_) += aligned_size(slice.bytes());
+    slices_.push_back(std::move(slice));
+  }
+  copies_.resize(slices_.size());
+  places_.resize(slices_.size());
+  std::byte* free_pages = pages.reserve(page_bytes);
+
   std::vector<Job> jobs;
   size_t job_bytes = kSmallestJob;
-  for (size_t i = 0; i < slices_.size(); ++i) {
+  for (size_t i = first; i < slices_.size(); ++i) {
     const TensorSlice& slice = slices_[i];
-    if (slice.spec->traits.steady != steady) continue;
     if (slice.array->device() != nullptr) {
       copies_[i] = start_download(slice);
       continue;
     }
     const size_t size = slice.bytes();
-    places_[i] = std::exchange(pages_, pages_ + aligned_size(size));
+    places_[i] = std::exchange(free_pages, free_pages + aligned_size(size));
     if (size > kLargestSlab) {
       for_each_slab(whole(slice.box.shape), elements_in(kLargestSlab, slice),
                     [&](const Box& slab) { jobs.push_back({{i}, slab}); });
@@ -152,7 +157,8 @@ std::shared_ptr<Array> Snapshot::start_download(const TensorSlice& slice) {
     const size_t size = volume(part.shape) * element_size(slice.stored_dtype);
     while (size > block_.size() &&
            block_.size() <= std::max<size_t>(block_size_ / kPartsOfBlock, 64)) {
-      block_ = pinned_.block(next_block_++, pinned_total_, *slice.array->device());
+      block_ = memory_.pinned->block(next_block_++, std::max(pinned_total_, pinned_expected_),
+                                     *slice.array->device());
       block_size_ = block_.size();
     }
     if (size > block_.size()) {
@@ -179,13 +185,12 @@ std::shared_ptr<Array> Snapshot::download_part(const TensorSlice& slice, const B
 }
 
 void Snapshot::check_versions(bool steady) const {
-  for (size_t i = 0; i < slices_.size(); ++i) {
-    const TensorSlice& slice = slices_[i];
-    if (slice.spec->traits.steady != steady || slice.array->version() == versions_[i]) continue;
+  for (const Watched& watched : watched_) {
+    if (watched.is_steady != steady || watched.array->version() == watched.version) continue;
     throw ConflictError(
         formatted("{} changed while it was being copied, so nothing was saved. With overlap, call "
                   "wait_for_snapshot() before changing parameters outside an optimizer step",
-                  key_text(slice.key)));
+                  key_text(watched.key)));
   }
 }
 

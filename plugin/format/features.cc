@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "graph/keys.h"
+#include "graph/marks.h"
+
 namespace torchcairn {
 namespace {
 
@@ -24,6 +27,9 @@ uint64_t features_of(const Manifest& manifest) {
     if (node.kind == NodeKind::kComposite) features |= kCompositeFeature;
     if (node.kind == NodeKind::kObject) features |= kObjectFeature;
     if (has_later_type(node.value)) features |= kLaterValuesFeature;
+    if (node.kind == NodeKind::kPerRank && !is_tagged_per_rank(node))
+      features |= kRankDifferenceFeature;
+    if (node.type_name == kRefusedType) features |= kRefusalFeature;
   }
   for (const DataFile& file : manifest.table.files) {
     if (!file.exposed_as.empty()) features |= kPlainFileFeature;

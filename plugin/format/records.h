@@ -1,6 +1,7 @@
 // What manifests hold and ranks exchange, as plain structs.
 #pragma once
 
+#include <array>
 #include <map>
 
 #include "format/summary.h"
@@ -56,15 +57,13 @@ struct Manifest {
 struct Holding {
   TensorId tensor = kNoId;  // In that rank's graph.
   Box box{};
-  bool is_buffer = false;
-  std::string digest{};  // Of its bytes or of samples of them, if it is to be compared.
+  bool is_deferred = false;  // It stays as it is until the snapshot has been taken.
 };
 
-// A rank's first message in a save.
+// A rank's first message in a save. Of the traits, `buffer` and `generator` travel with the graph.
 struct Offer {
   Graph graph;
   std::vector<Holding> holdings;
-  std::map<NodeId, std::string> generators{};  // A digest of the state of each that is untagged.
 };
 
 // Part of a holding that a rank is to write.
@@ -75,10 +74,23 @@ struct Duty {
   Box box{};
 };
 
-// The coordinator's answer to an offer.
+// When replicas are compared: before the call returns, or beside training.
+enum Moment : uint8_t { kAtOnce, kDeferred, kMoments };
+
+// A holding that other ranks have too. The checksums of all, each times its weight, add up to zero
+// if the ranks agree.
+struct Check {
+  uint32_t holding = 0;
+  uint64_t weight = 0;
+};
+
+// The coordinator's answer to an offer, or to checksums that differ.
 struct Orders {
-  std::string save_id;
-  std::vector<Duty> duties;
+  std::string save_id{};
+  std::vector<Duty> duties{};
+  // Nothing for a moment at which no rank has anything to compare.
+  std::array<std::optional<std::vector<Check>>, kMoments> checks{};
+  std::vector<TensorId> replaced{};  // Earlier duties for these are void.
 };
 
 // What a rank has written. Its pieces count its own files.

@@ -206,12 +206,13 @@ std::string encode(const Offer& offer) {
   for (const Holding& holding : offer.holdings) {
     out->add_tensors(holding.tensor);
     add_box(holding.box, *out->mutable_boxes());
-    out->add_buffers(holding.is_buffer);
-    out->add_digests(holding.digest);
+    out->add_deferred(holding.is_deferred);
   }
-  for (const auto& [node, digest] : offer.generators) {
-    out->add_generators(node);
-    out->add_generator_digests(digest);
+  for (TensorId tensor = 0; tensor < offer.graph.tensors.size(); ++tensor) {
+    if (offer.graph.tensors[tensor].traits.buffer) out->add_buffers(tensor);
+  }
+  for (NodeId node = 0; node < offer.graph.nodes.size(); ++node) {
+    if (offer.graph.nodes[node].traits.generator) out->add_generators(node);
   }
   return out.bytes();
 }
@@ -219,14 +220,12 @@ std::string encode(const Offer& offer) {
 void decode(std::string_view bytes, Offer& offer) {
   Owned<proto::Offer> in(bytes);
   offer.graph = from_proto(in->graph());
-  expect_columns(in->tensors_size(), in->buffers_size(), in->digests_size());
+  expect_columns(in->tensors_size(), in->deferred_size());
   BoxReader boxes(in->boxes());
-  for (int i = 0; i < in->tensors_size(); ++i) {
-    offer.holdings.push_back({in->tensors(i), boxes.next(), in->buffers(i), in->digests(i)});
-  }
-  expect_columns(in->generators_size(), in->generator_digests_size());
-  for (int i = 0; i < in->generators_size(); ++i)
-    offer.generators[in->generators(i)] = in->generator_digests(i);
+  for (int i = 0; i < in->tensors_size(); ++i)
+    offer.holdings.push_back({in->tensors(i), boxes.next(), in->deferred(i)});
+  for (const TensorId tensor : in->buffers()) offer.graph.tensors.at(tensor).traits.buffer = true;
+  for (const NodeId node : in->generators()) offer.graph.nodes.at(node).traits.generator = true;
 }
 
 std::string encode(const Orders& orders) {
@@ -238,6 +237,17 @@ std::string encode(const Orders& orders) {
     out->add_stored_dtypes(static_cast<uint32_t>(duty.stored_dtype));
     add_box(duty.box, *out->mutable_boxes());
   }
+  for (uint32_t moment = 0; moment < kMoments; ++moment) {
+    const auto& checks = orders.checks.at(moment);
+    if (!checks) continue;
+    proto::Orders::Checks& columns = *out->add_checks();
+    columns.set_moment(moment);
+    for (const Check& check : *checks) {
+      columns.add_holdings(check.holding);
+      columns.add_weights(check.weight);
+    }
+  }
+  out->mutable_replaced()->Add(orders.replaced.begin(), orders.replaced.end());
   return out.bytes();
 }
 
@@ -250,6 +260,13 @@ void decode(std::string_view bytes, Orders& orders) {
     orders.duties.push_back({in->holdings(i), in->tensors(i),
                              stored_dtype_numbered(in->stored_dtypes(i)), boxes.next()});
   }
+  for (const proto::Orders::Checks& columns : in->checks()) {
+    expect_columns(columns.holdings_size(), columns.weights_size());
+    std::vector<Check>& checks = orders.checks.at(columns.moment()).emplace();
+    for (int i = 0; i < columns.holdings_size(); ++i)
+      checks.push_back({columns.holdings(i), columns.weights(i)});
+  }
+  orders.replaced.assign(in->replaced().begin(), in->replaced().end());
 }
 
 std::string encode(const Report& report) {

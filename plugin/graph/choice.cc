@@ -244,8 +244,7 @@ KeyChoice KeyChoice::resolved_below(const std::string& key, const Graph& saved,
 
 Graph chosen_part(const Graph& graph, const KeyChoice& choice) {
   if (!choice.exclude.empty()) {
-    const std::vector<KeyEntry> entries = walk_keys(graph);
-    warn_of_idle_exclusions(choice.exclude, {&entries});
+    refuse_idle("exclude", idle_prefixes(choice.exclude, graph, walk_keys(graph)));
     if (choice.selection().of("") == Selected::kNo)
       throw InvalidArgumentError("exclude leaves nothing of the checkpoint");
   }

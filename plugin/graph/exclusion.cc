@@ -1,12 +1,11 @@
 #include "graph/exclusion.h"
 
 #include <algorithm>
-#include <mutex>
 #include <set>
 
-#include "base/log.h"
-#include "base/process_local.h"
 #include "base/text.h"
+#include "graph/marks.h"
+#include "graph/optimizers.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -28,10 +27,36 @@ Node without_excluded(Graph& graph, NodeId id, const std::string& key, const Sel
   return copy;
 }
 
-struct IdleExclusions {
-  std::mutex mutex;
-  std::set<std::string> reported;
-};
+// `below` is a key within the optimizer.
+bool names_future_slots(const Graph& graph, const Node& optimizer, std::string_view below) {
+  const NodeId state = optimizer.child("state");
+  const NodeId groups = optimizer.child("param_groups");
+  if (state == kNoId || groups == kNoId || !is_under(below, "state")) return false;
+  below = relative_key(below, "state");
+  for (const Edge& group : graph.nodes[groups].children) {
+    const NodeId list = graph.nodes[group.child].child("params");
+    if (list == kNoId || graph.nodes[list].type_name != kParameterListType) continue;
+    for (const Value& parameter : graph.nodes[list].value.as_list()) {
+      const std::string name = parameter_segment(parameter);
+      if (is_under(name, below)) return true;
+      if (is_under(below, name) && graph.nodes[state].child(name) == kNoId) return true;
+    }
+  }
+  return false;
+}
+
+// Whether `below`, which is no key within the node, may come to be one.
+bool may_have(const Graph& graph, const Node& node, std::string_view below, Growth growth) {
+  if (node.type_name == kRefusedType) return true;
+  if (node.kind == NodeKind::kOptimizer) return names_future_slots(graph, node, below);
+  if (node.kind == NodeKind::kModule && node.value.is_dict()) {
+    return std::ranges::any_of(node.value.items(),
+                               [&](const auto& item) { return is_under(item.first, below); });
+  }
+  const bool is_empty = node.kind == NodeKind::kValue ? node.value.is_none()
+                                                      : !node.is_leaf() && node.children.empty();
+  return growth == Growth::kExpected && is_empty;
+}
 
 }  // namespace
 
@@ -43,18 +68,30 @@ void cut_excluded(Graph& graph, const std::vector<std::string>& exclude) {
   graph.nodes[kRoot] = without_excluded(graph, kRoot, "", selection);
 }
 
-void warn_of_idle_exclusions(const std::vector<std::string>& exclude,
-                             std::initializer_list<const std::vector<KeyEntry>*> keys) {
-  if (exclude.empty()) return;
-  const Selection selection({}, exclude);
-  std::set<std::string_view> unmet(selection.exclusions().begin(), selection.exclusions().end());
-  for (const auto* entries : keys) erase_met_prefixes(unmet, *entries);
-  for (const std::string_view prefix : unmet) {
-    auto& idle = process_local<IdleExclusions>();
-    if (const std::scoped_lock lock(idle.mutex); !idle.reported.emplace(prefix).second) continue;
-    log_warning(formatted("exclude names {}, but there is no such key. It takes whole segments",
-                          quote(prefix)));
+std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes, const Graph& graph,
+                                       const std::vector<KeyEntry>& entries, Growth growth) {
+  const Selection sorted(prefixes);
+  std::set<std::string_view> idle(sorted.prefixes().begin(), sorted.prefixes().end());
+  erase_met_prefixes(idle, entries);
+  for (const KeyEntry& entry : entries) {
+    auto next = idle.upper_bound(entry.key);
+    while (next != idle.end() && next->starts_with(entry.key)) {
+      const bool is_met =
+          is_under(*next, entry.key) &&
+          may_have(graph, graph.nodes[entry.node], relative_key(*next, entry.key), growth);
+      next = is_met ? idle.erase(next) : std::next(next);
+    }
   }
+  return {idle.begin(), idle.end()};
+}
+
+void refuse_idle(std::string_view option, const std::vector<std::string>& idle,
+                 std::string_view advice) {
+  if (idle.empty()) return;
+  throw InvalidArgumentError(
+      formatted("{} names {}, but there is no such key. A key is the whole path from the top of "
+                "the state, and is taken by whole segments{}{}",
+                option, quote(idle[0]), advice.empty() ? "" : ". ", advice));
 }
 
 }  // namespace torchcairn

@@ -1,4 +1,4 @@
-// Leaves keys out of a live graph.
+// Leaves keys out of a live graph, and finds names that lead to no key.
 #pragma once
 
 #include "graph/keys.h"
@@ -8,8 +8,17 @@ namespace torchcairn {
 // Cuts the edges that lead to excluded keys. What also has another key stays under that one.
 void cut_excluded(Graph& graph, const std::vector<std::string>& exclude);
 
-// Logs a warning, once for each, about the exclusions that none of `keys` is under.
-void warn_of_idle_exclusions(const std::vector<std::string>& exclude,
-                             std::initializer_list<const std::vector<KeyEntry>*> keys);
+// Whether what is None or empty now counts as having any key below it.
+enum class Growth : uint8_t { kNone, kExpected };
+
+// Those of the prefixes that no key is under. A live graph also has the keys of a module's
+// transient buffers and empty submodules, and of the slots that a parameter has yet to get.
+std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes, const Graph& graph,
+                                       const std::vector<KeyEntry>& entries,
+                                       Growth growth = Growth::kNone);
+
+// Throws InvalidArgumentError for the first, if there is any.
+void refuse_idle(std::string_view option, const std::vector<std::string>& idle,
+                 std::string_view advice = {});
 
 }  // namespace torchcairn

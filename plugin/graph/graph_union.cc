@@ -4,9 +4,8 @@
 #include <array>
 #include <set>
 
-#include "base/log.h"
 #include "base/text.h"
-#include "graph/keys.h"
+#include "graph/marks.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -30,224 +29,310 @@ Value unite(const Value& known, const Value& more) {
   return Value::list(std::move(items)).with_type(known.type());
 }
 
+bool are_arranged_alike(const Node& a, const Node& b) {
+  const auto parts = [](const Edge& edge) { return std::tie(edge.name, edge.child); };
+  return a.kind == b.kind && a.type_name == b.type_name && a.value == b.value &&
+         std::ranges::equal(a.children, b.children, {}, parts, parts);
+}
+
+// In a copy of a state dict, only the name tells that a tensor is a buffer.
+bool is_running_statistic(std::string_view name) {
+  const std::string_view last = last_segment(name);
+  return last == "running_mean" || last == "running_var" || last == "num_batches_tracked";
+}
+
 }  // namespace
 
 // Walks one rank's graph beside the union.
 class GraphUnion::Addition {
  public:
-  Addition(GraphUnion& whole, const Graph& local, int rank, const Digests& generators)
-      : whole_(whole), graph_(whole.graph_), local_(local), generators_(generators), rank_(rank) {
-    for (auto& nodes : merged_node_) nodes.assign(local.nodes.size(), kNoId);
+  Addition(GraphUnion& whole, const Graph& local, int rank, const std::vector<bool>& is_shard)
+      : whole_(whole), graph_(whole.graph_), local_(local), is_shard_(is_shard), rank_(rank) {
+    for (auto& places : place_of_) places.assign(local.nodes.size(), kNoId);
     for (auto& tensors : merged_tensor_) tensors.assign(local.tensors.size(), kNoId);
   }
 
-  std::vector<TensorLink> run() && {
-    if (graph_.nodes.empty()) {
-      copy(kRoot, false, kNoId);
-    } else {
-      combine({kRoot, kRoot, false});
-    }
+  NodeLinks run() && {
+    add(kRoot, graph_.nodes.empty() ? kNoId : kRoot, {});
     for (size_t next = 0; next < queue_.size(); ++next) add_children(queue_[next]);
-    whole_.is_irregular_ |= !other_pairs_.empty();
-    whole_.last_merged_nodes_ = std::move(merged_node_);
     return std::move(links_);
   }
 
  private:
-  struct Pair {
+  // Where a node lies.
+  struct Context {
+    NodeId parent = kNoId;
+    std::string_view name{};
+    bool is_per_rank = false;
+    bool is_in_object = false;
+    bool is_in_generator = false;
+    // Of an optimizer, how many levels from here down list its parameters, groups and options.
+    int optimizer_levels = 0;
+  };
+  struct Container {
     NodeId local;
     NodeId merged;
-    bool per_rank;
-    bool may_vary = false;      // Nobody asked for it to be saved, so nobody could tag it PerRank.
-    bool is_in_object = false;  // In the state of one, which is rarely meant to be a union.
+    Context context;
   };
 
-  void add_children(Pair pair) {
-    const Node& node = local_.nodes[pair.local];
-    const bool is_per_rank = node.kind == NodeKind::kPerRank;
-    const bool per_rank = pair.per_rank || is_per_rank;
-    const bool was_empty = graph_.nodes[pair.merged].children.empty();
-    for (size_t position = 0; position < node.children.size(); ++position) {
-      Edge edge = node.children[position];
-      if (is_per_rank && node.value.is_none()) edge = {std::to_string(rank_), edge.child, true};
-      const NodeId known = was_empty ? kNoId : whole_.find_child(pair.merged, edge, position);
-      if (known != kNoId) {
-        const bool may_vary = pair.may_vary || node.is_optional_annex() || node.has_as_extra(edge);
-        combine({edge.child, known, per_rank, may_vary, pair.is_in_object});
-        continue;
-      }
-      edge.child = copy(edge.child, per_rank, pair.merged);
-      graph_.nodes[pair.merged].children.push_back(std::move(edge));
+  // Returns the place of the node, which is new if it has none yet.
+  NodeId add(NodeId id, NodeId place, Context context) {
+    const Node& node = local_.nodes[id];
+    NodeId& first_place = place_of_.at(context.is_per_rank)[id];
+    // All empty tuples are one object, which says nothing of how other ranks share theirs.
+    if (first_place != kNoId && !(node.kind == NodeKind::kTuple && node.children.empty())) {
+      if (place == kNoId || place == first_place) return first_place;
+      if (!further_places_.emplace(id, place).second) return place;
     }
+    NodeId merged = place == kNoId ? kNoId : find_alike(id, place);
+    if (merged == kNoId) {
+      merged = copy(id, context);
+      if (place != kNoId) whole_.alternatives_[place].push_back(merged);
+    }
+    if (place == kNoId) place = merged;
+    if (first_place == kNoId) first_place = place;
+
+    context.is_in_generator |= node.traits.generator;
+    // Pipeline stages each have a part of a module.
+    context.is_in_object = (context.is_in_object || node.type_name.starts_with(kStateOfType)) &&
+                           node.kind != NodeKind::kModule;
+    note_facts(id, merged, context);
+    if (node.is_leaf()) {
+      whole_.facts_[merged].ranks.push_back(rank_);
+      add_leaf(id, merged, context.is_per_rank);
+    } else {
+      queue_.push_back({id, merged, context});
+    }
+    return place;
   }
 
-  NodeId copy(NodeId id, bool per_rank, NodeId parent) {
-    NodeId& merged = merged_node_.at(per_rank)[id];
-    if (merged != kNoId) return merged;
-    const Node& node = local_.nodes[id];
-    merged = graph_.add({.kind = node.kind, .value = node.value, .type_name = node.type_name});
-    const size_t position = parent == kNoId ? 0 : graph_.nodes[parent].children.size();
-    whole_.origins_.push_back({parent, static_cast<uint32_t>(position), rank_});
-    if (generators_.contains(id)) whole_.generators_[merged] = generators_.at(id);
-    // One that has a number of ranks comes from a checkpoint that is being converted.
-    if (node.kind == NodeKind::kPerRank && node.value.is_none()) {
-      graph_.nodes[merged].value = whole_.world_size_;
+  bool is_shard(const Node& node) const {
+    return node.tensor < is_shard_.size() && is_shard_[node.tensor];
+  }
+
+  bool is_alike(const Node& own, const Node& known) const {
+    const auto is_either = [&](NodeKind kind) { return own.kind == kind || known.kind == kind; };
+    if ((own.type_name == kAbsentType) != (known.type_name == kAbsentType)) return false;
+    if (own.is_mapping() && known.is_mapping() && !is_either(NodeKind::kComposite)) return true;
+    if (own.kind != known.kind) return false;
+    if (own.kind == NodeKind::kTensor) {
+      const TensorSpec& spec = local_.tensors[own.tensor];
+      const TensorSpec& other = graph_.tensors[known.tensor];
+      return spec.dtype == other.dtype && spec.shape == other.shape && own.value == known.value;
     }
-    if (node.kind == NodeKind::kTensor) {
-      TensorId& tensor = merged_tensor_.at(per_rank)[node.tensor];
-      if (tensor == kNoId) {
-        tensor = graph_.add_tensor(local_.tensors[node.tensor]);
-        whole_.tied_to_.push_back(tensor);
-        links_.push_back({node.tensor, tensor});
+    return own.type_name == known.type_name &&
+           (own.kind != NodeKind::kComposite || own.value == known.value);
+  }
+
+  // The node at the place that a rank's own is like, or kNoId.
+  NodeId find_alike(NodeId id, NodeId place) const {
+    const Node& own = local_.nodes[id];
+    if (is_alike(own, graph_.nodes[place])) return place;
+    if (is_shard(own) || whole_.facts_[place].is_shard) {
+      throw MismatchError(
+          formatted("{} is {} on rank {} but {} on rank {}, so its shards make no whole",
+                    key_text(whole_.key_of(place)), graph_.describe(place),
+                    whole_.facts_[place].ranks.at(0), local_.describe(id), rank_));
+    }
+    if (const auto known = whole_.alternatives_.find(place); known != whole_.alternatives_.end()) {
+      for (const NodeId other : known->second) {
+        if (is_alike(own, graph_.nodes[other])) return other;
       }
-      graph_.nodes[merged].tensor = tensor;
     }
-    if (!node.children.empty()) queue_.push_back({id, merged, per_rank});
+    return kNoId;
+  }
+
+  NodeId copy(NodeId id, const Context& context) {
+    const Node& node = local_.nodes[id];
+    const NodeId merged =
+        graph_.add({.kind = node.kind, .value = node.value, .type_name = node.type_name});
+    whole_.facts_.push_back({context.parent, std::string(context.name)});
+    // One that has a number of ranks comes from a checkpoint that is being converted.
+    if (node.kind == NodeKind::kPerRank && node.value.is_none())
+      graph_.nodes[merged].value = whole_.world_size_;
+    if (!context.is_per_rank && (node.traits.generator || node.kind == NodeKind::kComposite))
+      whole_.wholes_.push_back(merged);
     return merged;
   }
 
-  void combine(Pair pair) {
-    NodeId& first = merged_node_.at(pair.per_rank)[pair.local];
-    if (first == pair.merged) return;
-    if (first == kNoId) {
-      first = pair.merged;
-    } else if (!other_pairs_.emplace(pair.local, pair.merged).second) {
-      return;
+  void note_facts(NodeId id, NodeId merged, const Context& context) {
+    const Node& node = local_.nodes[id];
+    Facts& facts = whole_.facts_[merged];
+    facts.is_in_object = context.is_in_object;
+    facts.is_shard |= is_shard(node);
+    if (context.is_in_generator) {
+      facts.type = kGeneratorsType;
+    } else if (node.tensor != kNoId &&
+               (local_.tensors[node.tensor].traits.buffer || is_running_statistic(context.name))) {
+      facts.type = kBuffersType;
     }
-    const Node& node = local_.nodes[pair.local];
-    Node& known = graph_.nodes[pair.merged];
-    if (pair.may_vary && node.kind == NodeKind::kValue &&
-        (known.type_name == kVaryingType ||
-         (known.kind == NodeKind::kValue && known.value != node.value))) {
-      add_varying(pair, kVaryingType);
-      return;
-    }
-    if (is_another_generator(pair)) {
-      add_varying(pair, kGeneratorsType);
-      return;
-    }
-    if (node.kind != known.kind && !(node.is_mapping() && known.is_mapping())) fail(pair);
-    if (node.kind == NodeKind::kTensor) {
-      combine_tensors(pair, node.tensor, known.tensor);
-    } else if (node.type_name == kParameterListType || node.kind == NodeKind::kModule ||
-               node.kind == NodeKind::kObject) {
-      known.value = unite(known.value, node.value);  // Pipeline stages each have some.
-      if (node.kind == NodeKind::kObject) known.kind = node.kind;
-    } else if ((node.kind == NodeKind::kValue || node.kind == NodeKind::kComposite) &&
-               node.value != known.value) {
-      fail(pair);
-    }
-    // Pipeline stages each have a part of a module and of its optimizer.
-    pair.is_in_object = (pair.is_in_object || node.type_name.starts_with(kStateOfType)) &&
-                        node.kind != NodeKind::kModule && node.kind != NodeKind::kOptimizer;
-    if (pair.is_in_object && !pair.per_rank && node.kind != NodeKind::kPerRank)
-      warn_if_united(pair);
-    if (!node.children.empty()) queue_.push_back(pair);
   }
 
-  void warn_if_united(Pair pair) {
-    const std::vector<Edge>& own = local_.nodes[pair.local].children;
-    const auto is_known = [&](const Edge& edge) {
-      return whole_.find_child(pair.merged, edge, &edge - own.data()) != kNoId;
-    };
-    const bool is_alike = own.size() == graph_.nodes[pair.merged].children.size() &&
-                          std::ranges::all_of(own, is_known);
-    if (is_alike || std::exchange(whole_.has_warned_, true)) return;
-    log_warning(
-        formatted("{} has other keys on rank {} than on rank {}, and every rank will get all of "
-                  "them back. If each has its own, wrap it in PerRank",
-                  key_text(whole_.key_of(pair.merged)), rank_, whole_.origins_[pair.merged].rank));
-  }
-
-  bool is_another_generator(Pair pair) const {
-    const auto own = generators_.find(pair.local);
-    const auto known = whole_.generators_.find(pair.merged);
-    return own != generators_.end() && known != whole_.generators_.end() &&
-           (own->second != known->second || graph_.nodes[pair.merged].kind == NodeKind::kPerRank);
-  }
-
-  // Makes a node per-rank, as it turns out to be.
-  void add_varying(Pair pair, std::string_view type) {
-    whole_.is_irregular_ = true;
-    if (graph_.nodes[pair.merged].kind != NodeKind::kPerRank) {
-      Node per_rank{
-          .kind = NodeKind::kPerRank, .value = whole_.world_size_, .type_name = std::string(type)};
-      const NodeId common =
-          graph_.add(std::exchange(graph_.nodes[pair.merged], std::move(per_rank)));
-      whole_.origins_.push_back({pair.merged, 0, whole_.origins_[pair.merged].rank});
-      for (int rank = 0; rank < rank_; ++rank)
-        graph_.link(pair.merged, static_cast<size_t>(rank), common);
+  void add_leaf(NodeId id, NodeId merged, bool is_per_rank) {
+    const Node& node = local_.nodes[id];
+    Node& known = graph_.nodes[merged];
+    links_.emplace_back(id, merged);
+    if (node.type_name == kParameterListType) known.value = unite(known.value, node.value);
+    if (node.kind != NodeKind::kTensor) return;
+    TensorId& tensor = merged_tensor_.at(is_per_rank)[node.tensor];
+    if (tensor == kNoId && known.tensor == kNoId) {
+      tensor = graph_.add_tensor(local_.tensors[node.tensor]);
+      whole_.tied_to_.push_back(tensor);
     }
-    const NodeId own = copy(pair.local, true, pair.merged);
-    graph_.link(pair.merged, static_cast<size_t>(rank_), own);
-  }
-
-  void combine_tensors(Pair pair, TensorId local, TensorId known) {
-    const TensorSpec& spec = local_.tensors[local];
-    if (spec.dtype != graph_.tensors[known].dtype || spec.shape != graph_.tensors[known].shape) {
-      fail(pair);
-    }
-    TensorId& tensor = merged_tensor_.at(pair.per_rank)[local];
-    if (tensor == kNoId) {
-      tensor = known;
-      links_.push_back({local, known});
-    }
+    if (tensor == kNoId) tensor = known.tensor;
+    if (known.tensor == kNoId) known.tensor = tensor;
     const TensorId a = whole_.tie_root(tensor);
-    const TensorId b = whole_.tie_root(known);
+    const TensorId b = whole_.tie_root(known.tensor);
     whole_.tied_to_[std::max(a, b)] = std::min(a, b);
   }
 
-  [[noreturn]] void fail(Pair pair) const {
-    throw MismatchError(
-        formatted("{} is {} on rank {} but {} on rank {}. If it is meant to differ between ranks, "
-                  "wrap it in PerRank",
-                  key_text(whole_.key_of(pair.merged)), graph_.describe(pair.merged),
-                  whole_.origins_[pair.merged].rank, local_.describe(pair.local), rank_));
+  static Context context_below(const Container& container, const Node& node, const Edge& edge) {
+    Context context = container.context;
+    context.parent = container.merged;
+    context.name = edge.name;
+    context.is_per_rank |= node.kind == NodeKind::kPerRank && node.value.is_none();
+    context.optimizer_levels = std::max(context.optimizer_levels - 1, 0);
+    if (node.kind == NodeKind::kOptimizer)
+      context.optimizer_levels = edge.name == "param_groups" ? 2 : int{edge.name == "state"};
+    return context;
+  }
+
+  void add_children(Container container) {
+    const Node& node = local_.nodes[container.local];
+    const NodeId merged = container.merged;
+    const bool is_first = whole_.facts_[merged].ranks.empty();
+    const size_t known_count = graph_.nodes[merged].children.size();
+    const bool is_compared = !is_first && !is_united(container);
+    Node own{.kind = node.kind, .value = node.value, .type_name = node.type_name};
+    for (size_t position = 0; position < node.children.size(); ++position) {
+      Edge edge = node.children[position];
+      if (node.kind == NodeKind::kPerRank && node.value.is_none())
+        edge = {std::to_string(rank_), edge.child, true};
+      const NodeId known = is_first ? kNoId : whole_.find_child(merged, edge, position);
+      edge.child = add(edge.child, known, context_below(container, node, edge));
+      if (is_compared) own.children.push_back(edge);
+      if (known == kNoId) graph_.nodes[merged].children.push_back(std::move(edge));
+    }
+    if (is_compared) note_arrangement(merged, known_count, std::move(own));
+    whole_.facts_[merged].ranks.push_back(rank_);
+    if (node.kind == NodeKind::kModule || node.kind == NodeKind::kObject) {
+      Node& known = graph_.nodes[merged];
+      known.value = unite(known.value, node.value);
+      if (node.kind == NodeKind::kObject) known.kind = node.kind;
+    }
+  }
+
+  // A restore asks for the children of these by name, so who had which need not be known.
+  bool is_united(const Container& container) const {
+    const auto is_either = [&](NodeKind kind) {
+      return local_.nodes[container.local].kind == kind ||
+             graph_.nodes[container.merged].kind == kind;
+    };
+    return container.context.optimizer_levels > 0 || is_either(NodeKind::kModule) ||
+           is_either(NodeKind::kOptimizer) || is_either(NodeKind::kPerRank);
+  }
+
+  // The ranks so far had the first `known_count` children of `merged`.
+  void note_arrangement(NodeId merged, size_t known_count, Node own) {
+    const auto add_variant = [&](Node node, std::vector<int> ranks) {
+      whole_.facts_.emplace_back();
+      whole_.arrangements_[merged].push_back({graph_.add(std::move(node)), std::move(ranks)});
+    };
+    if (!whole_.arrangements_.contains(merged)) {
+      const Node& known = graph_.nodes[merged];
+      if (known.children.size() == known_count && are_arranged_alike(own, known)) return;
+      Node earlier = known;
+      earlier.children.resize(known_count);
+      add_variant(std::move(earlier), whole_.facts_[merged].ranks);
+    }
+    for (Variant& variant : whole_.arrangements_[merged]) {
+      if (!are_arranged_alike(own, graph_.nodes[variant.node])) continue;
+      variant.ranks.push_back(rank_);
+      return;
+    }
+    add_variant(std::move(own), {rank_});
   }
 
   GraphUnion& whole_;
   Graph& graph_;
   const Graph& local_;
-  const Digests& generators_;
+  const std::vector<bool>& is_shard_;
   int rank_;
-  std::vector<Pair> queue_;
-  std::vector<TensorLink> links_;
+  std::vector<Container> queue_;
+  NodeLinks links_;
   // Outside and inside per-rank state.
-  std::array<std::vector<NodeId>, 2> merged_node_;
+  std::array<std::vector<NodeId>, 2> place_of_;
   std::array<std::vector<TensorId>, 2> merged_tensor_;
-  std::set<std::pair<NodeId, NodeId>> other_pairs_;
+  std::set<std::pair<NodeId, NodeId>> further_places_;
 };
 
-std::vector<GraphUnion::TensorLink> GraphUnion::add(const Graph& local, int rank,
-                                                    const Digests& generators) {
-  if (graph_.nodes.empty()) graph_.nodes.reserve(local.nodes.size());
-  return Addition(*this, local, rank, generators).run();
-}
-
-GraphUnion::NodeLinks GraphUnion::node_links(const std::function<bool(NodeId)>& is_chosen) const {
-  NodeLinks links;
-  for (NodeId id = 0; id < last_merged_nodes_[0].size(); ++id) {
-    if (!is_chosen(id)) continue;
-    for (const std::vector<NodeId>& merged : last_merged_nodes_) {
-      if (merged[id] != kNoId) links.emplace_back(id, merged[id]);
-    }
+GraphUnion::NodeLinks GraphUnion::add(const Graph& local, int rank,
+                                      const std::vector<bool>& is_shard) {
+  if (graph_.nodes.empty()) {
+    graph_.nodes.reserve(local.nodes.size());
+    facts_.reserve(local.nodes.size());
   }
-  return links;
+  return Addition(*this, local, rank, is_shard).run();
 }
 
-Graph GraphUnion::finish() {
+GraphUnion::Result GraphUnion::finish() {
+  merge_tied_tensors();
+  drop_absences();
+  std::vector<Difference> differences = list_differences();
+  std::vector<std::string_view> types;
+  types.reserve(facts_.size());
+  for (const Facts& facts : facts_) types.push_back(facts.type);
+  return {std::move(graph_), std::move(differences), std::move(wholes_), std::move(types)};
+}
+
+void GraphUnion::merge_tied_tensors() {
   std::vector<TensorSpec> kept;
+  std::vector<TensorId> final_ids;
   kept.reserve(graph_.tensors.size());
   for (TensorId tensor = 0; tensor < graph_.tensors.size(); ++tensor) {
     const TensorId root = tie_root(tensor);
-    final_ids_.push_back(root == tensor ? static_cast<TensorId>(kept.size()) : final_ids_[root]);
+    final_ids.push_back(root == tensor ? static_cast<TensorId>(kept.size()) : final_ids[root]);
     if (root == tensor) kept.push_back(std::move(graph_.tensors[tensor]));
   }
   graph_.tensors = std::move(kept);
   for (Node& node : graph_.nodes) {
-    if (node.tensor != kNoId) node.tensor = final_ids_[node.tensor];
+    if (node.tensor != kNoId) node.tensor = final_ids[node.tensor];
   }
-  return std::move(graph_);
+}
+
+void GraphUnion::drop_absences() {
+  const auto is_absent = [&](NodeId id) { return graph_.nodes[id].type_name == kAbsentType; };
+  for (Node& node : graph_.nodes) {
+    std::erase_if(node.children, [&](const Edge& edge) {
+      return is_absent(edge.child) && !alternatives_.contains(edge.child);
+    });
+  }
+  for (Node& node : graph_.nodes) {
+    if (node.type_name == kAbsentType) node.type_name.clear();
+  }
+}
+
+// A node's own differences come first, and then its place's.
+std::vector<Difference> GraphUnion::list_differences() {
+  std::vector<Difference> differences;
+  for (auto& [id, variants] : arrangements_) {
+    const Node& node = graph_.nodes[id];
+    std::vector<NodeId> nodes;
+    for (const Variant& variant : variants) nodes.push_back(variant.node);
+    const bool is_free = !facts_[id].is_in_object || node.is_annex();
+    const bool are_parts = node.is_mapping() && facts_[id].type == kVaryingType &&
+                           (is_free || is_unitable(graph_, id, nodes));
+    differences.push_back({id, are_parts ? kPartsType : facts_[id].type, std::move(variants)});
+  }
+  for (const auto& [place, others] : alternatives_) {
+    Difference& difference = differences.emplace_back(place, facts_[place].type);
+    difference.variants.push_back({place, facts_[place].ranks});
+    for (const NodeId other : others) {
+      difference.variants.push_back({other, facts_[other].ranks});
+      if (difference.type == kVaryingType) difference.type = facts_[other].type;
+    }
+  }
+  return differences;
 }
 
 NodeId GraphUnion::find_child(NodeId parent, const Edge& edge, size_t likely_position) {
@@ -266,9 +351,7 @@ NodeId GraphUnion::find_child(NodeId parent, const Edge& edge, size_t likely_pos
 
 std::string GraphUnion::key_of(NodeId id) const {
   std::string key;
-  for (; origins_[id].parent != kNoId; id = origins_[id].parent) {
-    key = join_keys(graph_.nodes[origins_[id].parent].children[origins_[id].edge].name, key);
-  }
+  for (; facts_[id].parent != kNoId; id = facts_[id].parent) key = join_keys(facts_[id].name, key);
   return key;
 }
 

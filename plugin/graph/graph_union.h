@@ -1,66 +1,68 @@
 #pragma once
 
-#include <array>
-#include <functional>
-#include <map>
 #include <unordered_map>
 
-#include "graph/graph.h"
+#include "graph/ranks.h"
 
 namespace torchcairn {
 
-// Builds the one graph of a checkpoint from the graphs of all ranks. What several ranks hold under
-// one key must agree, unless it is per-rank. Generators that differ become per-rank.
+// Builds the one graph of a checkpoint from the outlines of all ranks' graphs. It has every key
+// that any rank has, as the lowest such rank has it. Where outlines differ, it notes who had what.
+// Plain values and the bytes of tensors are not compared here.
 class GraphUnion {
  public:
-  struct TensorLink {
-    TensorId local;
-    TensorId merged;  // Provisional: see final_id().
-  };
+  // Pairs of a rank's own node and the union's.
+  using NodeLinks = std::vector<std::pair<NodeId, NodeId>>;
 
-  using Digests = std::map<NodeId, std::string>;
+  struct Result {
+    Graph graph;
+    std::vector<Difference> differences;  // In the order in which to split them.
+    std::vector<NodeId> wholes;           // Generators and composite tensors.
+    std::vector<std::string_view> types;  // For each node, the type that it gets if it differs.
+  };
 
   explicit GraphUnion(int world_size) : world_size_(world_size) {}
 
-  // Says what each tensor that the rank's root reaches has become. One that is both inside and
-  // outside per-rank state becomes two. Throws MismatchError, naming the key and the ranks.
-  std::vector<TensorLink> add(const Graph& local, int rank, const Digests& generators = {});
+  // In order of rank. Says what the leaves that the rank's root reaches have become. A tensor that
+  // is both inside and outside per-rank state becomes two. `is_shard` goes by tensor, and shards of
+  // tensors that are not alike are a MismatchError.
+  NodeLinks add(const Graph& local, int rank, const std::vector<bool>& is_shard = {});
 
-  // The nodes that the last rank's have become, as pairs of its own and the union's, in the order
-  // of its own. Only those that are chosen.
-  using NodeLinks = std::vector<std::pair<NodeId, NodeId>>;
-  NodeLinks node_links(const std::function<bool(NodeId)>& is_chosen) const;
-  // Whether its shape has come to depend on the ranks' values, or a node of theirs has become
-  // more than node_links() says.
-  bool is_irregular() const { return is_irregular_; }
+  Graph& graph() { return graph_; }
 
-  Graph finish();
+  // Tensors that any rank ties have one id.
+  Result finish();
 
-  // After finish(). Tensors that any rank ties have one id.
-  TensorId final_id(TensorId merged) const { return final_ids_[merged]; }
+  // For messages. It works after finish() too.
+  std::string key_of(NodeId id) const;
 
  private:
   class Addition;
 
-  struct Origin {
-    NodeId parent;
-    uint32_t edge;
-    int rank;
+  struct Facts {
+    NodeId parent = kNoId;
+    std::string name;
+    std::vector<int> ranks{};
+    std::string_view type = kVaryingType;
+    bool is_in_object = false;
+    bool is_shard = false;
   };
 
   NodeId find_child(NodeId parent, const Edge& edge, size_t likely_position);
-  std::string key_of(NodeId id) const;
   TensorId tie_root(TensorId tensor) const;
+  void merge_tied_tensors();
+  void drop_absences();
+  std::vector<Difference> list_differences();
 
   int world_size_;
-  bool has_warned_ = false;
-  bool is_irregular_ = false;
-  std::array<std::vector<NodeId>, 2> last_merged_nodes_;
   Graph graph_;
-  std::vector<Origin> origins_;
-  Digests generators_;
+  std::vector<Facts> facts_;  // Parallel to the nodes.
+  std::vector<NodeId> wholes_;
   std::vector<TensorId> tied_to_;
-  std::vector<TensorId> final_ids_;
+  // By place: the further nodes that are of another kind or shape than the first.
+  std::map<NodeId, std::vector<NodeId>> alternatives_;
+  // By container: each list of children that a rank has, if there are several.
+  std::map<NodeId, std::vector<Variant>> arrangements_;
   // Built only for nodes whose children come in different orders.
   std::unordered_map<NodeId, std::unordered_map<std::string, NodeId>> children_by_name_;
 };

@@ -63,11 +63,12 @@ class Walk {
 
   void add(KeyEntry entry) {
     for (size_t depth = 0; graph_.nodes[entry.node].kind == NodeKind::kPerRank; ++depth) {
-      entry.per_rank = true;
+      entry.per_rank |= is_tagged_per_rank(graph_.nodes[entry.node]);
       if (!options_.choose_rank) break;
       if (depth > kMaxGraphDepth) fail_too_deep(entry.key);
       const NodeId chosen = options_.choose_rank(entry.key, graph_.nodes[entry.node]);
-      if (chosen == kNoId) break;
+      if (chosen == kNoId) emptied_.insert(static_cast<EntryId>(entries_.size()));
+      if (chosen == kNoId || chosen == kEveryRank) break;
       entry.node = chosen;
     }
     key_bytes_ += entry.key.size();
@@ -99,7 +100,7 @@ class Walk {
     }
     entries_[id].expansion = id;
     if (options_.enters && !options_.enters(node)) return;
-    if (node.kind == NodeKind::kPerRank && options_.choose_rank) return;
+    if (node.kind == NodeKind::kPerRank && emptied_.contains(id)) return;
 
     const std::string prefix = id == 0 ? "" : entries_[id].key + ".";
     entries_[id].first_child = static_cast<EntryId>(entries_.size());
@@ -119,6 +120,7 @@ class Walk {
   const WalkOptions& options_;
   std::vector<KeyEntry> entries_;
   std::vector<EntryId> first_expansion_;
+  std::set<EntryId> emptied_;
   size_t repeats_left_ = 0;
   size_t key_bytes_ = 0;
 };
@@ -150,7 +152,13 @@ std::string_view last_segment(std::string_view key) { return relative_key(key, p
 std::string key_text(std::string_view key) { return key.empty() ? "the state" : quote(key); }
 
 NodeId own_rank(const std::string& /*key*/, const Node& node) {
+  if (!node.value.is_none()) return kEveryRank;
   return node.children.empty() ? kNoId : node.children[0].child;
+}
+
+bool is_tagged_per_rank(const Node& node) {
+  return node.type_name.empty() || node.type_name == kShardsType ||
+         node.type_name == kGeneratorsType;
 }
 
 std::vector<KeyEntry> walk_keys(const Graph& graph, const WalkOptions& options) {

@@ -35,23 +35,28 @@ struct KeyEntry {
   EntryId first_child = 0;
   EntryId end_child = 0;
   EntryId expansion = kNoId;  // The entry that lists this node's children, usually this one.
-  bool per_rank = false;      // Inside per-rank state.
+  bool per_rank = false;      // Inside what is_tagged_per_rank().
   bool is_part = false;       // Inside a composite tensor.
   bool is_optional = false;   // In an annex that readers may do without.
 
   auto children() const { return std::views::iota(first_child, end_child); }
 };
 
+constexpr NodeId kEveryRank = kNoId - 1;
+
 struct WalkOptions {
   // Whether to list the children of a node. Without this, all are listed.
   std::function<bool(const Node&)> enters{};
   // Replaces a per-rank node, given its key, by one of its children, or empties it for kNoId.
-  // Without this, ranks are segments of keys.
+  // Without this, and for kEveryRank, ranks are segments of keys.
   std::function<NodeId(const std::string& key, const Node&)> choose_rank{};
 };
 
-// The only child of a live per-rank node.
+// The only child of a live per-rank node, and every one of a node that comes from a checkpoint.
 NodeId own_rank(const std::string& key, const Node& node);
+
+// Whether a kPerRank node has been so in every release. See graph/ranks.h for the others.
+bool is_tagged_per_rank(const Node& node);
 
 // Lists paths breadth-first: one to every node, and all others that have no cycle until sharing
 // has multiplied them several times over. Entries point into `graph`. Throws UnsupportedError past

@@ -3,7 +3,6 @@
 #include <set>
 
 #include "base/limits.h"
-#include "base/log.h"
 #include "base/text.h"
 #include "graph/exclusion.h"
 #include "graph/fit.h"
@@ -25,6 +24,11 @@ bool is_list_value(const Node& node) {
   return node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList;
 }
 
+bool has_no_items(const Graph& graph, const Node& node) {
+  return std::ranges::all_of(node.children,
+                             [&](const Edge& edge) { return graph.nodes[edge.child].is_annex(); });
+}
+
 // Whether a live value or plain container may become what was saved.
 bool can_become(const Node& live, const Node& saved) {
   if (live.traits.receiver || (live.kind == NodeKind::kValue && live.value.is_none())) return true;
@@ -40,13 +44,12 @@ Matcher::Matcher(const Graph& saved, const Graph& live, const OptimizerParameter
     : live_(live),
       parameters_(parameters),
       options_(options),
-      live_entries_(walk_keys(live, {.choose_rank =
-                                         [this](const std::string& key, const Node& node) {
-                                           per_rank_traits_[key] = node.traits;
-                                           return own_rank(key, node);
-                                         }})),
+      ranks_(saved, live, options),
+      live_entries_(
+          walk_keys(live, {.choose_rank = std::bind_front(&RankChoice::choose_live, &ranks_)})),
       saved_(saved, options.selection, renames_by_name(saved),
-             {.choose_rank = std::bind_front(&Matcher::choose_saved_rank, this)}),
+             {.choose_rank =
+                  std::bind_front(&RankChoice::choose_saved, &ranks_, std::cref(live_entries_))}),
       live_selection_(saved_.renames().apply(options.selection)),
       extractor_(
           saved_, match_.results,
@@ -62,6 +65,7 @@ Matcher::Matcher(const Graph& saved, const Graph& live, const OptimizerParameter
       nesting_(live_entries_.size()) {}
 
 Match Matcher::run() && {
+  leave_alone_what_cannot_be_had();
   std::vector<bool> covered(live_entries_.size());
   for (EntryId id = 0; id < live_entries_.size(); ++id) {
     const KeyEntry& entry = live_entries_[id];
@@ -71,9 +75,10 @@ Match Matcher::run() && {
   }
   // Plain tensors first: they have no other way to be restored than in place.
   finish_tensors();
+  // An optimizer may find that other objects cannot be restored.
+  for (const EntryId id : optimizer_entries_) match_optimizer(id);
   for (const auto& [id, saved] : whole_entries_) match_whole(id, saved);
   for (const auto& [id, saved] : open_entries_) match_extras(id, saved);
-  for (const EntryId id : optimizer_entries_) match_optimizer(id);
   for (const EntryId id : missing_entries_) {
     // Something shared needs only one of its keys to be saved.
     if (!delivered_[live_entries_[id].node]) match_.status.missing.push_back(live_entries_[id].key);
@@ -84,7 +89,7 @@ Match Matcher::run() && {
   find_tensor_keys();
   order_deliveries();
   warn_of_lost_differences();
-  warn_of_idle_exclusions(options_.selection.exclusions(), {&live_entries_, &saved_.entries()});
+  find_idle_exclusions();
   return std::move(match_);
 }
 
@@ -102,9 +107,8 @@ TensorId Matcher::live_tensor(std::string_view key) {
 }
 
 Selected Matcher::live_selected(std::string_view key) const {
-  const auto covers = [&](const std::string& prefix) { return is_under(key, prefix); };
-  if (std::ranges::any_of(left_alone_, covers)) return Selected::kNo;
-  if (covers(options_.within)) return live_selection_.of(key);
+  if (is_left_alone(key)) return Selected::kNo;
+  if (is_under(key, options_.within)) return live_selection_.of(key);
   return is_under(options_.within, key) ? Selected::kPartly : Selected::kNo;
 }
 
@@ -116,44 +120,42 @@ Selected Matcher::live_selected(EntryId id) const {
   return is_taken ? Selected::kWholly : Selected::kNo;
 }
 
-NodeId Matcher::choose_saved_rank(const std::string& key, const Node& node) {
-  const std::string name = options_.renames.apply(key);
-  const int64_t saved_size = node.value.as_int();
-  if (saved_size == options_.world_size) return node.child(std::to_string(options_.rank));
+void Matcher::leave_alone(const std::string& key) { left_alone_.insert(key); }
 
-  const auto live = per_rank_traits_.find(name);
-  const NodeTraits traits = live == per_rank_traits_.end() ? NodeTraits() : live->second;
-  const bool is_generators = node.type_name == kGeneratorsType;
-  if (is_generators && options_.rank >= saved_size && options_.selection.of(key) != Selected::kNo) {
-    log_warning(
-        formatted("{} was saved for {} ranks, so rank {} draws the same numbers as rank {}. "
-                  "Seed it anew if it should not",
-                  quote(name), saved_size, options_.rank, options_.rank % saved_size));
+bool Matcher::is_left_alone(std::string_view key) const {
+  for (; !left_alone_.empty(); key = parent_key(key)) {
+    if (left_alone_.contains(key)) return true;
+    if (key.empty()) break;
   }
-  if (traits.wrap_on_resize || (is_generators && !traits.keep_on_resize))
-    return node.child(std::to_string(options_.rank % saved_size));
-  const bool is_live = std::ranges::any_of(
-      live_entries_, [&](const KeyEntry& entry) { return is_under(entry.key, name); });
-  const bool is_shards = node.type_name == kShardsType;
-  if (!is_live && !is_shards) return own_rank(key, node);  // So that it shows as unused.
+  return false;
+}
 
-  left_alone_.push_back(name);
-  if (options_.selection.of(key) == Selected::kNo || !is_under(name, options_.within)) return kNoId;
-  if (is_shards) {
-    mismatch(std::string(parent_key(name)),
-             formatted("saved on {} ranks, but there are {}. {}", saved_size, options_.world_size,
-                       kOtherSharding));
-  } else if (node.type_name == kVaryingType) {
-    log_warning(formatted("{} differed between the {} ranks that saved it, and stays as it is",
-                          quote(name), saved_size));
-  } else if (!traits.keep_on_resize) {
-    mismatch(
-        name,
-        formatted("saved for each of {} ranks, but there are {}. Give PerRank or RNG resize='keep' "
-                  "to leave it as it is, or resize='wrap' to reuse the saved ranks in turn",
-                  saved_size, options_.world_size));
+void Matcher::leave_alone_what_cannot_be_had() {
+  for (const auto& [key, reason] : ranks_.left_alone()) {
+    leave_alone(key);
+    if (!reason.empty()) mismatch(key, reason);
   }
-  return kNoId;
+  for (EntryId id = 0; id < saved_.entries().size(); ++id) {
+    if (saved_.node(id).type_name != kRefusedType) continue;
+    const bool is_wanted =
+        saved_.selected(id) != Selected::kNo && live_selected(saved_.name(id)) != Selected::kNo;
+    leave_alone(saved_.name(id));
+    if (is_wanted) mismatch(saved_.name(id), std::string(kLeftOutOfSave));
+  }
+}
+
+// Without a final dot, as the selection has them.
+void Matcher::find_idle_exclusions() {
+  std::vector<std::string>& idle = match_.idle_exclusions;
+  if (options_.selection.exclusions().empty()) return;
+  idle = idle_prefixes(options_.selection.exclusions(), saved_.graph(), saved_.entries());
+  std::vector<std::string> names = idle;
+  for (const std::string& prefix : idle) names.push_back(saved_.renames().apply(prefix));
+  names = idle_prefixes(names, live_, live_entries_, Growth::kExpected);
+  std::erase_if(idle, [&](const std::string& prefix) {
+    return !std::ranges::binary_search(names, prefix) ||
+           !std::ranges::binary_search(names, saved_.renames().apply(prefix));
+  });
 }
 
 Renames Matcher::renames_by_name(const Graph& saved) const {
@@ -189,6 +191,7 @@ bool Matcher::visit(EntryId id) {
   if (node.traits.receiver && saved != kNoId && !meets_conditions(id, saved)) return true;
   if (node.kind == NodeKind::kComposite && !fits_composite(id, saved)) return true;
   if (saved != kNoId) warn_of_another_class(id, saved);
+  if (saved != kNoId && node.is_annex()) check_attributes(id, saved);
   if (is_matched_as_optimizer(id, saved)) {
     optimizer_entries_.push_back(id);
   } else if (node.kind == NodeKind::kTensor && !node.traits.receiver) {
@@ -213,7 +216,8 @@ bool Matcher::is_plain(NodeId id, size_t depth) {
   if (!node.is_sequence() && std::ranges::count(kOfNames, node.kind) == 0) return false;
   if (const auto [known, is_new] = plain_.emplace(id, false); !is_new) return known->second;
   const bool plain = std::ranges::all_of(node.children, [&](const Edge& edge) {
-    return node.has_as_extra(edge) || is_plain(edge.child, depth + 1);
+    return node.has_as_extra(edge) || live_.nodes[edge.child].is_annex() ||
+           is_plain(edge.child, depth + 1);
   });
   return plain_[id] = plain;
 }
@@ -223,14 +227,14 @@ bool Matcher::is_plain(NodeId id, size_t depth) {
 bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
   const Node& node = live_node(id);
   if (saved == kNoId || node.traits.fixed || (id == 0 && node.is_mapping())) return false;
-  if (saved_.selected(saved) != Selected::kWholly && !node.children.empty()) return false;
+  const bool is_empty = has_no_items(live_, node);
+  if (saved_.selected(saved) != Selected::kWholly && !is_empty) return false;
   const Node& other = saved_.node(saved);
   if (!can_become(node, other)) return false;
   const bool is_rearranged = is_arranged_otherwise(node, other);
   if (!is_plain(live_entries_[id].node)) return is_rearranged && is_keyed(node);
-  if (node.children.empty() && other.children.empty() && !other.is_leaf()) return false;
-  return is_rearranged || node.children.empty() || node.traits.immutable ||
-         other.kind == NodeKind::kValue ||
+  if (is_empty && has_no_items(saved_.graph(), other) && !other.is_leaf()) return false;
+  return is_rearranged || is_empty || node.traits.immutable || other.kind == NodeKind::kValue ||
          (node.is_sequence() && node.children.size() != other.children.size());
 }
 
@@ -253,7 +257,12 @@ void Matcher::match_tensor(EntryId id, EntryId saved) {
     mismatch(key, std::move(*reason));
     return;
   }
+  if (options_.clashes.contains(live)) {
+    mismatch(key, std::string(kMemoryConflict));
+    return;
+  }
   tensor_entries_.push_back(id);
+  match_tensor_attributes(id, saved);
 
   Fill& fill = fills_[live];
   const auto is_per_rank = [&](EntryId entry) { return saved_.entries()[entry].per_rank; };
@@ -275,6 +284,10 @@ void Matcher::finish_tensors() {
     const std::string& key = live_entries_[id].key;
     const TensorId live = live_node(id).tensor;
     Fill& fill = fills_[live];
+    if (fill.source == kNoId && live_node(id).type_name == kTransient) {
+      mismatch(key, std::string(kStaysOnMeta));
+      continue;
+    }
     if (fill.source == kNoId) {
       match_.status.missing.push_back(key);
       if (!live_.tensors[live].traits.unshaped)
@@ -300,6 +313,7 @@ void Matcher::finish_tensors() {
 void Matcher::match_whole(EntryId id, EntryId saved) {
   const Node& node = live_node(id);
   const std::string& key = live_entries_[id].key;
+  if (is_left_alone(key)) return;
   if (saved != kNoId && !can_become(node, saved_.node(saved))) {
     mark_all_used(saved);
     mismatch(key, formatted("saved {}, live {}. Wrap it in Value to take whatever was saved",
@@ -362,7 +376,9 @@ NodeId Matcher::extract_for(EntryId id, EntryId saved) {
   // The keys lie inside a saved module, or were brought together by renaming.
   const bool takes_subtree = node.traits.receiver || node.value.is_none();
   std::vector<EntryId> units = takes_subtree ? saved_.flat_entries(key) : std::vector<EntryId>();
-  std::erase_if(units, [&](EntryId unit) { return is_counter(saved_.node(unit)); });
+  std::erase_if(units, [&](EntryId unit) {
+    return is_counter(saved_.node(unit)) || is_left_alone(saved_.name(unit));
+  });
   for (const EntryId child : children) {
     if (!is_independent(live_, live_entries_[child])) continue;
     std::erase_if(
@@ -389,7 +405,21 @@ TensorId Matcher::place_for_receiver(EntryId saved) {
     if (const auto read = try_in_place(saved, live)) return *read;
   }
   const bool alike = spec.shape == live_.tensors[live].shape;
-  return add_read({source, live, alike ? Destination::kLike : Destination::kBeside, spec.dtype});
+  const TensorRead read{source, live, alike ? Destination::kLike : Destination::kBeside,
+                        spec.dtype};
+  if (alike && is_in_module(twin) && !live_.tensors[live].traits.overlapping) {
+    if (options_.clashes.contains(live)) mismatch(saved_.name(saved), std::string(kMemoryConflict));
+    // The module itself finds tied tensors whose saved values differ.
+    if (fills_[live].source == kNoId && copied_in_.insert(live).second)
+      match_.copied_in.push_back(read);
+  }
+  return add_read(read);
+}
+
+bool Matcher::is_in_module(EntryId id) const {
+  if (id == 0) return false;
+  const Node& parent = live_node(live_entries_[id].parent);
+  return parent.kind == NodeKind::kModule && parent.traits.identity;
 }
 
 // A live order other than the default was asked for.
@@ -403,7 +433,7 @@ std::optional<TensorId> Matcher::try_in_place(EntryId saved, TensorId live) {
   const TensorSpec& spec = saved_.graph().tensors[source];
   const TensorSpec& target = live_.tensors[live];
   if (spec.shape != target.shape || spec.dtype != target.dtype || target.traits.unallocated ||
-      target.traits.overlapping) {
+      target.traits.overlapping || options_.clashes.contains(live)) {
     return std::nullopt;
   }
   Fill& fill = fills_[live];
@@ -445,11 +475,15 @@ void Matcher::deliver(EntryId id, NodeId result) {
 }
 
 void Matcher::finish_unused() {
+  std::vector<bool> is_optional(saved_.entries().size());
   for (EntryId id = 0; id < saved_.entries().size(); ++id) {
     const Node& node = saved_.node(id);
     const std::string& name = saved_.name(id);
+    is_optional[id] = (id > 0 && is_optional[saved_.entries()[id].parent]) ||
+                      (node.is_optional_annex() && !lists_all_attributes(node.value));
     if (!node.is_leaf() || used_nodes_[saved_.entries()[id].node] || is_counter(node) ||
-        saved_.entries()[id].is_optional || (node.tensor != kNoId && used_tensors_[node.tensor]) ||
+        is_optional[id] || is_left_alone(name) ||
+        (node.tensor != kNoId && used_tensors_[node.tensor]) ||
         saved_.selected(id) != Selected::kWholly || !is_under(name, options_.within)) {
       continue;
     }

@@ -42,6 +42,9 @@ struct Match {
   // code may draw.
   std::vector<Delivery> deliveries;
   Status status;
+  // Reads into new tensors that a module will copy into its live ones.
+  std::vector<TensorRead> copied_in;
+  std::vector<std::string> idle_exclusions;  // They name neither a live key nor a saved one.
 };
 
 struct MatchOptions {
@@ -53,6 +56,8 @@ struct MatchOptions {
   bool by_name = false;
   int rank = 0;
   int world_size = 1;
+  bool is_collective = false;    // Whether all ranks will compare their unused keys.
+  std::set<TensorId> clashes{};  // Live tensors that cannot be filled where they lie.
   // Whether two saved tensors of one shape and dtype hold the same bytes.
   std::function<bool(TensorId, TensorId)> same_contents{};
 };

@@ -47,11 +47,20 @@ bool Matcher::visit_inside_receiver(EntryId id) {
   return visit(id);
 }
 
-Extractor::Treatment Matcher::treatment_of(EntryId saved) const {
+Extractor::Treatment Matcher::treatment_of(EntryId saved) {
   const Node& node = saved_.node(saved);
-  if (is_carrying_) return Extractor::Treatment::kCopy;
-  if (node.is_annex() || node.type_name == kVaryingType) return Extractor::Treatment::kOmit;
-  return kept_.contains(saved) ? Extractor::Treatment::kKeepLive : Extractor::Treatment::kCopy;
+  if (is_carrying_) return {};
+  if (node.is_annex()) {  // Only an immutable one comes with its parent.
+    const EntryId twin = find_live(saved_.name(saved));
+    return {.is_copied =
+                twin != kNoId && live_node(twin).is_annex() && live_node(twin).traits.immutable};
+  }
+  // A live PerRank makes its own sense of a node that has nothing for this rank.
+  const bool lacks_rank =
+      node.kind == NodeKind::kPerRank && saved_.children(saved).empty() && !node.type_name.empty();
+  if (!lacks_rank && !kept_.contains(saved) && !is_left_alone(saved_.name(saved))) return {};
+  const EntryId twin = find_live(saved_.name(saved));
+  return {.is_copied = false, .kept = twin == kNoId ? kNoId : live_entries_[twin].node};
 }
 
 EntryId Matcher::find_partly_selected(const std::string& key) {
@@ -127,21 +136,44 @@ bool Matcher::is_arranged_otherwise(const Node& live, const Node& saved) const {
 bool Matcher::may_go_without(EntryId id) const {
   const KeyEntry& entry = live_entries_[id];
   if (id == 0) return false;
-  if (live_node(id).is_annex() && !live_node(id).is_optional_annex()) {
-    log_warning(
-        formatted("the checkpoint has nothing of the optimizers inside {}, so they keep "
-                  "their live state",
-                  key_text(parent_key(entry.key))));
-  }
+  const EntryId parent = saved_.find(live_entries_[entry.parent].key);
   if (live_node(id).is_annex() && live_node(id).value.kind() == Value::Kind::kString &&
-      saved_.find(live_entries_[entry.parent].key) != kNoId) {
+      parent != kNoId) {
     log_warning(live_node(id).value.as_string());
   }
   if (!live_node(entry.parent).has_as_extra(*entry.edge)) return live_node(id).traits.optional;
-  if (saved_.find(live_entries_[entry.parent].key) != kNoId)
-    log_warning(
-        formatted("the attribute {} was not saved, and keeps its live value", quote(entry.key)));
-  return true;
+  return parent == kNoId || !lacked_attribute(saved_.node(parent).value, entry.edge->name);
+}
+
+// An annex is handed all that was saved, so nothing else would notice what it lacks.
+void Matcher::check_attributes(EntryId id, EntryId saved) {
+  if (live_node(id).traits.open) return;  // It drops those that it has made since.
+  for (const EntryId child : live_entries_[id].children()) {
+    const KeyEntry& entry = live_entries_[child];
+    const std::string& name = entry.edge->name;
+    if (lacked_attribute(saved_.node(saved).value, name) && saved_.child(saved, name) == kNoId &&
+        live_selected(child) != Selected::kNo) {
+      match_.status.missing.push_back(entry.key);
+    }
+  }
+}
+
+// The value of a tensor's node is a dict of the attributes of its subclass.
+void Matcher::match_tensor_attributes(EntryId id, EntryId saved) {
+  const Value& attributes = saved_.node(saved).value;
+  const std::string& key = live_entries_[id].key;
+  if (!attributes.is_dict() || !live_node(id).traits.open) return;
+  for (const auto& [name, value] : live_node(id).value.items()) {
+    if (attributes.find(name) == nullptr && live_selected(join_keys(key, name)) != Selected::kNo)
+      match_.status.missing.push_back(join_keys(key, name));
+  }
+  Value::Items wanted = attributes.items();
+  std::erase_if(wanted, [&](const auto& item) {
+    return live_selected(join_keys(key, item.first)) == Selected::kNo;
+  });
+  const NodeId result = match_.results.add_value(Value::dict(std::move(wanted)));
+  match_.deliveries.push_back({live_entries_[id].node, result, key});
+  delivered_entries_.push_back(id);
 }
 
 // On either side: a buffer that one side makes for itself is neither missing nor unused.
@@ -206,9 +238,9 @@ void Matcher::warn_of_lost_differences() const {
   }
   if (keys.empty()) return;
   log_warning(
-      formatted("these differed between the ranks that saved them, and every rank gets the lowest "
-                "one's: {}. {}",
-                join_first(keys, 10), kTagAdvice));
+      formatted("an earlier release saved only the lowest rank's of these, though they differed "
+                "between the ranks: {}",
+                join_first(keys, 10)));
 }
 
 // Parts that are filled in place may also come by their keys alone, as from a flat export.

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "base/log.h"
 #include "graph/optimizer_matcher.h"
 
 namespace torchcairn {
@@ -19,10 +18,13 @@ void OptimizerMatcher::run() {
     pair_fallbacks();
     pair_groups();
     check_slots();
+    check_own_positions();
+    check_positions_of_schedulers();
   }
   // Half of another optimizer's state is worse than none.
   if (failed_) {
     matcher_.mark_all_used(saved_id_);
+    matcher_.leave_alone(key_);
     return;
   }
   const NodeId result =
@@ -91,13 +93,6 @@ TensorRead OptimizerMatcher::new_slot(EntryId id, size_t parameter, std::string_
 }
 
 void OptimizerMatcher::extract_the_rest(NodeId result) {
-  if (!is_in_saved_order() && std::ranges::count(partner_, kUnpaired) == 0 &&
-      live_.size() == parameters_.size()) {
-    log_warning(
-        formatted("{} lists its parameters in another order than the saved one. Its slots "
-                  "follow their keys, but what else it keeps may go by position",
-                  key_text(key_)));
-  }
   for (const EntryId id : saved_.children(saved_id_)) {
     const std::string& name = saved_.entries()[id].edge->name;
     if (name == "state" || name == "param_groups" || !is_selected(id)) continue;
@@ -177,7 +172,8 @@ NodeId OptimizerMatcher::extract_slots() {
       if (!falls_back_ && !traits_of(i).optional) report_missing(slots_key(i));
       continue;
     }
-    if (misfits_[i]) continue;
+    if (misfits_[i] || (!matcher_.left_alone_.empty() && matcher_.is_left_alone(slots_key(i))))
+      continue;
     const EntryId slots = parameters_[partner_[i]].slots;
     if (traits_of(i).independent) {
       if (slots != kNoId) matcher_.mark_all_used(slots);
@@ -214,7 +210,7 @@ void OptimizerMatcher::report_missing(const std::string& key) {
 }
 
 void Matcher::match_optimizer(EntryId id) {
-  if (delivered_[live_entries_[id].node]) return;
+  if (delivered_[live_entries_[id].node] || is_left_alone(live_entries_[id].key)) return;
   const EntryId saved = saved_.find(live_entries_[id].key);
   if (saved == kNoId) {
     missing_entries_.push_back(id);

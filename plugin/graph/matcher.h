@@ -3,7 +3,7 @@
 
 #include <unordered_set>
 
-#include "graph/match.h"
+#include "graph/rank_choice.h"
 #include "graph/saved_view.h"
 
 namespace torchcairn {
@@ -33,7 +33,10 @@ class Matcher {
   // Never partly for a leaf.
   Selected live_selected(EntryId id) const;
 
-  NodeId choose_saved_rank(const std::string& key, const Node& node);
+  // Nothing under the live key is restored, or counts as missing or unused.
+  void leave_alone(const std::string& key);
+  bool is_left_alone(std::string_view key) const;
+  void leave_alone_what_cannot_be_had();
   Renames renames_by_name(const Graph& saved) const;
 
   // Both say whether the entry's children are taken care of.
@@ -43,9 +46,11 @@ class Matcher {
   bool is_matched_as_optimizer(EntryId id, EntryId saved) const;
   bool meets_conditions(EntryId id, EntryId saved);
   void warn_of_lost_differences() const;
+  void check_attributes(EntryId id, EntryId saved);
+  void match_tensor_attributes(EntryId id, EntryId saved);
   bool fits_composite(EntryId id, EntryId saved);
   void match_extras(EntryId id, EntryId saved);
-  Extractor::Treatment treatment_of(EntryId saved) const;
+  Extractor::Treatment treatment_of(EntryId saved);
   // kNoId unless the selection leaves out something below the live key.
   EntryId find_partly_selected(const std::string& key);
   // Completes the result for a live entry, which may be kNoId, with the live children that the
@@ -58,6 +63,7 @@ class Matcher {
   bool is_arranged_otherwise(const Node& live, const Node& saved) const;
   void find_tensor_keys();
   void order_deliveries();
+  bool is_in_module(EntryId id) const;
   bool is_plain(NodeId id, size_t depth = 0);
   bool is_replaced_whole(EntryId id, EntryId saved);
   void match_tensor(EntryId id, EntryId saved);
@@ -68,6 +74,7 @@ class Matcher {
   void finish_tensors();
   void finish_unused();
   void pass_over_transient_buffers();
+  void find_idle_exclusions();
 
   // Whether memory that the live tensor is given has the saved order, rather than its own.
   bool is_allocated_as_saved(TensorId live) const;
@@ -85,8 +92,8 @@ class Matcher {
   const MatchOptions& options_;
   Match match_;
 
-  std::map<std::string, NodeTraits> per_rank_traits_;
-  std::vector<std::string> left_alone_;  // Per-rank state from another number of ranks.
+  RankChoice ranks_;
+  std::set<std::string, std::less<>> left_alone_;
   std::vector<KeyEntry> live_entries_;
   std::unordered_map<std::string_view, EntryId> live_by_key_;
   SavedView saved_;
@@ -108,6 +115,7 @@ class Matcher {
   std::unordered_set<EntryId> kept_;        // Saved entries whose live twins stay.
   std::unordered_map<NodeId, NodeId> whole_sources_;  // The saved node for a live one.
   std::map<TensorRead, TensorId> new_tensors_;
+  std::unordered_set<TensorId> copied_in_;
   std::unordered_map<NodeId, bool> plain_;
 };
 

@@ -91,6 +91,14 @@ class OptimizerMatcher {
   bool is_elementwise(const std::string& name, const Shape& shape, size_t live) const;
   void check_slots();
 
+  // optimizer_positions.cc
+  // The first saved entry from `top` down that `is_positional`, apart from slots and options.
+  EntryId find_positional(EntryId top, const std::function<bool(EntryId)>& is_positional) const;
+  bool are_groups_moved() const;
+  bool are_groups_in_order() const;
+  void check_own_positions();
+  void check_positions_of_schedulers();
+
   // match_optimizer.cc
   // For a subtree whose live twin has the key `live_key`, and whose tensors it reuses.
   Extractor::PlaceTensor placer(EntryId top, std::string live_key, size_t parameter);

@@ -1,7 +1,6 @@
 // Which saved parameter and group is which live one.
 #include <algorithm>
 
-#include "base/log.h"
 #include "graph/optimizer_matcher.h"
 
 namespace torchcairn {
@@ -115,12 +114,6 @@ void OptimizerMatcher::pair_groups() {
     if (!has_parameters[group] && group < saved_groups_.size()) partner = group;
     if (partner == kUnpaired || !is_selected(saved_groups_[partner])) continue;
     if (!loads_itself_) check_options(group);
-    if (partner != group && saved_groups_.size() == group_partner_.size()) {
-      log_warning(
-          formatted("{} was saved as group {}. Its options follow it, but a scheduler's values "
-                    "for each group go by position",
-                    quote(group_key(group)), partner));
-    }
   }
 }
 

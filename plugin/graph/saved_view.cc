@@ -17,7 +17,8 @@ SavedView::SavedView(const Graph& graph, const Selection& selection, Renames ren
     if (node.is_leaf()) {
       selected_.push_back(selection.takes_leaf(entry.key) ? Selected::kWholly : Selected::kNo);
     } else {
-      const bool lacks_rank = walk.choose_rank && node.kind == NodeKind::kPerRank;
+      const bool lacks_rank = walk.choose_rank && node.kind == NodeKind::kPerRank &&
+                              entries_[entry.expansion].children().empty();
       selected_.push_back(lacks_rank ? Selected::kNo : selection.of(entry.key));
     }
     if (!renames_.empty()) names_.push_back(renames_.apply(entry.key));
@@ -154,11 +155,12 @@ void Extractor::extract_into(NodeId parent, EntryId id, const PlaceTensor& place
 }
 
 void Extractor::add_treated(NodeId parent, EntryId id, const std::function<NodeId(EntryId)>& copy) {
-  const Treatment treatment = treat_ ? treat_(id) : Treatment::kCopy;
-  if (treatment == Treatment::kOmit) return;
+  const Treatment treatment = treat_ ? treat_(id) : Treatment();
+  if (!treatment.is_copied && treatment.kept == kNoId) return;
   Edge edge = *saved_.entries()[id].edge;
-  edge.child = treatment == Treatment::kCopy ? copy(id)
-                                             : results_.add({.type_name = std::string(kKeptType)});
+  edge.child = treatment.is_copied
+                   ? copy(id)
+                   : results_.add({.value = treatment.kept, .type_name = std::string(kKeptType)});
   results_.nodes[parent].children.push_back(std::move(edge));
 }
 

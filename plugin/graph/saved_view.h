@@ -61,7 +61,10 @@ class Extractor {
   // Gives the result's id for the saved tensor at an entry.
   using PlaceTensor = std::function<TensorId(EntryId)>;
 
-  enum class Treatment : uint8_t { kCopy, kOmit, kKeepLive };
+  struct Treatment {
+    bool is_copied = true;
+    NodeId kept = kNoId;  // Otherwise the live node that takes its place, if any does.
+  };
 
   // `on_leaf` hears of each leaf that is copied. Without `treat`, all that is selected is copied.
   Extractor(const SavedView& saved, Graph& results, std::function<void(EntryId)> on_leaf,

@@ -5,7 +5,9 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/snapshot_memory.h"
+#include "checkpoint/state_check.h"
 #include "format/names.h"
+#include "graph/marks.h"
 #include "group/channel.h"
 #include "manager/node_tier.h"
 #include "manager/settings.h"
@@ -20,7 +22,8 @@ constexpr double kUnwindingPatience = 10;
 
 }  // namespace
 
-ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions options)
+ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions options,
+                         const std::function<LiveState()>& describe)
     : options_(std::move(options)) {
   if (!directory) directory = settings_from_environment(options_);
   check_manager_options(options_);
@@ -35,6 +38,8 @@ ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions op
   // Before opening, which may take long.
   if (std::vector<int> signals = signals_to_save_on(options_); !signals.empty())
     signals_ = std::make_unique<SignalWatch>(std::move(signals));
+  has_checked_state_ = describe && !options_.read_only;
+  if (has_checked_state_) check_state(describe, options_.save);
   open();
 }
 
@@ -211,9 +216,7 @@ void ManagerCore::prepare(const std::function<LiveState()>& describe, bool is_co
   }
 }
 
-void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metrics,
-                       const SaveOptions& extras) {
-  check_writable();
+StepRecord ManagerCore::take_due(const Metrics& metrics) {
   if (!due_ || !directory_) throw InvalidArgumentError("no save is due");
   const Position position = *std::exchange(due_, std::nullopt);
   StepRecord record{.step = position.step, .metrics = metrics, .recovery = position.recovery};
@@ -222,24 +225,16 @@ void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metri
   if (!position.recovery) loops_.note_step(position.step);
   loops_.write_to(record);
   if (!position.recovery) warn_if_unranked(record);
+  return record;
+}
 
-  SaveRequest request{(*directory_ / position.directory_name()).path(), std::move(describe),
-                      options_.save};
-  if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
-  for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
-  if (nodes_) {
-    request.target = nodes_->target_for(std::move(record));
-  } else {
-    request.describe = [pruner = pruner_, position, describe = std::move(request.describe)] {
-      pruner->wait_if_near(position);
-      return describe();
-    };
-    request.recorder =
-        std::make_shared<StepCommit>(guard_, pruner_, std::move(record), committed_, !stopping_);
-    request.reuse = options_.reuse;
-    if (committed_) request.previous = *directory_ / committed_->directory_name();
-  }
-
+void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metrics,
+                       const SaveOptions& extras) {
+  check_writable();
+  StepRecord record = attempted_.emplace(take_due(metrics));
+  const Position position{record.step, record.recovery};
+  SaveRequest request =
+      request_for(std::move(record), std::move(describe), extras, /*prunes=*/true);
   resumed_ = is_prepared_ = true;
   if (options_.background && !stopping_) {
     set_in_flight(save_in_background(std::move(request)));
@@ -252,6 +247,49 @@ void ManagerCore::save(std::function<LiveState()> describe, const Metrics& metri
     if (!nodes_) wait_for_pruning_if_blocking();
   }
   since_save_ = {};
+  attempted_.reset();
+}
+
+void ManagerCore::save_what_can_be_stored(std::function<LiveState()> describe,
+                                          const Metrics& metrics, const SaveOptions& extras) {
+  check_writable();
+  // A lone rank's adapter refuses before it calls save().
+  StepRecord record = attempted_ && !due_ ? *attempted_ : take_due(metrics);
+  attempted_.reset();
+  for (const auto& [name, value] : metrics) record.metrics[name] = value;
+  const auto describe_marked = [describe = std::move(describe)] {
+    LiveState state = describe();
+    for (Node& node : state.graph.nodes) {
+      if (node.tensor != kNoId && state.graph.tensors[node.tensor].traits.unallocated)
+        node = {.type_name = std::string(kRefusedType)};
+    }
+    return state;
+  };
+  save_now(request_for(std::move(record), describe_marked, extras, /*prunes=*/false));
+}
+
+SaveRequest ManagerCore::request_for(StepRecord record, std::function<LiveState()> describe,
+                                     const SaveOptions& extras, bool prunes) {
+  const Position position{record.step, record.recovery};
+  SaveRequest request{.path = (directory_.value() / position.directory_name()).path(),
+                      .describe = std::move(describe),
+                      .options = options_.save,
+                      .checks_exclusions = !has_checked_state_};
+  if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
+  for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
+  if (nodes_) {
+    request.target = nodes_->target_for(std::move(record));
+    return request;
+  }
+  request.describe = [pruner = pruner_, position, describe = std::move(request.describe)] {
+    pruner->wait_if_near(position);
+    return describe();
+  };
+  request.recorder = std::make_shared<StepCommit>(guard_, pruner_, std::move(record), committed_,
+                                                  !stopping_, prunes);
+  request.reuse = options_.reuse;
+  if (committed_) request.previous = directory_.value() / committed_->directory_name();
+  return request;
 }
 
 // Steps without any metric may be meant, between evaluations, so they are mentioned once.

@@ -21,7 +21,10 @@ class NodeTier;
 class ManagerCore {
  public:
   // Without a directory, here or in the environment, it saves and restores nothing.
-  ManagerCore(std::optional<std::string> directory, ManagerOptions options);
+  // Pass `describe` to have the state checked before anything is opened. Otherwise each save checks
+  // the exclusions.
+  ManagerCore(std::optional<std::string> directory, ManagerOptions options,
+              const std::function<LiveState()>& describe = {});
   // Does not wait for a save in flight. That goes on, and the next save or the exit reports its
   // failure.
   ~ManagerCore();
@@ -63,6 +66,10 @@ class ManagerCore {
   bool recovery_is_due(Recovery point, bool force);
   // `extras` adds its metadata and assets to those of the options.
   void save(std::function<LiveState()> describe, const Metrics& metrics, const SaveOptions& extras);
+  // After the save that was due has met with UnsupportedError: saves its step with stand-ins for
+  // what cannot be stored, and waits for that. It prunes nothing, and the step can be saved again.
+  void save_what_can_be_stored(std::function<LiveState()> describe, const Metrics& metrics,
+                               const SaveOptions& extras);
 
   // Starts to pin the memory for the first snapshot of a state on accelerators. It does nothing
   // after a save, or after a call with a state that `is_complete`. It throws no CheckpointError.
@@ -104,6 +111,9 @@ class ManagerCore {
   void note_restored(const Position& position, const Restored& result);
   void finish_pruning(const Position& restored);
 
+  StepRecord take_due(const Metrics& metrics);
+  SaveRequest request_for(StepRecord record, std::function<LiveState()> describe,
+                          const SaveOptions& extras, bool prunes);
   History look(const Location& directory) const;
   bool is_wanted(int64_t step) const;
   bool is_due(const Position& position, bool wanted);
@@ -131,6 +141,7 @@ class ManagerCore {
   std::optional<Position> committed_;  // Or restored: what the next save continues.
   std::optional<Position> restored_;
   std::optional<Position> due_;
+  std::optional<StepRecord> attempted_;
   std::optional<Position> flying_;
   mutable std::mutex in_flight_mutex_;  // For readers that do not hold the turn.
   std::shared_ptr<BackgroundSave> in_flight_;
@@ -143,6 +154,7 @@ class ManagerCore {
   bool in_restored_epoch_ = false;
   bool resumed_ = false;
   bool is_prepared_ = false;
+  bool has_checked_state_ = false;
   bool warned_of_unranked_step_ = false;
   bool warned_of_other_checkpoints_ = false;
   std::atomic<bool> stopping_ = false;

@@ -193,6 +193,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   resumed_ = true;
   if (!directory_) return std::nullopt;
   request.options = restore_options(std::move(request.options));
+  request.checked_exclusions = options_.save.exclude;
   History found;
   const std::vector<ResumePoint> order = agree_on_order(step, found);
   if (nodes_ && !step) nodes_->warn_of_unusable_steps(order);

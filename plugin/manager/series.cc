@@ -42,7 +42,7 @@ void verify_share(const Location& checkpoint, const GroupOperation& operation,
     source.manifest().verify_sections();
     for (const AssetFile& asset : source.assets()) source.stream_asset(asset, [](auto) {});
   }
-  const Graph& graph = source.graph();
+  const Graph& graph = source.graph_by_rank();
   const std::vector<KeyEntry> entries = walk_keys(graph);
   const auto keys = tensor_keys(graph, entries);
   std::vector<uint64_t> loads(operation.size());

@@ -22,7 +22,7 @@ bool passes_checksums(const std::function<void()>& read) {
 std::set<uint32_t> find_damaged(NativeSource& source, const std::set<uint32_t>& among,
                                 const IoOptions& io) {
   source.files();
-  const std::vector<TensorSpec>& tensors = source.graph().tensors;
+  const std::vector<TensorSpec>& tensors = source.graph_by_rank().tensors;
   std::map<uint32_t, PieceReader> readers;
   for (const uint32_t file : among) readers.try_emplace(file, source, io);
   for (TensorId tensor = 0; tensor < tensors.size(); ++tensor) {

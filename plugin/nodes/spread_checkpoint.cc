@@ -20,7 +20,7 @@ std::string name_under(const std::string& save_id, const std::string& name) {
 
 // Pending keys are read when a child is attached, and by then no other rank is there to help.
 void ask_for_unread(const Restored& restored, const IoOptions& io) {
-  const std::vector<TensorSpec>& tensors = restored.source->graph().tensors;
+  const std::vector<TensorSpec>& tensors = restored.source->graph_by_rank().tensors;
   std::vector<ReadRequest> requests;
   for (TensorId tensor = 0; tensor < tensors.size(); ++tensor)
     requests.push_back({tensor, "", nullptr, whole_blocks(tensors[tensor].shape)});

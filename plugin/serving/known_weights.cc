@@ -38,6 +38,7 @@ class ChangedTensors final : public Source {
   std::string path() const override { return source_->path(); }
   const Summary& summary() const override { return source_->summary(); }
   const Graph& graph() override { return source_->graph(); }
+  const Graph& graph_by_rank() override { return source_->graph_by_rank(); }
 
   Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override {
     source_->prepare(requests, options);  // This opens the files side by side.

@@ -44,6 +44,7 @@ from torchcairn._state.batch_sampler import BatchSampler
 from torchcairn._state.kinds.boxes import Value
 from torchcairn._state.kinds.generators import RNG
 from torchcairn._state.kinds.gradients import Gradients
+from torchcairn._state.kinds.modules.meta import empty_parameters
 from torchcairn._state.kinds.per_rank import PerRank
 from torchcairn._state.kinds.shards.by_hand import Sharded
 
@@ -88,6 +89,7 @@ __all__ = [
     "average",
     "convert",
     "diff",
+    "empty_parameters",
     "export",
     "expose",
     "inspect",

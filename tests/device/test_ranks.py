@@ -142,3 +142,41 @@ def waits_of_the_replica_check(_rank, path):
 @only_simulated
 def test_the_check_of_replicas_does_not_wait_for_each_tensor(path):
     assert max(run_ranks(2, waits_of_the_replica_check, path)) <= 4
+
+
+def replicas_on_any_device(rank, path):
+    """Rank 0 has them in host memory, and only a device's checksums come down."""
+    device = FIRST if rank else "cpu"
+    flat = torch.arange(700_001).to(torch.int16).to(device)
+    same = {
+        "rows": WHOLE.to(device),
+        "columns": WHOLE.T.contiguous().to(device).T if rank else WHOLE.clone(),
+        "odd": flat[1:],
+        "small": torch.ones(3, device=device),
+    }
+    own = WHOLE.clone()
+    own[301, 7] = rank
+    set_number("delay", 3000)
+    tc.save(path, same | {"own": own.to(device)}, memory_budget=2**20)
+    dist.barrier()
+    loaded = tc.load(path)
+    assert_same({it: loaded[it] for it in same}, same)
+    assert_same(loaded["own"][rank], own)
+
+
+def test_a_device_and_the_host_compare_their_replicas_alike(path):
+    run_ranks(2, replicas_on_any_device, path)
+
+
+def compares_where_it_lies(_rank, path):
+    model = nn.ParameterList([torch.ones(2**20, device=FIRST) for _ in range(4)])
+    with counting() as grown:
+        tc.save_async(path, model, overlap=True).wait()
+    return grown["bytes down"] / 2**24, grown["unpinned bytes"]
+
+
+@only_simulated
+def test_comparing_replicas_brings_next_to_nothing_to_the_host(path):
+    for share, unpinned in run_ranks(2, compares_where_it_lies, path):
+        assert 0.5 <= share < 0.501
+        assert unpinned == 0

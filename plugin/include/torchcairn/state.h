@@ -274,7 +274,8 @@ enum class Resize : uint8_t { kError, kKeep, kWrap };
 TORCHCAIRN_API State per_rank(State state, Resize resize = Resize::kError);
 
 // PyTorch's default random generators, for each rank. It carries Python's and NumPy's along.
-TORCHCAIRN_API State rng(Resize resize = Resize::kError);
+// On another number of ranks, new ranks keep their live generators, unless `resize` says otherwise.
+TORCHCAIRN_API State rng(std::optional<Resize> resize = std::nullopt);
 
 // A place for what only Python can use, such as its scheduler. It keeps what a restore finds under
 // its key, and writes that in each save.

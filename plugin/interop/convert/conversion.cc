@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
+#include "graph/ranks.h"
 #include "interop/foreign_source.h"
 #include "interop/hub/configs.h"
 #include "interop/hub/names.h"
@@ -131,7 +132,9 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
 }
 
 Graph Conversion::choose_part() {
-  const Graph& saved = source_.graph();
+  const bool is_copy =
+      options_.to == Format::kTorchcairn && options_.keys.empty() && !options_.for_inference;
+  const Graph& saved = is_copy ? source_.graph_by_rank() : source_.graph();
   KeyChoice keys;
   if (options_.for_inference) {
     const bool is_whole_pipeline =
@@ -150,7 +153,9 @@ Graph Conversion::choose_part() {
     if (key.starts_with('[') || selection.of(key) != Selected::kNo) report.left_out[key] = reason;
   }
   for (const auto& [key, reason] : source_.stand_ins()) keys.exclude.push_back(key);
-  return chosen_part(saved, keys);
+  Graph part = chosen_part(saved, keys);
+  if (options_.for_inference) check_is_one_model(part, weights_key_);
+  return part;
 }
 
 void Conversion::choose_assets() {

@@ -103,25 +103,32 @@ class Checkpoint:
         return path
 
     def read(
-        self, path: StrPath, *, strict: bool = False, **options: Unpack[RestoreOptions]
+        self, path: StrPath, *, strict: bool | None = None, **options: Unpack[RestoreOptions]
     ) -> Status:
-        """Restores what matches, and leaves the counter alone."""
+        """Restores as restore() does, and leaves the counter alone."""
         return self._restore(path, strict, options, counted=False)
 
     def restore(
-        self, path: StrPath | None, *, strict: bool = False, **options: Unpack[RestoreOptions]
+        self, path: StrPath | None, *, strict: bool | None = None, **options: Unpack[RestoreOptions]
     ) -> Status:
-        """Restores what matches, and the counter, so that numbering continues."""
+        """Restores the objects, and the counter, so that numbering continues.
+
+        Anything missing or mismatched raises MismatchError, unless `strict` is False. Unused keys
+        wait for objects that are attached later, unless it is True.
+        """
         if path is None:
             raise NotFoundError("there is no checkpoint to restore: the path is None")
         return self._restore(path, strict, options, counted=True)
 
     def _restore(
-        self, path: StrPath, strict: bool, options: RestoreOptions, *, counted: bool
+        self, path: StrPath, strict: bool | None, options: RestoreOptions, *, counted: bool
     ) -> Status:
         def restore() -> Status:
             self._counted = counted
-            return restore_state(path, self, options, strict=strict, by_name=True)
+            manner = (
+                {"strict": True, "allows_unused": True} if strict is None else {"strict": strict}
+            )
+            return restore_state(path, self, options, by_name=True, **manner)
 
         return self._turns.take(restore)
 

@@ -1,5 +1,6 @@
 """Manager. Its decisions are all made in plugin/manager/."""
 
+import functools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +27,12 @@ from torchcairn._api.turns import Turns
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
 from torchcairn._native.constants import LoopAction
-from torchcairn._native.errors import InvalidArgumentError, NotFoundError
+from torchcairn._native.errors import (
+    CheckpointError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnsupportedError,
+)
 from torchcairn._state.live import with_state
 from torchcairn._state.restoration import Restoration
 
@@ -112,7 +118,15 @@ class Manager:
         carrier = None
         if node_directory is not None and self._members.group and self._members.world_size > 1:
             carrier = gloo_group_beside(self._members, run(arguments.name_transport))
-        self._core = run(arguments.open, place, carrier.group_name if carrier else None)
+        # The core checks the state before it opens anything. A reader's is never saved.
+        self._core, _ = with_state(
+            lambda live: run(arguments.open, place, carrier.group_name if carrier else None, live),
+            {} if read_only else state,
+            restoring=False,
+            exclude=self._exclude,
+            is_collective=self._members.group is not None,
+            is_check=True,
+        )
         path = wire.decode(call(self._core.directory))
         self.directory: str | None = None if path is None else os.fsdecode(path)
         workers.protect_from(call(self._core.signals))
@@ -197,19 +211,36 @@ class Manager:
         """Makes the save that the core has just said is due."""
         self._preparation = None
         extras, numbers = classes.SaveArguments(classes.IoArguments()), dict[str, float]()
-        save_state(
-            lambda live: run(self._core.save, live, extras, metrics=numbers),
-            self.state,
-            self._members,
-            extras,
+        save = functools.partial(
+            save_state,
+            state=self.state,
+            members=self._members,
+            arguments=extras,
             metadata=self._metadata if metadata is None else metadata,
             assets=merged(self._assets, assets),
             exclude=self._exclude,
-            overlap=self._overlap,
             prepare=lambda: numbers.update(
                 _numbers(metrics)
             ),  # So that all ranks hear of an error.
         )
+        try:
+            save(
+                lambda live: run(self._core.save, live, extras, metrics=numbers),
+                overlap=self._overlap,
+            )
+        except UnsupportedError as refusal:
+            try:
+                save(
+                    lambda live: run(
+                        self._core.save_what_can_be_stored, live, extras, metrics=numbers
+                    ),
+                    keeps_refusals=True,
+                )
+            except CheckpointError:
+                raise refusal from refusal.__cause__
+            raise UnsupportedError(
+                f"{refusal}. The step was saved without it, and no other step was deleted"
+            ) from refusal.__cause__
         return True
 
     def report(self, metrics: Metrics) -> None:

@@ -35,6 +35,7 @@ def save_state(
     assets: Assets,
     exclude: Exclusions,
     overlap: bool = False,
+    keeps_refusals: bool = False,
     prepare: Callable[[], object] = lambda: None,
 ) -> Any:
     """Adds `metadata` and `assets` to `arguments`, and returns what `start` does with `state`."""
@@ -55,6 +56,7 @@ def save_state(
             exclude=exclude,
             is_collective=members.group is not None,
             keeps_tensors=overlap,
+            keeps_refusals=keeps_refusals,
             prepare=add_extras,
         )
     if overlap and running is not None:

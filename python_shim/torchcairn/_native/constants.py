@@ -68,13 +68,16 @@ class TypeName:
     STATE_OF: str
     ANNEX: str
     SHARDS: str
+    GENERATORS: str
+    MERGED: str  # plugin/graph/ranks.h.
     KEPT: str
     MATCHED: str
     KEYED: str  # This and the next: plugin/graph/keyed.h.
     KEYED_ENTRY: str
-    TRANSIENT: str  # plugin/graph/marks.h.
-    REFUSED: str  # This and the next: ops/private/description.h.
-    TABLE: str
+    TRANSIENT: str  # This and the next two: plugin/graph/marks.h.
+    REFUSED: str
+    ABSENT: str
+    TABLE: str  # ops/private/description.h.
 
 
 @_from_native

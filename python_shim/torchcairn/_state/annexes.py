@@ -1,75 +1,128 @@
 """What an object keeps outside the state that it declares."""
 
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+import logging
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from torchcairn._native.calls import logger
+import torch
+
 from torchcairn._native.constants import Form, Trait, TypeName
 from torchcairn._state.description import Ref
-from torchcairn._state.keys import join, type_name_of
+from torchcairn._state.keys import join
+from torchcairn._state.kind import DataKind, register
+from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
-from torchcairn._state.writes import writes_of
 
-_ATTRIBUTES = "_attributes"
+ATTRIBUTES = "_attributes"
 _CONDITIONS = "_conditions"
 _INNER = "_inner"
-_ANNEX = Trait.IDENTITY | Trait.OPTIONAL
 
-_reported: set[tuple[str, str]] = set()
-
-
-def storable(walk: Walk, owner: object, attributes: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Those that can be stored. A save warns of the others, once for each class."""
-    kept = {}
-    for name, attribute in attributes.items():
-        reason = walk.why_unstorable(attribute, join(key, name))
-        if reason is None:
-            kept[name] = attribute
-        else:
-            warn_of_unsaved(walk, owner, name, key, reason)
-    return kept
+_OF_THE_PROCESS = (
+    *(type, functools.partial, types.ModuleType, logging.Logger, logging.LoggerAdapter),
+    *(type(threading.Lock()), type(threading.RLock())),
+    *(torch.Stream, torch.Event, torch.utils.hooks.RemovableHandle),
+)
+# Each by the module that has it, which is not imported unless the user has imported it.
+_OF_THE_PROCESS_BY_NAME = (
+    ("torch.distributed", "ProcessGroup"),
+    ("torch.distributed.device_mesh", "DeviceMesh"),
+    ("torch.utils.tensorboard", "SummaryWriter"),
+)
 
 
-def warn_of_unsaved(walk: Walk, owner: object, name: str, key: str, reason: str) -> None:
-    if not walk.restoring and (type_name_of(owner), name) not in _reported:
-        _reported.add((type_name_of(owner), name))
-        logger.warning("the attribute %r is not saved: %s", join(key, name), reason)
+def contents_of(thing: Any, depth: int = 0) -> Iterator[Any]:
+    """All in it that is no container, apart from a dict's keys."""
+    if depth < 4 and isinstance(thing, Mapping | list | tuple | set | deque):
+        for item in thing.values() if isinstance(thing, Mapping) else thing:
+            yield from contents_of(item, depth + 1)
+    else:
+        yield thing
+
+
+def is_of_the_process(attribute: Any) -> bool:
+    """Whether it is nothing but functions, loggers, process groups and the like."""
+    named = (getattr(sys.modules.get(home), name, ()) for home, name in _OF_THE_PROCESS_BY_NAME)
+    classes = (*_OF_THE_PROCESS, *named)
+    has_any = False
+    for item in contents_of(attribute):
+        if item is not None and not (isinstance(item, classes) or inspect.isroutine(item)):
+            return False
+        has_any |= item is not None
+    return has_any
+
+
+class Attributes(dict[str, Any]):
+    """Those of one object that are state. `left_out` names its others."""
+
+    left_out: Collection[str] | None = ()  # None if a save has not said.
+
+    def lacks(self, name: str) -> bool:
+        """Whether the object had no such attribute when these were saved."""
+        return self.left_out is not None and name not in self and name not in self.left_out
+
+
+@register
+class _AttributeDicts(DataKind):
+    types = (Attributes,)
+
+    def describe(self, walk: Walk, thing: Attributes, key: str, assign: Any) -> Ref:
+        node = walk.add_node(Form.DICT, Trait.IMMUTABLE, value=tuple(thing.left_out or ()))
+        with walk.inside(state_dict=True):
+            walk.visit_children(node, thing.items(), key, None)
+        return node
+
+    def children(self, thing: Attributes) -> Mapping[Any, Any]:
+        return thing
+
+    def build_like(self, saved: Saved) -> Any:
+        attributes = Attributes()
+        attributes.left_out = saved.node.value if type(saved.node.value) is tuple else None
+        return saved.fill(attributes)
+
+
+def attributes_among(own: Mapping[str, Any], others: Collection[str] = ()) -> Attributes:
+    """Leaves out `others`, and what belongs to the process."""
+    left_out = [name for name, it in own.items() if name in others or is_of_the_process(it)]
+    attributes = Attributes((name, it) for name, it in own.items() if name not in left_out)
+    attributes.left_out = left_out
+    return attributes
 
 
 def add_attributes(
     walk: Walk,
     parent: Ref,
-    owner: object,
-    attributes: Mapping[str, Any],
+    attributes: Attributes,
     key: str,
     *,
-    load: Callable[[dict[str, Any]], object],
-) -> None:
-    """Once `owner` is restored, `load` gets the attributes that were saved, if any.
+    load: Callable[[Attributes], object] | None,
+    drops_newer: bool = False,
+) -> Ref:
+    """Once the parent is restored, `load` gets the attributes that were saved, if any.
 
-    Those that it has made since the save are removed.
+    Without it they come with the parent's own result. A live one that the parent did not have at
+    the save is missing, unless `load` `drops_newer` ones.
     """
-    with walk.inside(state_dict=True, receivers=1):
-        kept = storable(walk, owner, attributes, key)
-    cls: type = type(owner)
-    made_later = writes_of(cls).new_attributes
-
-    def replace(saved: dict[str, Any]) -> None:
-        for name in made_later & kept.keys() - saved.keys():
-            vars(owner).pop(name, None)
-        load(saved)
-
-    if kept or made_later or walk.restoring:
-        annex = walk.add_receiver(
-            None, kept, join(key, _ATTRIBUTES), replace, Trait.RUNS_CODE | _ANNEX
-        )
-        _attach(walk, parent, _ATTRIBUTES, annex)
+    key = join(key, ATTRIBUTES)
+    if load is None:
+        annex = walk.visit(attributes, key, None)
+    else:
+        traits = Trait.RUNS_CODE | Trait.IDENTITY | Trait.OPTIONAL | Trait.OPEN * drops_newer
+        annex = walk.add_receiver(None, attributes, key, load, traits)
+        walk.nodes[annex].traits &= ~Trait.IMMUTABLE
+    _attach(walk, parent, ATTRIBUTES, annex)
+    return annex
 
 
 def add_inner(walk: Walk, parent: Ref, objects: Mapping[str, Any], key: str) -> None:
     """For objects whose loss no reader may overlook."""
     if objects:
-        annex = walk.add_node(Form.OBJECT, Trait.FIXED | _ANNEX)
+        annex = walk.add_node(Form.OBJECT, Trait.FIXED | Trait.IDENTITY)
         walk.visit_children(annex, objects.items(), join(key, _INNER), None)
         _attach(walk, parent, _INNER, annex)
 
@@ -84,5 +137,5 @@ def add_condition(walk: Walk, parent: Ref, counted: str, count: int, advice: str
 def _attach(walk: Walk, parent: Ref, name: str, annex: Ref) -> None:
     walk.nodes[annex].type_name = TypeName.ANNEX
     node = walk.nodes[parent]
-    if node.form not in (Form.VALUE, Form.TENSOR, Form.LIST, Form.TUPLE) and name not in node.names:
+    if node.form not in (Form.VALUE, Form.TENSOR) and name not in node.names:
         node.names, node.children = [*node.names, name], [*node.children, annex]

@@ -24,13 +24,13 @@ class Live:
 
 
 def describe(
-    state: object, native: classes.Description, *, restoring: bool, defers_refusals: bool = False
+    state: object, native: classes.Description, *, restoring: bool, **manner: bool
 ) -> Live:
-    """The description has yet to be sent to `native`."""
+    """The description has yet to be sent to `native`. `manner` is as for a Walk."""
     notes: dict[str, Any] = {}
     for _ in range(2):
         found = Kinds()
-        walk = Walk(native, found.of, restoring=restoring, defers_refusals=defers_refusals)
+        walk = Walk(native, found.of, restoring=restoring, **manner)
         walk.notes = notes
         walk.visit_root(state)
         if not (walk.wants_second_pass and notes):
@@ -52,18 +52,26 @@ def with_state(
     exclude: Exclusions | None = None,
     is_collective: bool = False,
     keeps_tensors: bool = False,
+    keeps_refusals: bool = False,
+    is_check: bool = False,
     prepare: Callable[[], object] = lambda: None,
 ) -> tuple[Result, Live]:
     """Describes `state`, calls `prepare`, and then does `work` with the description.
 
     Collective work is done even after a failure of the first two, to tell the other ranks. With
-    `keeps_tensors`, the description holds them for work that goes on in the background.
+    `keeps_tensors`, the description holds them for work that goes on in the background. With
+    `keeps_refusals`, it has stand-ins for what cannot be stored.
     """
     native = classes.Description()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(native.release)
         try:
-            live = describe(state, native, restoring=restoring, defers_refusals=bool(exclude))
+            defers = keeps_refusals or bool(exclude)
+            live = describe(
+                state, native, restoring=restoring, defers_refusals=defers, is_check=is_check
+            )
+            if keeps_refusals:
+                call(native.keep_refusals)
             live.description.send(exclude, cuts=not restoring)
             prepare()
         except Exception as error:

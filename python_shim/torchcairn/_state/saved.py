@@ -142,10 +142,6 @@ def _learning_like(tensor: Any, template: Any) -> Any:
     return tensor.requires_grad_() if is_new else tensor
 
 
-def _is_optional_annex(node: Node) -> bool:
-    return node.type_name == TypeName.ANNEX and node.form == Form.DICT
-
-
 @dataclass(slots=True)
 class Saved:
     """A saved node, for a kind to make an object of."""
@@ -175,7 +171,8 @@ class Saved:
     def is_mapping(self) -> bool:
         """A selection can leave gaps in a list, which then counts as a dict by index."""
         if self.node.form in (Form.LIST, Form.TUPLE):
-            return self.node.names != list(range(len(self.node.names)))
+            names = [name for name, _ in self._children()]
+            return names != list(range(len(names)))
         return self.node.form not in (Form.VALUE, Form.TENSOR)
 
     def tensor(self) -> Any:
@@ -184,12 +181,25 @@ class Saved:
     def items(self, key_of: Callable[[Any], Any] = lambda name: name) -> Iterator[tuple[Any, Any]]:
         """Builds the children, each like the template's child of its name, or of that one's key."""
         template_kind, live = self._template_kind, self._template_kind.children(self.template)
-        for name, child in zip(self.node.names, self.node.children, strict=True):
-            if child >= 0 and _is_optional_annex(self._builder._nodes[child]):
-                continue
+        for name, child in self._children():
             key = key_of(name)
             template = live[key] if key in live else template_kind.new_child(self.template)
             yield key, self._builder._build(child, template)
+
+    def annex(self, name: str, template: Any) -> Any:
+        """The optional annex of this name, built like `template`, or None."""
+        for own_name, child in zip(self.node.names, self.node.children, strict=True):
+            if own_name == name and self._is_optional_annex(child):
+                return self._builder._build(child, template)
+        return None
+
+    def _children(self) -> Iterator[tuple[Any, Ref]]:
+        pairs = zip(self.node.names, self.node.children, strict=True)
+        return (it for it in pairs if not self._is_optional_annex(it[1]))
+
+    def _is_optional_annex(self, ref: Ref) -> bool:
+        node = None if ref < 0 else self._builder._nodes[ref]
+        return node is not None and node.type_name == TypeName.ANNEX and node.form == Form.DICT
 
     def remember(self, unfinished: Any) -> Any:
         """Call it with a container before building its items, which may lead back to it."""

@@ -21,6 +21,7 @@ from torchcairn._state.known import Known
 Assign = Callable[[Any], object] | None
 
 PLAIN_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_PARTITIONED = "ds_shape"  # DeepSpeed's ZeRO-3 gives a parameter this, and takes its elements.
 _FORM_OF = operator.attrgetter("layout", "is_quantized", "is_nested")
 
 # A receiver takes on the node of its state, without these traits.
@@ -33,6 +34,7 @@ def is_dense(thing: Any) -> bool:
         type(thing) in PLAIN_TENSOR_TYPES
         and thing.layout is torch.strided
         and not (thing.is_quantized or thing.is_nested or has_shard_fields(thing))
+        and not hasattr(thing, _PARTITIONED)
     )
 
 
@@ -42,6 +44,7 @@ def are_dense(things: Collection[Any], types: Set[type] = PLAIN_TENSOR_TYPES) ->
         set(map(type, things)) <= types
         and set(map(_FORM_OF, things)) <= {(torch.strided, False, False)}
         and not any(map(hasattr, things, itertools.repeat("global_offsets")))
+        and not any(map(hasattr, things, itertools.repeat(_PARTITIONED)))
     )
 
 
@@ -49,6 +52,18 @@ def has_shard_fields(tensor: Any) -> bool:
     """Whether its attributes say where it lies in a larger one."""
     return hasattr(tensor, "global_offsets") and all(
         hasattr(tensor, name) for name in ("global_shape", "local_offsets", "local_sizes")
+    )
+
+
+def is_placeholder(tensor: Any) -> bool:
+    return hasattr(tensor, _PARTITIONED) and tuple(getattr(tensor, _PARTITIONED)) != tensor.shape
+
+
+def placeholder_refusal(key: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"cannot checkpoint {key!r}: DeepSpeed's ZeRO-3 has partitioned it, and left an empty "
+        "placeholder. Use the engine's save_checkpoint() and load_checkpoint(), or checkpoint "
+        "inside deepspeed.zero.GatheredParameters"
     )
 
 
@@ -83,13 +98,19 @@ class Walk(Description):
         *,
         restoring: bool,
         defers_refusals: bool = False,
+        is_check: bool = False,
     ) -> None:
-        """With `defers_refusals`, send() raises them, unless their keys are excluded."""
+        """With `defers_refusals`, send() raises them, unless their keys are excluded.
+
+        A check looks for what a later save would refuse, in a state that may not be ready yet.
+        """
         super().__init__(native)
         self.restoring = restoring
+        self.is_check = is_check
         self.receiver_depth = 0  # How many receivers the current thing is in.
         self.is_in_state_dict = False  # Whether what is restored here goes to the user's code.
         self.is_per_rank = False  # Whether it is in PerRank, and so no part of a whole.
+        self.is_in_own_state_dict = False  # Whether a module has chosen what of it is saved.
         self.known = Known()
         # What kinds tell each other. One that has missed a note may ask for a second walk, which
         # starts with the notes of the first.
@@ -133,6 +154,8 @@ class Walk(Description):
 
     def refuse(self, error: Exception, thing: object = None) -> Ref:
         """Raises `error`, or adds a node that stands for it."""
+        if self.is_check and type(error) is CheckpointError:  # The user's code has failed.
+            return self.add_unchecked()
         if not self._defers_refusals or isinstance(error, RecursionError):
             raise error
         refused = Node(Form.VALUE, 0, TypeName.REFUSED, errors.to_native(error))
@@ -142,16 +165,20 @@ class Walk(Description):
         self.nodes.append(refused)
         return len(self.nodes) - 1
 
-    def why_unstorable(self, thing: Any, key: str) -> str | None:
+    def add_unchecked(self) -> Ref:
+        """For a check: something that may have any keys."""
+        return self.add_node(Form.VALUE, 0, TypeName.REFUSED)
+
+    def can_store(self, thing: Any, key: str) -> bool:
         """Tries to add `thing`, and leaves no trace of that."""
         sizes, seen = (len(self.nodes), len(self.tensors)), len(self._seen)
         defers, self._defers_refusals = self._defers_refusals, False
         try:
             self.visit(thing, key, None)
-            has_meta = any(tensor.is_meta for tensor in self.tensors[sizes[1] :])
-            return f"{key!r} is on the meta device" if has_meta else None
-        except (CheckpointError, RecursionError) as error:
-            return str(error)
+        except (CheckpointError, RecursionError):
+            return False
+        else:
+            return True
         finally:
             self._defers_refusals = defers
             self.forget_from(*sizes)
@@ -237,6 +264,17 @@ class Walk(Description):
         node.traits = node.traits & ~_ROLES | Trait.RECEIVER | traits
         node.target = Target(state, load, is_value=not traits & (Trait.RUNS_CODE | Trait.GENERATOR))
         return receiver
+
+    def fill_in_place(self, first: Ref, unless: Callable[[Any], bool]) -> None:
+        """Has the receivers' plain tensors from the node `first` on filled where they lie, if the
+        saved ones fit. Other tensors may be views of them.
+        """
+        for node in self.nodes[first:]:
+            if node.form in (Form.TENSOR, Form.COMPOSITE, Form.MODULE, Form.OPTIMIZER):
+                continue
+            for position, child in enumerate(node.children):
+                if child < 0 and ~child not in self.stand_ins and not unless(self.tensors[~child]):
+                    node.children[position] = self.add_tensor_node(child, Trait.RESIZABLE)
 
     def make_assignable(self, node: Ref, thing: object, assign: Assign) -> None:
         """Lets a restore replace `thing` as a whole, through `assign`."""

@@ -9,6 +9,7 @@ add_cairn_test(core_test
     format_test.cc
     damage_test.cc
     limits_test.cc
+    checksum_test.cc
     engine_test.cc
     durability_test.cc
     system_call_test.cc

@@ -48,13 +48,32 @@ TEST(GraphUnion, JoinsRanksAndKeepsTheirTies) {
   Graph tied = flat({{"a", 2}});
   tied.link(kRoot, "b", tied.add_tensor_node(0));
   GraphUnion all(2);
-  const auto first = all.add(flat({{"a", 2}, {"b", 2}, {"c", 1}}), 0);
+  all.add(flat({{"a", 2}, {"b", 2}, {"c", 1}}), 0);
   all.add(tied, 1);
-  EXPECT_FAILS(all.add(flat({{"c", 5}}), 2), MismatchError, "'c' is a float32[1] tensor on rank 0");
-  const Graph graph = all.finish();
+  const Graph graph = all.finish().graph;
   EXPECT_THAT(keys_of(graph), ElementsAre("", "a", "b", "c"));
   EXPECT_EQ(graph.tensors.size(), 2);
-  EXPECT_EQ(all.final_id(first[0].merged), all.final_id(first[1].merged));
+  const auto tensor_at = [&](const char* key) {
+    return graph.nodes[graph.nodes[0].child(key)].tensor;
+  };
+  EXPECT_EQ(tensor_at("a"), tensor_at("b"));
+}
+
+TEST(GraphUnion, GivesTensorsOfOtherShapesToTheirRanks) {
+  GraphUnion all(3);
+  for (int rank = 0; rank < 3; ++rank) all.add(flat({{"a", 2}, {"c", rank == 1 ? 5 : 1}}), rank);
+  GraphUnion::Result united = all.finish();
+  for (const Difference& difference : united.differences)
+    split_by_rank(united.graph, difference, 3);
+  EXPECT_THAT(keys_of(united.graph), ElementsAre("", "a", "c", "c.0", "c.1", "c.2"));
+  EXPECT_EQ(united.graph.tensors.size(), 3);
+}
+
+TEST(GraphUnion, RefusesShardsOfTensorsOfOtherShapes) {
+  GraphUnion all(2);
+  all.add(flat({{"c", 4}}), 0, {true});
+  EXPECT_FAILS(all.add(flat({{"c", 5}}), 1, {true}), MismatchError,
+               "'c' is a float32[4] tensor on rank 0");
 }
 
 }  // namespace

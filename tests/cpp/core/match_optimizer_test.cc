@@ -153,15 +153,13 @@ TEST_F(MatchOptimizer, LbfgsNeedsItsSavedOrder) {
   EXPECT_THAT(both(saved, optimizer({group({b_, a_})})).reason("opt"), HasSubstr("L-BFGS"));
 }
 
-TEST_F(MatchOptimizer, OptionsFollowTheirGroupsParametersWithAWarning) {
+TEST_F(MatchOptimizer, OptionsFollowTheirGroupsParameters) {
   const Thing saved = optimizer({group({a_}, {{"lr", 1}}), group({b_}, {{"lr", 2}})});
   Warnings warnings;
   EXPECT_EQ(groups_of(both(saved, saved)), "[{lr: 1}, {lr: 2}]");
-  EXPECT_THAT(warnings.lines, IsEmpty());
   const Thing swapped = optimizer({group({b_}, {{"lr", 0}}), group({a_}, {{"lr", 0}})});
   EXPECT_EQ(groups_of(both(saved, swapped)), "[{lr: 2}, {lr: 1}]");
-  EXPECT_THAT(warnings.lines,
-              ElementsAre(HasSubstr("saved as group 1"), HasSubstr("saved as group 0")));
+  EXPECT_THAT(warnings.lines, IsEmpty());
 }
 
 TEST_F(MatchOptimizer, AGroupMayBeSplitAndAnEmptyOneGoesByPosition) {

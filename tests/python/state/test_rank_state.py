@@ -1,6 +1,4 @@
-"""Shards that describe themselves, state that differs by rank, and the position in the data."""
-
-import random
+"""Shards that describe themselves, and the position in the data."""
 
 import pytest
 import torch
@@ -15,7 +13,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import torchcairn as tc
 from helpers import assert_same
-from ranks import record_warnings, run_ranks
+from ranks import run_ranks
 
 WHOLE = torch.arange(12.0).view(6, 2)
 
@@ -64,34 +62,6 @@ def test_shards_that_describe_themselves(path):
 def test_an_object_that_lists_its_chunks(path):
     tc.save(path, {"x": LocalShardsWrapper(list(WHOLE.split(1, 1)), [(0, 0), (0, 1)])})
     assert_same(tc.load(path), {"x": WHOLE})
-
-
-def differ(rank, path):
-    warnings = record_warnings()
-    state = {"same": torch.ones(999), "own": [torch.full((70, 70), rank) for _ in range(4)]}
-    tc.save(path, state)
-    tc.restore(path, state)
-    assert torch.stack(state["own"]).unique().tolist() == [0]
-    return warnings()
-
-
-def test_what_differs_comes_from_one_rank_with_a_warning(path):
-    first, second = run_ranks(2, differ, path)
-    assert (len(first), len(second)) == (2, 1)
-    assert all("'own.3'" in it and "PerRank" in it and "same" not in it for it in first + second)
-
-
-def draws(rank, path, saves):
-    seed = rank // 2 if saves else 99
-    state = {"torch": torch.Generator().manual_seed(seed), "python": random.Random(seed)}
-    (tc.save if saves else tc.restore)(path, state)
-    return torch.rand((), generator=state["torch"]).item(), state["python"].random()
-
-
-def test_generators_that_differ_go_back_to_their_ranks(path):
-    saved = run_ranks(3, draws, path, True)
-    assert saved[0] == saved[1] != saved[2]
-    assert run_ranks(4, draws, path, False) == [*saved, saved[0]]
 
 
 def test_a_loader_refuses_another_number_of_replicas(path):

@@ -8,7 +8,7 @@ import torch
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, current_device
-from torchcairn._native.constants import Trait
+from torchcairn._native.constants import Trait, TypeName
 from torchcairn._state.kind import InPlaceKind, register
 from torchcairn._state.kinds.per_rank import PerRank, Resize
 from torchcairn._state.kinds.stateful import AnyStateful
@@ -56,10 +56,19 @@ def _accelerators() -> dict[str, torch.device]:
 
 
 class RNG(PerRank[GlobalGenerators]):
-    """The global random generators of torch, Python and NumPy, for each rank."""
+    """The global random generators of torch, Python and NumPy, for each rank.
 
-    def __init__(self, *, resize: Resize = "error") -> None:
-        super().__init__(GlobalGenerators(), resize)
+    On another number of ranks, new ranks keep their live generators, unless `resize` says
+    otherwise.
+    """
+
+    def __init__(self, *, resize: Resize | None = None) -> None:
+        super().__init__(GlobalGenerators(), "error" if resize is None else resize)
+        self._is_resized_by_default = resize is None
+
+    @property
+    def _type_name(self) -> str:
+        return TypeName.GENERATORS if self._is_resized_by_default else ""
 
 
 class AnyGenerator(InPlaceKind):

@@ -65,7 +65,7 @@ class DictsByPlace(KeyedDicts):
         return ByPlace(items) if saved.is_for_restore else dict(items)
 
 
-def empty_like(template: dict[Any, Any]) -> dict[Any, Any]:
+def empty_like(template: Any) -> Any:
     """Of its class and with its attributes, such as a default factory."""
     mapping = copy.copy(template)
     mapping.clear()

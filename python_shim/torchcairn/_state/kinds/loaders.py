@@ -27,6 +27,8 @@ class Positions(AnyStateful):
         return is_stateful(type(thing))
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        if walk.is_check:  # Asking a loader for its state starts an epoch.
+            return walk.add_unchecked()
         node = super().describe(walk, thing, key, assign)
         if (replicas := _replicas_of(thing)) is not None:
             annexes.add_condition(walk, node, "replicas", replicas, _ADVICE)

@@ -3,22 +3,25 @@
 import collections
 import functools
 import operator
+import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form, TensorTrait
+from torchcairn._native.constants import Form, TensorTrait, Trait
 from torchcairn._native.errors import InvalidArgumentError
-from torchcairn._state.annexes import warn_of_unsaved
+from torchcairn._state import annexes
 from torchcairn._state.description import Ref
+from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.kind import DataKind, register
-from torchcairn._state.kinds.keyed import add_keyed, empty_like
+from torchcairn._state.kinds.keyed import ByPlace, KeyedDicts, add_keyed, empty_like
 from torchcairn._state.kinds.plain import add_value, refilling
+from torchcairn._state.kinds.records.styles import slots_of
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
-from torchcairn._state.walk import Assign, Walk, are_dense, is_dense
+from torchcairn._state.walk import Assign, Walk, are_dense, is_dense, placeholder_refusal
 
 _CLASSES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
@@ -37,14 +40,24 @@ class Mappings(DataKind):
         return issubclass(cls, Mapping)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        for name in getattr(thing, "__dict__", ()) if isinstance(thing, dict) else ():
-            if name not in thing and not name.startswith("_"):
-                warn_of_unsaved(walk, thing, name, key, "a dict is stored as its items")
+        attributes = _attributes_of(thing)
+        node = self._add_items(walk, thing, key, assign)
+        if attributes is not None and walk.nodes[node].form != Form.VALUE:
+            # What a receiver gets is a new dict.
+            load = None if walk.receiver_depth else functools.partial(_set_attributes, thing)
+            annexes.add_attributes(walk, node, attributes, key, load=load)
+        return node
+
+    def _add_items(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if not set(map(type, thing)) <= {str} and not all(map(_is_edge_name, thing)):
-            if isinstance(thing, dict) and values.is_plain(thing):
+            is_plain = isinstance(thing, dict) and values.is_plain(thing)
+            may_get_attributes = walk.restoring and _attributes_of(thing) is not None
+            if is_plain and not (may_get_attributes or _holds_attributes(thing)):
                 walk.known.note_enums_in(thing if walk.restoring else None)
                 return add_value(walk, thing, assign)
-            return add_keyed(walk, thing, key, assign)
+            node = add_keyed(walk, thing, key, assign)
+            walk.nodes[node].traits |= Trait.IMMUTABLE * is_plain  # As a value is replaced whole.
+            return node
         if walk.restoring and walk.receiver_depth == 0 and (owner := _copied_from(thing)):
             raise InvalidArgumentError(
                 f"{key or 'the state'!r} is a state_dict(), a copy that the {owner} would never "
@@ -53,13 +66,16 @@ class Mappings(DataKind):
         # A module's state_dict() shares its tensors with the module, but not its extra state.
         metadata = getattr(thing, "_metadata", None)
         if isinstance(metadata, Mapping):
+            _check_has_weights(thing, key)
             node = walk.add_container(thing, Form.MODULE, value=versions_of(metadata))
         else:
             node = walk.add_container(thing, Form.DICT, value=_factory_of(thing))
         walk.make_assignable(node, thing, refilling(thing, assign))
 
         if not walk.is_in_state_dict and are_dense(tensors := list(thing.values())):
-            walk.link_tensors(node, thing, tensors, 0 if metadata is None else TensorTrait.BUFFER)
+            # Any of them may be a buffer that the checkpoint's module does not store.
+            may_be_buffers = walk.restoring and metadata is not None
+            walk.link_tensors(node, thing, tensors, TensorTrait.BUFFER * may_be_buffers)
         else:
             is_writable = isinstance(thing, MutableMapping) and metadata is None
             assign_item = functools.partial(operator.setitem, thing) if is_writable else None
@@ -75,6 +91,15 @@ class Mappings(DataKind):
 
     def build_like(self, saved: Saved) -> Any:
         template = saved.template
+        attributes = _attributes_of(template)
+        is_keyed = saved.node.type_name == KeyedDicts.name
+        if attributes is not None and (is_keyed or saved.node.type_name == type_name_of(template)):
+            mapping = (
+                KeyedDicts().build(saved) if is_keyed else saved.remember(empty_like(template))
+            )
+            mapping.update({} if is_keyed else dict(saved.items()))
+            _set_attributes(mapping, saved.annex(annexes.ATTRIBUTES, attributes) or {})
+            return mapping
         if type(template) is dict or not isinstance(template, dict):
             return NotImplemented
         # A dict with keys of other types than str and int is stored as a value, without its class.
@@ -103,6 +128,50 @@ class Mappings(DataKind):
         state: Any = collections.OrderedDict()
         state._metadata = metadata_of(saved.node.value or {})
         return saved.fill(state)
+
+
+def _own_attributes(mapping: Any) -> dict[str, Any]:
+    """Some classes show each item as an attribute too."""
+    own = getattr(mapping, "__dict__", {})
+    slots = {it: getattr(mapping, it) for it in slots_of(type(mapping)) if hasattr(mapping, it)}
+    items = getattr(mapping, "data", None) if isinstance(mapping, collections.UserDict) else mapping
+    return {
+        name: it
+        for name, it in (own | slots).items()
+        if name != "_metadata"
+        and not name.startswith("__")
+        and it is not items
+        and not (name in mapping and mapping[name] is it)
+    }
+
+
+def _attributes_of(mapping: Any) -> annexes.Attributes | None:
+    """None unless it has any, or is of a class of the user's that may come to."""
+    if type(mapping) in (dict, ByPlace) or not isinstance(mapping, dict | collections.UserDict):
+        return None
+    own = _own_attributes(mapping)
+    return (
+        annexes.attributes_among(own) if own or type(mapping).__module__ != "collections" else None
+    )
+
+
+def _holds_attributes(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool(_attributes_of(value)) or any(map(_holds_attributes, value.values()))
+    return type(value) in (list, tuple) and any(map(_holds_attributes, value))
+
+
+def _set_attributes(mapping: Any, saved: Mapping[str, Any]) -> None:
+    for name, value in saved.items():
+        if not annexes.is_of_the_process(getattr(mapping, "__dict__", {}).get(name)):
+            object.__setattr__(mapping, name, value)
+
+
+def _check_has_weights(state_dict: Mapping[Any, Any], key: str) -> None:
+    """The copies in a state dict have lost the marks by which a placeholder is known."""
+    for name, entry in state_dict.items() if "deepspeed" in sys.modules else ():
+        if str(name).endswith("weight") and getattr(entry, "shape", None) == (0,):
+            raise placeholder_refusal(join(key, name))
 
 
 def _factory_of(mapping: Mapping[Any, Any]) -> str | None:

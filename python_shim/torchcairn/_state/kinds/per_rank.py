@@ -15,7 +15,7 @@ from torchcairn._state.walk import Assign, Walk
 T = TypeVar("T")
 Resize = Literal["error", "keep", "wrap"]
 
-_RESIZE_TRAITS = {"error": 0, "keep": Trait.KEEP_ON_RESIZE, "wrap": Trait.WRAP_ON_RESIZE}
+_RESIZE_TRAITS = {"keep": Trait.KEEP_ON_RESIZE, "wrap": Trait.WRAP_ON_RESIZE}
 
 
 @dataclass
@@ -35,6 +35,11 @@ class PerRank(Generic[T]):
                 f"resize must be 'error', 'keep' or 'wrap', not {self.resize!r}"
             )
 
+    @property
+    def _type_name(self) -> str:
+        """One of those that plugin/graph/ranks.h explains."""
+        return ""
+
 
 @register
 class PerRankState(Kind):
@@ -42,7 +47,8 @@ class PerRankState(Kind):
     is_wrapper = True
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_container(thing, Form.PER_RANK, _RESIZE_TRAITS[thing.resize])
+        node = walk.add_container(thing, Form.PER_RANK, _RESIZE_TRAITS.get(thing.resize, 0))
+        walk.nodes[node].type_name = thing._type_name
         assign_value = functools.partial(setattr, thing, "value")
         was_per_rank, walk.is_per_rank = walk.is_per_rank, True
         try:

@@ -22,5 +22,5 @@ class PlateauSchedulers(AnyStateful):
             vars(inner).update(saved)
 
         hidden = counts | {"restore_lr": thing.restore_lr}
-        annexes.add_attributes(walk, node, thing, hidden, key, load=load)
+        annexes.add_attributes(walk, node, annexes.Attributes(hidden), key, load=load)
         return node

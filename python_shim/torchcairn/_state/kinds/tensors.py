@@ -1,23 +1,29 @@
 """Tensors, and those of their subclasses that have data of their own."""
 
+import functools
 from typing import Any
 
 import torch
 from torch.nn import Parameter
 
+from torchcairn._native import values
 from torchcairn._native.constants import Form, TensorTrait, Trait
-from torchcairn._native.errors import UnsupportedError
-from torchcairn._state.annexes import warn_of_unsaved
-from torchcairn._state.description import Ref, StandIn
-from torchcairn._state.keys import type_name_of
+from torchcairn._native.errors import MismatchError, UnsupportedError
+from torchcairn._state.allocation import materialise
+from torchcairn._state.annexes import is_of_the_process
+from torchcairn._state.description import Ref, StandIn, Target
+from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.kind import Kind, register
+from torchcairn._state.known import way_out
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import (
     PLAIN_TENSOR_TYPES,
     Assign,
     Walk,
     has_shard_fields,
+    is_placeholder,
     lists_its_chunks,
+    placeholder_refusal,
 )
 
 
@@ -61,13 +67,63 @@ class Tensors(AnyTensor):
                 f"cannot checkpoint {key!r}: a {type_name_of(thing)} has no data of its own. "
                 "Store the plain tensors inside it, or name them in __tensor_flatten__()"
             )
-        for name in vars(thing) if is_subclass and not isinstance(thing, Parameter) else ():
-            if not name.startswith("_"):
-                warn_of_unsaved(walk, thing, name, key, "a tensor is stored as its elements")
-        return self.keep_if_parameter(walk, thing, walk.add_tensor(thing))
+        if is_placeholder(thing):
+            raise placeholder_refusal(key)
+        tensor = walk.add_tensor(thing)
+        if not is_subclass:
+            return self.keep_if_parameter(walk, thing, tensor)
+        node = self.keep_if_parameter(walk, thing, tensor)
+        if node < 0:
+            node = walk.add_tensor_node(tensor)
+        own = walk.nodes[node]
+        own.type_name, own.value = type_name_of(thing), _attributes_of(walk, thing, key)
+        own.traits |= Trait.OPEN
+        own.target = Target(None, functools.partial(_take, thing), is_value=False)
+        return node
+
+    def build_like(self, saved: Saved) -> Any:
+        template = saved.template
+        if saved.node.form != Form.TENSOR or saved.node.type_name != type_name_of(template):
+            return NotImplemented
+        tensor = saved.tensor()
+        if tensor is not template:  # Others may have been given the same one.
+            is_parameter = isinstance(template, Parameter)
+            tensor = tensor.detach() if is_parameter else tensor.as_subclass(type(template))
+            vars(tensor).update({} if is_parameter else vars(template))
+        vars(tensor).update(saved.node.value or {})
+        return tensor
 
     def build(self, saved: Saved) -> Any:
+        if saved.node.value and saved.is_for_restore and saved.template is None:
+            raise MismatchError(way_out(saved.node.type_name).partition(", or")[0])
         return saved.tensor()
+
+
+def _attributes_of(walk: Walk, tensor: Any, key: str) -> dict[str, Any]:
+    """Those of a subclass. Flags such as _is_param are what libraries put on any tensor."""
+    attributes = {}
+    for name, it in vars(tensor).items():
+        if name.startswith(("__", "_is_")) or callable(it) or is_of_the_process(it):
+            continue
+        if values.is_plain(it):
+            attributes[name] = it
+        elif not (walk.is_in_own_state_dict and isinstance(tensor, Parameter)):
+            raise UnsupportedError(
+                f"cannot checkpoint {join(key, name)!r}: only plain values are stored among the "
+                f"attributes of a tensor, and this is a {type_name_of(it)}. Keep it beside the "
+                f"tensor, or call torchcairn.register({type(tensor).__name__}, get_state=...)"
+            )
+    if walk.restoring:
+        walk.known.note_enums_in(attributes)
+    return attributes
+
+
+def _take(live: Any, result: Any) -> None:
+    """It gets its attributes, and apart from those its memory if it has none."""
+    if isinstance(result, dict):
+        vars(live).update(result)
+    else:
+        materialise(live, result)
 
 
 @register

@@ -10,14 +10,15 @@ from torch.nn import Module, Parameter
 from torch.optim.swa_utils import AveragedModel
 
 from torchcairn._native import classes
-from torchcairn._native.calls import call, logger
+from torchcairn._native.calls import call
 from torchcairn._native.constants import Form, TensorTrait, Trait, TypeName
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, OngoingRestore, register
 from torchcairn._state.kinds.modules.fsdp import Unflattened
 from torchcairn._state.kinds.modules.late_children import watch_for_children
-from torchcairn._state.kinds.modules.metrics import add_metrics
+from torchcairn._state.kinds.modules.meta import unlisted_meta_tensors
+from torchcairn._state.kinds.modules.metrics import add_metrics, mark_counts
 from torchcairn._state.kinds.modules.ordinary import OrdinaryModules
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
@@ -39,17 +40,27 @@ class Modules(Kind):
         self._by_key: dict[str, Module] = {}  # All but those that load themselves.
         self._fsdp = Unflattened()
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
+        self._has_meta_buffers = False
 
     def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
         if (inner := self._fsdp.unwrap(walk, thing)) is not thing:
             return walk.visit(inner, key, None)
         _check_scripted(thing, key)
+        first = len(walk.tensors)
         with walk.inside(state_dict=False):
             if walk.restoring and loads_itself(thing):
                 node = self._add_self_loading(walk, thing, key)
             else:
                 node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE | Trait.IDENTITY, {})
                 self._add_entries(walk, node, thing, key, "")
+        if walk.restoring and (
+            self._has_meta_buffers or any(it.is_meta for it in walk.tensors[first:])
+        ):
+            for path, it in unlisted_meta_tensors(thing):
+                tensor = walk.add_tensor(it)
+                walk.link(
+                    node, path, walk.add_tensor_node(tensor, Trait.INDEPENDENT, TypeName.TRANSIENT)
+                )
         add_metrics(walk, node, thing, key, self._note_unmatched)
         return node
 
@@ -60,33 +71,26 @@ class Modules(Kind):
 
     def after_restore(self, restore: OngoingRestore) -> None:
         watch_for_children(restore, self._by_key)
-        still_meta = [
-            join(key, name)
-            for key, module in self._by_key.items()
-            for name in module._non_persistent_buffers_set
-            if getattr(module._buffers.get(name), "is_meta", False)
-        ]
-        if still_meta:
-            logger.warning(
-                "these buffers are not persistent, so they are still on the meta device: %s",
-                ", ".join(still_meta),
-            )
 
     def _note_unmatched(self, missing: Iterable[str], unused: Iterable[str]) -> None:
         self._restore.note_unmatched(missing, unused)
+
+    def _note_meta_buffers(self, buffers: Iterable[Any]) -> None:
+        self._has_meta_buffers |= any(it is not None and it.is_meta for it in buffers)
 
     def _add_entries(self, walk: Walk, node: Ref, module: Module, key: str, path: str) -> None:
         is_own = loads_itself(module)
         if not is_own:
             self._by_key[join(key, path)] = module
             children = _children_of(module)
+            self._note_meta_buffers(module._buffers.values())
         elif walk.restoring:
             walk.link(node, path, self._add_self_loading(walk, module, join(key, path)))
             return
         else:
             children = {}
         try:
-            state = _own_entries(module, path, walk.nodes[node].value, is_own=is_own)
+            state = _own_entries(walk, module, path, walk.nodes[node].value, is_own=is_own)
         except Exception as error:  # noqa: BLE001 - It is raised, now or later.
             walk.link(node, path, walk.refuse(failure_at(join(key, path), error)))
             return
@@ -95,15 +99,17 @@ class Modules(Kind):
             it for it in (module.modules() if is_own else [module]) if isinstance(it, AveragedModel)
         )
         self._averages.update(id(it) for average in averages for it in average.parameters())
+        parameters = _parameter_names(module) if is_own else ()
         for name, entry in (state if is_own else self._fsdp.amend(module, state)).items():
             edge, steady = join(path, name), id(entry) not in self._averages
             if name == _EXTRA_STATE:
                 load = module.set_extra_state
                 child = walk.add_receiver(None, entry, join(key, edge), load, Trait.RUNS_CODE)
             elif isinstance(entry, torch.Tensor):
-                child = walk.visit_tensor(
-                    entry, join(key, edge), _entry_traits(entry, steady=steady)
-                )
+                traits = _entry_traits(entry, steady=steady, is_parameter=name in parameters)
+                walk.is_in_own_state_dict = is_own
+                child = walk.visit_tensor(entry, join(key, edge), traits)
+                walk.is_in_own_state_dict = False
             elif isinstance(entry, InParts):
                 steady = self._averages.isdisjoint(map(id, module._parameters.values()))
                 child = walk.visit_tensor(
@@ -113,11 +119,11 @@ class Modules(Kind):
                 with walk.inside(state_dict=is_own):
                     child = walk.visit(entry, join(key, edge), None)
             walk.link(node, edge, child)
-        for name in unset_buffers(module) if walk.restoring else ():
-            fill, edge = functools.partial(fill_buffer, module, name), join(path, name)
-            unset = walk.add_node(Form.VALUE, Trait.OPTIONAL)
+        for name in unset_buffers(module):
+            unset = walk.add_node(Form.VALUE, Trait.OPTIONAL, TypeName.ABSENT)
+            fill = functools.partial(fill_buffer, module, name)
             walk.nodes[unset].target = Target(None, fill, is_value=False)
-            walk.link(node, edge, unset)
+            walk.link(node, join(path, name), unset)
         if children:
             self._add_children(walk, node, module, children, (key, path))
 
@@ -147,11 +153,15 @@ class Modules(Kind):
             state, _ = own_state_dict(module, names)
         except Exception as error:  # noqa: BLE001 - It is raised, now or later.
             return walk.refuse(failure_at(key, error))
+        mark_counts(walk, module, state)
+        self._note_meta_buffers(module.buffers())
         traits = Trait.RECEIVER | Trait.RUNS_CODE | Trait.IDENTITY
         node = walk.add_container(module, Form.MODULE, traits)
         for name, entry in state.items():
+            walk.is_in_own_state_dict = True
             with walk.inside(state_dict=not isinstance(entry, torch.Tensor | tuple), receivers=1):
                 walk.link(node, name, walk.visit(entry, join(key, name), None))
+        walk.is_in_own_state_dict = False
 
         def load(saved: Any) -> None:
             OwnLoad(module, key, names, self._restore).load(saved)
@@ -161,11 +171,12 @@ class Modules(Kind):
 
 
 def _own_entries(
-    module: Module, path: str, versions: dict[str, Any], *, is_own: bool
+    walk: Walk, module: Module, path: str, versions: dict[str, Any], *, is_own: bool
 ) -> dict[str, Any]:
     """Its state dict, with its children's only if it loads itself. Adds to `versions`."""
     if is_own:
         state, metadata = own_state_dict(module, Names(module))
+        mark_counts(walk, module, state)
         versions.update((join(path, below), it) for below, it in versions_of(metadata).items())
         return state
     for hook in module._state_dict_pre_hooks.values():
@@ -188,9 +199,15 @@ def _children_of(module: Module) -> Any:
     return listed | {name: wrap(it) for name, it in native if name not in listed}
 
 
-def _entry_traits(tensor: torch.Tensor, *, steady: bool) -> int:
+def _parameter_names(module: Module) -> set[str]:
+    """A state dict of its own making may hold them detached."""
+    names = Names(module)
+    return {names.to_key(name) for name, _ in module.named_parameters(remove_duplicate=False)}
+
+
+def _entry_traits(tensor: torch.Tensor, *, steady: bool, is_parameter: bool) -> int:
     if not isinstance(tensor, Parameter):
-        return TensorTrait.BUFFER
+        return 0 if is_parameter else TensorTrait.BUFFER
     return (TensorTrait.STEADY if steady else 0) | (
         0 if tensor.requires_grad else TensorTrait.FROZEN
     )

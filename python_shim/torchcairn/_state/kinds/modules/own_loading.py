@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import sys
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from torchcairn._state.kinds.composites.subclasses import Subclasses
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.tensors import is_wrapper_subclass
-from torchcairn._state.walk import is_dense
+from torchcairn._state.walk import PLAIN_TENSOR_TYPES, is_dense, is_placeholder, placeholder_refusal
 
 # Their hooks and overrides do nothing that a restore in place would miss.
 _HARMLESS = (
@@ -63,6 +64,9 @@ def has_harmless_hooks(module: Module) -> bool:
 
 def own_state_dict(module: Module, names: Names) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its entries and its metadata, by key."""
+    for name, parameter in module.named_parameters() if "deepspeed" in sys.modules else ():
+        if is_placeholder(parameter):
+            raise placeholder_refusal(name)
     takes_options = _is_harmless(type(module).state_dict)
     state = module.state_dict(keep_vars=True) if takes_options else module.state_dict()
     metadata = getattr(state, "_metadata", {})
@@ -138,6 +142,8 @@ class OwnLoad:
                 continue
             self._given.setdefault(id(live), saved)
             self._filled.append(live)
+            if type(live) not in PLAIN_TENSOR_TYPES and _form_of(live) == "dense":
+                vars(live).update({} if hasattr(live, "device_mesh") else vars(saved))
             if live.is_meta if _is_composite_subclass(live) else _form_of(live) != "dense":
                 overwrite(live, saved)  # copy_() cannot change the number of elements.
                 if live.is_nested:  # PyTorch would ask for its shape.

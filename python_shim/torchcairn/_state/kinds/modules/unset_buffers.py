@@ -23,6 +23,8 @@ def unset_buffers(module: Module) -> list[str]:
 
 def fill_buffer(module: Module, name: str, saved: Any) -> None:
     """It goes where the module's other tensors are."""
+    if saved is None:  # Only other ranks had one.
+        return
     if not isinstance(saved, torch.Tensor):
         raise TypeError(f"a {type(saved).__name__} cannot be a buffer")
     others = itertools.chain(module.parameters(), module.buffers())

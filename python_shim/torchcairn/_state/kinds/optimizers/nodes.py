@@ -177,6 +177,8 @@ def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:
     found = walk.visit_tensor(parameter, key, TensorTrait.STEADY)
     if found < 0 and traits:
         return walk.add_tensor_node(found, traits)
+    if found >= 0 and walk.nodes[found].form == Form.TENSOR:
+        walk.nodes[found].traits |= traits
     if found < 0 or walk.nodes[found].form != Form.COMPOSITE:
         return found
     pair = walk.add_node(Form.TUPLE)

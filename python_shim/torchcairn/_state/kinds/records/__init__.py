@@ -7,9 +7,10 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from torchcairn._native import values
 from torchcairn._native.constants import Form, Trait, TypeName
 from torchcairn._native.errors import MismatchError
-from torchcairn._state.annexes import storable
+from torchcairn._state.annexes import is_of_the_process
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
 from torchcairn._state.kind import DataKind, OngoingRestore, register
@@ -54,18 +55,35 @@ class Records(DataKind):
         walk.visit_children(ref, style.fields(thing).items(), key, None if is_frozen else put)
 
         with walk.inside(state_dict=True):
-            caches = style.caches(thing) if walk.restoring else []
-            self._caches += [(thing, name) for name in caches]
-            extras = {name: it for name, it in style.extras(thing).items() if name not in caches}
-            # All the state of a registered class is asked for, so none may be passed over.
-            extras = extras if style is BY_ATTRIBUTES else storable(walk, thing, extras, key)
+            extras, left_out = self._extras_of(walk, thing, key)
             for name, extra in extras.items():
                 put_extra = functools.partial(put, name)
                 walk.link(ref, name, walk.add_receiver(None, extra, join(key, name), put_extra))
         if extras or not style.is_plain_data:
-            node.form, node.value = Form.OBJECT, list(extras)
+            node.form = Form.OBJECT
             node.type_name = (_DATACLASS if style.is_plain_data else "") + node.type_name
+        if node.form == Form.OBJECT or style.is_declared:
+            node.value = (*extras, *left_out)
         return ref
+
+    def _extras_of(self, walk: Walk, record: Any, key: str) -> tuple[dict[str, Any], list[str]]:
+        """Its further attributes that are state, and the names of the others."""
+        style = style_of(type(record))
+        extras = style.extras(record)
+        left_out = [
+            name
+            for name, it in extras.items()
+            if (is_of_the_process(it) or style.is_cache(record, name))
+            and not walk.can_store(it, join(key, name))
+        ]
+        if style is BY_ATTRIBUTES:  # A new one would be made without them.
+            left_out = []
+        if walk.restoring:
+            caches = [name for name in extras if style.is_cache(record, name)]
+            stale = [it for it in caches if it in left_out or values.is_plain(extras[it])]
+            self._caches += [(record, name) for name in stale]
+            left_out += stale
+        return {name: it for name, it in extras.items() if name not in left_out}, left_out
 
     def children(self, thing: Any) -> Mapping[Any, Any]:
         style = style_of(type(thing))

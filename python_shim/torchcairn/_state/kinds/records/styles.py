@@ -26,14 +26,14 @@ def _derives(cls: type, *names: str) -> bool:
     return any(f"{it.__module__.partition('.')[0]}.{it.__name__}" in names for it in cls.__mro__)
 
 
-def _slots_of(cls: type) -> list[str]:
+def slots_of(cls: type) -> list[str]:
     members = (it for base in cls.__mro__ if "__slots__" in vars(base) for it in vars(base).items())
     return [name for name, it in members if isinstance(it, types.MemberDescriptorType)]
 
 
 def has_only_attributes(cls: Any) -> bool:
     """Whether an object's __dict__ and slots are all that there is to it."""
-    return cls.__new__ is object.__new__ and ("__dict__" in dir(cls) or bool(_slots_of(cls)))
+    return cls.__new__ is object.__new__ and ("__dict__" in dir(cls) or bool(slots_of(cls)))
 
 
 def _resolved(cls: type, annotations: list[Any]) -> list[Any]:
@@ -59,14 +59,9 @@ class Style:
         attributes = getattr(record, "__dict__", {}).items()
         return {name: it for name, it in attributes if name not in fields and name[:2] != "__"}
 
-    def caches(self, record: Any) -> list[str]:
-        """The attributes that are plain values which it computes again if they are gone."""
-        return [
-            name
-            for name, it in getattr(record, "__dict__", {}).items()
-            if isinstance(getattr(type(record), name, None), functools.cached_property)
-            and values.is_plain(it)
-        ]
+    def is_cache(self, record: Any, name: str) -> bool:
+        """Whether it computes the attribute again if that is gone."""
+        return isinstance(getattr(type(record), name, None), functools.cached_property)
 
     def annotations(self, cls: Any) -> Iterable[Any]:
         return ()
@@ -155,8 +150,8 @@ class _TrainingArguments(_Dataclasses):
     def extras(self, record: Any) -> dict[str, Any]:
         return {name: it for name, it in super().extras(record).items() if name not in self._LIVE}
 
-    def caches(self, record: Any) -> list[str]:
-        return []
+    def is_cache(self, record: Any, name: str) -> bool:
+        return False
 
 
 class _AttrsClasses(Style):
@@ -222,7 +217,7 @@ class _Attributes(Style):
         return is_configuration or (has_only_attributes(cls) and cls in known.registered.values())
 
     def extras(self, record: Any) -> dict[str, Any]:
-        slots = {it: getattr(record, it) for it in _slots_of(type(record)) if hasattr(record, it)}
+        slots = {it: getattr(record, it) for it in slots_of(type(record)) if hasattr(record, it)}
         return super().extras(record) | slots
 
 

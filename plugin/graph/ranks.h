@@ -1,0 +1,73 @@
+// What differs between ranks is stored for each rank, below a kPerRank node. The node's type name
+// says what a reader does who is not one of the saving ranks.
+//
+//   none, kShardsType   the program has asked for it to be per-rank
+//   kGeneratorsType     a new rank keeps its live generator
+//   kBuffersType        the lowest rank's stands for all
+//   kPartsType          the ranks had other keys, and the child kUnionName has them all
+//   kMergedType + how   counts that a reduction such as "sum" makes one
+//   kVaryingType        anything else, which only its own rank can take
+#pragma once
+
+#include <span>
+
+#include "graph/keys.h"
+
+namespace torchcairn {
+
+constexpr std::string_view kBuffersType = "torchcairn.buffers";
+constexpr std::string_view kPartsType = "torchcairn.parts";
+constexpr std::string_view kMergedType = "torchcairn.merged ";
+constexpr std::string_view kUnionName = "all";
+
+// The node that some ranks have at one place.
+struct Variant {
+  NodeId node;
+  std::vector<int> ranks;
+};
+
+// A place at which the ranks differ. A variant may be the place's own node.
+struct Difference {
+  NodeId place;
+  std::string_view type;
+  std::vector<Variant> variants;
+};
+
+// Puts a kPerRank node in the place, or the variant itself if there is only one. Throws
+// MismatchError if one rank has two of the variants.
+void split_by_rank(Graph& graph, const Difference& difference, int world_size);
+
+// Makes each of `wholes` per-rank itself if something in it is, for objects that have a meaning
+// only with all their parts.
+void split_wholes(Graph& graph, std::span<const NodeId> wholes);
+
+std::vector<TensorId> tensors_from(const Graph& graph, NodeId top);
+
+// Whether the keys that only some variants of a kPartsType have lead to tensors, as between the
+// stages of a pipeline, or there are no such keys.
+bool is_unitable(const Graph& graph, NodeId all, std::span<const NodeId> variants);
+
+// For WalkOptions::choose_rank: the child that stands for all ranks, or else kEveryRank. Counts
+// are the lowest rank's.
+NodeId common_rank(const std::string& key, const Node& node);
+
+// What a reader sees who is none of the ranks. Tensors keep their ids.
+struct CommonGraph {
+  enum class Reduction : uint8_t { kSum, kMean, kMin, kMax };
+  struct Merged {
+    Reduction reduction;
+    std::vector<TensorId> sources;
+  };
+
+  Graph graph;
+  std::map<TensorId, Merged> merged{};  // Its further tensors, which have to be computed.
+};
+
+// Nothing if that is `stored` itself.
+std::optional<CommonGraph> common_graph(const Graph& stored);
+
+// For a reader of the weights under `key`, which are `part`. Throws MismatchError if any is still
+// per-rank.
+void check_is_one_model(const Graph& part, std::string_view key);
+
+}  // namespace torchcairn

@@ -78,6 +78,7 @@ nav:
       - reference/command.md
       - reference/reliability.md
       - reference/performance.md
+      - changelog.md
       - reference/glossary.md
   - Internals:
       - contributing.md

@@ -13,7 +13,11 @@ from headers import markdown_of
 from mkdocs.structure.files import File, InclusionLevel
 
 _ROOT = Path(__file__).parents[2]
-_TOP_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+_TOP_PAGES = {
+    "README.md": "index.md",
+    "CONTRIBUTING.md": "contributing.md",
+    "CHANGELOG.md": "changelog.md",
+}
 _LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#]+")
 _HEADERS_GO_HERE = "<!-- The site lists the public headers here. -->"
 

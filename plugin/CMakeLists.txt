@@ -49,6 +49,8 @@ add_library(torchcairn_core STATIC
   storage/local_copy.cc
   storage/location.cc
   storage/posix_file_system.cc
+  storage/posix_permissions.cc
+  storage/privacy.cc
   storage/temporary_directory.cc
   format/assets.cc
   format/message_limits.cc
@@ -61,6 +63,7 @@ add_library(torchcairn_core STATIC
   format/names.cc
   format/records_codec.cc
   format/safetensors_header.cc
+  format/save_audience.cc
   format/sealed.cc
   format/sections.cc
   group/channel.cc

@@ -1,6 +1,7 @@
 #include "analysis/average.h"
 #include "analysis/diff.h"
 #include "base/text.h"
+#include "interop/convert/input.h"
 #include "interop/pickle/torch_export.h"
 #include "private/description.h"
 #include "private/options.h"
@@ -40,9 +41,14 @@ struct PathConversion : torch::CustomClassHolder {
     return resolved;
   }
 
-  std::shared_ptr<Source> open(const Sources& sources) const {
+  // Call it before resolve(), since it narrows the audience.
+  std::shared_ptr<Source> open(const Sources& sources) {
     std::vector<std::shared_ptr<Source>> opened;
-    for (const Pointer<PathSource>& source : sources) opened.emplace_back(source->open())->hold();
+    for (const Pointer<PathSource>& source : sources) {
+      const Location location = locate(source->address).location;
+      opened.push_back(open_to_convert(location, find_checkpoint(location, source->wanted), options,
+                                       source->in_python));
+    }
     return weights ? average_source(std::move(opened), *weights, options) : opened.at(0);
   }
 
@@ -61,14 +67,17 @@ c10::IValue to_tuple(const ConvertReport& report) {
 }
 
 Pointer<CallTask> run(ConversionSelf self, const Sources& sources) {
-  return task(
-      [=] { return to_tuple(convert(*self->open(sources), self->destination, self->resolve())); });
+  return task([=] {
+    const std::shared_ptr<Source> source = self->open(sources);
+    return to_tuple(convert(*source, self->destination, self->resolve()));
+  });
 }
 
 // The tuple that _native/classes.pyi calls Export.
 Pointer<CallTask> start_export(ConversionSelf self, const Sources& sources) {
   return task([=] {
-    TorchExport out = start_torch_export(*self->open(sources), self->destination, self->resolve());
+    const std::shared_ptr<Source> source = self->open(sources);
+    TorchExport out = start_torch_export(*source, self->destination, self->resolve());
     self->staging = std::move(out.staging);
     std::vector<std::tuple<std::string, Ints, int64_t>> tensors;
     for (size_t i = 0; i < out.offsets.size(); ++i) {

@@ -10,6 +10,7 @@
 #include "cli/progress.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
+#include "interop/convert/input.h"
 
 namespace torchcairn::cli {
 namespace {
@@ -44,8 +45,7 @@ std::optional<ConvertReport> convert_here(const ConvertSources& sources,
     const Location location = Location::resolve(path);
     Found found = find_checkpoint(location, sources.wanted);
     if (needs_python(found.format()) || needs_python(options.to)) return std::nullopt;
-    opened.push_back(open_found(location, std::move(found)));
-    opened.back()->hold();  // A live run may prune it meanwhile.
+    opened.push_back(open_to_convert(location, std::move(found), options));
   }
   const auto source =
       sources.weights ? average_source(opened, *sources.weights, options) : opened.at(0);

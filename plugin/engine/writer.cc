@@ -10,6 +10,7 @@
 #include "format/hash.h"
 #include "format/names.h"
 #include "format/safetensors_header.h"
+#include "format/save_audience.h"
 #include "layout/box.h"
 
 namespace torchcairn {
@@ -95,7 +96,7 @@ std::vector<TensorSlice> cut_into_pieces(std::vector<TensorSlice> slices) {
 }
 
 DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOptions options)
-    : directory_(std::move(directory)),
+    : directory_(directory_of_save(std::move(directory), save_id)),
       save_id_(std::move(save_id)),
       rank_(rank),
       options_(std::move(options)),
@@ -187,7 +188,9 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, Contents contents) {
   for (Piece& piece : pieces) piece.offset += header.size();
 
   DataFile& file = report_.files[index];
-  const auto out = directory_.fs().write((directory_ / file.name).path(), WriteMode::kCreate);
+  Location place = directory_ / file.name;
+  if (is_plain) place = limited_to(place, audience_of(directory_ / contents.exposed_as));
+  const auto out = place.fs().write(place.path(), WriteMode::kCreate);
   SliceStream stream(workload_, [&](std::span<const Bytes> runs) { out->append(runs); });
   stream.add(bytes_of(header));
   std::string table;

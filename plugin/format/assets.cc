@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "format/hash.h"
 #include "format/names.h"
+#include "format/save_audience.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -25,11 +26,22 @@ std::string stream(const ReadableFile& file, const std::function<void(std::strin
 
 class AssetWriter {
  public:
-  explicit AssetWriter(Location directory) : directory_(std::move(directory)) {}
+  explicit AssetWriter(const Location& directory)
+      : directory_(
+            directory_of_save(directory.directory(), save_id_of(directory.name()).value_or("")) /
+            directory.name()) {
+    const Location top = directory.directory();
+    if (!has_permissions(top)) return;
+    replaced_folders_.push_back(top);
+    for (const std::string& name : top.fs().names(top.path())) {
+      const std::optional<std::string> save_id = save_id_of(name);
+      if (save_id && name == assets_name(*save_id)) replaced_folders_.push_back(top / name);
+    }
+  }
 
   void add(const std::string& name, const Asset& asset) {
     if (!asset.path.empty()) {
-      copy(name, Location::resolve(asset.path), 0);
+      copy(name, Location::resolve(asset.path), {}, 0);
       if (asset.is_json && names_.contains(name)) files_.back().is_json = true;
       return;
     }
@@ -52,10 +64,23 @@ class AssetWriter {
     const Location file = directory_ / name;
     const Location parent = file.directory();
     if (directories_.insert(parent.path()).second) make_directories(parent);
-    return file;
+    return limited_to(file, replaced_audience_of(name));
   }
 
-  void copy(const std::string& name, const Location& source, size_t depth) {
+  // Of the files of this name that the checkpoint has had so far, with their directories.
+  Audience replaced_audience_of(const std::string& name) const {
+    Audience audience;
+    for (Location place : replaced_folders_) {
+      for (const std::string_view part : split(name, '/')) {
+        place = place / part;
+        audience.narrow_to(audience_of(place));
+      }
+    }
+    return audience;
+  }
+
+  // `audience` is that of the asset's directories above `source`.
+  void copy(const std::string& name, const Location& source, Audience audience, size_t depth) {
     const std::optional<FileInfo> info = source.stat();
     if (!info)
       throw NotFoundError(
@@ -64,16 +89,18 @@ class AssetWriter {
       throw InvalidArgumentError(
           formatted("the asset {} contains itself or the checkpoint", quote(name)));
     }
+    audience.narrow_to(audience_of(source));
     if (info->is_directory) {
       for (const FileInfo& entry : source.list()) {
         copy(name.empty() ? entry.name : formatted("{}/{}", name, entry.name), source / entry.name,
-             depth + 1);
+             audience, depth + 1);
       }
       return;
     }
     const auto in = source.open();
     check_file_size(directory_ / name, in->size(), "Split the asset");
-    const auto out = directory_.fs().write(prepare(name).path(), WriteMode::kCreate);
+    const Location target = limited_to(prepare(name), audience);
+    const auto out = target.fs().write(target.path(), WriteMode::kCreate);
     const std::string hash = stream(*in, [&](std::string_view part) {
       const Bytes bytes = bytes_of(part);
       out->append({&bytes, 1});
@@ -84,6 +111,7 @@ class AssetWriter {
   }
 
   Location directory_;
+  std::vector<Location> replaced_folders_;  // Those of other saves, and the top with its copies.
   std::set<std::string> names_;
   std::set<std::string> directories_;
   std::vector<AssetFile> files_;
@@ -93,6 +121,7 @@ class AssetWriter {
 
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets) {
+  if (assets.empty()) return {};
   AssetWriter writer(directory);
   for (const auto& [name, asset] : assets) writer.add(name, asset);
   return std::move(writer).finish();

@@ -8,6 +8,7 @@
 namespace torchcairn {
 
 // Writes and syncs the assets. A directory's files go below its name, or at the top for "".
+// None is more readable than its original, or than the asset that it replaces.
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets);
 

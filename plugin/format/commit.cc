@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "format/manifest.h"
 #include "format/names.h"
+#include "format/save_audience.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -101,6 +102,7 @@ Commit::Commit(Location directory, bool beside_others, std::string_view id_prefi
       created_directory_(make_directories(directory_)) {
   if (!beside_others || (directory_ / kManifestName).stat()) check_replaceable(directory_);
   if (is_object_store_) return;
+  if (!created_directory_) directory_ = limited_to(directory_, replaced_audience(directory_));
   try {
     // The draft has a name that every release takes for a leftover, and that no rank gives a file.
     create_by_renaming(directory_ / data_file_name(save_id_, INT_MAX, 0),

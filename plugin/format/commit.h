@@ -1,7 +1,8 @@
 // Making a checkpoint appear, and making one go. No manifest, no checkpoint.
 //
 // On a file system with rename:
-//   1. Create the marker <save id>.pending. Write and sync the data files.
+//   1. Create the marker <save id>.pending, no more readable than what the save replaces. Write and
+//      sync the data files, no more readable than the marker.
 //   2. Check that every file is there at its size. Fill and sync the marker, sync the directory,
 //      rename the marker to manifest.pb, and sync the directory again.
 //   3. Retire every other save: remove its marker, so that it can no longer commit; read the

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "format/manifest.h"
 #include "format/names.h"
+#include "storage/privacy.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -97,7 +98,8 @@ class Exposure {
   Location staging() const { return assets_ / kStagingName; }
 
   static void duplicate(const File& file, const Location& to) {
-    if (!file.may_link || !to.fs().link(file.source.path(), to.path())) copy_file(file.source, to);
+    if (file.may_link && to.fs().link(file.source.path(), to.path())) return;
+    copy_file(file.source, limited_to(to, audience_of(file.source)));
   }
 
   // Returns the directory that has changed.

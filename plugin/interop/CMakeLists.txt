@@ -7,6 +7,7 @@ target_sources(torchcairn_core PRIVATE
   open.cc
   convert/conversion.cc
   convert/convert.cc
+  convert/input.cc
   convert/native_writer.cc
   convert/staging.cc
   hub/configs.cc

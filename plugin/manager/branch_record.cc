@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "format/sealed.h"
+#include "storage/privacy.h"
 
 namespace torchcairn {
 namespace {
@@ -70,7 +71,7 @@ void write_branch_record(const Location& run, const BranchRecord& record) {
     write_file(run / kBranchRecordName, encode_branch_record(record));
     return;
   }
-  const Location draft = run / kBranchDraftName;
+  const Location draft = limited_to(run / kBranchDraftName, audience_of(run / kBranchRecordName));
   fs.remove(draft.path());
   write_file(draft, encode_branch_record(record));
   fs.rename(draft.path(), (run / kBranchRecordName).path());

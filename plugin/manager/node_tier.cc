@@ -6,6 +6,7 @@
 #include "format/hash.h"
 #include "format/names.h"
 #include "group/store_transport.h"
+#include "storage/privacy.h"
 
 namespace torchcairn {
 namespace {
@@ -36,7 +37,7 @@ Nodes meet_nodes(const Location& main, const ManagerOptions& options) {
   meeting.all(Round::kMore, [&] {
     // An earlier manager of this process may still be writing there.
     finish_background_saves();
-    directory = folder_on_node(options.node_directory.value(), main);
+    directory = private_directory(folder_on_node(options.node_directory.value(), main));
   });
   NodeMap map = NodeMap::discover(meeting, directory.value());
   meeting.all(Round::kLast, [] {});

@@ -1,10 +1,12 @@
 #include "nodes/delivery.h"
 
+#include <array>
 #include <random>
 #include <set>
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "storage/privacy.h"
 
 namespace torchcairn {
 namespace {
@@ -12,6 +14,9 @@ namespace {
 constexpr uint64_t kTransferSize = 2 * kMiB;
 // With two, the network carries one file while a disk is busy with another.
 constexpr int kLanes = 2;
+
+// The kind and the group of a file's audience, which go ahead of its bytes.
+using SentAudience = std::array<uint32_t, 2>;
 
 // One thread's work: the files that a rank sends, or receives, in one lane. Both ends go through
 // their files in the order of the batch, so no ranks wait for each other in a circle.
@@ -64,6 +69,9 @@ class Line {
     const Location path = directory_ / shipment.name;
     std::unique_ptr<ReadableFile> file;
     on_disk([&] { file = path.open(); });
+    const Audience audience = audience_of(path);
+    const SentAudience sent = {static_cast<uint32_t>(audience.kind), audience.group};
+    transport_->send(std::as_bytes(std::span(sent)), shipment.to, tag_);
     for_each_part(shipment.size, [&](uint64_t offset, MutableBytes part) {
       on_disk([&] {
         if (file->read(offset, {&part, 1}) < part.size())
@@ -74,7 +82,10 @@ class Line {
   }
 
   void receive(const Shipment& shipment) {
-    const Location path = directory_ / shipment.name;
+    SentAudience sent{};
+    transport_->receive(std::as_writable_bytes(std::span(sent)), shipment.from, tag_);
+    const Location path =
+        limited_to(directory_ / shipment.name, {static_cast<Audience::Kind>(sent[0]), sent[1]});
     const Location parent = path.directory();
     std::unique_ptr<WritableFile> file;
     on_disk([&] {

@@ -5,6 +5,7 @@
 #include "engine/scratch.h"
 #include "format/manifest.h"
 #include "format/names.h"
+#include "format/save_audience.h"
 #include "layout/sharding.h"
 
 namespace torchcairn {
@@ -35,7 +36,8 @@ void copy_files(const Location& from, const Location& to, const std::string& sav
                  const Location copy = to / name_under(save_id, names[i].as_string());
                  const Location parent = copy.directory();
                  make_directories(parent);
-                 copy_file(from / names[i].as_string(), copy);
+                 const Location original = from / names[i].as_string();
+                 copy_file(original, limited_to(copy, audience_of(original)));
                  if (parent.path() != to.path()) to.fs().sync_directory(parent.path());
                });
 }
@@ -227,7 +229,7 @@ void SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation operation) {
   const auto copy = [&] {
     target.before_writing();
     try {
-      copy_files(directory_, target.directory_for(save_id), save_id,
+      copy_files(directory_, directory_of_save(target.directory_for(save_id), save_id), save_id,
                  orders.as_list().at(1).as_list(), nodes_.io);
     } catch (const NotFoundError&) {
       target.explain_loss();

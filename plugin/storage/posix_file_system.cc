@@ -1,3 +1,5 @@
+#include "storage/posix_file_system.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -12,8 +14,8 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "storage/posix_permissions.h"
 #include "torchcairn/errors.h"
-#include "torchcairn/file_system.h"
 
 namespace torchcairn {
 namespace {
@@ -50,8 +52,9 @@ auto retry_interrupted(const auto& call) {
 
 class Descriptor {
  public:
-  Descriptor(std::string path, int flags, std::string_view action) : path_(std::move(path)) {
-    number_ = retry_interrupted([&] { return ::open(path_.c_str(), flags | O_CLOEXEC, 0666); });
+  Descriptor(std::string path, int flags, std::string_view action, mode_t mode = 0)
+      : path_(std::move(path)) {
+    number_ = retry_interrupted([&] { return ::open(path_.c_str(), flags | O_CLOEXEC, mode); });
     if (number_ < 0) fail(action, path_);
   }
   Descriptor(const Descriptor&) = delete;
@@ -128,9 +131,11 @@ class PosixReadableFile final : public ReadableFile {
 
 class PosixWritableFile final : public WritableFile {
  public:
-  PosixWritableFile(const std::string& path, WriteMode mode)
+  PosixWritableFile(const std::string& path, WriteMode mode, const Audience& audience)
       : file_(path, O_WRONLY | (mode == WriteMode::kCreate ? O_CREAT | O_EXCL : O_NOFOLLOW),
-              "write") {}
+              "write", creation_mode(path, audience)) {
+    if (mode == WriteMode::kCreate) open_to_group(file_.number(), audience);
+  }
 
   void append(std::span<const Bytes> parts) override {
     size_ += transfer_all(parts, [&](const iovec* vectors, int count, uint64_t) {
@@ -167,6 +172,10 @@ class PosixWritableFile final : public WritableFile {
 
 class PosixFileSystem final : public FileSystem {
  public:
+  explicit PosixFileSystem(CreationRules rules) : rules_(std::move(rules)) {}
+
+  const CreationRules& rules() const { return rules_; }
+
   // Small enough that the bytes are still in the processor's cache when they are hashed.
   FileSystemTraits traits() const override { return {.read_size = kMiB}; }
 
@@ -175,7 +184,7 @@ class PosixFileSystem final : public FileSystem {
   }
 
   std::unique_ptr<WritableFile> write(const std::string& path, WriteMode mode) override {
-    return std::make_unique<PosixWritableFile>(path, mode);
+    return std::make_unique<PosixWritableFile>(path, mode, rules_.audience);
   }
 
   std::optional<FileInfo> stat(const std::string& path) override {
@@ -215,7 +224,8 @@ class PosixFileSystem final : public FileSystem {
   }
 
   void make_directory(const std::string& path) override {
-    if (mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) fail("create the directory", path);
+    const mode_t mode = path == rules_.private_directory ? 0700 : 0777;
+    if (mkdir(path.c_str(), mode) != 0 && errno != EEXIST) fail("create the directory", path);
   }
 
   void sync_directory(const std::string& path) override {
@@ -243,12 +253,31 @@ class PosixFileSystem final : public FileSystem {
   }
 
   bool link(const std::string& existing, const std::string& path) override {
+    // A link has the permissions of the file that exists.
+    if (rules_.audience != Audience()) {
+      const Audience present = local_audience(existing);
+      Audience allowed = present;
+      allowed.narrow_to(rules_.audience);
+      if (allowed != present) return false;
+    }
     return linkat(AT_FDCWD, existing.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0;
   }
+
+ private:
+  CreationRules rules_;
 };
 
 }  // namespace
 
-std::shared_ptr<FileSystem> local_file_system() { return std::make_shared<PosixFileSystem>(); }
+std::shared_ptr<FileSystem> posix_file_system(CreationRules rules) {
+  return std::make_shared<PosixFileSystem>(std::move(rules));
+}
+
+std::shared_ptr<FileSystem> local_file_system() { return posix_file_system({}); }
+
+const CreationRules* creation_rules_of(const FileSystem& file_system) {
+  const auto* posix = dynamic_cast<const PosixFileSystem*>(&file_system);
+  return posix == nullptr ? nullptr : &posix->rules();
+}
 
 }  // namespace torchcairn

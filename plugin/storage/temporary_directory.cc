@@ -1,5 +1,7 @@
 #include "storage/temporary_directory.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
 #include <filesystem>
 
@@ -11,8 +13,11 @@ namespace torchcairn {
 
 TemporaryDirectory::TemporaryDirectory() {
   std::error_code error;
-  path_ = std::filesystem::temp_directory_path(error) / "torchcairn-XXXXXX";
-  if (!error && mkdtemp(path_.data()) == nullptr) error = {errno, std::generic_category()};
+  private_parent_ = std::filesystem::temp_directory_path(error) / "torchcairn-XXXXXX";
+  if (!error && mkdtemp(private_parent_.data()) == nullptr)
+    error = {errno, std::generic_category()};
+  path_ = private_parent_ + "/files";
+  if (!error && !std::filesystem::create_directory(path_, error)) rmdir(private_parent_.c_str());
   if (error) {
     throw StorageError(
         formatted("cannot make a temporary directory: {}. Set TMPDIR", error.message()));
@@ -21,8 +26,9 @@ TemporaryDirectory::TemporaryDirectory() {
 
 TemporaryDirectory::~TemporaryDirectory() {
   std::error_code error;
-  std::filesystem::remove_all(path_, error);
-  if (error) log_warning(formatted("cannot remove {}: {}", quote(path_), error.message()));
+  std::filesystem::remove_all(private_parent_, error);
+  if (error)
+    log_warning(formatted("cannot remove {}: {}", quote(private_parent_), error.message()));
 }
 
 }  // namespace torchcairn

@@ -5,7 +5,8 @@
 
 namespace torchcairn {
 
-// A private directory under $TMPDIR that is removed with all in it.
+// A directory under $TMPDIR that is removed with all in it. It lies in a private one, and has the
+// usual permissions itself, so that copies of its files are not taken to be private.
 class TemporaryDirectory {
  public:
   // Throws StorageError.
@@ -18,6 +19,7 @@ class TemporaryDirectory {
   std::string operator/(std::string_view name) const { return (path_ + '/').append(name); }
 
  private:
+  std::string private_parent_;
   std::string path_;
 };
 

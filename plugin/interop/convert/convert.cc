@@ -47,7 +47,7 @@ ConvertReport convert(Source& source, const std::string& destination,
   }
   if (needs_python(options.to))
     throw UnsupportedError("only the Python package writes torch.save files");
-  const Location location = Location::resolve(destination);
+  const Location location = limited_to(Location::resolve(destination), options.audience);
   if (options.to == Format::kTorchcairn) refuse_misleading_name(location);
   if (options.for_inference && is_named_like_torch(location)) {
     throw InvalidArgumentError(formatted(

@@ -3,6 +3,7 @@
 
 #include "checkpoint/restore.h"
 #include "interop/open.h"
+#include "storage/privacy.h"
 
 namespace torchcairn {
 
@@ -20,6 +21,7 @@ struct ConvertOptions {
   // Makes the host arrays that convert dtypes. Without it, a needed cast is an UnsupportedError.
   ArrayFactory make_array{};
   IoOptions io{};
+  Audience audience{};  // The most who may read the result.
 };
 
 struct ConvertReport {

@@ -32,7 +32,9 @@ class NativeWriter final : public FormatWriter {
       if (!asset.hash.empty()) source.stream_asset(asset, [](std::string_view) {});  // Checks it.
       request.options.assets[asset.name] = {{}, source.asset_file(asset).path(), asset.is_json};
     }
-    if (summary.record) request.recorder = std::make_shared<CopiedRecord>(*summary.record);
+    request.target = std::make_shared<SharedDirectory>(
+        directory, request.options,
+        summary.record ? std::make_shared<CopiedRecord>(*summary.record) : nullptr);
     const auto is_for_inference = [&](const Conversion::Leaf& leaf) {
       return is_under(leaf.key, *summary.inference);
     };

@@ -8,7 +8,7 @@ namespace torchcairn {
 
 TorchExport start_torch_export(Source& source, const std::string& destination,
                                const ConvertOptions& options) {
-  const Location file = Location::resolve(destination);
+  const Location file = limited_to(Location::resolve(destination), options.audience);
   if (!file.path().starts_with('/'))
     throw UnsupportedError(
         formatted("torch.save cannot write {}. Use a local path", file.quoted()));
@@ -24,6 +24,7 @@ TorchExport start_torch_export(Source& source, const std::string& destination,
       node.type_name.clear();
   }
   out.staging = std::make_unique<Staging>(file.directory(), std::vector{file.name()});
+  write_file(out.staging->file(0), "");  // Python fills it, and keeps its permissions.
   const Location scratch = out.staging->scratch_file();
   out.tensor_file = scratch.path();
 

@@ -51,6 +51,7 @@ class SafetensorsWriter final : public FormatWriter {
   struct File {
     std::string name;
     std::function<void(const Location&)> write;
+    Audience audience{};  // Of its original.
   };
 
   // One model out of a pipeline takes the files of its folder along, and no others.
@@ -132,24 +133,30 @@ class SafetensorsWriter final : public FormatWriter {
             ? std::nullopt
             : model->second.common_dtype();
     Source& source = conversion_.source();
+    const Audience audience = audience_of(source.asset_file(asset));
     if (dtype && element_size(*dtype) > 1) {
-      add_text(name, hub::config_with_dtype(source.read_asset(asset), *dtype,
-                                            conversion_.options().dtype.has_value()));
+      add_text(name,
+               hub::config_with_dtype(source.read_asset(asset), *dtype,
+                                      conversion_.options().dtype.has_value()),
+               audience);
       return;
     }
-    side_files_.push_back({name, [&source, &asset](const Location& file) {
+    side_files_.push_back({name,
+                           [&source, &asset](const Location& file) {
                              const auto out = file.fs().write(file.path(), WriteMode::kCreate);
                              source.stream_asset(asset, [&](std::string_view part) {
                                out->append(std::array{bytes_of(part)});
                              });
                              out->finish();
-                           }});
+                           },
+                           audience});
   }
 
-  void add_text(std::string name, std::string text) {
+  void add_text(std::string name, std::string text, const Audience& audience = {}) {
     (hub::is_index(name) ? indexes_ : side_files_)
         .push_back({std::move(name),
-                    [text = std::move(text)](const Location& file) { write_file(file, text); }});
+                    [text = std::move(text)](const Location& file) { write_file(file, text); },
+                    audience});
   }
 
   void add_model(const Location& directory, const std::string& folder, const NamedTensors& model) {
@@ -210,8 +217,10 @@ class SafetensorsWriter final : public FormatWriter {
     size_t first = 0;
     for (const auto* files : {&side_files_, &shards_, &indexes_}) {
       // The source serves one thread at a time, and only its tensors are behind a lock.
-      parallel_for(files->size(), files == &shards_ ? workload_.threads : 1,
-                   [&](size_t i, size_t) { (*files)[i].write(staging.file(first + i)); });
+      parallel_for(files->size(), files == &shards_ ? workload_.threads : 1, [&](size_t i, size_t) {
+        const File& file = (*files)[i];
+        file.write(limited_to(staging.file(first + i), file.audience));
+      });
       first += files->size();
     }
     staging.publish();

@@ -36,7 +36,9 @@ def add_assets(
 
 def _fields(name: str, asset: Any, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     if callable(asset):
-        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="torchcairn-")))
+        # The copies of a private directory's files would be private too.
+        parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="torchcairn-"))
+        (directory := Path(parent, "files")).mkdir()
         asset(directory)
         asset = directory
     if isinstance(asset, os.PathLike):

@@ -58,7 +58,7 @@ def _shedding_pages(mapped: torch.UntypedStorage) -> Iterator[None]:
 
 def _save(state: object, path: Path) -> None:
     try:
-        with path.open("xb") as file:
+        with path.open("r+b") as file:
             torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())

@@ -64,7 +64,8 @@ def staging_for(checkpoint: Path, is_first: bool, barrier: Callable[[], object])
     root = checkpoint.parent / "_torchcairn-staging"
     if is_first:
         shutil.rmtree(root, ignore_errors=True)
-        (root / checkpoint.name).mkdir(parents=True)
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (root / checkpoint.name).mkdir()
     barrier()
     try:
         yield root / checkpoint.name

@@ -28,6 +28,12 @@ def _aside(path: str) -> str:
     return path.rstrip("/") + ".replaced"
 
 
+def _denied_by(*paths: Path) -> int:
+    """The permissions to withhold from what replaces them: all, of those who cannot read them."""
+    modes = [it.stat().st_mode for it in paths]
+    return sum(who for who in (0o070, 0o007) if not all(it & who & 0o044 for it in modes))
+
+
 class Saves:
     """One writer's saves and removals, in their order."""
 
@@ -44,7 +50,10 @@ class Saves:
         if Path(path).is_symlink():
             Path(path).unlink()
         elif Path(path).is_file():
+            denied = _denied_by(Path(path))
             Path(path).replace(_aside(path))
+            if denied:
+                Path(path).mkdir(mode=0o777 & ~denied)
 
     def start(self, path: str, state: Any, *, is_first: bool, **options: Any) -> None:
         self.wait()
@@ -70,6 +79,9 @@ class Saves:
             Path(path).replace(_aside(path))
         save()
         if is_ours:
+            old, new = Path(_aside(path)), Path(path)
+            if denied := _denied_by(old, *old.glob("manifest.pb")):
+                new.chmod(new.stat().st_mode & ~denied)
             tc.remove(_aside(path), everything=True)
 
     def remove(self, path: str) -> None:

@@ -1,9 +1,11 @@
 #include "storage/location.h"
 
 #include <algorithm>
+#include <cctype>
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "base/parallel.h"
 #include "base/process_local.h"
@@ -42,23 +44,46 @@ std::shared_ptr<FileSystem> file_system_for(const std::string& scheme, const std
                 quote(scheme + "://")));
 }
 
-// "s3:/bucket" is a valid local path, so the checkpoint would silently land on the local disk.
-void refuse_collapsed_url(const std::string& path) {
-  const std::string scheme = path.substr(0, path.find(":/"));
-  if (scheme == path || (!is_remote_scheme(scheme) && !registered_file_system(scheme))) return;
-  throw InvalidArgumentError(
-      formatted("the path starts with {} instead of {}. Pass a URL as a string: pathlib.Path drops "
-                "the second slash",
-                quote(scheme + ":/"), quote(scheme + "://")));
+// Such as "az:", or the "simplecache::s3:" of fsspec.
+bool looks_like_scheme(std::string_view name) {
+  const auto is_allowed = [](unsigned char it) {
+    return std::isalnum(it) != 0 ||
+           std::string_view("+-._:").find(static_cast<char>(it)) != std::string_view::npos;
+  };
+  return name.ends_with(':') && std::isalpha(static_cast<unsigned char>(name[0])) != 0 &&
+         std::ranges::all_of(name, is_allowed);
 }
 
-// ".." stays, because it means something else after a symbolic link.
+// "az:/bucket" is a valid local path, so the checkpoint would silently land on the local disk. So
+// is the "/home/me/az:/bucket" that Path.resolve() makes of it, which passes only if that folder
+// exists. What follows the scheme may hold a password, so no message has it.
+void refuse_collapsed_url(const std::string& path) {
+  std::string so_far;
+  std::string_view previous;
+  for (const std::string_view name : split(path, '/')) {
+    const bool is_first = so_far.empty();
+    so_far += formatted("{}/", name);
+    if (std::exchange(previous, name) == "." || !looks_like_scheme(name)) continue;
+    if (std::error_code ignored; !is_first && std::filesystem::is_directory(so_far, ignored))
+      continue;
+    throw InvalidArgumentError(formatted(
+        "the path has {} instead of {}. Pass a URL as a string: pathlib.Path drops the second "
+        "slash. For a local folder of that name, write {} in a string",
+        quote(formatted("{}/", name)), quote(formatted("{}//", name)),
+        quote(formatted("./{}/", name))));
+  }
+}
+
+// ".." stays, because it means something else after a symbolic link. So does the "." that says that
+// a folder is no scheme.
 std::string absolute_path(const std::string& path) {
   std::error_code error;
   const std::string absolute = std::filesystem::absolute(path, error).string();
   if (error) throw StorageError(formatted("cannot resolve {}: {}", quote(path), error.message()));
   std::string clean;
+  std::string_view previous;
   for (const std::string_view name : split(absolute, '/')) {
+    if (std::exchange(previous, name) == "." && looks_like_scheme(name)) clean += "/.";
     if (!name.empty() && name != ".") clean += formatted("/{}", name);
   }
   return clean.empty() ? "/" : clean;

@@ -146,6 +146,8 @@ add_library(torchcairn_core STATIC
 )
 target_link_libraries(torchcairn_core PUBLIC torchcairn_settings Threads::Threads PRIVATE torchcairn_proto)
 target_compile_definitions(torchcairn_core PRIVATE TORCHCAIRN_VERSION="${PROJECT_VERSION}")
+# Its threads and its handlers for exit and fork would outlive a dlclose() of the library.
+target_link_options(torchcairn_core INTERFACE LINKER:-z,nodelete)
 # It configures {fmt}, so it has to be the first to include it.
 set_source_files_properties(base/text.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

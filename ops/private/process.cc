@@ -1,6 +1,7 @@
 // What belongs to the process as a whole: its log, its devices, its exit and its signals.
 #include <ATen/Context.h>
 
+#include "base/log.h"
 #include "base/process_local.h"
 #include "checkpoint/background.h"
 #include "manager/signals.h"
@@ -42,14 +43,17 @@ Maybe<at::Tensor> take_logs() {
   return lines.empty() ? std::nullopt : Maybe<at::Tensor>(to_wire(Value::list(std::move(lines))));
 }
 
-// Runs after Python has ended, and with it its exit handlers. glibc lets a handler call exit()
-// again, and goes on with the handlers that are left.
-void fail_exit_after_lost_saves(int status, void* /*unused*/) {
-  const bool has_lost_save = finish_for_exit();
+// Runs after Python has ended, which fetches no more lines.
+void print_remaining_logs() {
+  set_log_callback(nullptr);
   for (const auto& [is_warning, text] : LogQueue::take()) {
-    if (is_warning) std::fprintf(stderr, "torchcairn: %s\n", text.c_str());
+    if (is_warning) log_warning(text);
   }
-  if (has_lost_save && status == 0) std::exit(EXIT_FAILURE);  // NOLINT(*-mt-unsafe)
+}
+
+void queue_logs() {
+  [[maybe_unused]] static const int registered = std::atexit(print_remaining_logs);
+  set_log_callback(LogQueue::add);
 }
 
 // Asking any other for its generator would initialise it, and it has drawn nothing.
@@ -66,13 +70,11 @@ struct Process : torch::CustomClassHolder {};
 
 void define_process(torch::Library& library) {
   library.class_<Process>("_Process")
-      .def_static("queue_logs", [] { set_log_callback(LogQueue::add); })
+      .def_static("queue_logs", queue_logs)
       .def_static("is_in_use", is_in_use)
       .def_static("take_logs", take_logs)
       .def_static("finish_saves", [] { return task(finish_for_exit); })
       .def_static("log_lost_save", [](const std::string& failure) { log_lost_save(failure); })
-      .def_static("fail_exit_after_lost_saves",
-                  [] { on_exit(fail_exit_after_lost_saves, nullptr); })
       .def_static("outlive_signals", [](const Ints& signals, int64_t watching_process) {
         outlive_signals({signals.begin(), signals.end()}, static_cast<int>(watching_process));
       });

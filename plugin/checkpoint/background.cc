@@ -45,7 +45,9 @@ class Backlog {
 
   void log_lost(std::string_view failure) {
     log_warning(formatted("the last background save failed: {}", failure));
-    has_logged_failure_ = true;
+    // Not sooner: exit() runs the newest handler first, even one that is added while it is under
+    // way, as when a static manager is destroyed.
+    if (!has_logged_failure_.exchange(true)) on_exit(fail_exit, nullptr);
   }
 
   bool log_unheard_failures() {
@@ -70,6 +72,14 @@ class Backlog {
   }
 
  private:
+  // A forked child inherits this handler, but not the loss. glibc lets a handler call exit() again,
+  // and goes on with the handlers that are left.
+  static void fail_exit(int status, void* /*unused*/) {
+    const bool would_succeed = static_cast<uint8_t>(status) == 0;
+    if (would_succeed && process_local<Backlog>().has_logged_failure_)
+      std::exit(EXIT_FAILURE);  // NOLINT(*-mt-unsafe)
+  }
+
   template <typename Item>
   void add_to(std::vector<Item>& items, Item item) {
     const std::scoped_lock lock(mutex_);

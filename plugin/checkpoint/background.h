@@ -59,7 +59,7 @@ void finish_background_saves();
 // Returns once no save of the process is copying live tensors.
 void finish_snapshots();
 
-// For a failure that can no longer be thrown to anyone.
+// For a failure that can no longer be thrown to anyone. The process can then not exit with 0.
 void log_lost_save(std::string_view failure);
 
 // Waits for all, and logs each failure that nobody has heard of, once. Says whether the process has

@@ -64,7 +64,6 @@ def _close(managers: Iterable[_Closable | None]) -> None:
 
 
 atexit.register(_close, _managers)
-classes.Process.fail_exit_after_lost_saves()
 
 # This runs before all atexit functions, among which pyarrow's shuts down the S3 client.
 with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.

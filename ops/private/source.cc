@@ -207,7 +207,7 @@ Pointer<CallTask> load_source(SourceSelf self, Io io, const Pointer<KeyArguments
         for_inference
             ? load_inference_state(self->opener(), {.select = choice.select, .io = io->metered()},
                                    make_array)
-            : load_chosen(self->opener(), choice, io->metered(), make_array);
+            : load_state(self->opener(), choice, io->metered(), make_array);
     c10::List<Maybe<at::Tensor>> tensors;
     for (const auto& array : loaded.arrays)
       tensors.push_back(array ? Maybe<at::Tensor>(tensor_of(*array)) : std::nullopt);

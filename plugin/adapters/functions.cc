@@ -69,7 +69,8 @@ std::string find_step(const std::string& run, const std::string& step) {
 }
 
 State load(const std::string& path, const LoadOptions& options) {
-  return to_state(load_state(opener_for(path), options, tensor_factory(options.device)));
+  return to_state(
+      load_state(opener_for(path), {options.select}, options.io, tensor_factory(options.device)));
 }
 
 State load_inference(const std::string& path, const LoadOptions& options) {

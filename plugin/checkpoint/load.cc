@@ -76,13 +76,8 @@ std::vector<EntryId> find_tensors(const Source& source, const SavedView& view,
 
 }  // namespace
 
-Loaded load_state(const SourceOpener& open, const LoadOptions& options,
+Loaded load_state(const SourceOpener& open, const KeyChoice& keys, const IoOptions& options,
                   const ArrayFactory& make_array) {
-  return load_chosen(open, {options.select}, options.io, make_array);
-}
-
-Loaded load_chosen(const SourceOpener& open, const KeyChoice& keys, const IoOptions& options,
-                   const ArrayFactory& make_array) {
   return with_source(open, [&](Source& source) {
     const KeyChoice plain = keys.resolved(source.graph());
     source.check_readable(plain.selection());

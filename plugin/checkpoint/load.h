@@ -11,12 +11,8 @@ struct Loaded {
   std::vector<std::shared_ptr<Array>> arrays;  // By tensor id; null for one that is not selected.
 };
 
-Loaded load_state(const SourceOpener& open, const LoadOptions& options,
+Loaded load_state(const SourceOpener& open, const KeyChoice& keys, const IoOptions& options,
                   const ArrayFactory& make_array);
-
-// The same, with all ways to choose and rename keys.
-Loaded load_chosen(const SourceOpener& open, const KeyChoice& keys, const IoOptions& options,
-                   const ArrayFactory& make_array);
 
 // The weights for inference alone, as a flat state dict.
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,

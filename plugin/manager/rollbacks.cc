@@ -67,7 +67,6 @@ void record_rollbacks(const History& history, const std::optional<Position>& par
     if (is_plain || !entry.readable || entry.position.directory_name() == own_name) continue;
     if (entry.position > parent || (entry.superseded && entry.position != parent)) {
       record.rolled_back.push_back(entry.commit_name());
-      record.superseded.push_back(entry.record.sequence);
     } else if (entry.contested) {
       record.reinstated.push_back(entry.commit_name());
     }

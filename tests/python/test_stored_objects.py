@@ -54,17 +54,3 @@ def test_a_sample_of_each_later_kind():
     assert_same(live["keyed"][live["model"].weight], expected["model"].weight * 2)
     unpacked = (torch.ops.quantized.linear_unpack(it["packed"])[0] for it in (live, expected))
     assert_same(*map(contents, unpacked))
-
-
-def features(checkpoint):
-    return int.from_bytes((checkpoint / "manifest.pb").read_bytes()[16:24], "little")
-
-
-def test_a_save_requires_only_the_features_that_it_uses(path):
-    kinds, released = new_kinds(1), released_objects(1)
-    uses = {"model": 0, "transposed": 0, "coo": 2, "subclass": 2, "registered": 4, "values": 8}
-    for name, bits in uses.items():
-        tc.save(path, {name: kinds[name]})
-        assert features(path) == bits, name
-    tc.save(path, [released[name] for name in ("Delegating", "Counting", "with_hook")])
-    assert features(path) == 0

@@ -54,7 +54,7 @@ class Limits : public SavedCheckpoint {
       const auto live = [&]() -> const LiveState& { return taker; };
       const std::vector<std::function<void()>> reads = {
           [&] { verify_checkpoint(opener_for(path), {}); },
-          [&] { load_state(opener_for(path), {}, new_host_array); },
+          [&] { load_state(opener_for(path), {}, {}, new_host_array); },
           [&] { restore_state(opener_for(path), live, {.make_array = new_host_array}); }};
       for (const auto& read : reads) {
         try {
@@ -170,7 +170,7 @@ TEST_F(Limits, ExponentiallyManyPaths) {
   expect_under_cap([&] {
     verify();
     EXPECT_EQ(load().arrays.size(), 2);
-    EXPECT_EQ(load_state(opener_for(path_), {.select = {"maze.l"}}, new_host_array).arrays[1],
+    EXPECT_EQ(load_state(opener_for(path_), {.select = {"maze.l"}}, {}, new_host_array).arrays[1],
               nullptr);
     EXPECT_TRUE(inspect_checkpoint(opener_for(path_)).tensors.contains("b"));
     EXPECT_EQ(number_at(path_), 7);

@@ -16,7 +16,7 @@ class SavedCheckpoint : public ::testing::Test {
   }
 
   void verify() const { verify_checkpoint(opener_for(path_), {}); }
-  Loaded load() const { return load_state(opener_for(path_), {}, new_host_array); }
+  Loaded load() const { return load_state(opener_for(path_), {}, {}, new_host_array); }
 
   Manifest manifest() const {
     ManifestReader reader(Location::resolve(path_));

@@ -124,13 +124,12 @@ bool read_in_all_ways(const std::string& path) {
 
   succeeds([&] { inspect_checkpoint(open).metadata.to_string(); });
   succeeds([&] { read_progress(*source); });
-  succeeds([&] { load_state(open, {.io = kSmall}, new_small_array); });
+  succeeds([&] { load_state(open, {}, kSmall, new_small_array); });
   succeeds([&] { load_inference_state(open, {.io = kSmall}, new_small_array); });
   succeeds([&] { restore_into(sharded_twin(graph), open); });
   succeeds([&] { restore_into(training, open); });
   if (const std::vector<Edge>& top = graph.nodes[kRoot].children; !top.empty())
-    succeeds(
-        [&] { load_state(open, {.select = {top.back().name}, .io = kSmall}, new_small_array); });
+    succeeds([&] { load_state(open, {.select = {top.back().name}}, kSmall, new_small_array); });
   return succeeds([&] { source->verify(kSmall); });
 }
 

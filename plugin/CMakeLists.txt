@@ -21,6 +21,7 @@ add_library(torchcairn_core STATIC
   base/text.cc
   base/value.cc
   layout/box.cc
+  layout/box_index.cc
   layout/coverage.cc
   layout/layout_text.cc
   layout/memory_order.cc

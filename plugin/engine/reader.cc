@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "base/limits.h"
@@ -12,6 +13,7 @@
 #include "format/hash.h"
 #include "graph/keys.h"
 #include "layout/box.h"
+#include "layout/box_index.h"
 #include "layout/coverage.h"
 #include "torchcairn/errors.h"
 
@@ -51,6 +53,14 @@ uint64_t elements_before(const Box& piece, const Shape& point) {
     count = count * piece.shape[axis] + (point[axis] - piece.origin[axis]);
   }
   return count;
+}
+
+// Whether one read into a buffer serves both units. Many small boxes, or columns, may all lie in
+// the same chunks.
+bool share_bytes(const auto& a, const auto& b, uint64_t window) {
+  const bool are_buffered_anyway = !a.slab_shape.empty() && !b.slab_shape.empty();
+  return a.file == b.file && a.begin == b.begin && a.end == b.end &&
+         (are_buffered_anyway || a.end - a.begin <= window);
 }
 
 // Starts a new stretch at each item for which ends_before(stretch's first, previous, item) is true.
@@ -94,6 +104,7 @@ void PieceReader::add(const ReadRequest& request, DType stored_dtype,
                       std::span<const Piece> pieces) {
   if (request.array != nullptr && request.array->device() != nullptr)
     workload_.window = std::min(workload_.window, workload_.pinned - kRoomForWholeChunks);
+  std::optional<BoxIndex> index;
   for (const Block& block : request.blocks) {
     if (pieces.size() == 1 && pieces[0].box == block.box) {
       add_piece(request, block, stored_dtype, pieces[0], block.box);
@@ -101,10 +112,11 @@ void PieceReader::add(const ReadRequest& request, DType stored_dtype,
     }
     std::deque<Box> overlaps;
     std::vector<const Box*> found;
-    for (const Piece& piece : pieces) {
-      std::optional<Box> wanted = intersect(piece.box, block.box);
+    if (!index) index = BoxIndex::of(pieces);
+    for (const size_t i : index->meeting(block.box)) {
+      std::optional<Box> wanted = intersect(pieces[i].box, block.box);
       if (!wanted) continue;
-      add_piece(request, block, stored_dtype, piece, *wanted);
+      add_piece(request, block, stored_dtype, pieces[i], *wanted);
       found.push_back(&overlaps.emplace_back(std::move(*wanted)));
     }
     if (const auto fault = check_coverage(block.box, found)) {
@@ -189,21 +201,28 @@ void PieceReader::check_files() {
 
   for (const auto& [request, dtype, piece, wanted] : std::exchange(large_reads_, {}))
     cut_into_units(request, request.blocks[0], dtype, piece, wanted);
-  const auto position = [](const Unit& unit) { return std::pair(unit.file, unit.begin); };
+  const auto position = [](const Unit& unit) {
+    return std::tuple(unit.file, unit.begin, unit.end);
+  };
   if (!std::ranges::is_sorted(units_, {}, position)) std::ranges::sort(units_, {}, position);
 }
 
 void PieceReader::run() {
   uint64_t total = 0;
-  for (const Unit& unit : units_) total += unit.end - unit.begin;
+  for (size_t i = 0; i < units_.size(); ++i) {
+    if (i == 0 || !share_bytes(units_[i - 1], units_[i], workload_.window))
+      total += units_[i].end - units_[i].begin;
+  }
   // A stint is a stretch of one file that one thread reads in order, so the kernel reads ahead.
   const uint64_t stint = std::clamp<uint64_t>(total / workload_.threads / 16, workload_.window,
                                               std::max(workload_.window, 32 * kMiB));
   const auto stints =
-      stretches<Unit>(units_, [&](const Unit& first, const Unit&, const Unit& next) {
+      stretches<Unit>(units_, [&](const Unit& first, const Unit& last, const Unit& next) {
+        if (share_bytes(last, next, workload_.window)) return false;
         return next.file != first.file || next.end - first.begin > stint;
       });
   const auto ends_batch = [&](const Unit& first, const Unit& last, const Unit& next) {
+    if (share_bytes(last, next, workload_.window)) return false;
     return next.begin < last.end || next.begin - last.end > traits_.read_gap ||
            next.end - first.begin + (&next - &first) * aligned_size(1) > workload_.window;
   };
@@ -231,7 +250,11 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
   const auto on_device = std::ranges::find_if(units, [](const Unit& unit) {
     return unit.array != nullptr && unit.array->device() != nullptr;
   });
-  const size_t room = size + units.size() * aligned_size(1);
+  const auto repeats = [&](size_t i) {
+    return i > 0 && i < units.size() && share_bytes(units[i - 1], units[i], workload_.window);
+  };
+  size_t room = size;
+  for (size_t i = 0; i < units.size(); ++i) room += repeats(i) ? 0 : aligned_size(1);
   std::byte* const scratch =
       on_device != units.end()
           ? worker.ring.take_next(room, *on_device->array->device())
@@ -245,7 +268,13 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
   worker.runs.clear();
   worker.landings.clear();
   uint64_t position = begin;
-  for (const Unit& unit : units) {
+  for (size_t i = 0; i < units.size(); ++i) {
+    const Unit& unit = units[i];
+    if (repeats(i)) {
+      worker.landings.push_back(
+          {0, 0, worker.landings.back().staged - units[i - 1].lead + unit.lead});
+      continue;
+    }
     into_scratch(unit.begin - position);
     position = unit.end;
     used = aligned_size(used);
@@ -253,7 +282,7 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
     into_scratch(unit.lead);
     std::byte* staged = scratch + used;
     uint64_t rest = unit.end - unit.begin - unit.lead;
-    if (unit.array != nullptr && unit.slab_shape.empty() &&
+    if (unit.array != nullptr && unit.slab_shape.empty() && !repeats(i + 1) &&
         append_direct_runs(*unit.array, unit.target, unit.dtype, worker.runs)) {
       staged = nullptr;
       rest -= volume(unit.target.shape) * element_size(unit.dtype);
@@ -267,7 +296,7 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
     const Unit& unit = units[i];
     const Worker::Landing& landing = worker.landings[i];
     if (unit.end > reached) fail(unit, "is cut short");
-    if (chunk_size > 0) {
+    if (chunk_size > 0 && !repeats(i)) {
       worker.hashes.clear();
       ChunkHasher hasher(unit.end - unit.begin, chunk_size, worker.hashes);
       for (size_t run = landing.first_run; run < landing.end_run; ++run)

@@ -12,6 +12,7 @@
 #include "graph/keys.h"
 #include "interop/foreign_source.h"
 #include "layout/box.h"
+#include "layout/box_index.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -77,8 +78,9 @@ class ChunkedSource final : public ForeignSource {
     std::vector<Batch> batches(1);
     std::map<Record*, std::string_view> unchecked;
     for (const ReadRequest& request : requests) {
+      const BoxIndex index = BoxIndex::of(request.blocks);
       for (const Tile& tile : tiles_[request.tensor]) {
-        for (const Block& block : blocks_within(tile, request.blocks)) {
+        for (const Block& block : blocks_within(tile, request.blocks, index)) {
           add_copies(request, tile, block, batches);
           if (tile.record && !tile.record->is_checked)
             unchecked.emplace(tile.record.get(), request.key);
@@ -149,9 +151,11 @@ class ChunkedSource final : public ForeignSource {
   }
 
   // The parts of `blocks` that the tile has, in its own coordinates.
-  static std::vector<Block> blocks_within(const Tile& tile, const std::vector<Block>& blocks) {
+  static std::vector<Block> blocks_within(const Tile& tile, const std::vector<Block>& blocks,
+                                          const BoxIndex& index) {
     std::vector<Block> found;
-    for (const Block& block : blocks) {
+    for (const size_t i : index.meeting(tile.box)) {
+      const Block& block = blocks[i];
       const std::optional<Box> common = intersect(tile.box, block.box);
       if (!common) continue;
       found.push_back({translate(*common, tile.box.origin, whole(tile.box.shape).origin),

@@ -10,6 +10,7 @@
 #include "interop/tensorflow/crc32c.h"
 #include "interop/tensorflow/tensorflow.h"
 #include "layout/box.h"
+#include "layout/box_index.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -69,14 +70,10 @@ class TensorFlowSource final : public FileSource {
     std::map<std::pair<TensorId, size_t>, std::string_view> needed;
     for (const ReadRequest& request : requests) {
       const std::vector<Piece>& pieces = pieces_of(request.tensor);
+      const BoxIndex blocks = BoxIndex::of(request.blocks);
       for (size_t i = 0; i < pieces.size(); ++i) {
-        const auto overlaps = [&](const Block& block) {
-          return intersect(block.box, pieces[i].box).has_value();
-        };
-        if (unchecked_[request.tensor][i] != nullptr &&
-            std::ranges::any_of(request.blocks, overlaps)) {
+        if (unchecked_[request.tensor][i] != nullptr && !blocks.meeting(pieces[i].box).empty())
           needed[{request.tensor, i}] = request.key;
-        }
       }
     }
     const std::vector jobs(needed.begin(), needed.end());

@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "checkpoint/load.h"
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -67,6 +68,9 @@ class AverageSource final : public Source {
     const auto own = selected_tensors(last(), selection);
     for (const auto& source : sources_) {
       source->check_readable(selection);
+      // The mean of an average is spoilt if that was never updated in any one of the sources.
+      if (auto key = recorded_weights_key(*source); key && key != source->summary().inference)
+        summary_.inference = std::move(key);
       pair_tensors(*source, selected_tensors(*source, selection), own);
     }
     for (const auto& [key, tensor] : own) {

@@ -1,6 +1,7 @@
 #include "checkpoint/load.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/text.h"
 #include "graph/inference.h"
@@ -74,7 +75,46 @@ std::vector<EntryId> find_tensors(const Source& source, const SavedView& view,
                                 quote(source.path()), join_first(absent, 20)));
 }
 
+bool is_unused_average(Source& source, const std::vector<KeyEntry>& entries, std::string_view key) {
+  const KeyEntry* counter = update_counter_of(source.graph(), entries, key);
+  if (counter == nullptr) return false;
+  const TensorId tensor = source.graph().nodes[counter->node].tensor;
+  alignas(std::max_align_t) std::array<std::byte, 2 * sizeof(double)> count{};
+  HostArray array(count.data(), source.graph().tensors[tensor].stored_dtype, {});
+  const ReadRequest request{tensor, counter->key, &array, whole_blocks({})};
+  source.read({&request, 1}, {});
+  return count == decltype(count){};
+}
+
+struct WeightsChoice {
+  std::optional<std::string> key;
+  std::vector<std::string> unused_averages{};  // They would have been preferred.
+};
+
+// It is decided when reading, since the save's plan knows no tensor's contents.
+WeightsChoice choose_weights_key(Source& source) {
+  const Graph& graph = source.graph();
+  const std::vector<KeyEntry> entries = walk_keys(graph);
+  WeightsChoice choice{source.summary().inference};
+  if (!choice.key) choice.key = default_inference_key(graph, entries);
+  while (choice.key && is_unused_average(source, entries, *choice.key)) {
+    choice.unused_averages.push_back(*choice.key);
+    choice.key = default_inference_key(graph, entries, choice.unused_averages);
+  }
+  return choice;
+}
+
 }  // namespace
+
+std::optional<std::string> recorded_weights_key(Source& source) {
+  if (!source.summary().inference) return std::nullopt;
+  source.graph();  // Damage to the manifest is an error.
+  try {
+    return choose_weights_key(source).key;
+  } catch (const CorruptionError&) {
+    return std::nullopt;
+  }
+}
 
 Loaded load_state(const SourceOpener& open, const KeyChoice& keys, const IoOptions& options,
                   const ArrayFactory& make_array) {
@@ -93,9 +133,15 @@ std::string weights_key(Source& source, const std::vector<std::string>& select) 
                   select.size()));
   }
   if (!select.empty()) return Selection(select).prefixes()[0];
-  if (const auto& recorded = source.summary().inference) return *recorded;
+  const auto [key, unused_averages] = choose_weights_key(source);
+  if (key) return *key;
+  if (!unused_averages.empty()) {
+    throw NotFoundError(formatted(
+        "{} in {} is an average that was never updated, so it holds the initial weights. Name the "
+        "key of the weights that you want with select",
+        key_text(unused_averages[0]), quote(source.path())));
+  }
   const Graph& graph = source.graph();
-  if (const auto guessed = default_inference_key(graph, walk_keys(graph))) return *guessed;
   const auto is_tensor = [&](const Edge& edge) {
     return graph.nodes[edge.child].kind == NodeKind::kTensor;
   };
@@ -182,7 +228,7 @@ CheckpointInfo inspect_checkpoint(const SourceOpener& open) {
                         .tensor_bytes = summary.tensor_bytes,
                         .world_size = summary.world_size,
                         .producer = summary.producer,
-                        .inference = summary.inference,
+                        .inference = recorded_weights_key(source),
                         .metrics = record.metrics,
                         .recovery = record.recovery,
                         .resumed_from = record.resumed_from};

@@ -18,8 +18,13 @@ Loaded load_state(const SourceOpener& open, const KeyChoice& keys, const IoOptio
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
                             const ArrayFactory& make_array);
 
-// The one key in `select`, or else the recorded key of the weights for inference, or a guess.
-// Throws NotFoundError if there is none.
+// The key of the weights for inference, as far as the checkpoint records one. An average that was
+// never updated holds the initial weights, so the next best key takes its place, if there is one.
+// Nothing too if damage hides whether it was.
+std::optional<std::string> recorded_weights_key(Source& source);
+
+// The one key in `select`, or else the recorded key of the weights for inference, or a guess. Only
+// `select` gives an average that was never updated. Throws NotFoundError if there is none.
 std::string weights_key(Source& source, const std::vector<std::string>& select);
 
 // Narrows a restore into `model` to the weights under weights_key().
@@ -41,7 +46,7 @@ std::shared_ptr<Array> load_array_shard(const SourceOpener& open, const std::str
 std::shared_ptr<Array> load_blocks(Source& source, ReadRequest request, const Shape& shape,
                                    const IoOptions& options, const ArrayFactory& make_array);
 
-// Reads no tensor data.
+// Reads no tensor data but the counter of an average.
 CheckpointInfo inspect_checkpoint(const SourceOpener& open);
 
 void verify_checkpoint(const SourceOpener& open, const IoOptions& options);

@@ -1,4 +1,5 @@
 #include "base/text.h"
+#include "checkpoint/load.h"
 #include "cli/commands.h"
 #include "cli/graphviz.h"
 #include "cli/input.h"
@@ -85,6 +86,7 @@ ExitCode show(const ShowOptions& options, const Common& common) {
   const Input input(only_address(options.path, common), common);
   const Graph graph = input.part(common);
   Summary summary = input.source().summary();
+  summary.inference = recorded_weights_key(input.source());
   if (needs_python(input.format())) {  // The time and producer are the temporary copy's.
     summary.time = 0;
     summary.producer.clear();

@@ -45,15 +45,21 @@ bool copies_a_model(const Graph& graph, const std::vector<KeyEntry>& entries, st
 }  // namespace
 
 std::optional<std::string> default_inference_key(const Graph& graph,
-                                                 const std::vector<KeyEntry>& entries) {
+                                                 const std::vector<KeyEntry>& entries,
+                                                 const std::vector<std::string>& passed_over) {
+  const auto is_passed_over = [&](const std::string& key) {
+    return std::ranges::count(passed_over, key) > 0;
+  };
   std::vector<std::string> modules;
   std::vector<std::string> models;
   std::vector<std::string> averages;
   std::optional<std::string> by_name;
   for (const KeyEntry& entry : entries) {
     const Node& node = graph.nodes[entry.node];
+    if (is_passed_over(entry.key)) continue;
     if (node.type_name == kAveragedModelType) {
-      averages.push_back(join_keys(entry.key, "module"));
+      std::string key = join_keys(entry.key, "module");
+      if (!is_passed_over(key)) averages.push_back(std::move(key));
       continue;
     }
     const bool is_model = could_be_model(graph, node);
@@ -75,6 +81,18 @@ std::optional<std::string> default_inference_key(const Graph& graph,
   }
   if (models.size() == 1 && (!by_name || modules.size() == 1)) return models[0];
   return by_name || modules.size() != 1 ? by_name : modules[0];
+}
+
+const KeyEntry* update_counter_of(const Graph& graph, const std::vector<KeyEntry>& entries,
+                                  std::string_view key) {
+  const std::string counter =
+      join_keys(last_segment(key) == "module" ? parent_key(key) : key, "n_averaged");
+  // Below that key lies rank 0's, if the ranks' counters have differed.
+  const auto found = std::ranges::find_if(entries, [&](const KeyEntry& entry) {
+    const TensorId tensor = graph.nodes[entry.node].tensor;
+    return tensor != kNoId && graph.tensors[tensor].shape.empty() && is_under(entry.key, counter);
+  });
+  return found == entries.end() ? nullptr : &*found;
 }
 
 }  // namespace torchcairn

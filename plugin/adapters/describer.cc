@@ -33,7 +33,25 @@ Description describe(const State& state, Purpose purpose) {
   return std::move(describer.result_);
 }
 
+std::string too_many_nodes() {
+  return formatted("a state may have {} containers, tensors and values. Keep bulk data in tensors",
+                   kMaxNodes);
+}
+
 NodeId Describer::visit(const State& state, const std::string& key) {
+  if (graph().nodes.size() > kMaxNodes) with_key(UnsupportedError(too_many_nodes()), key);
+  // Wrappers are visited too, though they add no level. The exact limit is checked with the keys.
+  if (depth_ > 4 * kMaxGraphDepth) {
+    throw UnsupportedError(formatted("the state nests more than {} levels deep at {}. Flatten it",
+                                     kMaxGraphDepth, quote(key.substr(0, 100))));
+  }
+  ++depth_;
+  const NodeId id = add_contents(state, key);
+  --depth_;
+  return id;
+}
+
+NodeId Describer::add_contents(const State& state, const std::string& key) {
   const State::Contents& contents = state.contents();
   if (contents.describe) return contents.describe(*this, key);
   if (contents.node.kind == NodeKind::kTensor) {

@@ -92,7 +92,10 @@ class Describer {
   void settle_steadiness();
 
   Purpose purpose_;
+  NodeId add_contents(const State& state, const std::string& key);
+
   Description result_;
+  size_t depth_ = 0;  // Of visit().
   TensorAdder adder_{result_.live};
   std::map<std::string, const Shard*> unmet_shards_;
   std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
@@ -103,6 +106,9 @@ class Describer {
   Value::List carried_;
   std::vector<std::function<void()>> last_;
 };
+
+// Why a state with more than kMaxNodes is refused.
+std::string too_many_nodes();
 
 // Turns parts of a saved graph into States, keeping what they share.
 class Rebuilder {

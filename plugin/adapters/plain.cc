@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "base/limits.h"
 #include "base/text.h"
 
 namespace torchcairn::detail {
@@ -16,6 +17,13 @@ constexpr std::string_view kHexPrefix = "0x";
 }
 
 }  // namespace
+
+void PlainSize::check() const {
+  if (fields <= kMaxFields && bytes <= kMaxSectionBytes) return;
+  throw UnsupportedError(formatted(
+      "plain values may take {} fields and {} in all. Keep bulk data in tensors or assets",
+      kMaxFields, size_text(kMaxSectionBytes)));
+}
 
 uint64_t to_unsigned(const Value& value, uint64_t max) {
   uint64_t number = 0;

@@ -191,21 +191,44 @@ State constant(Value value) {
 
 State state_at_depth(const IValue& value, size_t depth);
 
-State convert_sequence(c10::ArrayRef<IValue> elements, NodeKind kind, size_t depth) {
-  Value::List values;
-  std::vector<State> items;
-  for (const IValue& item : elements) {
-    if (std::optional<Value> plain = plain_value(item)) values.push_back(std::move(*plain));
-    items.push_back(state_at_depth(item, depth + 1));
+bool is_plain_scalar(const IValue& value) {
+  return value.isNone() || value.isBool() || value.isInt() || value.isDouble() || value.isString();
+}
+
+detail::PlainSize size_of_scalars(c10::ArrayRef<IValue> scalars) {
+  if (std::ranges::all_of(scalars, &IValue::isDouble)) return {0, scalars.size() * sizeof(double)};
+  if (std::ranges::all_of(scalars, &IValue::isInt)) return {scalars.size(), 0};
+  detail::PlainSize size;
+  for (const IValue& item : scalars) {
+    size.fields += item.isNone() ? 1 : 2;
+    if (item.isString()) size.bytes += item.toStringRef().size();
   }
-  if (!values.empty() && values.size() == items.size())
-    return constant(kind == NodeKind::kTuple ? Value::tuple(values) : Value::list(values));
+  return size;
+}
+
+State convert_sequence(c10::ArrayRef<IValue> elements, NodeKind kind, size_t depth) {
+  if (!elements.empty() && std::ranges::all_of(elements, is_plain_scalar)) {
+    try {
+      size_of_scalars(elements).check();
+    } catch (const UnsupportedError& error) {
+      return unsupported(std::string(error.message()));
+    }
+    Value::List values;
+    values.reserve(elements.size());
+    for (const IValue& item : elements) values.push_back(plain_value(item).value_or(Value()));
+    return constant(kind == NodeKind::kTuple ? Value::tuple(std::move(values))
+                                             : Value::list(std::move(values)));
+  }
+  if (elements.size() > kMaxNodes) return unsupported(too_many_nodes());
+  std::vector<State> items;
+  for (const IValue& item : elements) items.push_back(state_at_depth(item, depth + 1));
   State::Contents contents = State::list(std::move(items)).contents();
   contents.node.kind = kind;
   return State::of(std::move(contents));
 }
 
 State convert_dict(const c10::Dict<IValue, IValue>& dict, size_t depth) {
+  if (dict.size() > kMaxNodes) return unsupported(too_many_nodes());
   State::Contents contents;
   for (const auto& entry : dict) {
     const IValue& name = entry.key();

@@ -61,10 +61,14 @@ State State::variable_of(std::function<Value()> get, Assigner assigner) {
   const Accept accept = [assigner = std::move(assigner)](const State& saved) {
     return assigner(saved.value());
   };
-  return live_object([get = std::move(get), accept](Describer& describer, const std::string&) {
-    const NodeId id = describer.graph().add_value(get());
-    describer.add_target(id, accept);
-    return id;
+  return live_object([get = std::move(get), accept](Describer& describer, const std::string& key) {
+    try {
+      const NodeId id = describer.graph().add_value(get());
+      describer.add_target(id, accept);
+      return id;
+    } catch (const UnsupportedError& error) {
+      with_key(error, key);
+    }
   });
 }
 

@@ -75,7 +75,9 @@ std::vector<Block> all_combinations(const std::vector<Indices>& axes) {
   std::vector<Block> blocks(1);
   for (const Indices& indices : axes) {
     if (blocks.size() * indices.size() > kMaxPiecesPerTensor) {
-      throw InvalidArgumentError("the layout cuts the tensor into too many pieces");
+      throw UnsupportedError(formatted(
+          "the layout cuts the tensor into more than {} pieces. Use smaller split factors",
+          kMaxPiecesPerTensor));
     }
     std::vector<Block> longer;
     for (const Block& block : blocks) {
@@ -94,7 +96,11 @@ std::vector<Block> all_combinations(const std::vector<Indices>& axes) {
 }
 
 void check_shape(const Shape& shape) {
-  if (!is_valid_shape(shape)) throw InvalidArgumentError(shape_text(shape) + " is not a shape");
+  if (is_valid_shape(shape)) return;
+  if (std::ranges::min(shape) < 0)
+    throw InvalidArgumentError(shape_text(shape) + " is not a shape");
+  throw UnsupportedError(
+      formatted("the shape {} has too many dimensions or elements", shape_text(shape)));
 }
 
 bool joins_along(const std::vector<Box>& boxes, const Shape& local_shape, size_t axis) {

@@ -38,21 +38,68 @@ TORCHCAIRN_API int64_t to_signed(const Value& value, int64_t min, int64_t max);
 template <typename T>
 concept Plain = detail::kIsPlain<T>;
 
+namespace detail {
+
+// The least that values take of a manifest. A Value takes ten times as much memory as a number, so
+// what cannot be stored is refused before it is converted.
+struct TORCHCAIRN_API PlainSize {
+  size_t fields = 0;
+  size_t bytes = 0;
+
+  template <Plain T>
+  void add(const T& plain) {
+    if constexpr (std::same_as<T, std::string>) {
+      bytes += plain.size();
+      ++fields;
+    } else if constexpr (std::same_as<T, bool>) {
+      ++fields;
+    } else if constexpr (requires { plain.has_value(); }) {
+      if (plain) add<typename T::value_type>(*plain);
+    } else if constexpr (requires { typename T::mapped_type; }) {
+      fields += 2 * plain.size();
+      for (const auto& [name, item] : plain) {
+        add(name);
+        add(item);
+      }
+    } else if constexpr (requires { requires std::floating_point<typename T::value_type>; }) {
+      bytes += plain.size() * sizeof(double);
+    } else if constexpr (requires { typename T::value_type; }) {
+      fields += plain.size();
+      for (const auto& item : plain) add<typename T::value_type>(item);
+    }
+  }
+
+  // Throws UnsupportedError if that is more than a checkpoint can hold.
+  void check() const;
+};
+
 template <Plain T>
-Value to_value(const T& plain) {
+Value unchecked_value(const T& plain) {
   if constexpr (std::constructible_from<Value, T>) {
     return Value(plain);
   } else if constexpr (requires { plain.has_value(); }) {
-    return plain ? to_value<typename T::value_type>(*plain) : Value();
+    return plain ? unchecked_value<typename T::value_type>(*plain) : Value();
   } else if constexpr (requires { typename T::mapped_type; }) {
     Value::Items items;
-    for (const auto& [name, item] : plain) items.emplace_back(name, to_value(item));
+    for (const auto& [name, item] : plain) items.emplace_back(name, unchecked_value(item));
     return Value::dict(std::move(items));
   } else {
     Value::List items;
-    for (const auto& item : plain) items.push_back(to_value<typename T::value_type>(item));
+    items.reserve(plain.size());
+    for (const auto& item : plain) items.push_back(unchecked_value<typename T::value_type>(item));
     return Value::list(std::move(items));
   }
+}
+
+}  // namespace detail
+
+// Throws UnsupportedError for more than a checkpoint can hold.
+template <Plain T>
+Value to_value(const T& plain) {
+  detail::PlainSize size;
+  size.add(plain);
+  size.check();
+  return detail::unchecked_value(plain);
 }
 
 // Throws MismatchError for a value of another kind, or an integer that T cannot hold.

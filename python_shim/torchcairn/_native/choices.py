@@ -55,7 +55,7 @@ def choosing(
     def answer() -> None:
         if (question := native.take_question()) is not None:
             name, keys = wire.decode(question)
-            call(native.answer, wire.encode([*map(functions[name], keys)]))
+            call(native.answer, wire.encode_unchecked([*map(functions[name], keys)]))
 
     with while_waiting(answer, 0.002) if functions else contextlib.nullcontext():
         yield native

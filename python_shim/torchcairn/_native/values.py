@@ -109,7 +109,8 @@ def is_plain(value: Any, depth: int = 0) -> bool:  # noqa: PLR0911 - One for eac
     if isinstance(value, dict):
         return all(is_plain(item, depth + 1) for item in itertools.chain(value, value.values()))
     if kind in (list, tuple, set, frozenset):
-        return all(is_plain(item, depth + 1) for item in value)
+        are_scalars = set(map(type, value)) <= SCALAR_TYPES
+        return are_scalars or all(is_plain(item, depth + 1) for item in value)
     if _is_numpy(value):
         return not value.dtype.hasobject and value.dtype.fields is None
     if kind in (datetime.time, datetime.datetime):

@@ -1,6 +1,7 @@
 """Users' plain values and keys to bytes and back. ops/private/wire.h describes the bytes."""
 
 import ctypes
+import io
 import struct
 from array import array
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 from torchcairn._native import values
 from torchcairn._native.constants import Limit
 from torchcairn._native.errors import UnsupportedError
+from torchcairn._native.sizes import check_values
 
 _COUNTED = struct.Struct("<cQ").pack
 _INTEGER = struct.Struct("<cq").pack
@@ -18,44 +20,52 @@ _DOUBLE = struct.Struct("<cd").pack
 _UNPACK_INTEGER = struct.Struct("<q").unpack_from
 _UNPACK_DOUBLE = struct.Struct("<d").unpack_from
 
-_Write = Callable[[bytes], None]
 _Supply = Callable[[values.Named], object]
 
 
 def encode(value: object) -> bytes:
-    """Raises UnsupportedError for anything but plain values, lists and dicts."""
-    parts: list[bytes] = []
-    _write(parts.append, value)
-    if sum(map(len, parts)) > 2 * Limit.PLAIN_BYTES:  # Numbers may shrink when they are stored.
+    """Raises UnsupportedError for anything but plain values, lists and dicts, and for too many."""
+    check_values([value], "the metadata")
+    return encode_unchecked(value)
+
+
+def encode_unchecked(value: object) -> bytes:
+    """For what is not stored as one value, and so has other limits."""
+    out = io.BytesIO()
+    _write(out, value)
+    return out.getvalue()
+
+
+def _check_length(out: io.BytesIO) -> None:
+    if out.tell() > 2 * Limit.PLAIN_BYTES:  # Numbers may shrink when they are stored.
         raise UnsupportedError(
-            f"the plain values take more than {Limit.PLAIN_BYTES >> 20} MiB. Keep bulk data in "
-            "tensors or assets"
+            f"the keys and plain values take more than {Limit.PLAIN_BYTES >> 20} MiB. Keep bulk "
+            "data in tensors or assets"
         )
-    return b"".join(parts)
 
 
-def _write(write: _Write, value: Any) -> None:
+def _write(out: io.BytesIO, value: Any) -> None:
     kind = type(value)
     if kind is str:
-        _write_text(write, b"s", value)
+        _write_text(out, b"s", value)
     elif kind is int and -(2**63) <= value < 2**63:
-        write(_INTEGER(b"i", value))
+        out.write(_INTEGER(b"i", value))
     elif kind is list:
-        _write_list(write, value)
+        _write_list(out, value)
     elif value is None:
-        write(b"N")
+        out.write(b"N")
     elif kind is bool:
-        write(b"T" if value else b"F")
+        out.write(b"T" if value else b"F")
     elif kind is float:
-        write(_DOUBLE(b"d", value))
+        out.write(_DOUBLE(b"d", value))
     else:
         name, contents = values.take_apart(value)
-        _write_text(write, b"t", name)
+        _write_text(out, b"t", name)
         if type(contents) is bytes:
-            write(_COUNTED(b"s", len(contents)))
-            write(contents)
+            out.write(_COUNTED(b"s", len(contents)))
+            out.write(contents)
         else:
-            _write(write, contents)
+            _write(out, contents)
 
 
 def utf8(text: str) -> bytes:
@@ -63,27 +73,29 @@ def utf8(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def _write_text(write: _Write, tag: bytes, text: str) -> None:
+def _write_text(out: io.BytesIO, tag: bytes, text: str) -> None:
     data = utf8(text)
-    write(_COUNTED(tag, len(data)) + data)
+    out.write(_COUNTED(tag, len(data)) + data)
+    _check_length(out)
 
 
-def _write_list(write: _Write, items: list[Any]) -> None:
+def _write_list(out: io.BytesIO, items: list[Any]) -> None:
     kinds = set(map(type, items))
     if kinds == {str} and (joined := "\0".join(items)).count("\0") == len(items) - 1:
-        _write_text(write, b"S", joined)
+        _write_text(out, b"S", joined)
     elif kinds == {float}:
-        write(_COUNTED(b"D", len(items)) + array("d", items).tobytes())
+        out.write(_COUNTED(b"D", len(items)) + array("d", items).tobytes())
     elif kinds == {int} and min(items) >= -(2**63) and max(items) < 2**63:
-        write(_COUNTED(b"I", len(items)) + array("q", items).tobytes())
+        out.write(_COUNTED(b"I", len(items)) + array("q", items).tobytes())
     elif kinds == {str, int} and _alternate(items):
-        write(_COUNTED(b"P", len(items) // 2))
-        _write_list(write, items[::2])
-        _write_list(write, items[1::2])
+        out.write(_COUNTED(b"P", len(items) // 2))
+        _write_list(out, items[::2])
+        _write_list(out, items[1::2])
     else:
-        write(_COUNTED(b"l", len(items)))
+        out.write(_COUNTED(b"l", len(items)))
         for item in items:
-            _write(write, item)
+            _write(out, item)
+    _check_length(out)
 
 
 def _alternate(items: list[Any]) -> bool:

@@ -10,11 +10,21 @@ import torch
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import call, run
 from torchcairn._native.choices import Exclusions, choosing, prefixes_in
-from torchcairn._native.constants import Form
+from torchcairn._native.constants import Form, Limit
+from torchcairn._native.errors import UnsupportedError
+from torchcairn._native.sizes import check_values
 from torchcairn._state.allocation import materialise
 
 # A node's number, or ~n for the nth tensor. Most children are tensors, which need no node.
 Ref = int
+MOST_CHILDREN = Limit.FIELDS // 3  # An edge takes three fields, even to a node that is shared.
+
+
+def too_many_nodes(key: str = "") -> UnsupportedError:
+    return UnsupportedError(
+        f"cannot checkpoint {key or 'the state'!r}: a state may have {Limit.NODES} containers, "
+        "tensors and values. Keep bulk data in a few large tensors"
+    )
 
 
 class Target(NamedTuple):
@@ -81,6 +91,8 @@ class Description:
         node = self.nodes[parent]
         node.names.append(name)
         node.children.append(child)
+        if len(self.nodes) + len(self.tensors) > Limit.NODES or len(node.names) > MOST_CHILDREN:
+            raise too_many_nodes()
 
     def add_tensor(self, tensor: torch.Tensor, traits: int = 0) -> Ref:
         self.tensors.append(tensor)
@@ -93,6 +105,9 @@ class Description:
         """Adds many plain tensors as children, far faster than one by one."""
         first = len(self.tensors)
         self.tensors.extend(tensors)
+        if len(self.nodes) + len(self.tensors) > Limit.NODES:
+            del self.tensors[first:]
+            raise too_many_nodes()
         self.tensor_traits.extend([traits] * (len(self.tensors) - first))
         self.nodes[parent].names.extend(names)
         self.nodes[parent].children.extend(range(~first, ~len(self.tensors), -1))
@@ -165,6 +180,7 @@ class Description:
         if self._owners:
             call(self.native.set_owners, self._owners, self._owned)
         plain = [it.value for it in nodes]
+        check_values(plain, "the state")
         packed = [row for row, it in enumerate(nodes) if cuts and _is_many_floats(it)]
         for row in packed:
             plain[row] = None
@@ -174,7 +190,7 @@ class Description:
             [it.form for it in nodes],
             [it.traits for it in nodes],
             [it.children for it in nodes],
-            wire.encode(labels),
+            wire.encode_unchecked(labels),
             None if has_function else [wire.utf8(key) for key in prefixes_in(exclude)],
         )
         for row in packed:

@@ -5,14 +5,15 @@ import functools
 from typing import Any
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form, Limit
-from torchcairn._native.errors import UnsupportedError
+from torchcairn._native.constants import Form
+from torchcairn._native.sizes import check_values
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
 _REFILLABLE = (list, dict, set, bytearray, collections.deque)
+_MAY_BE_LONG = (str, bytes, bytearray, list, tuple, set, frozenset)
 
 
 @register
@@ -24,17 +25,19 @@ class PlainValue(DataKind):
         return values.is_plain(thing)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        check_if_long(thing, key)
         if walk.restoring and type(thing) not in values.SCALAR_TYPES:
             walk.known.note_enums_in(thing)
-        if isinstance(thing, bytes | bytearray | str) and len(thing) > Limit.PLAIN_BYTES:
-            raise UnsupportedError(
-                f"cannot checkpoint {key or 'the state'!r}: plain values may take "
-                f"{Limit.PLAIN_BYTES >> 20} MiB in all. Keep bulk data in tensors or assets"
-            )
         return add_value(walk, thing, assign)
 
     def build(self, saved: Saved) -> Any:
         return saved.node.value
+
+
+def check_if_long(thing: Any, key: str) -> None:
+    """All values are checked together later, but then no key can be named, or excluded."""
+    if isinstance(thing, _MAY_BE_LONG) and len(thing) > 1_000_000:
+        check_values([thing], repr(key or "the state"))
 
 
 def add_value(walk: Walk, thing: Any, assign: Assign) -> Ref:

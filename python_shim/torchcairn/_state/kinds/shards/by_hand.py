@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from torchcairn._native.calls import call
-from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.constants import Limit
+from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
 from torchcairn._state.allocation import materialise
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.kind import Kind, register
@@ -43,7 +44,13 @@ class ShardedByHand(Kind):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         try:
             shape = [int(size) for size in thing.global_shape]
-            boxes = [_box(box, shape) for box in thing.boxes]
+            listed = list(thing.boxes)
+            if not walk.restoring and len(listed) > Limit.PIECES:
+                raise UnsupportedError(
+                    f"cannot checkpoint {key!r}: a tensor may have {Limit.PIECES} pieces, and it "
+                    f"has {len(listed)} boxes. Join those that touch, or split the tensor"
+                )
+            boxes = [_box(box, shape) for box in listed]
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(
                 f"cannot checkpoint {key!r}: Sharded takes a shape, and a list of boxes that are "

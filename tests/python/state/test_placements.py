@@ -3,6 +3,7 @@
 import math
 import random
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import torchcairn as tc
 from helpers import assert_same
-from ranks import record_warnings, run_ranks
+from ranks import run_ranks
 
 CASES = 400
 FSDP_SHARE = 0.1  # These take PyTorch fifty times as long.
@@ -92,6 +93,9 @@ def distributed(seed):
             continue
         mesh = draw.choice(ascending + shuffled)
         placements = random_placements(draw, whole.shape, mesh, uneven_strides=uneven_strides)
+        for axis in range(mesh.ndim):
+            if (mesh.mesh.diff(dim=axis) < 0).any():  # A shard there would be refused.
+                placements[axis] = Replicate()
         tensors.append(distribute_tensor(whole, mesh, placements, src_data_rank=None))
     return tensors
 
@@ -129,15 +133,19 @@ def test_each_element_lies_where_pytorch_puts_it(tmp_path):
     assert_loads_whole(third, run_ranks(6, restore_and_save, second, third, 3)[0])
 
 
-def warnings_on(_rank, path):
-    warnings = record_warnings()
-    meshes = {"up": DeviceMesh("cpu", [0, 1]), "down": DeviceMesh("cpu", [1, 0])}
-    tc.save(
-        path, {key: distribute_tensor(torch.ones(4), it, [Shard(0)]) for key, it in meshes.items()}
-    )
-    return warnings()
+def use_a_descending_mesh(_rank, path):
+    def spread(mesh, *placements):
+        return {"w": distribute_tensor(torch.arange(4.0), mesh, placements, src_data_rank=None)}
+
+    down = DeviceMesh("cpu", [1, 0])
+    tc.save(path, spread(DeviceMesh("cpu", [0, 1]), Shard(0)))
+    for operation in (tc.save, tc.restore):
+        with pytest.raises(tc.UnsupportedError, match=r"'w'.* do not ascend.*init_device_mesh"):
+            operation(path, spread(down, Shard(0)))
+        operation(path, spread(down, Replicate()))
+        operation(path, spread(DeviceMesh("cpu", [[1], [0]]), Replicate(), Shard(0)))
 
 
-def test_a_mesh_on_which_pytorch_contradicts_itself_gets_a_warning(path):
-    (warning,) = run_ranks(2, warnings_on, path)[0]
-    assert warning.startswith("'down' is sharded over ranks that do not ascend")
+def test_a_mesh_on_which_pytorch_contradicts_itself_is_refused(path):
+    run_ranks(2, use_a_descending_mesh, path)
+    assert_same(tc.load(path), {"w": torch.arange(4.0)})

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchcairn._native.calls import call, logger
+from torchcairn._native.calls import call
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.kind import register
@@ -81,11 +81,13 @@ def _layout_of(spec: Any) -> tuple[Any, Any, bool]:
 def _add_layout(walk: Walk, mesh: Any, placements: Any, is_literal: bool, key: str) -> int:
     for axis, placement in enumerate(placements):
         if not placement.is_replicate() and (mesh.mesh.diff(dim=axis) < 0).any():
-            logger.warning(
-                "%r is sharded over ranks that do not ascend. Its shards are taken to lie as the "
-                "mesh says, but PyTorch's collectives and FSDP sort the ranks, and a tensor that "
-                "they have made would be permuted. Give the mesh ascending ranks",
-                key,
+            # Sorting would be as much of a guess: a tensor does not tell which of them has made it.
+            raise UnsupportedError(
+                f"cannot checkpoint {key!r}: it is sharded over ranks that do not ascend, along "
+                f"dimension {axis} of its mesh. distribute_tensor places shards in the mesh's "
+                "order, but FSDP and the collectives in that of the ranks, so where this shard "
+                "belongs is ambiguous. Build the mesh with ascending ranks, as init_device_mesh "
+                "does, or say where the shard lies with Sharded"
             )
     coordinate = mesh.get_coordinate()
     return call(

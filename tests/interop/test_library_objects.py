@@ -99,7 +99,7 @@ def test_omegaconf_keeps_its_interpolations_and_its_flags(tmp_path):
     tc.restore(tmp_path / "ck", {"config": live})
     assert OmegaConf.to_container(live) == OmegaConf.to_container(config(2, [{"width": 3}, "???"]))
     assert OmegaConf.is_readonly(live)
-    assert tc.load(tmp_path / "ck")["config"]["model"]["rate"] == 2
+    assert tc.load(tmp_path / "ck")["config"]["model"]["rate"] == "${rate}"
 
 
 def test_training_arguments_and_configurations(tmp_path):

@@ -11,11 +11,14 @@ from typing import Any
 from torchcairn._native import classes
 from torchcairn._native.calls import call
 from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._state.kinds.configurations import as_written, is_configuration
 
 Assets = Mapping[str, Any] | Callable[[Path], object] | None
 
 
 def _by_name(assets: Assets) -> Mapping[str, Any]:
+    if is_configuration(assets):
+        return dict(as_written(assets))
     return {"": assets} if callable(assets) else assets or {}
 
 

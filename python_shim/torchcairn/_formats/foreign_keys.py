@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchcairn._state.keys import join
+from torchcairn._state.kinds.configurations import is_configuration
 from torchcairn._state.state_dicts import is_optimizer_state
 
 
@@ -21,7 +22,7 @@ def normalise_keys(state: Any, live: object = None) -> None:
 def _is_taken_as_saved(key: str, live: Any) -> bool:
     """Whether it goes to the user's code, which hands it to set_state_dict(), say."""
     for name in key.split("."):
-        if not isinstance(live, Mapping):
+        if not isinstance(live, Mapping) or is_configuration(live):
             break
         live = live.get(name)
     is_ours = isinstance(live, torch.nn.Module | torch.optim.Optimizer)

@@ -13,6 +13,7 @@ from torchcairn._native import classes, wire
 from torchcairn._native.calls import logger, run
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.keys import is_under, join
+from torchcairn._state.kinds.configurations import is_configuration
 from torchcairn._state.kinds.modules.wrappers import Names
 
 # Buffers that older releases of transformers stored, and that newer ones compute.
@@ -53,7 +54,8 @@ def parts_wanted_by(state: object) -> list[Any]:
 
 
 def _library_models(state: Any) -> Iterator[tuple[str, Any]]:
-    for key, thing in state.items() if isinstance(state, Mapping) else [("", state)]:
+    has_parts = isinstance(state, Mapping) and not is_configuration(state)
+    for key, thing in state.items() if has_parts else [("", state)]:
         model = thing
         while type(model).__name__ in (
             "DistributedDataParallel",

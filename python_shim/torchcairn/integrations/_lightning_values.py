@@ -4,6 +4,8 @@ import argparse
 import collections
 import datetime
 import decimal
+import functools
+import operator
 import pathlib
 import sys
 import uuid
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 
 from torchcairn.integrations._common import is_plain_tensor
+from torchcairn.integrations._omegaconf import with_context
 
 _TAG = "__torchcairn__"
 _SAME_WHEN_LOADED = {
@@ -64,8 +67,9 @@ def _untagged(thing: dict[str, Any], attribute_dict: type) -> Any:
         return collections.defaultdict(_FACTORIES[factory], items)
     import omegaconf  # noqa: PLC0415
 
-    if thing[_TAG] == "OmegaConf":
-        return omegaconf.OmegaConf.create(thing["contents"])
+    if thing[_TAG] in ("OmegaConf", "OmegaConf part"):
+        written, path = (thing["contents"], []) if thing[_TAG] == "OmegaConf" else thing["contents"]
+        return functools.reduce(operator.getitem, path, omegaconf.OmegaConf.create(written))
     return omegaconf.ListConfig if thing["contents"] == "ListConfig" else omegaconf.DictConfig
 
 
@@ -99,19 +103,7 @@ def _tagged(thing: Any) -> tuple[str, Any] | None:
         return None
     if thing is library.DictConfig or thing is library.ListConfig:
         return "OmegaConf class", thing.__name__
-    return ("OmegaConf", _contents(library, thing)) if library.OmegaConf.is_config(thing) else None
-
-
-def _contents(library: Any, config: Any) -> Any:
-    """As it was written, unless it refers to a larger configuration that it is a part of."""
-
-    def resolved(it: Any) -> Any:
-        try:
-            return library.OmegaConf.to_container(it, resolve=True)
-        except library.errors.OmegaConfBaseException:
-            return None
-
-    written = library.OmegaConf.to_container(config, resolve=False)
-    in_context = resolved(config)
-    is_whole = in_context is None or in_context == resolved(library.OmegaConf.create(written))
-    return written if is_whole else in_context
+    if not library.OmegaConf.is_config(thing):
+        return None
+    written, path = with_context(thing)
+    return ("OmegaConf part", [written, path]) if path else ("OmegaConf", written)

@@ -22,6 +22,7 @@ from torchcairn.integrations._common import (
     staging_for,
     warn_of_fallback,
 )
+from torchcairn.integrations._omegaconf import is_config
 
 __all__ = ["Accelerator"]
 
@@ -218,7 +219,7 @@ def _numbered(name: str, things: list[Any]) -> dict[str, Any]:
 def _has_shards(thing: Any) -> bool:
     if hasattr(thing, "state_dict"):
         thing = thing.state_dict()
-    if isinstance(thing, Mapping | list | tuple):
+    if isinstance(thing, Mapping | list | tuple) and not is_config(thing):
         return any(map(_has_shards, thing.values() if isinstance(thing, Mapping) else thing))
     return torch.is_tensor(thing) and isinstance(thing, DTensor)
 

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 import torchcairn as tc
 from torchcairn.integrations._common import check_not_saved_over, logger, warn_of_fallback
+from torchcairn.integrations._omegaconf import Unresolved, is_config
 
 _Path = str | os.PathLike[str]
 _dcp: Any = _stock
@@ -169,6 +170,7 @@ def _members(process_group: Any, no_dist: bool) -> dict[str, Any]:
 
 
 def _states_of(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    state_dict = Unresolved(state_dict) if is_config(state_dict) else state_dict
     items = sorted(state_dict.items(), key=lambda item: item[0])
     return {name: it.state_dict() if isinstance(it, Stateful) else it for name, it in items}
 
@@ -181,6 +183,7 @@ def _is_nest(thing: object) -> bool:
 
 def _places(nest: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
     """Each leaf's key, its container and its name there. The keys are those that DCP gives."""
+    nest = Unresolved(nest) if is_config(nest) else nest
     for name, item in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
         if _is_nest(item):
             yield from _places(item, f"{prefix}{name}.")

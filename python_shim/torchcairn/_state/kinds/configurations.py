@@ -1,22 +1,34 @@
-"""OmegaConf's configurations. They are restored in place, with their interpolations."""
+"""OmegaConf's configurations. They are restored in place, with their interpolations.
+
+An interpolation is stored as it was written, and never followed: a resolver may fetch a secret.
+"""
 
 import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-from torchcairn._native import values
 from torchcairn._native.constants import Form, Trait
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
-from torchcairn._state.kinds.plain import add_value
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
 
-# An entry is stored resolved, for those who read it without OmegaConf. This and the text that it
-# was written as make its type name.
+# Release 0.2.0 stored an interpolation resolved. This and the text that it was written as make the
+# type name of such a value.
 _WRITTEN_AS = "omegaconf "
+
+
+def is_configuration(thing: object) -> bool:
+    """Then reading its entries, as those of any other mapping are read, would run resolvers."""
+    library = sys.modules.get("omegaconf")
+    return library is not None and bool(library.OmegaConf.is_config(thing))
+
+
+def as_written(config: Any) -> Any:
+    """As plain containers, with the text of each interpolation."""
+    return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
 
 
 @dataclass
@@ -40,8 +52,7 @@ class Configurations(Kind):
     types = ("omegaconf.DictConfig", "omegaconf.ListConfig")
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        library = sys.modules["omegaconf"]
-        written = library.OmegaConf.to_container(thing, resolve=False)
+        written = as_written(thing)
         if not written or not isinstance(written, dict) or set(map(type, written)) - {str, int}:
             refill = functools.partial(_refill, thing)
             node = walk.add_receiver(thing, written, key, refill)
@@ -56,22 +67,8 @@ class Configurations(Kind):
                 child = walk.add_receiver(None, entry, join(key, name), put)
                 if walk.restoring and (target := walk.nodes[child].target):
                     walk.nodes[child].target = target._replace(template=_Entry(entry))
-                elif library.OmegaConf.is_interpolation(thing, name):
-                    child = add_value(walk, _resolved(thing, name, entry), None)
-                    walk.nodes[child].type_name = _WRITTEN_AS + entry
             walk.link(node, name, child)
         return node
-
-
-def _resolved(config: Any, name: Any, written: str) -> Any:
-    library = sys.modules["omegaconf"]
-    try:
-        value = config[name]
-        is_nested = library.OmegaConf.is_config(value)
-        value = library.OmegaConf.to_container(value, resolve=True) if is_nested else value
-    except library.errors.OmegaConfBaseException:
-        return written
-    return value if values.is_plain(value) else written
 
 
 def _unlocked(config: Any) -> Any:
@@ -86,6 +83,10 @@ def _put(config: Any, name: Any, value: Any) -> None:
 
 def _refill(config: Any, saved: Any) -> None:
     with _unlocked(config):
-        add = config.update if hasattr(type(config), "keys") else config.extend
-        config.clear()
-        add(saved)
+        if hasattr(type(config), "keys"):
+            for name in list(config):  # clear() would read each entry.
+                del config[name]
+            config.update(saved)
+        else:
+            config.clear()
+            config.extend(saved)

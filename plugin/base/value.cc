@@ -28,6 +28,16 @@ std::string list_text(const Value& value) {
 
 }  // namespace
 
+// If memory runs out in the copy constructor of libstdc++'s variant, its destructor crashes.
+Value::Value(const Value& other) : type_(other.type_) {
+  std::visit([this](auto copy) { data_.emplace<decltype(copy)>(std::move(copy)); }, other.data_);
+}
+
+Value& Value::operator=(const Value& other) {
+  if (this != &other) *this = Value(other);
+  return *this;
+}
+
 // An integer past 64 signed bits is hexadecimal text of the type "int".
 Value Value::of_unsigned(uint64_t number) {
   if (std::in_range<int64_t>(number)) return static_cast<int64_t>(number);

@@ -24,6 +24,12 @@ class TORCHCAIRN_API Value {
   using Items = std::vector<std::pair<std::string, Value>>;
 
   Value() = default;
+  Value(const Value& other);
+  Value(Value&& other) noexcept = default;
+  Value& operator=(const Value& other);
+  Value& operator=(Value&& other) noexcept = default;
+  ~Value() = default;
+
   Value(std::same_as<bool> auto flag) : data_(flag) {}
   Value(std::signed_integral auto number) : data_(static_cast<int64_t>(number)) {}
   template <std::unsigned_integral Int>

@@ -185,6 +185,13 @@ TEST_F(Limits, ASavePastThemCommitsNothing) {
   EXPECT_EQ(number_at(path_), 7);
 }
 
+TEST_F(Limits, AValueThatCannotBeCopiedEndsNoProcess) {
+  expect_under_cap([] {
+    const Value large = Value::list(Value::List(8'000'000));
+    EXPECT_THROW(std::ignore = Value(large), std::bad_alloc);
+  });
+}
+
 TEST_F(Limits, OfOtherFormats) {
   const std::string file = directory_ / "x.safetensors";
   const auto write_header = [&](const std::string& header) {

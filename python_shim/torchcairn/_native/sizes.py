@@ -55,8 +55,11 @@ class _Meter:
         if kinds == {float}:
             return 0, 8 * count
         self._checked(count, 0)
-        if kinds in ({int}, {type(None)}):
-            return count, count
+        if kinds == {type(None)}:
+            return count, 2 * count
+        if kinds == {int}:  # A byte holds seven bits, and one is the sign.
+            bits = count + sum(map(int.bit_length, itertools.chain(*parts)))
+            return count, max(count, bits // 7)
         if kinds <= _UNTYPED_SCALARS:
             nones = sum(it is None for it in itertools.chain(*parts)) if type(None) in kinds else 0
             fields, size = self._checked(2 * count - nones, 4 * count - 2 * nones)

@@ -99,18 +99,31 @@ def _is_numpy(value: object) -> bool:
     return numpy is not None and (type(value) is numpy.ndarray or isinstance(value, numpy.generic))
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:  # noqa: PLR0911 - One for each sort.
+def is_plain(value: Any) -> bool:
     """Whether it can be stored as one value."""
+    return type(value) in SCALAR_TYPES or _is_plain(value, 0, set())
+
+
+def _are_plain(container: Any, depth: int, passed: set[tuple[int, int]]) -> bool:
+    """`passed` has the ids and depths of plain containers, which sharing may lead to many times."""
+    if (id(container), depth) in passed:
+        return True
+    for items in (container, container.values()) if isinstance(container, dict) else (container,):
+        are_scalars = set(map(type, items)) <= SCALAR_TYPES
+        if not are_scalars and not all(_is_plain(it, depth + 1, passed) for it in items):
+            return False
+    passed.add((id(container), depth))
+    return True
+
+
+def _is_plain(value: Any, depth: int, passed: set[tuple[int, int]]) -> bool:  # noqa: PLR0911
     kind = type(value)
     if kind in SCALAR_TYPES:
         return True
     if depth > 12:  # Also ends a cycle.
         return False
-    if isinstance(value, dict):
-        return all(is_plain(item, depth + 1) for item in itertools.chain(value, value.values()))
-    if kind in (list, tuple, set, frozenset):
-        are_scalars = set(map(type, value)) <= SCALAR_TYPES
-        return are_scalars or all(is_plain(item, depth + 1) for item in value)
+    if isinstance(value, dict) or kind in (list, tuple, set, frozenset):
+        return _are_plain(value, depth, passed)
     if _is_numpy(value):
         return not value.dtype.hasobject and value.dtype.fields is None
     if kind in (datetime.time, datetime.datetime):

@@ -387,5 +387,17 @@ TEST_F(StateTest, AManagerResumesInsideAnEpoch) {
   EXPECT_FAILS(second.save(1), InvalidArgumentError, "read_only");
 }
 
+TEST_F(StateTest, WhatIsPastALimitIsRefusedBeforeItIsConverted) {
+  std::vector<std::vector<uint8_t>> rows(33, std::vector<uint8_t>(1'000'000));
+  EXPECT_FAILS(save(path, {{"rows", &rows}}), UnsupportedError, "'rows': plain values may take");
+  EXPECT_FAILS(to_value(std::vector<float>(34'000'000)), UnsupportedError, "256");
+
+  // Each level is kept, so that no destructor has to recurse through all.
+  std::vector<State> levels = {at::ones(1)};
+  while (levels.size() < 100'000) levels.push_back(State::list({levels.back()}));
+  EXPECT_FAILS(save(path, levels.back()), UnsupportedError, "more than 200 levels");
+  while (!levels.empty()) levels.pop_back();
+}
+
 }  // namespace
 }  // namespace torchcairn::test

@@ -1,5 +1,7 @@
 #include "manager/persister.h"
 
+#include <unistd.h>
+
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/background.h"
@@ -26,12 +28,13 @@ void persist_step(Tiers& tiers, const NodeStep& step, const std::optional<Positi
 struct Persister::Unheard {
   Unheard() = default;
   ~Unheard() {
-    if (!message.empty()) log_lost_save(message);
+    if (!message.empty() && getpid() == process) log_lost_save(message);
   }
   Unheard(const Unheard&) = delete;
   Unheard& operator=(const Unheard&) = delete;
 
   std::string message;
+  pid_t process = getpid();  // A forked child has lost nothing.
 };
 
 void Persister::reset(std::optional<Position> parent) {

@@ -83,7 +83,7 @@ TORCHCAIRN_API State load_inference(const std::string& path, const LoadOptions& 
 // The verified contents of a side file.
 TORCHCAIRN_API std::string load_asset(const std::string& path, const std::string& name);
 
-// Reads no tensor data.
+// Reads no weights.
 TORCHCAIRN_API CheckpointInfo inspect(const std::string& path);
 
 // Reads and checks every byte. Throws CorruptionError.

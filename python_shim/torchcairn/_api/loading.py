@@ -114,7 +114,7 @@ class CheckpointInfo:
 
 
 def inspect(path: StrPath, *, step: Step = "latest") -> CheckpointInfo:
-    """Describes what a checkpoint holds. It reads no tensor data."""
+    """Describes what a checkpoint holds. It reads no weights."""
     return info_of(open_source(path, step))
 
 

@@ -1,10 +1,14 @@
 // A program without Python, which takes turns with the Python tests. See main() for its commands.
 #include <ATen/Parallel.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/csrc/jit/serialization/import.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <iostream>
 
 #include "models.h"
@@ -50,6 +54,35 @@ void call_methods(const std::string& file, const std::string& argument, const Ar
       throw;
     }
   }
+}
+
+// Lets a background save fail, as on a full disk, and ends in the way that `how` names.
+void lose_save(const std::string& path, const std::string& how) {
+  const rlimit limit = {1 << 16, 1 << 16};
+  if (std::signal(SIGXFSZ, SIG_IGN) == SIG_ERR || setrlimit(RLIMIT_FSIZE, &limit) != 0)
+    throw std::runtime_error("cannot limit the size of files");
+  const at::Tensor large = at::ones(1 << 20);
+  if (how == "handle") {
+    save_async(path, large);
+  } else if (how == "static-manager") {
+    static Manager manager(path, large);
+    manager.save(1);
+  } else if (how == "heard") {
+    Manager manager(path, large);
+    manager.save(1);
+    try {
+      manager.wait();
+    } catch (const StorageError& error) {
+      std::cout << error.what() << '\n';
+    }
+  } else {
+    Manager(path, large).save(1);
+  }
+  if (how != "fork") return;
+  if (fork() == 0) return;
+  int status = -1;
+  wait(&status);
+  std::cout << "the child's status is " << status << '\n';
 }
 
 constexpr int kRanks = 2;
@@ -106,6 +139,8 @@ int main(int argc, char** argv) {
       call_methods(given.at(1), given.at(2), {given.begin() + 3, given.end()});
     } else if (command == "save-and-leave") {
       torchcairn::save_async(given.at(1), at::ones(8 << 20));
+    } else if (command == "lose-save") {
+      lose_save(given.at(1), given.at(2));
     } else if (command == "reshard") {
       reshard(given.at(1), given.at(2), given.at(3), std::stoi(given.at(4)));
     } else if (command == "call-on-rank") {

@@ -1,6 +1,7 @@
 #include <random>
 
 #include "layout/box.h"
+#include "layout/box_index.h"
 #include "layout/coverage.h"
 #include "layout/sharding.h"
 #include "support.h"
@@ -117,6 +118,31 @@ TEST(Coverage, AgreesWithCounting) {
     EXPECT_TRUE(fault->kind == CoverageFault::Kind::kGap ? holders == 0 : holders > 1);
   }
   EXPECT_GT(whole_covers, 100);
+}
+
+TEST(BoxIndex, FindsWhatTryingEachBoxFinds) {
+  std::mt19937 random(1);  // NOLINT(*-random-generator-seed)
+  const auto draw = [&] {
+    Box box;
+    for (const int longest : {3, 40, 10}) {
+      box.origin.push_back(std::uniform_int_distribution(0, 40)(random));
+      box.shape.push_back(std::uniform_int_distribution(0, longest)(random));
+    }
+    return box;
+  };
+  for (const size_t count : {0, 1, 9, 1000}) {
+    std::vector<Block> blocks(count);
+    for (Block& block : blocks) block.box = draw();
+    const BoxIndex index = BoxIndex::of(blocks);
+    for (int round = 0; round < 100; ++round) {
+      const Box wanted = draw();
+      std::vector<size_t> expected;
+      for (size_t i = 0; i < count; ++i) {
+        if (intersect(blocks[i].box, wanted)) expected.push_back(i);
+      }
+      EXPECT_EQ(index.meeting(wanted), expected);
+    }
+  }
 }
 
 }  // namespace

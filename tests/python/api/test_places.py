@@ -1,6 +1,7 @@
 """Checkpoints that are reached through links, or that cannot be written to."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,3 +76,36 @@ def test_every_reader_works_where_nothing_can_be_written(public_path):
         """,
         path,
     )
+
+
+@pytest.mark.parametrize(
+    "url", ["az://box/run", "https://me:hunter2@host/run", "simplecache::s3://box/run"]
+)
+@pytest.mark.parametrize("as_path", [Path, lambda url: Path(url).resolve()])
+def test_a_collapsed_url_of_any_scheme_is_no_local_folder(tmp_path, monkeypatch, url, as_path):
+    monkeypatch.chdir(tmp_path)
+    tc.save("source", {"w": torch.ones(1)})
+    calls = [
+        lambda path: tc.save(path, 1),
+        lambda path: tc.save_async(path, 1).wait(),
+        lambda path: tc.Manager(path, {}),
+        lambda path: tc.Manager("run", {}, node_directory=path),
+        lambda path: tc.Checkpoint().save(path),
+        lambda path: tc.export("source", path),
+        lambda path: tc.convert("source", path / "a.pt", to="torch"),
+        tc.load,
+    ]
+    for call in calls:
+        with pytest.raises(tc.InvalidArgumentError, match="Pass a URL as a string") as raised:
+            call(as_path(url))
+        assert "hunter2" not in str(raised.value)
+    assert not list(tmp_path.glob("*:"))
+
+
+def test_a_local_folder_may_be_named_like_a_scheme(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tc.Manager("./az:/run", {"x": 1}) as manager:
+        manager.save(1)
+    assert tc.load(tmp_path / "az:/run") == tc.load(manager.path(1)) == {"x": 1}
+    with pytest.raises(tc.InvalidArgumentError, match=r"write '\./az:/'"):
+        tc.save("az:/other", 1)

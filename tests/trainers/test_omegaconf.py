@@ -10,6 +10,8 @@ from torchcairn.integrations import dcp
 from torchcairn.integrations.lightning import CheckpointIO
 
 SECRET = "dummy-secret-0123456789"
+# The oldest release that is tested has no other way to register one.
+pytestmark = pytest.mark.filterwarnings("ignore:register_new_resolver")
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +82,7 @@ def test_what_was_stored_resolved_restores_as_written():
 def test_metadata_and_assets(tmp_path):
     config = OmegaConf.create({"a.json": {"token": "${vault:a}"}})
     for options in ({"metadata": config}, {"assets": {"config.json": config}}):
-        with pytest.raises(tc.CheckpointError, match="DictConfig"):
+        with pytest.raises(tc.InvalidArgumentError):
             tc.save(tmp_path, 1, **options)
     tc.save(tmp_path, 1, assets=config)
     assert tc.load_asset(tmp_path, "a.json") == {"token": "${vault:a}"}

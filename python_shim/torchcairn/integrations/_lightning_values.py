@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchcairn.integrations._common import is_plain_tensor
-from torchcairn.integrations._omegaconf import with_context
+from torchcairn.integrations._omegaconf import is_config, with_context
 
 _TAG = "__torchcairn__"
 _SAME_WHEN_LOADED = {
@@ -99,11 +99,10 @@ def _tagged(thing: Any) -> tuple[str, Any] | None:
     for name, factory in _FACTORIES.items() if type(thing) is collections.defaultdict else ():
         if thing.default_factory is factory:
             return "defaultdict", [name, dict(thing)]
-    if (library := sys.modules.get("omegaconf")) is None:
-        return None
-    if thing is library.DictConfig or thing is library.ListConfig:
+    library = sys.modules.get("omegaconf")
+    if library is not None and (thing is library.DictConfig or thing is library.ListConfig):
         return "OmegaConf class", thing.__name__
-    if not library.OmegaConf.is_config(thing):
+    if not is_config(thing):
         return None
     written, path = with_context(thing)
     return ("OmegaConf part", [written, path]) if path else ("OmegaConf", written)

@@ -327,3 +327,14 @@ def test_containers_of_namespaces_keep_their_class(tmp_path):
     loaded = CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")
     assert loaded == saved
     assert (loaded["last"].maxlen, type(loaded["named"])) == (3, collections.OrderedDict)
+
+
+def test_a_private_checkpoint_stays_so_when_the_other_format_replaces_it(tmp_path):
+    path, plugin = tmp_path / "last.ckpt", CheckpointIO()
+    torch.save({"epoch": 0}, path)
+    path.chmod(0o600)
+    plugin.save_checkpoint({"epoch": 1}, path)
+    plugin.wait()
+    assert (tc.standing(path), path.stat().st_mode & 0o077) == ("committed", 0)
+    plugin.save_checkpoint({"only_a_pickle": slice(1)}, path)
+    assert (path.is_file(), path.stat().st_mode & 0o077) == (True, 0)

@@ -390,7 +390,7 @@ TEST_F(StateTest, AManagerResumesInsideAnEpoch) {
 TEST_F(StateTest, WhatIsPastALimitIsRefusedBeforeItIsConverted) {
   std::vector<std::vector<uint8_t>> rows(33, std::vector<uint8_t>(1'000'000));
   EXPECT_FAILS(save(path, {{"rows", &rows}}), UnsupportedError, "'rows': plain values may take");
-  EXPECT_FAILS(to_value(std::vector<float>(34'000'000)), UnsupportedError, "256");
+  EXPECT_FAILS(to_value(std::vector<float>(34'000'000)), UnsupportedError, "bulk data");
 
   // Each level is kept, so that no destructor has to recurse through all.
   std::vector<State> levels = {at::ones(1)};

@@ -31,7 +31,7 @@ def test_every_public_python_name_is_listed_once():
 @pytest.mark.parametrize("header", HEADERS, ids=lambda header: header.name)
 def test_every_public_cpp_function_and_type_is_listed(header):
     """A cruder reading of the header than the site's: what starts a line outside private parts."""
-    hidden = r"^namespace (?!torchcairn ).*?^\}|^( *) private:.*?^\1\};|//.*?$"
+    hidden = r"^namespace (?!torchcairn ).*?^\}  // namespace|^( *) private:.*?^\1\};|//.*?$"
     public = re.sub(hidden, "", header.read_text(), flags=re.DOTALL | re.MULTILINE)
     types = re.findall(r"(?m)(?:class|struct|^using) (?:TORCHCAIRN_API )?(\w+) [{:=]", public)
     functions = re.findall(r"(?m)^(?:  )?(?!return )[\w\[][^=(\n]* (\w+\()", public)

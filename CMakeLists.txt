@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(torchcairn VERSION 0.2.0 LANGUAGES C CXX)
+project(torchcairn VERSION 0.3.0 LANGUAGES C CXX)
 
 option(TORCHCAIRN_DEVELOPER "Build the tests and benchmarks" OFF)
 option(TORCHCAIRN_WERROR "Make the compiler's warnings errors" ${TORCHCAIRN_DEVELOPER})

@@ -14,6 +14,7 @@ from harness import (
     Contender,
     Result,
     Tensors,
+    as_model_and_optimizer,
     check_equal,
     clear,
     drop_from_cache,
@@ -100,15 +101,7 @@ def many(folder: Path, where: str, peers: list[Peer], rounds: int) -> Iterator[R
 def stall(folder: Path, where: str, peers: list[Peer], rounds: int) -> Iterator[Result]:
     """How long training is held up, from the second save on."""
     tensors = gpt2_with_moments()
-    model = torch.nn.ParameterList(
-        tensor for key, tensor in tensors.items() if key.startswith("model.")
-    )
-    optimizer = torch.optim.AdamW(model.parameters())
-    for parameter, key in zip(model, tensors, strict=False):
-        moments = {
-            name: tensors[key.replace("model", name, 1)] for name in ("exp_avg", "exp_avg_sq")
-        }
-        optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
+    model, optimizer = as_model_and_optimizer(tensors)
     state = {"model": model, "optimizer": optimizer}
     buffers = [torch.zeros_like(tensor) for tensor in tensors.values()]
     writer = dcp.FileSystemWriter(folder / "DCP", cache_staged_state_dict=False)

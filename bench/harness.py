@@ -87,6 +87,20 @@ def gpt2_with_moments(layers: int = 12) -> Tensors:
     }
 
 
+def as_model_and_optimizer(tensors: Tensors) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    """Live objects that have the memory of `gpt2_with_moments()`."""
+    model = torch.nn.ParameterList(
+        tensor for key, tensor in tensors.items() if key.startswith("model.")
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+    for parameter, key in zip(model, tensors, strict=False):
+        moments = {
+            name: tensors[key.replace("model", name, 1)] for name in ("exp_avg", "exp_avg_sq")
+        }
+        optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
+    return model, optimizer
+
+
 def uniform(count: int, size: int) -> Tensors:
     """`count` tensors of `size` bytes."""
     return {f"layer{i // 10}.tensor{i % 10}": random_tensor(size // 4) for i in range(count)}

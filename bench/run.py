@@ -10,6 +10,7 @@ from pathlib import Path
 import cases
 import models
 from peers import all_peers
+from replicas import replicas
 from resharding import resharding
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
@@ -20,6 +21,7 @@ CASES = {
     "load": (cases.large_load, ("disk", "tmpfs")),
     "many": (cases.many, ("disk", "tmpfs")),
     "stall": (cases.stall, ("tmpfs",)),
+    "replicas": (replicas, ("tmpfs",)),
     "resharding": (resharding, ("tmpfs",)),
     "memory": (cases.memory, ("disk",)),
     "scaling": (cases.scaling, ("disk",)),

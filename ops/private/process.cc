@@ -1,8 +1,6 @@
-// What belongs to the process as a whole: its log, its devices, its limits, its exit and its
-// signals.
+// What belongs to the process as a whole: its log, its devices, its exit and its signals.
 #include <ATen/Context.h>
 
-#include "base/limits.h"
 #include "base/log.h"
 #include "base/process_local.h"
 #include "checkpoint/background.h"
@@ -66,15 +64,6 @@ bool is_in_use(const std::string& name) {
       .hasPrimaryContext(device.index());
 }
 
-c10::Dict<std::string, int64_t> limits() {
-  c10::Dict<std::string, int64_t> numbers;
-  numbers.insert("Limit.FIELDS", static_cast<int64_t>(kMaxFields));
-  numbers.insert("Limit.NODES", static_cast<int64_t>(kMaxNodes));
-  numbers.insert("Limit.VALUE_DEPTH", static_cast<int64_t>(kMaxValueDepth));
-  numbers.insert("Limit.PIECES", static_cast<int64_t>(kMaxPiecesPerTensor));
-  return numbers;
-}
-
 struct Process : torch::CustomClassHolder {};
 
 }  // namespace
@@ -82,7 +71,6 @@ struct Process : torch::CustomClassHolder {};
 void define_process(torch::Library& library) {
   library.class_<Process>("_Process")
       .def_static("queue_logs", queue_logs)
-      .def_static("limits", limits)
       .def_static("is_in_use", is_in_use)
       .def_static("take_logs", take_logs)
       .def_static("finish_saves", [] { return task(finish_for_exit); })

@@ -38,6 +38,10 @@ c10::Dict<std::string, int64_t> constants() {
   add("Occasion.ASKED", FollowerCore::Occasion::kAsked);
   add("Occasion.POLL", FollowerCore::Occasion::kPoll);
   add("Limit.PLAIN_BYTES", kMaxSectionBytes);
+  add("Limit.FIELDS", kMaxFields);
+  add("Limit.NODES", kMaxNodes);
+  add("Limit.VALUE_DEPTH", kMaxValueDepth);
+  add("Limit.PIECES", kMaxPiecesPerTensor);
   return numbers;
 }
 

@@ -171,15 +171,10 @@ void add_additions(Describer& describer, NodeId owner, const std::string& key, c
                    Accept accept) {
   const bool is_empty = added.items().empty();
   if (is_empty && !describer.is_restoring()) return;
-  Node annex{.kind = NodeKind::kDict,
-             .type_name = std::string(kAnnexType),
-             .traits = {.fixed = true, .identity = true, .optional = true}};
-  if (!is_empty && describer.is_restoring()) {
-    annex.value = formatted(
-        "the checkpoint lacks what a subclass adds in the save() of {}, which stays as it is",
-        key_text(key));
-  }
-  const NodeId node = describer.graph().add(std::move(annex));
+  const NodeId node =
+      describer.graph().add({.kind = NodeKind::kDict,
+                             .type_name = std::string(kAnnexType),
+                             .traits = {.fixed = true, .identity = true, .optional = is_empty}});
   describer.graph().link(owner, "_archive", node);
   describer.graph().link(node, "added",
                          describer.add_receiver(added, join_keys(key, "_archive.added"),

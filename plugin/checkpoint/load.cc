@@ -4,7 +4,9 @@
 #include <array>
 
 #include "base/text.h"
+#include "graph/exclusion.h"
 #include "graph/inference.h"
+#include "graph/ranks.h"
 #include "graph/saved_view.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -121,7 +123,9 @@ Loaded load_state(const SourceOpener& open, const KeyChoice& keys, const IoOptio
   return with_source(open, [&](Source& source) {
     const KeyChoice plain = keys.resolved(source.graph());
     source.check_readable(plain.selection());
-    return read_part(source, chosen_part(source.graph(), plain), options, make_array);
+    Graph part = chosen_part(source.graph(), plain);
+    check_nothing_left_out(part);
+    return read_part(source, std::move(part), options, make_array);
   });
 }
 
@@ -168,8 +172,10 @@ Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options
                                            key_text(key), view.describe(id)));
     }
     Node root{.kind = NodeKind::kModule, .value = view.module_versions(key)};
-    return read_part(source, flat_part(view, view.flat_entries(key), key, std::move(root)),
-                     options.io, make_array);
+    Graph part = flat_part(view, view.flat_entries(key), key, std::move(root));
+    check_nothing_left_out(part, key);
+    check_is_one_model(part, key);
+    return read_part(source, std::move(part), options.io, make_array);
   });
 }
 

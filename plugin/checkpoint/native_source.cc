@@ -9,6 +9,7 @@
 #include "format/hash.h"
 #include "format/names.h"
 #include "layout/box.h"
+#include "layout/box_index.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -107,9 +108,9 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
 std::set<uint32_t> NativeSource::files_for(std::span<const ReadRequest* const> requests) {
   std::set<uint32_t> needed;
   for (const ReadRequest* request : requests) {
+    const BoxIndex blocks = BoxIndex::of(request->blocks);
     for (const Piece& piece : manifest_.pieces(request->tensor)) {
-      const auto meets = [&](const Block& it) { return intersect(piece.box, it.box).has_value(); };
-      if (!needed.contains(piece.file) && std::ranges::any_of(request->blocks, meets))
+      if (!needed.contains(piece.file) && !blocks.meeting(piece.box).empty())
         needed.insert(piece.file);
     }
   }

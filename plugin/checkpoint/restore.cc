@@ -23,6 +23,7 @@ MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request)
                         .within = request.within,
                         .cast = options.cast,
                         .by_name = request.by_name,
+                        .predates_annexes = source.summary().producer == "torchcairn 0.1.0",
                         .rank = options.group ? options.group->rank() : request.rank,
                         .world_size = options.group ? options.group->size() : request.world_size,
                         .is_collective = options.group != nullptr,

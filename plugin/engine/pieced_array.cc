@@ -6,7 +6,8 @@ namespace torchcairn {
 
 void PiecedArray::transfer(const Box& region, const HostView& host, const auto& copy) const {
   const Shape zero(shape().size(), 0);
-  for (const Part& part : parts_) {
+  for (const size_t found : index_.meeting(region)) {
+    const Part& part = parts_[found];
     if (const std::optional<Box> common = intersect(part.box, region)) {
       const Box inside = translate(*common, part.box.origin, zero);
       copy(*part.array, inside, host.from(translate(*common, region.origin, zero).origin));

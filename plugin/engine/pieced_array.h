@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/array.h"
+#include "layout/box_index.h"
 
 namespace torchcairn {
 
@@ -17,7 +18,8 @@ class PiecedArray final : public Array {
   PiecedArray(Shape whole_shape, std::shared_ptr<Array> carrier, std::vector<Part> parts)
       : Array(carrier->dtype(), std::move(whole_shape)),
         carrier_(std::move(carrier)),
-        parts_(std::move(parts)) {}
+        parts_(std::move(parts)),
+        index_(BoxIndex::of(parts_)) {}
 
   Array& carrier() const { return *carrier_; }
   const std::vector<Part>& parts() const { return parts_; }
@@ -36,6 +38,7 @@ class PiecedArray final : public Array {
 
   std::shared_ptr<Array> carrier_;
   std::vector<Part> parts_;
+  BoxIndex index_;
 };
 
 }  // namespace torchcairn

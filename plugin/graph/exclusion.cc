@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "graph/fit.h"
 #include "graph/marks.h"
 #include "graph/optimizers.h"
 #include "torchcairn/errors.h"
@@ -83,6 +84,15 @@ std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes,
     }
   }
   return {idle.begin(), idle.end()};
+}
+
+void check_nothing_left_out(const Graph& part, std::string_view key) {
+  if (std::ranges::count(part.nodes, kRefusedType, &Node::type_name) == 0) return;
+  for (const KeyEntry& entry : walk_keys(part)) {
+    if (part.nodes[entry.node].type_name != kRefusedType) continue;
+    throw UnsupportedError(
+        formatted("cannot read {}: {}", key_text(join_keys(key, entry.key)), kLeftOutOfSave));
+  }
 }
 
 void refuse_idle(std::string_view option, const std::vector<std::string>& idle,

@@ -1,4 +1,4 @@
-// Leaves keys out of a live graph, and finds names that lead to no key.
+// Keys that are left out of a graph, and names that lead to no key.
 #pragma once
 
 #include "graph/keys.h"
@@ -16,6 +16,10 @@ enum class Growth : uint8_t { kNone, kExpected };
 std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes, const Graph& graph,
                                        const std::vector<KeyEntry>& entries,
                                        Growth growth = Growth::kNone);
+
+// For a reader that has no live state to leave alone. Throws UnsupportedError if the save had to do
+// without something in `part`, which lies under `key`.
+void check_nothing_left_out(const Graph& part, std::string_view key = {});
 
 // Throws InvalidArgumentError for the first, if there is any.
 void refuse_idle(std::string_view option, const std::vector<std::string>& idle,

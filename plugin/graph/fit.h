@@ -25,7 +25,7 @@ constexpr std::string_view kStaysOnMeta =
     "it is on the meta device and in no state dict, so it would stay there. Build the model under "
     "`with torchcairn.empty_parameters():` instead, or exclude it and make it yourself";
 constexpr std::string_view kLeftOutOfSave =
-    "it could not be stored, so this step was saved without it. Exclude it, or restore another "
+    "it could not be stored, so this step was saved without it. Exclude it, or take another "
     "step";
 
 }  // namespace torchcairn

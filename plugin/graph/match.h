@@ -54,6 +54,7 @@ struct MatchOptions {
   bool cast = false;
   // For a flat checkpoint, also tries each module's tensors by their names within the module.
   bool by_name = false;
+  bool predates_annexes = false;  // The checkpoint is from release 0.1.0.
   int rank = 0;
   int world_size = 1;
   bool is_collective = false;    // Whether all ranks will compare their unused keys.

@@ -137,9 +137,11 @@ bool Matcher::may_go_without(EntryId id) const {
   const KeyEntry& entry = live_entries_[id];
   if (id == 0) return false;
   const EntryId parent = saved_.find(live_entries_[entry.parent].key);
-  if (live_node(id).is_annex() && live_node(id).value.kind() == Value::Kind::kString &&
+  if (options_.predates_annexes && live_node(id).is_annex() && !live_node(id).traits.optional &&
       parent != kNoId) {
-    log_warning(live_node(id).value.as_string());
+    log_warning(
+        formatted("release 0.1.0 never stored {}, so it keeps its live state", quote(entry.key)));
+    return true;
   }
   if (!live_node(entry.parent).has_as_extra(*entry.edge)) return live_node(id).traits.optional;
   return parent == kNoId || !lacked_attribute(saved_.node(parent).value, entry.edge->name);

@@ -15,7 +15,6 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import torchcairn as tc
 from helpers import ROOT, assert_same, small_model
-from ranks import run_ranks
 
 
 def test_what_the_first_release_stored_restores_strictly():
@@ -132,17 +131,21 @@ def test_metrics_that_the_live_state_lacks_are_reported(tmp_path):
         tc.restore(tmp_path / "ck", {"tracker": live})
 
 
-def save_a_sum(rank, path):
-    (metric := torchmetrics.SumMetric()).update(rank + 1)
-    tc.save(path, {"sum": metric})
+def test_a_llama_is_restored_without_being_initialized(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
+    tc.save(tmp_path / "ck", saved := transformers.LlamaForCausalLM(config))
+    with torch.device("meta"):
+        live = transformers.LlamaForCausalLM(config)
+    with pytest.raises(tc.MismatchError, match=r"rotary_emb\.inv_freq.*empty_parameters"):
+        tc.restore(tmp_path / "ck", live)
 
-
-def test_a_metric_from_another_number_of_ranks_says_that_it_keeps_its_counts(tmp_path, caplog):
-    run_ranks(2, save_a_sum, tmp_path / "ck")
-    (live := torchmetrics.SumMetric()).update(7)
-    tc.restore(tmp_path / "ck", {"sum": live})
-    assert live.compute() == 7
-    assert "'sum' were saved on another number of ranks" in caplog.text
+    with tc.empty_parameters():
+        live = transformers.LlamaForCausalLM(config)
+    assert all(it.is_meta for it in live.parameters())
+    tc.restore(tmp_path / "ck", live)
+    tokens = torch.arange(5)[None]
+    assert_same(live(tokens).logits, saved(tokens).logits)
 
 
 def test_a_quantized_model_is_materialised_from_the_meta_device(tmp_path):

@@ -36,6 +36,19 @@ def written(name="key"):
     }
 
 
+class Tuned(torch.optim.SGD):
+    pass
+
+
+class Table(dict):
+    pass
+
+
+def holding(owner, config):
+    owner.config = config
+    return owner
+
+
 def assert_no_secret(folder):
     files = [it for it in folder.rglob("*") if it.is_file()]
     assert files
@@ -49,6 +62,8 @@ def assert_no_secret(folder):
         lambda config: {"config": config},
         lambda config: {"box": tc.Value(config)},
         lambda config: tc.Checkpoint(config=config),
+        lambda config: {"opt": holding(Tuned([torch.zeros(1)]), config)},
+        lambda config: {"table": holding(Table(), config)},
     ],
 )
 def test_a_configuration_is_saved_and_restored_as_written(tmp_path, state_of):

@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
+#include "graph/exclusion.h"
 #include "graph/ranks.h"
 #include "interop/foreign_source.h"
 #include "interop/hub/configs.h"
@@ -154,6 +155,7 @@ Graph Conversion::choose_part() {
   }
   for (const auto& [key, reason] : source_.stand_ins()) keys.exclude.push_back(key);
   Graph part = chosen_part(saved, keys);
+  check_nothing_left_out(part, weights_key_);
   if (options_.for_inference) check_is_one_model(part, weights_key_);
   return part;
 }

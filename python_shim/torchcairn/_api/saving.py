@@ -22,6 +22,7 @@ from torchcairn._native import classes, tracing, values, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
 from torchcairn._native.choices import Exclusions
 from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.sizes import check_values
 from torchcairn._state.live import with_state
 
 
@@ -42,6 +43,7 @@ def save_state(
 
     def add_extras() -> None:
         prepare()
+        check_values([metadata], "the metadata")
         if not values.is_plain(metadata):
             raise InvalidArgumentError("metadata must be plain values, lists and dicts")
         call(arguments.set_metadata, wire.encode(metadata))

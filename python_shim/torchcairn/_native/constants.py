@@ -5,7 +5,7 @@ from typing import TypeVar
 from torchcairn._native import classes
 
 _Class = TypeVar("_Class", bound=type)
-_DEFINED = classes.Constants.numbers() | classes.Process.limits() | classes.Constants.type_names()
+_DEFINED = classes.Constants.numbers() | classes.Constants.type_names()
 
 
 def _from_native(holder: _Class) -> _Class:

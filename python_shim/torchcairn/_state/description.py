@@ -1,7 +1,7 @@
 """Live state as a graph, with the means to hand restored results back."""
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,14 @@ def too_many_nodes(key: str = "") -> UnsupportedError:
         f"cannot checkpoint {key or 'the state'!r}: a state may have {Limit.NODES} containers, "
         "tensors and values. Keep bulk data in a few large tensors"
     )
+
+
+def check_children(items: Collection[Any], key: str) -> None:
+    """Saves a walk from finding out one item at a time that there are too many."""
+    if len(items) > Limit.NODES and (
+        len(items) > MOST_CHILDREN or len(set(map(id, items))) > Limit.NODES
+    ):
+        raise too_many_nodes(key)
 
 
 class Target(NamedTuple):

@@ -69,11 +69,8 @@ TEST_F(Trainer, WhatASubmoduleAddsToItsArchiveIsKept) {
   EXPECT_EQ(load_inference(path).items().size(),
             load_inference(directory / "without").items().size());
 
-  std::vector<std::string> warnings;
-  set_log_callback([&](LogLevel, const std::string& line) { warnings.emplace_back(line); });
-  restore(directory / "without", other);
-  set_log_callback(nullptr);
-  EXPECT_THAT(warnings, Contains(HasSubstr("what a subclass adds")));
+  EXPECT_THAT([&] { restore(directory / "without", other); },
+              testing::ThrowsMessage<MismatchError>(HasSubstr("head._archive")));
 }
 
 // With its own state, and LibTorch's own way to write that.

@@ -40,7 +40,7 @@ def test_write_and_read_leave_the_counter_alone(path, tmp_path):
 def test_the_counter_alone_is_no_match(tmp_path):
     path = tc.Checkpoint(a=torch.ones(1)).save(tmp_path / "ck")
     with pytest.raises(tc.MismatchError, match="nothing was restored"):
-        tc.Checkpoint(x=torch.zeros(1)).restore(path).assert_nontrivial_match()
+        tc.Checkpoint(x=torch.zeros(1)).restore(path, strict=False).assert_nontrivial_match()
 
 
 def test_a_failed_save_does_not_count(tmp_path):
@@ -112,7 +112,7 @@ def test_a_flat_checkpoint_matches_by_name(path):
     assert status.unused == ["spare"]
     assert_same(model.state_dict(), saved)
 
-    status = tc.Checkpoint(a=small_model(1), b=small_model(1)).read(path)
+    status = tc.Checkpoint(a=small_model(1), b=small_model(1)).read(path, strict=False)
     assert status.expect_partial().restored == [], "a name that two modules have is not guessed at"
 
 

@@ -23,6 +23,8 @@ CASES = {
     "set": ("save({(i, *[0] * 100_000) for i in range(170)} | {b'a' * 2**28})", "plain values"),
     "metadata": ("save(0, metadata=nested(lambda it: [it] * 10, 10))", "metadata: plain values"),
     "deep state": ("save(nested(lambda it: [it], 5000))", "nests too deeply"),
+    "deep metadata": ("save(0, metadata=nested(lambda it: [it], 40))", "nests more than"),
+    "dict": ("save({i: (i,) for i in range(4_000_001)})", "'x': a state may have 4000000"),
     "nodes": ("save([(i,) for i in range(4_000_001)])", "'x': a state may have 4000000"),
     "edges": ("save([()] * 11_000_000)", "'x': a state may have 4000000"),
     "tensors": ("save(dict.fromkeys(range(4_000_001), torch.ones(1)))", "may have 4000000"),

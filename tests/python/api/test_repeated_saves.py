@@ -108,24 +108,23 @@ def change_one_rank(rank, path):
         return saved
 
     save_twice()
-    with pytest.raises(tc.MismatchError, match="'epoch' is the value 0 on rank 0"):
-        tc.save(path, state | {"epoch": rank})
+    tc.save(path, state | {"epoch": rank})
+    assert tc.load(path)["epoch"] == {0: 0, 1: 1}
+    torch.distributed.barrier()
     save_twice()
     state |= {"late": torch.ones(3)} if rank == 1 else {}
     assert "late" in save_twice()
     state["noise"].manual_seed(rank)
     assert list(save_twice()["noise"]) == [0, 1]
     state["noise"].manual_seed(0)
-    save_twice()
-    assert not warnings()
+    assert list(save_twice()["noise"]) != [0, 1]
     state["model"][0].bias.data += rank
-    save_twice()
+    assert_same(save_twice()["model"]["0.bias"][rank], state["model"][0].bias.data)
     return warnings()
 
 
 def test_a_change_on_one_rank_is_seen(path):
-    warnings = run_ranks(2, change_one_rank, path)[0]
-    assert ["'model.0.bias'" in it for it in warnings] == [True, True]
+    assert run_ranks(2, change_one_rank, path) == [[], []]
 
 
 def change_sharded_state(rank, path):

@@ -206,11 +206,10 @@ def save_by_hand(rank, path):
         ),
         (object() if rank == 2 else 1, tc.UnsupportedError, "rank 2.*'x'"),
         (
-            torch.ones(1 + rank // 3),
+            tc.Sharded(torch.ones(2), (8 + rank // 3,), [((2 * rank,), (2,))]),
             tc.MismatchError,
-            r"'x' is a float32\[1\] tensor on rank 0.*rank 3",
+            r"'x' is a float32\[8\] tensor on rank 0.*rank 3",
         ),
-        (rank // 2, tc.MismatchError, "'x' is the value 0 on rank 0.*rank 2.*PerRank"),
     ]
     for thing, error, complaint in cases:
         with pytest.raises(error, match=complaint):

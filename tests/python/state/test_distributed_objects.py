@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import torchcairn as tc
 from helpers import assert_same
-from ranks import record_warnings, run_ranks
+from ranks import run_ranks
 from subclasses import Rounding, Scaled, parts
 from wrappers import Attributes
 
@@ -110,19 +110,17 @@ def restore_settings(_rank, path):
 
 def test_an_attribute_that_differs_between_ranks_is_each_ranks_own(path):
     run_ranks(2, save_settings, path)
-    for size, shards in ((2, [0, 1]), (3, [-1] * 3)):
-        expected = [{"rate": 0.5, "shard": it, "shared": "all"} for it in shards]
-        assert run_ranks(size, restore_settings, path) == expected
+    expected = [{"rate": 0.5, "shard": it, "shared": "all"} for it in (0, 1)]
+    assert run_ranks(2, restore_settings, path) == expected
+    with pytest.raises(tc.MismatchError, match=r"settings\.shard: it differed"):
+        restore_settings(0, path)
 
 
-def warnings_for_own_keys(rank, path):
-    warnings = record_warnings()
-    stream = Attributes(offsets={f"file{rank}": 5})
-    tc.save(path, {"tagged": tc.PerRank(stream), f"stage{rank}": torch.ones(1)})
-    tc.save(path, {"stream": stream})
-    return warnings()
+def resume_own_keys(rank, path):
+    tc.save(path, {"stream": Attributes(offsets={f"file{rank}": 5})})
+    tc.restore(path, {"stream": (live := Attributes(offsets={}))})
+    return live.offsets
 
 
-def test_an_object_whose_keys_differ_between_ranks_is_not_united_in_silence(path):
-    (warning,) = run_ranks(2, warnings_for_own_keys, path)[0]
-    assert warning.startswith("'stream.offsets' has other keys on rank 1 than on rank 0")
+def test_an_object_whose_keys_differ_between_ranks_is_not_united(path):
+    assert run_ranks(2, resume_own_keys, path) == [{"file0": 5}, {"file1": 5}]

@@ -55,10 +55,10 @@ def test_a_shared_container_loses_a_key_in_one_place_only(path):
     assert_same(tc.load(path), {"a": {"y": shared["y"]}, "b": shared})
 
 
-def test_a_key_that_names_nothing_gets_a_warning(path, caplog):
-    tc.save(path, trained(1), exclude="mode")
-    assert "'mode'" in caplog.text
-    assert "model" in tc.load(path)
+def test_a_key_that_names_nothing_is_refused(path):
+    with pytest.raises(tc.InvalidArgumentError, match="exclude names 'mode'"):
+        tc.save(path, trained(1), exclude="mode")
+    assert not path.exists()
 
 
 def test_a_manager_leaves_keys_out_both_ways(path):

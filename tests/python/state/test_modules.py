@@ -216,12 +216,12 @@ def test_materialising_makes_no_second_copy(path):
     )
 
 
-def test_meta_buffers_that_were_not_saved_are_named(path, caplog):
+def test_meta_buffers_that_were_not_saved_are_named(path):
     tc.save(path, {"model": nn.Module()})
     model = nn.Module()
     model.register_buffer("table", torch.empty(2, device="meta"), persistent=False)
-    tc.restore(path, {"model": model})
-    assert "model.table" in caplog.text
+    with pytest.raises(tc.MismatchError, match=r"model\.table: it is on the meta device"):
+        tc.restore(path, {"model": model})
 
 
 def test_children_get_their_values_when_attached(path):
@@ -360,7 +360,11 @@ MODULES = [
 ]
 
 
-@pytest.mark.parametrize("options", [{}, {"cast": True}, {"exclude": "m.bias"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"cast": True}, {"exclude": lambda key: key == "m.bias"}],
+    ids=["plain", "cast", "exclude"],
+)
 @pytest.mark.parametrize("store_as", [None, {"": torch.bfloat16}], ids=str)
 def test_a_hook_changes_no_rule_of_matching(path, options, store_as):
     def outcome(make, outer):

@@ -96,15 +96,17 @@ def test_attributes_beyond_a_dataclasss_fields_are_kept(path):
     saved, live = Progress(3), Progress()
     saved.best, saved.seen, live.seen, live.own = 0.5, torch.ones(3), torch.zeros(1), "stays"
     tc.save(path, saved)
-    tc.restore(path, live)
+    with pytest.raises(tc.MismatchError, match=r"missing +1  own"):
+        tc.restore(path, live)
+    tc.restore(path, live, exclude="own")
     assert_same(vars(live), vars(saved) | {"own": "stays"})
 
 
-def test_an_attribute_that_cannot_be_stored_gets_a_warning(path, caplog):
+def test_an_attribute_that_is_a_function_is_no_state(path, caplog):
     saved = Progress(3)
     saved.callback = lambda: None
     tc.save(path, {"progress": saved})
-    assert "'progress.callback' is not saved" in caplog.text
+    assert caplog.messages == []
     assert tc.load(path) == {"progress": {"step": 3, "phase": None}}
 
 

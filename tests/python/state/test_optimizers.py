@@ -257,11 +257,10 @@ def test_an_optimizer_with_hooks_loads_its_own_state(path):
     assert_same(state_dicts(live), state_dicts(saved))
 
 
-def test_slots_follow_their_keys_into_an_optimizer_with_hooks(path, caplog):
+def test_slots_follow_their_keys_into_an_optimizer_with_hooks(path):
     model, saved = trained_adam(path)
     optimizer = torch.optim.Adam(list(model.parameters())[::-1])
     optimizer.register_state_dict_pre_hook(lambda _: None)
     tc.restore(path, {"model": model, "opt": optimizer})
     for parameter in model.parameters():
         assert_same(optimizer.state[parameter], saved.state[parameter])
-    assert "what else it keeps may go by position" in caplog.text

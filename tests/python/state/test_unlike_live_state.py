@@ -77,12 +77,13 @@ def test_an_annotation_in_text_lends_its_class(path):
     assert restored(path, Cosine(task=Task.FIT), Cosine()).task is Task.FIT
 
 
-def test_a_cached_value_does_not_go_stale_and_another_attribute_is_named(path, caplog):
+def test_a_cached_value_does_not_go_stale_and_another_attribute_is_missing(path):
     live = Cosine(1.0)
     live.best = live.doubled
-    assert restored(path, Cosine(5.0), live).doubled == 10
+    with pytest.raises(tc.MismatchError, match=r"missing +1  x\.best"):
+        restored(path, Cosine(5.0), live)
+    assert restored(path, Cosine(5.0), live, exclude="x.best").doubled == 10
     assert live.best == 2
-    assert caplog.messages == ["the attribute 'x.best' was not saved, and keeps its live value"]
 
 
 def test_an_ordered_dict_gets_its_order_back(path):
@@ -117,8 +118,7 @@ def test_a_quantized_tensor_keeps_its_memory_order(path):
 
 
 @pytest.mark.parametrize("base", [dict, torch.Tensor])
-def test_an_attribute_of_a_subclass_is_not_dropped_in_silence(path, caplog, base):
+def test_an_attribute_of_a_subclass_is_kept(path, base):
     saved = type(f"Counting{base.__name__}", (base,), {})()
     saved.count_so_far = 3
-    tc.save(path, {"x": saved})
-    assert "the attribute 'x.count_so_far' is not saved" in caplog.text
+    assert restored(path, saved, type(saved)()).count_so_far == 3

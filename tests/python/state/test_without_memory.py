@@ -64,7 +64,8 @@ def test_empty_parameters_are_only_those_of_the_block_and_its_thread():
         thread.start()
         thread.join()
         assert nn.LazyLinear(2).has_uninitialized_params()
-    assert not (made[0].weight.is_meta or nn.Linear(2, 2).weight.is_meta)
+    assert not made[0].weight.is_meta
+    assert not nn.Linear(2, 2).weight.is_meta
 
 
 @pytest.mark.parametrize("has_hook", [False, True])

@@ -41,12 +41,14 @@ def test_shapes_are_checked(path, cls):
     assert any(key.endswith("state.model.3.weight.exp_avg") for key in status.mismatched)
 
 
-def test_what_only_the_constructor_sets_stays_live(path):
+def test_what_the_constructor_sets_is_restored_unless_it_is_excluded(path):
     train(*(first := job(Counting, 0)).values(), range(3))
     tc.save(path, first)
     optimizer = Counting(first["model"].parameters(), scale=2.0)
-    tc.restore(path, first | {"opt": optimizer})
+    tc.restore(path, first | {"opt": optimizer}, exclude="opt._attributes.scale")
     assert (optimizer.count, optimizer.scale) == (3, 2.0)
+    tc.restore(path, first | {"opt": optimizer})
+    assert optimizer.scale == 1.0
 
 
 def test_slots_keep_their_dtype_through_load_state_dict(path):

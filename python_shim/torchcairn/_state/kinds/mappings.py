@@ -13,7 +13,7 @@ from torchcairn._native import values
 from torchcairn._native.constants import Form, TensorTrait, Trait
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state import annexes
-from torchcairn._state.description import Ref
+from torchcairn._state.description import Ref, check_children
 from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.keyed import ByPlace, KeyedDicts, add_keyed, empty_like
@@ -58,6 +58,7 @@ class Mappings(DataKind):
             node = add_keyed(walk, thing, key, assign)
             walk.nodes[node].traits |= Trait.IMMUTABLE * is_plain  # As a value is replaced whole.
             return node
+        check_children(thing.values(), key)
         if walk.restoring and walk.receiver_depth == 0 and (owner := _copied_from(thing)):
             raise InvalidArgumentError(
                 f"{key or 'the state'!r} is a state_dict(), a copy that the {owner} would never "

@@ -1,23 +1,18 @@
 """Lists, tuples and deques."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torchcairn._native import values
 from torchcairn._native.calls import logger
-from torchcairn._native.constants import Form, Limit, Trait
-from torchcairn._state.description import MOST_CHILDREN, Ref, too_many_nodes
+from torchcairn._native.constants import Form, Trait
+from torchcairn._state.description import Ref, check_children
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import add_value, check_if_long, refilling
 from torchcairn._state.kinds.records.styles import style_of
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
-
-
-def _has_too_many_nodes(items: Collection[Any]) -> bool:
-    """Saves the walk from finding that out one item at a time. Items may be shared."""
-    return len(items) > MOST_CHILDREN or len(set(map(id, items))) > Limit.NODES
 
 
 @register
@@ -33,8 +28,7 @@ class Sequences(DataKind):
         if thing and not is_deque and set(map(type, thing)) <= values.SCALAR_TYPES:
             check_if_long(thing, key)
             return add_value(walk, thing, assign)
-        if len(thing) > Limit.NODES and _has_too_many_nodes(thing):
-            raise too_many_nodes(key)
+        check_children(thing, key)
         if type(thing) is tuple:
             node = walk.add_container(thing, Form.TUPLE, Trait.IMMUTABLE)
         else:

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 
 import torchcairn as tc
+from helpers import assert_same
 from ranks import record_warnings, run_ranks
 
 

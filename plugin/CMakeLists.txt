@@ -46,6 +46,7 @@ add_library(torchcairn_core STATIC
   graph/ranks.cc
   graph/renaming.cc
   graph/saved_view.cc
+  graph/stages.cc
   graph/status.cc
   storage/local_copy.cc
   storage/location.cc

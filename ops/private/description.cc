@@ -35,7 +35,13 @@ void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_pt
   for (const KeyEntry& entry : walk_keys(graph, {.choose_rank = own_rank})) {
     const Node& node = graph.nodes[entry.node];
     if (node.type_name != kRefusedType || wanted.of(entry.key) == Selected::kNo) continue;
-    if (!node.value.is_none()) std::rethrow_exception(to_exception(node.value.as_string()));
+    if (!node.value.is_none()) {
+      // Only now do slots have the keys of their parameters.
+      std::string error = node.value.as_string();
+      if (error.find(key_text(entry.key)) == std::string::npos)
+        error += formatted(". Its key is {}", quote(entry.key));
+      std::rethrow_exception(to_exception(error));
+    }
     if (!of_tensors.contains(entry.node)) continue;
     try {
       std::rethrow_exception(of_tensors.at(entry.node));
@@ -176,8 +182,8 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
     }
   }
   const bool has_refusals = std::ranges::count(graph.nodes, kRefusedType, &Node::type_name) > 0;
-  if (exclude && has_refusals && !keeps_refusals_) raise_refusals(graph, refusals_, *exclude);
   state_->live.finish();
+  if (exclude && has_refusals && !keeps_refusals_) raise_refusals(graph, refusals_, *exclude);
 }
 
 void StateDescription::set_doubles(int64_t row, const at::Tensor& doubles) {

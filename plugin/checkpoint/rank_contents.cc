@@ -131,7 +131,8 @@ std::vector<Orders> RankContents::split_replicas(
 
 void RankContents::split(Graph& graph) {
   std::erase_if(values_, [](const auto& each) { return each.second.others.empty(); });
-  if (values_.empty() && tensors_.empty() && outline.differences.empty()) return;
+  if (values_.empty() && tensors_.empty() && outline.differences.empty() && outline.stages.empty())
+    return;
   unsplit_ = graph.nodes;
   for (auto& [node, values] : values_) {
     Difference difference{node, outline.types[node], {{node, std::move(values.ranks_of_first)}}};
@@ -147,6 +148,8 @@ void RankContents::split(Graph& graph) {
       split_by_rank(graph, difference, outline.world_size);
   }
   split_wholes(graph, outline.wholes);
+  for (const auto& [optimizer, stages] : outline.stages)
+    list_groups_of_stages(graph, optimizer, stages, outline.world_size);
 }
 
 void RankContents::forget(Graph& graph) {

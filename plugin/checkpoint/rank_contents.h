@@ -31,9 +31,10 @@ class RankContents {
     std::vector<Share> shares{};
     std::vector<uint32_t> share_of_rank{};
     std::vector<Box> boxes{};
-    std::vector<Difference> differences{};  // These three are as in GraphUnion::Result.
+    std::vector<Difference> differences{};  // These four are as in GraphUnion::Result.
     std::vector<NodeId> wholes{};
     std::vector<std::string_view> types{};
+    std::map<NodeId, std::vector<Stage>> stages{};
   };
 
   Outline outline;

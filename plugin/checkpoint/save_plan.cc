@@ -91,6 +91,7 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   outline.differences = std::move(united.differences);
   outline.wholes = std::move(united.wholes);
   outline.types = std::move(united.types);
+  outline.stages = std::move(united.stages);
 
   const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = common_rank});
   check_keys_differ(graph, entries);

@@ -215,6 +215,8 @@ class GraphUnion::Addition {
     }
     if (is_compared) note_arrangement(merged, known_count, std::move(own));
     whole_.facts_[merged].ranks.push_back(rank_);
+    if (node.kind == NodeKind::kOptimizer && whole_.world_size_ > 1)
+      add_stage(whole_.stages_[merged], local_, node, rank_);
     if (node.kind == NodeKind::kModule || node.kind == NodeKind::kObject) {
       Node& known = graph_.nodes[merged];
       known.value = unite(known.value, node.value);
@@ -282,7 +284,9 @@ GraphUnion::Result GraphUnion::finish() {
   std::vector<std::string_view> types;
   types.reserve(facts_.size());
   for (const Facts& facts : facts_) types.push_back(facts.type);
-  return {std::move(graph_), std::move(differences), std::move(wholes_), std::move(types)};
+  std::erase_if(stages_, [](const auto& each) { return !are_pipeline_stages(each.second); });
+  return {std::move(graph_), std::move(differences), std::move(wholes_), std::move(types),
+          std::move(stages_)};
 }
 
 void GraphUnion::merge_tied_tensors() {

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "graph/ranks.h"
+#include "graph/stages.h"
 
 namespace torchcairn {
 
@@ -19,6 +20,7 @@ class GraphUnion {
     std::vector<Difference> differences;  // In the order in which to split them.
     std::vector<NodeId> wholes;           // Generators and composite tensors.
     std::vector<std::string_view> types;  // For each node, the type that it gets if it differs.
+    std::map<NodeId, std::vector<Stage>> stages;  // By optimizer.
   };
 
   explicit GraphUnion(int world_size) : world_size_(world_size) {}
@@ -58,6 +60,7 @@ class GraphUnion {
   Graph graph_;
   std::vector<Facts> facts_;  // Parallel to the nodes.
   std::vector<NodeId> wholes_;
+  std::map<NodeId, std::vector<Stage>> stages_;
   std::vector<TensorId> tied_to_;
   // By place: the further nodes that are of another kind or shape than the first.
   std::map<NodeId, std::vector<NodeId>> alternatives_;

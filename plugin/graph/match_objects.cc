@@ -50,10 +50,14 @@ bool Matcher::visit_inside_receiver(EntryId id) {
 Extractor::Treatment Matcher::treatment_of(EntryId saved) {
   const Node& node = saved_.node(saved);
   if (is_carrying_) return {};
-  if (node.is_annex()) {  // Only an immutable one comes with its parent.
-    const EntryId twin = find_live(saved_.name(saved));
-    return {.is_copied =
-                twin != kNoId && live_node(twin).is_annex() && live_node(twin).traits.immutable};
+  if (node.is_annex()) {  // Only an immutable one, or that of a new dict, comes with its parent.
+    if (const EntryId twin = find_live(saved_.name(saved)); twin != kNoId)
+      return {.is_copied = live_node(twin).is_annex() && live_node(twin).traits.immutable};
+    const EntryId parent = saved_.entries()[saved].parent;
+    const EntryId owner = find_live(saved_.name(parent));
+    return {.is_copied = lists_all_attributes(node.value) &&
+                         saved_.node(parent).kind == NodeKind::kDict &&
+                         (owner == kNoId || live_node(owner).is_leaf())};
   }
   // A live PerRank makes its own sense of a node that has nothing for this rank.
   const bool lacks_rank =

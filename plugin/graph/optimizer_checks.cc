@@ -8,9 +8,6 @@
 namespace torchcairn {
 namespace {
 
-constexpr auto kLiveOptions = std::to_array<std::string_view>(
-    {"params", "param_names", "foreach", "fused", "capturable", "differentiable"});
-
 // For checkpoints from other formats, which do not say what their optimizer declared.
 constexpr auto kKnownOptions = std::to_array<std::string_view>({"lr",
                                                                 "betas",
@@ -64,10 +61,6 @@ bool changes_the_mathematics(const Node& optimizer, const std::string& option) {
 }
 
 }  // namespace
-
-bool OptimizerMatcher::is_live_option(std::string_view name) {
-  return is_among(kLiveOptions, name);
-}
 
 void OptimizerMatcher::check_options(size_t group) {
   const EntryId saved_group = saved_groups_[group_partner_[group]];

@@ -32,9 +32,6 @@ class OptimizerMatcher {
     bool paired = false;
   };
 
-  // It chooses an implementation or labels the group, so the live one stays.
-  static bool is_live_option(std::string_view name);
-
   static bool is_named(const Value& name) { return name.kind() == Value::Kind::kString; }
 
   void fail(const std::string& key, std::string reason) {
@@ -126,6 +123,8 @@ class OptimizerMatcher {
 
   std::vector<SavedParameter> parameters_;
   std::vector<EntryId> saved_groups_;
+  std::vector<size_t> own_groups_;  // Those of them that this rank had, in its order.
+  bool is_staged_ = false;          // Whether other ranks had others.
   EntryId saved_state_ = kNoId;
   std::map<std::string, EntryId> unclaimed_slots_;
 

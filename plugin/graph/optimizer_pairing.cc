@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "graph/optimizer_matcher.h"
+#include "graph/stages.h"
 
 namespace torchcairn {
 
@@ -23,7 +24,12 @@ bool OptimizerMatcher::read_saved_parameters() {
       const auto slots = unclaimed_slots_.extract(parameter_segment(name));
       parameters_.push_back({name, saved_groups_.size(), slots ? slots.mapped() : kNoId});
     }
+    own_groups_.push_back(saved_groups_.size());
     saved_groups_.push_back(group);
+  }
+  if (auto own = positions_of_own_groups(saved_.node(groups), matcher_.options_.rank)) {
+    own_groups_ = std::move(*own);
+    is_staged_ = true;
   }
   return true;
 }
@@ -111,7 +117,9 @@ void OptimizerMatcher::pair_groups() {
   }
   for (size_t group = 0; group < group_partner_.size(); ++group) {
     size_t& partner = group_partner_[group];
-    if (!has_parameters[group] && group < saved_groups_.size()) partner = group;
+    if (!has_parameters[group] && group < own_groups_.size() &&
+        own_groups_[group] < saved_groups_.size())
+      partner = own_groups_[group];
     if (partner == kUnpaired || !is_selected(saved_groups_[partner])) continue;
     if (!loads_itself_) check_options(group);
   }

@@ -48,6 +48,7 @@ EntryId OptimizerMatcher::find_positional(EntryId top,
 }
 
 bool OptimizerMatcher::are_groups_moved() const {
+  if (is_staged_) return group_partner_ != own_groups_;
   for (size_t group = 0; group < group_partner_.size(); ++group) {
     const size_t partner = group_partner_[group];
     if (partner != kUnpaired && partner != group) return true;
@@ -110,10 +111,9 @@ bool OptimizerMatcher::are_groups_in_order() const {
 // Nothing says which objects are schedulers, so any that has an item for each group counts.
 void OptimizerMatcher::check_positions_of_schedulers() {
   if (!are_groups_moved()) return;
-  const bool counts_equals = saved_groups_.size() != group_partner_.size();
+  const bool counts_equals = is_staged_ || own_groups_.size() != group_partner_.size();
   const auto is_positional = [&](EntryId id) {
-    return count_by_position(saved_.graph(), saved_.node(id), counts_equals) ==
-           saved_groups_.size();
+    return count_by_position(saved_.graph(), saved_.node(id), counts_equals) == own_groups_.size();
   };
   for (const auto& [live, saved] : matcher_.whole_entries_) {
     const Node& node = matcher_.live_node(live);

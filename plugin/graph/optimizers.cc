@@ -1,6 +1,7 @@
 #include "graph/optimizers.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -112,6 +113,12 @@ std::map<std::string, const LiveParameter*> parameters_by_place(
     }
   }
   return found;
+}
+
+bool is_live_option(std::string_view name) {
+  constexpr auto kLiveOptions = std::to_array<std::string_view>(
+      {"params", "param_names", "foreach", "fused", "capturable", "differentiable"});
+  return std::ranges::count(kLiveOptions, name) > 0;
 }
 
 std::string parameter_segment(const Value& name) {

@@ -34,6 +34,10 @@ OptimizerParameters name_parameters(Graph& graph);
 std::map<std::string, const LiveParameter*> parameters_by_place(
     const OptimizerParameters& parameters, const std::vector<KeyEntry>& entries);
 
+// Whether an entry of a group lists its parameters, chooses an implementation or labels the group.
+// A restore keeps the live one.
+bool is_live_option(std::string_view name);
+
 // A parameter's name as a segment of a key.
 std::string parameter_segment(const Value& name);
 

@@ -113,3 +113,28 @@ def test_load_and_export_merge_persistent_states(tmp_path):
     exported = safetensors.torch.load_file(tmp_path / "out" / "model.safetensors")
     for weights in (tc.load(tmp_path / "ck")["model"], exported):
         assert (weights["sum.sum_value"], weights["max.max_value"]) == (3 + 9, 5)
+
+
+def ranking(batches):
+    metric = torchmetrics.classification.BinaryAUROC()
+    for batch in batches:
+        metric.update(torch.arange(6.0).add(batch).sin().abs(), torch.arange(6) % 2)
+    return metric
+
+
+def save_while_synchronized(rank, path):
+    state = {"ranking": ranking([rank]), "sum": counted([rank])["sum"]}
+    with state["ranking"].sync_context(), state["sum"].sync_context():
+        tc.save(path, state)
+
+
+def compute_at_once(_rank, path):
+    tc.restore(path, live := {"ranking": ranking([]), "sum": torchmetrics.SumMetric()})
+    return results(live)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_synchronized_counts_are_saved_once_and_can_be_computed_at_once(tmp_path, size):
+    run_ranks(2, save_while_synchronized, tmp_path / "ck")
+    expected = results({"ranking": ranking([0, 1]), "sum": counted([0, 1])["sum"]})
+    assert run_ranks(size, compute_at_once, tmp_path / "ck") == [expected] * size

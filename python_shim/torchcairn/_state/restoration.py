@@ -8,6 +8,7 @@ import torch
 from torchcairn._native import classes, errors, tracing, wire
 from torchcairn._native.calls import call, logger, run
 from torchcairn._native.constants import Destination
+from torchcairn._state.allocation import note_shared_storages
 from torchcairn._state.description import Description, Target
 from torchcairn._state.keys import is_under
 from torchcairn._state.live import Live, with_state
@@ -77,6 +78,8 @@ class Restoration:
             description.nodes[it].target if it < len(description.nodes) else None
             for it in receivers
         ]
+        if not all(targets):
+            note_shared_storages(description.tensors)
         for kind in live.kinds.all:
             kind.before_restore(self, allocates=not all(targets))
         for asked, result, key in zip(targets, builder.roots, wire.decode(keys), strict=True):
@@ -84,19 +87,12 @@ class Restoration:
                 None, description.stand_in(live_positions[~result]).allocate, False
             )
             try:
-                value = builder.build(result, target.template, runs_code=not target.is_value)
+                value = builder.build(result, target.template)
                 target.apply(value)
             except Exception as error:
                 cause = str(error) if isinstance(error, errors.CheckpointError) else repr(error)
                 message = call(classes.RestoreOutcome.refusal_text, key, cause)
                 raise errors.MismatchError(wire.decode(message)) from error
-            for name in sorted(builder.lost_classes):
-                logger.warning(
-                    "%r gets only the contents of a %s, since the live state has none there. "
-                    "Make one before the restore",
-                    key,
-                    name,
-                )
             if target.is_value:
                 self.values[key] = value
 

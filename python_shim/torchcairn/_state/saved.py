@@ -55,8 +55,6 @@ class Builder:
         forms, children, labels, self.roots = columns
         self.live = live
         self.known = Known() if live is None else live.known
-        self.runs_code = False  # Whether the result goes to the user's code.
-        self.lost_classes: set[str] = set()  # Those of which the result has only the contents.
         self._lacks_names = False
         self._kinds = kinds
         self._nodes = [
@@ -87,9 +85,8 @@ class Builder:
                 raise MismatchError(way_out(leaf.name))
         return dataclasses.replace(node, value=value)
 
-    def build(self, root: Ref, template: Any = None, *, runs_code: bool = False) -> Any:
+    def build(self, root: Ref, template: Any = None) -> Any:
         """`template` is the live counterpart, which lends the classes that are not stored."""
-        self.runs_code, self.lost_classes = runs_code, set()
         try:
             return self._build(root, template)
         except RecursionError:
@@ -119,7 +116,7 @@ class Builder:
         return self._built.setdefault(ref, built)
 
     def _check_class(self, saved: "Saved", built: Any) -> None:
-        """An object that only the live state could have lent must not go missing in silence."""
+        """An object that only the live state could have lent must not come back as its contents."""
         node, template = saved.node, saved.template
         name = node.type_name.rpartition(" ")[2]
         is_state = node.type_name.startswith(TypeName.STATE_OF)
@@ -128,12 +125,12 @@ class Builder:
         is_own = node.type_name.startswith("torchcairn.")
         if template is not None or is_own or not (is_state or is_stand_in):
             return
-        if is_object and saved.is_inside_state_dict:
-            raise MismatchError(
-                f"a {name} was saved in it, and there is no live one to restore that into. Make "
-                "one first"
-            )
-        self.lost_classes.add(name)
+        if not is_object and not name.startswith("collections."):
+            raise MismatchError(way_out(name))
+        raise MismatchError(
+            f"a {name} was saved in it, and there is no live one to restore that into. Make one "
+            "first, or exclude the key and read its contents with torchcairn.load"
+        )
 
 
 def _learning_like(tensor: Any, template: Any) -> Any:
@@ -155,10 +152,6 @@ class Saved:
     @property
     def is_for_restore(self) -> bool:
         return self._builder.live is not None
-
-    @property
-    def is_inside_state_dict(self) -> bool:
-        return self._builder.runs_code and self._ref not in self._builder.roots
 
     @property
     def known(self) -> Known:

@@ -172,18 +172,25 @@ class Walk(Description):
     def can_store(self, thing: Any, key: str) -> bool:
         """Tries to add `thing`, and leaves no trace of that."""
         sizes, seen = (len(self.nodes), len(self.tensors)), len(self._seen)
-        defers, self._defers_refusals = self._defers_refusals, False
         try:
-            self.visit(thing, key, None)
+            with self.refusing(later=False):
+                self.visit(thing, key, None)
         except (CheckpointError, RecursionError):
             return False
         else:
             return True
         finally:
-            self._defers_refusals = defers
             self.forget_from(*sizes)
             while len(self._seen) > seen:
                 self._seen.popitem()
+
+    @contextlib.contextmanager
+    def refusing(self, *, later: bool) -> Iterator[None]:
+        before, self._defers_refusals = self._defers_refusals, later
+        try:
+            yield
+        finally:
+            self._defers_refusals = before
 
     @contextlib.contextmanager
     def inside(self, *, state_dict: bool, receivers: int = 0) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Attributes of records, optimizers, dicts and tensors are stored, or refused by name."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import logging
@@ -101,8 +102,8 @@ def test_it_comes_back_inside_a_state_dict(path, make):
 
 @each_owner
 def test_one_that_cannot_be_stored_is_refused_by_name(path, make):
-    with pytest.raises(tc.UnsupportedError, match=r"'x\.(_attributes\.)?tokens'.*Meter"):
-        tc.save(path, {"x": having(make, tokens=Meter())})
+    with pytest.raises(tc.UnsupportedError, match=r"'x\.(_attributes\.)?tokens'.*Formatter"):
+        tc.save(path, {"x": having(make, tokens=logging.Formatter())})
     assert not path.exists()
 
 
@@ -210,3 +211,102 @@ def test_what_another_format_never_stored_is_not_missing(tmp_path):
     torch.save({name: it.state_dict() for name, it in counting(2).items()}, tmp_path / "old.pt")
     tc.restore(tmp_path / "old.pt", live := counting(0)).assert_consumed()
     assert live["optimizer"].count == 0
+
+
+class Counted(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1, momentum=0.5)
+        self.count = 0
+
+    def step(self, closure=None):
+        self.count += 1
+        self.param_groups[0]["lr"] = 0.1 / self.count
+        super().step(closure)
+
+
+class SharingSlots(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = Counted(self.param_groups)
+        self.param_groups, self.state = self.base.param_groups, self.base.state
+
+    def step(self, closure=None):
+        self.base.step(closure)
+
+
+class CountingInDefaults(torch.optim.SGD):
+    def step(self, closure=None):
+        self.defaults["count"] = self.defaults.get("count", 0) + 1
+        self.param_groups[0]["lr"] = 0.1 / self.defaults["count"]
+        super().step(closure)
+
+
+class WithCopies(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+        self.slow = copy.deepcopy(self.param_groups[0]["params"])
+
+    def step(self, closure=None):
+        super().step(closure)
+        for slow, fast in zip(self.slow, self.param_groups[0]["params"], strict=True):
+            fast.data.lerp_(slow.data.lerp_(fast.data, 0.5), 0.5)
+
+
+class ByIds(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+        self.starts = {}
+
+    def step(self, closure=None):
+        super().step(closure)
+        for it in self.param_groups[0]["params"]:
+            it.data.lerp_(self.starts.setdefault(id(it), it.data.clone()), 0.5)
+
+
+class WithHelper(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.meter = Meter()
+
+    def step(self, closure=None):
+        self.meter.total += 1
+        self.param_groups[0]["lr"] = 0.1 / self.meter.total
+        super().step(closure)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("cls", [WithHelper, SharingSlots, CountingInDefaults, WithCopies, ByIds])
+def test_an_optimizer_resumes_wherever_it_keeps_its_state(path, cls, steps_before):
+    def job(seed, steps):
+        model = small_model(seed)
+        train(model, optimizer := cls(list(model.parameters())), range(steps))
+        return {"model": model, "opt": optimizer}
+
+    tc.save(path, saved := job(0, 3))
+    tc.restore(path, live := job(1, steps_before))
+    for state in (saved, live):
+        train(*state.values(), range(3, 6))
+    assert_same(live["model"].state_dict(), saved["model"].state_dict())
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict, collections.UserDict])
+def test_a_new_dict_of_a_subclass_needs_its_class(path, base):
+    cls = type(f"Entry{base.__name__}", (base,), {})
+    (entry := cls(loss=0.5)).tags = ["first"]
+    tc.save(path, {"history": [entry]})
+    with pytest.raises(tc.MismatchError, match=rf"torchcairn.register\({cls.__name__}\)"):
+        tc.restore(path, {"history": []})
+    tc.register(cls)
+    tc.restore(path, live := {"history": []})
+    (made,) = live["history"]
+    assert (type(made), made, made.tags) == (cls, entry, ["first"])
+
+
+def test_the_key_that_a_refusal_gives_for_a_slot_excludes_it(path):
+    train(model := small_model(), optimizer := torch.optim.Adam(model.parameters()), range(1))
+    optimizer.state[model[0].weight]["meter"] = Meter()
+    state, key = {"model": model, "opt": optimizer}, "opt.state.model.0.weight.meter"
+    with pytest.raises(tc.UnsupportedError, match=f"Its key is '{key}'"):
+        tc.save(path, state)
+    tc.save(path, state, exclude=key)
+    assert set(tc.load(path)["opt"]["state"]["model.0.weight"]) == {"step", "exp_avg", "exp_avg_sq"}

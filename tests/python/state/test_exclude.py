@@ -125,11 +125,12 @@ def test_either_name_keeps_a_value_in_a_renamed_object(path, exclude):
     assert (live.a, live.b) == (0, 1)
 
 
-def test_a_list_that_is_left_with_a_gap_gets_a_warning(path, caplog):
+def test_a_list_that_is_left_with_a_gap_is_a_mismatch(path):
     tc.save(path, {"x": [torch.ones(1), torch.ones(2), torch.ones(3)]})
-    tc.restore(path, live := {"x": []}, exclude="x.1")
-    assert list(live["x"]) == [0, 2]
-    assert "comes back as a dict by index" in caplog.text
+    with pytest.raises(tc.MismatchError, match=r"only the items \[0, 2\].*its items"):
+        tc.restore(path, {"x": []}, exclude="x.1")
+    tc.restore(path, live := {"x": [torch.zeros(1), None, torch.zeros(3)]}, exclude="x.1")
+    assert_same(live["x"], [torch.ones(1), None, torch.ones(3)])
 
 
 def test_a_key_below_a_tensors_key_is_excluded_alone(path, tmp_path):

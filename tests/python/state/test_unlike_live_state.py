@@ -44,10 +44,10 @@ OBJECTS = [nn.Linear(1, 1), torch.Generator(), Attributes(a=1)]
 
 
 @pytest.mark.parametrize("saved", [*OBJECTS, Cosine(), collections.defaultdict(lambda: 0, a=1)])
-def test_none_gets_the_contents_of_an_object_with_a_warning(path, caplog, saved):
-    assert type(restored(path, saved, None)) is not type(saved)
-    assert "'x' gets only the contents of" in caplog.text
-    assert type(saved).__name__ in caplog.text
+@pytest.mark.parametrize("live", [None, tc.Value(None)])
+def test_none_does_not_get_the_mere_contents_of_an_object(path, saved, live):
+    with pytest.raises(tc.MismatchError, match=rf"'x'.*{type(saved).__name__} was saved"):
+        restored(path, saved, live)
 
 
 @pytest.mark.parametrize("saved", OBJECTS)

@@ -82,3 +82,42 @@ def test_the_placeholders_of_a_partitioned_model_are_refused(path, monkeypatch, 
         for call in (tc.save, tc.restore):
             with pytest.raises(tc.UnsupportedError, match="ZeRO-3 has partitioned it"):
                 call(path, state)
+
+
+class Sharing(nn.Module):
+    def __init__(self, is_tied=True):
+        super().__init__()
+        both = torch.randn(3, 2)
+        self.first = (first := nn.Parameter(both[:2]))
+        self.second = nn.Parameter(both[1:].t() if is_tied else torch.randn(2, 2))
+        first.no_decay = True
+
+
+@pytest.mark.parametrize("without_memory", [tc.empty_parameters, lambda: torch.device("meta")])
+def test_views_of_one_storage_share_their_memory_again(path, without_memory):
+    tc.save(path, saved := Sharing())
+    with without_memory():
+        live, other = Sharing(), Sharing()
+    tc.restore(path, live)
+    for each in (saved, live):
+        each.first.data += 1
+    assert_same(live.state_dict(), saved.state_dict())
+    assert live.first.no_decay
+
+    tc.save(path, Sharing(is_tied=False))
+    with pytest.raises(tc.MismatchError, match="shares memory with another live tensor"):
+        tc.restore(path, other)
+
+
+@pytest.mark.parametrize("hold", [lambda it: [it], lambda it: types.SimpleNamespace(table=it)])
+def test_a_meta_tensor_inside_an_attribute_is_a_mismatch(path, hold):
+    def model():
+        made = nn.LSTM(2, 2)  # It lists its own parameters in an attribute too.
+        made.masks = hold(torch.ones(2))
+        return made
+
+    tc.save(path, model())
+    with torch.device("meta"):
+        live = model()
+    with pytest.raises(tc.MismatchError, match=r"mismatched +1\n +masks: it is on the meta"):
+        tc.restore(path, live)

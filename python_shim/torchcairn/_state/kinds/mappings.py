@@ -1,6 +1,7 @@
 """Dicts and other mappings, a module's state dict among them."""
 
 import collections
+import copy
 import functools
 import operator
 import sys
@@ -11,7 +12,7 @@ import torch
 
 from torchcairn._native import values
 from torchcairn._native.constants import Form, TensorTrait, Trait
-from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.errors import InvalidArgumentError, MismatchError
 from torchcairn._state import annexes
 from torchcairn._state.description import Ref, check_children
 from torchcairn._state.keys import join, type_name_of
@@ -19,6 +20,7 @@ from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.keyed import ByPlace, KeyedDicts, add_keyed, empty_like
 from torchcairn._state.kinds.plain import add_value, refilling
 from torchcairn._state.kinds.records.styles import slots_of
+from torchcairn._state.known import way_out
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
 from torchcairn._state.walk import Assign, Walk, are_dense, is_dense, placeholder_refusal
@@ -124,11 +126,34 @@ class Mappings(DataKind):
             and saved.node.value in [*_FACTORIES]
         ):
             return saved.fill(collections.defaultdict(_FACTORIES[saved.node.value]))
+        if saved.is_for_restore and (made := _of_its_subclass(saved)) is not None:
+            return made
         if saved.node.form != Form.MODULE:
             return saved.fill(_CLASSES.get(saved.node.type_name, dict)())
         state: Any = collections.OrderedDict()
         state._metadata = metadata_of(saved.node.value or {})
         return saved.fill(state)
+
+
+def _of_its_subclass(saved: Saved) -> Any:
+    """For one that has no live counterpart. As in unpickling, no constructor is run."""
+    name, attributes = saved.node.type_name, saved.annex(annexes.ATTRIBUTES, annexes.Attributes())
+    is_subclass = saved.node.form == Form.DICT and name and not name.startswith("collections.")
+    cls: Any = saved.known.find(name) if is_subclass else None
+    bases = (dict, collections.UserDict)
+    if not (isinstance(cls, type) and issubclass(cls, bases)) or hasattr(cls, "default_factory"):
+        if attributes:
+            raise MismatchError(way_out(name))
+        return None
+    mapping = saved.remember(cls.__new__(cls))
+    if isinstance(mapping, collections.UserDict):
+        vars(mapping)["data"] = {}
+    # Its own way to take an item may need the attributes, and may change them.
+    _set_attributes(mapping, {name: copy.copy(it) for name, it in (attributes or {}).items()})
+    for key, item in saved.items():
+        mapping[key] = item
+    _set_attributes(mapping, attributes or {})
+    return mapping
 
 
 def _own_attributes(mapping: Any) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcairn._native import values
-from torchcairn._native.calls import logger
 from torchcairn._native.constants import Form, Trait
+from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref, check_children
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import add_value, check_if_long, refilling
@@ -49,10 +49,9 @@ class Sequences(DataKind):
     def build(self, saved: Saved) -> Any:
         if saved.is_mapping:
             if isinstance(saved.template, self.types):
-                logger.warning(
-                    "a list has only the items %s, since the others are left out, so it comes back "
-                    "as a dict by index",
-                    saved.node.names,
+                raise MismatchError(
+                    f"a list has only the items {saved.node.names}, since the others are left "
+                    "out. Give the live list its items, or exclude all of it"
                 )
             return saved.fill({})
         if saved.node.form == Form.TUPLE:

@@ -56,7 +56,8 @@ class Modules(Kind):
         if walk.restoring and (
             self._has_meta_buffers or any(it.is_meta for it in walk.tensors[first:])
         ):
-            for path, it in unlisted_meta_tensors(thing):
+            listed = {*map(id, thing.parameters()), *map(id, walk.tensors[first:])}
+            for path, it in unlisted_meta_tensors(thing, listed):
                 tensor = walk.add_tensor(it)
                 walk.link(
                     node, path, walk.add_tensor_node(tensor, Trait.INDEPENDENT, TypeName.TRANSIENT)

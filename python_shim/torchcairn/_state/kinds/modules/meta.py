@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +10,11 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchcairn._state.annexes import contents_of
 from torchcairn._state.keys import join
 from torchcairn._state.kinds.modules.wrappers import unwrap
+
+_LISTED = frozenset(vars(Module()))
 
 
 @contextlib.contextmanager
@@ -24,14 +27,24 @@ def empty_parameters() -> Iterator[None]:
     thread = threading.get_ident()
     twins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
+    def empty_view(data: torch.Tensor) -> torch.Tensor:
+        """Parameters that share a storage still do."""
+        if data.layout != torch.strided:
+            return torch.empty_like(data, device="meta")
+        storage = data.untyped_storage()
+        if storage not in twins:
+            twins[storage] = torch.UntypedStorage(storage.nbytes(), device="meta")
+        empty = torch.empty(0, dtype=data.dtype, device="meta")
+        return empty.set_(twins[storage], data.storage_offset(), data.shape, data.stride())
+
     def to_meta(_module: Module, _name: str, parameter: Any) -> Any:
         is_ordinary = issubclass(type(parameter), Parameter)
         if threading.get_ident() != thread or not is_ordinary or parameter.is_meta:
             return None
         if parameter not in twins and not torch.nn.parameter.is_lazy(parameter):
-            empty = torch.empty_like(parameter.data, device="meta")
+            empty = empty_view(parameter.data)
             twin = torch.Tensor._make_subclass(type(parameter), empty, parameter.requires_grad)
-            vars(twin).update(vars(parameter))
+            twin.__dict__ = parameter.__dict__  # The constructor may go on to mark the original.
             twins[parameter] = twin
         return twins.get(parameter)
 
@@ -39,16 +52,31 @@ def empty_parameters() -> Iterator[None]:
         yield
 
 
-def unlisted_meta_tensors(module: Module, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """Its buffers that are not persistent and its attributes, by their paths."""
+def _inside(attribute: Any) -> Iterator[Any]:
+    """What it is or contains, and one level into the user's own helper objects."""
+    for it in contents_of(attribute):
+        yield it
+        if not (callable(it) or type(it).__module__.startswith(("torch", "builtins"))):
+            yield from contents_of(getattr(it, "__dict__", None))
+
+
+def unlisted_meta_tensors(
+    module: Module, listed: Container[int], path: str = ""
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its buffers that are not persistent and its attributes, by their paths.
+
+    `listed` has the ids of the tensors that the restore knows already.
+    """
     module = unwrap(module)
     # Weight normalisation and pruning compute these anew before each use.
     hooks = module._forward_pre_hooks.values()
     computed = {getattr(it, "name", None) or getattr(it, "_tensor_name", None) for it in hooks}
     transient = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
-    for name, it in (vars(module) | transient).items():
-        if isinstance(it, torch.Tensor) and it.is_meta and name not in computed:
-            yield join(path, name), it
+    for name, attribute in (vars(module) | transient).items():
+        if name not in computed and name not in _LISTED:
+            found = (it for it in _inside(attribute) if isinstance(it, torch.Tensor) and it.is_meta)
+            if (first := next((it for it in found if id(it) not in listed), None)) is not None:
+                yield join(path, name), first
     for name, child in module._modules.items():
         if child is not None:
-            yield from unlisted_meta_tensors(child, join(path, name))
+            yield from unlisted_meta_tensors(child, listed, join(path, name))

@@ -29,7 +29,8 @@ class _Counts(PerRank[Any]):
     """One state of a metric. On another number of ranks it is handed all the saved ones."""
 
     def __init__(self, metric: Any, name: str, value: Any) -> None:
-        super().__init__(value)
+        # Inside sync_context(), its attributes hold the counts of all ranks.
+        super().__init__((metric._cache or {}).get(name, value) if metric._is_synced else value)
         self._metric, self._name = metric, name
         self._reduce = metric._reductions.get(name)
         self._default = metric._defaults.get(name)
@@ -54,7 +55,10 @@ class _Counts(PerRank[Any]):
         device = self._metric.device
         if isinstance(self._default, list):
             items = [it for part in parts for it in (part if isinstance(part, list) else [part])]
-            return [_on(device, it) for it in items] if rank == 0 else []
+            # To be joined with those of the others, an empty part needs their dtype.
+            is_joined = getattr(self._reduce, "__name__", "") == "dim_zero_cat"
+            empty = [torch.atleast_1d(it)[:0] for it in items[:1] if is_joined]
+            return [_on(device, it) for it in (items if rank == 0 else empty)]
         parts, default = [it.to(device) for it in parts], self._default.to(device)
         shares = self._shares(parts, default, size)
         if shares is None:

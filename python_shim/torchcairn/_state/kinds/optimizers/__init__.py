@@ -13,7 +13,8 @@ from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.flat import Unflattening
-from torchcairn._state.kinds.optimizers.hidden import add_hidden, is_optimizer, restore_group
+from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group
+from torchcairn._state.kinds.optimizers.holders import is_optimizer
 from torchcairn._state.kinds.optimizers.nodes import (
     Groups,
     Listed,

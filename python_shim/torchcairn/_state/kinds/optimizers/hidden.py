@@ -2,26 +2,31 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
+from torchcairn._native.errors import MismatchError
 from torchcairn._state import annexes
 from torchcairn._state.description import Ref
+from torchcairn._state.keys import join
+from torchcairn._state.kinds.optimizers.holders import (
+    attributes_of,
+    holders_in,
+    is_optimizer,
+    is_pytorchs,
+    vars_of,
+    with_inner,
+)
 from torchcairn._state.kinds.optimizers.nodes import is_empty
 from torchcairn._state.walk import Walk, is_dense
 
-# What PyTorch and the trainers put on any optimizer.
-_OF_THE_FRAMEWORK = re.compile(
-    r"defaults|param_groups|state|_optimizer_.*_hooks|_opt_called|_zero_grad_profile_name"
-    r"|_warned_capturable_if_run_uncaptured|_step_supports_amp_scaling|_need_device_dtype_check.*"
-    r"|_numel_cache|_accelerate_step_called|_is_accelerate_prepared|grad_scale|found_inf|__.*"
-)
 # These say where the process runs, so the saved ones would be wrong in another job.
 _OF_THE_JOB = re.compile(r"_?(\w*world_size|(local|global)_rank|device)")
+_BY_ID = "._by_id"  # Ends the key of a dict by the ids of parameters.
 # A group keeps these whether or not they were saved.
 _OF_THE_PROGRAM = frozenset(
     {
@@ -31,32 +36,9 @@ _OF_THE_PROGRAM = frozenset(
 )
 
 
-def is_optimizer(thing: Any) -> bool:
-    """Wrappers often are no Optimizer, and only look like one."""
-    return isinstance(thing, Optimizer) or all(
-        hasattr(type(thing), name) for name in ("state_dict", "step", "zero_grad", "param_groups")
-    )
-
-
-def inner_optimizers(outer: Any) -> dict[str, Any]:
-    return {name: it for name, it in getattr(outer, "__dict__", {}).items() if is_optimizer(it)}
-
-
-def with_inner(optimizer: Any, seen: set[int]) -> Iterator[Any]:
-    if id(optimizer) not in seen:
-        seen.add(id(optimizer))
-        yield optimizer
-        for inner in inner_optimizers(optimizer).values():
-            yield from with_inner(inner, seen)
-
-
-def _is_pytorchs(optimizer: Any) -> bool:
-    return type(optimizer).__module__.startswith("torch.")
-
-
 def restore_group(optimizer: Any, group: dict[str, Any], saved: Mapping[str, Any]) -> None:
     """Other people's optimizers count in their groups, so what was not saved there has to go."""
-    if saved and not _is_pytorchs(optimizer):
+    if saved and not is_pytorchs(optimizer):
         options = (getattr(it, "defaults", ()) for it in with_inner(optimizer, set()))
         for name in group.keys() - saved.keys() - _OF_THE_PROGRAM.union(*options):
             if not isinstance(group[name], str) and not annexes.is_of_the_process(group[name]):
@@ -66,35 +48,29 @@ def restore_group(optimizer: Any, group: dict[str, Any], saved: Mapping[str, Any
 
 def add_hidden(walk: Walk, node: Ref, optimizer: Any, key: str, covered: Collection[int]) -> None:
     """`covered` are the ids of the inner optimizers whose state is in its state dict."""
+    holders = holders_in(walk, optimizer, covered)
     own = {
-        name: it
-        for name, it in getattr(optimizer, "__dict__", {}).items()
-        if not _OF_THE_FRAMEWORK.fullmatch(name)
+        join(path, name): it
+        for path, holder in holders.items()
+        for name, it in attributes_of(holder).items()
     }
-    if _is_pytorchs(optimizer):  # Only the user's additions are not in its state dict.
-        has_own_ways = type(optimizer).state_dict is not Optimizer.state_dict
-        own = {} if has_own_ways else {name: it for name, it in own.items() if name[0] != "_"}
-        if not own and not walk.restoring:
-            return
-    slots = getattr(optimizer, "state", None)
-    inner = {
-        name: it
-        for name, it in own.items()
-        if is_optimizer(it)
-        and id(it) not in covered
-        and not (id(optimizer) in covered and it.state is slots)
-    }
+    if is_pytorchs(optimizer) and not own and not walk.restoring:
+        return
+    held = set(map(id, holders.values()))
+    inner = {name: it for name, it in own.items() if is_optimizer(it) and id(it) not in held}
     annexes.add_inner(walk, node, inner, key)
 
     elsewhere = _Elsewhere(walk, optimizer)
     of_the_job = _names_of_the_job(own)
-    attributes = annexes.attributes_among(
-        own, of_the_job | {name for name, it in own.items() if elsewhere.has(it)}
-    )
+    by_id = {name: it for name in own if (it := elsewhere.keyed_by_parameters(own[name]))}
+    others = {name for name, it in own.items() if id(it) in held or elsewhere.has(it)}
+    others |= of_the_job | by_id.keys()
+    own |= {name + _BY_ID: it for name, it in by_id.items()}
+    attributes = annexes.attributes_among(own, others)
     # Before its first step it has only what its constructor gives it, and needs all that.
     has_stepped = walk.restoring and any(map(_has_slots, with_inner(optimizer, set())))
     droppable = list(attributes) if has_stepped else []
-    load = functools.partial(_set_attributes, optimizer, droppable, of_the_job)
+    load = functools.partial(_set_attributes, holders, droppable, of_the_job)
     first = len(walk.nodes)
     annexes.add_attributes(walk, node, attributes, key, load=load, drops_newer=has_stepped)
     if walk.restoring:
@@ -108,9 +84,10 @@ def _has_slots(optimizer: Any) -> bool:
 
 def _names_of_the_job(attributes: Mapping[str, Any]) -> set[str]:
     """Without a world size beside it, a rank is more likely a matrix's."""
-    names = {name for name in attributes if _OF_THE_JOB.fullmatch(name)}
+    names = {name for name in attributes if _OF_THE_JOB.fullmatch(name.rpartition(".")[2])}
     names |= {name for name, it in attributes.items() if isinstance(it, torch.device)}
-    return names | {"rank", "_rank"} if any("world_size" in it for it in names) else names
+    paths = {name.rpartition(".")[0] for name in names if "world_size" in name}
+    return names | {join(path, name) for path in paths for name in ("rank", "_rank")}
 
 
 class _Elsewhere:
@@ -133,6 +110,13 @@ class _Elsewhere:
     def is_parameter(self, thing: Any) -> bool:
         return id(thing) in self._parameters or _address_of(thing) in self._addresses
 
+    def keyed_by_parameters(self, attribute: Any) -> dict[Any, Any] | None:
+        """For a dict by their ids, which mean nothing in another process."""
+        is_by_id = isinstance(attribute, dict) and all(
+            type(it) is int and it in self._parameters for it in attribute
+        )
+        return {self._parameters[it]: attribute[it] for it in attribute} if is_by_id else None
+
     def has(self, attribute: Any) -> bool:
         parts = ("state", "param_groups", "defaults")
         if is_optimizer(attribute) or any(
@@ -148,13 +132,18 @@ class _Elsewhere:
             for it in annexes.contents_of(attribute)
             if isinstance(it, torch.Tensor | Module) or is_optimizer(it)
         ]
-        return bool(objects) and all(map(self._is_stored_elsewhere, objects))
+        # A list of the model's parameters may have frozen ones too.
+        if any(map(self.is_parameter, objects)):
+            objects = [it for it in objects if not isinstance(it, Parameter)]
+        elif not objects:
+            return False
+        return all(map(self._is_stored_elsewhere, objects))
 
     def _is_stored_elsewhere(self, thing: Any) -> bool:
         if isinstance(thing, Module):
             return any(map(self.is_parameter, thing.parameters()))
         if isinstance(thing, torch.Tensor):
-            return isinstance(thing, Parameter) or self.is_parameter(thing)
+            return self.is_parameter(thing)
         return self._has_chosen
 
 
@@ -163,11 +152,23 @@ def _address_of(thing: Any) -> int:
 
 
 def _set_attributes(
-    optimizer: Any, droppable: list[str], of_the_job: set[str], saved: annexes.Attributes
+    holders: Mapping[str, Any],
+    droppable: list[str],
+    of_the_job: set[str],
+    saved: annexes.Attributes,
 ) -> None:
-    own = vars(optimizer)
-    for name in filter(saved.lacks, droppable):
+    def place_of(key: str) -> tuple[dict[str, Any], str]:
+        path, _, name = key.removesuffix(_BY_ID).rpartition(".")
+        if path not in holders and path.rpartition(".")[2] != "defaults":
+            raise MismatchError(f"it had an object {path!r}, and has none now. Make that first")
+        return vars_of(holders.get(path, {})), name
+
+    for own, name in map(place_of, filter(saved.lacks, droppable)):
         own.pop(name, None)
-    for name, value in saved.items():
-        if name not in of_the_job and not annexes.is_of_the_process(own.get(name)):
+    for key, value in saved.items():
+        own, name = place_of(key)
+        if key.endswith(_BY_ID):
+            own.setdefault(name, {}).clear()
+            own[name].update((id(parameter), it) for parameter, it in value.items())
+        elif key not in of_the_job and not annexes.is_of_the_process(own.get(name)):
             own[name] = value

@@ -52,9 +52,10 @@ def add_groups_and_slots(  # noqa: PLR0917
         first_slot = len(walk.tensors)
         parameters, slots = parameters_of(groups), list(slots)
         if not (_are_simple(walk, parameters) and _add_table(walk, state, dict(slots))):
-            walk.visit_children(
-                state, as_shards(walk, parameters, slots), join(key, "state"), _ignore
-            )
+            with walk.refusing(later=True):  # By then, slots have the keys of their parameters.
+                walk.visit_children(
+                    state, as_shards(walk, parameters, slots), join(key, "state"), _ignore
+                )
     walk.mark_tensors(first_slot, TensorTrait.STEADY)
 
 

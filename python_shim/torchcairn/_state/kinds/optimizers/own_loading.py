@@ -15,7 +15,8 @@ from torchcairn._native.constants import Form, Trait
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.kind import Kind, add_object, register
 from torchcairn._state.kinds.keyed import ByPlace
-from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group, with_inner
+from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group
+from torchcairn._state.kinds.optimizers.holders import with_inner
 from torchcairn._state.kinds.optimizers.nodes import (
     add_groups_and_slots,
     is_empty,

@@ -1,0 +1,87 @@
+"""The objects in and around an optimizer whose attributes are its state."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+
+from torchcairn._state.keys import join
+from torchcairn._state.kinds.records.styles import has_only_attributes
+from torchcairn._state.walk import Walk
+
+# What PyTorch and the trainers put on any optimizer.
+_OF_THE_FRAMEWORK = re.compile(
+    r"defaults|param_groups|state|_optimizer_.*_hooks|_opt_called|_zero_grad_profile_name"
+    r"|_warned_capturable_if_run_uncaptured|_step_supports_amp_scaling|_need_device_dtype_check.*"
+    r"|_numel_cache|_accelerate_step_called|_is_accelerate_prepared|grad_scale|found_inf|__.*"
+)
+
+
+def is_optimizer(thing: Any) -> bool:
+    """Wrappers often are no Optimizer, and only look like one."""
+    return isinstance(thing, Optimizer) or all(
+        hasattr(type(thing), name) for name in ("state_dict", "step", "zero_grad", "param_groups")
+    )
+
+
+def with_inner(optimizer: Any, seen: set[int]) -> Iterator[Any]:
+    if id(optimizer) not in seen:
+        seen.add(id(optimizer))
+        yield optimizer
+        for inner in filter(is_optimizer, vars_of(optimizer).values()):
+            yield from with_inner(inner, seen)
+
+
+def is_pytorchs(optimizer: Any) -> bool:
+    return _package_of(optimizer) == "torch"
+
+
+def holders_in(walk: Walk, optimizer: Any, covered: Collection[int]) -> dict[str, Any]:
+    """By path: it, its helpers, the inner ones whose slots are saved with it, and `defaults`.
+
+    `covered` are the ids of the optimizers whose slots are in its state dict.
+    """
+    holders = {"": optimizer}
+
+    def is_part(holder: Any, it: Any) -> bool:
+        if is_optimizer(it):
+            is_with_slots = id(holder) in covered or holder is not optimizer
+            return id(it) in covered or (is_with_slots and it.state is getattr(holder, "state", 0))
+        is_helper = _package_of(it) == _package_of(holder) != "torch" and not callable(it)
+        return is_helper and has_only_attributes(type(it)) and not walk.can_store(it, "")
+
+    def add_parts(path: str, holder: Any) -> None:
+        if not is_pytorchs(holder) and type(defaults := vars_of(holder).get("defaults")) is dict:
+            holders[join(path, "defaults")] = defaults
+        for name, it in vars_of(holder).items():
+            if all(it is not known for known in holders.values()) and is_part(holder, it):
+                holders[join(path, name)] = it
+                add_parts(join(path, name), it)
+
+    add_parts("", optimizer)
+    return holders
+
+
+def vars_of(holder: Any) -> dict[str, Any]:
+    return holder if type(holder) is dict else getattr(holder, "__dict__", {})
+
+
+def attributes_of(holder: Any) -> dict[str, Any]:
+    """Those that may be state."""
+    if type(holder) is dict:  # Some optimizers count in their defaults.
+        return {name: it for name, it in holder.items() if type(it) in (int, float)}
+    if not is_optimizer(holder):
+        return vars_of(holder)
+    own = {
+        name: it for name, it in vars_of(holder).items() if not _OF_THE_FRAMEWORK.fullmatch(name)
+    }
+    if not is_pytorchs(holder):
+        return own
+    # Only the user's additions are not in its state dict.
+    has_own_ways = type(holder).state_dict is not Optimizer.state_dict
+    return {} if has_own_ways else {name: it for name, it in own.items() if name[0] != "_"}
+
+
+def _package_of(thing: Any) -> str:
+    return type(thing).__module__.partition(".")[0]

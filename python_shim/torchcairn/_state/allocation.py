@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcairn._native.errors import MismatchError
 
-_shared: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_shared: Any = WeakIdKeyDictionary()
 
 
 class _SharedMemory:

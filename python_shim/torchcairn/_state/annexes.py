@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 import types
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +16,6 @@ from torchcairn._native.constants import Form, Trait, TypeName
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import DataKind, register
-from torchcairn._state.kinds.configurations import is_configuration
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
 
@@ -39,8 +38,8 @@ _OF_THE_PROCESS_BY_NAME = (
 
 def contents_of(thing: Any, depth: int = 0) -> Iterator[Any]:
     """All in it that is no container, apart from a dict's keys."""
-    is_container = isinstance(thing, Mapping | list | tuple | set | deque)
-    if depth < 4 and is_container and not is_configuration(thing):
+    # Reading another mapping may run code, such as OmegaConf's resolvers.
+    if depth < 4 and isinstance(thing, dict | UserDict | list | tuple | set | deque):
         for item in thing.values() if isinstance(thing, Mapping) else thing:
             yield from contents_of(item, depth + 1)
     else:

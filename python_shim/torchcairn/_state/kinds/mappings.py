@@ -145,7 +145,7 @@ def _of_its_subclass(saved: Saved) -> Any:
         if attributes:
             raise MismatchError(way_out(name))
         return None
-    mapping = saved.remember(cls.__new__(cls))
+    mapping = saved.remember(cls.__new__(cls))  # type: ignore[type-var]
     if isinstance(mapping, collections.UserDict):
         vars(mapping)["data"] = {}
     # Its own way to take an item may need the attributes, and may change them.

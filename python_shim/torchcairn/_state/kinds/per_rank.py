@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from torchcairn._native.constants import Form, Trait
 from torchcairn._native.errors import InvalidArgumentError
@@ -43,7 +43,7 @@ class PerRank(Generic[T]):
 
 @register
 class PerRankState(Kind):
-    types = (PerRank,)
+    types: ClassVar[tuple[type | str, ...]] = (PerRank,)
     is_wrapper = True
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:

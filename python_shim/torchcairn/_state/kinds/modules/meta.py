@@ -25,7 +25,7 @@ def empty_parameters() -> Iterator[None]:
     usual, so those that are not saved, such as a rotary embedding's, have their values.
     """
     thread = threading.get_ident()
-    twins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+    twins: Any = WeakIdKeyDictionary()
 
     def empty_view(data: torch.Tensor) -> torch.Tensor:
         """Parameters that share a storage still do."""
@@ -33,7 +33,8 @@ def empty_parameters() -> Iterator[None]:
             return torch.empty_like(data, device="meta")
         storage = data.untyped_storage()
         if storage not in twins:
-            twins[storage] = torch.UntypedStorage(storage.nbytes(), device="meta")
+            whole = torch.empty(storage.nbytes(), dtype=torch.uint8, device="meta")
+            twins[storage] = whole.untyped_storage()
         empty = torch.empty(0, dtype=data.dtype, device="meta")
         return empty.set_(twins[storage], data.storage_offset(), data.shape, data.stride())
 

@@ -57,7 +57,7 @@ class _Counts(PerRank[Any]):
             items = [it for part in parts for it in (part if isinstance(part, list) else [part])]
             # To be joined with those of the others, an empty part needs their dtype.
             is_joined = getattr(self._reduce, "__name__", "") == "dim_zero_cat"
-            empty = [torch.atleast_1d(it)[:0] for it in items[:1] if is_joined]
+            empty = [it.new_empty(0, *it.shape[1:]) for it in items[:1] if is_joined]
             return [_on(device, it) for it in (items if rank == 0 else empty)]
         parts, default = [it.to(device) for it in parts], self._default.to(device)
         shares = self._shares(parts, default, size)

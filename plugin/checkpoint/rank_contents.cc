@@ -78,7 +78,7 @@ void RankContents::add_value(Graph& graph, NodeId node, int rank, const Value& v
 
 std::vector<Orders> RankContents::split_replicas(
     Graph& graph, Moment moment, const std::vector<std::vector<uint64_t>>& checksums,
-    const std::function<void(const Difference&)>& on_difference) {
+    const std::function<void(const RankDifference&)>& on_difference) {
   const auto for_each_replica = [&](const auto& visit) {
     for (int rank = 0; rank < outline.world_size; ++rank) {
       const std::vector<Replica>& replicas = share_of(rank).replicas.at(moment);
@@ -115,7 +115,7 @@ std::vector<Orders> RankContents::split_replicas(
     return known->second;
   };
   for (const auto& [node, of_node] : holders) {
-    Difference difference{node, outline.types[node], {}};
+    RankDifference difference{node, outline.types[node], {}};
     Node copy = graph.nodes[node];
     std::map<TensorId, NodeId> nodes;
     for (Version& version : versions_among(of_node)) {
@@ -135,7 +135,8 @@ void RankContents::split(Graph& graph) {
     return;
   unsplit_ = graph.nodes;
   for (auto& [node, values] : values_) {
-    Difference difference{node, outline.types[node], {{node, std::move(values.ranks_of_first)}}};
+    RankDifference difference{
+        node, outline.types[node], {{node, std::move(values.ranks_of_first)}}};
     for (auto& [value, ranks] : values.others) {
       const NodeId own =
           graph.add({.value = std::move(value), .type_name = graph.nodes[node].type_name});
@@ -144,7 +145,7 @@ void RankContents::split(Graph& graph) {
     split_by_rank(graph, difference, outline.world_size);
   }
   for (const auto* differences : {&tensors_, &outline.differences}) {
-    for (const Difference& difference : *differences)
+    for (const RankDifference& difference : *differences)
       split_by_rank(graph, difference, outline.world_size);
   }
   split_wholes(graph, outline.wholes);

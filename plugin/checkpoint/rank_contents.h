@@ -31,7 +31,7 @@ class RankContents {
     std::vector<Share> shares{};
     std::vector<uint32_t> share_of_rank{};
     std::vector<Box> boxes{};
-    std::vector<Difference> differences{};  // These four are as in GraphUnion::Result.
+    std::vector<RankDifference> differences{};  // These four are as in GraphUnion::Result.
     std::vector<NodeId> wholes{};
     std::vector<std::string_view> types{};
     std::map<NodeId, std::vector<Stage>> stages{};
@@ -49,9 +49,9 @@ class RankContents {
 
   // Takes the checksums of each rank's checks, and gives what differs tensors of its own. Returns
   // what each rank now writes of those. `on_difference` hears of each such node, and may throw.
-  std::vector<Orders> split_replicas(Graph& graph, Moment moment,
-                                     const std::vector<std::vector<uint64_t>>& checksums,
-                                     const std::function<void(const Difference&)>& on_difference);
+  std::vector<Orders> split_replicas(
+      Graph& graph, Moment moment, const std::vector<std::vector<uint64_t>>& checksums,
+      const std::function<void(const RankDifference&)>& on_difference);
 
   // Turns the plan's graph into that of this save, and back.
   void split(Graph& graph);
@@ -64,7 +64,7 @@ class RankContents {
   };
 
   std::map<NodeId, Values> values_;
-  std::vector<Difference> tensors_;
+  std::vector<RankDifference> tensors_;
   std::vector<Node> unsplit_;  // Empty unless split() has changed the graph.
 };
 

@@ -43,7 +43,7 @@ std::string key_at(const Graph& graph, NodeId node) {
 }
 
 // A plain file has rank 0's tensors, which make the model only if the others differ in buffers.
-void check_fits_plain_files(const SavePlan& plan, const Difference& difference) {
+void check_fits_plain_files(const SavePlan& plan, const RankDifference& difference) {
   const Graph& graph = plan.manifest.graph;
   if (difference.type == kVaryingType &&
       is_in_any(plan.plain_files, graph.nodes[difference.place].tensor))
@@ -103,7 +103,7 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   plan_.manifest.summary.inference =
       options.inference ? options.inference : default_inference_key(graph, entries);
   plan_.plain_files = choose_plain_files(graph, entries, options.safetensors);
-  for (const Difference& difference : outline.differences)
+  for (const RankDifference& difference : outline.differences)
     check_fits_plain_files(plan_, difference);
   plan_.is_repeatable = !values_share_a_key(graph, entries);
 
@@ -254,16 +254,17 @@ void SavePlan::begin(const SaveOptions& options) {
 std::vector<Orders> SavePlan::split_replicas(Moment moment,
                                              const std::vector<std::vector<uint64_t>>& checksums,
                                              const SaveOptions& options) {
-  return contents.split_replicas(manifest.graph, moment, checksums, [&](const Difference& found) {
-    check_fits_plain_files(*this, found);
-    if (!options.check_replicas || found.type != kVaryingType) return;
-    const Variant& first = found.variants[0];
-    const auto other = std::ranges::find_if(
-        found.variants, [&](const Variant& variant) { return variant.node != first.node; });
-    throw MismatchError(
-        formatted("{} differs between ranks {} and {}. If it is meant to, wrap it in PerRank",
-                  key_text(key_at(manifest.graph, found.place)), first.ranks[0], other->ranks[0]));
-  });
+  return contents.split_replicas(
+      manifest.graph, moment, checksums, [&](const RankDifference& found) {
+        check_fits_plain_files(*this, found);
+        if (!options.check_replicas || found.type != kVaryingType) return;
+        const Variant& first = found.variants[0];
+        const auto other = std::ranges::find_if(
+            found.variants, [&](const Variant& variant) { return variant.node != first.node; });
+        throw MismatchError(formatted(
+            "{} differs between ranks {} and {}. If it is meant to, wrap it in PerRank",
+            key_text(key_at(manifest.graph, found.place)), first.ranks[0], other->ranks[0]));
+      });
 }
 
 void SavePlan::keep_outline() {

@@ -280,7 +280,7 @@ GraphUnion::NodeLinks GraphUnion::add(const Graph& local, int rank,
 GraphUnion::Result GraphUnion::finish() {
   merge_tied_tensors();
   drop_absences();
-  std::vector<Difference> differences = list_differences();
+  std::vector<RankDifference> differences = list_differences();
   std::vector<std::string_view> types;
   types.reserve(facts_.size());
   for (const Facts& facts : facts_) types.push_back(facts.type);
@@ -317,8 +317,8 @@ void GraphUnion::drop_absences() {
 }
 
 // A node's own differences come first, and then its place's.
-std::vector<Difference> GraphUnion::list_differences() {
-  std::vector<Difference> differences;
+std::vector<RankDifference> GraphUnion::list_differences() {
+  std::vector<RankDifference> differences;
   for (auto& [id, variants] : arrangements_) {
     const Node& node = graph_.nodes[id];
     std::vector<NodeId> nodes;
@@ -329,7 +329,7 @@ std::vector<Difference> GraphUnion::list_differences() {
     differences.push_back({id, are_parts ? kPartsType : facts_[id].type, std::move(variants)});
   }
   for (const auto& [place, others] : alternatives_) {
-    Difference& difference = differences.emplace_back(place, facts_[place].type);
+    RankDifference& difference = differences.emplace_back(place, facts_[place].type);
     difference.variants.push_back({place, facts_[place].ranks});
     for (const NodeId other : others) {
       difference.variants.push_back({other, facts_[other].ranks});

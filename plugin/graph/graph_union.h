@@ -17,9 +17,9 @@ class GraphUnion {
 
   struct Result {
     Graph graph;
-    std::vector<Difference> differences;  // In the order in which to split them.
-    std::vector<NodeId> wholes;           // Generators and composite tensors.
-    std::vector<std::string_view> types;  // For each node, the type that it gets if it differs.
+    std::vector<RankDifference> differences;  // In the order in which to split them.
+    std::vector<NodeId> wholes;               // Generators and composite tensors.
+    std::vector<std::string_view> types;      // For each node, the type that it gets if it differs.
     std::map<NodeId, std::vector<Stage>> stages;  // By optimizer.
   };
 
@@ -54,7 +54,7 @@ class GraphUnion {
   TensorId tie_root(TensorId tensor) const;
   void merge_tied_tensors();
   void drop_absences();
-  std::vector<Difference> list_differences();
+  std::vector<RankDifference> list_differences();
 
   int world_size_;
   Graph graph_;

@@ -111,7 +111,7 @@ std::optional<Node> merged_counts(CommonGraph& common, const Node& counts) {
 
 }  // namespace
 
-void split_by_rank(Graph& graph, const Difference& difference, int world_size) {
+void split_by_rank(Graph& graph, const RankDifference& difference, int world_size) {
   const NodeId moved = graph.add(graph.nodes[difference.place]);
   std::map<int, NodeId> by_rank;
   for (const Variant& variant : difference.variants) {

@@ -27,7 +27,7 @@ struct Variant {
 };
 
 // A place at which the ranks differ. A variant may be the place's own node.
-struct Difference {
+struct RankDifference {
   NodeId place;
   std::string_view type;
   std::vector<Variant> variants;
@@ -35,7 +35,7 @@ struct Difference {
 
 // Puts a kPerRank node in the place, or the variant itself if there is only one. Throws
 // MismatchError if one rank has two of the variants.
-void split_by_rank(Graph& graph, const Difference& difference, int world_size);
+void split_by_rank(Graph& graph, const RankDifference& difference, int world_size);
 
 // Makes each of `wholes` per-rank itself if something in it is, for objects that have a meaning
 // only with all their parts.

@@ -63,7 +63,7 @@ TEST(GraphUnion, GivesTensorsOfOtherShapesToTheirRanks) {
   GraphUnion all(3);
   for (int rank = 0; rank < 3; ++rank) all.add(flat({{"a", 2}, {"c", rank == 1 ? 5 : 1}}), rank);
   GraphUnion::Result united = all.finish();
-  for (const Difference& difference : united.differences)
+  for (const RankDifference& difference : united.differences)
     split_by_rank(united.graph, difference, 3);
   EXPECT_THAT(keys_of(united.graph), ElementsAre("", "a", "c", "c.0", "c.1", "c.2"));
   EXPECT_EQ(united.graph.tensors.size(), 3);

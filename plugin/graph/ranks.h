@@ -55,7 +55,7 @@ NodeId common_rank(const std::string& key, const Node& node);
 struct CommonGraph {
   enum class Reduction : uint8_t { kSum, kMean, kMin, kMax };
   struct Merged {
-    Reduction reduction;
+    Reduction reduction = Reduction::kSum;
     std::vector<TensorId> sources;
   };
 

@@ -70,7 +70,7 @@ TEST_F(Trainer, WhatASubmoduleAddsToItsArchiveIsKept) {
             load_inference(directory / "without").items().size());
 
   EXPECT_THAT([&] { restore(directory / "without", other); },
-              testing::ThrowsMessage<MismatchError>(HasSubstr("head._archive")));
+              testing::ThrowsMessage<MismatchError>(HasSubstr("1  _archive.added")));
 }
 
 // With its own state, and LibTorch's own way to write that.

@@ -18,7 +18,7 @@ uint64_t checksum_of(const HostView& view, const Shape& shape, const IoOptions& 
 }
 
 TEST(Checksum, DependsOnTheElementsAndNotOnHowTheyLie) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(*-random-generator-seed)
   for (const Shape& shape : {Shape{1, 1}, Shape{3, 5}, Shape{7, 4099}, Shape{2101, 4097}}) {
     std::vector<std::byte> rows(volume(shape));
     std::vector<std::byte> columns(rows.size());
@@ -36,7 +36,7 @@ TEST(Checksum, DependsOnTheElementsAndNotOnHowTheyLie) {
 }
 
 TEST(Checksum, NoticesBitsSignsAndSwaps) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(*-random-generator-seed)
   std::vector<uint32_t> words(3 * kChecksumColumns + 5);
   for (uint32_t& word : words) word = random();
   const auto checksum = [](std::vector<uint32_t> own) {

@@ -55,7 +55,8 @@ def test_average(source, tmp_path):
 
 def test_export_takes_the_average_model_and_leaves_the_trainers_files(path, tmp_path):
     model = torch.nn.Linear(2, 2)
-    average = torch.optim.swa_utils.AveragedModel(torch.nn.Linear(2, 2))
+    average = torch.optim.swa_utils.AveragedModel(model)
+    average.update_parameters(torch.nn.Linear(2, 2))
     assets = {"tokenizer.json": b"{}", "trainer_state.json": b"{}"}
     tc.save(path, {"model": model, "ema": average, "epoch": 1}, assets=assets)
     result = report("export", path, tmp_path / "out", "--dtype=float64", "--exclude=bias")

@@ -51,15 +51,15 @@ def holders_in(walk: Walk, optimizer: Any, covered: Collection[int]) -> dict[str
         is_helper = _package_of(it) == _package_of(holder) != "torch" and not callable(it)
         return is_helper and has_only_attributes(type(it)) and not walk.can_store(it, "")
 
-    def add_parts(path: str, holder: Any) -> None:
+    ahead = [""]
+    while ahead:
+        holder = holders[path := ahead.pop()]
         if not is_pytorchs(holder) and type(defaults := vars_of(holder).get("defaults")) is dict:
             holders[join(path, "defaults")] = defaults
         for name, it in vars_of(holder).items():
             if all(it is not known for known in holders.values()) and is_part(holder, it):
                 holders[join(path, name)] = it
-                add_parts(join(path, name), it)
-
-    add_parts("", optimizer)
+                ahead.append(join(path, name))
     return holders
 
 

@@ -1,5 +1,5 @@
-// Copies and fills are queued. Views need no memory, and all else runs on the CPU, between blocking
-// copies.
+// Copies, fills and the arithmetic of checksums are queued. Views need no memory, and all else runs
+// on the CPU, between blocking copies.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -8,6 +8,8 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/sum.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
@@ -113,6 +115,30 @@ void on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
 
+at::Tensor multiply(const at::Tensor& a, const at::Tensor& b) {
+  const bool is_by_columns = a.dim() == 2 && b.dim() == 1 && a.size(1) == b.size(0);
+  if (!is_by_columns || a.device() != b.device() || a.dtype() != at::kInt || b.dtype() != at::kLong)
+    return at::native::call_fallback_fn<&on_cpu, at::_ops::mul_Tensor>::call(a, b);
+  at::Tensor product = at::empty(a.sizes(), b.options());
+  launch(a.device(), [a = reachable(a), b = reachable(b), out = reachable(product)] {
+    out.copy_(at::mul(a, b));
+  });
+  return product;
+}
+
+at::Tensor sum(const at::Tensor& tensor, at::OptionalIntArrayRef axes, bool keeps,
+               std::optional<at::ScalarType> dtype) {
+  const bool is_of_rows = tensor.dim() == 2 && axes && axes->equals({1}) && !keeps && !dtype;
+  if (!is_of_rows || tensor.dtype() != at::kLong) {
+    return at::native::call_fallback_fn<&on_cpu, at::_ops::sum_dim_IntList>::call(tensor, axes,
+                                                                                  keeps, dtype);
+  }
+  at::Tensor sums = at::empty({tensor.size(0)}, tensor.options());
+  launch(tensor.device(),
+         [rows = reachable(tensor), out = reachable(sums)] { out.copy_(at::sum(rows, 1)); });
+  return sums;
+}
+
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
@@ -154,6 +180,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("fill_.Scalar", fill);
+  library.impl("mul.Tensor", multiply);
+  library.impl("sum.dim_IntList", sum);
   library.impl("zero_", [](at::Tensor& tensor) -> at::Tensor& { return fill(tensor, 0); });
 }
 

@@ -91,6 +91,7 @@ at::Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides,
 }
 
 // Unlike a real one, this keeps no contents. The fallback's outputs have none yet.
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator has that signature.
 const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef shape,
                          std::optional<at::MemoryFormat> /*format*/) {
   if (tensor.sizes() == shape) return tensor;
@@ -100,6 +101,7 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef shape,
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
   return copy_from(from, resize(to, from.sizes(), std::nullopt), /*non_blocking=*/false);

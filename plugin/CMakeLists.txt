@@ -79,6 +79,7 @@ add_library(torchcairn_core STATIC
   group/store_transport.cc
   engine/array.cc
   engine/array_copy.cc
+  engine/change_watch.cc
   engine/checksum.cc
   engine/device.cc
   engine/pieced_array.cc

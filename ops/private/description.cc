@@ -169,7 +169,7 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
     graph.nodes[id] = std::move(node);
   }
 
-  TensorAdder adder(state_->live);
+  TensorAdder adder(state_->live, will_copy_);
   std::vector<TensorId> ids(tensors_.size(), kNoId);
   for (const NodeId id : tensor_nodes) {
     TensorId& tensor = graph.nodes[id].tensor;
@@ -273,6 +273,7 @@ void define_description(torch::Library& library) {
            [](const Pointer<StateDescription>& self, const Pointer<KeyArguments>& keys, bool cuts) {
              return task([=] { self->exclude(KeyArguments::choice_of(keys), cuts); });
            })
+      .def("only_look", &StateDescription::only_look)
       .def("keep_refusals", &StateDescription::keep_refusals)
       .def("fail", &StateDescription::fail)
       .def("release", &StateDescription::release)

@@ -89,6 +89,8 @@ class StateDescription : public torch::CustomClassHolder {
   void exclude(const KeyChoice& keys, bool cuts);
   // Before the rows: what is refused stays in the graph, and is not thrown.
   void keep_refusals() { keeps_refusals_ = true; }
+  // Before the rows: no tensor will be copied.
+  void only_look() { will_copy_ = false; }
   // Instead of all that: the text of the error that describing has met with.
   void fail(const std::string& error);
 
@@ -118,6 +120,7 @@ class StateDescription : public torch::CustomClassHolder {
 
   std::map<NodeId, std::exception_ptr> refusals_;  // Of tensors.
   bool keeps_refusals_ = false;
+  bool will_copy_ = true;
 
   std::shared_ptr<DescribedState> state_ = std::make_shared<DescribedState>();
 };

@@ -47,8 +47,14 @@ Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArgument
                            const std::string& step, Maybe<double> poll_seconds) {
   return task([=] {
     const RestoreOptions given = arguments->resolve().options;
-    FollowOptions options{step,         poll_seconds, {},           given.exclude,
-                          given.rename, given.cast,   given.device, given.io};
+    FollowOptions options{step,
+                          poll_seconds,
+                          {},
+                          given.exclude,
+                          given.rename,
+                          given.cast,
+                          device_named(given.device).str(),
+                          given.io};
     if (!given.select.empty()) options.select = given.select[0];
     return c10::make_intrusive<FollowedRun>(run, std::move(options));
   });

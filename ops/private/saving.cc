@@ -1,5 +1,6 @@
 #include "private/saving.h"
 
+#include "adapters/lent_memory.h"
 #include "checkpoint/save.h"
 #include "private/description.h"
 #include "private/options.h"
@@ -39,7 +40,8 @@ void define_saving(torch::Library& library) {
       .def("done", [](Self self) { return self->running->wait_for(0); })
       .def("wait", [](Self self) { return task([self] { self->running->wait(); }); })
       .def("wait_for_snapshot",
-           [](Self self) { return task([self] { self->running->wait_for_snapshot(); }); });
+           [](Self self) { return task([self] { self->running->wait_for_snapshot(); }); })
+      .def_static("end_finished_loans", end_finished_loans);
 }
 
 }  // namespace torchcairn::ops

@@ -1,7 +1,5 @@
 #include "private/task.h"
 
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace torchcairn::ops {
@@ -22,9 +20,12 @@ void CallTask::start(const Maybe<std::string>& device) {
   const auto streams =
       device ? current_streams(c10::Device(*device).type()) : std::vector<c10::Stream>();
   running_ = Task::start([work = std::exchange(work_, nullptr), device, streams, result = result_] {
-    const c10::MultiStreamGuard callers(streams);
-    c10::OptionalDeviceGuard guard;
-    if (device) guard.reset_device(c10::Device(*device));
+    // The thread ends with the work, so nothing is set back, which could abort on a failed device.
+    if (device) {
+      const c10::impl::VirtualGuardImpl devices(c10::Device(*device).type());
+      devices.exchangeDevice(c10::Device(*device));
+      for (const c10::Stream& stream : streams) devices.exchangeStream(stream);
+    }
     *result = work();
   });
 }

@@ -3,7 +3,9 @@ target_sources(torchcairn_binding INTERFACE
   archives.cc
   compiled.cc
   describer.cc
+  device_runtime.cc
   follower.cc
+  lent_memory.cc
   manager.cc
   modules.cc
   optimizers.cc
@@ -14,6 +16,7 @@ target_sources(torchcairn_binding INTERFACE
   state.cc
   tensor_array.cc
   tensors.cc
+  transfers.cc
   variables.cc
   functions.cc
 )

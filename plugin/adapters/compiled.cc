@@ -3,6 +3,7 @@
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 #include "adapters/describer.h"
+#include "adapters/device_runtime.h"
 #include "base/text.h"
 
 namespace torchcairn {
@@ -42,6 +43,18 @@ std::map<std::string, at::Tensor> make_constants_writable(Runner& runner) {
   return by_key;
 }
 
+// The package queues this work on the default stream of the current device, and some versions of
+// PyTorch do not wait for it.
+void fold_constants(Runner& runner, const std::map<std::string, at::Tensor>& constants) {
+  const auto on_device =
+      std::ranges::find_if(constants, [](const auto& each) { return !each.second.is_cpu(); });
+  if (on_device == constants.end()) return void(runner.run_const_fold(/*use_inactive=*/false));
+  const c10::Stream stream(c10::Stream::DEFAULT, on_device->second.device());
+  const DeviceScope scope(stream);
+  runner.run_const_fold(/*use_inactive=*/false);
+  mark_on(stream)();
+}
+
 // A weight that is not among the constants may be part of the code, where it would stay as it was.
 void refuse_folded(const std::string& key, Status& status) {
   const auto is_own = [&](const std::string& it) { return is_under(it, key); };
@@ -75,7 +88,7 @@ State::State(torch::inductor::AOTIModelPackageLoader& package)
         for (const auto& [name, tensor] : constants)
           describer.add_module_entry(node, key, name, tensor, /*is_parameter=*/false);
         describer.add_review(std::bind_front(refuse_folded, key));
-        describer.add_ending([runner] { runner->run_const_fold(/*use_inactive=*/false); });
+        describer.add_ending([runner, constants] { fold_constants(*runner, constants); });
         return node;
       })) {}
 

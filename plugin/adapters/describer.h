@@ -38,7 +38,8 @@ struct Description {
   std::vector<Assignment> endings;                    // These run when all has been applied.
 };
 
-enum class Purpose : uint8_t { kSave, kRestore };
+// kLook is as for a save, but no tensor will be copied.
+enum class Purpose : uint8_t { kSave, kRestore, kLook };
 
 Description describe(const State& state, Purpose purpose);
 
@@ -96,7 +97,7 @@ class Describer {
 
   Description result_;
   size_t depth_ = 0;  // Of visit().
-  TensorAdder adder_{result_.live};
+  TensorAdder adder_{result_.live, /*will_copy=*/purpose_ != Purpose::kLook};
   std::map<std::string, const Shard*> unmet_shards_;
   std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
   std::set<const Stateful*> statefuls_;

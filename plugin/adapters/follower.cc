@@ -21,7 +21,13 @@ namespace torchcairn::detail {
 
 struct Following::Parts {
   Parts(const std::string& run, std::array<State, 2> copies, FollowOptions options)
-      : core(run, std::move(options)), copies(std::move(copies)) {}
+      : core(run, with_device_settled(std::move(options))), copies(std::move(copies)) {}
+
+  // Steps are read on other threads, where "cuda" would mean another device.
+  static FollowOptions with_device_settled(FollowOptions options) {
+    options.device = device_named(options.device).str();
+    return options;
+  }
 
   bool refresh(FollowerCore::Occasion occasion) {
     const std::scoped_lock lock(turn);
@@ -46,7 +52,6 @@ struct Following::Parts {
 
 Following::Following(const std::string& run, std::array<State, 2> copies, FollowOptions options)
     : parts_(std::make_unique<Parts>(run, std::move(copies), std::move(options))) {
-  tensor_factory(parts_->core.options().device);  // A wrong one is better refused now.
   prepare_copies(describe(parts_->copies[0], Purpose::kRestore).live,
                  describe(parts_->copies[1], Purpose::kRestore).live);
   parts_->refresh(FollowerCore::Occasion::kStart);

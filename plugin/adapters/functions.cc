@@ -1,4 +1,5 @@
 // The functions of torchcairn.h.
+#include "adapters/lent_memory.h"
 #include "adapters/restoration.h"
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
@@ -31,6 +32,7 @@ SaveHandle save_async(const std::string& path, const State& state, SaveOptions o
 }
 
 void SaveHandle::wait() const {
+  wait_for_snapshot();
   if (save_) save_->wait();
 }
 
@@ -38,9 +40,13 @@ bool SaveHandle::done() const { return !save_ || save_->wait_for(0); }
 
 void SaveHandle::wait_for_snapshot() const {
   if (save_) save_->wait_for_snapshot();
+  end_finished_loans();
 }
 
-void wait_for_snapshots() { finish_snapshots(); }
+void wait_for_snapshots() {
+  finish_snapshots();
+  end_finished_loans();
+}
 
 Status restore(const std::string& path, const State& state, RestoreOptions options) {
   StateRestoration restoration(state, std::move(options));

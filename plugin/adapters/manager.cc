@@ -2,6 +2,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 
+#include "adapters/lent_memory.h"
 #include "adapters/restoration.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -15,7 +16,7 @@ namespace {
 std::function<LiveState()> describer_for_check(const State& state) {
   const State::Contents& contents = state.contents();
   if (!contents.describe && contents.children.empty()) return {};
-  return [&state] { return describe(state, Purpose::kSave).live; };
+  return [&state] { return describe(state, Purpose::kLook).live; };
 }
 
 }  // namespace
@@ -83,7 +84,7 @@ bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extra
 
 void Manager::prepare(bool is_complete) {
   if (!at::accelerator::getAccelerator()) return;
-  core_->prepare([this] { return describe(state_, Purpose::kSave).live; }, is_complete);
+  core_->prepare([this] { return describe(state_, Purpose::kLook).live; }, is_complete);
 }
 
 void Manager::report(const Metrics& metrics) {
@@ -116,10 +117,12 @@ std::optional<std::string> Manager::directory() const {
 
 void Manager::wait_for_snapshot() const {
   if (const std::shared_ptr<BackgroundSave> save = core_->in_flight()) save->wait_for_snapshot();
+  end_finished_loans();
 }
 
 void Manager::wait() {
   const std::scoped_lock turn(core_->turn());
+  wait_for_snapshot();
   core_->wait();
 }
 

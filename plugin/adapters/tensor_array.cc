@@ -1,17 +1,19 @@
 #include "adapters/tensor_array.h"
 
-#include <ATen/Context.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/COW.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <map>
 #include <mutex>
+#include <numeric>
 
+#include "adapters/device_runtime.h"
+#include "adapters/lent_memory.h"
+#include "adapters/transfers.h"
 #include "base/dtype.h"
 #include "base/process_local.h"
 #include "base/text.h"
@@ -32,66 +34,24 @@ at::Tensor host_tensor(const HostView& view, const Shape& shape) {
   return at::from_blob(view.data, shape, view.strides, at::dtype(copied_as(view.dtype)));
 }
 
-// PyTorch copies anything else between the host and a device through unpinned memory, and casts it
-// on the host.
-bool is_plain_copy(const at::Tensor& on_device, const at::Tensor& host) {
-  return on_device.is_contiguous() && host.is_contiguous() &&
-         on_device.scalar_type() == host.scalar_type() && !on_device.is_conj() &&
-         !on_device.is_neg() && !on_device._is_zerotensor();
+// Unlike detach(), this is no operator, so it is quick and no dispatch mode sees it.
+at::Tensor alias_of(const at::Tensor& tensor) {
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
+  return at::Tensor(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      tensor.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));
 }
 
-void queue_download(const at::Tensor& source, const at::Tensor& host) {
-  const at::Tensor ready =
-      is_plain_copy(source, host)
-          ? source
-          : at::empty(host.sizes(), host.options().device(source.device())).copy_(source);
-  host.copy_(ready, /*non_blocking=*/host.is_contiguous());
-}
-
-// The gaps between the host's rows go along, which is quicker than closing them there.
-void queue_upload(const at::Tensor& target, const at::Tensor& host) {
-  if (is_plain_copy(target, host)) {
-    target.copy_(host, /*non_blocking=*/true);
-    return;
-  }
-  const auto length = static_cast<int64_t>(host.storage().nbytes() / host.itemsize());
-  const at::Tensor arrived = at::empty({length}, host.options().device(target.device()));
-  arrived.copy_(host.as_strided({length}, {1}), /*non_blocking=*/true);
-  target.copy_(arrived.as_strided(host.sizes(), host.strides()));
-}
-
-c10::Stream current_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
-// Each use of an event is under a guard. Without one, CUDA's events switch back to a new thread's
-// device 0, and so make a context there in every rank.
-void make_wait(const c10::Stream& waiting, const c10::Stream& other) {
-  const c10::DeviceGuard guard(other.device());
-  c10::Event queued(other.device_type());
-  queued.record(other);
-  queued.block(waiting);
-}
-
-std::function<void()> mark_on(const c10::Stream& stream) {
-  const c10::Device device = stream.device();
-  const c10::DeviceGuard guard(device);
-  const std::shared_ptr<c10::Event> queued(new c10::Event(device.type()),
-                                           [device](c10::Event* event) {
-                                             const c10::DeviceGuard own(device);
-                                             std::default_delete<c10::Event>()(event);
-                                           });
-  queued->record(stream);
-  return [queued, device] {
-    const c10::DeviceGuard own(device);
-    queued->synchronize();
-  };
-}
-
-// Older versions of PyTorch cannot say.
-bool is_capturing(const auto& stream) {
-  if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
-  return false;
+// A row for each run. Operators would take several times as long to make this view.
+at::Tensor view_of(const Sample& sample) {
+  const at::Tensor& tensor = dynamic_cast<const TensorArray&>(*sample.array).tensor();
+  at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
+      caffe2::TypeMeta::Make<uint8_t>());
+  const auto number = [](size_t size) { return static_cast<int64_t>(size); };
+  bytes.unsafeGetTensorImpl()->set_sizes_and_strides(
+      at::IntArrayRef{number(sample.count), number(sample.run)}, {number(sample.step), 1},
+      tensor.storage_offset() * tensor.element_size());
+  return bytes;
 }
 
 // PyTorch hands out a few streams in turn, to NCCL too, so each device takes only one.
@@ -111,13 +71,13 @@ class Accelerator final : public Device {
       : stream_(c10::impl::VirtualGuardImpl(device.type()).getNewStream(device)) {}
 
   const c10::Stream& stream() const { return stream_; }
+  Transfers& transfers() { return transfers_; }
   std::string name() const override { return stream_.device().str(); }
 
-  HostMemory allocate_pinned(size_t size) override {
-    const c10::DeviceGuard device(stream_.device());
-    const at::Tensor pinned =
-        at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).pinned_memory(true));
-    return {static_cast<std::byte*>(pinned.data_ptr()), [pinned](std::byte*) {}};
+  HostMemory allocate_pinned(size_t size) override { return allocate_cached_pinned(size, stream_); }
+
+  HostMemory allocate_bulk_pinned(size_t size) override {
+    return torchcairn::allocate_bulk_pinned(size, stream_);
   }
 
   std::function<void()> mark() override { return mark_on(stream_); }
@@ -130,12 +90,14 @@ class Accelerator final : public Device {
 
   bool sum_rows(const Array& array, const Box& region, size_t lead,
                 std::span<int64_t> sums) override;
+  void gather(std::span<const Sample> samples, std::byte* out) override;
   std::shared_ptr<DeviceBuffer> make_buffer(size_t size) override;
 
  private:
   at::Tensor column_factors();
 
   c10::Stream stream_;
+  Transfers transfers_;
   std::mutex factors_mutex_;
   at::Tensor factors_;
 };
@@ -145,12 +107,12 @@ class Accelerator final : public Device {
 class CopyGuard {
  public:
   explicit CopyGuard(const Device* device) {
-    if (device != nullptr) stream_.reset_stream(dynamic_cast<const Accelerator&>(*device).stream());
+    if (device != nullptr) scope_.emplace(dynamic_cast<const Accelerator&>(*device).stream());
   }
 
  private:
   c10::InferenceMode no_autograd_;
-  c10::OptionalStreamGuard stream_;
+  std::optional<DeviceScope> scope_;
 };
 
 class TensorBuffer final : public DeviceBuffer {
@@ -202,7 +164,7 @@ bool Accelerator::sum_rows(const Array& array, const Box& region, size_t lead,
   const auto size = static_cast<int64_t>(sums.size() * kChecksumRowBytes);
   at::Tensor part = dynamic_cast<const TensorArray&>(array).region(region);
   const auto bytes = static_cast<int64_t>(part.numel() * part.itemsize());
-  try {
+  return transfers_.try_with_temporaries([&] {
     const bool lies_in_rows = bytes == size && is_plain_copy(part, part) &&
                               part.storage_offset() * part.itemsize() % sizeof(int32_t) == 0;
     if (!lies_in_rows) {
@@ -214,10 +176,22 @@ bool Accelerator::sum_rows(const Array& array, const Box& region, size_t lead,
     const at::Tensor words = part.view(-1).view(at::kInt).view({rows, -1});
     at::from_blob(sums.data(), {rows}, at::kLong)
         .copy_(words.mul(column_factors()).sum(1), /*non_blocking=*/true);
-    return true;
-  } catch (const c10::OutOfMemoryError&) {
-    return false;
-  }
+  });
+}
+
+// One kernel takes many samples.
+void Accelerator::gather(std::span<const Sample> samples, std::byte* out) {
+  const CopyGuard guard(this);
+  std::vector<at::Tensor> views;
+  std::vector<int64_t> counts;
+  for (const Sample& sample : samples)
+    counts.push_back(views.emplace_back(view_of(sample)).size(0));
+  const at::Tensor host =
+      at::from_blob(out, {std::reduce(counts.begin(), counts.end()), views[0].size(1)}, at::kByte);
+  if (transfers_.try_with_temporaries([&] { host.copy_(at::cat(views), /*non_blocking=*/true); }))
+    return;
+  const std::vector<at::Tensor> places = host.split_with_sizes(counts);
+  for (size_t i = 0; i < views.size(); ++i) transfers_.download(views[i], places[i]);
 }
 
 std::shared_ptr<DeviceBuffer> Accelerator::make_buffer(size_t size) {
@@ -226,12 +200,7 @@ std::shared_ptr<DeviceBuffer> Accelerator::make_buffer(size_t size) {
       at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(stream_.device())));
 }
 
-// Unlike detach(), this is no operator, so it is quick and no dispatch mode sees it.
-at::Tensor alias_of(const at::Tensor& tensor) {
-  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
-  return at::Tensor(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
-      tensor.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/false));
-}
+Transfers& transfers_of(Device& device) { return dynamic_cast<Accelerator&>(device).transfers(); }
 
 }  // namespace
 
@@ -266,29 +235,20 @@ DType dtype_of(at::ScalarType type) {
 void order_copies_after_caller(c10::Device device) {
   if (device.is_cpu() || device.is_meta()) return;
   const c10::Stream caller = current_stream(device);
-  if (is_capturing(caller)) {
-    throw UnsupportedError(
-        "its stream is being captured into a graph, whose replays would save and restore nothing. "
-        "Checkpoint outside of the capture");
-  }
-  make_wait(Accelerator::of(device).stream(), caller);
-}
-
-bool is_pinned(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.numel() > 0 && !tensor._is_zerotensor() &&
-         at::globalContext().isPinnedPtr(tensor.const_data_ptr());
-}
-
-void wait_for_caller() {
-  const at::AcceleratorHooksInterface& hooks = at::globalContext().getAcceleratorHooksInterface();
-  const c10::DeviceType type = at::getAccelerator(/*checked=*/true).value_or(at::kCPU);
-  for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
-    if (hooks.hasPrimaryContext(index)) mark_on(current_stream({type, index}))();
-  }
+  refuse_capture(caller);
+  Accelerator& accelerator = Accelerator::of(device);
+  accelerator.transfers().forget_failure();
+  make_wait(accelerator.stream(), caller);
 }
 
 bool is_copy_on_write(const at::Tensor& tensor) {
   return c10::impl::cow::is_cow_data_ptr(tensor.storage().data_ptr());
+}
+
+bool can_be_steady(const at::Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.is_meta()) return true;
+  return !tensor._is_zerotensor() && tensor.is_non_overlapping_and_dense() &&
+         can_borrow(tensor.storage());
 }
 
 TensorArray::TensorArray(at::Tensor tensor)
@@ -336,13 +296,36 @@ void TensorArray::watch(const at::Tensor& owner) {
 void TensorArray::read(const Box& box, const HostView& out) const {
   const CopyGuard guard(device_);
   const at::Tensor host = host_tensor(out, box.shape);
-  device_ != nullptr ? queue_download(region(box), host) : void(host.copy_(region(box)));
+  device_ != nullptr ? transfers_of(*device_).download(region(box), host)
+                     : void(host.copy_(region(box)));
 }
 
 void TensorArray::write(const Box& box, const HostView& in) {
   const CopyGuard guard(device_);
   const at::Tensor host = host_tensor(in, box.shape);
-  device_ != nullptr ? queue_upload(region(box), host) : void(region(box).copy_(host));
+  device_ != nullptr ? transfers_of(*device_).upload(region(box), host)
+                     : void(region(box).copy_(host));
+}
+
+std::shared_ptr<Array> TensorArray::borrow() const {
+  at::Tensor twin = alias_of(alias_);
+  c10::TensorImpl& impl = *twin.unsafeGetTensorImpl();
+  if (address() != nullptr) {
+    impl.set_storage_keep_dtype(borrow_memory(alias_.storage()));
+  } else {
+    impl.set_storage_keep_dtype({c10::Storage::use_byte_size_t(), 0, {nullptr, alias_.device()}});
+  }
+  auto borrowed = std::make_shared<TensorArray>(std::move(twin));
+  borrowed->owners_ = owners_;
+  return borrowed;
+}
+
+void TensorArray::outlive_queued_copies() const {
+  if (device_ == nullptr || address() == nullptr) return;
+  const c10::DataPtr& memory = alias_.storage().data_ptr();
+  if (memory.get() != memory.get_context()) return;  // No allocator of PyTorch's will reuse it.
+  c10::impl::VirtualGuardImpl(memory.device().type())
+      .recordDataPtrOnStream(memory, dynamic_cast<const Accelerator&>(*device_).stream());
 }
 
 int64_t TensorArray::version() const {

@@ -16,13 +16,11 @@ DType dtype_of(at::ScalarType type);
 // UnsupportedError while that stream is captured into a graph.
 void order_copies_after_caller(c10::Device device);
 
-// A device may still be copying to or from such a tensor, which only the host can wait for.
-bool is_pinned(const at::Tensor& tensor);
-// Waits for what is queued on this thread's stream of each device that is in use.
-void wait_for_caller();
-
 // Lazy clones have one address until one of them is written.
 bool is_copy_on_write(const at::Tensor& tensor);
+
+// Whether TensorArray::borrow() serves for it. Others are copied before a save returns.
+bool can_be_steady(const at::Tensor& tensor);
 
 // It holds the tensor's present memory, even if the tensor is given other memory later.
 class TensorArray final : public Array {
@@ -42,6 +40,8 @@ class TensorArray final : public Array {
   Device* device() const override { return device_; }
   void read(const Box& box, const HostView& out) const override;
   void write(const Box& box, const HostView& in) override;
+  std::shared_ptr<Array> borrow() const override;
+  void outlive_queued_copies() const override;
   int64_t version() const override;
   void mark_written() override;
 

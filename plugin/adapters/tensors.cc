@@ -5,6 +5,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <sys/mman.h>
 
+#include "adapters/device_runtime.h"
+#include "adapters/lent_memory.h"
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/text.h"
@@ -104,21 +106,24 @@ std::shared_ptr<Array> new_parts_like(const PiecedArray& model, const at::Tensor
 
 const at::Tensor& tensor_of(const Array& array) { return tensor_array_of(array).tensor(); }
 
-ArrayFactory tensor_factory(const std::string& device) {
-  std::optional<c10::Device> fallback;
+c10::Device device_named(const std::string& name) {
+  std::optional<c10::Device> device;
   try {
-    fallback = at::empty({0}, at::device(c10::Device(device))).device();
+    device = at::empty({0}, at::device(c10::Device(name))).device();
   } catch (const std::exception& error) {
     throw InvalidArgumentError(
-        formatted("cannot use the device {}: {}", quote(device), first_line(error.what())));
+        formatted("cannot use the device {}: {}", quote(name), first_line(error.what())));
   }
-  if (fallback->is_meta())
+  if (device->is_meta())
     throw InvalidArgumentError(
         "the meta device holds no data. Use inspect() for shapes and dtypes");
+  return *device;
+}
 
-  return [fallback = *fallback](DType dtype, const Shape& shape, Destination destination,
-                                const Array* model,
-                                const MemoryOrder& order) -> std::shared_ptr<Array> {
+ArrayFactory tensor_factory(const std::string& device) {
+  return [fallback = device_named(device)](DType dtype, const Shape& shape, Destination destination,
+                                           const Array* model,
+                                           const MemoryOrder& order) -> std::shared_ptr<Array> {
     const at::Tensor* live = model == nullptr ? nullptr : &tensor_of(*model);
     const auto options =
         at::dtype(scalar_type_of(dtype))
@@ -139,6 +144,10 @@ ArrayFactory tensor_factory(const std::string& device) {
   };
 }
 
+TensorAdder::TensorAdder(LiveState& state, bool will_copy) : state_(state), will_copy_(will_copy) {
+  end_finished_loans();
+}
+
 TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
                           std::shared_ptr<const Sharding> sharding) {
   check_supported(tensor);
@@ -155,6 +164,7 @@ TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
     return known->second;
   }
 
+  traits.steady = traits.steady && can_be_steady(tensor);
   traits.unallocated = traits.unshaped || tensor.is_meta();
   traits.overlapping =
       tensor._is_zerotensor() ||
@@ -174,6 +184,7 @@ TensorId TensorAdder::add_parts(const at::Tensor& model, const Shape& whole_shap
     throw InvalidArgumentError(shape_text(whole_shape) + " is not a shape");
   Sharding sharding{whole_shape, whole_shape, {}, {}};
   std::vector<PiecedArray::Part> arrays;
+  traits.steady &= can_be_steady(model);
   for (const auto& [origin, tensor] : parts) {
     check_supported(tensor);
     const Box box{origin, tensor.sizes().vec()};
@@ -184,6 +195,7 @@ TensorId TensorAdder::add_parts(const at::Tensor& model, const Shape& whole_shap
           "its shard of shape {} at {} is no part of a {}{}", shape_text(box.shape),
           shape_text(origin), dtype_name(dtype_of(model.scalar_type())), shape_text(whole_shape)));
     }
+    traits.steady &= can_be_steady(tensor);
     sharding.blocks.push_back({box, origin});
     arrays.push_back({box, array_of(tensor)});
   }
@@ -198,11 +210,11 @@ void TensorAdder::watch(TensorId tensor, const at::Tensor& owner) {
 }
 
 std::shared_ptr<Array> TensorAdder::array_of(const at::Tensor& tensor) {
-  if (!has_waited_ && is_pinned(tensor)) {
+  if (will_copy_ && !has_waited_ && is_pinned(tensor)) {
     wait_for_caller();
     has_waited_ = true;
   }
-  if (!ordered_.contains(tensor.device())) {
+  if (will_copy_ && !ordered_.contains(tensor.device())) {
     order_copies_after_caller(tensor.device());
     ordered_.insert(tensor.device());
   }

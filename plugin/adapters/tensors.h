@@ -14,6 +14,10 @@ namespace torchcairn {
 // parts, it is flat, and holds them one after the other.
 const at::Tensor& tensor_of(const Array& array);
 
+// The device that `name` means on this thread, such as "cuda:1" for "cuda". Throws
+// InvalidArgumentError.
+c10::Device device_named(const std::string& name);
+
 // Makes tensors, on `device` where there is no live one to follow. Throws InvalidArgumentError.
 ArrayFactory tensor_factory(const std::string& device);
 
@@ -21,7 +25,8 @@ ArrayFactory tensor_factory(const std::string& device);
 // that is queued on that thread's stream by then is finished before they are copied.
 class TensorAdder {
  public:
-  explicit TensorAdder(LiveState& state) : state_(state) {}
+  // Without `will_copy` it leaves every stream alone, so it may be used during a graph capture.
+  explicit TensorAdder(LiveState& state, bool will_copy = true);
 
   // Throws UnsupportedError or InvalidArgumentError with a message that lacks the key: see
   // with_key().
@@ -38,6 +43,7 @@ class TensorAdder {
   std::shared_ptr<Array> array_of(const at::Tensor& tensor);
 
   LiveState& state_;
+  bool will_copy_;
   std::unordered_multimap<const void*, TensorId> by_address_;
   std::unordered_set<c10::Device> ordered_;
   bool has_waited_ = false;

@@ -6,7 +6,7 @@ target_sources(torchcairn_binding INTERFACE ../group/c10d_group.cc)
 function(add_binding name minor core)
   add_library(${name} SHARED)
   target_link_libraries(${name}
-    PRIVATE torchcairn_settings torchcairn_binding Threads::Threads ${core}
+    PRIVATE torchcairn_settings torchcairn_binding Threads::Threads ${CMAKE_DL_LIBS} ${core}
     PUBLIC libtorch${minor})
   target_link_options(${name} PRIVATE LINKER:--no-undefined)
   set_target_properties(${name} PROPERTIES UNITY_BUILD_BATCH_SIZE 14)

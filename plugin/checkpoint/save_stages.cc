@@ -152,6 +152,27 @@ IoOptions io_of_snapshot(const SaveOptions& options) {
   return {.memory_budget = options.io.memory_budget, .threads = threads};
 }
 
+std::vector<const TensorSlice*> held_slices(const OfferedState& state, bool steady) {
+  std::vector<const TensorSlice*> slices;
+  for (const TensorSlice& slice : state.held) {
+    if (slice.spec->traits.steady == steady) slices.push_back(&slice);
+  }
+  return slices;
+}
+
+// Has the steady slices use borrowed arrays, and returns those.
+std::vector<LiveTensor> borrow_steady(OfferedState& state) {
+  std::vector<LiveTensor> borrowed(state.live.tensors.size());
+  for (TensorSlice& slice : state.held) {
+    if (!slice.spec->traits.steady) continue;
+    std::shared_ptr<Array>& array = borrowed[slice.tensor].array;
+    if (!array) array = slice.array->borrow();
+    if (!array) array = state.live.tensors[slice.tensor].array;
+    slice.array = array.get();
+  }
+  return borrowed;
+}
+
 // Once this returns, the files are rank 0's to commit or to remove.
 Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
   const SaveRequest& request = save.request;
@@ -329,17 +350,31 @@ void write_and_commit(CopiedSave save) {
 }
 
 CopiedSave::CopiedSave(PlannedSave save, SnapshotMemory& memory) : save_(std::move(save)) {
+  OfferedState& state = save_.state;
+  const bool overlap = save_.request.options.overlap;
+  std::vector<LiveTensor> borrowed;
   keep_failure([&] {
     io_ = io_of_snapshot(save_.request.options);
     size_t device_bytes = 0;
     for (const Duty& duty : save_.duties) {
-      if (save_.state.held.at(duty.holding).array->device() != nullptr)
+      if (state.held.at(duty.holding).array->device() != nullptr)
         device_bytes += aligned_size(volume(duty.box.shape) * element_size(duty.stored_dtype));
     }
-    snapshot_ = std::make_unique<Snapshot>(save_.state.held, device_bytes, memory, io_.threads,
-                                           io_.memory_budget / 2);
+    snapshot_ =
+        std::make_unique<Snapshot>(device_bytes, memory, io_.threads, io_.memory_budget / 2);
+    const std::vector<const TensorSlice*> unsteady = held_slices(state, /*steady=*/false);
+    ChangeWatch unsteady_watch(unsteady);
+    if (overlap) borrowed = borrow_steady(state);
+    steady_watch_ = std::make_unique<ChangeWatch>(held_slices(state, /*steady=*/true));
+    if (overlap) {
+      steady_watch_->take_samples();
+      for (const TensorSlice* slice : unsteady)
+        slice->array->for_each_part(std::mem_fn(&Array::outlive_queued_copies));
+    }
     snapshot_->copy_unsteady(take_slices(save_, /*steady=*/false));
+    unsteady_watch.check();
   });
+  if (overlap) state.live.tensors = std::move(borrowed);
 }
 
 void CopiedSave::copy_steady() {
@@ -349,7 +384,11 @@ void CopiedSave::copy_steady() {
     failure_ = shared_failure_ = std::current_exception();
     snapshot_.reset();
   }
-  keep_failure([&] { snapshot_->copy_steady(take_slices(save_, /*steady=*/true)); });
+  keep_failure([&] {
+    snapshot_->copy_steady(take_slices(save_, /*steady=*/true));
+    steady_watch_->check();
+  });
+  steady_watch_.reset();
   save_.state.live.tensors = {};
 }
 

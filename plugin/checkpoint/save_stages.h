@@ -17,6 +17,7 @@
 
 #include "checkpoint/known_plan.h"
 #include "checkpoint/save_request.h"
+#include "engine/change_watch.h"
 #include "engine/snapshot.h"
 
 namespace torchcairn {
@@ -49,9 +50,10 @@ void write_and_commit(PlannedSave save);
 // write_and_commit(), where the other ranks hear of it.
 class CopiedSave {
  public:
-  // Copies all but the steady tensors into `memory`, which must outlive it.
+  // Copies all but the steady tensors into `memory`, which must outlive it. With `overlap` it then
+  // keeps only the memory of the steady ones, and no object of the program's.
   CopiedSave(PlannedSave save, SnapshotMemory& memory);
-  // Copies the rest, and lets go of the live tensors.
+  // Copies the rest, and lets go of it.
   void copy_steady();
 
   friend void write_and_commit(CopiedSave save);
@@ -61,6 +63,7 @@ class CopiedSave {
 
   PlannedSave save_;
   IoOptions io_;
+  std::unique_ptr<ChangeWatch> steady_watch_;
   std::unique_ptr<Snapshot> snapshot_;
   std::exception_ptr failure_;
   std::exception_ptr shared_failure_;  // The other ranks have heard of it.

@@ -57,6 +57,15 @@ class Array {
   virtual void read(const Box& region, const HostView& out) const = 0;
   virtual void write(const Box& region, const HostView& in) = 0;
 
+  // Calls `visit` for each array that holds some of its memory.
+  virtual void for_each_part(const std::function<void(const Array&)>& visit) const { visit(*this); }
+
+  // For a steady array: the same elements, in dense parts whose memory stays whatever the owner
+  // does. It keeps nothing else of the owner's alive. Null if this array is like that already.
+  virtual std::shared_ptr<Array> borrow() const { return nullptr; }
+  // Lets the owner free an array on a device while copies of it are still queued.
+  virtual void outlive_queued_copies() const {}
+
   // Grows when the owner changes the array in a way that can be noticed.
   virtual int64_t version() const { return 0; }
   // Tells the owner that the contents are about to be overwritten.

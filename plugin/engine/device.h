@@ -14,6 +14,16 @@ class Array;
 
 using HostMemory = std::shared_ptr<std::byte>;
 
+// `count` runs of `run` bytes each, which start `step` bytes apart from a dense array's first.
+struct Sample {
+  const Array* array;
+  size_t run;
+  size_t count;
+  size_t step;
+
+  size_t bytes() const { return run * count; }
+};
+
 // Bytes on a device, through which its arrays travel between ranks.
 class DeviceBuffer {
  public:
@@ -37,6 +47,8 @@ class Device {
   // Copies run beside the host only with this memory. `size` should be a power of two, since
   // PyTorch pins the next one anyway.
   virtual HostMemory allocate_pinned(size_t size) = 0;
+  // The same, for much memory that is kept. It hardly holds up the program's use of the device.
+  virtual HostMemory allocate_bulk_pinned(size_t size) = 0;
   // Gives a function that waits for the copies queued so far, and for no later one.
   virtual std::function<void()> mark() = 0;
   // What this thread's caller computes from now on starts after those copies. The host goes on.
@@ -48,6 +60,8 @@ class Device {
   // False if it has no memory for that.
   virtual bool sum_rows(const Array& array, const Box& region, size_t lead,
                         std::span<int64_t> sums) = 0;
+  // Queues a copy of samples with one length of run, one after the other, into pinned `out`.
+  virtual void gather(std::span<const Sample> samples, std::byte* out) = 0;
   virtual std::shared_ptr<DeviceBuffer> make_buffer(size_t size) = 0;
 };
 

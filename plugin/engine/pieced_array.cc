@@ -28,6 +28,20 @@ void PiecedArray::write(const Box& region, const HostView& in) {
   });
 }
 
+void PiecedArray::for_each_part(const std::function<void(const Array&)>& visit) const {
+  for (const Part& part : parts_) part.array->for_each_part(visit);
+}
+
+std::shared_ptr<Array> PiecedArray::borrow() const {
+  const auto borrowed = [](const std::shared_ptr<Array>& array) {
+    const std::shared_ptr<Array> other = array->borrow();
+    return other ? other : array;
+  };
+  std::vector<Part> parts = parts_;
+  for (Part& part : parts) part.array = borrowed(part.array);
+  return std::make_shared<PiecedArray>(shape(), borrowed(carrier_), std::move(parts));
+}
+
 int64_t PiecedArray::version() const {
   int64_t sum = carrier_->version();
   for (const Part& part : parts_) sum += part.array->version();

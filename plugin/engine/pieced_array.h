@@ -27,6 +27,8 @@ class PiecedArray final : public Array {
   void read(const Box& region, const HostView& out) const override;
   void write(const Box& region, const HostView& in) override;
   Device* device() const override { return carrier_->device(); }
+  void for_each_part(const std::function<void(const Array&)>& visit) const override;
+  std::shared_ptr<Array> borrow() const override;
   int64_t version() const override;
   void mark_written() override;
 

@@ -21,12 +21,13 @@ MutableBytes PinnedBlocks::block(size_t number, size_t total, Device& device) {
   return {blocks_.at(number).first.get(), blocks_.at(number).second};
 }
 
-// The largest that is not too much. The last one overshoots by at most a 64th of the total.
+// The largest that is not too much. The last one overshoots by at most a 64th of the total. The
+// driver is locked while it pins one, so none is huge.
 void PinnedBlocks::add_block(size_t total, Device& device) {
   const size_t lacking = total - std::min(total, size_);
   const size_t size =
-      std::clamp(std::bit_floor(std::max(lacking, total / 64)), 4 * kKiB, 512 * kMiB);
-  blocks_.emplace_back(device.allocate_pinned(size), size);
+      std::clamp(std::bit_floor(std::max(lacking, total / 64)), 4 * kKiB, 128 * kMiB);
+  blocks_.emplace_back(device.allocate_bulk_pinned(size), size);
   size_ += size;
 }
 

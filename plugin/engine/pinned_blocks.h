@@ -1,5 +1,5 @@
-// Pinned memory of any size. PyTorch pins the next power of two and never gives memory back, so
-// one buffer of 17 GiB would cost 32. These are blocks of such sizes that only grow in number.
+// Pinned memory of any size, in blocks that only grow in number. Their sizes are powers of two,
+// since PyTorch's allocator, where it has to serve, pins the next one.
 #pragma once
 
 #include <mutex>

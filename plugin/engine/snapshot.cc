@@ -5,12 +5,9 @@
 
 #include "base/limits.h"
 #include "base/parallel.h"
-#include "base/text.h"
 #include "engine/pieced_array.h"
 #include "engine/writer.h"
-#include "graph/keys.h"
 #include "layout/box.h"
-#include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
@@ -58,27 +55,14 @@ std::vector<TensorSlice> with_device_slices_cut(std::vector<TensorSlice> slices)
 
 }  // namespace
 
-Snapshot::Snapshot(std::span<const TensorSlice> watched, size_t device_bytes,
-                   SnapshotMemory& memory, size_t threads, size_t device_budget)
-    : threads_(threads),
-      device_budget_(device_budget),
-      memory_(memory),
-      pinned_expected_(device_bytes) {
-  watched_.reserve(watched.size());
-  for (const TensorSlice& slice : watched)
-    watched_.push_back({slice.array, slice.key, slice.array->version(), slice.spec->traits.steady});
-}
-
 void Snapshot::copy_unsteady(std::vector<TensorSlice> slices) {
   start(std::move(slices), memory_.unsteady_pages);
   pending_.hold_back_caller();
-  check_versions(/*steady=*/false);
 }
 
 void Snapshot::copy_steady(std::vector<TensorSlice> slices) {
   start(std::move(slices), memory_.steady_pages);
   pending_.wait();
-  check_versions(/*steady=*/true);
 }
 
 std::vector<TensorSlice> Snapshot::take_copies() {
@@ -182,16 +166,6 @@ std::shared_ptr<Array> Snapshot::download_part(const TensorSlice& slice, const B
                    copy->host_view()->from(slab.origin), pending_);
   });
   return copy;
-}
-
-void Snapshot::check_versions(bool steady) const {
-  for (const Watched& watched : watched_) {
-    if (watched.is_steady != steady || watched.array->version() == watched.version) continue;
-    throw ConflictError(
-        formatted("{} changed while it was being copied, so nothing was saved. With overlap, call "
-                  "wait_for_snapshot() before changing parameters outside an optimizer step",
-                  key_text(watched.key)));
-  }
 }
 
 }  // namespace torchcairn

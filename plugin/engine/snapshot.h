@@ -16,14 +16,15 @@ struct SnapshotMemory {
 // it waits for the copies that are queued on devices.
 class Snapshot {
  public:
-  // Copies nothing yet. All slices will be of the arrays of `watched`, and about `device_bytes` of
-  // them on devices. `memory` must outlive it. `device_budget` bounds what a copy needs on a
-  // device, to cast or to gather.
-  Snapshot(std::span<const TensorSlice> watched, size_t device_bytes, SnapshotMemory& memory,
-           size_t threads, size_t device_budget);
+  // About `device_bytes` of its slices will be on devices. `memory` must outlive it.
+  // `device_budget` bounds what a copy needs on a device, to cast or to gather.
+  Snapshot(size_t device_bytes, SnapshotMemory& memory, size_t threads, size_t device_budget)
+      : threads_(threads),
+        device_budget_(device_budget),
+        memory_(memory),
+        pinned_expected_(device_bytes) {}
 
-  // Call all three, in this order. The first two throw ConflictError if an array of their sort has
-  // visibly changed since the constructor.
+  // Call all three, in this order.
   // This does not wait for devices. It holds back the caller's further work on them instead.
   void copy_unsteady(std::vector<TensorSlice> slices);
   void copy_steady(std::vector<TensorSlice> slices);
@@ -31,20 +32,11 @@ class Snapshot {
   std::vector<TensorSlice> take_copies();
 
  private:
-  struct Watched {
-    const Array* array;
-    std::string_view key;
-    int64_t version;
-    bool is_steady;
-  };
-
   void start(std::vector<TensorSlice> slices, Scratch& pages);
   void copy_on_host(size_t index, const Box* slab) const;
   std::shared_ptr<Array> start_download(const TensorSlice& slice);
   std::shared_ptr<Array> download_part(const TensorSlice& slice, const Box& part);
-  void check_versions(bool steady) const;
 
-  std::vector<Watched> watched_;
   std::vector<TensorSlice> slices_;
   std::vector<std::byte*> places_;  // Of the copies of slices in host memory.
   std::vector<std::shared_ptr<Array>> copies_;

@@ -1,17 +1,21 @@
-"""The device that these tests run on: the simulated one, or "cuda" by TORCHCAIRN_TEST_DEVICE.
+"""The device that these tests run on: the simulated one, or what TORCHCAIRN_TEST_DEVICE names.
 
-Importing it makes the simulated device the process's accelerator, for good.
+That is "cuda", or "cpu" to rehearse the tests of training. Importing this makes the simulated device
+the process's accelerator, for good.
 """
 
 import contextlib
+import ctypes
 import os
+import textwrap
 import types
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from helpers import ROOT
+import torchcairn as tc
+from helpers import ROOT, run_python
 
 NAME = os.environ.get("TORCHCAIRN_TEST_DEVICE", "sim")
 IS_SIMULATED = NAME == "sim"
@@ -28,7 +32,8 @@ def _generator(device):
 
 def _install():
     built = ROOT / "build" / "tests" / "cpp" / "device" / "libsimulated_device.so"
-    torch.ops.load_library(os.environ.get("TORCHCAIRN_SIMULATED_DEVICE", built))
+    # As PyTorch loads CUDA's runtime.
+    ctypes.CDLL(os.environ.get("TORCHCAIRN_SIMULATED_DEVICE", str(built)), ctypes.RTLD_GLOBAL)
     torch.utils.rename_privateuse1_backend(NAME)
     module = types.ModuleType(NAME)
     vars(module).update(
@@ -51,6 +56,7 @@ if IS_SIMULATED:
     _install()
 
 DEVICES = [torch.device(NAME, it) for it in range(min(torch.accelerator.device_count(), 2))]
+DEVICES = [torch.device("cpu")] if NAME == "cpu" else DEVICES
 FIRST, LAST = DEVICES[0], DEVICES[-1]
 
 
@@ -90,10 +96,72 @@ def counting():
     """Gives a dict of how far the simulated device's numbers have grown by the end."""
     names = "copies,waits,device waits,streams,bytes up,bytes down,bytes broadcast,unpinned bytes"
     names = [*names.split(","), "pinned bytes", "pinned requests", "peak device bytes"]
+    names += ["refused blocks", "bytes made under the lock"]
     set_number("peak device bytes", number("device bytes"))
     before, grown = {it: number(it) for it in names}, {}
     yield grown
     grown.update({it: number(it) - before[it] for it in names})
+
+
+@contextlib.contextmanager
+def full_device():
+    """It has no memory for one more tensor."""
+    if IS_SIMULATED:
+        set_number("full", 1)
+    else:
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        yield
+    finally:
+        set_number("full", 0) if IS_SIMULATED else torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@contextlib.contextmanager
+def capturing(waits=True):
+    """Captures a new stream into a graph, in the default mode. It raises if that is broken."""
+    with on_new_stream() if waits else torch.Stream(FIRST) as stream:
+        if IS_SIMULATED:
+            set_number("broken captures", 0)
+            set_number("captured stream", stream.stream_id + 1)
+        else:
+            (graph := torch.cuda.CUDAGraph()).capture_begin()
+            torch.ones(1, device=FIRST)
+        try:
+            yield
+        finally:
+            set_number("captured stream", 0) if IS_SIMULATED else graph.capture_end()
+    assert not IS_SIMULATED or number("broken captures") == 0
+
+
+def fail_a_kernel():
+    """The host hears of it when it next waits. The process can then never use the device again."""
+    if IS_SIMULATED:
+        set_number("failing kernels", 1)
+    else:
+        truth = torch.tensor([True, False], device=FIRST)
+        torch._assert_async(truth[0])  # To load the kernel.
+        stall(0.5)
+        torch._assert_async(truth[1])
+
+
+def filled(value, mebibytes=4 if IS_SIMULATED else 256):
+    weights = torch.empty([mebibytes, 2**18], device=FIRST).fill_(value)
+    return torch.nn.ParameterList([weights]).requires_grad_(False)
+
+
+def holds(path, value):
+    return all(it.eq(value).all() for it in tc.load(path).values())
+
+
+def run_apart(code, *arguments, **options):
+    """Runs code in a process of its own, with the names of this module, and `path`."""
+    start = """
+import os, signal, sys, time
+from accelerator import *
+path = sys.argv[-1]
+"""
+    return run_python(start + textwrap.dedent(code), *arguments, **options)
 
 
 def device_group(bound):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torchcairn as tc
-from accelerator import FIRST, counting, number, only_simulated, set_number
+from accelerator import FIRST, counting, filled, holds, number, only_simulated, set_number
 from ranks import run_ranks
 
 pytestmark = only_simulated
@@ -69,6 +69,26 @@ def test_a_snapshot_pins_what_it_needs_and_adds_to_that_as_it_grows(path):
     for sizes, amount in zip(states, pinned, strict=False):
         assert 4 * sum(sizes) <= amount <= 4 * sum(sizes) * 1.05
     assert pinned[-1] == pinned[-2]
+
+
+def pinning_cost(_rank, path, cannot_register):
+    set_number("cannot register", cannot_register)
+    with counting() as cost:
+        tc.save_async(path, filled(1, 32)).wait()
+    assert holds(path, 1)
+    return cost
+
+
+def test_the_pages_of_a_snapshot_are_made_before_the_driver_is_locked(path):
+    (cost,) = run_ranks(1, pinning_cost, path, 0)
+    assert cost["pinned bytes"] >= 32 * MIB
+    assert cost["bytes made under the lock"] == cost["unpinned bytes"] == 0
+
+
+def test_a_driver_that_cannot_pin_existing_pages_makes_its_own(path):
+    (cost,) = run_ranks(1, pinning_cost, path, 1)
+    assert cost["pinned bytes"] >= 32 * MIB
+    assert cost["unpinned bytes"] == 0
 
 
 def pinned_ahead_and_at_last(_rank, directory):

@@ -1,23 +1,27 @@
 """The simulated device is as unforgiving as the other tests need it to be."""
 
 import signal
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
-from accelerator import FIRST, on_new_stream, only_simulated, stall
-from helpers import run_python
+from accelerator import (
+    FIRST,
+    capturing,
+    full_device,
+    on_new_stream,
+    only_simulated,
+    run_apart,
+    stall,
+)
 
 pytestmark = only_simulated
 
 
 def test_the_host_cannot_read_its_memory():
-    code = f"""
-import ctypes, sys, torch
-sys.path[:0] = {[str(Path(__file__).parents[1] / it) for it in ("device", "python/support")]}
-import accelerator
-ctypes.string_at(torch.ones(4, device="sim").data_ptr(), 4)"""
-    assert run_python(code, check=False).returncode == -signal.SIGSEGV
+    code = "ctypes.string_at(torch.ones(4, device=FIRST).data_ptr(), 4)"
+    assert run_apart(code, check=False).returncode == -signal.SIGSEGV
 
 
 def test_another_stream_sees_old_values():
@@ -37,3 +41,34 @@ def test_freed_memory_is_spoilt_and_reused_at_once():
     tensor = torch.empty(4, device=FIRST)
     assert tensor.data_ptr() == address
     assert tensor.cpu().ne(0).all()
+
+
+def test_a_full_device_refuses_one_element():
+    with full_device(), pytest.raises(torch.OutOfMemoryError):
+        torch.empty(1, device=FIRST)
+
+
+def test_pinning_on_another_thread_breaks_a_capture():
+    with pytest.raises(AssertionError), capturing(), ThreadPoolExecutor() as pool:
+        pool.submit(torch.empty, 2**25 + 1, pin_memory=True).result()
+
+
+def test_freeing_an_event_after_a_failure_aborts():
+    code = """
+    event = torch.accelerator.current_stream().record_event()
+    fail_a_kernel()
+    with contextlib.suppress(RuntimeError):
+        event.synchronize()
+    del event
+    """
+    assert run_apart(code, check=False).returncode == -signal.SIGABRT
+
+
+def test_a_forked_child_cannot_ask_the_driver():
+    code = """
+    if os.fork() == 0:
+        torch.accelerator.current_device_index()
+    else:
+        os.wait()
+    """
+    assert "initialization error" in run_apart(code).stderr

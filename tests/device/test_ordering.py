@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torchcairn as tc
-from accelerator import DEVICES, FIRST, LAST, draw, on_new_stream, only_simulated, set_number, stall
+from accelerator import DEVICES, FIRST, LAST, draw, on_new_stream, set_number, stall
 from helpers import DTYPES, assert_same, data_files, small_model
 
 SAVES = {
@@ -190,14 +190,3 @@ def test_the_generators_of_all_devices_come_back(path):
 
 def test_the_ops_stay_out_of_cuda_graphs():
     assert torch.Tag.cudagraph_unsafe in torch.ops.torchcairn.save_tensors.default.tags
-
-
-@only_simulated
-@pytest.mark.skipif(not hasattr(torch.Stream, "is_capturing"), reason="this PyTorch cannot say")
-def test_a_stream_that_is_being_captured_is_refused(path):
-    set_number("capturing", 1)
-    try:
-        with pytest.raises(tc.UnsupportedError, match=r"'x'.*captured"):
-            tc.save(path, {"x": torch.empty(1, device=FIRST)})
-    finally:
-        set_number("capturing", 0)

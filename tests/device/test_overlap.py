@@ -1,5 +1,7 @@
 """A background save holds the values of the moment when it was called."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -22,7 +24,7 @@ def _warm_device(tmp_path):
     """CUDA may wait out a stall to pin memory, or to load a kernel."""
     model = ones()
     nn.init.zeros_(model.count.fill_(2))
-    tc.save_async(tmp_path / "warm", model).wait()
+    tc.save_async(tmp_path / "warm", model, overlap=True).wait()
 
 
 def holds_only_ones(path):
@@ -76,6 +78,57 @@ def test_memory_that_a_parameter_gives_up_stays_until_it_is_copied(path):
         parameter.data = torch.empty_like(parameter).fill_(2)
     handle.wait()
     assert holds_only_ones(path)
+
+
+def test_a_storage_may_be_freed_as_offloading_does(path):
+    model = ones()
+    stall(0.3)
+    handle = tc.save_async(path, model, overlap=True)
+    for tensor in model.state_dict().values():
+        tensor.untyped_storage().resize_(0)
+    _successors = [torch.empty_like(it).fill_(2) for it in model.state_dict().values()]
+    handle.wait()
+    assert holds_only_ones(path)
+
+
+def test_a_buffer_that_is_dropped_on_another_stream_stays_until_it_is_copied(path):
+    model = ones()
+    with on_new_stream():
+        stall(0.3)
+        handle = tc.save_async(path, model, overlap=True)
+    model.count = None
+    _successor = torch.empty(3, device=FIRST).fill_(2)
+    handle.wait()
+    assert holds_only_ones(path)
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_record_stream_still_protects_a_saved_parameter(path, has_ended):
+    model, copy = ones(), torch.zeros(64, 64, device=FIRST)
+    handle = tc.save_async(path, model, overlap=True)
+    if has_ended:
+        handle.wait()
+    with on_new_stream() as stream:
+        stall(0.5)
+        copy.copy_(model[0].weight.data)
+        model[0].weight.record_stream(stream)
+    model[0].weight.untyped_storage().resize_(0)
+    handle.wait()
+    _successor = torch.empty(64, 64, device=FIRST).fill_(2)
+    torch.accelerator.synchronize()
+    assert copy.cpu().eq(1).all()
+
+
+def test_a_change_that_moves_no_counter_is_never_saved(path):
+    model = ones()
+    set_number("delay", 30_000)
+    stall(0.3)
+    handle = tc.save_async(path, model, overlap=True)
+    for parameter in model.parameters():
+        parameter.data.fill_(2)
+    with contextlib.suppress(tc.ConflictError):
+        handle.wait()
+    assert not path.exists() or holds_only_ones(path)
 
 
 def test_a_change_in_place_is_a_conflict(path):

@@ -172,7 +172,8 @@ def compares_where_it_lies(_rank, path):
     model = nn.ParameterList([torch.ones(2**20, device=FIRST) for _ in range(4)])
     with counting() as grown:
         tc.save_async(path, model, overlap=True).wait()
-    return grown["bytes down"] / 2**24, grown["unpinned bytes"]
+    samples = 2 * len(model) * 256 * 32  # Before and after the overlapped copy.
+    return (grown["bytes down"] - samples) / 2**24, grown["unpinned bytes"]
 
 
 @only_simulated

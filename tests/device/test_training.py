@@ -8,11 +8,11 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 import torchcairn as tc
-from accelerator import FIRST, only_cuda
+from accelerator import FIRST, IS_SIMULATED, NAME, only_cuda
 from helpers import assert_same
 from ranks import run_ranks
 
-pytestmark = only_cuda
+pytestmark = pytest.mark.skipif(IS_SIMULATED, reason="it needs real kernels")
 
 OPTIMIZERS = {
     "foreach": torch.optim.AdamW,
@@ -24,6 +24,10 @@ OPTIMIZERS = {
     "adafactor": torch.optim.Adafactor,
 }
 SAVES = {"blocking": {"background": False}, "background": {}, "overlapped": {"overlap": True}}
+
+
+def cases(names, *needing_cuda):
+    return [pytest.param(it, marks=[only_cuda] * (it in needing_cuda)) for it in names]
 
 
 def network(seed, device=FIRST):
@@ -60,16 +64,16 @@ def assert_resumes(root, make, **options):
 
 
 @pytest.mark.parametrize("options", SAVES.values(), ids=SAVES)
-@pytest.mark.parametrize("make_optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_mixed_precision(tmp_path, make_optimizer, options):
+@pytest.mark.parametrize("name", cases(OPTIMIZERS, "capturable"))
+def test_mixed_precision(tmp_path, name, options):
     def make(seed):
-        model, scaler = network(seed), torch.GradScaler(growth_interval=2)
-        optimizer = make_optimizer(model.parameters())
+        model, scaler = network(seed), torch.GradScaler(NAME, growth_interval=2)
+        optimizer = OPTIMIZERS[name](model.parameters())
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
         def take_step():
             optimizer.zero_grad()
-            with torch.autocast("cuda"):
+            with torch.autocast(NAME):
                 scaler.scale(loss_of(model)).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -120,6 +124,7 @@ def captured(seed):
     )
 
 
+@only_cuda
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 @pytest.mark.parametrize("reuse", [False, True])
 def test_a_graph_that_was_captured_before_the_restore(tmp_path, reuse):
@@ -155,7 +160,7 @@ def test_a_generator_of_ones_own(path):
 
 def shard(model, group, **options):
     mixed = fsdp.MixedPrecisionPolicy(torch.bfloat16)
-    options |= {"mesh": DeviceMesh.from_group(group, "cuda"), "mp_policy": mixed}
+    options |= {"mesh": DeviceMesh.from_group(group, NAME), "mp_policy": mixed}
     fsdp.fully_shard(model[0], **options)
     return fsdp.fully_shard(model, **options)
 
@@ -170,8 +175,10 @@ WRAPPERS = {
 
 def resume_wrapped(_rank, root, wrapper):
     """NCCL needs a device for each rank, and gloo lets them share one."""
-    torch.accelerator.set_device_index(FIRST.index)
-    group = dist.new_group(backend="nccl" if dist.get_world_size() == 1 else "gloo")
+    if NAME == "cuda":
+        torch.accelerator.set_device_index(FIRST.index)
+    has_nccl = NAME == "cuda" and dist.get_world_size() == 1
+    group = dist.new_group(backend="nccl" if has_nccl else "gloo")
 
     def make(seed):
         torch.manual_seed(seed)
@@ -185,7 +192,7 @@ def resume_wrapped(_rank, root, wrapper):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("wrapper", cases(WRAPPERS, "fsdp1", "offloaded"))
 def test_a_wrapped_model(tmp_path, wrapper, ranks):
     run_ranks(ranks, resume_wrapped, tmp_path, wrapper)
     for key in ("model", "opt"):

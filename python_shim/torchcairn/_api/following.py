@@ -17,7 +17,14 @@ from torchcairn._api.groups import Members
 from torchcairn._api.served import copies_of
 from torchcairn._api.turns import Turns
 from torchcairn._native import classes, errors
-from torchcairn._native.calls import StrPath, call, path_argument, run, while_waiting
+from torchcairn._native.calls import (
+    StrPath,
+    call,
+    current_device,
+    path_argument,
+    run,
+    while_waiting,
+)
 from torchcairn._native.choices import listed
 from torchcairn._native.constants import Occasion
 
@@ -73,9 +80,8 @@ class Follower:
         self._turns = Turns("the follower")
         self._closed = threading.Event()
         self._refresh(Occasion.START)
-        self._polling = threading.Thread(
-            target=_poll, args=(weakref.ref(self), self._closed, seconds), daemon=True
-        )
+        polled = weakref.ref(self), self._closed, seconds, current_device()
+        self._polling = threading.Thread(target=_poll, args=polled, daemon=True)
         if seconds is not None:
             self._polling.start()
         exiting.close_at_exit(self)
@@ -157,7 +163,11 @@ def _until(closed: threading.Event) -> contextlib.AbstractContextManager[None]:
     return while_waiting(stop_if_closed)
 
 
-def _poll(owner: "weakref.ref[Follower]", closed: threading.Event, seconds: float) -> None:
+def _poll(
+    owner: "weakref.ref[Follower]", closed: threading.Event, seconds: float, device: str | None
+) -> None:
+    if device is not None:  # A new thread is on device 0, and the model's hooks run on this one.
+        torch.accelerator.set_device_index(device)
     with contextlib.suppress(errors.CancelledError), _until(closed):
         while not closed.wait(seconds) and (follower := owner()) is not None:
             follower._refresh(Occasion.POLL)

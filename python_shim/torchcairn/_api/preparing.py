@@ -21,7 +21,7 @@ class Preparation:
     def __init__(self, core: classes.Manager, state: object, exclude: Exclusions) -> None:
         self._core, self._exclude = core, exclude
         self._bulk = _bulk_of(state, set()) if current_device() else None
-        self._unstepped = {id(it): it for it in _optimizers_in(self._bulk)}
+        self._unstepped = {id(it): it for it in _optimizers_in(self._bulk) if not it.state}
         me = weakref.ref(self)
 
         def after_step(optimizer: Optimizer, *_: object) -> None:
@@ -43,6 +43,7 @@ class Preparation:
                     self._bulk,
                     restoring=False,
                     exclude=self._exclude,
+                    is_check=True,
                 )
 
 

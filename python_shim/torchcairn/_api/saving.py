@@ -51,19 +51,21 @@ def save_state(
             add_assets(arguments, assets, cleanup)
 
     with contextlib.ExitStack() as cleanup:
-        running, live = with_state(
+        running, _ = with_state(
             start,
             state,
             restoring=False,
             exclude=exclude,
             is_collective=members.group is not None,
-            keeps_tensors=overlap,
             keeps_refusals=keeps_refusals,
             prepare=add_extras,
         )
     if overlap and running is not None:
         _guard_optimizer_steps()
-        _copying[id(running)] = running, live.description.native
+        for key, earlier in list(_copying.items()):
+            if call(earlier.done):
+                _copying.pop(key, None)
+        _copying[id(running)] = running
     return running
 
 
@@ -148,8 +150,8 @@ def save_async(
     return SaveHandle(_save_to(classes.Save.in_background, path, state, options, **extras), path)
 
 
-# Overlapped saves that may still be copying, each with the description that holds its tensors.
-_copying: dict[int, tuple[classes.Save, classes.Description]] = {}
+# Overlapped saves that may still be copying.
+_copying: dict[int, classes.Save] = {}
 
 
 def wait_for_snapshots(*_: object) -> None:
@@ -159,8 +161,9 @@ def wait_for_snapshots(*_: object) -> None:
 
 def _wait_for_snapshot(key: int) -> None:
     # Threads and signal handlers may wait side by side.
-    if copying := _copying.get(key):
-        run(copying[0].wait_for_snapshot)
+    if (copying := _copying.get(key)) is not None:
+        run(copying.wait_for_snapshot)
+        call(classes.Save.end_finished_loans)
         _copying.pop(key, None)
 
 

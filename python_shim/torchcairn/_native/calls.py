@@ -98,13 +98,16 @@ def path_argument(path: StrPath) -> bytes:
 
 
 def current_device() -> str | None:
-    """None unless an accelerator has been initialised."""
+    """None unless an accelerator has been initialised, and can be used."""
     accelerator = torch.accelerator.current_accelerator()
     module = accelerator and getattr(torch, accelerator.type)
     # Asking would initialise it, after which the process could not fork.
     if accelerator is None or not getattr(module, "is_initialized", bool)():
         return None
-    return f"{accelerator.type}:{torch.accelerator.current_device_index()}"
+    try:
+        return f"{accelerator.type}:{torch.accelerator.current_device_index()}"
+    except RuntimeError:  # It has failed, or is a parent process's. Work on the host goes on.
+        return None
 
 
 def _forward_logs() -> None:

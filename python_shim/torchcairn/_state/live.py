@@ -51,7 +51,6 @@ def with_state(
     restoring: bool,
     exclude: Exclusions | None = None,
     is_collective: bool = False,
-    keeps_tensors: bool = False,
     keeps_refusals: bool = False,
     is_check: bool = False,
     prepare: Callable[[], object] = lambda: None,
@@ -59,8 +58,8 @@ def with_state(
     """Describes `state`, calls `prepare`, and then does `work` with the description.
 
     Collective work is done even after a failure of the first two, to tell the other ranks. With
-    `keeps_tensors`, the description holds them for work that goes on in the background. With
-    `keeps_refusals`, it has stand-ins for what cannot be stored.
+    `keeps_refusals`, it has stand-ins for what cannot be stored. With `is_check`, `work` copies no
+    tensor, and describing has no effects.
     """
     native = classes.Description()
     with contextlib.ExitStack() as cleanup:
@@ -72,16 +71,15 @@ def with_state(
             )
             if keeps_refusals:
                 call(native.keep_refusals)
+            if is_check:
+                call(native.only_look)
             live.description.send(exclude, cuts=not restoring)
             prepare()
         except Exception as error:
             if is_collective:
                 _share(error, work, native)
             raise
-        result = work(native)
-        if keeps_tensors:
-            cleanup.pop_all()
-    return result, live
+        return work(native), live
 
 
 def _share(

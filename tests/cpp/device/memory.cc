@@ -29,6 +29,7 @@ class Blocks {
   struct Block {
     Pool pool;
     size_t size = 0;
+    std::vector<c10::Stream> other_streams{};
   };
 
   explicit Blocks(int protection) : start_(reserve(protection)) {}
@@ -54,9 +55,15 @@ class Blocks {
 
   void give_back(void* address, const std::function<void(const Block&)>& spoil) {
     const std::scoped_lock lock(mutex_);
-    const Block& block = blocks_.at(address);
+    Block& block = blocks_.at(address);
     spoil(block);
+    block.other_streams.clear();
     free_[{block.pool, block.size}].push_back(address);
+  }
+
+  void add_stream(void* address, const c10::Stream& stream) {
+    const std::scoped_lock lock(mutex_);
+    blocks_.at(address).other_streams.push_back(stream);
   }
 
  private:
@@ -83,8 +90,14 @@ std::string use_of(c10::DeviceIndex device) { return "blocks on " + std::to_stri
 struct DeviceAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     const c10::Stream stream = current_stream(current_device());
+    if (size > 0 && number("full") != 0) {
+      add("refused blocks");
+      C10_THROW_ERROR(OutOfMemoryError, "the simulated device is out of memory");
+    }
     size = (size / 512 + 1) * 512;
-    void* address = device_blocks().take({{stream.device_index(), stream.id()}, size}).first;
+    const auto [address, is_new] =
+        device_blocks().take({{stream.device_index(), stream.id()}, size});
+    if (is_new && !is_captured(stream.id())) make_unsafe_call();
     add(use_of(stream.device_index()));
     raise_to("peak device bytes", add("device bytes", static_cast<int64_t>(size)));
     return {address, address, release, stream.device()};
@@ -93,7 +106,9 @@ struct DeviceAllocator final : c10::Allocator {
   static void release(void* address) {
     device_blocks().give_back(address, [&](const Blocks::Block& block) {
       add("device bytes", -static_cast<int64_t>(block.size));
-      enqueue(c10::Stream(c10::Stream::UNSAFE, {kType, block.pool.first}, block.pool.second),
+      const c10::Stream own(c10::Stream::UNSAFE, {kType, block.pool.first}, block.pool.second);
+      for (const c10::Stream& user : block.other_streams) make_wait(own, user);
+      enqueue(own,
               [address, size = block.size] { std::memset(real_address(address), kRubbish, size); });
     });
   }
@@ -108,11 +123,16 @@ struct PinnedAllocator final : c10::Allocator {
     size = std::bit_ceil(std::max<size_t>(size, 64));
     const auto [address, is_new] = pinned_blocks().take({{}, size});
     add("pinned requests", static_cast<int64_t>(size));
-    if (is_new) add("pinned bytes", static_cast<int64_t>(size));
+    if (is_new) {
+      make_unsafe_call();
+      add("pinned bytes", static_cast<int64_t>(size));
+      add("bytes made under the lock", static_cast<int64_t>(size));
+    }
     return {address, address, release, c10::kCPU};
   }
 
   static void release(void* address) {
+    call_driver_or_abort();
     pinned_blocks().give_back(
         address, [&](const Blocks::Block& block) { std::memset(address, kRubbish, block.size); });
   }
@@ -139,7 +159,15 @@ c10::Allocator* pinned_allocator() {
   return allocator;
 }
 
-bool is_pinned(const void* address) { return pinned_blocks().contains(address); }
+void record_stream(const c10::DataPtr& memory, const c10::Stream& stream) {
+  if (memory.get_deleter() == DeviceAllocator::release)
+    device_blocks().add_stream(memory.get(), stream);
+}
+
+bool is_pinned(const void* address) {
+  return pinned_blocks().contains(address) || registered_from(address) > 0;
+}
+
 bool has_allocated(c10::DeviceIndex device) { return number(use_of(device)) > 0; }
 
 }  // namespace simulated

@@ -1,11 +1,12 @@
-// Copies, fills and the arithmetic of checksums are queued. Views need no memory, and all else runs
-// on the CPU, between blocking copies.
+// Copies, fills, joins and the arithmetic of checksums are queued. Views need no memory, and all
+// else runs on the CPU, between blocking copies.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mul.h>
@@ -62,6 +63,9 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   const at::Tensor& host = to.is_cpu() ? to : from;
   const bool is_plain = from.is_contiguous() && to.is_contiguous() && from.dtype() == to.dtype();
   const bool is_direct = is_plain && is_pinned(host.const_data_ptr());
+  const size_t registered = registered_from(host.const_data_ptr());
+  TORCH_CHECK(!is_plain || registered == 0 || registered >= host.nbytes(),
+              "invalid argument: a copy must lie within one registered range");
   add("copies");
   add(to.is_cpu() ? "bytes down" : "bytes up", static_cast<int64_t>(from.nbytes()));
   if (!is_direct) add("unpinned bytes", static_cast<int64_t>(from.nbytes()));
@@ -141,13 +145,37 @@ at::Tensor sum(const at::Tensor& tensor, at::OptionalIntArrayRef axes, bool keep
   return sums;
 }
 
+at::Tensor concatenate(const at::ITensorListRef& list, int64_t axis) {
+  const std::vector<at::Tensor> tensors(list.begin(), list.end());
+  std::vector<int64_t> shape = tensors.at(0).sizes().vec();
+  axis = c10::maybe_wrap_dim(axis, tensors[0].dim());
+  shape[axis] = 0;
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& tensor : tensors)
+    shape[axis] += parts.emplace_back(reachable(tensor)).size(axis);
+  at::Tensor joined = at::empty(shape, tensors[0].options());
+  launch(joined.device(),
+         [parts, axis, out = reachable(joined)] { out.copy_(at::cat(parts, axis)); });
+  return joined;
+}
+
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   c10::DeviceIndex deviceCount() const override { return kDeviceCount; }
   bool hasPrimaryContext(c10::DeviceIndex device) const override { return has_allocated(device); }
-  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   at::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+
+  bool isPinnedPtr(const void* data) const override {
+    check_driver();
+    return is_pinned(data);
+  }
+
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
+    TORCH_CHECK(size == 0, "the simulated device resizes a storage only to free it");
+    storage.set_data_ptr_noswap({nullptr, storage.device()});
+    storage.set_nbytes(0);
+  }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
     static const std::array generators = {at::detail::createCPUGenerator(),
@@ -182,6 +210,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("fill_.Scalar", fill);
+  library.impl("cat", concatenate);
+  library.impl("record_stream", [](at::Tensor& tensor, c10::Stream stream) {
+    record_stream(tensor.storage().data_ptr(), stream);
+  });
   library.impl("mul.Tensor", multiply);
   library.impl("sum.dim_IntList", sum);
   library.impl("zero_", [](at::Tensor& tensor) -> at::Tensor& { return fill(tensor, 0); });

@@ -26,6 +26,19 @@ c10::Allocator* device_allocator();
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
 bool has_allocated(c10::DeviceIndex device);
+// Memory that this stream has been told of is freed only after the stream's work.
+void record_stream(const c10::DataPtr& memory, const c10::Stream& stream);
+void make_wait(const c10::Stream& waiting, const c10::Stream& other);
+
+// A capture is global: it breaks if any thread that is not relaxed allocates or waits.
+bool is_captured(c10::StreamId stream);
+void make_unsafe_call();
+// Throws after a kernel has failed, and in a forked child.
+void check_driver();
+// As PyTorch does in destructors.
+void call_driver_or_abort() noexcept;
+// How many bytes from there on were pinned by one call of the runtime.
+size_t registered_from(const void* address);
 
 // Named numbers that tests read and set.
 int64_t add(const std::string& name, int64_t amount = 1);

@@ -83,10 +83,19 @@ bool is_reached(const Event& event) {
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
   c10::DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
-  c10::Device getDevice() const override { return current_device(); }
-  void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
+
+  c10::Device getDevice() const override {
+    check_driver();
+    return current_device();
+  }
+
+  void setDevice(c10::Device device) const override {
+    check_driver();
+    uncheckedSetDevice(device);
+  }
 
   void uncheckedSetDevice(c10::Device device) const noexcept override {
+    call_driver_or_abort();
     if (device.has_index()) current().device = device.index();
   }
 
@@ -114,6 +123,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
+    check_driver();
+    if (is_captured(stream.id())) add("broken captures");  // Nothing would join the waiter back.
     if (*event == nullptr) *event = new Event();
     *static_cast<Event*>(*event) = event_on(stream);
   }
@@ -126,11 +137,25 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void synchronizeEvent(void* event) const override {
     add("waits");
+    make_unsafe_call();
     static_cast<Event*>(event)->wait();
+    add("failed", number("failing kernels"));
+    check_driver();
   }
 
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    call_driver_or_abort();
     delete static_cast<Event*>(event);
+  }
+
+  bool queryStream(const c10::Stream& stream) const override {
+    check_driver();
+    make_unsafe_call();
+    return is_reached(event_on(stream));
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
+    record_stream(memory, stream);
   }
 
   void synchronizeStream(const c10::Stream& stream) const override { synchronize(stream); }
@@ -142,9 +167,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   // Without `override`, since older versions of PyTorch do not ask.
-  bool isStreamCapturing(const c10::Stream& /*stream*/) const {  // NOLINT(*-use-override)
-    return number("capturing") != 0;
+  // NOLINTBEGIN(*-use-override, *-int-to-ptr)
+  bool isStreamCapturing(const c10::Stream& stream) const { return is_captured(stream.id()); }
+  void* getStreamNativeHandle(c10::Stream stream) const {
+    return reinterpret_cast<void*>(stream.id());
   }
+  // NOLINTEND(*-use-override, *-int-to-ptr)
 };
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);  // NOLINT
@@ -165,7 +193,12 @@ void enqueue(const c10::Stream& stream, std::function<void()> job) {
 
 void synchronize(const c10::Stream& stream) {
   add("waits");
+  make_unsafe_call();
   event_on(stream).wait();
+}
+
+void make_wait(const c10::Stream& waiting, const c10::Stream& other) {
+  enqueue(waiting, [awaited = event_on(other)] { awaited.wait(); });
 }
 
 int64_t add(const std::string& name, int64_t amount) {

@@ -1,11 +1,17 @@
-"""Times saves and restores of a model on an accelerator, beside torch.save, safetensors and DCP."""
+"""Times stalls and restores of a model on an accelerator, beside DCP and safetensors.
+
+It writes less than twice the model's size. So our later saves reuse the files of the first, which
+changes only the work in the background, and DCP's background saves drop what they have staged. The
+peers restore two fifths of the layers. Each time is given in copies of as many bytes.
+"""
 
 import argparse
-import shutil
+import itertools
+import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +20,16 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.storage import WriteResult
 
 import torchcairn as tc
 
 COPY_BUFFER = 2**30
+REPEATS = 3
+PEERS_SHARE = 0.4
 
 
-def make_model(size: int, device: torch.device) -> nn.Module:
+def make_model(size: int, device: torch.device) -> nn.ParameterList:
     """Layers with the proportions of a language model's, in bfloat16."""
     width = 4096 if size > 2e9 else 512
     shapes = [(width, width)] * 4 + [(width * 7 // 2, width)] * 3 + [(width,)] * 2
@@ -30,11 +39,26 @@ def make_model(size: int, device: torch.device) -> nn.Module:
     )
 
 
+def size_of(model: nn.Module) -> int:
+    return sum(it.nbytes for it in model.parameters())
+
+
+class DroppingWriter(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        written.set_result([])
+        return written
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        pass
+
+
 class Bench:
     def __init__(self, size: int, device: torch.device, folder: Path) -> None:
-        self.device, self.path = device, folder / "checkpoint"
+        self.device, self.folder = device, folder
         self.model = make_model(size, device)
-        self.size = sum(it.nbytes for it in self.model.parameters())
+        self.size = size_of(self.model)
+        self.down, self.up = self.pinned_copy(to_host=True), self.pinned_copy(to_host=False)
 
     def timed(self, work: Callable[[], Any]) -> tuple[float, Any]:
         """Until the caller's stream is free again, since work may be left on it."""
@@ -57,79 +81,86 @@ class Bench:
         )
         return min(self.timed(copy)[0] for _ in range(5)) * self.size / size
 
-    def stall(self, start: Callable[[], Callable[[], Any]]) -> float:
+    def stalls(self, name: str, start: Callable[[], Callable[[], Any]], target: str = "") -> None:
         """`start` saves in the background, and returns what waits for the end."""
-        self.clear()
-        seconds, finish = self.timed(start)
-        finish()
-        return seconds
+        times = []
+        for _ in range(1 + REPEATS):
+            seconds, finish = self.timed(start)
+            finish()
+            if not times:
+                report(f"{name}, first", seconds, self.down)
+            times.append(seconds)
+        report(f"{name}, later", statistics.median(times[1:]), self.down, target)
 
-    def save(self, work: Callable[[], Any]) -> float:
-        self.clear()
-        return self.timed(work)[0]
+    def restores(
+        self, name: str, model: nn.Module, work: Callable[[], Any], target: str = ""
+    ) -> None:
+        """After one that fills the page cache."""
+        expected = [it.sum().item() for it in model.parameters()]
+        times = []
+        for _ in range(1 + REPEATS):
+            for parameter in model.parameters():
+                parameter.data.zero_()
+            times.append(self.timed(work)[0])
+            if [it.sum().item() for it in model.parameters()] != expected:
+                raise RuntimeError(f"{name}: the restored values differ")
+        copy = self.up * size_of(model) / self.size
+        report(f"{name}, warm", statistics.median(times[1:]), copy, target)
 
-    def restore(self, work: Callable[[], Any]) -> float:
-        """The second of two, so from the page cache."""
-        expected = [it.sum().item() for it in self.model.parameters()]
-        work()
-        for parameter in self.model.parameters():
-            parameter.data.zero_()
-        seconds = self.timed(work)[0]
-        if [it.sum().item() for it in self.model.parameters()] != expected:
-            raise RuntimeError("the restored values differ")
-        return seconds
+    def ours(self) -> None:
+        run, steps = self.folder / "run", itertools.count(1)
 
-    def clear(self) -> None:
-        shutil.rmtree(self.path) if self.path.is_dir() else self.path.unlink(missing_ok=True)
+        def start(manager: tc.Manager) -> Callable[[], None]:
+            manager.save(next(steps))
+            return manager.wait
 
-    def rows(self) -> Iterator[tuple[str, float]]:
-        model, path, state = self.model, self.path, self.model.state_dict()
-        for which in ("first", "later"):
-            yield (
-                f"torchcairn: stall, {which} save",
-                self.stall(lambda: tc.save_async(path, model).wait),
-            )
-        yield (
-            "torchcairn: stall, overlap",
-            self.stall(lambda: tc.save_async(path, model, overlap=True).wait),
-        )
-        yield "torchcairn: save, synced", self.save(lambda: tc.save(path, model))
-        yield "torchcairn: restore", self.restore(lambda: tc.restore(path, model))
-        yield "torch.save: save, not synced", self.save(lambda: torch.save(state, path))
-        yield (
-            "torch.save: restore",
-            self.restore(lambda: model.load_state_dict(torch.load(path, "cpu", mmap=True))),
-        )
-        yield (
-            "safetensors: save, not synced",
-            self.save(lambda: safetensors.torch.save_file(state, path)),
-        )
-        yield (
+        for name, target in (("stall", "1.1 copies"), ("stall with overlap", "10 ms")):
+            with tc.Manager(run, self.model, reuse=True, overlap=name != "stall") as manager:
+                manager.restore()
+                self.stalls(f"torchcairn: {name}", partial(start, manager), target)
+        restore = partial(tc.restore, run, self.model)
+        self.restores("torchcairn: restore", self.model, restore, "1.3 copies")
+
+    def peers(self) -> None:
+        def start(writer: DroppingWriter) -> Callable[[], Any]:
+            return dcp.async_save(self.model.state_dict(), storage_writer=writer).result
+
+        self.stalls("DCP: stall", partial(start, DroppingWriter(self.folder / "dropped")))
+        if self.device.type != "cpu":
+            pinning = DroppingWriter(self.folder / "dropped", cache_staged_state_dict=True)
+            self.stalls("DCP: stall with a pinned cache", partial(start, pinning))
+
+        part = self.model[: int(len(self.model) * PEERS_SHARE)]
+        state, file = part.state_dict(), self.folder / "model.safetensors"
+        safetensors.torch.save_file(state, file)
+        self.restores(
             "safetensors: restore",
-            self.restore(lambda: model.load_state_dict(safetensors.torch.load_file(path))),
+            part,
+            lambda: part.load_state_dict(safetensors.torch.load_file(file)),
         )
-        for which in ("first", "later"):
-            yield (
-                f"DCP: stall, {which} save",
-                self.stall(lambda: dcp.async_save(state, checkpoint_id=path).result),
-            )
-        yield "DCP: restore", self.restore(lambda: dcp.load(state, checkpoint_id=path))
+        dcp.save(state, checkpoint_id=self.folder / "dcp")
+        load = partial(dcp.load, state, checkpoint_id=self.folder / "dcp")
+        self.restores("DCP: restore", part, load)
+
+
+def report(name: str, seconds: float, copy: float, target: str = "") -> None:
+    aim = f"   target: {target}" if target else ""
+    print(f"{name:40}{seconds * 1e3:10.1f} ms{seconds / copy:8.2f} copies{aim}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--gigabytes", type=float, default=10)
+    parser.add_argument("--gigabytes", type=float, help="10, or 0.5 on the CPU")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # DCP's, about the lack of a process group.
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(int(arguments.gigabytes * 1e9), arguments.device, Path(folder))
-        down, up = bench.pinned_copy(to_host=True), bench.pinned_copy(to_host=False)
+        gigabytes = arguments.gigabytes or (0.5 if arguments.device.type == "cpu" else 10)
+        bench = Bench(int(gigabytes * 1e9), arguments.device, Path(folder))
         print(f"{bench.size / 1e9:.2f} GB on {arguments.device}, torch {torch.__version__}")
-        print(f"one pinned copy: {down * 1e3:.1f} ms to the host, {up * 1e3:.1f} ms back")
-        for name, seconds in bench.rows():
-            copies = seconds / (up if name.endswith("restore") else down)
-            print(f"{name:32}{seconds * 1e3:10.1f} ms{copies:8.2f} copies", flush=True)
+        print(f"one copy: {bench.down * 1e3:.1f} ms to pinned memory, {bench.up * 1e3:.1f} ms back")
+        bench.ours()
+        bench.peers()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Trains a small transformer, kills it, resumes it, and compares with an unbroken run."""
 
 import argparse
+import os
 import signal
 import subprocess
 import sys
@@ -36,19 +37,22 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.embedding(tokens) + self.position
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, tokens.device)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return self.head(hidden)
 
 
-def train(directory: Path) -> None:
+def train(directory: Path, device: str) -> None:
     """Prints each step and its loss. Run it again, and it goes on from its last checkpoint."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    if device != "cpu":  # By default, a GPU gives other last bits in each run.
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
     text = torch.tensor(list(Path(__file__).with_name("demo.txt").read_bytes()))
     windows = text.unfold(0, CONTEXT + 1, 1)
-    model = Transformer()
+    model = Transformer().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
@@ -56,8 +60,9 @@ def train(directory: Path) -> None:
     with tc.Manager(directory, state, every_steps=SAVE_EVERY, keep_last=2) as manager:
         done = manager.restore() or 0
         for step in range(done + 1, STEPS + 1):
-            batch = windows[torch.randint(len(windows), (16,))]
-            loss = nn.functional.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+            batch = windows[torch.randint(len(windows), (16,))].to(device)
+            guesses = model(batch[:, :-1]).flatten(0, 1)
+            loss = nn.functional.cross_entropy(guesses, batch[:, 1:].flatten())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -66,10 +71,10 @@ def train(directory: Path) -> None:
             print(step, loss.item(), flush=True)
 
 
-def run(directory: Path, kill_after: int | None = None) -> dict[int, float]:
+def run(directory: Path, device: str, kill_after: int | None = None) -> dict[int, float]:
     """Trains in a new process, and returns its losses."""
     losses = {}
-    command = [sys.executable, __file__, "--train", str(directory)]
+    command = [sys.executable, __file__, "--train", str(directory), "--device", device]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             step, loss = line.split()
@@ -81,13 +86,13 @@ def run(directory: Path, kill_after: int | None = None) -> dict[int, float]:
     return losses
 
 
-def main() -> None:
+def main(device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         print(f"Training for {STEPS} steps without interruption.")
-        whole = run(Path(folder, "whole"))
+        whole = run(Path(folder, "whole"), device)
         print(f"Training again, and sending SIGKILL after step {KILL_AFTER}.")
-        killed = run(Path(folder, "killed"), KILL_AFTER)
-        resumed = run(Path(folder, "killed"))
+        killed = run(Path(folder, "killed"), device, KILL_AFTER)
+        resumed = run(Path(folder, "killed"), device)
     print(f"A new process resumed at step {min(resumed)}.\n")
 
     print(f"{'step':>4}  {'uninterrupted':<20}{'killed':<20}resumed")
@@ -106,7 +111,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--train", type=Path, metavar="DIRECTORY", help="only train, in this process"
     )
-    if directory := parser.parse_args().train:
-        train(directory)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    if arguments.train:
+        train(arguments.train, arguments.device)
     else:
-        main()
+        main(arguments.device)

@@ -77,6 +77,7 @@ def main() -> None:
     parser.add_argument("torch", nargs="*", default=listed_in("torch-versions.txt"))
     parser.add_argument("--out", type=Path, default=ROOT / "dist", help="older builds there go")
     parser.add_argument("--main-only", action="store_true", help="no remote stores, no sources")
+    parser.add_argument("--incremental", action="store_true", help="go on from the last build")
     parser.add_argument("--work", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     work, out = arguments.work.resolve(), arguments.out.resolve()
@@ -93,7 +94,8 @@ def main() -> None:
         "OLD_RUNTIME": fetched([OLD_RUNTIME], work / "old-runtime"),
     }
     build = ROOT / "build" / "wheel"
-    shutil.rmtree(build, ignore_errors=True)
+    if not arguments.incremental:
+        shutil.rmtree(build, ignore_errors=True)
     build_wheel(ROOT, build / "main", definitions | {"TORCHCAIRN_REMOTE": "OFF"}, out)
     if not arguments.main_only:
         for_remote = definitions | {"TORCHCAIRN_ARROW_NOTICES": notices_for_arrow(work)}

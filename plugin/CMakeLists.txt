@@ -88,6 +88,7 @@ add_library(torchcairn_core STATIC
   engine/held_files.cc
   engine/tensor_slice.cc
   engine/reader.cc
+  engine/samples.cc
   engine/scratch.cc
   engine/snapshot.cc
   engine/writer.cc

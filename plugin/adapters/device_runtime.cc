@@ -111,9 +111,13 @@ c10::Stream current_stream(c10::Device device) {
   return VirtualGuardImpl(device.type()).getStream(device);
 }
 
-void refuse_capture(const c10::Stream& stream) {
+bool is_captured(const c10::Stream& stream) {
   const DeviceScope scope(stream.device());
-  if (!is_capturing(stream)) return;
+  return is_capturing(stream);
+}
+
+void refuse_capture(const c10::Stream& stream) {
+  if (!is_captured(stream)) return;
   throw UnsupportedError(
       "its stream is being captured into a graph, whose replays would save and restore nothing. "
       "Checkpoint outside of the capture");

@@ -28,6 +28,7 @@ class DeviceScope {
 
 c10::Stream current_stream(c10::Device device);
 
+bool is_captured(const c10::Stream& stream);
 // Throws UnsupportedError while that stream is captured into a graph.
 void refuse_capture(const c10::Stream& stream);
 // What is queued on `waiting` from now on starts after all that `other` has by now.

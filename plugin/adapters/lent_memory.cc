@@ -11,39 +11,67 @@
 namespace torchcairn {
 namespace {
 
+// Memory on devices that its owner gave up while it was lent. An allocator ignores record_stream()
+// for a pointer that is not its own, so any stream may still use such memory. Waiting for a whole
+// device breaks a graph capture, so only the program's threads do that, outside of their captures.
+class GivenUp {
+ public:
+  static void add(c10::DataPtr memory) {
+    auto& self = process_local<GivenUp>();
+    const std::scoped_lock lock(self.mutex_);
+    self.blocks_.push_back(std::move(memory));
+  }
+
+  static void free_all() noexcept {
+    auto& self = process_local<GivenUp>();
+    const std::scoped_lock lock(self.mutex_);
+    for (std::optional<c10::Device> idle; !self.blocks_.empty(); self.blocks_.pop_back()) {
+      const c10::Device device = self.blocks_.back().device();
+      if (device == idle) continue;
+      try {
+        if (is_captured(current_stream(device))) return;
+        const DeviceScope scope(device);
+        c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+        idle = device;
+      } catch (const std::exception&) {
+        self.blocks_.back().release_context();  // Freeing could abort on a device that has failed.
+      }
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<c10::DataPtr> blocks_;
+};
+
 // The allocator's own pointer, for as long as several storages use it.
 struct Loan {
   explicit Loan(c10::DataPtr memory) : memory(std::move(memory)) {}
+  ~Loan() {
+    if (memory && !memory.device().is_cpu()) GivenUp::add(std::move(memory));
+  }
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
-
-  // An allocator ignores record_stream() for a pointer that is not its own. So it cannot know which
-  // streams still use memory that the program has given up, and all must be waited for.
-  ~Loan() {
-    if (!memory || memory.device().is_cpu()) return;
-    try {
-      const DeviceScope scope(memory.device());
-      c10::impl::VirtualGuardImpl(memory.device().type())
-          .synchronizeDevice(memory.device().index());
-    } catch (const std::exception&) {
-      memory.release_context();
-    }
-  }
 
   c10::DataPtr memory;
 };
 
 using LoanShare = std::shared_ptr<Loan>;
 
-void drop_share(void* share) { delete static_cast<LoanShare*>(share); }
+void drop_borrowers_share(void* share) { delete static_cast<LoanShare*>(share); }
 
-c10::DataPtr share_of(const LoanShare& loan) {
-  return {loan->memory.get(), new LoanShare(loan), drop_share, loan->memory.device()};
+void drop_owners_share(void* share) {
+  delete static_cast<LoanShare*>(share);
+  GivenUp::free_all();
+}
+
+c10::DataPtr share_of(const LoanShare& loan, c10::DeleterFnPtr drop) {
+  return {loan->memory.get(), new LoanShare(loan), drop, loan->memory.device()};
 }
 
 // Null unless the memory is lent.
 const LoanShare* share_in(const c10::DataPtr& memory) {
-  return memory.cast_context<LoanShare>(drop_share);
+  return memory.cast_context<LoanShare>(drop_owners_share);
 }
 
 // False while others still have a share.
@@ -79,12 +107,14 @@ c10::Storage borrow_memory(const c10::Storage& storage) {
   if (share_in(memory) == nullptr) {
     lenders.all.push_back({storage.getWeakStorageImpl(), current_caller()});
     // Moving leaves the address behind, so other threads can go on reading.
-    memory = share_of(std::make_shared<Loan>(std::move(memory)));
+    memory = share_of(std::make_shared<Loan>(std::move(memory)), drop_owners_share);
   }
-  return {c10::Storage::use_byte_size_t(), storage.nbytes(), share_of(*share_in(memory))};
+  return {c10::Storage::use_byte_size_t(), storage.nbytes(),
+          share_of(*share_in(memory), drop_borrowers_share)};
 }
 
 void end_finished_loans() {
+  GivenUp::free_all();
   auto& lenders = process_local<Lenders>();
   std::vector<Lender> all;
   {

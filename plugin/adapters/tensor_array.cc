@@ -247,8 +247,8 @@ bool is_copy_on_write(const at::Tensor& tensor) {
 
 bool can_be_steady(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor.is_meta()) return true;
-  return !tensor._is_zerotensor() && tensor.is_non_overlapping_and_dense() &&
-         can_borrow(tensor.storage());
+  return !tensor._is_zerotensor() && !tensor.is_conj() && !tensor.is_neg() &&
+         tensor.is_non_overlapping_and_dense() && can_borrow(tensor.storage());
 }
 
 TensorArray::TensorArray(at::Tensor tensor)

@@ -9,6 +9,21 @@ namespace {
 
 bool is_in_place(const TensorRead& read) { return read.destination == Destination::kInPlace; }
 
+// Running out of memory is PyTorch's error, which knows no key.
+std::shared_ptr<Array> made_for(std::string_view key,
+                                const std::function<std::shared_ptr<Array>()>& make) {
+  try {
+    return make();
+  } catch (const CheckpointError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw CheckpointError(
+        formatted("{} needs a new tensor, which cannot be made. Free some memory, or restore that "
+                  "part while it is in host memory. Nothing has changed: {}",
+                  key_text(key), first_line(error.what())));
+  }
+}
+
 // For the tensors whose size the checkpoint alone decides.
 void check_new_sizes(const MatchedRestore& matched,
                      const std::vector<std::optional<std::string_view>>& keys,
@@ -44,20 +59,23 @@ PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& r
   requests_.reserve(matched_.match.reads.size());
   for (const TensorRead& read : matched_.match.reads) {
     const Shape& shape = saved.tensors[read.saved].shape;
+    const std::string_view key = keys[read.saved].value_or("");
     const Sharding* sharding = matched_.sharding_of(read);
     std::shared_ptr<Array> array =
         read.live == kNoId ? nullptr : matched_.live->tensors[read.live].array;
     if (!is_in_place(read)) {
       // A shard has to lie as the tensor that wraps it says.
       const bool is_as_saved = read.in_saved_order && sharding == nullptr;
-      array = request.make_array(read.dtype, sharding != nullptr ? array->shape() : shape,
-                                 read.destination, array.get(),
-                                 is_as_saved ? saved.tensors[read.saved].order : MemoryOrder());
+      array = made_for(key, [&] {
+        return request.make_array(read.dtype, sharding != nullptr ? array->shape() : shape,
+                                  read.destination, array.get(),
+                                  is_as_saved ? saved.tensors[read.saved].order : MemoryOrder());
+      });
     }
     arrays_.push_back(array);
     std::vector<Block> blocks = sharding != nullptr ? sharding->blocks : whole_blocks(shape);
     Array* const filled = request.options.atomic && is_in_place(read)
-                              ? stage(*array, blocks, request.make_array)
+                              ? stage(key, *array, blocks, request.make_array)
                               : array.get();
 
     const auto replica = matched_.replicas.find(read.saved);
@@ -66,15 +84,17 @@ PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& r
       replica->second.array = filled;
       if (replica->second.reader != rank) continue;
     }
-    requests_.push_back({read.saved, keys[read.saved].value_or(""), filled, std::move(blocks)});
+    requests_.push_back({read.saved, key, filled, std::move(blocks)});
   }
   announce_reading(saved, requests_, request.options.io);
   reading_ = matched_.source->prepare(requests_, request.options.io);
 }
 
-Array* PreparedRestore::stage(Array& target, const std::vector<Block>& blocks,
+Array* PreparedRestore::stage(std::string_view key, Array& target, const std::vector<Block>& blocks,
                               const ArrayFactory& make_array) {
-  staged_.push_back(make_array(target.dtype(), target.shape(), Destination::kLike, &target, {}));
+  staged_.push_back(made_for(key, [&] {
+    return make_array(target.dtype(), target.shape(), Destination::kLike, &target, {});
+  }));
   for (const Block& block : blocks) {
     last_copies_.push_back({staged_.back().get(),
                             &target,

@@ -34,7 +34,8 @@ class PreparedRestore {
 
  private:
   // A new array to read into, from which `target` is filled at the end.
-  Array* stage(Array& target, const std::vector<Block>& blocks, const ArrayFactory& make_array);
+  Array* stage(std::string_view key, Array& target, const std::vector<Block>& blocks,
+               const ArrayFactory& make_array);
   void mark_written();
 
   MatchedRestore matched_;

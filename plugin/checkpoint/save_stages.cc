@@ -372,7 +372,7 @@ CopiedSave::CopiedSave(PlannedSave save, SnapshotMemory& memory) : save_(std::mo
         slice->array->for_each_part(std::mem_fn(&Array::outlive_queued_copies));
     }
     snapshot_->copy_unsteady(take_slices(save_, /*steady=*/false));
-    unsteady_watch.check();
+    unsteady_watch.check_versions();
   });
   if (overlap) state.live.tensors = std::move(borrowed);
 }
@@ -386,7 +386,8 @@ void CopiedSave::copy_steady() {
   }
   keep_failure([&] {
     snapshot_->copy_steady(take_slices(save_, /*steady=*/true));
-    steady_watch_->check();
+    steady_watch_->check_versions();
+    steady_watch_->check_samples(*snapshot_);
   });
   steady_watch_.reset();
   save_.state.live.tensors = {};

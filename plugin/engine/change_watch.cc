@@ -1,99 +1,85 @@
 #include "engine/change_watch.h"
 
-#include <algorithm>
-#include <bit>
+#include <array>
 #include <cstring>
-#include <map>
+#include <unordered_map>
 
 #include "base/text.h"
 #include "graph/keys.h"
-#include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
 
-// A step may change only one in a hundred bfloat16 weights, so a state of few arrays gets many runs
-// in each. Every run costs the caller a miss of the cache.
-constexpr size_t kRunBytes = 32;
-constexpr size_t kRunsInAll = 8192;
-constexpr size_t kFewestRuns = 3;
-constexpr size_t kMostRuns = 256;
-
-Sample sample_of(const Array& array, size_t most_runs) {
-  const size_t bytes = volume(array.shape()) * element_size(array.dtype());
-  const size_t run = std::min(std::bit_floor(bytes), kRunBytes);
-  const size_t count = std::min(bytes / run, most_runs);
-  return {&array, run, count, (bytes / run - 1) / std::max<size_t>(count - 1, 1) * run};
+[[noreturn]] void report_change(std::string_view key) {
+  throw ConflictError(formatted(
+      "{} changed while it was being copied, so nothing was saved. With overlap, call "
+      "wait_for_snapshot() before anything but an optimizer's step changes a parameter. If a "
+      "forward pass does, leave overlap out",
+      key_text(key)));
 }
 
-[[noreturn]] void report_change(std::string_view key) {
-  throw ConflictError(
-      formatted("{} changed while it was being copied, so nothing was saved. With overlap, call "
-                "wait_for_snapshot() before changing parameters outside an optimizer step",
-                key_text(key)));
+// Compares the first element of each run that lies in the slice.
+bool agrees_with_copy(const Sample& sample, const std::byte* sampled, const Snapshot& snapshot,
+                      size_t index) {
+  const TensorSlice& slice = snapshot.slices()[index];
+  const Array& array = *slice.array;
+  const std::optional<Footprint> footprint = array.footprint();
+  if (!footprint || slice.stored_dtype != array.dtype() || array.dtype() == DType::kBool)
+    return true;
+  const size_t size = element_size(array.dtype());
+  Shape point(array.shape().size());
+  std::array<std::byte, 16> copied{};
+  for (size_t run = 0; run < sample.count; ++run) {
+    const auto offset = static_cast<int64_t>(run * sample.step / size);
+    bool is_inside = true;
+    for (size_t axis = 0; axis < point.size(); ++axis) {
+      const int64_t length = array.shape()[axis];
+      point[axis] = length == 1 ? 0 : offset / footprint->strides[axis] % length;
+      point[axis] -= slice.local_origin[axis];
+      is_inside &= point[axis] >= 0 && point[axis] < slice.box.shape[axis];
+    }
+    if (!is_inside) continue;
+    snapshot.read_element(index, point, copied.data());
+    if (std::memcmp(copied.data(), sampled + run * sample.run, size) != 0) return false;
+  }
+  return true;
 }
 
 }  // namespace
 
 ChangeWatch::ChangeWatch(std::span<const TensorSlice* const> slices) {
-  watched_.reserve(slices.size());
   for (const TensorSlice* slice : slices) {
-    if (watched_.empty() || watched_.back().array != slice->array)
-      watched_.push_back({slice->array, slice->key, slice->array->version()});
+    if (!arrays_.empty() && arrays_.back() == slice->array) continue;
+    arrays_.push_back(slice->array);
+    keys_.push_back(slice->key);
+    versions_.push_back(slice->array->version());
   }
 }
 
-void ChangeWatch::take_samples() {
-  const size_t most_runs = std::clamp(kRunsInAll / (watched_.size() + 1), kFewestRuns, kMostRuns);
-  std::map<std::pair<Device*, size_t>, SampleBatch> alike;
-  for (const Watched& watched : watched_) {
-    watched.array->for_each_part([&](const Array& part) {
-      if (part.address() == nullptr) return;
-      const Sample sample = sample_of(part, most_runs);
-      SampleBatch& batch = alike[{part.device(), sample.run}];
-      batch.samples.push_back(sample);
-      batch.keys.push_back(watched.key);
-      batch.bytes += sample.bytes();
-    });
+void ChangeWatch::take_samples() { samples_.emplace(arrays_).hold_back_caller(); }
+
+void ChangeWatch::check_versions() const {
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    if (arrays_[i]->version() != versions_[i]) report_change(keys_[i]);
   }
-  for (auto& [kind, found] : alike) {
-    SampleBatch& batch = batches_.emplace_back(std::move(found));
-    Device* device = kind.first;
-    batch.before_and_after = device != nullptr
-                                 ? device->allocate_pinned(std::bit_ceil(2 * batch.bytes))
-                                 : allocate_pages(2 * batch.bytes);
-    read(batch, batch.before_and_after.get());
-  }
-  pending_.hold_back_caller();
 }
 
-void ChangeWatch::check() {
-  for (const SampleBatch& batch : batches_) read(batch, batch.before_and_after.get() + batch.bytes);
-  pending_.wait();
-  for (const Watched& watched : watched_) {
-    if (watched.array->version() != watched.version) report_change(watched.key);
-  }
-  for (const SampleBatch& batch : batches_) {
-    const std::byte* before = batch.before_and_after.get();
-    for (size_t i = 0; i < batch.samples.size(); before += batch.samples[i++].bytes()) {
-      if (std::memcmp(before, before + batch.bytes, batch.samples[i].bytes()) != 0)
-        report_change(batch.keys[i]);
+void ChangeWatch::check_samples(const Snapshot& snapshot) {
+  if (!samples_) return;
+  Samples now(arrays_);
+  if (const auto changed = samples_->first_difference(now)) report_change(keys_[*changed]);
+
+  std::unordered_multimap<const Array*, size_t> copies(snapshot.slices().size());
+  for (size_t i = 0; i < snapshot.slices().size(); ++i)
+    copies.emplace(snapshot.slices()[i].array, i);
+  samples_->for_each([&](const Sample& sample, const std::byte* sampled) {
+    for (auto [copy, end] = copies.equal_range(sample.array); copy != end; ++copy) {
+      const TensorSlice& slice = snapshot.slices()[copy->second];
+      if (slice.spec->traits.steady && !agrees_with_copy(sample, sampled, snapshot, copy->second))
+        report_change(slice.key);
     }
-  }
-}
-
-void ChangeWatch::read(const SampleBatch& batch, std::byte* out) {
-  if (Device* device = batch.samples[0].array->device()) {
-    pending_.add(device);
-    device->gather(batch.samples, out);
-    return;
-  }
-  for (const Sample& sample : batch.samples) {
-    const auto* first = static_cast<const std::byte*>(sample.array->address());
-    for (size_t i = 0; i < sample.count; ++i, out += sample.run)
-      std::memcpy(out, first + i * sample.step, sample.run);
-  }
+  });
 }
 
 }  // namespace torchcairn

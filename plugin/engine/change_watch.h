@@ -1,42 +1,28 @@
 #pragma once
 
-#include "engine/tensor_slice.h"
+#include "engine/samples.h"
+#include "engine/snapshot.h"
 
 namespace torchcairn {
 
-// Notices that arrays have changed since it was made. Many kernels move no version counter, so it
-// can also keep a few runs of each array's bytes, which tell of any update to most of its elements.
+// Notices that arrays have changed since it was made. The checks throw ConflictError with the key.
 class ChangeWatch {
  public:
-  // Of the slices' arrays, which must outlive the last check().
+  // Of the slices' arrays, which must outlive the last check.
   explicit ChangeWatch(std::span<const TensorSlice* const> slices);
 
   // For borrowed arrays. It waits for no device, and holds back the caller's further work instead.
   void take_samples();
-  // Throws ConflictError, naming the key. Call it when the copies have been made or, without
-  // samples, queued.
-  void check();
+  // Call it when the copies have been queued.
+  void check_versions() const;
+  // Call it when they have been made. A change that has been undone shows only in the copies.
+  void check_samples(const Snapshot& snapshot);
 
  private:
-  struct Watched {
-    const Array* array;
-    std::string_view key;
-    int64_t version;
-  };
-
-  // Those that one call of Device::gather() can take.
-  struct SampleBatch {
-    std::vector<Sample> samples;
-    std::vector<std::string_view> keys;
-    size_t bytes = 0;
-    HostMemory before_and_after;
-  };
-
-  void read(const SampleBatch& batch, std::byte* out);
-
-  std::vector<Watched> watched_;
-  std::vector<SampleBatch> batches_;
-  PendingCopies pending_;
+  std::vector<const Array*> arrays_;
+  std::vector<std::string_view> keys_;
+  std::vector<int64_t> versions_;
+  std::optional<Samples> samples_;
 };
 
 }  // namespace torchcairn

@@ -76,6 +76,19 @@ std::vector<TensorSlice> Snapshot::take_copies() {
   return std::move(slices_);
 }
 
+void Snapshot::read_element(size_t slice, const Shape& point, std::byte* out) const {
+  const DType dtype = slices_[slice].stored_dtype;
+  if (copies_[slice]) {
+    const Shape one(point.size(), 1);
+    copy_out(*copies_[slice], {point, one}, HostView::dense(out, dtype, one));
+    return;
+  }
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < point.size(); ++axis)
+    offset = offset * slices_[slice].box.shape[axis] + point[axis];
+  std::memcpy(out, places_[slice] + offset * element_size(dtype), element_size(dtype));
+}
+
 void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages) {
   constexpr size_t kLargestSlab = 32 * kMiB;
   constexpr size_t kSmallestJob = kMiB;

@@ -31,6 +31,10 @@ class Snapshot {
   // All slices, which now lie in the snapshot and no longer need the live arrays.
   std::vector<TensorSlice> take_copies();
 
+  // These two are for the time between the last two of those. The slices are still of live arrays.
+  const std::vector<TensorSlice>& slices() const { return slices_; }
+  void read_element(size_t slice, const Shape& point, std::byte* out) const;
+
  private:
   void start(std::vector<TensorSlice> slices, Scratch& pages);
   void copy_on_host(size_t index, const Box* slab) const;

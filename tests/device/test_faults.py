@@ -62,6 +62,24 @@ def test_a_capture_beside_a_manager_at_work(path, work):
     assert holds(path, 1)
 
 
+def test_memory_that_was_given_up_is_freed_outside_of_a_capture(path):
+    code = """
+    model = filled(1)
+    tc.save_async(path, model, overlap=True).wait()
+    stall(0.3)
+    saving = tc.save_async(path, model, overlap=True)
+    model[0].untyped_storage().resize_(0)
+    with capturing(waits=False):
+        time.sleep(1)
+        saving.wait()
+    saving.wait_for_snapshot()
+    assert saving.done()
+    assert (number("device bytes") if IS_SIMULATED else torch.cuda.memory_allocated()) < 2**20
+    """
+    run_apart(code, path)
+    assert holds(path, 1)
+
+
 def test_an_optimizers_first_step_under_a_manager_may_be_captured(path):
     code = """
     model = filled(1).requires_grad_()

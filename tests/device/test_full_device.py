@@ -65,6 +65,14 @@ def test_new_tensors_that_do_not_fit_are_an_error(path):
         tc.load(path, device=FIRST)
 
 
+def test_a_copy_that_does_not_fit_is_refused_by_its_key(path):
+    model = nn.Linear(4096, 4096, bias=False, device=FIRST)
+    tc.save(path, model)
+    model.register_load_state_dict_pre_hook(lambda *_: None)
+    with full_device(), pytest.raises(tc.CheckpointError, match=r"'weight'.*Nothing has changed"):
+        tc.restore(path, model)
+
+
 @only_simulated
 def test_a_save_does_not_ask_again_and_again(path):
     state = [torch.empty(9, 9, device=FIRST).fill_(1).T for _ in range(50)]

@@ -124,6 +124,11 @@ def end_with_children(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def has_gpu() -> bool:
+    question = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", question], check=False).returncode == 0
+
+
 def bytes_written() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
 
@@ -142,6 +147,10 @@ def main() -> None:
         sys.exit(
             f"there is no bundle in {BUNDLE}. Make it with ./dev gpu-bundle, and copy it there"
         )
+    if not arguments.rehearse and not has_gpu():
+        sys.exit(f"the torch of {sys.executable} finds no GPU. To go without one, pass --rehearse")
+    if arguments.log and arguments.log.is_file():
+        parser.error(f"--log takes a folder, and {arguments.log} is a file")
     with tempfile.TemporaryDirectory() as packages:
         for wheel in BUNDLE.glob("*.whl"):
             with zipfile.ZipFile(wheel) as archive:

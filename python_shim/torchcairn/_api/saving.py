@@ -125,7 +125,10 @@ class SaveHandle:
 
     def done(self) -> bool:
         """Whether wait() would return or raise at once."""
-        return all(call(it.done) for it in (self._running, *self._removals))
+        if not call(self._running.done):
+            return False
+        call(classes.Save.end_finished_loans)
+        return all(call(it.done) for it in self._removals)
 
     def wait_for_snapshot(self) -> None:
         """After `overlap=True`, returns when parameters may change outside an optimizer step."""

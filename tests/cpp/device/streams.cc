@@ -162,6 +162,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void synchronizeDevice(c10::DeviceIndex index) const override {
     add("device waits");
+    if (number("captured stream") != 0) add("broken captures");  // In any mode.
     for (c10::StreamId id = 0; id <= number("streams"); ++id)
       event_on(c10::Stream(c10::Stream::UNSAFE, with_index({kType, index}), id)).wait();
   }

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 import weakref
 
 import pytest
@@ -75,6 +76,23 @@ def test_an_update_that_moves_no_counter_is_a_conflict(path, update):
     with contextlib.suppress(tc.ConflictError):
         handle.wait()
     assert tc.load(path) == "old" or holds_only_ones(path)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_change_that_is_undone_is_never_saved(path, transposed):
+    """As when averaged weights are swapped in for an evaluation."""
+    model, expected = ones(1_000_000, 17), torch.arange(2.0**18).view(256, 1024)
+    expected = expected.T if transposed else expected
+    model[8].data = expected.clone()
+    tc.save_async(path, model, overlap=True).wait()
+    for milliseconds in range(1, 14):
+        handle = tc.save_async(path, model, overlap=True)
+        model[8].data.add_(1)
+        time.sleep(milliseconds / 1000)
+        model[8].data.sub_(1)
+        with contextlib.suppress(tc.ConflictError):
+            handle.wait()
+        assert tc.load(path, select="8")["8"].equal(expected)
 
 
 def test_a_finished_save_keeps_no_tensor_alive(path):

@@ -1,0 +1,89 @@
+#include "engine/samples.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+
+#include "layout/box.h"
+
+namespace torchcairn {
+namespace {
+
+// A step may change only one in a hundred bfloat16 weights, so a state of few arrays gets many runs
+// in each. Every run costs the caller a miss of the cache.
+constexpr size_t kRunBytes = 32;
+constexpr size_t kRunsInAll = 8192;
+constexpr size_t kFewestRuns = 3;
+constexpr size_t kMostRuns = 256;
+
+Sample sample_of(const Array& array, size_t most_runs) {
+  const size_t bytes = volume(array.shape()) * element_size(array.dtype());
+  const size_t run = std::min(std::bit_floor(bytes), kRunBytes);
+  const size_t count = std::min(bytes / run, most_runs);
+  return {&array, run, count, (bytes / run - 1) / std::max<size_t>(count - 1, 1) * run};
+}
+
+}  // namespace
+
+Samples::Samples(std::span<const Array* const> arrays) {
+  const size_t most_runs = std::clamp(kRunsInAll / (arrays.size() + 1), kFewestRuns, kMostRuns);
+  for (size_t place = 0; place < arrays.size(); ++place) {
+    arrays[place]->for_each_part([&](const Array& part) {
+      if (part.address() == nullptr) return;
+      const Sample sample = sample_of(part, most_runs);
+      const auto alike = std::ranges::find_if(batches_, [&](const Batch& it) {
+        return it.device == part.device() && it.samples[0].run == sample.run;
+      });
+      Batch& batch = alike != batches_.end() ? *alike : batches_.emplace_back();
+      batch.device = part.device();
+      batch.samples.push_back(sample);
+      batch.places.push_back(place);
+      batch.size += sample.bytes();
+    });
+  }
+  for (Batch& batch : batches_) read(batch);
+}
+
+void Samples::read(Batch& batch) {
+  if (batch.device != nullptr) {
+    batch.bytes = batch.device->allocate_pinned(std::bit_ceil(batch.size));
+    pending_.add(batch.device);
+    batch.device->gather(batch.samples, batch.bytes.get());
+    return;
+  }
+  const auto memory = std::make_shared<std::vector<std::byte>>(batch.size);
+  batch.bytes = {memory, memory->data()};
+  std::byte* out = batch.bytes.get();
+  for (const Sample& sample : batch.samples) {
+    const auto* first = static_cast<const std::byte*>(sample.array->address());
+    for (size_t i = 0; i < sample.count; ++i, out += sample.run)
+      std::memcpy(out, first + i * sample.step, sample.run);
+  }
+}
+
+std::optional<size_t> Samples::first_difference(Samples& later) {
+  pending_.wait();
+  later.pending_.wait();
+  for (size_t number = 0; number < batches_.size(); ++number) {
+    const Batch& batch = batches_[number];
+    const std::byte* other = later.batches_.at(number).bytes.get();
+    size_t offset = 0;
+    for (size_t i = 0; i < batch.samples.size(); offset += batch.samples[i++].bytes()) {
+      if (std::memcmp(batch.bytes.get() + offset, other + offset, batch.samples[i].bytes()) != 0)
+        return batch.places[i];
+    }
+  }
+  return std::nullopt;
+}
+
+void Samples::for_each(const std::function<void(const Sample&, const std::byte*)>& visit) {
+  pending_.wait();
+  for (const Batch& batch : batches_) {
+    const std::byte* bytes = batch.bytes.get();
+    for (const Sample& sample : batch.samples)
+      visit(sample, std::exchange(bytes, bytes + sample.bytes()));
+  }
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "engine/array.h"
+
+namespace torchcairn {
+
+// A few runs of the bytes of dense arrays, as they were at one moment. Many kernels move no version
+// counter, and these tell of any update to most of an array's elements.
+class Samples {
+ public:
+  // On a device it only queues the reading.
+  explicit Samples(std::span<const Array* const> arrays);
+
+  // Has the caller's further work on devices wait for the reading.
+  void hold_back_caller() const { pending_.hold_back_caller(); }
+  // The place among the arrays of one that `later`, which is of the same arrays, has otherwise.
+  std::optional<size_t> first_difference(Samples& later);
+  // Visits each sample with its bytes.
+  void for_each(const std::function<void(const Sample&, const std::byte*)>& visit);
+
+ private:
+  // What one call of Device::gather() can take.
+  struct Batch {
+    Device* device = nullptr;
+    std::vector<Sample> samples;
+    std::vector<size_t> places;
+    size_t size = 0;
+    HostMemory bytes;
+  };
+
+  void read(Batch& batch);
+
+  std::vector<Batch> batches_;
+  PendingCopies pending_;
+};
+
+}  // namespace torchcairn

@@ -82,6 +82,7 @@ add_library(torchcairn_core STATIC
   engine/change_watch.cc
   engine/checksum.cc
   engine/device.cc
+  engine/non_finite.cc
   engine/pieced_array.cc
   engine/pinned_blocks.cc
   engine/pinned_ring.cc
@@ -102,6 +103,7 @@ add_library(torchcairn_core STATIC
   checkpoint/plain_files.cc
   checkpoint/prepared_restore.cc
   checkpoint/rank_contents.cc
+  checkpoint/read_plan.cc
   checkpoint/restore.cc
   checkpoint/restore_outcome.cc
   checkpoint/offer.cc
@@ -120,28 +122,30 @@ add_library(torchcairn_core STATIC
   nodes/node_map.cc
   nodes/shelf.cc
   nodes/spread_checkpoint.cc
-  manager/branch.cc
-  manager/branch_record.cc
-  manager/epoch_loop.cc
-  manager/history.cc
-  manager/history_guard.cc
-  manager/leftovers.cc
-  manager/loops.cc
-  manager/numbered.cc
-  manager/other_names.cc
-  manager/pruner.cc
-  manager/rollbacks.cc
-  manager/manager_core.cc
-  manager/manager_resume.cc
-  manager/node_tier.cc
-  manager/persister.cc
-  manager/resume_point.cc
-  manager/series.cc
-  manager/settings.cc
-  manager/step_choice.cc
-  manager/step_index.cc
-  manager/signals.cc
-  manager/warm_start.cc
+  run/directory_tier.cc
+  run/fresh_start.cc
+  run/history.cc
+  run/history_guard.cc
+  run/leftovers.cc
+  run/lineage.cc
+  run/naming.cc
+  run/node_tier.cc
+  run/persister.cc
+  run/pruner.cc
+  run/retention.cc
+  run/run.cc
+  run/run_record.cc
+  run/series.cc
+  run/step.cc
+  run/step_index.cc
+  training/epoch_loop.cc
+  training/loops.cc
+  training/manager_core.cc
+  training/schedule.cc
+  training/settings.cc
+  training/signals.cc
+  training/state_watch.cc
+  training/warm_start.cc
   serving/candidates.cc
   serving/follower_core.cc
   serving/known_weights.cc

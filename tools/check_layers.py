@@ -27,8 +27,8 @@ LAYERS = [
     *(
         f"plugin/{name}/"
         for name in (
-            *("binding", "adapters", "cli", "analysis", "interop", "serving", "manager"),
-            "nodes",
+            *("binding", "adapters", "cli", "analysis", "interop", "serving", "training"),
+            *("run", "nodes"),
             *("checkpoint", "engine", "group", "format", "storage", "graph", "layout", "base"),
             "include",
         )

@@ -34,6 +34,7 @@ constexpr auto kNodeTraits = std::to_array<TraitBit<NodeTraits>>({
 });
 constexpr auto kTensorTraits = std::to_array<TraitBit<TensorTraits>>({
     {"TensorTrait.BUFFER", &TensorTraits::buffer},
+    {"TensorTrait.PARAMETER", &TensorTraits::parameter},
     {"TensorTrait.STEADY", &TensorTraits::steady},
     {"TensorTrait.FROZEN", &TensorTraits::frozen},
     {"TensorTrait.UNSHAPED", &TensorTraits::unshaped},

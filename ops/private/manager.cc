@@ -1,12 +1,12 @@
 #include "base/text.h"
-#include "manager/epoch_loop.h"
-#include "manager/settings.h"
 #include "private/options.h"
 #include "private/restoration.h"
 #include "private/saving.h"
 #include "private/task.h"
 #include "private/wire.h"
 #include "torchcairn/distributed.h"
+#include "training/epoch_loop.h"
+#include "training/settings.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -37,7 +37,7 @@ Pointer<ManagerArguments> manager_arguments(
     const Maybe<std::string>& metric, const Maybe<std::string>& mode, Count every_steps,
     Maybe<double> every_seconds, Flag save_on_sigterm, const Ints& save_on_signals, Flag resume,
     Flag overwrite, Flag read_only, Flag background, Flag reuse, Maybe<std::string> node_directory,
-    Count copies, Count persist_every) {
+    Count copies, Count persist_every, Flag optional) {
   auto arguments = c10::make_intrusive<ManagerArguments>();
   arguments->save = std::move(save);
   ManagerOptions& options =
@@ -58,6 +58,7 @@ Pointer<ManagerArguments> manager_arguments(
   assign_if_given(options.read_only, read_only);
   assign_if_given(options.background, background);
   assign_if_given(options.reuse, reuse);
+  assign_if_given(options.optional, optional);
   return arguments;
 }
 
@@ -127,6 +128,45 @@ Pointer<CallTask> prepare(ManagerSelf self, Live description) {
   });
 }
 
+// The value of the run's metric is left out where need_of() allows that.
+Metrics with_stand_in(ManagerSelf self, Metrics metrics, bool has_metric) {
+  if (has_metric)
+    metrics.try_emplace(self->options().metric, std::numeric_limits<double>::quiet_NaN());
+  return metrics;
+}
+
+// With kNothing, the call has been made.
+int64_t offer_step(ManagerSelf self, int64_t step, bool force, bool has_metric) {
+  using enum ManagerCore::Need;
+  const std::unique_lock turn(self->turn(), std::try_to_lock);
+  ManagerCore::Need need = turn ? self->need_of(step, has_metric) : kMetrics;
+  if (need == kNothing && force) need = kCall;
+  if (need == kNothing) self->step_is_due(step, false, with_stand_in(self, {}, has_metric));
+  return static_cast<int64_t>(need);
+}
+
+Pointer<CallTask> step_is_due(ManagerSelf self, int64_t step, bool force, bool has_metric,
+                              const MetricsDict& metrics) {
+  return in_turn(self, [=] {
+    return self->step_is_due(step, force, with_stand_in(self, to_map(metrics), has_metric));
+  });
+}
+
+Pointer<CallTask> check_unsaved_step(ManagerSelf self, Live description) {
+  return in_turn(self, [=, live = description->state()] {
+    self->check_unsaved_step([live] { return std::move(live->get()); });
+  });
+}
+
+Pointer<CallTask> last_step_is_due(ManagerSelf self, int64_t closing) {
+  return in_turn(
+      self, [=] { return self->last_step_is_due(static_cast<ManagerCore::Closing>(closing)); });
+}
+
+Pointer<CallTask> close_core(ManagerSelf self, int64_t closing) {
+  return in_turn(self, [=] { self->close(static_cast<ManagerCore::Closing>(closing)); });
+}
+
 Pointer<CallTask> recovery(ManagerSelf self) {
   return in_turn(self, [=] {
     const Maybe<Recovery> point = self->recovery();
@@ -154,18 +194,16 @@ void define_core(torch::Library& library) {
              return Ints(signals.begin(), signals.end());
            })
       .def("should_stop", [](ManagerSelf self) { return self->should_stop(); })
+      .def("hand_on_signals",
+           [](ManagerSelf self, const Ints& skipped) {
+             self->hand_on_signals({skipped.begin(), skipped.end()});
+           })
+      .def("take_exit_code", [](ManagerSelf self) { return Count(self->take_exit_code()); })
       .def("restore", restore_step)
       .def("prepare", prepare)
-      .def("step_is_due",
-           [](ManagerSelf self, int64_t step, bool force) {
-             return in_turn(self, [=] { return self->step_is_due(step, force); });
-           },
-           "", {arg("step"), arg("force")})
-      .def("skip_step",
-           [](ManagerSelf self, int64_t step) {
-             const std::unique_lock turn(self->turn(), std::try_to_lock);
-             return turn && self->can_skip_at_once(step) && !self->step_is_due(step, false);
-           })
+      .def("offer_step", offer_step)
+      .def("step_is_due", step_is_due, "",
+           {arg("step"), arg("force"), arg("has_metric"), arg("metrics")})
       .def("recovery_is_due",
            [](ManagerSelf self, int64_t epoch, int64_t batch, bool force) {
              return in_turn(self, [=] { return self->recovery_is_due({epoch, batch}, force); });
@@ -185,15 +223,23 @@ void define_core(torch::Library& library) {
            query([](const ManagerCore& core) { return IValue(core.history().latest_step()); }))
       .def("best_step", query([](const ManagerCore& core) { return IValue(core.best().step); }))
       .def("best_metric", query([](const ManagerCore& core) { return IValue(core.best().metric); }))
+      .def("last_finite_step",
+           query([](const ManagerCore& core) { return IValue(core.last_finite_step()); }))
       .def("path",
            [](ManagerSelf self, int64_t step) {
              return task([=] { return to_wire(Value::bytes(self->path(step))); });
            },
            "", {arg("step")})
       .def("wait", [](ManagerSelf self) { return in_turn(self, [=] { self->wait(); }); })
-      .def("close", [](ManagerSelf self, bool is_unwinding) {
-        return in_turn(self, [=] { self->close(is_unwinding); });
-      });
+      .def("has_unsaved_step",
+           [](ManagerSelf self) { return in_turn(self, [=] { return self->has_unsaved_step(); }); })
+      .def("check_unsaved_step", check_unsaved_step)
+      .def("unsaved_best_is_due",
+           [](ManagerSelf self) {
+             return in_turn(self, [=] { return self->unsaved_best_is_due(); });
+           })
+      .def("last_step_is_due", last_step_is_due)
+      .def("close", close_core);
 }
 
 }  // namespace
@@ -207,7 +253,7 @@ void define_manager(torch::Library& library) {
             arg("mode"), arg("every_steps"), arg("every_seconds"), arg("save_on_sigterm"),
             arg("save_on_signals"), arg("resume"), arg("overwrite"), arg("read_only"),
             arg("background"), arg("reuse"), arg("node_directory"), arg("copies"),
-            arg("persist_every")})
+            arg("persist_every"), arg("optional")})
       .def("name_transport", name_transport)
       .def("open", open);
   library.class_<Loop>("_EpochLoop")

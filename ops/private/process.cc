@@ -4,10 +4,10 @@
 #include "base/log.h"
 #include "base/process_local.h"
 #include "checkpoint/background.h"
-#include "manager/signals.h"
 #include "private/task.h"
 #include "private/wire.h"
 #include "torchcairn/logging.h"
+#include "training/signals.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -75,6 +75,8 @@ void define_process(torch::Library& library) {
       .def_static("take_logs", take_logs)
       .def_static("finish_saves", [] { return task(finish_for_exit); })
       .def_static("log_lost_save", [](const std::string& failure) { log_lost_save(failure); })
+      .def_static("forbid_successful_exit",
+                  [](int64_t code) { forbid_successful_exit(static_cast<int>(code)); })
       .def_static("outlive_signals", [](const Ints& signals, int64_t watching_process) {
         outlive_signals({signals.begin(), signals.end()}, static_cast<int>(watching_process));
       });

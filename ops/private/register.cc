@@ -2,9 +2,9 @@
 #include "graph/keyed.h"
 #include "graph/marks.h"
 #include "graph/ranks.h"
-#include "manager/epoch_loop.h"
 #include "private/description.h"
 #include "serving/follower_core.h"
+#include "training/epoch_loop.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -34,6 +34,12 @@ c10::Dict<std::string, int64_t> constants() {
   add("LoopAction.SAVE", EpochLoop::Action::kSave);
   add("LoopAction.RUN_EPOCH", EpochLoop::Action::kRunEpoch);
   add("LoopAction.END", EpochLoop::Action::kEnd);
+  add("Need.NOTHING", ManagerCore::Need::kNothing);
+  add("Need.CALL", ManagerCore::Need::kCall);
+  add("Need.METRICS", ManagerCore::Need::kMetrics);
+  add("Closing.CLEAN", ManagerCore::Closing::kClean);
+  add("Closing.AT_EXIT", ManagerCore::Closing::kAtExit);
+  add("Closing.UNWINDING", ManagerCore::Closing::kUnwinding);
   add("Occasion.START", FollowerCore::Occasion::kStart);
   add("Occasion.ASKED", FollowerCore::Occasion::kAsked);
   add("Occasion.POLL", FollowerCore::Occasion::kPoll);

@@ -1,4 +1,4 @@
-#include "manager/series.h"
+#include "run/series.h"
 
 #include "base/text.h"
 #include "format/exposure.h"
@@ -14,7 +14,7 @@ struct HeldSeries : torch::CustomClassHolder, Series {
   HeldSeries(const std::string& directory, Maybe<std::string> prefix, std::string suffix,
              std::string marker)
       : Series(Location::resolve(directory),
-               {std::move(prefix), std::move(suffix), std::move(marker)}) {}
+               Naming(std::move(prefix), std::move(suffix), std::move(marker))) {}
 };
 using SeriesSelf = const Pointer<HeldSeries>&;
 using After = const Maybe<Pointer<Save>>&;
@@ -31,9 +31,10 @@ Pointer<CallTask> now_or_after(After after, const std::function<void()>& work) {
 Pointer<CallTask> list_entries(SeriesSelf self) {
   return task([=] {
     Value::List rows;
-    for (const SeriesEntry& entry : self->entries()) {
-      rows.push_back(Value::list({Value::bytes(entry.name), value_of(entry.number),
-                                  standing_name(entry.standing), entry.time}));
+    for (const Step& step : self->entries()) {
+      rows.push_back(Value::list({Value::bytes(step.name),
+                                  self->naming().is_by_time() ? Value() : step.position.step,
+                                  standing_name(step.standing), step.summary.time}));
     }
     return to_wire(Value::list(std::move(rows)));
   });
@@ -63,6 +64,10 @@ Pointer<CallTask> find_standing(const std::string& path, const std::string& mark
       [=] { return std::string(standing_name(standing_of(Location::resolve(path), marker))); });
 }
 
+Pointer<CallTask> find_latest_number(const std::string& prefix) {
+  return task([=] { return latest_number(prefix); });
+}
+
 Pointer<CallTask> expose_path(const std::string& path) {
   return task([=] { expose(Location::resolve(path)); });
 }
@@ -79,6 +84,7 @@ void define_series(torch::Library& library) {
       .def("prune", prune_series, "", {arg("newest"), arg("spare"), arg("after"), arg("keep")})
       .def_static("remove", remove_path)
       .def_static("standing", find_standing)
+      .def_static("latest_number", find_latest_number)
       .def_static("expose", expose_path);
 }
 

@@ -4,13 +4,12 @@
 #include "checkpoint/load.h"
 #include "checkpoint/native_source.h"
 #include "interop/pickle/chunked_source.h"
-#include "manager/numbered.h"
-#include "manager/warm_start.h"
 #include "private/options.h"
 #include "private/restoration.h"
 #include "private/task.h"
 #include "private/wire.h"
 #include "storage/location.h"
+#include "training/warm_start.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -249,13 +248,6 @@ Pointer<CallTask> read_asset(SourceSelf self, const std::string& name) {
   });
 }
 
-Pointer<CallTask> find_latest(const std::string& prefix) {
-  return task([=] {
-    const Maybe<std::string> path = latest_numbered(prefix);
-    return to_wire(path ? Value::bytes(*path) : Value());
-  });
-}
-
 // [path, step] for each checkpoint that the two lists name.
 Pointer<CallTask> pair_with_steps(const Strings& paths, const Strings& steps) {
   return task([=] {
@@ -306,8 +298,7 @@ void define_source(torch::Library& library) {
              return task([=] { verify_checkpoint(self->opener(), io->metered()); });
            })
       .def("read_asset", read_asset, "", {arg("name")})
-      .def_static("addresses", pair_with_steps)
-      .def_static("latest_numbered", find_latest);
+      .def_static("addresses", pair_with_steps);
 }
 
 }  // namespace torchcairn::ops

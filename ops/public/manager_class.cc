@@ -4,9 +4,9 @@
 #include <mutex>
 
 #include "adapters/script.h"
-#include "manager/settings.h"
 #include "public/restore_arguments.h"
 #include "torchcairn/manager.h"
+#include "training/settings.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -50,6 +50,9 @@ class ScriptManager : public torch::CustomClassHolder {
   void close() {
     const std::scoped_lock lock(mutex_);
     if (!manager_) manager_.emplace(directory_, State(), reading());
+    const auto forget = c10::make_scope_exit([&] { manager_->set_state({}); });
+    if (const IValue state = last_state_.lock(); !state.isNone())
+      manager_->set_state(state_from_script(state));
     manager_->close();
   }
 
@@ -99,6 +102,7 @@ class ScriptManager : public torch::CustomClassHolder {
     // Keeping the state would make a cycle of a module and its manager.
     const auto forget = c10::make_scope_exit([&] { manager.set_state({}); });
     manager.set_state(state_from_script(state));
+    last_state_ = c10::WeakIValue(state);
     return work(manager);
   }
 
@@ -108,6 +112,7 @@ class ScriptManager : public torch::CustomClassHolder {
   GroupName group_;
   std::mutex mutex_;
   std::optional<Manager> manager_;
+  c10::WeakIValue last_state_;  // For the save of the last step, if it still exists then.
 };
 
 template <typename... Arguments>
@@ -144,6 +149,7 @@ void define_manager_class(torch::Library& library) {
       .def("latest_step", &Self::call<&Manager::latest_step>)
       .def("best_step", &Self::call<&Manager::best_step>)
       .def("best_metric", &Self::call<&Manager::best_metric>)
+      .def("last_finite_step", &Self::call<&Manager::last_finite_step>)
       .def("path", &Self::call<&Manager::path, int64_t>, "", {arg("step")})
       .def("wait", &Self::call<&Manager::wait>)
       .def("close", &Self::close)

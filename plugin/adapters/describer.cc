@@ -109,6 +109,7 @@ void Describer::add_module_entry(NodeId module, const std::string& key, const st
   if (!tensor.defined()) return;
   if (tensor.is_meta()) module_entries_.insert(tensor.unsafeGetTensorImpl());
   const TensorTraits traits{.buffer = !is_parameter,
+                            .parameter = is_parameter,
                             .steady = is_parameter,
                             .frozen = is_parameter && !tensor.requires_grad()};
   graph().link(module, name, add_tensor(tensor, join_keys(key, name), traits));

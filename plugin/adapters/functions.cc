@@ -4,8 +4,8 @@
 #include "checkpoint/load.h"
 #include "checkpoint/save.h"
 #include "interop/open.h"
-#include "manager/warm_start.h"
 #include "torchcairn/torchcairn.h"
+#include "training/warm_start.h"
 
 namespace torchcairn {
 namespace {

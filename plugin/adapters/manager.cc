@@ -6,7 +6,7 @@
 #include "adapters/restoration.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "manager/epoch_loop.h"
+#include "training/epoch_loop.h"
 
 namespace torchcairn {
 
@@ -28,7 +28,7 @@ Manager::Manager(std::optional<std::string> directory, State state, ManagerOptio
 
 Manager::~Manager() {
   try {
-    close();
+    close_with(/*may_use_state=*/!has_later_state_);
   } catch (const std::exception& error) {
     log_lost_save(error.what());
   }
@@ -37,6 +37,7 @@ Manager::~Manager() {
 void Manager::set_state(State state) {
   const std::scoped_lock turn(core_->turn());
   state_ = std::move(state);
+  has_later_state_ = true;
 }
 
 std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOptions options) {
@@ -46,6 +47,11 @@ std::optional<int64_t> Manager::restore(std::optional<int64_t> step, RestoreOpti
 
 std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
                                                 RestoreOptions options) {
+  if (step) {
+    if (const auto look = describer_for_check(state_); look && core_->has_unsaved_step())
+      core_->check_unsaved_step(look);
+    if (core_->unsaved_best_is_due()) save_if(true);
+  }
   const RestoreOptions merged = core_->restore_options(options);
   StateRestoration restoration(state_, merged);
   std::optional<Restored> restored =
@@ -63,14 +69,22 @@ const Status& Manager::status() const {
 }
 
 bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& options) {
-  const std::scoped_lock turn(core_->turn());
-  return save_if(core_->step_is_due(step, options.force), metrics,
-                 {.metadata = options.metadata, .assets = options.assets});
+  std::unique_lock turn(core_->turn());
+  offered_metrics_ = metrics;
+  offered_extras_ = {.metadata = options.metadata, .assets = options.assets};
+  const bool has_saved =
+      save_if(core_->step_is_due(step, options.force, metrics), metrics, offered_extras_);
+  turn.unlock();
+  core_->hand_on_signals();
+  return has_saved;
 }
 
 bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
-  const std::scoped_lock turn(core_->turn());
-  return save_if(core_->recovery_is_due({epoch, batch}, force));
+  std::unique_lock turn(core_->turn());
+  const bool has_saved = save_if(core_->recovery_is_due({epoch, batch}, force));
+  turn.unlock();
+  core_->hand_on_signals();
+  return has_saved;
 }
 
 bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extras) {
@@ -109,6 +123,8 @@ std::optional<int64_t> Manager::latest_step() const { return core_->history().la
 std::optional<int64_t> Manager::best_step() const { return core_->best().step; }
 std::optional<double> Manager::best_metric() const { return core_->best().metric; }
 
+std::optional<int64_t> Manager::last_finite_step() const { return core_->last_finite_step(); }
+
 std::string Manager::path(int64_t step) const { return core_->path(step); }
 
 std::optional<std::string> Manager::directory() const {
@@ -126,9 +142,29 @@ void Manager::wait() {
   core_->wait();
 }
 
-void Manager::close() {
-  const std::scoped_lock turn(core_->turn());
-  core_->close(/*is_unwinding=*/std::uncaught_exceptions() > 0);
+void Manager::close() { close_with(/*may_use_state=*/true); }
+
+void Manager::close_with(bool may_use_state) {
+  using enum ManagerCore::Closing;
+  const ManagerCore::Closing closing = std::uncaught_exceptions() > 0 ? kUnwinding : kClean;
+  std::unique_lock turn(core_->turn());
+  const auto look = describer_for_check(state_);
+  if (may_use_state && look && closing == kClean && core_->has_unsaved_step())
+    core_->check_unsaved_step(look);
+  const std::optional<Failure> failure = Failure::of([&] {
+    if (core_->last_step_is_due(closing)) save_if(true, offered_metrics_, offered_extras_);
+  });
+  core_->close(closing);
+  if (failure) failure->raise();
+  turn.unlock();
+  core_->hand_on_signals();
+  if (closing == kClean) leave_if_preempted();
+}
+
+// The signal would have ended the process, and the checkpoint that it asked for is safe.
+void Manager::leave_if_preempted() {
+  if (const std::optional<int> code = core_->take_exit_code())
+    std::exit(*code);  // NOLINT(*-mt-unsafe)
 }
 
 Manager::Epochs::Epochs(Manager& manager, std::optional<int64_t> count, const std::string& name)
@@ -145,7 +181,9 @@ Manager::Epochs::~Epochs() { leave(); }
 
 void Manager::Epochs::advance() {
   using enum EpochLoop::Action;
-  const std::scoped_lock turn(manager_.core_->turn());
+  std::unique_lock turn(manager_.core_->turn());
+  manager_.offered_metrics_ = {};
+  manager_.offered_extras_ = {};
   EpochLoop::Action action = loop_->next();
   for (; action == kRestore || action == kSave; action = loop_->next()) {
     if (action == kSave) {
@@ -156,6 +194,9 @@ void Manager::Epochs::advance() {
     }
   }
   epoch_ = action == kRunEpoch ? std::optional(loop_->epoch()) : std::nullopt;
+  turn.unlock();
+  manager_.core_->hand_on_signals();
+  if (!epoch_) manager_.leave_if_preempted();
 }
 
 void Manager::Epochs::leave() noexcept {

@@ -127,7 +127,9 @@ class OptimizerAdapter {
       graph.link(node, "params", list);
       for (size_t i = 0; i < group.params().size(); ++i) {
         const std::string key = join_keys(key_, formatted("param_groups.{}.params.{}", number, i));
-        graph.link(list, i, describer.add_tensor(group.params()[i], key, {.steady = true}));
+        graph.link(
+            list, i,
+            describer.add_tensor(group.params()[i], key, {.parameter = true, .steady = true}));
       }
       for (const auto& [name, field] : options_of(group.options())) {
         graph.link(

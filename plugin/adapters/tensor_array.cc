@@ -41,18 +41,60 @@ at::Tensor alias_of(const at::Tensor& tensor) {
       tensor.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));
 }
 
-// A row for each run. Operators would take several times as long to make this view.
-at::Tensor view_of(const Sample& sample) {
-  const at::Tensor& tensor = dynamic_cast<const TensorArray&>(*sample.array).tensor();
-  at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(tensor.storage()), c10::DispatchKeySet(tensor.options().computeDispatchKey()),
-      caffe2::TypeMeta::Make<uint8_t>());
-  const auto number = [](size_t size) { return static_cast<int64_t>(size); };
-  bytes.unsafeGetTensorImpl()->set_sizes_and_strides(
-      at::IntArrayRef{number(sample.count), number(sample.run)}, {number(sample.step), 1},
-      tensor.storage_offset() * tensor.element_size());
+// Operators would take several times as long to make this view.
+at::Tensor view_of_bytes(c10::Storage storage, at::IntArrayRef sizes, at::IntArrayRef strides,
+                         int64_t offset) {
+  const c10::DispatchKeySet keys(at::device(storage.device()).computeDispatchKey());
+  at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                              caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return bytes;
 }
+
+// A row for each run.
+at::Tensor view_of(const Sample& sample) {
+  const at::Tensor& tensor = dynamic_cast<const TensorArray&>(*sample.array).tensor();
+  const auto number = [](size_t size) { return static_cast<int64_t>(size); };
+  return view_of_bytes(tensor.storage(), {number(sample.count), number(sample.run)},
+                       {number(sample.step), 1}, tensor.storage_offset() * tensor.element_size());
+}
+
+class WeakTensor final : public WeakArray {
+ public:
+  WeakTensor(const at::Tensor& tensor, std::vector<c10::VariableVersion> owners)
+      : storage_(tensor.storage().getWeakStorageImpl()),
+        counters_(std::move(owners)),
+        offset_(tensor.storage_offset() * tensor.element_size()),
+        size_(tensor.is_non_overlapping_and_dense() ? tensor.numel() * tensor.element_size() : 0) {
+    if (!tensor.is_inference())
+      counters_.push_back(tensor.unsafeGetTensorImpl()->version_counter());
+  }
+
+  std::optional<int64_t> version() const override {
+    if (storage_.expired()) return std::nullopt;
+    int64_t sum = 0;
+    for (const c10::VariableVersion& counter : counters_) sum += counter.current_version();
+    return sum;
+  }
+
+  std::shared_ptr<const Array> bytes() const override {
+    c10::Storage storage(storage_.lock());
+    if (!storage || size_ == 0 || std::cmp_less(storage.nbytes(), offset_ + size_)) return nullptr;
+    order_copies_after_caller(storage.device());
+    return std::make_shared<TensorArray>(view_of_bytes(std::move(storage), {size_}, {1}, offset_));
+  }
+
+  bool is_of(const Array& array) const override {
+    const auto* other = dynamic_cast<const TensorArray*>(&array);
+    return other != nullptr && other->tensor().storage().getWeakStorageImpl() == storage_;
+  }
+
+ private:
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  std::vector<c10::VariableVersion> counters_;
+  int64_t offset_;
+  int64_t size_;
+};
 
 // PyTorch hands out a few streams in turn, to NCCL too, so each device takes only one.
 class Accelerator final : public Device {
@@ -326,6 +368,10 @@ void TensorArray::outlive_queued_copies() const {
   if (memory.get() != memory.get_context()) return;  // No allocator of PyTorch's will reuse it.
   c10::impl::VirtualGuardImpl(memory.device().type())
       .recordDataPtrOnStream(memory, dynamic_cast<const Accelerator&>(*device_).stream());
+}
+
+std::unique_ptr<WeakArray> TensorArray::weak() const {
+  return address() == nullptr ? nullptr : std::make_unique<WeakTensor>(alias_, owners_);
 }
 
 int64_t TensorArray::version() const {

@@ -42,6 +42,7 @@ class TensorArray final : public Array {
   void write(const Box& box, const HostView& in) override;
   std::shared_ptr<Array> borrow() const override;
   void outlive_queued_copies() const override;
+  std::unique_ptr<WeakArray> weak() const override;
   int64_t version() const override;
   void mark_written() override;
 

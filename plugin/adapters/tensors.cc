@@ -160,10 +160,12 @@ TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
     if (!same_sharding || !is_same_view(tensor, tensor_of(*other.array))) continue;
     TensorTraits& shared = state_.graph.tensors[known->second].traits;
     shared.buffer |= traits.buffer;
+    shared.parameter |= traits.parameter;
     shared.steady &= traits.steady;
     return known->second;
   }
 
+  traits.parameter |= tensor.requires_grad() && tensor.is_leaf();
   traits.steady = traits.steady && can_be_steady(tensor);
   traits.unallocated = traits.unshaped || tensor.is_meta();
   traits.overlapping =

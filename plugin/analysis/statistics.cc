@@ -108,19 +108,18 @@ void Statistics::add(const Statistics& other) {
 
 std::map<TensorId, Statistics> measure_tensors(Source& source, const Graph& part,
                                                const IoOptions& options) {
-  const std::vector<KeyEntry> entries = walk_keys(part);
-  const auto keys = tensor_keys(part, entries);
+  const KeyIndex keys(part);
   std::map<TensorId, Statistics> found;
   uint64_t bytes = 0;
-  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
-    if (!keys[tensor] || is_opaque(part.tensors[tensor].stored_dtype)) continue;
+  for (const TensorId tensor : keys.tensors()) {
+    if (is_opaque(part.tensors[tensor].stored_dtype)) continue;
     found[tensor] = {};
     bytes += part.tensors[tensor].stored_bytes();
   }
   hub::warn_of_weights_in_assets(source, "measured");
   if (options.expect) options.expect(bytes);
   Measurer measurer(source, options);
-  for (auto& [tensor, total] : found) measurer.add(tensor, keys[tensor].value_or(""), total);
+  for (auto& [tensor, total] : found) measurer.add(tensor, keys.key_of(tensor), total);
   measurer.flush();
   return found;
 }

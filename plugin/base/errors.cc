@@ -11,7 +11,8 @@ namespace {
 constexpr auto kClassNames = std::to_array<std::string_view>(
     {"CheckpointError", "NotFoundError", "CorruptionError", "FormatError", "VersionError",
      "MismatchError", "StorageError", "ConflictError", "ReplacedError", "AlreadyExistsError",
-     "UnsupportedError", "InvalidArgumentError", "GroupError", "CancelledError"});
+     "UnsupportedError", "InvalidArgumentError", "GroupError", "CancelledError",
+     "DivergenceError"});
 
 std::string prefix_of(ErrorKind kind) {
   return formatted("torchcairn.{}: ", kClassNames.at(static_cast<size_t>(kind)));
@@ -55,6 +56,8 @@ void throw_error(ErrorKind kind, const std::string& message) {
       throw GroupError(message);
     case ErrorKind::kCancelled:
       throw CancelledError(message);
+    case ErrorKind::kDivergence:
+      throw DivergenceError(message);
     case ErrorKind::kOther:
       break;
   }

@@ -45,9 +45,14 @@ class Backlog {
 
   void log_lost(std::string_view failure) {
     log_warning(formatted("the last background save failed: {}", failure));
-    // Not sooner: exit() runs the newest handler first, even one that is added while it is under
-    // way, as when a static manager is destroyed.
-    if (!has_logged_failure_.exchange(true)) on_exit(fail_exit, nullptr);
+    has_logged_failure_ = true;
+    forbid_success(EXIT_FAILURE);
+  }
+
+  // Not sooner: exit() runs the newest handler first, even one that is added while it is under way,
+  // as when a static manager is destroyed.
+  void forbid_success(int code) {
+    if (exit_code_.exchange(code) == 0) on_exit(fail_exit, nullptr);
   }
 
   bool log_unheard_failures() {
@@ -76,8 +81,8 @@ class Backlog {
   // and goes on with the handlers that are left.
   static void fail_exit(int status, void* /*unused*/) {
     const bool would_succeed = static_cast<uint8_t>(status) == 0;
-    if (would_succeed && process_local<Backlog>().has_logged_failure_)
-      std::exit(EXIT_FAILURE);  // NOLINT(*-mt-unsafe)
+    const int code = process_local<Backlog>().exit_code_;
+    if (would_succeed && code != 0) std::exit(code);  // NOLINT(*-mt-unsafe)
   }
 
   template <typename Item>
@@ -100,6 +105,7 @@ class Backlog {
   std::vector<std::shared_ptr<BackgroundSave>> saves_;
   std::vector<std::shared_ptr<Task>> chores_;
   std::atomic<bool> has_logged_failure_ = false;
+  std::atomic<int> exit_code_ = 0;
 };
 
 namespace {
@@ -169,6 +175,8 @@ void finish_background_saves() {
 void finish_snapshots() { process_local<Backlog>().finish_snapshots(); }
 
 void log_lost_save(std::string_view failure) { process_local<Backlog>().log_lost(failure); }
+
+void forbid_successful_exit(int code) { process_local<Backlog>().forbid_success(code); }
 
 bool finish_for_exit() {
   const bool has_failed = process_local<Backlog>().log_unheard_failures();

@@ -62,6 +62,9 @@ void finish_snapshots();
 // For a failure that can no longer be thrown to anyone. The process can then not exit with 0.
 void log_lost_save(std::string_view failure);
 
+// The process will exit with `code` instead of 0.
+void forbid_successful_exit(int code);
+
 // Waits for all, and logs each failure that nobody has heard of, once. Says whether the process has
 // ever lost a save so. A normal exit calls it.
 bool finish_for_exit();

@@ -1,40 +1,24 @@
 #include "checkpoint/known_plan.h"
 
-#include <mutex>
-
-#include "base/process_local.h"
 #include "checkpoint/outline.h"
 
 namespace torchcairn {
-namespace {
 
-// A program may save its whole state and its best weights in turn.
-constexpr size_t kPlansKept = 2;
-
-struct KnownPlans {
-  std::mutex mutex;
-  std::map<int, std::vector<std::unique_ptr<KnownPlan>>> by_rank;
-};
-
-}  // namespace
-
-std::unique_ptr<KnownPlan> take_known_plan(int rank, const std::string& outline) {
-  auto& known = process_local<KnownPlans>();
-  const std::scoped_lock lock(known.mutex);
-  auto& plans = known.by_rank[rank];
-  const auto found = std::ranges::find(plans, outline, &KnownPlan::outline);
-  if (found == plans.end()) return nullptr;
+std::unique_ptr<KnownPlan> KnownPlans::take(const std::string& outline) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(plans_, outline, &KnownPlan::outline);
+  if (found == plans_.end()) return nullptr;
   std::unique_ptr<KnownPlan> plan = std::move(*found);
-  plans.erase(found);
+  plans_.erase(found);
   return plan;
 }
 
-void keep_known_plan(int rank, std::unique_ptr<KnownPlan> plan) {
-  auto& known = process_local<KnownPlans>();
-  const std::scoped_lock lock(known.mutex);
-  auto& plans = known.by_rank[rank];
-  if (plans.size() == kPlansKept) plans.erase(plans.begin());
-  plans.push_back(std::move(plan));
+void KnownPlans::keep(std::unique_ptr<KnownPlan> plan) {
+  constexpr size_t kPlansKept =
+      2;  // A program may save its whole state and its best weights in turn.
+  const std::scoped_lock lock(mutex_);
+  if (plans_.size() == kPlansKept) plans_.erase(plans_.begin());
+  plans_.push_back(std::move(plan));
 }
 
 // It is [the plan's id, the values].

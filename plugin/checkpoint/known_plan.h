@@ -2,6 +2,8 @@
 // all follow that save's plan. What they remember holds no tensor, and no address.
 #pragma once
 
+#include <mutex>
+
 #include "checkpoint/offer.h"
 #include "checkpoint/save_plan.h"
 
@@ -9,15 +11,23 @@ namespace torchcairn {
 
 struct KnownPlan {
   std::string outline;
-  SharedEntries entries{};
+  std::optional<KeyIndex> keys{};
   Orders orders{};                  // With the id of the save that it was made for.
   std::optional<SavePlan> whole{};  // On rank 0, if it can be repeated.
 };
 
-// It is the caller's alone until it is kept again. Null if this rank knows none with that outline.
-std::unique_ptr<KnownPlan> take_known_plan(int rank, const std::string& outline);
-// Call it once the save has succeeded. Only a rank's last few are kept.
-void keep_known_plan(int rank, std::unique_ptr<KnownPlan> plan);
+// The plans of one rank's last few saves. Thread-safe.
+class KnownPlans {
+ public:
+  // It is the caller's alone until it is kept again. Null if none has that outline.
+  std::unique_ptr<KnownPlan> take(const std::string& outline);
+  // Call it once the save has succeeded.
+  void keep(std::unique_ptr<KnownPlan> plan);
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<KnownPlan>> plans_;
+};
 
 // A rank's message that proposes to repeat a plan. None if `plan` has never been used.
 Value propose_repeat(const KnownPlan& plan, const OfferedState& state);

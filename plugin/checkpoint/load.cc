@@ -29,15 +29,10 @@ auto with_source(const SourceOpener& open, const auto& work) {
 Loaded read_part(Source& source, Graph part, const IoOptions& options,
                  const ArrayFactory& make_array) {
   Loaded loaded{std::move(part), {}};
-  const std::vector<KeyEntry> entries = walk_keys(loaded.graph);
-  const auto keys = tensor_keys(loaded.graph, entries);
-  loaded.arrays.resize(keys.size());
-  std::vector<ReadRequest> requests;
-  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
-    if (!keys[tensor]) continue;
-    requests.push_back({tensor, keys[tensor].value_or(""), nullptr,
-                        whole_blocks(loaded.graph.tensors[tensor].shape)});
-  }
+  loaded.arrays.resize(loaded.graph.tensors.size());
+  ReadPlan plan{KeyIndex(loaded.graph)};
+  for (const TensorId tensor : plan.keys.tensors()) plan.add_whole(loaded.graph, tensor);
+  std::vector<ReadRequest>& requests = plan.requests;
   source.check_sizes(requests, options);
   for (ReadRequest& request : requests) {
     const TensorSpec& spec = loaded.graph.tensors[request.tensor];
@@ -240,16 +235,15 @@ CheckpointInfo inspect_checkpoint(const SourceOpener& open) {
                         .resumed_from = record.resumed_from};
     if (summary.record) info.step = record.step;
     const Graph& graph = source.graph();
-    const std::vector<KeyEntry> entries = walk_keys(graph);
-    const auto first_keys = tensor_keys(graph, entries);
-    for (const KeyEntry& entry : entries) {
+    const KeyIndex keys(graph);
+    for (const KeyEntry& entry : keys.entries()) {
       const Node& node = graph.nodes[entry.node];
       if (node.kind == NodeKind::kValue) info.values[entry.key] = node.value;
       if (node.kind != NodeKind::kTensor) continue;
       const TensorSpec& spec = graph.tensors[node.tensor];
       TensorInfo& tensor =
           info.tensors[entry.key] = {spec.dtype, spec.stored_dtype, spec.shape, spec.layout, {}};
-      if (first_keys[node.tensor] != entry.key) tensor.tied_to = first_keys[node.tensor];
+      if (keys.key_of(node.tensor) != entry.key) tensor.tied_to = keys.key_of(node.tensor);
     }
     for (const AssetFile& asset : source.assets()) info.assets[asset.name] = asset.size;
     return info;

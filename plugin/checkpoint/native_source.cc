@@ -31,10 +31,8 @@ auto NativeSource::unless_replaced(const auto& work) const {
   }
 }
 
-NativeSource::NativeSource(Location directory, NeedCheck check_needs)
-    : directory_(std::move(directory)),
-      check_needs_(std::move(check_needs)),
-      manifest_(directory_) {}
+NativeSource::NativeSource(Location directory)
+    : directory_(std::move(directory)), manifest_(directory_) {}
 
 const Graph& NativeSource::graph() {
   if (!has_looked_for_common_) common_ = common_graph(graph_by_rank());
@@ -91,7 +89,6 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
 
   const auto reader = std::make_shared<PieceReader>(*this, options);
   unless_replaced([&] {
-    if (check_needs_) check_needs_(*files_, files_for(ordered));
     for (const ReadRequest* request : ordered) {
       reader->add(*request, saved.tensors[request->tensor].stored_dtype,
                   manifest_.pieces(request->tensor));
@@ -105,7 +102,10 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
   };
 }
 
-std::set<uint32_t> NativeSource::files_for(std::span<const ReadRequest* const> requests) {
+std::set<uint32_t> NativeSource::files_for(const ReadPlan& plan) {
+  std::vector<const ReadRequest*> requests;
+  for (const ReadRequest& request : plan.requests) requests.push_back(&request);
+  std::ranges::sort(requests, {}, &ReadRequest::tensor);
   std::set<uint32_t> needed;
   for (const ReadRequest* request : requests) {
     const BoxIndex blocks = BoxIndex::of(request->blocks);

@@ -13,10 +13,7 @@ namespace torchcairn {
 // been replaced or deleted since it was opened: that is a ReplacedError.
 class NativeSource final : public Source, public PieceFiles {
  public:
-  // Hears which of the data files a read will need, before it opens any. It may throw.
-  using NeedCheck = std::function<void(const std::vector<DataFile>&, const std::set<uint32_t>&)>;
-
-  explicit NativeSource(Location directory, NeedCheck check_needs = {});
+  explicit NativeSource(Location directory);
 
   std::string path() const override { return directory_.path(); }
   const Summary& summary() const override { return manifest_.summary(); }
@@ -40,6 +37,8 @@ class NativeSource final : public Source, public PieceFiles {
   uint32_t chunk_size(uint32_t file) const override { return (*files_)[file].chunk_size; }
   std::shared_ptr<const OpenFile> open(uint32_t file) override;
 
+  // The numbers of the data files that the plan reads. It opens none.
+  std::set<uint32_t> files_for(const ReadPlan& plan);
   // Equal for tensors that are stored alike and hold the same bytes. It reads none of those.
   std::string digest(TensorId tensor);
 
@@ -50,11 +49,9 @@ class NativeSource final : public Source, public PieceFiles {
  private:
   auto unless_replaced(const auto& work) const;
   HeldFiles::File open_and_check(const DataFile& expected) const;
-  std::set<uint32_t> files_for(std::span<const ReadRequest* const> requests);
   Location assets_directory() const;
 
   Location directory_;
-  NeedCheck check_needs_;
   ManifestReader manifest_;
   bool has_looked_for_common_ = false;
   std::optional<CommonGraph> common_;

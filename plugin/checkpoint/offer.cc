@@ -33,19 +33,13 @@ void mark_absent_slots(LiveState& live) {
 
 }  // namespace
 
-OfferedState hold_state(LiveState described, SharedEntries entries) {
-  OfferedState state{std::move(described), std::move(entries), {}};
-  const Graph& graph = state.live.graph;
-  if (!state.entries) {
-    state.entries =
-        std::make_shared<std::vector<KeyEntry>>(walk_keys(graph, {.choose_rank = own_rank}));
-  }
-  const auto keys = tensor_keys(graph, *state.entries);
-  state.held.reserve(keys.size());
-  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
-    const TensorSpec& spec = graph.tensors[tensor];
-    if (!keys[tensor]) continue;
-    const std::string_view key = keys[tensor].value_or("");
+OfferedState hold_state(LiveState described, std::optional<KeyIndex> known) {
+  const KeyIndex keys = known ? *known : KeyIndex(described.graph, {.choose_rank = own_rank});
+  OfferedState state{std::move(described), keys, {}};
+  state.held.reserve(keys.tensors().size());
+  for (const TensorId tensor : keys.tensors()) {
+    const TensorSpec& spec = state.live.graph.tensors[tensor];
+    const std::string_view key = keys.key_of(tensor);
     if (spec.traits.unallocated) {
       throw UnsupportedError(
           formatted("{} has no data: it is on the meta device, or lazy and not yet run. "

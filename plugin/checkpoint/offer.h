@@ -4,22 +4,20 @@
 #include "checkpoint/live_state.h"
 #include "engine/tensor_slice.h"
 #include "format/records.h"
+#include "graph/keys.h"
 #include "torchcairn/options.h"
 
 namespace torchcairn {
 
-// Of a live graph, or of any with the same outline. Their edges are not to be used.
-using SharedEntries = std::shared_ptr<const std::vector<KeyEntry>>;
-
 struct OfferedState {
   LiveState live;
-  SharedEntries entries;  // Owns the keys of the slices.
+  std::optional<KeyIndex> keys;  // Of any graph with this outline, so its edges are not to be used.
   std::vector<TensorSlice> held;
 };
 
-// It walks the graph unless it is given the entries. Throws UnsupportedError for a tensor that has
+// It walks the graph unless it is given the keys. Throws UnsupportedError for a tensor that has
 // no data.
-OfferedState hold_state(LiveState described, SharedEntries entries);
+OfferedState hold_state(LiveState described, std::optional<KeyIndex> known);
 
 // It takes the nodes. The holdings are parallel to the slices.
 Offer take_offer(OfferedState& state, const SaveOptions& options);

@@ -25,19 +25,33 @@ std::shared_ptr<Array> made_for(std::string_view key,
 }
 
 // For the tensors whose size the checkpoint alone decides.
-void check_new_sizes(const MatchedRestore& matched,
-                     const std::vector<std::optional<std::string_view>>& keys,
-                     const IoOptions& io) {
-  std::vector<ReadRequest> requests;
+void check_new_sizes(const MatchedRestore& matched, ReadPlan plan, const IoOptions& io) {
   for (const TensorRead& read : matched.match.reads) {
-    if (is_in_place(read) || matched.sharding_of(read) != nullptr) continue;
-    requests.push_back({read.saved, keys[read.saved].value_or(""), nullptr,
-                        whole_blocks(matched.source->graph().tensors[read.saved].shape)});
+    if (!is_in_place(read) && matched.sharding_of(read) == nullptr)
+      plan.add_whole(matched.source->graph_by_rank(), read.saved);
   }
-  matched.source->check_sizes(requests, io);
+  matched.source->check_sizes(plan.requests, io);
 }
 
 }  // namespace
+
+ReadPlan MatchedRestore::needs_of(int rank) const {
+  const Graph& saved = source->graph_by_rank();
+  ReadPlan plan{KeyIndex(saved)};
+  std::vector<bool> is_matched(saved.tensors.size());
+  for (const TensorRead& read : match.reads) {
+    is_matched[read.saved] = true;
+    const auto replica = replicas.find(read.saved);
+    if (replica != replicas.end() && replica->second.reader != rank && is_replica(read)) continue;
+    const Sharding* sharding = sharding_of(read);
+    sharding != nullptr ? plan.add(read.saved, sharding->blocks)
+                        : plan.add_whole(saved, read.saved);
+  }
+  for (TensorId tensor = 0; tensor < is_matched.size(); ++tensor) {
+    if (!is_matched[tensor] && !match.status.pending.empty()) plan.add_whole(saved, tensor);
+  }
+  return plan;
+}
 
 const Sharding* MatchedRestore::sharding_of(const TensorRead& read) const {
   const bool follows_live = is_in_place(read) || read.destination == Destination::kLike;
@@ -52,14 +66,13 @@ bool MatchedRestore::is_replica(const TensorRead& read) const {
 }
 
 PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& request, int rank)
-    : matched_(std::move(matched)), entries_(walk_keys(matched_.source->graph_by_rank())) {
+    : matched_(std::move(matched)), plan_{KeyIndex(matched_.source->graph_by_rank())} {
   const Graph& saved = matched_.source->graph_by_rank();
-  const auto keys = tensor_keys(saved, entries_);
-  check_new_sizes(matched_, keys, request.options.io);
-  requests_.reserve(matched_.match.reads.size());
+  check_new_sizes(matched_, plan_, request.options.io);
+  plan_.requests.reserve(matched_.match.reads.size());
   for (const TensorRead& read : matched_.match.reads) {
     const Shape& shape = saved.tensors[read.saved].shape;
-    const std::string_view key = keys[read.saved].value_or("");
+    const std::string_view key = plan_.keys.key_of(read.saved);
     const Sharding* sharding = matched_.sharding_of(read);
     std::shared_ptr<Array> array =
         read.live == kNoId ? nullptr : matched_.live->tensors[read.live].array;
@@ -84,10 +97,10 @@ PreparedRestore::PreparedRestore(MatchedRestore matched, const RestoreRequest& r
       replica->second.array = filled;
       if (replica->second.reader != rank) continue;
     }
-    requests_.push_back({read.saved, key, filled, std::move(blocks)});
+    plan_.add(read.saved, std::move(blocks), filled);
   }
-  announce_reading(saved, requests_, request.options.io);
-  reading_ = matched_.source->prepare(requests_, request.options.io);
+  announce_reading(saved, plan_.requests, request.options.io);
+  reading_ = matched_.source->prepare(plan_.requests, request.options.io);
 }
 
 Array* PreparedRestore::stage(std::string_view key, Array& target, const std::vector<Block>& blocks,

@@ -16,6 +16,8 @@ struct MatchedRestore : OpenedRestore {
   std::optional<KeyChoice> keys{};  // See Restored.
   Replicas replicas{};              // What one rank reads for all.
 
+  // Without arrays: what this rank will read, now or when a child that is attached later asks.
+  ReadPlan needs_of(int rank) const;
   // Null if the read fills a whole tensor.
   const Sharding* sharding_of(const TensorRead& read) const;
   // Whether it fills an array with the whole saved tensor, as that was saved.
@@ -43,9 +45,7 @@ class PreparedRestore {
   // These two are for an atomic restore.
   std::vector<std::shared_ptr<Array>> staged_;
   std::vector<ArrayCopy> last_copies_;
-  // The reading points into the requests, and those into the entries, which own the keys.
-  std::vector<KeyEntry> entries_;
-  std::vector<ReadRequest> requests_;
+  ReadPlan plan_;  // The reading points into it.
   Source::Reading reading_;
 };
 

@@ -171,10 +171,17 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
   GroupOperation operation(options.group, "restore", options.timeout);
   MatchedRestore matched = agree(
       operation, [&] { return match_opened({&describe(), open()}, request); }, options.broadcast);
-  std::optional<PreparedRestore> prepared;
-  operation.all(Round::kMore, [&] {
+  const auto check = [&] {
     refuse_idle("exclude", matched.match.idle_exclusions, kAdviceForIdleExclusions);
     check_complete(matched, request);
+  };
+  if (request.fetch) {
+    operation.all(Round::kMore, check);
+    request.fetch(operation, [&] { return matched.needs_of(operation.rank()); });
+  }
+  std::optional<PreparedRestore> prepared;
+  operation.all(Round::kMore, [&] {
+    check();
     prepared.emplace(std::move(matched), request, operation.rank());
   });
   return std::move(*prepared).read(operation, options.io);

@@ -2,6 +2,7 @@
 //
 //   describe, open                    -> OpenedRestore     the live graph and the saved one
 //   match            OpenedRestore    -> MatchedRestore    what goes where; nothing has changed
+//   fetch                                                  only from the nodes
 //   prepare          MatchedRestore   -> PreparedRestore   new tensors made, files checked
 //   read             PreparedRestore  -> Restored          tensors filled
 //   apply            Restored                              the adapter hands over the deliveries
@@ -10,6 +11,7 @@
 #include "checkpoint/source.h"
 #include "graph/choice.h"
 #include "graph/match.h"
+#include "group/operation.h"
 
 namespace torchcairn {
 
@@ -32,6 +34,9 @@ struct RestoreRequest {
   // Lets an adapter amend the match before anything is checked or read.
   std::function<void(Match&)> review{};
   KeyFunctions functions{};  // They count beside the prefixes in `options`.
+  // For a checkpoint whose files are on several machines: rounds that bring each rank what it
+  // needs.
+  std::function<void(GroupOperation&, const std::function<ReadPlan()>& needs)> fetch{};
 
   KeyChoice keys() const { return {options.select, options.exclude, options.rename, functions}; }
   void set_keys(KeyChoice keys);

@@ -28,7 +28,8 @@ class Reuse {
         previous_(previous),
         pieces_(pieces),
         fates_(fates),
-        twins_(pieces.size()) {}
+        twins_(pieces.size()),
+        non_finite_(pieces.size()) {}
 
   void find_twins(int rank) {
     const Graph& graph = previous_.graph_by_rank();
@@ -37,18 +38,17 @@ class Reuse {
     const auto own = [&](const std::string&, const Node& node) {
       return node.child(std::to_string(rank));
     };
-    const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = own});
-    const auto keys = tensor_keys(graph, entries);
+    const KeyIndex keys(graph, {.choose_rank = own});
     std::map<std::tuple<std::string_view, DType, Box>, size_t> live;
     for (size_t i = 0; i < pieces_.size(); ++i)
       live[{pieces_[i].key, pieces_[i].stored_dtype, pieces_[i].box}] = i;
 
-    for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
+    for (TensorId tensor = 0; tensor < graph.tensors.size(); ++tensor) {
       for (const Piece& piece : previous_.manifest().pieces(tensor)) {
         const DataFile& file = files[piece.file];
         if (!file.name.starts_with(own_prefix) || !file.exposed_as.empty()) continue;
         const auto twin =
-            live.find({keys[tensor].value_or(""), graph.tensors[tensor].stored_dtype, piece.box});
+            live.find({keys.key_of(tensor), graph.tensors[tensor].stored_dtype, piece.box});
         members_[piece.file].push_back(twin == live.end() ? std::nullopt
                                                           : std::optional(twin->second));
         if (twin != live.end()) twins_[twin->second] = piece;
@@ -65,11 +65,13 @@ class Reuse {
       const uint32_t file = twins_[batch[0]].file;
       std::vector<const TensorSlice*> slices;
       for (const size_t i : batch) slices.push_back(&pieces_[i]);
-      const auto hashes = hash_slices(slices, previous_.chunk_size(file), streams[worker]);
+      const auto digests = digest_slices(slices, previous_.chunk_size(file), streams[worker]);
       const std::shared_ptr<const OpenFile> before = previous_.open(file);
       for (size_t i = 0; i < batch.size(); ++i) {
         const size_t first = twins_[batch[i]].first_chunk * kHashSize;
-        const bool same = before->hashes.compare(first, hashes[i].size(), hashes[i]) == 0;
+        const std::string& hashes = digests[i].hashes;
+        const bool same = before->hashes.compare(first, hashes.size(), hashes) == 0;
+        non_finite_[batch[i]] = digests[i].non_finite;
         fates_[batch[i]] = same ? Fate::kUnchanged : Fate::kChanged;
       }
     });
@@ -82,7 +84,10 @@ class Reuse {
       for (const size_t i : unchanged) adopted.emplace_back(twins_[i]).tensor = pieces_[i].tensor;
       const DataFile& data = previous_.files()[file];
       if (!writer.link(directory_ / data.name, data, std::move(adopted))) return;
-      for (const size_t i : unchanged) fates_[i] = Fate::kLinked;
+      for (const size_t i : unchanged) {
+        fates_[i] = Fate::kLinked;
+        if (const auto& found = non_finite_[i]) writer.note_non_finite(*found);
+      }
     }
   }
 
@@ -146,6 +151,7 @@ class Reuse {
   const std::vector<TensorSlice>& pieces_;
   std::vector<Fate>& fates_;
   std::vector<Piece> twins_;
+  std::vector<std::optional<NonFinite>> non_finite_;
   // For each of this rank's files, the live piece that stands for each of its pieces.
   std::map<uint32_t, std::vector<std::optional<size_t>>> members_;
 };

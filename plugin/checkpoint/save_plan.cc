@@ -286,6 +286,7 @@ void SavePlan::add_report(Report report) {
     manifest.pieces.at(piece.tensor).push_back(std::move(piece));
   }
   std::ranges::move(report.files, std::back_inserter(files));
+  if (report.non_finite) report.non_finite->add_to(manifest.summary.non_finite);
 }
 
 Manifest& SavePlan::finish() {

@@ -11,11 +11,10 @@ struct SaveRequest {
   std::function<LiveState()> describe;
   SaveOptions options{};
 
-  std::shared_ptr<StepRecorder> recorder{};
   bool checks_exclusions = true;  // A manager has done so when it opened.
   bool reuse = false;
   std::optional<Location> previous{};  // The checkpoint to reuse files of.
-  // Takes the place of a shared directory and its recorder. Then `path` only names the save.
+  // By default the directory at `path`. With another, `path` only names the save.
   std::shared_ptr<SaveTarget> target{};
 };
 

@@ -177,9 +177,9 @@ std::vector<LiveTensor> borrow_steady(OfferedState& state) {
 Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
   const SaveRequest& request = save.request;
   const int rank = save.operation.rank();
-  request.target->before_writing();
   DataWriter writer(save.directory, save.save_id, rank, request.options.io);
   try {
+    request.target->before_writing();
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
     if (rank != 0) make_directories(save.directory);
     std::vector<TensorSlice> whole_slices;
@@ -191,7 +191,11 @@ Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
       batches = reuse_unchanged(request.previous, rank, std::move(batches[0]), writer,
                                 request.options.io);
     }
-    writer.write(batches, plain_files_of(save.pending), whole_slices);
+    std::vector<FilePlan> files;  // Plain ones come first, since they may be far larger.
+    for (const PlainFile& file : plain_files_of(save.pending))
+      files.push_back(FilePlan::of(file, whole_slices));
+    for (const std::vector<TensorSlice>& batch : batches) writer.share_out(batch, files);
+    writer.write(std::move(files));
   } catch (const NotFoundError&) {
     writer.discard();
     request.target->explain_loss();
@@ -224,15 +228,16 @@ void finish(PlannedSave& save, std::vector<TensorSlice> slices,
        .decide = [&] { return commit(save, save.pending->plan.finish()); }});
   if (save.pending && save.pending->plan.is_repeatable)
     save.known->whole.emplace(std::move(save.pending->plan)).keep_outline();
-  keep_known_plan(save.operation.rank(), std::move(save.known));
+  save.plans->keep(std::move(save.known));
   if (is_more_to_do.as_bool()) save.request.target->follow_up(std::move(save.operation));
 }
 
 // One rank's side of the rounds that end in a plan.
 class Planning {
  public:
-  explicit Planning(SaveRequest request)
+  Planning(SaveRequest request, KnownPlans& plans)
       : request_(std::move(request)),
+        plans_(plans),
         operation_(request_.options.group, topic_for(request_.path), request_.options.timeout) {}
 
   PlannedSave run() && {
@@ -247,6 +252,7 @@ class Planning {
             .duties = known_->orders.duties,
             .state = std::move(state_),
             .known = std::move(known_),
+            .plans = &plans_,
             .pending = std::move(pending_)};
   }
 
@@ -256,17 +262,17 @@ class Planning {
     LiveState described = std::exchange(request_.describe, nullptr)();
     if (!request_.target) {
       request_.target = std::make_shared<SharedDirectory>(Location::resolve(request_.path), options,
-                                                          request_.recorder, stopwatch_);
+                                                          nullptr, stopwatch_);
     }
     Value names;
     if (request_.checks_exclusions) names = NameCheck::report(described, options.exclude);
     cut_excluded(described.graph, options.exclude);
     cut_excluded(described.graph, described.excluded);
     const std::string outline = outline_of(described, options, operation_.size());
-    known_ = take_known_plan(operation_.rank(), outline);
+    known_ = plans_.take(outline);
     if (!known_) known_ = std::make_unique<KnownPlan>(outline);
-    state_ = hold_state(std::move(described), known_->entries);
-    known_->entries = state_.entries;
+    state_ = hold_state(std::move(described), known_->keys);
+    known_->keys = state_.keys;
     Value::List parts = {std::move(names)};
     parts.push_back(propose_repeat(*known_, state_));
     return Value::list(std::move(parts));
@@ -322,6 +328,7 @@ class Planning {
   }
 
   SaveRequest request_;
+  KnownPlans& plans_;
   GroupOperation operation_;
   Stopwatch stopwatch_;
   OfferedState state_;
@@ -331,8 +338,8 @@ class Planning {
 
 }  // namespace
 
-PlannedSave plan_save(SaveRequest request) {
-  PlannedSave save = Planning(std::move(request)).run();
+PlannedSave plan_save(SaveRequest request, KnownPlans& plans) {
+  PlannedSave save = Planning(std::move(request), plans).run();
   compare_replicas(save, kAtOnce, save.request.options.io);
   return save;
 }

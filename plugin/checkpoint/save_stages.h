@@ -38,11 +38,12 @@ struct PlannedSave {
   std::vector<Duty> duties;  // What this rank writes of `state`, in the order of its holdings.
   OfferedState state;
   std::unique_ptr<KnownPlan> known;
+  KnownPlans* plans;  // Where that goes once the save has succeeded.
   std::optional<PendingCommit> pending;
 };
 
 // Describes, offers, plans and compares what cannot wait. Rank 0 writes the assets.
-PlannedSave plan_save(SaveRequest request);
+PlannedSave plan_save(SaveRequest request, KnownPlans& plans);
 
 void write_and_commit(PlannedSave save);
 

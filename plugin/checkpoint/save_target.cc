@@ -23,11 +23,13 @@ SharedDirectory::SharedDirectory(Location directory, const SaveOptions& options,
       id_prefix_(std::move(id_prefix)) {}
 
 std::string SharedDirectory::begin() {
+  if (recorder_) recorder_->before_beginning();
   return commit_.emplace(directory_, take_over_.has_value(), id_prefix_).save_id();
 }
 
 void SharedDirectory::before_writing() {
-  if (recorder_) recorder_->before_writing();
+  if (recorder_) recorder_->before_writing(commit_ ? commit_->save_id() : "");
+  if (commit_) commit_->sync_marker();
 }
 
 void SharedDirectory::explain_loss() const {

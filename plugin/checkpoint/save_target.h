@@ -32,13 +32,15 @@ class StepRecorder {
   virtual ~StepRecorder() = default;
 
   // These run on rank 0, in this order, around the commit. What they throw fails the save.
+  virtual void before_beginning() {}
   virtual StepRecord make_record(const std::string& save_id) = 0;
   virtual void check_replaceable(const std::string& /*save_id*/) {}
   // Says whether there is more to do, once the ranks have their answer.
   virtual bool after_commit() { return false; }
 
-  // On every rank: before it writes its files, and with the operation if there is more to do.
-  virtual void before_writing() {}
+  // On every rank: before it writes its files, and with the operation if there is more to do. Only
+  // rank 0 is given the id of the save.
+  virtual void before_writing(const std::string& /*save_id*/) {}
   virtual void follow_up(GroupOperation /*operation*/) {}
 };
 

@@ -107,8 +107,7 @@ class Trial {
         io_{.memory_budget = request.options.io.memory_budget,
             .threads = request.options.io.threads},
         room_(io_.memory_budget / 8),
-        entries_(walk_keys(source.graph_by_rank())),
-        keys_(tensor_keys(source.graph_by_rank(), entries_)) {}
+        keys_(source.graph_by_rank()) {}
 
   void run(std::span<const Filled> group, uintptr_t end, std::set<TensorId>& clashes) {
     constexpr uintptr_t kAlignment = 64;
@@ -166,7 +165,7 @@ class Trial {
     const TensorId tensor = filled.read->saved;
     const auto array = make_array_(out.dtype, box.shape, Destination::kNew, nullptr, {});
     const ReadRequest request{
-        tensor, keys_[tensor].value_or(""), array.get(), {{box, whole(box.shape).origin}}};
+        tensor, keys_.key_of(tensor), array.get(), {{box, whole(box.shape).origin}}};
     source_.read({&request, 1}, io_);
     copy_out(*array, whole(box.shape), out);
   }
@@ -177,8 +176,7 @@ class Trial {
   IoOptions io_;
   size_t room_;
   Scratch scratch_;
-  std::vector<KeyEntry> entries_;
-  std::vector<std::optional<std::string_view>> keys_;
+  KeyIndex keys_;
 };
 
 }  // namespace

@@ -49,13 +49,12 @@ void prepare_snapshot_memory(const LiveState& state, const SaveOptions& options)
   Graph graph = state.graph;
   cut_excluded(graph, options.exclude);
   cut_excluded(graph, state.excluded);
-  const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = own_rank});
-  narrow_dtypes(graph, entries, options.store_as);
-  const auto keys = tensor_keys(graph, entries);
+  const KeyIndex keys(graph, {.choose_rank = own_rank});
+  narrow_dtypes(graph, keys.entries(), options.store_as);
   uint64_t bytes = 0;
   Device* device = nullptr;
-  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
-    if (!keys[tensor] || state.tensors[tensor].array->device() == nullptr) continue;
+  for (const TensorId tensor : keys.tensors()) {
+    if (state.tensors[tensor].array->device() == nullptr) continue;
     device = state.tensors[tensor].array->device();
     bytes += graph.tensors[tensor].stored_bytes();
   }

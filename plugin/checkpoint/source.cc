@@ -53,15 +53,9 @@ void Source::check_sizes(std::span<const ReadRequest> requests, const IoOptions&
 }
 
 void Source::verify_tensors(const IoOptions& options) {
-  const std::vector<KeyEntry> entries = walk_keys(graph_by_rank());
-  const auto keys = tensor_keys(graph_by_rank(), entries);
-  std::vector<ReadRequest> requests;
-  for (TensorId tensor = 0; tensor < keys.size(); ++tensor) {
-    requests.push_back(
-        {tensor, keys[tensor].value_or(""), nullptr, whole_blocks(graph().tensors[tensor].shape)});
-  }
-  announce_reading(graph(), requests, options);
-  read(requests, options);
+  const ReadPlan plan = ReadPlan::of_everything(graph_by_rank());
+  announce_reading(graph(), plan.requests, options);
+  read(plan.requests, options);
 }
 
 void Source::check_readable(const Selection& selection) const {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/live_state.h"
-#include "engine/reader.h"
+#include "checkpoint/read_plan.h"
 #include "format/summary.h"
 #include "graph/keys.h"
 #include "storage/location.h"

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/parallel.h"
 #include "base/text.h"
@@ -45,8 +46,12 @@ class Collector {
 
   void sweep(const Location& top) {
     sweep_checkpoint(top);
+    const History history = survey_loosely(top);
+    std::set<std::string> steps;
+    for (const auto* some : {&history.entries(), &history.unfinished()})
+      std::ranges::transform(*some, std::inserter(steps, steps.end()), &Step::name);
     for (const FileInfo& entry : top.list()) {
-      if (!entry.is_directory || entry.is_link || !Position::of_directory(entry.name)) continue;
+      if (!entry.is_directory || entry.is_link || !steps.contains(entry.name)) continue;
       // A directory that was empty already may be somebody else's, or that of a save just starting.
       if (sweep_checkpoint(top / entry.name) && !options_.dry_run) {
         top.fs().remove_directory((top / entry.name).path());
@@ -70,8 +75,9 @@ class Collector {
                              : formatted("{} {}\n", options_.dry_run ? "Would remove" : "Removed",
                                          amount_text(removed_));
     if (spared_.empty()) return text;
-    return text + formatted("Spared {} of saves that may be under way. See --older-than\n",
-                            amount_text(spared_));
+    return text +
+           formatted("Spared {} of saves or copies that may be under way. See --older-than\n",
+                     amount_text(spared_));
   }
 
   ExitCode exit_code() const { return exit_code_; }
@@ -86,7 +92,9 @@ class Collector {
         strays[(directory / entry.name).path()] = size_of(directory, entry);
       }
       if (strays.empty()) return false;
-      const auto old = remove_strays(directory, {options_.min_age, options_.dry_run});
+      const auto old = remove_strays(directory, {.min_age = options_.min_age,
+                                                 .dry_run = options_.dry_run,
+                                                 .spares_copies = options_.min_age > 0});
       for (const FileInfo& entry : old) {
         const std::string path = (directory / entry.name).path();
         removed_[path] = strays[path];

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
+#include "format/names.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::cli {
@@ -17,12 +18,24 @@ Location existing_directory(const std::string& path) {
   return directory;
 }
 
+History survey_loosely(const Location& location) {
+  History history = survey_if_run(location);
+  const bool may_hold_others = history.entries().empty() && !(location / kManifestName).stat() &&
+                               location.stat().value_or(FileInfo()).is_directory;
+  const std::optional<Naming> naming =
+      may_hold_others ? Naming::loosest_in(location) : std::nullopt;
+  return naming ? History::survey(location, naming) : std::move(history);
+}
+
 std::vector<std::string> checkpoints_of_run(const Location& location) {
-  const History history = History::survey_if_run(location);
+  const History history = survey_loosely(location);
   std::vector<std::string> paths;
-  for (const HistoryEntry& entry : history.entries()) {
-    paths.push_back((location / entry.position.directory_name()).path());
+  for (const Step& step : history.entries()) {
+    if (step.standing == Standing::kCommitted || history.naming().is_guess())
+      paths.push_back((location / step.name).path());
   }
+  for (const Step& step : history.steps_named_otherwise(location))
+    paths.push_back((location / step.name).path());
   return paths;
 }
 

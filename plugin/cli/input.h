@@ -11,7 +11,10 @@ namespace torchcairn::cli {
 // Throws NotFoundError, or InvalidArgumentError for a file.
 Location existing_directory(const std::string& path);
 
-// The paths of a run's checkpoints, by position. Empty if `location` is not a run.
+// For commands that go through all checkpoints of a run, whatever their names are. It has no steps
+// if `location` is not a run.
+History survey_loosely(const Location& location);
+// The paths of those, oldest first.
 std::vector<std::string> checkpoints_of_run(const Location& location);
 
 // The absolute path of a checkpoint. The user is told which one a run stands for.

@@ -13,25 +13,23 @@ namespace {
 Json text_or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
 Json contents_json(const Input& input, const Summary& summary, const Graph& graph) {
-  const std::vector<KeyEntry> entries = walk_keys(graph);
-  const auto first_keys = tensor_keys(graph, entries);
+  const KeyIndex keys(graph);
   // These are appended to, because operator[] would search through all earlier keys.
   Json::object_t tensors;
   Json::object_t values;
   Json::object_t assets;
-  for (const KeyEntry& entry : entries) {
+  for (const KeyEntry& entry : keys.entries()) {
     const Node& node = graph.nodes[entry.node];
     if (node.kind == NodeKind::kValue) values.emplace_back(entry.key, json_of(node.value));
     if (node.kind != NodeKind::kTensor) continue;
     const TensorSpec& spec = graph.tensors[node.tensor];
-    const auto& first = first_keys[node.tensor];
-    tensors.emplace_back(entry.key,
-                         Json{{"dtype", dtype_name(spec.dtype)},
-                              {"stored_dtype", dtype_name(spec.stored_dtype)},
-                              {"shape", spec.shape},
-                              {"bytes", spec.stored_bytes()},
-                              {"layout", text_or_null(spec.layout)},
-                              {"tied_to", first == entry.key ? Json() : or_null(first)}});
+    const std::string_view first = keys.key_of(node.tensor);
+    tensors.emplace_back(entry.key, Json{{"dtype", dtype_name(spec.dtype)},
+                                         {"stored_dtype", dtype_name(spec.stored_dtype)},
+                                         {"shape", spec.shape},
+                                         {"bytes", spec.stored_bytes()},
+                                         {"layout", text_or_null(spec.layout)},
+                                         {"tied_to", first == entry.key ? Json() : Json(first)}});
   }
   for (const AssetFile& asset : input.source().assets())
     assets.emplace_back(asset.name, asset.size);

@@ -29,11 +29,10 @@ Measured measure(const Address& address, const Common& common) {
   const Graph part = input.part(common);
   ProgressBar bar("reading " + Location::resolve(input.path()).name());
   const auto found = measure_tensors(input.source(), part, bar.follow(common.io));
-  const std::vector<KeyEntry> entries = walk_keys(part);
-  const auto keys = tensor_keys(part, entries);
+  const KeyIndex keys(part);
   Measured measured{input.path()};
   for (const auto& [tensor, statistics] : found) {
-    const std::string key(keys[tensor].value_or(""));
+    const std::string key(keys.key_of(tensor));
     const TensorSpec& spec = part.tensors[tensor];
     measured.tensors.push_back({key, tensor_text(spec), statistics});
     if (is_floating(spec.dtype) || is_complex(spec.dtype)) measured.total.add(statistics);

@@ -61,13 +61,12 @@ std::string ranges_text(std::vector<int64_t> numbers) {
 
 class Tree {
  public:
-  Tree(const Graph& graph, bool all) : graph_(graph), all_(all), entries_(walk_keys(graph)) {
-    const auto first_keys = tensor_keys(graph, entries_);
+  Tree(const Graph& graph, bool all) : graph_(graph), all_(all), keys_(graph) {
     std::vector<size_t> branch_of(entries_.size());
     for (EntryId id = 0; id < entries_.size(); ++id) {
       const KeyEntry& entry = entries_[id];
       if (id > 0) branch_of[id] = descend(branch_of[entry.parent], entry.edge->name);
-      describe(branches_[branch_of[id]], id, first_keys);
+      describe(branches_[branch_of[id]], id);
     }
     sum_up();
   }
@@ -102,8 +101,7 @@ class Tree {
     return at;
   }
 
-  void describe(Branch& branch, EntryId id,
-                const std::vector<std::optional<std::string_view>>& first_keys) const {
+  void describe(Branch& branch, EntryId id) const {
     const KeyEntry& entry = entries_[id];
     const Node& node = graph_.nodes[entry.node];
     if (branch.is_leaf) return;
@@ -112,7 +110,7 @@ class Tree {
       branch.content = "= " + node.value.to_string();
     } else if (node.kind == NodeKind::kTensor) {
       const TensorSpec& spec = graph_.tensors[node.tensor];
-      const std::string_view first = first_keys[node.tensor].value_or("");
+      const std::string_view first = keys_.key_of(node.tensor);
       branch.content = tensor_text(spec);
       branch.note = first == entry.key ? spec.layout : formatted("tied to {}", first);
       if (first == entry.key) branch.amount = {1, spec.stored_bytes()};
@@ -218,7 +216,8 @@ class Tree {
 
   const Graph& graph_;
   bool all_;
-  std::vector<KeyEntry> entries_;
+  KeyIndex keys_;
+  const std::vector<KeyEntry>& entries_ = keys_.entries();
   std::vector<Branch> branches_ = {Branch()};
   std::map<std::pair<size_t, std::string_view>, size_t> by_name_;
 

@@ -9,6 +9,7 @@
 #include "cli/progress.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
+#include "format/commit.h"
 
 namespace torchcairn::cli {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 struct Target {
   std::string path;
   bool is_step = false;
-  std::optional<StorageError> unlisted{};  // Set if listing the path failed.
+  std::optional<CheckpointError> failure{};  // If listing the run has found one.
 };
 
 struct Verdict {
@@ -25,6 +26,24 @@ struct Verdict {
   std::optional<CheckpointError> error{};
   ExitCode code = ExitCode::kSuccess;
 };
+
+void add_targets_in(const Location& location, std::vector<Target>& targets) {
+  const size_t before = targets.size();
+  for (const std::string& step : checkpoints_of_run(location)) targets.push_back({step, true});
+  const History history = survey_loosely(location);
+  for (const Step& step : history.unfinished()) {
+    if (!may_be_arriving(location / step.name)) continue;
+    targets.push_back(
+        {.path = (location / step.name).path(),
+         .failure = CorruptionError(
+             "it has data but no manifest. If it is still being written, let that finish")});
+  }
+  if (history.failure() && history.failure()->kind() == ErrorKind::kCorruption)
+    targets.push_back({.path = location.path(), .failure = history.failure()});
+  const bool is_checkpoint_too =
+      history.naming().is_guess() && !history.failure() && !locate({location.path()}).position;
+  if (targets.size() == before || is_checkpoint_too) targets.push_back({location.path()});
+}
 
 std::vector<Target> targets_of(const std::vector<std::string>& paths, const Common& common) {
   std::vector<Target> targets;
@@ -36,11 +55,9 @@ std::vector<Target> targets_of(const std::vector<std::string>& paths, const Comm
   for (const std::string& path : paths) {
     const Location location = Location::resolve(path);
     try {
-      const std::vector<std::string> steps = checkpoints_of_run(location);
-      if (steps.empty()) targets.push_back({location.path()});
-      for (const std::string& step : steps) targets.push_back({step, true});
+      add_targets_in(location, targets);
     } catch (const StorageError& error) {
-      targets.push_back({.path = location.path(), .unlisted = error});
+      targets.push_back({.path = location.path(), .failure = error});
     }
   }
   return targets;
@@ -55,7 +72,7 @@ Verdict judge(const Target& target, const std::string& label, const IoOptions& o
   throw_if_cancelled();
   std::optional<Format> format;
   try {
-    if (target.unlisted) throw *target.unlisted;
+    if (target.failure) throw *target.failure;
     format = format_of(target.path);
     if (needs_python(*format)) {
       verify_in_python(target.path, options);

@@ -29,6 +29,18 @@ struct Footprint {
   Shape strides{};  // They count elements, and none is negative.
 };
 
+// Keeps an eye on an array's memory, and does not keep it alive.
+class WeakArray {
+ public:
+  virtual ~WeakArray() = default;
+
+  // As Array::version(). Nothing once the memory has been freed.
+  virtual std::optional<int64_t> version() const = 0;
+  // The memory, as a dense array. Null if it has been freed, or has gaps.
+  virtual std::shared_ptr<const Array> bytes() const = 0;
+  virtual bool is_of(const Array& array) const = 0;
+};
+
 // Different regions may be read or written from different threads at once.
 class Array {
  public:
@@ -66,6 +78,8 @@ class Array {
   // Lets the owner free an array on a device while copies of it are still queued.
   virtual void outlive_queued_copies() const {}
 
+  // Null if it cannot be watched.
+  virtual std::unique_ptr<WeakArray> weak() const { return nullptr; }
   // Grows when the owner changes the array in a way that can be noticed.
   virtual int64_t version() const { return 0; }
   // Tells the owner that the contents are about to be overwritten.

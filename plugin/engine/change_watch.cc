@@ -1,5 +1,6 @@
 #include "engine/change_watch.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <unordered_map>
@@ -10,6 +11,13 @@
 
 namespace torchcairn {
 namespace {
+
+// A step may change only one in a hundred bfloat16 weights, so a state of few arrays gets many runs
+// in each. Every run costs the caller a miss of the cache.
+size_t runs_in_each_of(size_t arrays) {
+  constexpr size_t kRunsInAll = 8192;
+  return std::clamp<size_t>(kRunsInAll / (arrays + 1), 3, 256);
+}
 
 [[noreturn]] void report_change(std::string_view key) {
   throw ConflictError(formatted(
@@ -57,7 +65,9 @@ ChangeWatch::ChangeWatch(std::span<const TensorSlice* const> slices) {
   }
 }
 
-void ChangeWatch::take_samples() { samples_.emplace(arrays_).hold_back_caller(); }
+void ChangeWatch::take_samples() {
+  samples_.emplace(arrays_, runs_in_each_of(arrays_.size())).hold_back_caller();
+}
 
 void ChangeWatch::check_versions() const {
   for (size_t i = 0; i < arrays_.size(); ++i) {
@@ -67,7 +77,7 @@ void ChangeWatch::check_versions() const {
 
 void ChangeWatch::check_samples(const Snapshot& snapshot) {
   if (!samples_) return;
-  Samples now(arrays_);
+  Samples now(arrays_, runs_in_each_of(arrays_.size()));
   if (const auto changed = samples_->first_difference(now)) report_change(keys_[*changed]);
 
   std::unordered_multimap<const Array*, size_t> copies(snapshot.slices().size());

@@ -10,12 +10,7 @@
 namespace torchcairn {
 namespace {
 
-// A step may change only one in a hundred bfloat16 weights, so a state of few arrays gets many runs
-// in each. Every run costs the caller a miss of the cache.
 constexpr size_t kRunBytes = 32;
-constexpr size_t kRunsInAll = 8192;
-constexpr size_t kFewestRuns = 3;
-constexpr size_t kMostRuns = 256;
 
 Sample sample_of(const Array& array, size_t most_runs) {
   const size_t bytes = volume(array.shape()) * element_size(array.dtype());
@@ -26,12 +21,11 @@ Sample sample_of(const Array& array, size_t most_runs) {
 
 }  // namespace
 
-Samples::Samples(std::span<const Array* const> arrays) {
-  const size_t most_runs = std::clamp(kRunsInAll / (arrays.size() + 1), kFewestRuns, kMostRuns);
+Samples::Samples(std::span<const Array* const> arrays, size_t runs_in_each) {
   for (size_t place = 0; place < arrays.size(); ++place) {
     arrays[place]->for_each_part([&](const Array& part) {
       if (part.address() == nullptr) return;
-      const Sample sample = sample_of(part, most_runs);
+      const Sample sample = sample_of(part, runs_in_each);
       const auto alike = std::ranges::find_if(batches_, [&](const Batch& it) {
         return it.device == part.device() && it.samples[0].run == sample.run;
       });

@@ -9,7 +9,7 @@ namespace torchcairn {
 class Samples {
  public:
   // On a device it only queues the reading.
-  explicit Samples(std::span<const Array* const> arrays);
+  Samples(std::span<const Array* const> arrays, size_t runs_in_each);
 
   // Has the caller's further work on devices wait for the reading.
   void hold_back_caller() const { pending_.hold_back_caller(); }

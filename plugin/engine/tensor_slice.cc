@@ -2,7 +2,9 @@
 
 #include <deque>
 
+#include "base/limits.h"
 #include "base/parallel.h"
+#include "engine/non_finite.h"
 #include "format/hash.h"
 #include "layout/box.h"
 
@@ -120,22 +122,33 @@ void SliceStream::flush() {
   scratch_used_ = 0;
 }
 
-std::vector<std::string> hash_slices(std::span<const TensorSlice* const> slices,
-                                     uint64_t chunk_size, SliceStream& stream,
-                                     const std::function<void(const TensorSlice&)>& on_end) {
-  std::vector<std::string> hashes(slices.size());
+std::vector<SliceDigest> digest_slices(std::span<const TensorSlice* const> slices,
+                                       uint64_t chunk_size, SliceStream& stream,
+                                       const std::function<void(const TensorSlice&)>& on_end) {
+  constexpr size_t kCachedBytes = 64 * kKiB;  // The search finds them where hashing has left them.
+  std::vector<SliceDigest> digests(slices.size());
   std::optional<ChunkHasher> hasher;
   uint64_t left = 0;
   stream.add(slices, [&](size_t i, Bytes bytes) {
+    const TensorSlice& slice = *slices[i];
+    std::optional<NonFinite>& found = digests[i].non_finite;
     if (!hasher || left == 0) {
-      left = slices[i]->bytes();
-      hasher.emplace(left, std::min(chunk_size, left), hashes[i]);
+      left = slice.bytes();
+      hasher.emplace(left, std::min(chunk_size, left), digests[i].hashes);
+      if (slice.spec->traits.parameter || is_named_like_weights(slice.key)) found.emplace();
     }
-    hasher->update(bytes);
-    left -= bytes.size();
-    if (left == 0 && on_end) on_end(*slices[i]);
+    while (!bytes.empty()) {
+      const size_t to_boundary = kCachedBytes - (slice.bytes() - left) % kCachedBytes;
+      const Bytes part = found ? bytes.first(std::min(bytes.size(), to_boundary)) : bytes;
+      hasher->update(part);
+      if (found) count_non_finite(part, slice.stored_dtype, *found);
+      left -= part.size();
+      bytes = bytes.subspan(part.size());
+    }
+    if (left == 0 && found && found->count > 0) found->key = slice.key;
+    if (left == 0 && on_end) on_end(slice);
   });
-  return hashes;
+  return digests;
 }
 
 }  // namespace torchcairn

@@ -2,6 +2,7 @@
 
 #include "engine/pinned_ring.h"
 #include "engine/scratch.h"
+#include "format/summary.h"
 #include "graph/graph.h"
 
 namespace torchcairn {
@@ -56,12 +57,14 @@ class SliceStream {
   size_t queued_bytes_ = 0;
 };
 
-// For each slice, the hashes of its chunks. `on_end` hears of each slice's last byte.
-std::vector<std::string> hash_slices(std::span<const TensorSlice* const> slices,
-                                     uint64_t chunk_size, SliceStream& stream,
-                                     const std::function<void(const TensorSlice&)>& on_end = {});
+struct SliceDigest {
+  std::string hashes;                   // Of its chunks.
+  std::optional<NonFinite> non_finite;  // Only for weights.
+};
 
-// With this, a slice is one chunk.
-constexpr uint64_t kOneChunk = UINT64_MAX;
+// One for each slice. `on_end` hears of each slice's last byte.
+std::vector<SliceDigest> digest_slices(std::span<const TensorSlice* const> slices,
+                                       uint64_t chunk_size, SliceStream& stream,
+                                       const std::function<void(const TensorSlice&)>& on_end = {});
 
 }  // namespace torchcairn

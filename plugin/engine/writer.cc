@@ -55,23 +55,6 @@ std::vector<Box> column_tiles(const TensorSlice& slice) {
   return tiles;
 }
 
-// Divides the slices among files of about equal size.
-void share_out(const std::vector<TensorSlice>& slices, const DataWriter& writer,
-               std::vector<std::vector<const TensorSlice*>>& files) {
-  uint64_t total = 0;
-  for (const TensorSlice& slice : slices) total += slice.bytes();
-  const uint64_t share = chunk_count(total, writer.file_count_for(total));
-  uint64_t before = 0;
-  std::optional<uint64_t> current;
-  for (const TensorSlice& slice : slices) {
-    const uint64_t file = (before + slice.bytes() / 2) / share;
-    if (file != current || files.back().size() == kMostPiecesInFile) files.emplace_back();
-    files.back().push_back(&slice);
-    current = file;
-    before += slice.bytes();
-  }
-}
-
 std::string name_in_header(const TensorSlice& slice) {
   return formatted("{}{}", slice.key.substr(0, kLongestName),
                    slice.box.shape == slice.spec->shape ? "" : box_text(slice.box));
@@ -109,67 +92,59 @@ size_t DataWriter::file_count_for(uint64_t bytes) const {
   return std::max<uint64_t>(std::min(rounds * workload_.threads, bytes / kSmallestSharedOut), 1);
 }
 
-// What one file holds.
-struct DataWriter::Contents {
-  struct Item {
-    std::string name;
-    DType dtype;
-    const Shape* shape;
-    const TensorSlice* slice;  // Null for an empty tensor, which only a plain file lists.
-  };
-  std::vector<Item> items;
-  std::string exposed_as;
+FilePlan FilePlan::of(const PlainFile& file, const std::vector<TensorSlice>& slices) {
+  std::map<TensorId, const TensorSlice*> by_tensor;
+  for (const TensorSlice& slice : slices) by_tensor[slice.tensor] = &slice;
+  FilePlan plan{.exposed_as = file.exposed_as};
+  for (const PlainFile::Tensor& tensor : file.tensors)
+    plan.items.push_back({tensor.name, tensor.dtype, &tensor.shape, by_tensor[tensor.id]});
+  return plan;
+}
 
-  static Contents of(const std::vector<const TensorSlice*>& slices) {
-    Contents contents;
-    contents.items.reserve(slices.size());
-    for (const TensorSlice* slice : slices)
-      contents.items.push_back(
-          {name_in_header(*slice), slice->stored_dtype, &slice->box.shape, slice});
-    return contents;
+void DataWriter::share_out(const std::vector<TensorSlice>& pieces,
+                           std::vector<FilePlan>& files) const {
+  uint64_t total = 0;
+  for (const TensorSlice& piece : pieces) total += piece.bytes();
+  const uint64_t share = chunk_count(total, file_count_for(total));
+  uint64_t before = 0;
+  std::optional<uint64_t> current;
+  for (const TensorSlice& piece : pieces) {
+    const uint64_t file = (before + piece.bytes() / 2) / share;
+    if (file != current || files.back().items.size() == kMostPiecesInFile) files.emplace_back();
+    files.back().items.push_back(
+        {name_in_header(piece), piece.stored_dtype, &piece.box.shape, &piece});
+    current = file;
+    before += piece.bytes();
   }
+}
 
-  static Contents of(const PlainFile& file, const std::vector<TensorSlice>& slices) {
-    std::map<TensorId, const TensorSlice*> by_tensor;
-    for (const TensorSlice& slice : slices) by_tensor[slice.tensor] = &slice;
-    Contents contents{{}, file.exposed_as};
-    for (const PlainFile::Tensor& tensor : file.tensors)
-      contents.items.push_back({tensor.name, tensor.dtype, &tensor.shape, by_tensor[tensor.id]});
-    return contents;
-  }
-};
-
-void DataWriter::write(const std::vector<std::vector<TensorSlice>>& batches,
-                       const std::vector<PlainFile>& plain_files,
-                       const std::vector<TensorSlice>& whole_slices) {
-  // Plain files come first, since they may be far larger than the others.
-  std::vector<std::vector<const TensorSlice*>> files(plain_files.size());
-  for (const std::vector<TensorSlice>& slices : batches) share_out(slices, *this, files);
+void DataWriter::write(std::vector<FilePlan> files) {
   const size_t first = report_.files.size();
   for (size_t i = 0; i < files.size(); ++i) {
     report_.files.emplace_back().name = data_file_name(save_id_, rank_, first + i);
   }
-  std::vector<std::vector<Piece>> pieces(files.size());
+  std::vector<Report> written(files.size());
   parallel_for(files.size(), workload_.threads, [&](size_t i, size_t) {
-    pieces[i] = write_file(static_cast<uint32_t>(first + i),
-                           i < plain_files.size() ? Contents::of(plain_files[i], whole_slices)
-                                                  : Contents::of(files[i]));
+    written[i] = write_file(static_cast<uint32_t>(first + i), std::move(files[i]));
   });
-  for (std::vector<Piece>& some : pieces)
-    std::ranges::move(some, std::back_inserter(report_.pieces));
+  for (Report& some : written) {
+    std::ranges::move(some.pieces, std::back_inserter(report_.pieces));
+    if (some.non_finite) note_non_finite(*some.non_finite);
+  }
 }
 
-std::vector<Piece> DataWriter::write_file(uint32_t index, Contents contents) {
+Report DataWriter::write_file(uint32_t index, FilePlan plan) {
   // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
-  std::ranges::stable_sort(contents.items, std::greater(),
-                           [](const Contents::Item& item) { return element_size(item.dtype); });
+  std::ranges::stable_sort(plan.items, std::greater(),
+                           [](const FilePlan::Item& item) { return element_size(item.dtype); });
   SafetensorsHeader builder(R"({"format":"pt","written_by":"torchcairn"})");
   std::vector<const TensorSlice*> slices;
-  std::vector<Piece> pieces;
-  pieces.reserve(contents.items.size());
+  Report written;
+  std::vector<Piece>& pieces = written.pieces;
+  pieces.reserve(plan.items.size());
   uint64_t chunks = 0;
   uint64_t data_size = 0;
-  for (const auto& [name, dtype, shape, slice] : contents.items) {
+  for (const auto& [name, dtype, shape, slice] : plan.items) {
     const uint64_t offset = builder.add(name, dtype, *shape);
     if (slice == nullptr) continue;
     slices.push_back(slice);
@@ -178,7 +153,7 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, Contents contents) {
     data_size += slice->bytes();
   }
   // Other programs would take the table for a weight, so a plain file's goes into the manifest.
-  const bool is_plain = !contents.exposed_as.empty();
+  const bool is_plain = !plan.exposed_as.empty();
   if (!is_plain) {
     builder.add("__chunk_hashes__", DType::kUInt8,
                 {static_cast<int64_t>(chunks), int64_t{kHashSize}});
@@ -189,7 +164,7 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, Contents contents) {
 
   DataFile& file = report_.files[index];
   Location place = directory_ / file.name;
-  if (is_plain) place = limited_to(place, audience_of(directory_ / contents.exposed_as));
+  if (is_plain) place = limited_to(place, audience_of(directory_ / plan.exposed_as));
   const auto out = place.fs().write(place.path(), WriteMode::kCreate);
   SliceStream stream(workload_, [&](std::span<const Bytes> runs) { out->append(runs); });
   stream.add(bytes_of(header));
@@ -198,7 +173,10 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, Contents contents) {
   const auto report = [&](const TensorSlice& slice) {
     if (options_.progress) options_.progress(slice.bytes());
   };
-  for (const std::string& hashes : hash_slices(slices, kChunkSize, stream, report)) table += hashes;
+  for (const SliceDigest& digest : digest_slices(slices, kChunkSize, stream, report)) {
+    table += digest.hashes;
+    if (digest.non_finite) digest.non_finite->add_to(written.non_finite);
+  }
   if (!is_plain) stream.add(bytes_of(table));
   stream.flush();
   out->finish();
@@ -209,9 +187,9 @@ std::vector<Piece> DataWriter::write_file(uint32_t index, Contents contents) {
   file.table_hash = hash_of(table);
   file.size = file.table_offset + (is_plain ? 0 : table.size());
   file.chunk_size = kChunkSize;
-  file.exposed_as = std::move(contents.exposed_as);
+  file.exposed_as = std::move(plan.exposed_as);
   if (is_plain) file.table = std::move(table);
-  return pieces;
+  return written;
 }
 
 bool DataWriter::link(const Location& existing, DataFile file, std::vector<Piece> pieces) {

@@ -25,22 +25,39 @@ struct PlainFile {
   std::vector<Tensor> tensors;
 };
 
+// What one data file will hold. The slices must outlive it.
+struct FilePlan {
+  struct Item {
+    std::string name;
+    DType dtype;
+    const Shape* shape;
+    const TensorSlice* slice;  // Null for an empty tensor, which only a plain file lists.
+  };
+  std::vector<Item> items{};
+  std::string exposed_as{};
+
+  // `slices` has one for each of the file's tensors that is not empty.
+  static FilePlan of(const PlainFile& file, const std::vector<TensorSlice>& slices);
+};
+
 // Writes one rank's data files.
 class DataWriter {
  public:
   DataWriter(Location directory, std::string save_id, int rank, IoOptions options);
 
-  // Writes and syncs the pieces, on several threads. No file mixes pieces of different `batches`.
-  // `plain_files` are filled from `whole_slices`, which has one for each tensor that is not empty.
-  void write(const std::vector<std::vector<TensorSlice>>& batches,
-             const std::vector<PlainFile>& plain_files = {},
-             const std::vector<TensorSlice>& whole_slices = {});
+  // Adds files of about equal size, which hold these pieces alone.
+  void share_out(const std::vector<TensorSlice>& pieces, std::vector<FilePlan>& files) const;
+  // Writes and syncs them, on several threads.
+  void write(std::vector<FilePlan> files);
 
-  // How many files write() makes of a batch of this size.
+  // How many files share_out() makes of so many bytes.
   size_t file_count_for(uint64_t bytes) const;
 
   // Adopts a finished file of another save by a hard link, and says whether that worked.
   bool link(const Location& existing, DataFile file, std::vector<Piece> pieces);
+
+  // For pieces that were searched, and are linked instead of written.
+  void note_non_finite(const NonFinite& found) { found.add_to(report_.non_finite); }
 
   // Removes all that this writer made, as far as it can.
   void discard() noexcept;
@@ -49,8 +66,8 @@ class DataWriter {
   const Workload& workload() const { return workload_; }
 
  private:
-  struct Contents;
-  std::vector<Piece> write_file(uint32_t index, Contents contents);
+  // Its result lists no file.
+  Report write_file(uint32_t index, FilePlan plan);
 
   Location directory_;
   std::string save_id_;

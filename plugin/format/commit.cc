@@ -28,15 +28,48 @@ FilesBySave list_saves(const Location& directory) {
   return saves;
 }
 
-void remove_entries(const Location& directory, const std::vector<FileInfo>& entries,
-                    size_t threads = 1) {
+bool is_mark_of(const std::string& save_id, const FileInfo& entry) {
+  return entry.name == marker_name(save_id) || entry.name == tombstone_name(save_id);
+}
+
+// Every release takes this name for a leftover's, and no rank gives it to a file.
+std::string marker_draft_name(const std::string& save_id) {
+  return data_file_name(save_id, INT_MAX, 0);
+}
+
+bool is_marked(const FilesBySave::value_type& save) {
+  return std::ranges::any_of(save.second, [&](const FileInfo& entry) {
+    return is_mark_of(save.first, entry) || entry.name == marker_draft_name(save.first);
+  });
+}
+
+void remove_data(const Location& directory, const std::string& save_id,
+                 const std::vector<FileInfo>& entries, size_t threads = 1) {
   const auto remove = [&](size_t i, size_t) {
-    remove_entry(directory, entries[i]);
+    if (!is_mark_of(save_id, entries[i])) remove_entry(directory, entries[i]);
     note_progress();
   };
   // A cancelled save still clears up after itself, which parallel_for() would refuse.
   for (size_t i = 0; threads == 1 && i < entries.size(); ++i) remove(i, 0);
   if (threads > 1) parallel_for(entries.size(), threads, remove);
+}
+
+void remove_marks(const Location& directory, const std::string& save_id) {
+  directory.fs().remove((directory / marker_name(save_id)).path());
+  directory.fs().remove((directory / tombstone_name(save_id)).path());
+}
+
+// `name` is the save's marker or its manifest, and need not exist.
+void bury(const Location& directory, std::string_view name, const std::string& save_id) {
+  FileSystem& fs = directory.fs();
+  if (fs.traits().is_object_store) return fs.remove((directory / name).path());
+  try {
+    fs.rename((directory / name).path(), (directory / tombstone_name(save_id)).path());
+  } catch (const NotFoundError&) {  // NOLINT(*-empty-catch)
+  } catch (const StorageError&) {
+    // A full disk may refuse the rename, and needs this most.
+    fs.remove((directory / name).path());
+  }
 }
 
 // If `directory` is a link, removes only the link and returns true: its target is another run's.
@@ -58,12 +91,17 @@ bool changed_since(double time, const Location& directory, const std::vector<Fil
 // Step 3 of the protocol. Erases from `saves` the one that turns out to be current.
 void retire(const Location& directory, FilesBySave& saves) {
   if (saves.empty()) return;
-  for (const auto& [id, entries] : saves)
-    directory.fs().remove((directory / marker_name(id)).path());
-  if (const auto current = current_save_id(directory)) saves.erase(*current);
+  for (const auto& [id, entries] : saves) bury(directory, marker_name(id), id);
+  const std::optional<std::string> current = current_save_id(directory);
+  if (current) saves.erase(*current);
   // Another writer may have just committed. Make that durable before removing the save it replaced.
   directory.fs().sync_directory(directory.path());
-  for (const auto& [id, entries] : saves) remove_entries(directory, entries);
+  for (const auto& [id, entries] : saves) remove_data(directory, id, entries);
+  if (!current) directory.fs().sync_directory(directory.path());
+  for (const auto& save : saves) {
+    if (!directory.fs().traits().is_object_store || is_marked(save))
+      remove_marks(directory, save.first);
+  }
 }
 
 // Entries that file systems and file managers add. A directory with only these counts as empty.
@@ -104,8 +142,7 @@ Commit::Commit(Location directory, bool beside_others, std::string_view id_prefi
   if (is_object_store_) return;
   if (!created_directory_) directory_ = limited_to(directory_, replaced_audience(directory_));
   try {
-    // The draft has a name that every release takes for a leftover, and that no rank gives a file.
-    create_by_renaming(directory_ / data_file_name(save_id_, INT_MAX, 0),
+    create_by_renaming(directory_ / marker_draft_name(save_id_),
                        directory_ / marker_name(save_id_));
   } catch (const NotFoundError&) {
     check_not_retired();  // Another writer may have cleared the draft or the directory away.
@@ -116,11 +153,16 @@ Commit::Commit(Location directory, bool beside_others, std::string_view id_prefi
 Commit::~Commit() {
   if (may_be_visible_) return;
   try {
-    remove_entries(directory_, list_saves(directory_)[save_id_]);
+    remove_data(directory_, save_id_, list_saves(directory_)[save_id_]);
+    if (!is_object_store_) remove_marks(directory_, save_id_);
     if (created_directory_) directory_.fs().remove_directory(directory_.path());
   } catch (const std::exception& error) {
     log_warning(formatted("the files of a failed save remain: {}", error.what()));
   }
+}
+
+void Commit::sync_marker() const {
+  if (!is_object_store_) directory_.fs().sync_directory(directory_.path());
 }
 
 void Commit::check_not_retired() const {
@@ -173,7 +215,7 @@ void Commit::rename_into_place(const std::string& manifest) {
 
 void Commit::fence_rivals() const {
   for (const auto& [id, entries] : list_saves(directory_)) {
-    if (id != save_id_) directory_.fs().remove((directory_ / marker_name(id)).path());
+    if (id != save_id_) bury(directory_, marker_name(id), id);
   }
 }
 
@@ -221,12 +263,41 @@ std::optional<std::string> current_save_id(const Location& directory) {
   }
 }
 
+bool may_be_arriving(const Location& directory) {
+  return !std::ranges::all_of(list_saves(directory), is_marked) &&
+         !(directory / kManifestName).stat();
+}
+
+// A rival buries the marker before it replaces the save, and the rename then fails.
+void amend_record(const Location& directory, const std::string& save_id, const StepRecord& record) {
+  const auto check_current = [&] {
+    if (current_save_id(directory) != save_id)
+      throw ConflictError("another writer has replaced " + directory.quoted());
+  };
+  check_current();
+  Manifest manifest = ManifestReader(directory).read_all();
+  manifest.summary.record = record;
+  FileSystem& fs = directory.fs();
+  const Location file = directory / kManifestName;
+  if (fs.traits().is_object_store) return write_file(file, encode_manifest(manifest));
+  const Location marker = directory_of_save(directory, save_id) / marker_name(save_id);
+  fs.remove(marker.path());
+  write_file(marker, encode_manifest(manifest));
+  check_current();
+  fs.rename(marker.path(), file.path());
+  fs.sync_directory(directory.path());
+}
+
 std::vector<FileInfo> remove_strays(const Location& directory, const StrayOptions& options) {
   FilesBySave saves = list_saves(directory);
-  if (const auto current = current_save_id(directory)) saves.erase(*current);
+  const std::optional<std::string> current = current_save_id(directory);
+  const bool spares_unmarked =
+      options.spares_copies && !current && !directory.fs().traits().is_object_store;
   const double limit = seconds_since_1970() - options.min_age;
   std::erase_if(saves, [&](const auto& save) {
-    return options.min_age > 0 && changed_since(limit, directory, save.second);
+    return save.first == current || save.first == options.spared_save ||
+           (spares_unmarked && !is_marked(save)) ||
+           (options.min_age > 0 && changed_since(limit, directory, save.second));
   });
   if (!options.dry_run) retire(directory, saves);
   std::vector<FileInfo> removed;
@@ -238,8 +309,10 @@ std::vector<FileInfo> remove_strays(const Location& directory, const StrayOption
 void delete_checkpoint(const Location& directory) {
   if (remove_if_link(directory)) return;
   const Location manifest = directory / kManifestName;
-  if (manifest.stat() && (!list_saves(directory).empty() || has_manifest_magic(manifest))) {
-    directory.fs().remove(manifest.path());
+  const FilesBySave saves = list_saves(directory);
+  if (manifest.stat() && (!saves.empty() || has_manifest_magic(manifest))) {
+    // The manifest may be damaged, and as a rule there is one save.
+    bury(directory, kManifestName, saves.empty() ? new_save_id() : saves.begin()->first);
   } else if (manifest.stat()) {
     return;  // Somebody else's file of that name.
   }
@@ -248,14 +321,25 @@ void delete_checkpoint(const Location& directory) {
 }
 
 bool delete_save(const Location& directory, const std::string& save_id, size_t threads) {
+  FilesBySave saves = list_saves(directory);
   const std::optional<std::string> current = current_save_id(directory);
-  if (!current) return false;
-  if (current != save_id) throw ConflictError("another writer has replaced " + directory.quoted());
-  if (remove_if_link(directory)) return true;
-  directory.fs().remove((directory / kManifestName).path());
-  // No manifest may come back after a power loss to find its files gone.
+  if (current && current != save_id)
+    throw ConflictError("another writer has replaced " + directory.quoted());
+  if (current && remove_if_link(directory)) return true;
+  const std::vector<FileInfo> entries = std::exchange(saves[save_id], {});
+  // What remains of a replaced save would pass for an arriving copy once the manifest has gone.
+  std::erase_if(saves, [](const auto& save) { return save.second.empty() || is_marked(save); });
+  if (current && !directory.fs().traits().is_object_store) retire(directory, saves);
+  if (current) bury(directory, kManifestName, save_id);
+  if (!current && (entries.empty() || directory.stat().value_or(FileInfo()).is_link)) return false;
+  // No manifest may come back after a power loss to find its files gone, and no data without its
+  // tombstone.
   directory.fs().sync_directory(directory.path());
-  remove_entries(directory, list_saves(directory)[save_id], threads);
+  remove_data(directory, save_id, entries, threads);
+  if (!directory.fs().traits().is_object_store) {
+    directory.fs().sync_directory(directory.path());
+    remove_marks(directory, save_id);
+  }
   directory.fs().remove_directory(directory.path());
   return true;
 }

@@ -5,8 +5,11 @@
 //      sync the data files, no more readable than the marker.
 //   2. Check that every file is there at its size. Fill and sync the marker, sync the directory,
 //      rename the marker to manifest.pb, and sync the directory again.
-//   3. Retire every other save: remove its marker, so that it can no longer commit; read the
-//      manifest again; and remove its files unless it has just committed.
+//   3. Retire every other save: rename its marker to a tombstone, so that it can no longer commit;
+//      read the manifest again; and remove its files unless it has just committed.
+//
+// A deletion starts by renaming the manifest to a tombstone, and removes that last. So data that
+// has none of the three is no leftover of ours. It may be a copy that is still arriving.
 //
 // On an object store the commit is one put. Nothing can fence off a rival there, so only the
 // replaced save is removed, and strays wait for remove_strays() with an age.
@@ -31,6 +34,9 @@ class Commit {
   Commit& operator=(const Commit&) = delete;
 
   const std::string& save_id() const { return save_id_; }
+
+  // Before data is written, so that no power loss leaves that without the marker.
+  void sync_marker() const;
 
   // Is given the id of the save that is about to be replaced, and throws to prevent that.
   using ReplaceCheck = std::function<void(const std::string& save_id)>;
@@ -58,9 +64,19 @@ class Commit {
 // The id in the directory's manifest, or nothing if there is no manifest.
 std::optional<std::string> current_save_id(const Location& directory);
 
+// Whether the directory has no manifest, and data with neither a marker nor a tombstone. On an
+// object store, a save that is under way or has crashed looks the same.
+bool may_be_arriving(const Location& directory);
+
+// Changes the step record of a committed save, atomically and durably. Throws ConflictError if the
+// directory has another save.
+void amend_record(const Location& directory, const std::string& save_id, const StepRecord& record);
+
 struct StrayOptions {
   double min_age = 0;  // Seconds since the last change to any of a save's files.
   bool dry_run = false;
+  bool spares_copies = false;  // See may_be_arriving(). It has no effect on an object store.
+  std::string spared_save{};
 };
 
 // Removes the files of saves other than the current one, and returns them. It ends a save that is
@@ -70,8 +86,9 @@ std::vector<FileInfo> remove_strays(const Location& directory, const StrayOption
 // Removes the manifest, then all else that torchcairn wrote, then the directory if it is empty.
 void delete_checkpoint(const Location& directory);
 
-// The same for one save alone, with up to `threads` requests at a time. Says whether there was a
-// checkpoint. Throws ConflictError, removing nothing, if that is another save.
+// The same for one save alone, with up to `threads` requests at a time. It finishes a deletion that
+// has failed, and says whether there was anything. Throws ConflictError, removing nothing, if that
+// is another save.
 bool delete_save(const Location& directory, const std::string& save_id, size_t threads);
 
 }  // namespace torchcairn

@@ -5,7 +5,14 @@
 namespace torchcairn {
 namespace {
 
-const HashKernel& kernel() {
+char* grow(std::string& table) {
+  table.resize(table.size() + kHashSize);
+  return &table[table.size() - kHashSize];
+}
+
+}  // namespace
+
+const HashKernel& hash_kernel() {
 #ifdef __x86_64__
   static const HashKernel& best = __builtin_cpu_supports("avx512f") ? kAvx512HashKernel
                                   : __builtin_cpu_supports("avx2")  ? kAvx2HashKernel
@@ -16,16 +23,9 @@ const HashKernel& kernel() {
 #endif
 }
 
-char* grow(std::string& table) {
-  table.resize(table.size() + kHashSize);
-  return &table[table.size() - kHashSize];
-}
-
-}  // namespace
-
 std::string hash_of(std::string_view data) {
   std::string hash;
-  kernel().hash(data.data(), data.size(), grow(hash));
+  hash_kernel().hash(data.data(), data.size(), grow(hash));
   return hash;
 }
 
@@ -34,16 +34,16 @@ void ChunkHasher::update(Bytes data) {
     const uint64_t chunk = std::min(left_, chunk_size_);
     size_t taken = chunk;
     if (left_in_chunk_ == 0 && data.size() >= chunk) {
-      kernel().hash(data.data(), chunk, grow(table_));
+      hash_kernel().hash(data.data(), chunk, grow(table_));
     } else {
       if (left_in_chunk_ == 0) {
-        kernel().reset(state_.data());
+        hash_kernel().reset(state_.data());
         left_in_chunk_ = chunk;
       }
       taken = std::min<uint64_t>(data.size(), left_in_chunk_);
-      kernel().update(state_.data(), data.data(), taken);
+      hash_kernel().update(state_.data(), data.data(), taken);
       left_in_chunk_ -= taken;
-      if (left_in_chunk_ == 0) kernel().digest(state_.data(), grow(table_));
+      if (left_in_chunk_ == 0) hash_kernel().digest(state_.data(), grow(table_));
     }
     left_ -= taken;
     data = data.subspan(taken);

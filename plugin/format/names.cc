@@ -29,6 +29,7 @@ bool is_save_id(std::string_view text) {
 }
 
 std::string marker_name(std::string_view save_id) { return formatted("{}.pending", save_id); }
+std::string tombstone_name(std::string_view save_id) { return formatted("{}.dropped", save_id); }
 std::string assets_name(std::string_view save_id) { return formatted("{}-assets", save_id); }
 
 std::string data_file_name(std::string_view save_id, int rank, size_t number) {
@@ -37,8 +38,9 @@ std::string data_file_name(std::string_view save_id, int rank, size_t number) {
 
 std::optional<std::string> save_id_of(std::string_view name) {
   const std::string_view id = name.substr(0, kSaveIdLength);
-  const bool ours = is_save_id(id) && (name == marker_name(id) || name == assets_name(id) ||
-                                       is_data_file_ending(name.substr(id.size())));
+  const bool ours =
+      is_save_id(id) && (name == marker_name(id) || name == tombstone_name(id) ||
+                         name == assets_name(id) || is_data_file_ending(name.substr(id.size())));
   return ours ? std::optional<std::string>(id) : std::nullopt;
 }
 

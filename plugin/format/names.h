@@ -14,10 +14,13 @@ std::string new_save_id(std::string_view prefix = "");
 bool is_save_id(std::string_view text);
 
 std::string marker_name(std::string_view save_id);
+// What a marker or a manifest is renamed to, so that whoever finds the save's files may remove
+// them.
+std::string tombstone_name(std::string_view save_id);
 std::string data_file_name(std::string_view save_id, int rank, size_t number);
 std::string assets_name(std::string_view save_id);
 
-// The save that an entry of the directory belongs to, if it has one of the three forms above.
+// The save that an entry of the directory belongs to, if it has one of the four forms above.
 std::optional<std::string> save_id_of(std::string_view name);
 // The rank in the name of a data file.
 int writer_of(std::string_view data_file);

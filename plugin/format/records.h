@@ -97,6 +97,7 @@ struct Orders {
 struct Report {
   std::vector<DataFile> files;
   std::vector<Piece> pieces;
+  std::optional<NonFinite> non_finite{};
 };
 
 }  // namespace torchcairn

@@ -108,9 +108,9 @@ void write_record(const StepRecord& record, proto::StepRecord& out) {
   out.set_metric(record.metric);
   out.set_maximize(record.maximize);
   out.set_directory_hash(record.directory_hash);
+  out.set_diverged_before_first_step(record.diverged_before_first_step);
   out.mutable_rolled_back()->Add(record.rolled_back.begin(), record.rolled_back.end());
   out.mutable_reinstated()->Add(record.reinstated.begin(), record.reinstated.end());
-  out.mutable_expired()->Add(record.expired.begin(), record.expired.end());
 }
 
 StepRecord read_record(const proto::StepRecord& in) {
@@ -118,18 +118,32 @@ StepRecord read_record(const proto::StepRecord& in) {
                     .sequence = in.sequence(),
                     .metric = in.metric(),
                     .maximize = in.maximize(),
-                    .superseded = {in.superseded().begin(), in.superseded().end()},
-                    .active_loop = in.active_loop()};
+                    .active_loop = in.active_loop(),
+                    .superseded = {in.superseded().begin(), in.superseded().end()}};
   record.directory_hash = in.directory_hash();
+  record.diverged_before_first_step = in.diverged_before_first_step();
   record.rolled_back.assign(in.rolled_back().begin(), in.rolled_back().end());
   record.reinstated.assign(in.reinstated().begin(), in.reinstated().end());
-  record.expired.assign(in.expired().begin(), in.expired().end());
   if (in.has_resumed_from()) record.resumed_from = in.resumed_from();
   if (in.has_best_metric()) record.best_metric = in.best_metric();
   if (in.has_recovery()) record.recovery = {in.recovery().epoch(), in.recovery().batch()};
   for (const auto& metric : in.metrics()) record.metrics[metric.name()] = metric.value();
   for (const auto& loop : in.loops()) record.loops[loop.name()] = loop.finished();
   return record;
+}
+
+void write_non_finite(const std::optional<NonFinite>& found, auto& owner) {
+  if (!found) return;
+  proto::NonFinite& out = *owner.mutable_non_finite();
+  out.set_count(found->count);
+  out.set_key(found->key);
+  out.set_has_nan(found->has_nan);
+}
+
+std::optional<NonFinite> read_non_finite(const auto& owner) {
+  if (!owner.has_non_finite()) return std::nullopt;
+  const proto::NonFinite& in = owner.non_finite();
+  return NonFinite{in.count(), in.key(), in.has_nan()};
 }
 
 }  // namespace
@@ -146,6 +160,7 @@ std::string encode(const Summary& summary) {
   to_proto(summary.metadata, *out->mutable_metadata());
   if (summary.inference) out->set_inference(*summary.inference);
   if (summary.record) write_record(*summary.record, *out->mutable_record());
+  write_non_finite(summary.non_finite, *out);
   return out.bytes();
 }
 
@@ -162,6 +177,7 @@ void decode(std::string_view bytes, Summary& summary) {
   summary.metadata = from_proto(in->metadata());
   if (in->has_inference()) summary.inference = in->inference();
   if (in->has_record()) summary.record = read_record(in->record());
+  summary.non_finite = read_non_finite(*in);
 }
 
 std::string encode(const FileTable& table) {
@@ -273,6 +289,7 @@ std::string encode(const Report& report) {
   Owned<proto::Report> out;
   for (const DataFile& file : report.files) write_data_file(file, *out->add_files());
   add_pieces(report.pieces, *out->mutable_pieces());
+  write_non_finite(report.non_finite, *out);
   return out.bytes();
 }
 
@@ -280,6 +297,7 @@ void decode(std::string_view bytes, Report& report) {
   Owned<proto::Report> in(bytes);
   for (const proto::DataFile& file : in->files()) report.files.push_back(read_data_file(file));
   report.pieces = read_pieces(in->pieces());
+  report.non_finite = read_non_finite(*in);
 }
 
 }  // namespace torchcairn

@@ -15,14 +15,28 @@ struct StepRecord {
   bool maximize = false;
   std::optional<double> best_metric{};  // Of the run up to here.
   std::optional<Recovery> recovery{};
-  std::vector<uint64_t> superseded{};      // Sequences that a rollback left behind.
   std::map<std::string, int64_t> loops{};  // Finished rounds of each self-resuming loop.
   std::string active_loop{};
-  // The first release wrote none of these four, and `superseded` counts only in its records.
-  std::string directory_hash{};            // Of the path of the run that it was committed to.
-  std::vector<std::string> rolled_back{};  // Commits, as "<directory>/<save id>".
-  std::vector<std::string> reinstated{};   // Those that count again after a rollback.
-  std::vector<std::string> expired{};      // Those that are pruned after this commit.
+  std::string directory_hash{};  // Of the path of the run that it was committed to. Not in 0.1.0.
+  bool diverged_before_first_step = false;  // So no earlier step is there to show it.
+  // Rollbacks as earlier releases recorded them: see run/lineage.h.
+  std::vector<uint64_t> superseded{};
+  std::vector<std::string> rolled_back{};
+  std::vector<std::string> reinstated{};
+};
+
+// The elements of parameters that are NaN or infinite.
+struct NonFinite {
+  uint64_t count = 0;
+  std::string key{};  // A tensor that has some, and NaN if any has. A mask has only infinities.
+  bool has_nan = false;
+
+  void add_to(std::optional<NonFinite>& total) const {
+    if (!total) total.emplace();
+    if (count > 0 && (total->count == 0 || (has_nan && !total->has_nan))) total->key = key;
+    total->has_nan |= has_nan;
+    total->count += count;
+  }
 };
 
 struct Summary {
@@ -35,7 +49,8 @@ struct Summary {
   Value metadata;
   std::optional<std::string> inference;  // The key of the weights to use for inference.
   std::optional<StepRecord> record;
-  bool exposes_files = false;  // See format/exposure.h.
+  bool exposes_files = false;           // See format/exposure.h.
+  std::optional<NonFinite> non_finite;  // Nothing unless parameters were searched.
 };
 
 }  // namespace torchcairn

@@ -101,6 +101,7 @@ struct Node {
 // Facts about a live tensor. None of this is stored.
 struct TensorTraits {
   bool buffer = false;       // May differ between replicas; the lowest rank's counts.
+  bool parameter = false;    // Trained, or a module's parameter. A save looks for NaN in it.
   bool steady = false;       // Changes only in an optimizer step.
   bool frozen = false;       // Probably the same in the next save.
   bool unallocated = false;  // On the meta device, or lazy.

@@ -184,14 +184,21 @@ void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries)
   }
 }
 
-std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
-                                                         const std::vector<KeyEntry>& entries) {
-  std::vector<std::optional<std::string_view>> keys(graph.tensors.size());
-  for (const KeyEntry& entry : entries) {
+KeyIndex::KeyIndex(const Graph& graph, const WalkOptions& options) {
+  const auto walk = std::make_shared<Walk>();
+  walk->entries = walk_keys(graph, options);
+  walk->first_keys.resize(graph.tensors.size());
+  std::vector<bool> is_reached(graph.tensors.size());
+  for (const KeyEntry& entry : walk->entries) {
     const TensorId tensor = graph.nodes[entry.node].tensor;
-    if (tensor != kNoId && !keys[tensor]) keys[tensor] = entry.key;
+    if (tensor == kNoId || is_reached[tensor]) continue;
+    is_reached[tensor] = true;
+    walk->first_keys[tensor] = entry.key;
   }
-  return keys;
+  for (TensorId tensor = 0; tensor < is_reached.size(); ++tensor) {
+    if (is_reached[tensor]) walk->tensors.push_back(tensor);
+  }
+  walk_ = walk;
 }
 
 void erase_met_prefixes(std::set<std::string_view>& prefixes,

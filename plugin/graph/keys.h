@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <ranges>
 #include <set>
@@ -69,9 +70,26 @@ bool same_leaf(const Graph& graph, NodeId a, NodeId b);
 // Throws InvalidArgumentError if two different leaves have one key.
 void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries);
 
-// The first key of each tensor; nothing for one that no entry reaches.
-std::vector<std::optional<std::string_view>> tensor_keys(const Graph& graph,
-                                                         const std::vector<KeyEntry>& entries);
+// The result of one walk. It never changes, and copies share it, so a view of a key stays valid for
+// as long as any copy lives.
+class KeyIndex {
+ public:
+  explicit KeyIndex(const Graph& graph, const WalkOptions& options = {});
+
+  const std::vector<KeyEntry>& entries() const { return walk_->entries; }
+  // The tensors that some key reaches, in order.
+  const std::vector<TensorId>& tensors() const { return walk_->tensors; }
+  // The tensor's first key. Empty if none reaches it.
+  std::string_view key_of(TensorId tensor) const { return walk_->first_keys.at(tensor); }
+
+ private:
+  struct Walk {
+    std::vector<KeyEntry> entries;
+    std::vector<TensorId> tensors;
+    std::vector<std::string_view> first_keys;
+  };
+  std::shared_ptr<const Walk> walk_;
+};
 
 // Takes the prefixes that have an entry under them out of `prefixes`.
 void erase_met_prefixes(std::set<std::string_view>& prefixes, const std::vector<KeyEntry>& entries);

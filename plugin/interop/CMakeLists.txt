@@ -1,4 +1,5 @@
 target_sources(torchcairn_core PRIVATE
+  address.cc
   file_source.cc
   find.cc
   foreign_source.cc

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "checkpoint/source.h"
+#include "interop/address.h"
 #include "interop/find.h"
-#include "manager/step_choice.h"
 
 namespace torchcairn {
 

@@ -9,11 +9,14 @@
 namespace torchcairn {
 namespace {
 
+// A copy on a failing disk is as bad as a damaged one.
 bool passes_checksums(const std::function<void()>& read) {
   try {
     read();
     return true;
   } catch (const CorruptionError&) {
+    return false;
+  } catch (const StorageError&) {
     return false;
   }
 }
@@ -70,7 +73,8 @@ Holdings find_holdings(const Location& directory, const std::function<bool(uint3
     const auto info = wanted(file) ? (directory / files[file].name).stat() : std::nullopt;
     if (!info) continue;
     present.push_back(file);
-    if (info->size != files[file].size) {
+    if (info->size != files[file].size ||
+        !passes_checksums([&] { (directory / files[file].name).open(); })) {
       damaged.insert(file);
     } else if (scrutiny == Scrutiny::kContents && file < table.files.size()) {
       to_read.insert(file);
@@ -91,20 +95,6 @@ Holdings find_holdings(const Location& directory, const std::function<bool(uint3
     }
   }
   return found;
-}
-
-std::shared_ptr<Source> source_that_asks(const Location& directory,
-                                         std::weak_ptr<std::set<uint32_t>> wishes) {
-  const auto ask = [directory, wishes = std::move(wishes)](const std::vector<DataFile>& files,
-                                                           const std::set<uint32_t>& needed) {
-    const auto wanted = wishes.lock();
-    if (!wanted) return;
-    std::ranges::copy_if(needed, std::inserter(*wanted, wanted->end()),
-                         [&](uint32_t file) { return !(directory / files[file].name).stat(); });
-    if (!wanted->empty())
-      throw CorruptionError((directory / files[*wanted->begin()].name).quoted() + " is missing");
-  };
-  return std::make_shared<NativeSource>(directory, ask);
 }
 
 }  // namespace torchcairn

@@ -29,9 +29,4 @@ struct Holdings {
 Holdings find_holdings(const Location& directory, const std::function<bool(uint32_t)>& wanted,
                        Scrutiny scrutiny, const IoOptions& io);
 
-// Opens it. While `wishes` lives, a read that needs files from other nodes adds all of them to it,
-// and throws CorruptionError.
-std::shared_ptr<Source> source_that_asks(const Location& directory,
-                                         std::weak_ptr<std::set<uint32_t>> wishes);
-
 }  // namespace torchcairn

@@ -5,14 +5,10 @@
 namespace torchcairn {
 namespace {
 
-constexpr std::string_view kRollCall = "here.";
-
-int lowest_rank_in(const Location& directory, const std::string& prefix, int own) {
+int lowest_rank_in(const Location& roll, int own) {
   int64_t lowest = own;
-  for (const std::string& name : directory.fs().names(directory.path())) {
-    if (name.starts_with(prefix))
-      lowest = std::min(lowest, parse_int(name.substr(prefix.size())).value_or(own));
-  }
+  for (const std::string& name : roll.fs().names(roll.path()))
+    lowest = std::min(lowest, parse_int(name).value_or(own));
   return static_cast<int>(lowest);
 }
 
@@ -20,18 +16,17 @@ int lowest_rank_in(const Location& directory, const std::string& prefix, int own
 
 // Each rank leaves a file, and looks for those of the others.
 NodeMap NodeMap::discover(GroupOperation& operation, const Location& directory) {
-  const auto draw = [] { return Value(formatted("{}{}.", kRollCall, random_hex(16))); };
-  const std::string prefix = operation.from_first(Round::kMore, draw).as_string();
+  const auto draw = [] { return Value("here." + random_hex(16)); };
+  const Location roll = directory / operation.from_first(Round::kMore, draw).as_string();
   operation.all(Round::kMore, [&] {
-    make_directories(directory);
-    write_file(directory / formatted("{}{}", prefix, operation.rank()), "");
+    make_directories(roll);
+    write_file(roll / std::to_string(operation.rank()), "");
   });
   Value::List found;
   const auto firsts = operation.exchange<Value, Value>(
-      Round::kMore,
-      {.offer = [&] { return Value(lowest_rank_in(directory, prefix, operation.rank())); },
-       .take = [&](int, Value first) { found.push_back(std::move(first)); },
-       .decide = [&] { return Value::list(std::move(found)); }});
+      Round::kMore, {.offer = [&] { return Value(lowest_rank_in(roll, operation.rank())); },
+                     .take = [&](int, Value first) { found.push_back(std::move(first)); },
+                     .decide = [&] { return Value::list(std::move(found)); }});
 
   NodeMap map;
   for (const Value& first : firsts.as_list()) {
@@ -41,10 +36,7 @@ NodeMap NodeMap::discover(GroupOperation& operation, const Location& directory) 
     map.ranks_[map.nodes_.back()].push_back(rank);
   }
   operation.all(Round::kMore, [&] {
-    if (!map.is_first(operation.rank())) return;
-    for (const std::string& name : directory.fs().names(directory.path())) {
-      if (name.starts_with(kRollCall)) directory.fs().remove((directory / name).path());
-    }
+    if (map.is_first(operation.rank())) remove_tree(roll);
   });
   return map;
 }

@@ -62,7 +62,7 @@ void Shelf::hold(const std::string& name) {
 
 void Shelf::release(const std::string& name) {
   std::unique_lock lock(mutex_);
-  held_.erase(name);
+  held_.extract(name);
   lock.unlock();
   sweep();
 }

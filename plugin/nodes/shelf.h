@@ -25,7 +25,7 @@ class Shelf {
   void keep_only(std::set<std::string> names);
   void sweep();
 
-  // It stays in any case, until it is released.
+  // It stays in any case, until each hold is released.
   void hold(const std::string& name);
   void release(const std::string& name);
 
@@ -35,7 +35,7 @@ class Shelf {
   std::mutex mutex_;
   std::set<std::string> present_;
   std::set<std::string> kept_;
-  std::set<std::string> held_;
+  std::multiset<std::string> held_;
 };
 
 }  // namespace torchcairn

@@ -2,11 +2,11 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "checkpoint/native_source.h"
 #include "engine/scratch.h"
 #include "format/manifest.h"
 #include "format/names.h"
 #include "format/save_audience.h"
-#include "layout/sharding.h"
 
 namespace torchcairn {
 namespace {
@@ -19,14 +19,21 @@ std::string name_under(const std::string& save_id, const std::string& name) {
   return save_id + name.substr(save_id.size());
 }
 
-// Pending keys are read when a child is attached, and by then no other rank is there to help.
-void ask_for_unread(const Restored& restored, const IoOptions& io) {
-  const std::vector<TensorSpec>& tensors = restored.source->graph_by_rank().tensors;
-  std::vector<ReadRequest> requests;
-  for (TensorId tensor = 0; tensor < tensors.size(); ++tensor)
-    requests.push_back({tensor, "", nullptr, whole_blocks(tensors[tensor].shape)});
-  for (const TensorRead& read : restored.reads) requests[read.saved].blocks.clear();
-  Failure::of([&] { restored.source->prepare(requests, io); });
+// What cannot be read is left out, for another node to send.
+void link_tree(const Location& from, const Location& to) {
+  make_directories(to);
+  std::vector<FileInfo> entries;
+  Failure::of([&] { entries = from.list(); });
+  for (const FileInfo& entry : entries) {
+    const Location original = from / entry.name;
+    const Location twin = to / entry.name;
+    if (entry.is_directory) {
+      link_tree(original, twin);
+    } else if (!to.fs().link(original.path(), twin.path()) &&
+               !Failure::of([&] { stream_file(*original.open(), [](auto) {}); })) {
+      copy_file(original, limited_to(twin, audience_of(original)));
+    }
+  }
 }
 
 void copy_files(const Location& from, const Location& to, const std::string& save_id,
@@ -135,7 +142,8 @@ bool SpreadCheckpoint::survey(GroupOperation& operation, Scrutiny scrutiny) {
   if (!verdict.as_bool()) return false;
   operation.all(Round::kMore, [&] {
     for (const Location& file : own.damaged) {
-      log_warning(formatted("dropping this node's copy {}, which is damaged", file.quoted()));
+      log_warning(formatted("passing over the copy of {} below {}, which is damaged or unreadable",
+                            quote(file.name()), nodes_.directory.quoted()));
       file.fs().remove(file.path());
     }
   });
@@ -149,7 +157,7 @@ int SpreadCheckpoint::choose_reader(uint32_t file) {
   return nodes_.map.rank_on(node, files_by_node_[node]++);
 }
 
-bool SpreadCheckpoint::fetch(GroupOperation& operation, const std::set<uint32_t>& wanted) {
+void SpreadCheckpoint::fetch(GroupOperation& operation, const std::function<ReadPlan()>& needs) {
   Shipments batch;
   std::set<std::pair<int, uint32_t>> arriving;
   const auto take = [&](int rank, const Value& files) {
@@ -165,19 +173,17 @@ bool SpreadCheckpoint::fetch(GroupOperation& operation, const std::set<uint32_t>
     }
   };
   const auto is_any = operation.exchange<Value, Value>(
-      Round::kMore, {.offer = [&] { return Value::list_of(wanted); },
-                     .take = take,
-                     .decide = [&] { return !batch.empty(); }});
-  if (!is_any.as_bool()) return false;
+      Round::kMore,
+      {.offer = [&] { return Value::list_of(NativeSource(directory_).files_for(needs())); },
+       .take = take,
+       .decide = [&] { return !batch.empty(); }});
+  if (!is_any.as_bool()) return;
   deliver_files(operation, nodes_.transport, directory_, [&] { return std::exchange(batch, {}); });
   for (const auto& [node, file] : arriving) holders_[file].push_back(node);
-  return true;
 }
 
-// Only the match tells which files a rank needs. So an attempt that lacks some ends before it has
-// changed anything, and the next starts once they are here.
 std::optional<Restored> SpreadCheckpoint::restore(const std::function<const LiveState&()>& describe,
-                                                  const RestoreRequest& request) {
+                                                  RestoreRequest request) {
   const auto together = [&](const std::function<bool(GroupOperation&)>& work) {
     GroupOperation operation(request.options.group, "fetching of " + directory_.name(),
                              request.options.timeout);
@@ -188,33 +194,34 @@ std::optional<Restored> SpreadCheckpoint::restore(const std::function<const Live
   if (!together([&](GroupOperation& it) { return survey(it, Scrutiny::kSizes); }))
     return std::nullopt;
 
-  const auto wanted = std::make_shared<std::set<uint32_t>>();
-  const auto open = [&] { return source_that_asks(directory_, wanted); };
-  for (bool has_read_all = false;; wanted->clear()) {
-    try {
-      Restored restored = restore_state(open, describe, request);
-      if (!restored.status.pending.empty()) ask_for_unread(restored, request.options.io);
-      together([&](GroupOperation& it) { return fetch(it, *wanted); });
-      return restored;
-    } catch (const CorruptionError&) {
-      const auto mend = [&](GroupOperation& it) {
-        return fetch(it, *wanted) ||
-               (!std::exchange(has_read_all, true) && survey(it, Scrutiny::kContents));
-      };
-      if (!together(mend)) throw;
-    }
+  request.fetch = std::bind_front(&SpreadCheckpoint::fetch, this);
+  const auto attempt = [&] {
+    return restore_state([&] { return std::make_shared<NativeSource>(directory_); }, describe,
+                         request);
+  };
+  try {
+    return attempt();
+  } catch (const CheckpointError& error) {
+    const bool may_be_a_bad_copy =
+        error.kind() == ErrorKind::kCorruption || error.kind() == ErrorKind::kStorage;
+    if (!may_be_a_bad_copy || !together([&](GroupOperation& it) { return is_sound(it); })) throw;
   }
+  try {
+    return attempt();
+  } catch (const CorruptionError&) {
+    // The match itself reads tensors that are tied or that overlap, before anything is fetched.
+    together([&](GroupOperation& it) {
+      fetch(it, [&] { return ReadPlan::of_everything(NativeSource(directory_).graph_by_rank()); });
+      return true;
+    });
+  }
+  return attempt();
 }
 
-void SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation operation) {
-  const bool is_whole = survey(operation, Scrutiny::kContents);
+bool SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation& operation) {
   std::string save_id;
   std::vector<Value::List> shares(operation.size());
   const auto share_out = [&] {
-    if (!is_whole) {
-      throw CorruptionError(
-          formatted("some file of {} is missing or damaged on every node", directory_.quoted()));
-    }
     for (uint32_t file = 0; file < files_.size(); ++file)
       shares[choose_reader(file)].emplace_back(files_[file].name);
     return Value(save_id = target.begin());
@@ -227,8 +234,8 @@ void SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation operation) {
   save_id = orders.as_list().at(0).as_string();
 
   const auto copy = [&] {
-    target.before_writing();
     try {
+      target.before_writing();
       copy_files(directory_, directory_of_save(target.directory_for(save_id), save_id), save_id,
                  orders.as_list().at(1).as_list(), nodes_.io);
     } catch (const NotFoundError&) {
@@ -243,8 +250,33 @@ void SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation operation) {
     for (DataFile& file : manifest.table.files) file.name = name_under(save_id, file.name);
     return target.commit(manifest, operation.size());
   };
-  if (operation.exchange<Value, Value>(Round::kLast, {.offer = copy, .decide = commit}).as_bool())
-    target.follow_up(std::move(operation));
+  return operation.exchange<Value, Value>(Round::kLast, {.offer = copy, .decide = commit})
+      .as_bool();
+}
+
+std::optional<Restored> restore_from_nodes(const Nodes& nodes, const std::string& name,
+                                           const std::function<const LiveState&()>& describe,
+                                           const RestoreRequest& request) {
+  const auto operation = [&] {
+    return GroupOperation(request.options.group, "reading of " + name, request.options.timeout);
+  };
+  GroupOperation linking = operation();
+  const bool acts_for_node = nodes.map.is_first(linking.rank());
+  const auto draw = [&] { return formatted("{}.reading-{}", name, random_hex(8)); };
+  const Location links = nodes.directory / linking.from_first(Round::kMore, draw).as_string();
+  std::optional<Restored> restored;
+  const std::optional<Failure> failure = Failure::of([&] {
+    linking.all(Round::kLast, [&] {
+      if (acts_for_node) link_tree(nodes.directory / name, links);
+    });
+    restored = SpreadCheckpoint(nodes, links.name()).restore(describe, request);
+    // A child that is attached later still reads from it.
+    if (restored)
+      operation().all(Round::kLast, [&] { Failure::of([&] { restored->source->hold(); }); });
+  });
+  if (acts_for_node) Failure::of([&] { remove_tree(links); });
+  if (failure) failure->raise();
+  return restored;
 }
 
 }  // namespace torchcairn

@@ -30,24 +30,23 @@ class SpreadCheckpoint {
   // on all. Only rank 0 has the manifest.
   void replicate(GroupOperation& operation, const Manifest* manifest, int copies);
 
-  // Each node fetches the files that its ranks need and lack, and keeps them. A damaged copy is
-  // replaced. Returns nothing, and changes no live state, if some file is on no node. Throws as
-  // restore_state() does.
-  std::optional<Restored> restore(const std::function<const LiveState&()>& describe,
-                                  const RestoreRequest& request);
+  // Reads every copy, and drops the damaged ones. Says whether each file has a sound one.
+  bool is_sound(GroupOperation& operation) { return survey(operation, Scrutiny::kContents); }
+  // After that: copies each file to `target`, and commits it there under that one's own id, in a
+  // last round. Says whether the target has more to do.
+  bool copy_to(SaveTarget& target, GroupOperation& operation);
 
-  // Copies one sound copy of each file to `target`, and commits it there under that one's own id.
-  // Throws CorruptionError if some file has none.
-  void copy_to(SaveTarget& target, GroupOperation operation);
+  // Each node fetches the files that its ranks need and lack, or have damaged. See
+  // restore_from_nodes().
+  std::optional<Restored> restore(const std::function<const LiveState&()>& describe,
+                                  RestoreRequest request);
 
  private:
-  // Finds out who holds what, and says whether that is all. Only then does it drop damaged copies,
-  // so that a step that is beyond repair fails in the same way at each restart.
+  // Finds out who holds what, and says whether that is all. Only then does it drop damaged copies.
   bool survey(GroupOperation& operation, Scrutiny scrutiny);
   bool share_manifest(GroupOperation& operation);
   Shipments pass_manifest_on(std::vector<bool>& has_it, uint64_t size) const;
-  // Says whether any rank wanted anything.
-  bool fetch(GroupOperation& operation, const std::set<uint32_t>& wanted);
+  void fetch(GroupOperation& operation, const std::function<ReadPlan()>& needs);
   // One of the ranks that can read `file`, on the node that has had the least to do.
   int choose_reader(uint32_t file);
 
@@ -59,5 +58,12 @@ class SpreadCheckpoint {
   std::map<int, uint64_t> bytes_by_node_;
   std::map<int, size_t> files_by_node_;
 };
+
+// It works in a directory of links beside the checkpoint, which therefore neither changes nor can
+// be pruned away. Returns nothing, and changes no live state, if some file is on no node. Throws as
+// restore_state() does.
+std::optional<Restored> restore_from_nodes(const Nodes& nodes, const std::string& name,
+                                           const std::function<const LiveState&()>& describe,
+                                           const RestoreRequest& request);
 
 }  // namespace torchcairn

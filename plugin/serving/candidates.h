@@ -1,13 +1,14 @@
-// Which checkpoints a follower would rather serve than the one that it has.
+// Which checkpoints a follower would rather serve than the one that it has: those that a new
+// follower would try first.
 #pragma once
 
-#include "manager/history.h"
+#include "run/history.h"
 
 namespace torchcairn {
 
 struct Candidate {
   Location location;
-  HistoryEntry entry;
+  Step entry;  // With a failure if it is not to be served.
 };
 
 // For one thread at a time.
@@ -16,15 +17,16 @@ class Candidates {
   Candidates(Location run, bool wants_best) : run_(std::move(run)), wants_best_(wants_best) {}
 
   // The most wanted first. Throws if the run cannot be listed.
-  std::vector<Candidate> find(const std::optional<HistoryEntry>& served);
+  std::vector<Candidate> find(const std::optional<Step>& served);
 
  private:
-  std::vector<const HistoryEntry*> in_order() const;
-  bool may_replace(const HistoryEntry& entry, const HistoryEntry& served) const;
+  std::vector<const Step*> in_order() const;
+  std::vector<Candidate> before(const std::optional<Step>& served) const;
 
   Location run_;
   bool wants_best_;
   History history_;
+  bool has_looked_ = false;
 };
 
 }  // namespace torchcairn

@@ -131,6 +131,8 @@ std::optional<size_t> FollowerCore::next() {
 Restored FollowerCore::read(const std::function<const LiveState&()>& describe,
                             RestoreRequest& request) {
   Candidate& candidate = untried_.at(0);
+  if (const auto& failure = candidate.entry.failure)
+    throw_error(failure->kind(), std::string(failure->message()));
   const auto open = [&] {
     const auto source = std::make_shared<NativeSource>(candidate.location);
     candidate.entry.summary = source->summary();
@@ -151,6 +153,8 @@ bool FollowerCore::finish(const std::exception_ptr& failure) {
     const Failure cause = Failure::of([&] { std::rethrow_exception(failure); }).value();
     if (cause.kind == ErrorKind::kCancelled) std::rethrow_exception(failure);
     refuse(candidate, CheckpointError(cause.message, cause.kind));
+    // The run has moved on, and the steps before this one are no reason to go back.
+    if (cause.kind == ErrorKind::kReplaced || cause.kind == ErrorKind::kNotFound) untried_.clear();
     return false;
   }
   switchboard_.switch_to({spare_, candidate.entry.position.step});

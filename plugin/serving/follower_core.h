@@ -60,7 +60,7 @@ class FollowerCore {
   int process_;
 
   Candidates candidates_;
-  std::optional<HistoryEntry> served_;
+  std::optional<Step> served_;
   std::array<KnownWeights, 2> known_;
   std::map<std::string, Refusal> refusals_;  // By commit.
   std::string listing_failure_;

@@ -25,13 +25,12 @@ class ChangedTensors final : public Source {
   ChangedTensors(std::shared_ptr<NativeSource> source, const LiveState& model, KnownWeights& own,
                  const KnownWeights& twin)
       : source_(std::move(source)), own_(own), twin_(twin) {
-    const std::vector<KeyEntry> entries = walk_keys(model.graph, {.choose_rank = own_rank});
-    const auto keys = tensor_keys(model.graph, entries);
-    for (TensorId id = 0; id < keys.size(); ++id) {
+    const KeyIndex keys(model.graph, {.choose_rank = own_rank});
+    for (const TensorId id : keys.tensors()) {
       const LiveTensor& tensor = model.tensors[id];
       const bool is_whole = tensor.blocks() == whole_blocks(model.graph.tensors[id].shape);
-      if (keys[id] && is_whole && tensor.array->address() != nullptr)
-        live_[tensor.array.get()] = {std::string(keys[id].value_or("")), tensor.array};
+      if (is_whole && tensor.array->address() != nullptr)
+        live_[tensor.array.get()] = {std::string(keys.key_of(id)), tensor.array};
     }
   }
 

@@ -126,7 +126,7 @@ def public_ops_and_methods():
 
 def test_the_serialized_models_call_every_public_op_and_method():
     code = ""
-    for model in STORED.parent.glob("format_*/model.pt"):
+    for model in STORED.parent.glob("*/model.pt"):
         with zipfile.ZipFile(model) as archive:
             sources = [name for name in archive.namelist() if name.endswith(".py")]
             code += "".join(archive.read(name).decode() for name in sources)

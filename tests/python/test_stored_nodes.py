@@ -26,9 +26,10 @@ def open_only(_rank):
     """A node's folder is named after the main directory's path, which differs in every test."""
 
 
-def resume_and_close(rank):
+def resume_and_persist(rank):
     with rank.manager:
-        return rank.restore()
+        rank.manager.save(step := rank.restore())
+        return step
 
 
 def test_a_rolled_back_run_resumes_from_the_nodes_that_are_left(tmp_path):
@@ -37,7 +38,7 @@ def test_a_rolled_back_run_resumes_from_the_nodes_that_are_left(tmp_path):
     for node in "ac":
         shutil.copytree(STORED / node, *(tmp_path / node).glob("run-*"), dirs_exist_ok=True)
 
-    assert run_job(tmp_path, "ca", resume_and_close) == [150, 150]
+    assert run_job(tmp_path, "ca", resume_and_persist) == [150, 150]
     assert tc.Manager(tmp_path / "run", {}, read_only=True).steps() == [100, 150]
 
 

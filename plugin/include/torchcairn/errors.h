@@ -26,6 +26,7 @@ enum class ErrorKind : uint8_t {
   kInvalidArgument,
   kGroup,
   kCancelled,
+  kDivergence,
 };
 
 class TORCHCAIRN_API CheckpointError : public std::runtime_error {
@@ -74,6 +75,8 @@ using InvalidArgumentError = ErrorOfKind<ErrorKind::kInvalidArgument>;
 using GroupError = ErrorOfKind<ErrorKind::kGroup>;
 // The operation was interrupted.
 using CancelledError = ErrorOfKind<ErrorKind::kCancelled>;
+// The step to resume from has NaN or infinity in a parameter that was finite before.
+using DivergenceError = ErrorOfKind<ErrorKind::kDivergence>;
 
 // Throws the class that stands for `kind`.
 [[noreturn]] TORCHCAIRN_API void throw_error(ErrorKind kind, const std::string& message);

@@ -30,9 +30,10 @@ class TORCHCAIRN_API Manager {
  public:
   class Epochs;
 
-  // Without a directory it takes one from TORCHCAIRN_ROOT, or else saves and restores nothing.
+  // Without a directory it takes one from TORCHCAIRN_ROOT.
   Manager(std::optional<std::string> directory, State state, ManagerOptions options = {});
-  // Closes it, but can only log a failure.
+  // Closes it, but can only log a failure. It does not touch a state from set_state(), whose
+  // objects may be gone by then.
   ~Manager();
   Manager(const Manager&) = delete;
   Manager& operator=(const Manager&) = delete;
@@ -45,7 +46,7 @@ class TORCHCAIRN_API Manager {
   // Of the last restore. A later one leaves what this refers to as it is.
   const Status& status() const;
 
-  // Each says whether it saved.
+  // Each says whether it saved. Metrics for the step that was last saved are added to it.
   bool save(int64_t step, const Metrics& metrics = {}, const StepOptions& options = {});
   // A point inside an epoch. Without `force`, it is saved only by every_seconds or on a signal.
   bool save_recovery(int64_t epoch, int64_t batch, bool force = true);
@@ -56,7 +57,9 @@ class TORCHCAIRN_API Manager {
   // first and saves after each. Loops that nest or follow each other need different names.
   Epochs epochs(std::optional<int64_t> count, const std::string& name = "epoch");
 
-  // Whether a signal has come and been answered with a checkpoint. The same on all ranks.
+  // Whether a signal has come and been answered with a checkpoint. The same on all ranks. If the
+  // program never asks, the end of epochs() or close() then exits with 128 plus the signal's
+  // number.
   bool should_stop() const;
   // The point that the run resumed from, until that epoch is over.
   std::optional<Recovery> recovery() const;
@@ -66,6 +69,8 @@ class TORCHCAIRN_API Manager {
   std::optional<int64_t> latest_step() const;
   std::optional<int64_t> best_step() const;
   std::optional<double> best_metric() const;
+  // The latest whose parameters have not turned to NaN or infinity.
+  std::optional<int64_t> last_finite_step() const;
   // The step's checkpoint. Throws NotFoundError.
   std::string path(int64_t step) const;
   std::optional<std::string> directory() const;
@@ -75,8 +80,8 @@ class TORCHCAIRN_API Manager {
   // Returns when the save in flight is durable, the steps that are on their way from the nodes are
   // in the main directory, and old steps are pruned.
   void wait();
-  // Waits, and takes no more saves. With a node directory, it copies the newest step to the main
-  // one, so all ranks must call it.
+  // Saves the last step if it was not due and the state has not changed since, copies the newest
+  // from the nodes, and waits. It takes no more saves. All ranks must call it.
   void close();
 
  private:
@@ -84,14 +89,20 @@ class TORCHCAIRN_API Manager {
   std::optional<int64_t> restore_in_turn(std::optional<int64_t> step, RestoreOptions options);
   bool save_if(bool due, const Metrics& metrics = {}, const SaveOptions& extras = {});
   void prepare(bool is_complete);
+  void close_with(bool may_use_state);
+  void leave_if_preempted();
 
   std::unique_ptr<ManagerCore> core_;
   State state_;
+  bool has_later_state_ = false;
+  // Of the last call of save().
+  Metrics offered_metrics_;
+  SaveOptions offered_extras_;
   RestoreOptions restore_options_;
   std::list<Status> statuses_ = {Status()};  // Each that differs from the one before.
 };
 
-// An epoch that is left by break or by an exception is not finished, and is not saved.
+// An epoch that is left by an exception, or by break without a report(), is not finished.
 class TORCHCAIRN_API Manager::Epochs {
  public:
   class Iterator {

@@ -12,7 +12,8 @@ struct ManagerOptions {
   std::optional<int64_t> keep_last{};
   std::optional<int64_t> keep_period{};  // Multiples of it.
   std::optional<int64_t> keep_best{};    // By `metric`.
-  // Each that is left out is what the run has ranked by so far. In a new run, the lowest is best.
+  // Each that is left out is what the run has ranked by so far. A new run needs `mode`, unless the
+  // metric's name says loss, error or perplexity.
   std::string metric{};
   std::optional<MetricMode> mode{};
 
@@ -41,6 +42,9 @@ struct ManagerOptions {
   std::optional<int64_t> persist_every{};
   // Carries the copies. Without one they pass through the group's store, which is slow.
   std::shared_ptr<Transport> transport{};
+
+  // Lets a manager that has no directory, and finds none in the environment, save nothing.
+  bool optional = false;
 };
 
 // What a warm start found in the other run's checkpoint, beside the weights.

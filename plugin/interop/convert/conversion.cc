@@ -104,16 +104,15 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
 
   Graph& graph = state_.graph = choose_part();
   const std::vector<TensorId> saved = drop_unreachable(graph);
-  const std::vector<KeyEntry> entries = walk_keys(graph);
-  check_keys_differ(graph, entries);
-  const auto keys = tensor_keys(graph, entries);
+  const KeyIndex keys(graph);
+  check_keys_differ(graph, keys.entries());
   std::vector<bool> is_part(saved.size());  // Those have to agree with their outline.
-  for (const KeyEntry& entry : entries) {
+  for (const KeyEntry& entry : keys.entries()) {
     const TensorId tensor = graph.nodes[entry.node].tensor;
     if (entry.is_part && tensor != kNoId) is_part[tensor] = true;
   }
   for (TensorId tensor = 0; tensor < saved.size(); ++tensor) {
-    const std::string key(keys[tensor].value_or(""));
+    const std::string key(keys.key_of(tensor));
     const DType stored_dtype = graph.tensors[tensor].stored_dtype;
     TensorSpec& spec = graph.tensors[tensor];
     if (!is_part[tensor]) spec = target_spec(spec, options);

@@ -181,15 +181,13 @@ class ChunkedSource final : public ForeignSource {
   }
 
   void check_tiles(const LiveState& described, const std::vector<TensorId>& former) const {
-    const std::vector<KeyEntry> entries = walk_keys(graph_);
-    check_keys_differ(graph_, entries);
-    const auto keys = tensor_keys(graph_, entries);
+    const KeyIndex keys(graph_);
+    check_keys_differ(graph_, keys.entries());
     for (TensorId tensor = 0; tensor < tiles_.size(); ++tensor) {
       const TensorSpec& spec = graph_.tensors[tensor];
       const bool is_slice = described.tensors[former[tensor]].blocks() != whole_blocks(spec.shape);
       if (!spec.traits.unallocated && !is_slice) continue;
-      const std::string what =
-          formatted("{} in {}", key_text(keys[tensor].value_or("")), quote(path()));
+      const std::string what = formatted("{} in {}", key_text(keys.key_of(tensor)), quote(path()));
       if (is_slice) {
         throw UnsupportedError(what +
                                " is only one rank's slice of a tensor. Load each rank's file "

@@ -11,7 +11,7 @@ from torchcairn._api.restoring import restore_state
 from torchcairn._api.saving import save
 from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
-from torchcairn._native import classes, wire
+from torchcairn._native import classes
 from torchcairn._native.calls import StrPath, path_argument, run
 from torchcairn._native.constants import Form, Trait, TypeName
 from torchcairn._native.errors import InvalidArgumentError, NotFoundError
@@ -88,17 +88,21 @@ class Checkpoint:
         return os.fspath(path)
 
     def save(self, prefix: StrPath, **options: Any) -> str:
-        """Counts one up, saves to `<prefix>-<save_counter>`, and returns that path."""
+        """Counts one up, saves to `<prefix>-<save_counter>`, and returns that path.
+
+        If the prefix has a checkpoint with a higher number, counting goes on from there.
+        """
         return self._turns.take(lambda: self._save(os.fspath(prefix), options))
 
     def _save(self, prefix: str, options: dict[str, Any]) -> str:
         self._counted = True
-        self.save_counter += 1
+        before = self.save_counter
+        self.save_counter = max(before, _latest_number(prefix) or 0) + 1
         path = f"{prefix}-{self.save_counter}"
         try:
             save(path, self, **options)
         except BaseException:
-            self.save_counter -= 1
+            self.save_counter = before
             raise
         return path
 
@@ -139,8 +143,12 @@ class Checkpoint:
     @staticmethod
     def latest(prefix: StrPath) -> str | None:
         """The highest-numbered checkpoint that save(prefix) made, or None."""
-        path = wire.decode(run(classes.Source.latest_numbered, path_argument(prefix)))
-        return None if path is None else os.fsdecode(path)
+        number = _latest_number(prefix)
+        return None if number is None else f"{os.fsdecode(prefix)}-{number}"
+
+
+def _latest_number(prefix: StrPath) -> int | None:
+    return run(classes.Series.latest_number, path_argument(prefix))
 
 
 @register

@@ -7,10 +7,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, cast
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, run
+from torchcairn._native.constants import Closing
 from torchcairn._native.errors import CheckpointError
 
 
@@ -31,12 +32,15 @@ def close_early_at_exit(manager: _Closable) -> None:
     atexit.register(lambda: _close([reference()]))
 
 
-def is_unwinding() -> bool:
-    """Whether an error is under way or has ended the program, so that other ranks may be stuck."""
+def manner_of_closing() -> int:
+    """After an error, or at an exit whose code nobody knows, other ranks may be stuck."""
     error = sys.exc_info()[1]
-    if not threading.main_thread().is_alive():
+    is_exiting = not threading.main_thread().is_alive()
+    if is_exiting:
         error = error or getattr(sys, "last_value", None)
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+    if error is not None and not (isinstance(error, SystemExit) and not error.code):
+        return Closing.UNWINDING
+    return Closing.AT_EXIT if is_exiting else Closing.CLEAN
 
 
 def _finish_saves() -> bool:
@@ -58,6 +62,8 @@ def _close(managers: Iterable[_Closable | None]) -> None:
     for manager in list(filter(None, managers)):
         try:
             manager.close()
+        except SystemExit as leaving:  # An exit handler cannot raise it.
+            call(classes.Process.forbid_successful_exit, cast(int, leaving.code))
         except CheckpointError as error:
             if not has_failed:
                 call(classes.Process.log_lost_save, str(error))

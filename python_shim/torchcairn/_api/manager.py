@@ -1,11 +1,14 @@
-"""Manager. Its decisions are all made in plugin/manager/."""
+"""Manager. Its decisions are all made in plugin/training/ and plugin/run/."""
 
+import contextlib
 import functools
 import operator
 import os
+import signal
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, SupportsFloat
 
+import torch
 from typing_extensions import Self, Unpack
 
 from torchcairn._api import exiting, workers
@@ -26,7 +29,7 @@ from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
-from torchcairn._native.constants import LoopAction
+from torchcairn._native.constants import Closing, LoopAction, Need
 from torchcairn._native.errors import (
     CheckpointError,
     InvalidArgumentError,
@@ -42,9 +45,9 @@ Metrics = Mapping[str, SupportsFloat] | None
 class Manager:
     """Saves, prunes and resumes the steps of one run, each in `<directory>/<step>/`.
 
-    `state` is held live. Without a directory it takes one from TORCHCAIRN_ROOT, or else does
-    nothing. With torch.distributed initialised it is collective, unless `local` or `read_only`.
-    docs/guides/manager.md explains the options.
+    `state` is held live. Without a directory it takes one from TORCHCAIRN_ROOT. If that is
+    not set, an `optional` one does nothing. With torch.distributed initialised it is collective,
+    unless `local` or `read_only`. docs/guides/manager.md explains the options.
 
     With a `node_directory`, every step goes to `copies` of the nodes' own memories or disks, and
     the first at or past each multiple of `persist_every` goes on to `directory`.
@@ -76,6 +79,7 @@ class Manager:
         node_directory: StrPath | None = None,
         copies: int | None = None,
         persist_every: int | None = None,
+        optional: bool = False,
         metadata: object = None,
         assets: Assets = None,
         **options: Unpack[SaveOptions],
@@ -86,13 +90,16 @@ class Manager:
         self._metadata = metadata
         self._assets = assets
         self._restore_options: tuple[bool, MatchOptions] = True, {}
-        self._overlap = overlap
+        self._overlap, self._metric = overlap, metric
+        # The metrics, the metadata and the assets of the last call of save(), if it was not due.
+        self._offered: tuple[Metrics, object, Assets] = None, None, None
         check_names(options, SaveOptions)
         options = with_listed_exclusions(options)
         self._exclude = exclusions(options)
         # Only to keep it alive. torch.distributed does that for its own groups.
         self._group = group if isinstance(group := options.get("group"), StoreGroup) else None
         self._members = members_of(options, collective=not read_only)
+        signals = _signal_numbers(save_on_signals)
         arguments = call(
             classes.ManagerArguments,
             save_arguments(self._members, {**options, "overlap": overlap}),
@@ -104,7 +111,7 @@ class Manager:
             every_steps=every_steps,
             every_seconds=every_seconds,
             save_on_sigterm=save_on_sigterm,
-            save_on_signals=_signal_numbers(save_on_signals),
+            save_on_signals=signals,
             resume=resume,
             overwrite=overwrite,
             read_only=read_only,
@@ -113,7 +120,9 @@ class Manager:
             node_directory=node_directory,
             copies=copies,
             persist_every=persist_every,
+            optional=optional,
         )
+        workers.refuse_running_workers(signals + [signal.SIGTERM] * save_on_sigterm)
         place = None if directory is None else path_argument(directory)
         carrier = None
         if node_directory is not None and self._members.group and self._members.world_size > 1:
@@ -129,8 +138,9 @@ class Manager:
         )
         path = wire.decode(call(self._core.directory))
         self.directory: str | None = None if path is None else os.fsdecode(path)
-        workers.protect_from(call(self._core.signals))
-        (exiting.close_at_exit if node_directory is None else exiting.close_early_at_exit)(self)
+        self._signals = call(self._core.signals)
+        workers.protect_from(self._signals)
+        (exiting.close_at_exit if read_only else exiting.close_early_at_exit)(self)
         takes_snapshots = background and not read_only and path is not None
         self._preparation = (
             Preparation(self._core, state, self._exclude) if takes_snapshots else None
@@ -158,6 +168,10 @@ class Manager:
             with restore_arguments(alone, chosen) as arguments:
                 return run(self._core.restore, live, arguments, step)
 
+        if step is not None:
+            self._check_unsaved_step()
+            if run(self._core.unsaved_best_is_due):
+                self._save()
         wait_for_snapshots()
         found, live = with_state(
             restore,
@@ -183,27 +197,60 @@ class Manager:
     ) -> bool:
         """Saves `step` if it is due or `force` is set, and says whether it did.
 
-        Raises the failure of an earlier background save.
+        Metrics for the step that was last saved are added to it. Raises the failure of an earlier
+        background save.
         """
         number, force = operator.index(step), bool(force)
 
         def save_if_due() -> bool:
-            if not force and abs(number) < 2**63 and call(self._core.skip_step, number):
-                return False
-            is_due = run(self._core.step_is_due, step=number, force=force)
-            return is_due and self._save(metrics, metadata, assets)
+            self._offered = None, None, None
+            if self._is_due(number, metrics, force):
+                return self._save(metrics, metadata, assets)
+            self._offered = _kept(metrics), metadata, assets
+            return False
 
-        return self._turns.take(save_if_due)
+        has_saved = self._turns.take(save_if_due)
+        self._hand_on_signals()
+        return has_saved
+
+    def _is_due(self, step: int, metrics: Metrics, force: bool) -> bool:
+        """It reads a metric only if need be, since that waits for the device."""
+        has_metric = isinstance(metrics, Mapping) and metrics.get(self._metric or "") is not None
+        is_small = abs(step) < 2**63  # Otherwise step_is_due() names the argument.
+        need = call(self._core.offer_step, step, force, has_metric) if is_small else Need.CALL
+        if need == Need.NOTHING:
+            return False
+        is_due = functools.partial(run, self._core.step_is_due, step=step, has_metric=has_metric)
+        try:
+            numbers = _numbers(metrics) if need == Need.METRICS else {}
+        except InvalidArgumentError:
+            if is_due(force=True, has_metric=False, metrics={}):
+                return True  # The save tells all ranks.
+            raise
+        return is_due(force=force, metrics=numbers)
+
+    def _hand_on_signals(self) -> None:
+        if self._signals:
+            pythons_own = [
+                it for it in self._signals if signal.getsignal(it) is signal.default_int_handler
+            ]
+            call(self._core.hand_on_signals, pythons_own)
+
+    def _leave_if_preempted(self) -> None:
+        if (code := call(self._core.take_exit_code)) is not None:
+            raise SystemExit(code)
 
     def save_recovery(self, epoch: int, batch: int, *, force: bool = True) -> bool:
         """Saves a point inside an epoch. Without `force`, only by `every_seconds` or a signal."""
         epoch, batch, force = operator.index(epoch), operator.index(batch), bool(force)
-        return self._turns.take(
+        has_saved = self._turns.take(
             lambda: (
                 run(self._core.recovery_is_due, epoch=epoch, batch=batch, force=force)
                 and self._save()
             )
         )
+        self._hand_on_signals()
+        return has_saved
 
     def _save(
         self, metrics: Metrics = None, metadata: object = None, assets: Assets = None
@@ -256,6 +303,7 @@ class Manager:
         loop = call(classes.EpochLoop, self._core, count=limit, name=name)
 
         def next_action() -> int:
+            self._offered = None, None, None
             action = run(loop.next)
             if action == LoopAction.SAVE:
                 self._save()
@@ -269,10 +317,15 @@ class Manager:
                     yield call(loop.epoch)
         finally:
             run(loop.leave)
+        self._hand_on_signals()
+        self._leave_if_preempted()
 
     @property
     def should_stop(self) -> bool:
-        """Whether a signal has come and been answered with a checkpoint. The same on all ranks."""
+        """Whether a signal has come and been answered with a checkpoint. The same on all ranks.
+
+        If the program never asks, the end of epochs() or close() then raises SystemExit.
+        """
         return call(self._core.should_stop)
 
     @property
@@ -293,6 +346,10 @@ class Manager:
     def best_metric(self) -> float | None:
         return run(self._core.best_metric)
 
+    def last_finite_step(self) -> int | None:
+        """The latest whose parameters have not turned to NaN or infinity."""
+        return run(self._core.last_finite_step)
+
     def path(self, step: int | None) -> str:
         """The step's checkpoint, for load() and the like. It takes what best_step() returns."""
         if step is None:
@@ -309,9 +366,34 @@ class Manager:
         run(self._core.wait)
 
     def close(self) -> None:
-        """Waits, copies the newest step from the nodes if need be, and takes no more saves."""
+        """Saves the last step if it was not due, copies the newest from the nodes, and waits."""
+        closing = exiting.manner_of_closing()
         wait_for_snapshots()
-        run(self._core.close, exiting.is_unwinding())
+        try:
+            if closing != Closing.UNWINDING and not self._turns.is_interrupted():
+                self._turns.take(lambda: self._save_last_step(closing))
+        finally:
+            run(self._core.close, closing)
+        self._hand_on_signals()
+        if closing != Closing.UNWINDING:
+            self._leave_if_preempted()
+
+    def _save_last_step(self, closing: int) -> None:
+        self._check_unsaved_step()
+        if run(self._core.last_step_is_due, closing):
+            self._save(*self._offered)
+
+    def _check_unsaved_step(self) -> None:
+        if run(self._core.has_unsaved_step):
+            with contextlib.suppress(Exception):  # The core has heard of it, and logs it.
+                with_state(
+                    lambda live: run(self._core.check_unsaved_step, live),
+                    self.state,
+                    restoring=False,
+                    exclude=self._exclude,
+                    is_collective=True,
+                    is_check=True,
+                )
 
     def __repr__(self) -> str:
         """It waits for nothing, so it does not list the steps."""
@@ -331,11 +413,21 @@ def _signal_numbers(signals: int | Iterable[int]) -> list[int]:
         several = signals if isinstance(signals, Iterable) else [signals]
         if isinstance(signals, bool):
             raise TypeError
-        return [int(operator.index(signal)) for signal in several]
+        return [int(operator.index(it)) for it in several]
     except TypeError:
         raise InvalidArgumentError(
             f"save_on_signals takes one or more signals, such as signal.SIGUSR1, not {signals!r}"
         ) from None
+
+
+def _kept(metrics: Metrics) -> Metrics:
+    """A copy that holds no autograd graph, and does not wait for a device."""
+    if not isinstance(metrics, Mapping):
+        return metrics
+    return {
+        name: it.detach().clone() if isinstance(it, torch.Tensor) else it
+        for name, it in metrics.items()
+    }
 
 
 def _numbers(metrics: Metrics) -> dict[str, float]:

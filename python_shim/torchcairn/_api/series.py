@@ -1,4 +1,4 @@
-"""Checkpoints that another library names. The decisions are made in plugin/manager/series.h."""
+"""Checkpoints that another library names. The decisions are made in plugin/run/series.h."""
 
 import os
 from collections.abc import Callable, Iterable

@@ -37,5 +37,12 @@ class Turns:
             finally:
                 self._busy_in = None
 
+    def is_interrupted(self) -> bool:
+        """Whether take() would refuse. It waits for another thread's work."""
+        if self._busy_in not in (None, os.getpid()):
+            return True
+        with self._lock:
+            return self._busy_in is not None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Turns, (self._guarded,)

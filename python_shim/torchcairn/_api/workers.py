@@ -1,6 +1,6 @@
 """Keeps DataLoader workers alive when a cluster signals all processes of the job.
 
-plugin/manager/signals.h has the rule, and a forked child inherits it. But a DataLoader worker sets
+plugin/training/signals.h has the rule, and a forked child inherits it. But a DataLoader worker sets
 a SIGTERM handler of its own, and a spawned child inherits nothing. Neither PyTorch nor
 multiprocessing has a hook for that, so this wraps the functions that start them.
 """
@@ -21,7 +21,7 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from torchcairn._native import classes
-from torchcairn._native.calls import logger
+from torchcairn._native.errors import InvalidArgumentError
 
 
 @dataclass
@@ -46,7 +46,6 @@ def protect_from(signals: list[int]) -> None:
     _watch.signals, _watch.process = sorted({*_watch.signals, *new}), os.getpid()
     _wrap_worker_start()
     _wrap_spawning()
-    _move_running_workers()
 
 
 def _join_in_child(signals: list[int], process: int) -> _Watch:
@@ -96,18 +95,16 @@ def _wrap_spawning() -> None:
     multiprocessing.util.spawnv_passfds = _signals_held_back()(multiprocessing.util.spawnv_passfds)
 
 
-def _move_running_workers() -> None:
-    """It is too late to give them a handler, but they can leave the process group."""
-    if not multiprocessing.active_children():
+def refuse_running_workers(signals: list[int]) -> None:
+    """It is too late to give a handler to those that started before any manager caught `signals`."""
+    is_watched = _watch.process == os.getpid() and {*signals} <= {*_watch.signals}
+    if not signals or is_watched or not multiprocessing.active_children():
         return
+    gc.collect()  # A dropped iterator ends its workers.
     iterators = (it for it in gc.get_objects() if issubclass(type(it), _BaseDataLoaderIter))
-    pids = [w.pid for it in iterators for w in getattr(it, "_workers", ()) if w.is_alive()]
-    for pid in pids:
-        with contextlib.suppress(OSError):  # Only a forked child can be moved.
-            os.setpgid(pid, pid)
-    if pids:
-        logger.warning(
-            "DataLoader workers %s were started before the manager. If its signal reaches them, "
-            "training fails before it can save. Open the manager before iterating over the loader",
-            ", ".join(map(str, pids)),
+    if pids := [w.pid for it in iterators for w in getattr(it, "_workers", ()) if w.is_alive()]:
+        raise InvalidArgumentError(
+            f"DataLoader workers {', '.join(map(str, pids))} were started before the manager, so "
+            "its signal would end them before training could save. Open the manager before "
+            "iterating over the loader"
         )

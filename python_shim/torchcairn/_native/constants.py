@@ -55,6 +55,7 @@ class TensorTrait:
     """Bits for a tensor: TensorTraits in plugin/graph/graph.h."""
 
     BUFFER: int
+    PARAMETER: int
     STEADY: int  # It changes only in an optimizer step.
     FROZEN: int
     UNSHAPED: int
@@ -101,12 +102,30 @@ class Destination:
 
 @_from_native
 class LoopAction:
-    """What the epoch loop asks for: plugin/manager/epoch_loop.h."""
+    """What the epoch loop asks for: plugin/training/epoch_loop.h."""
 
     RESTORE: int
     SAVE: int
     RUN_EPOCH: int
     END: int
+
+
+@_from_native
+class Need:
+    """What a manager needs to answer a call of save(): plugin/training/manager_core.h."""
+
+    NOTHING: int
+    CALL: int
+    METRICS: int
+
+
+@_from_native
+class Closing:
+    """How a manager comes to be closed: plugin/training/manager_core.h."""
+
+    CLEAN: int
+    AT_EXIT: int
+    UNWINDING: int
 
 
 @_from_native

@@ -59,6 +59,10 @@ class CancelledError(CheckpointError):
     """Another rank was interrupted."""
 
 
+class DivergenceError(CheckpointError):
+    """The step to resume from has NaN or infinity in a parameter that was finite before."""
+
+
 _BY_NAME: dict[str, type[CheckpointError]] = {
     name: cls for name, cls in globals().items() if name.endswith("Error")
 }

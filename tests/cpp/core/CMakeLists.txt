@@ -18,7 +18,6 @@ add_cairn_test(core_test
     manager_test.cc
     run_model_test.cc
     nodes_test.cc
-    nodes_model_test.cc
     writers_test.cc
     threads_test.cc
     serving_test.cc

@@ -5,7 +5,7 @@
 #include "core/host_state.h"
 #include "format/exposure.h"
 #include "interop/convert/staging.h"
-#include "manager/manager_core.h"
+#include "training/manager_core.h"
 
 namespace torchcairn::test {
 namespace {
@@ -103,7 +103,8 @@ TEST(Rivals, AtAnyMomentOneWinsWholeAndTheOtherIsTold) {
       if (operations++ != moment) return;
       // As another process would: without waiting its turn among this one's saves.
       const auto rival = numbered_state(3);
-      write_and_commit(plan_save({"live://disk/x", rival->saving()}));
+      KnownPlans plans;
+      write_and_commit(plan_save({"live://disk/x", rival->saving()}, plans));
       operations = moment + 2;
     };
     try {
@@ -178,8 +179,7 @@ TEST(Pruning, APowerLossLeavesAStepToResumeAndNoHalfOfOne) {
     ASSERT_TRUE(again.restore(std::nullopt, state->restoring(), {}));
     resumed.insert(again.restored()->step);
     EXPECT_TRUE(*state == *numbered_state(again.restored()->step));
-    // Data whose marker was lost looks like a copy, and stays until its step is saved again.
-    if (again.step_is_due(20, false)) again.save(state->saving(), {}, {});
+    if (again.step_is_due(30, false)) again.save(state->saving(), {}, {});
     again.wait();
     EXPECT_EQ(left->list("live://disk/run").size(), 1);
   }
@@ -218,7 +218,7 @@ TEST(Pruning, AFailedOperationLeavesAStepToResumeAndTheNextSaveClearsUp) {
       ++operations;
     }
     disk->before = [](auto, auto&) {};
-    EXPECT_GE(resume_and_save(20, [] {}), failed ? 10 : 20);
+    EXPECT_GE(resume_and_save(30, [] {}), failed ? 10 : 20);
     EXPECT_EQ(disk->list("live://disk/run").size(), 1);
   }
   EXPECT_GT(failed_saves, 10);

@@ -48,6 +48,23 @@ class FragileFileSystem final : public FileSystem {
     return survivor;
   }
 
+  // Whoever holds this disk now sees the other's contents.
+  void become(const FragileFileSystem& other) {
+    const std::scoped_lock lock(mutex_);
+    names_ = other.names_;
+    sync_all();
+  }
+
+  // The contents of all files, by their paths.
+  std::map<std::string, std::string> files() {
+    const std::scoped_lock lock(mutex_);
+    std::map<std::string, std::string> all;
+    for (const auto& [name, inode] : names_) {
+      if (!inode->is_directory) all[root_ + name] = inode->data;
+    }
+    return all;
+  }
+
   // As if enough time had passed.
   void sync_all() {
     const std::scoped_lock lock(mutex_);

@@ -154,7 +154,8 @@ class Matched {
   }
 
   static std::string key_of(const Graph& graph, TensorId tensor, const WalkOptions& walk) {
-    return std::string(tensor_keys(graph, walk_keys(graph, walk)).at(tensor).value_or("?"));
+    const KeyIndex keys(graph, walk);
+    return std::ranges::count(keys.tensors(), tensor) > 0 ? std::string(keys.key_of(tensor)) : "?";
   }
 
   std::string text_of(const TensorRead& read) const {

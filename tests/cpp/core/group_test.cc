@@ -2,7 +2,7 @@
 #include "checkpoint/save_plan.h"
 #include "core/host_state.h"
 #include "format/commit.h"
-#include "manager/warm_start.h"
+#include "training/warm_start.h"
 
 namespace torchcairn::test {
 namespace {

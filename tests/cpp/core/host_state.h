@@ -46,6 +46,16 @@ class HostState {
     return elements;
   }
 
+  // A float32 parameter with these bits.
+  Elements& add_parameter(const std::string& key, const Elements& bits) {
+    Elements& elements = memory_.emplace_back(bits);
+    auto array = std::make_shared<HostArray>(reinterpret_cast<std::byte*>(elements.data()),
+                                             DType::kFloat32, Shape{std::ssize(bits)});
+    const TensorId tensor = state_.add_tensor({array}, {.parameter = true});
+    state_.graph.link(kRoot, key, state_.graph.add_tensor_node(tensor));
+    return elements;
+  }
+
   std::function<LiveState()> saving() const {
     return [this] { return state_; };
   }

@@ -25,8 +25,9 @@ TEST(Manager, AStepInFlightIsNotListedAndCostsNoOther) {
   save_step(run, 10);
   run.wait();
   std::shared_ptr<FragileFileSystem> at_the_kill;
-  disk->before = [&](std::string_view operation, const auto&) {
-    if (operation == "rename") at_the_kill = disk->after_power_loss(FragileFileSystem::Luck::kAll);
+  disk->before = [&](std::string_view operation, const std::string& path) {
+    if (operation == "rename" && path.ends_with(".pending"))
+      at_the_kill = disk->after_power_loss(FragileFileSystem::Luck::kAll);
   };
   save_step(run, 20);
   run.close();
@@ -35,19 +36,43 @@ TEST(Manager, AStepInFlightIsNotListedAndCostsNoOther) {
   EXPECT_THAT(run.history().steps(), ElementsAre(20));
 }
 
-TEST(Manager, AFailedDeletionIsLoggedAndTriedAgain) {
-  const auto disk = FragileFileSystem::mount("sticky");
-  Warnings warnings;
-  torchcairn::ManagerCore run("sticky://disk/run", {.keep_last = 1, .background = false});
-  save_step(run, 1);
-  disk->before = [](std::string_view operation, const std::string& path) {
-    if (operation == "remove" && path.ends_with("/1/manifest.pb")) throw StorageError("busy");
-  };
-  save_step(run, 2);
-  EXPECT_THAT(warnings.lines, ElementsAre("could not prune step 1: busy"));
-  disk->before = [](auto, auto&) {};
-  save_step(run, 3);
-  EXPECT_THAT(run.history().steps(), ElementsAre(3));
+TEST(Manager, AFailedDeletionIsLoggedAndFinishedByThisLifeOrTheNext) {
+  for (const std::string ending : {"manifest.pb", ".safetensors", ".dropped"}) {
+    for (const bool restarts : {false, true}) {
+      const auto disk = FragileFileSystem::mount("sticky");
+      Warnings warnings;
+      const ManagerOptions options{.keep_last = 1, .background = false};
+      std::optional<ManagerCore> run(std::in_place, "sticky://disk/run", options);
+      save_step(*run, 1);
+      disk->before = [&](std::string_view operation, const std::string& path) {
+        if ((operation == "remove" || operation == "rename") &&
+            path.find("/1/") != std::string::npos && path.ends_with(ending))
+          throw StorageError("busy");
+      };
+      save_step(*run, 2);
+      EXPECT_THAT(warnings.lines, ElementsAre("could not prune step 1: busy"));
+      disk->before = [](auto, auto&) {};
+      if (restarts) run.emplace("sticky://disk/run", options);
+      save_step(*run, 3);
+      EXPECT_THAT(disk->names("sticky://disk/run"), ElementsAre("3")) << ending << restarts;
+    }
+  }
+}
+
+TEST(Manager, ASaveAfterARollbackReadsNoMoreThanAnyOther) {
+  std::array<int, 2> operations{};
+  for (const bool rolls_back : {false, true}) {
+    const auto disk = FragileFileSystem::mount("long");
+    const Warnings warnings;
+    torchcairn::ManagerCore run("long://disk/run", {.background = false});
+    for (int32_t step = 1; step <= 150; ++step) {
+      if (step == 101 && rolls_back) restore_number(run, 1);
+      if (step == 150) disk->before = [&](auto, auto&) { ++operations.at(rolls_back); };
+      save_step(run, step);
+    }
+    EXPECT_LT(Location::resolve("long://disk/run/150/manifest.pb").open()->size(), 1000);
+  }
+  EXPECT_LT(operations[1], operations[0] + 20);
 }
 
 TEST(Manager, DoesNotFallBackFromAFailingDisk) {

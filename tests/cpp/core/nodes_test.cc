@@ -1,4 +1,4 @@
-// The node tier under failing and slow storage. nodes_model_test.cc has losses and rollbacks.
+// The node tier under failing and slow storage. run_model_test.cc has losses and rollbacks.
 #include <semaphore>
 
 #include "core/fragile_file_system.h"
@@ -7,9 +7,7 @@
 namespace torchcairn::test {
 namespace {
 
-using ::testing::Contains;
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 
 class NodeTierTest : public ::testing::Test {
  protected:
@@ -56,7 +54,7 @@ TEST_F(NodeTierTest, ASlowMainDirectoryHoldsUpOnlyTheSaveBeyondTheBacklog) {
     if (operation == "write" && path.ends_with(".safetensors") && !is_open) gate.acquire();
   };
   job("ab", {.persist_every = 10}, [&](NodeRank& it) {
-    for (int step = 1; step < 30; ++step) it.save(step);
+    for (int step = 10; step < 30; ++step) it.save(step);
     std::jthread opener([&] {
       if (it.rank != 0) return;
       EXPECT_LE(steps_on(nodes("a")[0]).size(), 4);
@@ -113,6 +111,8 @@ TEST_F(NodeTierTest, AFailedCopyIsRaisedOnceOnAllRanksAndTheNextStepMakesUpForIt
 TEST_F(NodeTierTest, ADamagedCopyNeverReachesTheMainDirectory) {
   for (const std::string damaged : {"a", "b", "ab"}) {
     job("ab", {.overwrite = true, .background = false, .persist_every = 10}, [&](NodeRank& it) {
+      it.save(0);
+      it.run.wait();
       it.save(1);
       for (const std::string& node : it.rank == 0 ? nodes(damaged) : nodes("")) {
         for (const FileInfo& file : steps_on(node).at(0).list()) {
@@ -124,12 +124,12 @@ TEST_F(NodeTierTest, ADamagedCopyNeverReachesTheMainDirectory) {
         EXPECT_FAILS(it.run.close(), CorruptionError, "on every node");
       }
     });
-    EXPECT_EQ(persisted().size(), damaged.size() == 1 ? 1 : 0);
+    EXPECT_EQ(persisted().size(), damaged.size() == 1 ? 2 : 1);
     if (damaged.size() == 1) verify_checkpoint(opener_for(std::string(kMain) + "/1"), {});
   }
 }
 
-TEST_F(NodeTierTest, AManagerWithoutNodesIsWarnedAndThenAbandonsTheirSteps) {
+TEST_F(NodeTierTest, AManagerWithoutNodesAbandonsTheirStepsOnlyIfItIsToldTo) {
   job("ab", {.background = false, .persist_every = 2}, [](NodeRank& it) {
     for (int step : {2, 3}) it.save(step);
     it.run.wait();
@@ -140,8 +140,9 @@ TEST_F(NodeTierTest, AManagerWithoutNodesIsWarnedAndThenAbandonsTheirSteps) {
   });
   {
     NodeRank plain{0, 1, {kMain, {.background = false}}};
-    EXPECT_THAT(warnings_.lines, Contains(HasSubstr("may have newer steps on its nodes")));
-    EXPECT_EQ(plain.restore(), 2);
+    EXPECT_FAILS(plain.restore(), AlreadyExistsError, "may have newer steps on its nodes");
+    EXPECT_FAILS(plain.save(4), AlreadyExistsError, "call restore(2)");
+    EXPECT_EQ(plain.restore(2), 2);
     plain.save(4);
     EXPECT_FALSE((Location::resolve(kMain) / "nodes.pb").stat());
   }
@@ -156,6 +157,7 @@ TEST_F(NodeTierTest, TheSecondOfTwoLivesToSaveIsRefused) {
   NodeRank first{0, 1, {kMain, life("a")}};
   NodeRank second{0, 1, {kMain, life("a")}};
   first.save(1);
+  first.run.wait();
   EXPECT_FAILS(second.save(1, 50), ConflictError, "another writer");
   EXPECT_EQ(second.restore(), 1);
   second.save(2);

@@ -1,298 +1,519 @@
-// Random lives of a run, against a model of what it must keep. TORCHCAIRN_SEQUENCES sets how many,
-// and TORCHCAIRN_FIRST_SEED where they start.
+// Random lives of a run. After each, it checks what a user counts on, and none of the rules by
+// which that is achieved. TORCHCAIRN_SEQUENCES sets how many, and TORCHCAIRN_FIRST_SEED where they
+// start.
+#include <latch>
 #include <random>
-#include <ranges>
 
+#include "checkpoint/save_stages.h"
 #include "core/fragile_file_system.h"
-#include "core/runs.h"
+#include "core/run_story.h"
+#include "format/manifest.h"
+#include "run/series.h"
+#include "serving/follower_core.h"
 
 namespace torchcairn::test {
 namespace {
 
-constexpr int kWriters = 2;
-constexpr int kActions = 16;
+constexpr int kLives = 4;
+constexpr const char* kRun = "model://disk/run";
 
-struct Model {
-  struct Step {
-    int32_t number;  // Of its state.
-    std::optional<double> loss{};
-    bool is_foreign = false;
-    bool counts = true;
-    std::array<bool, kWriters> known_to{};
-  };
+using Tally = std::map<std::string, int>;
+using Job = std::function<void(ManagerCore&, int rank)>;
 
-  void commit(int64_t step, const Step& what, std::optional<int64_t> parent) {
-    for (auto& [other, old] : steps) old.counts = other == parent || (old.counts && other < parent);
-    steps.insert_or_assign(step, what);
-  }
+class Server {
+ public:
+  explicit Server(const std::string& step) : follower_(kRun, {.step = step}) {}
 
-  std::vector<int64_t> counting() const {
-    std::vector<int64_t> found;
-    for (const auto& [step, what] : steps) {
-      if (what.counts) found.push_back(step);
+  // The number that it serves after a look, or kNothing.
+  int32_t refresh() {
+    follower_.look(FollowerCore::Occasion::kAsked);
+    while (const std::optional<size_t> copy = follower_.next()) {
+      RestoreRequest request{follower_.restore_options()};
+      std::exception_ptr failure;
+      try {
+        follower_.read(copies_.at(*copy).restoring(), request);
+      } catch (const CheckpointError&) {
+        failure = std::current_exception();
+      }
+      if (follower_.finish(failure)) served_ = copies_.at(*copy).number();
     }
-    return found;
+    return served_;
   }
 
-  std::optional<int64_t> newest() const {
-    return counting().empty() ? std::nullopt : std::optional(counting().back());
-  }
-
-  std::set<int64_t> kept(const ManagerOptions& options) const {
-    std::set<int64_t> kept;
-    const bool keeps_all = !options.keep_last && !options.keep_period && !options.keep_best;
-    for (const auto& [step, what] : steps) {
-      if (keeps_all || (options.keep_period && step % *options.keep_period == 0)) kept.insert(step);
-    }
-    std::vector<int64_t> order = counting();
-    const int64_t last = std::max<int64_t>(options.keep_last.value_or(1), 1);
-    for (const int64_t step : order | std::views::reverse | std::views::take(last))
-      kept.insert(step);
-    std::ranges::sort(order, {}, [&](int64_t step) {
-      const std::optional<double> loss = steps.at(step).loss;
-      const double sign = options.mode == MetricMode::kMax ? -1 : 1;
-      return std::tuple(!loss, sign * loss.value_or(0), loss ? step : -step);
-    });
-    for (const int64_t step : order | std::views::take(options.keep_best.value_or(0)))
-      kept.insert(step);
-    return kept;
-  }
-
-  std::map<int64_t, Step> steps;
-};
-
-struct Tally {
-  int saves = 0;
-  int conflicts = 0;
-  int failures = 0;
-  int kills = 0;
-  int rollbacks = 0;
-  int pruned = 0;
+ private:
+  FollowerCore follower_;
+  std::array<TrainedState, 2> copies_{TrainedState(), TrainedState()};
+  int32_t served_ = kNothing;
 };
 
 class Sequence {
  public:
-  Sequence(uint32_t seed, Tally& tally) : random_(seed), tally_(tally) {}
+  // Ranks are threads that poll, which takes a hundred times as long.
+  Sequence(uint32_t seed, Tally& tally)
+      : random_(seed), tally_(tally), ranks_(seed % 200 == 0 ? 2 + below(2) : 1) {
+    if (ranks_ > 1 ? seed % 600 != 0 : below(3) == 0) {
+      for (int rank = 0; rank < ranks_; ++rank)
+        nodes_.push_back(formatted("model://disk/node{}", rank));
+    }
+  }
 
   void run() {
-    for (int i = 0; i < kActions && !::testing::Test::HasFailure(); ++i) {
-      const int id = below(4) == 0 ? 1 : 0;
-      const int action = below(20);
-      if (!writers_[id].run || action < 1) {
-        reopen(id);
-      } else if (action < 13) {
-        save(id);
-      } else if (action < 18) {
-        restore(id, action < 16);
-      } else {
-        add_foreign_step();
-      }
+    if (below(4) == 0) train_under_other_names();
+    for (int life = 0; life < kLives && !::testing::Test::HasFailure(); ++life) {
+      const std::set<int32_t> stored = sound_steps();
+      acknowledged_.clear();
+      saved_.clear();
+      nodes_.empty() && ranks_ == 1 && below(10) == 0 ? race() : live(life);
       disk_->sync_all();
-      check_resume();
+      if (below(5) == 0) damage();
+      check(stored);
     }
-    for (const auto& [step, what] : model_.steps) EXPECT_EQ(number_at(path_of(step)), what.number);
-    EXPECT_FALSE(::testing::Test::HasFailure()) << story_;
+    if (!::testing::Test::HasFailure()) check_that_nothing_is_left_over();
+    EXPECT_FALSE(::testing::Test::HasFailure()) << log_;
   }
 
  private:
-  struct Writer {
-    std::unique_ptr<torchcairn::ManagerCore> run;
-    ManagerOptions options;
-    std::optional<int64_t> parent;
-    int64_t progress = 0;
+  enum class Fault : uint8_t { kNone, kPowerLoss, kFailedOperation, kDeadRank };
+  struct Call {
+    int32_t number;
+    bool evaluates_afterwards;  // It then gives the loss in a second call.
+    bool waits;
   };
-  enum class End : uint8_t { kClean, kDisturbed, kFailed, kConflict };
+  // What a process that only looks has found.
+  struct Found {
+    int32_t newest = kNothing;
+    std::optional<int32_t> last_finite{};  // If the newest was refused for its NaN.
+    std::optional<std::string> failure{};
+  };
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
-  std::optional<int64_t> maybe(int least, int most) {
-    return below(2) == 0 ? std::nullopt : std::optional<int64_t>(least + below(most - least + 1));
-  }
-  static std::string path_of(int64_t step) { return formatted("model://disk/run/{}", step); }
-  static bool is_there(int64_t step) {
-    return Location::resolve(path_of(step) + "/manifest.pb").stat().has_value();
+  void note(const std::string& event, const std::string& details = "") {
+    ++tally_[event];
+    log_ += formatted("\n{} {}", event, details);
   }
 
-  // One operation may fail, or all on manifests from then on, or the machine may lose its power.
-  End disturb(const std::function<void()>& work) {
-    const int kind = below(10);
-    const int moment = below(70);
-    const auto luck = static_cast<FragileFileSystem::Luck>(below(3));
-    std::shared_ptr<FragileFileSystem> after_kill;
-    int operations = 0;
-    disk_->before = [&](std::string_view operation, const std::string& path) {
-      const bool is_due = operations++ >= moment;
-      const bool is_now = operations == moment + 1;
-      const bool on_manifest = is_due && path.ends_with("manifest.pb");
-      if (kind == 0 && is_now) after_kill = disk_->after_power_loss(luck);
-      if ((kind == 1 && is_now) || (kind == 2 && on_manifest)) throw StorageError("I/O error");
-      if (kind == 3 && on_manifest && operation == "read") throw NotFoundError("stale handle");
+  // Returns the first failure of any rank.
+  std::optional<std::string> run_on_ranks(const ManagerOptions& options, const Job& job,
+                                          int calls_of_victim = -1) {
+    std::vector<std::optional<Failure>> failures(ranks_);
+    const int victim = below(ranks_);
+    const auto run_rank = [&](int rank, const std::shared_ptr<Group>& group) {
+      ManagerOptions own = options;
+      own.save.group = calls_of_victim >= 0 && rank == victim
+                           ? std::make_shared<MortalRank>(group, calls_of_victim)
+                           : group;
+      own.save.timeout = calls_of_victim >= 0 ? 0.3 : 120;
+      own.save.io.threads = 1;
+      if (!nodes_.empty()) own.node_directory = nodes_[rank];
+      if (nodes_.empty()) own.persist_every.reset();
+      failures[rank] = Failure::of([&] {
+        ManagerCore manager(kRun, own);
+        const std::optional<Failure> failure = Failure::of([&] { job(manager, rank); });
+        Failure::of([&] { manager.wait(); });
+        if (failure) failure->raise();
+      });
     };
-    End end = End::kClean;
-    try {
-      work();
-    } catch (const ConflictError&) {
-      end = End::kConflict;
-    } catch (const StorageError&) {
-      end = End::kFailed;
+    ranks_ == 1 ? run_rank(0, nullptr) : ThreadRanks(ranks_).run(run_rank);
+    const auto failed = std::ranges::find_if(failures, &std::optional<Failure>::has_value);
+    return failed == failures.end() ? std::nullopt : std::optional((*failed)->message);
+  }
+
+  int32_t restore(ManagerCore& manager, int rank, std::optional<int64_t> step = {}) const {
+    const TrainedState state(rank, ranks_);
+    return manager.restore(step, state.restoring(), {}) ? state.number() : kNothing;
+  }
+
+  // By reading each directory, whatever the run makes of it.
+  static std::set<int32_t> sound_steps() {
+    std::set<int32_t> numbers;
+    const Location run = Location::resolve(kRun);
+    for (const FileInfo& entry : run.list()) {
+      const TrainedState state;
+      const auto read = [&] { state.restore((run / entry.name).path(), {.io = {.threads = 1}}); };
+      if (entry.is_directory && Position::of_directory(entry.name) && !Failure::of(read))
+        numbers.insert(state.number());
     }
+    return numbers;
+  }
+
+  void train_under_other_names() {
+    const auto [prefix, suffix] = std::array<std::pair<const char*, const char*>, 3>{
+        {{"checkpoint-", ""},
+         {"000", ""},
+         {"epoch=", ".ckpt"}}}.at(below(3));
+    const Series series(Location::resolve(kRun), Naming(prefix, suffix));
+    for (int32_t step = 1, last = 1 + below(3); step <= last; ++step) {
+      const int32_t number = story_.add({step, *story_.tips.begin()});
+      const std::string name = formatted("{}{}{}", prefix, step, suffix);
+      TrainedState(0, 1, number)
+          .save(formatted("{}/{}", kRun, name), {.metadata = Value::dict({{"step", step}})});
+      series.prune(name, 2, {});
+      story_.tips = {number};
+    }
+    disk_->sync_all();
+    note("other names", prefix);
+    found_ = look(/*read_only=*/true);
+  }
+
+  std::vector<Call> plan_calls(int32_t parent, bool may_diverge) {
+    std::vector<Call> calls;
+    bool had_loss = true;
+    for (int left = 1 + below(4); left > 0; --left) {
+      Story::State state{story_.step_of(parent) + 1 + below(2), parent,
+                         story_.is_nan(parent) || (may_diverge && below(12) == 0)};
+      const bool evaluates_afterwards = had_loss || below(2) == 0;
+      had_loss = !state.is_nan && below(2) == 0;
+      if (had_loss) state.loss = below(20);
+      calls.push_back({parent = story_.add(state), evaluates_afterwards, below(2) == 0});
+    }
+    return calls;
+  }
+
+  // Says whether anything was saved.
+  bool make_call(ManagerCore& manager, int rank, const Call& call) const {
+    const Story::State& planned = story_[call.number];
+    const TrainedState state(rank, ranks_, call.number, planned.is_nan);
+    const auto save = [&](const Metrics& metrics) {
+      const bool is_due = manager.step_is_due(planned.step, false, metrics);
+      if (is_due) manager.save(state.saving(), metrics, {});
+      return is_due;
+    };
+    const Metrics metrics =
+        planned.loss && rank == 0 ? Metrics{{"loss", *planned.loss}} : Metrics();
+    const bool has_saved = planned.loss && call.evaluates_afterwards && save({});
+    return save(metrics) || has_saved;
+  }
+
+  // The step to start from, if the user has to name one or wants to go back.
+  std::optional<int32_t> choose_start(const std::set<int32_t>& stored) {
+    if (found_.last_finite)
+      return below(3) == 0 || *found_.last_finite == kNothing ? found_.newest : *found_.last_finite;
+    std::vector<int32_t> earlier;
+    std::ranges::copy_if(stored, std::back_inserter(earlier),
+                         [&](int32_t it) { return story_.leads_to(it, found_.newest); });
+    if (earlier.empty() || below(4) != 0) return std::nullopt;
+    return earlier[below(std::ssize(earlier))];
+  }
+
+  // The job runs to its end, but after a power loss the disk is as it was at that moment.
+  void live(int life) {
+    const std::set<int32_t> stored = sound_steps();
+    const bool overwrites = found_.failure || below(25) == 0;
+    const std::optional<int32_t> chosen = overwrites ? std::nullopt : choose_start(stored);
+    const int32_t start = overwrites ? kNothing : chosen.value_or(found_.newest);
+    const bool has_finite = std::ranges::any_of(
+        stored, [&](int32_t it) { return story_.leads_to(it, start) && !story_.is_nan(it); });
+    const std::vector<Call> calls = plan_calls(start, has_finite);
+    auto fault = static_cast<Fault>(overwrites ? 0 : below(3));
+    if (ranks_ > 1 && life == 1 && !overwrites) fault = Fault::kDeadRank;
+    const bool closes = overwrites || below(2) == 0;
+    const ManagerOptions options{.keep_last = 1 + below(2),
+                                 .keep_best = 1,
+                                 .metric = "loss",
+                                 .every_steps = 1 + below(3),
+                                 .overwrite = overwrites,
+                                 .background = below(2) == 0,
+                                 .persist_every = 2 + below(6)};
+
+    struct Heard {
+      int32_t newest = kNothing;
+      size_t calls = 0;
+      std::set<int32_t> saved{};
+    };
+    Heard heard;
+    std::optional<Heard> heard_at_loss;
+    std::mutex hearing;
+    std::shared_ptr<FragileFileSystem> after_loss;
+    // A later rank's file may be the last change without rank 0's marker before it.
+    const auto luck = static_cast<FragileFileSystem::Luck>(ranks_ == 1 ? below(3) : 2 * below(2));
+    int countdown = below((nodes_.empty() ? 90 : 160) * ranks_ * static_cast<int>(calls.size()));
+    disk_->before = [&](auto, auto&) {
+      if (countdown-- != 0) return;
+      if (fault == Fault::kFailedOperation) throw StorageError("I/O error");
+      if (fault != Fault::kPowerLoss) return;
+      const std::scoped_lock lock(hearing);
+      heard_at_loss = heard;
+      after_loss = disk_->after_power_loss(luck);
+    };
+    const auto job = [&](ManagerCore& manager, int rank) {
+      const int32_t restored =
+          restore(manager, rank, chosen ? std::optional(story_.step_of(*chosen)) : std::nullopt);
+      // A copy that cannot be read just now is passed over, as a lost one is.
+      if (restored != start && fault != Fault::kNone && fault != Fault::kPowerLoss)
+        throw StorageError("it has fallen back");
+      EXPECT_EQ(restored, start);
+      Heard own;
+      const auto hear = [&] {
+        const std::scoped_lock lock(hearing);
+        if (rank == 0) heard = own;
+      };
+      for (const Call& call : calls) {
+        if (make_call(manager, rank, call)) own.saved.insert(own.newest = call.number);
+        ++own.calls;
+        if (call.waits) manager.wait(), hear();
+      }
+      if (!closes) return manager.wait(), hear();
+      own.newest = calls.back().number;
+      const TrainedState last(rank, ranks_, own.newest, story_.is_nan(own.newest));
+      manager.check_unsaved_step(last.saving());
+      if (manager.last_step_is_due(ManagerCore::Closing::kClean))
+        manager.save(last.saving(), {}, {});
+      manager.close();
+      hear();
+    };
+    const std::optional<std::string> failure =
+        run_on_ranks(options, job, fault == Fault::kDeadRank ? below(60) : -1);
     disk_->before = [](auto, auto&) {};
-    const bool was_disturbed = kind < 4 && operations > moment;
-    story_ += was_disturbed ? formatted(" (disturbance {} at {})", kind, moment) : "";
-    EXPECT_TRUE(was_disturbed || end != End::kFailed);
-    tally_.failures += end == End::kFailed ? 1 : 0;
-    if (!after_kill) return end == End::kClean && was_disturbed ? End::kDisturbed : end;
+    if (after_loss) disk_->become(*after_loss);
+    EXPECT_TRUE(!failure || fault == Fault::kDeadRank ||
+                (fault == Fault::kFailedOperation && countdown < 0))
+        << *failure;
 
-    ++tally_.kills;
-    writers_ = {};
-    disk_.reset();
-    disk_ = FragileFileSystem::mount("model", after_kill);
-    return End::kFailed;
-  }
-
-  // Whatever has gone must have been free to go.
-  void check_deletions(const std::function<bool(int64_t)>& may_go) {
-    std::vector<int64_t> gone;
-    for (const auto& [step, what] : model_.steps) {
-      if (is_there(step)) continue;
-      EXPECT_TRUE(may_go(step)) << "step " << step << " is lost";
-      gone.push_back(step);
+    heard = heard_at_loss.value_or(heard);
+    note(overwrites ? "overwrite"
+         : chosen   ? "rollback"
+                    : "resume",
+         formatted("from {}, every {}, heard of {} after {} calls{}", start, *options.every_steps,
+                   heard.newest, heard.calls, closes ? ", closes" : ""));
+    if (after_loss) note("power loss");
+    if (failure) note(fault == Fault::kDeadRank ? "dead rank" : "failure", *failure);
+    if (overwrites) has_had_damage_ = false;
+    if (heard.newest != kNothing) story_.tips = {heard.newest}, harms_ = 0;
+    saved_ = heard.saved;
+    if (heard.newest == kNothing && (after_loss || failure)) story_.tips.insert(start);
+    for (size_t i = 0; i < calls.size(); ++i) {
+      const int32_t number = calls[i].number;
+      const Story::State& state = story_[number];
+      log_ += formatted("\n  {} is step {}, loss {}{}", number, state.step, state.loss.value_or(-1),
+                        state.is_nan ? ", NaN" : "");
+      if (i < heard.calls && state.loss) heard_losses_.insert(number), acknowledged_.insert(number);
+      if (number > heard.newest && (after_loss || failure)) story_.tips.insert(number);
     }
-    for (const int64_t step : gone) tally_.pruned += model_.steps.erase(step);
   }
 
-  void look_at_run(int id, std::optional<int64_t> parent) {
-    for (auto& [step, what] : model_.steps) what.known_to[id] = true;
-    writers_[id].parent = parent;
-    writers_[id].progress = parent.value_or(-1);
+  // Two lives of one job, as two processes would be.
+  void race() {
+    if (found_.failure || found_.last_finite || story_.is_nan(found_.newest) || harms_ > 0) return;
+    std::array<int32_t, 2> numbers{};
+    for (int32_t& number : numbers)
+      number = story_.add({story_.step_of(found_.newest) + 1 + below(2), found_.newest});
+    std::array<bool, 2> has_won{};
+    std::latch opened(2);
+    const auto write = [&](size_t writer) {
+      Run run(Location::resolve(kRun), {.keep_last = 1, .keep_best = 1, .metric = "loss"});
+      const TrainedState state(0, 1, numbers.at(writer));
+      const auto target =
+          run.tier_for_saving().target_for({{.step = story_.step_of(numbers.at(writer))}});
+      KnownPlans plans;
+      opened.arrive_and_wait();
+      const auto failure = Failure::of([&] {
+        write_and_commit(
+            plan_save({.path = kRun, .describe = state.saving(), .target = target}, plans));
+      });
+      has_won.at(writer) = !failure;
+      EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message;
+      run.front().join();
+    };
+    std::jthread rival(write, 1);
+    write(0);
+    rival.join();
+    note("race", formatted("of {} and {}, won by {} and {}", numbers[0], numbers[1], has_won[0],
+                           has_won[1]));
+    EXPECT_FALSE(has_won[0] && has_won[1]);
+    if (has_won[0] || has_won[1]) story_.tips.clear();
+    for (const size_t writer : {0, 1}) {
+      EXPECT_TRUE(!has_won.at(writer) || sound_steps().contains(numbers.at(writer)));
+      story_.tips.insert(numbers.at(writer));
+    }
+    // Either may have landed, and the further one then continues the run.
+    const std::set<int32_t> stored = sound_steps();
+    if (stored.contains(numbers[0]) && stored.contains(numbers[1]))
+      siblings_.insert(numbers.begin(), numbers.end());
   }
 
-  void reopen(int id) {
-    story_ += formatted("\nwriter {} opens", id);
-    writers_[id] = {.run = nullptr,
-                    .options = {.keep_last = maybe(0, 3),
-                                .keep_period = below(2) == 0 ? maybe(2, 5) : std::nullopt,
-                                .keep_best = maybe(1, 2),
-                                .metric = "loss",
-                                .mode = below(2) == 0 ? MetricMode::kMin : MetricMode::kMax,
-                                .background = below(4) == 0},
-                    .parent = std::nullopt};
-    Writer& writer = writers_[id];
-    disturb([&] { writer.run = std::make_unique<torchcairn::ManagerCore>(kRun, writer.options); });
-    look_at_run(id, model_.newest());
-    check_deletions([](int64_t) { return false; });
+  void damage() {
+    const auto files = disk_->files();
+    if (files.empty()) return;
+    const auto& [path, bytes] = *std::next(files.begin(), below(std::ssize(files)));
+    const Location file = Location::resolve(path);
+    // A crash between the two copies of the record leaves one, which is then a file like any other.
+    const auto is_copy_of_it = [&](const auto& other) {
+      return other.second == bytes && other.first.ends_with(".pb");
+    };
+    const bool is_record =
+        file.directory().path() == kRun && std::ranges::count_if(files, is_copy_of_it) > 1;
+    if (is_record && std::exchange(has_damaged_record_, true)) return;
+    const bool is_node_lost = !path.starts_with(kRun) && below(2) == 0;
+    is_node_lost ? remove_tree(file.directory().directory()) : flip_byte(file, random_());
+    disk_->sync_all();
+    note(is_node_lost ? "lost node" : is_record ? "damaged record" : "damage", path);
+    harms_ += is_record ? 0 : 1;
+    has_had_damage_ |= !is_record;
   }
 
-  void save(int id) {
-    Writer& writer = writers_[id];
-    const ManagerOptions options = writer.options;
-    const std::optional<int64_t> parent = writer.parent;
-    const auto step = static_cast<int32_t>(writer.progress += 1 + below(3));
-    Model::Step what{++last_number_,
-                     below(5) == 0 ? std::nullopt : std::optional<double>(below(6))};
-    what.known_to[id] = true;
-    const bool has_rival = std::ranges::any_of(
-        model_.steps, [&](const auto& other) { return !other.second.known_to[id]; });
-    story_ += formatted("\nwriter {} saves {}", id, step);
-
-    const End end = disturb([&] {
-      save_step(*writer.run, step, what.loss ? Metrics{{"loss", *what.loss}} : Metrics(),
-                what.number);
-      writer.run->wait();
+  // It follows the advice of the errors, as a user would.
+  Found look(bool read_only) {
+    Found found;
+    read_only &= Location::resolve(kRun).stat().has_value();  // Or it is a mistyped path.
+    found.failure = run_on_ranks({.read_only = read_only}, [&](ManagerCore& manager, int rank) {
+      Found own;
+      try {
+        own.newest = restore(manager, rank);
+      } catch (const DivergenceError& error) {
+        const auto restore_after = [&](std::string_view words) {
+          const size_t at = error.message().find(words);
+          if (at == std::string_view::npos) return kNothing;
+          return restore(manager, rank,
+                         std::stoll(std::string(error.message().substr(at + words.size()))));
+        };
+        own.newest = restore_after("call restore(");
+        own.last_finite = kNothing;
+        const auto failure =
+            Failure::of([&] { own.last_finite = restore_after("last finite step is "); });
+        EXPECT_TRUE(!failure || has_had_damage_);
+      }
+      manager.close();
+      if (rank == 0) found = own;
     });
-    const bool has_committed = is_there(step) && number_at(path_of(step)) == what.number;
-    EXPECT_TRUE(end == End::kFailed || (end == End::kConflict) == has_rival);
-    EXPECT_TRUE(has_rival ? !has_committed : has_committed || end == End::kFailed);
-    if (has_committed) {
-      model_.commit(step, what, parent);
-      writer.parent = step;
-    }
-    const std::set<int64_t> kept = model_.kept(options);
-    check_deletions([&](int64_t other) { return has_committed && !kept.contains(other); });
-    if (end == End::kClean) {
-      EXPECT_EQ(model_.steps.size(), kept.size()) << "the rest is pruned";
-    }
-    tally_.saves += has_committed ? 1 : 0;
-    tally_.conflicts += end == End::kConflict ? 1 : 0;
+    return found;
   }
 
-  void restore(int id, bool is_latest) {
+  // `stored` are the steps that were in the main directory before the last life.
+  void check(std::set<int32_t> stored) {
+    const auto before = disk_->files();
+    found_ = look(/*read_only=*/below(2) == 0);
+    EXPECT_TRUE(disk_->files() == before) << "looking has changed the run";
+    check_newest();
+    if (found_.failure) return;
+    stored.merge(saved_);
+    if (!has_had_damage_) check_best_and_last_finite(stored);
+    const size_t which = below(2);
+    const int32_t served = servers_.at(which).refresh();
+    const int32_t chosen_anew = Server(which == 0 ? "latest" : "best").refresh();
+    // What it has read stays sound, whatever has become of the files.
+    EXPECT_TRUE(served == chosen_anew || chosen_anew == kNothing || has_had_damage_)
+        << served << " " << chosen_anew;
+    EXPECT_TRUE(!story_.is_nan(served) || has_had_damage_ || chosen_anew == kNothing);
+  }
+
+  void check_newest() {
+    const int spare_copies = nodes_.size() > 1 ? 1 : 0;
+    const std::set<int32_t> stored = sound_steps();
+    const int32_t newest = found_.newest;
+    if (found_.failure) {
+      note("refusal", *found_.failure);
+      EXPECT_GT(harms_ + has_had_damage_, 0);
+      EXPECT_TRUE(harms_ > spare_copies || story_.tips.contains(kNothing) ||
+                  story_.tips.size() > 1);
+      return;
+    }
+    log_ += formatted("\nfinds {}", newest);
+    EXPECT_TRUE(story_.leads_to_any_tip(newest) || siblings_.contains(newest))
+        << newest << " was given up";
+    EXPECT_TRUE(newest != kNothing || story_.tips.contains(kNothing)) << "it starts afresh";
+    EXPECT_TRUE(story_.tips.contains(newest) || harms_ > spare_copies ||
+                (has_had_damage_ && story_.tips.size() > 1))
+        << "steps are lost";
+    for (const int32_t number : stored) {
+      EXPECT_TRUE(!story_.leads_to_all_tips(number) ||
+                  story_.step_of(number) <= story_.step_of(newest))
+          << number << " is sound, and was passed over";
+    }
+    EXPECT_TRUE(story_.is_nan(newest) == found_.last_finite.has_value() || has_had_damage_);
+    if (found_.last_finite) note("divergence");
+    if (!story_.tips.contains(newest)) note("fallback");
+  }
+
+  void check_best_and_last_finite(const std::set<int32_t>& stored) {
+    std::set<int32_t> promised = stored;
+    promised.merge(acknowledged_);
+    std::erase_if(promised, [&](int32_t it) {
+      return !story_.leads_to(it, found_.newest) || story_.is_nan(it);
+    });
+    ManagerCore reader(kRun, {.read_only = true});
+    const std::optional<int64_t> best_step = reader.best().step;
+    const TrainedState best;
+    if (best_step) best.restore(reader.path(*best_step));
+    EXPECT_TRUE(!best_step || story_.leads_to(best.number(), found_.newest))
+        << "the best was given up";
+    const double best_loss = best_step ? story_[best.number()].loss.value_or(NAN) : INFINITY;
+    for (const int32_t number : promised) {
+      // Its loss came after the step, and may not have been heard.
+      const bool has_loss = story_[number].loss && heard_losses_.contains(number);
+      EXPECT_TRUE(!has_loss || best_loss <= story_[number].loss) << number << " was better";
+      EXPECT_TRUE(!found_.last_finite || !stored.contains(number) ||
+                  story_.step_of(*found_.last_finite) >= story_.step_of(number))
+          << number << " was finite too";
+    }
+    EXPECT_TRUE(!found_.last_finite || (!story_.is_nan(*found_.last_finite) &&
+                                        story_.leads_to(*found_.last_finite, found_.newest)));
+  }
+
+  void check_that_nothing_is_left_over() {
+    const bool overwrites = found_.failure.has_value();
     std::optional<int64_t> chosen;
-    if (!is_latest && !model_.steps.empty())
-      chosen = std::next(model_.steps.begin(), below(std::ssize(model_.steps)))->first;
-    const std::optional<int64_t> step = chosen ? chosen : model_.newest();
-    const std::set<int64_t> kept = model_.kept(writers_[id].options);
-    story_ += formatted("\nwriter {} restores {}", id, step.value_or(-1));
-
-    const End end = disturb([&] {
-      const int32_t number = restore_number(*writers_[id].run, chosen);
-      EXPECT_EQ(number, step ? model_.steps.at(*step).number : kNothing);
-      writers_[id].run->wait();
+    if (found_.last_finite) chosen = story_.step_of(found_.newest);
+    const ManagerOptions options{.keep_last = 1, .overwrite = overwrites, .background = false};
+    const auto failure = run_on_ranks(options, [&](ManagerCore& manager, int rank) {
+      int32_t step = story_.step_of(restore(manager, rank, chosen));
+      for (int saves = 0; saves < 4; ++saves) {
+        const TrainedState state(rank, ranks_);
+        if (manager.step_is_due(step += 100, false)) manager.save(state.saving(), {}, {});
+      }
+      manager.close();
     });
-    EXPECT_NE(end, End::kConflict);
-    if (end != End::kFailed && step) look_at_run(id, step);
-    tally_.rollbacks += end != End::kFailed && step != model_.newest() ? 1 : 0;
-    check_deletions([&](int64_t other) {
-      const Model::Step& what = model_.steps.at(other);
-      return step == model_.newest() && !kept.contains(other) && !what.is_foreign &&
-             !model_.steps.at(*step).is_foreign && (other < step || !what.counts);
-    });
-  }
-
-  // By save(), or as a copy from another run.
-  void add_foreign_step() {
-    const int32_t step = below(static_cast<int>(model_.newest().value_or(0)) + 8);
-    if (!Location::resolve(path_of(step)).list().empty()) return;
-    story_ += formatted("\nstep {} appears", step);
-    const int32_t number = ++last_number_;
-    if (below(2) == 0) {
-      numbered_state(number)->save(path_of(step));
-    } else {
-      torchcairn::ManagerCore other(formatted("model://disk/other{}", number),
-                                    {.background = false});
-      for (int32_t earlier = step - std::min(step, below(4)); earlier <= step; ++earlier)
-        save_step(other, earlier, {}, number);
-      copy_checkpoint(other.path(step), path_of(step));
-      remove_tree(*other.directory());
+    EXPECT_FALSE(failure) << *failure;
+    const Location run = Location::resolve(kRun);
+    std::vector<std::string> left;
+    for (const FileInfo& entry : run.list()) {
+      const Location path = run / entry.name;
+      const auto failure = Failure::of([&] { ManifestReader{path}; });
+      if (entry.is_directory && (!Position::of_directory(entry.name) ||
+                                 (failure && failure->kind != ErrorKind::kNotFound)))
+        continue;
+      left.push_back(entry.name);
+      EXPECT_TRUE(!entry.is_directory || remove_strays(path, {.dry_run = true}).empty())
+          << entry.name;
     }
-    model_.steps.emplace(step, Model::Step{.number = number, .is_foreign = true});
+    EXPECT_EQ(left.size(), nodes_.empty() ? 1 : 3) << join(left, ", ");
+    for (const std::string& node : nodes_) EXPECT_EQ(steps_on(node).size(), 1);
   }
-
-  void check_resume() {
-    torchcairn::ManagerCore reader(kRun, {.read_only = true});
-    EXPECT_EQ(reader.history().steps(), model_.counting());
-    const std::optional<int64_t> newest = model_.newest();
-    EXPECT_EQ(restore_number(reader), newest ? model_.steps.at(*newest).number : kNothing);
-  }
-
-  static constexpr const char* kRun = "model://disk/run";
 
   std::mt19937 random_;
   Tally& tally_;
+  int ranks_;
+  std::vector<std::string> nodes_;
   std::shared_ptr<FragileFileSystem> disk_ = FragileFileSystem::mount("model");
-  std::array<Writer, kWriters> writers_;
-  Model model_;
-  int32_t last_number_ = 0;
-  std::string story_;
+  std::array<Server, 2> servers_{Server("latest"), Server("best")};
+  Story story_;
+  Found found_;
+  // Of the last life: the states whose loss, and whose save, has been acknowledged.
+  std::set<int32_t> acknowledged_;
+  std::set<int32_t> saved_;
+  std::set<int32_t> heard_losses_;  // Of all lives.
+  std::set<int32_t> siblings_;      // Both have landed in a race.
+  int harms_ = 0;                   // Since the last acknowledgement.
+  bool has_had_damage_ = false;
+  bool has_damaged_record_ = false;
+  std::string log_;
 };
 
-TEST(RunModel, TheNewestStepAndAllThatRetentionKeepsAreThereAndRestore) {
+TEST(RunModel, TheNewestTheBestAndTheLastFiniteStepRestoreAndLookingChangesNothing) {
   set_log_callback([](auto, auto&) {});
   const int64_t first = setting("TORCHCAIRN_FIRST_SEED", 0);
-  const int64_t count = setting("TORCHCAIRN_SEQUENCES", 500);
+  const int64_t count = setting("TORCHCAIRN_SEQUENCES", 1000);
   Tally tally;
   for (int64_t seed = first; seed < first + count && !HasFailure(); ++seed) {
     SCOPED_TRACE(formatted("seed {}", seed));
     Sequence(seed, tally).run();
   }
   set_log_callback(nullptr);
-  std::cout << formatted(
-      "{} sequences: {} commits, {} conflicts, {} failures, {} kills, {} rollbacks, {} steps "
-      "pruned\n",
-      count, tally.saves, tally.conflicts, tally.failures, tally.kills, tally.rollbacks,
-      tally.pruned);
-  EXPECT_GE(std::min({tally.saves, tally.conflicts, tally.failures, tally.kills, tally.rollbacks,
-                      tally.pruned}),
-            count / 10);
+  for (const char* event : {"resume", "rollback", "overwrite", "other names", "race", "power loss",
+                            "failure", "dead rank", "damage", "damaged record", "lost node",
+                            "fallback", "refusal", "divergence"}) {
+    std::cout << formatted("{}: {}\n", event, tally[event]);
+    EXPECT_GE(tally[event], count / 1000) << event;
+  }
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "core/host_state.h"
-#include "manager/manager_core.h"
+#include "training/manager_core.h"
 
 namespace torchcairn::test {
 

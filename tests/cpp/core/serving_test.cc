@@ -112,7 +112,7 @@ TEST_F(Serving, AFailedReadIsNotTakenForWhatWasThereBefore) {
   EXPECT_TRUE(copies_[0].state == Weights(4, 1).state);
 }
 
-TEST_F(Serving, NeverGoesBackForAStepThatIsDeleted) {
+TEST_F(Serving, GoesBackOnlyOnceItHasSeenThatTheLaterStepsAreGone) {
   const Warnings warnings;
   save(1, 1);
   save(2, 2);
@@ -122,8 +122,9 @@ TEST_F(Serving, NeverGoesBackForAStepThatIsDeleted) {
     for (const char* step : {"/2", "/3"}) std::filesystem::remove_all(run_ + step);
   };
   EXPECT_FALSE(refresh());
-  EXPECT_FALSE(refresh());
   EXPECT_THAT(answer(), ElementsAre(2, 2, 2));
+  EXPECT_TRUE(refresh());
+  EXPECT_THAT(answer(), ElementsAre(1, 1, 1));
   EXPECT_THAT(warnings.lines, ElementsAre(::testing::HasSubstr("step 2 goes on serving")));
 }
 

@@ -1,7 +1,7 @@
 // Threads that meet each other. These say most under `./dev test-threads`.
 #include "base/text.h"
 #include "core/host_state.h"
-#include "manager/manager_core.h"
+#include "training/manager_core.h"
 
 namespace torchcairn::test {
 namespace {

@@ -29,7 +29,8 @@ TEST_P(Rival, KeepsItsCommitWheneverItLands) {
       if (operations++ != moment) return;
       had_committed = Location::resolve("live://disk/run/20/manifest.pb").stat().has_value();
       const auto rival = numbered_state(99);
-      write_and_commit(plan_save({path, rival->saving()}));
+      KnownPlans plans;
+      write_and_commit(plan_save({path, rival->saving()}, plans));
       operations = moment + 2;
     };
     try {
@@ -77,12 +78,10 @@ class HeldPruning final : public FileSystem {
   void sync_directory(const std::string& path) override { disk_->sync_directory(local(path)); }
   void remove_directory(const std::string& path) override { disk_->remove_directory(local(path)); }
   void rename(const std::string& from, const std::string& to) override {
+    if (from.ends_with("manifest.pb")) is_free.wait(false);
     disk_->rename(local(from), local(to));
   }
-  void remove(const std::string& path) override {
-    if (path.ends_with("manifest.pb")) is_free.wait(false);
-    disk_->remove(local(path));
-  }
+  void remove(const std::string& path) override { disk_->remove(local(path)); }
 
   void release() {
     is_free = true;

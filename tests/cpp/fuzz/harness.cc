@@ -8,8 +8,8 @@
 #include "core/fragile_file_system.h"
 #include "core/host_arrays.h"
 #include "interop/open.h"
-#include "manager/warm_start.h"
 #include "storage/location.h"
+#include "training/warm_start.h"
 
 namespace torchcairn::fuzz {
 namespace {

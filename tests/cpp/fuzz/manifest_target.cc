@@ -4,7 +4,7 @@
 #include "format/codec.h"
 #include "fuzz/harness.h"
 #include "layout/box.h"
-#include "manager/history.h"
+#include "run/retention.h"
 
 namespace torchcairn::fuzz {
 namespace {
@@ -70,7 +70,7 @@ bool run(std::string_view input) {
     sound = read_in_all_ways(path);
     try {
       const History history = History::scan(Location::resolve(path).parent().value());
-      history.expired({.keep_period = 2, .keep_best = 1, .metric = "loss"});
+      expired_steps(history, {.keep_period = 2, .keep_best = 1, .metric = "loss"});
     } catch (const VersionError&) {
       sound = false;  // A scan passes over a damaged step, but not over one of a later release.
     }

@@ -4,8 +4,8 @@
 #include "format/hash.h"
 #include "format/names.h"
 #include "fuzz/harness.h"
-#include "manager/rollbacks.h"
-#include "manager/step_index.h"
+#include "run/retention.h"
+#include "run/step_index.h"
 
 namespace torchcairn::fuzz {
 namespace {
@@ -14,12 +14,11 @@ namespace {
 void consult(const History& history) {
   history.latest_step();
   history.steps();
-  history.resume_order();
   succeeds([&] { history.to_read(); });
   succeeds([&] { history.best(history.ranking("", std::nullopt)); });
   ManagerOptions options;
   options.keep_last = 1;
-  succeeds([&] { history.expired(options); });
+  succeeds([&] { expired_steps(history, options); });
 }
 
 bool run(std::string_view input) {
@@ -27,8 +26,10 @@ bool run(std::string_view input) {
   const History parsed = parse_index(hash_of(input).append(input));
   if (parse_index(index_of(parsed)).steps() != parsed.steps())
     throw std::logic_error("the index reads back");
-  std::vector<HistoryEntry> entries = parsed.entries();
-  apply_rollbacks(entries);
+  std::vector<Step> entries = parsed.entries();
+  RunRecord record;
+  mark_superseded(Location::resolve("/run"), record, entries);
+  mark_diverged(entries);
   consult(History::of(std::move(entries)));
   return !parsed.entries().empty();
 }
@@ -38,9 +39,10 @@ std::string save_id_at(int64_t step) {
 }
 
 std::string seed_of(const std::vector<std::optional<StepRecord>>& records) {
-  std::vector<HistoryEntry> entries;
+  std::vector<Step> entries;
   for (const std::optional<StepRecord>& record : records) {
-    HistoryEntry entry{.position = {std::ssize(entries) + 1}, .readable = true};
+    const Position position{std::ssize(entries) + 1};
+    Step entry{.name = position.directory_name(), .position = position, .readable = true};
     entry.summary.save_id = save_id_at(entry.position.step);
     entry.summary.record = record;
     entries.push_back(std::move(entry));
@@ -49,18 +51,17 @@ std::string seed_of(const std::vector<std::optional<StepRecord>>& records) {
 }
 
 std::vector<std::string> seeds() {
-  const std::string second = commit_name({2}, save_id_at(2));
+  const std::string second = "2/" + save_id_at(2);
   const StepRecord ranked{.step = 1, .sequence = 1, .metrics = {{"loss", 0.5}}, .metric = "loss"};
-  return {
-      seed_of({ranked, StepRecord{.step = 2, .sequence = 2, .loops = {{"epochs", 1}}},
-               StepRecord{.step = 3,
-                          .sequence = 3,
-                          .resumed_from = 1,
-                          .directory_hash = "hash",
-                          .rolled_back = {second}},
-               StepRecord{.step = 4, .sequence = 4, .reinstated = {second}, .expired = {second}}}),
-      seed_of({ranked, StepRecord{.step = 2, .sequence = 2, .superseded = {1}}}),
-      seed_of({std::nullopt})};
+  return {seed_of({ranked, StepRecord{.step = 2, .sequence = 2, .loops = {{"epochs", 1}}},
+                   StepRecord{.step = 3,
+                              .sequence = 3,
+                              .resumed_from = 1,
+                              .directory_hash = "hash",
+                              .rolled_back = {second}},
+                   StepRecord{.step = 4, .sequence = 4, .reinstated = {second}}}),
+          seed_of({ranked, StepRecord{.step = 2, .sequence = 2, .superseded = {1}}}),
+          seed_of({std::nullopt})};
 }
 
 }  // namespace

@@ -139,6 +139,21 @@ def test_it_follows_the_best_step_and_a_rollback(path):
     assert (answer_of(best), answer_of(latest)) == (answer_at(1), answer_at(2))
 
 
+def test_it_sees_a_superseded_step_replaced_before_the_record_says_so(path):
+    write_steps(path, [1, 3])
+    follower = tc.Follower(path, model_at(0), poll_seconds=None)
+    with tc.Manager(path, {"model": (model := model_at(0))}, background=False) as manager:
+        manager.restore(1)
+        manager.save(2)
+        records = {file: file.read_bytes() for file in path.glob("run*.pb")}
+        assert (follower.refresh(), follower.step, len(records)) == (True, 2, 2)
+        model.load_state_dict(model_at(4).state_dict())
+        manager.save(3)
+    for file, contents in records.items():
+        file.write_bytes(contents)
+    assert (follower.refresh(), follower.step, answer_of(follower)) == (True, 3, answer_at(4))
+
+
 def test_it_follows_one_checkpoint_and_a_run_that_starts_again(path, tmp_path):
     follower = tc.Follower(path, lambda: model_at(0), poll_seconds=None)
     with pytest.raises(tc.NotFoundError, match="no step to serve yet"):

@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import torchcairn as tc
 from helpers import flip_data_bit
+from ranks import run_ranks
 
 NAN = math.nan
 
@@ -15,7 +17,7 @@ def run_with(directory, metrics, *, restart, **options):
     manager = None
     for step, metric in enumerate(metrics):
         if restart or manager is None:
-            manager = tc.Manager(directory, {}, metric="score", **options)
+            manager = tc.Manager(directory, {}, metric="score", **{"mode": "min"} | options)
             manager.restore()
         manager.save(step, {"score": metric, "other": -step})
         manager.wait()
@@ -62,11 +64,82 @@ def test_a_run_keeps_its_metric_and_mode_unless_told_otherwise(path):
     assert (manager.steps(), best()) == ([1, 3], 1)
 
 
-def test_keeping_the_best_of_steps_without_metrics_warns_once(path, caplog):
+def test_a_new_run_guesses_no_mode(path):
+    for metric in ("accuracy", "glossary_f1", "neg_mean_squared_error"):
+        with pytest.raises(tc.InvalidArgumentError, match=f"higher or a lower '{metric}'"):
+            tc.Manager(path, {}, keep_best=1, metric=metric)
+    assert not path.exists()
+    for metric in ("val/Loss", "word_error_rate", "perplexity"):
+        with tc.Manager(path, {}, metric=metric, overwrite=True) as manager:
+            for step, value in enumerate([2, 1, 3]):
+                manager.save(step, {metric: value})
+        assert manager.best_step() == 1
+
+
+def evaluate_between_saves(_rank, folder, nodes):
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    options = {"node_directory": folder / f"node{rank}", "persist_every": 100} if nodes else {}
+    losses = {7: 3, 14: 1, 21: 2, 28: 4}
+    with tc.Manager(
+        folder / "run", {}, every_steps=10, keep_best=1, metric="loss", **options
+    ) as manager:
+        saved = [
+            step
+            for step in range(1, 31)
+            if manager.save(step, {"loss": losses[step]} if step in losses and not rank else None)
+        ]
+    return saved, manager.steps()
+
+
+@pytest.mark.parametrize("nodes", [False, True])
+def test_an_evaluation_that_is_the_best_makes_its_save_due(tmp_path, nodes):
+    expected = [7, 10, 14, 20, 30], [14, 30]
+    assert evaluate_between_saves(0, tmp_path / "alone", nodes) == expected
+    assert run_ranks(2, evaluate_between_saves, tmp_path, nodes) == [expected] * 2
+
+
+def stop_at_the_best(rank, path):
+    state = {"x": torch.zeros(3)}
+    with tc.Manager(path, state, keep_best=1, metric="loss") as manager:
+        for epoch in manager.epochs(9):
+            state["x"].fill_(epoch)
+            manager.report(None if rank else {"loss": -epoch})
+            if epoch == 4:
+                break
+        manager.restore(manager.best_step())
+    return manager.best_step(), tc.load(manager.path(4))["x"][0].item()
+
+
+def test_the_best_epoch_outlives_a_break_and_a_restore(tmp_path):
+    assert stop_at_the_best(0, tmp_path / "alone") == (4, 4)
+    assert run_ranks(2, stop_at_the_best, tmp_path / "ranks") == [(4, 4)] * 2
+
+
+def test_a_metric_at_every_call_ranks_only_the_saves_that_are_due(path):
     with tc.Manager(path, {}, every_steps=10, keep_best=1, metric="loss") as manager:
-        for step in range(1, 36):
-            manager.save(step, {"loss": 1} if step % 7 == 0 else None)
-    assert caplog.text.count("pass force=True") == 1
+        saved = [step for step in range(1, 31) if manager.save(step, {"loss": abs(step - 17)})]
+    assert (saved, manager.steps()) == ([10, 20, 30], [20, 30])
+
+
+@pytest.mark.parametrize("nodes", [False, True])
+def test_metrics_for_the_step_just_saved_count(tmp_path, nodes, caplog):
+    options = {"node_directory": tmp_path / "node", "persist_every": 100} if nodes else {}
+    with tc.Manager(tmp_path / "run", {}, keep_best=1, metric="loss", **options) as manager:
+        for step, loss in enumerate([3, 1, 2, 4], start=1):
+            assert manager.save(step, {"rate": 0.5})
+            assert not manager.save(step, {"loss": loss})
+    assert manager.steps() == [2, 4]
+    assert tc.inspect(manager.path(2)).metrics == {"rate": 0.5, "loss": 1}
+    tc.verify(manager.path(2))
+    assert not caplog.text
+
+
+def test_a_metric_that_no_step_has_prunes_nothing(path, caplog):
+    with tc.Manager(path, {}, keep_best=1, metric="val_loss") as manager:
+        for step in range(3):
+            manager.save(step, {"loss": step})
+    assert manager.steps() == [0, 1, 2]
+    assert caplog.text.count("has metrics, but not 'val_loss'") == 1
 
 
 def test_metrics_may_be_tensors_and_nothing_else(path):
@@ -86,10 +159,11 @@ def test_superseded_steps_are_not_the_best(path):
     assert (manager.best_step(), manager.best_metric(), manager.steps()) == (1, 2.5, [0, 1])
 
 
-def test_a_run_that_died_before_pruning_is_pruned_on_resume(path):
+def test_a_run_that_died_before_pruning_is_pruned_by_its_next_save(path):
     run_with(path, [3, 1, 2, 5], restart=False)
     manager = tc.Manager(path, {}, metric="score", keep_best=1)
-    assert (manager.restore(), manager.steps()) == (3, [1, 3])
+    assert (manager.restore(), manager.steps()) == (3, [0, 1, 2, 3])
+    assert (manager.save(4), manager.steps()) == (True, [1, 4])
 
 
 def names_in(directory):
@@ -97,7 +171,7 @@ def names_in(directory):
 
 
 def test_the_newest_two_recovery_checkpoints_stay_out_of_the_ranking(path):
-    options = {"metric": "score", "keep_best": 1}
+    options = {"metric": "score", "mode": "min", "keep_best": 1}
     with tc.Manager(path, {}, **options) as manager:
         manager.save(0, {"score": 1})
         assert [manager.save_recovery(1, batch) for batch in (8, 9, 9)] == [True, True, False]
@@ -132,8 +206,8 @@ def test_resume_takes_whichever_is_furthest(path):
     assert resume()[1] == (0, None, 100)
 
 
-def test_an_epoch_whose_metric_is_dropped_warns_once(path, caplog):
+def test_the_best_epoch_is_saved_although_no_time_has_passed(path):
     with tc.Manager(path, {}, every_seconds=600, keep_best=1, metric="loss") as manager:
-        for epoch in manager.epochs(4):
-            manager.report({"loss": epoch})
-    assert caplog.text.count("Pass every_steps=1") == 1
+        for epoch in manager.epochs(5):
+            manager.report({"loss": abs(epoch - 2)})
+    assert (manager.steps(), manager.best_step()) == ([2, 4], 2)

@@ -137,28 +137,25 @@ def test_sigterm_inside_an_epoch_saves_and_stops(path, signal_at):
     assert batches_job(path) == list(itertools.product(range(2), range(3)))
 
 
-def test_sigterm_saves_the_next_step_and_the_old_handler_returns(path):
+def test_sigterm_saves_the_next_step_and_then_runs_the_old_handler(path):
     caught = []
-    previous = signal.signal(signal.SIGTERM, lambda *_: caught.append(True))
+    previous = signal.signal(signal.SIGTERM, lambda *_: caught.append(manager.steps()))
     try:
         with tc.Manager(path, {}, every_steps=100, save_on_sigterm=True) as manager:
             assert (manager.save(1), manager.should_stop) == (False, False)
             signal.raise_signal(signal.SIGTERM)
-            assert (manager.save(2), manager.should_stop, manager.steps(), caught) == (
-                True,
-                True,
-                [2],
-                [],
-            )
+            assert caught == []
+            assert (manager.save(2), manager.should_stop, caught) == (True, True, [[2]])
         signal.raise_signal(signal.SIGTERM)
-        assert caught == [True]
+        assert caught == [[2], [2]]
     finally:
         signal.signal(signal.SIGTERM, previous)
 
 
-def test_a_scheduler_switches_it_on_through_the_environment(tmp_path, monkeypatch, caplog):
-    assert run_epochs(None, 2) == run_epochs(None, 2) == ([0, 1], 1)
-    assert "nothing will be saved" in caplog.text
+def test_a_scheduler_switches_it_on_through_the_environment(tmp_path, monkeypatch):
+    with pytest.raises(tc.InvalidArgumentError, match=r"TORCHCAIRN_ROOT.*optional=True"):
+        run_epochs(None, 2)
+    assert [run_epochs(None, 2, optional=True) for _ in range(2)] == [([0, 1], 1)] * 2
     monkeypatch.setenv("TORCHCAIRN_ROOT", str(tmp_path))
     monkeypatch.setenv("TORCHCAIRN_JOB_ID", "job7")
     monkeypatch.setenv("TORCHCAIRN_INTERVAL", "1e9")

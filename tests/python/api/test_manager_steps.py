@@ -105,6 +105,8 @@ def test_the_latest_step_again_is_skipped_and_a_lower_one_refused(path):
     for opened in (manager, tc.Manager(path, {}, keep_last=1)):
         with pytest.raises(tc.InvalidArgumentError, match=r"step 100.*step 500.*overwrite=True"):
             opened.save(100)
+    with pytest.raises(tc.InvalidArgumentError, match=r"at step 500 already. Call restore\(\)"):
+        tc.Manager(path, {}).save(500)
     assert manager.steps() == [500]
 
 
@@ -179,7 +181,7 @@ def test_a_step_that_cannot_be_read_is_never_pruned(path):
     assert data_files(path / "1")
 
 
-def test_leftovers_of_a_crash_are_removed(path):
+def test_leftovers_of_a_crash_are_removed_by_the_first_save(path):
     run_with(path, [10, 20])
     shutil.copytree(path / "20", path / "30")
     (path / "30" / "manifest.pb").rename(
@@ -191,8 +193,10 @@ def test_leftovers_of_a_crash_are_removed(path):
     assert (path / "30").exists()
 
     manager, step = resumed(path)
-    assert (step, len(data_files(path / "10")), len(list(path.iterdir()))) == (20, 1, 2)
-    assert manager.save(30)
+    assert (step, (path / "30").exists()) == (20, True)
+    assert (manager.save(25), manager.steps()) == (True, [10, 20, 25])
+    assert len(data_files(path / "10")) == 1
+    assert sorted(int(step.name) for step in path.iterdir()) == [5, 10, 20, 25], "5 may be a copy"
 
 
 def test_a_later_step_that_may_still_be_arriving_stays_until_it_is_saved(path, caplog):
@@ -228,7 +232,10 @@ def test_a_rollback_warns_unless_nothing_can_be_saved(path, caplog):
 
 def test_a_read_only_manager_watches_a_live_run(path):
     watcher = tc.Manager(path, {"x": torch.zeros(3)}, read_only=True, keep_last=1)
-    assert (watcher.restore(), path.exists()) == (None, False)
+    with pytest.raises(tc.NotFoundError, match="the path does not exist"):
+        watcher.restore()
+    path.mkdir()
+    assert watcher.restore() is None
     run_with(path, [1, 2])
     assert (watcher.restore(), watcher.steps()) == (2, [1, 2])
     with pytest.raises(tc.InvalidArgumentError, match="read_only"):

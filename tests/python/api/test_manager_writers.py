@@ -1,4 +1,4 @@
-"""A run's directory beside other writers, other names and failing reads."""
+"""A run's directory beside other writers and failing reads."""
 
 import contextlib
 import os
@@ -6,16 +6,15 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import torchcairn as tc
 from command import report
-from helpers import ROOT, resumed, run_with
+from helpers import ROOT, flip_data_bit, resumed, run_with
 from ranks import CONTEXT
 
 
 def names_in(directory):
-    return sorted(int(step.name) for step in directory.iterdir())
+    return sorted(int(step.name) for step in directory.iterdir() if step.is_dir())
 
 
 def put_by_save(path, _):
@@ -57,7 +56,7 @@ def test_a_run_of_the_first_release_keeps_its_order(path):
     """It went back from 40 to 10, saved 15, and then went on from 30 after all."""
     shutil.copytree(ROOT / "tests" / "data" / "first_release" / "reinstated", path)
     manager, step = resumed(path, keep_last=1, keep_period=5)
-    assert (step, manager.steps()) == (32, [10, 15, 30, 32])
+    assert (step, manager.steps()) == (32, [10, 15, 30, 31, 32])
     manager.save(33)
     assert (manager.steps(), names_in(path)) == ([10, 15, 30, 33], [10, 15, 20, 30, 33, 40])
 
@@ -128,78 +127,51 @@ def test_nothing_is_ranked_pruned_or_numbered_while_a_manifest_cannot_be_read(pa
     assert (resumed(path)[1], writer.save(3), writer.steps()) == (2, True, [1, 2, 3])
 
 
-@pytest.mark.parametrize("read_only", [False, True])
-@pytest.mark.parametrize("pattern", ["{:06}", "step_{}", "checkpoint-{}"])
-def test_steps_under_other_names_are_named_with_a_way_to_resume(path, caplog, pattern, read_only):
-    run_with(path, [90, 100])
-    for step in (90, 100):
-        (path / str(step)).rename(path / pattern.format(step))
-    assert resumed(path, read_only=read_only)[1] is None
-    (warning,) = caplog.messages
-    assert f"'{pattern.format(100)}', '{pattern.format(90)}'" in warning
-    assert f"from '{pattern.format(100)}', rename it to '100'" in warning
-
-
-def test_so_are_checkpoints_of_other_formats_and_nothing_else(path, caplog):
-    (path / "logs").mkdir(parents=True)
-    (path / "logs" / "events.txt").touch()
-    resumed(path)
-    assert not caplog.text
-    (path / "checkpoint-500").mkdir()
-    save_file({"x": torch.ones(3)}, path / "checkpoint-500" / "model.safetensors")
-    torch.save({}, path / "epoch_3.pt")
-    resumed(path)
-    assert "'checkpoint-500', 'epoch_3.pt'" in caplog.text
-    assert f"restore('{path}/checkpoint-500', state)" in caplog.text
-
-
-@pytest.mark.parametrize(("step", "options"), [(15, {"keep_last": 3}), (40, {"keep_last": 4})])
-def test_a_step_from_a_fork_that_rolled_back_deletes_nothing_here(
-    path, tmp_path, caplog, step, options
-):
-    run_with(path, [10, 20, 30], keep_last=3)
+@pytest.mark.parametrize("step", [15, 40])
+def test_a_rollback_does_not_spread_from_a_fork(path, tmp_path, step):
+    run_with(path, [10, 20, 30])
     fork = shutil.copytree(path, tmp_path / "fork")
-    with resumed(fork, 10, keep_last=3)[0] as manager:
+    with resumed(fork, 10)[0] as manager:
         manager.state["x"].fill_(step)
         manager.save(step)
     shutil.copytree(fork / str(step), path / str(step))
-    manager, found = resumed(path, **options)
-    manager.close()
-    assert (found, names_in(path)) == (step, sorted([10, 20, 30, step]))
-    assert ("up to step 30, does not count" in caplog.text) == (step < 30)
+    manager, found = resumed(path)
+    assert (found, manager.steps()) == (max(step, 30), sorted([10, 20, 30, step]))
 
 
-def test_restoring_prunes_nothing_by_a_metric_that_no_step_has(path):
+@pytest.mark.parametrize("name", ["15/manifest.pb", "run.pb", "run.copy.pb"])
+def test_a_rollback_outlives_damage_to_any_one_file(path, name):
+    run_with(path, [10, 20])
+    with resumed(path, 10)[0] as manager:
+        manager.state["x"].fill_(15)
+        manager.save(15)
+    os.truncate(path / name, 9)
+    assert resumed(path)[1] == (10 if name.startswith("15") else 15)
+
+
+def test_steps_that_a_resume_passes_over_are_not_pruned_at_once(path):
+    run_with(path, [10, 20])
+    flip_data_bit(path / "20")
+    manager, _ = resumed(path, keep_last=1, background=False)
+    left = [manager.save(step) and names_in(path) for step in (11, 12, 13)]
+    assert left == [[11, 20], [12, 20], [13]]
+
+
+def test_opening_restoring_and_closing_change_nothing_and_end_no_save(path):
+    def files():
+        return {it: it.read_bytes() for it in path.rglob("*") if it.is_file()}
+
     run_with(path, [1, 2, 3])
-    resumed(path, keep_best=1, metric="misspelt")[0].close()
-    assert names_in(path) == [1, 2, 3]
+    (path / "4").mkdir()
+    (path / "4" / f"{'0' * 20}.pending").touch()
+    before = files()
+    resumed(path, keep_last=1)[0].close()
+    resumed(path, 1, keep_last=1)[0].close()
+    assert files() == before
 
 
-def test_opening_tells_an_earlier_step_that_is_arriving_from_one_that_was_being_pruned(
-    path, tmp_path, caplog
-):
-    run_with(path, [1, 2, 3])
-    shutil.copytree(path, tmp_path / "data", ignore=shutil.ignore_patterns("manifest.pb"))
-    shutil.rmtree(path / "1")
-    run_with(path, [4], keep_last=2)
-    for step in "12":
-        shutil.copytree(tmp_path / "data" / step, path / step)
-    tc.Manager(path, {}).close()
-    assert names_in(path) == [1, 3, 4]
-    assert "let it finish first" in caplog.text
-
-
-def test_a_run_one_level_down_or_behind_a_dead_link_is_no_silent_fresh_start(path, caplog):
-    run_with(path / "checkpoints", [100])
-    (path / "8").symlink_to("unmounted")
-    assert resumed(path)[1] is None
-    assert "'checkpoints/100'" in caplog.text
-    assert "8' is a link that leads to no directory" in caplog.text
-
-
-def test_the_advice_for_a_folder_with_a_torch_file_works(path, caplog):
-    (path / "100").mkdir(parents=True)
-    torch.save({"x": torch.ones(3)}, path / "100/model.pt")
-    manager, _ = resumed(path)
-    advised = caplog.text.partition("torchcairn.restore('")[2].partition("'")[0]
-    assert tc.restore(advised, manager.state).restored == ["x"]
+def test_a_save_spares_an_earlier_step_that_is_arriving(path, tmp_path):
+    run_with(tmp_path / "other", [1])
+    shutil.copytree(tmp_path / "other", path, ignore=shutil.ignore_patterns("manifest.pb"))
+    run_with(path, [2, 3], keep_last=1)
+    assert names_in(path) == [1, 3]

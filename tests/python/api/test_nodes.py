@@ -1,5 +1,6 @@
 """Steps on the nodes' own directories, with real processes and gloo."""
 
+import gc
 import os
 import resource
 import shutil
@@ -35,13 +36,13 @@ def persisted(folder):
 def test_which_steps_reach_the_main_directory(tmp_path):
     options = {"node_directory": tmp_path / "node", "persist_every": 10, "every_steps": 3}
     manager = run_with(tmp_path / "run", range(1, 35), assets={"a/b.json": [1]}, **options)
-    assert manager.steps() == [12, 21, 30, 33]
+    assert manager.steps() == [3, 12, 21, 30, 34]
     assert tc.load_asset(manager.path(21), "a/b.json") == [1]
     (on_node,) = steps_on(tmp_path / "node")
-    for checkpoint in (on_node, manager.path(33)):
+    for checkpoint in (on_node, manager.path(34)):
         tc.verify(checkpoint)
-        assert tc.load(checkpoint)["x"].tolist() == [33] * 3
-    manager = run_with(tmp_path / "run", range(34, 52), keep_last=2, **options)
+        assert tc.load(checkpoint)["x"].tolist() == [34] * 3
+    manager = run_with(tmp_path / "run", range(35, 52), keep_last=2, **options)
     assert manager.steps() == [42, 51]
 
 
@@ -120,8 +121,16 @@ def test_loops_and_recovery_points_resume_from_the_node(tmp_path):
 def test_a_run_that_is_only_on_its_nodes_is_a_run(tmp_path, caplog):
     options = {"node_directory": tmp_path / "node", "persist_every": 100}
     manager = tc.Manager(tmp_path / "run", {}, background=False, **options)
+    (tmp_path / "run" / "5").touch()
     manager.save(5)
+    with pytest.raises(tc.CheckpointError, match="step 5 did not reach"):
+        manager.wait()
+    (tmp_path / "run" / "5").unlink()
     del manager
+    gc.collect()
+    for away in ({}, options | {"node_directory": tmp_path / "not mounted"}):
+        with pytest.raises(tc.CheckpointError, match=r"on its nodes.*overwrite=True"):
+            tc.Manager(tmp_path / "run", {}, **away).restore()
     with pytest.raises(tc.AlreadyExistsError):
         tc.Manager(tmp_path / "run", {}, resume=False, **options)
     with pytest.raises(tc.InvalidArgumentError, match="is at step 5 already"):
@@ -141,7 +150,6 @@ def test_a_run_that_is_only_on_its_nodes_is_a_run(tmp_path, caplog):
         ({"persist_every": 1.5}, "persist_every: expected int"),
         ({"node_directory": ""}, "is not a path"),
         ({"node_directory": 3}, "node_directory: expected"),
-        ({"read_only": True}, "exclude each other"),
         ({"reuse": True}, "exclude each other"),
     ],
 )
@@ -155,18 +163,64 @@ def test_ranks_come_back_fewer_in_another_order_and_on_new_nodes(tmp_path):
     assert run_job(tmp_path, "dac", save, [103]) == [102] * 3
     assert run_job(tmp_path, "ecca", save, [104]) == [103] * 4
     assert run_job(tmp_path, "ce", restore) == [(104, [])] * 2
-    assert persisted(tmp_path) == [100]
+    assert persisted(tmp_path) == [99, 100]
 
 
-def test_a_damaged_copy_is_replaced_by_the_other(tmp_path):
-    run_job(tmp_path, "abc", save, [1])
+def test_a_damaged_copy_is_passed_over_for_the_other(tmp_path):
+    run_job(tmp_path, "abc", save, [1, 2])
     (step,) = steps_on(tmp_path / "a")
     damaged = flip_data_bit(step)
     (step / "manifest.pb").write_bytes(b"junk")
-    (first, warnings), *others = run_job(tmp_path, "abc", restore)
-    assert [first, *(it[0] for it in others)] == [1] * 3
-    assert warnings == [f"dropping this node's copy '{damaged}', which is damaged"]
-    assert damaged.read_bytes() == (steps_on(tmp_path / "b")[0] / damaged.name).read_bytes()
+    (first, (warning,)), *others = run_job(tmp_path, "abc", restore)
+    assert [first, *(it[0] for it in others)] == [2] * 3
+    assert warning.startswith(f"passing over the copy of '{damaged.name}' below '{step.parent}'")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_the_best_step_outlasts_a_failed_copy(tmp_path, restarts):
+    options = {"node_directory": tmp_path / "node", "persist_every": 100}
+    options |= {"keep_best": 2, "metric": "loss"}
+    manager = tc.Manager(tmp_path / "run", {}, **options)
+    manager.save(1, {"loss": 3})
+    manager.wait()
+    (obstacle := tmp_path / "run" / "2").touch()
+    manager.save(2, {"loss": 1})
+    with pytest.raises(tc.CheckpointError, match="step 2 did not reach"):
+        manager.wait()
+    manager.save(3, {"loss": 0.5})
+    with pytest.raises(tc.CheckpointError, match="step 3 did not reach"):
+        manager.wait()
+    obstacle.unlink()
+    if restarts:
+        manager = tc.Manager(tmp_path / "run", {}, **options)
+        assert manager.restore() == 3
+    with manager:
+        manager.save(4, {"loss": 4})
+    assert (manager.steps(), manager.best_step()) == ([2, 3, 4], 3)
+
+
+def test_a_reader_sees_the_nodes_and_disturbs_nobody(tmp_path):
+    options = {"node_directory": tmp_path / "node", "persist_every": 100}
+    state = {"x": torch.zeros(3)}
+    with tc.Manager(tmp_path / "run", state, **options) as writer:
+        for step in (1, 2, 3):
+            state["x"].fill_(step)
+            writer.save(step)
+            writer.wait()
+            for read_only in (True, False):
+                reader, found = resumed(tmp_path / "run", read_only=read_only, **options)
+                reader.close()
+                assert (found, persisted(tmp_path)) == (step, [1])
+    assert persisted(tmp_path) == [1, 3]
+
+
+def test_the_nodes_find_their_run_by_any_path_and_with_one_record_damaged(tmp_path):
+    run_job(tmp_path, "ab", save, [1, 2])
+    (tmp_path / "link").symlink_to("run")
+    assert run_job(tmp_path, "ab", restore, main=tmp_path / "link") == [(2, [])] * 2
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    os.truncate(moved / "run.pb", 9)
+    assert run_job(tmp_path, "ab", restore, main=moved) == [(2, [])] * 2
 
 
 def test_when_too_much_is_gone_all_fall_back_and_the_lost_nodes_never_count_again(tmp_path):
@@ -178,13 +232,14 @@ def test_when_too_much_is_gone_all_fall_back_and_the_lost_nodes_never_count_agai
     run_job(tmp_path, "xy", save, [101], 5000)
     (first, (warning,)), *others = run_job(tmp_path, "abcx", restore, 5000)
     assert (first, others) == (101, [(101, [])] * 3)
-    assert warning.startswith("a node has step 157, but by nodes.pb")
+    assert warning.startswith("a node has step 157, which does not count")
 
 
 def test_a_step_beyond_repair_fails_at_each_restart_and_overwrite_frees_the_node(tmp_path):
     options = {"node_directory": tmp_path / "node", "persist_every": 100, "background": False}
-    tc.Manager(tmp_path / "run", {"x": torch.ones(3)}, **options).save(1)
-    flip_data_bit(*steps_on(tmp_path / "node"))
+    run_with(tmp_path / "run", [1], **options)
+    for step in (*steps_on(tmp_path / "node"), tmp_path / "run" / "1"):
+        flip_data_bit(step)
     for _ in range(2):
         with pytest.raises(tc.CorruptionError, match="To start afresh"):
             resumed(tmp_path / "run", **options)
@@ -208,7 +263,7 @@ def fill_node(rank):
 
 def test_a_full_node_is_an_error_on_all_ranks_that_loses_nothing(tmp_path):
     run_job(tmp_path, "abc", fill_node, columns=1000)
-    assert persisted(tmp_path) == [2]
+    assert persisted(tmp_path) == [1, 2]
 
 
 # What a node's directory, or the main one, shows at each stage of the save of `step`.
@@ -286,7 +341,7 @@ def test_a_node_that_dies_or_freezes_during_a_transfer_is_named(tmp_path, how):
 
 
 def fail_alone(rank):
-    rank.save(1)
+    rank.save(1, 2)
     rank.manager.wait()
     if rank.number == 1:
         with pytest.raises(ZeroDivisionError), rank.manager:

@@ -20,7 +20,6 @@ from helpers import run_python
         ("fork", signal.SIGTERM, "training"),
         ("fork", signal.SIGUSR1, "starting"),
         ("fork", signal.SIGTERM, "stateful"),
-        ("fork", signal.SIGTERM, "early"),
         ("spawn", signal.SIGTERM, "training"),
         ("spawn", signal.SIGUSR1, "starting"),
         ("forkserver", signal.SIGTERM, "starting"),
@@ -38,7 +37,45 @@ def test_training_outlives_a_signal_to_its_whole_group(path, start_method, numbe
         finally:
             job.kill()
     assert (job.returncode, tc.inspect(path / "7").step) == (0, 7), errors
-    assert ("started before the manager" in errors) == (when == "early")
+
+
+def test_workers_that_a_signal_would_end_are_refused(path):
+    run_python(
+        """
+        import pytest, torch, torchcairn as tc
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        with pytest.raises(tc.InvalidArgumentError, match="started before the manager"):
+            tc.Manager(sys.argv[1], {}, save_on_sigterm=True)
+        """,
+        path,
+    )
+
+
+@pytest.mark.parametrize(
+    ("loop", "code", "steps"),
+    [
+        ("for step in manager.epochs(5): train(step)", 143, [2]),
+        ("for step in range(5): train(step); manager.save(step + 1)", 143, [3, 4, 5]),
+        ("for step in manager.epochs(5): train(step); manager.should_stop", 0, [2]),
+    ],
+)
+@pytest.mark.parametrize("ending", ["manager.close(); print('finished')", "pass"])
+def test_a_preempted_job_does_not_pass_for_a_finished_one(path, loop, code, steps, ending):
+    result = run_python(
+        f"""
+        import signal, torchcairn as tc
+        def train(step):
+            if step == 2: signal.raise_signal(signal.SIGTERM)
+        manager = tc.Manager(sys.argv[1], {{}}, every_steps=100, save_on_sigterm=True)
+        {loop}
+        {ending}
+        """,
+        path,
+        check=False,
+    )
+    assert result.returncode == code, result.stderr
+    assert not (code and result.stdout)
+    assert [it for it in tc.Manager(path, {}, read_only=True).steps() if it] == steps
 
 
 def test_a_process_can_still_end_its_own_children(path):
@@ -57,18 +94,17 @@ def test_a_process_can_still_end_its_own_children(path):
     )
 
 
-def test_any_of_several_signals_counts_and_a_later_handler_is_noticed(path, caplog):
+def test_any_of_several_signals_counts_and_a_later_handler_runs_after_the_save(path):
     before = signal.getsignal(signal.SIGUSR2)
-    signals = [signal.SIGUSR1, signal.SIGUSR2]
+    signals, seen = [signal.SIGUSR1, signal.SIGUSR2], []
     try:
         with tc.Manager(path, {}, every_steps=100, save_on_signals=signals) as manager:
-            signal.signal(signal.SIGUSR2, lambda *_: caplog.clear())
+            signal.signal(signal.SIGUSR2, lambda *_: seen.append(manager.steps()))
             assert not manager.save(1)
-            signal.raise_signal(signal.SIGUSR1)
-            assert (manager.save(2), manager.should_stop) == (True, True)
-        assert caplog.text.count(f"has taken over signal {int(signal.SIGUSR2)}") == 1
+            signal.raise_signal(signal.SIGUSR2)
+            assert (manager.save(2), manager.should_stop, seen) == (True, True, [[2]])
         signal.raise_signal(signal.SIGUSR2)
-        assert not caplog.text, "closing leaves the later handler in place"
+        assert len(seen) == 2, "closing puts the later handler back"
     finally:
         signal.signal(signal.SIGUSR2, before)
 
@@ -110,8 +146,10 @@ def test_a_signal_is_answered_although_an_earlier_save_has_failed(path):
     assert "an earlier background save failed" in result.stderr
 
 
-def test_a_signal_after_the_last_save_is_logged(path, caplog):
-    with tc.Manager(path, {}, save_on_signals=signal.SIGUSR2) as manager:
-        manager.save(1)
-        signal.raise_signal(signal.SIGUSR2)
-    assert "was not acted on" in caplog.text
+def test_a_signal_after_the_last_save_is_not_swallowed(path):
+    manager = tc.Manager(path, {}, every_steps=10, save_on_signals=signal.SIGUSR2)
+    manager.save(1)
+    signal.raise_signal(signal.SIGUSR2)
+    with pytest.raises(SystemExit) as leaving:
+        manager.close()
+    assert (leaving.value.code, manager.steps()) == (128 + signal.SIGUSR2, [1])

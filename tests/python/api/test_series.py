@@ -17,7 +17,8 @@ def save(path, **options):
 
 
 def crashed(path):
-    (save(path) / "manifest.pb").rename(path / f"{'0' * 20}.pending")
+    (file,) = save(path).glob("*.safetensors")
+    (path / "manifest.pb").rename(path / f"{file.name[:20]}.pending")
     return path
 
 
@@ -82,7 +83,7 @@ def test_latest_passes_over_what_is_torn_or_damaged(tmp_path, caplog):
     save(tmp_path / "ck-2")
     caplog.clear()
     assert series(tmp_path).latest() == str(tmp_path / "ck-2")
-    assert caplog.text.count("passing over") == 5
+    assert [caplog.text.count(it) for it in ("passing over", "falling back from")] == [2, 3]
 
 
 def test_ranks_share_the_check_and_agree(tmp_path):

@@ -216,7 +216,8 @@ def test_verify_goes_through_a_whole_run(steps):
 def test_verify_checks_assets_and_damage_outranks_absence(path, tmp_path):
     tc.save(path, {"x": 1}, assets={"vocabulary": b"abc"})
     run("verify", path, tmp_path / "absent", code=NOT_FOUND)
-    run("verify", tmp_path, code=NOT_FOUND)
+    (tmp_path / "empty").mkdir()
+    run("verify", tmp_path / "empty", code=NOT_FOUND)
     next(path.glob("*-assets/vocabulary")).write_bytes(b"abd")
     run("verify", tmp_path / "absent", path, path.with_name("other"), code=DAMAGED)
 
@@ -266,6 +267,17 @@ def test_gc_spares_a_save_with_any_recent_file(path):
     assert lines("gc", path, "--older-than", "3h")[-1].startswith("Spared 3 files")
     assert len(report("gc", path, "--older-than", "90m")["removed"]) == len(strays)
     assert tc.load(path) == {"x": 1}
+
+
+def test_a_copy_that_is_arriving_fails_verify_and_is_spared_by_gc(steps):
+    (steps / "100" / "manifest.pb").unlink()
+    for file in listing(steps):
+        os.utime(file, (0, 0))
+    before = listing(steps)
+    assert "has data but no manifest" in run("verify", steps, code=DAMAGED).stdout
+    assert (report("gc", steps)["removed"], listing(steps)) == ([], before)
+    run("gc", steps, "--older-than", "0s")
+    assert not (steps / "100").exists()
 
 
 def test_gc_leaves_a_live_run_alone(tmp_path):

@@ -193,9 +193,9 @@ RESULTS = {
 }
 
 
-def save_model(file):
+def save_model(file, make=EveryOp):
     """Without the debugging records, which hold the paths of the machine that made it."""
-    torch.jit.save(torch.jit.script(EveryOp()), whole := io.BytesIO())
+    torch.jit.save(torch.jit.script(make()), whole := io.BytesIO())
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(file, "w") as target:
         for record in source.namelist():
             if not record.endswith(".debug_pkl"):

@@ -17,10 +17,9 @@ def main(directory, start_method, number, when):
     loader = Loader(
         range(10**6), num_workers=1, multiprocessing_context=start_method, persistent_workers=True
     )
-    batches = iter(loader) if when == "early" else None
     options = {"save_on_sigterm": True} if number == signal.SIGTERM else {"save_on_signals": number}
     with tc.Manager(directory, {}, every_steps=10**6, **options) as manager:
-        batches = batches or iter(loader)
+        batches = iter(loader)
         if when != "starting":
             next(batches)
         print("ready", flush=True)

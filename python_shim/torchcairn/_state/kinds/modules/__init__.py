@@ -113,9 +113,8 @@ class Modules(Kind):
                 walk.is_in_own_state_dict = False
             elif isinstance(entry, InParts):
                 steady = self._averages.isdisjoint(map(id, module._parameters.values()))
-                child = walk.visit_tensor(
-                    entry, join(key, edge), TensorTrait.STEADY if steady else 0
-                )
+                traits = TensorTrait.PARAMETER | TensorTrait.STEADY * steady
+                child = walk.visit_tensor(entry, join(key, edge), traits)
             else:
                 with walk.inside(state_dict=is_own):
                     child = walk.visit(entry, join(key, edge), None)
@@ -208,9 +207,11 @@ def _parameter_names(module: Module) -> set[str]:
 
 def _entry_traits(tensor: torch.Tensor, *, steady: bool, is_parameter: bool) -> int:
     if not isinstance(tensor, Parameter):
-        return 0 if is_parameter else TensorTrait.BUFFER
-    return (TensorTrait.STEADY if steady else 0) | (
-        0 if tensor.requires_grad else TensorTrait.FROZEN
+        return TensorTrait.PARAMETER if is_parameter else TensorTrait.BUFFER
+    return (
+        TensorTrait.PARAMETER
+        | TensorTrait.STEADY * steady
+        | TensorTrait.FROZEN * (not tensor.requires_grad)
     )
 
 

@@ -72,7 +72,11 @@ class OrdinaryModules:
                 continue
             child = None
             if isinstance(parameter, Parameter):
-                traits = TensorTrait.STEADY | (0 if parameter.requires_grad else TensorTrait.FROZEN)
+                traits = (
+                    TensorTrait.PARAMETER
+                    | TensorTrait.STEADY
+                    | (0 if parameter.requires_grad else TensorTrait.FROZEN)
+                )
                 child = walk.add_simple(parameter, traits)
             if child is None:
                 walk.forget_from(len(walk.nodes), first)

@@ -159,7 +159,7 @@ def _add_group(walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str) -
 def _add_parameters(walk: Walk, node: Ref, parameters: Sequence[Any], key: str) -> None:
     positions = range(len(parameters))
     if _are_simple(walk, parameters) and _link_simple(
-        walk, node, positions, parameters, TensorTrait.STEADY
+        walk, node, positions, parameters, TensorTrait.PARAMETER | TensorTrait.STEADY
     ):
         return
     with walk.inside(state_dict=False):
@@ -175,7 +175,7 @@ def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:
         parameter, traits = shard.parameter, traits | Trait.INDEPENDENT * shard.is_elsewhere
     elif walk.is_per_rank and has_shard_fields(parameter):
         parameter = parameter.detach()  # Its slots are like what this rank has of it.
-    found = walk.visit_tensor(parameter, key, TensorTrait.STEADY)
+    found = walk.visit_tensor(parameter, key, TensorTrait.PARAMETER | TensorTrait.STEADY)
     if found < 0 and traits:
         return walk.add_tensor_node(found, traits)
     if found >= 0 and walk.nodes[found].form == Form.TENSOR:

@@ -1,0 +1,29 @@
+// From what a user names, which may be a whole run, to one checkpoint.
+#pragma once
+
+#include "run/history.h"
+
+namespace torchcairn {
+
+struct Address {
+  std::string path;
+  std::string step = "latest";  // Or "best", or a number. Only "latest" suits what is not a run.
+};
+
+struct Located {
+  Location location;
+  std::optional<Position> position{};  // If the address is that of a run.
+};
+
+// It has no steps if `location` is a checkpoint of ours, a file or nothing.
+History survey_if_run(const Location& location);
+
+// A trainer's directory that also holds a model stands for that, unless a step is named. Throws
+// NotFoundError if there is no such step, and InvalidArgumentError for another word.
+Located locate(const Address& address);
+
+// Pairs paths with steps: one for each, or several of one run, or one for all that are runs.
+std::vector<Address> addresses_of(const std::vector<std::string>& paths,
+                                  const std::vector<std::string>& steps);
+
+}  // namespace torchcairn

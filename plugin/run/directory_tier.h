@@ -1,0 +1,36 @@
+#pragma once
+
+#include "run/history_guard.h"
+#include "run/pruner.h"
+#include "run/tier.h"
+
+namespace torchcairn {
+
+// A run's main directory, which all ranks see.
+class DirectoryTier final : public Tier {
+ public:
+  DirectoryTier(Location directory, const ManagerOptions& options);
+
+  const Location& directory() const { return directory_; }
+  // Only on rank 0.
+  HistoryGuard& guard() const { return *guard_; }
+  GroupOperation operation(const std::string& topic) const;
+
+  std::optional<Restored> restore(const Step& step,
+                                  const std::function<const LiveState&()>& describe,
+                                  const RestoreRequest& request) const override;
+  std::shared_ptr<SaveTarget> target_for(StepPlan plan) override;
+  // For the copy of a step on the nodes.
+  std::shared_ptr<SaveTarget> target_for_copy(StepPlan plan,
+                                              const std::string& name_on_nodes) const;
+  void add_metrics(StepPlan plan) override;
+  void join() const override { pruner_->wait(); }
+
+ private:
+  Location directory_;
+  SaveOptions options_;
+  std::shared_ptr<HistoryGuard> guard_;
+  std::shared_ptr<Pruner> pruner_;
+};
+
+}  // namespace torchcairn

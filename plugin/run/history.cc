@@ -1,0 +1,295 @@
+#include "run/history.h"
+
+#include <ranges>
+#include <regex>
+#include <set>
+#include <unordered_map>
+
+#include "base/parallel.h"
+#include "base/text.h"
+#include "format/names.h"
+
+namespace torchcairn {
+namespace {
+
+// Another writer continues or replaces one of the furthest checkpoints.
+constexpr size_t kAlwaysReadAgain = 32;
+// After a rollback it replaces one of the next, and may die before the record says so.
+constexpr size_t kSupersededReadAgain = 4;
+
+// Whether listing all files takes fewer requests than reading each manifest.
+bool has_few_files(const Summary& summary) {
+  constexpr uint64_t kMostBytes = uint64_t{50} << 30U;
+  return summary.world_size <= 16 && summary.tensor_bytes <= kMostBytes;
+}
+
+// "valLoss" and "logloss" do, but neither "glossary_f1" nor scikit-learn's "neg_log_loss".
+bool says_lower_is_better(const std::string& metric) {
+  const auto has = [&](const char* pattern) {
+    return std::regex_search(metric, std::regex(pattern));
+  };
+  return has("([Ll]oss|[Ee]rror|[Pp]erplexity)(e?s)?($|[^a-z])|LOSS|ERROR|PERPLEXITY") &&
+         !has("(^|[^A-Za-z])[Nn]eg_");
+}
+
+// Reads the steps that have one naming's names, but for those that it may take from memory.
+class StepReader {
+ public:
+  StepReader(const Location& directory, std::vector<Step> known,
+             std::function<bool(const Step&)> trusts)
+      : directory_(directory), known_(std::move(known)), trusts_(std::move(trusts)) {
+    by_name_.reserve(known_.size());
+    for (Step& step : known_) by_name_[step.name] = &step;
+  }
+
+  std::vector<Step> read(const std::vector<std::string>& names, const Naming& naming,
+                         std::vector<Step>& unfinished) {
+    std::vector<std::pair<Position, const std::string*>> named;
+    for (const std::string& name : names) {
+      if (const auto position = naming.position_of(name)) named.emplace_back(*position, &name);
+    }
+    std::ranges::sort(named);
+    std::vector<Step> steps(named.size());
+    std::vector<size_t> unknown;
+    std::vector<size_t> trusted;
+    std::vector<Step*> earlier(named.size());
+    for (size_t i = 0; i < named.size(); ++i) {
+      const auto found = by_name_.find(*named[i].second);
+      if (found != by_name_.end() && found->second->readable) earlier[i] = found->second;
+      const bool is_trusted = earlier[i] != nullptr && !naming.is_by_time() && trusts_(*earlier[i]);
+      (is_trusted ? trusted : unknown).push_back(i);
+    }
+    const auto read_all = [&](const std::vector<size_t>& places) {
+      parallel_for(places.size(), directory_.requests_at_once(), [&](size_t job, size_t) {
+        steps[places[job]] = read_step(directory_, *named[places[job]].second, naming);
+      });
+    };
+    read_all(unknown);
+    // If a step that counted has been replaced, the whole run may have been.
+    const auto was_replaced = [&](size_t i) {
+      return earlier[i] != nullptr && !earlier[i]->superseded && steps[i].readable &&
+             steps[i].summary.save_id != earlier[i]->summary.save_id;
+    };
+    if (std::ranges::any_of(unknown, was_replaced)) read_all(std::exchange(trusted, {}));
+    for (const size_t i : trusted) (steps[i] = std::move(*earlier[i])).was_read = false;
+
+    std::ranges::copy_if(steps, std::back_inserter(unfinished),
+                         [](const Step& it) { return it.standing == Standing::kUnfinished; });
+    std::erase_if(steps, [](const Step& it) { return it.standing < Standing::kForeign; });
+    const auto order = [&](const Step& it) {
+      return std::tuple<double, const Position&, const std::string&>(
+          naming.is_by_time() ? it.summary.time : 0, it.position, it.name);
+    };
+    if (!std::ranges::is_sorted(steps, {}, order)) std::ranges::sort(steps, {}, order);
+    return steps;
+  }
+
+ private:
+  const Location& directory_;
+  std::vector<Step> known_;
+  std::function<bool(const Step&)> trusts_;
+  std::unordered_map<std::string, Step*> by_name_;
+};
+
+}  // namespace
+
+bool Ranking::maximizes() const {
+  if (mode || metric.empty()) return mode == MetricMode::kMax;
+  throw InvalidArgumentError(formatted(
+      "nothing says whether a higher or a lower {} is better. Pass mode='max' or mode='min'",
+      quote(metric)));
+}
+
+History History::scan(const Location& directory, std::optional<Naming> naming) {
+  History history = survey(directory, std::move(naming));
+  history.check_all_read();
+  return history;
+}
+
+History History::survey(const Location& directory, std::optional<Naming> naming) {
+  History history(std::move(naming));
+  history.update(directory, directory.fs().names(directory.path()), {});
+  return history;
+}
+
+History History::of(std::vector<Step> steps) {
+  History history;
+  history.steps_ = std::move(steps);
+  return history;
+}
+
+void History::refresh(const Location& directory) {
+  std::optional<Position> first_again;
+  size_t count = 0;
+  for (const Step& step : std::views::reverse(steps_)) {
+    if (!step.superseded && ++count <= kAlwaysReadAgain) first_again = step.position;
+  }
+  const auto ahead = std::ranges::find(steps_.rbegin(), steps_.rend(), false, &Step::superseded);
+  std::set<std::string> next;
+  for (auto it = ahead.base(); it != steps_.end() && next.size() < kSupersededReadAgain; ++it)
+    next.insert(it->name);
+  update(directory, directory.fs().names(directory.path()), [&](const Step& it) {
+    return it.superseded ? !next.contains(it.name) : it.position < first_again;
+  });
+  check_all_read();
+}
+
+void History::revalidate(const Location& directory) {
+  const auto files = steps_.empty() || !has_few_files(steps_.back().summary)
+                         ? std::nullopt
+                         : directory.fs().files_below(directory.path());
+  if (!files) {
+    *this = scan(directory, given_);
+    return;
+  }
+  std::map<std::string, std::set<std::string>, std::less<>> saves;
+  std::set<std::string_view> committed;
+  for (const std::string& file : *files) {
+    const std::vector<std::string_view> parts = split(file, '/');
+    std::set<std::string>& ids = saves[std::string(parts[0])];
+    if (const auto id = parts.size() > 1 ? save_id_of(parts[1]) : std::nullopt) ids.insert(*id);
+    if (parts.size() == 2 && parts[1] == kManifestName) committed.insert(parts[0]);
+  }
+  const auto names = std::views::keys(saves);
+  const auto is_alone = [&](const Step& step) {
+    return committed.contains(step.name) && saves[step.name] == std::set{step.summary.save_id};
+  };
+  const std::string furthest = steps_.back().name;
+  update(directory, {names.begin(), names.end()},
+         [&](const Step& it) { return it.name != furthest && is_alone(it); });
+  for (Step& step : steps_) step.is_alone = is_alone(step);
+  check_all_read();
+}
+
+void History::update(const Location& directory, const std::vector<std::string>& names,
+                     const Trust& trusts) {
+  failure_.reset();
+  try {
+    record_ = read_run_record(directory, names);
+  } catch (const CancelledError&) {
+    throw;
+  } catch (const CheckpointError& error) {
+    failure_ = error;
+  }
+  // The record drops a superseded step once that has been replaced.
+  StepReader reader(directory, std::exchange(steps_, {}), [&](const Step& step) {
+    return trusts(step) && (!step.superseded || record_.find(step) != nullptr);
+  });
+  unfinished_.clear();
+  naming_ = given_.value_or(Naming());
+  steps_ = reader.read(names, naming_, unfinished_);
+  std::vector<std::pair<Naming, std::vector<Step>>> fitting;
+  other_namings_ = given_ ? std::vector<Naming>() : Naming::plain_in(names);
+  for (const Naming& guess :
+       steps_.empty() ? std::exchange(other_namings_, {}) : std::vector<Naming>()) {
+    std::vector<Step> steps = reader.read(names, guess, unfinished_);
+    // A copy changes the times of other programs' files.
+    const bool has_order =
+        !guess.is_by_time() || std::ranges::count(steps, Standing::kCommitted, &Step::standing) > 0;
+    if (!steps.empty() && has_order) fitting.emplace_back(guess, std::move(steps));
+  }
+  if (fitting.size() == 1) std::tie(naming_, steps_) = std::move(fitting[0]);
+
+  mark_superseded(directory, record_, steps_);
+  mark_diverged(steps_);
+  for (const Step& step : steps_) {
+    if (!step.failure || failure_) continue;
+    failure_.emplace(formatted("the run's order is unknown while {} cannot be read: {}",
+                               step.to_string(), step.failure->message()),
+                     step.failure->kind());
+  }
+}
+
+std::vector<Step> History::steps_named_otherwise(const Location& directory) const {
+  std::vector<Step> found;
+  for (const Naming& naming : other_namings_) {
+    const History other = survey(directory, naming);
+    std::ranges::copy_if(other.entries(), std::back_inserter(found), [](const Step& it) {
+      return it.readable && it.is_numbered && !Position::of_directory(it.name);
+    });
+  }
+  std::ranges::stable_sort(found, {}, &Step::position);
+  return found;
+}
+
+void History::keep_to_own_names() {
+  if (!naming_.is_own()) steps_.clear();
+  given_ = naming_ = Naming();
+}
+
+void History::check_all_read() const {
+  if (failure_) throw_error(failure_->kind(), std::string(failure_->message()));
+}
+
+// A recovery point is known by its epoch and batch alone.
+const Step* History::find(const Position& position) const {
+  for (const Step& step : std::views::reverse(steps_)) {
+    if (step.position.recovery == position.recovery &&
+        (position.recovery || step.position == position))
+      return &step;
+  }
+  return nullptr;
+}
+
+const Step* History::latest() const {
+  const auto found = std::ranges::find_if(steps_.rbegin(), steps_.rend(), &Step::counts);
+  return found == steps_.rend() ? nullptr : &*found;
+}
+
+std::optional<int64_t> History::latest_step() const {
+  const std::vector<int64_t> all = steps();
+  return all.empty() ? std::nullopt : std::optional(all.back());
+}
+
+std::vector<int64_t> History::steps() const {
+  std::vector<int64_t> numbers;
+  for (const Step& step : steps_) {
+    if (step.counts() && !step.position.recovery) numbers.push_back(step.position.step);
+  }
+  return numbers;
+}
+
+Ranking History::ranking(const std::string& metric, std::optional<MetricMode> mode) const {
+  for (const Step& step : std::views::reverse(steps_)) {
+    const StepRecord& own = step.record;
+    if (!step.counts() || own.metric.empty() || !(metric.empty() || metric == own.metric)) continue;
+    return {own.metric, mode.value_or(own.maximize ? MetricMode::kMax : MetricMode::kMin)};
+  }
+  return {metric, !mode && says_lower_is_better(metric) ? MetricMode::kMin : mode};
+}
+
+std::vector<const Step*> History::ranked_steps(const Ranking& ranking) const {
+  const std::string& metric = ranking.metric;
+  const double sign = ranking.maximizes() ? -1 : 1;
+  std::vector<const Step*> ranked;
+  for (const Step& step : steps_) {
+    if (step.counts() && !step.position.recovery && !step.diverged) ranked.push_back(&step);
+  }
+  const auto unranked = std::ranges::stable_partition(
+      ranked, [&](const Step* step) { return step->metric(metric).has_value(); });
+  std::ranges::reverse(unranked);
+  std::ranges::stable_sort(ranked.begin(), unranked.begin(), {}, [&](const Step* step) {
+    return step->metric(metric).value_or(0) * sign;
+  });
+  return ranked;
+}
+
+const Step* History::best(const Ranking& ranking) const {
+  const auto has_metric = [&](const Step& step) { return step.metric(ranking.metric).has_value(); };
+  if (std::ranges::none_of(steps_, has_metric)) return nullptr;
+  const std::vector<const Step*> ranked = ranked_steps(ranking);
+  return ranked.empty() || !has_metric(*ranked[0]) ? nullptr : ranked[0];
+}
+
+const Step* History::to_read() const {
+  check_all_read();
+  const Step* recovery = nullptr;
+  for (const Step& step : std::views::reverse(steps_)) {
+    if (step.superseded) continue;
+    if (!step.position.recovery) return &step;
+    if (recovery == nullptr) recovery = &step;
+  }
+  return recovery;
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,80 @@
+#include "run/pruner.h"
+
+#include "base/log.h"
+#include "base/stopwatch.h"
+#include "base/text.h"
+#include "checkpoint/background.h"
+#include "format/commit.h"
+#include "format/exposure.h"
+#include "format/names.h"
+
+namespace torchcairn {
+
+void Pruner::prune_one(const Step& step, size_t threads) {
+  const Location path = directory_ / step.name;
+  const Stopwatch stopwatch;
+  try {
+    if (step.standing == Standing::kUnfinished && (path / kManifestName).stat()) return;
+    if (step.summary.exposes_files) withdraw_exposed(path, step.summary.save_id);
+    if (!delete_save(path, step.summary.save_id, threads)) return;
+    log_info(formatted("pruned {}: {} in {}", path.path(), size_text(step.summary.tensor_bytes),
+                       seconds_text(stopwatch.seconds())));
+  } catch (const StorageError& error) {
+    log_warning(formatted("could not prune {}: {}", step.to_string(), error.message()));
+    const std::scoped_lock lock(mutex_);
+    unfinished_.emplace_back(step).standing = Standing::kUnfinished;
+  }
+}
+
+void Pruner::prune(std::vector<Step> expired) {
+  std::unique_lock lock(mutex_);
+  for (Step& step : std::exchange(unfinished_, {})) {
+    if (std::ranges::count(expired, step.name, &Step::name) == 0)
+      expired.push_back(std::move(step));
+  }
+  lock.unlock();
+  const size_t requests = directory_.requests_at_once();
+  parallel_for(expired.size(), requests, [&](size_t i, size_t) {
+    prune_one(expired[i], std::max<size_t>(requests / expired.size(), 1));
+  });
+  afterwards_();
+}
+
+void Pruner::start(GroupOperation operation, std::vector<Step> expired) {
+  const std::scoped_lock lock(mutex_);
+  if (!task_ || task_->wait_for(0)) furthest_.reset();
+  for (const Step& step : expired) furthest_ = std::max(furthest_, {step.position});
+  for (const Step& step : unfinished_) furthest_ = std::max(furthest_, {step.position});
+  operation.set_topic("pruning of " + directory_.quoted());
+  task_ = start_chore([self = shared_from_this(), earlier = task_, expired = std::move(expired),
+                       operation = std::make_shared<GroupOperation>(std::move(operation))] {
+    const std::optional<Failure> failure = Failure::of([&] {
+      operation->all(Round::kLast, [&] {
+        if (earlier) earlier->join();
+        if (operation->rank() == 0) self->prune(expired);
+      });
+    });
+    if (failure) log_warning("old steps may remain: " + failure->message);
+  });
+}
+
+bool Pruner::has_unfinished() const {
+  const std::scoped_lock lock(mutex_);
+  return !unfinished_.empty();
+}
+
+void Pruner::wait() const {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Task> task = task_;
+  lock.unlock();
+  if (task) task->join();
+}
+
+void Pruner::wait_if_near(const Position& position) const {
+  std::unique_lock lock(mutex_);
+  const bool is_near = furthest_ >= position;
+  lock.unlock();
+  if (is_near) wait();
+}
+
+}  // namespace torchcairn

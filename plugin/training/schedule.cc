@@ -1,0 +1,77 @@
+#include "training/schedule.h"
+
+#include "base/text.h"
+#include "training/settings.h"
+
+namespace torchcairn {
+
+Schedule::Schedule(const ManagerOptions& options, std::string run)
+    : options_(options), run_(std::move(run)) {
+  const std::vector<int> signals = signals_to_save_on(options);
+  if (!signals.empty() && !run_.empty()) signals_ = std::make_unique<SignalWatch>(signals);
+}
+
+bool Schedule::is_step_due(int64_t step, int64_t last) const {
+  const std::optional<int64_t> every = options_.every_steps;
+  if (!every) return !options_.every_seconds;
+  return step % *every == 0 ||
+         step / *every > last / *every;  // A multiple that is passed over counts.
+}
+
+bool Schedule::needs_agreement() const {
+  const bool has_ranks = options_.save.group && options_.save.group->size() > 1;
+  return options_.every_seconds || signals_ ||
+         (has_ranks && options_.keep_best && options_.every_steps);
+}
+
+bool Schedule::agree(const Position& position, bool wanted) {
+  // A round that fails takes its operation with it.
+  GroupOperation rounds = rounds_
+                              ? *std::exchange(rounds_, std::nullopt)
+                              : GroupOperation(options_.save.group, "check", options_.save.timeout);
+  rounds.set_topic(formatted("check at {} of {}", position.to_string(), run_));
+  int64_t signal = 0;
+  const auto decide = [&] {
+    const bool is_time = options_.every_seconds && since_save_.seconds() >= *options_.every_seconds;
+    return Value::list({wanted || is_time, signal});
+  };
+  const auto verdict = rounds.exchange<Value, Value>(
+      Round::kRecurring,
+      {.offer = [&] { return Value(signals_ ? signals_->fired() : 0); },
+       .take = [&](int, const Value& own) { signal = std::max(signal, own.as_int()); },
+       .decide = decide});
+  rounds_ = std::move(rounds);
+  if (!is_stopping()) stop_signal_ = static_cast<int>(verdict.as_list()[1].as_int());
+  return verdict.as_list()[0].as_bool() || is_stopping();
+}
+
+bool Schedule::takes_metric_for_evaluation() const {
+  return options_.keep_best && calls_with_metric_ < kCallsOfEveryStep;
+}
+
+void Schedule::note_restore(bool step_has_metric) {
+  restart_clock();
+  if (!step_has_metric) calls_with_metric_ = 0;
+}
+
+bool Schedule::should_stop() const {
+  program_knows_ = true;
+  return is_stopping();
+}
+
+std::optional<int> Schedule::take_exit_code() {
+  constexpr int kAsShellsSayIt = 128;
+  if (!is_stopping() || program_knows_.exchange(true)) return std::nullopt;
+  return kAsShellsSayIt + stop_signal_;
+}
+
+void Schedule::finish_rounds() {
+  if (rounds_) std::exchange(rounds_, std::nullopt)->finish();
+}
+
+void Schedule::release_signals() {
+  if (signals_ && !is_stopping()) stop_signal_ = signals_->fired();
+  signals_.reset();
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "base/stopwatch.h"
+#include "group/operation.h"
+#include "run/naming.h"
+#include "torchcairn/manager_options.h"
+#include "training/signals.h"
+
+namespace torchcairn {
+
+// When a manager's save is due, by steps, time and signals, and what a signal means for the job.
+// is_stopping() and should_stop() are thread-safe, and the rest is for one thread at a time.
+class Schedule {
+ public:
+  // It catches the signals from now on. `run` names the run in messages, and is empty if there is
+  // none. The options must outlive it.
+  Schedule(const ManagerOptions& options, std::string run);
+  ~Schedule() { finish_rounds(); }
+  Schedule(const Schedule&) = delete;
+  Schedule& operator=(const Schedule&) = delete;
+
+  // By every_steps, when the last save was of `last`.
+  bool is_step_due(int64_t step, int64_t last) const;
+  // Whether every call needs agree(): only rank 0 has the clock and the metrics, and any may have
+  // had a signal.
+  bool needs_agreement() const;
+  // Rank 0's `wanted` counts.
+  bool agree(const Position& position, bool wanted);
+  void restart_clock() { since_save_ = {}; }
+
+  // Whether the next call's metric would be an evaluation's, which can make a save due. One that
+  // comes at every call, as a training loss does, cannot.
+  bool takes_metric_for_evaluation() const;
+  void note_call(bool has_metric) { calls_with_metric_ = has_metric ? calls_with_metric_ + 1 : 0; }
+  void note_restore(bool step_has_metric);
+
+  bool has_signal() const { return signals_ && signals_->fired() != 0; }
+  // Whether the ranks have heard of a signal, or the manager was closed after one.
+  bool is_stopping() const { return stop_signal_ != 0; }
+  // The same for the program, which thereby takes it on to stop.
+  bool should_stop() const;
+  // Once, if the process should end because a signal has come that the program knows nothing of.
+  std::optional<int> take_exit_code();
+
+  void finish_rounds();
+  // The signals go back to the program.
+  void release_signals();
+
+ private:
+  static constexpr int64_t kCallsOfEveryStep = 2;  // Two evaluations may follow each other.
+
+  const ManagerOptions& options_;
+  std::string run_;
+  std::unique_ptr<SignalWatch> signals_;
+  std::optional<GroupOperation> rounds_;
+  Stopwatch since_save_;
+  int64_t calls_with_metric_ = kCallsOfEveryStep;  // In a row.
+  std::atomic<int> stop_signal_ = 0;
+  mutable std::atomic<bool> program_knows_ = false;
+};
+
+}  // namespace torchcairn

@@ -1,0 +1,124 @@
+#include "training/state_watch.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "engine/non_finite.h"
+#include "graph/keys.h"
+
+namespace torchcairn {
+namespace {
+
+constexpr size_t kMostWatched = 1024;
+constexpr size_t kMostSampled = 6;
+constexpr size_t kRunsInEach = 32;
+
+// Up to `most` of them, with the first and the last.
+template <typename T>
+std::vector<T> spread_over(const std::vector<T>& all, size_t most) {
+  if (all.size() <= most) return all;
+  std::vector<T> some;
+  for (size_t i = 0; i < most; ++i) some.push_back(all[i * (all.size() - 1) / (most - 1)]);
+  return some;
+}
+
+const Array* first_part_of(const Array& array) {
+  const Array* first = nullptr;
+  array.for_each_part([&](const Array& part) {
+    if (first == nullptr && part.address() != nullptr) first = &part;
+  });
+  return first;
+}
+
+}  // namespace
+
+void StateWatch::watch(const LiveState& state, const std::vector<std::string>& exclude) {
+  if (state.tensors.size() == tensor_count_ && !has_lost_some_) return;
+  const KeyIndex keys(state.graph, {.choose_rank = own_rank});
+  std::vector<std::string> excluded = exclude;
+  std::ranges::copy(state.excluded, std::back_inserter(excluded));
+  const Selection saved({}, std::move(excluded));
+  std::vector<TensorId> tensors;
+  std::ranges::copy_if(keys.tensors(), std::back_inserter(tensors),
+                       [&](TensorId it) { return saved.takes_leaf(keys.key_of(it)); });
+  watched_.clear();
+  std::vector<size_t> trained;
+  std::vector<size_t> others;
+  for (const TensorId tensor : spread_over(tensors, kMostWatched)) {
+    const Array* part = first_part_of(*state.tensors[tensor].array);
+    std::unique_ptr<WeakArray> array = part != nullptr ? part->weak() : nullptr;
+    if (!array) continue;
+    const TensorTraits& traits = state.graph.tensors[tensor].traits;
+    const bool is_trained = traits.parameter
+                                ? !traits.frozen
+                                : !traits.buffer && is_named_like_weights(keys.key_of(tensor));
+    (is_trained ? trained : others).push_back(watched_.size());
+    watched_.push_back({std::string(keys.key_of(tensor)), std::move(array), part->dtype()});
+  }
+  sampled_ = spread_over(trained.empty() ? others : trained, kMostSampled);
+  tensor_count_ = state.tensors.size();
+  has_lost_some_ = false;
+  samples_.reset();
+}
+
+void StateWatch::mark() {
+  samples_.reset();
+  for (Watched& watched : watched_) {
+    watched.version = watched.array->version();
+    has_lost_some_ |= !watched.version;
+  }
+  in_samples_.clear();
+  std::vector<std::shared_ptr<const Array>> held;
+  std::vector<const Array*> arrays;
+  for (const size_t place : sampled_) {
+    if (!held.emplace_back(watched_[place].array->bytes())) continue;
+    arrays.push_back(held.back().get());
+    in_samples_.push_back(place);
+  }
+  samples_.emplace(arrays, kRunsInEach).hold_back_caller();
+}
+
+bool StateWatch::sees_nan() const {
+  std::vector<std::shared_ptr<const Array>> held;
+  std::vector<const Array*> arrays;
+  std::unordered_map<const Array*, DType> dtypes;
+  for (const size_t place : sampled_) {
+    if (!held.emplace_back(watched_[place].array->bytes())) continue;
+    dtypes[arrays.emplace_back(held.back().get())] = watched_[place].dtype;
+  }
+  NonFinite found;
+  Samples(arrays, kRunsInEach).for_each([&](const Sample& sample, const std::byte* first) {
+    count_non_finite({first, sample.bytes()}, dtypes.at(sample.array), found);
+  });
+  return found.has_nan;
+}
+
+std::optional<std::string> StateWatch::changed_key(const LiveState& now) {
+  const KeyIndex keys(now.graph, {.choose_rank = own_rank});
+  std::unordered_map<std::string_view, const Array*> by_key;
+  for (const TensorId tensor : keys.tensors())
+    by_key[keys.key_of(tensor)] = first_part_of(*now.tensors[tensor].array);
+  for (const Watched& watched : watched_) {
+    if (!watched.version) continue;
+    if (watched.array->version() != watched.version) return watched.key;
+    // A mere look leaves out what an object, such as a loader, gives only when it is asked.
+    const auto found = by_key.find(watched.key);
+    const auto holds_it = [&](const Edge& edge) { return is_under(watched.key, edge.name); };
+    const bool is_there = found == by_key.end()
+                              ? std::ranges::any_of(now.graph.nodes[kRoot].children, holds_it)
+                              : found->second != nullptr && watched.array->is_of(*found->second);
+    if (!is_there) return watched.key;
+  }
+  if (!samples_) return std::nullopt;
+  std::vector<std::shared_ptr<const Array>> held;
+  std::vector<const Array*> arrays;
+  for (const size_t place : in_samples_) {
+    if (!held.emplace_back(watched_[place].array->bytes())) return watched_[place].key;
+    arrays.push_back(held.back().get());
+  }
+  Samples later(arrays, kRunsInEach);
+  const std::optional<size_t> changed = samples_->first_difference(later);
+  return changed ? std::optional(watched_[in_samples_[*changed]].key) : std::nullopt;
+}
+
+}  // namespace torchcairn

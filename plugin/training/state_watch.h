@@ -1,0 +1,38 @@
+#pragma once
+
+#include "checkpoint/live_state.h"
+#include "engine/samples.h"
+
+namespace torchcairn {
+
+// Tells whether a state has changed since a moment at which nobody could afford to walk it. It goes
+// by the version counters of many tensors and some bytes of a few, and keeps none of them alive.
+class StateWatch {
+ public:
+  // Picks the tensors, unless those from an earlier walk still serve.
+  void watch(const LiveState& state, const std::vector<std::string>& exclude);
+  // This is the moment. It waits for no work that is queued on a device.
+  void mark();
+  // The key of a tensor that has been changed, freed or replaced since. One that was freed before
+  // the moment says nothing.
+  std::optional<std::string> changed_key(const LiveState& now);
+  // Whether those bytes have a NaN now. It waits for the device, and is no moment.
+  bool sees_nan() const;
+
+ private:
+  struct Watched {
+    std::string key;
+    std::unique_ptr<WeakArray> array;
+    DType dtype;
+    std::optional<int64_t> version{};  // At the moment.
+  };
+
+  std::vector<Watched> watched_;
+  size_t tensor_count_ = 0;
+  bool has_lost_some_ = false;
+  std::vector<size_t> sampled_;  // Places among `watched_`.
+  std::vector<size_t> in_samples_;
+  std::optional<Samples> samples_;
+};
+
+}  // namespace torchcairn

@@ -1,0 +1,136 @@
+"""Closing saves the last step, and never another state under its number."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torchcairn as tc
+from helpers import assert_same, resumed, run_python, run_with, small_model, train
+from ranks import record_warnings, run_ranks
+
+
+def test_it_is_saved_with_its_metrics_and_prunes_nothing(path):
+    state = {"x": torch.zeros(3)}
+    with tc.Manager(path, state, every_steps=10, keep_last=1) as manager:
+        for step in range(1, 26):
+            state["x"].fill_(step)
+            manager.save(step, {"loss": torch.tensor(step)}, metadata={"at": step})
+    assert (manager.steps(), resumed(path)[1]) == ([20, 25], 25)
+    info = tc.inspect(manager.path(25))
+    assert (info.metrics, info.metadata) == ({"loss": 25}, {"at": 25})
+
+
+def test_a_normal_exit_saves_it_and_an_error_does_not(path):
+    code = """
+        import torch, torchcairn as tc
+        manager = tc.Manager(sys.argv[1], {"x": torch.full((3,), 7.0)}, every_steps=10)
+        manager.save(7)
+        assert sys.argv[2] == "normal"
+        """
+    run_python(code, path, "error", check=False)
+    assert resumed(path)[1] is None
+    run_python(code, path, "normal")
+    assert resumed(path)[1] == 7
+
+
+def step_once_more(model, optimizer):
+    train(model, optimizer, [9])
+
+
+def write_through_data(model, _optimizer):
+    for parameter in model.parameters():
+        parameter.data.mul_(2)
+
+
+def load_other_weights(model, _optimizer):
+    model.load_state_dict(small_model(1).state_dict())
+
+
+def replace_a_layer(model, _optimizer):
+    model[1].running_mean = torch.zeros(8)
+
+
+@pytest.mark.parametrize(
+    "change", [step_once_more, write_through_data, load_other_weights, replace_a_layer]
+)
+def test_a_state_that_has_changed_is_not_saved_under_its_number(path, caplog, change):
+    model = small_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with tc.Manager(path, {"model": model, "optimizer": optimizer}, every_steps=2) as manager:
+        for step in (1, 2, 3):
+            train(model, optimizer, [step])
+            manager.save(step)
+        change(model, optimizer)
+    assert manager.steps() == [2]
+    assert "step 3 was not due, and closing cannot save it" in caplog.text
+
+
+def test_a_job_may_restore_its_best_step_before_it_closes(path):
+    state = {"x": torch.zeros(3)}
+    with tc.Manager(path, state, every_steps=2, keep_best=1, metric="loss") as manager:
+        for step in range(1, 6):
+            state["x"].fill_(step)
+            manager.save(step, {"loss": step})
+        manager.restore(manager.best_step())
+    assert (state["x"][0], manager.steps(), resumed(path)[1]) == (2, [2, 4], 4)
+
+
+def test_a_save_that_is_not_due_does_not_walk_the_state(path):
+    class Counted:
+        calls = 0
+
+        def state_dict(self):
+            Counted.calls += 1
+            return {}
+
+        def load_state_dict(self, _saved):
+            pass
+
+    with tc.Manager(path, {"it": Counted()}, every_steps=1000, background=False) as manager:
+        before = Counted.calls
+        assert not any(manager.save(step) for step in range(1, 50))
+        assert Counted.calls == before
+
+
+@pytest.mark.parametrize(("reports", "steps"), [(True, [0, 1, 2]), (False, [0, 1])])
+def test_an_epoch_that_was_reported_before_a_break_is_kept(path, reports, steps):
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters())
+    with tc.Manager(path, {"model": model}) as manager:
+        for epoch in manager.epochs(9):
+            train(model, optimizer, [epoch])
+            if reports:
+                manager.report({"loss": epoch})
+            if epoch == 2:
+                break
+    assert manager.steps() == steps
+    if reports:
+        assert_same(tc.load(manager.path(2))["model"], model.state_dict())
+
+
+def close_on_ranks(rank, path, trouble):
+    warnings = record_warnings()
+    state = {"x": tc.PerRank(torch.zeros(3))}
+    manager = tc.Manager(path, state, every_steps=10, timeout=3)
+    manager.save(7)
+    if rank == 1 and trouble == "change":
+        state["x"].value.add_(1)
+    if rank == 1 and trouble == "error":
+        with pytest.raises(ZeroDivisionError), manager:
+            print(1 / 0)
+    elif rank == 0 or trouble != "absence":
+        manager.close()
+    dist.barrier()
+    return manager.steps(), sum("closing cannot save it" in it for it in warnings())
+
+
+@pytest.mark.parametrize("trouble", [None, "change", "error", "absence"])
+def test_it_takes_every_rank(path, trouble):
+    (steps, warned), _ = run_ranks(2, close_on_ranks, path, trouble)
+    assert (steps, warned) == (([], 1) if trouble else ([7], 0))
+
+
+def test_a_rerun_that_never_restored_is_not_silently_skipped(path):
+    run_with(path, [7])
+    with pytest.raises(tc.InvalidArgumentError, match="at step 7 already"):
+        run_with(path, [7], every_steps=10)

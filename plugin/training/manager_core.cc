@@ -469,7 +469,7 @@ std::optional<std::string> ManagerCore::meet_to_close(Closing closing,
   try {
     first = first_obstacle(meeting, obstacle);
   } catch (const GroupError& error) {
-    const std::string cause(
+    std::string cause(
         error.message().substr(0, error.message().find(formatted(". {}", kEveryRankMustCall))));
     if (has_to_persist && closing == Closing::kClean) {
       closing_failure_ = {error.kind(), std::string(error.message())};

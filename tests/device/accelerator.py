@@ -1,7 +1,7 @@
 """The device that these tests run on: the simulated one, or what TORCHCAIRN_TEST_DEVICE names.
 
-That is "cuda", or "cpu" to rehearse the tests of training. Importing this makes the simulated device
-the process's accelerator, for good.
+That is "cuda", or "cpu" to rehearse the tests of training. Importing this makes the simulated
+device the process's accelerator, for good.
 """
 
 import contextlib

@@ -30,7 +30,8 @@ def compile_simulated_device(torch: Path) -> None:
             *("-c", source, "-o", compiled),
         )
     run(
-        *(os.environ["CXX"], "-shared", "-s", "-static-libgcc", *objects),
+        *(os.environ["CXX"], "-shared", "-s", "-static-libgcc"),
+        *objects,
         *(f"-L{torch}/lib", "-ltorch_cpu", "-lc10", "-o", BUNDLE / "libsimulated_device.so"),
     )
 

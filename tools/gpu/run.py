@@ -77,8 +77,9 @@ class Part:
         written = bytes_written() - written_before
         passed &= written <= PART_BYTES
         self.say(
-            f"== {self.name}: {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s,"
-            f" and wrote {written / 1e9:.1f} GB of at most {PART_BYTES / 1e9:.0f}\n"
+            f"== {self.name}: {'passed' if passed else 'FAILED'} in "
+            f"{time.monotonic() - start:.0f} s, and wrote {written / 1e9:.1f} GB "
+            f"of at most {PART_BYTES / 1e9:.0f}\n"
         )
         return passed
 

@@ -220,14 +220,23 @@ class Manager:
         need = call(self._core.offer_step, step, force, has_metric) if is_small else Need.CALL
         if need == Need.NOTHING:
             return False
-        is_due = functools.partial(run, self._core.step_is_due, step=step, has_metric=has_metric)
+
+        def is_due(force: bool, has_metric: bool, numbers: dict[str, float]) -> bool:
+            return run(
+                self._core.step_is_due,
+                step=step,
+                force=force,
+                has_metric=has_metric,
+                metrics=numbers,
+            )
+
         try:
             numbers = _numbers(metrics) if need == Need.METRICS else {}
         except InvalidArgumentError:
-            if is_due(force=True, has_metric=False, metrics={}):
+            if is_due(force=True, has_metric=False, numbers={}):
                 return True  # The save tells all ranks.
             raise
-        return is_due(force=force, metrics=numbers)
+        return is_due(force, has_metric, numbers)
 
     def _hand_on_signals(self) -> None:
         if self._signals:

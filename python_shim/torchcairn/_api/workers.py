@@ -96,7 +96,7 @@ def _wrap_spawning() -> None:
 
 
 def refuse_running_workers(signals: list[int]) -> None:
-    """It is too late to give a handler to those that started before any manager caught `signals`."""
+    """Those that started before any manager caught `signals` can no longer get a handler."""
     is_watched = _watch.process == os.getpid() and {*signals} <= {*_watch.signals}
     if not signals or is_watched or not multiprocessing.active_children():
         return

@@ -458,7 +458,8 @@ class Sequence {
       int32_t step = story_.step_of(restore(manager, rank, chosen));
       for (int saves = 0; saves < 4; ++saves) {
         const TrainedState state(rank, ranks_);
-        if (manager.step_is_due(step += 100, false)) manager.save(state.saving(), {}, {});
+        step += 100;
+        if (manager.step_is_due(step, false)) manager.save(state.saving(), {}, {});
       }
       manager.close();
     });

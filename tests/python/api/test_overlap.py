@@ -1,4 +1,4 @@
-"""An overlapped save stores the values of the call or fails, whatever the program does meanwhile."""
+"""An overlapped save stores the values of the call or fails, whatever happens meanwhile."""
 
 import contextlib
 import gc

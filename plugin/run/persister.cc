@@ -19,8 +19,10 @@ void persist_steps(const DirectoryTier& main, const Nodes& nodes, std::deque<Nod
   std::shared_ptr<SaveTarget> pruning;
   for (; !steps.empty(); steps.pop_front()) {
     const NodeStep& step = steps.front();
-    SpreadCheckpoint checkpoint(nodes, step.name);
-    const bool is_whole = checkpoint.is_sound(operation);
+    std::optional<SpreadCheckpoint> checkpoint;
+    const auto is_sound = [&] { return checkpoint.emplace(nodes, step.name).is_sound(operation); };
+    // A read that fails once looks like damage.
+    const bool is_whole = is_sound() || (step.is_irreplaceable && is_sound());
     operation.from_first(is_whole ? Round::kMore : Round::kLast, [&] {
       main.guard().check_on_line({step.name, step.plan.position()});
       if (is_whole) return Value();
@@ -32,7 +34,7 @@ void persist_steps(const DirectoryTier& main, const Nodes& nodes, std::deque<Nod
     });
     if (!is_whole) continue;
     std::shared_ptr<SaveTarget> target = main.target_for_copy(step.plan, step.name);
-    pruning = checkpoint.copy_to(*target, operation) ? std::move(target) : nullptr;
+    pruning = checkpoint->copy_to(*target, operation) ? std::move(target) : nullptr;
   }
   if (pruning) pruning->follow_up(std::move(operation));
 }

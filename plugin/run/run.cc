@@ -51,21 +51,25 @@ std::optional<CheckpointError> objection_to(const Step& step, std::span<const St
   return DivergenceError(message);
 }
 
-// Those that the run began from are a last resort. One that has come since may be meant to count.
-void add_steps_named_otherwise(const History& main, const Location& run, std::vector<Step>& order) {
-  const std::vector<Step> others = main.steps_named_otherwise(run);
-  for (const Step& other : std::views::reverse(others)) {
-    const Step& furthest = order[0];
-    if (other.position > furthest.position && furthest.readable &&
-        other.summary.time > furthest.summary.time) {
-      throw AlreadyExistsError(
-          formatted("{} is further on than {}, and newer. Name the one to resume from: restore({}) "
-                    "or restore({})",
-                    (run / other.name).quoted(), furthest.to_string(), other.position.step,
-                    furthest.position.step));
-    }
-    if (other.position < order.back().position && !other.diverged) order.push_back(other);
+// Nothing says whether they belong to this run, so the user has to name one where it may matter.
+void mind_steps_named_otherwise(const History& main, const Location& run,
+                                std::vector<Step>& order) {
+  std::vector<Step> others = main.steps_named_otherwise(run);
+  if (others.empty()) return;
+  Step& other = others.back();
+  const std::string path = (run / other.name).quoted();
+  const Step& furthest = order[0];
+  if (other.position > furthest.position && furthest.readable &&
+      other.summary.time > furthest.summary.time) {
+    throw AlreadyExistsError(
+        formatted("{} is further on than {}, and newer. Name the one to resume from: restore({}) "
+                  "or restore({})",
+                  path, furthest.to_string(), other.position.step, furthest.position.step));
   }
+  other.failure = AlreadyExistsError(
+      formatted("only {} is left to resume from. If it belongs to this run, call restore({}){}",
+                path, other.position.step, kAdviceToOverwrite));
+  order.push_back(std::move(other));
 }
 
 }  // namespace
@@ -224,7 +228,7 @@ std::vector<Step> Run::to_resume(const Survey& survey) const {
   for (Step& step : order) step.failure = objection_to(step, survey.steps, directory());
   if (order.empty()) check_nothing_is_left(survey);
   if (!order.empty()) {
-    add_steps_named_otherwise(survey.main, directory(), order);
+    mind_steps_named_otherwise(survey.main, directory(), order);
     warn_of_unfinished_steps(directory(), survey.main, order[0].position);
   }
   if (const auto& line = survey.main.record().nodes; line && !line->is_closed && !survey.line) {

@@ -39,7 +39,9 @@ def test_they_still_count_beside_the_managers_own(path):
     assert resumed(path, 300)[1] == 300
     shutil.rmtree(path / "checkpoint-300")
     flip_data_bit(path / "101")
-    assert resumed(path)[1] == 100
+    with pytest.raises(tc.AlreadyExistsError, match=r"checkpoint-100' is left.*restore\(100\)"):
+        resumed(path)
+    assert resumed(path, 100)[1] == 100
 
 
 def test_every_reader_of_a_run_takes_a_trainers_directory(path, tmp_path):

@@ -19,6 +19,8 @@ void Pruner::prune_one(const Step& step, size_t threads) {
     if (!delete_save(path, step.summary.save_id, threads)) return;
     log_info(formatted("pruned {}: {} in {}", path.path(), size_text(step.summary.tensor_bytes),
                        seconds_text(stopwatch.seconds())));
+  } catch (const NotFoundError&) {
+    return;  // Another removal has been quicker.
   } catch (const StorageError& error) {
     log_warning(formatted("could not prune {}: {}", step.to_string(), error.message()));
     const std::scoped_lock lock(mutex_);

@@ -166,8 +166,12 @@ void remove_checkpoint(const Location& path, bool everything) {
     if (info->is_link || everything) path.fs().remove(path.path());
     return;
   }
-  withdraw_exposed(path);
-  delete_checkpoint(path);
+  try {
+    withdraw_exposed(path);
+    delete_checkpoint(path);
+  } catch (const NotFoundError&) {
+    if (path.stat()) throw;  // Otherwise another removal has been quicker.
+  }
   if (everything) remove_tree(path);
 }
 

@@ -53,6 +53,7 @@ add_library(torchcairn_core STATIC
   storage/posix_file_system.cc
   storage/posix_permissions.cc
   storage/privacy.cc
+  storage/stale_caches.cc
   storage/temporary_directory.cc
   format/assets.cc
   format/message_limits.cc

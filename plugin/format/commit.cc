@@ -13,6 +13,7 @@
 #include "format/manifest.h"
 #include "format/names.h"
 #include "format/save_audience.h"
+#include "storage/stale_caches.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -20,12 +21,43 @@ namespace {
 
 using FilesBySave = std::map<std::string, std::vector<FileInfo>>;
 
-FilesBySave list_saves(const Location& directory) {
+// On a cluster's file system each size is a request of its own, so a disk is asked only about
+// entries that may be directories.
+FilesBySave list_saves(const Location& directory, bool with_sizes = false) {
   FilesBySave saves;
-  for (FileInfo& entry : directory.list()) {
-    if (const auto id = save_id_of(entry.name)) saves[*id].push_back(std::move(entry));
+  if (with_sizes || directory.fs().traits().is_object_store) {
+    for (FileInfo& entry : directory.list()) {
+      if (const auto id = save_id_of(entry.name)) saves[*id].push_back(std::move(entry));
+    }
+    return saves;
+  }
+  for (const std::string& name : directory.fs().names(directory.path())) {
+    const std::optional<std::string> id = save_id_of(name);
+    if (!id) continue;
+    const FileInfo file{name};
+    saves[*id].push_back(name == assets_name(*id) ? (directory / name).stat().value_or(file)
+                                                  : file);
   }
   return saves;
+}
+
+// Leaves in `files` those that do not show at their size.
+void keep_unseen(const Location& directory, std::vector<const DataFile*>& files) {
+  constexpr size_t kFilesForEachThread = 16;
+  std::map<std::string, uint64_t> sizes;
+  if (directory.fs().traits().is_object_store) {
+    for (const FileInfo& entry : directory.list()) sizes[entry.name] = entry.size;
+  } else {
+    // Listing has NFS check its caches. A look-up of what is not listed yet would be cached.
+    for (const std::string& name : directory.fs().names(directory.path())) sizes[name] = 0;
+    const size_t threads = std::clamp<size_t>(files.size() / kFilesForEachThread, 1, 32);
+    parallel_for(files.size(), threads, [&](size_t i, size_t) {
+      const auto listed = sizes.find(files[i]->name);
+      if (listed == sizes.end()) return;
+      listed->second = (directory / listed->first).stat().value_or(FileInfo()).size;
+    });
+  }
+  std::erase_if(files, [&](const DataFile* file) { return sizes[file->name] == file->size; });
 }
 
 bool is_mark_of(const std::string& save_id, const FileInfo& entry) {
@@ -92,6 +124,7 @@ bool changed_since(double time, const Location& directory, const std::vector<Fil
 void retire(const Location& directory, FilesBySave& saves) {
   if (saves.empty()) return;
   for (const auto& [id, entries] : saves) bury(directory, marker_name(id), id);
+  refresh_listing(directory);  // Or NFS may still open the manifest that one of them has replaced.
   const std::optional<std::string> current = current_save_id(directory);
   if (current) saves.erase(*current);
   // Another writer may have just committed. Make that durable before removing the save it replaced.
@@ -104,21 +137,18 @@ void retire(const Location& directory, FilesBySave& saves) {
   }
 }
 
-// Entries that file systems and file managers add. A directory with only these counts as empty.
-bool is_clutter(std::string_view name) {
-  return name == "lost+found" || name == ".DS_Store" || name.starts_with(".nfs");
-}
-
 void check_replaceable(const Location& directory) {
   bool has_manifest = false;
   bool has_saves = false;
   std::vector<std::string> foreign;
-  for (const FileInfo& entry : directory.list()) {
-    if (save_id_of(entry.name)) {
+  for (const std::string& name : directory.fs().names(directory.path())) {
+    if (save_id_of(name)) {
       has_saves = true;
-    } else if (!is_clutter(entry.name)) {
-      has_manifest |= entry.name == kManifestName && !entry.is_directory;
-      foreign.push_back(quote(entry.name));
+    } else if (!is_clutter(name)) {
+      has_manifest |=
+          name == kManifestName && (directory.fs().traits().is_object_store ||
+                                    !(directory / name).stat().value_or(FileInfo()).is_directory);
+      foreign.push_back(quote(name));
     }
   }
   if (foreign.empty() ||
@@ -174,19 +204,19 @@ void Commit::check_not_retired() const {
 }
 
 void Commit::await_files(const FileTable& table, double patience) const {
+  std::vector<const DataFile*> unseen;
+  for (const DataFile& file : table.files) unseen.push_back(&file);
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
-    std::map<std::string, uint64_t> sizes;
-    for (const FileInfo& entry : directory_.list()) sizes[entry.name] = entry.size;
-    const auto unseen = std::ranges::find_if(
-        table.files, [&](const DataFile& file) { return sizes[file.name] != file.size; });
-    if (unseen == table.files.end()) return;
+    keep_unseen(directory_, unseen);
+    if (unseen.empty()) return;
+    refresh_listing(directory_);
     check_not_retired();
     throw_if_cancelled();
     if (waited.seconds() >= patience) {
       throw StorageError(
           formatted("{} was written, but rank 0 does not see it whole. All ranks must save to one "
                     "shared file system, not to a disk of their own node",
-                    (directory_ / unseen->name).quoted()));
+                    (directory_ / unseen[0]->name).quoted()));
     }
   }
 }
@@ -256,10 +286,12 @@ void Commit::finish(const Manifest& manifest, double patience, const ReplaceChec
 }
 
 std::optional<std::string> current_save_id(const Location& directory) {
-  try {
-    return ManifestReader(directory).summary().save_id;
-  } catch (const NotFoundError&) {
-    return std::nullopt;
+  for (bool is_refreshed = false;; is_refreshed = true) {
+    try {
+      return ManifestReader(directory).summary().save_id;
+    } catch (const NotFoundError&) {
+      if (is_refreshed || !refresh_listing(directory)) return std::nullopt;
+    }
   }
 }
 
@@ -289,10 +321,15 @@ void amend_record(const Location& directory, const std::string& save_id, const S
 }
 
 std::vector<FileInfo> remove_strays(const Location& directory, const StrayOptions& options) {
+  const bool is_object_store = directory.fs().traits().is_object_store;
   FilesBySave saves = list_saves(directory);
-  const std::optional<std::string> current = current_save_id(directory);
-  const bool spares_unmarked =
-      options.spares_copies && !current && !directory.fs().traits().is_object_store;
+  std::optional<std::string> current = current_save_id(directory);
+  // Only strays are worth the requests for their sizes and times.
+  if (!is_object_store && saves.size() > saves.count(current.value_or(""))) {
+    saves = list_saves(directory, /*with_sizes=*/true);
+    current = current_save_id(directory);
+  }
+  const bool spares_unmarked = options.spares_copies && !current && !is_object_store;
   const double limit = seconds_since_1970() - options.min_age;
   std::erase_if(saves, [&](const auto& save) {
     return save.first == current || save.first == options.spared_save ||

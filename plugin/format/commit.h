@@ -61,7 +61,8 @@ class Commit {
   bool may_be_visible_ = false;
 };
 
-// The id in the directory's manifest, or nothing if there is no manifest.
+// The id in the directory's manifest, or nothing if there is no manifest. On a network mount it
+// makes sure of that.
 std::optional<std::string> current_save_id(const Location& directory);
 
 // Whether the directory has no manifest, and data with neither a marker nor a tombstone. On an

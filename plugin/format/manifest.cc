@@ -11,6 +11,7 @@
 #include "format/names.h"
 #include "format/sections.h"
 #include "layout/box.h"
+#include "storage/stale_caches.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -92,12 +93,12 @@ ManifestReader::ManifestReader(const Location& directory) : location_(directory 
 }
 
 // A stale NFS handle or a broken link looks like a missing file, and what has no manifest may be
-// deleted. So it is missing only if its directory says so too.
+// deleted. So it is missing only if a look at its name says so too.
 void ManifestReader::read_start() {
   constexpr int kAttempts = 4;
   for (int attempt = 1;; ++attempt) {
     try {
-      file_ = location_.open();
+      file_ = open_when_visible(location_);
       start_ = read_range(*file_, 0, 64 * kKiB);
       return;
     } catch (const NotFoundError& error) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "storage/posix_file_system.h"
 
 namespace torchcairn {
 namespace {
@@ -46,6 +47,11 @@ std::optional<std::string> save_id_of(std::string_view name) {
 
 int writer_of(std::string_view data_file) {
   return static_cast<int>(parse_int(split(data_file, '-').at(1)).value_or(0));
+}
+
+bool is_clutter(std::string_view name) {
+  return name == "lost+found" || name == ".DS_Store" || name.starts_with(".nfs") ||
+         name.starts_with(".fuse_hidden") || name.starts_with(kProbePrefix);
 }
 
 bool is_plain_name(std::string_view name) {

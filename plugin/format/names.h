@@ -25,6 +25,10 @@ std::optional<std::string> save_id_of(std::string_view name);
 // The rank in the name of a data file.
 int writer_of(std::string_view data_file);
 
+// What file systems and file managers add, such as a deleted file that is still open. A directory
+// with only these counts as empty.
+bool is_clutter(std::string_view name);
+
 // One name that stays in its directory.
 bool is_plain_name(std::string_view name);
 // Plain names joined by '/'.

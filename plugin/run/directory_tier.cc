@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 #include "checkpoint/native_source.h"
+#include "format/names.h"
+#include "storage/stale_caches.h"
 
 namespace torchcairn {
 namespace {
@@ -70,9 +72,12 @@ std::optional<Restored> DirectoryTier::restore(const Step& step,
                                                const std::function<const LiveState&()>& describe,
                                                const RestoreRequest& request) const {
   const Location checkpoint = directory_ / step.name;
+  const auto open = [&] {
+    if (options_.group && options_.group->rank() > 0) await_visible(checkpoint / kManifestName);
+    return std::make_shared<NativeSource>(checkpoint);
+  };
   try {
-    return restore_state([&] { return std::make_shared<NativeSource>(checkpoint); }, describe,
-                         request);
+    return restore_state(open, describe, request);
   } catch (const NotFoundError&) {
     if (standing_of(checkpoint, "") == Standing::kCommitted) throw;
     throw ReplacedError(checkpoint.quoted() +

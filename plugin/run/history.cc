@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "format/names.h"
+#include "storage/stale_caches.h"
 
 namespace torchcairn {
 namespace {
@@ -110,6 +111,12 @@ History History::survey(const Location& directory, std::optional<Naming> naming)
   History history(std::move(naming));
   history.update(directory, directory.fs().names(directory.path()), {});
   return history;
+}
+
+void History::clear_stale_caches(const Location& directory, std::optional<Naming> naming) {
+  if (!refresh_listing(directory)) return;
+  const History found = survey(directory, std::move(naming));
+  for (const Step& step : found.unfinished()) refresh_listing(directory / step.name);
 }
 
 History History::of(std::vector<Step> steps) {

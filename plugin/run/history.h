@@ -26,6 +26,9 @@ class History {
   static History scan(const Location& directory, std::optional<Naming> naming = {});
   // For listing: it keeps such a failure. Nothing may be ranked while there is one.
   static History survey(const Location& directory, std::optional<Naming> naming = {});
+  // Before a writer scans to choose where it goes on from. On a network mount it clears the caches
+  // that may hide a step.
+  static void clear_stale_caches(const Location& directory, std::optional<Naming> naming = {});
   // Of a manager's steps, in order, as if they had been scanned.
   static History of(std::vector<Step> steps);
 

@@ -113,6 +113,7 @@ std::optional<NodeLine> Run::open_directory(History& found) {
     throw AlreadyExistsError(directory().quoted() +
                              " is a single checkpoint. Give the manager a directory of its own");
   }
+  History::clear_stale_caches(directory());
   found = options_.overwrite ? History::survey(directory(), Naming()) : history();
   const std::optional<NodeLine> line = own_node_line(directory(), found.record());
   (options_.overwrite ? History() : found).ranking(options_.metric, options_.mode).maximizes();
@@ -310,7 +311,10 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
   const auto agree = [&] {
     return agree_on(
         formatted("resume{} from", step ? formatted(" of step {}", *step) : ""), survey,
-        [&] { return history(); },
+        [&] {
+          if (!options_.read_only) History::clear_stale_caches(directory());
+          return history();
+        },
         [&](const Survey& it) { return step ? to_restore(it, *step) : to_resume(it); });
   };
   std::vector<Step> steps = agree();

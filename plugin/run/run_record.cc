@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "format/sealed.h"
 #include "storage/privacy.h"
+#include "storage/stale_caches.h"
 
 namespace torchcairn {
 namespace {
@@ -111,7 +112,7 @@ RunRecord read_run_record(const Location& run, std::span<const std::string> name
     if (std::ranges::count(names, name) == 0) continue;
     std::string bytes;
     try {
-      bytes = read_range(*(run / name).open(), 0, kMaxSectionBytes);
+      bytes = read_range(*open_when_visible(run / name), 0, kMaxSectionBytes);
     } catch (const NotFoundError&) {
       continue;  // It has just been removed.
     } catch (const StorageError& error) {

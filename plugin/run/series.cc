@@ -57,6 +57,7 @@ std::optional<std::string> Series::latest(const RestoreOptions& options) const {
   };
   const Value listed = operation(directory_).from_first(Round::kLast, [&] {
     finish_background_saves();
+    History::clear_stale_caches(directory_, naming_);
     const std::vector<Step> found = entries();
     Value::List finished;
     for (const Step& step : std::views::reverse(found)) {
@@ -116,6 +117,7 @@ void Series::prune(const std::string& newest, std::optional<int64_t> keep,
 
 std::optional<int64_t> latest_number(const std::string& prefix) {
   const Location example = Location::resolve(prefix + "-");
+  History::clear_stale_caches(example.directory(), Naming(example.name()));
   const History history = History::survey(example.directory(), Naming(example.name()));
   for (const Step& step : std::views::reverse(history.entries())) {
     const bool is_plain = step.name == formatted("{}{}", example.name(), step.position.step);

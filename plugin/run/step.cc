@@ -91,20 +91,21 @@ Standing standing_of(const Location& path, const std::string& marker) {
   const std::optional<FileInfo> info = path.stat();
   if (!info) return Standing::kAbsent;
   if (!info->is_directory) return marker.empty() ? Standing::kForeign : Standing::kAbsent;
-  const std::vector<FileInfo> files = path.list();
-  if (std::ranges::count(files, kManifestName, &FileInfo::name) > 0) return Standing::kCommitted;
+  std::vector<std::string> files = path.fs().names(path.path());
+  std::erase_if(files, is_clutter);
+  if (std::ranges::count(files, kManifestName) > 0) return Standing::kCommitted;
   std::ptrdiff_t ours = 0;
   bool is_being_saved = false;
-  for (const FileInfo& file : files) {
-    const std::optional<std::string> id = save_id_of(file.name);
+  for (const std::string& file : files) {
+    const std::optional<std::string> id = save_id_of(file);
     ours += id ? 1 : 0;
-    is_being_saved |= id && file.name == marker_name(*id);
+    is_being_saved |= id && file == marker_name(*id);
   }
   // Data without a save under way is a checkpoint that has lost its manifest, and whatever else is
   // there is what it had exposed.
   if (ours > 0 && !is_being_saved) return Standing::kUnfinished;
-  const bool is_foreign = marker.empty() ? std::ssize(files) > ours
-                                         : std::ranges::count(files, marker, &FileInfo::name) > 0;
+  const bool is_foreign =
+      marker.empty() ? std::ssize(files) > ours : std::ranges::count(files, marker) > 0;
   return is_foreign ? Standing::kForeign : Standing::kUnfinished;
 }
 

@@ -4,8 +4,10 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
@@ -55,6 +57,11 @@ class Descriptor {
   Descriptor(std::string path, int flags, std::string_view action, mode_t mode = 0)
       : path_(std::move(path)) {
     number_ = retry_interrupted([&] { return ::open(path_.c_str(), flags | O_CLOEXEC, mode); });
+    // A file server on this host holds a lease, and gives it up for those who wait.
+    if (number_ < 0 && errno == EWOULDBLOCK) {
+      number_ = retry_interrupted(
+          [&] { return ::open(path_.c_str(), (flags & ~O_NONBLOCK) | O_CLOEXEC, mode); });
+    }
     if (number_ < 0) fail(action, path_);
   }
   Descriptor(const Descriptor&) = delete;
@@ -221,6 +228,28 @@ class PosixFileSystem final : public FileSystem {
       std::string name = entry->d_name;
       if (name != "." && name != "..") found.push_back(std::move(name));
     }
+  }
+
+  bool may_be_stale(const std::string& path) override {
+    // NFS, FUSE, two kinds of SMB, 9P and BeeGFS. Lustre, GPFS and CephFS keep caches coherent.
+    constexpr auto kCachingTypes = std::to_array<uint32_t>(
+        {0x6969, 0x65735546, 0xFF534D42, 0xFE534D42, 0x01021997, 0x19830326});
+    struct statfs status{};
+    for (std::string place = path; statfs(place.c_str(), &status) != 0;) {
+      const size_t slash = place.rfind('/');
+      if (slash == 0 || slash == std::string::npos) return false;
+      place.resize(slash);
+    }
+    return std::ranges::count(kCachingTypes, static_cast<uint32_t>(status.f_type)) > 0;
+  }
+
+  // No call asks for that, but every client drops the listing of a directory that it has changed.
+  void forget_listing(const std::string& directory) override {
+    const std::string probe = formatted("{}/{}{}", directory, kProbePrefix, random_hex(8));
+    const int number = ::open(probe.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (number < 0) return;
+    ::close(number);
+    unlink(probe.c_str());
   }
 
   void make_directory(const std::string& path) override {

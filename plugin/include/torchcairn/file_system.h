@@ -102,6 +102,12 @@ class TORCHCAIRN_API FileSystem {
   // Gives a finished file a second name, and says whether that was possible.
   virtual bool link(const std::string& /*existing*/, const std::string& /*path*/) { return false; }
 
+  // Whether look-ups and listings at this path, which need not exist, may come from a cache that
+  // other hosts' changes do not clear.
+  virtual bool may_be_stale(const std::string& /*path*/) { return false; }
+  // If so: has the directory's next listing come from the server, as far as it can.
+  virtual void forget_listing(const std::string& /*directory*/) {}
+
   // These two keep long runs quick, where a file system can do better than with list().
   // The names that list() gives.
   virtual std::vector<std::string> names(const std::string& directory) {

@@ -19,6 +19,7 @@ add_cairn_test(core_test
     run_model_test.cc
     nodes_test.cc
     writers_test.cc
+    mounts_test.cc
     threads_test.cc
     serving_test.cc
   LIBRARIES torchcairn_core)

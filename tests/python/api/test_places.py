@@ -1,6 +1,8 @@
 """Checkpoints that are reached through links, or that cannot be written to."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -109,3 +111,18 @@ def test_a_local_folder_may_be_named_like_a_scheme(tmp_path, monkeypatch):
     assert tc.load(tmp_path / "az:/run") == tc.load(manager.path(1)) == {"x": 1}
     with pytest.raises(tc.InvalidArgumentError, match=r"write '\./az:/'"):
         tc.save("az:/other", 1)
+
+
+def test_a_file_servers_lease_is_waited_out(path):
+    tc.save(path, {"x": 1})
+    code = """
+import fcntl, os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+fcntl.fcntl(os.open(sys.argv[1], os.O_RDWR), fcntl.F_SETLEASE, fcntl.F_WRLCK)
+print(flush=True)
+signal.sigtimedwait([signal.SIGIO], 60)
+"""
+    command = [sys.executable, "-c", code, path / "manifest.pb"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        assert server.stdout.readline()
+        assert tc.load(path) == {"x": 1}

@@ -86,6 +86,15 @@ def test_latest_passes_over_what_is_torn_or_damaged(tmp_path, caplog):
     assert [caplog.text.count(it) for it in ("passing over", "falling back from")] == [2, 3]
 
 
+@pytest.mark.parametrize("name", [".nfs0001", ".fuse_hidden0001"])
+def test_what_a_mount_leaves_of_an_open_file_is_no_checkpoint(tmp_path, name):
+    save(tmp_path / "ck-1")
+    (tmp_path / "ck-2").mkdir()
+    (tmp_path / "ck-2" / name).write_bytes(b"data")
+    assert tc.Series(tmp_path, prefix="ck-").latest() == str(tmp_path / "ck-1")
+    tc.verify(save(tmp_path / "ck-2"))
+
+
 def test_ranks_share_the_check_and_agree(tmp_path):
     save(tmp_path / "ck-1")
     for number, offset in ((2, -33), (3, -33 - 36)):  # Before the hashes: in y, and in x.

@@ -1,0 +1,80 @@
+// Another host's mount of a disk, which caches listings and failed look-ups as sshfs and NFS do.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "storage/location.h"
+#include "torchcairn/errors.h"
+
+namespace torchcairn::test {
+
+class CachingFileSystem final : public FileSystem {
+ public:
+  // Serves `disk`, such as "model://disk", as "mount://disk" for as long as the result lives.
+  static std::shared_ptr<void> mount(const std::string& disk) {
+    register_file_system("mount", std::make_shared<CachingFileSystem>(Location::resolve(disk)));
+    return {nullptr, [](void*) { register_file_system("mount", nullptr); }};
+  }
+  explicit CachingFileSystem(Location disk) : disk_(std::move(disk)) {}
+
+  bool may_be_stale(const std::string& /*path*/) override { return true; }
+  void forget_listing(const std::string& directory) override {
+    const std::scoped_lock lock(mutex_);
+    listings_.erase(directory);
+  }
+
+  std::optional<FileInfo> stat(const std::string& path) override {
+    const std::scoped_lock lock(mutex_);
+    std::optional<FileInfo> info = disk_.fs().stat(real(path));
+    const auto known = missing_.find(path);
+    if (!info) missing_[path] = kLookUpsUntilExpiry;
+    return info && known != missing_.end() && known->second-- > 0 ? std::nullopt : info;
+  }
+  std::unique_ptr<ReadableFile> open(const std::string& path) override {
+    if (!stat(path)) throw NotFoundError("cannot open " + path);
+    return disk_.fs().open(real(path));
+  }
+  std::vector<FileInfo> list(const std::string& directory) override {
+    const std::scoped_lock lock(mutex_);
+    return listings_.try_emplace(directory, disk_.fs().list(real(directory))).first->second;
+  }
+
+  std::unique_ptr<WritableFile> write(const std::string& path, WriteMode mode) override {
+    return disk_.fs().write(changed(path), mode);
+  }
+  void make_directory(const std::string& path) override {
+    disk_.fs().make_directory(changed(path));
+  }
+  void sync_directory(const std::string& path) override { disk_.fs().sync_directory(real(path)); }
+  void rename(const std::string& from, const std::string& to) override {
+    disk_.fs().rename(real(from), real(to));
+    changed(from), changed(to);
+  }
+  void remove(const std::string& path) override { disk_.fs().remove(changed(path)); }
+  void remove_directory(const std::string& path) override {
+    disk_.fs().remove_directory(changed(path));
+  }
+
+ private:
+  // It stands for time. Only a caller that waits asks so often.
+  static constexpr int kLookUpsUntilExpiry = 12;
+
+  std::string real(const std::string& path) const {
+    return disk_.path() + path.substr(std::string_view("mount://disk").size());
+  }
+  // A host knows of its own changes.
+  std::string changed(const std::string& path) {
+    const std::scoped_lock lock(mutex_);
+    missing_.erase(path);
+    listings_.erase(path.substr(0, path.rfind('/')));
+    return real(path);
+  }
+
+  Location disk_;
+  std::mutex mutex_;
+  std::map<std::string, std::vector<FileInfo>> listings_;
+  std::map<std::string, int> missing_;
+};
+
+}  // namespace torchcairn::test

@@ -348,13 +348,21 @@ void Run::continue_from(std::optional<Step> step, bool is_chosen, Survey survey)
   if (start_ && !start_->is_on_nodes) fork.name = start_->name;
   const bool is_first_rank = !options_.save.group || options_.save.group->rank() == 0;
   main_->guard().accept(survey.main, fork);
-  if (is_first_rank) leaders_ = Leaders(main_->guard().ranking(), options_.keep_best.value_or(0));
-  for (const Step& it : survey.steps) {
-    const bool is_kept = it.is_on_nodes || survey.main.naming().is_own();
-    if (is_kept && it.position <= fork.from && !it.position.recovery && !it.diverged)
-      leaders_.add(it.position.step, it.record.metrics);
-  }
-  if (nodes_) nodes_->continue_from(start_, is_chosen, survey.steps, survey.line, leaders_);
+  const auto leaders_of = [&](bool counts_nodes) {
+    if (!is_first_rank) return Leaders();
+    Leaders leaders(main_->guard().ranking(), options_.keep_best.value_or(0));
+    for (const Step& it : survey.steps) {
+      const bool is_kept = it.is_on_nodes ? counts_nodes : survey.main.naming().is_own();
+      if (is_kept && it.position <= fork.from && !it.position.recovery && !it.diverged)
+        leaders.add(it.position.step, it.record.metrics);
+    }
+    return leaders;
+  };
+  // No step is turned down for one that has yet to be persisted.
+  leaders_ = leaders_of(/*counts_nodes=*/false);
+  if (!nodes_) return;
+  nodes_->continue_from(start_, is_chosen, survey.steps, survey.line,
+                        leaders_of(/*counts_nodes=*/true));
 }
 
 Tier& Run::tier_for_saving() {

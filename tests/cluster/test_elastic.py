@@ -59,7 +59,7 @@ def test_three_nodes_go_on_from_the_newest_step_and_see_each_sample_once(tmp_pat
         shutil.rmtree(tmp_path / f"node{lost}")
         time.sleep(1)  # The others finish what they can without it.
         reached = max(newest_on(tmp_path / f"node{node}") for node in range(4))
-        assert not list((tmp_path / "run").glob("*/manifest.pb"))
+        assert [it.parent.name for it in (tmp_path / "run").glob("*/manifest.pb")] == ["1"]
         assert [it.wait(600) for it in agents if it is not agents[lost]] == [0, 0, 0], logs()
     finally:
         for agent in agents:

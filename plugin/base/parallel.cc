@@ -109,7 +109,12 @@ std::shared_ptr<Task> Task::start(std::function<void()> work) {
     task->done_ = true;
     task->ended_.notify_all();
   }).detach();
-  return task;
+  // The failure goes with the last handle, and not with the thread, which may outlive its readers.
+  return {task.get(), [task](Task*) {
+            if (getpid() != task->process_) return;
+            const std::scoped_lock lock(task->mutex_);
+            task->failure_ = nullptr;
+          }};
 }
 
 bool Task::wait_for(double seconds) const {

@@ -21,7 +21,7 @@ constexpr uint64_t kBytesOfJob = 8 * kMiB;
 
 uint64_t row_factor(uint64_t row) { return scrambled(~row) | 1U; }
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)  // Clones are chosen before it starts.
 __attribute__((target_clones("avx2", "default")))
 #endif
 uint64_t sum_of_words(const std::byte* data, const int32_t* factors, size_t count) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <future>
+#include <utility>
 
 #include "base/parallel.h"
 #include "torchcairn/group.h"
@@ -28,10 +29,16 @@ class StoreThread {
   // is never left, so a cancelled task can still tell the other ranks.
   template <typename Work, typename Result = std::invoke_result_t<Work, Group&>>
   Result call(double patience, Work job) {
-    const auto task = std::make_shared<std::packaged_task<Result(Group&)>>(std::move(job));
+    auto task = std::make_shared<std::packaged_task<Result(Group&)>>(std::move(job));
     std::future<Result> result = task->get_future();
-    post([task](Group& group) { (*task)(group); });
-    await(patience, [&](auto time) { return result.wait_for(time) == std::future_status::ready; });
+    const auto end = std::make_shared<std::promise<void>>();
+    const std::future<void> ended = end->get_future();
+    // The thread lets go first, so that an exception is freed by the one that has read it.
+    post([task = std::move(task), end](Group& group) mutable {
+      (*std::exchange(task, nullptr))(group);
+      end->set_value();
+    });
+    await(patience, [&](auto time) { return ended.wait_for(time) == std::future_status::ready; });
     return result.get();
   }
 

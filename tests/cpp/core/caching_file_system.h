@@ -25,8 +25,8 @@ class CachingFileSystem final : public FileSystem {
   }
 
   std::optional<FileInfo> stat(const std::string& path) override {
-    const std::scoped_lock lock(mutex_);
     std::optional<FileInfo> info = disk_.fs().stat(real(path));
+    const std::scoped_lock lock(mutex_);
     const auto known = missing_.find(path);
     if (!info) missing_[path] = kLookUpsUntilExpiry;
     return info && known != missing_.end() && known->second-- > 0 ? std::nullopt : info;
@@ -36,8 +36,9 @@ class CachingFileSystem final : public FileSystem {
     return disk_.fs().open(real(path));
   }
   std::vector<FileInfo> list(const std::string& directory) override {
+    std::vector<FileInfo> fresh = disk_.fs().list(real(directory));
     const std::scoped_lock lock(mutex_);
-    return listings_.try_emplace(directory, disk_.fs().list(real(directory))).first->second;
+    return listings_.try_emplace(directory, std::move(fresh)).first->second;
   }
 
   std::unique_ptr<WritableFile> write(const std::string& path, WriteMode mode) override {

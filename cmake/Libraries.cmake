@@ -1,4 +1,4 @@
-# Finds all libraries but LibTorch and Arrow, after fetching them if the system lacks any. Sets
+# Finds all libraries but LibTorch and the remote driver's, after fetching them if the system lacks any. Sets
 # `bundles_libraries` if the installation has to bring them along.
 
 set(TORCHCAIRN_FETCH AUTO CACHE STRING "Take the libraries from conda-forge: ON, OFF or AUTO")
@@ -26,22 +26,29 @@ function(find_missing_libraries result)
   set(${result} "${missing}" PARENT_SCOPE)
 endfunction()
 
-function(fetch_packages prefix advice)
-  if(EXISTS ${prefix}/.complete)
+# Sets `prefix` to the directory with the packages that follow, and `complaint` if that fails.
+function(fetch_packages prefix complaint)
+  string(SHA256 name "${ARGN}")
+  string(SUBSTRING ${name} 0 12 name)
+  set(directory ${PROJECT_BINARY_DIR}/fetched/${name})
+  set(${prefix} ${directory} PARENT_SCOPE)
+  if(EXISTS ${directory}/.complete)
     return()
   endif()
   message(STATUS "Fetching libraries from conda-forge")
   execute_process(
     COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch.py
-            ${prefix} ${PROJECT_BINARY_DIR}/fetched/cache ${packages}
+            ${directory} ${PROJECT_BINARY_DIR}/fetched/cache ${ARGN}
     RESULT_VARIABLE failed ERROR_VARIABLE errors)
   if(failed)
     string(REGEX REPLACE "^Traceback[^\n]*\n( [^\n]*\n)*" "" errors "${errors}")
-    message(FATAL_ERROR "torchcairn could not fetch its libraries from conda-forge:\n  ${errors}"
+    string(CONCAT text "torchcairn could not fetch its libraries from conda-forge:\n  ${errors}"
       "That takes a Python with py-rattler (`pip install py-rattler`), and the network or a mirror "
-      "named in TORCHCAIRN_CONDA_CHANNEL. ${advice}")
+      "named in TORCHCAIRN_CONDA_CHANNEL.")
+    set(${complaint} "${text}" PARENT_SCOPE)
+  else()
+    file(TOUCH ${directory}/.complete)
   endif()
-  file(TOUCH ${prefix}/.complete)
 endfunction()
 
 if(TORCHCAIRN_FETCH STREQUAL AUTO OR NOT TORCHCAIRN_FETCH)
@@ -51,10 +58,10 @@ endif()
 if(missing AND NOT TORCHCAIRN_FETCH)
   message(FATAL_ERROR "torchcairn needs ${missing}. Install them, or pass -DTORCHCAIRN_FETCH=AUTO")
 elseif(missing OR (TORCHCAIRN_FETCH AND NOT TORCHCAIRN_FETCH STREQUAL AUTO))
-  string(SHA256 name "${packages}")
-  string(SUBSTRING ${name} 0 12 name)
-  set(fetched ${PROJECT_BINARY_DIR}/fetched/${name})
-  fetch_packages(${fetched} "${advice}")
+  fetch_packages(fetched failure ${packages})
+  if(failure)
+    message(FATAL_ERROR "${failure} ${advice}")
+  endif()
   list(PREPEND CMAKE_PREFIX_PATH ${fetched})
 endif()
 

@@ -2,6 +2,10 @@
 # linker would mix the two: it knows libraries and symbols by name alone. So our copies get file
 # names and symbol names of their own.
 
+if(POLICY CMP0207)
+  cmake_policy(SET CMP0207 NEW)
+endif()
+
 function(dynamic_symbols result kind)
   execute_process(COMMAND ${NM} --dynamic --portability ${kind} ${ARGN}
     OUTPUT_VARIABLE table COMMAND_ERROR_IS_FATAL ANY)
@@ -54,7 +58,10 @@ function(make_private_copies built pattern directory)
     patch(${copy} --set-rpath $ORIGIN)
     list(APPEND copies ${copy})
     list(APPEND replacements --replace-needed ${soname} ${private})
-    list(REMOVE_ITEM search_path ${home})
+    # A conda environment goes on supplying the libraries that are not copied.
+    if(NOT EXISTS ${home}/../conda-meta OR home MATCHES "/fetched/")
+      list(REMOVE_ITEM search_path ${home})
+    endif()
   endforeach()
   list(JOIN search_path ":" search_path)
   patch(${directory}/${name} --set-rpath ${search_path})

@@ -64,9 +64,12 @@ add_library(torchcairn_core STATIC
   format/hash.cc
   format/manifest.cc
   format/names.cc
+  format/receipts.cc
   format/records_codec.cc
+  format/removal.cc
   format/safetensors_header.cc
   format/save_audience.cc
+  format/save_files.cc
   format/sealed.cc
   format/sections.cc
   group/channel.cc
@@ -148,6 +151,7 @@ add_library(torchcairn_core STATIC
   training/state_watch.cc
   training/warm_start.cc
   serving/candidates.cc
+  serving/run_watch.cc
   serving/follower_core.cc
   serving/known_weights.cc
   serving/switchboard.cc

@@ -8,7 +8,7 @@
 #include "cli/input.h"
 #include "cli/json.h"
 #include "cli/terminal.h"
-#include "format/commit.h"
+#include "format/removal.h"
 
 namespace torchcairn::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
-#include "format/names.h"
+#include "format/receipts.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::cli {
@@ -20,7 +20,7 @@ Location existing_directory(const std::string& path) {
 
 History survey_loosely(const Location& location) {
   History history = survey_if_run(location);
-  const bool may_hold_others = history.entries().empty() && !(location / kManifestName).stat() &&
+  const bool may_hold_others = history.entries().empty() && !has_manifest(location) &&
                                location.stat().value_or(FileInfo()).is_directory;
   const std::optional<Naming> naming =
       may_hold_others ? Naming::loosest_in(location) : std::nullopt;

@@ -6,7 +6,7 @@
 #include "cli/input.h"
 #include "cli/json.h"
 #include "cli/terminal.h"
-#include "format/names.h"
+#include "format/receipts.h"
 
 namespace torchcairn::cli {
 namespace {
@@ -17,7 +17,7 @@ class Listing {
  public:
   explicit Listing(const LsOptions& options)
       : directory_(existing_directory(options.run)), history_(survey_loosely(directory_)) {
-    if ((directory_ / kManifestName).stat()) {
+    if (has_manifest(directory_)) {
       throw InvalidArgumentError(directory_.quoted() +
                                  " is one checkpoint, not a run. Use torchcairn show");
     }

@@ -9,7 +9,7 @@
 #include "cli/progress.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
-#include "format/commit.h"
+#include "format/removal.h"
 
 namespace torchcairn::cli {
 namespace {

@@ -1,4 +1,4 @@
-// Making a checkpoint appear, and making one go. No manifest, no checkpoint.
+// Making a checkpoint appear. No manifest, no checkpoint.
 //
 // On a file system with rename:
 //   1. Create the marker <save id>.pending, no more readable than what the save replaces. Write and
@@ -8,17 +8,19 @@
 //   3. Retire every other save: rename its marker to a tombstone, so that it can no longer commit;
 //      read the manifest again; and remove its files unless it has just committed.
 //
-// A deletion starts by renaming the manifest to a tombstone, and removes that last. So data that
-// has none of the three is no leftover of ours. It may be a copy that is still arriving.
-//
-// On an object store the commit is one put. Nothing can fence off a rival there, so only the
-// replaced save is removed, and strays wait for remove_strays() with an age.
+// On an object store:
+//   1. Put the marker, and the data files.
+//   2. List the directory, and put a tombstone for every other save that has a marker. Put the
+//      receipt (format/receipts.h), and manifest.pb.
+//   3. List again. Without its marker, or with a tombstone, the save has failed. Otherwise remove
+//      the saves of the first listing, and then the marker.
+// Each writer puts its tombstones before it looks for its own, so no two remove each other.
 #pragma once
 
 #include <functional>
 
-#include "format/records.h"
-#include "storage/location.h"
+#include "format/manifest.h"
+#include "format/save_files.h"
 
 namespace torchcairn {
 
@@ -43,53 +45,33 @@ class Commit {
 
   // Waits up to `patience` seconds for other ranks' files to show. Throws ConflictError if a rival
   // has retired this save. With a check, rivals are fenced off first, so that its answer holds.
-  void finish(const Manifest& manifest, double patience, const ReplaceCheck& check = {});
+  // It sets the manifest's revision.
+  void finish(Manifest& manifest, double patience, const ReplaceCheck& check = {});
 
   // Throws ConflictError if a rival has retired this save, which explains any file that is gone.
   void check_not_retired() const;
 
  private:
-  void await_files(const FileTable& table, double patience) const;
-  void fence_rivals() const;
-  std::optional<std::string> replaced_save() const;
+  // Returns the listing that has them all.
+  std::vector<FileInfo> await_files(const FileTable& table, double patience) const;
+  FilesBySave others_in(FilesBySave saves) const;
+  std::optional<ManifestReader> replaced_manifest() const;
+  bool is_retired_in(std::span<const FileInfo> entries) const;
+  [[noreturn]] void fail_as_retired() const;
+  void commit_by_renaming(const Manifest& manifest, const ReplaceCheck& check);
   void rename_into_place(const std::string& manifest);
+  void commit_by_putting(Manifest& manifest, std::span<const FileInfo> entries,
+                         const ReplaceCheck& check);
+  void confirm_and_remove(const FilesBySave& others);
 
   Location directory_;
   std::string save_id_;
-  bool is_object_store_;
   bool created_directory_ = false;
   bool may_be_visible_ = false;
 };
 
-// The id in the directory's manifest, or nothing if there is no manifest. On a network mount it
-// makes sure of that.
-std::optional<std::string> current_save_id(const Location& directory);
-
-// Whether the directory has no manifest, and data with neither a marker nor a tombstone. On an
-// object store, a save that is under way or has crashed looks the same.
-bool may_be_arriving(const Location& directory);
-
 // Changes the step record of a committed save, atomically and durably. Throws ConflictError if the
 // directory has another save.
 void amend_record(const Location& directory, const std::string& save_id, const StepRecord& record);
-
-struct StrayOptions {
-  double min_age = 0;  // Seconds since the last change to any of a save's files.
-  bool dry_run = false;
-  bool spares_copies = false;  // See may_be_arriving(). It has no effect on an object store.
-  std::string spared_save{};
-};
-
-// Removes the files of saves other than the current one, and returns them. It ends a save that is
-// under way unless `min_age` spares it. Throws, removing nothing, if the manifest is unreadable.
-std::vector<FileInfo> remove_strays(const Location& directory, const StrayOptions& options = {});
-
-// Removes the manifest, then all else that torchcairn wrote, then the directory if it is empty.
-void delete_checkpoint(const Location& directory);
-
-// The same for one save alone, with up to `threads` requests at a time. It finishes a deletion that
-// has failed, and says whether there was anything. Throws ConflictError, removing nothing, if that
-// is another save.
-bool delete_save(const Location& directory, const std::string& save_id, size_t threads);
 
 }  // namespace torchcairn

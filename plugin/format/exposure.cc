@@ -48,7 +48,7 @@ class Exposure {
   }
 
   void stage() const {
-    if (files_.empty() || is_object_store()) return;
+    if (files_.empty() || directory_.is_on_object_store()) return;
     make_directories(staging());
     for (size_t i = 0; i < files_.size(); ++i) duplicate(files_[i], staging() / std::to_string(i));
     directory_.fs().sync_directory(staging().path());
@@ -60,7 +60,7 @@ class Exposure {
     for (size_t i = 0; i < files_.size(); ++i) {
       const Location target = directory_ / files_[i].name;
       const Location staged = staging() / std::to_string(i);
-      if (is_object_store()) {
+      if (directory_.is_on_object_store()) {
         if (is_new || !target.stat()) duplicate(files_[i], target);
       } else if (staged.stat()) {
         changed.insert(move_into_place(staged, target));
@@ -94,7 +94,6 @@ class Exposure {
     bool may_link;
   };
 
-  bool is_object_store() const { return directory_.fs().traits().is_object_store; }
   Location staging() const { return assets_ / kStagingName; }
 
   static void duplicate(const File& file, const Location& to) {
@@ -195,7 +194,7 @@ void remove_taken_over(const Location& directory, const Manifest& manifest,
         return fnmatch(pattern.c_str(), entry.name.c_str(), 0) == 0;
       });
       if (!matches || !is_exposable_name(entry.name) || exposure.has_entry(entry.name)) continue;
-      remove_entry(directory, entry);
+      remove_entries(directory, {&entry, 1});
     }
   } catch (const CheckpointError& error) {
     log_warning(formatted("the files of a replaced checkpoint remain: {}", error.message()));

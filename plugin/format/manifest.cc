@@ -9,6 +9,7 @@
 #include "format/hash.h"
 #include "format/little_endian.h"
 #include "format/names.h"
+#include "format/receipts.h"
 #include "format/sections.h"
 #include "layout/box.h"
 #include "storage/stale_caches.h"
@@ -74,9 +75,15 @@ bool has_manifest_magic(const Location& file) {
   return read_range(*file.open(), 0, kMagic.size()) == kMagic;
 }
 
+ManifestReader::ManifestReader(const Location& directory)
+    : ManifestReader(directory.is_on_object_store() ? current_manifest(directory)
+                                                    : of_file(directory / kManifestName)) {}
+
+ManifestReader ManifestReader::of_file(Location file) { return {std::move(file), std::in_place}; }
+
 // An object store may replace the file between two requests, which looks like damage. So damage is
 // reported only when two attempts see the same bytes.
-ManifestReader::ManifestReader(const Location& directory) : location_(directory / kManifestName) {
+ManifestReader::ManifestReader(Location file, std::in_place_t) : location_(std::move(file)) {
   for (std::optional<std::pair<uint64_t, std::string>> seen;;) {
     read_start();
     try {
@@ -102,7 +109,7 @@ void ManifestReader::read_start() {
       start_ = read_range(*file_, 0, 64 * kKiB);
       return;
     } catch (const NotFoundError& error) {
-      if (!location_.stat()) throw;
+      if (location_.is_on_object_store() || !location_.stat()) throw;
       if (attempt == kAttempts) {
         throw StorageError(formatted(
             "{} is there, but cannot be read ({}). Check its file system, or where it links to",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 
 #include "format/records.h"
 #include "storage/location.h"
@@ -22,6 +23,9 @@ class ManifestReader {
   // Also throws FormatError and VersionError, and NotFoundError if there is surely no manifest.
   explicit ManifestReader(const Location& directory);
 
+  static ManifestReader of_file(Location file);
+
+  const Location& file() const { return location_; }
   const Summary& summary() const { return summary_; }
   const Graph& graph();
   const FileTable& table();
@@ -44,6 +48,8 @@ class ManifestReader {
     uint64_t size;
     std::string hash;
   };
+
+  ManifestReader(Location file, std::in_place_t);
 
   void read_start();
   void read_frame();

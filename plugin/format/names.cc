@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "base/stopwatch.h"
 #include "base/text.h"
-#include "storage/posix_file_system.h"
+#include "storage/hidden_names.h"
 
 namespace torchcairn {
 namespace {
@@ -37,11 +38,35 @@ std::string data_file_name(std::string_view save_id, int rank, size_t number) {
   return formatted("{}-{}-{}{}", save_id, rank, number, kDataSuffix);
 }
 
-std::optional<std::string> save_id_of(std::string_view name) {
+bool is_mark(std::string_view name) {
   const std::string_view id = name.substr(0, kSaveIdLength);
-  const bool ours =
-      is_save_id(id) && (name == marker_name(id) || name == tombstone_name(id) ||
-                         name == assets_name(id) || is_data_file_ending(name.substr(id.size())));
+  return is_save_id(id) && (name == marker_name(id) || name == tombstone_name(id));
+}
+
+uint64_t revision_after(uint64_t highest) {
+  return std::max(static_cast<uint64_t>(seconds_since_1970() * 1e6), highest + 1);
+}
+
+std::optional<Receipt> Receipt::named(std::string_view name) {
+  if (!name.starts_with(kReceiptPrefix)) return std::nullopt;
+  const std::vector<std::string_view> parts = split(name, '-');
+  if (parts.size() != 3) return std::nullopt;
+  const Receipt receipt{static_cast<uint64_t>(parse_int(parts[1]).value_or(0)),
+                        std::string(parts[2].substr(0, kSaveIdLength))};
+  return is_save_id(receipt.save_id) && receipt.name() == name ? std::optional(receipt)
+                                                               : std::nullopt;
+}
+
+std::string Receipt::name() const {
+  return formatted("{}{}-{}.pb", kReceiptPrefix, revision, save_id);
+}
+
+std::optional<std::string> save_id_of(std::string_view name) {
+  name = name_when_finished(name);
+  if (const std::optional<Receipt> receipt = Receipt::named(name)) return receipt->save_id;
+  const std::string_view id = name.substr(0, kSaveIdLength);
+  const bool ours = is_save_id(id) && (is_mark(name) || name == assets_name(id) ||
+                                       is_data_file_ending(name.substr(id.size())));
   return ours ? std::optional<std::string>(id) : std::nullopt;
 }
 
@@ -51,7 +76,8 @@ int writer_of(std::string_view data_file) {
 
 bool is_clutter(std::string_view name) {
   return name == "lost+found" || name == ".DS_Store" || name.starts_with(".nfs") ||
-         name.starts_with(".fuse_hidden") || name.starts_with(kProbePrefix);
+         name.starts_with(".fuse_hidden") || name.starts_with(kProbePrefix) ||
+         name.starts_with(kClaimPrefix) || name_when_finished(name) != name;
 }
 
 bool is_plain_name(std::string_view name) {

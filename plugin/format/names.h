@@ -1,6 +1,8 @@
 // The names in a checkpoint's directory. torchcairn deletes only names of these forms.
 #pragma once
 
+#include <compare>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,7 +22,26 @@ std::string tombstone_name(std::string_view save_id);
 std::string data_file_name(std::string_view save_id, int rank, size_t number);
 std::string assets_name(std::string_view save_id);
 
-// The save that an entry of the directory belongs to, if it has one of the four forms above.
+// Whether it is a marker or a tombstone.
+bool is_mark(std::string_view name);
+
+// Orders what is put under one name on an object store. It is the time in microseconds, so that it
+// does not start again after a deletion, but always above `highest`.
+uint64_t revision_after(uint64_t highest);
+
+constexpr std::string_view kReceiptPrefix = "commit-";
+
+// The name of a manifest's copy on an object store. See format/receipts.h.
+struct Receipt {
+  uint64_t revision = 0;
+  std::string save_id;
+
+  static std::optional<Receipt> named(std::string_view name);
+  std::string name() const;
+  auto operator<=>(const Receipt&) const = default;
+};
+
+// The save that an entry of the directory belongs to, if it has one of the forms above.
 std::optional<std::string> save_id_of(std::string_view name);
 // The rank in the name of a data file.
 int writer_of(std::string_view data_file);

@@ -157,6 +157,7 @@ std::string encode(const Summary& summary) {
   out->set_world_size(summary.world_size);
   out->set_producer(summary.producer);
   out->set_exposes_files(summary.exposes_files);
+  out->set_revision(summary.revision);
   to_proto(summary.metadata, *out->mutable_metadata());
   if (summary.inference) out->set_inference(*summary.inference);
   if (summary.record) write_record(*summary.record, *out->mutable_record());
@@ -174,6 +175,7 @@ void decode(std::string_view bytes, Summary& summary) {
   summary.world_size = static_cast<int>(in->world_size());
   summary.producer = in->producer();
   summary.exposes_files = in->exposes_files();
+  summary.revision = in->revision();
   summary.metadata = from_proto(in->metadata());
   if (in->has_inference()) summary.inference = in->inference();
   if (in->has_record()) summary.record = read_record(in->record());

@@ -51,6 +51,7 @@ struct Summary {
   std::optional<StepRecord> record;
   bool exposes_files = false;           // See format/exposure.h.
   std::optional<NonFinite> non_finite;  // Nothing unless parameters were searched.
+  uint64_t revision = 0;  // Zero unless it was committed to an object store. See format/receipts.h.
 };
 
 }  // namespace torchcairn

@@ -6,6 +6,7 @@ target_sources(torchcairn_core PRIVATE
   formats.cc
   joined_source.cc
   open.cc
+  convert/claim.cc
   convert/conversion.cc
   convert/convert.cc
   convert/input.cc

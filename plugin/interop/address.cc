@@ -1,7 +1,7 @@
 #include "interop/address.h"
 
 #include "base/text.h"
-#include "format/names.h"
+#include "format/receipts.h"
 #include "interop/find.h"
 
 namespace torchcairn {
@@ -37,7 +37,7 @@ bool holds_a_model(const Location& directory) {
 }  // namespace
 
 History survey_if_run(const Location& location) {
-  if ((location / kManifestName).stat()) return History();
+  if (has_manifest(location)) return History();
   const std::optional<FileInfo> info = location.stat();
   return info && info->is_directory ? History::survey(location) : History();
 }

@@ -6,7 +6,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "format/names.h"
+#include "format/receipts.h"
 #include "interop/file_source.h"
 #include "interop/hub/configs.h"
 #include "interop/hub/names.h"
@@ -245,7 +245,7 @@ Format Found::format() const {
 
 Found find_checkpoint(const Location& location, const std::vector<std::string>& wanted) {
   // First, since an object store takes several requests to tell that something is a directory.
-  if ((location / kManifestName).stat()) return {{{Format::kTorchcairn, {location}}}};
+  if (has_manifest(location)) return {{{Format::kTorchcairn, {location}}}};
   const std::optional<FileInfo> info = location.stat();
   if (info && !info->is_directory) {
     if (!hub::is_rank_file(location.name())) return {{part_in_file(location)}};

@@ -27,7 +27,7 @@ class StepCommit final : public StepRecorder {
     if (!save_id.empty()) guard_->clear_leftovers(save_id);
   }
 
-  StepRecord make_record(const std::string& save_id) override {
+  std::optional<StepRecord> make_record(const std::string& save_id) override {
     if (!is_from_nodes_) guard_->start_line(std::nullopt);
     return guard_->complete(plan_.record, save_id);
   }

@@ -3,8 +3,8 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "format/commit.h"
 #include "format/names.h"
+#include "format/removal.h"
 
 namespace torchcairn {
 namespace {
@@ -102,9 +102,7 @@ void check_fresh_start(const Location& directory, const History& history) {
                      history.entries().back().to_string()));
   }
   for (const Step& step : history.unfinished()) {
-    const std::optional<std::string> doubt = doubt_about(directory, step);
-    // On an object store, the first save looks the same after a crash.
-    if (doubt) directory.fs().traits().is_object_store ? log_warning(*doubt) : refuse(*doubt);
+    if (const std::optional<std::string> doubt = doubt_about(directory, step)) refuse(*doubt);
   }
   if (const std::optional<std::string> others = other_checkpoints_in(directory)) refuse(*others);
 }

@@ -1,5 +1,6 @@
 #include "run/history.h"
 
+#include <deque>
 #include <ranges>
 #include <regex>
 #include <set>
@@ -7,7 +8,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
-#include "format/names.h"
+#include "format/receipts.h"
 #include "storage/stale_caches.h"
 
 namespace torchcairn {
@@ -15,14 +16,26 @@ namespace {
 
 // Another writer continues or replaces one of the furthest checkpoints.
 constexpr size_t kAlwaysReadAgain = 32;
+constexpr size_t kAlwaysRequestedAgain = 2;  // From an object store.
 // After a rollback it replaces one of the next, and may die before the record says so.
 constexpr size_t kSupersededReadAgain = 4;
 
-// Whether listing all files takes fewer requests than reading each manifest.
-bool has_few_files(const Summary& summary) {
-  constexpr uint64_t kMostBytes = uint64_t{50} << 30U;
-  return summary.world_size <= 16 && summary.tensor_bytes <= kMostBytes;
-}
+// What the names in a step's directory say.
+struct StepFiles {
+  std::set<std::string> save_ids;
+  std::vector<Receipt> receipts;
+  bool has_manifest = false;
+
+  void add(std::string_view name) {
+    if (const std::optional<std::string> id = save_id_of(name)) save_ids.insert(*id);
+    if (const std::optional<Receipt> receipt = Receipt::named(name)) receipts.push_back(*receipt);
+    has_manifest |= name == kManifestName;
+  }
+  bool are_only_of(const Summary& summary) const {
+    return has_manifest && save_ids == std::set{summary.save_id} &&
+           receipts == std::vector(summary.revision > 0 ? 1 : 0, receipt_of(summary));
+  }
+};
 
 // "valLoss" and "logloss" do, but neither "glossary_f1" nor scikit-learn's "neg_log_loss".
 bool says_lower_is_better(const std::string& metric) {
@@ -109,7 +122,9 @@ History History::scan(const Location& directory, std::optional<Naming> naming) {
 
 History History::survey(const Location& directory, std::optional<Naming> naming) {
   History history(std::move(naming));
-  history.update(directory, directory.fs().names(directory.path()), {});
+  const std::vector<std::string> names = directory.fs().names(directory.path());
+  history.read_record(directory, names);
+  history.read_steps(directory, names, {});
   return history;
 }
 
@@ -125,51 +140,68 @@ History History::of(std::vector<Step> steps) {
   return history;
 }
 
-void History::refresh(const Location& directory) {
-  std::optional<Position> first_again;
-  size_t count = 0;
+// By the record as it is now: the furthest `counting` steps that are still there, and the next few
+// that a rollback has left behind.
+std::set<std::string> History::likeliest_to_change(const std::vector<std::string>& names,
+                                                   size_t counting) const {
+  const std::set<std::string_view> listed(names.begin(), names.end());
+  std::set<std::string> likeliest;
+  std::deque<std::string> ahead;
   for (const Step& step : std::views::reverse(steps_)) {
-    if (!step.superseded && ++count <= kAlwaysReadAgain) first_again = step.position;
+    if (likeliest.size() == counting) break;
+    if (!listed.contains(step.name)) continue;
+    if (!step.superseded && record_.find(step) == nullptr) {
+      likeliest.insert(step.name);
+    } else if (likeliest.empty()) {
+      ahead.push_front(step.name);
+    }
   }
-  const auto ahead = std::ranges::find(steps_.rbegin(), steps_.rend(), false, &Step::superseded);
-  std::set<std::string> next;
-  for (auto it = ahead.base(); it != steps_.end() && next.size() < kSupersededReadAgain; ++it)
-    next.insert(it->name);
-  update(directory, directory.fs().names(directory.path()), [&](const Step& it) {
-    return it.superseded ? !next.contains(it.name) : it.position < first_again;
-  });
+  ahead.resize(std::min(ahead.size(), kSupersededReadAgain));
+  likeliest.insert(ahead.begin(), ahead.end());
+  return likeliest;
+}
+
+void History::refresh(const Location& directory) {
+  const std::vector<std::string> names = directory.fs().names(directory.path());
+  read_record(directory, names);
+  const std::set<std::string> again = likeliest_to_change(
+      names, directory.is_on_object_store() ? kAlwaysRequestedAgain : kAlwaysReadAgain);
+  read_steps(directory, names, [&](const Step& it) { return !again.contains(it.name); });
   check_all_read();
 }
 
+bool History::has_few_files() const {
+  constexpr uint64_t kMostBytes = uint64_t{50} << 30U;
+  return !steps_.empty() && steps_.back().summary.world_size <= 16 &&
+         steps_.back().summary.tensor_bytes <= kMostBytes;
+}
+
 void History::revalidate(const Location& directory) {
-  const auto files = steps_.empty() || !has_few_files(steps_.back().summary)
-                         ? std::nullopt
-                         : directory.fs().files_below(directory.path());
+  const auto files = has_few_files() ? directory.fs().files_below(directory.path()) : std::nullopt;
   if (!files) {
     *this = scan(directory, given_);
     return;
   }
-  std::map<std::string, std::set<std::string>, std::less<>> saves;
-  std::set<std::string_view> committed;
+  std::map<std::string, StepFiles> by_step;
   for (const std::string& file : *files) {
     const std::vector<std::string_view> parts = split(file, '/');
-    std::set<std::string>& ids = saves[std::string(parts[0])];
-    if (const auto id = parts.size() > 1 ? save_id_of(parts[1]) : std::nullopt) ids.insert(*id);
-    if (parts.size() == 2 && parts[1] == kManifestName) committed.insert(parts[0]);
+    StepFiles& own = by_step[std::string(parts[0])];
+    if (parts.size() > 1) own.add(parts[1]);
   }
-  const auto names = std::views::keys(saves);
+  const auto keys = std::views::keys(by_step);
+  const std::vector<std::string> names(keys.begin(), keys.end());
   const auto is_alone = [&](const Step& step) {
-    return committed.contains(step.name) && saves[step.name] == std::set{step.summary.save_id};
+    return by_step[step.name].are_only_of(step.summary);
   };
-  const std::string furthest = steps_.back().name;
-  update(directory, {names.begin(), names.end()},
-         [&](const Step& it) { return it.name != furthest && is_alone(it); });
+  read_record(directory, names);
+  const std::set<std::string> again = likeliest_to_change(names, 1);
+  read_steps(directory, names,
+             [&](const Step& it) { return !again.contains(it.name) && is_alone(it); });
   for (Step& step : steps_) step.is_alone = is_alone(step);
   check_all_read();
 }
 
-void History::update(const Location& directory, const std::vector<std::string>& names,
-                     const Trust& trusts) {
+void History::read_record(const Location& directory, const std::vector<std::string>& names) {
   failure_.reset();
   try {
     record_ = read_run_record(directory, names);
@@ -178,6 +210,10 @@ void History::update(const Location& directory, const std::vector<std::string>& 
   } catch (const CheckpointError& error) {
     failure_ = error;
   }
+}
+
+void History::read_steps(const Location& directory, const std::vector<std::string>& names,
+                         const Trust& trusts) {
   // The record drops a superseded step once that has been replaced.
   StepReader reader(directory, std::exchange(steps_, {}), [&](const Step& step) {
     return trusts(step) && (!step.superseded || record_.find(step) != nullptr);

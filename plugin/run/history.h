@@ -1,6 +1,8 @@
 // A run's directory at one moment. Everything that lists a run does it through this.
 #pragma once
 
+#include <set>
+
 #include "run/lineage.h"
 #include "torchcairn/manager_options.h"
 
@@ -37,6 +39,8 @@ class History {
   void refresh(const Location& directory);
   // The same, but it trusts what it knows only where the names of a step's files bear that out.
   void revalidate(const Location& directory);
+  // Whether listing all its files takes fewer requests than reading each manifest.
+  bool has_few_files() const;
   // So that the next scan reads them again.
   void forget(const std::function<bool(const Step&)>& is_stale) { std::erase_if(steps_, is_stale); }
   // From now on it knows only a manager's names.
@@ -72,8 +76,11 @@ class History {
  private:
   using Trust = std::function<bool(const Step&)>;
 
-  void update(const Location& directory, const std::vector<std::string>& names,
-              const Trust& trusts);
+  void read_record(const Location& directory, const std::vector<std::string>& names);
+  void read_steps(const Location& directory, const std::vector<std::string>& names,
+                  const Trust& trusts);
+  std::set<std::string> likeliest_to_change(const std::vector<std::string>& names,
+                                            size_t counting) const;
   void check_all_read() const;
 
   std::optional<Naming> given_;

@@ -203,7 +203,6 @@ void HistoryGuard::add_metrics(const Position& position, const Metrics& metrics)
   for (const auto& [name, value] : metrics) record.metrics[name] = value;
   if (record.metrics == step->record.metrics) return;
   rank(record);
-  remove_index(directory_);  // It knows a step by its save id, which stays.
   amend_record(directory_ / step->name, step->summary.save_id, record);
 }
 

@@ -4,22 +4,12 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "format/commit.h"
+#include "format/removal.h"
 
 namespace torchcairn {
-namespace {
-
-// On an object store, nothing can stop a writer whose files are being removed.
-constexpr double kObjectStoreLeftoverAge = 24 * 3600;
-
-}  // namespace
-
 void remove_leftovers(const Location& directory, const History& history,
                       const std::string& own_save) {
-  const bool is_object_store = directory.fs().traits().is_object_store;
-  const StrayOptions options{.min_age = is_object_store ? kObjectStoreLeftoverAge : 0,
-                             .spares_copies = true,
-                             .spared_save = own_save};
+  const StrayOptions options{.spares_copies = true, .spared_save = own_save};
   std::set<std::string_view> clean;
   for (const Step& step : history.entries()) {
     if (step.is_alone) clean.insert(step.name);
@@ -32,7 +22,7 @@ void remove_leftovers(const Location& directory, const History& history,
           clean.contains(entry.name))
         continue;
       remove_strays(path, options);
-      if (!is_object_store) directory.fs().remove_directory(path.path());
+      directory.fs().remove_directory(path.path());
     } catch (const NotFoundError&) {
       continue;  // Another writer has removed it.
     } catch (const CancelledError&) {

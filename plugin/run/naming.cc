@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "format/names.h"
+#include "format/receipts.h"
 
 namespace torchcairn {
 namespace {
@@ -83,7 +83,7 @@ std::optional<Naming> Naming::loosest_in(const Location& directory) {
   std::set<std::optional<std::string>> prefixes;
   std::set<std::string> suffixes;
   for (const FileInfo& file : directory.list()) {
-    if (!file.is_directory || !(directory / file.name / kManifestName).stat()) continue;
+    if (!file.is_directory || !has_manifest(directory / file.name)) continue;
     prefixes.emplace(before_number(file.name));
     suffixes.insert(file.name.substr(std::min(file.name.rfind('.'), file.name.size())));
   }

@@ -25,7 +25,7 @@ Nodes meet_nodes(const DirectoryTier& main, const ManagerOptions& options,
     // An earlier manager of this process may still be writing there.
     if (!options.read_only) finish_background_saves();
     const Location root = Location::resolve(options.node_directory.value());
-    if (root.fs().traits().is_object_store) {
+    if (root.is_on_object_store()) {
       throw InvalidArgumentError(formatted(
           "node_directory must be on the node's own memory or disk, but is {}", root.quoted()));
     }

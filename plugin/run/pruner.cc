@@ -4,9 +4,9 @@
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "checkpoint/background.h"
-#include "format/commit.h"
 #include "format/exposure.h"
-#include "format/names.h"
+#include "format/receipts.h"
+#include "format/removal.h"
 
 namespace torchcairn {
 
@@ -14,7 +14,7 @@ void Pruner::prune_one(const Step& step, size_t threads) {
   const Location path = directory_ / step.name;
   const Stopwatch stopwatch;
   try {
-    if (step.standing == Standing::kUnfinished && (path / kManifestName).stat()) return;
+    if (step.standing == Standing::kUnfinished && has_manifest(path)) return;
     if (step.summary.exposes_files) withdraw_exposed(path, step.summary.save_id);
     if (!delete_save(path, step.summary.save_id, threads)) return;
     log_info(formatted("pruned {}: {} in {}", path.path(), size_text(step.summary.tensor_bytes),

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/background.h"
-#include "format/names.h"
+#include "format/receipts.h"
 #include "run/fresh_start.h"
 #include "run/leftovers.h"
 #include "run/step_index.h"
@@ -109,7 +109,7 @@ void Run::meet_nodes(const std::function<std::optional<NodeLine>()>& find_line) 
 std::optional<NodeLine> Run::open_directory(History& found) {
   // An earlier manager of this process may still be writing here.
   finish_background_saves();
-  if ((directory() / kManifestName).stat()) {
+  if (has_manifest(directory())) {
     throw AlreadyExistsError(directory().quoted() +
                              " is a single checkpoint. Give the manager a directory of its own");
   }
@@ -138,7 +138,7 @@ std::optional<NodeLine> Run::open_directory(History& found) {
 // Once the user has asked for a new run, steps under other names are not this one's.
 History Run::history() const {
   const std::optional<Naming> naming = options_.overwrite ? std::optional(Naming()) : std::nullopt;
-  if (!directory().fs().traits().is_object_store) return History::scan(directory(), naming);
+  if (!directory().is_on_object_store()) return History::scan(directory(), naming);
   std::unique_lock lock(last_look_mutex_);
   History found = std::exchange(last_look_, History());
   lock.unlock();
@@ -151,7 +151,7 @@ History Run::history() const {
 
 std::string Run::path(int64_t step) const {
   const Location own = directory() / std::to_string(step);
-  if ((own / kManifestName).stat()) return own.path();
+  if (has_manifest(own)) return own.path();
   const History found = history();
   if (const Step* other = found.find({step})) return (directory() / other->name).path();
   for (const Step& other : found.steps_named_otherwise(directory())) {

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "format/names.h"
 #include "format/sealed.h"
 #include "storage/privacy.h"
 #include "storage/stale_caches.h"
@@ -15,6 +16,7 @@ namespace {
 // The first is never older than the second copy, which has one of the other two names. Release
 // 0.2.0 wrote the last alone.
 constexpr std::array<std::string_view, 3> kRecordNames = {"run.pb", "run.copy.pb", "nodes.pb"};
+constexpr std::string_view kRevisionPrefix = "run-";
 constexpr size_t kBranchIdLength = 10;
 
 NodeLine line_in(const Value& fields) {
@@ -37,7 +39,6 @@ RunRecord released_record(const Value& fields) {
 
 void replace_file(const Location& run, std::string_view name, std::string_view bytes) {
   FileSystem& fs = run.fs();
-  if (fs.traits().is_object_store) return write_file(run / name, bytes);
   const Location draft = limited_to(run / kRecordDraftName, audience_of(run / name));
   fs.remove(draft.path());
   write_file(draft, bytes);
@@ -50,6 +51,71 @@ void remove_durably(const Location& run, std::string_view name) {
   run.fs().remove((run / name).path());
   run.fs().sync_directory(run.path());
 }
+
+std::string revision_name(uint64_t revision) {
+  return formatted("{}{}.pb", kRevisionPrefix, revision);
+}
+
+// Zero for any other name.
+uint64_t revision_in(std::string_view name) {
+  const std::string_view rest = name.substr(std::min(name.size(), kRevisionPrefix.size()));
+  const auto revision = static_cast<uint64_t>(parse_int(split(rest, '.')[0]).value_or(0));
+  return name == revision_name(revision) ? revision : 0;
+}
+
+void put_record(const Location& run, RunRecord record) {
+  std::vector<FileInfo> outdated = run.fs().list_starting_with(run.path(), kRevisionPrefix);
+  std::erase_if(outdated, [](const FileInfo& entry) { return revision_in(entry.name) == 0; });
+  const bool has_revision = !outdated.empty();
+  for (const FileInfo& entry : outdated)
+    record.revision = std::max(record.revision, revision_in(entry.name));
+  record.revision = revision_after(record.revision);
+  const std::string bytes = encode_run_record(record);
+  if (record.is_stored || has_revision) write_file(run / revision_name(record.revision), bytes);
+  if (record.is_stored) write_file(run / kRecordNames[0], bytes);
+  for (const std::string_view name : kRecordNames | std::views::drop(record.is_stored ? 1 : 0))
+    outdated.push_back({std::string(name)});
+  remove_entries(run, outdated);
+}
+
+// Reads copies of the record, and keeps why it could not.
+class RecordCopies {
+ public:
+  explicit RecordCopies(const Location& run) : run_(run) {}
+
+  std::optional<RunRecord> read(std::string_view name) {
+    std::string bytes;
+    try {
+      bytes = read_range(*open_when_visible(run_ / name), 0, kMaxSectionBytes);
+    } catch (const NotFoundError&) {
+      return std::nullopt;  // It has just been removed.
+    } catch (const StorageError& error) {
+      if (run_.is_on_object_store()) throw;  // The other copy may be an old one.
+      failure_ = error;
+      return std::nullopt;
+    }
+    try {
+      return decode_run_record(bytes);
+    } catch (const CheckpointError&) {
+      damaged_.push_back((run_ / name).quoted());
+      return std::nullopt;
+    }
+  }
+
+  void check_all_read() const {
+    if (failure_) throw StorageError(*failure_);
+    if (damaged_.empty()) return;
+    throw CorruptionError(formatted(
+        "the record of the run's rollbacks and nodes is damaged. Delete {} to have every step in "
+        "the directory count, and none on the nodes",
+        join(damaged_, " and ")));
+  }
+
+ private:
+  const Location& run_;
+  std::vector<std::string> damaged_;
+  std::optional<StorageError> failure_;
+};
 
 }  // namespace
 
@@ -84,13 +150,20 @@ std::string encode_run_record(const RunRecord& record) {
                          {"path", Value::bytes(line->run_path)},
                          {"is_persisted", line->is_closed}});
   }
-  return seal(Value::dict({{"superseded", Value::list(std::move(steps))}, {"nodes", nodes}}));
+  return seal(Value::dict({{"superseded", Value::list(std::move(steps))},
+                           {"nodes", nodes},
+                           {"revision", static_cast<int64_t>(record.revision)},
+                           {"is_removed", !record.is_stored}}));
 }
 
 RunRecord decode_run_record(std::string_view bytes) {
   const Value fields = unseal(bytes);
   if (fields.find("left_behind") != nullptr) return released_record(fields);
   RunRecord record{.is_stored = true};
+  if (const Value* revision = fields.find("revision")) {
+    record.revision = revision->as_int();
+    record.is_stored = !fields["is_removed"].as_bool();
+  }
   for (const Value& step : fields["superseded"].as_list()) {
     const Value::List& parts = step.as_list();
     if (parts.size() < 3) throw CorruptionError("a step's entry is cut short");
@@ -106,34 +179,30 @@ RunRecord decode_run_record(std::string_view bytes) {
 }
 
 RunRecord read_run_record(const Location& run, std::span<const std::string> names) {
-  std::vector<std::string> damaged;
-  std::optional<StorageError> failure;
+  RecordCopies copies(run);
+  std::optional<RunRecord> record;
   for (const std::string_view name : kRecordNames) {
-    if (std::ranges::count(names, name) == 0) continue;
-    std::string bytes;
-    try {
-      bytes = read_range(*open_when_visible(run / name), 0, kMaxSectionBytes);
-    } catch (const NotFoundError&) {
-      continue;  // It has just been removed.
-    } catch (const StorageError& error) {
-      failure = error;
-      continue;
-    }
-    try {
-      return decode_run_record(bytes);
-    } catch (const CheckpointError&) {
-      damaged.push_back((run / name).quoted());
-    }
+    if (!record && std::ranges::count(names, name) > 0) record = copies.read(name);
   }
-  if (failure) throw StorageError(*failure);
-  if (damaged.empty()) return {};
-  throw CorruptionError(formatted(
-      "the record of the run's rollbacks and nodes is damaged. Delete {} to have every step in the "
-      "directory count, and none on the nodes",
-      join(damaged, " and ")));
+  uint64_t highest = 0;
+  for (const std::string& name : run.is_on_object_store() ? names : names.first(0))
+    highest = std::max(highest, revision_in(name));
+  // One without a revision was not written here, and so cannot have come late.
+  if (record ? record->revision > 0 && record->revision < highest : highest > 0) {
+    if (std::optional<RunRecord> later = copies.read(revision_name(highest))) return *later;
+    copies.check_all_read();
+    // It has just made way for a later one.
+    if (const auto now = run.fs().names(run.path()); !std::ranges::equal(now, names))
+      return read_run_record(run, now);
+  }
+  if (!record) copies.check_all_read();
+  return record.value_or(RunRecord());
 }
 
-void write_run_record(const Location& run, const RunRecord& record) {
+void write_run_record(const Location& run, RunRecord record) {
+  record.is_stored = true;
+  record.revision = 0;
+  if (run.is_on_object_store()) return put_record(run, std::move(record));
   const std::string bytes = encode_run_record(record);
   replace_file(run, kRecordNames[0], bytes);
   remove_durably(run, kRecordNames[record.nodes ? 1 : 2]);
@@ -141,6 +210,7 @@ void write_run_record(const Location& run, const RunRecord& record) {
 }
 
 void remove_run_record(const Location& run) {
+  if (run.is_on_object_store()) return put_record(run, {});
   for (const std::string_view name : std::views::reverse(kRecordNames)) remove_durably(run, name);
 }
 

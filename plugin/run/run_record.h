@@ -1,6 +1,9 @@
 // What the steps cannot say for themselves: which of them a rollback has left behind, and which
 // steps on the nodes belong to the run. It is written before the commit that relies on it, and kept
 // in two files, so that one may be damaged. A run without rollbacks and nodes has none.
+//
+// On an object store, run.pb may be put or deleted late. The second copy therefore has its revision
+// in its name, the higher revision decides, and a removal leaves a copy that says so.
 #pragma once
 
 #include "run/step.h"
@@ -35,6 +38,7 @@ struct RunRecord {
   Steps superseded{};
   std::optional<NodeLine> nodes{};
   bool is_stored = false;
+  uint64_t revision = 0;  // Zero unless it was written to an object store.
   // Only in release 0.2.0's: the main directory's highest when the branch began.
   std::optional<uint64_t> released_sequence{};
 
@@ -49,7 +53,7 @@ RunRecord decode_run_record(std::string_view bytes);
 // `names` are those in the run's directory. Throws if it has a record, and no copy can be read.
 RunRecord read_run_record(const Location& run, std::span<const std::string> names);
 // Both are atomic and durable.
-void write_run_record(const Location& run, const RunRecord& record);
+void write_run_record(const Location& run, RunRecord record);
 void remove_run_record(const Location& run);
 
 // What a crash in the middle of writing leaves.

@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "checkpoint/background.h"
 #include "checkpoint/native_source.h"
-#include "format/commit.h"
+#include "format/removal.h"
 #include "group/operation.h"
 
 namespace torchcairn {

@@ -6,10 +6,11 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
-#include "format/commit.h"
 #include "format/exposure.h"
 #include "format/manifest.h"
 #include "format/names.h"
+#include "format/receipts.h"
+#include "format/removal.h"
 
 namespace torchcairn {
 namespace {
@@ -93,7 +94,9 @@ Standing standing_of(const Location& path, const std::string& marker) {
   if (!info->is_directory) return marker.empty() ? Standing::kForeign : Standing::kAbsent;
   std::vector<std::string> files = path.fs().names(path.path());
   std::erase_if(files, is_clutter);
-  if (std::ranges::count(files, kManifestName) > 0) return Standing::kCommitted;
+  if (std::ranges::count(files, kManifestName) > 0 ||
+      (path.is_on_object_store() && has_manifest(path)))
+    return Standing::kCommitted;
   std::ptrdiff_t ours = 0;
   bool is_being_saved = false;
   for (const std::string& file : files) {

@@ -13,7 +13,7 @@ constexpr std::string_view kIndexName = "steps.index";
 constexpr size_t kFewestIndexed = 16;
 constexpr uint64_t kCommitsBetweenWrites = 2;
 
-bool keeps_index(const Location& run) { return run.fs().traits().is_object_store; }
+bool keeps_index(const Location& run) { return run.is_on_object_store(); }
 
 }  // namespace
 

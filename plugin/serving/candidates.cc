@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "format/names.h"
+#include "format/receipts.h"
 #include "graph/keys.h"
 #include "run/fresh_start.h"
 
@@ -17,15 +17,31 @@ constexpr size_t kMostCandidates = 8;
 
 }  // namespace
 
+void Candidates::look() {
+  only_.reset();
+  if (!has_manifest(run_)) return history_.refresh(run_);
+  history_ = History();
+  only_ = read_step(run_.directory(), run_.name(), Naming());
+  only_->position = {only_->record.step};
+}
+
+// What is watched depends on what was found, so a look is followed by another check.
+void Candidates::look_if_changed() {
+  if (!run_.is_on_object_store()) return look();
+  for (int looks = 0; looks < 2 && watch_.has_changed(run_, history_); ++looks) {
+    look();
+    if (!only_ || only_->readable) watch_.accept();
+  }
+}
+
 std::vector<Candidate> Candidates::find(const std::optional<Step>& served) {
-  if ((run_ / kManifestName).stat()) {
-    Step only = read_step(run_.directory(), run_.name(), Naming());
-    only.position = {only.record.step};
+  look_if_changed();
+  if (only_) {
     std::vector<Candidate> found;
-    if (!served || served->summary.save_id != only.summary.save_id) found.emplace_back(run_, only);
+    if (!served || served->summary.save_id != only_->summary.save_id)
+      found.emplace_back(run_, *only_);
     return found;
   }
-  history_.refresh(run_);
   if (!std::exchange(has_looked_, true) && history_.entries().empty()) {
     if (const auto others = other_checkpoints_in(run_))
       log_warning(formatted("{} has no step to serve yet, but {}", run_.quoted(), *others));
@@ -33,7 +49,7 @@ std::vector<Candidate> Candidates::find(const std::optional<Step>& served) {
   std::vector<Candidate> found = before(served);
   // A listing can miss both a step that has just been pruned and the one that came for it.
   if (!served || found.empty() || found[0].entry.summary.time > served->summary.time) return found;
-  history_.refresh(run_);
+  look_if_changed();
   return before(served);
 }
 

@@ -2,7 +2,7 @@
 // follower would try first.
 #pragma once
 
-#include "run/history.h"
+#include "serving/run_watch.h"
 
 namespace torchcairn {
 
@@ -20,12 +20,16 @@ class Candidates {
   std::vector<Candidate> find(const std::optional<Step>& served);
 
  private:
+  void look();
+  void look_if_changed();
   std::vector<const Step*> in_order() const;
   std::vector<Candidate> before(const std::optional<Step>& served) const;
 
   Location run_;
   bool wants_best_;
   History history_;
+  std::optional<Step> only_;  // If the path is one checkpoint, and no run.
+  RunWatch watch_;
   bool has_looked_ = false;
 };
 

@@ -198,7 +198,7 @@ void create_by_renaming(const Location& draft, const Location& name) {
 }
 
 bool make_directories(const Location& directory) {
-  if (directory.fs().traits().is_object_store) return false;
+  if (directory.is_on_object_store()) return false;
   if (const std::optional<FileInfo> info = directory.stat()) {
     if (info->is_directory) return false;
     throw AlreadyExistsError(
@@ -213,16 +213,28 @@ bool make_directories(const Location& directory) {
 }
 
 void remove_tree(const Location& directory) {
-  for (const FileInfo& entry : directory.list()) remove_entry(directory, entry);
+  remove_entries(directory, directory.list());
   directory.fs().remove_directory(directory.path());
 }
 
-void remove_entry(const Location& directory, const FileInfo& entry) {
-  if (entry.is_directory && !entry.is_link) {
-    remove_tree(directory / entry.name);
-  } else {
-    directory.fs().remove((directory / entry.name).path());
+void remove_entries(const Location& directory, std::span<const FileInfo> entries, size_t threads) {
+  const size_t batch_size = std::max<size_t>(directory.fs().traits().removal_batch, 1);
+  std::vector<std::vector<std::string>> batches;
+  for (const FileInfo& entry : entries) {
+    if (entry.is_directory && !entry.is_link) {
+      remove_tree(directory / entry.name);
+      continue;
+    }
+    if (batches.empty() || batches.back().size() == batch_size) batches.emplace_back();
+    batches.back().push_back((directory / entry.name).path());
   }
+  const auto remove = [&](size_t i, size_t) {
+    directory.fs().remove_all(batches[i]);
+    note_progress();
+  };
+  // A cancelled save still clears up after itself, which parallel_for() would refuse.
+  for (size_t i = 0; threads == 1 && i < batches.size(); ++i) remove(i, 0);
+  if (threads > 1) parallel_for(batches.size(), threads, remove);
 }
 
 }  // namespace torchcairn

@@ -30,6 +30,7 @@ class Location {
   // The parent, where the root is its own.
   Location directory() const { return parent().value_or(*this); }
 
+  bool is_on_object_store() const { return fs().traits().is_object_store; }
   // For many small requests: several on an object store, and one at a time on a disk.
   size_t requests_at_once() const { return std::max<size_t>(fs().traits().concurrency, 1); }
 
@@ -69,7 +70,9 @@ bool make_directories(const Location& directory);
 
 // Removes a directory and all in it, without following links.
 void remove_tree(const Location& directory);
-// The same for an entry that the listing of `directory` has given, which may be a file.
-void remove_entry(const Location& directory, const FileInfo& entry);
+// The same for entries that the listing of `directory` has given, which may be files, with up to
+// `threads` requests at a time.
+void remove_entries(const Location& directory, std::span<const FileInfo> entries,
+                    size_t threads = 1);
 
 }  // namespace torchcairn

@@ -16,6 +16,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "storage/hidden_names.h"
 #include "storage/posix_permissions.h"
 #include "torchcairn/errors.h"
 

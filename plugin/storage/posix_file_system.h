@@ -6,9 +6,6 @@
 
 namespace torchcairn {
 
-// Begins the name of an empty file that lives for a moment, to clear a mount's cache.
-constexpr std::string_view kProbePrefix = ".torchcairn-probe-";
-
 struct CreationRules {
   Audience audience{};              // Of each file.
   std::string private_directory{};  // The path that is made for its owner alone, if any.

@@ -11,6 +11,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "torchcairn/export.h"
@@ -28,7 +29,8 @@ class TORCHCAIRN_API ReadableFile {
   virtual uint64_t size() const = 0;
 
   // Fills `parts`, in order, from `offset` on. Returns the number of bytes read, which is short
-  // only at the end of the file. May throw NotFoundError if the file has been removed.
+  // only at the end of the file. May throw NotFoundError if the file has been removed, and
+  // ReplacedError if another has taken its name.
   virtual uint64_t read(uint64_t offset, std::span<const MutableBytes> parts) const = 0;
 };
 
@@ -54,7 +56,8 @@ struct FileInfo {
 };
 
 struct FileSystemTraits {
-  // An object store has no rename, and shows a file all at once when it is finished.
+  // An object store has no rename, and shows a file all at once when it is finished. Its listings
+  // must show every change that has been answered. Its requests may take effect late or twice.
   bool is_object_store = false;
   // How much to ask for in one read, and the largest gap worth reading to save a request.
   size_t read_size = size_t{8} << 20U;
@@ -65,6 +68,8 @@ struct FileSystemTraits {
   size_t write_buffer = 0;
   // The most bytes that one file can have. Zero means no limit.
   uint64_t largest_file = 0;
+  // How many files remove_all() takes in one request.
+  size_t removal_batch = 1;
 };
 
 enum class WriteMode : uint8_t {
@@ -108,7 +113,7 @@ class TORCHCAIRN_API FileSystem {
   // If so: has the directory's next listing come from the server, as far as it can.
   virtual void forget_listing(const std::string& /*directory*/) {}
 
-  // These two keep long runs quick, where a file system can do better than with list().
+  // These keep long runs quick, where a file system can do better than with list() and remove().
   // The names that list() gives.
   virtual std::vector<std::string> names(const std::string& directory) {
     std::vector<std::string> found;
@@ -118,6 +123,17 @@ class TORCHCAIRN_API FileSystem {
   // The relative paths of all files at any depth, if that takes no request for each directory.
   virtual std::optional<std::vector<std::string>> files_below(const std::string& /*directory*/) {
     return std::nullopt;
+  }
+  // The entries whose names start with `prefix`.
+  virtual std::vector<FileInfo> list_starting_with(const std::string& directory,
+                                                   std::string_view prefix) {
+    std::vector<FileInfo> found = list(directory);
+    std::erase_if(found, [&](const FileInfo& entry) { return !entry.name.starts_with(prefix); });
+    return found;
+  }
+  // Up to `removal_batch` files, in any order.
+  virtual void remove_all(std::span<const std::string> paths) {
+    for (const std::string& path : paths) remove(path);
   }
 };
 

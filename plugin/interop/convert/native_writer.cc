@@ -8,13 +8,18 @@
 namespace torchcairn {
 namespace {
 
-class CopiedRecord final : public StepRecorder {
+// It keeps the source's record, and replaces no save that has come meanwhile.
+class CopyCommit final : public StepRecorder {
  public:
-  explicit CopiedRecord(StepRecord record) : record_(std::move(record)) {}
-  StepRecord make_record(const std::string& /*save_id*/) override { return record_; }
+  CopyCommit(Location directory, std::optional<StepRecord> record)
+      : directory_(std::move(directory)), record_(std::move(record)) {}
+
+  std::optional<StepRecord> make_record(const std::string& /*save_id*/) override { return record_; }
+  void check_replaceable(const std::string& /*save_id*/) override { refuse_to_replace(directory_); }
 
  private:
-  StepRecord record_;
+  Location directory_;
+  std::optional<StepRecord> record_;
 };
 
 class NativeWriter final : public FormatWriter {
@@ -33,8 +38,7 @@ class NativeWriter final : public FormatWriter {
       request.options.assets[asset.name] = {{}, source.asset_file(asset).path(), asset.is_json};
     }
     request.target = std::make_shared<SharedDirectory>(
-        directory, request.options,
-        summary.record ? std::make_shared<CopiedRecord>(*summary.record) : nullptr);
+        directory, request.options, std::make_shared<CopyCommit>(directory, summary.record));
     const auto is_for_inference = [&](const Conversion::Leaf& leaf) {
       return is_under(leaf.key, *summary.inference);
     };

@@ -9,7 +9,10 @@
 namespace torchcairn {
 
 void check_vacant(const Location& location) {
-  if (!location.stat()) return;
+  if (location.stat()) refuse_to_replace(location);
+}
+
+void refuse_to_replace(const Location& location) {
   throw AlreadyExistsError(formatted(
       "{} exists, and a conversion replaces nothing. Remove it or choose another destination",
       location.quoted()));
@@ -17,14 +20,16 @@ void check_vacant(const Location& location) {
 
 Staging::Staging(Location directory, const std::vector<std::string>& names)
     : directory_(std::move(directory)) {
-  const bool is_object_store = directory_.fs().traits().is_object_store;
+  const bool is_object_store = directory_.is_on_object_store();
+  if (is_object_store) claim_.emplace(directory_, names);
   for (const std::string& name : names) {
     check_vacant(final_.emplace_back(directory_ / name));
     staged_.push_back(is_object_store ? final_.back() : hidden_name());
   }
   litter_ = staged_;
+  if (is_object_store) return;
   for (const Location& file : final_) make_parents(file);
-  if (!is_object_store) create_by_renaming(hidden_name(), scratch_file());
+  create_by_renaming(hidden_name(), scratch_file());
 }
 
 Staging::~Staging() {
@@ -43,7 +48,6 @@ void Staging::make_parents(const Location& file) {
   if (parent->stat().value_or(FileInfo()).is_directory) return;
   make_parents(*parent);
   make_directories(*parent);
-  // Noted on an object store too, where removing a file leaves a marker for its directory.
   if (std::ranges::count(directories_, parent->path(), &Location::path) == 0)
     directories_.push_back(*parent);
 }
@@ -57,7 +61,7 @@ Location Staging::scratch_file() { return litter_.emplace_back(hidden_name()); }
 void Staging::publish() {
   FileSystem& fs = directory_.fs();
   const size_t hidden = litter_.size();
-  for (size_t i = 0; i < final_.size() && !fs.traits().is_object_store; ++i) {
+  for (size_t i = 0; i < final_.size() && !claim_; ++i) {
     // Unlike a rename, a link cannot replace what another writer has just put there.
     if (!fs.link(staged_[i].path(), final_[i].path())) {
       check_vacant(final_[i]);
@@ -66,7 +70,7 @@ void Staging::publish() {
     litter_.push_back(final_[i]);
     fs.sync_directory(final_[i].directory().path());
   }
-  litter_.erase(litter_.begin() + (fs.traits().is_object_store ? 0 : hidden), litter_.end());
+  litter_.erase(litter_.begin() + (claim_ ? 0 : hidden), litter_.end());
   directories_.clear();
 }
 

@@ -1,16 +1,16 @@
 #pragma once
 
-#include "storage/location.h"
+#include "interop/convert/claim.h"
 
 namespace torchcairn {
 
 // New files that take their names only when all are whole, and never a name that is in use. They
 // are written under hidden names, except on an object store, which shows no unfinished file.
-// Destroying this before publish() removes them. On an object store that goes for any file of
-// their names, so two conversions must not race for one destination there.
+// Destroying this before publish() removes them.
 class Staging {
  public:
-  // The last of `names` is the one that readers look for: write it last. Throws AlreadyExistsError.
+  // The last of `names` is the one that readers look for: write it last. Throws AlreadyExistsError,
+  // or ConflictError.
   Staging(Location directory, const std::vector<std::string>& names);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
@@ -29,6 +29,7 @@ class Staging {
   Location hidden_name() const;
 
   Location directory_;
+  std::optional<Claim> claim_;  // On an object store.
   std::vector<Location> final_;
   std::vector<Location> staged_;
   std::vector<Location> litter_;       // Files to remove in the end.
@@ -37,5 +38,6 @@ class Staging {
 
 // Throws AlreadyExistsError if there is anything at `location`.
 void check_vacant(const Location& location);
+[[noreturn]] void refuse_to_replace(const Location& location);
 
 }  // namespace torchcairn

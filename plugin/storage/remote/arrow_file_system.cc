@@ -9,10 +9,12 @@
 #include <cerrno>
 #include <map>
 #include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "storage/hidden_names.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -27,13 +29,10 @@ bool mentions(const arrow::Status& status, std::initializer_list<std::string_vie
   });
 }
 
-bool is_missing(const arrow::Status& status) {
-  return arrow::internal::ErrnoFromStatus(status) == ENOENT ||
-         mentions(status, {"AWS Error NO_SUCH_KEY"});
-}
+int errno_of(const arrow::Status& status) { return arrow::internal::ErrnoFromStatus(status); }
 
-// A stream's destructor completes its upload, which would publish half a file. So a stream that
-// could not be aborted is never destroyed.
+// A stream's destructor completes its upload, which would publish half a file, and Arrow cannot
+// abort one on GCS. So it is never destroyed.
 void keep_for_ever(Stream stream) {
   static auto* mutex = new std::mutex();
   static auto* streams = new std::vector<Stream>();
@@ -51,106 +50,93 @@ class ArrowFileSystem final : public FileSystem,
                               public std::enable_shared_from_this<ArrowFileSystem> {
  public:
   explicit ArrowFileSystem(ArrowStore store) : store_(std::move(store)) {}
-  ArrowFileSystem(const ArrowFileSystem&) = delete;
-  ArrowFileSystem& operator=(const ArrowFileSystem&) = delete;
-  ~ArrowFileSystem() override { abort_stranded(); }
 
   // A request's latency equals the transfer of a megabyte or two. The threads mostly wait, so their
   // number does not depend on the cores.
   FileSystemTraits traits() const override {
-    return {.is_object_store = is_object_store(),
+    return {.is_object_store = true,
             .read_size = 16 * kMiB,
             .read_gap = kMiB,
             .concurrency = 8,
-            .write_buffer = store_.write_buffer,
-            .largest_file = store_.largest_file};
+            .write_buffer = store_.write_buffer};
   }
 
   std::unique_ptr<ReadableFile> open(const std::string& path) override;
   std::unique_ptr<WritableFile> write(const std::string& path, WriteMode mode) override;
 
+  // Arrow reports any failure of HDFS as "not found". Only a listing gives the cause.
   std::optional<FileInfo> stat(const std::string& path) override {
-    const arrow::fs::FileInfo info = checked(files().GetFileInfo(inner(path)), "look at", path);
-    if (info.type() != arrow::fs::FileType::NotFound) return info_of(info);
+    for (bool is_second_look = false;; is_second_look = true) {
+      const arrow::fs::FileInfo info = checked(files().GetFileInfo(inner(path)), "look at", path);
+      if (info.type() != arrow::fs::FileType::NotFound) return info_of(info);
+      if (is_bucket()) break;
+      const arrow::Status listed = files().GetFileInfo(selector_for(path)).status();
+      if (is_absent(listed)) break;
+      if (is_second_look) check(listed, "look at", path);
+    }
     check_bucket();
     return std::nullopt;
   }
 
+  // On GCS, Arrow shows no directory that lacks a marker, so all below has to be listed.
   std::vector<FileInfo> list(const std::string& directory) override {
-    arrow::fs::FileSelector selector;
-    selector.base_dir = inner(directory);
-    selector.allow_not_found = true;
-    selector.recursive = !store_.lists_prefixes;
     std::map<std::string, FileInfo> by_name;
-    for (const auto& info : checked(files().GetFileInfo(selector), "list", directory)) {
-      FileInfo entry = info_of(info);
-      if (selector.recursive) {
-        const std::string below = info.path().substr(selector.base_dir.size() + 1);
-        const size_t slash = below.find('/');
-        if (slash != std::string::npos) entry = {below.substr(0, slash), /*is_directory=*/true};
-      }
-      if (!entry.name.empty()) by_name.emplace(entry.name, entry);
+    for (auto& [below, info] : entries_below(directory)) {
+      const size_t slash = below.find('/');
+      if (slash != std::string::npos) info = {below.substr(0, slash), /*is_directory=*/true};
+      if (!info.name.empty()) by_name.emplace(info.name, info);
     }
     std::vector<FileInfo> entries;
     for (auto& [name, entry] : by_name) entries.push_back(std::move(entry));
-    if (entries.empty()) check_bucket();
     return entries;
   }
 
   std::optional<std::vector<std::string>> files_below(const std::string& directory) override {
-    if (!is_object_store()) return std::nullopt;
-    arrow::fs::FileSelector selector;
-    selector.base_dir = inner(directory);
-    selector.allow_not_found = selector.recursive = true;
+    if (!is_bucket()) return std::nullopt;
     std::vector<std::string> paths;
-    for (const auto& info : checked(files().GetFileInfo(selector), "list", directory)) {
-      if (info.IsFile()) paths.push_back(info.path().substr(selector.base_dir.size() + 1));
+    for (auto& [below, info] : entries_below(directory)) {
+      if (!info.is_directory) paths.push_back(std::move(below));
     }
-    if (paths.empty()) check_bucket();
     return paths;
   }
 
-  void make_directory(const std::string& path) override {
-    if (!is_object_store()) check(files().CreateDir(inner(path), false), "create", path);
-  }
-
+  void make_directory(const std::string& /*path*/) override {}
   // These stores answer only once a change of names is durable.
   void sync_directory(const std::string& /*path*/) override {}
 
-  // Arrow would copy and delete on an object store, and on HDFS remove `to` before it renames.
-  void rename(const std::string& from, const std::string& to) override {
-    if (is_object_store())
-      throw StorageError(formatted("cannot rename the object {}", quote(from)));
-    if (!stat(from)) throw NotFoundError(formatted("cannot rename {}: it is gone", quote(from)));
-    if (stat(to)) {
-      throw StorageError(
-          formatted("cannot replace {} atomically on this file system, so it stays as it is. Save "
-                    "to a new path, as a Manager does",
-                    quote(to)));
-    }
-    check(files().Move(inner(from), inner(to)), "rename", from);
+  void rename(const std::string& from, const std::string& /*to*/) override {
+    throw StorageError(formatted("cannot rename {} atomically", quote(from)));
   }
 
   void remove(const std::string& path) override {
     const arrow::Status status = files().DeleteFile(inner(path));
-    if (!status.ok() && !is_missing(status) && (is_object_store() || stat(path))) {
-      check(status, "remove", path);
-    }
+    if (!status.ok() && !is_absent(status) && stat(path)) check(status, "remove", path);
   }
 
-  // Removing an object makes Arrow put a marker for its directory, which would be listed for ever.
   // Arrow can remove a directory only with its contents, so this looks first.
   void remove_directory(const std::string& path) override {
     if (inner(path) == store_.bucket) return;
     if (const auto info = stat(path); !info || !info->is_directory || !list(path).empty()) return;
     const arrow::Status status = files().DeleteDir(inner(path));
-    if (!is_missing(status)) check(status, "remove", path);
+    if (!status.ok() && stat(path)) check(status, "remove", path);
+  }
+
+  // A file of that name is gone for a moment. The receipts of a checkpoint allow for that.
+  void move_into_place(const std::string& draft, const std::string& path) {
+    check(files().Move(inner(draft), inner(path)), "write", path);
+  }
+
+  // `draft` is empty on GCS.
+  void abandon(Stream stream, const std::string& draft) {
+    if (draft.empty()) return keep_for_ever(std::move(stream));
+    std::ignore = stream->Close();
+    std::ignore = files().DeleteFile(inner(draft));
   }
 
   void check(const arrow::Status& status, std::string_view action, const std::string& path) {
     if (status.ok()) return;
-    const bool missing = is_missing(status);
-    if (missing || mentions(status, {"NO_SUCH_BUCKET"})) check_bucket();
+    const bool missing = errno_of(status) == ENOENT;
+    if (missing) check_bucket();
     std::string_view message = status.message();
     if (message.ends_with('.')) message.remove_suffix(1);
     throw_error(missing ? ErrorKind::kNotFound : ErrorKind::kStorage,
@@ -163,47 +149,53 @@ class ArrowFileSystem final : public FileSystem,
     return std::move(result).ValueUnsafe();
   }
 
-  void abandon(Stream stream) {
-    if (!is_object_store()) return;  // Closing leaves a part of the file, as on a disk.
-    if (!store_.can_abort) {
-      keep_for_ever(std::move(stream));
-    } else if (!stream->Abort().ok()) {
-      const std::scoped_lock lock(mutex_);
-      stranded_.push_back(std::move(stream));
-    }
-  }
-
-  // A second try at the uploads that were abandoned while the store was out of reach.
-  void abort_stranded() {
-    std::unique_lock lock(mutex_);
-    std::vector<Stream> streams = std::exchange(stranded_, {});
-    lock.unlock();
-    for (Stream& stream : streams) {
-      if (!stream->Abort().ok()) keep_for_ever(std::move(stream));
-    }
-  }
-
  private:
   arrow::fs::FileSystem& files() const { return *store_.files; }
-  bool is_object_store() const { return !store_.bucket.empty(); }
+  bool is_bucket() const { return !store_.bucket.empty(); }
+  static bool is_absent(const arrow::Status& status) {
+    return errno_of(status) == ENOENT || errno_of(status) == ENOTDIR;
+  }
 
   std::string inner(const std::string& path) const {
     return path.size() > store_.prefix.size() ? path.substr(store_.prefix.size()) : "/";
   }
 
-  std::string advice_for(const arrow::Status& status) const {
-    if (mentions(status, {"ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH",
-                          "ExpiredToken", "PERMISSION_DENIED", "UNAUTHENTICATED"})) {
-      return ". " + store_.if_denied;
+  arrow::fs::FileSelector selector_for(const std::string& directory) const {
+    arrow::fs::FileSelector selector;
+    selector.base_dir = inner(directory);
+    selector.allow_not_found = selector.recursive = is_bucket();
+    return selector;
+  }
+
+  // By their relative paths.
+  std::vector<std::pair<std::string, FileInfo>> entries_below(const std::string& directory) {
+    const arrow::fs::FileSelector selector = selector_for(directory);
+    auto listed = files().GetFileInfo(selector);
+    if (!is_bucket() && (is_absent(listed.status()) || mentions(listed.status(), {"is a file"})))
+      return {};
+    std::vector<std::pair<std::string, FileInfo>> entries;
+    for (const auto& info : checked(std::move(listed), "list", directory)) {
+      entries.emplace_back(
+          is_bucket() ? info.path().substr(selector.base_dir.size() + 1) : info.base_name(),
+          info_of(info));
     }
-    return mentions(status, {"NETWORK_CONNECTION", "UNAVAILABLE"}) ? ". " + store_.if_unreachable
-                                                                   : "";
+    if (entries.empty()) check_bucket();
+    return entries;
+  }
+
+  std::string advice_for(const arrow::Status& status) const {
+    constexpr int kJavaException = 255;
+    if (errno_of(status) == EACCES || mentions(status, {"PERMISSION_DENIED", "UNAUTHENTICATED"}))
+      return ". " + store_.if_denied;
+    return errno_of(status) == kJavaException || mentions(status, {"UNAVAILABLE"})
+               ? ". " + store_.if_unreachable
+               : "";
   }
 
   // To Arrow a missing bucket is an empty one, so a typing error would start a run afresh. Only a
   // plain "no" counts: credentials that are good for a prefix may not ask about the bucket.
   void check_bucket() {
-    if (!is_object_store() || bucket_checked_) return;
+    if (!is_bucket() || bucket_checked_) return;
     const auto info = files().GetFileInfo(store_.bucket);
     if (info.ok() && info->type() == arrow::fs::FileType::NotFound) {
       throw StorageError(
@@ -215,8 +207,6 @@ class ArrowFileSystem final : public FileSystem,
 
   ArrowStore store_;
   std::atomic<bool> bucket_checked_ = false;
-  std::mutex mutex_;
-  std::vector<Stream> stranded_;
 };
 
 class ArrowReadableFile final : public ReadableFile {
@@ -254,16 +244,14 @@ class ArrowReadableFile final : public ReadableFile {
   }
 
  private:
-  // Arrow hides the cause of two failures. On S3, an error response goes into the read's buffer,
-  // and is lost without a retry if it does not fit. On GCS, a read that fails to start reports a
-  // closed file. Opening the file again throws the real error, or waits out a passing one.
+  // On GCS, a read that fails to start reports a closed file. Opening the file again throws the
+  // real error, or waits out a passing one.
   uint64_t fetch(uint64_t offset, MutableBytes into) const {
     constexpr int kAttempts = 5;
     for (int attempt = 1;; ++attempt) {
       auto count = file_->ReadAt(static_cast<int64_t>(offset), static_cast<int64_t>(into.size()),
                                  into.data());
-      if (attempt == kAttempts || !mentions(count.status(), {"Failed to flush response stream",
-                                                             "closed file", "closed stream"})) {
+      if (attempt == kAttempts || !mentions(count.status(), {"closed file", "closed stream"})) {
         return owner_->checked(std::move(count), "read", path_);
       }
       owner_->open(path_);
@@ -278,12 +266,16 @@ class ArrowReadableFile final : public ReadableFile {
 
 class ArrowWritableFile final : public WritableFile {
  public:
-  ArrowWritableFile(std::shared_ptr<ArrowFileSystem> owner, std::string path, Stream stream)
-      : owner_(std::move(owner)), path_(std::move(path)), stream_(std::move(stream)) {}
+  ArrowWritableFile(std::shared_ptr<ArrowFileSystem> owner, std::string path, std::string draft,
+                    Stream stream)
+      : owner_(std::move(owner)),
+        path_(std::move(path)),
+        draft_(std::move(draft)),
+        stream_(std::move(stream)) {}
   ArrowWritableFile(const ArrowWritableFile&) = delete;
   ArrowWritableFile& operator=(const ArrowWritableFile&) = delete;
   ~ArrowWritableFile() override {
-    if (!stream_->closed()) owner_->abandon(std::move(stream_));
+    if (stream_) owner_->abandon(std::move(stream_), draft_);
   }
 
   void append(std::span<const Bytes> parts) override {
@@ -295,33 +287,35 @@ class ArrowWritableFile final : public WritableFile {
 
   void finish() override {
     owner_->check(stream_->Close(), "write", path_);
-    owner_->abort_stranded();
+    if (!draft_.empty()) owner_->move_into_place(draft_, path_);
+    stream_.reset();
   }
 
  private:
   std::shared_ptr<ArrowFileSystem> owner_;
   std::string path_;
+  std::string draft_;
   Stream stream_;
 };
 
 std::unique_ptr<ReadableFile> ArrowFileSystem::open(const std::string& path) {
+  // Hadoop prints a stack trace for a file that is not there.
+  if (!is_bucket() && !stat(path)) throw NotFoundError("there is no " + quote(path));
   return std::make_unique<ArrowReadableFile>(
       shared_from_this(), path, checked(files().OpenInputFile(inner(path)), "open", path));
 }
 
 std::unique_ptr<WritableFile> ArrowFileSystem::write(const std::string& path, WriteMode mode) {
-  const bool existing = mode == WriteMode::kExisting;
-  if (existing && !stat(path)) {
+  if (mode == WriteMode::kExisting && !stat(path))
     throw NotFoundError(formatted("cannot write {}: it is gone", quote(path)));
+  std::string draft;
+  if (!is_bucket()) {
+    draft = formatted("{}.{}{}", path, random_hex(8), kUnfinishedSuffix);
+    check(files().CreateDir(inner(path.substr(0, path.rfind('/')))), "write", path);
   }
-  if (!existing && !is_object_store() && stat(path)) {
-    throw StorageError(formatted("cannot write {}: it exists", quote(path)));
-  }
-  // On HDFS, appending cannot bring back a file that a rival has removed meanwhile.
-  auto stream = existing && !is_object_store() ? files().OpenAppendStream(inner(path))
-                                               : files().OpenOutputStream(inner(path));
-  return std::make_unique<ArrowWritableFile>(shared_from_this(), path,
-                                             checked(std::move(stream), "write", path));
+  Stream stream =
+      checked(files().OpenOutputStream(inner(is_bucket() ? path : draft)), "write", path);
+  return std::make_unique<ArrowWritableFile>(shared_from_this(), path, draft, std::move(stream));
 }
 
 }  // namespace

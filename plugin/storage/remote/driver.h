@@ -1,4 +1,4 @@
-// The seam between the core and the optional library that holds the Arrow driver. Both come from
+// The seam between the core and the optional library that holds the remote drivers. Both come from
 // the same sources, so C++ types and exceptions cross it.
 #pragma once
 
@@ -15,12 +15,15 @@ bool is_remote_scheme(std::string_view scheme);
 // StorageError that says what to install if that fails.
 std::shared_ptr<FileSystem> remote_file_system(const std::string& scheme, const std::string& url);
 
+// Waits before a retry. It throws if the work is cancelled meanwhile, which only the core can know.
+using Pause = void (*)(double seconds);
+
 // The library's exports. The core calls the second only if the first matches its own.
 extern "C" TORCHCAIRN_API const char* torchcairn_driver_version();
 
 // `host` is a bucket, or a name node with its port.
 extern "C" TORCHCAIRN_API void torchcairn_connect(const std::string& scheme,
-                                                  const std::string& host,
+                                                  const std::string& host, Pause pause,
                                                   std::shared_ptr<FileSystem>& connected);
 
 }  // namespace torchcairn

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "driver_version.h"
 #include "storage/remote/driver.h"
@@ -32,10 +33,10 @@ std::vector<std::string> driver_places() {
   return places;
 }
 
-// The library stays loaded for good: Arrow's threads run its code.
+// The library stays loaded for good: its libraries' threads run its code.
 auto* load_driver(const std::string& scheme) {
   std::string reason = formatted(
-      "torchcairn's driver for it is not installed, or is elsewhere and {} does not name its "
+      "it is not installed, or is elsewhere and {} does not name its "
       "folder",
       kPlaceVariable);
   for (const std::string& place : driver_places()) {
@@ -43,7 +44,7 @@ auto* load_driver(const std::string& scheme) {
     if (library == nullptr) {
       const std::string error = dlerror();  // NOLINT(*-mt-unsafe): glibc keeps one for each thread.
       if (error.find(formatted("{}: cannot open", kLibrary)) == std::string::npos) {
-        reason = formatted("torchcairn's driver for it does not load ({})", error);
+        reason = formatted("it does not load ({})", error);
       }
       continue;
     }
@@ -52,13 +53,14 @@ auto* load_driver(const std::string& scheme) {
     if (version != nullptr && version() == kDriverVersion) {
       return reinterpret_cast<decltype(&torchcairn_connect)>(dlsym(library, "torchcairn_connect"));
     }
-    reason = formatted("the driver that is installed belongs to another torchcairn than {}",
+    reason = formatted("the one that is installed belongs to another torchcairn than {}",
                        kDriverVersion);
   }
-  throw StorageError(formatted(
-      "{} needs Arrow, but {}. Run `pip install \"torchcairn[remote]=={}\"`. If you build "
-      "torchcairn from source, `pip install pyarrow` and build it again instead",
-      quote(scheme + "://"), reason, kDriverVersion.substr(0, kDriverVersion.find('+'))));
+  throw StorageError(
+      formatted("{} needs torchcairn's driver, but {}. Run `pip install "
+                "\"torchcairn[remote]=={}\"`. If you build "
+                "torchcairn from source, `pip install pyarrow` and build it again instead",
+                quote(scheme + "://"), reason, kDriverVersion.substr(0, kDriverVersion.find('+'))));
 }
 
 // Arrow's allocator, mimalloc, takes the thread that loads it for the main one, and crashes once
@@ -106,7 +108,7 @@ std::shared_ptr<FileSystem> remote_file_system(const std::string& scheme, const 
   const std::string host = host_of(scheme, url);
   static auto* const connect = load_driver_on_lasting_thread(scheme);
   std::shared_ptr<FileSystem> connected;
-  connect(scheme, host, connected);
+  connect(scheme, host, sleep_unless_cancelled, connected);
   return connected;
 }
 

@@ -20,6 +20,7 @@ add_cairn_test(core_test
     nodes_test.cc
     writers_test.cc
     mounts_test.cc
+    buckets_test.cc
     threads_test.cc
     serving_test.cc
   LIBRARIES torchcairn_core)

@@ -38,7 +38,9 @@ class CachingFileSystem final : public FileSystem {
   std::vector<FileInfo> list(const std::string& directory) override {
     std::vector<FileInfo> fresh = disk_.fs().list(real(directory));
     const std::scoped_lock lock(mutex_);
-    return listings_.try_emplace(directory, std::move(fresh)).first->second;
+    Listing& cached = listings_[directory];
+    if (cached.uses_left-- == 0) cached = {std::move(fresh), kListingsUntilExpiry};
+    return cached.entries;
   }
 
   std::unique_ptr<WritableFile> write(const std::string& path, WriteMode mode) override {
@@ -58,8 +60,14 @@ class CachingFileSystem final : public FileSystem {
   }
 
  private:
-  // It stands for time. Only a caller that waits asks so often.
+  // These stand for time. Only a caller that waits asks so often.
   static constexpr int kLookUpsUntilExpiry = 12;
+  static constexpr int kListingsUntilExpiry = 9;
+
+  struct Listing {
+    std::vector<FileInfo> entries;
+    int uses_left = 0;
+  };
 
   std::string real(const std::string& path) const {
     return disk_.path() + path.substr(std::string_view("mount://disk").size());
@@ -74,7 +82,7 @@ class CachingFileSystem final : public FileSystem {
 
   Location disk_;
   std::mutex mutex_;
-  std::map<std::string, std::vector<FileInfo>> listings_;
+  std::map<std::string, Listing> listings_;
   std::map<std::string, int> missing_;
 };
 

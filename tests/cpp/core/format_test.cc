@@ -1,6 +1,7 @@
 #include "core/saved_checkpoint.h"
 #include "format/commit.h"
 #include "format/names.h"
+#include "format/removal.h"
 
 namespace torchcairn::test {
 namespace {

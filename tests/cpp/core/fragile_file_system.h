@@ -73,6 +73,20 @@ class FragileFileSystem final : public FileSystem {
     for (const auto& [name, inode] : names_) inode->synced = inode->data;
   }
 
+  std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
+
+  // Puts or deletes a file at once and durably, with directories that exist only for what they
+  // hold.
+  void set_object(const std::string& path, const std::optional<std::string>& contents) {
+    const std::scoped_lock lock(mutex_);
+    auto inode = contents ? std::make_shared<Inode>(Inode{false, *contents, *contents}) : nullptr;
+    for (std::string name = inner(path); !name.empty(); name = parent_of(name)) {
+      if (inode) names_[name] = synced_[name] = inode;
+      if (!inode && entries_of(name).empty()) names_.erase(name), synced_.erase(name);
+      if (inode) inode = std::make_shared<Inode>(Inode{true});
+    }
+  }
+
   std::unique_ptr<ReadableFile> open(const std::string& path) override {
     const auto lock = begin("open", path);
     return std::make_unique<File>(*this, path, existing(path));

@@ -4,6 +4,7 @@
 #include "core/runs.h"
 #include "format/commit.h"
 #include "format/names.h"
+#include "format/removal.h"
 #include "run/series.h"
 #include "storage/stale_caches.h"
 

@@ -5,9 +5,10 @@
 #include <random>
 
 #include "checkpoint/save_stages.h"
-#include "core/fragile_file_system.h"
+#include "core/run_stores.h"
 #include "core/run_story.h"
 #include "format/manifest.h"
+#include "format/removal.h"
 #include "run/series.h"
 #include "serving/follower_core.h"
 
@@ -15,14 +16,13 @@ namespace torchcairn::test {
 namespace {
 
 constexpr int kLives = 4;
-constexpr const char* kRun = "model://disk/run";
 
 using Tally = std::map<std::string, int>;
 using Job = std::function<void(ManagerCore&, int rank)>;
 
 class Server {
  public:
-  explicit Server(const std::string& step) : follower_(kRun, {.step = step}) {}
+  Server(const std::string& run, const std::string& step) : follower_(run, {.step = step}) {}
 
   // The number that it serves after a look, or kNothing.
   int32_t refresh() {
@@ -49,8 +49,11 @@ class Server {
 class Sequence {
  public:
   // Ranks are threads that poll, which takes a hundred times as long.
-  Sequence(uint32_t seed, Tally& tally)
-      : random_(seed), tally_(tally), ranks_(seed % 200 == 0 ? 2 + below(2) : 1) {
+  Sequence(RunStore::Kind store, uint32_t seed, Tally& tally)
+      : random_(seed),
+        tally_(tally),
+        ranks_(seed % 200 == 0 ? 2 + below(2) : 1),
+        store_(store, seed) {
     if (ranks_ > 1 ? seed % 600 != 0 : below(3) == 0) {
       for (int rank = 0; rank < ranks_; ++rank)
         nodes_.push_back(formatted("model://disk/node{}", rank));
@@ -63,12 +66,15 @@ class Sequence {
       const std::set<int32_t> stored = sound_steps();
       acknowledged_.clear();
       saved_.clear();
+      store_.begin_life();
       nodes_.empty() && ranks_ == 1 && below(10) == 0 ? race() : live(life);
+      store_.end_life();
       disk_->sync_all();
       if (below(5) == 0) damage();
       check(stored);
     }
     if (!::testing::Test::HasFailure()) check_that_nothing_is_left_over();
+    tally_["late request"] += store_.late_arrivals();
     EXPECT_FALSE(::testing::Test::HasFailure()) << log_;
   }
 
@@ -107,7 +113,7 @@ class Sequence {
       if (!nodes_.empty()) own.node_directory = nodes_[rank];
       if (nodes_.empty()) own.persist_every.reset();
       failures[rank] = Failure::of([&] {
-        ManagerCore manager(kRun, own);
+        ManagerCore manager(run_, own);
         const std::optional<Failure> failure = Failure::of([&] { job(manager, rank); });
         Failure::of([&] { manager.wait(); });
         if (failure) failure->raise();
@@ -124,9 +130,9 @@ class Sequence {
   }
 
   // By reading each directory, whatever the run makes of it.
-  static std::set<int32_t> sound_steps() {
+  std::set<int32_t> sound_steps() const {
     std::set<int32_t> numbers;
-    const Location run = Location::resolve(kRun);
+    const Location run = Location::resolve(store_.uncached());
     for (const FileInfo& entry : run.list()) {
       const TrainedState state;
       const auto read = [&] { state.restore((run / entry.name).path(), {.io = {.threads = 1}}); };
@@ -141,12 +147,12 @@ class Sequence {
         {{"checkpoint-", ""},
          {"000", ""},
          {"epoch=", ".ckpt"}}}.at(below(3));
-    const Series series(Location::resolve(kRun), Naming(prefix, suffix));
+    const Series series(Location::resolve(run_), Naming(prefix, suffix));
     for (int32_t step = 1, last = 1 + below(3); step <= last; ++step) {
       const int32_t number = story_.add({step, *story_.tips.begin()});
       const std::string name = formatted("{}{}{}", prefix, step, suffix);
       TrainedState(0, 1, number)
-          .save(formatted("{}/{}", kRun, name), {.metadata = Value::dict({{"step", step}})});
+          .save(formatted("{}/{}", run_, name), {.metadata = Value::dict({{"step", step}})});
       series.prune(name, 2, {});
       story_.tips = {number};
     }
@@ -223,17 +229,26 @@ class Sequence {
     Heard heard;
     std::optional<Heard> heard_at_loss;
     std::mutex hearing;
-    std::shared_ptr<FragileFileSystem> after_loss;
+    std::function<void()> after_loss;
     // A later rank's file may be the last change without rank 0's marker before it.
     const auto luck = static_cast<FragileFileSystem::Luck>(ranks_ == 1 ? below(3) : 2 * below(2));
-    int countdown = below((nodes_.empty() ? 90 : 160) * ranks_ * static_cast<int>(calls.size()));
+    const int operations = (nodes_.empty() ? 90 : 160) - (store_.is_bucket() ? 40 : 0);
+    int countdown = below(operations * ranks_ * static_cast<int>(calls.size()));
+    int until_caching = below(std::max(countdown, 1) * 2);
+    bool is_caching = false;
     disk_->before = [&](auto, auto&) {
+      if (is_caching) return;
+      if (until_caching-- == 0 && !after_loss) {
+        is_caching = true;
+        tally_["stale cache"] += store_.fill_next_caches() ? 1 : 0;
+        is_caching = false;
+      }
       if (countdown-- != 0) return;
       if (fault == Fault::kFailedOperation) throw StorageError("I/O error");
       if (fault != Fault::kPowerLoss) return;
       const std::scoped_lock lock(hearing);
       heard_at_loss = heard;
-      after_loss = disk_->after_power_loss(luck);
+      after_loss = store_.lose_power(luck);
     };
     const auto job = [&](ManagerCore& manager, int rank) {
       const int32_t restored =
@@ -264,7 +279,7 @@ class Sequence {
     const std::optional<std::string> failure =
         run_on_ranks(options, job, fault == Fault::kDeadRank ? below(60) : -1);
     disk_->before = [](auto, auto&) {};
-    if (after_loss) disk_->become(*after_loss);
+    if (after_loss) after_loss();
     EXPECT_TRUE(!failure || fault == Fault::kDeadRank ||
                 (fault == Fault::kFailedOperation && countdown < 0))
         << *failure;
@@ -300,7 +315,7 @@ class Sequence {
     std::array<bool, 2> has_won{};
     std::latch opened(2);
     const auto write = [&](size_t writer) {
-      Run run(Location::resolve(kRun), {.keep_last = 1, .keep_best = 1, .metric = "loss"});
+      Run run(Location::resolve(run_), {.keep_last = 1, .keep_best = 1, .metric = "loss"});
       const TrainedState state(0, 1, numbers.at(writer));
       const auto target =
           run.tier_for_saving().target_for({{.step = story_.step_of(numbers.at(writer))}});
@@ -308,7 +323,7 @@ class Sequence {
       opened.arrive_and_wait();
       const auto failure = Failure::of([&] {
         write_and_commit(
-            plan_save({.path = kRun, .describe = state.saving(), .target = target}, plans));
+            plan_save({.path = run_, .describe = state.saving(), .target = target}, plans));
       });
       has_won.at(writer) = !failure;
       EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message;
@@ -340,10 +355,10 @@ class Sequence {
     const auto is_copy_of_it = [&](const auto& other) {
       return other.second == bytes && other.first.ends_with(".pb");
     };
-    const bool is_record =
-        file.directory().path() == kRun && std::ranges::count_if(files, is_copy_of_it) > 1;
+    const bool is_record = file.directory().path() == RunStore::kOnDisk &&
+                           std::ranges::count_if(files, is_copy_of_it) > 1;
     if (is_record && std::exchange(has_damaged_record_, true)) return;
-    const bool is_node_lost = !path.starts_with(kRun) && below(2) == 0;
+    const bool is_node_lost = !path.starts_with(RunStore::kOnDisk) && below(2) == 0;
     is_node_lost ? remove_tree(file.directory().directory()) : flip_byte(file, random_());
     disk_->sync_all();
     note(is_node_lost ? "lost node" : is_record ? "damaged record" : "damage", path);
@@ -354,7 +369,7 @@ class Sequence {
   // It follows the advice of the errors, as a user would.
   Found look(bool read_only) {
     Found found;
-    read_only &= Location::resolve(kRun).stat().has_value();  // Or it is a mistyped path.
+    read_only &= Location::resolve(run_).stat().has_value();  // Or it is a mistyped path.
     found.failure = run_on_ranks({.read_only = read_only}, [&](ManagerCore& manager, int rank) {
       Found own;
       try {
@@ -389,7 +404,7 @@ class Sequence {
     if (!has_had_damage_) check_best_and_last_finite(stored);
     const size_t which = below(2);
     const int32_t served = servers_.at(which).refresh();
-    const int32_t chosen_anew = Server(which == 0 ? "latest" : "best").refresh();
+    const int32_t chosen_anew = Server(store_.uncached(), which == 0 ? "latest" : "best").refresh();
     // What it has read stays sound, whatever has become of the files.
     EXPECT_TRUE(served == chosen_anew || chosen_anew == kNothing || has_had_damage_)
         << served << " " << chosen_anew;
@@ -402,7 +417,10 @@ class Sequence {
     const int32_t newest = found_.newest;
     if (found_.failure) {
       note("refusal", *found_.failure);
-      EXPECT_GT(harms_ + has_had_damage_, 0);
+      // A file that arrives after its failed save has cleared up looks like the start of a copy.
+      const bool has_late_file = store_.late_arrivals() > 0 && story_.tips.contains(kNothing) &&
+                                 found_.failure->find("data but no manifest") != std::string::npos;
+      EXPECT_GT(harms_ + has_had_damage_ + has_late_file, 0);
       EXPECT_TRUE(harms_ > spare_copies || story_.tips.contains(kNothing) ||
                   story_.tips.size() > 1);
       return;
@@ -430,7 +448,7 @@ class Sequence {
     std::erase_if(promised, [&](int32_t it) {
       return !story_.leads_to(it, found_.newest) || story_.is_nan(it);
     });
-    ManagerCore reader(kRun, {.read_only = true});
+    ManagerCore reader(run_, {.read_only = true});
     const std::optional<int64_t> best_step = reader.best().step;
     const TrainedState best;
     if (best_step) best.restore(reader.path(*best_step));
@@ -464,11 +482,13 @@ class Sequence {
       manager.close();
     });
     EXPECT_FALSE(failure) << *failure;
-    const Location run = Location::resolve(kRun);
+    const Location run = Location::resolve(run_);
     std::vector<std::string> left;
     for (const FileInfo& entry : run.list()) {
       const Location path = run / entry.name;
       const auto failure = Failure::of([&] { ManifestReader{path}; });
+      // Requests may still be on their way, and a record leaves its last revision.
+      if (store_.is_bucket() && (!entry.is_directory || failure)) continue;
       if (entry.is_directory && (!Position::of_directory(entry.name) ||
                                  (failure && failure->kind != ErrorKind::kNotFound)))
         continue;
@@ -476,7 +496,7 @@ class Sequence {
       EXPECT_TRUE(!entry.is_directory || remove_strays(path, {.dry_run = true}).empty())
           << entry.name;
     }
-    EXPECT_EQ(left.size(), nodes_.empty() ? 1 : 3) << join(left, ", ");
+    EXPECT_EQ(left.size(), nodes_.empty() || store_.is_bucket() ? 1 : 3) << join(left, ", ");
     for (const std::string& node : nodes_) EXPECT_EQ(steps_on(node).size(), 1);
   }
 
@@ -484,8 +504,11 @@ class Sequence {
   Tally& tally_;
   int ranks_;
   std::vector<std::string> nodes_;
-  std::shared_ptr<FragileFileSystem> disk_ = FragileFileSystem::mount("model");
-  std::array<Server, 2> servers_{Server("latest"), Server("best")};
+  RunStore store_;
+  FragileFileSystem* disk_ = &store_.disk();
+  std::string run_ = store_.run();
+  std::array<Server, 2> servers_{Server(store_.uncached(), "latest"),
+                                 Server(store_.uncached(), "best")};
   Story story_;
   Found found_;
   // Of the last life: the states whose loss, and whose save, has been acknowledged.
@@ -499,14 +522,23 @@ class Sequence {
   std::string log_;
 };
 
-TEST(RunModel, TheNewestTheBestAndTheLastFiniteStepRestoreAndLookingChangesNothing) {
+class RunModel : public ::testing::TestWithParam<RunStore::Kind> {};
+INSTANTIATE_TEST_SUITE_P(
+    On, RunModel,
+    ::testing::Values(RunStore::Kind::kDisk, RunStore::Kind::kStaleMounts,
+                      RunStore::Kind::kLaggingBucket),
+    [](const auto& store) {
+      return (std::array{"Disk", "StaleMounts", "LaggingBucket"}).at(store.index);
+    });
+
+TEST_P(RunModel, TheNewestTheBestAndTheLastFiniteStepRestoreAndLookingChangesNothing) {
   set_log_callback([](auto, auto&) {});
   const int64_t first = setting("TORCHCAIRN_FIRST_SEED", 0);
   const int64_t count = setting("TORCHCAIRN_SEQUENCES", 1000);
   Tally tally;
   for (int64_t seed = first; seed < first + count && !HasFailure(); ++seed) {
     SCOPED_TRACE(formatted("seed {}", seed));
-    Sequence(seed, tally).run();
+    Sequence(GetParam(), seed, tally).run();
   }
   set_log_callback(nullptr);
   for (const char* event : {"resume", "rollback", "overwrite", "other names", "race", "power loss",
@@ -515,6 +547,10 @@ TEST(RunModel, TheNewestTheBestAndTheLastFiniteStepRestoreAndLookingChangesNothi
     std::cout << formatted("{}: {}\n", event, tally[event]);
     EXPECT_GE(tally[event], count / 1000) << event;
   }
+  if (GetParam() == RunStore::Kind::kDisk) return;
+  const char* fault = GetParam() == RunStore::Kind::kStaleMounts ? "stale cache" : "late request";
+  std::cout << formatted("{}: {}\n", fault, tally[fault]);
+  EXPECT_GE(tally[fault], count / 2);
 }
 
 }  // namespace

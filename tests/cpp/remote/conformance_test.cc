@@ -214,13 +214,23 @@ TEST_P(Conformance, AMarkerIsFilledAndRenamed) {
 TEST_P(Conformance, ARenameReplacesAtomicallyOrChangesNothing) {
   write_file(at("from"), "new");
   write_file(at("to"), "old");
-  if (GetParam() == "posix") {
-    fs().rename(at("from").path(), at("to").path());
-  } else {
+  if (is_object_store()) {
     EXPECT_FAILS(fs().rename(at("from").path(), at("to").path()), StorageError, "cannot");
     EXPECT_EQ(contents(at("from")), "new");
+  } else {
+    fs().rename(at("from").path(), at("to").path());
   }
-  EXPECT_EQ(contents(at("to")), GetParam() == "posix" ? "new" : "old");
+  EXPECT_EQ(contents(at("to")), is_object_store() ? "old" : "new");
+}
+
+TEST_P(Conformance, FilesAreFoundByTheirStartAndRemovedTogether) {
+  const std::vector<std::string> names = {"a<1>&", "a'2\"", "a 3", "b"};
+  for (const std::string& name : names) write_file(at(name), "x");
+  std::vector<FileInfo> found = fs().list_starting_with(root().path(), "a");
+  EXPECT_EQ(found.size(), 3);
+  found.push_back({"absent"});
+  remove_entries(root(), found);
+  EXPECT_THAT(names_in(root()), UnorderedElementsAre("b"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Drivers, Conformance,

@@ -8,6 +8,7 @@ import pytest
 
 import object_store
 from abilities import REMOTE_DRIVER
+from gateway import Gateway
 from object_store import BUCKET, Relay, Server
 
 
@@ -36,6 +37,14 @@ def relay(server, monkeypatch, _only_the_test_server):
     monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
     yield relay
     relay.close()
+
+
+@pytest.fixture
+def gateway(server, monkeypatch, _only_the_test_server):
+    gateway = Gateway(server)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", gateway.endpoint)
+    yield gateway
+    gateway.close()
 
 
 @pytest.fixture

@@ -102,20 +102,25 @@ def test_a_long_run_is_pruned_over_several_connections(relay, server, prefix, ur
         for step in range(20):
             manager.save(step)
     connections = set()  # The relay has a thread for each.
-    relay.watch = lambda data: data.startswith(b"DELETE") and connections.add(threading.get_ident())
+    relay.watch = lambda data: b"?delete" in data[:100] and connections.add(threading.get_ident())
     with tc.Manager(url, {}, keep_last=1) as manager:
         manager.save(20)
     assert {key.split("/")[1] for key in server.keys(prefix)} - {""} == {"20"}
     assert len(connections) > 2
 
 
-def test_a_new_manager_spares_the_assets_of_a_save_under_way(server, prefix, url):
+def test_a_new_manager_spares_a_copy_that_is_arriving(server, prefix, url):
     tc.save(f"{url}/1", {}, assets={"config": b"{}"})
-    server.request("DELETE", f"{prefix}/1/manifest.pb")
+    for key in server.keys(prefix):
+        if key.endswith(".pb"):
+            server.request("DELETE", key)
     written = server.keys(prefix)
     assert any("config" in key for key in written)
-    tc.Manager(url, {}).close()
-    assert server.keys(prefix) == written
+    with pytest.raises(tc.AlreadyExistsError, match="has data but no manifest"):
+        tc.Manager(url, {}).restore()
+    with tc.Manager(url, {}, resume=False) as manager:
+        manager.save(2)
+    assert server.keys(f"{prefix}/1") == written
 
 
 def test_small_tensors_are_read_in_few_requests(relay, url):

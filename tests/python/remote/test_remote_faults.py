@@ -8,7 +8,6 @@ import torch
 import object_store
 import torchcairn as tc
 from helpers import assert_same, run_python, weights
-from object_store import BUCKET
 
 MIB = 1 << 20
 
@@ -25,8 +24,8 @@ def after_bytes(count, action):
     return watch
 
 
-def test_simultaneous_commits_may_both_land_and_neither_is_deleted(relay, server, url):
-    """The rival commits just as this writer's manifest is on its way."""
+def test_a_rival_that_goes_on_from_a_commit_under_way_stops_its_writer(relay, server, url):
+    """The rival commits just as this writer's manifest is on its way, after its receipt."""
 
     def commit_a_rival(data):
         if data.startswith((b"PUT", b"POST")) and b"/20/manifest.pb" in data[:200] and not rivals:
@@ -40,7 +39,8 @@ def test_simultaneous_commits_may_both_land_and_neither_is_deleted(relay, server
     relay.watch = commit_a_rival
     with pytest.raises(tc.ConflictError, match=r"step 20 was written, but .* step 21"):
         manager.save(20)
-    assert manager.steps() == [10, 20, 21]
+    assert manager.steps() == [20, 21]
+    tc.verify(f"{url}/20")
 
 
 def test_a_manager_falls_back_from_a_damaged_object(server, prefix, url):
@@ -106,14 +106,19 @@ def test_cut_connections_are_retried(relay, url):
     assert any(b"partNumber=2" in line for line in seen)
 
 
-def test_a_manifest_replaced_between_two_requests_is_not_damage(server, relay, prefix, url):
-    tc.save(url, {"a": 1})
-    tc.save(url + "-next", {"a": 1, "longer": 2})
-    key, reads = f"{prefix}/manifest.pb", itertools.count()
+@pytest.mark.parametrize("moment", [1, 2])
+def test_a_checkpoint_replaced_between_two_requests_is_not_damage(server, relay, url, moment):
+    tc.save(url, {str(it): it for it in range(20_000)})  # Its manifest takes several.
+    requests = itertools.count()
 
-    def replace_before_first_read(data):
-        if data.startswith(f"GET /{BUCKET}/{key} ".encode()) and next(reads) == 0:
-            server.request("PUT", key, body=server.request("GET", f"{prefix}-next/manifest.pb"))
+    def replace_once(data):
+        if data.startswith(b"GET ") and next(requests) == moment:
+            settings = object_store.client_settings(server.endpoint)
+            code = "import torchcairn as tc; tc.save(sys.argv[1], {'a': 1})"
+            run_python(code, url, env=object_store.environment_with(settings))
 
-    relay.watch = replace_before_first_read
-    assert tc.load(url) == {"a": 1, "longer": 2}
+    relay.watch = replace_once
+    try:
+        assert tc.load(url) == {"a": 1}
+    except tc.ReplacedError:
+        assert moment == 2

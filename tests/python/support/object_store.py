@@ -111,14 +111,15 @@ class Server:
         context = ssl.create_default_context(cafile=self.certificate)
         return http.client.HTTPSConnection(self.host, self.port, context=context)
 
-    def send(self, method, path, query="", body=None, connection=None):
+    def send(self, method, path, query="", body=None, connection=None, headers=None):  # noqa: PLR0917
         """One request with an AWS version 4 signature. `query` is sorted and escaped already."""
         now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        headers = {
+        headers = (headers or {}) | {
             "host": f"{self.host}:{self.port}",
             "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
             "x-amz-date": now,
         }
+        headers = dict(sorted(headers.items()))
         names = ";".join(headers)
         lines = "".join(f"{name}:{value}\n" for name, value in headers.items())
         canonical = "\n".join([method, path, query, lines, names, "UNSIGNED-PAYLOAD"])
@@ -156,10 +157,11 @@ class Server:
 class Relay:
     """Shows `watch` all that clients send, before the server sees it.
 
-    If `watch` returns true, the connection is cut instead.
+    If `watch` returns true, the connection is cut instead. A tunnel first answers a CONNECT.
     """
 
-    def __init__(self, server):
+    def __init__(self, server, is_tunnel=False):
+        self._is_tunnel = is_tunnel
         self.watch = lambda data: False
         self._server = server
         self._lock = threading.Lock()
@@ -180,6 +182,9 @@ class Relay:
     def _serve(self, client):
         address = "127.0.0.1", self._server.port
         with client, contextlib.suppress(OSError), socket.create_connection(address) as server:
+            if self._is_tunnel:
+                assert client.recv(1 << 16).startswith(f"CONNECT 127.0.0.1:{address[1]} ".encode())
+                client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             replies = threading.Thread(target=self._pump, args=[server, client], daemon=True)
             replies.start()
             self._pump(client, server, self._cuts)

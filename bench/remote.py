@@ -1,117 +1,110 @@
-"""Saving to and restoring from S3, against a plain parallel upload and download.
+"""Saving to and restoring from S3, against bare HTTP and other clients.
 
-All go to one MinIO server on loopback. In a plain transfer each of 8 threads moves an eighth of the
-bytes, straight from or into memory: over bare HTTP, and through the AWS SDK if pyarrow is there.
-Exits with 1 if torchcairn reaches less than 0.8 of any of them.
+All take turns on one MinIO server on loopback. Then torchcairn and bare HTTP go through a slow
+link. Exits with 1 if torchcairn misses a target.
 """
 
 import argparse
-import importlib.util
+import contextlib
+import copy
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import torch
 
+import object_store
+import s3_clients
+import slow_link
 import torchcairn as tc
 from harness import gpt2_with_moments
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python/support"))
-import object_store
 from object_store import BUCKET, Server
+from s3_clients import Transfers
 
-THREADS = 8
-TARGET = 0.8
-
-# An upload and a download.
-Transfers = tuple[Callable[[], object], Callable[[], object]]
+OURS, BARE = "torchcairn", "bare HTTP"
+SHARE_OF_BARE, SHARE_OF_PEERS, SHARE_OF_LINK = 0.85, 1.0, 0.95
 
 
-def in_parallel(transfer: Callable[[int], None]) -> Callable[[], None]:
-    def run() -> None:
-        with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(transfer, range(THREADS)))
-
-    return run
-
-
-def bare_http(server: Server, shares: list[memoryview]) -> Transfers:
-    def upload(index: int) -> None:
-        server.request("PUT", f"http/{index}", body=shares[index])
-
-    def download(index: int) -> None:
-        with server.send("GET", f"/{BUCKET}/http/{index}") as response:
-            assert response.readinto(shares[index]) == len(shares[index])
-
-    return in_parallel(upload), in_parallel(download)
-
-
-def aws_sdk(server: Server, shares: list[memoryview]) -> Transfers:
-    from pyarrow.fs import S3FileSystem  # noqa: PLC0415
-
-    files = S3FileSystem(
-        endpoint_override=server.endpoint,
-        region=object_store.REGION,
-        request_timeout=60,
-        background_writes=False,
-    )
-
-    def upload(index: int) -> None:
-        with files.open_output_stream(f"{BUCKET}/sdk/{index}") as stream:
-            stream.write(shares[index])
-
-    def download(index: int) -> None:
-        with files.open_input_file(f"{BUCKET}/sdk/{index}") as file:
-            assert file.readinto(shares[index]) == len(shares[index])
-
-    return in_parallel(upload), in_parallel(download)
-
-
-def seconds_for(work: Callable[[], object]) -> float:
+def timed(work: Callable[[], object]) -> tuple[float, float]:
+    """Seconds, and this process's processor seconds."""
     os.sync()
-    start = time.perf_counter()
+    start, processor = time.perf_counter(), time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, time.process_time() - processor
+
+
+def rates_of(clients: dict[str, Transfers], size: int, rounds: int) -> list[dict[str, float]]:
+    """Prints the medians, and returns the bytes per second up and down."""
+    rates = []
+    for index, direction in enumerate(["up", "down"]):
+        works = {name: work for name, both in clients.items() if (work := both[index])}
+        times = [{name: timed(work) for name, work in works.items()} for _ in range(rounds)]
+        rates.append(
+            {name: size / statistics.median(it[name][0] for it in times) for name in works}
+        )
+        for name, rate in rates[-1].items():
+            processor = statistics.median(it[name][1] for it in times) / size * 1e9
+            print(
+                f"{direction:<5}{name:<17}{rate / 1e6:6.0f} MB/s {processor:5.2f} processor s/GB"
+                f"   torchcairn: {rates[-1][OURS] / rate:.2f}x",
+                flush=True,
+            )
+    return rates
+
+
+@contextlib.contextmanager
+def through_slow_link(server: Server) -> Iterator[Server]:
+    command = [sys.executable, slow_link.__file__, str(server.port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as link:
+        try:
+            assert link.stdout is not None
+            far = copy.copy(server)
+            far.port = int(link.stdout.readline())
+            os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{far.port}"
+            yield far
+        finally:
+            link.kill()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--link-rounds", type=int, default=1)
+    parser.add_argument("--without-peers", action="store_true")
     parser.add_argument("--directory", help="where the server keeps its data")
     arguments = parser.parse_args()
     state = gpt2_with_moments()
     memory = torch.cat([tensor.flatten() for tensor in state.values()])
-    shares = [share.numpy().data.cast("B") for share in memory.chunk(THREADS)]
+    shares = [share.numpy().data.cast("B") for share in memory.chunk(s3_clients.THREADS)]
     url = f"s3://{BUCKET}/cairn"
+    ours: Transfers = lambda: tc.save(url, state), lambda: tc.restore(url, state)
+    print(f"{memory.nbytes / 1e9:.2f} GB in {len(state)} tensors, medians of {arguments.rounds}")
     with tempfile.TemporaryDirectory(dir=arguments.directory) as data, Server(data) as server:
         environment = object_store.environment_with(object_store.client_settings(server.endpoint))
         os.environ.clear()
         os.environ.update(environment)
-        clients: dict[str, Transfers] = {
-            "torchcairn": (lambda: tc.save(url, state), lambda: tc.restore(url, state)),
-            "bare HTTP": bare_http(server, shares),
-        }
-        if importlib.util.find_spec("pyarrow"):
-            clients["AWS SDK"] = aws_sdk(server, shares)
-        rounds = [
-            {name: [seconds_for(work) for work in works] for name, works in clients.items()}
-            for _ in range(arguments.rounds)
-        ]
-
-    print(f"{memory.nbytes / 1e9:.2f} GB in {len(state)} tensors, median of {len(rounds)} rounds")
-    ratios = []
-    for index, direction in enumerate(["up", "down"]):
-        seconds = {name: statistics.median(r[name][index] for r in rounds) for name in clients}
-        for name, taken in seconds.items():
-            ratios.append(taken / seconds["torchcairn"])
-            rate = memory.nbytes / 1e6 / taken
-            print(f"{direction:<5}{name:<11}{rate:6.0f} MB/s   torchcairn: {ratios[-1]:.2f}x")
-    return 0 if min(ratios) >= TARGET else 1
+        clients = {OURS: ours, BARE: s3_clients.bare_http(server, shares)}
+        if not arguments.without_peers:
+            clients["obstore"] = s3_clients.with_obstore(server, shares)
+            clients["s3torchconnector"] = s3_clients.with_connector(server, shares)
+            clients["Run:ai streamer"] = s3_clients.with_streamer(server, state)
+        is_met = all(
+            rates[OURS] >= rate * (SHARE_OF_BARE if name == BARE else SHARE_OF_PEERS)
+            for rates in rates_of(clients, memory.nbytes, arguments.rounds)
+            for name, rate in rates.items()
+        )
+        if arguments.link_rounds:
+            print("Through a link of 100 MB/s, with 30 ms for a round trip")
+            with through_slow_link(server) as far:
+                clients = {OURS: ours, BARE: s3_clients.bare_http(far, shares)}
+                for rates in rates_of(clients, memory.nbytes, arguments.link_rounds):
+                    is_met &= rates[OURS] >= SHARE_OF_LINK * slow_link.BYTES_PER_SECOND
+    assert torch.equal(memory, torch.cat([tensor.flatten() for tensor in state.values()]))
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":

@@ -214,8 +214,12 @@ void PieceReader::run() {
       total += units_[i].end - units_[i].begin;
   }
   // A stint is a stretch of one file that one thread reads in order, so the kernel reads ahead.
-  const uint64_t stint = std::clamp<uint64_t>(total / workload_.threads / 16, workload_.window,
-                                              std::max(workload_.window, 32 * kMiB));
+  // An object store spends about as much on starting a request as on a megabyte or two of it.
+  const auto [stints_of_thread, longest] =
+      traits_.is_object_store ? std::pair(2, 128 * kMiB) : std::pair(16, 32 * kMiB);
+  const uint64_t stint =
+      std::clamp<uint64_t>(total / workload_.threads / stints_of_thread, workload_.window,
+                           std::max(workload_.window, longest));
   const auto stints =
       stretches<Unit>(units_, [&](const Unit& first, const Unit& last, const Unit& next) {
         if (share_bytes(last, next, workload_.window)) return false;
@@ -236,14 +240,23 @@ void PieceReader::run() {
     const size_t i = job % lanes * lane_length + job / lanes;
     if (i >= stints.size()) return;
     const std::shared_ptr<const OpenFile> file = open_for(stints[i][0].file, stints[i][0].key);
-    for (const auto batch : stretches<Unit>(stints[i], ends_batch))
-      read_batch(batch, *file, workers[worker]);
+    using Batch = std::span<const Unit>;
+    const std::vector<Batch> batches = stretches<Unit>(stints[i], ends_batch);
+    const auto is_apart = [](Batch, Batch last, Batch next) {
+      return next.front().begin != last.back().end;
+    };
+    for (const auto adjoining : stretches<Batch>(batches, is_apart)) {
+      const uint64_t begin = adjoining.front().front().begin;
+      const auto ahead = file->file->in_order(begin, adjoining.back().back().end - begin);
+      for (const Batch batch : adjoining)
+        read_batch(batch, ahead ? *ahead : *file->file, file->hashes, workers[worker]);
+    }
   });
   for (Worker& worker : workers) worker.ring.wait();
 }
 
-void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
-                             Worker& worker) const {
+void PieceReader::read_batch(std::span<const Unit> units, const ReadableFile& file,
+                             std::string_view hashes, Worker& worker) const {
   const uint64_t begin = units.front().begin;
   const uint64_t size = units.back().end - begin;
   const uint64_t chunk_size = files_.chunk_size(units[0].file);
@@ -291,7 +304,7 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
     worker.landings.push_back({first_run, worker.runs.size(), staged});
   }
 
-  const uint64_t reached = begin + file.file->read(begin, worker.runs);
+  const uint64_t reached = begin + file.read(begin, worker.runs);
   for (size_t i = 0; i < units.size(); ++i) {
     const Unit& unit = units[i];
     const Worker::Landing& landing = worker.landings[i];
@@ -301,8 +314,7 @@ void PieceReader::read_batch(std::span<const Unit> units, const OpenFile& file,
       ChunkHasher hasher(unit.end - unit.begin, chunk_size, worker.hashes);
       for (size_t run = landing.first_run; run < landing.end_run; ++run)
         hasher.update(worker.runs[run]);
-      if (file.hashes.compare(unit.first_chunk * kHashSize, worker.hashes.size(), worker.hashes) !=
-          0) {
+      if (hashes.compare(unit.first_chunk * kHashSize, worker.hashes.size(), worker.hashes) != 0) {
         fail(unit, "fails its checksum");
       }
     }

@@ -84,7 +84,8 @@ class PieceReader {
   void cut_into_units(const ReadRequest& request, const Block& block, DType dtype,
                       const Piece& piece, const Box& wanted);
   std::shared_ptr<const OpenFile> open_for(uint32_t file, std::string_view key);
-  void read_batch(std::span<const Unit> units, const OpenFile& file, Worker& worker) const;
+  void read_batch(std::span<const Unit> units, const ReadableFile& file, std::string_view hashes,
+                  Worker& worker) const;
   [[noreturn]] void fail(const Unit& unit, std::string_view complaint) const;
 
   PieceFiles& files_;

@@ -11,9 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import torchcairn as tc
-from helpers import ROOT, assert_same
+from helpers import assert_same
 from object_store import free_port
 from ranks import run_ranks
+from stores import check_conformance, check_killed_rolled_back_and_resumed
 
 # By itself it serves one request at a time, and Arrow keeps a download open beside the next.
 EMULATOR = """
@@ -38,11 +39,12 @@ def endpoint(monkeypatch):
             server.kill()
 
 
-def test_the_driver_conforms(endpoint, monkeypatch):
-    monkeypatch.setenv("TORCHCAIRN_TEST_GS", "gs://checkpoints")
-    suite = ROOT / "build/tests/cpp/remote/file_system_conformance"
-    output = subprocess.check_output([suite, "--gtest_filter=*/gs"], text=True, timeout=600)
-    assert "PASSED  ] 11 tests" in output
+def test_the_driver_conforms(endpoint):
+    check_conformance("gs", "gs://checkpoints")
+
+
+def test_a_run_is_killed_rolled_back_and_resumed(endpoint):
+    check_killed_rolled_back_and_resumed(["gs://checkpoints/run"])
 
 
 def test_a_manager_prunes_and_resumes(endpoint):

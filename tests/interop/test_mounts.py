@@ -11,6 +11,7 @@ import torch
 
 import torchcairn as tc
 from helpers import resumed, run_with
+from stores import check_conformance, check_killed_rolled_back_and_resumed
 
 SERVER = Path("/usr/lib/openssh/sftp-server")
 pytestmark = pytest.mark.skipif(
@@ -42,6 +43,14 @@ def hosts(tmp_path):
             subprocess.run(["fusermount3", "-uz", point], check=False)
             process.terminate()
             process.wait()
+
+
+def test_the_mount_conforms(hosts):
+    check_conformance("mount", hosts[0].parent)
+
+
+def test_a_run_is_killed_rolled_back_and_resumed_on_each_host_in_turn(hosts):
+    check_killed_rolled_back_and_resumed(hosts)
 
 
 def test_a_restart_sees_past_a_listing_from_before_the_last_save(hosts):

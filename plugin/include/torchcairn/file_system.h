@@ -32,6 +32,12 @@ class TORCHCAIRN_API ReadableFile {
   // only at the end of the file. May throw NotFoundError if the file has been removed, and
   // ReplacedError if another has taken its name.
   virtual uint64_t read(uint64_t offset, std::span<const MutableBytes> parts) const = 0;
+
+  // The same file, for one thread that is about to read these bytes from first to last, if that
+  // spares requests. It must not outlive this one.
+  virtual std::unique_ptr<ReadableFile> in_order(uint64_t /*offset*/, uint64_t /*size*/) const {
+    return nullptr;
+  }
 };
 
 // Destroying a file before finish() abandons it: any part of it may remain.

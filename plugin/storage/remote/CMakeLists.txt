@@ -59,8 +59,8 @@ if(complaint)
 endif()
 
 add_library(torchcairn_s3 OBJECT
-  s3/bucket.cc s3/client.cc s3/connections.cc s3/crt.cc s3/download.cc s3/settings.cc s3/signer.cc
-  s3/upload.cc s3/xml.cc)
+  s3/bucket.cc s3/client.cc s3/connections.cc s3/crt.cc s3/download.cc s3/exchange.cc
+  s3/settings.cc s3/signer.cc s3/upload.cc s3/xml.cc)
 target_link_libraries(torchcairn_s3 PUBLIC torchcairn_settings Threads::Threads aws_runtime)
 target_compile_definitions(torchcairn_s3 PRIVATE TORCHCAIRN_BUNDLES_OPENSSL=$<BOOL:${fetched_aws}>)
 # The runtime's options are C structs, in which zero means the default.

@@ -68,7 +68,7 @@ class Conformance : public testing::TestWithParam<std::string> {
           make_arrow_file_system({std::make_shared<arrow::fs::LocalFileSystem>(), "arrow://"}),
           "arrow://" + local_ / "root");
     }
-    const std::map<std::string, const char*> variables = {{"s3", "TORCHCAIRN_TEST_S3"},
+    const std::map<std::string, const char*> variables = {{"mount", "TORCHCAIRN_TEST_MOUNT"}, {"s3", "TORCHCAIRN_TEST_S3"},
                                                           {"gs", "TORCHCAIRN_TEST_GS"},
                                                           {"hdfs", "TORCHCAIRN_TEST_HDFS"}};
     if (const char* url = std::getenv(variables.at(GetParam()))) {  // NOLINT(*-mt-unsafe)
@@ -118,6 +118,20 @@ TEST_P(Conformance, AReadScattersAndIsShortOnlyAtTheEnd) {
   EXPECT_EQ(file->read(10, std::vector{all}), 0);
   EXPECT_EQ(file->read(99, std::vector{all}), 0);
   EXPECT_EQ(file->read(0, {}), 0);
+}
+
+TEST_P(Conformance, AStretchMayBeReadOutOfOrderOrOnlyInPart) {
+  const std::string data = noise(3 * kMiB);
+  write_file(at("file"), data);
+  const auto file = at("file").open();
+  for (const std::vector<size_t>& starts :
+       {std::vector<size_t>{1, 2, 3, 4, 5}, {1, 2}, {2, 1, 2, 4, 5, 6, 7}}) {
+    const auto stretch = file->in_order(400'000, 2'000'000);
+    for (const size_t start : starts) {
+      EXPECT_TRUE(read_range(stretch ? *stretch : *file, start * 400'000, 400'000) ==
+                  data.substr(start * 400'000, 400'000));
+    }
+  }
 }
 
 TEST_P(Conformance, ManyThreadsShareAFileSystemAndAFile) {
@@ -234,7 +248,7 @@ TEST_P(Conformance, FilesAreFoundByTheirStartAndRemovedTogether) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Drivers, Conformance,
-                         testing::Values("posix", "arrow", "s3", "gs", "hdfs"),
+                         testing::Values("posix", "mount", "arrow", "s3", "gs", "hdfs"),
                          [](const auto& driver) { return driver.param; });
 
 }  // namespace

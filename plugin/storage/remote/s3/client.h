@@ -14,6 +14,8 @@ class Client {
   const Settings& settings() const { return settings_; }
   std::string url_of(std::string_view key) const;
 
+  // One attempt, whose response is taken a part at a time.
+  std::unique_ptr<Exchange> start(const Request& request) { return connections_.start(request); }
   // Repeats a request that fails for a passing reason, and returns the last response.
   Response send(const Request& request);
   // The same, but it throws unless that is a success.

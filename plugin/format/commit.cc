@@ -98,22 +98,25 @@ void amend_by_putting(const Location& directory, Manifest& manifest) {
 }  // namespace
 
 Commit::Commit(Location directory, bool beside_others, std::string_view id_prefix)
-    : directory_(std::move(directory)),
-      save_id_(new_save_id(id_prefix)),
-      created_directory_(make_directories(directory_)) {
+    : directory_(std::move(directory)), save_id_(new_save_id(id_prefix)) {
+  for (bool has_waited = false;; has_waited = true) {
+    try {
+      begin(beside_others);
+      return;
+    } catch (const NotFoundError&) {
+      if (!has_waited && !created_directory_ && await_forgetting(directory_)) continue;
+      check_not_retired();  // Another writer may have cleared the draft or the directory away.
+      throw;
+    }
+  }
+}
+
+void Commit::begin(bool beside_others) {
+  created_directory_ = make_directories(directory_);
   if (!beside_others || (directory_ / kManifestName).stat()) check_replaceable(directory_);
-  if (directory_.is_on_object_store()) {
-    write_file(directory_ / marker_name(save_id_), "");
-    return;
-  }
+  if (directory_.is_on_object_store()) return write_file(directory_ / marker_name(save_id_), "");
   if (!created_directory_) directory_ = limited_to(directory_, replaced_audience(directory_));
-  try {
-    create_by_renaming(directory_ / marker_draft_name(save_id_),
-                       directory_ / marker_name(save_id_));
-  } catch (const NotFoundError&) {
-    check_not_retired();  // Another writer may have cleared the draft or the directory away.
-    throw;
-  }
+  create_by_renaming(directory_ / marker_draft_name(save_id_), directory_ / marker_name(save_id_));
 }
 
 Commit::~Commit() {

@@ -52,6 +52,7 @@ class Commit {
   void check_not_retired() const;
 
  private:
+  void begin(bool beside_others);
   // Returns the listing that has them all.
   std::vector<FileInfo> await_files(const FileTable& table, double patience) const;
   FilesBySave others_in(FilesBySave saves) const;

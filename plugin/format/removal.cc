@@ -66,6 +66,11 @@ void delete_checkpoint(const Location& directory) {
     // The manifest may be damaged, and as a rule there is one save.
     bury_manifest(directory, saves.empty() ? new_save_id() : saves.begin()->first, saves);
   }
+  // While its data is there, a late request could make a save current again.
+  if (directory.is_on_object_store()) {
+    fence(directory, saves);
+    for (const auto& [id, entries] : saves) remove_data(directory, entries);
+  }
   remove_strays(directory);
   directory.fs().remove_directory(directory.path());
 }

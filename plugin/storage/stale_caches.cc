@@ -48,6 +48,15 @@ std::unique_ptr<ReadableFile> open_when_visible(const Location& file) {
   }
 }
 
+bool await_forgetting(const Location& directory) {
+  const Location parent = directory.directory();
+  if (!refresh_listing(parent) ||
+      std::ranges::count(parent.fs().names(parent.path()), directory.name()) > 0)
+    return false;
+  for (const Stopwatch waited; directory.stat() && pause_for_caches(waited);) continue;
+  return true;
+}
+
 void await_visible(const Location& file) {
   if (!file.fs().may_be_stale(file.path())) return;
   for (const Stopwatch waited; !file.stat();) {

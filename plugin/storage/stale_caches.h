@@ -13,6 +13,10 @@ bool refresh_listing(const Location& directory);
 // Throws NotFoundError only once the file's directory agrees that it is missing.
 std::unique_ptr<ReadableFile> open_when_visible(const Location& file);
 
+// For a directory that another host may have removed, while this one's cache still has it. Says
+// whether that was so.
+bool await_forgetting(const Location& directory);
+
 // For a file that another host has seen. It gives up in silence.
 void await_visible(const Location& file);
 

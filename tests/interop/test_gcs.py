@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+from stores import check_conformance, check_killed_rolled_back_and_resumed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -14,7 +15,6 @@ import torchcairn as tc
 from helpers import assert_same
 from object_store import free_port
 from ranks import run_ranks
-from stores import check_conformance, check_killed_rolled_back_and_resumed
 
 # By itself it serves one request at a time, and Arrow keeps a download open beside the next.
 EMULATOR = """

@@ -1,10 +1,10 @@
 """hdfs:// against a real name node and data node."""
 
 import pytest
-
 from hadoop import Hadoop
-from helpers import run_python
 from stores import check_conformance, check_killed_rolled_back_and_resumed
+
+from helpers import run_python
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,9 @@ def test_an_outage_is_no_empty_run(hadoop):
     """
 
     def run(state):
-        return run_python(code, f"{hadoop.url}/outage", state, env=hadoop.environment).stdout.split()
+        return run_python(
+            code, f"{hadoop.url}/outage", state, env=hadoop.environment
+        ).stdout.split()
 
     assert run("up") == ["None"]
     hadoop.kill_name_node()

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from stores import check_conformance, check_killed_rolled_back_and_resumed
 
 import torchcairn as tc
 from helpers import resumed, run_with
-from stores import check_conformance, check_killed_rolled_back_and_resumed
 
 SERVER = Path("/usr/lib/openssh/sftp-server")
 pytestmark = pytest.mark.skipif(
@@ -26,7 +26,7 @@ def hosts(tmp_path):
     (tmp_path / "disk").mkdir()
     (ssh := tmp_path / "ssh").write_text(f"#!/bin/sh\nexec {SERVER}\n")
     ssh.chmod(0o755)
-    options = f"ssh_command={ssh},negative_timeout=2,dcache_timeout=60"
+    options = f"ssh_command={ssh},negative_timeout=2,dcache_dir_timeout=60,dcache_stat_timeout=9"
     mounts = {}
     try:
         for point in (tmp_path / "a", tmp_path / "b"):
@@ -79,6 +79,16 @@ def test_a_step_that_was_seen_unfinished_is_resumed_and_kept(hosts):
     manager, step = resumed(b, background=False)
     assert (step, manager.save(3)) == (2, True)
     tc.verify(a / "2")
+
+
+def test_a_path_that_another_host_has_removed_is_saved_again(hosts):
+    a, b = hosts
+    tc.save(a / "x", [1])
+    assert tc.load(a / "x") == [1]
+    (a / "x").stat()
+    shutil.rmtree(b / "x")
+    tc.save(a / "x", [2])
+    assert tc.load(a.parents[1] / "disk/run/x") == [2]
 
 
 def test_a_reader_that_holds_a_pruned_step_does_not_block_its_number(hosts):

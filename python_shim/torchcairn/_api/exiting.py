@@ -27,7 +27,7 @@ def close_at_exit(manager: _Closable) -> None:
 
 
 def close_early_at_exit(manager: _Closable) -> None:
-    """For one that saves as it closes: in the same order on all ranks, and while S3 still works."""
+    """For one that saves as it closes: in the same order on all ranks."""
     reference = weakref.ref(manager)
     atexit.register(lambda: _close([reference()]))
 
@@ -71,6 +71,6 @@ def _close(managers: Iterable[_Closable | None]) -> None:
 
 atexit.register(_close, _managers)
 
-# This runs before all atexit functions, among which pyarrow's shuts down the S3 client.
+# This runs before all atexit functions, which may shut down what a save needs.
 with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
     threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]

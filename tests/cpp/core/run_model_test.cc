@@ -281,7 +281,8 @@ class Sequence {
     disk_->before = [](auto, auto&) {};
     if (after_loss) after_loss();
     EXPECT_TRUE(!failure || fault == Fault::kDeadRank ||
-                (fault == Fault::kFailedOperation && countdown < 0))
+                (fault == Fault::kFailedOperation && countdown < 0) ||
+                (start == kNothing && store_.explains(*failure)))
         << *failure;
 
     heard = heard_at_loss.value_or(heard);
@@ -360,6 +361,7 @@ class Sequence {
     if (is_record && std::exchange(has_damaged_record_, true)) return;
     const bool is_node_lost = !path.starts_with(RunStore::kOnDisk) && below(2) == 0;
     is_node_lost ? remove_tree(file.directory().directory()) : flip_byte(file, random_());
+    store_.drop_late_requests();
     disk_->sync_all();
     note(is_node_lost ? "lost node" : is_record ? "damaged record" : "damage", path);
     harms_ += is_record ? 0 : 1;
@@ -417,10 +419,7 @@ class Sequence {
     const int32_t newest = found_.newest;
     if (found_.failure) {
       note("refusal", *found_.failure);
-      // A file that arrives after its failed save has cleared up looks like the start of a copy.
-      const bool has_late_file = store_.late_arrivals() > 0 && story_.tips.contains(kNothing) &&
-                                 found_.failure->find("data but no manifest") != std::string::npos;
-      EXPECT_GT(harms_ + has_had_damage_ + has_late_file, 0);
+      EXPECT_GT(harms_ + has_had_damage_ + store_.explains(*found_.failure), 0);
       EXPECT_TRUE(harms_ > spare_copies || story_.tips.contains(kNothing) ||
                   story_.tips.size() > 1);
       return;

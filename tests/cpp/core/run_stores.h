@@ -33,6 +33,13 @@ class RunStore {
   }
   void end_life() {
     bucket_->stop_lagging();
+    // A late manifest brings back a step whose deletion was cut short, as a rival's commit would.
+    for (const auto& [path, contents] : disk_->files()) {
+      if (!path.ends_with(".dropped")) continue;
+      const std::string directory = "bucket" + path.substr(5, path.rfind('/') - 4);
+      std::erase_if(bucket_->under_way,
+                    [&](const auto& it) { return it.path.starts_with(directory); });
+    }
     register_file_system("mount", new_host());
   }
   // As an evaluator and `ls -R` would. Says whether there are any.
@@ -46,6 +53,15 @@ class RunStore {
     }
     (run / "run.pb").stat();
     return true;
+  }
+
+  // After damage. One might mend the file, whose step would then appear as a rival's does, or take
+  // the other copy of a damaged record.
+  void drop_late_requests() { bucket_->under_way.clear(); }
+  // A file that arrives after its failed save was cleared up looks like the start of a copy.
+  bool explains(const std::string& refusal) const {
+    return late_arrivals() > 0 && refusal.find("has no step to resume from") != std::string::npos &&
+           refusal.find("has data but no manifest") != std::string::npos;
   }
 
   // Returns what takes the store back to this moment, as a loss of power leaves it.

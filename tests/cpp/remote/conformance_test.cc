@@ -68,7 +68,8 @@ class Conformance : public testing::TestWithParam<std::string> {
           make_arrow_file_system({std::make_shared<arrow::fs::LocalFileSystem>(), "arrow://"}),
           "arrow://" + local_ / "root");
     }
-    const std::map<std::string, const char*> variables = {{"mount", "TORCHCAIRN_TEST_MOUNT"}, {"s3", "TORCHCAIRN_TEST_S3"},
+    const std::map<std::string, const char*> variables = {{"mount", "TORCHCAIRN_TEST_MOUNT"},
+                                                          {"s3", "TORCHCAIRN_TEST_S3"},
                                                           {"gs", "TORCHCAIRN_TEST_GS"},
                                                           {"hdfs", "TORCHCAIRN_TEST_HDFS"}};
     if (const char* url = std::getenv(variables.at(GetParam()))) {  // NOLINT(*-mt-unsafe)

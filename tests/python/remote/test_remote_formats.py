@@ -94,3 +94,15 @@ def test_the_example_in_the_docs(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(0, "docs/guides/storage.md", tmp_path)
     assert "runs/gpt/1/manifest.pb" in server.keys("runs/")
+
+
+@pytest.mark.parametrize("left_out", [(), ("manifest.pb", "run.pb")])
+def test_what_a_release_stored_in_a_bucket_opens(server, prefix, url, left_out):
+    stored = ROOT / "tests/data/bucket/run"
+    for file in stored.rglob("*.*"):
+        if file.name not in left_out:
+            server.request("PUT", f"{prefix}/{file.relative_to(stored)}", body=file.read_bytes())
+    for path in (url, stored):
+        with tc.Manager(path, state := {"w": torch.zeros(3)}, read_only=True) as manager:
+            assert (manager.restore(), manager.steps(), manager.best_step()) == (3, [1, 2, 3], 3)
+        assert_same(state["w"], torch.full([3], 3.0))

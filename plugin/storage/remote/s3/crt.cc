@@ -52,7 +52,7 @@ aws_allocator* allocator() {
     // A bundled OpenSSL would look for its configuration where it was built.
     if (TORCHCAIRN_BUNDLES_OPENSSL)
       OPENSSL_init_crypto(OPENSSL_INIT_NO_LOAD_CONFIG | OPENSSL_INIT_NO_ATEXIT, nullptr);
-    // What one system call moves. The default of 16 KiB doubles the processor time of a transfer.
+    // What one system call moves. The default is 16 KiB.
     g_aws_channel_max_fragment_size = 256 * kKiB;
     aws_auth_library_init(aws_default_allocator());
     aws_checksums_library_init(aws_default_allocator());

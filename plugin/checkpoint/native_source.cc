@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "checkpoint/merged_counts.h"
 #include "format/assets.h"
+#include "format/exposure.h"
 #include "format/hash.h"
 #include "format/names.h"
 #include "format/save_files.h"
@@ -137,6 +138,7 @@ void NativeSource::verify(const IoOptions& options) {
     manifest_.verify_sections();
     verify_tensors(options);
     for (const AssetFile& asset : assets()) stream_asset(asset, [](std::string_view) {});
+    if (summary().exposes_files) check_exposed_weights(directory_);
   });
 }
 

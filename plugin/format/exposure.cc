@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "format/hash.h"
 #include "format/manifest.h"
 #include "format/names.h"
 #include "storage/privacy.h"
@@ -54,6 +55,14 @@ class Exposure {
     directory_.fs().sync_directory(staging().path());
   }
 
+  // On an object store each is a copy, which a late request or a rival may have replaced.
+  std::optional<std::string> first_outdated_weights() const {
+    for (const File& file : files_) {
+      if (is_outdated(file)) return file.name;
+    }
+    return std::nullopt;
+  }
+
   // `is_new` says that whatever has one of the names now is somebody else's.
   void finish(bool is_new) const {
     std::set<std::string> changed;
@@ -61,7 +70,7 @@ class Exposure {
       const Location target = directory_ / files_[i].name;
       const Location staged = staging() / std::to_string(i);
       if (directory_.is_on_object_store()) {
-        if (is_new || !target.stat()) duplicate(files_[i], target);
+        if (is_new || !target.stat() || is_outdated(files_[i])) duplicate(files_[i], target);
       } else if (staged.stat()) {
         changed.insert(move_into_place(staged, target));
       } else if (!target.stat()) {
@@ -75,6 +84,26 @@ class Exposure {
     for (const std::string& path : changed) directory_.fs().sync_directory(path);
     directory_.fs().remove_directory(staging().path());
     directory_.fs().remove_directory(assets_.path());
+  }
+
+  // Puts are not ordered, so whoever is last sees to it that the files are the current save's.
+  void finish_as_current() const {
+    if (files_.empty() || !directory_.is_on_object_store()) return finish(/*is_new=*/true);
+    for (Exposure own = *this;;) {
+      std::exception_ptr failure;
+      try {
+        own.finish(/*is_new=*/true);
+      } catch (const NotFoundError&) {
+        failure = std::current_exception();
+      }
+      Exposure current = of_current(directory_);
+      if (current.assets_.path() == own.assets_.path()) {
+        if (failure) std::rethrow_exception(failure);
+        return;
+      }
+      own.withdraw();
+      own = std::move(current);
+    }
   }
 
   void withdraw() const {
@@ -95,6 +124,20 @@ class Exposure {
   };
 
   Location staging() const { return assets_ / kStagingName; }
+
+  bool is_outdated(const File& file) const {
+    const Location copy = directory_ / file.name;
+    if (!directory_.is_on_object_store() || file.source.directory().path() != directory_.path() ||
+        !copy.stat())
+      return false;
+    return hashes_of(copy) != hashes_of(file.source);
+  }
+
+  static std::string hashes_of(const Location& file) {
+    std::string hashes;
+    stream_file(*file.open(), [&](std::string_view part) { hashes += hash_of(part); });
+    return hashes;
+  }
 
   static void duplicate(const File& file, const Location& to) {
     if (file.may_link && to.fs().link(file.source.path(), to.path())) return;
@@ -170,7 +213,7 @@ void commit_and_expose(const Location& directory, const Manifest& manifest,
     throw;
   }
   try {
-    exposure.finish(/*is_new=*/true);
+    exposure.finish_as_current();
   } catch (const CheckpointError& error) {
     throw_error(error.kind(),
                 formatted("{} was saved, but its top lacks files, which expose() can add: {}",
@@ -179,6 +222,16 @@ void commit_and_expose(const Location& directory, const Manifest& manifest,
 }
 
 void expose(const Location& directory) { Exposure::of_current(directory).finish(/*is_new=*/false); }
+
+void check_exposed_weights(const Location& directory) {
+  const std::optional<Exposure> exposure =
+      directory.is_on_object_store() ? readable_exposure(directory) : std::nullopt;
+  if (const auto name = exposure ? exposure->first_outdated_weights() : std::nullopt) {
+    throw CorruptionError((directory / *name).quoted() +
+                          " does not hold the checkpoint's weights, which are sound. Call expose() "
+                          "to make it again");
+  }
+}
 
 void withdraw_exposed(const Location& directory, const std::optional<std::string>& save_id) {
   if (directory.stat().value_or(FileInfo()).is_link) return;  // They are another run's.

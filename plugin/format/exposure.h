@@ -24,9 +24,13 @@ void check_exposed_names(const std::vector<std::string>& names);
 void commit_and_expose(const Location& directory, const Manifest& manifest,
                        const std::function<void()>& commit);
 
-// Finishes step 2, and makes again what is missing. It leaves a file that somebody has edited.
-// Several processes may call it at once. Throws what ManifestReader does.
+// Finishes step 2, and makes again what is missing. It leaves a file that somebody has edited,
+// except weights on an object store. Several processes may call it at once. Throws what
+// ManifestReader does.
 void expose(const Location& directory);
+
+// Throws CorruptionError if a safetensors file on an object store differs from what it copies.
+void check_exposed_weights(const Location& directory);
 
 // Removes them, safetensors files first. Does nothing unless there is a readable manifest, and with
 // a `save_id` unless it is that save's.

@@ -29,6 +29,9 @@ bool is_mark(std::string_view name);
 // does not start again after a deletion, but always above `highest`.
 uint64_t revision_after(uint64_t highest);
 
+// How late a request can take effect: S3 refuses a signature that is older.
+constexpr double kLifeOfRequest = 15 * 60;
+
 constexpr std::string_view kReceiptPrefix = "commit-";
 
 // The name of a manifest's copy on an object store. See format/receipts.h.

@@ -57,11 +57,10 @@ class Evidence {
   // A finished save has removed the earlier ones. If one is whole again and has manifest.pb, either
   // a user has put it back, or all its requests have come twice. Only time can rule the latter out.
   void check_none_is_later(const Summary& named) const {
-    constexpr double kLifeOfRequest = 15 * 60;  // S3 refuses a signature that is older.
     const auto file = by_name_.find(kManifestName);
     for (const Receipt& later : receipts_) {
       if (later.revision <= named.revision || later.save_id == named.save_id ||
-          by_name_.contains(marker_name(later.save_id)) || file == by_name_.end() ||
+          is_unfinished(later) || file == by_name_.end() ||
           file->second->modified > by_name_.at(later.name())->modified + kLifeOfRequest)
         continue;
       if (ManifestReader manifest = read(later); !is_whole(manifest)) continue;
@@ -73,6 +72,13 @@ class Evidence {
           "earlier, delete {}. To read the last, delete {}",
           directory_.quoted(), quote(later.name()), quote(kManifestName)));
     }
+  }
+
+  // A marker that is newer than the receipt has come late.
+  bool is_unfinished(const Receipt& receipt) const {
+    const auto marker = by_name_.find(marker_name(receipt.save_id));
+    return marker != by_name_.end() &&
+           marker->second->modified <= by_name_.at(receipt.name())->modified;
   }
 
   [[noreturn]] void fail_as_replaced() const {

@@ -79,9 +79,9 @@ class StepReader {
       });
     };
     read_all(unknown);
-    // If a step that counted has been replaced, the whole run may have been.
+    // If a step that counted has been replaced or emptied, the whole run may have been.
     const auto was_replaced = [&](size_t i) {
-      return earlier[i] != nullptr && !earlier[i]->superseded && steps[i].readable &&
+      return earlier[i] != nullptr && !earlier[i]->superseded &&
              steps[i].summary.save_id != earlier[i]->summary.save_id;
     };
     if (std::ranges::any_of(unknown, was_replaced)) read_all(std::exchange(trusted, {}));

@@ -1,9 +1,11 @@
 #include "run/history_guard.h"
 
 #include "base/log.h"
+#include "base/stopwatch.h"
 #include "base/text.h"
 #include "format/commit.h"
 #include "format/hash.h"
+#include "format/names.h"
 #include "run/leftovers.h"
 #include "run/retention.h"
 #include "run/step_index.h"
@@ -77,6 +79,8 @@ void HistoryGuard::look_again() {
   try {
     history_.refresh(directory_);
     for (const Step& step : history_.entries()) {
+      if (step.was_read && history_.record().cuts_off(step, hash_of(directory_.path())))
+        known_commits_.insert(step.commit_name());
       if (step.was_read && step.readable) check_commit(step.position, step.commit_name());
     }
     check_record();
@@ -89,7 +93,10 @@ void HistoryGuard::look_again() {
 
 // It lists the steps that are superseded by the last look, and none that is gone.
 RunRecord HistoryGuard::present_record() const {
-  RunRecord record{.nodes = known_record_.nodes};
+  RunRecord record{.cuts = known_record_.cuts, .nodes = known_record_.nodes};
+  // It allows for clocks that differ.
+  const double longest_ago = seconds_since_1970() - 4 * kLifeOfRequest;
+  std::erase_if(record.cuts, [&](const RunRecord::Cut& cut) { return cut.time < longest_ago; });
   for (const Step& step : history_.entries()) {
     if (!step.superseded) continue;
     const RunRecord::Superseded* listed = known_record_.find(step);
@@ -100,10 +107,11 @@ RunRecord HistoryGuard::present_record() const {
 }
 
 void HistoryGuard::store(RunRecord record, bool even_if_unchanged) {
-  record.is_stored =
-      !record.superseded.empty() || record.nodes || has_released_rollbacks(history_.entries());
-  const bool is_same =
-      record.is_stored == known_record_.is_stored && record.superseded == known_record_.superseded;
+  record.is_stored = !record.superseded.empty() || !record.cuts.empty() || record.nodes ||
+                     has_released_rollbacks(history_.entries());
+  const bool is_same = record.is_stored == known_record_.is_stored &&
+                       record.superseded == known_record_.superseded &&
+                       record.cuts == known_record_.cuts;
   if (is_same && !(even_if_unchanged && record.is_stored)) return;
   attempted_record_ = record;
   record.is_stored ? write_run_record(directory_, record) : remove_run_record(directory_);
@@ -117,9 +125,14 @@ void HistoryGuard::start_line(const std::optional<NodeLine>& nodes) {
   look_again();
   RunRecord record = present_record();
   record.nodes = nodes;
-  record.superseded.erase(fork_->name);
-  uint64_t sequence = 0;
-  for (const Step& step : history_.entries()) sequence = std::max(sequence, step.record.sequence);
+  const uint64_t sequence = record.highest_sequence(history_.entries());
+  const int64_t from = fork_->from ? fork_->from->step : INT64_MIN;
+  // The step that it goes on from counts again.
+  if (record.superseded.erase(fork_->name) > 0)
+    std::erase_if(record.cuts, [&](const RunRecord::Cut& cut) { return cut.step < from; });
+  const Step* latest = history_.latest();
+  if (directory_.is_on_object_store() && latest != nullptr && latest->position.step > from)
+    record.cuts.push_back({from, sequence, seconds_since_1970()});
   const uint64_t grace = std::max<int64_t>(options_.keep_last.value_or(0), 2) + 1;
   for (const Step& step : history_.entries()) {
     if (step.counts() && step.position > fork_->from)
@@ -172,8 +185,8 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id)
   look_again();
   const Position position{record.step, record.recovery};
   RunRecord lineage = present_record();
+  record.sequence = std::max(record.sequence, known_record_.highest_sequence(history_.entries()));
   for (const Step& step : history_.entries()) {
-    record.sequence = std::max(record.sequence, step.record.sequence);
     // A save that was reported as failed may have committed.
     if (step.counts() && step.position > position)
       lineage.superseded[step.name] = {step.summary.save_id};

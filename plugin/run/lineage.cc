@@ -66,7 +66,8 @@ void mark_superseded(const Location& run, RunRecord& record, std::span<Step> ste
   for (Step& step : steps) step.superseded = false;
   if ((!record.is_stored || record.released_sequence) && has_released_rollbacks(steps))
     apply_released_rollbacks(directory_hash, steps);
-  for (Step& step : steps) step.superseded |= record.find(step) != nullptr;
+  for (Step& step : steps)
+    step.superseded |= record.find(step) != nullptr || record.cuts_off(step, directory_hash);
 }
 
 bool has_released_rollbacks(std::span<const Step> steps) {

@@ -125,7 +125,7 @@ std::optional<NodeLine> Run::open_directory(History& found) {
   }
   make_directories(directory());
   if (options_.overwrite) {
-    remove_run_record(directory());
+    reset_run_record(directory(), found.record().highest_sequence(found.entries()));
     for (const Step& step : found.entries())
       remove_checkpoint(directory() / step.name, /*everything=*/false);
     remove_leftovers(directory(), History(), "");

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/limits.h"
+#include "base/stopwatch.h"
 #include "base/text.h"
 #include "format/names.h"
 #include "format/sealed.h"
@@ -138,10 +139,27 @@ const RunRecord::Superseded* RunRecord::find(const Step& step) const {
   return is_listed ? &found->second : nullptr;
 }
 
+bool RunRecord::cuts_off(const Step& step, const std::string& directory_hash) const {
+  return step.record.directory_hash == directory_hash &&
+         std::ranges::any_of(cuts, [&](const Cut& cut) {
+           return step.position.step > cut.step && step.record.sequence <= cut.sequence;
+         });
+}
+
+uint64_t RunRecord::highest_sequence(std::span<const Step> steps) const {
+  uint64_t highest = 0;
+  for (const Step& step : steps) highest = std::max(highest, step.record.sequence);
+  for (const Cut& cut : cuts) highest = std::max(highest, cut.sequence);
+  return highest;
+}
+
 std::string encode_run_record(const RunRecord& record) {
   Value::List steps;
   for (const auto& [name, step] : record.superseded)
     steps.push_back(Value::list({name, step.save_id, static_cast<int64_t>(step.kept_until)}));
+  Value::List cuts;
+  for (const RunRecord::Cut& cut : record.cuts)
+    cuts.push_back(Value::list({cut.step, static_cast<int64_t>(cut.sequence), cut.time}));
   Value nodes;
   if (const std::optional<NodeLine>& line = record.nodes) {
     nodes = Value::dict({{"id", line->branch},
@@ -151,6 +169,7 @@ std::string encode_run_record(const RunRecord& record) {
                          {"is_persisted", line->is_closed}});
   }
   return seal(Value::dict({{"superseded", Value::list(std::move(steps))},
+                           {"cuts", Value::list(std::move(cuts))},
                            {"nodes", nodes},
                            {"revision", static_cast<int64_t>(record.revision)},
                            {"is_removed", !record.is_stored}}));
@@ -169,6 +188,13 @@ RunRecord decode_run_record(std::string_view bytes) {
     if (parts.size() < 3) throw CorruptionError("a step's entry is cut short");
     record.superseded[parts[0].as_string()] = {parts[1].as_string(),
                                                static_cast<uint64_t>(parts[2].as_int())};
+  }
+  for (const Value* cuts = fields.find("cuts");
+       const Value& cut : cuts ? cuts->as_list() : Value::List()) {
+    const Value::List& parts = cut.as_list();
+    if (parts.size() < 3) throw CorruptionError("the entry of a rollback is cut short");
+    record.cuts.push_back(
+        {parts[0].as_int(), static_cast<uint64_t>(parts[1].as_int()), parts[2].as_double()});
   }
   if (const Value& nodes = fields["nodes"]; !nodes.is_none()) {
     NodeLine& line = record.nodes.emplace(line_in(nodes));
@@ -207,6 +233,11 @@ void write_run_record(const Location& run, RunRecord record) {
   replace_file(run, kRecordNames[0], bytes);
   remove_durably(run, kRecordNames[record.nodes ? 1 : 2]);
   replace_file(run, kRecordNames[record.nodes ? 2 : 1], bytes);
+}
+
+void reset_run_record(const Location& run, uint64_t highest_sequence) {
+  if (!run.is_on_object_store() || highest_sequence == 0) return remove_run_record(run);
+  write_run_record(run, {.cuts = {{INT64_MIN, highest_sequence, seconds_since_1970()}}});
 }
 
 void remove_run_record(const Location& run) {

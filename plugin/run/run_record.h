@@ -35,7 +35,18 @@ struct RunRecord {
   };
   using Steps = std::map<std::string, Superseded, std::less<>>;  // By name.
 
+  // A rollback or an overwrite on an object store, where late requests can bring a deleted step
+  // back. Whatever the run had committed beyond `step` by then is superseded.
+  struct Cut {
+    int64_t step = 0;
+    uint64_t sequence = 0;  // The highest until then.
+    double time = 0;
+
+    bool operator==(const Cut&) const = default;
+  };
+
   Steps superseded{};
+  std::vector<Cut> cuts{};
   std::optional<NodeLine> nodes{};
   bool is_stored = false;
   uint64_t revision = 0;  // Zero unless it was written to an object store.
@@ -44,6 +55,10 @@ struct RunRecord {
 
   // Null unless it lists this very commit.
   const Superseded* find(const Step& step) const;
+  // `directory_hash` is that of the run's path.
+  bool cuts_off(const Step& step, const std::string& directory_hash) const;
+  // Of these steps and all before a cut.
+  uint64_t highest_sequence(std::span<const Step> steps) const;
 };
 
 std::string encode_run_record(const RunRecord& record);
@@ -55,6 +70,8 @@ RunRecord read_run_record(const Location& run, std::span<const std::string> name
 // Both are atomic and durable.
 void write_run_record(const Location& run, RunRecord record);
 void remove_run_record(const Location& run);
+// Before all steps are deleted.
+void reset_run_record(const Location& run, uint64_t highest_sequence);
 
 // What a crash in the middle of writing leaves.
 constexpr std::string_view kRecordDraftName = "run.pb.pending";

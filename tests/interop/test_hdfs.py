@@ -35,6 +35,22 @@ def test_a_checkpoint_is_replaced_and_exported_without_a_word(hadoop):
     assert "Exception" not in result.stderr
 
 
+def test_a_forked_child_and_a_colon_are_refused_with_their_causes(hadoop):
+    code = """
+        import os, pytest, torchcairn as tc
+
+        tc.save(sys.argv[1], [1])
+        with pytest.raises(tc.InvalidArgumentError, match="':'"):
+            tc.save(sys.argv[1] + "-12:30", [1])
+        if os.fork() == 0:
+            with pytest.raises(tc.UnsupportedError, match="spawn"):
+                tc.load(sys.argv[1])
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code, f"{hadoop.url}/fork", env=hadoop.environment).stdout == "7\n"
+
+
 def test_an_outage_is_no_empty_run(hadoop):
     code = """
         import torch, torchcairn as tc

@@ -157,6 +157,8 @@ class ArrowFileSystem final : public FileSystem,
   }
 
   std::string inner(const std::string& path) const {
+    if (!is_bucket() && path.find(':', store_.prefix.size()) != std::string::npos)
+      throw InvalidArgumentError(quote(path) + " has a ':' in a name, which HDFS does not allow");
     return path.size() > store_.prefix.size() ? path.substr(store_.prefix.size()) : "/";
   }
 

@@ -4,6 +4,7 @@
 #include <arrow/filesystem/hdfs.h>
 #include <arrow/memory_pool.h>
 #include <arrow/util/config.h>
+#include <unistd.h>
 
 #include "base/limits.h"
 #include "base/text.h"
@@ -63,6 +64,13 @@ std::shared_ptr<FileSystem> open_gcs([[maybe_unused]] const std::string& bucket)
 std::shared_ptr<FileSystem> open_hdfs([[maybe_unused]] const std::string& host) {
 #ifdef ARROW_HDFS
   const std::string url = "hdfs://" + host;
+  static const pid_t java_process = getpid();
+  if (getpid() != java_process) {
+    throw UnsupportedError(formatted(
+        "cannot reach {} from a forked process, which lacks the threads of Hadoop's Java. "
+        "Start it with multiprocessing's 'spawn'",
+        quote(url)));
+  }
   const std::vector<std::string_view> parts = split(host, ':');
   arrow::fs::HdfsOptions options;
   options.ConfigureEndPoint(host.empty() ? "default" : formatted("hdfs://{}", parts[0]),

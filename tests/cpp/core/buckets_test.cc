@@ -103,6 +103,44 @@ TEST(LateRequest, UndoesNoRollbackAndNoMetricAndBringsNoStepBack) {
   });
 }
 
+// All requests of step 9 come again, once it has been deleted.
+TEST(LateRequest, BringsBackNoStepThatTheRunHasLeftBehind) {
+  for (const bool overwrites : {false, true}) {
+    const Store store;
+    std::vector<LaggingBucket::Request> late;
+    std::optional<ManagerCore> run(
+        std::in_place, kRun, ManagerOptions{.keep_last = 1, .keep_period = 2, .background = false});
+    save_step(*run, 2);
+    store.bucket->after = [&](const auto& request) { late.push_back(request); };
+    save_step(*run, 9);
+    store.bucket->after = [](auto&) {};
+    save_step(*run, 11);
+    run.emplace(kRun, ManagerOptions{.keep_last = 1, .overwrite = overwrites, .background = false});
+    if (!overwrites) restore_number(*run, 2);
+    save_step(*run, 3);
+    for (const auto& request : late) store.bucket->carry_out(request);
+    EXPECT_EQ(number_at("bucket://disk/run/9"), 9);
+    ManagerCore reader(kRun, {.read_only = true});
+    EXPECT_EQ(restore_number(reader), 3);
+    for (const int32_t step : {4, 9, 12}) EXPECT_TRUE(save_step(*run, step, {}, 100 + step));
+    EXPECT_EQ(restore_number(reader), 112);
+  }
+}
+
+TEST(RivalOnABucket, LeavesItsOwnWeightsAtTheTop) {
+  const auto save = [](int32_t number) {
+    const auto state = numbered_state(number);
+    KnownPlans plans;
+    const SaveOptions options{.io = {.threads = 1}, .safetensors = {{"model.safetensors", ""}}};
+    const auto failure =
+        Failure::of([&] { write_and_commit(plan_save({kPath, state->saving(), options}, plans)); });
+    EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message;
+  };
+  at_each_moment(
+      [&] { save(1); }, [&] { save(2); }, [&] { save(3); },
+      [] { EXPECT_EQ(number_at("bucket://disk/x/model.safetensors"), number_at(kPath)); });
+}
+
 TEST(RivalOnABucket, LeavesAWholeCheckpointThatACopyHasToo) {
   for (const bool has_receipt : {false, true}) {
     bool has_saved = false;

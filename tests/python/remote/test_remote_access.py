@@ -158,7 +158,8 @@ def test_tls_goes_through_a_proxys_tunnel(secure, url, monkeypatch):
         proxy.watch = (sent := []).append
         monkeypatch.setenv("AWS_CA_BUNDLE", str(secure.certificate))
         monkeypatch.setenv("https_proxy", proxy.endpoint)
-        tc.save(url, weights(1))
+        tc.save(url, weights(12), threads=1)
+        assert_same(tc.load(url, threads=1, memory_budget=1 << 20), weights(12))
     assert sum(map(len, sent)) > 1 << 20
     assert SECRET_KEY.encode() not in b"".join(sent)
 

@@ -59,7 +59,9 @@ def test_a_whole_save_that_comes_again_is_never_taken_for_the_last(gateway, url,
     tc.save(url, number(1))
     gateway.rule = forward
     tc.save(url, number(2))
-    for request in earlier:
+    markers = [it for it in gateway.requests if it.method == "PUT" and it.key.endswith(".pending")]
+    time.sleep(1)  # The store's times, in seconds, have to tell the marker from the first.
+    for request in [*earlier, markers[-1]]:
         forward(request)
     if server_kind == "honours":
         assert_same(tc.load(url), number(2))
@@ -96,6 +98,19 @@ def test_with_conditions_a_late_commit_does_not_even_change_the_manifest(
     before = server.request("GET", f"{prefix}/manifest.pb")
     assert held[0].forward().status == 412
     assert server.request("GET", f"{prefix}/manifest.pb") == before
+
+
+def test_weights_at_the_top_that_came_late_are_found_and_made_again(gateway, url):
+    forward, earlier = SERVERS["ignores"], []
+    gateway.rule = lambda request: earlier.append(request) or forward(request)
+    for value in (1, 2):
+        tc.save(url, number(value), safetensors={"model.safetensors": ""})
+    forward(next(it for it in earlier if it.body and it.key.endswith("/model.safetensors")))
+    with pytest.raises(tc.CorruptionError, match=r"model.safetensors.*expose\(\)"):
+        tc.verify(url)
+    tc.expose(url)
+    tc.verify(url)
+    assert_same(tc.load(f"{url}/model.safetensors"), number(2))
 
 
 def test_a_late_deletion_spares_the_step_that_was_saved_again(gateway, url):

@@ -1,13 +1,15 @@
 """What S3 is asked, how often, and what is made of its answers."""
 
+import os
 import shutil
+import threading
 
 import pytest
 import torch
 
 import torchcairn as tc
 from gateway import Reply, error
-from helpers import assert_same, weights
+from helpers import assert_same, run_python, weights
 
 
 @pytest.mark.parametrize("files_per_step", [0, 700])
@@ -151,6 +153,36 @@ def test_no_answer_but_the_stores_own_means_an_empty_run(gateway, url, reply, br
     )
     with pytest.raises(tc.StorageError, match=url):
         tc.Manager(url, state).restore()
+
+
+def test_a_page_in_answer_to_everything_is_no_checkpoint(gateway, url):
+    gateway.rule = lambda _: Reply(200, b"<html>Please log in</html>")
+    with pytest.raises(tc.StorageError, match="not that of an S3 server"):
+        tc.Manager(url, {})
+
+
+def test_ctrl_c_ends_a_save_whose_upload_stalls(gateway, url):
+    code = """
+        import os, signal, threading, torch, torchcairn as tc
+
+        threading.Thread(target=lambda: (input(), os.kill(os.getpid(), signal.SIGINT))).start()
+        tc.save(sys.argv[1], torch.ones(9))
+    """
+    reading, writing = os.pipe()
+    uploads, has_ended = [], threading.Event()
+
+    def stall(request):
+        if not request.key.endswith(".safetensors") or request.method != "PUT":
+            return request.forward()
+        uploads.append(request)
+        os.write(writing, b"\n")
+        return None if has_ended.wait(30) else uploads.append("it was waited for")
+
+    gateway.rule = stall
+    errors = run_python(code, url, stdin=reading, check=False).stderr
+    has_ended.set()
+    assert "KeyboardInterrupt" in errors
+    assert len(uploads) == 1
 
 
 @pytest.mark.parametrize("reply", [error(403, "AccessDenied"), error(200, "InternalError")])

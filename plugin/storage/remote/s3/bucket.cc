@@ -50,7 +50,7 @@ class Bucket final : public FileSystem {
     const std::string key = key_of(path);
     FileInfo info{path.substr(path.rfind('/') + 1)};
     const Response found = key.empty() ? Response{.status = 404} : client_->send({"HEAD", key});
-    if (found.is_success()) {
+    if (found.is_success() && !(found.header("etag") + found.header("last-modified")).empty()) {
       info.size = parse_int(found.header("content-length")).value_or(0);
       info.modified = time_of(found.header("last-modified"));
       return info;

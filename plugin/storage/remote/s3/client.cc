@@ -16,9 +16,9 @@ bool is_one_of(std::string_view code, std::initializer_list<std::string_view> co
 }
 
 // Amazon names the region of a bucket in any answer about it.
-Settings with_region(Settings settings) {
+Settings with_region(Settings settings, Pause pause) {
   if (!settings.region.empty() || !settings.endpoint.empty()) return settings;
-  Connections anywhere(settings);
+  Connections anywhere(settings, pause);
   for (int64_t attempt = 0; attempt < std::min<int64_t>(settings.attempts, 3); ++attempt) {
     settings.region = anywhere.exchange({"HEAD", ""}).header("x-amz-bucket-region");
     if (!settings.region.empty()) break;
@@ -35,15 +35,20 @@ double pause_after(int64_t attempt, const Response& response) {
          (response.status == 429 ? 1 : 0);
 }
 
-std::string advice_for(const Response& response, const std::string& code) {
+std::string advice_for(const Response& response, const std::string& code,
+                       const Settings& settings) {
   if (response.status == 401 || response.status == 403 || code == "ExpiredToken") {
     return ". Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE or "
            "the machine's role), and that they may list, get, put and delete there";
   }
-  if (const std::string region = response.header("x-amz-bucket-region");
-      !region.empty() && (response.status == 301 || response.status == 400))
+  const std::string region = response.header("x-amz-bucket-region");
+  if (!region.empty() && region != (settings.region.empty() ? kDefaultRegion : settings.region))
     return ". Check AWS_REGION: the bucket is in " + quote(region);
-  return response.status < 300 && response.error != 0
+  if (response.status == 400)
+    return ". Check the bucket's name, and that the path has no '//' or '..'";
+  if (response.status == 429 || response.status >= 500)
+    return ". Try again later, or raise AWS_MAX_ATTEMPTS";
+  return code.empty()
              ? ". Check the network, the proxy variables, AWS_ENDPOINT_URL and AWS_CA_BUNDLE"
              : "";
 }
@@ -56,7 +61,9 @@ std::string error_code_of(const Response& response) {
 }
 
 Client::Client(Settings settings, Pause pause)
-    : settings_(with_region(std::move(settings))), pause_(pause), connections_(settings_) {}
+    : settings_(with_region(std::move(settings), pause)),
+      pause_(pause),
+      connections_(settings_, pause) {}
 
 std::string Client::url_of(std::string_view key) const {
   return formatted("s3://{}{}{}", settings_.bucket, key.empty() ? "" : "/", key);
@@ -104,7 +111,7 @@ Response Client::must(const Request& request, std::string_view action) {
   return response;
 }
 
-void Client::fail(const Response& response, std::string_view action, std::string_view key) const {
+void Client::fail(const Response& response, std::string_view action, std::string_view key) {
   const std::string code = error_code_of(response);
   if (code == "NoSuchBucket") {
     throw StorageError(
@@ -118,9 +125,11 @@ void Client::fail(const Response& response, std::string_view action, std::string
           : formatted("HTTP {}{}{}", response.status, code.empty() ? "" : " ", code);
   if (response.is_success()) cause = "the answer is not that of an S3 server";
   if (cause.ends_with('.')) cause.pop_back();
+  if (response.status == 403 && connections_.signer().is_anonymous())
+    cause += ", and no credentials were found";
   throw_error(code == "NoSuchKey" ? ErrorKind::kNotFound : ErrorKind::kStorage,
               formatted("cannot {} {}: {}{}", action, quote(url_of(key)), cause,
-                        advice_for(response, code)));
+                        advice_for(response, code, settings_)));
 }
 
 void Client::create(const Request& request, const std::string& mark, std::string replaced) {

@@ -21,8 +21,7 @@ class Client {
   // The same, but it throws unless that is a success.
   Response must(const Request& request, std::string_view action);
   // A NotFoundError only if the store itself says that the key is missing.
-  [[noreturn]] void fail(const Response& response, std::string_view action,
-                         std::string_view key) const;
+  [[noreturn]] void fail(const Response& response, std::string_view action, std::string_view key);
 
   // Sends the request that makes an object, on the condition that the key still has what was seen
   // there: `replaced` is its ETag, or empty. So a copy of the request that arrives late changes

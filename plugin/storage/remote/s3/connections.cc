@@ -40,8 +40,9 @@ void end_failed_handshake(aws_channel_handler* /*handler*/, aws_channel_slot* sl
 
 }  // namespace
 
-Connections::Connections(const Settings& settings)
-    : address_(Address::of(settings)),
+Connections::Connections(const Settings& settings, Pause pause)
+    : pause_(pause),
+      address_(Address::of(settings)),
       region_(settings.region.empty() ? kDefaultRegion : settings.region),
       tls_(make_tls(settings.certificates, address_.has_tls)),
       signer_(tls_) {
@@ -57,6 +58,7 @@ Connections::Connections(const Settings& settings)
   const aws_http_connection_monitoring_options stalls{1, kLongestStallSeconds};
   const aws_http_connection_manager_options options{
       .bootstrap = event_loops(),
+      .initial_window_size = kFirstWindow,
       .socket_options = &socket,
       .tls_connection_options = address_.has_tls ? &tls : nullptr,
       .monitoring_options = &stalls,
@@ -99,7 +101,7 @@ std::unique_ptr<Exchange> Connections::start(const Request& request) {
   const std::shared_ptr<aws_http_message> message = message_for(request);
   if (const int error = signer_.sign(message.get(), region_))
     return std::make_unique<Exchange>(error);
-  return std::make_unique<Exchange>(pool_, message.get());
+  return std::make_unique<Exchange>(pool_, message, pause_);
 }
 
 }  // namespace torchcairn::s3

@@ -18,7 +18,7 @@ struct Request {
 // The open connections to one bucket. Thread-safe.
 class Connections {
  public:
-  explicit Connections(const Settings& settings);
+  Connections(const Settings& settings, Pause pause);
 
   // One attempt. The request's body must outlive it.
   std::unique_ptr<Exchange> start(const Request& request);
@@ -28,6 +28,7 @@ class Connections {
  private:
   std::shared_ptr<aws_http_message> message_for(const Request& request) const;
 
+  Pause pause_;
   Address address_;
   std::string region_;
   std::shared_ptr<aws_tls_ctx> tls_;

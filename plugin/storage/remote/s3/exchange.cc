@@ -21,23 +21,22 @@ std::string Response::header(std::string_view name) const {
   return found == headers.end() ? "" : found->second;
 }
 
-Exchange::Exchange(std::shared_ptr<aws_http_connection_manager> pool, aws_http_message* message)
-    : pool_(std::move(pool)) {
+Exchange::Exchange(std::shared_ptr<aws_http_connection_manager> pool,
+                   std::shared_ptr<aws_http_message> message, Pause pause)
+    : pool_(std::move(pool)), message_(std::move(message)), pause_(pause) {
   aws_http_connection_manager_acquire_connection(pool_.get(), on_connection, this);
   if (const int error = connected_.wait()) {
     response_.error = error == AWS_IO_SOCKET_CLOSED ? AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE : error;
     return;
   }
   const aws_http_make_request_options options{.self_size = sizeof(options),
-                                              .request = message,
+                                              .request = message_.get(),
                                               .user_data = this,
                                               .on_response_headers = on_headers,
                                               .on_response_body = on_body,
                                               .on_complete = on_complete};
   stream_ = aws_http_connection_make_request(connection_, &options);
-  const std::scoped_lock lock(mutex_);
-  is_running_ = stream_ != nullptr && aws_http_stream_activate(stream_) == AWS_OP_SUCCESS;
-  if (!is_running_) response_.error = aws_last_error();
+  if (stream_ == nullptr) response_.error = aws_last_error();
 }
 
 Exchange::~Exchange() {
@@ -49,18 +48,27 @@ Exchange::~Exchange() {
     aws_http_connection_manager_release_connection(pool_.get(), connection_);
 }
 
+// Work that is cancelled still clears up, so only a long wait is given up.
+void Exchange::await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& is_done) {
+  while (!changed_.wait_for(lock, std::chrono::seconds(1), is_done)) pause_(1e-6);
+}
+
 void Exchange::aim_at(std::span<const MutableBytes> into) {
   into_ = into;
   room_ = {};
   goal_ = into.empty() ? std::nullopt : std::optional(response_.received);
   for (const MutableBytes part : into) *goal_ += part.size();
+  if (stream_ == nullptr || std::exchange(has_started_, true)) return;
+  is_running_ = aws_http_stream_activate(stream_) == AWS_OP_SUCCESS;
+  if (!is_running_) response_.error = aws_last_error();
 }
 
 Response Exchange::receive(std::span<const MutableBytes> into) {
   std::unique_lock lock(mutex_);
   aim_at(into);
-  if (is_running_) aws_http_stream_update_window(stream_, goal_.value() - response_.received);
-  changed_.wait(lock, [&] { return !is_running_ || response_.received == goal_; });
+  if (is_running_)
+    aws_http_stream_update_window(stream_, goal_.value() - std::exchange(allowed_, *goal_));
+  await(lock, [&] { return !is_running_ || response_.received == goal_; });
   return response_;
 }
 
@@ -68,7 +76,7 @@ Response Exchange::finish(std::span<const MutableBytes> into) {
   std::unique_lock lock(mutex_);
   aim_at(into);
   if (is_running_) aws_http_stream_update_window(stream_, kAnyLength);
-  changed_.wait(lock, [&] { return !is_running_; });
+  await(lock, [&] { return !is_running_; });
   return std::move(response_);
 }
 

@@ -3,8 +3,10 @@
 #include <aws/http/connection_manager.h>
 #include <aws/http/request_response.h>
 
+#include <functional>
 #include <map>
 
+#include "storage/remote/driver.h"
 #include "storage/remote/s3/crt.h"
 
 namespace torchcairn::s3 {
@@ -23,13 +25,17 @@ struct Response {
   std::string header(std::string_view name) const;
 };
 
+// How much of a body may arrive unasked. With none, a proxy's answer to CONNECT would not either.
+constexpr size_t kFirstWindow = 1;
+
 // One request on one connection. The runtime's threads move the bytes while the caller waits, and
 // leave them in the socket between its calls. Destroying it early closes the connection.
 class Exchange {
  public:
   // Sends nothing, and has failed with the runtime's `error`.
   explicit Exchange(int error) : response_{.error = error} {}
-  Exchange(std::shared_ptr<aws_http_connection_manager> pool, aws_http_message* message);
+  Exchange(std::shared_ptr<aws_http_connection_manager> pool,
+           std::shared_ptr<aws_http_message> message, Pause pause);
   ~Exchange();
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
@@ -46,10 +52,14 @@ class Exchange {
   static int on_body(aws_http_stream* stream, const aws_byte_cursor* data, void* state);
   static void on_complete(aws_http_stream* stream, int error, void* state);
 
+  void await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& is_done);
+  // The first call sends the request.
   void aim_at(std::span<const MutableBytes> into);
   bool take(std::string_view data);
 
   std::shared_ptr<aws_http_connection_manager> pool_;
+  std::shared_ptr<aws_http_message> message_;
+  Pause pause_ = nullptr;
   aws_http_connection* connection_ = nullptr;
   aws_http_stream* stream_ = nullptr;
   Completion connected_;
@@ -57,7 +67,9 @@ class Exchange {
   std::mutex mutex_;
   std::condition_variable changed_;
   Response response_;
+  bool has_started_ = false;
   bool is_running_ = false;
+  uint64_t allowed_ = kFirstWindow;
   std::span<const MutableBytes> into_;
   MutableBytes room_;
   std::optional<uint64_t> goal_;  // What `received` is once the caller's memory is full.

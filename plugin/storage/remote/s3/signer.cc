@@ -66,7 +66,7 @@ int Signer::fetch(std::shared_ptr<const aws_credentials>& credentials) {
                         ? search.completion.wait()
                         : aws_last_error();
   credentials = owned(search.found, aws_credentials_release);
-  has_had_credentials_ |= credentials != nullptr;
+  if (credentials) has_had_credentials_ = true;
   if (has_had_credentials_ && !credentials) provider_ = make_provider();  // It caches the failure.
   if (has_had_credentials_) return credentials ? 0 : std::max(error, 1);
   since_none_were_found_.emplace();

@@ -20,6 +20,8 @@ class Signer {
   // code if those that it had cannot be renewed.
   int sign(aws_http_message* request, std::string_view region);
 
+  bool is_anonymous() const { return !has_had_credentials_; }
+
   // After the store has said that they have expired.
   void renew();
   // Signs by the store's time from now on. Returns by how many seconds that moves the clock.
@@ -32,7 +34,7 @@ class Signer {
   std::shared_ptr<aws_tls_ctx> tls_;
   std::mutex mutex_;
   std::shared_ptr<aws_credentials_provider> provider_;
-  bool has_had_credentials_ = false;
+  std::atomic<bool> has_had_credentials_ = false;
   std::optional<Stopwatch> since_none_were_found_;
   std::atomic<double> skew_ = 0;
 };

@@ -58,9 +58,11 @@ class Evidence {
   // a user has put it back, or all its requests have come twice. Only time can rule the latter out.
   void check_none_is_later(const Summary& named) const {
     const auto file = by_name_.find(kManifestName);
+    // While a save is under way, the one that it replaces has a receipt.
+    const bool has_receipt = std::ranges::count(receipts_, named.save_id, &Receipt::save_id) > 0;
     for (const Receipt& later : receipts_) {
       if (later.revision <= named.revision || later.save_id == named.save_id ||
-          is_unfinished(later) || file == by_name_.end() ||
+          (has_receipt && is_unfinished(later)) || file == by_name_.end() ||
           file->second->modified > by_name_.at(later.name())->modified + kLifeOfRequest)
         continue;
       if (ManifestReader manifest = read(later); !is_whole(manifest)) continue;

@@ -205,6 +205,20 @@ TEST(Bucket, TakesACopyOverItsOwnCheckpointUnlessThatMayBeLateRequests) {
   EXPECT_EQ(number_at(kPath), 3);
 }
 
+TEST(Bucket, TakesNoFinishedSaveForOneUnderWayBecauseItsMarkerCameLate) {
+  const Store store;
+  std::vector<LaggingBucket::Request> late;
+  store.bucket->after = [&](const auto& request) { late.push_back(request); };
+  numbered_state(1)->save(kPath);
+  const size_t second_marker = late.size();
+  numbered_state(2)->save(kPath);
+  late.resize(second_marker + 1);
+  for (const auto& request : late) {
+    if (request.path.find(kReceiptPrefix) == std::string::npos) store.bucket->carry_out(request);
+  }
+  EXPECT_FAILS(number_at(kPath), ConflictError, "two whole saves");
+}
+
 TEST(Bucket, StartsAfreshAfterACrashInTheFirstSaveButNotBesideACopyThatIsArriving) {
   std::map<std::string, std::string> at_crash;
   for (int moment = 0, count = 1; moment < count; ++moment) {

@@ -42,12 +42,14 @@ add_library(torchcairn_core STATIC
   graph/optimizer_pairing.cc
   graph/optimizer_positions.cc
   graph/optimizers.cc
+  graph/partial_weights.cc
   graph/rank_choice.cc
   graph/ranks.cc
   graph/renaming.cc
   graph/saved_view.cc
   graph/stages.cc
   graph/status.cc
+  storage/lfs_pointer.cc
   storage/local_copy.cc
   storage/location.cc
   storage/posix_file_system.cc

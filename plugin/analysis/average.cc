@@ -9,10 +9,11 @@
 #include "analysis/slab_batch.h"
 #include "base/dtype.h"
 #include "base/limits.h"
-#include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
+#include "engine/non_finite.h"
+#include "format/hash.h"
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -54,6 +55,31 @@ std::map<std::string, SelectedTensor> selected_tensors(Source& source, const Sel
   return found;
 }
 
+// By their names.
+std::map<std::string, std::string> hashes_of_side_weights(Source& source) {
+  std::map<std::string, std::string> hashes;
+  for (const AssetFile& asset : hub::weights_among_assets(source)) {
+    std::string& hash = hashes[asset.name];
+    source.stream_asset(asset, [&](std::string_view part) { hash += hash_of(part); });
+  }
+  return hashes;
+}
+
+// An average takes its side files from the last checkpoint.
+void check_side_weights_agree(const std::vector<std::shared_ptr<Source>>& sources) {
+  const auto own = hashes_of_side_weights(*sources.back());
+  for (const auto& source : std::span(sources).first(own.empty() ? 0 : sources.size() - 1)) {
+    auto theirs = hashes_of_side_weights(*source);
+    for (const auto& [name, hash] : own) {
+      if (theirs[name] == hash) continue;
+      throw MismatchError(formatted(
+          "cannot average {} and {}: they have further weights in {}, which differ. Average each "
+          "file of weights by itself",
+          quote(source->path()), quote(sources.back()->path()), quote(name)));
+    }
+  }
+}
+
 class AverageSource final : public Source {
  public:
   AverageSource(std::vector<std::shared_ptr<Source>> sources, std::vector<double> weights,
@@ -76,7 +102,11 @@ class AverageSource final : public Source {
     for (const auto& [key, tensor] : own) {
       TensorSpec& spec = graph_.tensors[tensor.id];
       const bool is_count = spec.shape.empty() && last_segment(key) == "step";
-      if (tensor.is_part) note_not_averaged(parent_key(key));
+      // Integers outside the weights are such as a generator's state, and have no mean.
+      must_agree_[tensor.id] =
+          tensor.is_part || is_floating(spec.dtype) ||
+          (!spec.shape.empty() && is_under(key, summary_.inference.value_or("")));
+      if (is_count) must_agree_[tensor.id] = false;
       if (tensor.is_part || is_count || !can_be_averaged(spec.dtype)) continue;
       is_averaged_[tensor.id] = true;
       // So that a mean is rounded only once.
@@ -129,8 +159,11 @@ class AverageSource final : public Source {
     }
     std::vector<TensorId>& twins = twins_.emplace_back(graph_.tensors.size(), kNoId);
     for (const auto& [key, tensor] : own) {
-      if (tensor.is_part) continue;
       const auto twin = theirs.find(key);
+      if (tensor.is_part &&
+          (twin == theirs.end() ||
+           source.graph().tensors[twin->second.id].shape != graph_.tensors[tensor.id].shape))
+        refuse_to_mix(parent_key(key));
       if (twin == theirs.end()) throw fail(key, "is only in the second");
       const TensorSpec& a = source.graph().tensors[twin->second.id];
       const TensorSpec& b = graph_.tensors[tensor.id];
@@ -163,13 +196,16 @@ class AverageSource final : public Source {
     const std::byte* result = nullptr;
     if (is_averaged_[request.tensor]) {
       result = mean_of(read, dtype, count, Workload::plan(options, {}).threads);
+      const DType wide = is_complex(dtype) ? DType::kComplex128 : DType::kFloat64;
+      check_none_overflowed(request.key, count, {wide, std::as_bytes(std::span(sums_)).data()},
+                            {dtype, result});
     } else {
       result = read(sources_.size() - 1).data;
-      const bool is_compared =
-          !has_warned_ && !slab.shape.empty() && twins_[0][request.tensor] != kNoId;
-      for (size_t i = 0; is_compared && i + 1 < sources_.size(); ++i) {
-        if (std::memcmp(read(i).data, result, count * element_size(dtype)) != 0)
-          note_not_averaged(request.key);
+      for (size_t i = 0; must_agree_[request.tensor] && i + 1 < sources_.size(); ++i) {
+        const Elements other = read(i);
+        if (other.dtype != dtype ||
+            std::memcmp(other.data, result, count * element_size(dtype)) != 0)
+          refuse_to_mix(request.key);
       }
     }
     if (request.array == nullptr) return;
@@ -208,12 +244,11 @@ class AverageSource final : public Source {
     return means_.data();
   }
 
-  void note_not_averaged(std::string_view key) {
-    if (std::exchange(has_warned_, true)) return;
-    log_warning(
-        formatted("tensors such as {} hold integers, are quantized or are made of parts. "
-                  "They are not averaged, but taken from {}",
-                  key_text(key), quote(path())));
+  [[noreturn]] static void refuse_to_mix(std::string_view key) {
+    throw MismatchError(
+        formatted("cannot average {}, which differs between the checkpoints: it holds integers, is "
+                  "quantized or is made of parts. Exclude it, or dequantize the models first",
+                  key_text(key)));
   }
 
   std::vector<std::shared_ptr<Source>> sources_;
@@ -222,12 +257,12 @@ class AverageSource final : public Source {
   Graph graph_;
   size_t room_;
   std::vector<bool> is_averaged_ = std::vector<bool>(graph_.tensors.size());
-  std::vector<std::vector<TensorId>> twins_;  // For each source, its ids by those of the last.
+  std::vector<bool> must_agree_ = is_averaged_;  // Of those that are not.
+  std::vector<std::vector<TensorId>> twins_;     // For each source, its ids by those of the last.
   HostMemory last_slab_ = allocate_pages(room_);
   HostMemory other_slab_ = allocate_pages(room_);
   std::vector<double> sums_;
   std::vector<std::byte> means_;
-  bool has_warned_ = false;
 };
 
 }  // namespace
@@ -236,7 +271,7 @@ std::shared_ptr<Source> average_source(std::vector<std::shared_ptr<Source>> sour
                                        std::vector<double> weights, const ConvertOptions& options) {
   if (weights.empty()) weights.assign(sources.size(), 1);
   check_weights(weights, sources.size());
-  hub::warn_of_weights_in_assets(*sources.back(), "averaged");
+  check_side_weights_agree(sources);
   return std::make_shared<AverageSource>(std::move(sources), std::move(weights), options);
 }
 

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "graph/exclusion.h"
 #include "graph/inference.h"
+#include "graph/partial_weights.h"
 #include "graph/ranks.h"
 #include "graph/saved_view.h"
 #include "layout/box.h"
@@ -134,6 +135,7 @@ std::string weights_key(Source& source, const std::vector<std::string>& select) 
   if (!select.empty()) return Selection(select).prefixes()[0];
   const auto [key, unused_averages] = choose_weights_key(source);
   if (key) return *key;
+  source.check_readable(Selection({"model", "ema", "state_dict"}));
   if (!unused_averages.empty()) {
     throw NotFoundError(formatted(
         "{} in {} is an average that was never updated, so it holds the initial weights. Name the "
@@ -161,6 +163,7 @@ Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options
   return with_source(open, [&](Source& source) {
     const std::string key = weights_key(source, options.select);
     source.check_readable(Selection({key}));
+    if (source.summary().world_size == 1) check_is_no_slice(source.graph(), source.path());
     SavedView view(source.graph(), Selection({key}), {});
     if (const EntryId id = view.find(key); id != kNoId && view.node(id).is_leaf()) {
       throw InvalidArgumentError(formatted("{} is {}, and no state dict. Read it with load",

@@ -11,6 +11,7 @@
 #include "format/save_files.h"
 #include "layout/box.h"
 #include "layout/box_index.h"
+#include "storage/lfs_pointer.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -63,6 +64,7 @@ HeldFiles::File NativeSource::open_and_check(const DataFile& expected) const {
     throw CorruptionError(location.quoted() + " is missing");
   }
   if (opened->file->size() != expected.size) {
+    refuse_lfs_pointer(location, *opened->file);
     throw CorruptionError(formatted("{} has {} bytes instead of {}", location.quoted(),
                                     opened->file->size(), expected.size));
   }

@@ -22,6 +22,7 @@ MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request)
                         .renames = Renames(keys.rename),
                         .within = request.within,
                         .cast = options.cast,
+                        .casts_floats = request.casts_floats,
                         .by_name = request.by_name,
                         .predates_annexes = source.summary().producer == "torchcairn 0.1.0",
                         .rank = options.group ? options.group->rank() : request.rank,
@@ -174,6 +175,8 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
   const auto check = [&] {
     refuse_idle("exclude", matched.match.idle_exclusions, kAdviceForIdleExclusions);
     check_complete(matched, request);
+    if (request.check)
+      request.check(*matched.source, matched.keys.value_or(request.keys()), matched.match.status);
   };
   if (request.fetch) {
     operation.all(Round::kMore, check);

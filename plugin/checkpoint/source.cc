@@ -63,7 +63,8 @@ void Source::check_readable(const Selection& selection) const {
     if (selection.of(key) == Selected::kNo) continue;
     throw UnsupportedError(formatted(
         "cannot read {} of {}: {}. Leave it out with select or exclude. If you trust the file, you "
-        "can also load it with its own library and pass its state to torchcairn.save",
+        "can also load it with its own library, such as by torch.load, and pass its state to "
+        "torchcairn.save",
         key_text(key), quote(path()), reason));
   }
 }

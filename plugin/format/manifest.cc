@@ -12,6 +12,7 @@
 #include "format/receipts.h"
 #include "format/sections.h"
 #include "layout/box.h"
+#include "storage/lfs_pointer.h"
 #include "storage/stale_caches.h"
 #include "torchcairn/errors.h"
 
@@ -121,6 +122,7 @@ void ManifestReader::read_start() {
 
 void ManifestReader::read_frame() {
   if (!start_.starts_with(kMagic)) {
+    refuse_lfs_pointer(location_, *file_);
     throw FormatError(
         formatted("{} is not a torchcairn manifest: it is damaged, or something else has taken its "
                   "place. Use another copy of the checkpoint",

@@ -2,6 +2,7 @@
 #include <array>
 #include <set>
 
+#include "base/dtype.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "graph/exclusion.h"
@@ -253,7 +254,9 @@ void Matcher::match_tensor(EntryId id, EntryId saved) {
     return;
   }
   const TensorSpec& spec = saved_.graph().tensors[source];
-  if (std::optional<std::string> reason = misfit(spec, live_.tensors[live], options_.cast)) {
+  const bool casts = options_.cast || (options_.casts_floats && is_floating(spec.dtype) &&
+                                       is_floating(live_.tensors[live].dtype));
+  if (std::optional<std::string> reason = misfit(spec, live_.tensors[live], casts)) {
     mismatch(key, std::move(*reason));
     return;
   }

@@ -52,6 +52,7 @@ struct MatchOptions {
   Renames renames{};
   std::string within{};  // Considers only this live key and what is below it.
   bool cast = false;
+  bool casts_floats = false;  // Between floating-point types, even without `cast`.
   // For a flat checkpoint, also tries each module's tensors by their names within the module.
   bool by_name = false;
   bool predates_annexes = false;  // The checkpoint is from release 0.1.0.

@@ -3,6 +3,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "layout/box.h"
+#include "storage/lfs_pointer.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -10,7 +11,9 @@ namespace {
 
 std::shared_ptr<const OpenFile> open_present(const Location& location) {
   try {
-    return std::make_shared<OpenFile>(OpenFile{location.open(), {}});
+    const auto opened = std::make_shared<OpenFile>(OpenFile{location.open(), {}});
+    refuse_lfs_pointer(location, *opened->file);
+    return opened;
   } catch (const NotFoundError&) {
     throw CorruptionError(location.quoted() + " is missing");
   }

@@ -12,6 +12,7 @@
 #include "interop/safetensors/header.h"
 #include "interop/tensorflow/bundle.h"
 #include "interop/tensorflow/table.h"
+#include "storage/lfs_pointer.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -63,9 +64,7 @@ Format format_of_file(const Location& location) {
   }
   const std::unique_ptr<ReadableFile> file = location.open();
   const std::string start = read_range(*file, 0, 1024);
-  if (start.starts_with("version https://git-lfs"))
-    throw FormatError(location.quoted() +
-                      " is a Git LFS pointer. Fetch the file with git lfs pull");
+  refuse_lfs_pointer(location, *file);
   if (hub::is_index(name))
     return name.find(".bin.") == std::string::npos ? Format::kSafetensors : Format::kTorch;
   // safetensors starts with a 64-bit length, whose upper half is zero, and then a JSON object.

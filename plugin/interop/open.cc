@@ -10,6 +10,7 @@
 #include "interop/safetensors/header.h"
 #include "interop/safetensors/safetensors.h"
 #include "interop/tensorflow/tensorflow.h"
+#include "storage/lfs_pointer.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -53,13 +54,18 @@ void check_shards(const Location& index, std::span<const OpenPart> shards) {
 std::vector<Part> parts_for_python(const Found& found) {
   std::vector<Part> units;
   for (const Part& part : found.parts) {
-    if (needs_python(part.format)) std::ranges::move(units_of(part), std::back_inserter(units));
+    if (!needs_python(part.format)) continue;
+    for (const Location& file : part.files) {
+      if (file.stat().value_or(FileInfo()).size > 0) refuse_lfs_pointer(file, *file.open());
+    }
+    std::ranges::move(units_of(part), std::back_inserter(units));
   }
   return units;
 }
 
 std::shared_ptr<Source> open_found(const Location& location, Found found,
                                    const OpenedInPython& in_python) {
+  if (in_python.empty()) parts_for_python(found);  // Python has left its failure for this call.
   std::vector<OpenPart> opened;
   for (const Part& part : found.parts) {
     const size_t first = opened.size();

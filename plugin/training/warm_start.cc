@@ -1,14 +1,62 @@
 #include "training/warm_start.h"
 
+#include "base/dtype.h"
 #include "base/log.h"
+#include "base/text.h"
 #include "checkpoint/load.h"
+#include "graph/partial_weights.h"
+#include "graph/saved_view.h"
 
 namespace torchcairn {
+namespace {
+
+// A new head may be skipped, but not what the model has failed to understand.
+void check_understood(Source& source, const KeyChoice& keys, const Status& status) {
+  source.check_readable(keys.selection());
+  std::vector<std::string> skipped = status.unused;
+  skipped.insert(skipped.end(), status.mismatched.begin(), status.mismatched.end());
+  if (skipped.empty()) return;
+  const Selection rest({}, skipped);
+  const SavedView view(source.graph(), keys.selection(), Renames(keys.rename));
+  std::map<std::string, DType> dtypes;
+  std::map<TensorId, bool> is_taken;
+  for (EntryId id = 0; id < view.entries().size(); ++id) {
+    const TensorId tensor = view.node(id).tensor;
+    if (tensor == kNoId || view.selected(id) == Selected::kNo) continue;
+    dtypes[view.name(id)] = view.graph().tensors[tensor].dtype;
+    is_taken[tensor] |= rest.takes_leaf(view.name(id));
+  }
+  for (const auto& [codes, scales] : scaled_codes_among(dtypes)) {
+    if (rest.takes_leaf(scales)) continue;
+    throw MismatchError(formatted(
+        "{} is quantized: {} means nothing without its scales {}, which the model has no place "
+        "for. Quantize the model in the same way, or dequantize the weights with their own library",
+        quote(source.path()), key_text(codes), key_text(scales)));
+  }
+  uint64_t all_bytes = 0;
+  uint64_t skipped_bytes = 0;
+  for (const auto& [tensor, taken] : is_taken) {
+    const uint64_t bytes = view.graph().tensors[tensor].stored_bytes();
+    all_bytes += bytes;
+    skipped_bytes += taken ? 0 : bytes;
+  }
+  if (2 * skipped_bytes <= all_bytes) return;
+  throw MismatchError(
+      formatted("the model has no place for {} of the {} of weights in {}, and is "
+                "unchanged:\n{}\nRename what "
+                "has another name, and exclude what you mean to leave behind",
+                size_text(skipped_bytes), size_text(all_bytes), quote(source.path()),
+                mismatch_table(status)));
+}
+
+}  // namespace
 
 Restored warm_start(const SourceOpener& open, const std::function<const LiveState&()>& describe,
                     RestoreRequest request) {
   RestoreOptions& options = request.options;
   options.strict = false;
+  request.casts_floats = true;
+  request.check = check_understood;
   // The key is chosen inside the restore, so that a failure reaches the other ranks.
   const auto open_and_choose = [&] {
     std::shared_ptr<Source> source = open();

@@ -8,7 +8,9 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
+#include "engine/non_finite.h"
 #include "graph/exclusion.h"
+#include "graph/partial_weights.h"
 #include "graph/ranks.h"
 #include "interop/foreign_source.h"
 #include "interop/hub/configs.h"
@@ -66,7 +68,11 @@ class SourceArray final : public Array {
         feed_->make_array(stored_dtype_, slab.shape, Destination::kNew, nullptr, {});
     fill(*staged, slab);
     const Box place = translate(slab, region.origin, whole(slab.shape).origin);
-    staged->read(whole(slab.shape), out.from(place.origin));
+    const HostView result = out.from(place.origin);
+    staged->read(whole(slab.shape), result);
+    const HostView& original = *staged->host_view();
+    check_none_overflowed(key_, volume(slab.shape), {original.dtype, original.data},
+                          {result.dtype, result.data});
   }
 
   std::shared_ptr<Feed> feed_;
@@ -81,6 +87,21 @@ TensorSpec target_spec(TensorSpec spec, const ConvertOptions& options) {
   if (is_cast) spec.dtype = *options.dtype;
   if (is_cast || options.to != Format::kTorchcairn) spec.stored_dtype = spec.dtype;
   return spec;
+}
+
+void check_casts_no_codes(const Graph& graph, const std::vector<KeyEntry>& entries, DType dtype) {
+  std::map<std::string, DType> dtypes;
+  for (const KeyEntry& entry : entries) {
+    const TensorId tensor = graph.nodes[entry.node].tensor;
+    if (tensor != kNoId && !entry.is_part) dtypes[entry.key] = graph.tensors[tensor].dtype;
+  }
+  for (const auto& [codes, scales] : scaled_codes_among(dtypes)) {
+    if (!is_floating(dtypes[codes]) || dtypes[codes] == dtype) continue;
+    throw UnsupportedError(
+        formatted("{} is quantized, and a cast to {} would not apply its scales {}. Leave out "
+                  "dtype, or dequantize the weights with their own library",
+                  key_text(codes), dtype_name(dtype), key_text(scales)));
+  }
 }
 
 void check_options(const ConvertOptions& options) {
@@ -106,6 +127,7 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
   const std::vector<TensorId> saved = drop_unreachable(graph);
   const KeyIndex keys(graph);
   check_keys_differ(graph, keys.entries());
+  if (options.dtype) check_casts_no_codes(graph, keys.entries(), *options.dtype);
   std::vector<bool> is_part(saved.size());  // Those have to agree with their outline.
   for (const KeyEntry& entry : keys.entries()) {
     const TensorId tensor = graph.nodes[entry.node].tensor;
@@ -149,6 +171,9 @@ Graph Conversion::choose_part() {
       lone_key_ = given.prefixes()[0];
   }
   const Selection selection = keys.selection();
+  source_.check_readable(selection);
+  if (options_.for_inference && source_.summary().world_size == 1)
+    check_is_no_slice(saved, source_.path());
   for (const auto& [key, reason] : source_.omissions()) {
     if (key.starts_with('[') || selection.of(key) != Selected::kNo) report.left_out[key] = reason;
   }

@@ -99,14 +99,19 @@ SideFiles side_files_of(const Found& found) {
   return std::move(sorter.files);
 }
 
+std::vector<AssetFile> weights_among_assets(Source& source) {
+  std::vector<AssetFile> assets = source.assets();
+  std::erase_if(assets, [](const AssetFile& asset) {
+    const std::string_view file = std::string_view(asset.name).substr(asset.name.rfind('/') + 1);
+    return !file.ends_with(".safetensors") &&
+           !(file.ends_with(".bin") && (file.starts_with("pytorch_model") || is_adapter(file)));
+  });
+  return assets;
+}
+
 void warn_of_weights_in_assets(Source& source, std::string_view done) {
   std::vector<std::string> names;
-  for (const AssetFile& asset : source.assets()) {
-    const std::string_view file = std::string_view(asset.name).substr(asset.name.rfind('/') + 1);
-    if (file.ends_with(".safetensors") ||
-        (file.ends_with(".bin") && file.starts_with("pytorch_model")))
-      names.push_back(quote(asset.name));
-  }
+  for (const AssetFile& asset : weights_among_assets(source)) names.push_back(quote(asset.name));
   if (names.empty()) return;
   log_warning(formatted("{} has further weights in {}, which are not {}. Pass each by itself too",
                         quote(source.path()), join_first(names, 8), done));

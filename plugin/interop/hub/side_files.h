@@ -13,8 +13,9 @@ struct SideFiles {
 // Accounts for everything in the directory, at any depth, that is not a file of one of the parts.
 SideFiles side_files_of(const Found& found);
 
-// For an operation on every tensor, which does not reach those in side files. `done` is such as
-// "averaged".
+// An operation on every tensor does not reach these.
+std::vector<AssetFile> weights_among_assets(Source& source);
+// `done` is such as "cast".
 void warn_of_weights_in_assets(Source& source, std::string_view done);
 
 }  // namespace torchcairn::hub

@@ -29,6 +29,8 @@ def _restore_from(
     path: StrPath,
     state: object,
     options: RestoreOptions,
+    *,
+    is_warm: bool = False,
     **more: object,
 ) -> tuple[Any, Live]:
     check_names(options, RestoreOptions)
@@ -42,7 +44,7 @@ def _restore_from(
     def prepare() -> None:
         open_python_formats(source, None if is_renamed else state)
         if not is_renamed:
-            names = library_names.names_on_disk(source, state, strict=chosen["strict"])
+            names = library_names.names_on_disk(source, state, strict=chosen["strict"] or is_warm)
             chosen.update(rename=names.rename, exclude=chosen["exclude"] + names.exclude)
 
     def work(live: classes.Description) -> Any:
@@ -61,7 +63,11 @@ def _restore_from(
 
 
 def restore_state(path: StrPath, state: object, options: RestoreOptions, **more: object) -> Status:
-    return Status(Restoration(*_restore_from(lambda it: it.restore, path, state, options, **more)))
+    return Status(
+        Restoration(
+            *_restore_from(lambda it: it.restore, path, state, options, is_warm=False, **more)
+        )
+    )
 
 
 def restore(
@@ -95,12 +101,15 @@ class WarmStart:
 def warm_start(
     path: StrPath, model: object, *, reset: bool = False, **options: Unpack[RestoreOptions]
 ) -> WarmStart:
-    """Restores another run's inference weights into `model`, skipping those that do not fit.
+    """Restores another run's inference weights into `model`, in its floating-point types.
 
+    A new head is skipped. If most of the weights would be, it raises MismatchError instead.
     `path` is a checkpoint, or a run with a `step`. `select` names other weights.
     With `reset`, the epoch, learning rate and best metric come back as None.
     """
-    found, live = _restore_from(lambda it: it.warm_start, path, model, options, strict=False)
+    found, live = _restore_from(
+        lambda it: it.warm_start, path, model, options, is_warm=True, strict=False
+    )
     restored, *progress = found
     is_logged = not call(restored[0].is_complete)  # C++ has warned of the keys that it skipped.
     # A layer that is added later, such as a new head, is meant to be new.

@@ -49,10 +49,10 @@ def test_formats_and_dtypes_may_differ(tmp_path):
     assert_same(torch.load(tmp_path / "out.pt"), {"w": torch.full([3], 1 + 2**-8)})
 
 
-def test_integers_that_differ_are_the_last_ones_with_a_warning(tmp_path, path, caplog):
-    tc.average(saved(tmp_path, {"q": torch.tensor([1, 2])}, {"q": torch.tensor([3, 8])}), path)
-    assert tc.load(path)["q"].tolist() == [3, 8]
-    assert "'q' hold integers" in caplog.text
+def test_integers_that_differ_are_refused(tmp_path, path):
+    with pytest.raises(tc.MismatchError, match=r"'q'.*holds integers"):
+        tc.average(saved(tmp_path, {"q": torch.tensor([1, 2])}, {"q": torch.tensor([3, 8])}), path)
+    assert not path.exists()
 
 
 def test_a_source_without_weight_adds_no_nan(tmp_path, path):

@@ -33,13 +33,22 @@ def test_weights_only_with_other_shapes_skipped_and_reported(path, source):
     assert_same(model[:3].state_dict(), source[:3].state_dict())
 
 
-def test_skipped_keys_are_logged_at_once_and_no_match_is_an_error(path, caplog):
-    tc.save(path, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).bfloat16())
-    with pytest.raises(tc.MismatchError, match=r"(?s)nothing was restored.*cast=True"):
-        tc.warm_start(path, nn.Sequential(nn.Linear(2, 2)))
-    start = tc.warm_start(path, nn.Sequential(nn.Linear(2, 2)), cast=True)
+def test_floats_are_cast_and_skipped_keys_are_logged_at_once(path, caplog):
+    tc.save(path, saved := nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).bfloat16())
+    start = tc.warm_start(path, model := nn.Sequential(nn.Linear(2, 2)))
     assert "1.weight" in caplog.text
-    assert start.status.restored == ["0.bias", "0.weight"]
+    assert start.status.restored == start.status.cast == ["0.bias", "0.weight"]
+    assert_same(model[0].weight.data, saved[0].weight.data.float())
+
+
+def test_most_of_the_weights_are_left_behind_only_by_name(path):
+    tc.save(path, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 20)))
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 3))
+    before = model[0].weight.clone()
+    with pytest.raises(tc.MismatchError, match=r"(?s)no place for 240 B of the 264 B.*exclude"):
+        tc.warm_start(path, model)
+    assert torch.equal(model[0].weight, before)
+    assert tc.warm_start(path, model, exclude="1").status.restored == ["0.bias", "0.weight"]
 
 
 def test_select_names_one_key(path):
@@ -57,10 +66,8 @@ def test_reset_forgets_where_the_other_run_stood(path, source):
 
 def test_a_lazy_layer_is_really_loaded_and_a_new_head_stays_new(path, source):
     model = nn.ModuleDict({"first": nn.LazyLinear(8)})
-    assert tc.warm_start(path, model, rename={"0": "first"}).status.expect_partial().restored == [
-        "first.bias",
-        "first.weight",
-    ]
+    start = tc.warm_start(path, model, rename={"0": "first"}, exclude="1")
+    assert start.status.expect_partial().restored == ["first.bias", "first.weight"]
     assert_same(model["first"].weight, source[0].weight)
     model["3"] = nn.Linear(8, 2)
     assert not torch.equal(model["3"].weight, source[3].weight)

@@ -81,7 +81,9 @@ def test_to_tensorflow_and_back(trained, tmp_path):
 def test_dtype_rounds_to_the_nearest(name, path, tmp_path):
     noise = torch.randn(300, 1001, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     every_half = torch.arange(2**16).to(torch.int16).view(torch.float16)
-    state = {"double": noise, "single": noise.float(), "half": every_half[~every_half.isnan()]}
+    overflows = every_half.isfinite() & ~every_half.to(getattr(torch, name)).double().isfinite()
+    half = every_half[~every_half.isnan() & ~overflows]  # Those are refused.
+    state = {"double": noise, "single": noise.float(), "half": half}
     tc.save(path, state | {"count": torch.arange(3)})
     run("convert", path, tmp_path / "cast", "--dtype", name, "--memory", "1MiB")
     expected = {key: tensor.to(getattr(torch, name)) for key, tensor in state.items()}

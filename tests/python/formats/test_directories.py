@@ -131,8 +131,7 @@ def test_weights_in_side_files_are_carried_over_with_a_warning(path, tmp_path, c
     put(path, {"model.safetensors": 1} | further)
     tc.average([path, path], tmp_path / "mean")
     assert tc.convert(path, tmp_path / "half", "safetensors", dtype="float16").left_out == {}
-    for done in ("averaged", "cast"):
-        assert f"{', '.join(map(repr, further))}, which are not {done}" in caplog.text
+    assert f"{', '.join(map(repr, further))}, which are not cast" in caplog.text
 
 
 UNTOUCHED = {
@@ -184,12 +183,15 @@ def test_an_unknown_class_blocks_only_what_selects_it(path, tmp_path):
     live = {"hooks": [torch.zeros(()), "mine"]}
     tc.restore(path, live, strict=False).expect_partial()
     assert live["hooks"] == [1, "mine"]
-    assert list(tc.convert(path, tmp_path / "out").left_out) == ["hooks.1"]
+    with pytest.raises(tc.UnsupportedError, match=r"'hooks\.1'"):
+        tc.convert(path, tmp_path / "out")
 
 
 def test_an_unknown_class_among_plain_values_takes_their_list_along(path, tmp_path):
     torch.save({"hooks": [1, Foreign()], "epoch": 2}, path)
-    assert list(tc.convert(path, tmp_path / "out").left_out) == ["hooks"]
+    with pytest.raises(tc.UnsupportedError, match="'hooks'"):
+        tc.convert(path, tmp_path / "out")
+    tc.convert(path, tmp_path / "out", exclude="hooks")
     assert tc.load(tmp_path / "out") == {"epoch": 2}
 
 

@@ -278,7 +278,9 @@ def test_what_cannot_be_read_blocks_only_its_key(tmp_path, make, reason):
     with pytest.raises(tc.UnsupportedError, match=f"'odd'.*{reason}"):
         tc.load(path)
     assert_same(tc.load(path, exclude="odd")["linear.weight"], module.linear.weight.detach())
-    assert reason in tc.convert(path, tmp_path / "ck").left_out["odd"]
+    with pytest.raises(tc.UnsupportedError, match=f"'odd'.*{reason}"):
+        tc.convert(path, tmp_path / "ck")
+    tc.convert(path, tmp_path / "ck", exclude="odd")
     assert tc.load(tmp_path / "ck").keys() == {"linear.weight", "linear.bias"}
 
 

@@ -1,4 +1,4 @@
-"""Other clients of S3. Each moves the same bytes between memory and the store, and verifies none."""
+"""Other clients of S3. Each moves the same bytes to and from memory, and verifies none."""
 
 import os
 from collections.abc import Callable

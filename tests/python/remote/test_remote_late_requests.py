@@ -131,7 +131,8 @@ def test_a_late_deletion_spares_the_step_that_was_saved_again(gateway, url):
         state["w"].fill_(22)
         manager.save(2)
     assert deletions[0].forward().status == 200
-    assert tc.Manager(url, state := number(0)).restore() == 2
+    state["w"].zero_()
+    assert tc.Manager(url, state).restore() == 2
     assert_same(state, number(22))
     assert_same(tc.load(f"{url}/2"), number(22))
 
@@ -222,9 +223,9 @@ def test_random_faults_lose_no_acknowledged_step(gateway, url, monkeypatch, serv
     choices, values, losses, count = random.Random(7), {}, {}, 0
     while chaos.faults.total() < int(os.environ.get("TORCHCAIRN_FAULTS", "100")):
         chaos.lagged.clear()
-        state = number(0)
+        state, step = number(0), max(values, default=None)
         with tc.Manager(url, state, keep_last=2, keep_best=1, metric="loss") as manager:
-            assert manager.restore() == (step := max(values, default=None))
+            assert manager.restore() == step
             assert_same(state, number(values.get(step, 0)))
             assert manager.best_step() == min(losses, key=losses.get, default=None)
             if step and choices.random() < 0.4:

@@ -12,10 +12,10 @@ from gateway import Reply, error
 from helpers import assert_same, run_python, weights
 
 
-@pytest.mark.parametrize("files_per_step", [0, 700])
+@pytest.mark.parametrize("other_files", [0, 2100])
 @pytest.mark.parametrize("step", ["latest", "best"])
 def test_an_idle_follower_makes_two_requests_and_misses_no_change(
-    gateway, server, prefix, url, step, files_per_step
+    gateway, prefix, url, step, other_files
 ):
     model = torch.nn.Linear(2, 2)
     manager = tc.Manager(url, {"model": model}, metric="loss", background=False)
@@ -33,7 +33,7 @@ def test_an_idle_follower_makes_two_requests_and_misses_no_change(
     for number in range(1, 15):
         save(number, 100 - number)
     # So that the run no longer fits in two listings.
-    padding = [f"{prefix}/notes/{it}" for it in range(files_per_step * 3)]
+    padding = [f"{prefix}/notes/{it}" for it in range(other_files)]
     gateway.rule = lambda request: with_keys(request, padding)
     follower = tc.Follower(url, torch.nn.Linear(2, 2), step=step, poll_seconds=None)
     assert served() == 86

@@ -11,7 +11,7 @@
 namespace torchcairn::s3 {
 namespace {
 
-bool is_one_of(std::string_view code, std::initializer_list<std::string_view> codes) {
+bool is_any_code_of(std::string_view code, std::initializer_list<std::string_view> codes) {
   return std::ranges::count(codes, code) > 0;
 }
 
@@ -28,14 +28,14 @@ Settings with_region(Settings settings, Pause pause) {
 
 // It doubles from 50 ms, and is partly random, so that the ranks do not come back together. A
 // store that allows one write a second to a key gets that second.
-double pause_after(int64_t attempt, const Response& response) {
+double seconds_before_retry(int64_t attempt, const Response& response) {
   const double longest = std::min(0.05 * std::exp2(static_cast<double>(attempt - 1)), 12.0);
   std::random_device random;
   return std::uniform_real_distribution(longest / 2, longest)(random) +
          (response.status == 429 ? 1 : 0);
 }
 
-std::string advice_for(const Response& response, const std::string& code,
+std::string way_out_of(const Response& response, const std::string& code,
                        const Settings& settings) {
   if (response.status == 401 || response.status == 403 || code == "ExpiredToken") {
     return ". Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE or "
@@ -70,7 +70,7 @@ std::string Client::url_of(std::string_view key) const {
 }
 
 bool Client::may_pass(const Response& response, const std::string& code) {
-  if (is_one_of(code, {"ExpiredToken", "TokenRefreshRequired"})) {
+  if (is_any_code_of(code, {"ExpiredToken", "TokenRefreshRequired"})) {
     connections_.signer().renew();
     return true;
   }
@@ -82,9 +82,9 @@ bool Client::may_pass(const Response& response, const std::string& code) {
   if (response.status < 300) return true;
   return response.status == 408 || response.status == 429 ||
          (response.status >= 500 && response.status != 501) ||
-         is_one_of(code,
-                   {"RequestTimeout", "SlowDown", "OperationAborted", "IncompleteBody",
-                    "ConditionalRequestConflict", "BadDigest", "XAmzContentChecksumMismatch"});
+         is_any_code_of(code,
+                        {"RequestTimeout", "SlowDown", "OperationAborted", "IncompleteBody",
+                         "ConditionalRequestConflict", "BadDigest", "XAmzContentChecksumMismatch"});
 }
 
 Response Client::send(const Request& request) {
@@ -101,7 +101,7 @@ Response Client::send(const Request& request) {
     if (response.is_success() || attempt >= settings_.attempts || is_hopeless ||
         !may_pass(response, error_code_of(response)))
       return response;
-    pause_(pause_after(attempt, response));
+    pause_(seconds_before_retry(attempt, response));
   }
 }
 
@@ -129,7 +129,7 @@ void Client::fail(const Response& response, std::string_view action, std::string
     cause += ", and no credentials were found";
   throw_error(code == "NoSuchKey" ? ErrorKind::kNotFound : ErrorKind::kStorage,
               formatted("cannot {} {}: {}{}", action, quote(url_of(key)), cause,
-                        advice_for(response, code, settings_)));
+                        way_out_of(response, code, settings_)));
 }
 
 void Client::create(const Request& request, const std::string& mark, std::string replaced) {

@@ -15,7 +15,7 @@ Headers range_of(uint64_t offset, uint64_t size) {
   return {{"range", formatted("bytes={}-{}", offset, offset + size - 1)}};
 }
 
-uint64_t size_of(std::span<const MutableBytes> parts) {
+uint64_t total_size(std::span<const MutableBytes> parts) {
   uint64_t size = 0;
   for (const MutableBytes part : parts) size += part.size();
   return size;
@@ -38,7 +38,7 @@ class Download final : public ReadableFile {
   uint64_t size() const override { return size_; }
 
   uint64_t read(uint64_t offset, std::span<const MutableBytes> parts) const override {
-    const uint64_t wanted = std::min(size_of(parts), size_ - std::min(offset, size_));
+    const uint64_t wanted = std::min(total_size(parts), size_ - std::min(offset, size_));
     if (wanted == 0) return 0;
     if (offset + wanted > start_.size()) return fetch(offset, wanted, parts);
     for (const MutableBytes part : parts)
@@ -88,7 +88,7 @@ class Stretch final : public ReadableFile {
   uint64_t size() const override { return file_.size(); }
 
   uint64_t read(uint64_t offset, std::span<const MutableBytes> parts) const override {
-    const uint64_t size = size_of(parts);
+    const uint64_t size = total_size(parts);
     if (offset != next_ || offset + size > end_) exchange_.reset();
     if (!exchange_ && size > 0 && offset + size < end_)
       exchange_ = client_.start(file_.request_for(begin_ = offset, end_ - offset));

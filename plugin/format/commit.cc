@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <set>
 #include <thread>
 
 #include "base/log.h"
@@ -152,16 +153,19 @@ void Commit::fail_as_retired() const {
 std::vector<FileInfo> Commit::await_files(const FileTable& table, double patience) const {
   std::vector<const DataFile*> unseen;
   for (const DataFile& file : table.files) unseen.push_back(&file);
+  bool is_refreshed = false;
   for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
     const std::vector<FileInfo> entries = list_with_sizes(directory_, unseen);
     std::map<std::string_view, uint64_t> sizes;
     for (const FileInfo& entry : entries) sizes[entry.name] = entry.size;
     std::erase_if(unseen, [&](const DataFile* file) { return sizes[file->name] == file->size; });
     if (unseen.empty()) return entries;
-    refresh_listing(directory_);
+    const bool was_stale = refresh_listing(directory_) && !std::exchange(is_refreshed, true);
     check_not_retired();
+    // A lone rank's own object is gone only if it was removed, whatever a late marker says.
+    if (patience == 0 && directory_.is_on_object_store()) fail_as_retired();
     throw_if_cancelled();
-    if (waited.seconds() >= patience) {
+    if (!was_stale && waited.seconds() >= patience) {
       throw StorageError(
           formatted("{} was written, but rank 0 does not see it whole. All ranks must save to one "
                     "shared file system, not to a disk of their own node",
@@ -246,7 +250,7 @@ void Commit::commit_by_putting(Manifest& manifest, std::span<const FileInfo> ent
   may_be_visible_ = true;
   write_file(directory_ / receipt_of(manifest.summary).name(), bytes);
   write_file(directory_ / kManifestName, bytes);
-  confirm_and_remove(others);
+  confirm_and_remove(manifest.table, others);
   try {
     if (has_rivals) mend_manifest(directory_);
     directory_.fs().remove((directory_ / marker_name(save_id_)).path());
@@ -257,11 +261,19 @@ void Commit::commit_by_putting(Manifest& manifest, std::span<const FileInfo> ent
 
 // While another save is whole, a late request can make it the checkpoint. So this is no mere
 // tidying.
-void Commit::confirm_and_remove(const FilesBySave& others) {
+void Commit::confirm_and_remove(const FileTable& table, const FilesBySave& others) {
   FilesBySave saves = list_saves(directory_);
-  if (const std::vector<FileInfo>& own = saves[save_id_]; is_retired_in(own)) {
-    // With its marker, it may have been taken for the checkpoint meanwhile, and so has to stay.
-    if (!has_entry(own, marker_name(save_id_))) remove_data(directory_, own);
+  const std::vector<FileInfo>& own = saves[save_id_];
+  std::set<std::string_view> names;
+  for (const FileInfo& entry : own) names.insert(entry.name);
+  // The marker alone does not tell, since a late request may have put it back.
+  const bool is_intact =
+      names.contains(marker_name(save_id_)) &&
+      (table.assets.empty() || names.contains(assets_name(save_id_))) &&
+      std::ranges::all_of(table.files, [&](const DataFile& it) { return names.contains(it.name); });
+  if (!is_intact || is_retired_in(own)) {
+    // One that is intact may have been taken for the checkpoint meanwhile, and so has to stay.
+    if (!is_intact) remove_data(directory_, own);
     mend_manifest(directory_);
     fail_as_retired();
   }

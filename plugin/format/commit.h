@@ -12,8 +12,8 @@
 //   1. Put the marker, and the data files.
 //   2. List the directory, and put a tombstone for every other save that has a marker. Put the
 //      receipt (format/receipts.h), and manifest.pb.
-//   3. List again. Without its marker, or with a tombstone, the save has failed. Otherwise remove
-//      the saves of the first listing, and then the marker.
+//   3. List again. Without its marker or a file, or with a tombstone, the save has failed.
+//      Otherwise remove the saves of the first listing, and then the marker.
 // Each writer puts its tombstones before it looks for its own, so no two remove each other.
 #pragma once
 
@@ -63,7 +63,7 @@ class Commit {
   void rename_into_place(const std::string& manifest);
   void commit_by_putting(Manifest& manifest, std::span<const FileInfo> entries,
                          const ReplaceCheck& check);
-  void confirm_and_remove(const FilesBySave& others);
+  void confirm_and_remove(const FileTable& table, const FilesBySave& others);
 
   Location directory_;
   std::string save_id_;

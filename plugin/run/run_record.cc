@@ -216,10 +216,10 @@ RunRecord read_run_record(const Location& run, std::span<const std::string> name
   // One without a revision was not written here, and so cannot have come late.
   if (record ? record->revision > 0 && record->revision < highest : highest > 0) {
     if (std::optional<RunRecord> later = copies.read(revision_name(highest))) return *later;
-    copies.check_all_read();
-    // It has just made way for a later one.
+    // It may just have made way for a later one.
     if (const auto now = run.fs().names(run.path()); !std::ranges::equal(now, names))
       return read_run_record(run, now);
+    copies.check_all_read();
   }
   if (!record) copies.check_all_read();
   return record.value_or(RunRecord());

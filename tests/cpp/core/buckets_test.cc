@@ -164,6 +164,19 @@ TEST(RivalOnABucket, ThatOnlyClearsUpCostsNoCheckpoint) {
                  });
 }
 
+TEST(RivalOnABucket, ThatHasRemovedASaveIsNoticedThoughTheMarkerComesAgain) {
+  bool has_saved = false;
+  const auto clear_up_before_a_late_marker = [] {
+    const Location directory = Location::resolve(kPath);
+    for (const FileInfo& removed : remove_strays(directory)) {
+      if (removed.name.ends_with(".pending")) write_file(directory / removed.name, "");
+    }
+  };
+  at_each_moment([] { numbered_state(1)->save(kPath); }, [&] { has_saved = try_to_save(kPath, 2); },
+                 clear_up_before_a_late_marker,
+                 [&] { EXPECT_EQ(number_at(kPath), has_saved ? 2 : 1); });
+}
+
 TEST(RivalOnABucket, NeverReplacesAStepBehindItsWritersBack) {
   std::array<bool, 2> has_won{};
   std::array<std::optional<torchcairn::Run>, 2> runs;

@@ -391,11 +391,8 @@ void CopiedSave::copy_steady() {
     failure_ = shared_failure_ = std::current_exception();
     snapshot_.reset();
   }
-  keep_failure([&] {
-    snapshot_->copy_steady(take_slices(save_, /*steady=*/true));
-    steady_watch_->check_versions();
-    steady_watch_->check_samples(*snapshot_);
-  });
+  keep_failure(
+      [&] { steady_watch_->copy_steady(take_slices(save_, /*steady=*/true), *snapshot_); });
   steady_watch_.reset();
   save_.state.live.tensors = {};
 }

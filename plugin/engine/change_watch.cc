@@ -27,6 +27,14 @@ size_t runs_in_each_of(size_t arrays) {
       key_text(key)));
 }
 
+bool agrees_with_memory(const Sample& sample, const std::byte* sampled) {
+  const auto* first = static_cast<const std::byte*>(sample.array->address());
+  for (size_t run = 0; run < sample.count; ++run, sampled += sample.run) {
+    if (std::memcmp(first + run * sample.step, sampled, sample.run) != 0) return false;
+  }
+  return true;
+}
+
 // Compares the first element of each run that lies in the slice.
 bool agrees_with_copy(const Sample& sample, const std::byte* sampled, const Snapshot& snapshot,
                       size_t index) {
@@ -75,8 +83,25 @@ void ChangeWatch::check_versions() const {
   }
 }
 
+void ChangeWatch::copy_steady(std::vector<TensorSlice> slices, Snapshot& snapshot) {
+  std::unordered_map<const Array*, std::pair<Sample, const std::byte*>> on_host;
+  if (samples_) {
+    samples_->for_each_on_host([&](const Sample& sample, const std::byte* sampled) {
+      on_host.try_emplace(sample.array, sample, sampled);
+    });
+  }
+  // A change that begins or ends during a copy may reach only elements between the samples there.
+  snapshot.copy_steady(std::move(slices), [&](const TensorSlice& slice) {
+    const auto found = on_host.find(slice.array);
+    if (found != on_host.end() && !std::apply(agrees_with_memory, found->second))
+      report_change(slice.key);
+  });
+  check_versions();
+  if (samples_) check_samples(snapshot);
+}
+
+// A change that has been undone since shows only in the copies.
 void ChangeWatch::check_samples(const Snapshot& snapshot) {
-  if (!samples_) return;
   Samples now(arrays_, runs_in_each_of(arrays_.size()));
   if (const auto changed = samples_->first_difference(now)) report_change(keys_[*changed]);
 

@@ -15,10 +15,12 @@ class ChangeWatch {
   void take_samples();
   // Call it when the copies have been queued.
   void check_versions() const;
-  // Call it when they have been made. A change that has been undone shows only in the copies.
-  void check_samples(const Snapshot& snapshot);
+  // Has the snapshot copy the slices of the watched arrays, with every check.
+  void copy_steady(std::vector<TensorSlice> slices, Snapshot& snapshot);
 
  private:
+  void check_samples(const Snapshot& snapshot);
+
   std::vector<const Array*> arrays_;
   std::vector<std::string_view> keys_;
   std::vector<int64_t> versions_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "layout/box.h"
@@ -16,7 +17,10 @@ Sample sample_of(const Array& array, size_t most_runs) {
   const size_t bytes = volume(array.shape()) * element_size(array.dtype());
   const size_t run = std::min(std::bit_floor(bytes), kRunBytes);
   const size_t count = std::min(bytes / run, most_runs);
-  return {&array, run, count, (bytes / run - 1) / std::max<size_t>(count - 1, 1) * run};
+  size_t step = (bytes / run - 1) / std::max<size_t>(count - 1, 1);
+  // A step that shares a factor with the rows' length would stay in a few columns.
+  while (step > 1 && std::gcd(step, bytes / run) != 1) --step;
+  return {&array, run, count, step * run};
 }
 
 }  // namespace
@@ -71,13 +75,20 @@ std::optional<size_t> Samples::first_difference(Samples& later) {
   return std::nullopt;
 }
 
-void Samples::for_each(const std::function<void(const Sample&, const std::byte*)>& visit) {
+void Samples::for_each(const Visit& visit) {
   pending_.wait();
+  for (const Batch& batch : batches_) batch.for_each(visit);
+}
+
+void Samples::for_each_on_host(const Visit& visit) const {
   for (const Batch& batch : batches_) {
-    const std::byte* bytes = batch.bytes.get();
-    for (const Sample& sample : batch.samples)
-      visit(sample, std::exchange(bytes, bytes + sample.bytes()));
+    if (batch.device == nullptr) batch.for_each(visit);
   }
+}
+
+void Samples::Batch::for_each(const Visit& visit) const {
+  const std::byte* next = bytes.get();
+  for (const Sample& sample : samples) visit(sample, std::exchange(next, next + sample.bytes()));
 }
 
 }  // namespace torchcairn

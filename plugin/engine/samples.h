@@ -8,6 +8,8 @@ namespace torchcairn {
 // counter, and these tell of any update to most of an array's elements.
 class Samples {
  public:
+  using Visit = std::function<void(const Sample&, const std::byte* its_bytes)>;
+
   // On a device it only queues the reading.
   Samples(std::span<const Array* const> arrays, size_t runs_in_each);
 
@@ -15,8 +17,9 @@ class Samples {
   void hold_back_caller() const { pending_.hold_back_caller(); }
   // The place among the arrays of one that `later`, which is of the same arrays, has otherwise.
   std::optional<size_t> first_difference(Samples& later);
-  // Visits each sample with its bytes.
-  void for_each(const std::function<void(const Sample&, const std::byte*)>& visit);
+  void for_each(const Visit& visit);
+  // It waits for no device.
+  void for_each_on_host(const Visit& visit) const;
 
  private:
   // What one call of Device::gather() can take.
@@ -26,6 +29,8 @@ class Samples {
     std::vector<size_t> places;
     size_t size = 0;
     HostMemory bytes;
+
+    void for_each(const Visit& visit) const;
   };
 
   void read(Batch& batch);

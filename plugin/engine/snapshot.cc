@@ -56,12 +56,12 @@ std::vector<TensorSlice> with_device_slices_cut(std::vector<TensorSlice> slices)
 }  // namespace
 
 void Snapshot::copy_unsteady(std::vector<TensorSlice> slices) {
-  start(std::move(slices), memory_.unsteady_pages);
+  start(std::move(slices), memory_.unsteady_pages, [](const TensorSlice&) {});
   pending_.hold_back_caller();
 }
 
-void Snapshot::copy_steady(std::vector<TensorSlice> slices) {
-  start(std::move(slices), memory_.steady_pages);
+void Snapshot::copy_steady(std::vector<TensorSlice> slices, const Look& look) {
+  start(std::move(slices), memory_.steady_pages, look);
   pending_.wait();
 }
 
@@ -89,7 +89,7 @@ void Snapshot::read_element(size_t slice, const Shape& point, std::byte* out) co
   std::memcpy(out, places_[slice] + offset * element_size(dtype), element_size(dtype));
 }
 
-void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages) {
+void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages, const Look& look) {
   constexpr size_t kLargestSlab = 32 * kMiB;
   constexpr size_t kSmallestJob = kMiB;
   struct Job {
@@ -130,7 +130,11 @@ void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages) {
   }
   parallel_for(jobs.size(), threads_, [&](size_t number, size_t) {
     const Job& job = jobs[number];
-    for (const size_t i : job.slices) copy_on_host(i, job.slab ? &*job.slab : nullptr);
+    for (const size_t i : job.slices) {
+      look(slices_[i]);
+      copy_on_host(i, job.slab ? &*job.slab : nullptr);
+      look(slices_[i]);
+    }
   });
 }
 

@@ -16,6 +16,8 @@ struct SnapshotMemory {
 // it waits for the copies that are queued on devices.
 class Snapshot {
  public:
+  using Look = std::function<void(const TensorSlice&)>;
+
   // About `device_bytes` of its slices will be on devices. `memory` must outlive it.
   // `device_budget` bounds what a copy needs on a device, to cast or to gather.
   Snapshot(size_t device_bytes, SnapshotMemory& memory, size_t threads, size_t device_budget)
@@ -27,7 +29,8 @@ class Snapshot {
   // Call all three, in this order.
   // This does not wait for devices. It holds back the caller's further work on them instead.
   void copy_unsteady(std::vector<TensorSlice> slices);
-  void copy_steady(std::vector<TensorSlice> slices);
+  // `look` runs just before and just after each copy on the host, on several threads.
+  void copy_steady(std::vector<TensorSlice> slices, const Look& look);
   // All slices, which now lie in the snapshot and no longer need the live arrays.
   std::vector<TensorSlice> take_copies();
 
@@ -36,7 +39,7 @@ class Snapshot {
   void read_element(size_t slice, const Shape& point, std::byte* out) const;
 
  private:
-  void start(std::vector<TensorSlice> slices, Scratch& pages);
+  void start(std::vector<TensorSlice> slices, Scratch& pages, const Look& look);
   void copy_on_host(size_t index, const Box* slab) const;
   std::shared_ptr<Array> start_download(const TensorSlice& slice);
   std::shared_ptr<Array> download_part(const TensorSlice& slice, const Box& part);

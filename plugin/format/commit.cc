@@ -251,8 +251,8 @@ void Commit::commit_by_putting(Manifest& manifest, std::span<const FileInfo> ent
   write_file(directory_ / receipt_of(manifest.summary).name(), bytes);
   write_file(directory_ / kManifestName, bytes);
   confirm_and_remove(manifest.table, others);
+  if (has_rivals) mend_manifest(directory_);
   try {
-    if (has_rivals) mend_manifest(directory_);
     directory_.fs().remove((directory_ / marker_name(save_id_)).path());
   } catch (const StorageError& error) {
     log_warning(formatted("the marker of a finished save remains: {}", error.message()));

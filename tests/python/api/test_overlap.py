@@ -78,6 +78,17 @@ def test_an_update_that_moves_no_counter_is_a_conflict(path, update):
     assert tc.load(path) == "old" or holds_only_ones(path)
 
 
+def test_an_update_of_most_columns_is_a_conflict(path):
+    model = ones().append(nn.Parameter(torch.ones(256, 1024), requires_grad=False))
+    tc.save(path, "old")
+    handle = tc.save_async(path, model, overlap=True)
+    while not handle.done():
+        model[4].data[:, 100:900].add_(1)
+    with contextlib.suppress(tc.ConflictError):
+        handle.wait()
+    assert tc.load(path) == "old" or holds_only_ones(path)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_change_that_is_undone_is_never_saved(path, transposed):
     """As when averaged weights are swapped in for an evaluation."""

@@ -25,7 +25,7 @@ endfunction()
 function(install_with_libraries target directory component)
   if(bundles_libraries)
     # Not zlib, which every system has.
-    install_with_private_copies(${target} ${directory} ${component} "^lib(protobuf|snappy|crc32c)")
+    install_with_private_copies(${target} ${directory} ${component} "^lib(protobuf|snappy|crc32c|zstd)")
   else()
     install(TARGETS ${target} DESTINATION ${directory} COMPONENT ${component})
   endif()

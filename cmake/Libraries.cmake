@@ -6,7 +6,7 @@ set(TORCHCAIRN_FETCH AUTO CACHE STRING "Take the libraries from conda-forge: ON,
 # These builds ask no more of the system's C and C++ runtimes than manylinux_2_28 allows.
 set(packages
   cli11=2.7.2 fmt=12.1.0 libcrc32c=1.1.2 libprotobuf=3.21.10 nlohmann_json=3.12.0 patchelf=0.19.2
-  snappy=1.2.2 xxhash=0.8.3 zlib=1.3.2)
+  snappy=1.2.2 xxhash=0.8.3 zlib=1.3.2 zstd=1.5.7)
 
 function(find_missing_libraries result)
   find_program(has_protoc protoc NO_CACHE)
@@ -14,10 +14,11 @@ function(find_missing_libraries result)
   find_path(has_Snappy snappy.h NO_CACHE)
   find_path(has_xxHash xxhash.h NO_CACHE)
   find_path(has_zlib zlib.h NO_CACHE)
+  find_path(has_zstd zstd.h NO_CACHE)
   find_path(has_fmt fmt/base.h HINTS ${TORCH_INCLUDE_DIRS} NO_CACHE)
   find_package(CLI11 2.1 QUIET)
   find_package(nlohmann_json 3.11 QUIET)
-  foreach(name protoc Protobuf Snappy xxHash zlib fmt CLI11 nlohmann_json)
+  foreach(name protoc Protobuf Snappy xxHash zlib zstd fmt CLI11 nlohmann_json)
     if(NOT has_${name} AND NOT ${name}_FOUND)
       list(APPEND missing ${name})
     endif()
@@ -72,6 +73,8 @@ find_package(ZLIB REQUIRED)
 find_package(Crc32c CONFIG QUIET)
 find_path(SNAPPY_INCLUDE_DIR snappy.h REQUIRED)
 find_library(SNAPPY_LIBRARY snappy REQUIRED)
+find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
+find_library(ZSTD_LIBRARY zstd REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 # A wheel has to work where the development packages are absent. What comes from a conda

@@ -17,7 +17,8 @@ install(FILES
 if(bundles_libraries)
   foreach(names
       "cli11;libcli11-dev" "libcrc32c;libcrc32c-dev" "libprotobuf;libprotobuf-dev"
-      "nlohmann_json;nlohmann-json3-dev" "snappy;libsnappy-dev" "xxhash;libxxhash-dev" "fmt;libfmt-dev")
+      "nlohmann_json;nlohmann-json3-dev" "snappy;libsnappy-dev" "xxhash;libxxhash-dev"
+      "fmt;libfmt-dev" "zstd;libzstd-dev")
     list(POP_FRONT names name debian)
     install_notice(${name} library
       ${fetched}/share/licenses/${name}/* /usr/share/doc/${debian}/copyright)

@@ -43,6 +43,7 @@ add_library(torchcairn_core STATIC
   graph/optimizer_positions.cc
   graph/optimizers.cc
   graph/partial_weights.cc
+  graph/published.cc
   graph/rank_choice.cc
   graph/ranks.cc
   graph/renaming.cc
@@ -50,11 +51,11 @@ add_library(torchcairn_core STATIC
   graph/stages.cc
   graph/status.cc
   storage/lfs_pointer.cc
-  storage/local_copy.cc
   storage/location.cc
   storage/posix_file_system.cc
   storage/posix_permissions.cc
   storage/privacy.cc
+  storage/space.cc
   storage/stale_caches.cc
   storage/temporary_directory.cc
   format/assets.cc
@@ -62,6 +63,7 @@ add_library(torchcairn_core STATIC
   format/commit.cc
   format/exposure.cc
   format/features.cc
+  format/file_copy.cc
   format/graph_codec.cc
   format/hash.cc
   format/manifest.cc
@@ -94,6 +96,7 @@ add_library(torchcairn_core STATIC
   engine/pinned_ring.cc
   engine/held_files.cc
   engine/tensor_slice.cc
+  engine/range_check.cc
   engine/reader.cc
   engine/samples.cc
   engine/scratch.cc
@@ -105,6 +108,7 @@ add_library(torchcairn_core STATIC
   checkpoint/live_state.cc
   checkpoint/load.cc
   checkpoint/merged_counts.cc
+  checkpoint/narrowing.cc
   checkpoint/native_source.cc
   checkpoint/plain_files.cc
   checkpoint/prepared_restore.cc

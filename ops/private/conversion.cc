@@ -2,7 +2,9 @@
 #include "analysis/diff.h"
 #include "base/text.h"
 #include "interop/convert/input.h"
-#include "interop/pickle/torch_export.h"
+#include "interop/convert/torch_export.h"
+#include "interop/runs/copy.h"
+#include "interop/runs/trim.h"
 #include "private/description.h"
 #include "private/options.h"
 #include "private/source.h"
@@ -47,7 +49,7 @@ struct PathConversion : torch::CustomClassHolder {
     for (const Pointer<PathSource>& source : sources) {
       const Location location = locate(source->address).location;
       opened.push_back(open_to_convert(location, find_checkpoint(location, source->wanted), options,
-                                       source->in_python));
+                                       source->opening));
     }
     return weights ? average_source(std::move(opened), *weights, options) : opened.at(0);
   }
@@ -136,6 +138,32 @@ Pointer<CallTask> compare_two(const Sources& sources, const Pointer<IoArguments>
   });
 }
 
+Value paths_value(const Strings& paths) {
+  return Value::list_of(paths | std::views::transform(Value::bytes));
+}
+
+// The fields of Python's CopyReport.
+Pointer<CallTask> copy_run(const std::string& source, const std::string& destination,
+                           const Strings& steps, const Pointer<IoArguments>& io) {
+  return task([=] {
+    const CopyReport report = copy_checkpoints(source, destination, {steps, io->metered()});
+    return to_wire(Value::list({paths_value(report.copied), paths_value(report.present),
+                                paths_value(report.other_files), report.bytes}));
+  });
+}
+
+// [path, bytes] for each step.
+Pointer<CallTask> trim_run(const std::string& path, const Pointer<KeyArguments>& keys,
+                           const Strings& steps, bool dry_run, const Pointer<IoArguments>& io) {
+  return task([=] {
+    Value::List rows;
+    for (const auto& [step, bytes] :
+         trim(path, {KeyArguments::choice_of(keys), steps, dry_run, io->metered()}))
+      rows.push_back(Value::list({Value::bytes(step), bytes}));
+    return to_wire(Value::list(std::move(rows)));
+  });
+}
+
 }  // namespace
 
 void define_conversion(torch::Library& library) {
@@ -147,6 +175,8 @@ void define_conversion(torch::Library& library) {
            {arg("destination"), arg("io"), arg("key_arguments"), arg("to"), arg("dtype"),
             arg("shard_size"), arg("for_inference"), arg("weights")})
       .def_static("diff", compare_two)
+      .def_static("copy", copy_run)
+      .def_static("trim", trim_run)
       .def("run", run)
       .def("start_export", start_export)
       .def("finish_export", finish_export);

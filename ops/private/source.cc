@@ -3,7 +3,8 @@
 #include "base/limits.h"
 #include "checkpoint/load.h"
 #include "checkpoint/native_source.h"
-#include "interop/pickle/chunked_source.h"
+#include "interop/assembly.h"
+#include "interop/loaded_source.h"
 #include "private/options.h"
 #include "private/restoration.h"
 #include "private/task.h"
@@ -18,59 +19,31 @@ using SourceSelf = const Pointer<PathSource>&;
 using Live = const Pointer<StateDescription>&;
 using Io = const Pointer<IoArguments>&;
 
-Value path_value(const Location& file) { return Value::bytes(file.path()); }
-
-// [format, files] for each thing that Python has to open. A failure is for the next call to meet
-// again, together with the other ranks.
-at::Tensor find_for_python(const PathSource& source) {
-  Value::List units;
-  try {
-    const Location location = locate(source.address).location;
-    for (const Part& part : parts_for_python(find_checkpoint(location, source.wanted))) {
-      units.push_back(
-          Value::list({format_name(part.format),
-                       Value::list_of(part.files | std::views::transform(path_value))}));
-    }
-  } catch (const CheckpointError&) {
-    units.clear();
-  }
-  return to_wire(Value::list(std::move(units)));
-}
-
-// Returns the path of the local copy of a file at a URL, once that has the stretch.
-Pointer<CallTask> fetch(SourceSelf self, const std::string& url, int64_t offset, int64_t size) {
+// The local torch.save files of which torch.load might read more. A failure is for the next call
+// to meet again, together with the other ranks.
+Pointer<CallTask> open_ahead(SourceSelf self, const Strings& as_saved) {
   return task([=] {
-    std::shared_ptr<LocalCopy>& copy = self->copies[url];
-    if (!copy) copy = std::make_shared<LocalCopy>(Location::resolve(url));
-    copy->fetch(to_size("offset", offset), to_size("size", size));
-    return to_wire(Value::bytes(copy->path()));
+    self->opening.as_saved = as_saved;
+    try {
+      open_saved_files(find_checkpoint(locate(self->address).location, self->wanted),
+                       self->opening);
+    } catch (const CheckpointError&) {
+      self->opening.saved_files.clear();
+    }
+    Value::List paths;
+    for (const auto& [path, file] : self->opening.saved_files) {
+      if (file->has_unknown_classes() && path.starts_with('/')) paths.push_back(Value::bytes(path));
+    }
+    return to_wire(Value::list(std::move(paths)));
   });
 }
 
-// A chunk is [whole, data, stored bytes, CRC, offset], with its tensors as rows of the description.
-// The offset is negative unless the stored bytes are mapped from the file or its copy.
-Pointer<CallTask> take_unpickled(SourceSelf self, Live description, const std::string& path,
-                                 const std::string& format, const std::vector<Ints>& chunks,
-                                 const std::vector<Ints>& origins, const Strings& files,
-                                 const Renaming& unreadable, bool has_stand_ins) {
+// Takes what torch.load has made of one of those, which checks no tensor.
+Pointer<CallTask> take_loaded(SourceSelf self, Live description, const std::string& path) {
   return task([=, live = description->state()] {
-    Unpickled unpickled{std::move(live->get()), {}, to_map(unreadable), has_stand_ins};
-    for (size_t i = 0; i < chunks.size(); ++i) {
-      const auto tensor = [&](size_t column) {
-        return unpickled.state.graph.nodes.at(chunks[i].at(column)).tensor;
-      };
-      Chunk& chunk =
-          unpickled.chunks.emplace_back(tensor(0), origins.at(i), tensor(1), tensor(2),
-                                        static_cast<uint32_t>(chunks[i].at(3)), files.at(i));
-      const auto copy = self->copies.find(chunk.file);
-      if (copy == self->copies.end() || chunks[i].at(4) < 0) continue;
-      chunk.copy = copy->second;
-      chunk.offset = chunks[i].at(4);
-    }
-    const Format known = format_named(format).value();
-    const Location file = Location::resolve(path);
-    const Location shown = known == Format::kDistributed ? file.parent().value_or(file) : file;
-    self->in_python[path] = chunked_source(shown.path(), known, std::move(unpickled));
+    std::shared_ptr<Source>& file = self->opening.saved_files.at(path);
+    file->verify({});
+    file = loaded_source(path, std::move(live->get()), self->opening.as_saved);
   });
 }
 
@@ -137,10 +110,12 @@ at::Tensor describe_tensor(SourceSelf self, const std::string& key) {
   return to_wire(Value::list({dtype_value(spec.dtype), Value::list_of(spec.shape)}));
 }
 
-// The keys of the tensors, which may be as another library writes them. There are none if a module
-// was saved as such, and none after a failure.
-at::Tensor flat_keys(const PathSource& source) {
-  Value::List keys;
+// [the tensors' shapes by their keys, the key of the weights]. Those may be as another library
+// writes them. There are none if a module was saved as such. A failure is for the next call to meet
+// again.
+at::Tensor flat_shapes(const PathSource& source) {
+  Value::Items keys;
+  std::string weights;
   try {
     const std::shared_ptr<Source> opened = source.open();
     const Graph& graph = opened->graph();
@@ -149,13 +124,15 @@ at::Tensor flat_keys(const PathSource& source) {
     };
     if (std::ranges::none_of(graph.nodes, is_live_module)) {
       for (const KeyEntry& entry : walk_keys(graph)) {
-        if (graph.nodes[entry.node].tensor != kNoId) keys.emplace_back(entry.key);
+        if (const TensorId tensor = graph.nodes[entry.node].tensor; tensor != kNoId)
+          keys.emplace_back(entry.key, Value::list_of(graph.tensors[tensor].shape));
       }
     }
+    weights = weights_key(*opened, {});
   } catch (const CheckpointError&) {
-    keys.clear();
+    weights.clear();
   }
-  return to_wire(Value::list(std::move(keys)));
+  return to_wire(Value::list({Value::dict(std::move(keys)), weights}));
 }
 
 // Boxes of a pinned source's tensor, one after another along the first axis.
@@ -190,7 +167,6 @@ Pointer<CallTask> start_warm(SourceSelf self, Live description,
     RestoreRequest request = arguments->resolve();
     Restored restored = warm_start(self->opener(), live->describer(), request);
     const RunProgress progress = read_progress(*restored.source);
-    request.options.select.clear();  // It named the saved weights; all of the model is wanted.
     return c10::ivalue::Tuple::create(
         {to_restoration(std::move(restored), *live, std::move(request)), progress.epoch,
          progress.learning_rate, progress.best_metric});
@@ -268,22 +244,22 @@ auto on_source(std::function<at::Tensor(PathSource&)> work) {
 std::shared_ptr<Source> PathSource::open() const {
   if (pinned) return pinned;
   const Location location = locate(address).location;
-  return open_found(location, find_checkpoint(location, wanted), in_python);
+  const auto source = open_found(location, find_checkpoint(location, wanted), opening);
+  return cutouts.is_none() ? source : assembled_source(source, cutouts);
 }
 
 void define_source(torch::Library& library) {
   using torch::arg;
   library.class_<PathSource>("_Source")
-      .def(torch::init<std::string, std::string, Strings>())
-      .def("find_for_python", on_source(find_for_python))
-      .def("fetch", fetch)
-      .def("take_unpickled", take_unpickled, "",
-           {arg("description"), arg("path"), arg("format"), arg("chunks"), arg("origins"),
-            arg("files"), arg("unreadable"), arg("has_stand_ins")})
+      .def(torch::init<std::string, std::string, Strings, Maybe<int64_t>>())
+      .def("open_ahead", open_ahead)
+      .def("take_loaded", take_loaded)
       .def("pin", on_source(pin))
       .def("close_files", on_source(close_files))
       .def("describe_tensor", describe_tensor)
-      .def("flat_keys", on_source(flat_keys))
+      .def("flat_shapes", on_source(flat_shapes))
+      .def("assemble",
+           [](SourceSelf self, const std::string& cutouts) { self->cutouts = from_wire(cutouts); })
       .def("read_boxes", read_boxes, "",
            {arg("io"), arg("key"), arg("origins"), arg("shapes"), arg("shape"), arg("device")})
       .def("restore", restore_source)

@@ -4,7 +4,6 @@
 
 #include "interop/open.h"
 #include "private/classes.h"
-#include "storage/local_copy.h"
 
 namespace torchcairn::ops {
 
@@ -12,8 +11,8 @@ namespace torchcairn::ops {
 // time.
 struct PathSource : torch::CustomClassHolder {
   // `wanted` is as for find_checkpoint().
-  PathSource(std::string path, std::string step, Strings wanted)
-      : address{std::move(path), std::move(step)}, wanted(std::move(wanted)) {}
+  PathSource(std::string path, std::string step, Strings wanted, Maybe<int64_t> ranks)
+      : address{std::move(path), std::move(step)}, wanted(std::move(wanted)), opening{ranks} {}
 
   std::shared_ptr<Source> open() const;
   // It must not outlive this.
@@ -23,8 +22,8 @@ struct PathSource : torch::CustomClassHolder {
 
   Address address;
   Strings wanted;
-  OpenedInPython in_python;
-  std::map<std::string, std::shared_ptr<LocalCopy>> copies;  // Of the files at URLs that it maps.
+  OpenOptions opening;
+  Value cutouts;  // As for assembled_source(), if any.
   std::shared_ptr<Source> pinned;
   std::unordered_map<std::string, TensorId> tensors;  // Of the pinned one, by key.
   bool has_all_tensors = false;

@@ -64,7 +64,8 @@ Status restore_from(const State& loaded, const State& state, RestoreOptions opti
 
 WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {
   StateRestoration restoration(model, std::move(options));
-  Restored restored = warm_start(opener_for(path), restoration.describer(), restoration.request());
+  RestoreRequest request = restoration.request();
+  Restored restored = warm_start(opener_for(path), restoration.describer(), request);
   return {read_progress(*restored.source), restoration.finish(std::move(restored))};
 }
 

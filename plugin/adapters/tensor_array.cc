@@ -132,6 +132,7 @@ class Accelerator final : public Device {
 
   bool sum_rows(const Array& array, const Box& region, size_t lead,
                 std::span<int64_t> sums) override;
+  bool is_within(const Array& array, double limit) override;
   void gather(std::span<const Sample> samples, std::byte* out) override;
   std::shared_ptr<DeviceBuffer> make_buffer(size_t size) override;
 
@@ -219,6 +220,16 @@ bool Accelerator::sum_rows(const Array& array, const Box& region, size_t lead,
     at::from_blob(sums.data(), {rows}, at::kLong)
         .copy_(words.mul(column_factors()).sum(1), /*non_blocking=*/true);
   });
+}
+
+bool Accelerator::is_within(const Array& array, double limit) {
+  const CopyGuard guard(this);
+  const at::Tensor& tensor = dynamic_cast<const TensorArray&>(array).tensor();
+  bool is_within = tensor.numel() == 0;
+  transfers_.try_with_temporaries([&] {
+    is_within = is_within || tensor.amax().maximum(tensor.amin().neg()).item<double>() <= limit;
+  });
+  return is_within;
 }
 
 // One kernel takes many samples.

@@ -14,6 +14,7 @@
 #include "checkpoint/load.h"
 #include "engine/non_finite.h"
 #include "format/hash.h"
+#include "graph/published.h"
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -90,10 +91,12 @@ class AverageSource final : public Source {
         graph_(last().graph()),
         room_(std::clamp(options.io.memory_budget / 8, kMiB / 8, 16 * kMiB)) {
     summary_.record.reset();
+    const PublishedForms forms(graph_);
     const Selection selection = options.keys.resolved(graph_).selection();
     const auto own = selected_tensors(last(), selection);
     for (const auto& source : sources_) {
       source->check_readable(selection);
+      source->check_shapes_known();
       // The mean of an average is spoilt if that was never updated in any one of the sources.
       if (auto key = recorded_weights_key(*source); key && key != source->summary().inference)
         summary_.inference = std::move(key);
@@ -111,7 +114,7 @@ class AverageSource final : public Source {
       is_averaged_[tensor.id] = true;
       // So that a mean is rounded only once.
       if (options.dtype && is_floating(spec.dtype) && !spec.shape.empty())
-        spec.dtype = *options.dtype;
+        spec.dtype = forms.stays_float32(key, *options.dtype) ? DType::kFloat32 : *options.dtype;
       if (options.dtype || options.to != Format::kTorchcairn) spec.stored_dtype = spec.dtype;
     }
   }

@@ -29,6 +29,7 @@ auto with_source(const SourceOpener& open, const auto& work) {
 // Reads the tensors that a part of the source's graph reaches.
 Loaded read_part(Source& source, Graph part, const IoOptions& options,
                  const ArrayFactory& make_array) {
+  source.check_shapes_known();
   Loaded loaded{std::move(part), {}};
   loaded.arrays.resize(loaded.graph.tensors.size());
   ReadPlan plan{KeyIndex(loaded.graph)};
@@ -146,25 +147,53 @@ std::string weights_key(Source& source, const std::vector<std::string>& select) 
   const auto is_tensor = [&](const Edge& edge) {
     return graph.nodes[edge.child].kind == NodeKind::kTensor;
   };
-  if (std::ranges::all_of(graph.nodes[kRoot].children, is_tensor)) return "";
+  const auto is_layers = [&](const Edge& edge) { return edge.name.ends_with(".weight"); };
+  const std::vector<Edge>& top = graph.nodes[kRoot].children;
+  if (std::ranges::all_of(top, is_tensor) || std::ranges::any_of(top, is_layers)) return "";
   throw NotFoundError(
       formatted("{} does not say which of its keys holds the weights. Save it with "
                 "inference='<key>', or name the key with select",
                 quote(source.path())));
 }
 
+std::vector<std::string> beside_weights(const Graph& graph, const std::string& key) {
+  constexpr auto kOfTraining =
+      std::to_array<std::string_view>({"optimizer", "lr_scheduler", "dataloader", "train_state"});
+  const Node& root = graph.nodes[kRoot];
+  const auto is_of_training = [&](const Edge& edge) {
+    return std::ranges::count(kOfTraining, split(edge.name, '.')[0]) > 0;
+  };
+  if (!key.empty() || root.kind != NodeKind::kDict) return {};
+  const bool has_training = std::ranges::any_of(root.children, is_of_training);
+  std::set<std::string> others;
+  for (const Edge& edge : root.children) {
+    const Node& child = graph.nodes[edge.child];
+    const bool is_weight = child.tensor != kNoId || child.kind == NodeKind::kComposite ||
+                           edge.name.find('.') != std::string::npos;
+    if (is_of_training(edge) || (!is_weight && (has_training || child.is_leaf())))
+      others.emplace(split(edge.name, '.')[0]);
+  }
+  others.erase("");
+  return {others.begin(), others.end()};
+}
+
 void choose_weights(Source& source, const LiveState& model, RestoreRequest& request) {
   const std::string key = weights_key(source, request.options.select);
-  request.set_keys(request.keys().resolved_below(key, source.graph(), &model.graph));
+  KeyChoice keys = request.keys().resolved_below(key, source.graph(), &model.graph);
+  if (request.options.select.empty())
+    std::ranges::move(beside_weights(source.graph(), key), std::back_inserter(keys.exclude));
+  request.set_keys(std::move(keys));
 }
 
 Loaded load_inference_state(const SourceOpener& open, const LoadOptions& options,
                             const ArrayFactory& make_array) {
   return with_source(open, [&](Source& source) {
     const std::string key = weights_key(source, options.select);
-    source.check_readable(Selection({key}));
+    const Selection selection({key}, options.select.empty() ? beside_weights(source.graph(), key)
+                                                            : std::vector<std::string>());
+    source.check_readable(selection);
     if (source.summary().world_size == 1) check_is_no_slice(source.graph(), source.path());
-    SavedView view(source.graph(), Selection({key}), {});
+    SavedView view(source.graph(), selection, {});
     if (const EntryId id = view.find(key); id != kNoId && view.node(id).is_leaf()) {
       throw InvalidArgumentError(formatted("{} is {}, and no state dict. Read it with load",
                                            key_text(key), view.describe(id)));
@@ -207,6 +236,7 @@ std::shared_ptr<Array> load_array_shard(const SourceOpener& open, const std::str
 
 std::shared_ptr<Array> load_blocks(Source& source, ReadRequest request, const Shape& shape,
                                    const IoOptions& options, const ArrayFactory& make_array) {
+  source.check_shapes_known();
   const TensorSpec& spec = source.graph().tensors[request.tensor];
   for (const Block& block : request.blocks) {
     if (lies_within(block.box, spec.shape) &&

@@ -27,6 +27,9 @@ std::optional<std::string> recorded_weights_key(Source& source);
 // `select` gives an average that was never updated. Throws NotFoundError if there is none.
 std::string weights_key(Source& source, const std::vector<std::string>& select);
 
+// What lies beside weights that are at the top of the state, as torchtitan has them.
+std::vector<std::string> beside_weights(const Graph& graph, const std::string& key);
+
 // Narrows a restore into `model` to the weights under weights_key().
 void choose_weights(Source& source, const LiveState& model, RestoreRequest& request);
 

@@ -16,21 +16,15 @@
 
 namespace torchcairn {
 
-auto NativeSource::unless_replaced(const auto& work) const {
-  try {
-    return work();
-  } catch (const CheckpointError& error) {
-    const ErrorKind kind = error.kind();
-    if (kind != ErrorKind::kCorruption && kind != ErrorKind::kNotFound &&
-        kind != ErrorKind::kStorage)
-      throw;
-    if (current_save_id(directory_) != summary().save_id) {
-      throw ReplacedError(directory_.quoted() +
-                          " was replaced or deleted while it was being read. Open it again");
-    }
-    if (kind == ErrorKind::kNotFound) throw CorruptionError(std::string(error.message()));
-    throw;
+void NativeSource::explain(const CheckpointError& error) const {
+  const ErrorKind kind = error.kind();
+  if (kind != ErrorKind::kCorruption && kind != ErrorKind::kNotFound && kind != ErrorKind::kStorage)
+    return;
+  if (current_save_id(directory_) != summary().save_id) {
+    throw ReplacedError(directory_.quoted() +
+                        " was replaced or deleted while it was being read. Open it again");
   }
+  if (kind == ErrorKind::kNotFound) throw CorruptionError(std::string(error.message()));
 }
 
 NativeSource::NativeSource(Location directory)
@@ -178,7 +172,9 @@ Omissions NativeSource::omissions() {
   Omissions others;
   for (const FileInfo& entry : directory_.list()) {
     if (entry.name != kManifestName && !save_id_of(entry.name) &&
-        std::ranges::find(own, entry.name, &AssetFile::name) == own.end())
+        std::ranges::none_of(
+            own, [&](const AssetFile& it) { return split(it.name, '/')[0] == entry.name; }) &&
+        std::ranges::count(files(), entry.name, &DataFile::exposed_as) == 0)
       others[formatted("[file {}]", entry.name)] = "it was put there after the save";
   }
   return others;

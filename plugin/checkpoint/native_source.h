@@ -6,6 +6,7 @@
 #include "engine/held_files.h"
 #include "format/manifest.h"
 #include "graph/ranks.h"
+#include "torchcairn/errors.h"
 
 namespace torchcairn {
 
@@ -25,6 +26,7 @@ class NativeSource final : public Source, public PieceFiles {
   // From now on it can give only what the manifest holds of the graph and the files.
   void close_files();
   std::vector<AssetFile> assets() override;
+  bool exposes_assets() override { return manifest_.table().exposes_assets; }
   Location asset_file(const AssetFile& asset) override { return assets_directory() / asset.name; }
   void stream_asset(const AssetFile& asset,
                     const std::function<void(std::string_view)>& take) override;
@@ -46,8 +48,19 @@ class NativeSource final : public Source, public PieceFiles {
   const std::vector<DataFile>& files();
   ManifestReader& manifest() { return manifest_; }
 
+  // For work that reads its files: tells damage from a replacement.
+  auto unless_replaced(const auto& work) const {
+    try {
+      return work();
+    } catch (const CheckpointError& error) {
+      explain(error);
+      throw;
+    }
+  }
+
  private:
-  auto unless_replaced(const auto& work) const;
+  // Throws a better error, if there is one.
+  void explain(const CheckpointError& error) const;
   HeldFiles::File open_and_check(const DataFile& expected) const;
   Location assets_directory() const;
 

@@ -61,8 +61,8 @@ Offer take_offer(OfferedState& state, const SaveOptions& options) {
   Offer offer{{std::move(graph.nodes), graph.tensors}, {}};
   offer.holdings.reserve(state.held.size());
   for (const TensorSlice& slice : state.held)
-    offer.holdings.push_back(
-        {slice.tensor, slice.box, options.overlap && slice.spec->traits.steady});
+    offer.holdings.push_back({slice.tensor, slice.box, options.overlap && slice.spec->traits.steady,
+                              slice.spec->traits.too_large});
   return offer;
 }
 

@@ -43,6 +43,7 @@ void add_node(const Node& node, OutlineHasher& hasher) {
 
 void add_tensor(const TensorSpec& spec, const Sharding* sharding, OutlineHasher& hasher) {
   hasher.add_numbers(spec.dtype, spec.stored_dtype, spec.traits.buffer, spec.traits.steady,
+                     spec.traits.too_large,
                      sharding == nullptr ? -1 : std::ssize(sharding->blocks));
   hasher.add_shape(spec.shape);
   hasher.add_text(spec.layout);

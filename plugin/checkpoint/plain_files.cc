@@ -31,7 +31,7 @@ std::vector<PlainFile> choose_plain_files(const Graph& graph, const std::vector<
       const TensorSpec& spec = graph.tensors[tensor];
       if (entry.per_rank) refuse_for_plain_file(entry.key, "it differs between ranks");
       if (entry.is_part) refuse_for_plain_file(entry.key, "it is only a part of a tensor");
-      if (safetensors_dtype(spec.stored_dtype).empty())
+      if (!safetensors_shape(spec.stored_dtype, spec.shape))
         refuse_for_plain_file(entry.key, formatted("it is {}", dtype_name(spec.stored_dtype)));
       const auto [home, is_first] = homes.try_emplace(tensor, name);
       if (home->second != name)

@@ -8,14 +8,31 @@
 #include "checkpoint/prepared_restore.h"
 #include "checkpoint/shared_memory.h"
 #include "checkpoint/state_check.h"
+#include "graph/exclusion.h"
 
 namespace torchcairn {
 namespace {
+
+// Even without `strict`: an optimizer whose slots are gone would look like a new one.
+void check_none_trimmed(const Source& source, const Graph& live, const Selection& selection) {
+  const std::vector<std::string>& trimmed = source.summary().trimmed;
+  if (trimmed.empty()) return;
+  const std::vector<std::string> idle =
+      idle_prefixes(trimmed, live, walk_keys(live, {.choose_rank = own_rank}));
+  for (const std::string& key : trimmed) {
+    if (selection.of(key) == Selected::kNo || std::ranges::count(idle, key) > 0) continue;
+    throw MismatchError(formatted(
+        "{} cannot be resumed, since {} has been trimmed from it. Resume from a step that is "
+        "whole, or exclude that key to start it afresh",
+        quote(source.path()), key_text(key)));
+  }
+}
 
 MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request) {
   const RestoreOptions& options = request.options;
   Source& source = *opened.source;
   KeyChoice keys = request.keys().resolved(source.graph(), &opened.live->graph);
+  check_none_trimmed(source, opened.live->graph, keys.selection());
   if (options.strict) source.check_readable(keys.selection());
   for (const auto& [key, reason] : source.stand_ins()) keys.exclude.push_back(key);
   MatchOptions matching{.selection = keys.selection(),

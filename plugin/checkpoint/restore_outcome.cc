@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/dtype.h"
 #include "base/text.h"
 #include "graph/fit.h"
 #include "torchcairn/errors.h"
@@ -32,6 +33,7 @@ void absorb(Status& status, std::string_view key, const Status& later) {
 RestoreOutcome::RestoreOutcome(Status status, std::shared_ptr<Source> source,
                                RestoreRequest request)
     : request_(std::move(request)), status_(std::move(status)) {
+  if (request_.check) to_check_ = source;
   if (status_.pending.empty()) return;
   source_ = std::move(source);
   source_->hold();
@@ -39,7 +41,9 @@ RestoreOutcome::RestoreOutcome(Status status, std::shared_ptr<Source> source,
 
 bool RestoreOutcome::admit(const std::string& key, const TensorSpec& saved, const TensorSpec& live,
                            bool differs_from_tie) {
-  std::optional<std::string> reason = misfit(saved, live, request_.options.cast);
+  const bool casts = request_.options.cast ||
+                     (request_.casts_floats && is_floating(saved.dtype) && is_floating(live.dtype));
+  std::optional<std::string> reason = misfit(saved, live, casts);
   if (!reason && differs_from_tie) reason = kTieConflict;
   if (reason) {
     refuse(key, std::move(*reason));
@@ -89,6 +93,13 @@ void RestoreOutcome::amend_status() {
     return unused.contains(key) || found.reasons.contains(key);
   });
   tidy_status(status_);
+  const std::shared_ptr<Source> source = std::move(to_check_);
+  try {
+    if (source && !(found.unused.empty() && found.reasons.empty()))
+      request_.check(*source, request_.keys(), status_);
+  } catch (const MismatchError& error) {
+    throw MismatchError(formatted("{}{}", error.message(), kPartlyWritten));
+  }
   if (request_.accepts(status_)) return;
   throw MismatchError(
       formatted("a module that loads its own state found differences:\n{}\nUse strict=False to "

@@ -45,6 +45,7 @@ class RestoreOutcome {
   Status status_;
   Status from_hooks_;
   std::shared_ptr<Source> source_;
+  std::shared_ptr<Source> to_check_;  // For the request's check, of what load hooks have found.
 };
 
 }  // namespace torchcairn

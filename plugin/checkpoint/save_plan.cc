@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "base/dtype.h"
 #include "base/limits.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
+#include "checkpoint/narrowing.h"
 #include "checkpoint/outline.h"
 #include "checkpoint/plain_files.h"
 #include "checkpoint/source.h"
@@ -98,6 +98,10 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   const auto narrowed = std::views::keys(options.store_as);
   refuse_idle("store_as", idle_prefixes({narrowed.begin(), narrowed.end()}, graph, entries));
   narrow_dtypes(graph, entries, options.store_as);
+  for (const Claim& claim : claims_) {
+    TensorSpec& spec = graph.tensors[graph.nodes[claim.node].tensor];
+    if (claim.holding.is_too_large) spec.stored_dtype = spec.dtype;
+  }
   if (options.inference)
     refuse_idle("inference", idle_prefixes({*options.inference}, graph, entries));
   plan_.manifest.summary.inference =
@@ -135,33 +139,6 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
     std::ranges::stable_sort(duties, {}, &Duty::holding);
   list_shares();
   return std::move(plan_);
-}
-
-// Scalars keep their type: a step count in bfloat16 would stop at 256. So do the parts of a
-// composite tensor, which have to agree with each other.
-void narrow_dtypes(Graph& graph, const std::vector<KeyEntry>& entries,
-                   const std::map<std::string, DType>& store_as) {
-  if (store_as.empty()) return;
-  std::map<std::string_view, DType> rules;
-  for (const auto& [prefix, dtype] : store_as) {
-    if (!is_floating(dtype)) {
-      throw InvalidArgumentError(
-          formatted("store_as takes floating-point types, not {}", dtype_name(dtype)));
-    }
-    rules[std::string_view(prefix).substr(0, prefix.size() - size_t{prefix.ends_with('.')})] =
-        dtype;
-  }
-  for (const KeyEntry& entry : entries) {
-    const TensorId tensor = graph.nodes[entry.node].tensor;
-    if (tensor == kNoId || entry.is_part) continue;
-    std::string_view prefix = entry.key;
-    while (!prefix.empty() && !rules.contains(prefix)) prefix = parent_key(prefix);
-    const auto rule = rules.find(prefix);
-    TensorSpec& spec = graph.tensors[tensor];
-    if (rule == rules.end() || !is_floating(spec.dtype) || spec.shape.empty()) continue;
-    const bool is_narrower = element_size(rule->second) < element_size(spec.dtype);
-    spec.stored_dtype = is_narrower ? rule->second : spec.dtype;
-  }
 }
 
 std::vector<SavePlanner::Replicas> SavePlanner::check(TensorId tensor, std::vector<Claim>& claims) {

@@ -66,8 +66,4 @@ class SavePlanner {
   SavePlan plan_;
 };
 
-// Sets the stored dtypes of the tensors.
-void narrow_dtypes(Graph& graph, const std::vector<KeyEntry>& entries,
-                   const std::map<std::string, DType>& store_as);
-
 }  // namespace torchcairn

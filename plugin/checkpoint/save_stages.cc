@@ -5,6 +5,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "checkpoint/narrowing.h"
 #include "checkpoint/outline.h"
 #include "checkpoint/reuse.h"
 #include "checkpoint/state_check.h"
@@ -268,6 +269,7 @@ class Planning {
     if (request_.checks_exclusions) names = NameCheck::report(described, options.exclude);
     cut_excluded(described.graph, options.exclude);
     cut_excluded(described.graph, described.excluded);
+    mark_too_large(described, options);
     const std::string outline = outline_of(described, options, operation_.size());
     known_ = plans_.take(outline);
     if (!known_) known_ = std::make_unique<KnownPlan>(outline);

@@ -4,7 +4,7 @@
 
 #include "base/process_local.h"
 #include "checkpoint/background.h"
-#include "checkpoint/save_plan.h"
+#include "checkpoint/narrowing.h"
 #include "graph/exclusion.h"
 
 namespace torchcairn {

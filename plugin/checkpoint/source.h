@@ -46,10 +46,18 @@ class Source {
   virtual Omissions omissions() { return {}; }
   // The keys at which the graph has only a stand-in, for something that cannot be read.
   virtual Omissions stand_ins() const { return {}; }
+  // Whether torch.load might read some of those, were their classes allowed.
+  virtual bool has_unknown_classes() const { return false; }
   // Throws UnsupportedError if any of those is selected.
   void check_readable(const Selection& selection) const;
 
+  // For a reader without live shapes. Throws InvalidArgumentError if the tensors may be larger than
+  // the files show.
+  virtual void check_shapes_known() const {}
+
   virtual std::vector<AssetFile> assets() { return {}; }
+  // Whether they lie at its top too, where a trainer looks for them.
+  virtual bool exposes_assets() { return false; }
   // These take one of assets(). Damage is noticed at the latest after the last part.
   virtual Location asset_file(const AssetFile& asset);
   virtual void stream_asset(const AssetFile& asset,

@@ -12,6 +12,7 @@ add_executable(torchcairn_command
   main.cc
   progress.cc
   python.cc
+  runs.cc
   show.cc
   stats.cc
   terminal.cc

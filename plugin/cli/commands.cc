@@ -16,6 +16,8 @@ constexpr std::string_view kOverview = R"(Examples:
   torchcairn convert runs/gpt/2000 export --to safetensors --select model
   torchcairn export runs/gpt export --step best --dtype bfloat16
   torchcairn average runs/gpt/1000 runs/gpt/2000 soup --select model
+  torchcairn copy runs/gpt s3://bucket/gpt
+  torchcairn trim runs/gpt --exclude optimizer
   torchcairn gc runs/gpt --dry-run
 
 Exit codes:
@@ -52,6 +54,8 @@ class CommandLine {
     add_convert();
     add_export();
     add_average();
+    add_copy();
+    add_trim();
     add_gc();
   }
 
@@ -67,8 +71,9 @@ class CommandLine {
       return refusing(error.what(), std::count(arguments, arguments + count, kJsonFlag) > 0);
     }
     if (run_) return {run_, common_.json};
-    return refusing("name a command: ls, show, verify, diff, convert, export, average or gc",
-                    false);
+    return refusing(
+        "name a command: ls, show, verify, diff, convert, export, average, copy, trim or gc",
+        false);
   }
 
  private:
@@ -267,6 +272,34 @@ class CommandLine {
                     "The largest safetensors or TensorFlow shard")
         ->transform(CLI::AsSizeValue(true))
         ->option_text("SIZE");
+    command.add_option("--ranks", convert_.ranks, "How many wrote the source's safetensors slices")
+        ->option_text("N");
+    add_io(command);
+  }
+
+  void add_copy() {
+    CLI::App& command =
+        add_command("copy", "Copy what another place lacks of a run or a checkpoint",
+                    {"runs/gpt s3://bucket/gpt", "s3://bucket/gpt gpt --step best"},
+                    [this] { return copy(path_, convert_.destination, common_); });
+    command.add_option("source", path_, "A run, or one checkpoint")->required();
+    command.add_option("destination", convert_.destination, "Where to write")->required();
+    add_repeatable(command, "--step", common_.steps, "STEP",
+                   "Only this step: latest, best or a number; repeatable");
+    add_io(command);
+  }
+
+  void add_trim() {
+    CLI::App& command = add_command(
+        "trim", "Take keys out of all steps but the latest, for good",
+        {"runs/gpt --exclude optimizer", "runs/gpt --exclude ema --step 1000 --dry-run"},
+        [this] { return trim(path_, is_dry_run_, common_); });
+    command.add_option("run", path_, "A run, or one checkpoint")->required();
+    add_repeatable(command, "--exclude", common_.exclude, "KEY",
+                   "Take out this key or pattern; repeatable");
+    add_repeatable(command, "--step", common_.steps, "STEP",
+                   "Only of this step: latest, best or a number; repeatable");
+    command.add_flag("--dry-run", is_dry_run_, "Only list what would be taken out");
     add_io(command);
   }
 
@@ -294,6 +327,8 @@ class CommandLine {
   std::vector<std::string> verify_;
   DiffOptions diff_;
   ConvertArguments convert_;
+  std::string path_;
+  bool is_dry_run_ = false;
   GcOptions gc_;
 };
 

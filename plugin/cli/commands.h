@@ -61,6 +61,7 @@ struct ConvertArguments {
   std::string to = "torchcairn";
   std::optional<std::string> dtype;
   std::optional<uint64_t> shard_size;
+  std::optional<int64_t> ranks;
 };
 
 struct GcOptions {
@@ -75,6 +76,8 @@ ExitCode show_stats(const ShowOptions& options, const Common& common);
 ExitCode verify(const std::vector<std::string>& paths, const Common& common);
 ExitCode diff(const DiffOptions& options, const Common& common);
 ExitCode convert(const ConvertArguments& arguments, const Common& common);
+ExitCode copy(const std::string& source, const std::string& destination, const Common& common);
+ExitCode trim(const std::string& path, bool dry_run, const Common& common);
 ExitCode gc(const GcOptions& options, const Common& common);
 
 struct Invocation {

@@ -37,15 +37,13 @@ ConvertOptions options_of(const ConvertArguments& arguments, const Common& commo
   return options;
 }
 
-// Nothing if it takes Python.
-std::optional<ConvertReport> convert_here(const ConvertSources& sources,
-                                          const std::string& destination, ConvertOptions options) {
+ConvertReport convert_here(const ConvertSources& sources, const std::string& destination,
+                           ConvertOptions options) {
   std::vector<std::shared_ptr<Source>> opened;
   for (const std::string& path : sources.paths) {
     const Location location = Location::resolve(path);
-    Found found = find_checkpoint(location, sources.wanted);
-    if (needs_python(found.format()) || needs_python(options.to)) return std::nullopt;
-    opened.push_back(open_to_convert(location, std::move(found), options));
+    opened.push_back(open_to_convert(location, find_checkpoint(location, sources.wanted), options,
+                                     {.ranks = sources.ranks}));
   }
   const auto source =
       sources.weights ? average_source(opened, *sources.weights, options) : opened.at(0);
@@ -64,7 +62,7 @@ ExitCode convert(const ConvertArguments& arguments, const Common& common) {
   const ConvertOptions options = options_of(arguments, common);
   std::vector<std::string> paths = arguments.sources;
   std::string destination = arguments.destination;
-  ConvertSources sources{.paths = {}, .wanted = common.select};
+  ConvertSources sources{.paths = {}, .wanted = common.select, .ranks = arguments.ranks};
   if (arguments.kind == Purpose::kAverage) {
     destination = std::move(paths.back());
     paths.pop_back();
@@ -75,9 +73,9 @@ ExitCode convert(const ConvertArguments& arguments, const Common& common) {
     sources.paths = {checkpoint_at(only_address(paths.at(0), common))};
   }
   destination = Location::resolve(destination).path();
-  std::optional<ConvertReport> made = convert_here(sources, destination, options);
-  const ConvertReport report =
-      made ? std::move(*made) : convert_in_python(sources, destination, options);
+  const ConvertReport report = options.to == Format::kTorch
+                                   ? convert_in_python(sources, destination, options)
+                                   : convert_here(sources, destination, options);
   if (common.json) {
     print_json({{"source", sources.weights ? Json(sources.paths) : Json(sources.paths[0])},
                 {"destination", destination},

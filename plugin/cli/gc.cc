@@ -9,20 +9,12 @@
 #include "cli/json.h"
 #include "cli/terminal.h"
 #include "format/removal.h"
+#include "storage/space.h"
 
 namespace torchcairn::cli {
 namespace {
 
 using Sizes = std::map<std::string, uint64_t>;  // By path.
-
-uint64_t size_of(const Location& directory, const FileInfo& entry) {
-  if (entry.is_link) return 0;
-  if (!entry.is_directory) return entry.size;
-  const Location inner = directory / entry.name;
-  uint64_t size = 0;
-  for (const FileInfo& child : inner.list()) size += size_of(inner, child);
-  return size;
-}
 
 uint64_t total_of(const Sizes& files) {
   uint64_t total = 0;
@@ -89,7 +81,7 @@ class Collector {
     try {
       Sizes strays;
       for (const FileInfo& entry : remove_strays(directory, {.dry_run = true})) {
-        strays[(directory / entry.name).path()] = size_of(directory, entry);
+        strays[(directory / entry.name).path()] = space_taken(directory, {&entry.name, 1});
       }
       if (strays.empty()) return false;
       const auto old = remove_strays(directory, {.min_age = options_.min_age,

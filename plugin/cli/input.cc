@@ -1,7 +1,6 @@
 #include "cli/input.h"
 
 #include "base/text.h"
-#include "cli/python.h"
 #include "cli/terminal.h"
 #include "format/receipts.h"
 #include "torchcairn/errors.h"
@@ -70,16 +69,7 @@ Input::Input(const Address& address, const Common& common) : path_(checkpoint_at
   const Location location = Location::resolve(path_);
   Found found = find_checkpoint(location, common.select);
   format_ = found.format();
-  if (needs_python(format_)) {
-    const std::string copy = copy_.emplace().path() + "/copy";
-    const ConvertReport report =
-        convert_in_python({{path_}, common.select}, copy, {.io = common.io});
-    for (const auto& [key, reason] : report.left_out)
-      complain(formatted("leaving out {} of {}: {}", quote(key), quote(path_), printable(reason)));
-    source_ = open_source(copy);
-  } else {
-    source_ = open_found(location, std::move(found));
-  }
+  source_ = open_found(location, std::move(found));
   source_->hold();
 }
 

@@ -4,7 +4,6 @@
 #include "cli/commands.h"
 #include "graph/choice.h"
 #include "interop/open.h"
-#include "storage/temporary_directory.h"
 
 namespace torchcairn::cli {
 
@@ -25,8 +24,7 @@ Address only_address(const std::string& path, const Common& common);
 
 KeyChoice key_choice(const Common& common);
 
-// An open checkpoint of any format, which pruning cannot take away. One that needs Python is read
-// from a temporary copy.
+// An open checkpoint of any format, which pruning cannot take away.
 class Input {
  public:
   Input(const Address& address, const Common& common);
@@ -42,7 +40,6 @@ class Input {
  private:
   std::string path_;
   Format format_{};
-  std::optional<TemporaryDirectory> copy_;
   std::shared_ptr<Source> source_;
 };
 

@@ -7,6 +7,7 @@
 #include "cli/json.h"
 #include "cli/terminal.h"
 #include "format/receipts.h"
+#include "storage/space.h"
 
 namespace torchcairn::cli {
 namespace {
@@ -49,6 +50,7 @@ class Listing {
            {"recovery", point ? Json{{"epoch", point->epoch}, {"batch", point->batch}} : Json()},
            {"readable", entry.readable},
            {"superseded", entry.superseded},
+           {"trimmed", entry.summary.trimmed},
            {"diverged", entry.diverged}});
       Summary summary = entry.summary;
       summary.record = entry.record;
@@ -64,6 +66,7 @@ class Listing {
             {"best_step", best_ == nullptr ? Json() : Json(best_->position.step)},
             {"metric", ranking_.metric.empty() ? Json() : Json(ranking_.metric)},
             {"mode", ranking_.mode == MetricMode::kMax ? "max" : "min"},
+            {"stored_bytes", stored_bytes()},
             {"steps", std::move(steps)},
             {"others", std::move(others)}};
   }
@@ -75,19 +78,22 @@ class Listing {
     std::vector<std::string> header = {"step", "saved", "size"};
     header.insert(header.end(), metrics.begin(), metrics.end());
     table.add(std::move(header));
-    uint64_t bytes = 0;
-    for (const Step* step : steps_) {
-      table.add(row(*step, metrics));
-      bytes += step->summary.tensor_bytes;
-    }
+    for (const Step* step : steps_) table.add(row(*step, metrics));
     const size_t hidden = metric_names_.size() - metrics.size();
     std::string total =
-        formatted("{}, {}", count_text(steps_.size(), "checkpoint"), size_text(bytes));
+        formatted("{}, {}", count_text(steps_.size(), "checkpoint"), size_text(stored_bytes()));
     if (hidden > 0) total += ". --json lists " + count_text(hidden, "more metric");
     return table.to_string() + total + others_text() + "\n";
   }
 
  private:
+  uint64_t stored_bytes() const {
+    std::vector<std::string> names;
+    for (const Step* step : steps_) names.push_back(step->name);
+    for (const Step* step : others_) names.push_back(step->name);
+    return space_taken(directory_, names);
+  }
+
   std::string others_text() const {
     std::string text;
     for (const Step* other : others_) {
@@ -131,11 +137,13 @@ class Listing {
       cells.push_back(found == entry.record.metrics.end() ? ""
                                                           : formatted("{:.6g}", found->second));
     }
-    std::vector<std::string_view> notes;
+    std::vector<std::string> notes;
     if (&entry == latest_) notes.emplace_back("latest");
     if (&entry == best_) notes.emplace_back("best");
     if (entry.superseded) notes.emplace_back("superseded");
     if (entry.diverged) notes.emplace_back("diverged");
+    if (!entry.summary.trimmed.empty())
+      notes.push_back("without " + printable(join_first(entry.summary.trimmed, 2)));
     if (!entry.readable) notes.emplace_back("unreadable: see torchcairn verify");
     cells.push_back(join(notes, ", "));
     return cells;

@@ -41,9 +41,8 @@ std::string interpreter() {
 
 [[noreturn]] void fail_without_package(const std::string& reason) {
   throw UnsupportedError(
-      formatted("torch.save, torch.distributed.checkpoint and .npz formats need the Python package "
-                "torchcairn, but "
-                "{}. Install the package, or set TORCHCAIRN_PYTHON to an interpreter that has it",
+      formatted("writing a torch.save file needs the Python package torchcairn, but {}. Install "
+                "the package, or set TORCHCAIRN_PYTHON to an interpreter that has it",
                 reason));
 }
 
@@ -104,8 +103,7 @@ std::string end_of(const Location& log) {
 }
 
 // Returns what the package prints.
-std::string run_package(const std::string& label, const std::vector<std::string>& arguments,
-                        const IoOptions& options) {
+std::string run_package(const std::vector<std::string>& arguments, const IoOptions& options) {
   const TemporaryDirectory directory;
   const Location output = Location::resolve(directory.path()) / "output";
   const Location errors = Location::resolve(directory.path()) / "errors";
@@ -114,7 +112,7 @@ std::string run_package(const std::string& label, const std::vector<std::string>
   command.push_back(formatted("--memory-budget={}", options.memory_budget));
   if (options.threads > 0) command.push_back(formatted("--threads={}", options.threads));
 
-  const ProgressBar bar(label);
+  const ProgressBar bar("converting in Python");
   const int code = wait_for(spawn(std::move(command), output, errors));
   if (code == kPackageIsAbsent) fail_without_package(quote(interpreter()) + " does not have it");
   const std::string said = end_of(errors);
@@ -131,9 +129,7 @@ std::string run_package(const std::string& label, const std::vector<std::string>
 
 ConvertReport convert_in_python(const ConvertSources& sources, const std::string& destination,
                                 const ConvertOptions& options) {
-  std::vector<std::string> arguments = {"convert", destination,
-                                        formatted("--to={}", format_name(options.to)),
-                                        formatted("--shard-size={}", options.shard_size)};
+  std::vector<std::string> arguments = {destination};
   const auto add_each = [&](std::string_view flag, const auto& values) {
     for (const auto& value : values) arguments.push_back(formatted("--{}={}", flag, value));
   };
@@ -144,21 +140,17 @@ ConvertReport convert_in_python(const ConvertSources& sources, const std::string
   add_each("exclude", options.keys.exclude);
   for (const auto& [from, to] : options.keys.rename)
     arguments.push_back(formatted("--rename={}={}", from, to));
+  if (sources.ranks) arguments.push_back(formatted("--ranks={}", *sources.ranks));
   if (sources.weights) arguments.emplace_back("--average");
-  if (options.for_inference) arguments.emplace_back("--for-inference");
   if (options.dtype) arguments.push_back(formatted("--dtype={}", dtype_name(*options.dtype)));
   // The user's start-up and exit hooks may print too.
-  const std::string printed = run_package("converting in Python", arguments, options.io);
+  const std::string printed = run_package(arguments, options.io);
   const size_t start = std::min(printed.rfind(R"({"tensor_count": )"), printed.size());
   const std::string line = printed.substr(start, printed.find('\n', start) - start);
   const Json report = Json::parse(line, nullptr, /*allow_exceptions=*/false);
   if (!report.is_object()) throw CheckpointError("Python gave no report of the conversion");
   return {report.at("tensor_count"), report.at("tensor_bytes"), report.at("left_out"),
           report.at("tied")};
-}
-
-void verify_in_python(const std::string& path, const IoOptions& options) {
-  run_package("verifying in Python", {"verify", path}, options);
 }
 
 }  // namespace torchcairn::cli

@@ -68,6 +68,7 @@ std::string heading(const Input& input, const Summary& summary, bool all) {
   }
   add("holds", formatted("{}, {}", count_text(summary.tensor_count, "tensor"),
                          size_text(summary.tensor_bytes)));
+  add("trimmed of", join(summary.trimmed, ", "));
   add("inference", summary.inference.value_or(""));
   if (!summary.metadata.is_none()) add("metadata", summary.metadata.to_string());
   std::vector<std::string> assets;
@@ -85,10 +86,6 @@ ExitCode show(const ShowOptions& options, const Common& common) {
   const Graph graph = input.part(common);
   Summary summary = input.source().summary();
   summary.inference = recorded_weights_key(input.source());
-  if (needs_python(input.format())) {  // The time and producer are the temporary copy's.
-    summary.time = 0;
-    summary.producer.clear();
-  }
   if (options.graphviz) {
     print(graphviz_text(graph, options.depth));
   } else if (common.json) {

@@ -7,7 +7,6 @@
 #include "cli/input.h"
 #include "cli/json.h"
 #include "cli/progress.h"
-#include "cli/python.h"
 #include "cli/terminal.h"
 #include "format/removal.h"
 
@@ -63,22 +62,14 @@ std::vector<Target> targets_of(const std::vector<std::string>& paths, const Comm
   return targets;
 }
 
-void verify_here(const std::string& path, const std::string& label, const IoOptions& options) {
-  ProgressBar bar(label);
-  verify_checkpoint(opener_for(path), bar.follow(options));
-}
-
 Verdict judge(const Target& target, const std::string& label, const IoOptions& options) {
   throw_if_cancelled();
   std::optional<Format> format;
   try {
     if (target.failure) throw *target.failure;
     format = format_of(target.path);
-    if (needs_python(*format)) {
-      verify_in_python(target.path, options);
-    } else {
-      verify_here(target.path, label, options);
-    }
+    ProgressBar bar(label);
+    verify_checkpoint(opener_for(target.path), bar.follow(options));
     return {has_checksums(target.path) ? "ok" : "readable", format};
   } catch (const CancelledError&) {
     throw;

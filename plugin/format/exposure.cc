@@ -19,8 +19,6 @@ namespace torchcairn {
 namespace {
 
 constexpr std::string_view kStagingName = ".exposing";
-// People edit configurations in place, which through a link would damage the checkpoint.
-constexpr uint64_t kLargestCopiedAsset = 64 * kMiB;
 
 std::string_view top_entry_of(std::string_view name) { return name.substr(0, name.find('/')); }
 

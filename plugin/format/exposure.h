@@ -15,6 +15,9 @@
 
 namespace torchcairn {
 
+// People edit configurations in place, which through a link would damage the checkpoint.
+constexpr uint64_t kLargestCopiedAsset = uint64_t{64} << 20U;
+
 // Throws InvalidArgumentError if one is taken twice, or is a name of the checkpoint's own.
 void check_exposed_names(const std::vector<std::string>& names);
 

@@ -57,7 +57,8 @@ struct Manifest {
 struct Holding {
   TensorId tensor = kNoId;  // In that rank's graph.
   Box box{};
-  bool is_deferred = false;  // It stays as it is until the snapshot has been taken.
+  bool is_deferred = false;   // It stays as it is until the snapshot has been taken.
+  bool is_too_large = false;  // For the dtype that store_as names.
 };
 
 // A rank's first message in a save. Of the traits, `buffer` and `generator` travel with the graph.

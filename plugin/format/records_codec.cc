@@ -158,6 +158,8 @@ std::string encode(const Summary& summary) {
   out->set_producer(summary.producer);
   out->set_exposes_files(summary.exposes_files);
   out->set_revision(summary.revision);
+  out->set_first_id(summary.first_id);
+  for (const std::string& key : summary.trimmed) out->add_trimmed(key);
   to_proto(summary.metadata, *out->mutable_metadata());
   if (summary.inference) out->set_inference(*summary.inference);
   if (summary.record) write_record(*summary.record, *out->mutable_record());
@@ -176,6 +178,8 @@ void decode(std::string_view bytes, Summary& summary) {
   summary.producer = in->producer();
   summary.exposes_files = in->exposes_files();
   summary.revision = in->revision();
+  summary.first_id = in->first_id();
+  summary.trimmed.assign(in->trimmed().begin(), in->trimmed().end());
   summary.metadata = from_proto(in->metadata());
   if (in->has_inference()) summary.inference = in->inference();
   if (in->has_record()) summary.record = read_record(in->record());
@@ -225,6 +229,7 @@ std::string encode(const Offer& offer) {
     out->add_tensors(holding.tensor);
     add_box(holding.box, *out->mutable_boxes());
     out->add_deferred(holding.is_deferred);
+    out->add_too_large(holding.is_too_large);
   }
   for (TensorId tensor = 0; tensor < offer.graph.tensors.size(); ++tensor) {
     if (offer.graph.tensors[tensor].traits.buffer) out->add_buffers(tensor);
@@ -239,9 +244,10 @@ void decode(std::string_view bytes, Offer& offer) {
   Owned<proto::Offer> in(bytes);
   offer.graph = from_proto(in->graph());
   expect_columns(in->tensors_size(), in->deferred_size());
+  expect_columns(in->tensors_size(), in->too_large_size());
   BoxReader boxes(in->boxes());
   for (int i = 0; i < in->tensors_size(); ++i)
-    offer.holdings.push_back({in->tensors(i), boxes.next(), in->deferred(i)});
+    offer.holdings.push_back({in->tensors(i), boxes.next(), in->deferred(i), in->too_large(i)});
   for (const TensorId tensor : in->buffers()) offer.graph.tensors.at(tensor).traits.buffer = true;
   for (const NodeId node : in->generators()) offer.graph.nodes.at(node).traits.generator = true;
 }

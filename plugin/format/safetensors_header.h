@@ -9,8 +9,10 @@
 
 namespace torchcairn {
 
-// The name that every version of safetensors has for a dtype. Empty if there is none.
+// The name that safetensors has for a dtype. Empty if there is none.
 std::string_view safetensors_dtype(DType dtype);
+// It counts float4 elements singly, where PyTorch counts pairs. Nothing if it has no such tensor.
+std::optional<Shape> safetensors_shape(DType dtype, Shape shape);
 
 // Builds a safetensors header for tensors that follow each other without gaps. It appends text
 // directly, because a JSON tree for 20,000 tensors costs more than writing their bytes.

@@ -52,6 +52,11 @@ struct Summary {
   bool exposes_files = false;           // See format/exposure.h.
   std::optional<NonFinite> non_finite;  // Nothing unless parameters were searched.
   uint64_t revision = 0;  // Zero unless it was committed to an object store. See format/receipts.h.
+  std::string first_id;   // The save that it is a copy or a trimmed form of, if any.
+  std::vector<std::string> trimmed;  // The keys that have been taken out of it.
+
+  // What a run knows the save by, wherever it is copied.
+  const std::string& identity() const { return first_id.empty() ? save_id : first_id; }
 };
 
 }  // namespace torchcairn

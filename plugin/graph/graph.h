@@ -107,6 +107,7 @@ struct TensorTraits {
   bool unallocated = false;  // On the meta device, or lazy.
   bool unshaped = false;     // Lazy: takes the saved shape.
   bool overlapping = false;  // Elements share memory, as after expand().
+  bool too_large = false;    // For the dtype that store_as names.
 };
 
 struct TensorSpec {

@@ -1,33 +1,47 @@
 target_sources(torchcairn_core PRIVATE
   address.cc
+  assembly.cc
+  file_set.cc
   file_source.cc
   find.cc
+  foreign_keys.cc
   foreign_source.cc
   formats.cc
   joined_source.cc
+  loaded_source.cc
   open.cc
+  archives/archive.cc
+  archives/classes.cc
+  archives/contents.cc
+  archives/dcp.cc
+  archives/dcp_items.cc
+  archives/exported.cc
+  archives/numpy.cc
+  archives/optimizer.cc
+  archives/pickle.cc
+  archives/plain.cc
+  archives/saved.cc
+  archives/script.cc
+  archives/source.cc
+  archives/tensors.cc
+  archives/values.cc
+  archives/view.cc
+  archives/zip.cc
   convert/claim.cc
   convert/conversion.cc
   convert/convert.cc
   convert/input.cc
   convert/native_writer.cc
+  convert/publishing.cc
   convert/staging.cc
+  convert/torch_export.cc
   hub/configs.cc
   hub/names.cc
   hub/side_files.cc
-  libtorch/archive.cc
-  libtorch/classes.cc
-  libtorch/contents.cc
-  libtorch/exported.cc
-  libtorch/optimizer.cc
-  libtorch/pickle.cc
-  libtorch/script.cc
-  libtorch/source.cc
-  libtorch/values.cc
-  libtorch/view.cc
-  libtorch/zip.cc
-  pickle/chunked_source.cc
-  pickle/torch_export.cc
+  runs/copy.cc
+  runs/mirror.cc
+  runs/rewrite.cc
+  runs/trim.cc
   safetensors/header.cc
   safetensors/named_tensors.cc
   safetensors/source.cc
@@ -39,8 +53,9 @@ target_sources(torchcairn_core PRIVATE
   tensorflow/writer.cc
 )
 
-target_include_directories(torchcairn_core SYSTEM PRIVATE ${SNAPPY_INCLUDE_DIR})
-target_link_libraries(torchcairn_core PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB ${SNAPPY_LIBRARY})
+target_include_directories(torchcairn_core SYSTEM PRIVATE ${SNAPPY_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
+target_link_libraries(torchcairn_core PRIVATE
+  nlohmann_json::nlohmann_json ZLIB::ZLIB ${SNAPPY_LIBRARY} ${ZSTD_LIBRARY})
 
 # Debian does not have it. A table then does the work of the CPU's instruction, far more slowly.
 if(Crc32c_FOUND)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 
 #include "base/log.h"
@@ -195,7 +196,11 @@ std::vector<Part> parts_of_pipeline(const Location& directory, const Listing& li
   return parts;
 }
 
-std::string hint_about(const Listing& listing) {
+std::string hint_about(const Location& directory, const Listing& listing) {
+  if (listing.has(kPickleName)) return unpacked_hint(directory);
+  for (const std::string& name : listing.folders() | std::views::take(3)) {
+    if (is_file(directory / name / kPickleName)) return unpacked_hint(directory / name);
+  }
   if (!listing.files_ending(".distcp").empty())
     return ", and its .distcp files have no .metadata. Their save did not finish";
   std::vector<std::string> inside = listing.files_that([](std::string_view name) {
@@ -233,15 +238,10 @@ Found find_checkpoint_in(const Location& directory, const std::vector<std::strin
   if (part) return {with_wanted_objects(std::move(*part), listing, wanted), directory};
   part = listing.tensorflow_state();
   if (part) return {{std::move(*part)}, directory};
-  throw fail(hint_about(listing));
+  throw fail(hint_about(directory, listing));
 }
 
 }  // namespace
-
-Format Found::format() const {
-  const auto found = std::ranges::find_if(parts, needs_python, &Part::format);
-  return (found == parts.end() ? parts.front() : *found).format;
-}
 
 Found find_checkpoint(const Location& location, const std::vector<std::string>& wanted) {
   // First, since an object store takes several requests to tell that something is a directory.

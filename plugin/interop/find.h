@@ -18,8 +18,7 @@ struct Found {
   std::vector<Part> parts{};
   std::optional<Location> directory{};  // Set if its other files belong to the checkpoint.
 
-  // Of the first part that needs Python, or else of the first.
-  Format format() const;
+  Format format() const { return parts.front().format; }
 };
 
 // A trainer's directory stands for its weights, unless `wanted` has a key that starts like another

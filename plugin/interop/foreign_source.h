@@ -11,21 +11,28 @@ class ForeignSource : public Source {
   const Summary& summary() const override { return summary_; }
   const Graph& graph() override { return graph_; }
 
-  Omissions omissions() override { return unreadable_; }
+  Omissions omissions() override { return passed_over_; }
+  Omissions stand_ins() const override { return stand_ins_; }
 
  protected:
   explicit ForeignSource(std::string path) : path_(std::move(path)) {}
 
-  // Call when the graph is whole. Warns of what is unreadable.
+  // Call when the graph is whole. Warns of what it passes over.
   void finish_opening(std::string producer);
 
   Summary summary_;
   Graph graph_;
-  Omissions unreadable_;  // What the checkpoint holds and the graph does not.
+  Omissions passed_over_;  // Tensors that the checkpoint holds, and that are no part of its state.
 
  private:
+  void find_stand_ins();
+
   std::string path_;
+  Omissions stand_ins_;
 };
+
+// The node for something that cannot be read, and that no call may pass over in silence.
+Node stand_in(std::string reason);
 
 // Throws CorruptionError, naming `what`, unless the boxes hold each element exactly once.
 void check_tiling(const Shape& shape, std::span<const Box* const> boxes, const std::string& what);

@@ -4,11 +4,10 @@
 #include <array>
 
 #include "base/text.h"
-#include "format/little_endian.h"
 #include "format/names.h"
+#include "interop/archives/saved.h"
 #include "interop/file_source.h"
 #include "interop/hub/names.h"
-#include "interop/libtorch/archive.h"
 #include "interop/safetensors/header.h"
 #include "interop/tensorflow/bundle.h"
 #include "interop/tensorflow/table.h"
@@ -22,27 +21,15 @@ namespace {
 constexpr auto kFormatNames = std::to_array<std::string_view>(
     {"torchcairn", "safetensors", "tf", "torch", "dcp", "npz", "torchscript", "pt2"});
 
-constexpr std::string_view kZipMagic = "PK\3\4";
-// The number that a torch.save file from before the zip format starts with, pickled.
-constexpr std::string_view kLegacyTorchMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-
-Format format_of_zip(const Location& location, const ReadableFile& file, std::string_view start) {
-  constexpr size_t kNameSizeAt = 26;
-  constexpr size_t kNameAt = 30;
-  const std::string_view first =
-      start.size() > kNameAt ? start.substr(kNameAt, read_fixed<uint16_t>(start, kNameSizeAt)) : "";
-  if (first.ends_with(".npy")) return Format::kNumpy;
-  std::vector<zip::Record> records;
-  try {
-    records = naming_damage(location, [&] { return zip::read_directory(file); });
-  } catch (const CorruptionError&) {
-    // torch.save starts with this record, and its own reader is to judge the rest.
-    if (!first.ends_with("/data.pkl")) throw;
-  }
-  using Kind = libtorch::Archive::Kind;
-  const Kind kind = libtorch::Archive(file, records).kind();
-  if (kind == Kind::kOther) return Format::kTorch;
-  return kind == Kind::kScript ? Format::kScript : Format::kExported;
+Format format_of_zip(const Location& location) {
+  using Kind = archives::Archive::Kind;
+  FileSet files(location.fs().traits());
+  const uint32_t file = files.add(location);
+  const Kind kind =
+      naming_damage(location, [&] { return archives::Archive::in(files, file).kind(); });
+  if (kind == Kind::kNumpy) return Format::kNumpy;
+  if (kind == Kind::kScript) return Format::kScript;
+  return kind == Kind::kExported ? Format::kExported : Format::kTorch;
 }
 
 }  // namespace
@@ -70,8 +57,8 @@ Format format_of_file(const Location& location) {
   // safetensors starts with a 64-bit length, whose upper half is zero, and then a JSON object.
   if (start.size() > 8 && start.substr(4, 5) == std::string_view("\0\0\0\0{", 5))
     return Format::kSafetensors;
-  if (start.starts_with(kZipMagic)) return format_of_zip(location, *file, start);
-  if (start.starts_with('\x80') && start.find(kLegacyTorchMagic) < 64) return Format::kTorch;
+  if (start.starts_with(zip::kMagic)) return format_of_zip(location);
+  if (start.starts_with('\x80') && start.find(archives::kOldTorchMagic) < 64) return Format::kTorch;
   // Otherwise trust the suffix, so that the format's own reader explains any damage.
   if (name.ends_with(safetensors::kSuffix)) return Format::kSafetensors;
   if (name.ends_with(tf::kIndexSuffix)) return Format::kTensorFlow;
@@ -88,6 +75,8 @@ Format format_of_file(const Location& location) {
     hint = ". It is an HDF5 file. Load it with Keras and write it with tf.train.Checkpoint";
   } else if (start.starts_with("\x93NUMPY")) {
     hint = ". It is a single NumPy array, which has no key. Write it with numpy.savez";
+  } else if (name == kPickleName) {
+    hint = unpacked_hint(location.directory());
   } else if (start.starts_with('\x80')) {
     hint = ". It looks like a pickle, but not one from torch.save";
   }
@@ -95,9 +84,16 @@ Format format_of_file(const Location& location) {
                               location.quoted(), file->size() == 0 ? "an empty" : "a", hint));
 }
 
+std::string unpacked_hint(const Location& folder) {
+  return formatted(
+      ". {} is the inside of a torch.save file, which a download has unpacked. Fetch the file "
+      "again, or pack that folder with `zip -0 -r` from the directory above it",
+      folder.quoted());
+}
+
 bool file_has_checksums(const Location& file, Format format) {
   if (format != Format::kTorch) return format != Format::kSafetensors;
-  return read_range(*file.open(), 0, kZipMagic.size()) == kZipMagic;
+  return read_range(*file.open(), 0, zip::kMagic.size()) == zip::kMagic;
 }
 
 }  // namespace torchcairn

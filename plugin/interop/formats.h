@@ -20,11 +20,6 @@ enum class Format : uint8_t {
 std::string_view format_name(Format format);
 std::optional<Format> format_named(std::string_view name);
 
-// Whether only the Python package reads or writes the format.
-constexpr bool needs_python(Format format) {
-  return format == Format::kTorch || format == Format::kDistributed || format == Format::kNumpy;
-}
-
 // Whether it is one of LibTorch's archives, which hold code besides tensors and are only read.
 constexpr bool is_libtorch(Format format) {
   return format == Format::kScript || format == Format::kExported;
@@ -32,6 +27,10 @@ constexpr bool is_libtorch(Format format) {
 
 // Throws FormatError, with a guess at what the file is, unless it is a checkpoint or an index.
 Format format_of_file(const Location& location);
+
+// The record that each archive of torch.save has, and what to say of a folder that holds one.
+constexpr std::string_view kPickleName = "data.pkl";
+std::string unpacked_hint(const Location& folder);
 
 // Whether damage to a tensor's bytes in the file can be noticed.
 bool file_has_checksums(const Location& file, Format format);

@@ -51,6 +51,10 @@ class JoinedSource final : public Source {
     return gather([](const Source& source) { return source.stand_ins(); });
   }
 
+  void check_shapes_known() const override {
+    for (const OpenPart& part : parts_) part.source->check_shapes_known();
+  }
+
   std::vector<AssetFile> assets() override { return side_files().assets; }
 
   Location asset_file(const AssetFile& asset) override {

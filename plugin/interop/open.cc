@@ -5,12 +5,11 @@
 
 #include "base/text.h"
 #include "checkpoint/native_source.h"
+#include "interop/archives/archives.h"
 #include "interop/joined_source.h"
-#include "interop/libtorch/libtorch.h"
 #include "interop/safetensors/header.h"
 #include "interop/safetensors/safetensors.h"
 #include "interop/tensorflow/tensorflow.h"
-#include "storage/lfs_pointer.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -24,18 +23,14 @@ std::vector<Part> units_of(const Part& part) {
   return shards;
 }
 
-std::shared_ptr<Source> open_unit(const Part& part, const OpenedInPython& in_python) {
-  if (part.format == Format::kSafetensors) return open_safetensors(part.files, part.index);
+std::shared_ptr<Source> open_unit(const Part& part, const OpenOptions& options) {
+  if (part.format == Format::kSafetensors)
+    return open_safetensors(part.files, part.index, options.ranks);
   const Location& first = part.files.at(0);
   if (part.format == Format::kTorchcairn) return std::make_shared<NativeSource>(first);
   if (part.format == Format::kTensorFlow) return open_tensorflow(first);
-  if (is_libtorch(part.format)) return open_libtorch(first);
-  if (const auto known = in_python.find(first.path()); known != in_python.end())
-    return known->second;
-  throw UnsupportedError(
-      formatted("{} is in the format {}, which only the Python package reads. Convert it with "
-                "`torchcairn convert`",
-                first.quoted(), quote(format_name(part.format))));
+  const auto known = options.saved_files.find(first.path());
+  return known != options.saved_files.end() ? known->second : open_archive(part, options.as_saved);
 }
 
 void check_shards(const Location& index, std::span<const OpenPart> shards) {
@@ -51,26 +46,20 @@ void check_shards(const Location& index, std::span<const OpenPart> shards) {
 
 }  // namespace
 
-std::vector<Part> parts_for_python(const Found& found) {
-  std::vector<Part> units;
+void open_saved_files(const Found& found, OpenOptions& options) {
   for (const Part& part : found.parts) {
-    if (!needs_python(part.format)) continue;
-    for (const Location& file : part.files) {
-      if (file.stat().value_or(FileInfo()).size > 0) refuse_lfs_pointer(file, *file.open());
-    }
-    std::ranges::move(units_of(part), std::back_inserter(units));
+    if (part.format != Format::kTorch) continue;
+    for (const Part& unit : units_of(part))
+      options.saved_files.emplace(unit.files[0].path(), open_unit(unit, options));
   }
-  return units;
 }
 
 std::shared_ptr<Source> open_found(const Location& location, Found found,
-                                   const OpenedInPython& in_python) {
-  if (in_python.empty()) parts_for_python(found);  // Python has left its failure for this call.
+                                   const OpenOptions& options) {
   std::vector<OpenPart> opened;
   for (const Part& part : found.parts) {
     const size_t first = opened.size();
-    for (const Part& unit : units_of(part))
-      opened.push_back({part.key, open_unit(unit, in_python)});
+    for (const Part& unit : units_of(part)) opened.push_back({part.key, open_unit(unit, options)});
     if (part.index && part.format == Format::kTorch)
       check_shards(*part.index, std::span(opened).subspan(first));
   }

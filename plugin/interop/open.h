@@ -7,15 +7,18 @@
 
 namespace torchcairn {
 
-// What the Python package has opened, by the path of the first of its files.
-using OpenedInPython = std::map<std::string, std::shared_ptr<Source>>;
+struct OpenOptions {
+  std::optional<int64_t> ranks{};       // How many have written slices of safetensors files.
+  std::vector<std::string> as_saved{};  // As for normalise_keys().
+  // The torch.save files that are open already, by path.
+  std::map<std::string, std::shared_ptr<Source>> saved_files{};
+};
 
-// The sets of files that the Python package has to open for `found`, each as one source.
-std::vector<Part> parts_for_python(const Found& found);
+// Opens the torch.save files among `found` ahead of the rest.
+void open_saved_files(const Found& found, OpenOptions& options);
 
-// Throws UnsupportedError if a part needs Python and is not among `in_python`.
 std::shared_ptr<Source> open_found(const Location& location, Found found,
-                                   const OpenedInPython& in_python = {});
+                                   const OpenOptions& options = {});
 
 // These take a manager's run for its latest step, and fail as find_checkpoint() does.
 std::shared_ptr<Source> open_source(const std::string& path);

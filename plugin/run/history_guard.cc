@@ -61,7 +61,10 @@ void HistoryGuard::check_commit(const Position& position, const std::string& com
 
 void HistoryGuard::check_known(const Position& position, const std::string& save_id) const {
   const std::scoped_lock lock(mutex_);
-  check_commit(position, formatted("{}/{}", position.directory_name(), save_id));
+  const std::string name = position.directory_name();
+  if (known_commits_.contains(formatted("{}/{}", name, save_id))) return;
+  const Step found = read_step(directory_, name, Naming());  // It may have been trimmed or copied.
+  check_commit(position, found.summary.save_id == save_id ? found.commit_name() : "");
 }
 
 void HistoryGuard::check_record() {
@@ -100,7 +103,7 @@ RunRecord HistoryGuard::present_record() const {
   for (const Step& step : history_.entries()) {
     if (!step.superseded) continue;
     const RunRecord::Superseded* listed = known_record_.find(step);
-    record.superseded[step.name] = {step.summary.save_id,
+    record.superseded[step.name] = {step.summary.identity(),
                                     listed != nullptr ? listed->kept_until : 0};
   }
   return record;
@@ -136,7 +139,7 @@ void HistoryGuard::start_line(const std::optional<NodeLine>& nodes) {
   const uint64_t grace = std::max<int64_t>(options_.keep_last.value_or(0), 2) + 1;
   for (const Step& step : history_.entries()) {
     if (step.counts() && step.position > fork_->from)
-      record.superseded[step.name] = {step.summary.save_id,
+      record.superseded[step.name] = {step.summary.identity(),
                                       fork_->is_chosen ? 0 : sequence + grace};
   }
   store(std::move(record), /*even_if_unchanged=*/true);
@@ -189,7 +192,7 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id)
   for (const Step& step : history_.entries()) {
     // A save that was reported as failed may have committed.
     if (step.counts() && step.position > position)
-      lineage.superseded[step.name] = {step.summary.save_id};
+      lineage.superseded[step.name] = {step.summary.identity()};
   }
   store(std::move(lineage));
   ++record.sequence;
@@ -205,6 +208,7 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id)
 
 void HistoryGuard::add_metrics(const Position& position, const Metrics& metrics) {
   const std::scoped_lock lock(mutex_);
+  history_.forget([&](const Step& step) { return step.name == position.directory_name(); });
   look_again();
   const Step* step = history_.find(position);
   if (step == nullptr || !step->readable) {

@@ -9,14 +9,28 @@
 #include "format/removal.h"
 
 namespace torchcairn {
+namespace {
+
+bool delete_step(const Location& path, const Summary& summary, size_t threads) {
+  try {
+    if (summary.exposes_files) withdraw_exposed(path, summary.save_id);
+    return delete_save(path, summary.save_id, threads);
+  } catch (const ConflictError&) {
+    // It may have been trimmed since it was last read.
+    const Summary now = ManifestReader(path).summary();
+    if (now.identity() != summary.identity() || now.save_id == summary.save_id) throw;
+    return delete_step(path, now, threads);
+  }
+}
+
+}  // namespace
 
 void Pruner::prune_one(const Step& step, size_t threads) {
   const Location path = directory_ / step.name;
   const Stopwatch stopwatch;
   try {
     if (step.standing == Standing::kUnfinished && has_manifest(path)) return;
-    if (step.summary.exposes_files) withdraw_exposed(path, step.summary.save_id);
-    if (!delete_save(path, step.summary.save_id, threads)) return;
+    if (!delete_step(path, step.summary, threads)) return;
     log_info(formatted("pruned {}: {} in {}", path.path(), size_text(step.summary.tensor_bytes),
                        seconds_text(stopwatch.seconds())));
   } catch (const NotFoundError&) {

@@ -135,7 +135,8 @@ bool NodeLine::has(const Position& position, std::string_view save_id_or_name) c
 
 const RunRecord::Superseded* RunRecord::find(const Step& step) const {
   const auto found = superseded.find(step.name);
-  const bool is_listed = found != superseded.end() && found->second.save_id == step.summary.save_id;
+  const bool is_listed =
+      found != superseded.end() && found->second.save_id == step.summary.identity();
   return is_listed ? &found->second : nullptr;
 }
 
@@ -151,6 +152,11 @@ uint64_t RunRecord::highest_sequence(std::span<const Step> steps) const {
   for (const Step& step : steps) highest = std::max(highest, step.record.sequence);
   for (const Cut& cut : cuts) highest = std::max(highest, cut.sequence);
   return highest;
+}
+
+bool is_run_record_name(std::string_view name) {
+  return name == kRecordDraftName || std::ranges::count(kRecordNames, name) > 0 ||
+         revision_in(name) > 0;
 }
 
 std::string encode_run_record(const RunRecord& record) {

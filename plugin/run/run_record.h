@@ -73,6 +73,8 @@ void remove_run_record(const Location& run);
 // Before all steps are deleted.
 void reset_run_record(const Location& run, uint64_t highest_sequence);
 
+bool is_run_record_name(std::string_view name);
+
 // What a crash in the middle of writing leaves.
 constexpr std::string_view kRecordDraftName = "run.pb.pending";
 

@@ -36,7 +36,7 @@ struct Step {
   bool was_read = false;    // By the last look at the run, which takes others from memory.
 
   // "120/<save id>". A copy of a checkpoint under another name is another commit.
-  std::string commit_name() const { return name + "/" + summary.save_id; }
+  std::string commit_name() const { return name + "/" + summary.identity(); }
   // Whether it counts for latest and best.
   bool counts() const { return (readable || standing == Standing::kForeign) && !superseded; }
   // Nothing if it is missing or NaN.

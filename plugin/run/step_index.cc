@@ -9,7 +9,6 @@
 namespace torchcairn {
 namespace {
 
-constexpr std::string_view kIndexName = "steps.index";
 constexpr size_t kFewestIndexed = 16;
 constexpr uint64_t kCommitsBetweenWrites = 2;
 

@@ -6,6 +6,8 @@
 
 namespace torchcairn {
 
+constexpr std::string_view kIndexName = "steps.index";
+
 // The index's bytes, which leave out the steps' metadata.
 std::string index_of(const History& history);
 // Empty unless the bytes are a sound index.

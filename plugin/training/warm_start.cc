@@ -33,6 +33,17 @@ void check_understood(Source& source, const KeyChoice& keys, const Status& statu
         "for. Quantize the model in the same way, or dequantize the weights with their own library",
         quote(source.path()), key_text(codes), key_text(scales)));
   }
+  const auto is_expert = [](const std::string& key) {
+    return key.find("expert") != std::string::npos;
+  };
+  const auto expert = std::ranges::find_if(skipped, is_expert);
+  if (expert != skipped.end() && (std::ranges::any_of(status.missing, is_expert) ||
+                                  std::ranges::any_of(status.mismatched, is_expert))) {
+    throw MismatchError(formatted(
+        "the model has its experts under other names or in other shapes than {} has them, such as "
+        "{}. Rename them, or exclude them to start with new ones",
+        quote(source.path()), key_text(*expert)));
+  }
   uint64_t all_bytes = 0;
   uint64_t skipped_bytes = 0;
   for (const auto& [tensor, taken] : is_taken) {
@@ -42,9 +53,8 @@ void check_understood(Source& source, const KeyChoice& keys, const Status& statu
   }
   if (2 * skipped_bytes <= all_bytes) return;
   throw MismatchError(
-      formatted("the model has no place for {} of the {} of weights in {}, and is "
-                "unchanged:\n{}\nRename what "
-                "has another name, and exclude what you mean to leave behind",
+      formatted("the model has no place for {} of the {} of weights in {}:\n{}\n"
+                "Rename what has another name, and exclude what you mean to leave behind",
                 size_text(skipped_bytes), size_text(all_bytes), quote(source.path()),
                 mismatch_table(status)));
 }
@@ -52,7 +62,7 @@ void check_understood(Source& source, const KeyChoice& keys, const Status& statu
 }  // namespace
 
 Restored warm_start(const SourceOpener& open, const std::function<const LiveState&()>& describe,
-                    RestoreRequest request) {
+                    RestoreRequest& request) {
   RestoreOptions& options = request.options;
   options.strict = false;
   request.casts_floats = true;

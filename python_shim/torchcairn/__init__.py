@@ -20,6 +20,7 @@ from torchcairn._api.reader import LazyTensor, Reader
 from torchcairn._api.reader import open as open  # Not in __all__: it would hide the builtin.
 from torchcairn._api.registering import register
 from torchcairn._api.restoring import WarmStart, restore, warm_start
+from torchcairn._api.runs import CopyReport, copy, trim
 from torchcairn._api.saving import SaveHandle, save, save_async
 from torchcairn._api.series import Series, SeriesEntry, expose, remove, standing
 from torchcairn._api.status import Status
@@ -60,6 +61,7 @@ __all__ = [
     "CheckpointInfo",
     "ConflictError",
     "ConvertReport",
+    "CopyReport",
     "CorruptionError",
     "Diff",
     "DivergenceError",
@@ -90,6 +92,7 @@ __all__ = [
     "__version__",
     "average",
     "convert",
+    "copy",
     "diff",
     "empty_parameters",
     "export",
@@ -105,6 +108,7 @@ __all__ = [
     "save_async",
     "standing",
     "store_group",
+    "trim",
     "verify",
     "warm_start",
 ]

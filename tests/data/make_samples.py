@@ -1,11 +1,14 @@
 """Writes the sample checkpoints beside this file, each with its own library.
 
-    python make_samples.py {tensorflow,transformers,torch} DIRECTORY
+    python make_samples.py {tensorflow,transformers,torch,pickled} DIRECTORY
 
 `./dev test-interop` makes an environment for each library, and tests fresh samples too.
 """
 
 import argparse
+import collections
+import contextlib
+import datetime
 import tempfile
 from pathlib import Path
 
@@ -139,8 +142,48 @@ def with_torch(out):
         torch.multiprocessing.spawn(save_distributed, (out, f"{scratch}/rendezvous"), nprocs=3)
 
 
+def with_pickles(out):
+    """Seeds for the fuzzers. It needs zstandard."""
+    import torch  # noqa: PLC0415
+    import torch.distributed.checkpoint as dcp  # noqa: PLC0415
+    from torch.distributed.checkpoint._extension import ZStandard  # noqa: PLC0415
+
+    (out := out / "pickled").mkdir()
+    model, dense = torch.nn.Sequential(torch.nn.Linear(2, 1)), torch.eye(2)
+    state = {
+        "model": torch.nn.DataParallel(model).state_dict(),
+        "whole": model,
+        "optimizer": {"state": {"0.bias": {}}, "param_groups": [{"params": ["0.bias"]}]},
+        "args": argparse.Namespace(out=Path("a/b"), day=datetime.date(2020, 1, 2), seen={b"\xff"}),
+        "values": [-(2**70), 1j, range(2), torch.device("cpu"), {(1,): collections.deque([2])}],
+        "arrays": (counting(2, 3).T, np.float16(1), np.array(["a"])),
+        "tensors": [
+            dense.t(),
+            dense.to_sparse(),
+            torch.quantize_per_tensor(dense, 1, 0, torch.qint8),
+        ],
+    }
+    for protocol in (2, 5):
+        torch.save(state, out / f"protocol_{protocol}.pt", pickle_protocol=protocol)
+    torch.save(state | {"whole": None}, out / "before_zip.pt", _use_new_zipfile_serialization=False)
+    np.savez_compressed(out / "arrays.npz", a=counting(2, 3).T.astype(">i2"), b=[["é", "bc"]])
+    layouts = {
+        "dcp_zstd": {"_extensions": [ZStandard()]},
+        "dcp_safetensors": {"serialization_format": dcp.filesystem.SerializationFormat.SAFETENSORS},
+    }
+    with contextlib.chdir(out):  # The metadata records its path.
+        for name, options in layouts.items():
+            writer = dcp.FileSystemWriter(name, **options)
+            dcp.save({"w": dense, "list": [dense[0], {"a": 1}]}, storage_writer=writer)
+
+
 if __name__ == "__main__":
-    makers = {"tensorflow": with_tensorflow, "transformers": with_transformers, "torch": with_torch}
+    makers = {
+        "tensorflow": with_tensorflow,
+        "transformers": with_transformers,
+        "torch": with_torch,
+        "pickled": with_pickles,
+    }
     parser = argparse.ArgumentParser()
     parser.add_argument("library", choices=makers)
     parser.add_argument("directory", type=Path)

@@ -44,7 +44,7 @@ def test_the_libraries_come_along_under_names_of_their_own():
     core = next(PACKAGE.glob("lib/libtorchcairn_core.so"), PACKAGE / "lib" / "libtorchcairn.so")
     needed = output_of("ldd", core)
     assert "not found" not in needed
-    for name in ("protobuf-lite", "snappy", "crc32c"):
+    for name in ("protobuf-lite", "snappy", "crc32c", "zstd"):
         assert re.search(rf"{re.escape(str(PACKAGE))}/\S*libtorchcairn-{name}.so", needed)
     symbols = output_of("nm", "--dynamic", core).split()
     borrowed = [it for it in symbols if re.match(r"_ZNK?(6google|6snappy|6crc32c)", it)]
@@ -54,7 +54,17 @@ def test_the_libraries_come_along_under_names_of_their_own():
 
 @pytest.mark.parametrize(
     "name",
-    ["cli11", "fmt", "libcrc32c", "libprotobuf", "nlohmann_json", "pytorch", "snappy", "xxhash"],
+    [
+        "cli11",
+        "fmt",
+        "libcrc32c",
+        "libprotobuf",
+        "nlohmann_json",
+        "pytorch",
+        "snappy",
+        "xxhash",
+        "zstd",
+    ],
 )
 def test_each_library_has_its_notice(name):
     notices = (PACKAGE / "share" / "torchcairn" / "notices" / name).iterdir()

@@ -52,15 +52,6 @@ def test_names_on_disk_also_hold_after_a_conversion_and_for_a_warm_start(tmp_pat
     assert_same_weights(live.bert, expected)
 
 
-def test_experts_that_transformers_stacks_are_refused_with_the_way_out(tmp_path):
-    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
-    model.save_pretrained(tmp_path)
-    with pytest.raises(tc.MismatchError, match=r"experts.*from_pretrained"):
-        tc.restore(tmp_path, model)
-
-
 def test_variants_and_pickled_shards(tmp_path):
     gpt2(0).half().save_pretrained(tmp_path / "variant", variant="fp16", max_shard_size="20KB")
     tc.restore(tmp_path / "variant", live := gpt2(1).half())

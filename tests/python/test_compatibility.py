@@ -133,3 +133,14 @@ def test_the_serialized_models_call_every_public_op_and_method():
     called = set(public_ops_and_methods())
     assert len(called) > 30
     assert {name for name in called if f".{name}(" not in code} == set()
+
+
+def test_a_trimmed_copy_with_published_forms(tmp_path):
+    run = STORED.parent / "trimmed"
+    with tc.Manager(run, {}, read_only=True) as manager:
+        assert manager.steps() == [1, 2]
+    with pytest.raises(tc.MismatchError, match="'slots' has been trimmed"):
+        tc.restore(run, {"slots": torch.zeros(2)}, step=1, strict=False)
+    tc.export(run, tmp_path / "out", step=1)
+    expert = tc.load(tmp_path / "out")["model.layers.0.block_sparse_moe.experts.1.w3.weight"]
+    assert expert.tolist() == [[18, 19], [20, 21], [22, 23]]

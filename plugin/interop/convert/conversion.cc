@@ -12,6 +12,8 @@
 #include "graph/exclusion.h"
 #include "graph/partial_weights.h"
 #include "graph/ranks.h"
+#include "interop/convert/publishing.h"
+#include "interop/foreign_keys.h"
 #include "interop/foreign_source.h"
 #include "interop/hub/configs.h"
 #include "interop/hub/names.h"
@@ -25,6 +27,7 @@ namespace {
 // The source, with a lock: it serves one thread at a time, and a writer has several.
 struct Feed {
   Source& source;
+  const Assembler& assembler;
   IoOptions io;
   ArrayFactory make_array;
   std::mutex mutex{};
@@ -60,7 +63,7 @@ class SourceArray final : public Array {
   void fill(Array& target, const Box& region) const {
     const ReadRequest request{tensor_, key_, &target, {{region, whole(region.shape).origin}}};
     const std::scoped_lock lock(feed_->mutex);
-    feed_->source.read({&request, 1}, feed_->io);
+    feed_->assembler.prepare(feed_->source, {&request, 1}, feed_->io)();
   }
 
   void cast(const Box& slab, const Box& region, const HostView& out) const {
@@ -81,10 +84,14 @@ class SourceArray final : public Array {
   DType stored_dtype_;
 };
 
-// Scalars keep their type: a step count in bfloat16 would stop at 256.
-TensorSpec target_spec(TensorSpec spec, const ConvertOptions& options) {
-  const bool is_cast = options.dtype && is_floating(spec.dtype) && !spec.shape.empty();
-  if (is_cast) spec.dtype = *options.dtype;
+// Scalars keep their type, since a step count in bfloat16 would stop at 256. But a library casts
+// those of its model.
+TensorSpec target_spec(TensorSpec spec, const ConvertOptions& options, const PublishedForms& forms,
+                       std::string_view key, bool is_published) {
+  const bool is_cast =
+      options.dtype && is_floating(spec.dtype) && (is_published || !spec.shape.empty());
+  if (is_cast)
+    spec.dtype = forms.stays_float32(key, *options.dtype) ? DType::kFloat32 : *options.dtype;
   if (is_cast || options.to != Format::kTorchcairn) spec.stored_dtype = spec.dtype;
   return spec;
 }
@@ -104,6 +111,8 @@ void check_casts_no_codes(const Graph& graph, const std::vector<KeyEntry>& entri
   }
 }
 
+}  // namespace
+
 void check_options(const ConvertOptions& options) {
   Workload::plan(options.io, {});
   if (options.dtype && !is_floating(*options.dtype)) {
@@ -113,17 +122,20 @@ void check_options(const ConvertOptions& options) {
   if (options.shard_size == 0) throw InvalidArgumentError("the shard size must be positive");
 }
 
-}  // namespace
-
 Conversion::Conversion(Source& source, const ConvertOptions& options)
     : source_(source), options_(options), io_(options.io) {
   check_options(options);
   io_.memory_budget = std::max(io_.memory_budget / 2, kMiB);
   const IoOptions reading{.memory_budget = io_.memory_budget, .threads = io_.threads};
-  const std::shared_ptr<Feed> feed(new Feed{source, reading, options.make_array});
   source.hold();
+  source.check_shapes_known();
+  const PublishedForms forms(source.graph());
+  chosen_ = choose_part(forms);
+  assembler_.emplace(chosen_);
+  const std::shared_ptr<Feed> feed(new Feed{source, *assembler_, reading, options.make_array});
+  const std::map<std::string, std::string> origins = name_for_inference(forms);
 
-  Graph& graph = state_.graph = choose_part();
+  Graph& graph = state_.graph = chosen_;
   const std::vector<TensorId> saved = drop_unreachable(graph);
   const KeyIndex keys(graph);
   check_keys_differ(graph, keys.entries());
@@ -137,7 +149,9 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
     const std::string key(keys.key_of(tensor));
     const DType stored_dtype = graph.tensors[tensor].stored_dtype;
     TensorSpec& spec = graph.tensors[tensor];
-    if (!is_part[tensor]) spec = target_spec(spec, options);
+    const bool is_published = origins.contains(key);
+    const std::string origin = is_published ? origins.at(key) : join_keys(weights_key_, key);
+    if (!is_part[tensor]) spec = target_spec(spec, options, forms, origin, is_published);
     if (spec.stored_dtype != stored_dtype && !options.make_array) {
       throw UnsupportedError(formatted("{} has to be cast from {} to {}, which needs PyTorch",
                                        key_text(key), dtype_name(stored_dtype),
@@ -153,17 +167,40 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
   choose_assets();
 }
 
-Graph Conversion::choose_part() {
+// The user's own names take the place of the library's.
+std::map<std::string, std::string> Conversion::name_for_inference(const PublishedForms& forms) {
+  Node& root = chosen_.nodes[kRoot];
+  const bool is_renamed = !options_.keys.rename.empty() || options_.keys.functions.rename;
+  if (!options_.for_inference || is_renamed || !root.is_mapping() || root.children.empty())
+    return {};
+  if (forms.find(weights_key_, "library") != nullptr)
+    return publish(chosen_, weights_key_, forms, assembler_.value(), report.left_out);
+  drop_wrappers(root);
+  return {};
+}
+
+// Files that are to lie beside a library's configuration are those of its model, and of no wrapper.
+std::string Conversion::find_weights(const PublishedForms& forms) {
+  const std::vector<std::string>& select = options_.keys.select;
+  const auto has_asset = [&](std::string_view name) {
+    return std::ranges::count(source_.assets(), name, &AssetFile::name) > 0;
+  };
+  if (select.empty() && !source_.summary().inference && has_asset(hub::kPipelineIndex)) return "";
+  const std::string key = weights_key(source_, select);
+  return select.empty() && has_asset(hub::kConfig) ? model_within(source_.graph(), forms, key)
+                                                   : key;
+}
+
+Graph Conversion::choose_part(const PublishedForms& forms) {
   const bool is_copy =
       options_.to == Format::kTorchcairn && options_.keys.empty() && !options_.for_inference;
   const Graph& saved = is_copy ? source_.graph_by_rank() : source_.graph();
   KeyChoice keys;
   if (options_.for_inference) {
-    const bool is_whole_pipeline =
-        options_.keys.select.empty() && !source_.summary().inference &&
-        std::ranges::count(source_.assets(), hub::kPipelineIndex, &AssetFile::name) > 0;
-    weights_key_ = is_whole_pipeline ? "" : weights_key(source_, options_.keys.select);
+    weights_key_ = find_weights(forms);
     keys = options_.keys.resolved_below(weights_key_, saved);
+    if (options_.keys.select.empty())
+      std::ranges::move(beside_weights(saved, weights_key_), std::back_inserter(keys.exclude));
   } else {
     keys = options_.keys.resolved(saved);
     const Selection given(options_.keys.select);
@@ -177,7 +214,6 @@ Graph Conversion::choose_part() {
   for (const auto& [key, reason] : source_.omissions()) {
     if (key.starts_with('[') || selection.of(key) != Selected::kNo) report.left_out[key] = reason;
   }
-  for (const auto& [key, reason] : source_.stand_ins()) keys.exclude.push_back(key);
   Graph part = chosen_part(saved, keys);
   check_nothing_left_out(part, weights_key_);
   if (options_.for_inference) check_is_one_model(part, weights_key_);
@@ -248,6 +284,11 @@ void Conversion::write(TensorId tensor, SliceStream& stream,
   });
 }
 
+void Conversion::leave_out(const Leaf& leaf, const std::string& reason) {
+  if (leaf.node->tensor != kNoId) refuse_to_drop(leaf.key, reason);
+  report.left_out[leaf.key] = reason;
+}
+
 void Conversion::leave_out_metadata() {
   if (!source_.summary().metadata.is_none())
     report.left_out["[metadata]"] = "the format has no metadata";
@@ -261,6 +302,11 @@ void Conversion::leave_out_record() {
 void Conversion::leave_out_assets() {
   for (const AssetFile& asset : assets_)
     report.left_out[formatted("[asset {}]", asset.name)] = "the destination has no side files";
+}
+
+void refuse_to_drop(std::string_view key, std::string_view reason) {
+  throw UnsupportedError(formatted("cannot convert {}: {}. Exclude it, or choose another format",
+                                   key_text(key), reason));
 }
 
 std::vector<TensorId> all_tensors(const Conversion& conversion) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "engine/tensor_slice.h"
+#include "graph/published.h"
+#include "interop/assembly.h"
 #include "interop/convert/convert.h"
 #include "storage/location.h"
 
@@ -47,6 +49,8 @@ class Conversion {
       TensorId tensor, SliceStream& stream,
       const std::function<void(Bytes)>& observe = [](Bytes) {}) const;
 
+  // For what the target cannot hold. It reports a value, and refuses to do without a tensor.
+  void leave_out(const Leaf& leaf, const std::string& reason);
   // Reports the source's metadata, step record and assets, for a target with no place for them.
   void leave_out_metadata();
   void leave_out_record();
@@ -55,17 +59,27 @@ class Conversion {
   ConvertReport report;
 
  private:
-  Graph choose_part();
+  Graph choose_part(const PublishedForms& forms);
+  // Returns the saved key that each published name comes from.
+  std::map<std::string, std::string> name_for_inference(const PublishedForms& forms);
+  std::string find_weights(const PublishedForms& forms);
   void choose_assets();
 
   Source& source_;
   const ConvertOptions& options_;
   IoOptions io_;
+  Graph chosen_;  // With the ids of the source's tensors, and of those that are assembled.
+  std::optional<Assembler> assembler_;
   LiveState state_;
   std::optional<std::string> lone_key_;
   std::string weights_key_;
   std::vector<AssetFile> assets_;
 };
+
+// Throws InvalidArgumentError.
+void check_options(const ConvertOptions& options);
+
+[[noreturn]] void refuse_to_drop(std::string_view key, std::string_view reason);
 
 // All of a conversion's tensors.
 std::vector<TensorId> all_tensors(const Conversion& conversion);

@@ -1,6 +1,9 @@
 #include "interop/convert/convert.h"
 
 #include "base/text.h"
+#include "format/names.h"
+#include "interop/convert/staging.h"
+#include "interop/runs/rewrite.h"
 #include "interop/safetensors/header.h"
 #include "interop/safetensors/safetensors.h"
 #include "interop/tensorflow/tensorflow.h"
@@ -30,6 +33,17 @@ void refuse_misleading_name(const Location& destination) {
                 quote(name), meant));
 }
 
+// So it keeps what each rank had, and the files at its top that a trainer resumes from.
+ConvertReport copy_as_it_is(NativeSource& source, const Location& destination,
+                            const IoOptions& io) {
+  check_vacant(destination / kManifestName);
+  uint64_t bytes = 0;
+  for (const DataFile& file : source.files()) bytes += file.size;
+  if (io.expect) io.expect(bytes);
+  const Summary summary = rewrite(source, {.destination = destination, .io = io});
+  return {summary.tensor_count, summary.tensor_bytes, source.omissions()};
+}
+
 }  // namespace
 
 ConvertReport convert(Source& source, const std::string& destination,
@@ -45,7 +59,7 @@ ConvertReport convert(Source& source, const std::string& destination,
         "torchcairn does not write TorchScript or .pt2 archives, which need a model's code. "
         "Restore into the model, and save that with its own library");
   }
-  if (needs_python(options.to))
+  if (options.to == Format::kTorch)
     throw UnsupportedError("only the Python package writes torch.save files");
   const Location location = limited_to(Location::resolve(destination), options.audience);
   if (options.to == Format::kTorchcairn) refuse_misleading_name(location);
@@ -54,6 +68,11 @@ ConvertReport convert(Source& source, const std::string& destination,
         "{} would be a directory of safetensors files. Choose another name, or convert to 'torch'",
         quote(location.name())));
   }
+  check_options(options);
+  auto* const native = dynamic_cast<NativeSource*>(&source);
+  if (native != nullptr && options.to == Format::kTorchcairn && options.keys.empty() &&
+      !options.dtype)
+    return copy_as_it_is(*native, location, options.io);
   Conversion conversion(source, options);
   writer_for(options.to, conversion)->write(location);
   return std::move(conversion.report);

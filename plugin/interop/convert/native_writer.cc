@@ -37,6 +37,7 @@ class NativeWriter final : public FormatWriter {
       if (!asset.hash.empty()) source.stream_asset(asset, [](std::string_view) {});  // Checks it.
       request.options.assets[asset.name] = {{}, source.asset_file(asset).path(), asset.is_json};
     }
+    request.options.expose_assets = source.exposes_assets();
     request.target = std::make_shared<SharedDirectory>(
         directory, request.options, std::make_shared<CopyCommit>(directory, summary.record));
     const auto is_for_inference = [&](const Conversion::Leaf& leaf) {

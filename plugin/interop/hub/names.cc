@@ -71,7 +71,7 @@ bool is_state_stem(std::string_view stem) {
 bool is_for_training(std::string_view name) {
   const std::string_view top = name.substr(0, name.find('/'));
   const bool is_config = name.ends_with("_config.json");  // diffusers has a folder "scheduler".
-  return is_one_of(top, {"trainer_state.json", "training_args.bin"}) ||
+  return is_one_of(top, {"trainer_state.json", "training_args.bin", ".metadata"}) ||
          (!is_config && is_state_stem(top.substr(0, top.find('.'))));
 }
 

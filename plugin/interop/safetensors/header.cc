@@ -161,22 +161,9 @@ Names read_index(const Location& index) {
 
 std::optional<DType> dtype_of(std::string_view type) {
   for (int number = 1; const std::optional<DType> dtype = dtype_numbered(number); ++number) {
-    if (!type.empty() && type_of(*dtype) == type) return dtype;
+    if (!type.empty() && safetensors_dtype(*dtype) == type) return dtype;
   }
   return std::nullopt;
-}
-
-std::string_view type_of(DType dtype) {
-  switch (dtype) {
-      // clang-format off
-    case DType::kComplex64:      return "C64";
-    case DType::kFloat8E4M3FNUZ: return "F8_E4M3FNUZ";
-    case DType::kFloat8E5M2FNUZ: return "F8_E5M2FNUZ";
-    case DType::kFloat8E8M0FNU:  return "F8_E8M0";
-    case DType::kFloat4E2M1FNx2: return "F4";
-    default:                     return safetensors_dtype(dtype);
-      // clang-format on
-  }
 }
 
 }  // namespace torchcairn::safetensors

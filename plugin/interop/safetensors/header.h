@@ -39,7 +39,5 @@ Header decode_header(std::string_view text, uint64_t data_size);
 Names read_index(const Location& index);
 
 std::optional<DType> dtype_of(std::string_view type);
-// Empty if safetensors lacks the dtype.
-std::string_view type_of(DType dtype);
 
 }  // namespace torchcairn::safetensors

@@ -9,13 +9,14 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/little_endian.h"
+#include "format/safetensors_header.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::safetensors {
 
 void NamedTensors::add(const Conversion::Leaf& leaf, const std::string& name) {
   if (std::string reason = obstacle(name, *leaf.node); !reason.empty()) {
-    conversion_.report.left_out[leaf.key] = std::move(reason);
+    conversion_.leave_out(leaf, reason);
   } else if (const auto [known, is_new] = names_.emplace(leaf.node->tensor, name); is_new) {
     tensors_.push_back(leaf.node->tensor);
   } else {
@@ -24,6 +25,7 @@ void NamedTensors::add(const Conversion::Leaf& leaf, const std::string& name) {
 }
 
 std::optional<DType> NamedTensors::common_dtype() const {
+  if (conversion_.options().dtype) return conversion_.options().dtype;
   std::set<DType> dtypes;
   for (const TensorId tensor : tensors_) {
     const TensorSpec& spec = conversion_.spec(tensor);
@@ -35,9 +37,8 @@ std::optional<DType> NamedTensors::common_dtype() const {
 std::string NamedTensors::obstacle(const std::string& name, const Node& node) const {
   if (node.kind != NodeKind::kTensor) return "safetensors holds only tensors";
   const TensorSpec& spec = conversion_.spec(node.tensor);
-  if (type_of(spec.dtype).empty() || (spec.dtype == DType::kFloat4E2M1FNx2 && spec.shape.empty())) {
+  if (!safetensors_shape(spec.dtype, spec.shape))
     return formatted("safetensors has no {}", spec.to_string());
-  }
   return name != "__metadata__" && is_utf8(name) ? "" : "safetensors does not allow the name";
 }
 
@@ -47,10 +48,8 @@ std::string NamedTensors::header_for(const std::vector<TensorId>& tensors) const
   uint64_t offset = 0;
   for (const TensorId tensor : tensors) {
     const TensorSpec& spec = conversion_.spec(tensor);
-    Shape shape = spec.shape;
-    if (spec.dtype == DType::kFloat4E2M1FNx2) shape.back() *= 2;
-    header[name(tensor)] = {{"dtype", type_of(spec.dtype)},
-                            {"shape", shape},
+    header[name(tensor)] = {{"dtype", safetensors_dtype(spec.dtype)},
+                            {"shape", safetensors_shape(spec.dtype, spec.shape).value()},
                             {"data_offsets", {offset, offset + spec.stored_bytes()}}};
     offset += spec.stored_bytes();
     if (const auto tied = ties_.find(name(tensor)); tied != ties_.end())

@@ -18,7 +18,7 @@ class NamedTensors {
   // In the order in which they were added.
   const std::vector<TensorId>& tensors() const { return tensors_; }
   const std::string& name(TensorId tensor) const { return names_.at(tensor); }
-  // The type of all floating-point tensors but scalars, if they have one.
+  // The type that was asked for, or else that of all floating-point tensors but scalars.
   std::optional<DType> common_dtype() const;
 
   // Creates and finishes a file with some of the tensors. Several may be written at once.

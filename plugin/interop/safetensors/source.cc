@@ -1,7 +1,7 @@
 #include <algorithm>
+#include <set>
 
 #include "base/limits.h"
-#include "base/log.h"
 #include "base/text.h"
 #include "format/little_endian.h"
 #include "interop/file_source.h"
@@ -17,7 +17,8 @@ using safetensors::Names;
 
 class SafetensorsSource final : public FileSource {
  public:
-  SafetensorsSource(const std::vector<Location>& files, const std::optional<Location>& index)
+  SafetensorsSource(const std::vector<Location>& files, const std::optional<Location>& index,
+                    std::optional<int64_t> ranks)
       : FileSource(index ? *index : files.at(0)) {
     graph_.add({.kind = NodeKind::kDict, .type_name = std::string(kFlatType)});
     if (index) {
@@ -25,10 +26,10 @@ class SafetensorsSource final : public FileSource {
         homes_[name] = (index->directory() / shard).path();
     }
     for (const Location& file : files) add_shard(file);
-    if (!sliced_.empty() && !index) warn_of_open_ends(files.back());
+    if (!sliced_.empty() && !index) count_ranks(files, ranks);
     for (auto& [name, sliced] : sliced_) join_slices(name, std::move(sliced));
     for (const auto& [name, shard] : homes_) {
-      if (nodes_.contains(name) || unreadable_.contains(name)) continue;
+      if (nodes_.contains(name)) continue;
       throw CorruptionError(
           formatted("{} puts {} in {}, which lacks it", quote(path()), quote(name), quote(shard)));
     }
@@ -39,25 +40,38 @@ class SafetensorsSource final : public FileSource {
     finish_opening("safetensors");
   }
 
+  void check_shapes_known() const override {
+    if (!uncounted_ranks_) return;
+    throw InvalidArgumentError(formatted(
+        "{} has the slices of {} ranks, and does not record how many there were. Without the last "
+        "one's, tensors would come out too small. Pass their number as ranks (--ranks), or restore "
+        "into the model",
+        Location::resolve(path()).directory().quoted(), *uncounted_ranks_));
+  }
+
  private:
   struct Sliced {
     DType dtype = DType::kUInt8;
     std::vector<Piece> pieces{};
   };
 
-  static void warn_of_open_ends(const Location& last) {
-    log_warning(formatted(
-        "{} is taken for the last rank's file. The files record neither the number of ranks nor "
-        "the whole shapes, so if a later one is lost, tensors come out too small",
-        last.quoted()));
+  // A file is named "shard-<rank>-model-...".
+  void count_ranks(const std::vector<Location>& files, std::optional<int64_t> expected) {
+    std::set<std::string> ranks;
+    for (const Location& file : files)
+      ranks.insert(file.name().substr(0, file.name().find("-model-")));
+    if (!expected) uncounted_ranks_ = ranks.size();
+    if (!expected || *expected == std::ssize(ranks)) return;
+    throw CorruptionError(formatted("{} has the slices of {} ranks, and not of {}",
+                                    files[0].directory().quoted(), ranks.size(), *expected));
   }
 
   void add_shard(const Location& location) {
-    const uint32_t file = add_file(location);
+    const uint32_t file = files_.add(location);
     naming_damage(location, [&] {
       const std::string text = read_header(file);
       const uint64_t start = sizeof(uint64_t) + text.size();
-      safetensors::Header header = safetensors::decode_header(text, size_of(file) - start);
+      safetensors::Header header = safetensors::decode_header(text, files_.size_of(file) - start);
       for (safetensors::Entry& tensor : header.entries) {
         const auto home = homes_.find(tensor.name);
         if (home == homes_.end() || home->second == location.path())
@@ -70,7 +84,7 @@ class SafetensorsSource final : public FileSource {
   }
 
   std::string read_header(uint32_t file) {
-    const std::shared_ptr<const OpenFile> opened = open(file);
+    const std::shared_ptr<const OpenFile> opened = files_.open(file);
     const std::string field = read_range(*opened->file, 0, sizeof(uint64_t));
     const uint64_t size = field.size() < sizeof size ? 1 : read_fixed<uint64_t>(field, 0);
     if (size > kMaxHeaderBytes) throw CorruptionError("it has no safetensors header");
@@ -84,7 +98,9 @@ class SafetensorsSource final : public FileSource {
     Shape& shape = tensor.shape;
     const bool is_packed = dtype == DType::kFloat4E2M1FNx2;
     if (!dtype || (is_packed && (shape.empty() || shape.back() % 2 != 0))) {
-      unreadable_[tensor.name] = "PyTorch has no dtype for its " + quote(tensor.type);
+      if (!nodes_.contains(tensor.name))
+        link(tensor.name,
+             graph_.add(stand_in("PyTorch has no dtype for its " + quote(tensor.type))));
       return;
     }
     if (is_packed) shape.back() /= 2;
@@ -127,8 +143,10 @@ class SafetensorsSource final : public FileSource {
   }
 
   void add_whole(const std::string& name, DType dtype, Shape shape, std::vector<Piece> pieces) {
-    const NodeId node =
-        graph_.add_tensor_node(add_tensor(dtype, std::move(shape), std::move(pieces)));
+    link(name, graph_.add_tensor_node(add_tensor(dtype, std::move(shape), std::move(pieces))));
+  }
+
+  void link(const std::string& name, NodeId node) {
     if (!nodes_.emplace(name, node).second)
       throw CorruptionError(quote(name) + " is in another shard too");
     graph_.link(kRoot, name, node);
@@ -136,6 +154,7 @@ class SafetensorsSource final : public FileSource {
 
   Names homes_;  // The index: the path of each tensor's shard.
   std::map<std::string, Sliced> sliced_;
+  std::optional<size_t> uncounted_ranks_;
   Names ties_;
   Names metadata_;
   std::map<std::string, NodeId> nodes_;
@@ -144,8 +163,9 @@ class SafetensorsSource final : public FileSource {
 }  // namespace
 
 std::shared_ptr<Source> open_safetensors(const std::vector<Location>& files,
-                                         const std::optional<Location>& index) {
-  return std::make_shared<SafetensorsSource>(files, index);
+                                         const std::optional<Location>& index,
+                                         std::optional<int64_t> ranks) {
+  return std::make_shared<SafetensorsSource>(files, index, ranks);
 }
 
 }  // namespace torchcairn

@@ -51,7 +51,7 @@ class TensorFlowSource final : public FileSource {
         prefix_(index.directory() /
                 index.name().substr(0, index.name().size() - tf::kIndexSuffix.size())) {
     const std::string bytes = read_description(index);
-    try {
+    naming_failure(index.path(), [&] {
       index_ = tf::decode_index(bytes);
       if (index_.entries.contains(std::string(tf::kGraphKey))) {
         add_objects();
@@ -59,9 +59,7 @@ class TensorFlowSource final : public FileSource {
         graph_.add({.kind = NodeKind::kDict, .type_name = std::string(kFlatType)});
       }
       add_named();
-    } catch (const CheckpointError& error) {
-      throw_error(error.kind(), formatted("cannot read {}: {}", index.quoted(), error.message()));
-    }
+    });
     finish_opening("TensorFlow");
   }
 
@@ -77,7 +75,7 @@ class TensorFlowSource final : public FileSource {
       }
     }
     const std::vector jobs(needed.begin(), needed.end());
-    const Workload workload = Workload::plan(options, traits());
+    const Workload workload = Workload::plan(options, files_.traits());
     std::vector<Scratch> buffers(workload.threads);
     parallel_for(jobs.size(), workload.threads, [&](size_t job, size_t worker) {
       const auto [tensor, piece] = jobs[job].first;
@@ -91,7 +89,7 @@ class TensorFlowSource final : public FileSource {
 
  private:
   void check_crc(const tf::Entry& entry, uint32_t file, MutableBytes buffer, std::string_view key) {
-    const std::shared_ptr<const OpenFile> opened = open(file);
+    const std::shared_ptr<const OpenFile> opened = files_.open(file);
     uint32_t crc = 0;
     for (uint64_t done = 0; done < entry.size; done += buffer.size()) {
       throw_if_cancelled();
@@ -100,7 +98,7 @@ class TensorFlowSource final : public FileSource {
     }
     if (masked(crc) != entry.masked_crc)
       throw CorruptionError(
-          formatted("{} fails its checksum in {}", key_text(key), quote(path(file))));
+          formatted("{} fails its checksum in {}", key_text(key), quote(files_.path(file))));
   }
 
   // The file that has all of the entry's bytes.
@@ -108,11 +106,11 @@ class TensorFlowSource final : public FileSource {
     const auto [known, is_new] = shards_.try_emplace(entry.shard);
     if (is_new) {
       const std::string name = prefix_.name() + tf::data_suffix(entry.shard, index_.shard_count);
-      known->second = add_file(prefix_.directory() / name);
+      known->second = files_.add(prefix_.directory() / name);
     }
-    if (entry.offset + entry.size > size_of(known->second))
+    if (entry.offset + entry.size > files_.size_of(known->second))
       throw CorruptionError(
-          formatted("{} is cut short in {}", quote(path(known->second)), quote(key)));
+          formatted("{} is cut short in {}", quote(files_.path(known->second)), quote(key)));
     return known->second;
   }
 
@@ -130,7 +128,7 @@ class TensorFlowSource final : public FileSource {
     if (bytes_in_memory_ > 2 * kMaxSectionBytes)
       throw UnsupportedError(
           formatted("its strings take more than {}", size_text(2 * kMaxSectionBytes)));
-    return read_range(*open(file)->file, entry.offset, entry.size);
+    return read_range(*files_.open(file)->file, entry.offset, entry.size);
   }
 
   std::vector<std::string> read_strings(const std::string& key) {
@@ -140,7 +138,7 @@ class TensorFlowSource final : public FileSource {
       return tf::decode_strings(stored, entry);
     } catch (const CorruptionError& error) {
       throw CorruptionError(formatted("{} in {} is damaged: {}", quote(key),
-                                      quote(path(file_of(entry, key))), error.message()));
+                                      quote(files_.path(file_of(entry, key))), error.message()));
     }
   }
 
@@ -171,7 +169,6 @@ class TensorFlowSource final : public FileSource {
     return add_tensor(dtype, entry.shape, std::move(pieces));
   }
 
-  // The node for an entry, or kNoId if it cannot have one.
   NodeId leaf(const std::string& key) {
     const auto [known, is_new] = leaves_.try_emplace(key, kNoId);
     if (!is_new) return known->second;
@@ -180,10 +177,11 @@ class TensorFlowSource final : public FileSource {
       known->second = graph_.add_tensor_node(add_variable(key, entry, *dtype));
     } else if (entry.type != tf::kStringType) {
       if (entry.slices.empty()) file_of(entry, key);  // Throws if the data file is cut short.
-      unreadable_[key] =
-          formatted("PyTorch has nothing like TensorFlow's dtype number {}", entry.type);
+      known->second = graph_.add(
+          stand_in(formatted("PyTorch has nothing like TensorFlow's dtype number {}", entry.type)));
     } else if (!entry.slices.empty() || entry.shape.size() >= kMaxValueDepth) {
-      unreadable_[key] = "strings in slices or in that many dimensions are not supported";
+      known->second =
+          graph_.add(stand_in("strings in slices or in that many dimensions are not supported"));
     } else {
       std::vector<std::string> strings = read_strings(key);
       known->second = graph_.add_value(nest(strings, entry.shape));
@@ -201,8 +199,8 @@ class TensorFlowSource final : public FileSource {
     const std::string stored = read_entry(entry, key);
     if (stored.size() != entry.size ||
         masked(extend_crc32c(0, bytes_of(stored))) != entry.masked_crc)
-      throw CorruptionError(
-          formatted("{} fails its checksum in {}", quote(key), quote(path(file_of(entry, key)))));
+      throw CorruptionError(formatted("{} fails its checksum in {}", quote(key),
+                                      quote(files_.path(file_of(entry, key)))));
     return leaves_[key] = graph_.add({.value = read_fixed<int64_t>(stored, 0),
                                       .type_name = std::string(kSaveCounterType)});
   }
@@ -285,7 +283,7 @@ class TensorFlowSource final : public FileSource {
       std::ranges::replace(name, '/', '.');
       if (taken.contains(name) || index_.entries.contains(name)) name = key;
       if (graph_.nodes[kRoot].is_leaf() || !taken.insert(name).second) {
-        unreadable_[key] = "it has no place in the object graph";
+        passed_over_[key] = "it has no place in the object graph";
       } else {
         link(kRoot, std::move(name), leaf(key));
       }

@@ -47,7 +47,7 @@ class TensorFlowWriter final : public FormatWriter {
     for (const Conversion::Leaf& leaf : leaves) leaf_keys_.insert(leaf.key);
     for (const Conversion::Leaf& leaf : leaves) {
       if (!is_utf8(leaf.key)) {
-        conversion.report.left_out[leaf.key] = "TensorFlow does not allow the name";
+        conversion.leave_out(leaf, "TensorFlow does not allow the name");
       } else if (leaf.node->kind == NodeKind::kTensor) {
         add_tensor(leaf.key, leaf.node->tensor);
       } else {
@@ -139,7 +139,7 @@ class TensorFlowWriter final : public FormatWriter {
     const TensorSpec& spec = conversion_.spec(tensor);
     const std::optional<int> type = tf::type_of(spec.dtype);
     if (!type) {
-      conversion_.report.left_out[key] = formatted("TensorFlow has no {}", dtype_name(spec.dtype));
+      refuse_to_drop(key, formatted("TensorFlow has no {}", dtype_name(spec.dtype)));
       return;
     }
     Variable& variable = variables_[tensor];

@@ -1,4 +1,4 @@
-"""What the torchcairn command runs for the formats that need Python. See plugin/cli/python.h."""
+"""What the torchcairn command runs to write a torch.save file. See plugin/cli/python.h."""
 
 import argparse
 import dataclasses
@@ -7,54 +7,44 @@ import logging
 import re
 import sys
 
-from torchcairn._api import converting, loading
+from torchcairn._api import converting
 from torchcairn._formats.opening import open_source
 from torchcairn._native.errors import CheckpointError
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser()
-    commands = parser.add_subparsers(dest="command", required=True)
-    convert, verify = commands.add_parser("convert"), commands.add_parser("verify")
-    for command in (convert, verify):
-        command.add_argument("path")
-        command.add_argument("--memory-budget", type=int)
-        command.add_argument("--threads", type=int)
+    parser.add_argument("path")
+    parser.add_argument("--memory-budget", type=int)
+    parser.add_argument("--threads", type=int)
     for repeated in ("--source", "--wanted", "--select", "--exclude", "--rename"):
-        convert.add_argument(repeated, action="append")
-    convert.add_argument("--weight", action="append", type=float)
-    convert.add_argument("--to")
-    convert.add_argument("--dtype")
-    convert.add_argument("--shard-size", type=int)
-    convert.add_argument("--average", action="store_true")
-    convert.add_argument("--for-inference", action="store_true")
+        parser.add_argument(repeated, action="append")
+    parser.add_argument("--weight", action="append", type=float)
+    parser.add_argument("--dtype")
+    parser.add_argument("--ranks", type=int)
+    parser.add_argument("--average", action="store_true")
     return parser
 
 
 def _convert(given: argparse.Namespace) -> converting.ConvertReport:
     logging.getLogger("torchcairn").addFilter(_is_not_in_the_report)
     return converting.write(
-        [open_source(path, wanted=given.wanted) for path in given.source],
+        [open_source(path, wanted=given.wanted, ranks=given.ranks) for path in given.source],
         given.path,
-        given.to,
+        "torch",
         {**vars(given), "rename": dict(rule.split("=", 1) for rule in given.rename or ())},
         weights=(given.weight or []) if given.average else None,
-        for_inference=given.for_inference,
         has_patterns=True,
     )
 
 
 def _is_not_in_the_report(record: logging.LogRecord) -> bool:
-    return not re.search("' (lacks|holds what cannot be read:) ", record.getMessage())
+    return not re.search("' (lacks|holds more than its state:) ", record.getMessage())
 
 
 def _run() -> int:
-    given = _parser().parse_args()
     try:
-        if given.command == "convert":
-            print(json.dumps(dataclasses.asdict(_convert(given))))
-        else:
-            loading.verify(given.path, memory_budget=given.memory_budget, threads=given.threads)
+        print(json.dumps(dataclasses.asdict(_convert(_parser().parse_args()))))
     except CheckpointError as error:
         print(f"torchcairn.{type(error).__name__}: {error}", file=sys.stderr)
         return 1

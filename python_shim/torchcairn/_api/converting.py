@@ -27,6 +27,7 @@ class ConvertOptions(TypedDict, total=False):
     rename: Rename
     dtype: torch.dtype | str | None
     shard_size: int | None
+    ranks: int | None
     memory_budget: int | None
     threads: int | None
 
@@ -54,6 +55,7 @@ def convert(
     rename: Rename = None,
     dtype: torch.dtype | str | None = None,
     shard_size: int | None = None,
+    ranks: int | None = None,
     memory_budget: int | None = None,
     threads: int | None = None,
 ) -> ConvertReport:
@@ -72,7 +74,7 @@ def convert(
         threads=threads,
     )
     chosen = _checked(options)
-    return write([open_source(source, step, chosen["select"])], destination, to, chosen)
+    return write([open_source(source, step, chosen["select"], ranks)], destination, to, chosen)
 
 
 def export(
@@ -86,7 +88,7 @@ def export(
 
     A key in `select` names other weights. All other keys count from the weights down.
     """
-    sources = [open_source(source, step)]
+    sources = [open_source(source, step, ranks=options.get("ranks"))]
     return write(sources, destination, "safetensors", _checked(options), for_inference=True)
 
 
@@ -105,7 +107,7 @@ def average(
     """
     chosen = _checked(options)
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    opened = open_sources(paths, step, chosen["select"])
+    opened = open_sources(paths, step, chosen["select"], chosen.get("ranks"))
     numbers = (
         [] if weights is None else [it.item() if torch.is_tensor(it) else it for it in weights]
     )

@@ -23,6 +23,7 @@ def load(
     exclude: Select = None,
     rename: Rename = None,
     device: str | torch.device | None = None,
+    ranks: int | None = None,
     memory_budget: int | None = None,
     threads: int | None = None,
 ) -> Any:
@@ -35,7 +36,7 @@ def load(
         io_with_progress("loading", memory_budget, threads) as io,
         choosing(select, exclude, rename) as keys,
     ):
-        return build(*run(open_source(path, step, select).load, io, keys, device=device))
+        return build(*run(open_source(path, step, select, ranks).load, io, keys, device=device))
 
 
 def load_inference(
@@ -44,6 +45,7 @@ def load_inference(
     step: Step = "latest",
     select: str | None = None,
     device: str | torch.device | None = None,
+    ranks: int | None = None,
 ) -> dict[str, Any]:
     """Returns the state dict of the weights for inference, without reading anything else.
 
@@ -52,7 +54,9 @@ def load_inference(
     if callable(select):
         raise InvalidArgumentError("select names the key of the weights. For a function, use load")
     with io_with_progress("loading") as io, choosing(select) as keys:
-        loaded = run(open_source(path, step).load, io, keys, device=device, for_inference=True)
+        loaded = run(
+            open_source(path, step, ranks=ranks).load, io, keys, device=device, for_inference=True
+        )
     weights: dict[str, Any] = build(*loaded)
     return weights
 

@@ -147,7 +147,11 @@ class LazyTensor:
 
 
 def open(
-    path: StrPath, *, step: Step = "latest", device: str | torch.device | None = None
+    path: StrPath,
+    *,
+    step: Step = "latest",
+    device: str | torch.device | None = None,
+    ranks: int | None = None,
 ) -> Reader:
     """Opens a checkpoint of any format, or a run's `step`, without reading its tensors."""
-    return Reader(open_source(path, step), device)
+    return Reader(open_source(path, step, ranks=ranks), device)

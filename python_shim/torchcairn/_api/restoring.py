@@ -17,7 +17,7 @@ from torchcairn._api.groups import members_of
 from torchcairn._api.saving import wait_for_snapshots
 from torchcairn._api.status import Status
 from torchcairn._formats import library_names
-from torchcairn._formats.opening import new_source, open_python_formats
+from torchcairn._formats.opening import new_source, open_ahead
 from torchcairn._native import classes
 from torchcairn._native.calls import StrPath, call, run
 from torchcairn._state.live import Live, with_state
@@ -42,9 +42,9 @@ def _restore_from(
     source = new_source(path, step, [] if is_renamed else library_names.parts_wanted_by(state))
 
     def prepare() -> None:
-        open_python_formats(source, None if is_renamed else state)
+        open_ahead(source, None if is_renamed else state)
         if not is_renamed:
-            names = library_names.names_on_disk(source, state, strict=chosen["strict"] or is_warm)
+            names = library_names.names_on_disk(source, state, chosen, is_warm=is_warm)
             chosen.update(rename=names.rename, exclude=chosen["exclude"] + names.exclude)
 
     def work(live: classes.Description) -> Any:

@@ -3,18 +3,24 @@
 None of them is imported here: a live model of theirs means that its library is loaded.
 """
 
+import copy
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import logger, run
+from torchcairn._native.calls import run
+from torchcairn._native.choices import prefixes_in
 from torchcairn._native.errors import MismatchError
+from torchcairn._state.cuts import Traced, cutouts_of
 from torchcairn._state.keys import is_under, join
 from torchcairn._state.kinds.configurations import is_configuration
-from torchcairn._state.kinds.modules.wrappers import Names
+from torchcairn._state.kinds.modules.own_loading import loads_itself
+from torchcairn._state.kinds.modules.wrappers import Names, unwrap
 
 # Buffers that older releases of transformers stored, and that newer ones compute.
 _COMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
@@ -28,7 +34,11 @@ class DiskNames:
 
     rename: dict[str, str] = field(default_factory=dict)
     exclude: list[str] = field(default_factory=list)
-    transformed: list[str] = field(default_factory=list)  # Saved keys that no renaming can place.
+    made: dict[str, Traced] = field(default_factory=dict)  # Of several saved tensors, or of parts.
+    left_alone: list[str] = field(default_factory=list)  # What the user excludes.
+
+
+_Shapes = dict[str, list[int]]
 
 
 def _is_a(thing: object, library: str, name: str) -> bool:
@@ -56,13 +66,7 @@ def parts_wanted_by(state: object) -> list[Any]:
 def _library_models(state: Any) -> Iterator[tuple[str, Any]]:
     has_parts = isinstance(state, Mapping) and not is_configuration(state)
     for key, thing in state.items() if has_parts else [("", state)]:
-        model = thing
-        while type(model).__name__ in (
-            "DistributedDataParallel",
-            "DataParallel",
-            "OptimizedModule",
-        ):
-            model = next(model.children())
+        model = unwrap(thing) if isinstance(thing, torch.nn.Module) else thing
         if (
             _is_a(model, "transformers", "PreTrainedModel")
             or _is_a(model, "peft", "PeftModel")
@@ -71,10 +75,17 @@ def _library_models(state: Any) -> Iterator[tuple[str, Any]]:
             yield str(key), model
 
 
-def names_on_disk(source: classes.Source, state: object, *, strict: bool) -> DiskNames:
+def names_on_disk(
+    source: classes.Source, state: object, options: Mapping[str, Any], *, is_warm: bool
+) -> DiskNames:
     """For a checkpoint that a library has written. One of a module as such needs none."""
-    names, models = DiskNames(), list(_library_models(state))
-    saved = wire.decode(run(source.flat_keys)) if models else []
+    names, models = (
+        DiskNames(left_alone=prefixes_in(options["exclude"])),
+        list(_library_models(state)),
+    )
+    saved, weights = wire.decode(run(source.flat_shapes)) if models else ({}, "")
+    top = next(iter(prefixes_in(options.get("select"))), weights) if is_warm else ""
+    saved = _below(saved, top)
     for key, model in models if saved else ():
         if _is_sentence_model(model):
             _add_sentence_model(names, saved, key, model)
@@ -84,22 +95,17 @@ def names_on_disk(source: classes.Source, state: object, *, strict: bool) -> Dis
             _add_adapter(names, _below(saved, key), key, model, model.active_adapters()[0])
         else:
             _add_transformer(names, saved, key, key, model)
-    if names.transformed:
-        message = (
-            f"transformers stacks, splits or transposes {len(names.transformed)} of the saved "
-            f"tensors as it loads them, such as {names.transformed[0]!r}. Load the model with "
-            "from_pretrained(). What torchcairn then saves of it restores as it is"
-        )
-        if strict:
-            raise MismatchError(message)
-        logger.warning("%s", message)
+    if cutouts := cutouts_of({join(top, key): it for key, it in names.made.items()}):
+        source.assemble(wire.encode({join(top, key): it for key, it in cutouts.items()}))
     return names
 
 
-def _below(keys: list[str], prefix: str) -> list[str]:
-    return [
-        it[len(prefix) :].removeprefix(".") for it in keys if not prefix or is_under(it, prefix)
-    ]
+def _below(shapes: _Shapes, prefix: str) -> _Shapes:
+    return {
+        key[len(prefix) :].removeprefix("."): shape
+        for key, shape in shapes.items()
+        if not prefix or is_under(key, prefix)
+    }
 
 
 def _live_keys(model: Any) -> dict[str, Any]:
@@ -107,44 +113,87 @@ def _live_keys(model: Any) -> dict[str, Any]:
     return {to_key(name): it for name, it in model.state_dict().items()}
 
 
-def _add_transformer(names: DiskNames, saved: list[str], old: str, new: str, model: Any) -> None:
+def _add_transformer(names: DiskNames, saved: _Shapes, old: str, new: str, model: Any) -> None:
     """`old` is the model's saved key, and `new` its live one."""
     live, own = _live_keys(model), _below(saved, old)
-    present, convert = set(own), _converter_of(model)
+    loading = sys.modules.get("transformers.core_model_loading")
     ignored = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
-    for key in own:
-        name, is_transformed = (key, False) if key in live else convert(key)
-        prefix = f"{model.base_model_prefix}."
-        found = next(
-            (it for it in (name, name.removeprefix(prefix), prefix + name) if it in live), None
-        )
-        if found is None or (found != key and found in present):
-            if any(re.search(pattern, name) for pattern in ignored):
+    convert, prefix = _converter_of(model), f"{model.base_model_prefix}."
+    jobs: dict[str, Any] = {}  # The library's converters, by the first tensor that each makes.
+    for key in sorted(own, key=getattr(loading, "dot_natural_key", None)):
+        name, converter, pattern = convert(key)
+        guesses = (name, name.removeprefix(prefix), prefix + name)
+        found = next((it for it in guesses if it in live), None)
+        if key in live and (found is None or (not converter and found in own)):
+            found, converter = key, None
+        if found is None or (found != key and found in own and not converter):
+            if any(re.search(it, name) for it in ignored):
                 names.exclude.append(join(old, key))
-        elif is_transformed:
-            names.transformed.append(join(old, key))
+        elif converter:
+            job = jobs[found] = jobs.get(found) or copy.deepcopy(converter)
+            job.add_tensor(found, key, pattern, Traced.original(join(old, key), own[key]))
         elif join(old, key) != join(new, found):
             names.rename[join(old, key)] = join(new, found)
+    for first, job in jobs.items():
+        _add_converted(names, job, first, (old, new), model)
+    names.exclude += [join(new, name) for name in _never_written(model, live) - own.keys()]
+
+
+def _never_written(model: Any, live: dict[str, Any]) -> set[str]:
+    """What the library computes, and ties that a module's own loading hides from a restore."""
+    ties = (
+        getattr(model, "all_tied_weights_keys", {})
+        if any(map(loads_itself, model.modules()))
+        else {}
+    )
+    tensors = model.state_dict(keep_vars=True) if ties else {}
+    twins = (name for name, other in ties.items() if tensors.get(name) is tensors.get(other))
+    return live.keys() & {*twins, *(model._keys_to_ignore_on_save or ())}
+
+
+def _add_converted(
+    names: DiskNames, job: Any, first: str, keys: tuple[str, str], model: Any
+) -> None:
+    old, new = keys
+    parts = [join(old, key) for key in sorted(job.layer_targets[first])]
+    if any(is_under(key, it) for it in names.left_alone for key in (join(new, first), *parts)):
+        names.exclude += parts
+        return
+    try:
+        results = job.convert(first, model=model, config=model.config)
+    except Exception as error:  # noqa: BLE001 - The library's code meets a stand-in.
+        raise MismatchError(
+            f"cannot make {first!r} of {parts[0]!r} as transformers does, with {job.operations}: "
+            f"{error}. Load the model with from_pretrained(). What torchcairn then saves of it "
+            "restores as it is"
+        ) from None
+    for name, result in results.items():
+        names.made[join(old, name)] = result[0] if isinstance(result, list) else result
+        if old != new:
+            names.rename[join(old, name)] = join(new, name)
 
 
 def _converter_of(model: Any) -> Any:
-    """Gives a saved key's name in the model, and whether the tensor changes on the way."""
+    """Gives a saved key's name in the model. If the tensor changes on the way, it also gives the
+    converter for that, and the pattern by which that takes the key.
+    """
     loading = sys.modules.get("transformers.core_model_loading")
     mapping = sys.modules.get("transformers.conversion_mapping")
     if loading is None or mapping is None:  # Before version 5.
-        return lambda key: (model._fix_state_dict_key_on_load(key)[0], False)
+        return lambda key: (model._fix_state_dict_key_on_load(key)[0], None, None)
     rules = mapping.get_model_conversion_mapping(model)
     renamings = [it for it in rules if isinstance(it, loading.WeightRenaming)]
     converters = [it for it in rules if isinstance(it, loading.WeightConverter)]
+    by_pattern = {pattern: it for it in converters for pattern in it.source_patterns}
 
-    def convert(key: str) -> tuple[str, bool]:
+    def convert(key: str) -> tuple[str, Any, str | None]:
         name, pattern = loading.rename_source_key(key, renamings, converters)
-        return name, pattern is not None
+        return name, by_pattern.get(pattern), pattern
 
     return convert
 
 
-def _add_adapter(names: DiskNames, saved: list[str], key: str, model: Any, adapter: str) -> None:
+def _add_adapter(names: DiskNames, saved: _Shapes, key: str, model: Any, adapter: str) -> None:
     """An adapter's file has nothing of the base model, which is therefore not missing."""
     live = model.state_dict()
     if not saved or live.keys() >= set(saved):
@@ -163,7 +212,7 @@ def _add_adapter(names: DiskNames, saved: list[str], key: str, model: Any, adapt
     names.exclude += [join(key, name) for name in live if name not in wanted]
 
 
-def _add_sentence_model(names: DiskNames, saved: list[str], key: str, model: Any) -> None:
+def _add_sentence_model(names: DiskNames, saved: _Shapes, key: str, model: Any) -> None:
     if set(_below(saved, key)) <= _live_keys(model).keys():
         return
     folders = {old: new for old, new in _numbered_modules(model).items() if _below(saved, old)}

@@ -1,42 +1,55 @@
-"""Opens a checkpoint for the native calls. C++ reads most formats itself, and this the others."""
+"""Opens a checkpoint for the native calls."""
 
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import torch
 
-from torchcairn._formats import dcp, numpy_files, torch_files
-from torchcairn._formats.files import Unpickled, opened
-from torchcairn._formats.foreign_keys import normalise_keys
+from torchcairn._formats.allowed_classes import load_with_torch
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import StrPath, path_argument, run
 from torchcairn._native.errors import InvalidArgumentError
-from torchcairn._state.live import describe
+from torchcairn._state.keys import join
+from torchcairn._state.kinds.configurations import is_configuration
 
 Step = Literal["latest", "best"] | int
 Steps = Step | Iterable[Step]
 
 
-def new_source(path: StrPath, step: Step, wanted: object = None) -> classes.Source:
+def new_source(
+    path: StrPath, step: Step, wanted: object = None, ranks: int | None = None
+) -> classes.Source:
     """The keys in a list `wanted` say which files of a trainer's directory count."""
     keys = [wire.utf8(it) for it in wanted if isinstance(it, str)] if type(wanted) is list else []
-    return classes.Source(path_argument(path), _step_text(step), keys)
+    if ranks is not None and type(ranks) is not int:
+        raise InvalidArgumentError(f"ranks takes a number, not {ranks!r}")
+    return classes.Source(path_argument(path), _step_text(step), keys, ranks)
 
 
-def open_source(path: StrPath, step: Step = "latest", wanted: object = None) -> classes.Source:
-    source = new_source(path, step, wanted)
-    open_python_formats(source)
+def open_source(
+    path: StrPath, step: Step = "latest", wanted: object = None, ranks: int | None = None
+) -> classes.Source:
+    source = new_source(path, step, wanted, ranks)
+    open_ahead(source)
     return source
 
 
-def open_sources(paths: Sequence[StrPath], step: Steps, wanted: object) -> list[classes.Source]:
+def open_sources(
+    paths: Sequence[StrPath], step: Steps, wanted: object, ranks: int | None = None
+) -> list[classes.Source]:
+    pairs = wire.decode(
+        run(classes.Source.addresses, [*map(path_argument, paths)], step_texts(step))
+    )
+    return [open_source(os.fsdecode(path), one, wanted, ranks) for path, one in pairs]
+
+
+def step_texts(step: Steps) -> list[str]:
     steps = list(step) if isinstance(step, Iterable) and not isinstance(step, str) else [step]
     if not steps:
         raise InvalidArgumentError("step is empty. Name some steps, or leave it out")
-    pairs = run(classes.Source.addresses, [*map(path_argument, paths)], [*map(_step_text, steps)])
-    return [open_source(os.fsdecode(path), one, wanted) for path, one in wire.decode(pairs)]
+    return [*map(_step_text, steps)]
 
 
 def _step_text(step: object) -> str:
@@ -47,36 +60,21 @@ def _step_text(step: object) -> str:
     return str(operator.index(step))
 
 
-def open_python_formats(source: classes.Source, live: object = None) -> None:
+def open_ahead(source: classes.Source, live: object = None) -> None:
     """`live` is the state that is to be restored, if any."""
-    for format_name, paths in wire.decode(run(source.find_for_python)):
-        names = [*map(os.fsdecode, paths)]
-        if format_name == "dcp":
-            saved = dcp.read(source, names)
-        else:
-            with opened(source, names[0]) as file:
-                saved = (numpy_files if format_name == "npz" else torch_files).read(file)
-        normalise_keys(saved.state, live)
-        _hand_over(saved, source, paths[0], format_name)
+    as_saved = [wire.utf8(key) for key in _keys_of_own_loaders(live, "", set())]
+    for path in wire.decode(run(source.open_ahead, as_saved)):
+        load_with_torch(source, path)
 
 
-def _hand_over(saved: Unpickled, source: classes.Source, path: bytes, format_name: str) -> None:
-    description = describe(saved.state, classes.Description(), restoring=False).description
-
-    def row(tensor: torch.Tensor) -> int:
-        return description.add_tensor_node(description.add_tensor(tensor))
-
-    chunks = [it for it in saved.chunks if it.data.numel() > 0]
-    rows = [[row(it.whole), row(it.data), row(it.stored_bytes), it.crc, it.offset] for it in chunks]
-    description.send()
-    run(
-        source.take_unpickled,
-        description.native,
-        path,
-        format_name,
-        rows,
-        [it.origin for it in chunks],
-        [os.fsencode(it.file) for it in chunks],
-        unreadable=saved.unreadable,
-        has_stand_ins=saved.has_stand_ins,
-    )
+def _keys_of_own_loaders(live: object, key: str, seen: set[int]) -> Iterator[str]:
+    """Of what hands its state to the user's code, which may pass it to set_state_dict()."""
+    if isinstance(live, Mapping) and not is_configuration(live) and id(live) not in seen:
+        seen.add(id(live))
+        for name, item in live.items():
+            if isinstance(name, str) and not torch.is_tensor(item):
+                yield from _keys_of_own_loaders(item, join(key, name), seen)
+    elif hasattr(type(live), "load_state_dict") and not (
+        isinstance(live, torch.nn.Module) or hasattr(live, "param_groups")
+    ):
+        yield key

@@ -1,4 +1,4 @@
-"""Writes a torch.save file. plugin/interop/pickle/torch_export.h is the other half."""
+"""Writes a torch.save file. plugin/interop/convert/torch_export.h is the other half."""
 
 import contextlib
 import ctypes
@@ -8,10 +8,10 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from torchcairn._formats import files
 from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import run
 from torchcairn._native.errors import StorageError
@@ -22,18 +22,23 @@ def export(conversion: classes.Conversion, sources: list[classes.Source]) -> "cl
     written = False
     try:
         columns, places, tensor_file, file, report = run(conversion.start_export, sources)
-        storage = files.map_file(os.fsdecode(wire.decode(tensor_file)))
-        tensors = []
-        for dtype_name, shape, start in places:
-            dtype = values.dtype_named(dtype_name)
-            size = math.prod(shape) * dtype.itemsize
-            tensors.append(files.view_of(storage, start, size, dtype, shape))
+        scratch = Path(os.fsdecode(wire.decode(tensor_file)))
+        storage = torch.UntypedStorage.from_file(str(scratch), False, scratch.stat().st_size)
+        tensors = [_tensor_in(storage, *place) for place in places]
         with _shedding_pages(storage):
             _save(build(columns, tensors), Path(os.fsdecode(wire.decode(file))))
         written = True
     finally:
         run(conversion.finish_export, written)
     return report
+
+
+def _tensor_in(storage: Any, dtype_name: str, shape: list[int], start: int) -> torch.Tensor:
+    dtype = values.dtype_named(dtype_name)
+    if 0 in shape:  # It would share the next tensor's address.
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    own = storage[start : start + math.prod(shape) * dtype.itemsize]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(own, 0, shape)
 
 
 @contextlib.contextmanager

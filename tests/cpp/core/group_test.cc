@@ -34,9 +34,10 @@ TEST(Ranks, AllHearOfAWarmStartThatOneCannotOpen) {
   numbered_state(1)->save(directory / "0");
   ThreadRanks(2).run([&](int rank, const auto& group) {
     const auto state = numbered_state(0);
-    EXPECT_FAILS(warm_start(opener_for(directory / std::to_string(rank)), state->restoring(),
-                            {.options = {.group = group, .timeout = 30}}),
-                 NotFoundError, "rank 1: there is no checkpoint");
+    RestoreRequest request{.options = {.group = group, .timeout = 30}};
+    EXPECT_FAILS(
+        warm_start(opener_for(directory / std::to_string(rank)), state->restoring(), request),
+        NotFoundError, "rank 1: there is no checkpoint");
   });
 }
 

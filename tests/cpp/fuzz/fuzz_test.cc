@@ -8,9 +8,9 @@ namespace torchcairn::fuzz {
 namespace {
 
 const std::map<std::string, const Target*> kTargets = {
-    {"manifest", &kManifest},     {"layout", &kLayout},     {"safetensors", &kSafetensors},
-    {"tensorflow", &kTensorFlow}, {"libtorch", &kLibTorch}, {"stepindex", &kStepIndex},
-    {"branch", &kBranch}};
+    {"manifest", &kManifest},     {"layout", &kLayout},           {"safetensors", &kSafetensors},
+    {"tensorflow", &kTensorFlow}, {"libtorch", &kLibTorch},       {"stepindex", &kStepIndex},
+    {"pickled", &kPickled},       {"distributed", &kDistributed}, {"branch", &kBranch}};
 
 class Fuzz : public ::testing::TestWithParam<std::string> {
  protected:
@@ -23,7 +23,8 @@ class Fuzz : public ::testing::TestWithParam<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(Targets, Fuzz,
                          ::testing::Values("manifest", "layout", "safetensors", "tensorflow",
-                                           "libtorch", "stepindex", "branch"),
+                                           "libtorch", "pickled", "distributed", "stepindex",
+                                           "branch"),
                          [](const auto& info) { return info.param; });
 
 // Otherwise a fuzzer would never get past the checksums.

@@ -18,6 +18,8 @@ extern const Target kLayout;
 extern const Target kSafetensors;
 extern const Target kTensorFlow;
 extern const Target kLibTorch;
+extern const Target kPickled;
+extern const Target kDistributed;
 extern const Target kStepIndex;
 extern const Target kBranch;
 

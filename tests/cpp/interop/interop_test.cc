@@ -160,7 +160,10 @@ TEST(Formats, AreToldApart) {
   EXPECT_EQ(format_of(SAMPLES "/gpt2"), Format::kSafetensors);
   EXPECT_EQ(format_of(SAMPLES "/tf_saved_model"), Format::kTensorFlow);
   EXPECT_EQ(format_of(SAMPLES "/dcp"), Format::kDistributed);
-  EXPECT_FAILS(open_source(SAMPLES "/dcp"), UnsupportedError, "only the Python package");
+  EXPECT_EQ(open_source(SAMPLES "/dcp")->summary().tensor_count, 4);
+  for (const char* name : {"protocol_2.pt", "protocol_5.pt", "before_zip.pt"})
+    EXPECT_EQ(format_of(SAMPLES "/pickled/" + std::string(name)), Format::kTorch);
+  EXPECT_EQ(format_of(SAMPLES "/pickled/arrays.npz"), Format::kNumpy);
   EXPECT_FAILS(format_of(SAMPLES "/tf_slices/model.data-00000-of-00002"), FormatError, "prefix");
 }
 

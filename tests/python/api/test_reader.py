@@ -82,7 +82,7 @@ def test_only_the_record_that_is_read_is_checked(path, name):
     file.write_bytes(file.read_bytes().replace(sevens, bytes(len(sevens)), 1))
     with tc.open(path) as checkpoint:
         assert_same(checkpoint["b"][...], torch.ones(9))
-        with pytest.raises(tc.CorruptionError, match="'a' fails its checksum"):
+        with pytest.raises(tc.CorruptionError, match=r"'a'.* fails its checksum"):
             checkpoint["a"][-1]
 
 

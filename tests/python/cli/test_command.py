@@ -138,7 +138,7 @@ def test_ls(steps):
         "5 TIME 1 kB 0.5 3",
         "20 TIME 1 kB 0.9 nan best",
         "100 TIME 1 kB 0.7 1.25 latest",
-        "3 checkpoints, 3 kB",
+        f"3 checkpoints, {sum(it.stat().st_size for it in steps.glob('*/*')) / 1000:.3g} kB",
     ]
 
 

@@ -141,7 +141,9 @@ def test_what_python_prints_at_start_and_exit_is_no_failure(pickled, path, tmp_p
     hooks = "import atexit; print('hello'); atexit.register(print, 'bye')"
     (tmp_path / "sitecustomize.py").write_text(hooks)
     variables = {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
-    assert report("convert", pickled, path, variables=variables)["tensor_count"] == 9
+    assert (
+        report("convert", pickled, path, "--to", "torch", variables=variables)["tensor_count"] == 9
+    )
 
 
 def test_a_selected_tensor_and_those_below_it_keep_their_names(path, tmp_path):
@@ -162,13 +164,24 @@ def test_a_distributed_checkpoint_and_a_tensorflow_one():
 def test_it_says_when_the_package_is_absent(pickled, tmp_path):
     bare = fake_python(tmp_path, f'exec {sys.executable} -I -S "$@"')
     for variables in (bare, {"TORCHCAIRN_PYTHON": str(tmp_path / "absent")}):
-        said = run("show", pickled, variables=variables, code=UNSUPPORTED).stderr
-        assert "need the Python package torchcairn" in said
+        said = run(
+            "convert",
+            pickled,
+            tmp_path / "out",
+            "--to",
+            "torch",
+            variables=variables,
+            code=UNSUPPORTED,
+        ).stderr
+        assert "format torch" in lines("show", pickled, variables=variables)
+        assert "needs the Python package torchcairn" in said
 
 
 def test_a_crash_of_python_is_reported(pickled, tmp_path):
     variables = fake_python(tmp_path, "echo out of memory >&2; kill -KILL $$")
-    said = run("convert", pickled, tmp_path / "out", variables=variables, code=FAILED).stderr
+    said = run(
+        "convert", pickled, tmp_path / "out", "--to", "torch", variables=variables, code=FAILED
+    ).stderr
     assert "exit code 137\nout of memory" in said
 
 
@@ -177,7 +190,7 @@ def test_an_interrupt_ends_python_and_cleans_up(number, pickled, scratch, tmp_pa
     started = tmp_path / "started"
     variables = fake_python(tmp_path, f"echo $$ > {started}; exec sleep 600")
     with subprocess.Popen(
-        [PROGRAM, "show", pickled],
+        [PROGRAM, "convert", pickled, tmp_path / "out", "--to", "torch"],
         env=os.environ | variables,
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # noqa: PLW1509
     ) as process:

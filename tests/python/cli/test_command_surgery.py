@@ -86,3 +86,19 @@ def test_statistics_find_the_step_at_which_a_run_went_bad(path):
         state["b"].fill_(math.nan)
         manager.save(2)
     assert lines("show", path, "--stats", "--step=all")[1:] == ["1 0 1 2 0 0", "2 1 1 2 1 0 b"]
+
+
+def test_copy_trim_and_the_space_that_is_left(tmp_path):
+    state = {"base": torch.nn.Linear(500, 500).requires_grad_(False), "slots": torch.ones(250_000)}
+    with tc.Manager(source := tmp_path / "source", state, reuse=True) as manager:
+        for step in (1, 2, 3):
+            state["slots"] += 1
+            manager.save(step)
+    copy = tmp_path / "copy"
+    assert report("copy", source, copy, "--step", "3")["copied"] == [str(copy / "3")]
+    assert lines("copy", source, copy)[0].startswith("Copied 2 checkpoints and 0 other files")
+    assert round(report("ls", copy)["stored_bytes"] / 1e6) == 4
+    assert lines("trim", copy, "--exclude", "sl*")[-1] == "Took 2 MB out of 2 checkpoints"
+    assert report("trim", copy, "--exclude", "sl*")["trimmed"] == []
+    assert round(report("ls", copy)["stored_bytes"] / 1e6) == 2
+    assert lines("ls", copy)[1].endswith("without slots")

@@ -187,9 +187,9 @@ def test_an_unknown_class_blocks_only_what_selects_it(path, tmp_path):
         tc.convert(path, tmp_path / "out")
 
 
-def test_an_unknown_class_among_plain_values_takes_their_list_along(path, tmp_path):
+def test_an_unknown_class_among_plain_values_is_named_by_its_place(path, tmp_path):
     torch.save({"hooks": [1, Foreign()], "epoch": 2}, path)
-    with pytest.raises(tc.UnsupportedError, match="'hooks'"):
+    with pytest.raises(tc.UnsupportedError, match=r"'hooks\.1'"):
         tc.convert(path, tmp_path / "out")
     tc.convert(path, tmp_path / "out", exclude="hooks")
     assert tc.load(tmp_path / "out") == {"epoch": 2}
@@ -230,16 +230,25 @@ def save_in_every_layout(rank, folder):
         tc.load(folder / f"rank{rank}.pt")
 
 
-def test_dcp_in_every_layout(tmp_path, caplog):
+def test_dcp_in_every_layout(tmp_path):
     run_ranks(2, save_in_every_layout, tmp_path)
-    for layout in ("hf", "many", "inner", "alone"):
-        assert_same(
-            dict(sorted(tc.load(tmp_path / layout).items())), {"copy": torch.ones(2), "w": WHOLE}
-        )
-    assert "'rank' (it differs between the ranks" in caplog.text
+    options = {"hf": {"ranks": 2}, "many": {}, "inner": {}, "alone": {"exclude": ["rank", "noise"]}}
+    for layout, own in options.items():
+        loaded = tc.load(tmp_path / layout, **own)
+        assert_same(dict(sorted(loaded.items())), {"copy": torch.ones(2), "w": WHOLE})
+    with pytest.raises(tc.UnsupportedError, match=r"'noise'.*differs between the ranks"):
+        tc.load(tmp_path / "alone")
+    tc.restore(tmp_path / "hf", live := {"copy": torch.zeros(2), "w": torch.zeros(5, 3)})
+    assert_same(live["w"], WHOLE)
     for file in (tmp_path / "hf").rglob("shard-*"):
         with pytest.raises(tc.FormatError, match="one rank's slices"):
             tc.load(file)
+    max((tmp_path / "hf").rglob("shard-*")).unlink()
+    for read in (tc.load, lambda it, **own: tc.convert(it, tmp_path / "out", **own)):
+        with pytest.raises(tc.InvalidArgumentError, match="as ranks"):
+            read(tmp_path / "hf")
+        with pytest.raises(tc.CorruptionError, match="slices of 1 ranks, and not of 2"):
+            read(tmp_path / "hf", ranks=2)
     (tmp_path / "alone/__1.metadata").unlink()
     with pytest.raises(tc.CorruptionError, match="'w'"):
         tc.load(tmp_path / "alone")

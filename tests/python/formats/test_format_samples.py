@@ -1,7 +1,6 @@
 """The checkpoints in tests/data, which other libraries wrote: whole, damaged and cut short."""
 
 import json
-import logging
 import os
 import random
 import shutil
@@ -141,17 +140,17 @@ def test_a_saved_model_gives_its_variables():
     assert_same(tc.load(SAMPLES / "tf_saved_model"), {"weight": counting(3, 2)})
 
 
-def test_tensorflow_slices_are_joined_and_a_variant_is_named(caplog, path):
+def test_tensorflow_slices_are_joined_and_a_variant_is_named(path):
     expected = {
         "dense.kernel": counting(4, 6),
         "dense.kernel.Adam": -counting(4, 6),
         "long": (counting(8300) % 251).byte(),
         "global_step": torch.tensor(12),
     }
-    with caplog.at_level(logging.WARNING, "torchcairn"):
-        assert_same(tc.load(SAMPLES / "tf_slices/model"), expected)
-    assert "'optional'" in caplog.text
-    assert list(tc.convert(SAMPLES / "tf_slices", path).left_out) == ["optional"]
+    with pytest.raises(tc.UnsupportedError, match=r"'optional'.*exclude"):
+        tc.convert(SAMPLES / "tf_slices", path)
+    assert_same(tc.load(SAMPLES / "tf_slices/model", exclude="optional"), expected)
+    tc.convert(SAMPLES / "tf_slices", path, exclude="optional")
     assert_same(tc.load(path), expected)
 
 
@@ -206,7 +205,8 @@ def test_a_file_that_is_cut_short_or_missing_is_named(copy_of, name):
 @pytest.mark.parametrize("name", ["tf_objects", "tf_slices", "dcp"])
 def test_a_flipped_bit_never_gives_a_wrong_value(copy_of, name):
     directory = copy_of(name)
-    expected = tc.load(directory)
+    unreadable = "optional" if name == "tf_slices" else None
+    expected = tc.load(directory, exclude=unreadable)
     chance = random.Random(0)
     refusals = []
     for file in data_files_of(directory):
@@ -216,7 +216,7 @@ def test_a_flipped_bit_never_gives_a_wrong_value(copy_of, name):
             damaged[chance.randrange(len(damaged))] ^= 1 << chance.randrange(8)
             file.write_bytes(damaged)
             try:
-                assert_same(tc.load(directory), expected)
+                assert_same(tc.load(directory, exclude=unreadable), expected)
             except tc.CorruptionError as error:
                 refusals.append((file.name, str(error)))
         file.write_bytes(contents)
@@ -250,6 +250,6 @@ def test_damage_is_found_before_the_target_changes(copy_of, name, key, shape):
     for file in data_files_of(directory):
         file.write_bytes(file.read_bytes().replace(stored, stored[::-1]))
     target = torch.full(shape, -1.0)
-    with pytest.raises(tc.CorruptionError, match=f"'{key}' fails its checksum"):
+    with pytest.raises(tc.CorruptionError, match=f"'{key}'.* fails its checksum"):
         tc.restore(directory, {key: target}, select=key)
     assert (target == -1).all()

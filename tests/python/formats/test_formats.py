@@ -184,7 +184,9 @@ def test_damage_in_a_torch_file_is_noticed(path):
     for damaged in (contents.replace(b"A" * 64, b"B" * 64), contents[:-30], contents[:200]):
         path.write_bytes(damaged)
         for read in (tc.load, tc.verify, lambda path: tc.warm_start(path, live)):
-            with pytest.raises(tc.CorruptionError, match="checkpoint' is damaged or cut short"):
+            with pytest.raises(
+                tc.CorruptionError, match=r"checkpoint' is damaged.*(checksum|cut short)"
+            ):
                 read(path)
 
 
@@ -192,7 +194,7 @@ def test_damage_in_a_torch_file_is_noticed(path):
 def test_a_short_file_in_the_old_torch_format_is_noticed(path):
     torch.save({"w": torch.ones(64)}, path, _use_new_zipfile_serialization=False)
     path.write_bytes(path.read_bytes()[:-30])
-    with pytest.raises(tc.CorruptionError, match="checkpoint' is damaged or cut short"):
+    with pytest.raises(tc.CorruptionError, match="checkpoint': it is cut short"):
         tc.restore(path, {"w": torch.zeros(64)})
 
 
@@ -213,8 +215,9 @@ def test_no_pickle_runs_code(tmp_path):
         tc.load(tmp_path / "file.pt")
 
     dcp.save({"x": Touch(trace), "y": 1}, checkpoint_id=tmp_path / "dcp")
-    assert list(tc.convert(tmp_path / "dcp", tmp_path / "out").left_out) == ["x"]
-    assert tc.load(tmp_path / "out") == {"y": 1}
+    with pytest.raises(tc.UnsupportedError, match=r"'x'.*pickled '_?io\.open'"):
+        tc.convert(tmp_path / "dcp", tmp_path / "out")
+    assert tc.load(tmp_path / "dcp", exclude="x") == {"y": 1}
     (tmp_path / "dcp/.metadata").write_bytes(pickle.dumps(Touch(trace)))
     with pytest.raises(tc.UnsupportedError, match=r"pickled '_?io\.open'"):
         tc.load(tmp_path / "dcp")
@@ -329,22 +332,25 @@ def test_a_tensor_that_was_stored_narrow_keeps_its_dtype(tmp_path, to):
 
 
 @pytest.mark.parametrize(
-    ("to", "lost"),
+    ("to", "refused", "lost"),
     [
-        ("torchcairn", set()),
-        ("safetensors", {"wide", "half", "epoch", "sizes", "[metadata count]", "[step]"}),
-        ("tf", {"half", "sizes", "[metadata]", "[step]", "[asset a/b.txt]"}),
-        ("torch", {"[metadata]", "[step]", "[asset a/b.txt]"}),
+        ("torchcairn", [], set()),
+        ("safetensors", ["wide", "half"], {"epoch", "sizes", "[metadata count]"}),
+        ("tf", ["half"], {"sizes", "[metadata]", "[asset a/b.txt]"}),
+        ("torch", [], {"[metadata]", "[step]", "[asset a/b.txt]"}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-def test_what_a_format_cannot_hold_is_named(tmp_path, caplog, to, lost):
+def test_what_a_format_cannot_hold_is_named(tmp_path, caplog, to, refused, lost):
     wide = torch.ones(2, dtype=torch.complex128)
     state = {"w": torch.ones(2), "wide": wide, "half": wide.chalf(), "epoch": 3, "sizes": [1, 2]}
     with tc.Manager(tmp_path / "run", state) as manager:
         manager.save(5, metadata={"count": 1}, assets={"a/b.txt": b"text"})
+    for count, key in enumerate(refused):
+        with pytest.raises(tc.UnsupportedError, match=f"'{key}'.*Exclude it"):
+            tc.convert(tmp_path / "run", tmp_path / TARGETS[to], to, exclude=refused[:count])
     with caplog.at_level(logging.WARNING, "torchcairn"):
-        report = tc.convert(tmp_path / "run", tmp_path / TARGETS[to], to)
+        report = tc.convert(tmp_path / "run", tmp_path / TARGETS[to], to, exclude=refused)
     assert set(report.left_out) == lost
     assert all(repr(key) in caplog.text for key in lost)
     if to == "torchcairn":

@@ -333,10 +333,7 @@ def test_an_exported_archive_that_is_not_as_expected_is_refused(tmp_path):
 def test_a_repacked_archive_opens_or_says_why_not(tmp_path):
     path = shutil.copy(SAMPLES / "tensors.pt", tmp_path / "a.pt")
     assert_same(tc.load(repacked(path)), expected_tensors())
-    with pytest.raises(tc.UnsupportedError, match="zip -0"):
-        tc.load(repacked(path, compression=zipfile.ZIP_DEFLATED))
-    with pytest.raises(tc.UnsupportedError, match="big-endian"):
-        tc.load(repacked(path, lambda name, data: b"big" if name == "byteorder" else data))
+    assert_same(tc.load(repacked(path, compression=zipfile.ZIP_DEFLATED)), expected_tensors())
     with pytest.raises(tc.CorruptionError, match="lacks the record 'data/0'"):
         tc.load(repacked(path, lambda name, data: None if name == "data/0" else data))
 
@@ -353,8 +350,10 @@ def test_a_pickle_runs_nothing_and_may_contain_itself(tmp_path):
     with pytest.raises(tc.UnsupportedError, match=r"'x'.*os\.mkdir"):
         load_attribute(b"cos\nmkdir\nX" + len(folder).to_bytes(4, "little") + folder + b"\x85R")
     assert not (tmp_path / "made").exists()
-    with pytest.raises(tc.UnsupportedError, match="contains itself"):
-        load_attribute(b"]q\x00(h\x00e")
+    nest = load_attribute(b"]q\x00(h\x00e")["x"]
+    assert nest[0] is nest
+    with pytest.raises(tc.UnsupportedError, match="nests too deeply"):
+        load_attribute(b"]" * 300 + b"a" * 299)
 
 
 def test_a_damaged_tensor_is_named_and_changes_nothing(written, tmp_path):

@@ -5,11 +5,15 @@ import json
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.tensor import DTensor, Shard
 
 import torchcairn as tc
 from helpers import assert_same
+from ranks import run_ranks
+from torchcairn.integrations import dcp as our_dcp
 
 
 class Shadow:
@@ -62,17 +66,6 @@ def test_what_a_conversion_cannot_read_has_to_be_excluded(tmp_path):
     tc.convert(source, tmp_path / "b", exclude="shadow")
     assert_same(tc.load(tmp_path / "b"), {"model": {"w": torch.ones(2)}})
     tc.export(source, tmp_path / "c.safetensors")
-
-
-def test_a_module_that_was_pickled_whole_is_not_taken_for_no_weights(tmp_path):
-    torch.save({"epoch": 3, "model": nn.Linear(2, 2)}, source := tmp_path / "a.pt")
-    for attempt in (
-        lambda: tc.load_inference(source),
-        lambda: tc.export(source, tmp_path / "b"),
-        lambda: tc.warm_start(source, nn.Linear(2, 2)),
-    ):
-        with pytest.raises(tc.UnsupportedError, match=r"Linear.*torch\.load"):
-            attempt()
 
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline", "expert"])
@@ -129,3 +122,114 @@ def test_weights_that_have_no_mean_must_be_equal_or_excluded(tmp_path, make):
     tc.average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean", exclude="model.weight")
     tc.average([tmp_path / "b", tmp_path / "c"], tmp_path / "equal")
     assert tc.load(tmp_path / "equal")["model"]["bias"].tolist() == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow", "large"),
+    [
+        (torch.float32, torch.float16, 65520),
+        (torch.bfloat16, torch.float8_e4m3fn, -480),
+        (torch.float16, torch.float8_e5m2, 61440),
+        (torch.float32, torch.bfloat16, torch.finfo(torch.float32).min),
+        (torch.float64, torch.float32, 1e39),
+    ],
+)
+@pytest.mark.parametrize("save", [tc.save, lambda *it, **own: tc.save_async(*it, **own).wait()])
+def test_store_as_keeps_wide_what_would_overflow(path, save, wide, narrow, large):
+    mask = torch.tensor([torch.inf, torch.nan, torch.finfo(narrow).max], dtype=wide)
+    state = {"w": torch.ones(300, 400, dtype=wide).t(), "mask": mask}
+    for value, stored in [(1, narrow), (large, wide), (2, narrow)]:
+        state["w"][399, 17] = value
+        save(path, state, store_as={"": narrow})
+        tensors = tc.inspect(path).tensors
+        assert (tensors["w"].stored_dtype, tensors["mask"].stored_dtype) == (stored, narrow)
+        assert tc.load(path)["w"].equal(state["w"])
+
+
+def save_one_large_shard(rank, path):
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    for large in (1.0, 1e6):
+        rows = DTensor.from_local(torch.full((2, 3), large if rank else 1.0), mesh, [Shard(0)])
+        tc.save(
+            path, {"w": rows}, store_as={"w": torch.float16}, group=torch.distributed.group.WORLD
+        )
+
+
+def test_one_ranks_large_value_keeps_the_whole_tensor_wide(path):
+    run_ranks(2, save_one_large_shard, path)
+    assert tc.load(path)["w"][:, 0].tolist() == [1, 1, 1e6, 1e6]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("saver", [dcp, our_dcp])
+def test_the_model_is_found_in_a_step_of_torchtitan(path, tmp_path, saver):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
+    slots = {"state.0.weight.exp_avg": torch.ones(3, 2), "param_groups.0.weight.lr": 0.1}
+    rest = {"optimizer": slots, "train_state": {"step": 5}, "dataloader": {"dp_rank_0": b"x"}}
+    saver.save(model.state_dict() | rest, checkpoint_id=path)
+    tc.export(path, tmp_path / "out")
+    assert [it.name for it in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+    tc.warm_start(path, live := nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2)))
+    for weights in (
+        tc.load(tmp_path / "out"),
+        tc.load_inference(path),
+        live.state_dict(),
+    ):
+        assert_same(dict(sorted(weights.items())), dict(sorted(model.state_dict().items())))
+
+
+def test_an_export_has_no_trace_of_a_compiled_child(path, tmp_path):
+    inner = nn.Sequential(nn.Linear(2, 2))
+    state = {"state_dict": nn.ModuleDict({"net": torch.compile(inner)}).state_dict()}
+    tc.save(path, state)
+    tc.export(path, tmp_path / "wrapper")
+    assert sorted(tc.load(tmp_path / "wrapper")) == ["net.0.bias", "net.0.weight"]
+    tc.save(path, state, assets={"config.json": b"{}"})
+    tc.export(path, tmp_path / "model")
+    assert sorted(tc.load(tmp_path / "model")) == ["0.bias", "0.weight"]
+
+
+def test_experts_under_other_names_are_no_new_head(path):
+    trunk = {"trunk.weight": torch.ones(100)}
+    tc.save(path, trunk | {"experts.0.w1": torch.ones(2), "experts.1.w1": torch.ones(2)})
+    live = {"trunk.weight": torch.zeros(100), "experts.w1": torch.zeros(2, 2)}
+    with pytest.raises(tc.MismatchError, match=r"experts under other names.*'experts\.0\.w1'"):
+        tc.warm_start(path, live)
+    tc.warm_start(path, live, exclude="experts")
+    assert live["trunk.weight"].all()
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_the_placeholders_of_zero_3_are_no_weights(path, tmp_path, save):
+    save({"0.weight": torch.empty(0), "0.bias": torch.ones(2)}, path)
+    for attempt in (
+        tc.load_inference,
+        lambda it: tc.export(it, tmp_path / "out"),
+        lambda it: tc.warm_start(it, nn.Sequential(nn.Linear(2, 2))),
+    ):
+        with pytest.raises(tc.UnsupportedError, match=r"'0\.weight'.*ZeRO-3"):
+            attempt(path)
+
+
+def test_every_dtype_of_safetensors_can_be_in_a_plain_file(path):
+    names = ["float8_e8m0fnu", "float8_e4m3fnuz", "float4_e2m1fn_x2", "complex64"]
+    state = {it: torch.arange(16).byte().view(getattr(torch, it)) for it in names}
+    tc.save(path, state, safetensors={"model.safetensors": ""})
+    for name, tensor in load_file(path / "model.safetensors").items():
+        assert (tensor.dtype, tensor.view(torch.uint8).tolist()) == (
+            state[name].dtype,
+            [*range(16)],
+        )
+
+
+def test_a_model_with_a_load_hook_is_filled_or_refused_like_any_other(path):
+    def hooked(width):
+        model = nn.Sequential(nn.Linear(width, 4), nn.Linear(4, 1))
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+        return model
+
+    tc.save(path, {"model": (saved := hooked(8).bfloat16())})
+    assert tc.warm_start(path, live := hooked(8)).status.mismatched == []
+    assert_same(live.state_dict(), saved.float().state_dict())
+    with pytest.raises(tc.MismatchError, match=r"(?s)no place for.*0\.weight.*partly written"):
+        tc.warm_start(path, hooked(9))

@@ -35,9 +35,7 @@ def test_conversions_write_to_a_bucket_and_read_from_it(server, path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_formats_that_need_python_are_read_from_a_bucket_a_record_at_a_time(
-    server, tmp_path, monkeypatch
-):
+def test_pickled_formats_are_read_from_a_bucket_a_record_at_a_time(server, tmp_path, monkeypatch):
     state = {"large": torch.randn(2**22), "small": torch.randn(10, 10)}
     (files := tmp_path / "files").mkdir()
     torch.save(state, files / "a.pt")
@@ -51,7 +49,7 @@ def test_formats_that_need_python_are_read_from_a_bucket_a_record_at_a_time(
     for name in ("a.pt", "a.npz", "dcp"):
         with tc.open(f"{BUCKET}/{prefix}{name}") as checkpoint:
             assert_same(checkpoint["small"][2:4], state["small"][2:4])
-            assert 0 < sum(it.stat().st_blocks for it in scratch.rglob("copy")) * 512 < 2**20
+            assert 0 < sum(it.stat().st_size for it in scratch.rglob("*") if it.is_file()) < 2**20
             assert_same(checkpoint["large"][...], state["large"])
         assert not list(scratch.iterdir())
     assert_same(tc.load(f"{BUCKET}/{prefix}sparse.pt")["sparse"].to_dense(), torch.eye(3))
@@ -106,3 +104,23 @@ def test_what_a_release_stored_in_a_bucket_opens(server, prefix, url, left_out):
         with tc.Manager(path, state := {"w": torch.zeros(3)}, read_only=True) as manager:
             assert (manager.restore(), manager.steps(), manager.best_step()) == (3, [1, 2, 3], 3)
         assert_same(state["w"], torch.full([3], 3.0))
+
+
+def test_a_run_is_copied_to_a_bucket_trimmed_there_and_copied_back(server, tmp_path):
+    state = {"model": torch.zeros(999), "optimizer": torch.ones(999)}
+    with tc.Manager(tmp_path / "run", state, metric="loss") as manager:
+        for step, loss in enumerate([0.5, 0.1, 0.3]):
+            state["model"] += 1
+            manager.save(step, {"loss": loss}, assets={"a/b": b"c"})
+    (tmp_path / "run/log").write_text("text")
+    assert len(tc.copy(tmp_path / "run", url := f"{BUCKET}/moved").copied) == 3
+    assert tc.copy(tmp_path / "run", url).bytes == 0
+    with tc.Manager(url, state, metric="loss", keep_last=3) as manager:
+        assert manager.restore() == 2
+        assert list(tc.trim(url, exclude="optimizer")) == [f"{url}/0", f"{url}/1"]
+        manager.save(3, {"loss": 0.9})
+    assert not server.keys("moved/0/")
+    tc.copy(url, tmp_path / "back")
+    assert sorted(it.name for it in (tmp_path / "back").iterdir()) == ["1", "2", "3", "log"]
+    assert_same(tc.load(tmp_path / "back", step="best"), {"model": torch.full([999], 2.0)})
+    assert tc.load_asset(tmp_path / "back", "a/b", step=1) == b"c"

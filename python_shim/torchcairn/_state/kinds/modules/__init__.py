@@ -21,6 +21,7 @@ from torchcairn._state.kinds.modules.meta import unlisted_meta_tensors
 from torchcairn._state.kinds.modules.metrics import add_metrics, mark_counts
 from torchcairn._state.kinds.modules.ordinary import OrdinaryModules
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
+from torchcairn._state.kinds.modules.published import record_published_forms
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.shards.parts import InParts
@@ -53,6 +54,8 @@ class Modules(Kind):
             else:
                 node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE | Trait.IDENTITY, {})
                 self._add_entries(walk, node, thing, key, "")
+                if not walk.restoring:
+                    record_published_forms(walk.nodes[node], thing)
         if walk.restoring and (
             self._has_meta_buffers or any(it.is_meta for it in walk.tensors[first:])
         ):

@@ -1,0 +1,29 @@
+// Copies a data file byte for byte, and checks each byte on the way.
+#pragma once
+
+#include <functional>
+
+#include "format/records.h"
+#include "storage/location.h"
+
+namespace torchcairn {
+
+// Where a piece lies in its file.
+struct Extent {
+  uint64_t offset = 0;
+  uint64_t size = 0;
+};
+
+// Both methods throw CorruptionError for damage.
+struct FileCopy {
+  const DataFile& file;
+  std::vector<Extent> extents;  // Of all its pieces, in any order.
+  size_t window = 0;
+  std::function<void(uint64_t)> progress{};
+
+  void check(const Location& stored) const;
+  // `in` is the open `stored`.
+  void write(const ReadableFile& in, const Location& stored, const Location& target) const;
+};
+
+}  // namespace torchcairn

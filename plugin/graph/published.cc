@@ -1,0 +1,31 @@
+#include "graph/published.h"
+
+#include <algorithm>
+
+namespace torchcairn {
+
+PublishedForms::PublishedForms(const Graph& graph) {
+  const auto has_record = [](const Node& node) {
+    return node.kind == NodeKind::kModule && node.value.is_dict() &&
+           std::ranges::any_of(node.value.as_list(), &Value::is_dict);
+  };
+  if (std::ranges::none_of(graph.nodes, has_record)) return;
+  for (const KeyEntry& entry : walk_keys(graph)) {
+    if (!has_record(graph.nodes[entry.node])) continue;
+    for (auto& [path, fields] : graph.nodes[entry.node].value.items()) {
+      if (fields.is_dict()) entries_[join_keys(entry.key, path)] = std::move(fields);
+    }
+  }
+}
+
+const Value* PublishedForms::find(std::string_view key, std::string_view field) const {
+  const auto found = entries_.find(key);
+  return found == entries_.end() ? nullptr : found->second.find(field);
+}
+
+bool PublishedForms::stays_float32(std::string_view key, DType dtype) const {
+  const Value* dtypes = find(key, "float32_in");
+  return dtypes != nullptr && std::ranges::count(dtypes->as_list(), Value(dtype_name(dtype))) > 0;
+}
+
+}  // namespace torchcairn

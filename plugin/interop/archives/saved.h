@@ -1,0 +1,16 @@
+// The files of torch.save.
+#pragma once
+
+#include "interop/archives/archive.h"
+#include "interop/archives/contents.h"
+
+namespace torchcairn::archives {
+
+// The number that a file from before the zip format starts with, pickled.
+constexpr std::string_view kOldTorchMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+
+// These add what was saved, and return its node.
+NodeId add_saved(Contents& contents, Archive& archive, const Place& place = {});
+NodeId add_saved_before_zip(Contents& contents, FileSet& files, uint32_t file);
+
+}  // namespace torchcairn::archives

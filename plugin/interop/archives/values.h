@@ -1,0 +1,35 @@
+// Pickled tensors, plain values, modules and containers of them, as nodes.
+#pragma once
+
+#include <unordered_map>
+
+#include "interop/archives/tensors.h"
+
+namespace torchcairn::archives {
+
+class ItemReader {
+ public:
+  // All three must outlive it.
+  ItemReader(Contents& contents, Archive& archive, const Pickle& pickle)
+      : contents_(contents), tensors_(contents, archive, pickle) {}
+
+  // Anything else, at any depth, gets a stand-in.
+  NodeId add(const Item& item, const Place& place);
+
+ private:
+  NodeId add_new(const Item& item, const Place& place);
+  // The node comes before its children, which may lead back to it.
+  NodeId add_container(const Item& item, Node node);
+  NodeId add_sequence(const Item& item, const Place& place);
+  NodeId add_mapping(const Item& item, const Place& place);
+  NodeId add_namespace(const Item& item, const Place& place);
+  void add_children(NodeId node, const std::vector<const Item*>& entries, const Place& place);
+  void add_weights(NodeId node, const std::string& key, const Item& module, const Place& place);
+  std::optional<Value> versions_in(const Item& metadata);
+
+  Contents& contents_;
+  TensorReader tensors_;
+  std::unordered_map<const Item*, NodeId> shared_;
+};
+
+}  // namespace torchcairn::archives

@@ -1,0 +1,292 @@
+#include "interop/runs/rewrite.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "base/parallel.h"
+#include "base/text.h"
+#include "engine/writer.h"
+#include "format/assets.h"
+#include "format/commit.h"
+#include "format/exposure.h"
+#include "format/file_copy.h"
+#include "format/hash.h"
+#include "format/names.h"
+#include "format/save_audience.h"
+#include "graph/exclusion.h"
+#include "interop/convert/staging.h"
+#include "interop/foreign_source.h"
+#include "layout/box.h"
+#include "run/run_record.h"
+
+namespace torchcairn {
+namespace {
+
+std::string contents_of(const DataFile& file) { return file.header_hash + file.table_hash; }
+
+// One stored piece, as an array of its whole tensor's shape. It reads only into dense memory.
+class StoredPiece final : public Array {
+ public:
+  StoredPiece(PieceFiles& files, const TensorSpec& spec, Piece piece, std::string_view key)
+      : Array(spec.stored_dtype, spec.shape), files_(files), piece_(std::move(piece)), key_(key) {}
+
+  void read(const Box& region, const HostView& out) const override {
+    HostArray target(out.data, out.dtype, region.shape);
+    PieceReader reader(files_, {.threads = 1});
+    reader.add({piece_.tensor, key_, &target, {{region, whole(region.shape).origin}}}, dtype(),
+               {&piece_, 1});
+    reader.check_files();
+    reader.run();
+  }
+  void write(const Box& /*region*/, const HostView& /*in*/) override {
+    throw UnsupportedError("a stored piece cannot be written");
+  }
+
+ private:
+  PieceFiles& files_;
+  Piece piece_;
+  std::string_view key_;
+};
+
+class Rewriter {
+ public:
+  Rewriter(NativeSource& source, const Rewrite& request)
+      : source_(source),
+        request_(request),
+        directory_(Location::resolve(source.path())),
+        old_(source.manifest().read_all()),
+        new_{old_.summary, old_.graph, {{}, {}, old_.table.exposes_assets}, {}},
+        files_(source.files().size()) {
+    cut_excluded(new_.graph, request.exclude);
+    std::vector<TensorId> renumbered(old_.pieces.size(), kNoId);
+    for (const TensorId former : drop_unreachable(new_.graph)) {
+      renumbered[former] = static_cast<TensorId>(new_.pieces.size());
+      new_.pieces.emplace_back();
+    }
+    for (const Piece& piece : old_.pieces | std::views::join) {
+      File& file = files_[piece.file];
+      const size_t element = element_size(old_.graph.tensors[piece.tensor].stored_dtype);
+      file.extents.push_back({piece.offset, volume(piece.box.shape) * element});
+      if (renumbered[piece.tensor] != kNoId)
+        file.kept.emplace_back(piece).tensor = renumbered[piece.tensor];
+    }
+  }
+
+  Summary run() && {
+    const Location destination = limited_to(request_.destination, checkpoint_audience(directory_));
+    const std::vector<Edit> edits = edited_assets();
+    // A step stays on its branch of the nodes' line.
+    Commit commit(destination, false, NodeLine::branch_of(old_.summary.save_id));
+    commit.sync_marker();
+    new_.summary.save_id = commit.save_id();
+    const Location home = directory_of_save(destination, commit.save_id());
+    carry_assets(home);
+    carry_whole_files(home);
+    write_remains(home);
+    amend_summary();
+    commit_and_expose(destination, new_, [&] {
+      commit.finish(new_, 0, [&](const std::string& save_id) {
+        if (save_id != request_.replaces) refuse_to_replace(destination);
+      });
+    });
+    for (const auto& [name, contents, audience] : edits) {
+      destination.fs().remove((destination / name).path());
+      write_file(limited_to(destination / name, audience), contents);
+    }
+    if (request_.shared != nullptr) request_.shared->add(destination, new_.table.files);
+    return new_.summary;
+  }
+
+ private:
+  struct Edit {
+    std::string name;
+    std::string contents;
+    Audience audience;
+  };
+  struct File {
+    std::vector<Extent> extents;
+    std::vector<Piece> kept;
+
+    bool is_whole() const { return kept.size() == extents.size(); }
+  };
+
+  // People edit the exposed copy of a configuration, which exposing anew would undo.
+  std::vector<Edit> edited_assets() const {
+    std::vector<Edit> edits;
+    for (const AssetFile& asset : old_.table.assets) {
+      const Location exposed = directory_ / asset.name;
+      if (!old_.table.exposes_assets || asset.size > kLargestCopiedAsset || !exposed.stat())
+        continue;
+      std::string contents = read_range(*exposed.open(), 0, UINT64_MAX);
+      if (hash_of(contents) != asset.hash)
+        edits.push_back({asset.name, std::move(contents), audience_of(exposed)});
+    }
+    return edits;
+  }
+
+  void carry_assets(const Location& home) {
+    std::map<std::string, Asset> assets;
+    for (const AssetFile& asset : old_.table.assets) {
+      if (!source_.asset_file(asset).stat()) source_.stream_asset(asset, [](auto) {});  // Throws.
+      assets[asset.name] = {{}, source_.asset_file(asset).path(), asset.is_json};
+    }
+    std::map<std::string, std::string> hashes;
+    for (const AssetFile& copy : write_assets(home / assets_name(new_.summary.save_id), assets))
+      hashes[copy.name] = copy.hash;
+    for (const AssetFile& asset : new_.table.assets = old_.table.assets) {
+      if (hashes[asset.name] != asset.hash)
+        throw CorruptionError(
+            formatted("the asset {} fails its checksum", source_.asset_file(asset).quoted()));
+    }
+  }
+
+  void carry_whole_files(const Location& home) {
+    std::vector<uint32_t> whole;
+    for (uint32_t number = 0; number < files_.size(); ++number) {
+      if (!files_[number].is_whole()) continue;
+      DataFile file = old_.table.files[number];
+      file.name = data_file_name(new_.summary.save_id, writer_of(file.name), whole.size());
+      add_file(std::move(file), files_[number].kept);
+      whole.push_back(number);
+    }
+    const Workload workload =
+        std::min(Workload::plan_converting(request_.io, home.fs().traits()),
+                 Workload::plan_converting(request_.io, source_.traits()),
+                 [](const Workload& a, const Workload& b) { return a.threads > b.threads; });
+    parallel_for(whole.size(), workload.threads, [&](size_t i, size_t) {
+      const DataFile& file = old_.table.files[whole[i]];
+      const FileCopy copy{file, files_[whole[i]].extents, workload.window, request_.io.progress};
+      const Location target = home / new_.table.files[i].name;
+      try {
+        if (!link_twin(copy, target))
+          copy.write(*source_.open(whole[i])->file, directory_ / file.name, target);
+      } catch (const CorruptionError&) {
+        name_damaged_key(files_[whole[i]]);
+        throw;
+      }
+    });
+  }
+
+  // Throws, unless the damage lies in no tensor.
+  void name_damaged_key(const File& file) const {
+    const KeyIndex keys(new_.graph);
+    PieceReader reader(source_, {.threads = 1});
+    for (const Piece& piece : file.kept)
+      reader.add_to_verify(piece, keys.key_of(piece.tensor),
+                           new_.graph.tensors[piece.tensor].stored_dtype);
+    reader.check_files();
+    reader.run();
+  }
+
+  // The check comes first, or one flipped bit would spread to every step that shares the file.
+  bool link_twin(const FileCopy& copy, const Location& target) const {
+    if (target.is_on_object_store()) return false;
+    const Location own = directory_ / copy.file.name;
+    if (directory_.path() == request_.destination.path()) {
+      copy.check(own);
+      return target.fs().link(own.path(), target.path());
+    }
+    const Location* twin = request_.shared != nullptr ? request_.shared->find(copy.file) : nullptr;
+    try {
+      if (twin != nullptr) copy.check(*twin);
+    } catch (const CorruptionError&) {
+      return false;
+    }
+    return twin != nullptr && target.fs().link(twin->path(), target.path());
+  }
+
+  // What is kept of the files that also hold what goes.
+  void write_remains(const Location& home) {
+    const KeyIndex keys(new_.graph);
+    std::deque<StoredPiece> arrays;
+    std::vector<TensorSlice> slices;
+    int rank = 0;  // One whose names are free.
+    for (uint32_t number = 0; number < files_.size(); ++number) {
+      const DataFile& file = old_.table.files[number];
+      rank = std::max(rank, writer_of(file.name) + 1);
+      if (files_[number].is_whole()) continue;
+      if (!file.exposed_as.empty() && !files_[number].kept.empty()) {
+        throw InvalidArgumentError(formatted(
+            "{} would lose some of its tensors, and other programs would take it for whole. "
+            "Exclude all of them or none",
+            (directory_ / file.exposed_as).quoted()));
+      }
+      for (const Piece& piece : files_[number].kept) {
+        const TensorSpec& spec = new_.graph.tensors[piece.tensor];
+        const std::string_view key = keys.key_of(piece.tensor);
+        slices.push_back({piece.tensor, key, &spec, spec.stored_dtype, piece.box,
+                          &arrays.emplace_back(source_, spec, piece, key), piece.box.origin});
+      }
+    }
+    DataWriter writer(home, new_.summary.save_id, rank, request_.io);
+    std::vector<FilePlan> plans;
+    writer.share_out(slices, plans);
+    writer.write(std::move(plans));
+    Report report = writer.take_report();
+    for (Piece& piece : report.pieces) {
+      piece.file += new_.table.files.size();
+      new_.pieces[piece.tensor].push_back(std::move(piece));
+    }
+    std::ranges::move(report.files, std::back_inserter(new_.table.files));
+  }
+
+  void add_file(DataFile file, std::vector<Piece> pieces) {
+    for (Piece& piece : pieces) {
+      piece.file = new_.table.files.size();
+      new_.pieces[piece.tensor].push_back(std::move(piece));
+    }
+    new_.table.files.push_back(std::move(file));
+  }
+
+  void amend_summary() {
+    Summary& summary = new_.summary;
+    summary.first_id = old_.summary.identity();
+    if (request_.exclude.empty()) return;
+    // A live run may have added metrics meanwhile, or pruned the step.
+    summary.record = ManifestReader(directory_).summary().record;
+    std::ranges::copy(request_.exclude, std::back_inserter(summary.trimmed));
+    count_tensors(new_.graph, summary);
+    if (summary.inference &&
+        Selection({}, request_.exclude).of(*summary.inference) == Selected::kNo)
+      summary.inference.reset();
+  }
+
+  NativeSource& source_;
+  const Rewrite& request_;
+  Location directory_;
+  Manifest old_;
+  Manifest new_;
+  std::vector<File> files_;  // Parallel to the old table.
+};
+
+}  // namespace
+
+// A plain file is left out, since other programs know it under its other name.
+void SharedFiles::add(const Location& directory, const std::vector<DataFile>& files) {
+  for (const DataFile& file : files) {
+    if (file.exposed_as.empty())
+      by_contents_.insert_or_assign(contents_of(file), directory / file.name);
+  }
+}
+
+const Location* SharedFiles::find(const DataFile& file) const {
+  const auto found = by_contents_.find(contents_of(file));
+  return found == by_contents_.end() ? nullptr : &found->second;
+}
+
+Summary rewrite(NativeSource& source, const Rewrite& request) {
+  return source.unless_replaced([&] { return Rewriter(source, request).run(); });
+}
+
+uint64_t bytes_under(NativeSource& source, const std::vector<std::string>& keys) {
+  Graph rest = source.graph_by_rank();
+  Summary before;
+  Summary after;
+  count_tensors(rest, before);
+  cut_excluded(rest, keys);
+  drop_unreachable(rest);
+  count_tensors(rest, after);
+  return before.tensor_bytes - after.tensor_bytes;
+}
+
+}  // namespace torchcairn

@@ -111,9 +111,9 @@ at::Tensor describe_tensor(SourceSelf self, const std::string& key) {
 }
 
 // [the tensors' shapes by their keys, the key of the weights]. Those may be as another library
-// writes them. There are none if a module was saved as such. A failure is for the next call to meet
-// again.
-at::Tensor flat_shapes(const PathSource& source) {
+// writes them. There are none if a module was saved as such, unless `even_of_modules`. A failure is
+// for the next call to meet again.
+at::Tensor flat_shapes(const PathSource& source, bool even_of_modules) {
   Value::Items keys;
   std::string weights;
   try {
@@ -122,7 +122,7 @@ at::Tensor flat_shapes(const PathSource& source) {
     const auto is_live_module = [](const Node& node) {
       return node.kind == NodeKind::kModule && !node.type_name.empty();
     };
-    if (std::ranges::none_of(graph.nodes, is_live_module)) {
+    if (even_of_modules || std::ranges::none_of(graph.nodes, is_live_module)) {
       for (const KeyEntry& entry : walk_keys(graph)) {
         if (const TensorId tensor = graph.nodes[entry.node].tensor; tensor != kNoId)
           keys.emplace_back(entry.key, Value::list_of(graph.tensors[tensor].shape));
@@ -214,7 +214,8 @@ at::Tensor info_fields(const CheckpointInfo& info) {
        {"metrics", value_of(info.metrics)},
        {"recovery",
         info.recovery ? Value::tuple({info.recovery->epoch, info.recovery->batch}) : Value()},
-       {"resumed_from", value_of(info.resumed_from)}}));
+       {"resumed_from", value_of(info.resumed_from)},
+       {"trimmed", Value::list_of(info.trimmed)}}));
 }
 
 Pointer<CallTask> read_asset(SourceSelf self, const std::string& name) {
@@ -257,7 +258,10 @@ void define_source(torch::Library& library) {
       .def("pin", on_source(pin))
       .def("close_files", on_source(close_files))
       .def("describe_tensor", describe_tensor)
-      .def("flat_shapes", on_source(flat_shapes))
+      .def("flat_shapes",
+           [](SourceSelf self, bool even_of_modules) {
+             return task([=] { return flat_shapes(*self, even_of_modules); });
+           })
       .def("assemble",
            [](SourceSelf self, const std::string& cutouts) { self->cutouts = from_wire(cutouts); })
       .def("read_boxes", read_boxes, "",

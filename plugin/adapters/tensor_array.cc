@@ -227,7 +227,7 @@ bool Accelerator::is_within(const Array& array, double limit) {
   const at::Tensor& tensor = dynamic_cast<const TensorArray&>(array).tensor();
   bool is_within = tensor.numel() == 0;
   transfers_.try_with_temporaries([&] {
-    is_within = is_within || tensor.amax().maximum(tensor.amin().neg()).item<double>() <= limit;
+    is_within = is_within || tensor.amax().maximum(tensor.amin().neg()).item<double>() < limit;
   });
   return is_within;
 }

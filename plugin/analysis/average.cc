@@ -12,9 +12,10 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
-#include "engine/non_finite.h"
+#include "engine/range_check.h"
 #include "format/hash.h"
 #include "graph/published.h"
+#include "interop/hub/configs.h"
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -78,6 +79,22 @@ void check_side_weights_agree(const std::vector<std::shared_ptr<Source>>& source
           "file of weights by itself",
           quote(source->path()), quote(sources.back()->path()), quote(name)));
     }
+  }
+}
+
+void check_adapters_agree(const std::vector<std::shared_ptr<Source>>& sources) {
+  const auto scaling_of = [](Source& source) {
+    const std::vector<AssetFile> assets = source.assets();
+    const auto config = std::ranges::find(assets, hub::kAdapterConfig, &AssetFile::name);
+    return config == assets.end() ? "" : hub::adapter_scaling(source.read_asset(*config));
+  };
+  const std::string own = scaling_of(*sources.back());
+  for (const auto& source : sources) {
+    const std::string theirs = scaling_of(*source);
+    if (own.empty() || theirs.empty() || own == theirs) continue;
+    throw MismatchError(formatted(
+        "cannot average {} and {}: their adapters are scaled differently, by {} and {}",
+        quote(source->path()), quote(sources.back()->path()), printable(theirs), printable(own)));
   }
 }
 
@@ -200,8 +217,9 @@ class AverageSource final : public Source {
     if (is_averaged_[request.tensor]) {
       result = mean_of(read, dtype, count, Workload::plan(options, {}).threads);
       const DType wide = is_complex(dtype) ? DType::kComplex128 : DType::kFloat64;
-      check_none_overflowed(request.key, count, {wide, std::as_bytes(std::span(sums_)).data()},
-                            {dtype, result});
+      check_none_overflows(request.key,
+                           std::as_bytes(std::span(sums_)).first(count * element_size(wide)), wide,
+                           dtype);
     } else {
       result = read(sources_.size() - 1).data;
       for (size_t i = 0; must_agree_[request.tensor] && i + 1 < sources_.size(); ++i) {
@@ -275,6 +293,7 @@ std::shared_ptr<Source> average_source(std::vector<std::shared_ptr<Source>> sour
   if (weights.empty()) weights.assign(sources.size(), 1);
   check_weights(weights, sources.size());
   check_side_weights_agree(sources);
+  check_adapters_agree(sources);
   return std::make_shared<AverageSource>(std::move(sources), std::move(weights), options);
 }
 

@@ -265,7 +265,8 @@ CheckpointInfo inspect_checkpoint(const SourceOpener& open) {
                         .inference = recorded_weights_key(source),
                         .metrics = record.metrics,
                         .recovery = record.recovery,
-                        .resumed_from = record.resumed_from};
+                        .resumed_from = record.resumed_from,
+                        .trimmed = summary.trimmed};
     if (summary.record) info.step = record.step;
     const Graph& graph = source.graph();
     const KeyIndex keys(graph);

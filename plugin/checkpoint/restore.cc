@@ -4,23 +4,27 @@
 #include <array>
 #include <set>
 
+#include "base/dtype.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "checkpoint/prepared_restore.h"
 #include "checkpoint/shared_memory.h"
 #include "checkpoint/state_check.h"
+#include "engine/range_check.h"
 #include "graph/exclusion.h"
+#include "layout/box.h"
 
 namespace torchcairn {
 namespace {
 
 // Even without `strict`: an optimizer whose slots are gone would look like a new one.
-void check_none_trimmed(const Source& source, const Graph& live, const Selection& selection) {
-  const std::vector<std::string>& trimmed = source.summary().trimmed;
-  if (trimmed.empty()) return;
-  const std::vector<std::string> idle =
-      idle_prefixes(trimmed, live, walk_keys(live, {.choose_rank = own_rank}));
-  for (const std::string& key : trimmed) {
-    if (selection.of(key) == Selected::kNo || std::ranges::count(idle, key) > 0) continue;
+void check_none_trimmed(const Source& source, const Graph& live, const KeyChoice& keys) {
+  for (const std::string& key : source.summary().trimmed) {
+    if (keys.selection().of(key) == Selected::kNo ||
+        !idle_prefixes({Renames(keys.rename).apply(key)}, live,
+                       walk_keys(live, {.choose_rank = own_rank}))
+             .empty())
+      continue;
     throw MismatchError(formatted(
         "{} cannot be resumed, since {} has been trimmed from it. Resume from a step that is "
         "whole, or exclude that key to start it afresh",
@@ -32,7 +36,7 @@ MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request)
   const RestoreOptions& options = request.options;
   Source& source = *opened.source;
   KeyChoice keys = request.keys().resolved(source.graph(), &opened.live->graph);
-  check_none_trimmed(source, opened.live->graph, keys.selection());
+  check_none_trimmed(source, opened.live->graph, keys);
   if (options.strict) source.check_readable(keys.selection());
   for (const auto& [key, reason] : source.stand_ins()) keys.exclude.push_back(key);
   MatchOptions matching{.selection = keys.selection(),
@@ -60,6 +64,34 @@ MatchedRestore match_opened(OpenedRestore opened, const RestoreRequest& request)
   if (request.review) request.review(found);
   return {std::move(opened), std::move(found),
           request.functions.empty() ? std::nullopt : std::optional(std::move(keys))};
+}
+
+// For casts that nobody has asked for. It reads the tensors once more, so it leaves out the types
+// with float32's range.
+void check_casts_fit(const MatchedRestore& matched, const IoOptions& io) {
+  Source& source = *matched.source;
+  std::optional<KeyIndex> keys;
+  Scratch scratch;
+  for (const TensorRead& read : matched.match.reads) {
+    const TensorSpec& spec = source.graph().tensors[read.saved];
+    const size_t element = element_size(spec.stored_dtype);
+    const bool is_small = read.dtype == DType::kFloat16 || element_size(read.dtype) == 1;
+    if (!is_small || !is_floating(read.dtype) || read.dtype == spec.stored_dtype) continue;
+    if (!keys) keys.emplace(source.graph());
+    const Sharding* sharding = matched.sharding_of(read);
+    const size_t room = std::min(io.memory_budget / 2, 32 * kMiB);
+    for (const Block& block : sharding != nullptr ? sharding->blocks : whole_blocks(spec.shape)) {
+      for_each_slab(block.box, static_cast<int64_t>(room / element), [&](const Box& slab) {
+        std::byte* const memory = scratch.reserve(room);
+        HostArray array(memory, spec.stored_dtype, slab.shape);
+        const std::string_view key = keys->key_of(read.saved);
+        const ReadRequest request{read.saved, key, &array, {{slab, whole(slab.shape).origin}}};
+        source.read({&request, 1}, {.memory_budget = io.memory_budget, .threads = io.threads});
+        check_none_overflows(key, {memory, volume(slab.shape) * element}, spec.stored_dtype,
+                             read.dtype);
+      });
+    }
+  }
 }
 
 // Keeps the items of `common` that are in `other` too.
@@ -202,6 +234,7 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
   std::optional<PreparedRestore> prepared;
   operation.all(Round::kMore, [&] {
     check();
+    if (request.casts_floats && !options.cast) check_casts_fit(matched, options.io);
     prepared.emplace(std::move(matched), request, operation.rank());
   });
   return std::move(*prepared).read(operation, options.io);

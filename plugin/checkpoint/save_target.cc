@@ -40,6 +40,7 @@ bool SharedDirectory::commit(Manifest& manifest, int ranks) {
   Commit::ReplaceCheck check;
   if (recorder_) {
     manifest.summary.record = recorder_->make_record(manifest.summary.save_id);
+    recorder_->annotate(manifest.summary);
     check = std::bind_front(&StepRecorder::check_replaceable, recorder_.get());
   }
   commit_and_expose(directory_, manifest,

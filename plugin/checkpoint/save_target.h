@@ -34,6 +34,7 @@ class StepRecorder {
   // These run on rank 0, in this order, around the commit. What they throw fails the save.
   virtual void before_beginning() {}
   virtual std::optional<StepRecord> make_record(const std::string& save_id) = 0;
+  virtual void annotate(Summary& /*summary*/) {}
   virtual void check_replaceable(const std::string& /*save_id*/) {}
   // Says whether there is more to do, once the ranks have their answer.
   virtual bool after_commit() { return false; }

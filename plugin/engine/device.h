@@ -60,7 +60,8 @@ class Device {
   // False if it has no memory for that.
   virtual bool sum_rows(const Array& array, const Box& region, size_t lead,
                         std::span<int64_t> sums) = 0;
-  // Whether all of a floating-point array that it holds lies between -limit and limit. It waits.
+  // Whether all of a floating-point array that it holds lies strictly between -limit and limit. It
+  // waits.
   virtual bool is_within(const Array& array, double limit) = 0;
   // Queues a copy of samples with one length of run, one after the other, into pinned `out`.
   virtual void gather(std::span<const Sample> samples, std::byte* out) = 0;

@@ -4,12 +4,9 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <tuple>
 
 #include "base/dtype.h"
-#include "base/text.h"
 #include "format/hash_kernel.h"
-#include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
@@ -81,21 +78,6 @@ void count_non_finite(Bytes elements, DType dtype, NonFinite& found) {
   const uint64_t sums =
       hash_kernel().or_of_sums(elements.data(), bulk, bits->exponents, bits->lowest);
   count_by_word(elements.subspan((sums & bits->signs) == 0 ? bulk : 0), *bits, found);
-}
-
-void check_none_overflowed(std::string_view key, size_t count,
-                           std::pair<DType, const std::byte*> before,
-                           std::pair<DType, const std::byte*> after) {
-  const auto non_finite_in = [&](DType dtype, const std::byte* data) {
-    NonFinite found;
-    count_non_finite({data, count * element_size(dtype)}, dtype, found);
-    return found.count;
-  };
-  const uint64_t now = std::apply(non_finite_in, after);
-  if (now == 0 || !float_bits_of(before.first) || now <= std::apply(non_finite_in, before)) return;
-  throw UnsupportedError(
-      formatted("{} has values that are too large for {}. Choose a wider dtype, or exclude it",
-                quote(key), dtype_name(after.first)));
 }
 
 }  // namespace torchcairn

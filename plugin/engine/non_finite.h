@@ -14,10 +14,4 @@ bool is_named_like_weights(std::string_view key);
 // finds none in integers, nor in the 8-bit types whose NaN is a lone pattern.
 void count_non_finite(Bytes elements, DType dtype, NonFinite& found);
 
-// Throws UnsupportedError, naming the key, if a cast has made any of `count` finite numbers
-// infinite.
-void check_none_overflowed(std::string_view key, size_t count,
-                           std::pair<DType, const std::byte*> before,
-                           std::pair<DType, const std::byte*> after);
-
 }  // namespace torchcairn

@@ -48,17 +48,17 @@ void stream_checked(const FileCopy& copy, const ReadableFile& in, const Location
                     const std::function<void(Bytes)>& take) {
   const DataFile& file = copy.file;
   const std::unique_ptr<ReadableFile> ordered = in.in_order(0, in.size());
-  Windows windows(ordered ? *ordered : in, copy.window, [&](Bytes part) {
-    take(part);
-    if (copy.progress) copy.progress(part.size());
-  });
+  Windows windows(ordered ? *ordered : in, copy.window, take);
   std::vector<Extent> extents = copy.extents;
   std::ranges::sort(extents, {}, &Extent::offset);
   std::string header_hash;
   std::string table;
   std::string table_hash;
   windows.hash(file.header_size, file.header_size, header_hash);
-  for (const Extent& extent : extents) windows.hash(extent.size, file.chunk_size, table);
+  for (const Extent& extent : extents) {
+    windows.hash(extent.size, file.chunk_size, table);
+    if (copy.progress) copy.progress(extent.size);
+  }
   const uint64_t stored_table = file.size - file.table_offset;
   if (stored_table > 0) windows.hash(stored_table, stored_table, table_hash);
   if (in.size() != file.size || header_hash != file.header_hash ||

@@ -159,6 +159,7 @@ std::string encode(const Summary& summary) {
   out->set_exposes_files(summary.exposes_files);
   out->set_revision(summary.revision);
   out->set_first_id(summary.first_id);
+  out->set_copied_from(summary.copied_from);
   for (const std::string& key : summary.trimmed) out->add_trimmed(key);
   to_proto(summary.metadata, *out->mutable_metadata());
   if (summary.inference) out->set_inference(*summary.inference);
@@ -179,6 +180,7 @@ void decode(std::string_view bytes, Summary& summary) {
   summary.exposes_files = in->exposes_files();
   summary.revision = in->revision();
   summary.first_id = in->first_id();
+  summary.copied_from = in->copied_from();
   summary.trimmed.assign(in->trimmed().begin(), in->trimmed().end());
   summary.metadata = from_proto(in->metadata());
   if (in->has_inference()) summary.inference = in->inference();

@@ -53,6 +53,7 @@ struct Summary {
   std::optional<NonFinite> non_finite;  // Nothing unless parameters were searched.
   uint64_t revision = 0;  // Zero unless it was committed to an object store. See format/receipts.h.
   std::string first_id;   // The save that it is a copy or a trimmed form of, if any.
+  std::string copied_from;           // The hash of the path that it was last copied from, if any.
   std::vector<std::string> trimmed;  // The keys that have been taken out of it.
 
   // What a run knows the save by, wherever it is copied.

@@ -1,16 +1,37 @@
 #include "graph/inference.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 namespace torchcairn {
 namespace {
 
+bool is_named_as_model(const KeyEntry& entry) {
+  return entry.edge->name == "model" || entry.edge->name == "state_dict";
+}
+
 bool is_named_as_average(const KeyEntry& entry, const Node& node) {
   if (entry.parent != 0) return false;
-  if (entry.key == "state_dict_ema") return node.is_mapping();
+  if (entry.key == "state_dict_ema") return node.is_mapping() && !node.children.empty();
   return node.kind == NodeKind::kModule &&
          (entry.key == "ema" || entry.key.ends_with("_ema") || entry.key.starts_with("ema_"));
+}
+
+std::string in_lower_case(std::string text) {
+  for (char& letter : text) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+  return text;
+}
+
+// "critic_ema" is no average of "model", but "g_ema" may be one of "generator".
+bool may_average(std::string_view average, const std::string& model) {
+  if (average == "ema" || average.ends_with("module")) return true;
+  const std::string stem = in_lower_case(std::string(
+      average.starts_with("ema_") ? average.substr(4) : average.substr(0, average.size() - 4)));
+  constexpr auto kGeneral = std::to_array<std::string_view>(
+      {"model", "state_dict", "net", "network", "weights", "params", "state"});
+  return std::ranges::count(kGeneral, stem) > 0 ||
+         in_lower_case(model).find(stem) != std::string::npos;
 }
 
 // Meters and metrics are modules too, but have only counts and sums.
@@ -54,6 +75,8 @@ std::optional<std::string> default_inference_key(const Graph& graph,
   std::vector<std::string> models;
   std::vector<std::string> averages;
   std::optional<std::string> by_name;
+  const std::vector<Edge>& top = graph.nodes[kRoot].children;
+  const bool has_one_dict = top.size() == 1 && graph.nodes[top[0].child].kind == NodeKind::kDict;
   for (const KeyEntry& entry : entries) {
     const Node& node = graph.nodes[entry.node];
     if (is_passed_over(entry.key)) continue;
@@ -69,18 +92,21 @@ std::optional<std::string> default_inference_key(const Graph& graph,
     } else if (is_model) {
       models.push_back(entry.key);
     }
-    if (entry.parent == 0 && node.is_mapping() &&
-        (entry.key == "model" || entry.key == "state_dict")) {
+    // DCP's users often have all their state under one key.
+    const bool is_at_top = entry.parent == 0 || (entry.parent == 1 && has_one_dict && !by_name);
+    if (is_at_top && node.is_mapping() && is_named_as_model(entry)) {
       by_name = entry.key;
     }
   }
   std::vector<std::string> originals = models;
   if (by_name) originals.push_back(*by_name);
+  std::optional<std::string> model = by_name || modules.size() != 1 ? by_name : modules[0];
+  if (models.size() == 1 && (!by_name || modules.size() == 1)) model = models[0];
   for (const std::string& key : averages) {
+    if (model && *model != key && !may_average(key, *model)) continue;
     if (key.ends_with("module") || copies_a_model(graph, entries, key, originals)) return key;
   }
-  if (models.size() == 1 && (!by_name || modules.size() == 1)) return models[0];
-  return by_name || modules.size() != 1 ? by_name : modules[0];
+  return model;
 }
 
 const KeyEntry* update_counter_of(const Graph& graph, const std::vector<KeyEntry>& entries,

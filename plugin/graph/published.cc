@@ -23,6 +23,13 @@ const Value* PublishedForms::find(std::string_view key, std::string_view field) 
   return found == entries_.end() ? nullptr : found->second.find(field);
 }
 
+std::string PublishedForms::first_with(std::string_view field, std::string_view top) const {
+  for (const auto& [key, fields] : entries_) {
+    if (is_under(key, top) && fields.find(field) != nullptr) return key;
+  }
+  return "";
+}
+
 bool PublishedForms::stays_float32(std::string_view key, DType dtype) const {
   const Value* dtypes = find(key, "float32_in");
   return dtypes != nullptr && std::ranges::count(dtypes->as_list(), Value(dtype_name(dtype))) > 0;

@@ -13,6 +13,8 @@ class PublishedForms {
 
   // Null if the record has no such field for that key.
   const Value* find(std::string_view key, std::string_view field) const;
+  // The first key below `top` that has the field. Empty if there is none.
+  std::string first_with(std::string_view field, std::string_view top) const;
   // Whether the library keeps the tensor in float32 when the model is cast to `dtype`.
   bool stays_float32(std::string_view key, DType dtype) const;
 

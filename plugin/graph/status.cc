@@ -80,7 +80,9 @@ std::optional<Rename> Status::suggested_rename() const {
       restored, [&](const std::string& key) { return is_under(key, best->first.first); });
   // Among several keys, a single pair is likely to be chance.
   const size_t fewer = std::min(missing.size(), unused.size());
-  if (in_use || 2 * paired < fewer || (paired == 1 && fewer > 1)) return std::nullopt;
+  // So are two heads of one shape, where the rest has matched and each side has more besides.
+  const bool are_heads = restored.size() > paired && paired < fewer;
+  if (in_use || are_heads || 2 * paired < fewer || (paired == 1 && fewer > 1)) return std::nullopt;
   return best->first;
 }
 

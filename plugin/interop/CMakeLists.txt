@@ -40,6 +40,7 @@ target_sources(torchcairn_core PRIVATE
   hub/side_files.cc
   runs/copy.cc
   runs/mirror.cc
+  runs/other_files.cc
   runs/rewrite.cc
   runs/trim.cc
   safetensors/header.cc

@@ -121,6 +121,13 @@ class Listing {
   }
 
   std::optional<std::string> usual_weights() const {
+    const auto is_whole = [](std::string_view it) {
+      return hub::is_index(it) || (it.ends_with(safetensors::kSuffix) && !hub::is_shard(it));
+    };
+    if (has(hub::kConfig) && files_that(is_whole).size() > 1) {
+      std::string named = hub::named_weights(read_description(directory_ / hub::kConfig));
+      if (has(named)) return named;
+    }
     for (const std::string_view name : hub::usual_weights()) {
       if (!has(name)) continue;
       const std::string rival = hub::is_index(name)

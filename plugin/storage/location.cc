@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <chrono>
 #include <filesystem>
 #include <map>
 #include <mutex>
@@ -168,6 +169,16 @@ void copy_file(const Location& from, const Location& to) {
   });
   if (copied < in->size()) throw ReplacedError(from.quoted() + " changed while it was being read");
   out->finish();
+}
+
+void set_modified(const Location& place, double seconds_since_1970) {
+  const std::chrono::sys_time<std::chrono::nanoseconds> time(
+      std::chrono::duration_cast<std::chrono::nanoseconds>(
+          std::chrono::duration<double>(seconds_since_1970)));
+  std::error_code ignored;
+  if (place.path().starts_with('/'))
+    std::filesystem::last_write_time(place.path(), std::chrono::file_clock::from_sys(time),
+                                     ignored);
 }
 
 void check_file_size(const Location& file, uint64_t size, std::string_view advice) {

@@ -58,6 +58,8 @@ void stream_file(const ReadableFile& file, const std::function<void(std::string_
 // Writes and finishes a new file, which may be on another file system.
 void copy_file(const Location& from, const Location& to);
 
+// Sets the time of a file or a directory, where that is possible.
+void set_modified(const Location& place, double seconds_since_1970);
 // Throws UnsupportedError, ending in `advice`, if the file system cannot hold a file of this size.
 void check_file_size(const Location& file, uint64_t size, std::string_view advice);
 

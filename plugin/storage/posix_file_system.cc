@@ -204,7 +204,9 @@ class PosixFileSystem final : public FileSystem {
     const bool is_link = S_ISLNK(status.st_mode);
     if (struct stat target{}; is_link && ::stat(path.c_str(), &target) == 0) status = target;
     return FileInfo{path.substr(path.rfind('/') + 1), S_ISDIR(status.st_mode), is_link,
-                    static_cast<uint64_t>(status.st_size), static_cast<double>(status.st_mtime)};
+                    static_cast<uint64_t>(status.st_size),
+                    static_cast<double>(status.st_mtim.tv_sec) +
+                        1e-9 * static_cast<double>(status.st_mtim.tv_nsec)};
   }
 
   std::vector<FileInfo> list(const std::string& directory) override {

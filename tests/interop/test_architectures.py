@@ -82,7 +82,7 @@ def assert_same_file(first, second):
 @pytest.mark.parametrize("name", NAMES)
 def test_both_directions(tmp_path, caplog, name):
     model, published = tiny(name), tmp_path / "published"
-    model.save_pretrained(published)
+    tiny(name).save_pretrained(published)
     for read, dtype in [(tc.warm_start, torch.float64), (tc.restore, torch.float32)]:
         with caplog.at_level(logging.WARNING, "torchcairn"):
             read(published, live := tiny(name, 1).to(dtype))
@@ -93,6 +93,7 @@ def test_both_directions(tmp_path, caplog, name):
     tc.save(tmp_path / "step", {"model": model}, assets=model.config.save_pretrained)
     tc.export(tmp_path / "step", tmp_path / "out")
     assert_same_file(tmp_path / "out", published)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").architectures == [name]
     for dtype in ("bfloat16", "float16"):
         type(model).from_pretrained(published, dtype=dtype).save_pretrained(tmp_path / dtype)
         run("export", tmp_path / "step", tmp_path / f"out-{dtype}", "--dtype", dtype)
@@ -185,3 +186,41 @@ def test_an_adapter_fills_its_model_without_warnings(tmp_path, caplog, name):
         assert tc.warm_start(tmp_path, live).status.missing == []
     assert not [it for it in caplog.records if it.name == "torchcairn"]
     assert_same_tensors(live.state_dict(), trained.state_dict())
+
+
+def test_an_adapter_of_another_scale_is_refused(tmp_path):
+    models = {}
+    for alpha in (2, 32):
+        config = peft.LoraConfig(target_modules=["q_proj"], lora_alpha=alpha)
+        models[alpha] = peft.get_peft_model(tiny("LlamaForCausalLM"), config)
+        models[alpha].save_pretrained(tmp_path / str(alpha))
+    with pytest.raises(tc.MismatchError, match="lora_alpha=2, but the live one has 32"):
+        tc.restore(tmp_path / "2", models[32])
+    with pytest.raises(tc.MismatchError, match="scaled differently"):
+        tc.average([tmp_path / "2", tmp_path / "32"], tmp_path / "mean")
+
+
+def test_a_base_model_goes_under_adapters_and_is_not_exported_from_there(tmp_path):
+    (base := tiny("LlamaForCausalLM")).save_pretrained(tmp_path / "base")
+    (live := tiny("LlamaForCausalLM", 1)).add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    assert all("lora_" in it for it in tc.warm_start(tmp_path / "base", live).status.missing)
+    assert_same(
+        live.model.layers[0].self_attn.q_proj.weight, base.model.layers[0].self_attn.q_proj.weight
+    )
+    tc.save(tmp_path / "step", {"model": live}, assets=live.config.save_pretrained)
+    with pytest.raises(tc.InvalidArgumentError, match="under an adapter"):
+        tc.export(tmp_path / "step", tmp_path / "out")
+
+
+def test_a_wrapper_with_a_head_is_not_exported_as_its_inner_model(tmp_path):
+    model = torch.nn.ModuleDict({"net": tiny("LlamaForCausalLM"), "head": torch.nn.Linear(2, 2)})
+    model.net.config.architectures = ["Stale"]
+    tc.save(tmp_path / "step", {"model": model}, assets=model.net.config.save_pretrained)
+    with pytest.raises(tc.InvalidArgumentError, match=r"select='model\.net'"):
+        tc.export(tmp_path / "step", tmp_path / "out")
+    tc.export(tmp_path / "step", tmp_path / "out", select="model.net")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").architectures == [
+        "LlamaForCausalLM"
+    ]
+    tc.warm_start(tmp_path / "step", live := tiny("LlamaModel", 1), select="model.net")
+    assert_same_tensors(live.state_dict(), model.net.model.state_dict())

@@ -205,3 +205,20 @@ def test_compressed_dcp(tmp_path):
     state = {"w": torch.randn(9, 3).T, "epoch": 2}
     dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path, _extensions=[ZStandard()]))
     assert_same(tc.load(tmp_path), state)
+
+
+def test_the_old_names_of_diffusers_attention(tmp_path):
+    def autoencoder():
+        return diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2)
+
+    weights = (saved := autoencoder()).state_dict()
+    for new, old in {
+        "to_q": "query",
+        "to_k": "key",
+        "to_v": "value",
+        "to_out.0": "proj_attn",
+    }.items():
+        weights = {name.replace(new, old): it for name, it in weights.items()}
+    torch.save(weights, tmp_path / "vae.bin")
+    tc.restore(tmp_path / "vae.bin", live := autoencoder())
+    assert_same_weights(live, saved)

@@ -338,3 +338,26 @@ def test_a_private_checkpoint_stays_so_when_the_other_format_replaces_it(tmp_pat
     assert (tc.standing(path), path.stat().st_mode & 0o077) == ("committed", 0)
     plugin.save_checkpoint({"only_a_pickle": slice(1)}, path)
     assert (path.is_file(), path.stat().st_mode & 0o077) == (True, 0)
+
+
+@pytest.mark.parametrize("key", ["optimizer_states", "optimizer_states.0", "loops"])
+def test_a_trimmed_step_gives_its_weights_and_is_not_resumed(tmp_path, key):
+    fit(tmp_path, epochs=2, save_top_k=-1)
+    assert list(tc.trim(tmp_path, exclude=key)) == [str(step := tmp_path / "epoch=0.ckpt")]
+    load_from_checkpoint(Module, step)
+    with pytest.raises(tc.MismatchError, match=f"'{key}' has been trimmed"):
+        fit(tmp_path, resume=step, save_top_k=-1)
+
+
+def test_a_copy_follows_the_last_checkpoint_and_keeps_the_order_of_times(tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    for epochs, resume in [(2, None), (4, "last")]:
+        fit(run, epochs=epochs, resume=resume, save_last=True, save_top_k=-1)
+        tc.copy(run, copy)
+        assert not tc.diff(run / "last.ckpt", copy / "last.ckpt")
+    tc.trim(copy, exclude="optimizer_states")
+    by_time = [
+        [it.name for it in sorted(top.iterdir(), key=lambda it: it.stat().st_mtime)]
+        for top in (run, copy)
+    ]
+    assert by_time[0] == by_time[1]

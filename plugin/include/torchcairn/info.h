@@ -46,6 +46,8 @@ struct CheckpointInfo {
   Metrics metrics{};
   std::optional<Recovery> recovery{};
   std::optional<int64_t> resumed_from{};
+
+  std::vector<std::string> trimmed{};  // The keys that have been taken out of it.
 };
 
 }  // namespace torchcairn

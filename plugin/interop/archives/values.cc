@@ -145,6 +145,17 @@ void ItemReader::add_children(NodeId node, const std::vector<const Item*>& entri
 void ItemReader::add_weights(NodeId node, const std::string& key, const Item& module,
                              const Place& place) {
   contents_.spend(module.state->parts.size());
+  // Its state dict is made by code, of weights that are packed.
+  if (module.module.find("quantized") != std::string_view::npos ||
+      module.find("_packed_params") != nullptr) {
+    const NodeId stand_in = contents_.add_stand_in(
+        formatted("it is a pickled {}, whose weights only its own code can unpack",
+                  quote(module.global_name())));
+    contents_.graph.link(
+        node, place.key == key ? "_packed_params" : std::string(relative_key(place.key, key)),
+        stand_in);
+    return;
+  }
   const std::set<std::string> transient = transient_buffers(contents_, module);
   for (const std::string_view kind : {"_parameters", "_buffers", "_modules"}) {
     const std::vector<const Item*> entries = module.attribute(kind).entries();

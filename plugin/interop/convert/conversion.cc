@@ -8,7 +8,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
-#include "engine/non_finite.h"
+#include "engine/range_check.h"
 #include "graph/exclusion.h"
 #include "graph/partial_weights.h"
 #include "graph/ranks.h"
@@ -71,11 +71,10 @@ class SourceArray final : public Array {
         feed_->make_array(stored_dtype_, slab.shape, Destination::kNew, nullptr, {});
     fill(*staged, slab);
     const Box place = translate(slab, region.origin, whole(slab.shape).origin);
-    const HostView result = out.from(place.origin);
-    staged->read(whole(slab.shape), result);
-    const HostView& original = *staged->host_view();
-    check_none_overflowed(key_, volume(slab.shape), {original.dtype, original.data},
-                          {result.dtype, result.data});
+    const Bytes elements(staged->host_view()->data,
+                         volume(slab.shape) * element_size(stored_dtype_));
+    check_none_overflows(key_, elements, stored_dtype_, out.dtype);
+    staged->read(whole(slab.shape), out.from(place.origin));
   }
 
   std::shared_ptr<Feed> feed_;
@@ -173,8 +172,10 @@ std::map<std::string, std::string> Conversion::name_for_inference(const Publishe
   const bool is_renamed = !options_.keys.rename.empty() || options_.keys.functions.rename;
   if (!options_.for_inference || is_renamed || !root.is_mapping() || root.children.empty())
     return {};
+  if (const Value* name = forms.find(weights_key_, "class")) model_class_ = name->as_string();
   if (forms.find(weights_key_, "library") != nullptr)
     return publish(chosen_, weights_key_, forms, assembler_.value(), report.left_out);
+  inner_model_ = forms.first_with("library", weights_key_);
   drop_wrappers(root);
   return {};
 }

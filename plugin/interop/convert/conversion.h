@@ -30,6 +30,10 @@ class Conversion {
   const std::optional<std::string>& lone_key() const { return lone_key_; }
   // What the written names lack of the source's keys, where that is one prefix.
   std::string dropped_key() const { return lone_key_.value_or(weights_key_); }
+  // For an export: the class of the library's model that the weights are, or else the key of such a
+  // model among them. Empty if there is none.
+  const std::string& model_class() const { return model_class_; }
+  const std::string& inner_model() const { return inner_model_; }
   // Those of the source that are to be carried over.
   const std::vector<AssetFile>& assets() const { return assets_; }
 
@@ -73,6 +77,8 @@ class Conversion {
   LiveState state_;
   std::optional<std::string> lone_key_;
   std::string weights_key_;
+  std::string model_class_;
+  std::string inner_model_;
   std::vector<AssetFile> assets_;
 };
 

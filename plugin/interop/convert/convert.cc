@@ -37,9 +37,7 @@ void refuse_misleading_name(const Location& destination) {
 ConvertReport copy_as_it_is(NativeSource& source, const Location& destination,
                             const IoOptions& io) {
   check_vacant(destination / kManifestName);
-  uint64_t bytes = 0;
-  for (const DataFile& file : source.files()) bytes += file.size;
-  if (io.expect) io.expect(bytes);
+  if (io.expect) io.expect(source.summary().tensor_bytes);
   const Summary summary = rewrite(source, {.destination = destination, .io = io});
   return {summary.tensor_count, summary.tensor_bytes, source.omissions()};
 }

@@ -11,15 +11,18 @@ namespace {
 // It keeps the source's record, and replaces no save that has come meanwhile.
 class CopyCommit final : public StepRecorder {
  public:
-  CopyCommit(Location directory, std::optional<StepRecord> record)
-      : directory_(std::move(directory)), record_(std::move(record)) {}
+  CopyCommit(Location directory, Summary source)
+      : directory_(std::move(directory)), source_(std::move(source)) {}
 
-  std::optional<StepRecord> make_record(const std::string& /*save_id*/) override { return record_; }
+  std::optional<StepRecord> make_record(const std::string& /*save_id*/) override {
+    return source_.record;
+  }
+  void annotate(Summary& summary) override { summary.trimmed = source_.trimmed; }
   void check_replaceable(const std::string& /*save_id*/) override { refuse_to_replace(directory_); }
 
  private:
   Location directory_;
-  std::optional<StepRecord> record_;
+  Summary source_;
 };
 
 class NativeWriter final : public FormatWriter {
@@ -39,7 +42,7 @@ class NativeWriter final : public FormatWriter {
     }
     request.options.expose_assets = source.exposes_assets();
     request.target = std::make_shared<SharedDirectory>(
-        directory, request.options, std::make_shared<CopyCommit>(directory, summary.record));
+        directory, request.options, std::make_shared<CopyCommit>(directory, summary));
     const auto is_for_inference = [&](const Conversion::Leaf& leaf) {
       return is_under(leaf.key, *summary.inference);
     };

@@ -1,5 +1,7 @@
 #include "interop/hub/configs.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 
 #include "base/text.h"
@@ -14,6 +16,26 @@ size_t token_end(std::string_view text, size_t start) {
   size_t at = start + 1;
   while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
   return std::min(at + 1, text.size());
+}
+
+// The text of a field's value in the outermost object. Empty if there is none.
+std::string_view top_field(std::string_view config, std::string_view name) {
+  const std::string key = formatted("\"{}\"", name);
+  int depth = 0;
+  size_t start = 0;
+  std::string_view previous;
+  for (size_t at = 0; at < config.size(); at = token_end(config, at)) {
+    const std::string_view token = config.substr(at, token_end(config, at) - at);
+    if (token.find_first_not_of(" \t\r\n") == std::string_view::npos) continue;
+    if (start > 0 && depth == 1 && (token == "," || token == "}"))
+      return config.substr(start, previous.data() + previous.size() - config.data() - start);
+    if (depth == 1 && token == ":" && previous == key)
+      start = config.find_first_not_of(" \t\r\n", at + 1);
+    depth += token == "{" || token == "[" ? 1 : 0;
+    depth -= token == "}" || token == "]" ? 1 : 0;
+    previous = token;
+  }
+  return "";
 }
 
 }  // namespace
@@ -54,6 +76,31 @@ std::string config_with_dtype(std::string_view config, DType dtype, bool adds) {
     edited += token;
   }
   return is_for_model ? edited : std::string(config);
+}
+
+std::string config_with_class(std::string_view config, std::string_view name) {
+  std::string edited(config);
+  const std::string list = nlohmann::json::array({printable(name)}).dump();
+  if (const std::string_view old = top_field(config, "architectures"); !old.empty())
+    return edited.replace(old.data() - config.data(), old.size(), list);
+  if (top_field(config, "model_type").empty()) return edited;
+  return edited.insert(edited.find('{') + 1, formatted("\n  \"architectures\": {},", list));
+}
+
+std::string named_weights(std::string_view config) {
+  const auto name =
+      nlohmann::json::parse(top_field(config, "transformers_weights"), nullptr, false);
+  return name.is_string() ? name.get<std::string>() : "";
+}
+
+std::string adapter_scaling(std::string_view config) {
+  const auto fields = nlohmann::json::parse(config, nullptr, false);
+  nlohmann::json scaling;
+  for (const char* name : {"lora_alpha", "alpha_pattern", "use_rslora"}) {
+    if (fields.contains(name) && !fields[name].empty() && fields[name] != false)
+      scaling[name] = fields[name];
+  }
+  return scaling.is_null() ? "" : scaling.dump();
 }
 
 }  // namespace torchcairn::hub

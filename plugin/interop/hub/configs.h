@@ -20,4 +20,13 @@ std::string_view weights_stem(std::string_view config);
 // one that gives no dtype at all, unless `adds`.
 std::string config_with_dtype(std::string_view config, DType dtype, bool adds);
 
+// The same configuration, for a model of this class.
+std::string config_with_class(std::string_view config, std::string_view name);
+
+// The file that a transformers configuration names as its weights. Empty if it names none.
+std::string named_weights(std::string_view config);
+
+// What in PEFT's configuration scales an adapter's product, as text.
+std::string adapter_scaling(std::string_view config);
+
 }  // namespace torchcairn::hub

@@ -12,21 +12,28 @@
 #include "format/names.h"
 #include "format/receipts.h"
 #include "interop/address.h"
-#include "interop/convert/staging.h"
 #include "interop/runs/mirror.h"
+#include "interop/runs/other_files.h"
 #include "interop/runs/rewrite.h"
 #include "run/step_index.h"
-#include "storage/hidden_names.h"
 #include "storage/privacy.h"
 
 namespace torchcairn {
 namespace {
+
+[[noreturn]] void refuse_to_overwrite(const Location& target) {
+  throw AlreadyExistsError(
+      target.quoted() +
+      " exists, and is no earlier copy from this source. Copy into a new directory");
+}
 
 // From one place to another, which is no more readable.
 struct Route {
   Location from;
   Location to;
   size_t depth = 0;
+  bool is_step = false;
+  bool must_be_whole = true;  // Or else a copy that has been trimmed stays so.
 
   Route into(std::string_view name) const {
     if (depth > kMaxValueDepth)
@@ -54,6 +61,7 @@ class Copier {
   }
 
   CopyReport run() && {
+    if (!is_begun_ && !differing_.empty()) refuse_to_overwrite(differing_[0]);
     if (options_.io.expect) options_.io.expect(report_.bytes);
     for (const std::function<void()>& prepare : preparations_) prepare();
     for (const auto& [route, replaces] : checkpoints_) {
@@ -64,9 +72,12 @@ class Copier {
         report_.copied.push_back(route.to.path());
       });
     }
-    parallel_for(files_.size(), Workload::plan(options_.io, {}).threads,
-                 [&](size_t i, size_t) { copy_other(files_[i]); });
-    for (const Route& route : files_) report_.other_files.push_back(route.to.path());
+    parallel_for(files_.size(), Workload::plan(options_.io, {}).threads, [&](size_t i, size_t) {
+      replace_with_copy(files_[i].first.from, files_[i].first.to);
+      if (options_.io.progress) options_.io.progress(files_[i].second);
+    });
+    for (const auto& [route, size] : files_) report_.other_files.push_back(route.to.path());
+    for (const auto& [directory, time] : times_) set_modified(directory, time);
     if (!damage_.empty())
       throw CorruptionError("all was copied but what is damaged: " + join_first(damage_, 5));
     return std::move(report_);
@@ -99,22 +110,28 @@ class Copier {
   // Returns the names that it has dealt with.
   std::set<std::string> plan_steps(const Route& route,
                                    const std::function<bool(const Step&)>& is_wanted) {
-    const auto history = std::make_shared<History>(History::scan(route.from));
+    History history = History::scan(route.from);
     std::set<std::string> names;
-    std::vector<const Step*> steps;
-    for (const Step& step : std::views::reverse(history->entries())) {
-      if (is_wanted(step)) steps.push_back(&step);
+    for (const Step& step : history.entries()) {
+      if (is_wanted(step)) names.insert(step.name);
     }
-    for (const Step& step : history->unfinished()) names.insert(step.name);
-    for (const Step* step : steps) {
-      names.insert(step->name);
-      if (options_.steps.empty()) prunable_.insert((route.from / step->name).path());
-      plan_entry(route.into(step->name), (route.from / step->name).stat().value_or(FileInfo()));
+    if (!names.empty()) {
+      const Mirror mirror(route.from, history, names, route.to);
+      is_begun_ |= mirror.has_begun();
+      preparations_.emplace_back([mirror] { mirror.follow_rollbacks(); });
     }
-    if (const auto& line = history->record().nodes; line && !line->is_closed)
+    for (const Step& step : std::views::reverse(history.entries())) {
+      if (!names.contains(step.name)) continue;
+      Route own = route.into(step.name);
+      own.is_step = true;
+      own.must_be_whole =
+          !options_.steps.empty() || &step == history.latest() || &step == history.to_read();
+      if (options_.steps.empty()) prunable_.insert(own.from.path());
+      plan_entry(own, own.from.stat().value_or(FileInfo()));
+    }
+    for (const Step& step : history.unfinished()) names.insert(step.name);
+    if (const auto& line = history.record().nodes; line && !line->is_closed)
       log_warning(formatted("any newer steps of {} on the nodes stay there", route.from.quoted()));
-    if (!steps.empty() && history->naming().is_own())
-      preparations_.emplace_back([=] { follow_lineage(*history, steps, route.to); });
     return names;
   }
 
@@ -122,10 +139,11 @@ class Copier {
     unless_gone_or_damaged(route.from, [&] {
       ManifestReader manifest(route.from);
       const FileTable& table = manifest.table();
-      if (const std::optional<std::string> replaces = to_replace(manifest.summary(), route.to)) {
+      if (const std::optional<std::string> replaces = to_replace(manifest.summary(), route)) {
         checkpoints_.emplace_back(route, *replaces);
-        for (const DataFile& file : table.files) report_.bytes += file.size;
+        report_.bytes += manifest.summary().tensor_bytes;
       }
+      times_.emplace_back(route.to, manifest.summary().time);
       std::set<std::string> own = {std::string(kManifestName)};
       for (const DataFile& file : table.files) own.insert(file.exposed_as);
       for (const AssetFile& asset : table.assets) {
@@ -136,7 +154,8 @@ class Copier {
   }
 
   // The id of what is in the way, which is empty if nothing is. Nothing if it has the checkpoint.
-  std::optional<std::string> to_replace(const Summary& own, const Location& target) {
+  std::optional<std::string> to_replace(const Summary& own, const Route& route) {
+    const Location& target = route.to;
     std::optional<ManifestReader> found;
     try {
       found = manifest_if_any(target);
@@ -146,23 +165,29 @@ class Copier {
     if (!found) return "";
     const Summary& other = found->summary();
     if (other.identity() != own.identity()) {
-      const bool is_outdated =
-          supersedes(own, other) && own.record->directory_hash == other.record->directory_hash;
-      if (!is_outdated) refuse_to_replace(target);
+      const bool is_outdated = (is_copy_from(other, route.from) && other.time < own.time) ||
+                               (route.is_step && supersedes(own, other));
+      if (!is_outdated) refuse_to_overwrite(target);
+      is_begun_ = true;
       return other.save_id;
     }
+    is_begun_ = true;
     const Selection kept({}, own.trimmed);
     const auto is_lacking = [&](const std::string& key) { return kept.of(key) != Selected::kNo; };
-    if (std::ranges::any_of(other.trimmed, is_lacking)) {
+    if (route.must_be_whole && std::ranges::any_of(other.trimmed, is_lacking)) {
       const Selection there({}, other.trimmed);
       // Each has what the other lacks.
       if (!std::ranges::all_of(
               own.trimmed, [&](const std::string& key) { return there.of(key) == Selected::kNo; }))
-        refuse_to_replace(target);
+        throw AlreadyExistsError(formatted(
+            "{} and {} have been trimmed of different keys, so neither may replace the other",
+            route.from.quoted(), target.quoted()));
       return other.save_id;
     }
     if (!has_all_files(target, found->table())) return other.save_id;
-    preparations_.emplace_back([target, own, other] { bring_up_to_date(target, own, other); });
+    preparations_.emplace_back([route, own, other, table = found->table()] {
+      bring_up_to_date(route, own, other, table);
+    });
     shared_.add(target, found->table().files);
     report_.present.push_back(target.path());
     return std::nullopt;
@@ -176,8 +201,11 @@ class Copier {
   }
 
   // A step can get metrics after its save, and a copy may have stopped just after its commit.
-  static void bring_up_to_date(const Location& target, const Summary& own, const Summary& other) {
+  static void bring_up_to_date(const Route& route, const Summary& own, const Summary& other,
+                               const FileTable& table) {
+    const Location& target = route.to;
     if (other.exposes_files) expose(target);
+    carry_edits(route.from, target, table);
     if (!own.record || !other.record) return;
     StepRecord record = *own.record;
     record.metrics.insert(other.record->metrics.begin(), other.record->metrics.end());
@@ -202,34 +230,22 @@ class Copier {
   // A file that has been written at the destination since is that one's own.
   void plan_entry(const Route& route, const FileInfo& entry) {
     if (entry.is_directory) return plan(route);
-    const std::optional<FileInfo> copy = route.to.stat();
-    if (entry.name.empty() || (copy && copy->modified >= entry.modified)) return;
-    files_.push_back(route);
+    if (entry.name.empty()) return;  // It has been pruned.
+    const FileCopyState state = state_of_copy(route.from, entry, route.to);
+    if (state == FileCopyState::kOlder || state == FileCopyState::kNewer)
+      differing_.push_back(route.to);
+    if (state == FileCopyState::kSame || state == FileCopyState::kNewer) return;
+    files_.emplace_back(route, entry.size);
     report_.bytes += entry.size;
-  }
-
-  void copy_other(const Route& route) const {
-    const Location directory = route.to.directory();
-    make_directories(directory);
-    const Location draft = directory.is_on_object_store()
-                               ? route.to
-                               : directory / formatted("{}{}", kProbePrefix, random_hex(8));
-    try {
-      copy_file(route.from, draft);
-    } catch (const CheckpointError& error) {
-      if (draft.path() != route.to.path()) directory.fs().remove(draft.path());
-      if (error.kind() == ErrorKind::kNotFound) return;  // A broken link, or a pruned file.
-      throw;
-    }
-    if (draft.path() != route.to.path()) directory.fs().rename(draft.path(), route.to.path());
-    directory.fs().sync_directory(directory.path());
-    if (options_.io.progress) options_.io.progress(route.to.stat().value_or(FileInfo()).size);
   }
 
   const CopyOptions& options_;
   std::vector<std::function<void()>> preparations_;
   std::vector<std::pair<Route, std::string>> checkpoints_;  // Each with the save that it replaces.
-  std::vector<Route> files_;
+  std::vector<std::pair<Route, uint64_t>> files_;           // With their sizes.
+  std::vector<Location> differing_;                 // Those that the destination has otherwise.
+  bool is_begun_ = false;                           // Whether it is known to be an earlier copy.
+  std::vector<std::pair<Location, double>> times_;  // Of the checkpoints' directories.
   std::set<std::string> prunable_;
   std::vector<std::string> damage_;
   SharedFiles shared_;

@@ -14,8 +14,8 @@
 #include "format/names.h"
 #include "format/save_audience.h"
 #include "graph/exclusion.h"
-#include "interop/convert/staging.h"
 #include "interop/foreign_source.h"
+#include "interop/runs/other_files.h"
 #include "layout/box.h"
 #include "run/run_record.h"
 
@@ -23,6 +23,11 @@ namespace torchcairn {
 namespace {
 
 std::string contents_of(const DataFile& file) { return file.header_hash + file.table_hash; }
+
+Extent extent_of(const Piece& piece, const Graph& graph) {
+  return {piece.offset,
+          volume(piece.box.shape) * element_size(graph.tensors[piece.tensor].stored_dtype)};
+}
 
 // One stored piece, as an array of its whole tensor's shape. It reads only into dense memory.
 class StoredPiece final : public Array {
@@ -65,8 +70,7 @@ class Rewriter {
     }
     for (const Piece& piece : old_.pieces | std::views::join) {
       File& file = files_[piece.file];
-      const size_t element = element_size(old_.graph.tensors[piece.tensor].stored_dtype);
-      file.extents.push_back({piece.offset, volume(piece.box.shape) * element});
+      file.extents.push_back(extent_of(piece, old_.graph));
       if (renumbered[piece.tensor] != kNoId)
         file.kept.emplace_back(piece).tensor = renumbered[piece.tensor];
     }
@@ -74,7 +78,6 @@ class Rewriter {
 
   Summary run() && {
     const Location destination = limited_to(request_.destination, checkpoint_audience(directory_));
-    const std::vector<Edit> edits = edited_assets();
     // A step stays on its branch of the nodes' line.
     Commit commit(destination, false, NodeLine::branch_of(old_.summary.save_id));
     commit.sync_marker();
@@ -84,25 +87,25 @@ class Rewriter {
     carry_whole_files(home);
     write_remains(home);
     amend_summary();
-    commit_and_expose(destination, new_, [&] {
+    const auto finish = [&] {
       commit.finish(new_, 0, [&](const std::string& save_id) {
-        if (save_id != request_.replaces) refuse_to_replace(destination);
+        if (save_id != request_.replaces)
+          throw ConflictError("another writer has saved to " + destination.quoted());
       });
-    });
-    for (const auto& [name, contents, audience] : edits) {
-      destination.fs().remove((destination / name).path());
-      write_file(limited_to(destination / name, audience), contents);
+    };
+    if (is_in_place()) {
+      withdraw_dropped_files();
+      finish();
+    } else {
+      commit_and_expose(destination, new_, finish);
+      carry_edits(directory_, destination, new_.table);
     }
+    set_modified(destination, new_.summary.time);  // Lightning takes the youngest for the last.
     if (request_.shared != nullptr) request_.shared->add(destination, new_.table.files);
     return new_.summary;
   }
 
  private:
-  struct Edit {
-    std::string name;
-    std::string contents;
-    Audience audience;
-  };
   struct File {
     std::vector<Extent> extents;
     std::vector<Piece> kept;
@@ -110,18 +113,15 @@ class Rewriter {
     bool is_whole() const { return kept.size() == extents.size(); }
   };
 
-  // People edit the exposed copy of a configuration, which exposing anew would undo.
-  std::vector<Edit> edited_assets() const {
-    std::vector<Edit> edits;
-    for (const AssetFile& asset : old_.table.assets) {
-      const Location exposed = directory_ / asset.name;
-      if (!old_.table.exposes_assets || asset.size > kLargestCopiedAsset || !exposed.stat())
-        continue;
-      std::string contents = read_range(*exposed.open(), 0, UINT64_MAX);
-      if (hash_of(contents) != asset.hash)
-        edits.push_back({asset.name, std::move(contents), audience_of(exposed)});
+  bool is_in_place() const { return directory_.path() == request_.destination.path(); }
+
+  // All else at the top stays as it is, with any edits.
+  void withdraw_dropped_files() const {
+    for (uint32_t number = 0; number < files_.size(); ++number) {
+      const std::string& name = old_.table.files[number].exposed_as;
+      if (!name.empty() && !files_[number].is_whole())
+        directory_.fs().remove((directory_ / name).path());
     }
-    return edits;
   }
 
   void carry_assets(const Location& home) {
@@ -182,24 +182,27 @@ class Rewriter {
   bool link_twin(const FileCopy& copy, const Location& target) const {
     if (target.is_on_object_store()) return false;
     const Location own = directory_ / copy.file.name;
-    if (directory_.path() == request_.destination.path()) {
-      copy.check(own);
-      return target.fs().link(own.path(), target.path());
-    }
-    const Location* twin = request_.shared != nullptr ? request_.shared->find(copy.file) : nullptr;
-    try {
-      if (twin != nullptr) copy.check(*twin);
-    } catch (const CorruptionError&) {
-      return false;
-    }
+    if (is_in_place()) copy.check(own);
+    const Location* twin = is_in_place() ? &own : sound_twin(copy);
     return twin != nullptr && target.fs().link(twin->path(), target.path());
   }
 
-  // What is kept of the files that also hold what goes.
+  const Location* sound_twin(const FileCopy& copy) const {
+    const Location* twin = request_.shared != nullptr ? request_.shared->find(copy.file) : nullptr;
+    try {
+      if (twin != nullptr) copy.check(*twin);
+      return twin;
+    } catch (const CorruptionError&) {
+      return nullptr;
+    }
+  }
+
+  // What is kept of the files that also hold what goes. Each gives a file of its own, so that what
+  // steps have shared comes out the same.
   void write_remains(const Location& home) {
     const KeyIndex keys(new_.graph);
     std::deque<StoredPiece> arrays;
-    std::vector<TensorSlice> slices;
+    std::vector<std::vector<TensorSlice>> slices(files_.size());
     int rank = 0;  // One whose names are free.
     for (uint32_t number = 0; number < files_.size(); ++number) {
       const DataFile& file = old_.table.files[number];
@@ -214,20 +217,33 @@ class Rewriter {
       for (const Piece& piece : files_[number].kept) {
         const TensorSpec& spec = new_.graph.tensors[piece.tensor];
         const std::string_view key = keys.key_of(piece.tensor);
-        slices.push_back({piece.tensor, key, &spec, spec.stored_dtype, piece.box,
-                          &arrays.emplace_back(source_, spec, piece, key), piece.box.origin});
+        slices[number].push_back({piece.tensor, key, &spec, spec.stored_dtype, piece.box,
+                                  &arrays.emplace_back(source_, spec, piece, key),
+                                  piece.box.origin});
       }
     }
     DataWriter writer(home, new_.summary.save_id, rank, request_.io);
     std::vector<FilePlan> plans;
-    writer.share_out(slices, plans);
+    for (const std::vector<TensorSlice>& of_one : slices) writer.share_out(of_one, plans);
     writer.write(std::move(plans));
     Report report = writer.take_report();
+    std::vector<File> written(report.files.size());
     for (Piece& piece : report.pieces) {
-      piece.file += new_.table.files.size();
-      new_.pieces[piece.tensor].push_back(std::move(piece));
+      written[piece.file].extents.push_back(extent_of(piece, new_.graph));
+      written[piece.file].kept.push_back(std::move(piece));
     }
-    std::ranges::move(report.files, std::back_inserter(new_.table.files));
+    for (size_t i = 0; i < written.size(); ++i) {
+      share({report.files[i], written[i].extents, writer.workload().window}, home);
+      add_file(std::move(report.files[i]), std::move(written[i].kept));
+    }
+  }
+
+  // Puts a link in the place of a new file.
+  void share(const FileCopy& copy, const Location& home) const {
+    const Location* twin = home.is_on_object_store() ? nullptr : sound_twin(copy);
+    const Location link = home / data_file_name(new_.summary.save_id, INT32_MAX, 0);
+    if (twin != nullptr && home.fs().link(twin->path(), link.path()))
+      home.fs().rename(link.path(), (home / copy.file.name).path());
   }
 
   void add_file(DataFile file, std::vector<Piece> pieces) {
@@ -241,6 +257,7 @@ class Rewriter {
   void amend_summary() {
     Summary& summary = new_.summary;
     summary.first_id = old_.summary.identity();
+    if (!is_in_place()) summary.copied_from = hash_of(directory_.path());
     if (request_.exclude.empty()) return;
     // A live run may have added metrics meanwhile, or pruned the step.
     summary.record = ManifestReader(directory_).summary().record;

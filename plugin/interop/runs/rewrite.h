@@ -19,7 +19,7 @@ class SharedFiles {
 
 struct Rewrite {
   Location destination;
-  // The id of the save there that it may replace. For any other it throws AlreadyExistsError.
+  // The id of the save there that it may replace. For any other it throws ConflictError.
   std::string replaces{};
   std::vector<std::string> exclude{};  // Keys to leave out for good.
   // Files that it may link to, once they have passed their check. It adds its own.

@@ -4,6 +4,8 @@
 
 #include "base/text.h"
 #include "format/receipts.h"
+#include "format/removal.h"
+#include "format/save_files.h"
 #include "graph/exclusion.h"
 #include "interop/address.h"
 #include "interop/runs/rewrite.h"
@@ -90,6 +92,8 @@ std::vector<Cut> plan_cuts(const std::string& path, const TrimOptions& options,
       keys = Selection(keys).prefixes();
       std::erase_if(keys,
                     [&](const std::string& key) { return std::ranges::count(absent, key) > 0; });
+      // What a trim that was killed has left.
+      if (!options.dry_run && !source.summary().trimmed.empty()) remove_strays(step);
       if (keys.empty()) return;
       cuts.push_back({step, keys, bytes_under(source, keys)});
       bytes_to_read += source.summary().tensor_bytes - cuts.back().bytes;
@@ -97,6 +101,25 @@ std::vector<Cut> plan_cuts(const std::string& path, const TrimOptions& options,
   }
   if (idle) refuse_idle("exclude", {idle->begin(), idle->end()});
   return cuts;
+}
+
+// A pruner that meets the new files leaves them, and their directory.
+void apply_cut(NativeSource& source, const Cut& cut, SharedFiles& shared, const IoOptions& io) {
+  const std::string& save_id = source.summary().save_id;
+  const auto finish_pruning = [&] {
+    const auto is_of_step = [&](const auto& save) {
+      return NodeLine::branch_of(save.first) == NodeLine::branch_of(save_id);
+    };
+    if (!has_manifest(cut.step) && std::ranges::all_of(list_saves(cut.step), is_of_step))
+      delete_checkpoint(cut.step);
+  };
+  try {
+    rewrite(source, {cut.step, save_id, cut.keys, &shared, io});
+  } catch (const CheckpointError&) {
+    finish_pruning();
+    throw;
+  }
+  finish_pruning();
 }
 
 }  // namespace
@@ -109,11 +132,11 @@ std::vector<std::pair<std::string, uint64_t>> trim(const std::string& path,
   const std::vector<Cut> cuts = plan_cuts(path, options, bytes_to_read);
   if (options.io.expect) options.io.expect(bytes_to_read);
   std::vector<std::pair<std::string, uint64_t>> trimmed;
+  SharedFiles shared;
   for (const Cut& cut : cuts) {
     unless_pruned(cut.step, options, [&] {
       NativeSource source(cut.step);
-      if (!options.dry_run)
-        rewrite(source, {cut.step, source.summary().save_id, cut.keys, nullptr, options.io});
+      if (!options.dry_run) apply_cut(source, cut, shared, options.io);
       trimmed.emplace_back(cut.step.path(), cut.bytes);
     });
   }

@@ -128,17 +128,10 @@ class SafetensorsWriter final : public FormatWriter {
 
   void add_asset(const std::string& folder, const std::string& name, const AssetFile& asset) {
     const auto model = models_.find(folder);
-    const std::optional<DType> dtype =
-        model == models_.end() || &asset != asset_at(folder, hub::kConfig)
-            ? std::nullopt
-            : model->second.common_dtype();
     Source& source = conversion_.source();
     const Audience audience = audience_of(source.asset_file(asset));
-    if (dtype && element_size(*dtype) > 1) {
-      add_text(name,
-               hub::config_with_dtype(source.read_asset(asset), *dtype,
-                                      conversion_.options().dtype.has_value()),
-               audience);
+    if (model != models_.end() && &asset == asset_at(folder, hub::kConfig)) {
+      add_text(name, config_for(model->second, source.read_asset(asset)), audience);
       return;
     }
     side_files_.push_back({name,
@@ -150,6 +143,32 @@ class SafetensorsWriter final : public FormatWriter {
                              out->finish();
                            },
                            audience});
+  }
+
+  std::string config_for(const NamedTensors& model, std::string config) const {
+    if (conversion_.options().for_inference && config.find(R"("model_type")") != std::string::npos)
+      check_is_configured_model(model);
+    if (const std::optional<DType> dtype = model.common_dtype(); dtype && element_size(*dtype) > 1)
+      config = hub::config_with_dtype(config, *dtype, conversion_.options().dtype.has_value());
+    const std::string& name = conversion_.model_class();
+    return name.empty() ? config : hub::config_with_class(config, name);
+  }
+
+  // from_pretrained() would load such a directory, and leave what it does not find at random.
+  void check_is_configured_model(const NamedTensors& model) const {
+    if (const std::string& inner = conversion_.inner_model(); !inner.empty()) {
+      throw InvalidArgumentError(formatted(
+          "the weights hold more than the transformers model that config.json describes. Export "
+          "that with select={}, or all of them to one .safetensors file",
+          quote(inner)));
+    }
+    for (const TensorId tensor : model.tensors()) {
+      if (model.name(tensor).find(".base_layer.") == std::string::npos) continue;
+      throw InvalidArgumentError(formatted(
+          "{} lies under an adapter, where from_pretrained() would not find it. Save the model "
+          "after merging the adapter, or save peft.get_peft_model_state_dict(model) to export that",
+          quote(model.name(tensor))));
+    }
   }
 
   void add_text(std::string name, std::string text, const Audience& audience = {}) {

@@ -98,7 +98,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """What inspect() returns. A manager records `step` and the fields after it."""
+    """What inspect() returns. A manager records the fields from `step` to `resumed_from`."""
 
     tensors: dict[str, TensorInfo] = field(repr=False)
     values: dict[str, Any] = field(repr=False)
@@ -115,6 +115,8 @@ class CheckpointInfo:
     metrics: dict[str, float]
     recovery: tuple[int, int] | None
     resumed_from: int | None
+    trimmed: list[str] = field(default_factory=list)
+    """The keys that trim() has taken out."""
 
 
 def inspect(path: StrPath, *, step: Step = "latest") -> CheckpointInfo:

@@ -1,9 +1,10 @@
-"""The names that transformers, PEFT and sentence-transformers give tensors in their files.
+"""The names that Hugging Face's libraries give tensors in their files.
 
 None of them is imported here: a live model of theirs means that its library is loaded.
 """
 
 import copy
+import json
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ import torch
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import run
 from torchcairn._native.choices import prefixes_in
-from torchcairn._native.errors import MismatchError
+from torchcairn._native.errors import MismatchError, NotFoundError
 from torchcairn._state.cuts import Traced, cutouts_of
 from torchcairn._state.keys import is_under, join
 from torchcairn._state.kinds.configurations import is_configuration
@@ -26,6 +27,8 @@ from torchcairn._state.kinds.modules.wrappers import Names, unwrap
 _COMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 # Where a PeftModel has its base. A model that transformers has given an adapter saves as one.
 _WRAPPED = "base_model.model"
+# The projections of an attention block, as diffusers once named them.
+_OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 @dataclass
@@ -70,6 +73,7 @@ def _library_models(state: Any) -> Iterator[tuple[str, Any]]:
         if (
             _is_a(model, "transformers", "PreTrainedModel")
             or _is_a(model, "peft", "PeftModel")
+            or _is_a(model, "diffusers", "ModelMixin")
             or _is_sentence_model(model)
         ):
             yield str(key), model
@@ -83,16 +87,19 @@ def names_on_disk(
         DiskNames(left_alone=prefixes_in(options["exclude"])),
         list(_library_models(state)),
     )
-    saved, weights = wire.decode(run(source.flat_shapes)) if models else ({}, "")
+    # A warm start goes from one head to another, whoever has saved it.
+    is_any = is_warm and all(_is_a(it, "transformers", "PreTrainedModel") for _, it in models)
+    saved, weights = wire.decode(run(source.flat_shapes, is_any)) if models else ({}, "")
     top = next(iter(prefixes_in(options.get("select"))), weights) if is_warm else ""
     saved = _below(saved, top)
     for key, model in models if saved else ():
         if _is_sentence_model(model):
             _add_sentence_model(names, saved, key, model)
-        elif _is_a(model, "peft", "PeftModel"):
-            _add_adapter(names, _below(saved, key), key, model, model.active_adapters[0])
-        elif getattr(model, "peft_config", None) and _below(saved, join(key, _WRAPPED)):
-            _add_adapter(names, _below(saved, key), key, model, model.active_adapters()[0])
+        elif _is_a(model, "diffusers", "ModelMixin"):
+            _add_old_attention(names, _below(saved, key), key, model)
+        elif adapter := _adapter_to_fill(model, _below(saved, key)):
+            _check_scaling(source, model.peft_config[adapter])
+            _add_adapter(names, _below(saved, key), key, model, adapter)
         else:
             _add_transformer(names, saved, key, key, model)
     if cutouts := cutouts_of({join(top, key): it for key, it in names.made.items()}):
@@ -123,7 +130,8 @@ def _add_transformer(names: DiskNames, saved: _Shapes, old: str, new: str, model
     for key in sorted(own, key=getattr(loading, "dot_natural_key", None)):
         name, converter, pattern = convert(key)
         guesses = (name, name.removeprefix(prefix), prefix + name)
-        found = next((it for it in guesses if it in live), None)
+        under_adapters = (".base_layer.".join(it.rsplit(".", 1)) for it in guesses)
+        found = next((it for it in (*guesses, *under_adapters) if it in live), None)
         if key in live and (found is None or (not converter and found in own)):
             found, converter = key, None
         if found is None or (found != key and found in own and not converter):
@@ -191,6 +199,36 @@ def _converter_of(model: Any) -> Any:
         return name, by_pattern.get(pattern), pattern
 
     return convert
+
+
+def _add_old_attention(names: DiskNames, saved: _Shapes, key: str, model: Any) -> None:
+    live = _live_keys(model)
+    for name in saved.keys() - live.keys():
+        new = ".".join(_OLD_ATTENTION.get(it, it) for it in name.split("."))
+        if new in live:
+            names.rename[join(key, name)] = join(key, new)
+
+
+def _adapter_to_fill(model: Any, saved: _Shapes) -> str | None:
+    if _is_a(model, "peft", "PeftModel"):
+        return str(model.active_adapters[0])
+    has_one = getattr(model, "peft_config", None) and _below(saved, _WRAPPED)
+    return str(model.active_adapters()[0]) if has_one else None
+
+
+def _check_scaling(source: classes.Source, live: Any) -> None:
+    """The same weights make another adapter under another scale."""
+    try:
+        saved = json.loads(wire.decode(run(source.read_asset, name="adapter_config.json")[0]))
+    except NotFoundError:
+        return
+    for name in saved.keys() & {"lora_alpha", "alpha_pattern", "use_rslora"}:
+        if (saved[name] or None) != (getattr(live, name, None) or None):
+            raise MismatchError(
+                f"the adapter was saved with {name}={saved[name]!r}, but the live one has "
+                f"{getattr(live, name, None)!r}. Make it with PeftConfig.from_pretrained(), or "
+                "pass the file of its weights to take them as they are"
+            )
 
 
 def _add_adapter(names: DiskNames, saved: _Shapes, key: str, model: Any, adapter: str) -> None:

@@ -6,7 +6,8 @@ import inspect
 import io
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,8 +55,28 @@ def _is_for_stock(path: str) -> bool:
 
 def _names_in(path: str) -> list[str] | None:
     """The keys at the top of the checkpoint."""
-    metadata = tc.inspect(path).metadata
-    return metadata.get("entries") if isinstance(metadata, dict) else None
+    info = tc.inspect(path)
+    names = info.metadata.get("entries") if isinstance(info.metadata, dict) else None
+    return names and [name for name in names if name not in info.trimmed]
+
+
+def _check_not_trimmed(path: str) -> None:
+    if trimmed := tc.inspect(path).trimmed:
+        raise tc.MismatchError(
+            f"{path!r} cannot be resumed, since {trimmed[0]!r} has been trimmed from it. Resume "
+            "from a step that is whole, or take its weights with load_from_checkpoint"
+        )
+
+
+@dataclass
+class _Unresumable:
+    """In the place of the optimizers' states, which Lightning goes through only to resume."""
+
+    path: str
+
+    def __iter__(self) -> Iterator[Any]:
+        _check_not_trimmed(self.path)
+        return iter(())
 
 
 def _summary(checkpoint: Mapping[Any, Any]) -> dict[str, Any]:
@@ -154,7 +175,10 @@ class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: igno
                 keywords["map_location"] = map_location
             return self._stock.load_checkpoint(chosen, **keywords)
         device = map_location if isinstance(map_location, str | torch.device) else None
-        return _rebuilt(tc.load(chosen, device=device))
+        checkpoint = _rebuilt(tc.load(chosen, device=device))
+        if tc.inspect(chosen).trimmed and "pytorch-lightning_version" in checkpoint:
+            checkpoint["optimizer_states"] = _Unresumable(chosen)
+        return checkpoint
 
     def remove_checkpoint(self, path: _Path) -> None:
         if is_reachable(os.fspath(path)):
@@ -284,6 +308,8 @@ class ModelParallelMixin(_ShardedSaving):
             return super().load_checkpoint(Path(path), *arguments, **keywords)
         names = _names_in(path) or []
         shards = {"state_dict": self.model}
+        if self.optimizers:
+            _check_not_trimmed(path)
         if self.optimizers and "optimizer_states" in names:
             shards["optimizer_states"] = list(self.optimizers)
         others = [name for name in names if name not in ("state_dict", "optimizer_states")]

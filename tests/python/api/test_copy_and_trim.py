@@ -87,7 +87,7 @@ def test_runs_are_never_mixed(run, path, tmp_path):
     go_on(run, {4: 0.1})
     with pytest.raises(tc.AlreadyExistsError, match="gone on by itself"):
         tc.copy(run, path)
-    with pytest.raises(tc.AlreadyExistsError, match="replaces nothing"):
+    with pytest.raises(tc.AlreadyExistsError, match="no earlier copy"):
         tc.copy(run / "1", path / "2")
     with pytest.raises(tc.InvalidArgumentError, match="into itself"):
         tc.copy(run, run / "backup")
@@ -123,6 +123,8 @@ def test_shared_files_stay_shared(tmp_path, path):
     assert inodes(path) == inodes(run) == 4
     tc.trim(path, exclude="w")
     assert inodes(path) == 2
+    tc.trim(path, exclude="base.bias")
+    assert inodes(path) == 3
 
 
 def test_the_files_at_the_top_come_along_with_their_edits(path, tmp_path):
@@ -160,7 +162,8 @@ def test_trimming_spares_the_latest_and_keeps_the_ranking(run, tmp_path):
         tc.inspect(run / "1").tensor_bytes
         == tc.inspect(before / "1").tensor_bytes - planned[str(run / "1")]
     )
-    assert tc.copy(before, run).copied == [str(run / "2"), str(run / "1")]
+    assert tc.copy(before, run).copied == []
+    assert tc.copy(before, run, step=1).copied == [str(run / "1")]
     assert not tc.diff(run / "1", before / "1")
 
 
@@ -171,6 +174,10 @@ def test_a_trimmed_step_is_not_resumed(run, key):
         go_on(run, {})
     with pytest.raises(tc.MismatchError, match="trimmed"):
         tc.restore(run, new_state(), strict=False)
+    with pytest.raises(tc.MismatchError, match="trimmed"):
+        tc.restore(run, {"o": new_state()["optimizer"]}, rename={"optimizer": "o"}, strict=False)
+    tc.convert(run, half := run.with_name("half"), dtype=torch.float16)
+    assert tc.inspect(half).trimmed == [key]
     tc.restore(run, new_state(), exclude="optimizer")
     tc.warm_start(run, small_model())
     go_on(run, {3: 0.1}, back_to=2)
@@ -220,3 +227,52 @@ def save_trim_and_restore(rank, path):
 
 def test_each_rank_keeps_its_own_in_a_trimmed_step(path):
     run_ranks(2, save_trim_and_restore, path)
+
+
+def test_steps_that_a_rollback_has_passed_by_do_not_count_in_the_copy(run, path):
+    tc.copy(run, path)
+    go_on(run, {7: 0.6, 8: 0.7}, back_to=1, keep_last=2)
+    tc.copy(run, path)
+    assert standing(path)[:2] == ([1, 7, 8], 7)
+
+
+def test_a_run_comes_back_over_the_steps_that_it_had_left_behind(run, path):
+    go_on(run, {2: 0.3}, back_to=1)
+    tc.copy(run, path)
+    go_on(path, {3: 0.1})
+    assert tc.copy(path, run).copied == [str(run / "3")]
+    assert_same(standing(run), standing(path))
+
+
+def test_a_trainers_runs_are_not_mixed_and_a_pruned_one_is_followed(tmp_path, path):
+    for name, step in [("a", 8), ("b", 2)]:
+        tc.save(tmp_path / name / f"checkpoint-{step}", {"w": step})
+    with pytest.raises(tc.AlreadyExistsError, match="another run"):
+        tc.copy(tmp_path / "a", tmp_path / "b")
+    tc.copy(tmp_path / "a", path)
+    tc.save(tmp_path / "a/checkpoint-9", {"w": 9})
+    tc.remove(tmp_path / "a/checkpoint-8")
+    assert tc.copy(tmp_path / "a", path).copied == [str(path / "checkpoint-9")]
+
+
+def test_other_files_follow_at_once_and_replace_no_strangers(run, path, tmp_path):
+    for text in ("one", "one and two", "ONE AND TWO"):
+        (run / "log").write_text(text)
+        tc.copy(run, path)
+        assert (path / "log").read_text() == text
+    (path / "log").write_text("its own")
+    assert tc.copy(run, path).other_files == []
+    (other := tmp_path / "other").mkdir()
+    (other / "log").write_text("of another run")
+    (run / "log").touch()
+    with pytest.raises(tc.AlreadyExistsError, match="other/log' exists"):
+        tc.copy(run, other)
+    assert [it.name for it in other.iterdir()] == ["log"]
+
+
+def test_trimming_again_removes_what_a_killed_trim_has_left(run, tmp_path):
+    shutil.copy(old := next(run.glob("1/*.safetensors")), tmp_path / "old")
+    tc.trim(run, exclude="optimizer")
+    shutil.copy(tmp_path / "old", old)
+    tc.trim(run, exclude="optimizer")
+    assert not old.exists()

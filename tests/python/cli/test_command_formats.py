@@ -82,6 +82,8 @@ def test_dtype_rounds_to_the_nearest(name, path, tmp_path):
     noise = torch.randn(300, 1001, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     every_half = torch.arange(2**16).to(torch.int16).view(torch.float16)
     overflows = every_half.isfinite() & ~every_half.to(getattr(torch, name)).double().isfinite()
+    if name == "float8_e4m3fn":  # It has no infinity, so torch cuts these down to 448.
+        overflows = every_half.isfinite() & (every_half.abs() > 464)
     half = every_half[~every_half.isnan() & ~overflows]  # Those are refused.
     state = {"double": noise, "single": noise.float(), "half": half}
     tc.save(path, state | {"count": torch.arange(3)})

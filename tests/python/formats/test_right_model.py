@@ -233,3 +233,69 @@ def test_a_model_with_a_load_hook_is_filled_or_refused_like_any_other(path):
     assert_same(live.state_dict(), saved.float().state_dict())
     with pytest.raises(tc.MismatchError, match=r"(?s)no place for.*0\.weight.*partly written"):
         tc.warm_start(path, hooked(9))
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["model", "critic", "critic_ema"], "model"),
+        (["netG", "D_ema"], "netG"),
+        (["generator", "g_ema"], "g_ema"),
+        (["unet", "ema_model"], "ema_model"),
+    ],
+)
+def test_another_modules_average_is_not_the_model(path, names, chosen):
+    state = {name: nn.Linear(2, 2).state_dict() for name in names}
+    torch.save(state, path)
+    assert_same(tc.load_inference(path), state[chosen])
+
+
+def test_the_model_is_found_under_a_lone_key_and_beside_an_empty_average(path):
+    weights = dict(nn.Linear(2, 2).state_dict())
+    for state in (
+        {"app": {"model": weights, "optim": {}}},
+        {"state_dict": weights, "state_dict_ema": {}},
+    ):
+        torch.save(state, path)
+        assert_same(dict(tc.load_inference(path)), weights)
+
+
+def test_a_warm_start_and_a_cast_to_8_bits_do_not_overflow(path, tmp_path):
+    tc.save(path, {"weight": torch.tensor([[1.0, 1e6]])})
+    with pytest.raises(tc.UnsupportedError, match=r"'weight'.*too large for float16"):
+        tc.warm_start(path, nn.Linear(2, 1, bias=False).half())
+    with pytest.raises(tc.UnsupportedError, match="too large for float8_e4m3fn"):
+        tc.export(path, tmp_path / "out", dtype=torch.float8_e4m3fn)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_module_that_was_pickled_whole_is_not_taken_for_empty(path):
+    torch.save(
+        {"model": torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))}, path
+    )
+    with pytest.raises(tc.UnsupportedError, match=r"'model\.0'.*quantized"):
+        tc.load(path)
+
+
+def test_the_weights_are_those_that_the_configuration_names(path):
+    path.mkdir()
+    (path / "config.json").write_text(
+        '{"a": {"transformers_weights": 1}, "transformers_weights": "b.safetensors"}'
+    )
+    for name in ("model", "b"):
+        save_file({name: torch.ones(1)}, path / f"{name}.safetensors")
+    assert list(tc.load(path)) == ["b"]
+
+
+def test_a_head_of_the_same_shape_is_not_suggested_for_another(path, caplog):
+    trunk = {f"trunk.{it}": torch.ones(9) for it in range(9)}
+    tc.save(
+        path,
+        trunk
+        | {f"mlm.{it}": torch.ones(2) for it in ("dense.weight", "dense.bias", "norm", "out")},
+    )
+    live = trunk | {
+        f"pooler.{it}": torch.ones(2) for it in ("dense.weight", "dense.bias", "scores")
+    }
+    assert len(tc.warm_start(path, live).status.missing) == 3
+    assert "rename" not in caplog.text

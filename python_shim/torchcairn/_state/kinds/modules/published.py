@@ -72,7 +72,7 @@ def _record_of(model: Any, names: list[str]) -> _Record:
     about = {}
     loading = sys.modules.get("transformers.core_model_loading")
     if loading is not None and not getattr(model, "_hf_peft_config_loaded", False):
-        about["library"] = "transformers"
+        about = {"library": "transformers", "class": type(model).__name__.removeprefix("FSDP")}
         try:
             _add_published_names(record, model, loading)
         except Exception as error:  # noqa: BLE001 - It must not fail the save. An export raises it.

@@ -5,6 +5,7 @@ and whatever the next optimizer step waits for before it begins. Run it on an id
 """
 
 import argparse
+import dataclasses
 import functools
 import statistics
 import tempfile
@@ -25,7 +26,7 @@ LIBRARIES: dict[str, Callable[[jobs.Job], object]] = {
     "transformers": jobs.with_transformers,
     "accelerate": jobs.with_accelerate,
     "lightning": jobs.with_lightning,
-    "lightning-last": functools.partial(jobs.with_lightning, save_last=True),
+    "lightning-last": lambda job: jobs.with_lightning(dataclasses.replace(job, save_last=True)),
     "dcp": functools.partial(jobs.with_dcp, blocks_if_stock=True),
     "dcp-async": jobs.with_dcp,
 }

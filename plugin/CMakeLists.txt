@@ -76,6 +76,7 @@ add_library(torchcairn_core STATIC
   format/save_files.cc
   format/sealed.cc
   format/sections.cc
+  format/torch_frame.cc
   group/channel.cc
   group/follower.cc
   group/group.cc
@@ -101,10 +102,13 @@ add_library(torchcairn_core STATIC
   engine/samples.cc
   engine/scratch.cc
   engine/snapshot.cc
+  engine/file_encoding.cc
+  engine/reordered_array.cc
   engine/writer.cc
   checkpoint/background.cc
   checkpoint/broadcast.cc
   checkpoint/known_plan.cc
+  checkpoint/library_files.cc
   checkpoint/live_state.cc
   checkpoint/load.cc
   checkpoint/merged_counts.cc
@@ -125,6 +129,7 @@ add_library(torchcairn_core STATIC
   checkpoint/save_target.cc
   checkpoint/snapshot_memory.cc
   checkpoint/shared_memory.cc
+  checkpoint/single_file.cc
   checkpoint/source.cc
   checkpoint/state_check.cc
   nodes/delivery.cc

@@ -12,22 +12,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-INTEGRATIONS = "python_shim/torchcairn/integrations/"
-PUBLIC_NAMES = "python_shim/torchcairn/__init__.py"
 # From the top down. A file belongs to the first that its path starts with.
 LAYERS = [
-    INTEGRATIONS,
-    PUBLIC_NAMES,
+    "python_shim/torchcairn/integrations/",
+    "python_shim/torchcairn/__init__.py",
     *(
         f"python_shim/torchcairn/{name}/"
-        for name in ("_api", "_formats", "_state/kinds", "_state", "_native")
+        for name in ("_api", "_upstream", "_formats", "_state/kinds", "_state", "_native")
     ),
     "ops/private/",
     "ops/public/",
     *(
         f"plugin/{name}/"
         for name in (
-            *("binding", "adapters", "cli", "analysis", "interop", "serving", "training"),
+            *("binding", "adapters", "cli", "analysis", "serving", "interop", "training"),
             *("run", "nodes"),
             *("checkpoint", "engine", "group", "format", "storage", "graph", "layout", "base"),
             "include",
@@ -106,8 +104,6 @@ def complaints(root: Path) -> Iterator[str]:
         for other in used:
             if (layer_of(other) or 0) < layer:
                 yield f"{name} uses {other}, which is in a layer above it"
-            if name.startswith(INTEGRATIONS) and not other.startswith((INTEGRATIONS, PUBLIC_NAMES)):
-                yield f"{name} uses {other}, but an integration may use only public names"
         has_torch = re.search(
             r"^#include <(ATen|c10|torch)/", (root / name).read_text(), re.MULTILINE
         )

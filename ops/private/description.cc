@@ -120,6 +120,33 @@ TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
   return id;
 }
 
+void StateDescription::add_file(std::string name, std::string pickle, const Strings& names,
+                                std::vector<at::Tensor> tensors) {
+  LibraryFile& file = state_->live.files.emplace_back(std::move(name), std::move(pickle));
+  for (const std::string& own : names) file.tensors.emplace_back(own, kNoId);
+  std::ranges::move(tensors, std::back_inserter(tensors_of_files_));
+}
+
+void StateDescription::add_tensors_of_files(TensorAdder& adder) {
+  Graph& graph = state_->live.graph;
+  NodeId annex = kNoId;
+  size_t next = 0;
+  for (LibraryFile& file : state_->live.files) {
+    for (auto& [name, id] : file.tensors) {
+      const size_t known = graph.tensors.size();
+      // So that a tensor which the state has stays as steady as it is.
+      id = adder.add(tensors_of_files_.at(next++), {.steady = true});
+      if (id < known) continue;
+      graph.tensors[id].traits.steady = false;
+      if (annex == kNoId) {
+        annex = graph.add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
+        graph.link(kRoot, "_files", annex);
+      }
+      graph.link(annex, join_keys(file.name, name), graph.add_tensor_node(id));
+    }
+  }
+}
+
 void StateDescription::set_rows(const Ints& forms, const Ints& traits,
                                 const std::vector<Ints>& children, const std::string& labels,
                                 const Maybe<Strings>& exclude) {
@@ -181,6 +208,7 @@ void StateDescription::set_rows(const Ints& forms, const Ints& traits,
       refusals_[id] = std::current_exception();
     }
   }
+  add_tensors_of_files(adder);
   const bool has_refusals = std::ranges::count(graph.nodes, kRefusedType, &Node::type_name) > 0;
   state_->live.finish();
   if (exclude && has_refusals && !keeps_refusals_) raise_refusals(graph, refusals_, *exclude);
@@ -204,6 +232,7 @@ void StateDescription::fail(const std::string& error) { state_->failure = to_exc
 void StateDescription::release() {
   state_ = std::make_shared<DescribedState>();
   tensors_.clear();
+  tensors_of_files_.clear();
   parts_.clear();
   owners_.clear();
 }
@@ -267,6 +296,7 @@ void define_description(torch::Library& library) {
       .def("add_parts", &StateDescription::add_parts)
       .def("set_tensors", &StateDescription::set_tensors)
       .def("set_owners", &StateDescription::set_owners)
+      .def("add_file", &StateDescription::add_file)
       .def("set_rows", &StateDescription::set_rows)
       .def("set_doubles", &StateDescription::set_doubles)
       .def("exclude",

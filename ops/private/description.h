@@ -78,6 +78,10 @@ class StateDescription : public torch::CustomClassHolder {
   // Tensors such as DTensors, each with the position of a tensor that it holds. A change to one
   // counts as a change to the other.
   void set_owners(const std::vector<at::Tensor>& owners, const Ints& positions);
+  // For a save: a file that a library would write. Tensors that the state lacks join it as an
+  // annex.
+  void add_file(std::string name, std::string pickle, const Strings& names,
+                std::vector<at::Tensor> tensors);
   // Last, the rows, whose numbers become node ids. One that is a tensor has it as its only child.
   // Throws for what is refused, unless all its keys are under `exclude`. Without that, exclude()
   // has to follow.
@@ -108,10 +112,12 @@ class StateDescription : public torch::CustomClassHolder {
   };
 
   TensorId add_tensor(int64_t position, TensorAdder& adder);
+  void add_tensors_of_files(TensorAdder& adder);
 
   // Dropping the last C++ reference to a Python tensor takes the GIL, for which a background thread
   // would wait milliseconds each time. These outlast a save's own references.
   std::vector<at::Tensor> tensors_;
+  std::vector<at::Tensor> tensors_of_files_;
   Ints traits_;
   std::unordered_multimap<int64_t, at::Tensor> owners_;
   std::vector<Partition> partitions_;

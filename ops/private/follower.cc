@@ -6,7 +6,9 @@
 #include "base/text.h"
 #include "private/options.h"
 #include "private/restoration.h"
+#include "private/source.h"
 #include "private/task.h"
+#include "private/wire.h"
 #include "serving/follower_core.h"
 
 namespace torchcairn::ops {
@@ -60,10 +62,16 @@ Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArgument
   });
 }
 
-Pointer<CallTask> read_next_step(FollowerSelf self, Model description) {
+Pointer<CallTask> read_next_step(FollowerSelf self, Model description,
+                                 const Maybe<Pointer<PathSource>>& source,
+                                 const Pointer<KeyArguments>& names) {
   return task([=, live = description->state()] {
     RestoreRequest request{self->restore_options(), tensor_factory(self->options().device)};
-    Restored restored = self->read(live->describer(), request);
+    KeyChoice keys = KeyArguments::choice_of(names);
+    request.options.rename.merge(keys.rename);
+    std::ranges::copy(keys.exclude, std::back_inserter(request.options.exclude));
+    Restored restored =
+        self->read(live->describer(), request, source ? (*source)->opener() : SourceOpener());
     return to_restoration(std::move(restored), *live, request);
   });
 }
@@ -100,6 +108,7 @@ void define_follower(torch::Library& library) {
            })
       .def("next",
            [](FollowerSelf self) { return task([=] { return Maybe<int64_t>(self->next()); }); })
+      .def("next_path", [](FollowerSelf self) { return to_wire(Value::bytes(self->next_path())); })
       .def("read", read_next_step)
       .def("fill",
            [](FollowerSelf self, PackageSelf package) {

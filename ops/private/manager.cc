@@ -75,11 +75,17 @@ Pointer<CallTask> name_transport(const Pointer<ManagerArguments>& arguments) {
 
 Pointer<CallTask> open(const Pointer<ManagerArguments>& arguments,
                        const Maybe<std::string>& directory, const GroupName& transport,
-                       Live description) {
+                       Live description, const Maybe<std::string>& prefix,
+                       const std::string& marker) {
   return task([=, live = description->state()] {
     ManagerOptions options = arguments->options;
     options.save = arguments->save->resolve();
     if (transport) options.transport = process_group_transport(*transport);
+    if (prefix) {
+      return c10::make_intrusive<Core>(
+          directory, std::move(options), nullptr,
+          prefix->empty() ? Naming::none() : Naming(prefix, "", marker));
+    }
     return c10::make_intrusive<Core>(directory, std::move(options),
                                      [&] { return std::move(live->get()); });
   });
@@ -105,10 +111,33 @@ Pointer<CallTask> restore_step(ManagerSelf self, Live description,
   });
 }
 
+Pointer<CallTask> choose_step(ManagerSelf self, Count step, Count before,
+                              const std::string& folder) {
+  return in_turn(self, [=] {
+    const Maybe<ShownFiles> shown = self->choose(step, before, {folder});
+    return to_wire(shown ? value_of(*shown) : Value());
+  });
+}
+
+Pointer<CallTask> fetch_data(ManagerSelf self, const std::string& folder) {
+  return in_turn(self, [=] { self->run().show_start({folder, /*wants_data=*/true}); });
+}
+
+Pointer<CallTask> restore_part(ManagerSelf self, Live description,
+                               const Pointer<RestoreArguments>& arguments) {
+  return in_turn(self, [=, live = description->state()] {
+    RestoreRequest request = arguments->resolve();
+    request.options = self->restore_options(std::move(request.options));
+    request.checked_exclusions = request.options.exclude;
+    return to_restoration(self->run().restore_start(live->describer(), request), *live, request);
+  });
+}
+
 Pointer<CallTask> save_step(ManagerSelf self, Live description,
                             const Pointer<SaveArguments>& extras, const MetricsDict& metrics) {
   return in_turn(self, [=, live = description->state()] {
-    self->save([live] { return std::move(live->get()); }, to_map(metrics), extras->options);
+    self->save([live] { return std::move(live->get()); }, to_map(metrics), extras->options,
+               extras->wishes);
     return to_handle(self->in_flight());
   });
 }
@@ -200,6 +229,13 @@ void define_core(torch::Library& library) {
            })
       .def("take_exit_code", [](ManagerSelf self) { return Count(self->take_exit_code()); })
       .def("restore", restore_step)
+      .def("choose", choose_step)
+      .def("fetch_data", fetch_data)
+      .def("restore_part", restore_part)
+      .def("furthest", query([](const ManagerCore& core) {
+             const std::scoped_lock turn(core.turn());
+             return core.furthest() ? IValue(core.furthest()->step) : IValue();
+           }))
       .def("prepare", prepare)
       .def("offer_step", offer_step)
       .def("step_is_due", step_is_due, "",

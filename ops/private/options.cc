@@ -105,10 +105,25 @@ void define_options(torch::Library& library) {
            })
       .def("add_asset",
            [](const Pointer<SaveArguments>& self, const std::string& name, std::string contents,
-              std::string path, bool is_json) {
-             self->options.assets[name] = {std::move(contents), std::move(path), is_json};
+              std::string path, bool is_json, bool is_handed_over) {
+             self->options.assets[name] = {std::move(contents), std::move(path), is_json,
+                                           is_handed_over};
            },
-           "", {arg("name"), arg("contents") = "", arg("path") = "", arg("is_json") = false});
+           "",
+           {arg("name"), arg("contents") = "", arg("path") = "", arg("is_json") = false,
+            arg("is_handed_over") = false})
+      .def("reuse", [](const Pointer<SaveArguments>& self,
+                       std::string previous) { self->previous = std::move(previous); })
+      .def("set_wishes",
+           [](const Pointer<SaveArguments>& self, std::string name, bool is_file, bool is_best,
+              Maybe<int64_t> keep, Strings spare, Strings retired) {
+             self->wishes = {.record = {.name = std::move(name), .is_file = is_file},
+                             .is_best = is_best,
+                             .housekeeping = {keep, std::move(spare), std::move(retired)}};
+           },
+           "",
+           {arg("name") = "", arg("is_file") = false, arg("is_best") = false, arg("keep") = none,
+            arg("spare") = Strings(), arg("retired") = Strings()});
   library.class_<RestoreArguments>("_RestoreArguments")
       .def(torch::init(restore_arguments), "",
            {arg("io"), arg("key_arguments"), arg("group"), arg("rank"), arg("world_size"),

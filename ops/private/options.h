@@ -5,6 +5,7 @@
 #include "checkpoint/restore.h"
 #include "private/key_arguments.h"
 #include "public/restore_arguments.h"
+#include "run/tier.h"
 
 namespace torchcairn::ops {
 
@@ -22,6 +23,9 @@ struct IoArguments : torch::CustomClassHolder {
 struct SaveArguments : torch::CustomClassHolder {
   SaveOptions options;
   GroupName group;
+  StepPlan wishes;  // A library's. See ManagerCore::save().
+  Maybe<std::string>
+      previous;  // Outside a run: the checkpoint whose files it may reuse, if not empty.
 
   SaveOptions resolve() const;
 };

@@ -2,6 +2,7 @@
 
 #include "adapters/lent_memory.h"
 #include "checkpoint/save.h"
+#include "checkpoint/single_file.h"
 #include "private/description.h"
 #include "private/options.h"
 #include "private/task.h"
@@ -11,7 +12,13 @@ namespace {
 
 SaveRequest request_for(const std::string& path, DescribedState& live,
                         const SaveArguments& arguments) {
-  return {path, [&live] { return std::move(live.get()); }, arguments.resolve()};
+  SaveRequest request{path, [&live] { return std::move(live.get()); }, arguments.resolve()};
+  request.reuse = arguments.previous.has_value();
+  if (!arguments.previous.value_or("").empty())
+    request.previous = Location::resolve(*arguments.previous);
+  if (arguments.wishes.record.is_file)
+    request.target = std::make_shared<SingleFile>(Location::resolve(path));
+  return request;
 }
 
 Pointer<CallTask> now(const Pointer<StateDescription>& description, const std::string& path,
@@ -39,6 +46,7 @@ void define_saving(torch::Library& library) {
       .def_static("in_background", in_background)
       .def("done", [](Self self) { return self->running->wait_for(0); })
       .def("wait", [](Self self) { return task([self] { self->running->wait(); }); })
+      .def("succeeds", [](Self self) { return task([self] { return self->running->succeeds(); }); })
       .def("wait_for_snapshot",
            [](Self self) { return task([self] { self->running->wait_for_snapshot(); }); })
       .def_static("end_finished_loans", end_finished_loans);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "format/exposure.h"
+#include "interop/runs/other_files.h"
 #include "private/options.h"
 #include "private/saving.h"
 #include "private/task.h"
@@ -72,6 +73,20 @@ Pointer<CallTask> expose_path(const std::string& path) {
   return task([=] { expose(Location::resolve(path)); });
 }
 
+Pointer<CallTask> show_files(const std::string& path, const Pointer<RestoreArguments>& arguments,
+                             const std::string& folder, bool wants_data) {
+  return task([=] {
+    const RestoreOptions options = arguments->resolve().options;
+    GroupOperation operation(options.group, "resume", options.timeout);
+    return to_wire(value_of(
+        show_library_files(Location::resolve(path), {folder, wants_data}, std::move(operation))));
+  });
+}
+
+Pointer<CallTask> put_file(const std::string& from, const std::string& to) {
+  return task([=] { replace_with_copy(Location::resolve(from), Location::resolve(to)); });
+}
+
 }  // namespace
 
 void define_series(torch::Library& library) {
@@ -85,6 +100,8 @@ void define_series(torch::Library& library) {
       .def_static("remove", remove_path)
       .def_static("standing", find_standing)
       .def_static("latest_number", find_latest_number)
+      .def_static("show_files", show_files)
+      .def_static("put_file", put_file)
       .def_static("expose", expose_path);
 }
 

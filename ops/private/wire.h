@@ -14,6 +14,7 @@
 
 #include <map>
 
+#include "checkpoint/library_files.h"
 #include "torchcairn/value.h"
 
 namespace torchcairn::ops {
@@ -29,6 +30,13 @@ Value value_of(const std::optional<T>& maybe) {
 template <typename T>
 Value value_of(const std::map<std::string, T>& map) {
   return Value::dict({map.begin(), map.end()});
+}
+
+// [the path, the metadata, the number of ranks], which is 0 for a library's own checkpoint.
+inline Value value_of(const ShownFiles& shown) {
+  if (!shown.summary) return Value::list({Value::bytes(shown.path), Value(), 0});
+  return Value::list(
+      {Value::bytes(shown.path), shown.summary->metadata, shown.summary->world_size});
 }
 
 // Throws InvalidArgumentError.

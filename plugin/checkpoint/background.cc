@@ -155,6 +155,16 @@ void BackgroundSave::wait() {
   task_->get();
 }
 
+bool BackgroundSave::succeeds() const {
+  join();
+  try {
+    task_->get();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 void BackgroundSave::wait_for_snapshot() const {
   if (copying_) copying_->join();
 }

@@ -27,6 +27,8 @@ class BackgroundSave {
   void join() const { task_->join(); }
   // Throws the save's failure, each time it is called.
   void wait();
+  // Waits, and leaves a failure for somebody else to hear of.
+  bool succeeds() const;
   // Returns once the state may change.
   void wait_for_snapshot() const;
 

@@ -13,12 +13,21 @@ struct LiveTensor {
   std::vector<Block> blocks() const;
 };
 
+// A file that a library would write of the state. Its tensors are the graph's, and are stored once.
+struct LibraryFile {
+  std::string name;
+  std::string
+      pickle;  // Of a torch.save file, whose storages the tensors are. Else it is safetensors.
+  std::vector<std::pair<std::string, TensorId>> tensors{};
+};
+
 // A program's state as an adapter describes it. It keeps the tensors alive.
 struct LiveState {
   Graph graph;
   std::vector<LiveTensor> tensors;  // Parallel to graph.tensors.
   OptimizerParameters parameters;
   std::vector<std::string> excluded{};  // By a function of the user's, which the adapter has asked.
+  std::vector<LibraryFile> files{};     // Only rank 0's count.
 
   // Throws InvalidArgumentError, naming no key, if the array is not the sharding's local shape.
   TensorId add_tensor(LiveTensor tensor, TensorTraits traits = {});

@@ -1,9 +1,12 @@
 #include "checkpoint/native_source.h"
 
 #include <algorithm>
+#include <deque>
 
+#include "base/limits.h"
 #include "base/text.h"
 #include "checkpoint/merged_counts.h"
+#include "engine/reordered_array.h"
 #include "format/assets.h"
 #include "format/exposure.h"
 #include "format/hash.h"
@@ -15,6 +18,23 @@
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
+namespace {
+
+// Requests for tensors that are stored in their memory order, as if that were their own.
+struct ReorderedRequests {
+  std::deque<ReorderedArray> arrays;
+  std::deque<ReadRequest> requests;
+
+  const ReadRequest& add(const ReadRequest& request, const MemoryOrder& order) {
+    ReadRequest& turned = requests.emplace_back(request);
+    if (request.array != nullptr) turned.array = &arrays.emplace_back(*request.array, order);
+    for (Block& block : turned.blocks)
+      block = {in_order(block.box, order), in_order(block.local_origin, order)};
+    return turned;
+  }
+};
+
+}  // namespace
 
 void NativeSource::explain(const CheckpointError& error) const {
   const ErrorKind kind = error.kind();
@@ -85,14 +105,22 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
   std::ranges::sort(ordered, {}, &ReadRequest::tensor);
 
   const auto reader = std::make_shared<PieceReader>(*this, options);
+  const auto reordered = std::make_shared<ReorderedRequests>();
   unless_replaced([&] {
     for (const ReadRequest* request : ordered) {
-      reader->add(*request, saved.tensors[request->tensor].stored_dtype,
-                  manifest_.pieces(request->tensor));
+      const TensorSpec& spec = saved.tensors[request->tensor];
+      const std::span<const Piece> pieces = manifest_.pieces(request->tensor);
+      if (pieces.size() != 1 || !is_in_memory_order((*files_)[pieces[0].file], spec)) {
+        reader->add(*request, spec.stored_dtype, pieces);
+        continue;
+      }
+      Piece whole = pieces[0];
+      whole.box = in_order(whole.box, spec.order);
+      reader->add(reordered->add(*request, spec.order), spec.stored_dtype, {&whole, 1});
     }
     reader->check_files();
   });
-  return [this, reader, merged, options] {
+  return [this, reader, reordered, merged, options] {
     unless_replaced([&] { reader->run(); });
     for (const ReadRequest* request : merged)
       read_merged(*this, common_.value().merged.at(request->tensor), *request, options);
@@ -129,10 +157,29 @@ std::string NativeSource::digest(TensorId tensor) {
   return hash_of(outline);
 }
 
+FileCopy NativeSource::copy_of(uint32_t file) {
+  FileCopy copy{files().at(file), {}, 4 * kMiB};
+  const std::vector<TensorSpec>& tensors = graph_by_rank().tensors;
+  for (TensorId tensor = 0; tensor < tensors.size(); ++tensor) {
+    for (const Piece& piece : manifest_.pieces(tensor)) {
+      if (piece.file != file) continue;
+      copy.extents.push_back(
+          {piece.offset, volume(piece.box.shape) * element_size(tensors[tensor].stored_dtype)});
+    }
+  }
+  return copy;
+}
+
+void NativeSource::verify_frame(uint32_t file) {
+  if (files().at(file).is_torch_file())
+    copy_of(file).check_frame(*open(file)->file, directory_ / files()[file].name);
+}
+
 void NativeSource::verify(const IoOptions& options) {
   unless_replaced([&] {
     manifest_.verify_sections();
     verify_tensors(options);
+    for (uint32_t file = 0; file < files().size(); ++file) verify_frame(file);
     for (const AssetFile& asset : assets()) stream_asset(asset, [](std::string_view) {});
     if (summary().exposes_files) check_exposed_weights(directory_);
   });

@@ -4,6 +4,7 @@
 
 #include "checkpoint/source.h"
 #include "engine/held_files.h"
+#include "format/file_copy.h"
 #include "format/manifest.h"
 #include "graph/ranks.h"
 #include "torchcairn/errors.h"
@@ -43,6 +44,11 @@ class NativeSource final : public Source, public PieceFiles {
   std::set<uint32_t> files_for(const ReadPlan& plan);
   // Equal for tensors that are stored alike and hold the same bytes. It reads none of those.
   std::string digest(TensorId tensor);
+
+  // For checking or copying all of a data file. It must not outlive this.
+  FileCopy copy_of(uint32_t file);
+  // What verifying its pieces leaves out of a torch.save file.
+  void verify_frame(uint32_t file);
 
   // Call before the methods of PieceFiles.
   const std::vector<DataFile>& files();

@@ -74,6 +74,14 @@ std::string outline_of(const LiveState& state, const SaveOptions& options, int w
     hasher.add_text(name);
     hasher.add_text(key);
   }
+  for (const LibraryFile& file : state.files) {
+    hasher.add_text(file.name);
+    hasher.add_numbers(file.pickle.empty(), file.tensors.size());
+    for (const auto& [name, tensor] : file.tensors) {
+      hasher.add_text(name);
+      hasher.add_numbers(tensor);
+    }
+  }
   for (const Node& node : state.graph.nodes) add_node(node, hasher);
   for (TensorId id = 0; id < state.tensors.size(); ++id)
     add_tensor(state.graph.tensors[id], state.tensors[id].sharding.get(), hasher);

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/text.h"
 #include "format/safetensors_header.h"
+#include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -47,6 +48,21 @@ std::vector<PlainFile> choose_plain_files(const Graph& graph, const std::vector<
     }
   }
   return files;
+}
+
+PlainFile plain_file_of(const LibraryFile& file, const Graph& live, const Graph& graph,
+                        const std::map<TensorId, TensorId>& stored) {
+  PlainFile plain{file.name, {}};
+  for (const auto& [name, own] : file.tensors) {
+    const TensorSpec& spec = live.tensors.at(own);
+    const auto found = stored.find(own);
+    const TensorId id = found == stored.end() ? kNoId : found->second;
+    const DType dtype = id == kNoId ? spec.dtype : graph.tensors[id].stored_dtype;
+    const bool is_excluded = id == kNoId && volume(spec.shape) > 0;
+    if (!file.pickle.empty() && (is_excluded || dtype != spec.dtype)) return {file.name, {}};
+    if (!is_excluded) plain.tensors.push_back({id, name, dtype, spec.shape});
+  }
+  return plain;
 }
 
 }  // namespace torchcairn

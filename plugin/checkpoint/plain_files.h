@@ -1,7 +1,8 @@
-// What goes into the files that the option `safetensors` asks for.
+// What goes into the files for other programs.
 #pragma once
 
-#include "engine/writer.h"
+#include "checkpoint/live_state.h"
+#include "engine/file_encoding.h"
 #include "graph/keys.h"
 
 namespace torchcairn {
@@ -11,6 +12,11 @@ namespace torchcairn {
 // file cannot hold, or that would be in two.
 std::vector<PlainFile> choose_plain_files(const Graph& graph, const std::vector<KeyEntry>& entries,
                                           const std::map<std::string, std::string>& keys);
+
+// `stored` has the checkpoint's id for each of rank 0's tensors that is saved. A torch.save file
+// that would lack a tensor, or have it in another dtype, gets none, so that loading it fails.
+PlainFile plain_file_of(const LibraryFile& file, const Graph& live, const Graph& graph,
+                        const std::map<TensorId, TensorId>& stored);
 
 [[noreturn]] void refuse_for_plain_file(std::string_view key, std::string_view reason);
 

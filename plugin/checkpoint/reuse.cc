@@ -156,25 +156,57 @@ class Reuse {
   std::map<uint32_t, std::vector<std::optional<size_t>>> members_;
 };
 
+// What cannot be reused is written.
+void attempt_reuse(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const CancelledError&) {
+    throw;
+  } catch (const CheckpointError& error) {
+    log_warning(formatted("writing unchanged data again, because {}", error.message()));
+  }
+}
+
 }  // namespace
+
+bool reuse_plain_file(const std::optional<Location>& previous, const FilePlan& plan,
+                      DataWriter& writer) {
+  const auto is_trained = [](const FilePlan::Item& it) {
+    return it.slice != nullptr && it.slice->spec->traits.parameter &&
+           !it.slice->spec->traits.frozen;
+  };
+  if (!previous || !plan.pickle.empty() || std::ranges::any_of(plan.items, is_trained))
+    return false;
+  bool is_linked = false;
+  attempt_reuse([&] {
+    NativeSource source(*previous);
+    const std::vector<DataFile>& files = source.files();
+    const auto old = std::ranges::find(files, plan.exposed_as, &DataFile::exposed_as);
+    if (old == files.end()) return;
+    SliceStream nowhere(writer.workload(), [](auto) {});
+    Report same = encode_file(plan, nowhere);
+    if (same.files[0].header_hash != old->header_hash ||
+        same.files[0].table_hash != old->table_hash)
+      return;
+    source.copy_of(old - files.begin()).check(*previous / old->name);
+    is_linked = writer.link(*previous / old->name, *old, std::move(same.pieces));
+    if (is_linked && same.non_finite) writer.note_non_finite(*same.non_finite);
+  });
+  return is_linked;
+}
 
 std::vector<std::vector<TensorSlice>> reuse_unchanged(const std::optional<Location>& previous,
                                                       int rank, std::vector<TensorSlice> pieces,
                                                       DataWriter& writer,
                                                       const IoOptions& options) {
   std::vector<Fate> fates(pieces.size(), Fate::kUnknown);
-  try {
-    if (previous) {
-      Reuse reuse(*previous, pieces, fates);
-      reuse.find_twins(rank);
-      reuse.compare(writer.workload());
-      reuse.link(writer, options);
-    }
-  } catch (const CancelledError&) {
-    throw;
-  } catch (const CheckpointError& error) {
-    log_warning(formatted("writing unchanged data again, because {}", error.message()));
-  }
+  attempt_reuse([&] {
+    if (!previous) return;
+    Reuse reuse(*previous, pieces, fates);
+    reuse.find_twins(rank);
+    reuse.compare(writer.workload());
+    reuse.link(writer, options);
+  });
   std::vector<std::vector<TensorSlice>> batches(2);
   for (size_t i = 0; i < pieces.size(); ++i) {
     if (fates[i] == Fate::kLinked) continue;

@@ -12,4 +12,9 @@ std::vector<std::vector<TensorSlice>> reuse_unchanged(const std::optional<Locati
                                                       int rank, std::vector<TensorSlice> pieces,
                                                       DataWriter& writer, const IoOptions& options);
 
+// Links the file of that name in `previous` if the plan would give the same, and says whether it
+// has.
+bool reuse_plain_file(const std::optional<Location>& previous, const FilePlan& plan,
+                      DataWriter& writer);
+
 }  // namespace torchcairn

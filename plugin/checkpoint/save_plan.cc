@@ -30,7 +30,7 @@ bool values_share_a_key(const Graph& graph, const std::vector<KeyEntry>& entries
   });
 }
 
-bool is_in_any(const std::vector<PlainFile>& files, TensorId tensor) {
+bool is_in_any(std::span<const PlainFile> files, TensorId tensor) {
   return std::ranges::any_of(files, [&](const PlainFile& file) {
     return std::ranges::count(file.tensors, tensor, &PlainFile::Tensor::id) > 0;
   });
@@ -46,7 +46,8 @@ std::string key_at(const Graph& graph, NodeId node) {
 void check_fits_plain_files(const SavePlan& plan, const RankDifference& difference) {
   const Graph& graph = plan.manifest.graph;
   if (difference.type == kVaryingType &&
-      is_in_any(plan.plain_files, graph.nodes[difference.place].tensor))
+      is_in_any(std::span(plan.plain_files).first(plan.chosen_files),
+                graph.nodes[difference.place].tensor))
     refuse_for_plain_file(key_at(graph, difference.place), "it differs between ranks");
 }
 
@@ -83,7 +84,7 @@ void SavePlanner::add_offer(int rank, const Offer& offer) {
   }
 }
 
-SavePlan SavePlanner::plan(const SaveOptions& options) && {
+SavePlan SavePlanner::plan(const SaveOptions& options, const LiveState& own) && {
   GraphUnion::Result united = union_.finish();
   Graph& graph = plan_.manifest.graph = std::move(united.graph);
   RankContents::Outline& outline = plan_.contents.outline;
@@ -107,13 +108,20 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
   plan_.manifest.summary.inference =
       options.inference ? options.inference : default_inference_key(graph, entries);
   plan_.plain_files = choose_plain_files(graph, entries, options.safetensors);
+  plan_.chosen_files = plan_.plain_files.size();
+  add_library_files(own);
   for (const RankDifference& difference : outline.differences)
     check_fits_plain_files(plan_, difference);
   plan_.is_repeatable = !values_share_a_key(graph, entries);
 
   std::vector<bool> is_in_plain_file(graph.tensors.size());
   for (const PlainFile& file : plan_.plain_files) {
-    for (const PlainFile::Tensor& tensor : file.tensors) is_in_plain_file[tensor.id] = true;
+    for (const PlainFile::Tensor& tensor : file.tensors) {
+      if (tensor.id == kNoId) continue;
+      if (is_in_plain_file[tensor.id])
+        throw UnsupportedError(quote(file.exposed_as) + " shares a tensor with another file");
+      is_in_plain_file[tensor.id] = true;
+    }
   }
   std::vector<std::vector<Claim>> claims(graph.tensors.size());
   for (Claim& claim : claims_) claims[graph.nodes[claim.node].tensor].push_back(std::move(claim));
@@ -139,6 +147,17 @@ SavePlan SavePlanner::plan(const SaveOptions& options) && {
     std::ranges::stable_sort(duties, {}, &Duty::holding);
   list_shares();
   return std::move(plan_);
+}
+
+void SavePlanner::add_library_files(const LiveState& own) {
+  if (own.files.empty()) return;
+  const Graph& graph = plan_.manifest.graph;
+  std::map<TensorId, TensorId> stored;
+  for (const Claim& claim : claims_) {
+    if (claim.rank == 0) stored[claim.holding.tensor] = graph.nodes[claim.node].tensor;
+  }
+  for (const LibraryFile& file : own.files)
+    plan_.plain_files.push_back(plain_file_of(file, own.graph, graph, stored));
 }
 
 std::vector<SavePlanner::Replicas> SavePlanner::check(TensorId tensor, std::vector<Claim>& claims) {
@@ -224,7 +243,7 @@ void SavePlanner::give(const Claim& claim, TensorId tensor, const Box& box) {
 
 void SavePlan::begin(const SaveOptions& options) {
   manifest.summary.metadata = options.metadata;
-  manifest.summary.exposes_files = options.expose_assets || !options.safetensors.empty();
+  manifest.summary.exposes_files = options.expose_assets || !plain_files.empty();
   manifest.table.exposes_assets = options.expose_assets;
 }
 

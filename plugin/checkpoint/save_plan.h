@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/live_state.h"
 #include "checkpoint/rank_contents.h"
 #include "engine/writer.h"
 #include "torchcairn/options.h"
@@ -11,6 +12,7 @@ struct SavePlan {
   std::vector<std::vector<Duty>> duties;  // For each rank.
   Manifest manifest{};
   std::vector<PlainFile> plain_files{};  // Rank 0 writes them.
+  size_t chosen_files = 0;  // So many come first that the option `safetensors` has asked for.
   RankContents contents{};
   bool is_repeatable = true;
 
@@ -36,8 +38,8 @@ class SavePlanner {
   void add_offer(int rank, const Offer& offer);
 
   // Checks keys and coverage, and gives each box to one of the ranks that hold it, balancing the
-  // bytes. Throws MismatchError for a gap or an overlap.
-  SavePlan plan(const SaveOptions& options) &&;
+  // bytes. Throws MismatchError for a gap or an overlap. `own` is rank 0's, for its files.
+  SavePlan plan(const SaveOptions& options, const LiveState& own = {}) &&;
 
  private:
   struct Claim {
@@ -54,6 +56,7 @@ class SavePlanner {
 
   // Of one tensor, box by box.
   std::vector<Replicas> check(TensorId tensor, std::vector<Claim>& claims);
+  void add_library_files(const LiveState& own);
   void note_replicas(const std::vector<Replicas>& boxes);
   void share_out(const std::vector<Replicas>& shared);
   void give(const Claim& claim, TensorId tensor, const Box& box);

@@ -30,28 +30,37 @@ std::string topic_for(const std::string& path) {
   }
 }
 
+void add_assets(PendingCommit& pending, const Location& directory,
+                const std::map<std::string, Asset>& assets, bool exposes_assets) {
+  std::ranges::move(write_assets(directory / assets_name(pending.save_id), assets),
+                    std::back_inserter(pending.assets));
+  std::vector<std::string> exposed;
+  for (const PlainFile& file : pending.plan.plain_files) exposed.push_back(file.exposed_as);
+  for (const AssetFile& asset : pending.assets) {
+    if (exposes_assets) exposed.push_back(asset.name);
+  }
+  check_exposed_names(exposed);
+}
+
 PendingCommit begin_commit(SavePlan plan, SaveTarget& target, const SaveOptions& options) {
   plan.begin(options);
-  std::map<std::string, Asset> assets = options.assets;
+  std::map<std::string, Asset> assets;
+  std::map<std::string, Asset> handed;
+  for (const auto& [name, asset] : options.assets)
+    (asset.is_handed_over ? handed : assets)[name] = asset;
   std::optional<TemporaryDirectory> scratch;
   if (options.write_assets) {
     options.write_assets(scratch.emplace().path());
     assets[""] = Asset::file(scratch->path());
   }
-  PendingCommit pending{std::move(plan), target.begin()};
+  PendingCommit pending{std::move(plan), target.begin(), {}, std::make_unique<HandedAssets>()};
   try {
-    pending.assets =
-        write_assets(target.directory_for(pending.save_id) / assets_name(pending.save_id), assets);
+    add_assets(pending, target.directory_for(pending.save_id), assets, options.expose_assets);
   } catch (const NotFoundError&) {
     target.explain_loss();
     throw;
   }
-  std::vector<std::string> exposed;
-  for (const auto& [name, key] : options.safetensors) exposed.push_back(name);
-  for (const AssetFile& asset : pending.assets) {
-    if (options.expose_assets) exposed.push_back(asset.name);
-  }
-  check_exposed_names(exposed);
+  pending.handed->by_name = std::move(handed);
   return pending;
 }
 
@@ -174,13 +183,33 @@ std::vector<LiveTensor> borrow_steady(OfferedState& state) {
   return borrowed;
 }
 
+FilePlan plan_of(const PlainFile& file, const std::vector<TensorSlice>& slices,
+                 const PlannedSave& save) {
+  FilePlan plan = FilePlan::of(file, slices);
+  const std::vector<LibraryFile>& files = save.state.live.files;
+  const auto own = std::ranges::find(files, file.exposed_as, &LibraryFile::name);
+  if (own == files.end()) return plan;
+  plan.pickle = own->pickle;
+  plan.summary.save_id = save.save_id;
+  plan.summary.time = seconds_since_1970();
+  plan.summary.producer = "torchcairn " TORCHCAIRN_VERSION;
+  plan.summary.metadata = save.request.options.metadata;
+  return plan;
+}
+
 // Once this returns, the files are rank 0's to commit or to remove.
 Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
   const SaveRequest& request = save.request;
   const int rank = save.operation.rank();
-  DataWriter writer(save.directory, save.save_id, rank, request.options.io);
+  DataWriter writer(save.directory, save.save_id, rank, request.options.io,
+                    request.options.expose_assets ? kHiddenDataSuffix : kDataSuffix);
+  if (auto place = request.target->only_file(save.save_id)) writer.divert_to(std::move(*place));
   try {
     request.target->before_writing();
+    if (save.pending && !save.pending->handed->by_name.empty()) {
+      const std::unique_ptr<HandedAssets> handed = std::move(save.pending->handed);
+      add_assets(*save.pending, save.directory, handed->by_name, request.options.expose_assets);
+    }
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
     if (rank != 0) make_directories(save.directory);
     std::vector<TensorSlice> whole_slices;
@@ -193,8 +222,11 @@ Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
                                 request.options.io);
     }
     std::vector<FilePlan> files;  // Plain ones come first, since they may be far larger.
-    for (const PlainFile& file : plain_files_of(save.pending))
-      files.push_back(FilePlan::of(file, whole_slices));
+    for (const PlainFile& file : plain_files_of(save.pending)) {
+      FilePlan plan = plan_of(file, whole_slices, save);
+      if (!request.reuse || !reuse_plain_file(request.previous, plan, writer))
+        files.push_back(std::move(plan));
+    }
     for (const std::vector<TensorSlice>& batch : batches) writer.share_out(batch, files);
     writer.write(std::move(files));
   } catch (const NotFoundError&) {
@@ -304,7 +336,7 @@ class Planning {
     SavePlanner planner(operation_.size());
     std::array<std::optional<std::vector<std::vector<Check>>>, kMoments> checks;
     const auto plan = [&] {
-      begin(std::move(planner).plan(request_.options));
+      begin(std::move(planner).plan(request_.options, state_.live));
       for (const Moment moment : {kAtOnce, kDeferred})
         checks.at(moment) = pending_->plan.contents.checks(moment);
       return Orders();
@@ -339,6 +371,16 @@ class Planning {
 };
 
 }  // namespace
+
+HandedAssets::~HandedAssets() {
+  for (const Asset& asset : std::views::values(by_name)) {
+    Failure::of([&] {
+      const Location place = Location::resolve(asset.path);
+      remove_tree(place);
+      place.fs().remove_directory(place.directory().path());
+    });
+  }
+}
 
 PlannedSave plan_save(SaveRequest request, KnownPlans& plans) {
   PlannedSave save = Planning(std::move(request), plans).run();

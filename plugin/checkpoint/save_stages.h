@@ -22,11 +22,22 @@
 
 namespace torchcairn {
 
+// Assets that are read after the call has returned. Dropping it removes their files.
+struct HandedAssets {
+  HandedAssets() = default;
+  ~HandedAssets();
+  HandedAssets(const HandedAssets&) = delete;
+  HandedAssets& operator=(const HandedAssets&) = delete;
+
+  std::map<std::string, Asset> by_name;
+};
+
 // Rank 0's share of a planned save.
 struct PendingCommit {
   SavePlan plan;
   std::string save_id;
   std::vector<AssetFile> assets{};
+  std::unique_ptr<HandedAssets> handed{};
 };
 
 // Dropping it removes what has been written.

@@ -17,6 +17,8 @@ class SaveTarget {
   // On rank 0, before anything is written. Returns the id of the save.
   virtual std::string begin() = 0;
   virtual Location directory_for(const std::string& save_id) = 0;
+  // Where the save's one file goes, if it does not go into that directory under its own name.
+  virtual std::optional<Location> only_file(const std::string& /*save_id*/) const { return {}; }
   virtual void before_writing() {}
   // When a write finds its directory gone. Throws the cause, if it knows one.
   virtual void explain_loss() const {}

@@ -257,7 +257,10 @@ class CommandLine {
   }
 
   void add_format(CLI::App& command) {
-    command.add_option("--to", convert_.to, "torchcairn (the default), safetensors, torch or tf")
+    command
+        .add_option(
+            "--to", convert_.to,
+            "torchcairn (the default), safetensors, torch, tf, or library for a trainer's own")
         ->option_text("FORMAT");
   }
 

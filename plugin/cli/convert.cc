@@ -15,16 +15,24 @@
 namespace torchcairn::cli {
 namespace {
 
+// What the trainer that has saved a step would have written of it.
+constexpr std::string_view kForLibrary = "library";
+
 ConvertOptions options_of(const ConvertArguments& arguments, const Common& common) {
   ConvertOptions options{.keys = key_choice(common),
                          .for_inference = arguments.kind == Purpose::kExport,
                          .io = common.io};
-  const std::optional<Format> format = format_named(arguments.to);
+  const std::optional<Format> format =
+      arguments.to == kForLibrary ? Format::kTorch : format_named(arguments.to);
   if (!format || format == Format::kDistributed || format == Format::kNumpy ||
       is_libtorch(*format)) {
-    throw InvalidArgumentError("--to takes torchcairn, safetensors, torch or tf, not " +
+    throw InvalidArgumentError("--to takes torchcairn, safetensors, torch, tf or library, not " +
                                quote(arguments.to));
   }
+  if (arguments.to == kForLibrary &&
+      (arguments.kind != Purpose::kCopy || arguments.dtype || !common.select.empty() ||
+       !options.keys.exclude.empty() || !options.keys.rename.empty()))
+    throw InvalidArgumentError("--to library converts one whole step, as it is");
   options.to = *format;
   options.shard_size = arguments.shard_size.value_or(options.shard_size);
   if (arguments.dtype) {
@@ -73,13 +81,14 @@ ExitCode convert(const ConvertArguments& arguments, const Common& common) {
     sources.paths = {checkpoint_at(only_address(paths.at(0), common))};
   }
   destination = Location::resolve(destination).path();
-  const ConvertReport report = options.to == Format::kTorch
-                                   ? convert_in_python(sources, destination, options)
-                                   : convert_here(sources, destination, options);
+  const ConvertReport report =
+      options.to == Format::kTorch
+          ? convert_in_python(sources, destination, options, arguments.to == kForLibrary)
+          : convert_here(sources, destination, options);
   if (common.json) {
     print_json({{"source", sources.weights ? Json(sources.paths) : Json(sources.paths[0])},
                 {"destination", destination},
-                {"format", format_name(options.to)},
+                {"format", arguments.to},
                 {"tensor_count", report.tensor_count},
                 {"tensor_bytes", report.tensor_bytes},
                 {"left_out", report.left_out},

@@ -6,6 +6,7 @@
 #include "base/parallel.h"
 #include "engine/non_finite.h"
 #include "format/hash.h"
+#include "format/torch_frame.h"
 #include "layout/box.h"
 
 namespace torchcairn {
@@ -124,7 +125,8 @@ void SliceStream::flush() {
 
 std::vector<SliceDigest> digest_slices(std::span<const TensorSlice* const> slices,
                                        uint64_t chunk_size, SliceStream& stream,
-                                       const std::function<void(const TensorSlice&)>& on_end) {
+                                       const std::function<void(const TensorSlice&)>& on_end,
+                                       bool with_crc) {
   constexpr size_t kCachedBytes = 64 * kKiB;  // The search finds them where hashing has left them.
   std::vector<SliceDigest> digests(slices.size());
   std::optional<ChunkHasher> hasher;
@@ -139,8 +141,10 @@ std::vector<SliceDigest> digest_slices(std::span<const TensorSlice* const> slice
     }
     while (!bytes.empty()) {
       const size_t to_boundary = kCachedBytes - (slice.bytes() - left) % kCachedBytes;
-      const Bytes part = found ? bytes.first(std::min(bytes.size(), to_boundary)) : bytes;
+      const Bytes part =
+          found || with_crc ? bytes.first(std::min(bytes.size(), to_boundary)) : bytes;
       hasher->update(part);
+      if (with_crc) digests[i].crc = extend_crc(digests[i].crc, part);
       if (found) count_non_finite(part, slice.stored_dtype, *found);
       left -= part.size();
       bytes = bytes.subspan(part.size());

@@ -60,11 +60,13 @@ class SliceStream {
 struct SliceDigest {
   std::string hashes;                   // Of its chunks.
   std::optional<NonFinite> non_finite;  // Only for weights.
+  uint32_t crc = 0;                     // As a zip archive wants it, if that was asked for.
 };
 
 // One for each slice. `on_end` hears of each slice's last byte.
 std::vector<SliceDigest> digest_slices(std::span<const TensorSlice* const> slices,
                                        uint64_t chunk_size, SliceStream& stream,
-                                       const std::function<void(const TensorSlice&)>& on_end = {});
+                                       const std::function<void(const TensorSlice&)>& on_end = {},
+                                       bool with_crc = false);
 
 }  // namespace torchcairn

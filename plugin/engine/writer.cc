@@ -1,15 +1,12 @@
 #include "engine/writer.h"
 
 #include <algorithm>
-#include <map>
 
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "format/hash.h"
-#include "format/names.h"
-#include "format/safetensors_header.h"
 #include "format/save_audience.h"
 #include "layout/box.h"
 
@@ -78,11 +75,13 @@ std::vector<TensorSlice> cut_into_pieces(std::vector<TensorSlice> slices) {
   return pieces;
 }
 
-DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOptions options)
+DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOptions options,
+                       std::string_view suffix)
     : directory_(directory_of_save(std::move(directory), save_id)),
       save_id_(std::move(save_id)),
       rank_(rank),
       options_(std::move(options)),
+      suffix_(suffix),
       workload_(Workload::plan_writing(options_, directory_.fs().traits())) {}
 
 // A multiple of the thread count, so that all threads finish together, unless that would make the
@@ -90,15 +89,6 @@ DataWriter::DataWriter(Location directory, std::string save_id, int rank, IoOpti
 size_t DataWriter::file_count_for(uint64_t bytes) const {
   const uint64_t rounds = chunk_count(bytes, kLargestFile * workload_.threads);
   return std::max<uint64_t>(std::min(rounds * workload_.threads, bytes / kSmallestSharedOut), 1);
-}
-
-FilePlan FilePlan::of(const PlainFile& file, const std::vector<TensorSlice>& slices) {
-  std::map<TensorId, const TensorSlice*> by_tensor;
-  for (const TensorSlice& slice : slices) by_tensor[slice.tensor] = &slice;
-  FilePlan plan{.exposed_as = file.exposed_as};
-  for (const PlainFile::Tensor& tensor : file.tensors)
-    plan.items.push_back({tensor.name, tensor.dtype, &tensor.shape, by_tensor[tensor.id]});
-  return plan;
 }
 
 void DataWriter::share_out(const std::vector<TensorSlice>& pieces,
@@ -121,80 +111,37 @@ void DataWriter::share_out(const std::vector<TensorSlice>& pieces,
 void DataWriter::write(std::vector<FilePlan> files) {
   const size_t first = report_.files.size();
   for (size_t i = 0; i < files.size(); ++i) {
-    report_.files.emplace_back().name = data_file_name(save_id_, rank_, first + i);
+    report_.files.emplace_back().name = data_file_name(save_id_, rank_, first + i, suffix_);
   }
   std::vector<Report> written(files.size());
   parallel_for(files.size(), workload_.threads, [&](size_t i, size_t) {
-    written[i] = write_file(static_cast<uint32_t>(first + i), std::move(files[i]));
+    written[i] = write_file(report_.files[first + i].name, std::move(files[i]));
   });
-  for (Report& some : written) {
-    std::ranges::move(some.pieces, std::back_inserter(report_.pieces));
-    if (some.non_finite) note_non_finite(*some.non_finite);
+  for (size_t i = 0; i < written.size(); ++i) {
+    report_.files[first + i] = std::move(written[i].files[0]);
+    for (Piece& piece : written[i].pieces)
+      report_.pieces.emplace_back(std::move(piece)).file = static_cast<uint32_t>(first + i);
+    if (const auto& found = written[i].non_finite) note_non_finite(*found);
   }
 }
 
-Report DataWriter::write_file(uint32_t index, FilePlan plan) {
-  // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
-  std::ranges::stable_sort(plan.items, std::greater(),
-                           [](const FilePlan::Item& item) { return element_size(item.dtype); });
-  SafetensorsHeader builder(R"({"format":"pt","written_by":"torchcairn"})");
-  std::vector<const TensorSlice*> slices;
-  Report written;
-  std::vector<Piece>& pieces = written.pieces;
-  pieces.reserve(plan.items.size());
-  uint64_t chunks = 0;
-  uint64_t data_size = 0;
-  for (const auto& [name, dtype, shape, slice] : plan.items) {
-    const uint64_t offset = builder.add(name, dtype, *shape);
-    if (slice == nullptr) continue;
-    slices.push_back(slice);
-    pieces.push_back({slice->tensor, slice->box, index, offset, chunks});
-    chunks += chunk_count(slice->bytes(), kChunkSize);
-    data_size += slice->bytes();
-  }
-  // Other programs would take the table for a weight, so a plain file's goes into the manifest.
-  const bool is_plain = !plan.exposed_as.empty();
-  if (!is_plain) {
-    builder.add("__chunk_hashes__", DType::kUInt8,
-                {static_cast<int64_t>(chunks), int64_t{kHashSize}});
-  }
-  // Where it costs little, the data starts on a page, which makes the kernel's copies faster.
-  const std::string header = std::move(builder).finish(data_size < kMiB ? 16 : 4 * kKiB);
-  for (Piece& piece : pieces) piece.offset += header.size();
-
-  DataFile& file = report_.files[index];
-  Location place = directory_ / file.name;
-  if (is_plain) place = limited_to(place, audience_of(directory_ / plan.exposed_as));
+Report DataWriter::write_file(const std::string& name, FilePlan plan) const {
+  Location place = only_place_.value_or(directory_ / name);
+  if (!plan.exposed_as.empty())
+    place = limited_to(place, audience_of(directory_ / plan.exposed_as));
   const auto out = place.fs().write(place.path(), WriteMode::kCreate);
   SliceStream stream(workload_, [&](std::span<const Bytes> runs) { out->append(runs); });
-  stream.add(bytes_of(header));
-  std::string table;
-  table.reserve(chunks * kHashSize);
-  const auto report = [&](const TensorSlice& slice) {
+  Report written = encode_file(std::move(plan), stream, [&](const TensorSlice& slice) {
     if (options_.progress) options_.progress(slice.bytes());
-  };
-  for (const SliceDigest& digest : digest_slices(slices, kChunkSize, stream, report)) {
-    table += digest.hashes;
-    if (digest.non_finite) digest.non_finite->add_to(written.non_finite);
-  }
-  if (!is_plain) stream.add(bytes_of(table));
-  stream.flush();
+  });
   out->finish();
-
-  file.header_size = header.size();
-  file.header_hash = hash_of(header);
-  file.table_offset = header.size() + data_size;
-  file.table_hash = hash_of(table);
-  file.size = file.table_offset + (is_plain ? 0 : table.size());
-  file.chunk_size = kChunkSize;
-  file.exposed_as = std::move(plan.exposed_as);
-  if (is_plain) file.table = std::move(table);
+  written.files[0].name = name;
   return written;
 }
 
 bool DataWriter::link(const Location& existing, DataFile file, std::vector<Piece> pieces) {
   const auto index = static_cast<uint32_t>(report_.files.size());
-  file.name = data_file_name(save_id_, rank_, index);
+  file.name = data_file_name(save_id_, rank_, index, suffix_);
   if (!directory_.fs().link(existing.path(), (directory_ / file.name).path())) return false;
   report_.files.push_back(std::move(file));
   for (Piece& piece : pieces) {

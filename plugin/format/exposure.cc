@@ -61,6 +61,21 @@ class Exposure {
     return std::nullopt;
   }
 
+  std::vector<std::string> changed() const {
+    std::vector<std::string> names;
+    for (const File& file : files_) {
+      const Location target = directory_ / file.name;
+      const std::optional<FileInfo> found = target.stat();
+      const std::optional<FileInfo> original = file.source.stat();
+      if (!found || !original) continue;
+      const bool is_link = file.may_link && found->modified == original->modified;
+      if (found->size != original->size ||
+          (!is_link && hashes_of(target) != hashes_of(file.source)))
+        names.push_back(file.name);
+    }
+    return names;
+  }
+
   // `is_new` says that whatever has one of the names now is somebody else's.
   void finish(bool is_new) const {
     std::set<std::string> changed;
@@ -229,6 +244,10 @@ void check_exposed_weights(const Location& directory) {
                           " does not hold the checkpoint's weights, which are sound. Call expose() "
                           "to make it again");
   }
+}
+
+std::vector<std::string> changed_exposed_files(const Location& directory) {
+  return Exposure::of_current(directory).changed();
 }
 
 void withdraw_exposed(const Location& directory, const std::optional<std::string>& save_id) {

@@ -35,6 +35,9 @@ void expose(const Location& directory);
 // Throws CorruptionError if a safetensors file on an object store differs from what it copies.
 void check_exposed_weights(const Location& directory);
 
+// The names at the top that no longer hold what they were made from.
+std::vector<std::string> changed_exposed_files(const Location& directory);
+
 // Removes them, safetensors files first. Does nothing unless there is a readable manifest, and with
 // a `save_id` unless it is that save's.
 void withdraw_exposed(const Location& directory, const std::optional<std::string>& save_id = {});

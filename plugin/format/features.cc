@@ -34,6 +34,12 @@ uint64_t features_of(const Manifest& manifest) {
   for (const DataFile& file : manifest.table.files) {
     if (!file.exposed_as.empty()) features |= kPlainFileFeature;
   }
+  for (const Piece& piece : manifest.pieces | std::views::join) {
+    const std::vector<DataFile>& files = manifest.table.files;
+    if (piece.file < files.size() && piece.tensor < graph.tensors.size() &&
+        is_in_memory_order(files[piece.file], graph.tensors[piece.tensor]))
+      features |= kMemoryOrderFeature;
+  }
   return features;
 }
 

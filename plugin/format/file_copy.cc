@@ -44,29 +44,61 @@ class Windows {
   Bytes rest_;
 };
 
+// Goes through all between the header and the table, in order. Returns the frame's hash.
+std::string walk_extents(const FileCopy& copy,
+                         const std::function<std::string(Extent)>& hash_stretch,
+                         const std::function<void(Extent)>& pass_piece) {
+  std::vector<Extent> extents = copy.extents;
+  std::ranges::sort(extents, {}, &Extent::offset);
+  extents.push_back({copy.file.table_offset, 0});
+  std::string hashes;
+  uint64_t end = copy.file.header_size;
+  for (const Extent& extent : extents) {
+    if (extent.offset > end) hashes += hash_stretch({end, extent.offset - end});
+    if (extent.size > 0) pass_piece(extent);
+    end = extent.offset + extent.size;
+  }
+  return hashes.empty() ? "" : hash_of(hashes);
+}
+
 void stream_checked(const FileCopy& copy, const ReadableFile& in, const Location& stored,
                     const std::function<void(Bytes)>& take) {
   const DataFile& file = copy.file;
   const std::unique_ptr<ReadableFile> ordered = in.in_order(0, in.size());
   Windows windows(ordered ? *ordered : in, copy.window, take);
-  std::vector<Extent> extents = copy.extents;
-  std::ranges::sort(extents, {}, &Extent::offset);
   std::string header_hash;
   std::string table;
   std::string table_hash;
   windows.hash(file.header_size, file.header_size, header_hash);
-  for (const Extent& extent : extents) {
-    windows.hash(extent.size, file.chunk_size, table);
-    if (copy.progress) copy.progress(extent.size);
-  }
+  const auto hash_stretch = [&](Extent stretch) {
+    std::string hash;
+    windows.hash(stretch.size, stretch.size, hash);
+    return hash;
+  };
+  const std::string frame_hash = walk_extents(copy, hash_stretch, [&](Extent piece) {
+    windows.hash(piece.size, file.chunk_size, table);
+    if (copy.progress) copy.progress(piece.size);
+  });
   const uint64_t stored_table = file.size - file.table_offset;
   if (stored_table > 0) windows.hash(stored_table, stored_table, table_hash);
-  if (in.size() != file.size || header_hash != file.header_hash ||
+  if (in.size() != file.size || header_hash != file.header_hash || frame_hash != file.frame_hash ||
       hash_of(table) != file.table_hash || (stored_table > 0 && table_hash != file.table_hash))
     throw CorruptionError(stored.quoted() + " fails its checksum");
 }
 
 }  // namespace
+
+std::string frame_hash_of(std::span<const std::string> stretches) {
+  std::string hashes;
+  for (const std::string& stretch : stretches) hashes += hash_of(stretch);
+  return hash_of(hashes);
+}
+
+void FileCopy::check_frame(const ReadableFile& in, const Location& stored) const {
+  const auto hash_stretch = [&](Extent it) { return hash_of(read_range(in, it.offset, it.size)); };
+  if (walk_extents(*this, hash_stretch, [](Extent) {}) != file.frame_hash)
+    throw CorruptionError(stored.quoted() + " fails its checksum");
+}
 
 void FileCopy::check(const Location& stored) const {
   if (!stored.stat()) throw CorruptionError(stored.quoted() + " is missing");

@@ -14,7 +14,10 @@ struct Extent {
   uint64_t size = 0;
 };
 
-// Both methods throw CorruptionError for damage.
+// The hash of the hashes of the stretches after a file's header that belong to no piece.
+std::string frame_hash_of(std::span<const std::string> stretches);
+
+// All methods throw CorruptionError for damage.
 struct FileCopy {
   const DataFile& file;
   std::vector<Extent> extents;  // Of all its pieces, in any order.
@@ -22,6 +25,8 @@ struct FileCopy {
   std::function<void(uint64_t)> progress{};
 
   void check(const Location& stored) const;
+  // Reads only what lies between the pieces.
+  void check_frame(const ReadableFile& in, const Location& stored) const;
   // `in` is the open `stored`.
   void write(const ReadableFile& in, const Location& stored, const Location& target) const;
 };

@@ -10,12 +10,10 @@ namespace torchcairn {
 namespace {
 
 constexpr size_t kSaveIdLength = 20;
-constexpr std::string_view kDataSuffix = ".safetensors";
 
 bool is_data_file_ending(std::string_view ending) {
-  if (!ending.ends_with(kDataSuffix)) return false;
-  ending.remove_suffix(kDataSuffix.size());
-  const std::vector<std::string_view> parts = split(ending, '-');
+  if (!ending.ends_with(kDataSuffix) && !ending.ends_with(kHiddenDataSuffix)) return false;
+  const std::vector<std::string_view> parts = split(ending.substr(0, ending.rfind('.')), '-');
   return parts.size() == 3 && parts[0].empty() && parse_int(parts[1]) && parse_int(parts[2]);
 }
 
@@ -34,8 +32,9 @@ std::string marker_name(std::string_view save_id) { return formatted("{}.pending
 std::string tombstone_name(std::string_view save_id) { return formatted("{}.dropped", save_id); }
 std::string assets_name(std::string_view save_id) { return formatted("{}-assets", save_id); }
 
-std::string data_file_name(std::string_view save_id, int rank, size_t number) {
-  return formatted("{}-{}-{}{}", save_id, rank, number, kDataSuffix);
+std::string data_file_name(std::string_view save_id, int rank, size_t number,
+                           std::string_view suffix) {
+  return formatted("{}-{}-{}{}", save_id, rank, number, suffix);
 }
 
 bool is_mark(std::string_view name) {
@@ -77,7 +76,8 @@ int writer_of(std::string_view data_file) {
 bool is_clutter(std::string_view name) {
   return name == "lost+found" || name == ".DS_Store" || name.starts_with(".nfs") ||
          name.starts_with(".fuse_hidden") || name.starts_with(kProbePrefix) ||
-         name.starts_with(kClaimPrefix) || name_when_finished(name) != name;
+         name.starts_with(kClaimPrefix) || name.starts_with(kDraftPrefix) ||
+         name_when_finished(name) != name;
 }
 
 bool is_plain_name(std::string_view name) {

@@ -19,7 +19,11 @@ std::string marker_name(std::string_view save_id);
 // What a marker or a manifest is renamed to, so that whoever finds the save's files may remove
 // them.
 std::string tombstone_name(std::string_view save_id);
-std::string data_file_name(std::string_view save_id, int rank, size_t number);
+constexpr std::string_view kDataSuffix = ".safetensors";
+// Beside a model's own files, where servers take every *.safetensors for its weights.
+constexpr std::string_view kHiddenDataSuffix = ".data";
+std::string data_file_name(std::string_view save_id, int rank, size_t number,
+                           std::string_view suffix = kDataSuffix);
 std::string assets_name(std::string_view save_id);
 
 // Whether it is a marker or a tombstone.

@@ -9,7 +9,7 @@
 
 namespace torchcairn {
 
-// A box of a tensor, stored in row-major order.
+// A box of a tensor, stored in row-major order unless is_in_memory_order().
 struct Piece {
   TensorId tensor = kNoId;
   Box box{};
@@ -26,12 +26,20 @@ struct DataFile {
   uint64_t table_offset = 0;
   std::string table_hash;
   uint32_t chunk_size = 0;
-  // For a plain safetensors file: its other name, and the table that it has no room for.
+  // For a plain file: its other name, and the table that it has no room for.
   std::string exposed_as{};
   std::string table{};
+  // For a torch.save file, of what lies between and after its pieces. See frame_hash_of().
+  std::string frame_hash{};
 
+  bool is_torch_file() const { return !frame_hash.empty(); }
   uint64_t table_size() const { return exposed_as.empty() ? size - table_offset : table.size(); }
 };
+
+// A torch.save file has a tensor's elements as they lay in memory.
+inline bool is_in_memory_order(const DataFile& file, const TensorSpec& spec) {
+  return file.is_torch_file() && !spec.order.empty() && !is_row_major(spec.order);
+}
 
 struct AssetFile {
   std::string name;  // Relative to the save's assets directory.

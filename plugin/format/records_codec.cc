@@ -67,6 +67,7 @@ void write_data_file(const DataFile& file, proto::DataFile& out) {
   out.set_chunk_size(file.chunk_size);
   out.set_exposed_as(file.exposed_as);
   out.set_table(file.table);
+  out.set_frame_hash(file.frame_hash);
 }
 
 DataFile read_data_file(const proto::DataFile& in) {
@@ -81,7 +82,7 @@ DataFile read_data_file(const proto::DataFile& in) {
                    (is_exposable_name(in.exposed_as()) && in.table_offset() == in.size()),
                "a plain file's name or end is not allowed");
   return {in.name(),       in.size(),       in.header_size(), in.header_hash(), in.table_offset(),
-          in.table_hash(), in.chunk_size(), in.exposed_as(),  in.table()};
+          in.table_hash(), in.chunk_size(), in.exposed_as(),  in.table(),       in.frame_hash()};
 }
 
 void write_record(const StepRecord& record, proto::StepRecord& out) {
@@ -105,6 +106,8 @@ void write_record(const StepRecord& record, proto::StepRecord& out) {
     loop.set_finished(finished);
   }
   out.set_active_loop(record.active_loop);
+  out.set_name(record.name);
+  out.set_is_file(record.is_file);
   out.set_metric(record.metric);
   out.set_maximize(record.maximize);
   out.set_directory_hash(record.directory_hash);
@@ -120,6 +123,9 @@ StepRecord read_record(const proto::StepRecord& in) {
                     .maximize = in.maximize(),
                     .active_loop = in.active_loop(),
                     .superseded = {in.superseded().begin(), in.superseded().end()}};
+  expect_sound(in.name().empty() || is_relative_name(in.name()), "a step's name leaves its run");
+  record.name = in.name();
+  record.is_file = in.is_file();
   record.directory_hash = in.directory_hash();
   record.diverged_before_first_step = in.diverged_before_first_step();
   record.rolled_back.assign(in.rolled_back().begin(), in.rolled_back().end());

@@ -19,6 +19,9 @@ struct StepRecord {
   std::string active_loop{};
   std::string directory_hash{};  // Of the path of the run that it was committed to. Not in 0.1.0.
   bool diverged_before_first_step = false;  // So no earlier step is there to show it.
+  // On the nodes: what a library calls the step in the main directory, and whether it is a file.
+  std::string name{};
+  bool is_file = false;
   // Rollbacks as earlier releases recorded them: see run/lineage.h.
   std::vector<uint64_t> superseded{};
   std::vector<std::string> rolled_back{};

@@ -40,6 +40,7 @@ std::set<uint32_t> find_damaged(NativeSource& source, const std::set<uint32_t>& 
       source.open(file);
       readers.at(file).check_files();
       readers.at(file).run();
+      source.verify_frame(file);
     };
     if (!passes_checksums(read)) damaged.insert(file);
   }
@@ -78,7 +79,7 @@ Holdings find_holdings(const Location& directory, const std::function<bool(uint3
       damaged.insert(file);
     } else if (scrutiny == Scrutiny::kContents && file < table.files.size()) {
       to_read.insert(file);
-    } else if (scrutiny == Scrutiny::kContents) {
+    } else if (scrutiny != Scrutiny::kSizes && file >= table.files.size()) {
       const AssetFile& asset = table.assets[file - table.files.size()];
       if (!passes_checksums([&] { source.stream_asset(asset, [](std::string_view) {}); }))
         damaged.insert(file);

@@ -18,7 +18,7 @@ std::vector<StoredFile> stored_files(const std::string& save_id, const FileTable
 // Whether the directory has a manifest that passes all its checksums.
 bool has_sound_manifest(const Location& directory);
 
-enum class Scrutiny : uint8_t { kSizes, kContents };
+enum class Scrutiny : uint8_t { kSizes, kAssets, kContents };
 
 struct Holdings {
   std::vector<uint32_t> sound;

@@ -36,17 +36,39 @@ void link_tree(const Location& from, const Location& to) {
   }
 }
 
-void copy_files(const Location& from, const Location& to, const std::string& save_id,
+void copy_files(const Location& from, SaveTarget& target, const std::string& save_id,
                 const Value::List& names, const IoOptions& io) {
-  parallel_for(names.size(), Workload::plan_writing(io, to.fs().traits()).threads,
-               [&](size_t i, size_t) {
-                 const Location copy = to / name_under(save_id, names[i].as_string());
-                 const Location parent = copy.directory();
-                 make_directories(parent);
-                 const Location original = from / names[i].as_string();
-                 copy_file(original, limited_to(copy, audience_of(original)));
-                 if (parent.path() != to.path()) to.fs().sync_directory(parent.path());
-               });
+  const Location to = directory_of_save(target.directory_for(save_id), save_id);
+  parallel_for(
+      names.size(), Workload::plan_writing(io, to.fs().traits()).threads, [&](size_t i, size_t) {
+        const Location copy =
+            target.only_file(save_id).value_or(to / name_under(save_id, names[i].as_string()));
+        const Location parent = copy.directory();
+        make_directories(parent);
+        const Location original = from / names[i].as_string();
+        copy_file(original, limited_to(copy, audience_of(original)));
+        if (parent.path() != to.path()) to.fs().sync_directory(parent.path());
+      });
+}
+
+GroupOperation reading_of(const std::string& name, const RestoreOptions& options) {
+  return {options.group, "reading of " + name, options.timeout};
+}
+
+// Has `work` use a directory of links to the checkpoint's files on each node.
+void with_links(const Nodes& nodes, const std::string& name, GroupOperation linking,
+                const std::function<void(SpreadCheckpoint)>& work) {
+  const bool acts_for_node = nodes.map.is_first(linking.rank());
+  const auto draw = [&] { return formatted("{}.reading-{}", name, random_hex(8)); };
+  const Location links = nodes.directory / linking.from_first(Round::kMore, draw).as_string();
+  const std::optional<Failure> failure = Failure::of([&] {
+    linking.all(Round::kLast, [&] {
+      if (acts_for_node) link_tree(nodes.directory / name, links);
+    });
+    work(SpreadCheckpoint(nodes, links.name()));
+  });
+  if (acts_for_node) Failure::of([&] { remove_tree(links); });
+  if (failure) failure->raise();
 }
 
 }  // namespace
@@ -158,6 +180,11 @@ int SpreadCheckpoint::choose_reader(uint32_t file) {
 }
 
 void SpreadCheckpoint::fetch(GroupOperation& operation, const std::function<ReadPlan()>& needs) {
+  fetch_files(operation, [&] { return NativeSource(directory_).files_for(needs()); });
+}
+
+void SpreadCheckpoint::fetch_files(GroupOperation& operation,
+                                   const std::function<std::set<uint32_t>()>& needs) {
   Shipments batch;
   std::set<std::pair<int, uint32_t>> arriving;
   const auto take = [&](int rank, const Value& files) {
@@ -173,10 +200,9 @@ void SpreadCheckpoint::fetch(GroupOperation& operation, const std::function<Read
     }
   };
   const auto is_any = operation.exchange<Value, Value>(
-      Round::kMore,
-      {.offer = [&] { return Value::list_of(NativeSource(directory_).files_for(needs())); },
-       .take = take,
-       .decide = [&] { return !batch.empty(); }});
+      Round::kMore, {.offer = [&] { return Value::list_of(needs()); },
+                     .take = take,
+                     .decide = [&] { return !batch.empty(); }});
   if (!is_any.as_bool()) return;
   deliver_files(operation, nodes_.transport, directory_, [&] { return std::exchange(batch, {}); });
   for (const auto& [node, file] : arriving) holders_[file].push_back(node);
@@ -218,6 +244,28 @@ std::optional<Restored> SpreadCheckpoint::restore(const std::function<const Live
   return attempt();
 }
 
+std::optional<ShownFiles> SpreadCheckpoint::show(const FileRequest& request,
+                                                 GroupOperation operation) {
+  const auto needs = [&] {
+    const FileTable table = ManifestReader(directory_).table();
+    std::set<uint32_t> files;
+    for (uint32_t file = 0; file < table.files.size() + table.assets.size(); ++file) {
+      if (file >= table.files.size() ||
+          (request.wants_data && !table.files[file].exposed_as.empty()))
+        files.insert(file);
+    }
+    return files;
+  };
+  const bool is_whole =
+      survey(operation, request.wants_data ? Scrutiny::kContents : Scrutiny::kAssets);
+  if (is_whole) fetch_files(operation, needs);
+  std::optional<ShownFiles> shown;
+  operation.all(Round::kLast, [&] {
+    if (is_whole) shown = copy_library_files(directory_, request, /*is_sound=*/true);
+  });
+  return shown;
+}
+
 bool SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation& operation) {
   std::string save_id;
   std::vector<Value::List> shares(operation.size());
@@ -236,8 +284,7 @@ bool SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation& operation) {
   const auto copy = [&] {
     try {
       target.before_writing();
-      copy_files(directory_, directory_of_save(target.directory_for(save_id), save_id), save_id,
-                 orders.as_list().at(1).as_list(), nodes_.io);
+      copy_files(directory_, target, save_id, orders.as_list().at(1).as_list(), nodes_.io);
     } catch (const NotFoundError&) {
       target.explain_loss();
       throw;
@@ -257,26 +304,26 @@ bool SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation& operation) {
 std::optional<Restored> restore_from_nodes(const Nodes& nodes, const std::string& name,
                                            const std::function<const LiveState&()>& describe,
                                            const RestoreRequest& request) {
-  const auto operation = [&] {
-    return GroupOperation(request.options.group, "reading of " + name, request.options.timeout);
-  };
-  GroupOperation linking = operation();
-  const bool acts_for_node = nodes.map.is_first(linking.rank());
-  const auto draw = [&] { return formatted("{}.reading-{}", name, random_hex(8)); };
-  const Location links = nodes.directory / linking.from_first(Round::kMore, draw).as_string();
   std::optional<Restored> restored;
-  const std::optional<Failure> failure = Failure::of([&] {
-    linking.all(Round::kLast, [&] {
-      if (acts_for_node) link_tree(nodes.directory / name, links);
-    });
-    restored = SpreadCheckpoint(nodes, links.name()).restore(describe, request);
+  with_links(nodes, name, reading_of(name, request.options), [&](SpreadCheckpoint links) {
+    restored = links.restore(describe, request);
     // A child that is attached later still reads from it.
-    if (restored)
-      operation().all(Round::kLast, [&] { Failure::of([&] { restored->source->hold(); }); });
+    if (!restored) return;
+    reading_of(name, request.options).all(Round::kLast, [&] {
+      Failure::of([&] { restored->source->hold(); });
+    });
   });
-  if (acts_for_node) Failure::of([&] { remove_tree(links); });
-  if (failure) failure->raise();
   return restored;
+}
+
+std::optional<ShownFiles> show_from_nodes(const Nodes& nodes, const std::string& name,
+                                          const FileRequest& request,
+                                          const RestoreOptions& options) {
+  std::optional<ShownFiles> shown;
+  with_links(nodes, name, reading_of(name, options), [&](SpreadCheckpoint links) {
+    shown = links.show(request, reading_of(name, options));
+  });
+  return shown;
 }
 
 }  // namespace torchcairn

@@ -2,6 +2,7 @@
 // manifest and only some of the other files.
 #pragma once
 
+#include "checkpoint/library_files.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/save_target.h"
 #include "nodes/delivery.h"
@@ -40,6 +41,8 @@ class SpreadCheckpoint {
   // restore_from_nodes().
   std::optional<Restored> restore(const std::function<const LiveState&()>& describe,
                                   RestoreRequest request);
+  // The same for the files that a library reads.
+  std::optional<ShownFiles> show(const FileRequest& request, GroupOperation operation);
 
  private:
   // Finds out who holds what, and says whether that is all. Only then does it drop damaged copies.
@@ -47,6 +50,7 @@ class SpreadCheckpoint {
   bool share_manifest(GroupOperation& operation);
   Shipments pass_manifest_on(std::vector<bool>& has_it, uint64_t size) const;
   void fetch(GroupOperation& operation, const std::function<ReadPlan()>& needs);
+  void fetch_files(GroupOperation& operation, const std::function<std::set<uint32_t>()>& needs);
   // One of the ranks that can read `file`, on the node that has had the least to do.
   int choose_reader(uint32_t file);
 
@@ -65,5 +69,8 @@ class SpreadCheckpoint {
 std::optional<Restored> restore_from_nodes(const Nodes& nodes, const std::string& name,
                                            const std::function<const LiveState&()>& describe,
                                            const RestoreRequest& request);
+std::optional<ShownFiles> show_from_nodes(const Nodes& nodes, const std::string& name,
+                                          const FileRequest& request,
+                                          const RestoreOptions& options);
 
 }  // namespace torchcairn

@@ -1,15 +1,18 @@
 #include "run/directory_tier.h"
 
+#include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/native_source.h"
+#include "checkpoint/single_file.h"
 #include "format/names.h"
+#include "run/series.h"
 #include "storage/stale_caches.h"
 
 namespace torchcairn {
 namespace {
 
 // A run's part in the save of one step: the guard's checks around the commit, then the pruning.
-class StepCommit final : public StepRecorder {
+class StepCommit : public StepRecorder {
  public:
   StepCommit(std::shared_ptr<HistoryGuard> guard, std::shared_ptr<Pruner> pruner, StepPlan plan,
              bool is_from_nodes)
@@ -53,11 +56,52 @@ class StepCommit final : public StepRecorder {
   std::vector<Step> expired_;
 };
 
+// The step is safe by then, so a failure loses nothing.
+void clear_up(const std::function<void()>& work) {
+  if (const std::optional<Failure> failure = Failure::of(work))
+    log_warning("old steps remain: " + failure->message);
+}
+
+// Of a step that a library has numbered, and prunes by its own rule.
+class NumberedCommit final : public StepCommit {
+ public:
+  NumberedCommit(StepCommit commit, std::function<void()> prune)
+      : StepCommit(std::move(commit)), prune_(std::move(prune)) {}
+
+  bool after_commit() override {
+    const bool has_more_to_do = StepCommit::after_commit();
+    clear_up(prune_);
+    return has_more_to_do;
+  }
+
+ private:
+  std::function<void()> prune_;
+};
+
+// Of a step from the nodes that a library has named. The run's guard does not know such names.
+class NamedCommit final : public StepRecorder {
+ public:
+  NamedCommit(Location run, std::vector<std::string> retired)
+      : run_(std::move(run)), retired_(std::move(retired)) {}
+
+  std::optional<StepRecord> make_record(const std::string& /*save_id*/) override { return {}; }
+  bool after_commit() override {
+    for (const std::string& name : retired_)
+      clear_up([&] { remove_checkpoint(run_ / name, /*everything=*/true); });
+    return false;
+  }
+
+ private:
+  Location run_;
+  std::vector<std::string> retired_;
+};
+
 }  // namespace
 
-DirectoryTier::DirectoryTier(Location directory, const ManagerOptions& options)
+DirectoryTier::DirectoryTier(Location directory, const ManagerOptions& options, Naming naming)
     : directory_(std::move(directory)),
-      guard_(std::make_shared<HistoryGuard>(directory_, options)),
+      naming_(std::move(naming)),
+      guard_(std::make_shared<HistoryGuard>(directory_, options, naming_)),
       pruner_(std::make_shared<Pruner>(directory_, [guard = guard_] { guard->tidy_record(); })) {
   options_.group = options.save.group;
   options_.timeout = options.save.timeout;
@@ -85,6 +129,12 @@ std::optional<Restored> DirectoryTier::restore(const Step& step,
   }
 }
 
+std::optional<ShownFiles> DirectoryTier::show(const Step& step, const FileRequest& request) const {
+  const Location checkpoint = directory_ / step.name;
+  if (step.standing == Standing::kForeign) return ShownFiles{checkpoint.path()};
+  return show_library_files(checkpoint, request, operation("resume from"));
+}
+
 std::shared_ptr<SaveTarget> DirectoryTier::target_for(StepPlan plan) {
   return target_for_copy(std::move(plan), "");
 }
@@ -93,11 +143,23 @@ std::shared_ptr<SaveTarget> DirectoryTier::target_for(StepPlan plan) {
 // that had arrived after all.
 std::shared_ptr<SaveTarget> DirectoryTier::target_for_copy(StepPlan plan,
                                                            const std::string& name_on_nodes) const {
-  const Location path = directory_ / plan.position().directory_name();
-  return std::make_shared<SharedDirectory>(
-      path, options_,
-      std::make_shared<StepCommit>(guard_, pruner_, std::move(plan), !name_on_nodes.empty()),
-      Stopwatch(), NodeLine::branch_of(name_on_nodes));
+  const std::string name = naming_.is_none() ? plan.record.name : naming_.name_of(plan.position());
+  std::shared_ptr<StepRecorder> recorder;
+  if (naming_.is_none()) {
+    recorder = std::make_shared<NamedCommit>(directory_, plan.housekeeping.retired);
+    if (plan.record.is_file) return std::make_shared<SingleFile>(directory_ / name, recorder);
+  } else if (StepCommit commit(guard_, pruner_, plan, !name_on_nodes.empty()); naming_.is_own()) {
+    recorder = std::make_shared<StepCommit>(std::move(commit));
+  } else {
+    const auto prune = [series = Series(directory_, naming_), guard = guard_, name,
+                        rule = std::move(plan.housekeeping)] {
+      series.prune(name, rule.keep, rule.spare);
+      guard->tidy_record();
+    };
+    recorder = std::make_shared<NumberedCommit>(std::move(commit), prune);
+  }
+  return std::make_shared<SharedDirectory>(directory_ / name, options_, std::move(recorder),
+                                           Stopwatch(), NodeLine::branch_of(name_on_nodes));
 }
 
 void DirectoryTier::add_metrics(StepPlan plan) {

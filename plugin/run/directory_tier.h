@@ -9,9 +9,10 @@ namespace torchcairn {
 // A run's main directory, which all ranks see.
 class DirectoryTier final : public Tier {
  public:
-  DirectoryTier(Location directory, const ManagerOptions& options);
+  DirectoryTier(Location directory, const ManagerOptions& options, Naming naming = {});
 
   const Location& directory() const { return directory_; }
+  const Naming& naming() const { return naming_; }
   // Only on rank 0.
   HistoryGuard& guard() const { return *guard_; }
   GroupOperation operation(const std::string& topic) const;
@@ -19,6 +20,7 @@ class DirectoryTier final : public Tier {
   std::optional<Restored> restore(const Step& step,
                                   const std::function<const LiveState&()>& describe,
                                   const RestoreRequest& request) const override;
+  std::optional<ShownFiles> show(const Step& step, const FileRequest& request) const override;
   std::shared_ptr<SaveTarget> target_for(StepPlan plan) override;
   // For the copy of a step on the nodes.
   std::shared_ptr<SaveTarget> target_for_copy(StepPlan plan,
@@ -28,6 +30,7 @@ class DirectoryTier final : public Tier {
 
  private:
   Location directory_;
+  Naming naming_;
   SaveOptions options_;
   std::shared_ptr<HistoryGuard> guard_;
   std::shared_ptr<Pruner> pruner_;

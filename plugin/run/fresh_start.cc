@@ -113,6 +113,9 @@ void warn_of_unfinished_steps(const Location& directory, const History& history,
     if (step.position < resumed) continue;
     if (const auto doubt = doubt_about(directory, step))
       log_warning("passing over a step: " + *doubt);
+    else if (!history.naming().is_own())
+      log_warning(
+          formatted("passing over {}, which was never finished", (directory / step.name).quoted()));
   }
 }
 

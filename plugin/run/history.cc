@@ -255,9 +255,9 @@ std::vector<Step> History::steps_named_otherwise(const Location& directory) cons
   return found;
 }
 
-void History::keep_to_own_names() {
-  if (!naming_.is_own()) steps_.clear();
-  given_ = naming_ = Naming();
+void History::keep_to(const Naming& naming) {
+  if (naming_.is_guess()) steps_.clear();
+  given_ = naming_ = naming;
 }
 
 void History::check_all_read() const {

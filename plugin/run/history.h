@@ -43,8 +43,8 @@ class History {
   bool has_few_files() const;
   // So that the next scan reads them again.
   void forget(const std::function<bool(const Step&)>& is_stale) { std::erase_if(steps_, is_stale); }
-  // From now on it knows only a manager's names.
-  void keep_to_own_names();
+  // From now on it knows only these names.
+  void keep_to(const Naming& naming);
 
   const Naming& naming() const { return naming_; }
   const RunRecord& record() const { return record_; }

@@ -30,8 +30,8 @@ bool says_nothing_new(const RunRecord& found, const RunRecord& known) {
 
 }  // namespace
 
-HistoryGuard::HistoryGuard(Location directory, ManagerOptions options)
-    : directory_(std::move(directory)), options_(std::move(options)) {
+HistoryGuard::HistoryGuard(Location directory, ManagerOptions options, Naming naming)
+    : directory_(std::move(directory)), options_(std::move(options)), naming_(std::move(naming)) {
   options_.save = {};
 }
 
@@ -40,7 +40,7 @@ void HistoryGuard::accept(History history, Fork fork) {
   const Ranking ranking = history.ranking(options_.metric, options_.mode);
   if (ranking.mode) ranking_ = ranking;
   history_ = std::move(history);
-  history_.keep_to_own_names();
+  history_.keep_to(naming_);
   fork_ = std::move(fork);
   known_commits_.clear();
   for (const Step& step : history_.entries()) known_commits_.insert(step.commit_name());
@@ -61,9 +61,9 @@ void HistoryGuard::check_commit(const Position& position, const std::string& com
 
 void HistoryGuard::check_known(const Position& position, const std::string& save_id) const {
   const std::scoped_lock lock(mutex_);
-  const std::string name = position.directory_name();
+  const std::string name = naming_.name_of(position);
   if (known_commits_.contains(formatted("{}/{}", name, save_id))) return;
-  const Step found = read_step(directory_, name, Naming());  // It may have been trimmed or copied.
+  const Step found = read_step(directory_, name, naming_);  // It may have been trimmed or copied.
   check_commit(position, found.summary.save_id == save_id ? found.commit_name() : "");
 }
 
@@ -202,13 +202,13 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id)
     known_commits_.clear();
     for (const Step& step : history_.entries()) known_commits_.insert(step.commit_name());
   }
-  known_commits_.insert(formatted("{}/{}", position.directory_name(), save_id));
+  known_commits_.insert(formatted("{}/{}", naming_.name_of(position), save_id));
   return record;
 }
 
 void HistoryGuard::add_metrics(const Position& position, const Metrics& metrics) {
   const std::scoped_lock lock(mutex_);
-  history_.forget([&](const Step& step) { return step.name == position.directory_name(); });
+  history_.forget([&](const Step& step) { return step.name == naming_.name_of(position); });
   look_again();
   const Step* step = history_.find(position);
   if (step == nullptr || !step->readable) {
@@ -225,7 +225,7 @@ void HistoryGuard::add_metrics(const Position& position, const Metrics& metrics)
 
 std::vector<Step> HistoryGuard::expired_after(const Position& committed, bool prunes) {
   const std::scoped_lock lock(mutex_);
-  const std::string name = committed.directory_name();
+  const std::string name = naming_.name_of(committed);
   history_.forget([&](const Step& step) { return step.name == name; });
   try {
     look_again();
@@ -244,7 +244,7 @@ std::vector<Step> HistoryGuard::expired_after(const Position& committed, bool pr
   history_.forget([&](const Step& step) {
     return std::ranges::binary_search(expired, step.position, {}, &Step::position);
   });
-  update_index(directory_, history_, expired.size());
+  if (naming_.is_own()) update_index(directory_, history_, expired.size());
   return expired;
 }
 

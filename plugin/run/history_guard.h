@@ -22,7 +22,7 @@ class HistoryGuard {
     bool is_chosen = false;
   };
 
-  HistoryGuard(Location directory, ManagerOptions options);
+  HistoryGuard(Location directory, ManagerOptions options, Naming naming = {});
 
   // Takes the run as it is, on opening or restoring it. It writes nothing.
   void accept(History history, Fork fork);
@@ -56,6 +56,7 @@ class HistoryGuard {
 
   Location directory_;
   ManagerOptions options_;
+  Naming naming_;
   mutable std::mutex mutex_;
   History history_;
   std::optional<Fork> fork_;

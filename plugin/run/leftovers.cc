@@ -18,7 +18,7 @@ void remove_leftovers(const Location& directory, const History& history,
     const Location path = directory / entry.name;
     try {
       if (entry.name == kRecordDraftName) directory.fs().remove(path.path());
-      if (!Position::of_directory(entry.name) || !entry.is_directory || entry.is_link ||
+      if (!history.naming().position_of(entry.name) || !entry.is_directory || entry.is_link ||
           clean.contains(entry.name))
         continue;
       remove_strays(path, options);

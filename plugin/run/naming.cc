@@ -103,6 +103,10 @@ std::optional<Position> Naming::position_of(std::string_view name) const {
   return number ? std::optional(Position{*number}) : std::nullopt;
 }
 
+std::string Naming::name_of(const Position& position) const {
+  return formatted("{}{}{}", prefix_.value_or(""), position.directory_name(), suffix_);
+}
+
 bool has_checkpoint_ending(std::string_view name) {
   constexpr std::array kEndings = {".safetensors", ".pt",     ".pth",     ".pth.tar",
                                    ".ckpt",        ".distcp", "model.bin"};

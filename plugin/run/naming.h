@@ -37,6 +37,8 @@ class Naming {
         suffix_(std::move(suffix)),
         marker_(std::move(marker)) {}
 
+  // For a run whose steps have names that say nothing, so that it knows only those on its nodes.
+  static Naming none() { return Naming("/"); }
   // Those by which some of `names` can only be steps, as "checkpoint-100" and "last.ckpt" can.
   static std::vector<Naming> plain_in(std::span<const std::string> names);
   // One that takes all of the directory's committed checkpoints. Nothing if it has none.
@@ -44,7 +46,10 @@ class Naming {
 
   // Nothing if it is no such name. By time, every name has step 0.
   std::optional<Position> position_of(std::string_view name) const;
+  // Not by time.
+  std::string name_of(const Position& position) const;
 
+  bool is_none() const { return prefix_ == "/"; }
   bool is_own() const { return is_own_; }
   bool is_guess() const { return is_guess_; }
   bool is_by_time() const { return !is_own_ && !prefix_; }

@@ -174,6 +174,11 @@ std::optional<Restored> NodeTier::restore(const Step& step,
   return restore_from_nodes(nodes_, step.name, describe, request);
 }
 
+std::optional<ShownFiles> NodeTier::show(const Step& step, const FileRequest& request) const {
+  return show_from_nodes(nodes_, step.name, request,
+                         {.group = options_.save.group, .timeout = options_.save.timeout});
+}
+
 // Returns [the main directory's step that is continued, the continued one if it is not there, those
 // that are owed, the names that have to stay until the next save is safe].
 Value NodeTier::start_branch(const std::optional<Step>& from, bool is_chosen,
@@ -189,7 +194,9 @@ Value NodeTier::start_branch(const std::optional<Step>& from, bool is_chosen,
   for (const Step& step : steps) {
     if (!from || step.position > from->position) break;
     has_diverged_ = divergence_.has_diverged(step.summary);
-    if (from->is_on_nodes && !step.is_on_nodes && step.readable) parent = step;
+    if (from->is_on_nodes && !step.is_on_nodes &&
+        (step.readable || step.standing == Standing::kForeign))
+      parent = step;
     if (from->is_on_nodes && step.is_on_nodes) on_nodes.push_back(&step);
   }
   const auto is_past_parent = [&](std::optional<Position> it) {
@@ -253,7 +260,8 @@ void NodeTier::continue_from(const std::optional<Step>& from, bool is_chosen,
 bool NodeTier::is_to_persist(const Position& position) const {
   const std::optional<int64_t> every = options_.persist_every;
   const std::optional<Position> last = persister_.furthest();
-  return !every || !last || (!position.recovery && position.step % *every == 0) ||
+  return !every || !last || position == last ||
+         (!position.recovery && position.step % *every == 0) ||
          position.step / *every > last->step / *every;
 }
 

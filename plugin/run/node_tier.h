@@ -33,6 +33,7 @@ class NodeTier final : public Tier, public std::enable_shared_from_this<NodeTier
   std::optional<Restored> restore(const Step& step,
                                   const std::function<const LiveState&()>& describe,
                                   const RestoreRequest& request) const override;
+  std::optional<ShownFiles> show(const Step& step, const FileRequest& request) const override;
   void make_room(const Position& position) override;
   std::shared_ptr<SaveTarget> target_for(StepPlan plan) override;
   void add_metrics(StepPlan plan) override;

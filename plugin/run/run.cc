@@ -26,9 +26,9 @@ std::string lost_steps_text(const Position& furthest, const Position& restored) 
 
 // Why a resume must not go on from the step.
 std::optional<CheckpointError> objection_to(const Step& step, std::span<const Step> all,
-                                            const Location& run) {
+                                            const Location& run, const Naming& naming) {
   const std::string path = (run / step.name).quoted();
-  if (step.standing == Standing::kForeign || !step.is_numbered) {
+  if ((step.standing == Standing::kForeign && naming.is_own()) || !step.is_numbered) {
     return AlreadyExistsError(formatted(
         "{} {}. To resume from it, call torchcairn.restore({}, state) instead", quote(step.name),
         step.is_numbered ? "is another program's checkpoint" : "does not say which step it is",
@@ -38,6 +38,8 @@ std::optional<CheckpointError> objection_to(const Step& step, std::span<const St
   std::string message =
       formatted("{} of {} has diverged: {} holds NaN or infinity", step.to_string(), run.quoted(),
                 key_text(step.summary.non_finite.value_or(NonFinite()).key));
+  if (!naming.is_own())
+    return DivergenceError(message + ". To resume from it or from an earlier step, pass its path");
   if (const Step* finite = last_finite_step(all))
     message += formatted(". The last finite step is {0}, which restore({0}) goes back to",
                          finite->position.step);
@@ -72,10 +74,17 @@ void mind_steps_named_otherwise(const History& main, const Location& run,
   order.push_back(std::move(other));
 }
 
+template <typename Part>
+Part unless_gone(std::optional<Part> part, const Step& step) {
+  if (!part) throw CorruptionError(formatted("a part of {} is gone", step.to_string()));
+  return std::move(*part);
+}
+
 }  // namespace
 
-Run::Run(Location directory, const ManagerOptions& options)
-    : options_(options), main_(std::make_shared<DirectoryTier>(std::move(directory), options)) {
+Run::Run(Location directory, const ManagerOptions& options, Naming naming)
+    : options_(options),
+      main_(std::make_shared<DirectoryTier>(std::move(directory), options, std::move(naming))) {
   options_.save.write_assets = nullptr;
   if (options_.read_only) return;
   History found;
@@ -86,7 +95,8 @@ Run::Run(Location directory, const ManagerOptions& options)
       "opening of", survey, [&] { return std::move(found); },
       [&](const Survey& it) {
         for (const Step& step : std::views::reverse(it.steps)) {
-          if (!step.readable && !step.is_on_nodes) continue;
+          const bool is_librarys = step.standing == Standing::kForeign && !this->naming().is_own();
+          if (!step.readable && !step.is_on_nodes && !is_librarys) continue;
           std::vector<Step> one = {step};
           if (const auto objection = unseen_nodes(it))
             one[0].failure = AlreadyExistsError(*objection);
@@ -113,8 +123,8 @@ std::optional<NodeLine> Run::open_directory(History& found) {
     throw AlreadyExistsError(directory().quoted() +
                              " is a single checkpoint. Give the manager a directory of its own");
   }
-  History::clear_stale_caches(directory());
-  found = options_.overwrite ? History::survey(directory(), Naming()) : history();
+  clear_stale_caches();
+  found = options_.overwrite ? History::survey(directory(), naming()) : history();
   const std::optional<NodeLine> line = own_node_line(directory(), found.record());
   (options_.overwrite ? History() : found).ranking(options_.metric, options_.mode).maximizes();
   if (!options_.overwrite && !options_.resume.value_or(true) &&
@@ -127,30 +137,37 @@ std::optional<NodeLine> Run::open_directory(History& found) {
   if (options_.overwrite) {
     reset_run_record(directory(), found.record().highest_sequence(found.entries()));
     for (const Step& step : found.entries())
-      remove_checkpoint(directory() / step.name, /*everything=*/false);
-    remove_leftovers(directory(), History(), "");
-    remove_index(directory());
+      remove_checkpoint(directory() / step.name, /*everything=*/!naming().is_own());
     found = History();
+    found.keep_to(naming());
+    remove_leftovers(directory(), found, "");
+    remove_index(directory());
   }
   return line;
 }
 
+void Run::clear_stale_caches() const {
+  History::clear_stale_caches(directory(),
+                              naming().is_own() ? std::nullopt : std::optional(naming()));
+}
+
 // Once the user has asked for a new run, steps under other names are not this one's.
 History Run::history() const {
-  const std::optional<Naming> naming = options_.overwrite ? std::optional(Naming()) : std::nullopt;
-  if (!directory().is_on_object_store()) return History::scan(directory(), naming);
+  if (!naming().is_own()) return History::scan(directory(), naming());
+  const std::optional<Naming> own = options_.overwrite ? std::optional(Naming()) : std::nullopt;
+  if (!directory().is_on_object_store()) return History::scan(directory(), own);
   std::unique_lock lock(last_look_mutex_);
   History found = std::exchange(last_look_, History());
   lock.unlock();
   if (found.entries().empty()) found = read_index(directory());
-  if (naming) found.keep_to_own_names();
+  if (own) found.keep_to(*own);
   found.revalidate(directory());
   lock.lock();
   return last_look_ = std::move(found);
 }
 
 std::string Run::path(int64_t step) const {
-  const Location own = directory() / std::to_string(step);
+  const Location own = directory() / naming().name_of({step});
   if (has_manifest(own)) return own.path();
   const History found = history();
   if (const Step* other = found.find({step})) return (directory() / other->name).path();
@@ -172,6 +189,8 @@ std::vector<Step> Run::agree_on(const std::string& topic, Survey& survey,
     std::ranges::copy_if(survey.main.entries(), std::back_inserter(survey.steps),
                          std::not_fn(&Step::superseded));
     const size_t in_main = survey.steps.size();
+    // Those of a run that has closed are among the library's own, by names that it alone knows.
+    if (naming().is_none() && survey.line && survey.line->is_closed) on_nodes.clear();
     for (const auto& [name, step] : on_nodes) {
       if (survey.line && survey.line->has(step.position, name)) {
         survey.steps.push_back(step);
@@ -198,11 +217,12 @@ std::vector<Step> Run::agree_on(const std::string& topic, Survey& survey,
 std::optional<std::string> Run::unseen_nodes(const Survey& survey) const {
   if (nodes_ || options_.read_only || !survey.line || survey.line->is_closed) return std::nullopt;
   const std::optional<int64_t> latest = survey.main.latest_step();
+  const std::string way = naming().is_own() ? formatted("call restore({})", latest.value_or(0))
+                                            : "pass the path of a step to resume from";
   return formatted(
       "{} may have newer steps on its nodes. To resume from those, pass its node_directory. To "
       "give them up, {}",
-      directory().quoted(),
-      latest ? formatted("call restore({})", *latest) : "pass overwrite=True");
+      directory().quoted(), latest || naming().is_none() ? way : "pass overwrite=True");
 }
 
 void Run::check_nothing_is_left(const Survey& survey) const {
@@ -216,17 +236,19 @@ void Run::check_nothing_is_left(const Survey& survey) const {
                          : "this manager has no node_directory",
                   kAdviceToOverwrite));
   }
-  if (!options_.overwrite && options_.resume.value_or(true))
+  if (!options_.overwrite && options_.resume.value_or(true) && naming().is_own())
     check_fresh_start(directory(), survey.main);
 }
 
 // Furthest first. A damaged manifest is tried in its place, so that it is not passed over in
 // silence.
-std::vector<Step> Run::to_resume(const Survey& survey) const {
+std::vector<Step> Run::to_resume(const Survey& survey, std::optional<int64_t> before) const {
   if (const std::optional<std::string> objection = unseen_nodes(survey))
     throw AlreadyExistsError(*objection);
   std::vector<Step> order(survey.steps.rbegin(), survey.steps.rend());
-  for (Step& step : order) step.failure = objection_to(step, survey.steps, directory());
+  for (Step& step : order) step.failure = objection_to(step, survey.steps, directory(), naming());
+  std::erase_if(order, [&](const Step& it) { return before && it.position.step >= *before; });
+  if (before || naming().is_none()) return order;
   if (order.empty()) check_nothing_is_left(survey);
   if (!order.empty()) {
     mind_steps_named_otherwise(survey.main, directory(), order);
@@ -271,8 +293,8 @@ std::vector<Step> Run::to_restore(const Survey& survey, int64_t step) const {
         names_nodes ? formatted(", and {} on the nodes", last->position.step) : ""));
   }
   if (found[0].standing == Standing::kForeign)
-    found[0].failure = objection_to(found[0], {}, directory());
-  if (!options_.read_only && !survey.steps.empty() &&
+    found[0].failure = objection_to(found[0], {}, directory(), naming());
+  if (!options_.read_only && naming().is_own() && !survey.steps.empty() &&
       survey.steps.back().position > Position{step}) {
     log_warning(
         formatted("rolling back to step {}: the next save supersedes all up to {}. To look at a "
@@ -282,28 +304,58 @@ std::vector<Step> Run::to_restore(const Survey& survey, int64_t step) const {
   return found;
 }
 
-const Step* Run::try_in_turn(std::span<const Step> steps,
-                             const std::function<const LiveState&()>& describe,
-                             const RestoreRequest& request, bool is_chosen,
-                             std::optional<Restored>& restored) const {
-  const auto read = [&](const Step& step) {
+const Tier& Run::tier_of(const Step& step) const {
+  return step.is_on_nodes ? static_cast<const Tier&>(*nodes_) : *main_;
+}
+
+const Step* Run::try_in_turn(std::span<const Step> steps, const Reader& read,
+                             bool is_chosen) const {
+  const auto read_unless_refused = [&](const Step& step) {
     if (step.failure) throw_error(step.failure->kind(), std::string(step.failure->message()));
-    const Stopwatch stopwatch;
-    restored = (step.is_on_nodes ? static_cast<const Tier&>(*nodes_) : *main_)
-                   .restore(step, describe, request);
-    if (!restored) return false;
-    log_info(formatted(
-        "resumed from {}: {} in {}", step.is_on_nodes ? step.to_string() : restored->source->path(),
-        size_text(restored->source->summary().tensor_bytes), seconds_text(stopwatch.seconds())));
-    return true;
+    return read(step);
   };
-  if (is_chosen && steps.size() == 1) return read(steps[0]) ? steps.data() : nullptr;
-  return first_sound(directory(), steps, read, is_chosen ? "" : kAdviceToOverwrite);
+  if (is_chosen && steps.size() == 1) return read_unless_refused(steps[0]) ? steps.data() : nullptr;
+  return first_sound(directory(), steps, read_unless_refused, is_chosen ? "" : kAdviceToOverwrite);
 }
 
 std::optional<Restored> Run::restore(std::optional<int64_t> step,
                                      const std::function<const LiveState&()>& describe,
                                      const RestoreRequest& request) {
+  std::optional<Restored> restored;
+  resume(step, std::nullopt, [&](const Step& tried) {
+    const Stopwatch stopwatch;
+    restored = tier_of(tried).restore(tried, describe, request);
+    if (!restored) return false;
+    log_info(formatted("resumed from {}: {} in {}",
+                       tried.is_on_nodes ? tried.to_string() : restored->source->path(),
+                       size_text(restored->source->summary().tensor_bytes),
+                       seconds_text(stopwatch.seconds())));
+    return true;
+  });
+  return restored;
+}
+
+std::optional<ShownFiles> Run::choose(std::optional<int64_t> step, std::optional<int64_t> before,
+                                      const FileRequest& request) {
+  std::optional<ShownFiles> shown;
+  resume(step, before, [&](const Step& tried) {
+    const Location folder = Location::resolve(request.folder);
+    if (folder.stat()) remove_tree(folder);  // It has parts of a step that was passed over.
+    return (shown = tier_of(tried).show(tried, request)).has_value();
+  });
+  return shown;
+}
+
+ShownFiles Run::show_start(const FileRequest& request) const {
+  return unless_gone(tier_of(start_.value()).show(*start_, request), *start_);
+}
+
+Restored Run::restore_start(const std::function<const LiveState&()>& describe,
+                            const RestoreRequest& request) const {
+  return unless_gone(tier_of(start_.value()).restore(*start_, describe, request), *start_);
+}
+
+void Run::resume(std::optional<int64_t> step, std::optional<int64_t> before, const Reader& read) {
   // The job may have started since the reader was opened.
   if (options_.read_only && options_.node_directory)
     meet_nodes([&] { return own_node_line(directory(), history().record()); });
@@ -312,23 +364,22 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
     return agree_on(
         formatted("resume{} from", step ? formatted(" of step {}", *step) : ""), survey,
         [&] {
-          if (!options_.read_only) History::clear_stale_caches(directory());
+          if (!options_.read_only) clear_stale_caches();
           return history();
         },
-        [&](const Survey& it) { return step ? to_restore(it, *step) : to_resume(it); });
+        [&](const Survey& it) { return step ? to_restore(it, *step) : to_resume(it, before); });
   };
   std::vector<Step> steps = agree();
-  std::optional<Restored> restored;
-  const Step* served = try_in_turn(steps, describe, request, step.has_value(), restored);
+  const Step* served = try_in_turn(steps, read, step.has_value());
   for (int looks = 1;
        options_.read_only && nodes_ && served != steps.data() && looks < kMostLooksOfReader;
        ++looks) {
     std::vector<Step> again = steps.empty() ? steps : agree();
     if (again.empty() || again[0].name == steps[0].name) break;
     steps = std::move(again);
-    served = try_in_turn(steps, describe, request, step.has_value(), restored);
+    served = try_in_turn(steps, read, step.has_value());
   }
-  if (served == nullptr && !steps.empty()) {
+  if (served == nullptr && !steps.empty() && !naming().is_none()) {
     throw NotFoundError(formatted("too much of {} is gone from the nodes, and {} does not have {}",
                                   steps[0].position.to_string(), directory().quoted(),
                                   step ? "it" : formatted("any step{}", kAdviceToOverwrite)));
@@ -337,7 +388,6 @@ std::optional<Restored> Run::restore(std::optional<int64_t> step,
     log_warning(lost_steps_text(steps[0].position, served->position));
   continue_from(served == nullptr ? std::nullopt : std::optional(*served), step.has_value(),
                 std::move(survey));
-  return restored;
 }
 
 void Run::continue_from(std::optional<Step> step, bool is_chosen, Survey survey) {

@@ -11,8 +11,10 @@ namespace torchcairn {
 // the same order, one at a time, and none while a save is in flight.
 class Run {
  public:
-  Run(Location directory, const ManagerOptions& options);
+  // With another naming it is a library's run, and goes on from that library's own steps too.
+  Run(Location directory, const ManagerOptions& options, Naming naming = {});
 
+  const Naming& naming() const { return main_->naming(); }
   const Location& directory() const { return main_->directory(); }
   // Of the main directory.
   History history() const;
@@ -25,6 +27,13 @@ class Run {
   std::optional<Restored> restore(std::optional<int64_t> step,
                                   const std::function<const LiveState&()>& describe,
                                   const RestoreRequest& request);
+  // A library reads a step bit by bit. This chooses one as restore() does, from those below
+  // `before`, and the next two read from it.
+  std::optional<ShownFiles> choose(std::optional<int64_t> step, std::optional<int64_t> before,
+                                   const FileRequest& request);
+  ShownFiles show_start(const FileRequest& request) const;
+  Restored restore_start(const std::function<const LiveState&()>& describe,
+                         const RestoreRequest& request) const;
 
   // Where saves go. Throws if the first would abandon steps that the user has not given up.
   Tier& tier_for_saving();
@@ -45,19 +54,20 @@ class Run {
     std::optional<Position> furthest_stray{};  // On the nodes, and not of the run's line.
   };
   using Choice = std::function<std::vector<Step>(const Survey&)>;
+  using Reader = std::function<bool(const Step&)>;  // False if a part of the step is gone.
 
+  const Tier& tier_of(const Step& step) const;
+  void resume(std::optional<int64_t> step, std::optional<int64_t> before, const Reader& read);
+  void clear_stale_caches() const;
   void meet_nodes(const std::function<std::optional<NodeLine>()>& find_line);
   std::optional<NodeLine> open_directory(History& found);
   std::vector<Step> agree_on(const std::string& topic, Survey& survey,
                              const std::function<History()>& look, const Choice& choose);
-  std::vector<Step> to_resume(const Survey& survey) const;
+  std::vector<Step> to_resume(const Survey& survey, std::optional<int64_t> before) const;
   std::vector<Step> to_restore(const Survey& survey, int64_t step) const;
   std::optional<std::string> unseen_nodes(const Survey& survey) const;
   void check_nothing_is_left(const Survey& survey) const;
-  const Step* try_in_turn(std::span<const Step> steps,
-                          const std::function<const LiveState&()>& describe,
-                          const RestoreRequest& request, bool is_chosen,
-                          std::optional<Restored>& restored) const;
+  const Step* try_in_turn(std::span<const Step> steps, const Reader& read, bool is_chosen) const;
   void continue_from(std::optional<Step> step, bool is_chosen, Survey survey);
 
   ManagerOptions options_;

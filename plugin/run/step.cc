@@ -11,6 +11,7 @@
 #include "format/names.h"
 #include "format/receipts.h"
 #include "format/removal.h"
+#include "format/torch_frame.h"
 
 namespace torchcairn {
 namespace {
@@ -44,21 +45,32 @@ StepRecord record_in(const Value& metadata, int64_t step) {
   return record;
 }
 
-void read_manifest(const Location& path, const Naming& naming, Step& step) {
+bool read_summary(const Location& path, const Naming& naming, Step& step) {
+  const bool may_be_file = !naming.is_own() && has_checkpoint_ending(path.name());
+  if (const auto info = may_be_file ? path.stat() : std::nullopt; info && !info->is_directory) {
+    const std::optional<Summary> summary = summary_of_torch_file(path);
+    step.summary = summary.value_or(Summary());
+    step.standing = summary ? Standing::kCommitted : Standing::kAbsent;
+    return step.is_file = summary.has_value();
+  }
   try {
     step.summary = ManifestReader(path).summary();
+    return true;
   } catch (const NotFoundError&) {
     step.standing = Standing::kUnfinished;
-    return;
   } catch (const CorruptionError&) {
-    return;
+    return false;
   } catch (const StorageError&) {
     // A file that has the name of a step is none. A link counts while its target is out of reach.
     const std::optional<FileInfo> info = path.stat();
     if (!info || info->is_directory || info->is_link) throw;
     step.standing = Standing::kAbsent;
-    return;
   }
+  return false;
+}
+
+void read_manifest(const Location& path, const Naming& naming, Step& step) {
+  if (!read_summary(path, naming, step)) return;
   step.readable = true;
   step.record = step.summary.record.value_or(
       naming.is_own() ? StepRecord() : record_in(step.summary.metadata, step.position.step));
@@ -91,6 +103,7 @@ std::string_view standing_name(Standing standing) {
 Standing standing_of(const Location& path, const std::string& marker) {
   const std::optional<FileInfo> info = path.stat();
   if (!info) return Standing::kAbsent;
+  if (!info->is_directory && summary_of_torch_file(path)) return Standing::kCommitted;
   if (!info->is_directory) return marker.empty() ? Standing::kForeign : Standing::kAbsent;
   std::vector<std::string> files = path.fs().names(path.path());
   std::erase_if(files, is_clutter);
@@ -167,7 +180,7 @@ void remove_checkpoint(const Location& path, bool everything) {
   const std::optional<FileInfo> info = path.stat();
   if (!info) return;
   if (info->is_link || !info->is_directory) {
-    if (info->is_link || everything) path.fs().remove(path.path());
+    if (info->is_link || everything || summary_of_torch_file(path)) path.fs().remove(path.path());
     return;
   }
   try {

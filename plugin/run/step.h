@@ -23,6 +23,7 @@ struct Step {
   Position position{};
   Standing standing = Standing::kCommitted;
   bool is_on_nodes = false;
+  bool is_file = false;   // A torch.save file of ours, whose summary stands for a manifest.
   bool readable = false;  // Its manifest is sound, and has given the next two.
   Summary summary{};
   StepRecord record{};

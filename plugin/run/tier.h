@@ -1,16 +1,25 @@
 #pragma once
 
+#include "checkpoint/library_files.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/save_target.h"
 #include "run/step.h"
 
 namespace torchcairn {
 
+// What a library wants gone from the main directory once a step is there.
+struct Housekeeping {
+  std::optional<int64_t> keep{};  // As for Series::prune(), like the next.
+  std::vector<std::string> spare{};
+  std::vector<std::string> retired{};  // Names to remove.
+};
+
 struct StepPlan {
   StepRecord record{};
   bool prunes = true;
   bool is_urgent = false;  // It answers a signal, and waits for no clearing up.
   bool is_best = false;    // Among those of keep_best. Only rank 0 knows.
+  Housekeeping housekeeping{};
 
   Position position() const { return {record.step, record.recovery}; }
 };
@@ -25,6 +34,9 @@ class Tier {
   virtual std::optional<Restored> restore(const Step& step,
                                           const std::function<const LiveState&()>& describe,
                                           const RestoreRequest& request) const = 0;
+
+  // The same for the files that a library reads.
+  virtual std::optional<ShownFiles> show(const Step& step, const FileRequest& request) const = 0;
 
   // Before a save: throws what has failed since the last, and waits if too much is under way.
   virtual void make_room(const Position& /*position*/) {}

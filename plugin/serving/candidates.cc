@@ -19,9 +19,11 @@ constexpr size_t kMostCandidates = 8;
 
 void Candidates::look() {
   only_.reset();
-  if (!has_manifest(run_)) return history_.refresh(run_);
+  const bool is_file =
+      has_checkpoint_ending(run_.name()) && standing_of(run_, "") == Standing::kCommitted;
+  if (!is_file && !has_manifest(run_)) return history_.refresh(run_);
   history_ = History();
-  only_ = read_step(run_.directory(), run_.name(), Naming());
+  only_ = read_step(run_.directory(), run_.name(), is_file ? Naming(run_.name(), "") : Naming());
   only_->position = {only_->record.step};
 }
 

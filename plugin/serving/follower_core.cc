@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "checkpoint/load.h"
 #include "group/channel.h"
+#include "interop/open.h"
 
 namespace torchcairn {
 namespace {
@@ -129,11 +130,17 @@ std::optional<size_t> FollowerCore::next() {
 }
 
 Restored FollowerCore::read(const std::function<const LiveState&()>& describe,
-                            RestoreRequest& request) {
+                            RestoreRequest& request, const SourceOpener& other) {
   Candidate& candidate = untried_.at(0);
   if (const auto& failure = candidate.entry.failure)
     throw_error(failure->kind(), std::string(failure->message()));
-  const auto open = [&] {
+  const auto open = [&]() -> std::shared_ptr<Source> {
+    if (other || candidate.entry.is_file) {
+      std::shared_ptr<Source> source = other ? other() : open_source(candidate.location.path());
+      known_.at(spare_).clear();
+      choose_weights(*source, describe(), request);
+      return source;
+    }
     const auto source = std::make_shared<NativeSource>(candidate.location);
     candidate.entry.summary = source->summary();
     choose_weights(*source, describe(), request);

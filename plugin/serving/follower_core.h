@@ -40,8 +40,11 @@ class FollowerCore {
   void look(Occasion occasion);
   // The copy to fill with the next step that is worth a try, once no request uses it.
   std::optional<size_t> next();
-  // `request` is made of restore_options(), and gets the keys that this chooses.
-  Restored read(const std::function<const LiveState&()>& describe, RestoreRequest& request);
+  // `request` is made of restore_options(), and gets the keys that this chooses. An adapter that
+  // knows the names which a library gives its tensors opens next_path() itself, as `other`.
+  Restored read(const std::function<const LiveState&()>& describe, RestoreRequest& request,
+                const SourceOpener& other = {});
+  const std::string& next_path() const { return untried_.at(0).location.path(); }
   // Switches, or reports the failure. Says whether it has switched.
   bool finish(const std::exception_ptr& failure);
 

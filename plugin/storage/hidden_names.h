@@ -7,6 +7,8 @@ namespace torchcairn {
 
 // An empty file that clears a mount's cache.
 constexpr std::string_view kProbePrefix = ".torchcairn-probe-";
+// A checkpoint that is one file, until it is whole.
+constexpr std::string_view kDraftPrefix = ".torchcairn-draft-";
 // Reserves the names of a conversion's files on an object store.
 constexpr std::string_view kClaimPrefix = ".torchcairn-claim-";
 

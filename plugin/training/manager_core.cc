@@ -47,7 +47,7 @@ std::string_view advice_to_keep(const Loops& loops) {
 
 // The schedule comes before the run, whose opening may take long.
 ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions options,
-                         const Describe& describe)
+                         const Describe& describe, Naming naming)
     : options_(std::move(options)),
       directory_(directory_for(std::move(directory), options_)),
       schedule_(options_, directory_ ? directory_->quoted() : "") {
@@ -59,7 +59,7 @@ ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions op
     return state;
   };
   if (has_checked_state_) check_state(describe_and_watch, options_.save);
-  run_ = std::make_unique<Run>(*directory_, options_);
+  run_ = std::make_unique<Run>(*directory_, options_, std::move(naming));
   if (const std::optional<Step>& start = run_->start()) committed_ = start->position;
   if (has_checked_state_ && !committed_ && is_first_rank())
     Failure::of([&] { awaits_finite_step_ = !watch_.sees_nan(); });
@@ -149,6 +149,18 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   return restored;
 }
 
+std::optional<ShownFiles> ManagerCore::choose(std::optional<int64_t> step,
+                                              std::optional<int64_t> before,
+                                              const FileRequest& request) {
+  wait();
+  std::optional<ShownFiles> shown = run_->choose(step, before, request);
+  const std::optional<Step>& start = run_->start();
+  committed_ = restored_ = start ? std::optional(start->position) : std::nullopt;
+  has_resumed_ = has_committed_ = true;
+  if (start && start->is_on_nodes) run_->claim_start();
+  return shown;
+}
+
 std::optional<Recovery> ManagerCore::recovery() const {
   return restored_ && in_restored_epoch_ ? restored_->recovery : std::nullopt;
 }
@@ -174,6 +186,7 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics) 
     throw InvalidArgumentError(
         "epochs() numbers and saves the steps itself. Inside it, use report() and save_recovery()");
   }
+  if (is_librarys()) return is_due({step}, force, {});
   in_restored_epoch_ = false;
   Metrics all = metrics;
   if (std::exchange(has_new_report_, false)) all.merge(Metrics(reported_));
@@ -202,7 +215,7 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
   const bool may_raise_now = !options_.save.group && !schedule_.has_signal();
   if (in_flight_ && (flying_ >= position || (may_raise_now && in_flight_->wait_for(0))))
     collect_save();
-  if (committed_ > position || (committed_ == position && !has_committed_)) {
+  if (committed_ > position || (committed_ == position && !has_committed_ && !is_librarys())) {
     throw InvalidArgumentError(formatted(
         "cannot save {}, because {} is at {} already. Call restore() to continue the run, "
         "restore(step) to roll it back, or open it with overwrite=True",
@@ -210,7 +223,8 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
         committed_.value_or(position).to_string()));
   }
   if (schedule_.needs_agreement()) wanted = schedule_.agree(position, wanted);
-  if (committed_ == position) {
+  // A library may save a step again, as after an evaluation.
+  if (committed_ == position && !(is_librarys() && wanted)) {
     repeat_step(position, metrics);
     return false;
   }
@@ -230,7 +244,7 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
 void ManagerCore::repeat_step(const Position& position, Metrics metrics) {
   Tier& tier = run_->front();
   if (position == restored_ && run_->start() && run_->start()->is_on_nodes) run_->claim_start();
-  if (!position.recovery && !loops_.any_open()) {
+  if (!position.recovery && !loops_.any_open() && !is_librarys()) {
     metrics.merge(std::exchange(reported_, {}));
     const auto has_any = [&] { return !metrics.empty(); };
     GroupOperation asking(options_.save.group, "repeated save of " + position.to_string(),
@@ -279,11 +293,15 @@ StepPlan ManagerCore::take_due(const Metrics& metrics) {
   return plan;
 }
 
-void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOptions& extras) {
+void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOptions& extras,
+                       const StepPlan& wishes) {
   check_writable();
   StepPlan plan = attempted_.emplace(take_due(metrics));
   const Position position = plan.position();
-  plan.is_best = run_->leaders().admits(plan.record.metrics);
+  plan.is_best = wishes.is_best || run_->leaders().admits(plan.record.metrics);
+  plan.record.name = wishes.record.name;
+  plan.record.is_file = wishes.record.is_file;
+  plan.housekeeping = wishes.housekeeping;
   if (std::exchange(awaits_finite_step_, false))
     Failure::of([&] { awaits_finite_step_ = watch_.sees_nan(); });
   plan.record.diverged_before_first_step = awaits_finite_step_;
@@ -333,7 +351,7 @@ void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metr
 
 SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const SaveOptions& extras) {
   const Location& directory = run_->directory();
-  SaveRequest request{.path = (directory / plan.position().directory_name()).path(),
+  SaveRequest request{.path = (directory / run_->naming().name_of(plan.position())).path(),
                       .describe = std::move(describe),
                       .options = options_.save,
                       .checks_exclusions = !has_checked_state_,
@@ -344,14 +362,15 @@ SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const Sav
   const std::optional<Step>& start = run_->start();
   if (committed_)
     request.previous =
-        directory /
-        (start && start->position == committed_ ? start->name : committed_->directory_name());
+        directory / (start && start->position == committed_ ? start->name
+                                                            : run_->naming().name_of(*committed_));
   return request;
 }
 
 // Steps without any metric may be meant, between evaluations.
 void ManagerCore::note_metrics(int64_t step, const Metrics& metrics) {
-  may_be_misnamed_ &= !options_.metric.empty() && !metrics.contains(options_.metric);
+  may_be_misnamed_ &=
+      !is_librarys() && !options_.metric.empty() && !metrics.contains(options_.metric);
   if (!metrics.empty()) misnamed_step_ = step;
 }
 

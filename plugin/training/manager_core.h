@@ -21,9 +21,9 @@ class ManagerCore {
 
   // Without a directory, here or in the environment, an optional one saves and restores nothing.
   // Pass `describe` to have the state checked before anything is opened. Otherwise each save checks
-  // the exclusions.
+  // the exclusions. With a library's naming, that library decides which steps are saved and kept.
   ManagerCore(std::optional<std::string> directory, ManagerOptions options,
-              const Describe& describe = {});
+              const Describe& describe = {}, Naming naming = {});
   // Does not wait for a save in flight. That goes on, and the next save or the exit reports its
   // failure.
   ~ManagerCore();
@@ -53,9 +53,15 @@ class ManagerCore {
   std::optional<Restored> restore(std::optional<int64_t> step,
                                   const std::function<const LiveState&()>& describe,
                                   RestoreRequest request);
+  // For a library, in place of restore(). It then reads from run().
+  std::optional<ShownFiles> choose(std::optional<int64_t> step, std::optional<int64_t> before,
+                                   const FileRequest& request);
+  const Run& run() const { return *run_; }
   // Before the restore of a step that the user has named, and after check_unsaved_step(): whether
   // to save() first, since an epoch that was reported before a break is among the best.
   bool unsaved_best_is_due();
+  // What the next save continues.
+  std::optional<Position> furthest() const { return flying_ ? flying_ : committed_; }
   // Where the last restore went.
   const std::optional<Position>& restored() const { return restored_; }
   // The recovery point that training resumes from, until its epoch is over.
@@ -69,8 +75,10 @@ class ManagerCore {
   // would return false at once. Unless it is kMetrics, NaN may stand for the run's metric.
   enum class Need : uint8_t { kNothing, kCall, kMetrics };
   Need need_of(int64_t step, bool has_metric) const;
-  // `extras` adds its metadata and assets to those of the options.
-  void save(Describe describe, const Metrics& metrics, const SaveOptions& extras);
+  // `extras` adds its metadata and assets to those of the options. Of `wishes`, a library sets the
+  // step's name, whether it is the best, and the housekeeping.
+  void save(Describe describe, const Metrics& metrics, const SaveOptions& extras,
+            const StepPlan& wishes = {});
   // After the save that was due has met with UnsupportedError: saves its step with stand-ins for
   // what cannot be stored, and waits for that. It prunes nothing, and the step can be saved again.
   void save_what_can_be_stored(Describe describe, const Metrics& metrics,
@@ -125,7 +133,7 @@ class ManagerCore {
 
   void check_writable() const;
   bool is_first_rank() const { return !options_.save.group || options_.save.group->rank() == 0; }
-  std::optional<Position> furthest() const { return flying_ ? flying_ : committed_; }
+  bool is_librarys() const { return run_ && !run_->naming().is_own(); }
   bool is_due(const Position& position, bool wanted, const Metrics& metrics);
   void repeat_step(const Position& position, Metrics metrics);
   StepRecord record_of(const Position& position, const Loops& loops) const;

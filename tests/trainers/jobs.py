@@ -42,6 +42,11 @@ class Job:
     resume: bool = False
     stock: bool = False
     sharded: bool = False
+    relies_on_generators: bool = False
+    answers_signals: bool = False  # For Accelerate, whose loop is the user's.
+    begins_at: int = 0  # The number of its next checkpoint, which Accelerate alone forgets.
+    save_last: bool | str = "link"  # For Lightning.
+    width: int = 8
     pretrained: str | None = None
     options: dict = field(default_factory=dict)  # For torchcairn.
 
@@ -57,7 +62,13 @@ def language_model(job=None):
     if job is not None and job.pretrained:
         model = transformers.AutoModelForCausalLM.from_pretrained(job.pretrained)
     else:
-        sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": 64}
+        sizes = {
+            "n_embd": job.width if job else 8,
+            "n_layer": 1,
+            "n_head": 2,
+            "n_positions": 16,
+            "vocab_size": 64,
+        }
         model = transformers.GPT2LMHeadModel(
             transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
         )
@@ -165,7 +176,7 @@ class Progress:
 
 def with_accelerate(job):
     project = accelerate.utils.ProjectConfiguration(
-        str(job.directory), automatic_checkpoint_naming=True, total_limit=2
+        str(job.directory), automatic_checkpoint_naming=True, total_limit=2, iteration=job.begins_at
     )
     cls = accelerate.Accelerator if job.stock else Accelerator
     accelerator = cls(cpu=DEVICE == "cpu", project_config=project)
@@ -187,6 +198,8 @@ def with_accelerate(job):
         progress.step += 1
         if progress.step % job.every == 0:
             accelerator.save_state()
+        if job.answers_signals:
+            accelerator.save_state_on_signal()
     result = digest(model)
     accelerator.end_training()
     return result
@@ -202,7 +215,8 @@ class Tuner(lightning.LightningModule):
             fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, _):
-        torch.manual_seed(10 * self.global_step + rank())  # Lightning saves no generators.
+        if not self.job.relies_on_generators:  # Lightning alone saves none.
+            torch.manual_seed(10 * self.global_step + rank())
         return loss_of(self.model, self.global_step)
 
     def train_dataloader(self):
@@ -216,7 +230,7 @@ class Tuner(lightning.LightningModule):
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": DEVICE}
 
 
-def with_lightning(job, save_last="link"):
+def with_lightning(job):
     mesh = {"data_parallel_size": size(), "tensor_parallel_size": 1}
     set_up = {"strategy": "ddp" if size() > 1 else "auto"}
     if job.sharded and job.stock:
@@ -227,7 +241,9 @@ def with_lightning(job, save_last="link"):
         set_up["plugins"] = CheckpointIO(**job.options)
     trainer = lightning.Trainer(
         max_epochs=(job.stop_at or job.steps) // job.every,
-        callbacks=lightning.pytorch.callbacks.ModelCheckpoint(job.directory, save_last=save_last),
+        callbacks=lightning.pytorch.callbacks.ModelCheckpoint(
+            job.directory, save_last=job.save_last
+        ),
         devices=size(),
         logger=False,
         **set_up | QUIET,
@@ -284,8 +300,12 @@ def kill_all_during(job):
     processes = [None] * size()
     dist.all_gather_object(processes, os.getpid())
 
+    def is_drafting():
+        """Lightning's file has no name until it is whole, and comes after the first's link."""
+        return (job.directory / "last.ckpt").exists() and any(job.directory.glob(".torchcairn-d*"))
+
     def watch():
-        while not any(job.directory.glob(f"{job.kill_in}/*-0-0.safetensors")):
+        while not any(job.directory.glob(f"{job.kill_in}/*-0-0.*")) and not is_drafting():
             time.sleep(0.005)
         for process in reversed(processes):
             os.kill(process, signal.SIGKILL)
@@ -294,7 +314,7 @@ def kill_all_during(job):
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _as_launched(own_rank, function, job, *arguments):
+def as_launched(own_rank, function, job, *arguments):
     """Sets what torchrun would."""
     numbers = {"RANK": own_rank, "LOCAL_RANK": own_rank, "WORLD_SIZE": size(), "GROUP_RANK": 0}
     numbers |= {"LOCAL_WORLD_SIZE": size(), "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
@@ -310,12 +330,12 @@ def _as_launched(own_rank, function, job, *arguments):
 def launch(ranks, function, job, *arguments):
     """Runs function(job, *arguments) in new processes, and returns rank 0's result."""
     dying = range(ranks) if job.kill_in else ()
-    return run_ranks(ranks, _as_launched, function, job, *arguments, dying=dying)[0]
+    return run_ranks(ranks, as_launched, function, job, *arguments, dying=dying)[0]
 
 
 def tear(checkpoint):
     """Makes it what a kill just before its commit would have left."""
-    (data, *_) = checkpoint.glob("*-0-0.safetensors")
+    (data, *_) = checkpoint.glob("*-0-0.*")
     save_id = data.name.split("-")[0]
     (checkpoint / "manifest.pb").rename(checkpoint / f"{save_id}.pending")
     for file in checkpoint.iterdir():

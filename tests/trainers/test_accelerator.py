@@ -27,14 +27,14 @@ def automatic(directory, **options):
     return {"project_config": project}
 
 
-@pytest.mark.parametrize(("harm", "left"), [(tear, [1, 2]), (flip_data_bit, [2, 3])])
-def test_a_bad_newest_directory_is_passed_over_and_the_numbers_go_on(tmp_path, harm, left):
+@pytest.mark.parametrize("harm", [tear, flip_data_bit])
+def test_a_bad_newest_directory_is_passed_over_and_replaced(tmp_path, harm):
     unbroken = with_accelerate(Job(tmp_path))
     assert names(tmp_path / "checkpoints") == ["checkpoint_1", "checkpoint_2"]
     harm(tmp_path / "checkpoints/checkpoint_2")
     assert with_accelerate(Job(tmp_path, resume=True)) == unbroken
-    assert names(tmp_path / "checkpoints") == [f"checkpoint_{it}" for it in left]
-    tc.verify(tmp_path / f"checkpoints/checkpoint_{left[1]}")
+    assert names(tmp_path / "checkpoints") == ["checkpoint_1", "checkpoint_2"]
+    tc.verify(tmp_path / "checkpoints/checkpoint_2")
 
 
 def test_with_a_limit_of_one_a_failed_save_leaves_the_last(tmp_path):
@@ -51,7 +51,7 @@ def test_with_a_limit_of_one_a_failed_save_leaves_the_last(tmp_path):
         prepared(0, **automatic(tmp_path))[0].save_state()
 
 
-def test_a_named_directory_keeps_the_user_s_files_and_loses_accelerate_s(tmp_path):
+def test_a_named_directory_keeps_the_user_s_files_and_replaces_accelerate_s(tmp_path):
     prepared(0, accelerate.Accelerator)[0].save_state(tmp_path)
     (tmp_path / "notes.txt").touch()
     accelerator, model, _ = prepared(1)
@@ -62,6 +62,8 @@ def test_a_named_directory_keeps_the_user_s_files_and_loses_accelerate_s(tmp_pat
         "manifest.pb",
         "model.safetensors",
         "notes.txt",
+        "optimizer.bin",
+        "random_states_0.pkl",
     ]
     expected = dict(model.state_dict())
     torch.testing.assert_close(
@@ -102,7 +104,7 @@ def test_hooks_take_a_model_over_and_their_files_are_committed(tmp_path):
     loader.load_state(tmp_path / "step-1")
     assert_same(loaded(), saved())
     info = tc.inspect(tmp_path / "step-1")
-    assert list(info.assets) == ["own/weights.pt"]
+    assert sorted(info.assets) == ["own/weights.pt", "random_states_0.pkl"]
     assert not any(key.startswith("model_1.") for key in info.tensors)
     assert names(tmp_path) == ["step-1"]
 
@@ -129,11 +131,23 @@ def read_on_after_a_resume(job):
     assert 0 < len(rest) < len(loader)
     accelerator, progress, loader = start()
     accelerator.load_state(job.directory)
-    assert ([int(it) for it in loader], progress.step) == (rest, 5)
+    assert ([int(it) for it in loader], progress.step) == (rest, 5 + jobs.rank())
 
 
-def test_each_rank_gets_its_loader_s_position_and_the_first_rank_s_objects(tmp_path):
+def read_on_alone(job):
+    loading = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+    accelerator, progress = Accelerator(cpu=True, dataloader_config=loading), Progress()
+    accelerator.register_for_checkpointing(progress)
+    accelerator.prepare(torch.utils.data.DataLoader(range(12)))
+    with pytest.raises(tc.MismatchError, match="exclude='loader'"):
+        accelerator.load_state(job.directory)
+    accelerator.load_state(job.directory, exclude="loader")
+    assert progress.step == 5  # The first rank's, as in the library.
+
+
+def test_each_rank_gets_its_loader_s_position_and_its_objects(tmp_path):
     launch(2, read_on_after_a_resume, Job(tmp_path))
+    launch(1, read_on_alone, Job(tmp_path))
 
 
 def save_on_the_main_process_alone(job):

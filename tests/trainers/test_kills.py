@@ -32,13 +32,14 @@ def directory(tmp_path):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_killed_run_ends_as_an_unbroken_one(directory, library, ranks, sharded):
     function, second = LIBRARIES[library]
+    is_file = library == "lightning" and not sharded
     job = Job(directory / "unbroken", pretrained=MODEL, sharded=sharded)
     unbroken = launch(ranks, function, job)
     shutil.rmtree(job.directory)
 
     job = replace(job, directory=directory / "killed")
     assert launch(ranks, function, replace(job, kill_in=second)) is None
-    assert tc.standing(job.directory / second) == "unfinished"
+    assert tc.standing(job.directory / second) == ("absent" if is_file else "unfinished")
     assert launch(ranks, function, replace(job, resume=True)) == unbroken
 
 

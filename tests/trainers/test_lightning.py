@@ -3,6 +3,8 @@
 import argparse
 import collections
 import enum
+import os
+import zipfile
 from pathlib import Path
 
 import lightning
@@ -62,12 +64,22 @@ class OfTheOtherPackage(Scoring, pytorch_lightning.LightningModule):
         self.layer = torch.nn.Linear(2, 2)
 
 
-def fit(directory, module=None, *, epochs=5, resume=None, stock=False, logger=False, **keeping):
+def fit(
+    directory,
+    module=None,
+    *,
+    epochs=5,
+    resume=None,
+    stock=False,
+    logger=False,
+    options=(),
+    **keeping,
+):
     keeping.setdefault("filename", "{epoch}")
     trainer = lightning.Trainer(
         max_epochs=epochs,
         callbacks=ModelCheckpoint(directory, **keeping),
-        plugins=[] if stock else CheckpointIO(),
+        plugins=[] if stock else CheckpointIO(**dict(options)),
         logger=logger,
         **QUIET,
     )
@@ -88,7 +100,15 @@ def test_model_checkpoint_keeps_what_it_does_without_torchcairn(tmp_path, save_l
     assert report("ls", tmp_path / "ours")["best"] == trainer.checkpoint_callback.best_model_path
 
 
-@pytest.mark.parametrize("harm", [tear, flip_data_bit])
+def cut_short(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def flip_in_the_pickle(file):
+    file.write_bytes(file.read_bytes().replace(b"global_step", b"global_stop", 1))
+
+
+@pytest.mark.parametrize("harm", [cut_short, flip_data_bit, flip_in_the_pickle])
 @pytest.mark.parametrize("save_last", [True, "link"])
 def test_a_bad_last_checkpoint_is_passed_over(tmp_path, save_last, harm):
     keeping = {"save_top_k": -1, "save_last": save_last}
@@ -97,18 +117,23 @@ def test_a_bad_last_checkpoint_is_passed_over(tmp_path, save_last, harm):
     harm(tmp_path / "b/last.ckpt")
     resumed = fit(tmp_path / "b", resume="last", **keeping)
     assert digest(resumed.model) == unbroken
-    assert {it.standing for it in tc.Series(tmp_path / "b").entries()} == {"committed"}
+    tc.verify(tmp_path / "b/last.ckpt")
     assert (tmp_path / "b/epoch=0.ckpt").exists()
 
 
-def test_a_run_that_died_in_its_first_save_starts_afresh_with_a_warning(tmp_path, caplog):
+def test_a_sharded_run_that_died_in_its_first_save_starts_afresh_only_if_that_is_known(
+    tmp_path, caplog
+):
     unbroken = digest(fit(tmp_path / "a").model)
-    fit(tmp_path / "b", epochs=1, save_last="link")
-    tear(tmp_path / "b/epoch=0.ckpt")
+    tc.save(last := tmp_path / "b/last.ckpt", {"w": torch.ones(2)})
+    tear(last)
     with pytest.raises(tc.NotFoundError, match="interrupted"):
-        fit(tmp_path / "b", resume=tmp_path / "b/epoch=0.ckpt")
-    assert digest(fit(tmp_path / "b", resume="last", save_last="link").model) == unbroken
-    assert "There is no other" in caplog.text
+        fit(tmp_path / "b", resume=last)
+    assert digest(fit(tmp_path / "b", resume="last", save_top_k=0).model) == unbroken
+    assert "no last checkpoint" in caplog.text
+    next(last.glob("*.pending")).unlink()  # As in a copy that is still arriving.
+    with pytest.raises(tc.NotFoundError):
+        fit(tmp_path / "b", resume="last")
 
 
 def test_a_stock_last_ckpt_lasts_until_its_successor_has_committed(tmp_path):
@@ -132,23 +157,28 @@ def test_nothing_is_saved_or_removed_through_a_link(tmp_path):
     plugin.wait()
     link.symlink_to("a.ckpt")
     plugin.save_checkpoint({"step": 2}, link)
+    plugin.wait()
     assert [plugin.load_checkpoint(tmp_path / it)["step"] for it in names(tmp_path)] == [1, 2]
 
 
 def test_the_old_checkpoint_outlives_a_failed_save(tmp_path):
-    plugin = CheckpointIO(assets={"a": b""}, expose_assets=True)
+    plugin = CheckpointIO()
     plugin.save_checkpoint({"step": 1}, tmp_path / "old.ckpt")
     (tmp_path / "new.ckpt/a/in the way").mkdir(parents=True)
     plugin.save_checkpoint({"step": 2}, tmp_path / "new.ckpt")
     plugin.remove_checkpoint(tmp_path / "old.ckpt")
-    with pytest.raises(tc.StorageError):
+    with pytest.raises(tc.AlreadyExistsError):
         plugin.teardown()
     tc.verify(tmp_path / "old.ckpt")
 
 
-def test_a_save_for_slurm_is_durable_when_it_returns(tmp_path):
-    CheckpointIO().save_checkpoint({"w": torch.zeros(10_000_000)}, tmp_path / "hpc_ckpt_1.ckpt")
-    assert tc.standing(tmp_path / "hpc_ckpt_1.ckpt") == "committed"
+def test_a_save_that_the_program_asks_for_is_durable_when_it_returns(tmp_path):
+    class Requeueing(Module):
+        def on_train_epoch_end(self):
+            self.trainer.save_checkpoint(tmp_path / "hpc_ckpt_1.ckpt")
+            assert tc.standing(tmp_path / "hpc_ckpt_1.ckpt") == "committed"
+
+    fit(tmp_path, Requeueing(width=1_000_000), epochs=1)
 
 
 def test_a_save_after_fit_is_durable_when_it_returns(tmp_path):
@@ -198,10 +228,10 @@ class Colour(enum.Enum):
     RED = 1
 
 
-def test_what_only_a_pickle_brings_back_gets_stock_checkpoints_and_one_warning(tmp_path, caplog):
+def test_what_only_a_pickle_brings_back_is_saved_like_all_else(tmp_path):
     fit(tmp_path, epochs=1, save_last=True)
     fit(tmp_path, Module(extra=Colour.RED), epochs=3, resume="last", save_last=True)
-    assert caplog.text.count("'hyper_parameters.extra' is a Colour") == 1
+    assert tc.standing(tmp_path / "last.ckpt") == "committed"
     assert names(tmp_path) == ["epoch=2.ckpt", "last.ckpt"]
     saved = torch.load(tmp_path / "last.ckpt", weights_only=False)
     assert saved["hyper_parameters"]["extra"] is Colour.RED
@@ -307,7 +337,7 @@ def test_a_torn_last_falls_back_only_to_this_runs_own_names(tmp_path, caplog):
     keeping = {"filename": "e{epoch}/m", "save_top_k": -1, "save_last": "link"}
     unbroken = digest(fit(tmp_path, epochs=3, **keeping).model)
     fit(tmp_path, epochs=1, filename="other")
-    tear(tmp_path / "eepoch=2/m.ckpt")
+    cut_short(tmp_path / "eepoch=2/m.ckpt")
     assert digest(fit(tmp_path, epochs=3, resume="last", **keeping).model) == unbroken
     assert f"Loading '{tmp_path}/eepoch=1/m.ckpt'" in caplog.text
     tc.verify(tmp_path / "other.ckpt")
@@ -330,19 +360,19 @@ def test_containers_of_namespaces_keep_their_class(tmp_path):
 
 
 def test_a_private_checkpoint_stays_so_when_the_other_format_replaces_it(tmp_path):
-    path, plugin = tmp_path / "last.ckpt", CheckpointIO()
+    path = tmp_path / "last.ckpt"
     torch.save({"epoch": 0}, path)
     path.chmod(0o600)
-    plugin.save_checkpoint({"epoch": 1}, path)
-    plugin.wait()
-    assert (tc.standing(path), path.stat().st_mode & 0o077) == ("committed", 0)
-    plugin.save_checkpoint({"only_a_pickle": slice(1)}, path)
-    assert (path.is_file(), path.stat().st_mode & 0o077) == (True, 0)
+    for options in ({}, {"assets": {"a": b""}}, {}):
+        (plugin := CheckpointIO(**options)).save_checkpoint({"epoch": 1}, path)
+        plugin.wait()
+        assert (path.is_dir(), path.stat().st_mode & 0o077) == (bool(options), 0)
+        assert (plugin.load_checkpoint(path), names(tmp_path)) == ({"epoch": 1}, ["last.ckpt"])
 
 
-@pytest.mark.parametrize("key", ["optimizer_states", "optimizer_states.0", "loops"])
+@pytest.mark.parametrize("key", ["optimizer_states", "optimizer_states.0"])
 def test_a_trimmed_step_gives_its_weights_and_is_not_resumed(tmp_path, key):
-    fit(tmp_path, epochs=2, save_top_k=-1)
+    fit(tmp_path, epochs=2, save_top_k=-1, options={"store_as": {"state_dict": torch.float16}})
     assert list(tc.trim(tmp_path, exclude=key)) == [str(step := tmp_path / "epoch=0.ckpt")]
     load_from_checkpoint(Module, step)
     with pytest.raises(tc.MismatchError, match=f"'{key}' has been trimmed"):
@@ -355,9 +385,31 @@ def test_a_copy_follows_the_last_checkpoint_and_keeps_the_order_of_times(tmp_pat
         fit(run, epochs=epochs, resume=resume, save_last=True, save_top_k=-1)
         tc.copy(run, copy)
         assert not tc.diff(run / "last.ckpt", copy / "last.ckpt")
-    tc.trim(copy, exclude="optimizer_states")
+    with pytest.raises(tc.UnsupportedError, match="cannot be trimmed"):
+        tc.trim(copy, exclude="optimizer_states")
     by_time = [
         [it.name for it in sorted(top.iterdir(), key=lambda it: it.stat().st_mtime)]
         for top in (run, copy)
     ]
     assert by_time[0] == by_time[1]
+
+
+def test_a_compiled_child_s_weights_reach_one_that_is_not_compiled(tmp_path):
+    module = Module()
+    module.layer = torch.compile(module.layer, backend="eager")
+    path = fit(tmp_path, module, epochs=1).checkpoint_callback.best_model_path
+    assert "layer._orig_mod.weight" in torch.load(path)["state_dict"]
+    assert digest(load_from_checkpoint(Module, path)) == digest(module)
+
+
+def test_a_file_is_a_zip_archive_that_lightning_and_all_calls_read(tmp_path):
+    trained = digest(fit(tmp_path, epochs=2).model)
+    path = tmp_path / "epoch=1.ckpt"
+    assert zipfile.ZipFile(path).testzip() is None
+    assert digest(Module.load_from_checkpoint(path)) == trained
+    assert torch.load(path, mmap=True)["global_step"] == tc.load(tmp_path)["global_step"] == 2
+    for followed in (tmp_path, path):
+        with tc.Follower(followed, Module, poll_seconds=None).lease() as (served, step):
+            assert (digest(served), step) == (trained, 2)
+    tc.remove(path)
+    assert names(tmp_path) == []

@@ -15,8 +15,9 @@ def run_page(job):
 
 def test_the_page_runs(tmp_path):
     launch(1, run_page, Job(tmp_path))
-    made = ["out/checkpoint-6", "lit/last.ckpt", "project/checkpoints/checkpoint_0", "steps/step-6"]
-    assert [tc.standing(tmp_path / it) for it in made] == ["committed"] * 4
+    made = ["out/checkpoint-6", "project/checkpoints/checkpoint_0", "steps/step-6"]
+    assert [tc.standing(tmp_path / it) for it in made] == ["committed"] * 3
+    assert tc.load(tmp_path / "lit/last.ckpt", select="global_step") == {"global_step": 8}
 
 
 def test_the_readme_s_lines_are_on_the_page():

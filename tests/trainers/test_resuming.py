@@ -38,7 +38,7 @@ def test_a_run_that_the_library_began_goes_on_exactly_through_two_resumes(
     checkpoint = job.directory / folder / last
     tc.verify(checkpoint)
     assert tc.inspect(checkpoint).world_size == (
-        1 if (library, set_up) == ("lightning", "ddp") else ranks
+        1 if library == "lightning" and not sharded else ranks
     )
     assert report("ls", checkpoint.parent)["latest"] == str(checkpoint)
     if ranks > 1:  # There is nothing left to train, so the result is what was restored.

@@ -1,17 +1,22 @@
 """The private parts of the libraries that the integrations rest on. A new release may move them."""
 
+import importlib
 import inspect
 import re
 
 import accelerate
 import lightning
 import pytest
+import safetensors.torch
 import transformers
 
+from torchcairn._upstream import safetensors_calls
+from torchcairn.integrations._transformers.bulk import BulkTrainer
 from torchcairn.integrations.transformers import TrainerMixin
 
 # Each private method that is overridden, and the parameters that the override names.
 OVERRIDES = {
+    "_finish_current_push": [],
     "_get_output_dir": ["trial"],
     "_load_best_model": [],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
@@ -19,10 +24,9 @@ OVERRIDES = {
     "_load_rng_state": ["checkpoint"],
     "_maybe_log_save_evaluate": None,
     "_push_from_checkpoint": ["checkpoint_folder"],
+    "_save": ["output_dir", "state_dict"],
     "_save_checkpoint": ["model", "trial"],
     "_save_optimizer_and_scheduler": ["output_dir"],
-    "_save_rng_state": ["output_dir"],
-    "_save_scaler": ["output_dir"],
 }
 
 
@@ -31,8 +35,14 @@ def calls_in(function):
 
 
 def test_every_override_is_listed():
-    private = {it for it in vars(TrainerMixin) if re.match("_[a-z]", it)}
-    assert private & set(dir(transformers.Trainer)) == set(OVERRIDES)
+    """They have no other private names, with which a subclass's could clash."""
+    own = (*vars(TrainerMixin), *vars(BulkTrainer))
+    assert {it for it in own if re.match("_[a-z]", it)} == set(OVERRIDES)
+
+
+def test_the_libraries_write_safetensors_by_the_names_that_are_caught():
+    for module, name in safetensors_calls._NAMES.items():
+        assert getattr(importlib.import_module(module), name) is safetensors.torch.save_file
 
 
 @pytest.mark.parametrize("name", OVERRIDES)

@@ -12,6 +12,7 @@ import transformers
 import jobs
 import torchcairn as tc
 from command import report, run
+from comparison import Stream
 from helpers import flip_data_bit
 from jobs import Job, digest, language_model, launch, names, tear, train, trainer_for
 from torchcairn.integrations.transformers import Trainer, TrainerMixin
@@ -39,7 +40,7 @@ def test_a_resume_goes_past_a_bad_newest_step(tmp_path, harm, caplog):
     unbroken = train(trainer_for(Job(tmp_path)))
     harm(tmp_path / "checkpoint-6")
     assert train(trainer_for(Job(tmp_path, resume=True)), True) == unbroken
-    assert "passing over" in caplog.text or "falling back from" in caplog.text
+    assert "passing over" in caplog.text or "falling back" in caplog.text
     tc.verify(tmp_path / "checkpoint-6")
 
 
@@ -62,7 +63,7 @@ def test_a_step_that_the_stock_trainer_left_torn_is_replaced(tmp_path):
     unbroken = train(trainer_for(Job(tmp_path, stock=True)))
     (tmp_path / "checkpoint-6/trainer_state.json").unlink()
     assert train(trainer_for(Job(tmp_path, resume=True)), True) == unbroken
-    assert not (tmp_path / "checkpoint-6/optimizer.pt").exists()
+    assert (tmp_path / "checkpoint-6/optimizer.pt").stat().st_nlink == 2
     assert digest(opened(tmp_path / "checkpoint-6")) == unbroken
 
 
@@ -156,12 +157,16 @@ def test_a_step_is_pushed_once_it_is_whole(tmp_path):
     class Pushing(transformers.Trainer):
         def _push_from_checkpoint(self, checkpoint_folder):
             opened(checkpoint_folder)
-            pushed.append((Path(checkpoint_folder), self.state.global_step))
+            assert not any(
+                it == "manifest.pb" or it.endswith(".data") for it in names(checkpoint_folder)
+            )
+            pushed.append((Path(checkpoint_folder).name, self.state.global_step))
 
     trainer = trainer_for(Job(tmp_path), cls=type("Both", (TrainerMixin, Pushing), {}))
     trainer.args.push_to_hub = True
     trainer.train()
-    assert pushed == [(tmp_path / f"checkpoint-{step}", step) for step in (2, 4, 6)]
+    assert pushed == [(f"checkpoint-{step}", step) for step in (2, 4, 6)]
+    assert names(tmp_path) == ["checkpoint-4", "checkpoint-6"]
 
 
 @pytest.mark.skipif(
@@ -347,38 +352,117 @@ def test_trl_keeps_its_model_card_and_its_tokenizer(tmp_path):
     ] == [1]
 
 
-class OwnFormat(Trainer):
-    def _save(self, output_dir=None, state_dict=None):
-        super()._save(output_dir, state_dict)
-
-
-@pytest.mark.parametrize(
-    ("cls", "changes", "reason"),
-    [
-        (OwnFormat, {}, "OwnFormat._save"),
-        (Trainer, {"save_on_each_node": True}, "save_on_each_node"),
-    ],
-)
-def test_an_unsupported_set_up_gets_stock_checkpoints_and_one_warning(
-    tmp_path, caplog, cls, changes, reason
-):
+def test_an_unsupported_set_up_gets_stock_checkpoints_and_one_warning(tmp_path, caplog):
     unbroken = train(trainer_for(Job(tmp_path / "a")))
-    train(trainer_for(Job(tmp_path / "b", stop_at=4), cls=cls, **changes))
-    assert (
-        train(trainer_for(Job(tmp_path / "b", resume=True), cls=cls, **changes), True) == unbroken
-    )
-    assert caplog.text.count(f"{reason} is not supported") == 1
-    assert (tmp_path / "b/checkpoint-6/optimizer.pt").exists()
+    train(trainer_for(Job(tmp_path / "b", stop_at=4), save_on_each_node=True))
+    resumed = trainer_for(Job(tmp_path / "b", resume=True), save_on_each_node=True)
+    assert train(resumed, True) == unbroken
+    assert caplog.text.count("save_on_each_node is not supported") == 1
+    assert tc.standing(tmp_path / "b/checkpoint-6") == "foreign"
 
 
-def test_a_state_file_that_has_changed_is_mended_or_warned_of(tmp_path, caplog):
+@pytest.mark.parametrize("name", ["trainer_state.json", "rng_state.pth", "model.safetensors"])
+def test_a_file_that_has_changed_at_the_top_stops_a_resume_until_it_is_deleted(tmp_path, name):
     unbroken = train(trainer_for(Job(tmp_path)))
-    file = tmp_path / "checkpoint-4/trainer_state.json"
-    for text, warning in [(file.read_text() + " ", "has been edited"), ("", "is damaged")]:
-        file.write_text(text)
-        assert train(trainer_for(Job(tmp_path, resume=True)), str(file.parent)) == unbroken
-        assert warning in caplog.text
+    file = tmp_path / "checkpoint-6" / name
+    changed = bytearray(file.read_bytes())
+    changed[-2] ^= 1
+    file.unlink()
+    file.write_bytes(changed)
+    (file.parent / "config.json").write_text("{}")  # That may be edited.
+    with pytest.raises(tc.ConflictError, match=f"two checkpoints: '{name}'"):
+        trainer_for(Job(tmp_path)).train(True)
+    file.unlink()
+    assert train(trainer_for(Job(tmp_path, resume=True)), True) == unbroken
 
-    (file.parent / "optimizer.pt").touch()
-    with pytest.raises(tc.ConflictError, match="two checkpoints"):
-        trainer_for(Job(tmp_path)).train(str(file.parent))
+
+def test_a_step_whose_optimizer_is_damaged_is_passed_over(tmp_path):
+    unbroken = train(trainer_for(Job(tmp_path)))
+    flip_data_bit(tmp_path / "checkpoint-6/optimizer.pt")
+    assert train(trainer_for(Job(tmp_path, resume=True)), True) == unbroken
+    assert names(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+
+
+def test_damage_between_the_tensors_of_a_torch_file_is_found(tmp_path):
+    train(trainer_for(Job(tmp_path / "run", steps=2)))
+    file = tmp_path / "run/checkpoint-2/optimizer.pt"
+    tc.copy(file.parent, tmp_path / "sound")
+    file.write_bytes(file.read_bytes().replace(b"exp_avg", b"exp_avh", 1))
+    for call in (tc.verify, lambda it: tc.copy(it, tmp_path / "damaged")):
+        with pytest.raises(tc.CorruptionError):
+            call(file.parent)
+
+
+def test_forgetting_to_resume_is_refused_before_anything_changes(tmp_path):
+    train(trainer_for(Job(tmp_path / "run")))
+    train(trainer_for(Job(tmp_path / "other", steps=2)))
+    for start in (None, str(tmp_path / "other/checkpoint-2")):
+        with pytest.raises(tc.AlreadyExistsError, match="at step 6"):
+            trainer_for(Job(tmp_path / "run", steps=20, every=10)).train(start)
+    assert names(tmp_path / "run") == ["checkpoint-4", "checkpoint-6"]
+    train(trainer_for(Job(tmp_path / "run", steps=2, options={"overwrite": True})))
+    assert names(tmp_path / "run") == ["checkpoint-2"]
+
+
+def test_a_moved_run_keeps_its_best_step(tmp_path):
+    cls = type("Scored", (SecondIsBest, Trainer), {})
+    options = {"cls": cls, "load_best_model_at_end": True, **EVALUATING}
+    best = train(trainer_for(Job(tmp_path / "a"), **options))
+    (tmp_path / "a").rename(tmp_path / "b")
+    assert train(trainer_for(Job(tmp_path / "b", steps=12, resume=True), **options), True) == best
+    assert names(tmp_path / "b") == ["checkpoint-12", "checkpoint-4"]
+
+
+def test_no_file_has_the_token(tmp_path):
+    trainer = trainer_for(Job(tmp_path, steps=2), hub_token="dummy-secret")
+    trainer.train()
+    trainer.save_model()
+    assert not any(b"dummy-secret" in it.read_bytes() for it in tmp_path.rglob("*") if it.is_file())
+    assert trainer.args.hub_token
+
+
+def test_a_model_may_gain_a_buffer_and_change_its_dtype_unless_strict(tmp_path):
+    train(trainer_for(Job(tmp_path, steps=2)))
+    model = language_model().double()
+    model.register_buffer("seen", torch.zeros(()))
+    with pytest.raises(tc.MismatchError, match="seen"):
+        trainer_for(Job(tmp_path, options={"strict": True}), model).train(True)
+    train(trainer := trainer_for(Job(tmp_path), model), True)
+    assert {int(it["step"]) for it in trainer.optimizer.state.values()} == {6}
+
+
+def test_a_step_that_is_narrowed_makes_the_library_alone_fail(tmp_path):
+    train(trainer_for(Job(tmp_path, steps=2, options={"store_as": {"optimizer": torch.bfloat16}})))
+    with pytest.raises(RuntimeError, match="data/0"):
+        trainer_for(Job(tmp_path, stock=True)).train(True)
+    train(trainer_for(Job(tmp_path)), True)
+
+
+def test_a_stream_goes_on_from_its_state(tmp_path):
+    for job in (Job(tmp_path, stop_at=4), Job(tmp_path, resume=True)):
+        trainer = trainer_for(job)
+        trainer.train_dataset = stream = Stream()
+        train(trainer, job.resume)
+    assert stream.made[0] == 4
+
+
+def test_a_follower_serves_a_run_of_adapters(tmp_path):
+    job = Job(tmp_path)
+    train(trainer := trainer_for(job, adapted(job, "lora")))
+    fresh = adapted(replace(job, resume=True), "lora")
+    with tc.Follower(tmp_path, fresh.eval(), poll_seconds=None).lease() as (served, step):
+        assert step == 6
+        assert torch.equal(logits(served), logits(trainer.model))
+
+
+def test_steps_share_the_frozen_weights(tmp_path):
+    def trainer(job):
+        model = language_model()
+        model.transformer.h.requires_grad_(False)
+        return trainer_for(job, model)
+
+    trained = train(trainer(Job(tmp_path, options={"reuse": True})))
+    frozen = "model-00001-of-00002.safetensors"
+    assert (tmp_path / "checkpoint-4" / frozen).samefile(tmp_path / "checkpoint-6" / frozen)
+    assert digest(opened(tmp_path / "checkpoint-6")) == trained
+    assert train(trainer(Job(tmp_path, stock=True)), str(tmp_path / "checkpoint-4")) == trained

@@ -33,6 +33,9 @@ struct Asset {
   std::string contents{};
   std::string path{};  // If not empty, the file or directory to copy instead.
   bool is_json = false;
+  // The save reads `path` in the background, and then removes it, with its directory if that is
+  // empty.
+  bool is_handed_over = false;
 
   static Asset bytes(std::string contents) { return {.contents = std::move(contents)}; }
   static Asset json(std::string text) { return {.contents = std::move(text), .is_json = true}; }
@@ -41,7 +44,7 @@ struct Asset {
 
 struct SaveOptions {
   Value metadata{};
-  // Under a group, rank 0's assets count. They are read before a background save returns.
+  // Under a group, rank 0's assets count. As a rule they are read before a background save returns.
   std::map<std::string, Asset> assets{};
   // Called on rank 0 with an empty directory, whose files become assets.
   std::function<void(const std::string& directory)> write_assets{};

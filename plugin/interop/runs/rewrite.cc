@@ -113,6 +113,9 @@ class Rewriter {
     bool is_whole() const { return kept.size() == extents.size(); }
   };
 
+  std::string_view suffix() const {
+    return old_.table.exposes_assets ? kHiddenDataSuffix : kDataSuffix;
+  }
   bool is_in_place() const { return directory_.path() == request_.destination.path(); }
 
   // All else at the top stays as it is, with any edits.
@@ -145,7 +148,8 @@ class Rewriter {
     for (uint32_t number = 0; number < files_.size(); ++number) {
       if (!files_[number].is_whole()) continue;
       DataFile file = old_.table.files[number];
-      file.name = data_file_name(new_.summary.save_id, writer_of(file.name), whole.size());
+      file.name =
+          data_file_name(new_.summary.save_id, writer_of(file.name), whole.size(), suffix());
       add_file(std::move(file), files_[number].kept);
       whole.push_back(number);
     }
@@ -222,7 +226,7 @@ class Rewriter {
                                   piece.box.origin});
       }
     }
-    DataWriter writer(home, new_.summary.save_id, rank, request_.io);
+    DataWriter writer(home, new_.summary.save_id, rank, request_.io, suffix());
     std::vector<FilePlan> plans;
     for (const std::vector<TensorSlice>& of_one : slices) writer.share_out(of_one, plans);
     writer.write(std::move(plans));

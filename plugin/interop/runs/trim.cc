@@ -51,6 +51,11 @@ std::vector<Location> steps_to_trim(const std::string& path, const TrimOptions& 
   const std::set<const Step*> spared = steps_to_spare(history);
   for (const Step& step : history.entries()) {
     if (step.standing != Standing::kCommitted) continue;
+    if (step.is_file) {
+      throw UnsupportedError(formatted(
+          "{} is a torch.save file, which cannot be trimmed. Convert it with --exclude instead",
+          (location / step.name).quoted()));
+    }
     if (spared.contains(&step)) {
       check_sound(location, step, options.io);
     } else if (step.readable && !(location / step.name).stat().value_or(FileInfo()).is_link) {

@@ -8,6 +8,7 @@ import re
 import sys
 
 from torchcairn._api import converting
+from torchcairn._api.library_exports import convert_for_library
 from torchcairn._formats.opening import open_source
 from torchcairn._native.errors import CheckpointError
 
@@ -23,11 +24,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--dtype")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--average", action="store_true")
+    parser.add_argument("--for-library", action="store_true")
     return parser
 
 
 def _convert(given: argparse.Namespace) -> converting.ConvertReport:
     logging.getLogger("torchcairn").addFilter(_is_not_in_the_report)
+    if given.for_library:
+        return convert_for_library(given.source[0], given.path)
     return converting.write(
         [open_source(path, wanted=given.wanted, ranks=given.ranks) for path in given.source],
         given.path,

@@ -43,7 +43,7 @@ def manner_of_closing() -> int:
     return Closing.AT_EXIT if is_exiting else Closing.CLEAN
 
 
-def _finish_saves() -> bool:
+def finish_saves() -> bool:
     """Says whether one has failed, which has then been logged."""
     if not run(classes.Process.finish_saves):
         return False
@@ -58,7 +58,7 @@ def _finish_saves() -> bool:
 
 
 def _close(managers: Iterable[_Closable | None]) -> None:
-    has_failed = _finish_saves()
+    has_failed = finish_saves()
     for manager in list(filter(None, managers)):
         try:
             manager.close()
@@ -73,4 +73,4 @@ atexit.register(_close, _managers)
 
 # This runs before all atexit functions, which may shut down what a save needs.
 with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
-    threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+    threading._register_atexit(finish_saves)  # type: ignore[attr-defined]

@@ -76,7 +76,7 @@ class Follower:
             place = path_argument(directory)
             self._core = run(classes.Follower.open_run, place, arguments, str(step), seconds)
         self._directory = os.fsdecode(place)
-        self._copies = copies_of(model, runners)
+        self._copies = copies_of(model, runners, options)
         self._turns = Turns("the follower")
         self._closed = threading.Event()
         self._refresh(Occasion.START)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -23,7 +23,7 @@ from torchcairn._native.calls import StrPath, call, path_argument, run
 from torchcairn._native.choices import Exclusions
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._native.sizes import check_values
-from torchcairn._state.live import with_state
+from torchcairn._state.live import LibraryFile, with_state
 
 
 def save_state(
@@ -38,6 +38,7 @@ def save_state(
     overlap: bool = False,
     keeps_refusals: bool = False,
     prepare: Callable[[], object] = lambda: None,
+    files: Sequence[LibraryFile] = (),
 ) -> Any:
     """Adds `metadata` and `assets` to `arguments`, and returns what `start` does with `state`."""
 
@@ -59,6 +60,7 @@ def save_state(
             is_collective=members.group is not None,
             keeps_refusals=keeps_refusals,
             prepare=add_extras,
+            files=files,
         )
     if overlap and running is not None:
         _guard_optimizer_steps()
@@ -122,6 +124,10 @@ class SaveHandle:
         run(self._running.wait)
         for removal in self._removals:
             run(removal.wait)
+
+    def _succeeds(self) -> bool:
+        """Waits. A failure is still for wait() to raise, or else fails the exit."""
+        return run(self._running.succeeds)
 
     def done(self) -> bool:
         """Whether wait() would return or raise at once."""

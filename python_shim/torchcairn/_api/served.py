@@ -5,27 +5,41 @@ import functools
 import gc
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
-from torchcairn._native import classes
+from torchcairn._formats import library_names
+from torchcairn._formats.opening import new_source
+from torchcairn._native import classes, wire
 from torchcairn._native.calls import call, logger, path_argument, run
+from torchcairn._native.choices import choosing
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.live import with_state
 from torchcairn._state.restoration import Restoration
 
 
 class ModuleCopy:
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, options: Mapping[str, Any]) -> None:
         if type(model).__name__ == "AOTICompiledModel":
             raise InvalidArgumentError("pass the path of the package, and not the loaded model")
-        self.model = model
+        self.model, self._options = model, options
 
     def fill(self, core: classes.Follower) -> None:
-        Restoration(*with_state(lambda live: run(core.read, live), self.model, restoring=True))
+        source = new_source(os.fsdecode(wire.decode(call(core.next_path))), "latest")
+        names = library_names.DiskNames()
+        if not self._options["rename"]:
+            names = library_names.names_on_disk(
+                source, self.model, self._options, is_below_weights=True
+            )
+        renamed = source if names.rename or names.made else None
+        with choosing(None, names.exclude, names.rename) as keys:
+            found = with_state(
+                lambda live: run(core.read, live, renamed, keys), self.model, restoring=True
+            )
+        Restoration(*found)
 
 
 class PackageCopy:
@@ -43,14 +57,16 @@ class PackageCopy:
         run(core.fill, self._package)
 
 
-def copies_of(model: Any, runners: int) -> list[ModuleCopy] | list[PackageCopy]:
+def copies_of(
+    model: Any, runners: int, options: Mapping[str, Any]
+) -> list[ModuleCopy] | list[PackageCopy]:
     if isinstance(model, str | os.PathLike):
         return [PackageCopy(path_argument(model), runners) for _ in range(2)]
-    first = ModuleCopy(model)
+    first = ModuleCopy(model, options)
     if isinstance(model, torch.nn.Module) or not callable(model):
-        second = ModuleCopy(_duplicate(model))
+        second = ModuleCopy(_duplicate(model), options)
     else:
-        first, second = ModuleCopy(model()), ModuleCopy(model())
+        first, second = ModuleCopy(model(), options), ModuleCopy(model(), options)
 
     _warn_if_training(first.model)
 

@@ -80,7 +80,12 @@ def _library_models(state: Any) -> Iterator[tuple[str, Any]]:
 
 
 def names_on_disk(
-    source: classes.Source, state: object, options: Mapping[str, Any], *, is_warm: bool
+    source: classes.Source,
+    state: object,
+    options: Mapping[str, Any],
+    *,
+    is_warm: bool = False,
+    is_below_weights: bool = False,
 ) -> DiskNames:
     """For a checkpoint that a library has written. One of a module as such needs none."""
     names, models = (
@@ -90,7 +95,11 @@ def names_on_disk(
     # A warm start goes from one head to another, whoever has saved it.
     is_any = is_warm and all(_is_a(it, "transformers", "PreTrainedModel") for _, it in models)
     saved, weights = wire.decode(run(source.flat_shapes, is_any)) if models else ({}, "")
-    top = next(iter(prefixes_in(options.get("select"))), weights) if is_warm else ""
+    top = (
+        next(iter(prefixes_in(options.get("select"))), weights)
+        if is_warm or is_below_weights
+        else ""
+    )
     saved = _below(saved, top)
     for key, model in models if saved else ():
         if _is_sentence_model(model):

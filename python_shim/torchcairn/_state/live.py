@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from torchcairn._native import classes, errors
 from torchcairn._native.calls import call
@@ -13,6 +15,14 @@ from torchcairn._state.saved import Builder
 from torchcairn._state.walk import Walk
 
 Result = TypeVar("Result")
+
+
+class LibraryFile(NamedTuple):
+    """With a pickle it is a torch.save file of these storages, and otherwise a safetensors file."""
+
+    name: str
+    pickle: bytes
+    tensors: dict[str, torch.Tensor]
 
 
 @dataclass
@@ -54,6 +64,7 @@ def with_state(
     keeps_refusals: bool = False,
     is_check: bool = False,
     prepare: Callable[[], object] = lambda: None,
+    files: Sequence[LibraryFile] = (),
 ) -> tuple[Result, Live]:
     """Describes `state`, calls `prepare`, and then does `work` with the description.
 
@@ -71,6 +82,8 @@ def with_state(
             )
             if keeps_refusals:
                 call(native.keep_refusals)
+            for name, pickle, tensors in files:
+                call(native.add_file, name, pickle, list(tensors), list(tensors.values()))
             if is_check:
                 call(native.only_look)
             live.description.send(exclude, cuts=not restoring)

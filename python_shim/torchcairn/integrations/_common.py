@@ -1,15 +1,13 @@
 """What several integrations need."""
 
-import contextlib
 import functools
 import logging
 import os
-import shutil
-from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 import torchcairn as tc
 
@@ -17,13 +15,9 @@ logger = logging.getLogger("torchcairn")
 
 Host: Any = object  # The base of a mixin, which calls what the class beside it has.
 WEIGHTS_NAME = "model.safetensors"
-_SAFETENSORS_DTYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.uint16, torch.uint32, torch.uint64, torch.complex64, torch.float4_e2m1fn_x2),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
-    *(torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
-}
+_SCHEMES = ("file", "s3", "gs", "hdfs")
+# What a library's own files can hold, though a state cannot.
+REFUSALS = (tc.UnsupportedError, tc.InvalidArgumentError, tc.MismatchError)
 
 
 @functools.cache
@@ -44,33 +38,13 @@ def check_not_saved_over(checkpoint: str | os.PathLike[str], *stock_files: str) 
         )
 
 
-def is_plain_tensor(thing: object) -> bool:
-    """No subclass, and so no shard either."""
-    return type(thing) in (torch.Tensor, torch.nn.Parameter)
+def is_reachable(path: str) -> bool:
+    """Lightning and DCP take every URL that fsspec does."""
+    return "://" not in path or path.split("://", maxsplit=1)[0] in _SCHEMES
 
 
-def fits_safetensors(weights: Mapping[str, Any]) -> bool:
-    return all(
-        is_plain_tensor(it) and it.layout == torch.strided and it.dtype in _SAFETENSORS_DTYPES
-        for it in weights.values()
-        if isinstance(it, torch.Tensor)
-    )
-
-
-@contextlib.contextmanager
-def staging_for(checkpoint: Path, is_first: bool, barrier: Callable[[], object]) -> Iterator[Path]:
-    """An empty directory of the checkpoint's name that all ranks share, for files to become assets.
-
-    The hub's uploads skip what starts with an underscore.
-    """
-    root = checkpoint.parent / "_torchcairn-staging"
-    if is_first:
-        shutil.rmtree(root, ignore_errors=True)
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (root / checkpoint.name).mkdir()
-    barrier()
-    try:
-        yield root / checkpoint.name
-    finally:
-        if is_first:
-            shutil.rmtree(root, ignore_errors=True)
+def is_sharded(thing: Any) -> bool:
+    """Whether no one rank has all of a module or an optimizer."""
+    if isinstance(thing, torch.nn.Module):
+        return any(isinstance(it, DTensor) for it in thing.parameters())
+    return hasattr(getattr(thing, "optimizer", thing), "consolidate_state_dict")

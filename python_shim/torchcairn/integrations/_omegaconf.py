@@ -1,5 +1,7 @@
 """OmegaConf's configurations, read without running a resolver, which may fetch a secret."""
 
+import functools
+import operator
 import re
 import sys
 from collections.abc import Iterator, MutableMapping
@@ -40,14 +42,28 @@ class Unresolved(MutableMapping[Any, Any]):
         return len(self._written)
 
 
-def with_context(config: Any) -> tuple[Any, list[Any]]:
-    """What its interpolations need of the configuration that it is a part of, and its path there.
+class PartsCutLoose:
+    """For one pickle: gives what to write in the place of a part of a configuration, or None."""
 
-    Of the rest, only entries are kept whose names occur in it, or in another entry that is kept.
+    def __init__(self) -> None:
+        self._roots: list[Any] = []  # Of those that are being written whole.
+
+    def __call__(self, thing: Any) -> Any:
+        if not is_config(thing) or any(thing._get_root() is it for it in self._roots):
+            return None
+        loose = None if thing._get_parent() is None else _cut_loose(thing)
+        self._roots.append((thing if loose is None else loose)._get_root())
+        return loose
+
+
+def _cut_loose(config: Any) -> Any:
+    """A pickle of a part would hold the whole configuration, with any secret in that.
+
+    Of the rest, this keeps only entries whose names occur in the part, or in another that is kept.
     """
-    part = as_written(config)
+    create, part = sys.modules["omegaconf"].OmegaConf.create, as_written(config)
     if "${" not in repr(part):
-        return part, []
+        return create(part)
     # The part may be an edited copy, which still has the original's parent.
     holders: list[tuple[Any, Any]] = []
     while (parent := config._get_parent()) is not None:
@@ -60,7 +76,9 @@ def with_context(config: Any) -> tuple[Any, list[Any]]:
         whole = part
         for holder, name in holders:
             whole = _around(whole, holder, name, words)
-    return whole, [name for _, name in reversed(holders)]
+    return functools.reduce(
+        operator.getitem, [name for _, name in reversed(holders)], create(whole)
+    )
 
 
 def _words_in(written: Any) -> set[str]:

@@ -2,26 +2,26 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import accelerate
 import torch
-from accelerate.data_loader import IterableDatasetShard, SeedableRandomSampler
+from accelerate import checkpointing
 from torch.distributed.tensor import DTensor
 
 import torchcairn as tc
+from torchcairn._api.drafts import Draft
+from torchcairn._api.exiting import finish_saves
+from torchcairn._api.library_runs import RUN_OPTIONS, LibraryRun, Step, is_sigterm_fatal
+from torchcairn._upstream.patching import replaced
+from torchcairn._upstream.prepared_loaders import PreparedLoader
+from torchcairn._upstream.torch_files import is_ordinary, pickled
 from torchcairn.integrations import _first_rank
-from torchcairn.integrations._common import (
-    WEIGHTS_NAME,
-    check_not_saved_over,
-    fits_safetensors,
-    logger,
-    staging_for,
-    warn_of_fallback,
-)
+from torchcairn.integrations._common import REFUSALS, is_sharded, logger, warn_of_fallback
 from torchcairn.integrations._omegaconf import is_config
 
 __all__ = ["Accelerator"]
@@ -38,8 +38,26 @@ _STOCK_FILES = (
 class Accelerator(accelerate.Accelerator):
     """Its save_state() returns once the state has been copied, and commits in the background."""
 
-    checkpoint_options: Mapping[str, Any] = MappingProxyType({})  # For torchcairn.save_async().
+    checkpoint_options: Mapping[str, Any] = MappingProxyType({})  # See docs/guides/trainers.md.
+    _run: LibraryRun | None = None  # Only with automatic names.
     _save_in_flight: tc.SaveHandle | None = None
+    _watched: tuple[PreparedLoader, ...] = ()
+    _previous = ""  # The last that was named by the caller.
+    _defers = True  # Whether the large files can wait for the background.
+
+    def prepare_data_loader(self, *arguments: Any, **keywords: Any) -> Any:
+        loader = super().prepare_data_loader(*arguments, **keywords)
+        self._watched = tuple(
+            it for it in self._watched if any(it.loader is own for own in self._dataloaders)
+        )
+        if PreparedLoader.suits(loader) and not any(it.loader is loader for it in self._watched):
+            self._watched += (PreparedLoader(loader),)
+        return loader
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        watched = next((it for it in self._watched if it.loader is dataloader), None)
+        rest = watched and watched.rest_after(num_batches)
+        return super().skip_first_batches(dataloader, num_batches) if rest is None else rest
 
     def save_state(
         self, output_dir: str | None = None, safe_serialization: bool = True, **keywords: Any
@@ -59,63 +77,157 @@ class Accelerator(accelerate.Accelerator):
                 f"checkpoint_options has local=True, but process {self.process_index} has called "
                 "save_state(). Call it on the main process only, or leave that option out"
             )
-        if is_automatic:
-            output_dir = self._next_path()
-        elif output_dir is None:
-            raise ValueError("pass output_dir, or turn on automatic_checkpoint_naming")
-        self._save_in_flight = self._start_save(output_dir)
-        if is_automatic:
-            limit = project.total_limit and max(project.total_limit, 1)
-            self._series().prune(output_dir, keep=limit or None, after=self._save_in_flight)
-        if self._saves_alone():
-            _first_rank.track(self._save_in_flight)
+        path = self._next_path() if is_automatic else self._named_path(output_dir)
+        try:
+            self._save_in_flight = self._write_step(path, safe_serialization)
+        except REFUSALS:
+            if not self._defers or self._is_sharded():
+                raise
+            self._defers = False
+            self._save_in_flight = self._write_step(path, safe_serialization)
         project.iteration += 1
-        return output_dir if "://" in str(output_dir) else Path(output_dir)
+        self._watch_save()
+        return path if "://" in path else Path(path)
 
-    def load_state(self, input_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
+    def save_state_on_signal(self) -> None:
+        """Call it after each step. After a SIGTERM it saves, and ends the process.
+
+        It needs automatic names, and every process must call it.
+        """
+        if not self.project_configuration.automatic_checkpoint_naming or self._saves_alone() != (
+            self.num_processes == 1
+        ):
+            raise tc.InvalidArgumentError(
+                "this needs automatic_checkpoint_naming, and all processes"
+            )
+        self.checkpoint_options = {"save_on_sigterm": True, **self.checkpoint_options}
+        if self._open_run(local=self._saves_alone()).is_save_called_for(self.save_iteration):
+            self.save_state()
+
+    def load_state(
+        self, input_dir: str | None = None, load_kwargs: Any = None, **keywords: Any
+    ) -> None:
         self.wait_for_checkpoint()
+        exclude = keywords.pop("exclude", ())
         is_automatic = self.project_configuration.automatic_checkpoint_naming
-        if input_dir is None and is_automatic and not self._unsupported_set_up():
-            input_dir = self._series().latest()
-            if input_dir is None:
-                raise tc.NotFoundError(f"{self._folder()!r} holds no finished checkpoint")
         path = input_dir and os.path.expanduser(input_dir)  # noqa: PTH111 - It may be a URL.
-        if path is None or tc.standing(path) in ("foreign", "absent"):
-            super().load_state(input_dir, *arguments, **keywords)
-        else:
-            self._restore(path, strict=keywords.get("strict", True))
-        if is_automatic:
-            entries = self._series().entries()
-            numbers = [it.number or 0 for it in entries if it.standing != "unfinished"]
+        if not (path and tc.standing(path) == "committed") and (
+            self._unsupported_set_up() or not (path or is_automatic)
+        ):
+            super().load_state(input_dir, load_kwargs, **keywords)
+            return
+        run = self._open_run(local=self.num_processes == 1) if is_automatic else None
+        # Without nodes, going back needs no record, which the library would take for a checkpoint.
+        number = run.number_of(path) if run and path and "node_directory" in run.options else None
+        if run is None or (path and number is None):
+            step: Step | None = Step.at(path or "", local=self.num_processes == 1)
+        elif (step := run.choose(number)) is None:
+            raise tc.NotFoundError(f"{run.path_given!r} holds no finished checkpoint")
+        while step is not None:
+            try:
+                with contextlib.closing(step):
+                    self._restore(step, exclude, load_kwargs, keywords)
+                break
+            except tc.CorruptionError as error:
+                if path or run is None or (earlier := run.choose(before=step.number)) is None:
+                    raise
+                logger.warning("passing over %r: %s", step.origin, error)
+                step = earlier
+        if run is not None:
+            entries = tc.Series(run.path_given, _PREFIX, marker=_STOCK_MARKER, local=True).entries()
+            # The next save takes the place of one that was passed over.
+            numbers = [
+                run.furthest,
+                *(it.number for it in entries if path and it.standing != "unfinished"),
+            ]
             project = self.project_configuration
-            project.iteration = max([project.iteration, *(number + 1 for number in numbers)])
+            project.iteration = max(
+                [project.iteration, *(it + 1 for it in numbers if it is not None)]
+            )
 
     def wait_for_checkpoint(self) -> None:
         """Returns once the last save_state() is durable and pruned after, or raises why not."""
         self._wait_for_own_save()
+        if self._run is not None:
+            self._run.wait()
         _first_rank.wait()
 
     def end_training(self) -> None:
-        has_saved = self._save_in_flight is not None
         try:
             self.wait_for_checkpoint()
-            if has_saved:
-                self._meet_other_savers()  # Only the first rank has waited for the pruning.
+            self._close_run()
         finally:
             super().end_training()
 
+    # The run.
+
+    def _options(self, *, local: bool) -> dict[str, Any]:
+        return {
+            "take_over": _STOCK_FILES,
+            "expose_assets": True,
+            **self.checkpoint_options,
+            "local": local,
+        }
+
+    def _open_run(self, *, local: bool) -> LibraryRun:
+        folder = os.path.join(self.project_dir, "checkpoints")  # noqa: PTH118 - It may be a URL.
+        options = self._options(local=local)
+        if self._run is None or (self._run.path_given, self._run.options) != (folder, options):
+            is_first = self._run is None
+            self._close_run()
+            self._run = LibraryRun(
+                folder,
+                _PREFIX,
+                _STOCK_MARKER,
+                options if is_first else options | {"overwrite": False},
+            )
+            self._run.options = options
+        return self._run
+
+    def _close_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+    def _next_path(self) -> str:
+        run = self._open_run(local=self._saves_alone())
+        if run.furthest is not None and run.furthest >= self.save_iteration:
+            raise ValueError(
+                f"{run.path_of(run.furthest)!r} exists already. Call load_state() to continue that "
+                "run, or set checkpoint_options = {'overwrite': True} to delete it"
+            )
+        return run.path_of(self.save_iteration)
+
+    def _named_path(self, output_dir: Any) -> str:
+        if output_dir is None:
+            raise ValueError("pass output_dir, or turn on automatic_checkpoint_naming")
+        if names := self.checkpoint_options.keys() & set(RUN_OPTIONS) - {"reuse"}:
+            raise tc.InvalidArgumentError(
+                f"{min(names)} needs automatic_checkpoint_naming, since it is about a whole run"
+            )
+        return str(os.fspath(output_dir))
+
+    def _watch_save(self) -> None:
+        if self._save_in_flight is not None and self._saves_alone():
+            _first_rank.track(self._save_in_flight)
+        if self._run is not None:
+            self._run.leave_if_stopped()
+        if is_sigterm_fatal() and not (self._run and self._run._signals):
+            signal.signal(signal.SIGTERM, _end_after_saves)
+
     def _wait_for_own_save(self) -> None:
         save, self._save_in_flight = self._save_in_flight, None
-        if save is not None:
+        if save is not None and self._run is None:
             save.wait()
+        elif save is not None and not save._succeeds():
+            self._run.wait()  # It raises the failure, once.
 
     def _saves_alone(self) -> bool:
         """Some scripts call save_state() on the main process only."""
         return self.num_processes == 1 or bool(self.checkpoint_options.get("local"))
 
-    def _meet_other_savers(self) -> None:
-        if not self._saves_alone():
-            self.wait_for_everyone()
+    def _is_sharded(self) -> bool:
+        return any(map(is_sharded, (*self._models, *self._optimizers)))
 
     def _unsupported_set_up(self) -> str | None:
         kind = self.distributed_type.value
@@ -127,120 +239,202 @@ class Accelerator(accelerate.Accelerator):
             return "save_on_each_node is not supported"
         return None
 
-    def _folder(self) -> str:
-        return os.path.join(self.project_dir, "checkpoints")  # noqa: PTH118
+    # Saving.
 
-    def _series(self) -> tc.Series:
-        return tc.Series(
-            self._folder(), _PREFIX, marker=_STOCK_MARKER, local=self.num_processes == 1
-        )
-
-    def _next_path(self) -> str:
-        path = f"{self._folder()}/{_PREFIX}{self.save_iteration}"
-        if tc.standing(path, marker=_STOCK_MARKER) in ("committed", "foreign"):
-            raise ValueError(
-                f"{path!r} exists already. Call load_state() to continue that run, or set "
-                "project_configuration.iteration to a number that is free"
+    def _write_step(self, path: str, safe_serialization: bool) -> tc.SaveHandle | None:
+        draft, hooks = Draft(), list(self._save_model_state_pre_hook.values())
+        folder = str(draft.make_folder(path, is_bulky=bool(hooks) or not self._defers))
+        try:
+            models = self._models if self._is_sharded() else []
+            weights = (
+                [] if models else [self.get_state_dict(it, unwrap=False) for it in self._models]
             )
-        return path
-
-    def _start_save(self, path: str) -> tc.SaveHandle:
-        models = [self.unwrap_model(it, keep_torch_compile=False) for it in self._models]
-        weights = [model.state_dict(keep_vars=True) for model in models]
-        options: dict[str, Any] = {"take_over": _STOCK_FILES, "local": self._saves_alone()}
-        with contextlib.ExitStack() as cleanup:
-            has_own_weights = False
-            if hooks := self._save_model_state_pre_hook.values():
-                staged = cleanup.enter_context(
-                    staging_for(Path(path), self.is_main_process, self._meet_other_savers)
-                )
-                for hook in hooks:
-                    hook(self._models, weights, str(staged))
-                self._meet_other_savers()
-                models, has_own_weights = weights, (staged / WEIGHTS_NAME).exists()
-                options.update(assets={"": staged}, expose_assets=True)
-            if weights and not has_own_weights and fits_safetensors(weights[0]):
-                options["safetensors"] = {WEIGHTS_NAME: "model"}
-            state = self._state(models, is_saving=True)
-            options["metadata"] = {"entries": list(state), "objects": len(self._custom_objects)}
-            return tc.save_async(path, state, **{**options, **self.checkpoint_options})
-
-    def _restore(self, path: str, *, strict: bool) -> None:
-        check_not_saved_over(path, _STOCK_MARKER)
-        info = tc.inspect(path)
-        saved = info.metadata if isinstance(info.metadata, dict) else {}
-        if "entries" not in saved:
-            raise tc.MismatchError(f"save_state() did not write {path!r}. Use torchcairn.restore()")
-        if saved["objects"] != len(self._custom_objects):
-            raise tc.MismatchError(
-                f"{path!r} was saved with {saved['objects']} registered objects, but there are "
-                f"{len(self._custom_objects)} now. Register the same ones, in the same order"
-            )
-        models = list(self._models)
-        if hooks := self._load_model_state_pre_hook.values():
-            tc.expose(path)
+            originals = [dict(it) for it in weights]
             for hook in hooks:
-                hook(models, path)
-        state = self._state(models, is_saving=False)
-        for name in [it for it in state if it.startswith("loader") and it not in saved["entries"]]:
-            del state[name]
-        if info.world_size != self.num_processes:
-            logger.warning(
-                "%r was saved by %d processes, so the generators and loaders keep their state",
-                path,
-                info.world_size,
+                hook(self._models, weights, folder)
+            # Only the first process's weights are written, so a hook may take them there alone.
+            kept = [
+                next((i for i, own in enumerate(originals) if _are_same(own, it)), None)
+                for it in weights
+            ]
+            if not self._saves_alone():
+                (kept,) = accelerate.utils.broadcast_object_list([kept])
+            defers = self._defers and None not in kept
+            checkpointing.save_accelerator_state(
+                folder,
+                *(([], []) if defers else (weights, self._optimizers)),
+                *(self._schedulers, self._dataloaders, self.process_index, self.step, self.scaler),
+                safe_serialization=safe_serialization,
             )
-        members: dict[str, Any] = {"local": self.num_processes == 1}
-        tc.restore(path, state, select=list(state), strict=strict, cast=True, **members)
-        self.step = state["step"]
+            if defers:
+                self._describe(draft, models or [self._models[i] for i in kept if i is not None])
+                self._name_files(draft, weights, safe_serialization)
+            else:
+                for i, thing in enumerate(self._custom_objects):
+                    checkpointing.save_custom_state(thing, folder, i)
+            draft.metadata = {"entries": list(draft.state), "objects": len(self._custom_objects)}
+            if not self._saves_alone():
+                draft.gather()
+            if not self.project_configuration.automatic_checkpoint_naming:
+                options = self._options(local=self._saves_alone())
+                previous, self._previous = self._previous, path
+                return draft.save(
+                    path, options, reuse=previous if options.pop("reuse", False) else None
+                )
+            limit = self.project_configuration.total_limit
+            run = self._open_run(local=self._saves_alone())
+            return run.write(self.save_iteration, draft, keep=(limit and max(limit, 1)) or None)
+        except BaseException:
+            draft.discard()
+            raise
 
-    def _state(self, models: list[Any], *, is_saving: bool) -> dict[str, Any]:
-        state = {
-            **_numbered("model", models),
+    def _describe(self, draft: Draft, models: list[Any]) -> None:
+        draft.state = self._state(models) | _numbered("object", self._custom_objects)
+        if self._watched:
+            positions = tc.Value([it.position() for it in self._watched])
+            draft.state["order"] = tc.PerRank(positions, resize="keep")
+        # As in Accelerate, the first process's count.
+        if self.is_main_process:
+            draft.state |= self._counters()
+
+    def _name_files(self, draft: Draft, weights: list[Any], safe_serialization: bool) -> None:
+        if not self.is_main_process:
+            return
+        for name, own in _numbered("model", weights).items():
+            if safe_serialization and all(map(is_ordinary, own.values())):
+                first_names = {
+                    (it.data_ptr(), it.shape, it.stride()) if it.numel() else key: key
+                    for key, it in reversed(own.items())
+                }
+                draft.add_safetensors(
+                    f"{name}.safetensors", {key: own[key] for key in reversed(first_names.values())}
+                )
+            else:
+                draft.add_torch_file(f"pytorch_{name}.bin", *pickled(own))
+        for name, optimizer in (
+            () if self._is_sharded() else _numbered("optimizer", self._optimizers).items()
+        ):
+            draft.add_torch_file(f"{name}.bin", *pickled(optimizer.state_dict()))
+        for i, state in enumerate(it.state_dict() for it in self._custom_objects):
+            if not _has_shards(state):
+                draft.add_torch_file(f"custom_checkpoint_{i}.pkl", *pickled(state))
+
+    def _state(self, models: list[Any]) -> dict[str, Any]:
+        def own(loader: Any) -> Any:
+            parts = (
+                {"position": loader} if getattr(loader, "use_stateful_dataloader", False) else None
+            )
+            return (
+                tc.PerRank(parts) if parts and not self.checkpoint_options.get("local") else parts
+            )
+
+        return {
+            **_numbered(
+                "model", [self.unwrap_model(it, keep_torch_compile=False) for it in models]
+            ),
             **_numbered("optimizer", self._optimizers),
-            **_numbered("loader", [_position_of(it) for it in self._dataloaders]),
+            **_numbered("loader", [*map(own, self._dataloaders)]),
             "rng": tc.RNG(resize="keep"),
         }
-        small = {
+
+    def _counters(self) -> dict[str, Any]:
+        return {
             **_numbered("scheduler", self._schedulers),
             **_numbered("scaler", [self.scaler]),
-            **_numbered("object", self._custom_objects),
+            "epochs": tc.Value([it.epoch() for it in self._watched]),
             "step": self.step,
         }
-        # As in Accelerate, these may differ between ranks, and the first one's count.
-        takes_all = self.is_main_process or not is_saving
-        return state | {name: it for name, it in small.items() if takes_all or _has_shards(it)}
+
+    # Loading.
+
+    def _restore(
+        self, step: Step, exclude: Any, load_kwargs: Any, keywords: dict[str, Any]
+    ) -> None:
+        if step.metadata.get("objects", len(self._custom_objects)) != len(self._custom_objects):
+            raise tc.MismatchError(
+                f"{step.origin!r} was saved with {step.metadata['objects']} registered objects, but "
+                f"there are {len(self._custom_objects)} now. Register the same ones, in the same order"
+            )
+        if not step.entries:
+            step.verify()
+            super().load_state(step.path, load_kwargs, **keywords)
+            return
+        models = [] if self._is_sharded() else list(self._models)
+        if self._load_model_state_pre_hook:
+            step.fetch()
+        for hook in self._load_model_state_pre_hook.values():
+            hook(models, step.path)
+        state = self._state(self._models if self._is_sharded() else models) | self._counters()
+        state["order"] = tc.PerRank(positions := tc.Value([]), resize="keep")
+        skipped = {exclude} if isinstance(exclude, str) else set(exclude)
+        for name in [it for it in state if it.startswith(("loader", "order", "epochs"))]:
+            if name not in step.entries or name.partition("_")[0] in skipped:
+                del state[name]
+        if step.world_size != self.num_processes and any(
+            isinstance(state[it], tc.PerRank) for it in state if it.startswith("loader")
+        ):
+            raise tc.MismatchError(
+                f"{step.origin!r} was saved by {step.world_size} processes, and their data loaders' "
+                "positions say nothing for another number. To begin the data again, pass "
+                "exclude='loader' to load_state()"
+            )
+        objects = _numbered("object", self._custom_objects)
+        with self._or_by_library(step, lambda: self._load_objects(step)):
+            if objects:
+                step.restore(objects)
+        with self._or_by_library(
+            step, lambda: self._load_rest(step, models, load_kwargs, keywords)
+        ):
+            step.restore(state, strict=keywords.get("strict", True)).expect_partial()
+            self.step = state["step"]
+        for watched, epoch in zip(
+            self._watched, state["epochs"].value if "epochs" in state else (), strict=False
+        ):
+            watched.loader.iteration = epoch
+        for watched, position in zip(self._watched, positions.value, strict=False):
+            watched.go_to(position)
+
+    @contextlib.contextmanager
+    def _or_by_library(self, step: Step, load: Any) -> Iterator[None]:
+        """It may accept what a restore refuses. Where it has no file, the refusal stands."""
+        try:
+            yield
+        except REFUSALS as refusal:
+            step.verify()
+            try:
+                load()
+            except FileNotFoundError:
+                raise refusal from None
+
+    def _load_objects(self, step: Step) -> None:
+        for i, thing in enumerate(self._custom_objects):
+            checkpointing.load_custom_state(thing, step.path, i)
+
+    def _load_rest(
+        self, step: Step, models: list[Any], load_kwargs: Any, keywords: dict[str, Any]
+    ) -> None:
+        if self._is_sharded():
+            raise FileNotFoundError
+        with replaced(self, "_models", models), replaced(self, "_load_model_state_pre_hook", {}):
+            super().load_state(step.path, load_kwargs, **keywords)
+
+
+def _end_after_saves(number: int, _: object) -> None:
+    """A save_state() that has returned is not lost to the signal."""
+    finish_saves()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def _numbered(name: str, things: list[Any]) -> dict[str, Any]:
     return {f"{name}_{i}" if i else name: it for i, it in enumerate(things) if it is not None}
 
 
+def _are_same(one: Mapping[str, Any], other: Any) -> bool:
+    return list(one) == list(other) and all(one[key] is other[key] for key in one)
+
+
 def _has_shards(thing: Any) -> bool:
-    if hasattr(thing, "state_dict"):
-        thing = thing.state_dict()
     if isinstance(thing, Mapping | list | tuple) and not is_config(thing):
         return any(map(_has_shards, thing.values() if isinstance(thing, Mapping) else thing))
     return torch.is_tensor(thing) and isinstance(thing, DTensor)
-
-
-class _Shuffling:
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self._sampler.epoch, "initial_seed": self._sampler.initial_seed}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._sampler.epoch, self._sampler.initial_seed = state["epoch"], state["initial_seed"]
-
-
-def _position_of(loader: Any) -> tc.PerRank[Any] | None:
-    parts = {}
-    if getattr(loader, "use_stateful_dataloader", False):
-        parts["position"] = loader
-    if isinstance(loader.dataset, IterableDatasetShard):
-        sampler = loader.get_sampler()
-        if isinstance(sampler, SeedableRandomSampler):
-            parts["shuffling"] = _Shuffling(sampler)
-    return tc.PerRank(parts, resize="keep") if parts else None

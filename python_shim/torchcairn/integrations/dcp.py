@@ -3,10 +3,11 @@
 It has its own save, async_save and load. Every other name is PyTorch's.
 """
 
+import functools
 import io
 import os
 import threading
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,11 +19,17 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType,
 from torch.distributed.checkpoint.stateful import Stateful
 
 import torchcairn as tc
-from torchcairn.integrations._common import check_not_saved_over, logger, warn_of_fallback
+from torchcairn.integrations._common import (
+    check_not_saved_over,
+    is_reachable,
+    logger,
+    warn_of_fallback,
+)
 from torchcairn.integrations._omegaconf import Unresolved, is_config
 
 _Path = str | os.PathLike[str]
 _dcp: Any = _stock
+_TORCH_SAVE = _dcp.filesystem.SerializationFormat.TORCH_SAVE
 # Trainers such as torchtitan know a finished checkpoint by this file.
 _MARKER = ".metadata"
 _AS_DCP: dict[str, Any] = {
@@ -38,6 +45,22 @@ def __getattr__(name: str) -> Any:
     return getattr(_stock, name)
 
 
+def _taking_second(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """PyTorch still takes the writer or the reader by position."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def either_way(*arguments: Any, **keywords: Any) -> Any:
+            return function(
+                *arguments[:1], **dict(zip([name], arguments[1:], strict=False)), **keywords
+            )
+
+        return either_way
+
+    return decorate
+
+
+@_taking_second("storage_writer")
 def save(
     state_dict: dict[str, Any],
     *,
@@ -78,7 +101,7 @@ def async_save(
         return _dcp.async_save(**given)
     entries = _entries_to_save(state_dict)
     handle = tc.save_async(path, entries, **_AS_DCP, **_members(process_group, no_dist))
-    saved = _future_of(handle, _metadata_of(entries))
+    saved = _FutureOfSave(handle, _metadata_of(entries))
     if async_stager is None or not isinstance(async_stager.stage({}), Future):
         return saved
     staged: Future[None] = Future()
@@ -86,6 +109,7 @@ def async_save(
     return AsyncSaveResponse(staged, saved)
 
 
+@_taking_second("storage_reader")
 def load(
     state_dict: dict[str, Any],
     *,
@@ -98,7 +122,7 @@ def load(
     """Fills `state_dict` in place. What was saved and is not asked for is ignored."""
     given = dict(locals())
     path = checkpoint_id or getattr(storage_reader, "path", None)
-    if path is None or tc.standing(path) == "foreign":
+    if path is None or not is_reachable(str(path)) or tc.standing(path) == "foreign":
         _dcp.load(**given)
         return
     if custom := _custom(
@@ -113,16 +137,22 @@ def load(
     places = list(_places(states, ""))
     entries = {key: _receiver(owner[name]) for key, owner, name in places}
     members = _members(process_group, no_dist)
-    if getattr(planner, "allow_partial_load", False):
-        status = tc.restore(path, entries, strict=False, cast=True, **members).drop_pending()
-        if status.mismatched:
-            raise tc.MismatchError(f"{os.fspath(path)!r} does not fit the state: {status.reasons}")
-    else:
-        # An empty selection would be all keys, but this rank still has to take part.
-        choice: dict[str, Any] = {"select": list(entries)} if entries else {"strict": False}
-        tc.restore(path, entries, cast=True, **choice, **members).expect_partial()
+    is_partial = getattr(planner, "allow_partial_load", False)
+    # An empty selection would be all keys, but this rank still has to take part.
+    select = None if is_partial else list(entries) or None
+    status = tc.restore(path, entries, select=select, strict=False, cast=True, **members)
+    # A key that was not saved may still have saved keys below it, which make no value.
+    values = {key: it.value for key, it in entries.items() if isinstance(it, tc.Value)}
+    lacking = [key for key, value in values.items() if isinstance(value, dict)]
+    lacking += status.drop_pending().missing
+    if status.mismatched or (lacking and not is_partial):
+        reasons = status.reasons or f"it lacks {lacking}"
+        raise tc.MismatchError(f"{os.fspath(path)!r} does not fit the state: {reasons}")
     for key, owner, name in places:
-        if (restored := _received(entries[key], owner[name])) is not owner[name]:
+        if (
+            key not in lacking
+            and (restored := _received(entries[key], owner[name])) is not owner[name]
+        ):
             owner[name] = restored
     for name in sorted(states):  # In one order on all ranks, since they may use collectives.
         if isinstance(state_dict[name], Stateful):
@@ -145,6 +175,12 @@ def _destination(given: Mapping[str, Any]) -> _Path | None:
     custom = _custom(given, storage_writer=_dcp.FileSystemWriter, planner=_dcp.DefaultSavePlanner)
     if not given["use_collectives"]:
         custom = "use_collectives=False"
+    if getattr(getattr(writer, "transforms", None), "extensions", None):
+        custom = "a writer's extension"
+    if getattr(writer, "serialization_format", _TORCH_SAVE) != _TORCH_SAVE:
+        custom = "a writer's serialization_format"
+    if path is not None and not is_reachable(str(path)):
+        custom = "this kind of URL"
     if custom is None:
         if path is None:
             raise tc.InvalidArgumentError("pass checkpoint_id, to say where to save")
@@ -222,18 +258,31 @@ def _metadata_of(entries: Mapping[str, Any]) -> Any:
     return _dcp.Metadata({key: describe(item) for key, item in entries.items()})
 
 
-def _future_of(handle: tc.SaveHandle, result: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
+class _FutureOfSave(Future[Any]):
+    """A failure fails the exit, unless somebody has asked this."""
 
-    def follow() -> None:
-        try:
-            handle.wait()
-        except Exception as error:  # noqa: BLE001
-            logger.warning("a background save failed: %s", error)  # Nobody may ask the future.
-            future.set_exception(error)
+    def __init__(self, handle: tc.SaveHandle, result: Any) -> None:
+        super().__init__()
+        self._handle, self._value = handle, result
+        self.set_running_or_notify_cancel()
+        threading.Thread(target=self._follow, name="torchcairn-future").start()
+
+    def _follow(self) -> None:
+        if self._handle._succeeds():
+            self.set_result(self._value)
         else:
-            future.set_result(result)
+            logger.warning("a background save failed: that to %r", self._handle._path)
+            self.set_exception(tc.CheckpointError())
 
-    threading.Thread(target=follow, name="torchcairn-future").start()
-    return future
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            if super().exception(timeout) is not None:
+                self._handle.wait()
+        except tc.CheckpointError as error:
+            return error
+        return None
+
+    def result(self, timeout: float | None = None) -> Any:
+        if error := self.exception(timeout):
+            raise error
+        return self._value

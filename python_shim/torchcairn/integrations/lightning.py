@@ -1,9 +1,8 @@
 """`Trainer(plugins=CheckpointIO())`, for lightning, pytorch_lightning and Fabric."""
 
+import contextlib
 import importlib
 import importlib.util
-import inspect
-import io
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,10 +13,28 @@ from typing import Any, TypeVar
 import torch
 
 import torchcairn as tc
+from torchcairn._api.drafts import Draft
+from torchcairn._api.library_exports import PICKLED, load_lightning_step
+from torchcairn._api.library_runs import Step
+from torchcairn._upstream.patching import replaced
+from torchcairn._upstream.torch_files import (
+    from_tensor,
+    load_verified,
+    pickled,
+    plain_data_allowed,
+    to_tensor,
+)
 from torchcairn.integrations import _first_rank
-from torchcairn.integrations._common import Host, warn_of_fallback
-from torchcairn.integrations._lightning_paths import Saves, choose, is_reachable
-from torchcairn.integrations._lightning_values import NeedsPickleError, from_plain, to_plain
+from torchcairn.integrations._common import (
+    Host,
+    check_not_saved_over,
+    is_reachable,
+    logger,
+    warn_of_fallback,
+)
+from torchcairn.integrations._lightning.saves import Saves, summary_of
+from torchcairn.integrations._lightning.trainer import attach_to
+from torchcairn.integrations._omegaconf import PartsCutLoose
 
 __all__ = [
     "CheckpointIO",
@@ -29,35 +46,41 @@ __all__ = [
 
 _Module = TypeVar("_Module")
 _Path = str | os.PathLike[str]
+_BULK = ("state_dict", "optimizer_states")
 
 # Each distribution has base classes of its own. The one that the program has imported comes first.
-_FABRIC_OF = {"lightning": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
+_PACKAGES = {
+    "lightning": ("lightning.pytorch", "lightning.fabric"),
+    "pytorch_lightning": ("pytorch_lightning", "lightning_fabric"),
+}
 _INSTALLED = sorted(
-    filter(importlib.util.find_spec, _FABRIC_OF), key=lambda it: it not in sys.modules
+    filter(importlib.util.find_spec, _PACKAGES), key=lambda it: it not in sys.modules
 )
 if not _INSTALLED:
     raise ModuleNotFoundError("this integration needs Lightning: pip install lightning")
-_pytorch: Any = importlib.import_module(
-    "lightning.pytorch" if _INSTALLED[0] == "lightning" else "pytorch_lightning"
-)
-_fabrics: list[Any] = [importlib.import_module(_FABRIC_OF[name]) for name in _INSTALLED]
+_pytorch: Any = importlib.import_module(_PACKAGES[_INSTALLED[0]][0])
+_fabrics: list[Any] = [importlib.import_module(_PACKAGES[name][1]) for name in _INSTALLED]
+_cloud_io: Any = _fabrics[0].utilities.cloud_io
 _FabricStrategy: Any = _fabrics[0].strategies.ModelParallelStrategy
 _TrainerStrategy: Any = _pytorch.strategies.ModelParallelStrategy
 
 
-def _rebuilt(loaded: Any) -> Any:
-    return from_plain(loaded, _fabrics[0].utilities.AttributeDict)
+def _attach_to_trainers() -> None:
+    for package, _ in _PACKAGES.values():
+        if package in sys.modules:
+            attach_to(package)
 
 
-def _is_for_stock(path: str) -> bool:
-    return not is_reachable(path) or tc.standing(path) in ("absent", "foreign")
+_attach_to_trainers()
 
 
-def _names_in(path: str) -> list[str] | None:
-    """The keys at the top of the checkpoint."""
-    info = tc.inspect(path)
-    names = info.metadata.get("entries") if isinstance(info.metadata, dict) else None
-    return names and [name for name in names if name not in info.trimmed]
+def _is_directory_of_ours(path: str) -> bool:
+    """A sharded checkpoint, or one of format version 1."""
+    return (
+        is_reachable(path)
+        and not _cloud_io.get_filesystem(path).isfile(path)
+        and tc.standing(path) in ("committed", "unfinished")
+    )
 
 
 def _check_not_trimmed(path: str) -> None:
@@ -79,106 +102,73 @@ class _Unresumable:
         return iter(())
 
 
-def _summary(checkpoint: Mapping[Any, Any]) -> dict[str, Any]:
-    """`torchcairn ls` shows the step and the metrics."""
-    summary: dict[str, Any] = {"entries": [str(name) for name in checkpoint], "metrics": {}}
-    if isinstance(step := checkpoint.get("global_step"), int):
-        summary["step"] = step
-    callbacks = checkpoint.get("callbacks")
-    for name, state in callbacks.items() if isinstance(callbacks, dict) else ():
-        if isinstance(state, dict) and state.get("current_score") is not None:
-            summary["metrics"][state["monitor"]] = float(state["current_score"])
-            summary.setdefault("metric", state["monitor"])
-            summary.setdefault("mode", "max" if "'mode': 'max'" in name else "min")
-    return summary
+def _load(source: Any, map_location: Any = None, *, skipped: str = "", **keywords: Any) -> Any:
+    """As Lightning's own, but verified."""
+    if not isinstance(source, str | os.PathLike) or os.fspath(source).startswith("http"):
+        return _cloud_io._load(source, map_location, **keywords)
+    path = os.fspath(source)
+    if Path(f"{path}.replaced").exists() and tc.standing(path) in ("absent", "unfinished"):
+        logger.warning("%r was being replaced, so the old one is loaded", path)
+        path += ".replaced"
+    system = _cloud_io.get_filesystem(path)
+    system.invalidate_cache()
+    if not _is_directory_of_ours(path):
+        with system.open(path, "rb") as file, plain_data_allowed():
+            return load_verified(
+                file, path, lambda *given: _cloud_io._load(*given, **keywords), map_location
+            )
+    check_not_saved_over(path, "*.distcp", "meta.pt")
+    info = tc.inspect(path)
+    has_it = any(key.startswith(f"{skipped}.") for key in (*info.tensors, *info.values))
+    device = map_location if isinstance(map_location, str | torch.device) else None
+    checkpoint = load_lightning_step(path, device=device, exclude=[skipped] * has_it, **keywords)
+    if info.trimmed and "pytorch-lightning_version" in checkpoint:
+        checkpoint["optimizer_states"] = _Unresumable(path)
+    return checkpoint
 
 
-class _Nothing(dict[str, Any]):
-    """The Trainer looks for a version, and restores nothing from a checkpoint that is false."""
-
-    def __init__(self) -> None:
-        super().__init__({"pytorch-lightning_version": _pytorch.__version__})
-
-    def __bool__(self) -> bool:
-        return False
+def _split(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    rest = dict(checkpoint)
+    return {name: rest.pop(name) for name in _BULK if name in rest}, rest
 
 
-def _is_read_at_once(strategy: Any) -> bool:
-    """By a logger that uploads, or by a program that saves when no fit() is there to wait."""
-    module = getattr(strategy, "lightning_module", None)
-    if module is None:
-        return False
-    if module._trainer is None or module.trainer.state.status != "running":
-        return True
-    for each in module.loggers:
-        hook = getattr(each, "after_save_checkpoint", None)
-        is_built_in = getattr(hook, "__module__", "").startswith((*_FABRIC_OF, "lightning_fabric"))
-        if hook is not None and getattr(each, "_log_model", not is_built_in):
-            return True
-    return False
-
-
-def _calling_strategy() -> Any:
-    """Lightning tells a plug-in nothing of its strategy, though some never ask it to load."""
-    caller = sys._getframe(2).f_locals.get("self")
-    return caller if hasattr(caller, "checkpoint_io") else None
-
-
-def _bypasses_plugin(strategy: Any) -> str | None:
-    bypassing = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy")
-    if isinstance(strategy, ModelParallelMixin):
-        return None
-    names = (cls.__name__ for cls in type(strategy).__mro__)
-    return next((f"{it} does not work with CheckpointIO" for it in names if it in bypassing), None)
+def _describe(draft: Draft, bulk: dict[str, Any], rest: dict[str, Any], *, is_first: bool) -> None:
+    """For a directory. The first rank's `rest` counts, as in Lightning."""
+    draft.state = bulk | ({PICKLED: to_tensor(rest)} if is_first else {})
+    draft.metadata = summary_of(rest) | {"entries": [*bulk, PICKLED]}
 
 
 class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: ignore[misc]
-    """Saves in the background. `options` are those of torchcairn.save_async()."""
+    """Saves in the background. docs/guides/trainers.md has the options."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
+        _attach_to_trainers()
         self._saves = Saves(options)
         self._stock = _fabrics[0].plugins.TorchCheckpointIO()
 
     def save_checkpoint(self, checkpoint: Any, path: _Path, storage_options: Any = None) -> None:
-        strategy, path = _calling_strategy(), os.fspath(path)
+        path = os.fspath(path)
         if storage_options is not None:
             raise TypeError("storage_options are not supported. Give CheckpointIO() its options")
-        reason = _bypasses_plugin(strategy)
         if not is_reachable(path):
-            reason = f"{path.split('://')[0]}:// is not supported"
-        try:
-            state = None if reason else to_plain(checkpoint)
-        except NeedsPickleError as error:
-            reason = str(error)
-        if reason:
-            warn_of_fallback("Lightning", reason)
-            self._saves.save_as_stock(
-                path, lambda: self._stock.save_checkpoint(checkpoint, path), is_first=True
-            )
+            warn_of_fallback("Lightning", f"{path.split('://')[0]}:// is not supported")
+            self._stock.save_checkpoint(checkpoint, path)
             return
-        self._saves.make_way(path)
-        inference = "state_dict" if "state_dict" in checkpoint else None
-        options = {"local": True, "metadata": _summary(checkpoint), "inference": inference}
-        self._saves.start(path, state, is_first=True, **options)
-        if _is_read_at_once(strategy):
-            self._saves.wait()
+        draft = Draft()
+        draft.metadata = summary_of(checkpoint)
+        if self._saves.is_for_files:
+            draft.add_torch_file(Path(path).name, *pickled(checkpoint, PartsCutLoose()))
+        else:
+            _describe(draft, *_split(checkpoint), is_first=True)
+            self._saves.make_way_for_directory(path)
+        self._saves.start(path, draft, is_file=self._saves.is_for_files, local=True)
 
-    def load_checkpoint(self, path: _Path, map_location: Any = None, **keywords: Any) -> Any:
-        self._saves.wait()
-        path = os.fspath(path)
-        chosen = choose(path, _calling_strategy()) if is_reachable(path) else path
-        if chosen is None:
-            return _Nothing()
-        if _is_for_stock(chosen):
-            if map_location is not None:
-                keywords["map_location"] = map_location
-            return self._stock.load_checkpoint(chosen, **keywords)
-        device = map_location if isinstance(map_location, str | torch.device) else None
-        checkpoint = _rebuilt(tc.load(chosen, device=device))
-        if tc.inspect(chosen).trimmed and "pytorch-lightning_version" in checkpoint:
-            checkpoint["optimizer_states"] = _Unresumable(chosen)
-        return checkpoint
+    def load_checkpoint(
+        self, path: _Path, map_location: Any = lambda it, _: it, **keywords: Any
+    ) -> Any:
+        self.wait()
+        return _load(path, map_location, **keywords)
 
     def remove_checkpoint(self, path: _Path) -> None:
         if is_reachable(os.fspath(path)):
@@ -192,29 +182,46 @@ class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: igno
         _first_rank.wait()
 
     def teardown(self) -> None:
-        if reason := _bypasses_plugin(_calling_strategy()):
-            warn_of_fallback("Lightning", reason)
-        self.wait()
+        self._saves.close()
+        _first_rank.wait()
 
 
 def load_from_checkpoint(
     cls: type[_Module], checkpoint_path: _Path, *arguments: Any, **keywords: Any
 ) -> _Module:
-    """`cls.load_from_checkpoint(checkpoint_path, ...)`, for checkpoints of either format."""
-    path = os.fspath(checkpoint_path)
-    source: Any = (choose(path) or path) if is_reachable(path) else path
-    if not _is_for_stock(source):
-        names = _names_in(source)
-        wanted = names and [name for name in names if name != "optimizer_states"]
-        # Lightning builds a module only from a file. This one holds nothing but what was just made.
-        file = io.BytesIO()
-        torch.save(_rebuilt(tc.load(source, select=wanted)), file)
-        file.seek(0)
-        source = file
-        if "weights_only" in inspect.signature(_pytorch.Trainer.fit).parameters:  # From 2.6.
-            keywords["weights_only"] = False
-    module: _Module = cls.load_from_checkpoint(source, *arguments, **keywords)  # type: ignore[attr-defined]
+    """`cls.load_from_checkpoint(checkpoint_path, ...)`, verified, and of a sharded checkpoint too.
+
+    It also takes the weights of a child that was compiled, into one that is not.
+    """
+    module_class: Any = cls
+    load_state_dict = getattr(cls, "load_state_dict", None)
+
+    def load_weights(module: Any, weights: Any, *more: Any, **options: Any) -> Any:
+        live = (
+            {_uncompiled(name): name for name in module.state_dict()}
+            if isinstance(module, torch.nn.Module)
+            else {}
+        )
+        for name in [it for it in weights if live.get(_uncompiled(it), it) != it] if live else ():
+            weights[live[_uncompiled(name)]] = weights.pop(name)
+        return load_state_dict(module, weights, *more, **options)  # type: ignore[misc]
+
+    def load(*given: Any, **options: Any) -> Any:
+        return _load(*given, skipped="optimizer_states", **options)
+
+    _first_rank.wait()
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(replaced(cls, "load_state_dict", load_weights))
+        for saving in filter(
+            None, (sys.modules.get(f"{it}.core.saving") for it, _ in _PACKAGES.values())
+        ):
+            patches.enter_context(replaced(saving, "pl_load", load))
+        module: _Module = module_class.load_from_checkpoint(checkpoint_path, *arguments, **keywords)
     return module
+
+
+def _uncompiled(name: str) -> str:
+    return name.replace("_orig_mod.", "")
 
 
 class _ShardedSaving(Host):
@@ -231,44 +238,52 @@ class _ShardedSaving(Host):
         self._saves.wait()
         _first_rank.wait()
 
-    def _save(self, path: str, shards: dict[str, Any], rest: dict[str, Any], stock: Any) -> None:
-        """The first rank's path and `rest` count, as in Lightning."""
-        is_first, reason = self.global_rank == 0, None
-        try:
-            plain = to_plain(rest) if is_first else {}
-        except NeedsPickleError as error:
-            reason = str(error)
+    def _saves_shards_to(self, path: _Path) -> bool:
+        reason = None if is_reachable(os.fspath(path)) else "this kind of URL is not supported"
         if not self._save_distributed_checkpoint:
             reason = "save_distributed_checkpoint=False asks for one file"
-        if is_first and not reason:
-            self._saves.make_way(path)
-        path, reason = self.broadcast((path, reason))
         if reason:
             warn_of_fallback("Lightning", reason)
-            self._saves.save_as_stock(path, lambda: (self.barrier(), stock()), is_first=is_first)
-            return
-        inference = "state_dict" if "state_dict" in shards else None
-        options = {"metadata": _summary(rest | shards), "inference": inference}
-        self._saves.start(path, plain | shards, is_first=is_first, **options)
-        if _is_read_at_once(self):
             self._saves.wait()
+            if self.global_rank == 0 and Path(path).is_dir():
+                tc.remove(path)
+            self.barrier()
+        return not reason
 
-    def _choose(self, path: _Path) -> str | None:
-        self._saves.wait()
-        chosen: str | None = self.broadcast(choose(os.fspath(path), self))
-        return chosen
+    def _save(self, path: _Path, shards: dict[str, Any], rest: dict[str, Any]) -> None:
+        draft, first = Draft(), self.broadcast(os.fspath(path))
+        _describe(draft, shards, rest, is_first=self.global_rank == 0)
+        if self.global_rank == 0:
+            self._saves.make_way_for_directory(first)
+        self._saves.start(first, draft, is_file=False, local=False)
 
-    def _restore(self, path: str, shards: dict[str, Any], strict: bool, others: list[str]) -> Any:
-        """Fills `shards` in place, and returns the entries named in `others`."""
-        status = tc.restore(path, shards, select=list(shards), strict=strict, cast=True)
-        if status.mismatched:  # As for load_state_dict(), only keys may be missing or unused.
-            raise tc.MismatchError(f"{path!r} does not fit the state: {status.reasons}")
-        status.drop_pending()
-        return _rebuilt(tc.load(path, select=others)) if others else {}
+    def _step_at(self, path: _Path) -> Step | None:
+        """None if it is for Lightning to read."""
+        self.wait_for_checkpoint()
+        path = self.broadcast(os.fspath(path))
+        if self._saves.found is not None and not self._saves.found.metadata["is_file"]:
+            return self._saves.found
+        if not _is_directory_of_ours(path):
+            return None
+        check_not_saved_over(path, "*.distcp", "meta.pt")
+        if self.is_resuming:
+            _check_not_trimmed(path)
+        return Step.at(path, local=False)
+
+    def _rest_of(self, step: Step, skipped: list[str], weights_only: bool | None) -> Any:
+        if PICKLED not in step.entries:
+            others = [name for name in step.entries if name not in skipped]
+            return load_lightning_step(step.origin, select=others) if others else {}
+        step.restore({PICKLED: (rest := tc.Value(None))})
+        return from_tensor(rest.value, weights_only)
 
 
 class ModelParallelMixin(_ShardedSaving):
     """Put it before a ModelParallelStrategy of the Trainer. Each rank saves its own shards."""
+
+    @property
+    def is_resuming(self) -> bool:
+        return bool(self.optimizers)
 
     def lightning_module_state_dict(self) -> Any:
         if not self._save_distributed_checkpoint:
@@ -287,33 +302,25 @@ class ModelParallelMixin(_ShardedSaving):
     ) -> None:
         if storage_options is not None:
             raise TypeError("storage_options are not supported. Pass checkpoint_options")
-        rest = dict(checkpoint)
-        shards = {
-            name: rest.pop(name) for name in ("state_dict", "optimizer_states") if name in rest
-        }
         host: Any = super()
-
-        def stock() -> None:
+        if not self._saves_shards_to(filepath):
             if "optimizer_states" in checkpoint and self._save_distributed_checkpoint:
                 checkpoint["optimizer_states"] = list(map(host.optimizer_state, self.optimizers))
-            host.save_checkpoint(checkpoint, filepath)
-
-        self._save(os.fspath(filepath), shards, rest, stock)
+            with replaced(self._saves, "step", None):
+                host.save_checkpoint(checkpoint, filepath)
+            return
+        self._save(filepath, *_split(checkpoint))
 
     def load_checkpoint(self, checkpoint_path: _Path, *arguments: Any, **keywords: Any) -> Any:
-        path = self._choose(checkpoint_path)
-        if path is None:
-            return _Nothing()
-        if _is_for_stock(path):
-            return super().load_checkpoint(Path(path), *arguments, **keywords)
-        names = _names_in(path) or []
+        if (step := self._step_at(checkpoint_path)) is None:
+            return super().load_checkpoint(Path(checkpoint_path), *arguments, **keywords)
         shards = {"state_dict": self.model}
-        if self.optimizers:
-            _check_not_trimmed(path)
-        if self.optimizers and "optimizer_states" in names:
+        if self.optimizers and "optimizer_states" in step.entries:
             shards["optimizer_states"] = list(self.optimizers)
-        others = [name for name in names if name not in ("state_dict", "optimizer_states")]
-        return self._restore(path, shards, self.lightning_module.strict_loading, others)
+        step.restore(
+            shards, strict=self.lightning_module.strict_loading is not False
+        ).expect_partial()
+        return self._rest_of(step, list(_BULK), keywords.get("weights_only"))
 
     def remove_checkpoint(self, filepath: _Path) -> None:
         if self.global_rank == 0:
@@ -321,7 +328,8 @@ class ModelParallelMixin(_ShardedSaving):
 
     def teardown(self) -> None:
         try:
-            self.wait_for_checkpoint()
+            self._saves.close()
+            _first_rank.wait()
         finally:
             super().teardown()
 
@@ -337,12 +345,14 @@ def _is_sharded_kind(thing: object) -> bool:
 class FabricModelParallelStrategy(_ShardedSaving, _FabricStrategy):
     """The same for Fabric."""
 
+    is_resuming = False
+
     def save_checkpoint(
         self, path: _Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        host: Any = super()
-        if storage_options is not None or filter is not None:  # It refuses or gathers.
-            host.save_checkpoint(path, state, storage_options, filter)
+        # With either of the last two, Lightning refuses or gathers.
+        if storage_options is not None or filter is not None or not self._saves_shards_to(path):
+            super().save_checkpoint(path, state, storage_options, filter)
             return
         shards = {name: it for name, it in state.items() if _is_sharded_kind(it)}
         rest = {
@@ -350,21 +360,26 @@ class FabricModelParallelStrategy(_ShardedSaving, _FabricStrategy):
             for name, it in state.items()
             if name not in shards
         }
-        self._save(os.fspath(path), shards, rest, lambda: host.save_checkpoint(path, state))
+        self._save(path, shards, rest)
 
     def load_checkpoint(
         self, path: _Path, state: Any = None, strict: bool = True, **keywords: Any
     ) -> Any:
-        chosen = self._choose(path) or os.fspath(path)
-        if _is_for_stock(chosen) or not isinstance(state, dict) or not state:
-            return super().load_checkpoint(chosen, state, strict, **keywords)
-        names = _names_in(chosen) or []
-        if strict and (missing := [name for name in state if name not in names]):
-            raise tc.MismatchError(f"{chosen!r} lacks {missing}. Pass strict=False to do without")
-        shards = {name: it for name, it in state.items() if _is_sharded_kind(it) and name in names}
-        sharded = {key.split(".")[0] for key, it in tc.inspect(chosen).tensors.items() if it.layout}
-        others = [name for name in names if name not in shards and name not in sharded]
-        rest: dict[str, Any] = self._restore(chosen, shards, strict, others)
+        if (step := self._step_at(path)) is None or not isinstance(state, dict) or not state:
+            return super().load_checkpoint(path, state, strict, **keywords)
+        shards = {
+            name: it for name, it in state.items() if _is_sharded_kind(it) and name in step.entries
+        }
+        sharded = [key.split(".")[0] for key, it in tc.inspect(path).tensors.items() if it.layout]
+        rest: dict[str, Any] = self._rest_of(
+            step, [*shards, *sharded], keywords.get("weights_only")
+        )
+        if strict and (missing := [name for name in state if name not in shards.keys() | rest]):
+            raise tc.MismatchError(
+                f"{step.origin!r} lacks {missing}. Pass strict=False to do without"
+            )
+        if shards:
+            step.restore(shards, strict=strict).expect_partial()
         for name in state.keys() & rest.keys():
             if hasattr(state[name], "load_state_dict"):
                 state[name].load_state_dict(rest.pop(name))

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import torch.distributed.checkpoint as stock
+from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncSaveResponse
@@ -109,6 +110,51 @@ def test_a_key_that_was_not_saved_is_an_error_unless_the_planner_allows_it(path)
     assert_same(state, {"a": torch.ones(2), "new": 5})
     with pytest.raises(tc.MismatchError):
         dcp.load({"a": torch.zeros(3)}, checkpoint_id=path, planner=partial)
+
+
+@pytest.mark.parametrize("live", [[], None])
+def test_keys_below_a_value_s_are_not_taken_for_it(path, live):
+    dcp.save({"states": [{"shard": 1}], "a": torch.ones(1), "a.b": 2}, checkpoint_id=path)
+    with pytest.raises(tc.MismatchError, match="states"):
+        dcp.load({"states": live}, checkpoint_id=path)
+    dcp.load(state := {"a": torch.zeros(1)}, checkpoint_id=path)
+    assert state["a"] == 1
+
+
+def test_the_writer_and_the_reader_may_come_second(path):
+    dcp.save({"a": 1}, dcp.FileSystemWriter(path))
+    dcp.load(state := {"a": 0}, dcp.FileSystemReader(path))
+    assert (state, tc.standing(path)) == ({"a": 1}, "committed")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_extensions_and_other_urls_are_left_to_pytorch(path):
+    class Noting(StreamTransformExtension):
+        registry_name = staticmethod(lambda: "noting")
+        from_descriptor = staticmethod(lambda _: Noting())
+        get_descriptor = lambda _: "noting/1"  # noqa: E731
+        transform_to = transform_from = staticmethod(lambda it: calls.append(1) or it)
+
+    calls = []
+    dcp.save(
+        {"a": torch.ones(1)}, storage_writer=dcp.FileSystemWriter(path, _extensions=[Noting()])
+    )
+    assert (calls, tc.standing(path)) == ([1], "foreign")
+    dcp.save({"a": torch.ones(1)}, checkpoint_id=f"memory://{path}")
+    dcp.load(state := {"a": torch.zeros(1)}, checkpoint_id=f"memory://{path}")
+    assert state["a"] == 1
+
+
+def test_a_failure_that_nobody_asks_for_fails_the_exit(path):
+    job = """
+        import resource, signal, time, torch, torchcairn.integrations.dcp as dcp
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        saving = dcp.async_save({"w": torch.ones(1 << 16)}, checkpoint_id=sys.argv[1])
+        while not saving.done():
+            time.sleep(0.01)
+    """
+    assert run_python(job, path, check=False).returncode == 1
 
 
 def test_futures(path, caplog):

@@ -106,14 +106,19 @@ def peak_memory():
 
 
 def data_files(checkpoint):
-    return sorted(Path(checkpoint).glob("*.safetensors"))
+    return sorted(it for end in ("safetensors", "data") for it in Path(checkpoint).glob(f"*.{end}"))
+
+
+def first_storage_in(file):
+    return torch._C.PyTorchFileReader(str(file)).get_record_offset("data/0")
 
 
 def flip_data_bit(checkpoint):
     """Damages the first tensor of the first data file, and returns that file."""
-    file = data_files(checkpoint)[0]
+    file = checkpoint if Path(checkpoint).is_file() else data_files(checkpoint)[0]
     contents = bytearray(file.read_bytes())
-    contents[8 + int.from_bytes(contents[:8], "little")] ^= 1
+    is_zip = contents.startswith(b"PK\3\4")
+    contents[first_storage_in(file) if is_zip else 8 + int.from_bytes(contents[:8], "little")] ^= 1
     file.write_bytes(contents)
     return file
 

@@ -1,0 +1,28 @@
+// A library reads a checkpoint by the names of its exposed files, from a disk of its own machine.
+#pragma once
+
+#include "checkpoint/native_source.h"
+#include "group/operation.h"
+
+namespace torchcairn {
+
+struct FileRequest {
+  std::string folder;  // This rank's own, for what is not at the top of a checkpoint on a disk.
+  bool wants_data = false;  // The plain data files too, and not only the assets.
+};
+
+struct ShownFiles {
+  std::string path;                  // Where they are.
+  std::optional<Summary> summary{};  // Nothing if the checkpoint is the library's own.
+};
+
+// Copies them into the folder, and checks each byte. With `is_sound` it may link them instead.
+ShownFiles copy_library_files(const Location& checkpoint, const FileRequest& request,
+                              bool is_sound);
+
+// Leaves them where they are if that is a disk, and there checks the assets. Throws ConflictError
+// if any but a configuration has changed since the save. All ranks call it together.
+ShownFiles show_library_files(const Location& checkpoint, const FileRequest& request,
+                              GroupOperation operation);
+
+}  // namespace torchcairn

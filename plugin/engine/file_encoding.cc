@@ -1,0 +1,138 @@
+#include "engine/file_encoding.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/limits.h"
+#include "engine/reordered_array.h"
+#include "format/file_copy.h"
+#include "format/hash.h"
+#include "format/safetensors_header.h"
+#include "format/torch_frame.h"
+
+namespace torchcairn {
+namespace {
+
+using SliceEnd = std::function<void(const TensorSlice&)>;
+
+void note_digest(const SliceDigest& digest, Report& written) {
+  written.files[0].table += digest.hashes;
+  if (digest.non_finite) digest.non_finite->add_to(written.non_finite);
+}
+
+void note_header(std::string_view header, DataFile& file) {
+  file.header_size = header.size();
+  file.header_hash = hash_of(header);
+}
+
+void encode_safetensors(FilePlan& plan, SliceStream& stream, const SliceEnd& on_end,
+                        Report& written) {
+  // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
+  std::ranges::stable_sort(plan.items, std::greater(),
+                           [](const FilePlan::Item& item) { return element_size(item.dtype); });
+  SafetensorsHeader builder(R"({"format":"pt","written_by":"torchcairn"})");
+  std::vector<const TensorSlice*> slices;
+  uint64_t chunks = 0;
+  uint64_t data_size = 0;
+  for (const auto& [name, dtype, shape, slice] : plan.items) {
+    const uint64_t offset = builder.add(name, dtype, *shape);
+    if (slice == nullptr) continue;
+    slices.push_back(slice);
+    written.pieces.push_back({slice->tensor, slice->box, 0, offset, chunks});
+    chunks += chunk_count(slice->bytes(), kChunkSize);
+    data_size += slice->bytes();
+  }
+  // Other programs would take the table for a weight, so a plain file's goes into the manifest.
+  const bool is_plain = !plan.exposed_as.empty();
+  if (!is_plain) {
+    builder.add("__chunk_hashes__", DType::kUInt8,
+                {static_cast<int64_t>(chunks), int64_t{kHashSize}});
+  }
+  // Where it costs little, the data starts on a page, which makes the kernel's copies faster.
+  const std::string header = std::move(builder).finish(data_size < kMiB ? 16 : 4 * kKiB);
+  for (Piece& piece : written.pieces) piece.offset += header.size();
+
+  DataFile& file = written.files[0];
+  file.table.reserve(chunks * kHashSize);
+  stream.add(bytes_of(header));
+  for (const SliceDigest& digest : digest_slices(slices, kChunkSize, stream, on_end))
+    note_digest(digest, written);
+  if (!is_plain) stream.add(bytes_of(file.table));
+  stream.flush();
+  note_header(header, file);
+  file.table_offset = header.size() + data_size;
+}
+
+SliceDigest digest_storage(TensorSlice slice, SliceStream& stream, const SliceEnd& on_end) {
+  const MemoryOrder& order = slice.spec->order;
+  std::optional<ReorderedArray> reordered;
+  if (!order.empty() && !is_row_major(order)) {
+    // NOLINTNEXTLINE(*-const-cast): it is only read.
+    slice.array = &reordered.emplace(const_cast<Array&>(*slice.array), order);
+    slice.box = in_order(slice.box, order);
+    slice.local_origin = in_order(slice.local_origin, order);
+  }
+  const TensorSlice* const only = &slice;
+  return digest_slices({&only, 1}, kChunkSize, stream, on_end, /*with_crc=*/true)[0];
+}
+
+void encode_torch_file(FilePlan& plan, SliceStream& stream, const SliceEnd& on_end,
+                       Report& written) {
+  DataFile& file = written.files[0];
+  TorchFrame frame;
+  auto [header, pending] = frame.begin(plan.pickle);
+  std::vector<std::string> stretches;
+  stretches.reserve(plan.items.size() + 1);  // The stream refers to them.
+  const auto pass_pending = [&](std::string& bytes) {
+    file.table_offset += bytes.size();
+    stream.add(bytes_of(stretches.emplace_back(std::exchange(bytes, {}))));
+  };
+  stream.add(bytes_of(header));
+  file.table_offset = header.size();
+  for (const FilePlan::Item& item : plan.items) {
+    const TensorSlice* slice = item.slice;
+    pending += frame.begin_storage(slice == nullptr ? 0 : slice->bytes());
+    SliceDigest digest;
+    if (slice != nullptr) {
+      pass_pending(pending);
+      written.pieces.push_back(
+          {slice->tensor, slice->box, 0, file.table_offset, file.table.size() / kHashSize});
+      digest = digest_storage(*slice, stream, on_end);
+      note_digest(digest, written);
+      file.table_offset += slice->bytes();
+      plan.summary.tensor_bytes += slice->bytes();
+    }
+    pending += frame.end_record(digest.crc);
+  }
+  plan.summary.tensor_count = plan.items.size();
+  pass_pending(pending += frame.finish(plan.summary));
+  stream.flush();
+  note_header(header, file);
+  file.frame_hash = frame_hash_of(stretches);
+}
+
+}  // namespace
+
+FilePlan FilePlan::of(const PlainFile& file, const std::vector<TensorSlice>& slices) {
+  std::map<TensorId, const TensorSlice*> by_tensor;
+  for (const TensorSlice& slice : slices) by_tensor[slice.tensor] = &slice;
+  FilePlan plan{.exposed_as = file.exposed_as};
+  for (const PlainFile::Tensor& tensor : file.tensors)
+    plan.items.push_back({tensor.name, tensor.dtype, &tensor.shape, by_tensor[tensor.id]});
+  return plan;
+}
+
+Report encode_file(FilePlan plan, SliceStream& stream, const SliceEnd& on_end) {
+  Report written;
+  written.pieces.reserve(plan.items.size());
+  DataFile& file = written.files.emplace_back();
+  (plan.pickle.empty() ? encode_safetensors : encode_torch_file)(plan, stream, on_end, written);
+  file.chunk_size = kChunkSize;
+  file.table_hash = hash_of(file.table);
+  file.exposed_as = std::move(plan.exposed_as);
+  file.size = file.table_offset;
+  if (file.exposed_as.empty()) file.size += std::exchange(file.table, {}).size();
+  return written;
+}
+
+}  // namespace torchcairn

@@ -1,0 +1,45 @@
+// The bytes of one data file, as safetensors or as torch.save has them.
+#pragma once
+
+#include "engine/tensor_slice.h"
+#include "format/records.h"
+
+namespace torchcairn {
+
+constexpr uint32_t kChunkSize = 64 * 1024;
+
+// A data file that another library reads as its own: whole tensors, and nothing of torchcairn's.
+struct PlainFile {
+  struct Tensor {
+    TensorId id = kNoId;
+    std::string name;
+    DType dtype = DType::kUInt8;
+    Shape shape;
+  };
+  std::string exposed_as;
+  std::vector<Tensor> tensors;
+};
+
+// What one data file will hold. The slices must outlive it.
+struct FilePlan {
+  struct Item {
+    std::string name;
+    DType dtype;
+    const Shape* shape;
+    const TensorSlice* slice;  // Null for an empty tensor, which only a plain file lists.
+  };
+  std::vector<Item> items{};
+  std::string exposed_as{};
+  // With a pickle it is a torch.save file, whose storages are the items.
+  std::string_view pickle{};
+  Summary summary{};
+
+  // `slices` has one for each of the file's tensors that is not empty.
+  static FilePlan of(const PlainFile& file, const std::vector<TensorSlice>& slices);
+};
+
+// Passes the file to `stream`, and flushes that. The report has this one file, without its name.
+Report encode_file(FilePlan plan, SliceStream& stream,
+                   const std::function<void(const TensorSlice&)>& on_end = {});
+
+}  // namespace torchcairn

@@ -1,0 +1,1 @@
+"""Private names of other libraries, and patches to them. Each module is loaded when needed."""

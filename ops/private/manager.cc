@@ -1,3 +1,4 @@
+#include "analysis/diff.h"
 #include "base/text.h"
 #include "private/options.h"
 #include "private/restoration.h"
@@ -114,13 +115,15 @@ Pointer<CallTask> restore_step(ManagerSelf self, Live description,
 Pointer<CallTask> choose_step(ManagerSelf self, Count step, Count before,
                               const std::string& folder) {
   return in_turn(self, [=] {
-    const Maybe<ShownFiles> shown = self->choose(step, before, {folder});
+    const Maybe<ShownFiles> shown =
+        self->choose(step, before, {.folder = folder, .are_alike = hold_same_tensors});
     return to_wire(shown ? value_of(*shown) : Value());
   });
 }
 
 Pointer<CallTask> fetch_data(ManagerSelf self, const std::string& folder) {
-  return in_turn(self, [=] { self->run().show_start({folder, /*wants_data=*/true}); });
+  return in_turn(self,
+                 [=] { self->run().show_start({folder, /*wants_data=*/true, hold_same_tensors}); });
 }
 
 Pointer<CallTask> restore_part(ManagerSelf self, Live description,

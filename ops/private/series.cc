@@ -1,5 +1,6 @@
 #include "run/series.h"
 
+#include "analysis/diff.h"
 #include "base/text.h"
 #include "format/exposure.h"
 #include "interop/runs/other_files.h"
@@ -78,8 +79,8 @@ Pointer<CallTask> show_files(const std::string& path, const Pointer<RestoreArgum
   return task([=] {
     const RestoreOptions options = arguments->resolve().options;
     GroupOperation operation(options.group, "resume", options.timeout);
-    return to_wire(value_of(
-        show_library_files(Location::resolve(path), {folder, wants_data}, std::move(operation))));
+    return to_wire(value_of(show_library_files(
+        Location::resolve(path), {folder, wants_data, hold_same_tensors}, std::move(operation))));
   });
 }
 

@@ -100,14 +100,14 @@ TensorId find_tensor(PathSource& source, const std::string& key) {
   return find_tensor(source, key);
 }
 
-Value dtype_value(DType dtype) { return Value(dtype_name(dtype)).with_type("torch.dtype"); }
+Value value_of_dtype(DType dtype) { return Value(dtype_name(dtype)).with_type("torch.dtype"); }
 
 // [dtype, shape], or None.
 at::Tensor describe_tensor(SourceSelf self, const std::string& key) {
   const TensorId tensor = find_tensor(*self, key);
   if (tensor == kNoId) return to_wire({});
   const TensorSpec& spec = self->pinned->graph().tensors[tensor];
-  return to_wire(Value::list({dtype_value(spec.dtype), Value::list_of(spec.shape)}));
+  return to_wire(Value::list({value_of_dtype(spec.dtype), Value::list_of(spec.shape)}));
 }
 
 // [the tensors' shapes by their keys, the key of the weights]. Those may be as another library
@@ -196,8 +196,8 @@ at::Tensor info_fields(const CheckpointInfo& info) {
   for (const auto& [key, tensor] : info.tensors) {
     tensors.emplace_back(
         key,
-        Value::list({dtype_value(tensor.dtype), Value::list_of(tensor.shape).with_type("tuple"),
-                     dtype_value(tensor.stored_dtype),
+        Value::list({value_of_dtype(tensor.dtype), Value::list_of(tensor.shape).with_type("tuple"),
+                     value_of_dtype(tensor.stored_dtype),
                      tensor.layout.empty() ? Value() : tensor.layout, value_of(tensor.tied_to)}));
   }
   return to_wire(Value::dict(

@@ -3,10 +3,12 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/COW.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <limits>
 #include <map>
 #include <mutex>
 #include <numeric>
@@ -225,9 +227,13 @@ bool Accelerator::sum_rows(const Array& array, const Box& region, size_t lead,
 bool Accelerator::is_within(const Array& array, double limit) {
   const CopyGuard guard(this);
   const at::Tensor& tensor = dynamic_cast<const TensorArray&>(array).tensor();
-  bool is_within = tensor.numel() == 0;
+  if (tensor.numel() == 0) return true;
+  bool is_within = false;
   transfers_.try_with_temporaries([&] {
-    is_within = is_within || tensor.amax().maximum(tensor.amin().neg()).item<double>() < limit;
+    const at::Tensor largest =
+        at::linalg_vector_norm(tensor, std::numeric_limits<double>::infinity());
+    const at::Tensor host = at::empty({}, at::dtype(largest.dtype()).pinned_memory(true));
+    is_within = host.copy_(largest).item<double>() < limit;
   });
   return is_within;
 }

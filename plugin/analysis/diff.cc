@@ -7,6 +7,7 @@
 #include "base/dtype.h"
 #include "base/text.h"
 #include "format/hash.h"
+#include "interop/safetensors/safetensors.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -172,6 +173,17 @@ Diff diff_sources(Source& a, Source& b, const KeyChoice& keys, const Tolerance& 
     throw InvalidArgumentError("atol and rtol must be 0 or more");
   Workload::plan(options, {});
   return DiffMaker(a, b, tolerance).run(keys, options);
+}
+
+bool hold_same_tensors(const Location& a, const Location& b) {
+  const auto open = [](const Location& file) { return open_safetensors({file}, {}, {}); };
+  try {
+    return diff_sources(*open(a), *open(b), {}, {}, {}).is_empty();
+  } catch (const FormatError&) {
+    return false;
+  } catch (const CorruptionError&) {
+    return false;
+  }
 }
 
 }  // namespace torchcairn

@@ -46,4 +46,7 @@ struct Diff {
 Diff diff_sources(Source& a, Source& b, const KeyChoice& keys, const Tolerance& tolerance,
                   const IoOptions& options);
 
+// Whether both are sound safetensors files, with the same tensors.
+bool hold_same_tensors(const Location& a, const Location& b);
+
 }  // namespace torchcairn

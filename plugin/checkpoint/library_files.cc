@@ -1,6 +1,7 @@
 #include "checkpoint/library_files.h"
 
 #include "base/text.h"
+#include "format/assets.h"
 #include "format/exposure.h"
 #include "format/hash.h"
 #include "format/names.h"
@@ -27,15 +28,42 @@ void check_not_written_over(const Location& checkpoint, const DataFile& file) {
     refuse_as_changed(checkpoint, file.exposed_as, "");
 }
 
-void check_top_unchanged(const Location& checkpoint, NativeSource& source) {
+bool holds_state(std::string_view name) {
+  return !name.ends_with("config.json") && !name.ends_with(".md") && name != "training_args.bin";
+}
+
+// A callback may have had the library write the same weights again.
+bool is_written_again(const Location& checkpoint, const std::string& name, NativeSource& source,
+                      const FileRequest& request) {
+  const auto file = std::ranges::find(source.files(), name, &DataFile::exposed_as);
+  return file != source.files().end() && !file->is_torch_file() && request.are_alike &&
+         request.are_alike(checkpoint / name, checkpoint / file->name);
+}
+
+// A copy that was made without its folders has only those at the top.
+void check_assets(const Location& checkpoint, NativeSource& source) {
+  const bool has_originals =
+      (checkpoint / assets_name(source.summary().save_id)).stat().has_value();
+  for (const AssetFile& asset : source.assets()) {
+    if (has_originals)
+      source.stream_asset(asset, [](auto) {});
+    else if (holds_state(asset.name))
+      stream_asset_file(checkpoint, asset, [](auto) {});
+  }
+}
+
+void check_top_unchanged(const Location& checkpoint, NativeSource& source,
+                         const FileRequest& request) {
   for (uint32_t file = 0; file < source.files().size(); ++file) {
     if (source.files()[file].exposed_as.empty()) continue;
     check_not_written_over(checkpoint, source.files()[file]);
     source.open(file);  // Or its damage would look like a change to its other name.
   }
   for (const std::string& name : changed_exposed_files(checkpoint)) {
-    if (!name.ends_with("config.json") && !name.ends_with(".md"))
-      refuse_as_changed(checkpoint, name, ". To resume as it was saved, delete that file");
+    if (holds_state(name) && !is_written_again(checkpoint, name, source, request))
+      refuse_as_changed(
+          checkpoint, name,
+          ". To resume as it was saved, delete that file and call torchcairn.expose()");
   }
 }
 
@@ -83,9 +111,10 @@ ShownFiles show_library_files(const Location& checkpoint, const FileRequest& req
     NativeSource source(checkpoint);
     shown = {checkpoint.path(), source.summary()};
     if (operation.rank() > 0) return;
-    for (const AssetFile& asset : source.assets()) source.stream_asset(asset, [](auto) {});
-    check_top_unchanged(checkpoint, source);
-    expose(checkpoint);
+    check_assets(checkpoint, source);
+    check_top_unchanged(checkpoint, source, request);
+    // People delete these two to have transformers begin a new schedule.
+    expose(checkpoint, {"optimizer.pt", "scheduler.pt"});
   });
   return shown;
 }

@@ -9,6 +9,8 @@ namespace torchcairn {
 struct FileRequest {
   std::string folder;  // This rank's own, for what is not at the top of a checkpoint on a disk.
   bool wants_data = false;  // The plain data files too, and not only the assets.
+  // Whether two safetensors files hold the same tensors, though their bytes differ.
+  std::function<bool(const Location&, const Location&)> are_alike{};
 };
 
 struct ShownFiles {
@@ -21,7 +23,7 @@ ShownFiles copy_library_files(const Location& checkpoint, const FileRequest& req
                               bool is_sound);
 
 // Leaves them where they are if that is a disk, and there checks the assets. Throws ConflictError
-// if any but a configuration has changed since the save. All ranks call it together.
+// if any that holds state has changed since the save. All ranks call it together.
 ShownFiles show_library_files(const Location& checkpoint, const FileRequest& request,
                               GroupOperation operation);
 

@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "format/exposure.h"
 
 namespace torchcairn {
 namespace {
@@ -20,7 +19,10 @@ SharedDirectory::SharedDirectory(Location directory, const SaveOptions& options,
       take_over_(options.take_over),
       recorder_(std::move(recorder)),
       stopwatch_(stopwatch),
-      id_prefix_(std::move(id_prefix)) {}
+      id_prefix_(std::move(id_prefix)) {
+  if (take_over_ || options.expose_assets || !options.safetensors.empty())
+    earlier_top_.emplace(directory_);
+}
 
 std::string SharedDirectory::begin() {
   if (recorder_) recorder_->before_beginning();
@@ -43,9 +45,11 @@ bool SharedDirectory::commit(Manifest& manifest, int ranks) {
     recorder_->annotate(manifest.summary);
     check = std::bind_front(&StepRecorder::check_replaceable, recorder_.get());
   }
-  commit_and_expose(directory_, manifest,
-                    [&] { commit_.value().finish(manifest, ranks == 1 ? 0 : patience_, check); });
-  if (take_over_) remove_taken_over(directory_, manifest, *take_over_);
+  const auto newer = earlier_top_ ? earlier_top_->written_since() : std::set<std::string>();
+  commit_and_expose(
+      directory_, manifest,
+      [&] { commit_.value().finish(manifest, ranks == 1 ? 0 : patience_, check); }, newer);
+  if (take_over_) remove_taken_over(directory_, manifest, *take_over_, newer);
   log_info(formatted("saved {}: {} in {}", directory_.path(),
                      size_text(manifest.summary.tensor_bytes), seconds_text(stopwatch_.seconds())));
   return recorder_ && recorder_->after_commit();

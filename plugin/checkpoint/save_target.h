@@ -3,6 +3,7 @@
 
 #include "base/stopwatch.h"
 #include "format/commit.h"
+#include "format/exposure.h"
 #include "group/operation.h"
 #include "torchcairn/options.h"
 
@@ -66,6 +67,7 @@ class SharedDirectory final : public SaveTarget {
   Location directory_;
   double patience_;
   std::optional<std::vector<std::string>> take_over_;
+  std::optional<EarlierTop> earlier_top_;  // If others may write there.
   std::shared_ptr<StepRecorder> recorder_;
   Stopwatch stopwatch_;
   std::string id_prefix_;

@@ -41,6 +41,10 @@ class Exposure {
     return {directory, reader.summary().save_id, reader.table()};
   }
 
+  void spare(const std::set<std::string>& names) {
+    for (File& file : files_) file.is_spared = names.contains(file.name);
+  }
+
   bool has_entry(std::string_view name) const {
     return std::ranges::any_of(files_,
                                [&](const File& file) { return top_entry_of(file.name) == name; });
@@ -49,7 +53,9 @@ class Exposure {
   void stage() const {
     if (files_.empty() || directory_.is_on_object_store()) return;
     make_directories(staging());
-    for (size_t i = 0; i < files_.size(); ++i) duplicate(files_[i], staging() / std::to_string(i));
+    for (size_t i = 0; i < files_.size(); ++i) {
+      if (!files_[i].is_spared) duplicate(files_[i], staging() / std::to_string(i));
+    }
     directory_.fs().sync_directory(staging().path());
   }
 
@@ -86,7 +92,7 @@ class Exposure {
         if (is_new || !target.stat() || is_outdated(files_[i])) duplicate(files_[i], target);
       } else if (staged.stat()) {
         changed.insert(move_into_place(staged, target));
-      } else if (!target.stat()) {
+      } else if (!files_[i].is_spared && !target.stat()) {
         const Location again = directory_ / data_file_name(new_save_id(), 0, 0);  // For gc to know.
         duplicate(files_[i], again);
         changed.insert(move_into_place(again, target));
@@ -121,6 +127,7 @@ class Exposure {
 
   void withdraw() const {
     for (const File& file : std::views::reverse(files_)) {
+      if (file.is_spared) continue;
       directory_.fs().remove((directory_ / file.name).path());
       for (std::string_view name = file.name; name.find('/') != std::string_view::npos;) {
         name = name.substr(0, name.rfind('/'));
@@ -134,6 +141,7 @@ class Exposure {
     std::string name;
     Location source;
     bool may_link;
+    bool is_spared = false;
   };
 
   Location staging() const { return assets_ / kStagingName; }
@@ -209,11 +217,41 @@ void check_exposed_names(const std::vector<std::string>& names) {
   }
 }
 
+EarlierTop::EarlierTop(Location directory) : directory_(std::move(directory)), entries_(list()) {}
+
+std::vector<FileInfo> EarlierTop::list() const {
+  try {
+    if (!directory_.is_on_object_store()) return directory_.list();
+  } catch (const CheckpointError&) {  // NOLINT(bugprone-empty-catch): the save will report it.
+  }
+  return {};
+}
+
+std::set<std::string> EarlierTop::written_since() const {
+  std::set<std::string> names;
+  for (const FileInfo& now : list()) {
+    const auto before = std::ranges::find(entries_, now.name, &FileInfo::name);
+    const bool is_same =
+        before != entries_.end() && before->size == now.size && before->modified == now.modified;
+    if (!is_same && !now.is_directory && is_exposable_name(now.name)) names.insert(now.name);
+  }
+  // An earlier save may have committed meanwhile.
+  if (const auto current = names.empty() ? std::nullopt : readable_exposure(directory_)) {
+    const std::vector<std::string> changed = current->changed();
+    std::erase_if(names, [&](const std::string& name) {
+      return current->has_entry(name) && std::ranges::count(changed, name) == 0;
+    });
+  }
+  return names;
+}
+
 void commit_and_expose(const Location& directory, const Manifest& manifest,
-                       const std::function<void()>& commit) {
-  const Exposure exposure(directory, manifest.summary.save_id, manifest.table);
+                       const std::function<void()>& commit, const std::set<std::string>& spared) {
+  Exposure exposure(directory, manifest.summary.save_id, manifest.table);
+  exposure.spare(spared);
   exposure.stage();
-  const std::optional<Exposure> replaced = readable_exposure(directory);
+  std::optional<Exposure> replaced = readable_exposure(directory);
+  if (replaced) replaced->spare(spared);
   try {
     if (replaced) replaced->withdraw();
     commit();
@@ -234,7 +272,11 @@ void commit_and_expose(const Location& directory, const Manifest& manifest,
   }
 }
 
-void expose(const Location& directory) { Exposure::of_current(directory).finish(/*is_new=*/false); }
+void expose(const Location& directory, const std::set<std::string>& spared) {
+  Exposure exposure = Exposure::of_current(directory);
+  exposure.spare(spared);
+  exposure.finish(/*is_new=*/false);
+}
 
 void check_exposed_weights(const Location& directory) {
   const std::optional<Exposure> exposure =
@@ -256,7 +298,8 @@ void withdraw_exposed(const Location& directory, const std::optional<std::string
 }
 
 void remove_taken_over(const Location& directory, const Manifest& manifest,
-                       const std::vector<std::string>& patterns) {
+                       const std::vector<std::string>& patterns,
+                       const std::set<std::string>& spared) {
   const Exposure exposure(directory, manifest.summary.save_id, manifest.table);
   try {
     for (const FileInfo& entry : directory.list()) {
@@ -264,7 +307,7 @@ void remove_taken_over(const Location& directory, const Manifest& manifest,
         return fnmatch(pattern.c_str(), entry.name.c_str(), 0) == 0;
       });
       if (!matches || !is_exposable_name(entry.name) || exposure.has_entry(entry.name)) continue;
-      remove_entries(directory, {&entry, 1});
+      if (!spared.contains(entry.name)) remove_entries(directory, {&entry, 1});
     }
   } catch (const CheckpointError& error) {
     log_warning(formatted("the files of a replaced checkpoint remain: {}", error.message()));

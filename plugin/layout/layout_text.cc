@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-std::string_view trim(std::string_view text) {
+std::string_view unpadded(std::string_view text) {
   while (text.starts_with(' ')) text.remove_prefix(1);
   while (text.ends_with(' ')) text.remove_suffix(1);
   return text;
@@ -23,9 +23,9 @@ bool consume(std::string_view& text, std::string_view prefix) {
 }
 
 std::vector<std::string_view> comma_separated(std::string_view text) {
-  if (trim(text).empty()) return {};
+  if (unpadded(text).empty()) return {};
   std::vector<std::string_view> parts = split(text, ',');
-  std::ranges::transform(parts, parts.begin(), trim);
+  std::ranges::transform(parts, parts.begin(), unpadded);
   return parts;
 }
 
@@ -44,11 +44,11 @@ Mesh parse_mesh_parts(std::string_view dimensions, std::string_view ranks) {
   Shape sizes;
   for (const std::string_view dimension : comma_separated(dimensions)) {
     const std::vector<std::string_view> sides = split(dimension, '=');
-    const std::optional<int64_t> size = parse_int(trim(sides.back()));
+    const std::optional<int64_t> size = parse_int(unpadded(sides.back()));
     if (sides.size() != 2 || !size) {
       throw InvalidArgumentError(quote(dimension) + " is not a mesh dimension such as 'dp=2'");
     }
-    names.emplace_back(trim(sides[0]));
+    names.emplace_back(unpadded(sides[0]));
     sizes.push_back(*size);
   }
   return {names, sizes, parse_numbers(ranks)};
@@ -142,14 +142,15 @@ Layout Layout::parse(std::string_view text) {
                                " is not a layout such as '[Shard(0), Replicate] on dp=2,tp=2'");
   }
   std::vector<Placement> placements;
-  for (std::string_view rest = trim(text.substr(1, at - 1)); !rest.empty(); rest = trim(rest)) {
+  for (std::string_view rest = unpadded(text.substr(1, at - 1)); !rest.empty();
+       rest = unpadded(rest)) {
     if (!placements.empty() && !consume(rest, ",")) {
       throw InvalidArgumentError("expected a comma at " + quote(rest));
     }
-    rest = trim(rest);
+    rest = unpadded(rest);
     placements.push_back(consume_placement(rest));
   }
-  return {Mesh::parse(trim(text.substr(at + 4))), placements};
+  return {Mesh::parse(unpadded(text.substr(at + 4))), placements};
 }
 
 std::string Layout::to_string() const {

@@ -39,7 +39,8 @@ def test_the_device_casts_and_gathers_within_the_budget(path, save):
     with counting() as cost:
         save(path, state, store_as={"x": torch.bfloat16}, memory_budget=4 * MIB)
         tc.restore(path, state, memory_budget=4 * MIB)
-    assert cost["bytes down"] == cost["bytes up"] == 16 * MIB
+    assert cost["bytes up"] == 16 * MIB
+    assert cost["bytes down"] == 16 * MIB + 4  # The largest element tells that all fit.
     assert cost["unpinned bytes"] == 0
     assert 0 < cost["peak device bytes"] <= 4 * MIB
 

@@ -7,7 +7,8 @@ _SIZES = {
     32: "hidden_size d_model n_embd embed_dim embedding_size dim projection_dim out_hidden_size "
     "word_embed_proj_dim pooler_hidden_size output_dim vision_output_dim",
     24: "intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner "
-    "intermediate_size_mlp shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size",
+    "intermediate_size_mlp shared_expert_intermediate_size shared_intermediate_size "
+    "ffn_hidden_size",
     8: "head_dim d_kv moe_intermediate_size kv_lora_rank q_lora_rank qk_rope_head_dim v_head_dim "
     "qk_nope_head_dim rotary_dim linear_key_head_dim linear_value_head_dim state_size",
     4: "num_attention_heads num_key_value_heads num_heads n_head n_heads encoder_attention_heads "

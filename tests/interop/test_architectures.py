@@ -1,4 +1,4 @@
-"""Many architectures of transformers go in as from_pretrained has it, and out as save_pretrained."""
+"""Many architectures go in as from_pretrained has them, and out as save_pretrained does."""
 
 import copy
 import logging

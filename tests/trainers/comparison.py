@@ -62,10 +62,13 @@ class Stream(torch.utils.data.IterableDataset):
         self.next = state["next"]
 
 
+def is_ours(name):
+    return name == "manifest.pb" or len(name.split("-", maxsplit=1)[0]) == 20
+
+
 def files_for_others(directory):
     """The names that another program would read."""
     found = (os.path.relpath(it, directory) for it in Path(directory).rglob("*"))
-    is_ours = lambda part: part == "manifest.pb" or len(part.split("-")[0]) == 20
     return sorted(it for it in found if not any(map(is_ours, Path(it).parts)))
 
 

@@ -149,6 +149,15 @@ def test_a_stock_last_ckpt_lasts_until_its_successor_has_committed(tmp_path):
     assert names(tmp_path) == ["last.ckpt"]
 
 
+def test_a_tensor_that_was_zeroed_does_not_pass_for_another(tmp_path):
+    path, plugin = tmp_path / "a.ckpt", CheckpointIO()
+    plugin.save_checkpoint({"zeros": torch.zeros(64), "ones": torch.ones(64)}, path)
+    plugin.wait()
+    path.write_bytes(path.read_bytes().replace(torch.ones(64).numpy().tobytes(), bytes(256)))
+    with pytest.raises(tc.CorruptionError, match="fails its checksum"):
+        plugin.load_checkpoint(path)
+
+
 def test_nothing_is_saved_or_removed_through_a_link(tmp_path):
     plugin, link = CheckpointIO(), tmp_path / "last.ckpt"
     plugin.save_checkpoint({"step": 1}, tmp_path / "a.ckpt")
@@ -373,7 +382,8 @@ def test_a_private_checkpoint_stays_so_when_the_other_format_replaces_it(tmp_pat
 @pytest.mark.parametrize("key", ["optimizer_states", "optimizer_states.0"])
 def test_a_trimmed_step_gives_its_weights_and_is_not_resumed(tmp_path, key):
     fit(tmp_path, epochs=2, save_top_k=-1, options={"store_as": {"state_dict": torch.float16}})
-    assert list(tc.trim(tmp_path, exclude=key)) == [str(step := tmp_path / "epoch=0.ckpt")]
+    step = tmp_path / "epoch=0.ckpt"
+    assert list(tc.trim(tmp_path, exclude=key)) == [str(step)]
     load_from_checkpoint(Module, step)
     with pytest.raises(tc.MismatchError, match=f"'{key}' has been trimmed"):
         fit(tmp_path, resume=step, save_top_k=-1)

@@ -67,6 +67,16 @@ def edited_weights(accelerator):
     accelerator._models[0].register_load_state_dict_post_hook(negate)
 
 
+def keeps_a_log(accelerator):
+    """It also writes the weights, under the name that Accelerate then takes."""
+
+    def save(models, weights, folder):
+        torch.save(Path(folder).name, Path(folder).with_name("latest"))
+        torch.save("mine", Path(folder, "model.safetensors"))
+
+    accelerator.register_save_state_pre_hook(save)
+
+
 @dataclass
 class Scenario:
     data: object = lambda: DataLoader(jobs.samples(10), 2)
@@ -93,6 +103,13 @@ SCENARIOS = {
     "a seedable sampler's next epoch": Scenario(
         shuffled(), {"use_seedable_sampler": True}, stop_at=10
     ),
+    **{
+        f"a loader with a state, at step {step}": Scenario(
+            shuffled(), {"use_stateful_dataloader": True}, stop_at=step
+        )
+        for step in (2, 8, 10)
+    },
+    "a hook that keeps a log": Scenario(set_up=keeps_a_log, is_automatic=False),
     "a stream": Scenario(lambda: DataLoader(Stream(10), 2), stop_at=2),
     "a second model": Scenario(set_up=lambda it: it.prepare(torch.nn.Linear(2, 2))),
     "an odd object": Scenario(
@@ -127,7 +144,7 @@ def train(life, scenario):
     per_epoch = -(-5 // jobs.size())
     try:
         while progress.step < 14:
-            skipped = progress.step % per_epoch
+            skipped = 0 if loading.use_stateful_dataloader else progress.step % per_epoch
             for batch in accelerator.skip_first_batches(loader, skipped) if skipped else loader:
                 accelerator.backward(model(**batch))
                 for part in (optimizer, scheduler):
@@ -188,3 +205,16 @@ def test_slots_in_another_memory_format_are_stored_once(tmp_path):
     key = "optimizer.state.model.conv.weight.exp_avg"
     with tc.open(step) as reader:
         assert torch.equal(reader[key][1:, :3, 1], slots["exp_avg"][1:, :3, 1])
+
+
+def test_a_hook_finds_what_it_wrote_into_the_directory_before(tmp_path):
+    def note(models, weights, folder):
+        with Path(folder, "history").open("a") as file:
+            file.write("x")
+
+    accelerator = Accelerator(cpu=True)
+    accelerator.register_save_state_pre_hook(note)
+    for _ in range(3):
+        accelerator.save_state(tmp_path)
+    accelerator.end_training()
+    assert (tmp_path / "history").read_text() == "xxx"

@@ -9,7 +9,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -78,6 +78,10 @@ def shuffled(**options):
     return lambda: DataLoader(Augmented(), 2, shuffle=True, **options)
 
 
+def with_state():
+    return StatefulDataLoader(Augmented(), 2, shuffle=True)
+
+
 @dataclass
 class Scenario:
     keeping: dict = field(default_factory=dict)
@@ -126,7 +130,7 @@ SCENARIOS = {
     ),
     "a generator of its own": Scenario(
         BY_STEPS,
-        data=lambda: shuffled(generator=torch.Generator().manual_seed(1))(),
+        data=lambda: shuffled(generator=torch.Generator().manual_seed(1))(),  # noqa: PLW0108
         stop_at=8,
         closes_gap=True,
     ),
@@ -139,6 +143,17 @@ SCENARIOS = {
     ),
     "two loaders": Scenario(
         BY_STEPS, data=lambda: [shuffled()(), shuffled()()], stop_at=8, closes_gap=True
+    ),
+    "two loaders by epochs": Scenario(data=lambda: [shuffled()(), shuffled()()], closes_gap=True),
+    "loaders that are made again": Scenario(
+        trainer={"reload_dataloaders_every_n_epochs": 1}, data=shuffled(), closes_gap=True
+    ),
+    "a shuffling loader with a state": Scenario(
+        BY_STEPS, data=with_state, stop_at=8, closes_gap=True
+    ),
+    "the same by epochs": Scenario(data=with_state, closes_gap=True),
+    "the same at the last batch": Scenario(
+        {"every_n_train_steps": 5}, data=with_state, closes_gap=True
     ),
     "a stream": Scenario(
         BY_STEPS, DROPPING, data=lambda: DataLoader(Stream(10), 2), stop_at=2, closes_gap=True
@@ -191,3 +206,39 @@ def test_it_is_as_with_the_library_alone(tmp_path, name):
         same_files=same_files,
         closes_gap=scenario.closes_gap,
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_data_set_that_grows_loses_no_epoch(tmp_path):
+    class Growing(Net):
+        def train_dataloader(self):
+            return DataLoader(jobs.samples(4 + 2 * self.current_epoch), 2, shuffle=True)
+
+    def fit(folder, start=None):
+        keeping = ModelCheckpoint(tmp_path / folder, "{step}", save_top_k=-1, **BY_STEPS)
+        settings = {"reload_dataloaders_every_n_epochs": 1, "logger": False, **jobs.QUIET}
+        trainer = lightning.Trainer(
+            max_epochs=3, callbacks=keeping, plugins=CheckpointIO(), **settings
+        )
+        trainer.fit(model := Growing(), ckpt_path=start)
+        return trainer.global_step, jobs.digest(model)
+
+    assert fit("unbroken") == fit("resumed", tmp_path / "unbroken/step=2.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_callback_finds_the_file_that_it_is_told_of(tmp_path):
+    steps = []
+
+    def read(trainer, _):
+        if path := trainer.checkpoint_callback.best_model_path:
+            steps.append(torch.load(path, mmap=True)["global_step"])
+
+    model = Net()
+    model.register_buffer("ballast", torch.ones(2**23))
+    callbacks = [ModelCheckpoint(tmp_path), LambdaCallback(on_train_epoch_start=read)]
+    trainer = lightning.Trainer(
+        max_epochs=3, callbacks=callbacks, plugins=CheckpointIO(), logger=False, **jobs.QUIET
+    )
+    trainer.fit(model, DataLoader(jobs.samples(2), 2))
+    assert steps == [1, 2]

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from dataclasses import dataclass, field
+import shutil
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import peft
@@ -12,8 +13,9 @@ import torch
 import transformers
 
 import jobs
+import torchcairn as tc
 from comparison import Augmented, Stream, assert_same_contents, compare
-from torchcairn.integrations.transformers import TrainerMixin
+from torchcairn.integrations.transformers import Trainer, TrainerMixin
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
@@ -122,6 +124,27 @@ class Swapping(transformers.Trainer):
         self._negate()
 
 
+class Reworking(transformers.Trainer):
+    """It reads what the library has written, and puts other weights in their place."""
+
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        step = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        weights = safetensors.torch.load_file(step / "model.safetensors")
+        negated = {name: -it for name, it in weights.items()}
+        safetensors.torch.save_file(negated, step / "model.safetensors", {"format": "pt"})
+        shutil.copy(step / "trainer_state.json", step.with_name("latest.json"))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint, model=None):
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        Swapping._negate(self)
+
+
+class SavingAgain(transformers.TrainerCallback):
+    def on_save(self, args, state, control, model, **_):
+        model.save_pretrained(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+
 class Listener(transformers.TrainerCallback):
     def __init__(self):
         self.heard = []
@@ -142,6 +165,7 @@ class Scenario:
     model: object = gpt2
     data: object = lambda: jobs.samples(10)
     cls: type = transformers.Trainer
+    callbacks: tuple = ()
     stop_at: int = 4
     closes_gap: bool = False
 
@@ -174,6 +198,14 @@ SCENARIOS = {
     "a stream in workers": Scenario(
         {"dataloader_num_workers": 2, "save_steps": 3}, data=Stream, stop_at=3
     ),
+    "a stream's second pass": Scenario(
+        {"max_steps": 12}, data=lambda: Stream(10), stop_at=8, closes_gap=True
+    ),
+    "a stream's end": Scenario({"gradient_accumulation_steps": 3}, data=lambda: Stream(10)),
+    "a callback that saves the model again": Scenario(
+        {**EVALUATING, "load_best_model_at_end": True}, callbacks=(SavingAgain,)
+    ),
+    "a subclass that reworks the files": Scenario(cls=Reworking),
     "a subclass's own state": Scenario(cls=OwnState),
     "a subclass's own format": Scenario(cls=OwnFormat),
     "a subclass that saves a part": Scenario(model=partly_frozen, cls=TrainedOnly),
@@ -215,7 +247,7 @@ def test_it_is_as_with_the_library_alone(tmp_path, name):
             arguments,
             train_dataset=scenario.data(),
             eval_dataset=jobs.samples(2),
-            callbacks=[listener, jobs.StopAfter(life.stop_at)],
+            callbacks=[listener, jobs.StopAfter(life.stop_at), *scenario.callbacks],
         )
         for _ in range(life.resume):
             Augmented()[0]  # The generators are elsewhere than they were.
@@ -230,3 +262,46 @@ def test_it_is_as_with_the_library_alone(tmp_path, name):
         same_files=same_files,
         closes_gap=scenario.closes_gap,
     )
+
+
+def resumed_after(change, directory, **changes):
+    """The weights with the library alone, and with torchcairn."""
+    for is_stock in (True, False):
+        job = jobs.Job(directory / str(is_stock), stock=is_stock)
+        jobs.train(jobs.trainer_for(replace(job, stop_at=2)))
+        step = change(job.directory / "checkpoint-2") or job.directory / "checkpoint-2"
+        yield jobs.train(jobs.trainer_for(job, **changes), str(step))
+
+
+@pytest.mark.parametrize("changes", [{"data_seed": 7}, {"seed": 7}, {"ignore_data_skip": True}])
+def test_the_data_follow_arguments_that_have_changed(tmp_path, changes):
+    alone, ours = resumed_after(lambda _: None, tmp_path, **changes)
+    assert ours == alone
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt"])
+def test_a_deleted_optimizer_starts_afresh(tmp_path, name, caplog):
+    alone, ours = resumed_after(lambda step: (step / name).unlink(), tmp_path, learning_rate=0.1)
+    assert ours == alone
+    assert "has been deleted" in caplog.text
+
+
+def test_a_copy_of_the_files_at_the_top_resumes(tmp_path):
+    def copy_top(step):
+        copy = step.parent.with_name(f"copy of {step.parent.name}")
+        return shutil.copytree(step, copy, ignore=shutil.ignore_patterns("*-assets"))
+
+    alone, ours = resumed_after(copy_top, tmp_path)
+    assert ours == alone
+
+
+def test_what_a_subclass_of_ours_writes_after_the_save_is_committed(tmp_path):
+    class Noting(Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            step = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            (step / "size").write_text(str((step / "model.safetensors").stat().st_size))
+
+    jobs.train(jobs.trainer_for(jobs.Job(tmp_path), cls=Noting))
+    assert jobs.names(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+    assert int(tc.load_asset(tmp_path / "checkpoint-6", "size")) > 0

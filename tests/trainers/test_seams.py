@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import transformers
 
+import jobs
 from torchcairn._upstream import safetensors_calls
 from torchcairn.integrations._transformers.bulk import BulkTrainer
 from torchcairn.integrations.transformers import TrainerMixin
@@ -18,6 +19,7 @@ from torchcairn.integrations.transformers import TrainerMixin
 OVERRIDES = {
     "_finish_current_push": [],
     "_get_output_dir": ["trial"],
+    "_init_training_state": None,
     "_load_best_model": [],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
@@ -47,6 +49,8 @@ def test_the_libraries_write_safetensors_by_the_names_that_are_caught():
 
 @pytest.mark.parametrize("name", OVERRIDES)
 def test_the_trainer_has_the_method_and_calls_it(name):
+    if jobs.IS_OLDEST and name == "_init_training_state":
+        pytest.skip("it came with release 5")
     parameters = list(inspect.signature(getattr(transformers.Trainer, name)).parameters)
     assert OVERRIDES[name] in (None, parameters[1:])
     assert name in calls_in(transformers.Trainer)
@@ -72,6 +76,11 @@ def test_accelerate_saves_nothing_further():
         *("output_dir", "model_states", "optimizers", "schedulers", "dataloaders", "process_index"),
         *("step", "scaler", "save_on_each_node", "safe_serialization"),
     ]
+
+
+def test_the_trainer_deletes_checkpoints_by_a_name_that_is_known():
+    source = inspect.getsource(transformers.Trainer._save_checkpoint)
+    assert re.search(r"(self\._| )rotate_checkpoints\(", source)
 
 
 def test_lightning_s_uploading_loggers_say_whether_they_upload():

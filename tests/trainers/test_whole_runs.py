@@ -38,8 +38,12 @@ def at_step(number, act):
 def on_nodes(job, library, nodes, last_step=None):
     """Each rank is a node. They die once the save before `last_step` is on all."""
 
+    def is_on_both():
+        sizes = [it.stat().st_size for it in nodes.glob(f"*/run-*/{newest}.*/manifest.pb")]
+        return len(sizes) == 2 and sizes[0] == sizes[1] > 0  # It has its name while it arrives.
+
     def die():
-        while not list(nodes.glob(f"*/run-*/{newest}.*/manifest.pb"))[1:]:
+        while not is_on_both():
             time.sleep(0.01)
         dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)

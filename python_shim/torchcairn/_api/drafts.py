@@ -19,7 +19,7 @@ from torchcairn._state.live import LibraryFile
 
 
 class Draft:
-    """The library writes its small files into `folder`. The bulk is only named, and written later."""
+    """The library writes its small files into `folder`. The bulk is named, to come later."""
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}
@@ -60,6 +60,15 @@ class Draft:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(contents)
 
+    def release_siblings(self, step: StrPath) -> None:
+        """What has been written beside the folder belongs beside the step."""
+        folder: Any = self.folder
+        parent = os.path.dirname(os.fspath(step).rstrip("/")) or "."  # noqa: PTH120 - Or a URL.
+        for entry in set(folder.parent.iterdir()) - {folder}:
+            for file in filter(Path.is_file, [entry, *entry.rglob("*")]):
+                put_file(file, f"{parent}/{file.relative_to(folder.parent)}")
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
     def discard(self) -> None:
         if self.folder is not None:
             shutil.rmtree(self.folder.parent, ignore_errors=True)
@@ -76,7 +85,8 @@ class Draft:
         is_first = members.rank == 0
         if self.folder is not None and is_first:
             if callable(assets):
-                assets, _ = None, assets(self.folder)
+                assets(self.folder)
+                assets = None
             call(arguments.add_asset, name="", path=os.fsencode(self.folder), is_handed_over=True)
         running: classes.Save | None = save_state(
             start,
@@ -120,3 +130,13 @@ class Draft:
             options,
         )
         return SaveHandle(running, path)
+
+
+def put_files(folder: StrPath, destination: str) -> None:
+    """Copies all below a local folder to a store, in place of what has those names."""
+    for file in (it for it in Path(folder).rglob("*") if it.is_file()):
+        put_file(file, f"{destination.rstrip('/')}/{file.relative_to(folder)}")
+
+
+def put_file(source: StrPath, destination: StrPath) -> None:
+    run(classes.Series.put_file, path_argument(source), path_argument(destination))

@@ -196,7 +196,7 @@ class LibraryRun(Manager):
         return int(number) if is_here and is_named_so else None
 
     def choose(self, step: int | None = None, *, before: int | None = None) -> Step | None:
-        """That step, or the furthest below `before` whose small files are sound. Saves go on from it."""
+        """Saves go on from that step, or else the furthest below `before` with sound assets."""
         chosen = _StepOfRun(self)
         shown = wire.decode(run(self._core.choose, step, before, os.fsencode(chosen._folder)))
         if shown is None:
@@ -242,13 +242,3 @@ def is_sigterm_fatal() -> bool:
     """A program with a handler of its own has its own plans for it."""
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-
-
-def put_files(folder: StrPath, destination: str) -> None:
-    """Copies all below a local folder to a store, in place of what has those names."""
-    for file in (it for it in Path(folder).rglob("*") if it.is_file()):
-        put_file(file, f"{destination.rstrip('/')}/{file.relative_to(folder)}")
-
-
-def put_file(source: StrPath, destination: StrPath) -> None:
-    run(classes.Series.put_file, path_argument(source), path_argument(destination))

@@ -34,7 +34,7 @@ def copy(
 
     It verifies each byte of a checkpoint. The copy resumes and ranks as the original does.
     """
-    paths, steps = map(path_argument, (source, destination)), _named(step)
+    paths, steps = (path_argument(source), path_argument(destination)), _named(step)
     with io_with_progress("copying", memory_budget, threads) as io:
         *lists, size = wire.decode(run(classes.Conversion.copy, *paths, steps, io))
     copied, present, others = ([*map(os.fsdecode, it)] for it in lists)

@@ -22,7 +22,7 @@ _allowing = threading.Lock()
 
 
 def load_with_torch(source: classes.Source, path: bytes) -> None:
-    """If torch cannot do better, the file stays as C++ has read it, and its errors name the keys."""
+    """If torch cannot do better, the file stays as C++ read it, whose errors name the keys."""
     try:
         state = _weights_only(os.fsdecode(path))
     except Exception:  # noqa: BLE001 - Unpickling can raise anything.

@@ -23,7 +23,7 @@ def export(conversion: classes.Conversion, sources: list[classes.Source]) -> "cl
     try:
         columns, places, tensor_file, file, report = run(conversion.start_export, sources)
         scratch = Path(os.fsdecode(wire.decode(tensor_file)))
-        storage = torch.UntypedStorage.from_file(str(scratch), False, scratch.stat().st_size)
+        storage: Any = torch.UntypedStorage.from_file(str(scratch), False, scratch.stat().st_size)
         tensors = [_tensor_in(storage, *place) for place in places]
         with _shedding_pages(storage):
             _save(build(columns, tensors), Path(os.fsdecode(wire.decode(file))))
@@ -38,7 +38,7 @@ def _tensor_in(storage: Any, dtype_name: str, shape: list[int], start: int) -> t
     if 0 in shape:  # It would share the next tensor's address.
         return torch.empty(shape, dtype=dtype, device="cpu")
     own = storage[start : start + math.prod(shape) * dtype.itemsize]
-    return torch.empty(0, dtype=dtype, device="cpu").set_(own, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(own).view(shape)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from torchcairn._upstream.patching import replaced
 from torchcairn._upstream.torch_files import from_tensor, to_tensor
 
 # Where a process stands between two batches: its generators, and the state of its stream.
@@ -82,6 +83,13 @@ def _set_order(loader: Any, order: dict[str, Any]) -> None:
             it.initial_seed = order[f"seed{path}"]
 
 
+def needs_help(loader: Any) -> bool:
+    """The state of torchdata's loader has its place in a pass, but not how that was shuffled."""
+    if not hasattr(loader, "load_state_dict"):
+        return True
+    return hasattr(loader, "next_iter_state") and not isinstance(loader.dataset, IterableDataset)
+
+
 @dataclass
 class _InWorker:
     """A loader's two functions that run in its workers. Each batch brings a mark along."""
@@ -138,7 +146,8 @@ class Resumable:
         is_plain = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
         self._workers = loader.num_workers if is_plain else 0
         self._is_indexed = is_plain and not isinstance(loader.dataset, IterableDataset)
-        self._stream = _stream_in(loader.dataset) if is_plain else None
+        self._stream: Any = _stream_in(loader.dataset) if is_plain else None
+        self._has_state = hasattr(loader, "load_state_dict")
         self._with_workers: Any = None
         self._start: dict[str, Any] = {}
         self._rounds: collections.deque[Any] = collections.deque(maxlen=lookahead + 2)
@@ -178,9 +187,10 @@ class Resumable:
 
     def go_to(self, position: dict[str, Any], *, is_inside_pass: bool = True) -> None:
         """The next pass is a new one, unless it is made with rest_after()."""
-        self._saved = position
-        is_inside_pass = is_inside_pass and "start" in position
-        _set_order(self.loader, (position["start"] if is_inside_pass else position)["order"])
+        self._saved = {
+            name: it for name, it in position.items() if is_inside_pass or name != "start"
+        }
+        _set_order(self.loader, self._saved.get("start", position)["order"])
 
     @property
     def can_go_on(self) -> bool:
@@ -189,17 +199,25 @@ class Resumable:
     def __iter__(self) -> Iterator[Any]:
         saved, self._saved = self._saved, None
         marks = saved["workers"] if saved else {}
+        if saved and self._has_state and self.loader.next_iter_state is not None:
+            if "start" in saved:
+                self._saved = saved
+                return self.rest_after(max(saved["fetched"] - self._lookahead, 0))
+            self._end_loaded_pass()
+            _set_order(self.loader, saved["order"])
         return self._counted(self._open(0, marks, draws_seed=not marks))
 
     def rest_after(self, consumed: int) -> Iterator[Any]:
-        """The pass that go_to() was told of, without its first batches. It starts when first asked."""
+        """The pass that go_to() was told of, without its first batches. It starts lazily."""
         saved: Any = self._saved
         self._saved, now = None, _generators()
         start, rounds = saved["start"], _with_streams(saved["rounds"])
         is_known = consumed <= saved["fetched"] <= consumed + self._lookahead
         rounds = rounds if start["workers"] == self._workers else {}
         index = max(it for it in rounds if it <= consumed) if is_known and rounds else 0
-        if self._is_indexed and not (is_known and rounds):
+        if self._has_state and self.loader.next_iter_state is not None:
+            index = consumed
+        elif self._is_indexed and not (is_known and rounds):
             index = consumed  # Only the order can be what it was.
         elif not self._is_indexed and self._stream is None:
             index = 0
@@ -221,6 +239,12 @@ class Resumable:
         yield from ahead
         yield from batches
 
+    def _end_loaded_pass(self) -> None:
+        """Or the next pass would be the empty rest of that."""
+        now, iterator = _generators(), self.loader._get_iterator()
+        next(iterator, None)
+        _set_generators(now)
+
     def _lasting_marks(self) -> dict[int, Mark]:
         """Workers that outlast a pass carry their generators into the next."""
         latest = self._latest if self._workers and self.loader.persistent_workers else {}
@@ -230,13 +254,18 @@ class Resumable:
         if self.on_pass is not None:
             self.on_pass()
         has_workers_already = self._with_workers is not None
+        # torchdata's loader makes its first iterator when it is first asked for its state.
+        draws_seed &= not getattr(self.loader, "_initial_iter_for_state_dict", False)
         self._start = {"generators": _generators(), "order": _order_of(self.loader)}
         self._start |= {"workers": self._workers}
         self._start |= {"draws_seed": draws_seed and not has_workers_already}
         self.fetched, self.is_open, self.is_exhausted = index, True, False
         self._rounds.clear()
-        if not self._workers:
+        if not self._workers and draws_seed:
             return iter(self.loader)
+        if not self._workers:
+            with replaced(self.loader, "generator", torch.Generator()):
+                return iter(self.loader)
         self._latest = self._lasting_marks() if has_workers_already and not marks else dict(marks)
         self._start["first"] = dict(self._latest)
         if has_workers_already and not (index or marks):
@@ -265,7 +294,10 @@ class Resumable:
             _set_generators(rounds[0][0])  # The sampler draws its seed when it is first asked.
         if self._is_indexed:
             collections.deque(itertools.islice(iterator._sampler_iter, index), maxlen=0)
-        elif index:
+        elif isinstance(rest := getattr(iterator, "_sampler_iter", None), itertools.islice):
+            # torchdata skips only when it is asked for more.
+            iterator._sampler_iter = itertools.chain([*itertools.islice(rest, 1)], rest)
+        elif index and self._stream is not None:
             self._stream.load_state_dict(rounds[index][0]["stream"])
             iterator._dataset_fetcher.dataset_iter = iter(self.loader.dataset)
 
@@ -296,7 +328,7 @@ def _packed(mark: Mark) -> Mark:
 
 
 def _with_streams(rounds: dict[int, dict[int, Mark]]) -> dict[int, dict[int, Mark]]:
-    """If their states are more than plain data, only the start is left, and the pass is replayed."""
+    """If their states are more than plain data, the pass is replayed from its start."""
     try:
         for mark in (it for marks in rounds.values() for it in marks.values() if "stream" in it):
             mark["stream"] = from_tensor(mark["stream"])

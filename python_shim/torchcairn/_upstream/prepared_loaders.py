@@ -7,7 +7,7 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher
 
-from torchcairn._upstream.loaders import Resumable
+from torchcairn._upstream.loaders import Resumable, needs_help
 
 
 class PreparedLoader:
@@ -26,9 +26,8 @@ class PreparedLoader:
 
     @staticmethod
     def suits(loader: Any) -> bool:
-        """One that has a state of its own needs no help."""
-        return "base_dataloader" in getattr(loader, "__dict__", ()) and not hasattr(
-            loader.base_dataloader, "state_dict"
+        return "base_dataloader" in getattr(loader, "__dict__", ()) and needs_help(
+            loader.base_dataloader
         )
 
     def _note_epoch(self) -> None:
@@ -38,6 +37,10 @@ class PreparedLoader:
         """Accelerate counts a pass only after the loop, so not yet during its last batch."""
         is_uncounted = self._inner.is_exhausted and self.loader.iteration == self._epoch
         return int(self.loader.iteration + is_uncounted)
+
+    def consumed(self) -> int:
+        """The batches of the pass under way that its user has had."""
+        return max(self._inner.fetched // self._fetches - 1, 0) if self._inner.is_open else 0
 
     def position(self) -> dict[str, Any]:
         return self._inner.position()

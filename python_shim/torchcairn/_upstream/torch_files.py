@@ -73,7 +73,7 @@ class _Pickler(pickle.Pickler):
             storage, kind, dtype = thing, torch.UntypedStorage, torch.uint8
         else:
             storage, dtype = thing._untyped_storage, thing.dtype
-            kind = getattr(torch, thing._pickle_storage_type())
+            kind = getattr(torch, thing._pickle_storage_type())  # type: ignore[no-untyped-call]
         number = self._numbers.setdefault((storage._cdata, dtype), len(self.records))
         if number == len(self.records):
             owner = self._owners.get(storage._cdata)
@@ -104,8 +104,12 @@ def load_verified(file: IO[bytes], name: str, load: Callable[..., Any], map_loca
     def check_and_move(storage: Any, location: str) -> Any:
         size = storage.nbytes()
         contents = (ctypes.c_char * size).from_address(storage.data_ptr()) if size else b""
-        if not sums & {(0, size), (zlib.crc32(contents), size)}:  # Zero stands for no checksum.
+        # Each record vouches for one storage, or one that was zeroed could pass for another.
+        own = (zlib.crc32(contents), size)
+        own = own if sums[own] else (0, size)  # Zero stands for no checksum.
+        if size and not sums[own]:
             raise zipfile.BadZipFile("a tensor fails its checksum")
+        sums[own] -= 1
         return move(storage, location)
 
     try:
@@ -117,7 +121,7 @@ def load_verified(file: IO[bytes], name: str, load: Callable[..., Any], map_loca
         raise CorruptionError(f"{name!r} is damaged: {error}") from error
 
 
-def _checksums_of_storages(file: IO[bytes]) -> set[tuple[int, int]]:
+def _checksums_of_storages(file: IO[bytes]) -> collections.Counter[tuple[int, int]]:
     """It checks all other records at once."""
     try:
         with zipfile.ZipFile(file) as archive:
@@ -128,7 +132,7 @@ def _checksums_of_storages(file: IO[bytes]) -> set[tuple[int, int]]:
     except (ValueError, EOFError, NotImplementedError) as error:
         raise zipfile.BadZipFile(str(error)) from error
     file.seek(0)
-    return {(it.CRC, it.file_size) for it in records}
+    return collections.Counter((it.CRC, it.file_size) for it in records)
 
 
 def _plain_classes() -> Iterator[Any]:

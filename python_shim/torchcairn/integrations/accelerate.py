@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import signal
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -217,9 +219,11 @@ class Accelerator(accelerate.Accelerator):
 
     def _wait_for_own_save(self) -> None:
         save, self._save_in_flight = self._save_in_flight, None
-        if save is not None and self._run is None:
+        if save is None:
+            return
+        if self._run is None:
             save.wait()
-        elif save is not None and not save._succeeds():
+        elif not save._succeeds():
             self._run.wait()  # It raises the failure, once.
 
     def _saves_alone(self) -> bool:
@@ -250,8 +254,11 @@ class Accelerator(accelerate.Accelerator):
                 [] if models else [self.get_state_dict(it, unwrap=False) for it in self._models]
             )
             originals = [dict(it) for it in weights]
+            if hooks and self.is_main_process:
+                _bring_along_hooks_files(path, folder)
             for hook in hooks:
                 hook(self._models, weights, folder)
+            draft.release_siblings(path)
             # Only the first process's weights are written, so a hook may take them there alone.
             kept = [
                 next((i for i, own in enumerate(originals) if _are_same(own, it)), None)
@@ -275,6 +282,8 @@ class Accelerator(accelerate.Accelerator):
             draft.metadata = {"entries": list(draft.state), "objects": len(self._custom_objects)}
             if not self._saves_alone():
                 draft.gather()
+            for file in draft.files:  # Accelerate writes after the hooks, so its own count.
+                Path(folder, file.name).unlink(missing_ok=True)
             if not self.project_configuration.automatic_checkpoint_naming:
                 options = self._options(local=self._saves_alone())
                 previous, self._previous = self._previous, path
@@ -334,7 +343,7 @@ class Accelerator(accelerate.Accelerator):
             ),
             **_numbered("optimizer", self._optimizers),
             **_numbered("loader", [*map(own, self._dataloaders)]),
-            "rng": tc.RNG(resize="keep"),
+            "rng": tc.RNG(),
         }
 
     def _counters(self) -> dict[str, Any]:
@@ -352,8 +361,8 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         if step.metadata.get("objects", len(self._custom_objects)) != len(self._custom_objects):
             raise tc.MismatchError(
-                f"{step.origin!r} was saved with {step.metadata['objects']} registered objects, but "
-                f"there are {len(self._custom_objects)} now. Register the same ones, in the same order"
+                f"{step.origin!r} was saved with {step.metadata['objects']} registered objects, "
+                f"but there are {len(self._custom_objects)} now. Register the same ones, in order"
             )
         if not step.entries:
             step.verify()
@@ -365,7 +374,8 @@ class Accelerator(accelerate.Accelerator):
         for hook in self._load_model_state_pre_hook.values():
             hook(models, step.path)
         state = self._state(self._models if self._is_sharded() else models) | self._counters()
-        state["order"] = tc.PerRank(positions := tc.Value([]), resize="keep")
+        positions: tc.Value[list[Any]] = tc.Value([])
+        state["order"] = tc.PerRank(positions, resize="keep")
         skipped = {exclude} if isinstance(exclude, str) else set(exclude)
         for name in [it for it in state if it.startswith(("loader", "order", "epochs"))]:
             if name not in step.entries or name.partition("_")[0] in skipped:
@@ -374,8 +384,8 @@ class Accelerator(accelerate.Accelerator):
             isinstance(state[it], tc.PerRank) for it in state if it.startswith("loader")
         ):
             raise tc.MismatchError(
-                f"{step.origin!r} was saved by {step.world_size} processes, and their data loaders' "
-                "positions say nothing for another number. To begin the data again, pass "
+                f"{step.origin!r} was saved by {step.world_size} processes, and their data "
+                "loaders' positions say nothing for another number. To begin the data again, pass "
                 "exclude='loader' to load_state()"
             )
         objects = _numbered("object", self._custom_objects)
@@ -424,6 +434,16 @@ def _end_after_saves(number: int, _: object) -> None:
     finish_saves()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
+
+
+def _bring_along_hooks_files(path: str, folder: str) -> None:
+    """In a directory that is saved to again, a hook finds what it wrote there before."""
+    if not Path(path).is_dir() or tc.standing(path) != "committed":
+        return
+    for name in tc.inspect(path).assets:
+        if Path(path, name).is_file() and not any(fnmatchcase(name, it) for it in _STOCK_FILES):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(Path(path, name), Path(folder, name))
 
 
 def _numbered(name: str, things: list[Any]) -> dict[str, Any]:

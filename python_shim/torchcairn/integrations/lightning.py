@@ -257,10 +257,10 @@ class _ShardedSaving(Host):
             self._saves.make_way_for_directory(first)
         self._saves.start(first, draft, is_file=False, local=False)
 
-    def _step_at(self, path: _Path) -> Step | None:
+    def _step_at(self, given: _Path) -> Step | None:
         """None if it is for Lightning to read."""
         self.wait_for_checkpoint()
-        path = self.broadcast(os.fspath(path))
+        path = self.broadcast(os.fspath(given))
         if self._saves.found is not None and not self._saves.found.metadata["is_file"]:
             return self._saves.found
         if not _is_directory_of_ours(path):
@@ -274,7 +274,8 @@ class _ShardedSaving(Host):
         if PICKLED not in step.entries:
             others = [name for name in step.entries if name not in skipped]
             return load_lightning_step(step.origin, select=others) if others else {}
-        step.restore({PICKLED: (rest := tc.Value(None))})
+        rest: tc.Value[Any] = tc.Value(None)
+        step.restore({PICKLED: rest})
         return from_tensor(rest.value, weights_only)
 
 

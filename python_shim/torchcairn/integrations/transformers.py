@@ -3,16 +3,18 @@
 import contextlib
 import functools
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import transformers
+from transformers.trainer_utils import has_length
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 import torchcairn as tc
 from torchcairn._api.library_runs import LibraryRun, is_sigterm_fatal
+from torchcairn._upstream.patching import wrap
 from torchcairn._upstream.prepared_loaders import PreparedLoader
 from torchcairn.integrations._common import Host, logger, warn_of_fallback
 from torchcairn.integrations._transformers import announcing, resuming, saving
@@ -24,6 +26,7 @@ from torchcairn.integrations._transformers.context import (
     bare_model,
     context_of,
     has_own,
+    may_use_files_at_once,
 )
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -45,6 +48,8 @@ class TrainerMixin(Host):
         if issubclass(cls, transformers.Trainer) and not issubclass(cls, BulkTrainer):
             bases = [BulkTrainer if it is transformers.Trainer else it for it in cls.__bases__]
             cls.__bases__ = tuple(dict.fromkeys([*bases, BulkTrainer]))
+        if "_save_checkpoint" in vars(cls):
+            wrap(cls, "_save_checkpoint", _save_step_around_subclass)
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **keywords: Any
@@ -96,17 +101,24 @@ class TrainerMixin(Host):
 
     def _get_output_dir(self, trial: Any) -> Any:
         draft = context_of(self).draft
-        return (
-            str(draft.folder.parent) if draft and draft.folder else super()._get_output_dir(trial)
-        )
+        if draft and draft.folder and not draft.is_in_place:
+            return str(draft.folder.parent)
+        return super()._get_output_dir(trial)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         step, loader = context_of(self).step, context_of(self).loader
-        if step and loader and "loader" in step.entries:
+        if step and loader and resuming.place_in_data(self):
             step.restore({"loader": tc.PerRank(position := tc.Value(None), resize="keep")})
             if position.value is not None:
                 loader.go_to(position.value)
+
+    def _init_training_state(self, *arguments: Any, **keywords: Any) -> Any:
+        counts = super()._init_training_state(*arguments, **keywords)
+        loader, place = context_of(self).loader, resuming.place_in_data(self)
+        if loader and place and not has_length(loader.loader):
+            return place["epoch"], place["batches"]
+        return counts
 
     def _maybe_log_save_evaluate(
         self, loss: Any, norm: Any, model: Any, trial: Any, *more: Any, **keywords: Any
@@ -125,26 +137,8 @@ class TrainerMixin(Host):
         if context.run:
             context.run.leave_if_stopped()
 
-    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **keywords: Any) -> None:
-        context = context_of(self)
-        path = f"{self._get_output_dir(trial)}/{PREFIX}{self.state.global_step}"
-        save = functools.partial(super()._save_checkpoint, model, trial, *arguments, **keywords)
-        if reason := _unsupported_set_up(self):
-            warn_of_fallback("transformers", reason)
-            if self.args.process_index == 0:
-                tc.remove(path)  # Its manifest would hide what is saved beside it.
-            save()
-            return
-        with contextlib.ExitStack() as opened:
-            run = context.run or opened.enter_context(_running(self, trial, is_resuming=True))
-            if context.after_commit or (context.saving and not context.saving._succeeds()):
-                self.wait_for_checkpoint()
-            saving.write_step(self, run, save)
-            if self.args.push_to_hub:
-                announcing.announce_later(self, lambda: announcing.push(self, Path(path)))
-            # The job may be about to be killed, and a caller from outside expects a whole directory.
-            if self.control.should_training_stop or not self.is_in_train:
-                self.wait_for_checkpoint()
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        _save_step(super()._save_checkpoint.__func__, self, *arguments, **keywords)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if context_of(self).draft is None:
@@ -158,6 +152,49 @@ class TrainerMixin(Host):
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """transformers.Trainer, with checkpoints that are atomic and are written in the background."""
+
+
+def _save_step(
+    method: Callable[..., None],
+    trainer: Any,
+    model: Any,
+    trial: Any = None,
+    *more: Any,
+    **keywords: Any,
+) -> None:
+    context = context_of(trainer)
+    save = functools.partial(method, trainer, model, trial, *more, **keywords)
+    if context.draft is not None:
+        save()
+        return
+    path = f"{trainer._get_output_dir(trial)}/{PREFIX}{trainer.state.global_step}"
+    if reason := _unsupported_set_up(trainer):
+        warn_of_fallback("transformers", reason)
+        if trainer.args.process_index == 0:
+            tc.remove(path)  # Its manifest would hide what is saved beside it.
+        save()
+        return
+    with contextlib.ExitStack() as opened:
+        run = context.run or opened.enter_context(_running(trainer, trial, is_resuming=True))
+        if context.after_commit or (context.saving and not context.saving._succeeds()):
+            trainer.wait_for_checkpoint()
+        saving.write_step(trainer, run, save)
+        if trainer.args.push_to_hub:
+            announcing.announce_later(trainer, lambda: announcing.push(trainer, Path(path)))
+        is_awaited = saving.has_shards(trainer) and may_use_files_at_once(trainer)
+        # The job may be about to be killed, and an outside caller expects a whole directory.
+        if is_awaited or trainer.control.should_training_stop or not trainer.is_in_train:
+            trainer.wait_for_checkpoint()
+
+
+def _save_step_around_subclass(
+    method: Callable[..., None], trainer: Any, *arguments: Any, **keywords: Any
+) -> None:
+    """What it writes is then part of the step. Shards exist only once the step has committed."""
+    if saving.has_shards(trainer) or _unsupported_set_up(trainer):
+        method(trainer, *arguments, **keywords)
+    else:
+        _save_step(method, trainer, *arguments, **keywords)
 
 
 @contextlib.contextmanager

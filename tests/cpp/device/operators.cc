@@ -1,5 +1,5 @@
-// Copies, fills, joins and the arithmetic of checksums are queued. Views need no memory, and all
-// else runs on the CPU, between blocking copies.
+// Copies, fills, joins, norms and the arithmetic of checksums are queued. Views need no memory, and
+// all else runs on the CPU, between blocking copies.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -9,6 +9,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/sum.h>
 #include <ATen/ops/view_native.h>
@@ -145,6 +146,20 @@ at::Tensor sum(const at::Tensor& tensor, at::OptionalIntArrayRef axes, bool keep
   return sums;
 }
 
+at::Tensor vector_norm(const at::Tensor& tensor, const at::Scalar& order,
+                       at::OptionalIntArrayRef axes, bool keeps,
+                       std::optional<at::ScalarType> dtype) {
+  if (axes || keeps || dtype || tensor.is_complex()) {
+    return at::native::call_fallback_fn<&on_cpu, at::_ops::linalg_vector_norm>::call(
+        tensor, order, axes, keeps, dtype);
+  }
+  at::Tensor norm = at::empty({}, tensor.options());
+  launch(tensor.device(), [all = reachable(tensor), order, out = reachable(norm)] {
+    out.copy_(at::linalg_vector_norm(all, order));
+  });
+  return norm;
+}
+
 at::Tensor concatenate(const at::ITensorListRef& list, int64_t axis) {
   const std::vector<at::Tensor> tensors(list.begin(), list.end());
   std::vector<int64_t> shape = tensors.at(0).sizes().vec();
@@ -216,6 +231,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   });
   library.impl("mul.Tensor", multiply);
   library.impl("sum.dim_IntList", sum);
+  library.impl("linalg_vector_norm", vector_norm);
   library.impl("zero_", [](at::Tensor& tensor) -> at::Tensor& { return fill(tensor, 0); });
 }
 

@@ -128,6 +128,19 @@ def test_taking_over_removes_what_matches_and_only_after_a_commit(path):
     tc.verify(path)
 
 
+def test_what_is_written_after_the_call_outlasts_a_late_commit(path, tmp_path):
+    tc.save(path, {"model": small_model(0)}, **EXPOSED)
+    options = {"take_over": ["*.pt"], **EXPOSED}
+    ballast = {"model": small_model(1), "ballast": torch.ones(2**24)}
+    saving = tc.save_async(path, ballast, **options)
+    for name in ("model.safetensors", "optimizer.pt"):
+        (tmp_path / name).write_text("newer")
+        (tmp_path / name).replace(path / name)
+    saving.wait()
+    assert [(path / it).read_text() for it in top(path)] == ["newer"] * 2
+    assert_same(tc.load(path, select="model")["model"], small_model(1).state_dict())
+
+
 def test_taking_over_refuses_a_manifest_of_somebody_else(path):
     path.mkdir()
     (path / "manifest.pb").write_text("theirs")

@@ -229,7 +229,8 @@ def test_a_model_with_a_load_hook_is_filled_or_refused_like_any_other(path):
         return model
 
     tc.save(path, {"model": (saved := hooked(8).bfloat16())})
-    assert tc.warm_start(path, live := hooked(8)).status.mismatched == []
+    live = hooked(8)
+    assert tc.warm_start(path, live).status.mismatched == []
     assert_same(live.state_dict(), saved.float().state_dict())
     with pytest.raises(tc.MismatchError, match=r"(?s)no place for.*0\.weight.*partly written"):
         tc.warm_start(path, hooked(9))

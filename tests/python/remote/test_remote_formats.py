@@ -113,7 +113,8 @@ def test_a_run_is_copied_to_a_bucket_trimmed_there_and_copied_back(server, tmp_p
             state["model"] += 1
             manager.save(step, {"loss": loss}, assets={"a/b": b"c"})
     (tmp_path / "run/log").write_text("text")
-    assert len(tc.copy(tmp_path / "run", url := f"{BUCKET}/moved").copied) == 3
+    url = f"{BUCKET}/moved"
+    assert len(tc.copy(tmp_path / "run", url).copied) == 3
     assert tc.copy(tmp_path / "run", url).bytes == 0
     with tc.Manager(url, state, metric="loss", keep_last=3) as manager:
         assert manager.restore() == 2

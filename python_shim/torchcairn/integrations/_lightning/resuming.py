@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from fsspec.core import url_to_fs
 
 import torchcairn as tc
-from torchcairn._upstream.loaders import Resumable
+from torchcairn._upstream.loaders import Resumable, needs_help
 from torchcairn._upstream.torch_files import from_tensor, to_tensor
 
 LAST = "last"
@@ -77,6 +78,7 @@ class Positions:
         self._own = ranks[trainer.global_rank] if is_same_size else None
         self._loaders: list[Resumable | None] = []
         self._is_placed = False
+        self._resumed_with: object = None  # The loaders, until the first epoch begins.
 
     def gather(self, trainer: Any) -> torch.Tensor:
         """All ranks call it. The first gets all."""
@@ -94,6 +96,7 @@ class Positions:
             "generators": tc.RNG().value.state_dict(),
             "loaders": [None if it is None else it.position() for it in self._loaders],
             "stateful": combined._state_dicts() if combined is not None else [],
+            "loaded_in": float(trainer.fit_loop._last_train_dl_reload_epoch),
             "unused": unused if progress.current.ready and not progress.is_last_batch else None,
         }
         ranks: Any = [own]
@@ -105,11 +108,10 @@ class Positions:
     def watch(self, fit_loop: Any) -> None:
         """Just before the first pass over new loaders."""
         combined = fit_loop._combined_loader
-        self._loaders = [
-            None if hasattr(it, "load_state_dict") else Resumable(it) for it in combined.flattened
-        ]
+        self._loaders = [Resumable(it) if needs_help(it) else None for it in combined.flattened]
+        peers: list[_Passes] = []
         combined._torchcairn_loaders = [
-            it if own is None else _Passes(own)
+            it if own is None else _Passes(own, peers)
             for own, it in zip(self._loaders, combined.flattened, strict=True)
         ]
         if self._own is None or self._is_placed or not fit_loop._loaded_from_state_dict:
@@ -140,15 +142,28 @@ class Positions:
         state = generators.state_dict() if has_begun else self._own["generators"]
         run_hooks()
         generators.load_state_dict(state)
-        self._own = None
+        fit_loop._last_train_dl_reload_epoch = self._own["loaded_in"]
+        self._own, self._resumed_with = None, fit_loop._combined_loader
+
+    def begin_epoch(self, fit_loop: Any) -> None:
+        """Lightning starts loaders that it has made anew a second time, but not after a resume."""
+        earlier, self._resumed_with = self._resumed_with, None
+        if earlier is None or earlier is fit_loop._combined_loader or not fit_loop.is_resuming:
+            return
+        iter(fit_loop._data_fetcher)
+        # It would take the last batch of a shorter epoch for one inside this.
+        if fit_loop.epoch_loop.restarted_on_train_batch_end and fit_loop.max_batches < math.inf:
+            fit_loop.epoch_loop.batch_progress.current.completed = fit_loop.max_batches
 
 
 class _Passes:
     """What Lightning iterates over. After a resume, a pass begins only when a batch is wanted."""
 
-    def __init__(self, loader: Resumable) -> None:
-        self._loader = loader
+    def __init__(self, loader: Resumable, peers: list["_Passes"]) -> None:
+        self._loader, self._peers = loader, peers
         self._is_resuming, self._consumed = False, None
+        self._begun: Iterator[Any] = iter(())
+        peers.append(self)
 
     def go_to(self, position: dict[str, Any], unused: int | None) -> None:
         is_inside = unused is not None and "fetched" in position
@@ -162,8 +177,12 @@ class _Passes:
     def __iter__(self) -> Iterator[Any]:
         return self._resumed() if self._is_resuming else iter(self._loader)
 
+    def _begin(self) -> None:
+        if self._is_resuming:
+            self._is_resuming, loader, consumed = False, self._loader, self._consumed
+            self._begun = iter(loader) if consumed is None else loader.rest_after(consumed)
+
     def _resumed(self) -> Iterator[Any]:
-        self._is_resuming = False
-        yield from (
-            self._loader if self._consumed is None else self._loader.rest_after(self._consumed)
-        )
+        for it in self._peers:  # Lightning starts all before it takes a batch of any.
+            it._begin()
+        yield from (self._begun)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torchcairn as tc
-from torchcairn._api.drafts import Draft
-from torchcairn._api.library_runs import RUN_OPTIONS, LibraryRun, Step, is_sigterm_fatal, put_file
+from torchcairn._api.drafts import Draft, put_file
+from torchcairn._api.library_runs import RUN_OPTIONS, LibraryRun, Step, is_sigterm_fatal
 from torchcairn.integrations import _first_rank
 
 _STOCK_SHARD_FILES = ("*.distcp", ".metadata", "meta.pt")
@@ -41,7 +41,7 @@ class Saves:
         self.promised: dict[str, bool] = {}  # Whether a path will exist when all is done.
         self.retired: list[str] = []
         self._last: tc.SaveHandle | None = None
-        self._is_file, self._previous = True, ""
+        self._is_file, self._path, self._previous = True, "", ""
         self._aside: str | None = None
         self._links: list[tuple[str, str]] = []
         self._twins: tuple[int | None, list[str]] = None, []  # The paths of the nodes' last step.
@@ -71,7 +71,7 @@ class Saves:
 
     def start(self, path: str, draft: Draft, *, is_file: bool, local: bool) -> None:
         self.settle()
-        self.promised[path], self._is_file = True, is_file
+        self.promised[path], self._path, self._is_file = True, path, is_file
         self.retired = [it for it in self.retired if it != path]
         if self.run is None or self.step is None:
             options = {name: it for name, it in self.options.items() if name not in RUN_OPTIONS}
@@ -124,6 +124,11 @@ class Saves:
 
     def poll(self) -> None:
         if (self._links or self.retired) and (self._last is None or self._last.done()):
+            self.settle()
+
+    def wait_for(self, path: str) -> None:
+        is_unfinished = path == self._path or any(path == link for _, link in self._links)
+        if is_unfinished and not (self.may_defer or self.has_nodes):
             self.settle()
 
     def settle(self) -> None:

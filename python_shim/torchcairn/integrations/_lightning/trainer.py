@@ -32,13 +32,13 @@ _BYPASSING = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 def _saves_of(strategy: Any) -> Saves | None:
     owners = (strategy, getattr(strategy, "_checkpoint_io", None))
-    return next(
-        (it._saves for it in owners if isinstance(getattr(it, "_saves", None), Saves)), None
-    )
+    found = (getattr(it, "_saves", None) for it in owners)
+    return next((it for it in found if isinstance(it, Saves)), None)
 
 
 def _positions_of(trainer: Any) -> Positions | None:
-    return vars(trainer.fit_loop).get("_torchcairn_positions")
+    positions: Positions | None = vars(trainer.fit_loop).get("_torchcairn_positions")
+    return positions
 
 
 def _keeper_of(trainer: Any) -> Any:
@@ -61,7 +61,7 @@ def _resume_start(
     if (saves := _saves_of(trainer.strategy)) is None:
         original(connector, path, *more, **keywords)
         return
-    if saves is not getattr(trainer.strategy, "_saves", None):
+    if not hasattr(trainer.strategy, "_saves"):
         for name in {it.__name__ for it in type(trainer.strategy).__mro__}.intersection(_BYPASSING):
             warn_of_fallback("Lightning", f"{name} does not work with CheckpointIO")
     saves.wait()
@@ -102,8 +102,8 @@ def _resume_from_nodes(
         return False
     if not (wanted or is_newest):
         raise tc.AlreadyExistsError(
-            f"the nodes hold step {run.furthest} of {run.path_given!r}, and training would replace it. "
-            "Pass ckpt_path='last' to continue that run, or overwrite=True among the options"
+            f"the nodes hold step {run.furthest} of {run.path_given!r}, and training would replace "
+            "it. Pass ckpt_path='last' to continue that run, or overwrite=True among the options"
         )
     is_further = is_newest and trainer.strategy.broadcast(run.furthest >= _step_of(wanted))
     saves.found = step = run.choose(before=None if is_further else -1)
@@ -184,6 +184,12 @@ def _on_run_start(original: _Method, loop: Any) -> None:
     positions.start(loop, lambda: original(loop)) if positions else original(loop)
 
 
+def _run_epoch(original: _Method, loop: Any, *arguments: Any) -> None:
+    if positions := _positions_of(loop.trainer):
+        positions.begin_epoch(loop.trainer.fit_loop)
+    original(loop, *arguments)
+
+
 def _on_advance_end(original: _Method, loop: Any, *arguments: Any) -> None:
     original(loop, *arguments)
     trainer = loop.trainer
@@ -211,6 +217,7 @@ def _save_by_callback(original: _Method, callback: Any, trainer: Any, path: str)
     if (saves := _saves_of(trainer.strategy)) is None:
         original(callback, trainer, path)
         return
+    callback._torchcairn_saves = saves
     saves.may_defer = saves.run is not None and not _is_read_at_once(callback, trainer)
     is_last = Path(path).name.startswith(callback.CHECKPOINT_NAME_LAST)
     saves.is_best = not saves.may_defer or (callback.monitor is not None and not is_last)
@@ -221,6 +228,19 @@ def _save_by_callback(original: _Method, callback: Any, trainer: Any, path: str)
         original(callback, trainer, path)
     finally:
         saves.may_defer, saves.step = False, None
+
+
+def _path_of_finished_save(name: str) -> property:
+    """Whoever asks a ModelCheckpoint for a path is about to read it."""
+
+    def get(callback: Any) -> Any:
+        if name not in vars(callback):
+            raise AttributeError(name)
+        if saves := vars(callback).get("_torchcairn_saves"):
+            saves.wait_for(vars(callback)[name])
+        return vars(callback)[name]
+
+    return property(get, lambda callback, path: vars(callback).update({name: path}))
 
 
 def _is_read_at_once(callback: Any, trainer: Any) -> bool:
@@ -283,9 +303,13 @@ def attach_to(package: str) -> None:
     wrap(fit_loop, "_load_combined_loader_states", _load_combined_loader_states)
     wrap(fit_loop, "on_run_start", _on_run_start)
     wrap(fit_loop, "on_run_end", _on_run_end)
-    wrap(find("loops.training_epoch_loop", "_TrainingEpochLoop"), "on_advance_end", _on_advance_end)
+    epoch_loop = find("loops.training_epoch_loop", "_TrainingEpochLoop")
+    wrap(epoch_loop, "run", _run_epoch)
+    wrap(epoch_loop, "on_advance_end", _on_advance_end)
     wrap(find("utilities.combined_loader", "CombinedLoader"), "__iter__", _iterate)
     wrap(keeper, "_save_checkpoint", _save_by_callback)
+    for name in ("best_model_path", "last_model_path"):
+        setattr(keeper, name, _path_of_finished_save(name))
     wrap(keeper, "file_exists", _file_exists)
     wrap(keeper, "_link_checkpoint", _link_checkpoint)
     wrap(find("trainer", "Trainer"), "save_checkpoint", _save_by_trainer)

@@ -15,7 +15,8 @@ import torch
 import transformers
 
 import torchcairn as tc
-from torchcairn._api.library_runs import Step, put_files
+from torchcairn._api.drafts import put_files
+from torchcairn._api.library_runs import Step
 from torchcairn._upstream.patching import replaced
 from torchcairn._upstream.safetensors_calls import catching
 from torchcairn._upstream.torch_files import pickled
@@ -34,7 +35,7 @@ from torchcairn.integrations._transformers.context import (
 _Trainer: Any = transformers.Trainer
 
 
-class BulkTrainer(_Trainer):  # type: ignore[misc]
+class BulkTrainer(_Trainer):
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         super()._save_checkpoint(*arguments, **keywords)
         if (draft := context_of(self).draft) and has_own(self, "_save_checkpoint"):
@@ -142,6 +143,10 @@ def _restore_model(trainer: Any, step: Step) -> bool:
 
 
 def _restore_optimizer(trainer: Any, step: Step) -> bool:
+    files = (Path(step.path, it) for it in step.metadata.get("optimizer_files", ()))
+    if step.path == step.origin and (deleted := [it for it in files if not it.exists()]):
+        logger.warning("%r has been deleted, so the optimizer starts afresh", str(deleted[0]))
+        return True
     if "optimizer" not in step.entries:
         if step.world_size and not any(Path(step.path).glob("optimizer*")):
             logger.warning("%r holds only the model, so the optimizer starts afresh", step.origin)

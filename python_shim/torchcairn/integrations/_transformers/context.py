@@ -1,4 +1,4 @@
-"""What a Trainer holds for torchcairn: in one attribute, since a subclass may use any other name."""
+"""What a Trainer holds for torchcairn, in one attribute. A subclass may use any other name."""
 
 import shutil
 import tempfile
@@ -30,6 +30,7 @@ class TrainerDraft(Draft):
         self.defers_model, self.defers_optimizer = defers_model, defers_optimizer
         self.weights: Files = {}
         self.has_optimizer = False
+        self.is_in_place = False  # The library writes to the step's own path, and that is moved.
         self.sample: torch.Tensor | None = None  # Of the weights, as the library was given them.
 
 
@@ -70,6 +71,17 @@ def has_own(trainer: Any, *methods: str) -> bool:
     classes = (it for it in type(trainer).__mro__ if not it.__module__.startswith("torchcairn."))
     owners = [trainer, *(it for it in classes if it is not transformers.Trainer)]
     return any(name in vars(it) for it in owners for name in methods)
+
+
+def may_use_files_at_once(trainer: Any) -> bool:
+    """Whether a subclass goes on after the library's save. Those of TRL only precede it."""
+    owners = (it for it in type(trainer).__mro__ if "_save_checkpoint" in vars(it))
+    known = ("torchcairn.", "transformers.", "trl.")
+    return any(not it.__module__.startswith(known) for it in owners)
+
+
+def seeds_of(trainer: Any) -> list[int | None]:
+    return [trainer.args.seed, trainer.args.data_seed]
 
 
 def bare_model(trainer: Any) -> Any:

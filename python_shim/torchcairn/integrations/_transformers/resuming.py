@@ -6,15 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.trainer_utils import has_length
 
 import torchcairn as tc
 from torchcairn._api.library_runs import LibraryRun, Step
 from torchcairn._upstream.patching import replaced
-from torchcairn.integrations._transformers.context import PREFIX, STATE_NAME, context_of, has_own
+from torchcairn.integrations._transformers.context import (
+    PREFIX,
+    STATE_NAME,
+    context_of,
+    has_own,
+    seeds_of,
+)
 
 
 def steps_to_try(trainer: Any, run: LibraryRun, wanted: Any) -> Iterator[Step | None]:
-    """Each further one is for when the last has turned out damaged. None stands for a fresh start."""
+    """Each further one is for when the last has turned out damaged. None is a fresh start."""
     number = run.number_of(wanted) if wanted and wanted is not True else None
     if wanted is True or (number is not None and _stands_for_newest(run, number)):
         if (step := run.choose()) is None:
@@ -42,13 +49,27 @@ def _stands_for_newest(run: LibraryRun, number: int) -> bool:
 
 
 def _check_nothing_is_replaced(run: LibraryRun, start: Step | None) -> None:
-    state = start and transformers.TrainerState.load_from_json(Path(start.path, STATE_NAME))
-    if run.furthest is not None and (state is None or run.furthest > state.global_step):
+    load_state = transformers.TrainerState.load_from_json
+    reached = load_state(Path(start.path, STATE_NAME)).global_step if start else -1
+    if run.furthest is not None and run.furthest > reached:
         raise tc.AlreadyExistsError(
             f"{run.path_given!r} holds a run that is at step {run.furthest}, and training would "
             "replace it. Pass resume_from_checkpoint=True to continue it, choose another "
             "output_dir, or set checkpoint_options = {'overwrite': True} to delete it"
         )
+
+
+def place_in_data(trainer: Any) -> dict[str, int] | None:
+    """None if the data is to go on as the library has it, as with a seed that the user changed."""
+    step, loader = context_of(trainer).step, context_of(trainer).loader
+    place = step.metadata.get("data") if step and loader else None
+    is_same_run = (
+        step
+        and place
+        and place["seeds"] == seeds_of(trainer)
+        and step.world_size == trainer.args.world_size
+    )
+    return place if is_same_run and not trainer.args.ignore_data_skip else None
 
 
 @contextlib.contextmanager
@@ -58,7 +79,11 @@ def resuming_from(trainer: Any, step: Step | None) -> Iterator[None]:
 
     def go_on(loader: Any, batches: int) -> Any:
         own = context.loader
-        rest = own.rest_after(batches) if own and own.loader is loader else None
+        # Without a length, the library takes all passes for one.
+        place = None if has_length(loader) else place_in_data(trainer)
+        rest = None
+        if own and own.loader is loader:
+            rest = own.rest_after(place["batches"] if place else batches)
         if step is None or rest is None:
             return skip_first_batches(loader, batches)
         # The library would do so only after fetching, which may draw numbers.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers
 from accelerate.utils import broadcast_object_list
 
 import torchcairn as tc
@@ -23,44 +24,55 @@ from torchcairn.integrations._transformers.context import (
     bare_model,
     context_of,
     has_own,
+    may_use_files_at_once,
     optimization,
     sample_of_weights,
+    seeds_of,
 )
 
 
 def write_step(trainer: Any, run: LibraryRun, save: Callable[[], None]) -> None:
     """`save` is the library's. Where deferring fails, that writes all files itself from then on."""
     context = context_of(trainer)
-    has_shards = is_sharded(bare_model(trainer)) or is_sharded(trainer.optimizer)
     try:
-        context.saving = _write(trainer, run, save, has_shards=has_shards)
+        context.saving = _write(trainer, run, save)
     except REFUSALS:
-        if has_shards or not context.may_defer:
+        if has_shards(trainer) or not context.may_defer:
             raise
         context.may_defer = False
-        context.saving = _write(trainer, run, save, has_shards=False)
+        context.saving = _write(trainer, run, save)
 
 
-def _write(
-    trainer: Any, run: LibraryRun, save: Callable[[], None], *, has_shards: bool
-) -> tc.SaveHandle | None:
+def has_shards(trainer: Any) -> bool:
+    return is_sharded(bare_model(trainer)) or is_sharded(trainer.optimizer)
+
+
+def _write(trainer: Any, run: LibraryRun, save: Callable[[], None]) -> tc.SaveHandle | None:
     context, number = context_of(trainer), trainer.state.global_step
     saver = getattr(bare_model(trainer), "save_pretrained", None)
     is_usual = saver is None or saver.__module__.startswith(("transformers.", "peft."))
+    may_defer = context.may_defer and not may_use_files_at_once(trainer)
+    must_defer = has_shards(trainer)
     draft = TrainerDraft(
-        is_sharded=has_shards,
-        defers_model=has_shards
-        or (context.may_defer and is_usual and not has_own(trainer, *SAVING_MODEL)),
-        defers_optimizer=has_shards or (context.may_defer and not has_own(trainer, SAVING[-1])),
+        is_sharded=must_defer,
+        defers_model=must_defer or (may_defer and is_usual and not has_own(trainer, *SAVING_MODEL)),
+        defers_optimizer=must_defer or (may_defer and not has_own(trainer, SAVING[-1])),
     )
     path = run.path_of(number)
+    if may_use_files_at_once(trainer) and not must_defer:
+        is_free = "://" not in path and not any(Path(path).glob("*"))
+        (draft.is_in_place,) = broadcast_object_list([is_free])
     folder = draft.make_folder(path, is_bulky=not (draft.defers_model and draft.defers_optimizer))
     try:
         with _collecting(trainer, Path(path), draft, folder), replaced(context, "draft", draft):
             save()
+        if draft.is_in_place and not broadcast_object_list([(folder / STATE_NAME).exists()])[0]:
+            draft.discard()  # The subclass has made no checkpoint of the library's.
+            return None
         note_best(trainer, run.path_given, is_saving=True)
         if trainer.args.should_save:
             trainer.state.save_to_json(str(folder / STATE_NAME))
+        draft.release_siblings(path)
         _describe(trainer, draft, folder)
         best, limit = trainer.state.best_model_checkpoint, trainer.args.save_total_limit
         keep, spare = limit if limit and limit > 0 else None, [Path(best).name] if best else []
@@ -78,25 +90,33 @@ def _collecting(trainer: Any, step: Path, draft: TrainerDraft, folder: Path) -> 
     if may_write_there:
         trainer.accelerator.wait_for_everyone()
         step.mkdir(parents=True, exist_ok=True)
-    yield
+    with contextlib.ExitStack() as patches:  # Older steps have to outlast the commit.
+        for owner, name in (
+            (transformers.trainer, "rotate_checkpoints"),
+            (trainer, "_rotate_checkpoints"),
+        ):
+            if draft.is_in_place and hasattr(owner, name):
+                patches.enter_context(replaced(owner, name, lambda *_, **__: None))
+        yield
     if trainer.args.world_size > 1:
         draft.gather()
     if may_write_there and trainer.args.should_save:
-        for entry in set(step.glob("*")) - before:
+        if draft.is_in_place and not (step / STATE_NAME).exists():
+            return
+        # Without its state, what is left at any moment passes for no checkpoint.
+        for entry in sorted(set(step.glob("*")) - before, key=lambda it: it.name != STATE_NAME):
             shutil.move(entry, folder / entry.name)
-        for entry in set(folder.parent.iterdir()) - {folder}:
-            shutil.move(entry, step.parent / entry.name)
         with contextlib.suppress(OSError):
             step.rmdir()
 
 
 def _describe(trainer: Any, draft: TrainerDraft, folder: Path) -> None:
     context, model = context_of(trainer), bare_model(trainer)
-    has_shards = is_sharded(model)
+    is_in_shards = is_sharded(model)
     files = draft.weights if draft.defers_model else pretrained.take_written_weights(folder)
-    files = {} if has_shards else files
+    files = {} if is_in_shards else files
     weights = pretrained.weights_in(files)
-    is_live = has_shards or (
+    is_live = is_in_shards or (
         draft.defers_model and bool(files) and pretrained.are_views_of(model, weights)
     )
     has_changed = draft.sample is not None and not draft.sample.equal(sample_of_weights(trainer))
@@ -118,6 +138,11 @@ def _describe(trainer: Any, draft: TrainerDraft, folder: Path) -> None:
         "step": trainer.state.global_step,
         "metrics": _metrics_of(trainer.state),
     }
+    if "loader" in state and (loader := context.loader):
+        place = {"epoch": loader.epoch(), "batches": loader.consumed()}
+        draft.metadata["data"] = {"seeds": seeds_of(trainer), **place}
+    if draft.has_optimizer and not draft.is_sharded:
+        draft.metadata["optimizer_files"] = ["optimizer.pt", "scheduler.pt"]
     draft.state = {"model": weights} | state if weights else state
     if trainer.checkpoint_options.get("reuse"):
         files = pretrained.with_frozen_part_apart(model, files, folder)

@@ -28,7 +28,7 @@ def record_published_forms(node: Node, module: Module) -> None:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     for path, model in _models_in(module, base, "", 0) if base else ():
         prefix = f"{path}." if path else ""
-        names = [it.removeprefix(prefix) for it in node.names if it.startswith(prefix)]
+        names = [it.removeprefix(prefix) for it in map(str, node.names) if it.startswith(prefix)]
         signature, record = _known.get(model, (None, {}))
         if signature != _signature(model, names, record):
             record = _record_of(model, names)

@@ -236,7 +236,6 @@ def test_adapters_resume_exactly_and_open_with_peft(tmp_path, kind):
     unbroken.save_model(tmp_path / "stock")
     configs = (peft.PeftConfig.from_pretrained(it) for it in (step, tmp_path / "stock"))
     ours, stock = configs
-    stock.base_model_name_or_path = stock.base_model_name_or_path or None  # PEFT 0.17 writes "".
     assert ours == stock
 
 

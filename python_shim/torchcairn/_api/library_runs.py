@@ -69,13 +69,13 @@ class Step:
             status = self._restore(state, options)
         return self._checked(status, is_needed=not strict)
 
-    def restore_weights(self, model: object, *, strict: bool) -> None:
+    def restore_weights(self, model: object, **options: Any) -> None:
         """From the file that the library would read, under the names that it has published."""
         is_ours = standing(self.path) == "committed"
         state, keys = ({"model": model}, ["model"]) if is_ours else (model, None)
         with self._noting_damage():
             self._checked(
-                restore(self.path, state, select=keys, strict=strict, cast=True, local=True),
+                restore(self.path, state, select=keys, cast=True, local=True, **options),
                 is_needed=True,
             )
 

@@ -138,7 +138,7 @@ def _restore_model(trainer: Any, step: Step) -> bool:
     if trainer.is_deepspeed_enabled or not pretrained.has_other_names(model, step.path):
         step.verify()
         return False
-    step.restore_weights(model, strict=is_strict)
+    step.restore_weights(model, strict=is_strict, rename=pretrained.renaming_for(model))
     return True
 
 

@@ -1,7 +1,9 @@
 #include "run/series.h"
 
 #include "analysis/diff.h"
+#include "base/log.h"
 #include "base/text.h"
+#include "checkpoint/single_file.h"
 #include "format/exposure.h"
 #include "interop/runs/other_files.h"
 #include "private/options.h"
@@ -30,6 +32,18 @@ Pointer<CallTask> now_or_after(After after, const std::function<void()>& work) {
   });
 }
 
+// In the background a failure is only logged, since nothing is lost by it.
+Pointer<CallTask> remove_now_or_after(After after, const std::function<void()>& removal) {
+  return now_or_after(after, [removal, is_late = after.has_value()] {
+    try {
+      removal();
+    } catch (const CheckpointError& error) {
+      if (!is_late) throw;
+      log_warning(formatted("old checkpoints remain: {}", error.message()));
+    }
+  });
+}
+
 Pointer<CallTask> list_entries(SeriesSelf self) {
   return task([=] {
     Value::List rows;
@@ -53,11 +67,12 @@ Pointer<CallTask> prune_series(SeriesSelf self, const std::string& newest, const
                                After after, Maybe<int64_t> keep) {
   if (keep.value_or(1) < 1)
     throw InvalidArgumentError(formatted("keep must be at least 1, not {}", keep.value_or(0)));
-  return now_or_after(after, [=, series = Series(*self)] { series.prune(newest, keep, spare); });
+  return remove_now_or_after(after,
+                             [=, series = Series(*self)] { series.prune(newest, keep, spare); });
 }
 
 Pointer<CallTask> remove_path(const std::string& path, After after, bool everything) {
-  return now_or_after(
+  return remove_now_or_after(
       after, [=, location = Location::resolve(path)] { remove_checkpoint(location, everything); });
 }
 
@@ -84,6 +99,12 @@ Pointer<CallTask> show_files(const std::string& path, const Pointer<RestoreArgum
   });
 }
 
+Pointer<CallTask> save_file_again(const std::string& from, const std::string& to, After after) {
+  return now_or_after(after, [original = Location::resolve(from), copy = Location::resolve(to)] {
+    SingleFile(copy).copy_from(original);
+  });
+}
+
 Pointer<CallTask> put_file(const std::string& from, const std::string& to) {
   return task([=] { replace_with_copy(Location::resolve(from), Location::resolve(to)); });
 }
@@ -102,6 +123,7 @@ void define_series(torch::Library& library) {
       .def_static("standing", find_standing)
       .def_static("latest_number", find_latest_number)
       .def_static("show_files", show_files)
+      .def_static("save_file_again", save_file_again)
       .def_static("put_file", put_file)
       .def_static("expose", expose_path);
 }

@@ -141,11 +141,7 @@ std::shared_ptr<BackgroundSave> BackgroundSave::after(std::shared_ptr<Background
                                                       std::function<void()> work) {
   const int rank = save->rank_;
   return start(rank, nullptr, [save = std::move(save), work = std::move(work)] {
-    try {
-      if (!Backlog::failure_of(*save)) work();
-    } catch (const CheckpointError& error) {
-      log_warning(formatted("old checkpoints remain: {}", error.message()));
-    }
+    if (!Backlog::failure_of(*save)) work();
   });
 }
 

@@ -16,8 +16,7 @@ class BackgroundSave {
   static std::shared_ptr<BackgroundSave> start(int rank, std::shared_ptr<Task> copying,
                                                std::function<void()> write);
 
-  // Runs `work` once `save` has committed, and not if it fails. Later saves wait for it. What it
-  // throws is logged.
+  // Runs `work` once `save` has committed, and not if it fails. Later saves wait for it.
   static std::shared_ptr<BackgroundSave> after(std::shared_ptr<BackgroundSave> save,
                                                std::function<void()> work);
 

@@ -69,15 +69,24 @@ void SingleFile::rename_into_place(const Location& draft) const {
   remove_if_there(aside);
 }
 
-bool SingleFile::commit(Manifest& manifest, int /*ranks*/) {
-  if (manifest.table.files.size() != 1 || !manifest.table.assets.empty())
-    throw InvalidArgumentError(file_.quoted() + " is one file, so it can have no assets");
+void SingleFile::put_in_place() {
   if (draft_) {
     rename_into_place(*draft_);
     draft_.reset();
   } else if (has_manifest(file_)) {
     delete_checkpoint(file_);
   }
+}
+
+void SingleFile::copy_from(const Location& original) {
+  copy_file(original, only_file(begin()).value());
+  put_in_place();
+}
+
+bool SingleFile::commit(Manifest& manifest, int /*ranks*/) {
+  if (manifest.table.files.size() != 1 || !manifest.table.assets.empty())
+    throw InvalidArgumentError(file_.quoted() + " is one file, so it can have no assets");
+  put_in_place();
   log_info(formatted("saved {}: {}", file_.path(), size_text(manifest.summary.tensor_bytes)));
   if (recorder_) recorder_->after_commit();
   return false;

@@ -21,7 +21,11 @@ class SingleFile final : public SaveTarget {
   bool commit(Manifest& manifest, int ranks) override;
   void follow_up(GroupOperation /*operation*/) override {}
 
+  // Instead of all those, for a checkpoint that another file holds already.
+  void copy_from(const Location& original);
+
  private:
+  void put_in_place();
   void rename_into_place(const Location& draft) const;
 
   Location file_;

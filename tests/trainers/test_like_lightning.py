@@ -1,6 +1,7 @@
 """Set-ups of Lightning's Trainer, with and without torchcairn."""
 
 import argparse
+import contextlib
 import enum
 import inspect
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import jobs
+import torchcairn as tc
 from comparison import Augmented, Stream, assert_same_contents, compare
 from torchcairn.integrations.lightning import CheckpointIO
 
@@ -224,6 +226,31 @@ def test_a_data_set_that_grows_loses_no_epoch(tmp_path):
         return trainer.global_step, jobs.digest(model)
 
     assert fit("unbroken") == fit("resumed", tmp_path / "unbroken/step=2.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_blocked", [False, True])
+def test_the_last_is_a_separate_copy_of_its_twin_or_the_fit_fails(tmp_path, is_blocked):
+    last = tmp_path / "last.ckpt"
+
+    def block(trainer, _):
+        if is_blocked and trainer.current_epoch == 1:
+            Path(trainer.checkpoint_callback.last_model_path).unlink()
+            (last / "in the way").mkdir(parents=True)
+
+    callbacks = [
+        ModelCheckpoint(tmp_path, "{epoch}", save_last=True),
+        LambdaCallback(on_train_epoch_start=block),
+    ]
+    trainer = lightning.Trainer(
+        max_epochs=2, callbacks=callbacks, plugins=CheckpointIO(), logger=False, **jobs.QUIET
+    )
+    with pytest.raises(tc.AlreadyExistsError) if is_blocked else contextlib.nullcontext():
+        trainer.fit(Net(), DataLoader(jobs.samples(2), 2))
+    assert torch.load(tmp_path / "epoch=1.ckpt")["global_step"] == 2
+    if not is_blocked:
+        assert last.read_bytes() == (tmp_path / "epoch=1.ckpt").read_bytes()
+        assert last.stat().st_nlink == 1
 
 
 @pytest.mark.filterwarnings("ignore")

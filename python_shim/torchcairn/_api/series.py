@@ -39,6 +39,12 @@ def remove(path: StrPath, *, after: SaveHandle | None = None, everything: bool =
     _after(after, lambda save: run(classes.Series.remove, encoded, save, bool(everything)))
 
 
+def save_file_again(source: StrPath, destination: StrPath, *, after: SaveHandle) -> None:
+    """Gives a checkpoint that is one file a second, separate one, once `after` has written it."""
+    paths = path_argument(source), path_argument(destination)
+    _after(after, lambda save: run(classes.Series.save_file_again, *paths, save))
+
+
 def _after(
     handle: SaveHandle | None, start: "Callable[[classes.Save | None], classes.Save | None]"
 ) -> None:

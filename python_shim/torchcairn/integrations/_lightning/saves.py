@@ -8,6 +8,7 @@ from typing import Any
 import torchcairn as tc
 from torchcairn._api.drafts import Draft, put_file
 from torchcairn._api.library_runs import RUN_OPTIONS, LibraryRun, Step, is_sigterm_fatal
+from torchcairn._api.series import save_file_again
 from torchcairn.integrations import _first_rank
 
 _STOCK_SHARD_FILES = ("*.distcp", ".metadata", "meta.pt")
@@ -41,7 +42,9 @@ class Saves:
         self.promised: dict[str, bool] = {}  # Whether a path will exist when all is done.
         self.retired: list[str] = []
         self._last: tc.SaveHandle | None = None
-        self._is_file, self._path, self._previous = True, "", ""
+        self._is_file, self._previous = True, ""
+        self._paths: list[str] = []  # Those that the last save writes.
+        self._pickle = b""  # Of that save, if a ModelCheckpoint may ask for it again.
         self._aside: str | None = None
         self._links: list[tuple[str, str]] = []
         self._twins: tuple[int | None, list[str]] = None, []  # The paths of the nodes' last step.
@@ -70,8 +73,20 @@ class Saves:
         return self.run
 
     def start(self, path: str, draft: Draft, *, is_file: bool, local: bool) -> None:
+        pickle = (
+            draft.files[0].pickle if draft.files and self.may_defer and self.step is None else b""
+        )
+        # With save_last=True, Lightning saves twice in a row. The pickle has its loops' counters.
+        if pickle and pickle == self._pickle and self._last and path not in self._paths:
+            self._repeat(path, self._last)
+            return
         self.settle()
-        self.promised[path], self._path, self._is_file = True, path, is_file
+        self.promised[path], self._paths, self._is_file, self._pickle = (
+            True,
+            [path],
+            is_file,
+            pickle,
+        )
         self.retired = [it for it in self.retired if it != path]
         if self.run is None or self.step is None:
             options = {name: it for name, it in self.options.items() if name not in RUN_OPTIONS}
@@ -103,6 +118,13 @@ class Saves:
         if self._last is not None:
             _first_rank.track(self._last)
 
+    def _repeat(self, path: str, save: tc.SaveHandle) -> None:
+        save_file_again(self._paths[0], path, after=save)
+        _first_rank.track(save)
+        self.promised[path] = True
+        self._paths.append(path)
+        self.retired = [it for it in self.retired if it != path]
+
     def make_way_for_directory(self, path: str) -> None:
         """A file of that name waits aside until the save has committed."""
         self.settle()
@@ -127,7 +149,7 @@ class Saves:
             self.settle()
 
     def wait_for(self, path: str) -> None:
-        is_unfinished = path == self._path or any(path == link for _, link in self._links)
+        is_unfinished = path in self._paths or any(path == link for _, link in self._links)
         if is_unfinished and not (self.may_defer or self.has_nodes):
             self.settle()
 

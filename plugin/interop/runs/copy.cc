@@ -28,14 +28,14 @@ namespace {
 }
 
 // From one place to another, which is no more readable.
-struct Route {
+struct Passage {
   Location from;
   Location to;
   size_t depth = 0;
   bool is_step = false;
   bool must_be_whole = true;  // Or else a copy that has been trimmed stays so.
 
-  Route into(std::string_view name) const {
+  Passage into(std::string_view name) const {
     if (depth > kMaxValueDepth)
       throw InvalidArgumentError(from.quoted() + " nests too deeply, or links to itself");
     return {from / name, limited_to(to / name, audience_of(from / name)), depth + 1};
@@ -46,37 +46,37 @@ class Copier {
  public:
   explicit Copier(const CopyOptions& options) : options_(options) {}
 
-  void plan(const Route& route) {
-    has_manifest(route.from) ? plan_checkpoint(route) : plan_directory(route);
+  void plan(const Passage& passage) {
+    has_manifest(passage.from) ? plan_checkpoint(passage) : plan_directory(passage);
   }
 
-  void plan_named_steps(const Route& route) {
+  void plan_named_steps(const Passage& passage) {
     std::set<std::string> names;
     for (const std::string& step : options_.steps) {
-      const Located found = locate({route.from.path(), step});
-      if (!found.position) return plan(route);
+      const Located found = locate({passage.from.path(), step});
+      if (!found.position) return plan(passage);
       names.insert(found.location.name());
     }
-    plan_steps(route, [&](const Step& step) { return names.contains(step.name); });
+    plan_steps(passage, [&](const Step& step) { return names.contains(step.name); });
   }
 
   CopyReport run() && {
     if (!is_begun_ && !differing_.empty()) refuse_to_overwrite(differing_[0]);
     if (options_.io.expect) options_.io.expect(report_.bytes);
     for (const std::function<void()>& prepare : preparations_) prepare();
-    for (const auto& [route, replaces] : checkpoints_) {
-      unless_gone_or_damaged(route.from, [&] {
-        NativeSource source(route.from);
+    for (const auto& [passage, replaces] : checkpoints_) {
+      unless_gone_or_damaged(passage.from, [&] {
+        NativeSource source(passage.from);
         source.hold();
-        rewrite(source, {route.to, replaces, {}, &shared_, options_.io});
-        report_.copied.push_back(route.to.path());
+        rewrite(source, {passage.to, replaces, {}, &shared_, options_.io});
+        report_.copied.push_back(passage.to.path());
       });
     }
     parallel_for(files_.size(), Workload::plan(options_.io, {}).threads, [&](size_t i, size_t) {
       replace_with_copy(files_[i].first.from, files_[i].first.to);
       if (options_.io.progress) options_.io.progress(files_[i].second);
     });
-    for (const auto& [route, size] : files_) report_.other_files.push_back(route.to.path());
+    for (const auto& [passage, size] : files_) report_.other_files.push_back(passage.to.path());
     for (const auto& [directory, time] : times_) set_modified(directory, time);
     if (!damage_.empty())
       throw CorruptionError("all was copied but what is damaged: " + join_first(damage_, 5));
@@ -99,30 +99,30 @@ class Copier {
     }
   }
 
-  void plan_directory(const Route& route) {
-    std::set<std::string> taken = plan_steps(route, [](const Step&) { return true; });
-    for (const std::string& name : route.from.fs().names(route.from.path())) {
+  void plan_directory(const Passage& passage) {
+    std::set<std::string> taken = plan_steps(passage, [](const Step&) { return true; });
+    for (const std::string& name : passage.from.fs().names(passage.from.path())) {
       if (name == kIndexName || is_run_record_name(name)) taken.insert(name);
     }
-    plan_others(route, taken);
+    plan_others(passage, taken);
   }
 
   // Returns the names that it has dealt with.
-  std::set<std::string> plan_steps(const Route& route,
+  std::set<std::string> plan_steps(const Passage& passage,
                                    const std::function<bool(const Step&)>& is_wanted) {
-    History history = History::scan(route.from);
+    History history = History::scan(passage.from);
     std::set<std::string> names;
     for (const Step& step : history.entries()) {
       if (is_wanted(step)) names.insert(step.name);
     }
     if (!names.empty()) {
-      const Mirror mirror(route.from, history, names, route.to);
+      const Mirror mirror(passage.from, history, names, passage.to);
       is_begun_ |= mirror.has_begun();
       preparations_.emplace_back([mirror] { mirror.follow_rollbacks(); });
     }
     for (const Step& step : std::views::reverse(history.entries())) {
       if (!names.contains(step.name)) continue;
-      Route own = route.into(step.name);
+      Passage own = passage.into(step.name);
       own.is_step = true;
       own.must_be_whole =
           !options_.steps.empty() || &step == history.latest() || &step == history.to_read();
@@ -131,31 +131,32 @@ class Copier {
     }
     for (const Step& step : history.unfinished()) names.insert(step.name);
     if (const auto& line = history.record().nodes; line && !line->is_closed)
-      log_warning(formatted("any newer steps of {} on the nodes stay there", route.from.quoted()));
+      log_warning(
+          formatted("any newer steps of {} on the nodes stay there", passage.from.quoted()));
     return names;
   }
 
-  void plan_checkpoint(const Route& route) {
-    unless_gone_or_damaged(route.from, [&] {
-      ManifestReader manifest(route.from);
+  void plan_checkpoint(const Passage& passage) {
+    unless_gone_or_damaged(passage.from, [&] {
+      ManifestReader manifest(passage.from);
       const FileTable& table = manifest.table();
-      if (const std::optional<std::string> replaces = to_replace(manifest.summary(), route)) {
-        checkpoints_.emplace_back(route, *replaces);
+      if (const std::optional<std::string> replaces = to_replace(manifest.summary(), passage)) {
+        checkpoints_.emplace_back(passage, *replaces);
         report_.bytes += manifest.summary().tensor_bytes;
       }
-      times_.emplace_back(route.to, manifest.summary().time);
+      times_.emplace_back(passage.to, manifest.summary().time);
       std::set<std::string> own = {std::string(kManifestName)};
       for (const DataFile& file : table.files) own.insert(file.exposed_as);
       for (const AssetFile& asset : table.assets) {
         if (table.exposes_assets) own.insert(asset.name);
       }
-      plan_others(route, own);
+      plan_others(passage, own);
     });
   }
 
   // The id of what is in the way, which is empty if nothing is. Nothing if it has the checkpoint.
-  std::optional<std::string> to_replace(const Summary& own, const Route& route) {
-    const Location& target = route.to;
+  std::optional<std::string> to_replace(const Summary& own, const Passage& passage) {
+    const Location& target = passage.to;
     std::optional<ManifestReader> found;
     try {
       found = manifest_if_any(target);
@@ -165,8 +166,8 @@ class Copier {
     if (!found) return "";
     const Summary& other = found->summary();
     if (other.identity() != own.identity()) {
-      const bool is_outdated = (is_copy_from(other, route.from) && other.time < own.time) ||
-                               (route.is_step && supersedes(own, other));
+      const bool is_outdated = (is_copy_from(other, passage.from) && other.time < own.time) ||
+                               (passage.is_step && supersedes(own, other));
       if (!is_outdated) refuse_to_overwrite(target);
       is_begun_ = true;
       return other.save_id;
@@ -174,19 +175,19 @@ class Copier {
     is_begun_ = true;
     const Selection kept({}, own.trimmed);
     const auto is_lacking = [&](const std::string& key) { return kept.of(key) != Selected::kNo; };
-    if (route.must_be_whole && std::ranges::any_of(other.trimmed, is_lacking)) {
+    if (passage.must_be_whole && std::ranges::any_of(other.trimmed, is_lacking)) {
       const Selection there({}, other.trimmed);
       // Each has what the other lacks.
       if (!std::ranges::all_of(
               own.trimmed, [&](const std::string& key) { return there.of(key) == Selected::kNo; }))
         throw AlreadyExistsError(formatted(
             "{} and {} have been trimmed of different keys, so neither may replace the other",
-            route.from.quoted(), target.quoted()));
+            passage.from.quoted(), target.quoted()));
       return other.save_id;
     }
     if (!has_all_files(target, found->table())) return other.save_id;
-    preparations_.emplace_back([route, own, other, table = found->table()] {
-      bring_up_to_date(route, own, other, table);
+    preparations_.emplace_back([passage, own, other, table = found->table()] {
+      bring_up_to_date(passage, own, other, table);
     });
     shared_.add(target, found->table().files);
     report_.present.push_back(target.path());
@@ -201,11 +202,11 @@ class Copier {
   }
 
   // A step can get metrics after its save, and a copy may have stopped just after its commit.
-  static void bring_up_to_date(const Route& route, const Summary& own, const Summary& other,
+  static void bring_up_to_date(const Passage& passage, const Summary& own, const Summary& other,
                                const FileTable& table) {
-    const Location& target = route.to;
+    const Location& target = passage.to;
     if (other.exposes_files) expose(target);
-    carry_edits(route.from, target, table);
+    carry_edits(passage.from, target, table);
     if (!own.record || !other.record) return;
     StepRecord record = *own.record;
     record.metrics.insert(other.record->metrics.begin(), other.record->metrics.end());
@@ -215,37 +216,38 @@ class Copier {
   }
 
   // `taken` has paths from the directory down.
-  void plan_others(const Route& route, const std::set<std::string>& taken) {
-    for (const FileInfo& entry : route.from.list()) {
+  void plan_others(const Passage& passage, const std::set<std::string>& taken) {
+    for (const FileInfo& entry : passage.from.list()) {
       if (taken.contains(entry.name) || save_id_of(entry.name) || is_clutter(entry.name)) continue;
       std::set<std::string> inside;
       for (const std::string& name : taken) {
         if (name.starts_with(entry.name + "/")) inside.insert(name.substr(entry.name.size() + 1));
       }
-      inside.empty() ? plan_entry(route.into(entry.name), entry)
-                     : plan_others(route.into(entry.name), inside);
+      inside.empty() ? plan_entry(passage.into(entry.name), entry)
+                     : plan_others(passage.into(entry.name), inside);
     }
   }
 
   // A file that has been written at the destination since is that one's own.
-  void plan_entry(const Route& route, const FileInfo& entry) {
-    if (entry.is_directory) return plan(route);
+  void plan_entry(const Passage& passage, const FileInfo& entry) {
+    if (entry.is_directory) return plan(passage);
     if (entry.name.empty()) return;  // It has been pruned.
-    const FileCopyState state = state_of_copy(route.from, entry, route.to);
+    const FileCopyState state = state_of_copy(passage.from, entry, passage.to);
     if (state == FileCopyState::kOlder || state == FileCopyState::kNewer)
-      differing_.push_back(route.to);
+      differing_.push_back(passage.to);
     if (state == FileCopyState::kSame || state == FileCopyState::kNewer) return;
-    files_.emplace_back(route, entry.size);
+    files_.emplace_back(passage, entry.size);
     report_.bytes += entry.size;
   }
 
   const CopyOptions& options_;
   std::vector<std::function<void()>> preparations_;
-  std::vector<std::pair<Route, std::string>> checkpoints_;  // Each with the save that it replaces.
-  std::vector<std::pair<Route, uint64_t>> files_;           // With their sizes.
-  std::vector<Location> differing_;                 // Those that the destination has otherwise.
-  bool is_begun_ = false;                           // Whether it is known to be an earlier copy.
-  std::vector<std::pair<Location, double>> times_;  // Of the checkpoints' directories.
+  std::vector<std::pair<Passage, std::string>>
+      checkpoints_;                                  // Each with the save that it replaces.
+  std::vector<std::pair<Passage, uint64_t>> files_;  // With their sizes.
+  std::vector<Location> differing_;                  // Those that the destination has otherwise.
+  bool is_begun_ = false;                            // Whether it is known to be an earlier copy.
+  std::vector<std::pair<Location, double>> times_;   // Of the checkpoints' directories.
   std::set<std::string> prunable_;
   std::vector<std::string> damage_;
   SharedFiles shared_;

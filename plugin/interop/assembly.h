@@ -35,7 +35,7 @@ class Assembler {
 
  private:
   struct Part {
-    TensorId tensor;
+    TensorId tensor = kNoId;
     Cutout cutout;
     Box place;  // In the new tensor.
   };

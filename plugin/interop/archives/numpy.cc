@@ -109,7 +109,7 @@ Value text_element(const NumpyLayout& layout, std::string_view stored) {
   std::u32string characters;
   for (size_t i = 0; i < stored.size(); i += 4) {
     const auto character = read_fixed<uint32_t>(stored, i);
-    characters += layout.type[0] == '>' ? __builtin_bswap32(character) : character;
+    characters += char32_t{layout.type[0] == '>' ? __builtin_bswap32(character) : character};
   }
   characters.resize(characters.find_last_not_of(U'\0') + 1);
   try {

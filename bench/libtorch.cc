@@ -121,6 +121,32 @@ void save_and_restore(const fs::path& directory, const std::string& title,
   clear();
 }
 
+void numbers_beside_a_tensor(const fs::path& directory, int rounds) {
+  constexpr int64_t kCount = 10'000'000;
+  std::vector<float> numbers(kCount, 0.25F);
+  const at::Tensor tensor = at::full({kCount}, 0.25F);
+  const std::array<torchcairn::State, 2> states = {&numbers, tensor};
+  const auto both = [&](const auto& call) -> std::vector<Entrant> {
+    return {{"a tensor", [&, call] { call(directory / "tensor", states[1]); }},
+            {"a vector", [&, call] { call(directory / "vector", states[0]); }}};
+  };
+  torchcairn::SaveHandle handle;
+  compare(
+      "10 million floats, stall of a background save",
+      both(
+          [&](const fs::path& path, const auto& it) { handle = torchcairn::save_async(path, it); }),
+      rounds, [] {}, [&] { handle.wait(); });
+  compare(
+      "10 million floats, restore",
+      both([](const fs::path& path, const auto& it) { torchcairn::restore(path, it); }), rounds,
+      [&] { numbers.back() = 0, tensor[-1] = 0; },
+      [&] {
+        if (numbers.back() + tensor[-1].item<float>() != 0.25F)
+          throw std::runtime_error("the restored values are wrong");
+      });
+  for (const char* name : {"tensor", "vector"}) fs::remove_all(directory / name);
+}
+
 // All that a request does with a follower is to take a lease and to end it.
 void switch_under_load(const fs::path& run, int64_t layer_count, int switches) {
   const torch::nn::Sequential trained = layers(layer_count);
@@ -168,6 +194,7 @@ int main(int argc, char** argv) {
     const int rounds = std::stoi(arguments.at(1));
     save_and_restore(directory, "1 GB of weights with Adam", layers(60), rounds);
     save_and_restore(directory, "2,000 small layers with Adam", layers(2000, 32), rounds);
+    numbers_beside_a_tensor(directory, 5 * rounds);
     for (const int64_t layer_count : {1, 60})
       switch_under_load(directory / "run", layer_count, 2 * rounds);
   } catch (const std::exception& error) {

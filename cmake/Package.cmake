@@ -13,6 +13,22 @@ install(FILES
   cmake/LibTorch.cmake
   DESTINATION ${package_dir})
 
+# For pkg-config. LibTorch has no such file, so these name it too. The wheel has one for each binding.
+foreach(minor IN LISTS torch_minors)
+  set(pc_name torchcairn)
+  set(pc_libraries -ltorchcairn)
+  if(TORCHCAIRN_LIBTORCHES)
+    set(pc_name torchcairn-torch${minor})
+    string(APPEND pc_libraries " -ltorchcairn_torch${minor} -ltorchcairn_core")
+    set(pc_torch "\${prefix}/../torch")
+  else()
+    find_path(pc_headers torch/library.h PATHS ${TORCH_INCLUDE_DIRS} NO_DEFAULT_PATH NO_CACHE)
+    get_filename_component(pc_torch "${pc_headers}/.." ABSOLUTE)
+  endif()
+  configure_file(cmake/torchcairn.pc.in ${pc_name}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${pc_name}.pc DESTINATION lib/pkgconfig)
+endforeach()
+
 # The licences of the code that is compiled in or brought along: its name, and its Debian package.
 if(bundles_libraries)
   foreach(names

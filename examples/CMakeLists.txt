@@ -10,6 +10,9 @@ target_link_libraries(trainer PRIVATE torchcairn::torchcairn)
 add_executable(resuming_trainer resuming_trainer.cc)
 target_link_libraries(resuming_trainer PRIVATE torchcairn::torchcairn)
 
+add_executable(actor_critic actor_critic.cc)
+target_link_libraries(actor_critic PRIVATE torchcairn::torchcairn)
+
 add_executable(swap_weights swap_weights.cc)
 target_link_libraries(swap_weights PRIVATE torchcairn::torchcairn)
 

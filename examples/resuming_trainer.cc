@@ -3,7 +3,6 @@
 // run.
 //
 //   resuming_trainer RUN_DIRECTORY EPOCHS
-#include <torch/data/dataloader.h>
 #include <torch/data/datasets.h>
 #include <torch/data/transforms/stack.h>
 #include <torch/nn/modules/activation.h>
@@ -12,6 +11,7 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/schedulers/step_lr.h>
+#include <torchcairn/data_loader.h>
 #include <torchcairn/torchcairn.h>
 
 #include <iostream>
@@ -19,21 +19,6 @@
 namespace {
 
 namespace data = torch::data;
-
-// A DataLoader hides its sampler, and rewinds it at each begin(). This one reads from a sampler
-// that stays ours. It suits a loader without workers, since those draw ahead.
-class Borrowed : public data::samplers::Sampler<> {
- public:
-  explicit Borrowed(Sampler& order) : order_(&order) {}
-
-  void reset(std::optional<size_t> /*size*/ = {}) override {}
-  std::optional<std::vector<size_t>> next(size_t count) override { return order_->next(count); }
-  void save(torch::serialize::OutputArchive& archive) const override { order_->save(archive); }
-  void load(torch::serialize::InputArchive& archive) override { order_->load(archive); }
-
- private:
-  Sampler* order_;
-};
 
 void update_average(std::vector<torch::Tensor>& average,
                     const std::vector<torch::Tensor>& weights) {
@@ -51,20 +36,19 @@ void train(const std::string& directory, int epoch_count) {
                               torch::nn::Linear(32, 1));
   torch::optim::AdamW optimizer(model->parameters(), 1e-2);
   torch::optim::StepLR scheduler(optimizer, 7, 0.9);
-  data::samplers::RandomSampler order(kSamples);
-  const auto loader =
-      data::make_data_loader(data::datasets::TensorDataset(torch::randn({kSamples, 1}))
-                                 .map(data::transforms::Stack<data::TensorExample>()),
-                             Borrowed(order), 16);
+  const auto samples = data::datasets::TensorDataset(torch::randn({kSamples, 1}))
+                           .map(data::transforms::Stack<data::TensorExample>());
+  const auto loader = torchcairn::make_data_loader(samples, data::DataLoaderOptions(16).workers(2));
   std::vector<torch::Tensor> average;
   int epoch = 0;
 
-  const torchcairn::State state = {
-      {"model", model},      {"optimizer", optimizer}, {"scheduler", scheduler},  {"order", order},
-      {"average", &average}, {"epoch", &epoch},        {"rng", torchcairn::rng()}};
+  const torchcairn::State state = {{"model", model},          {"optimizer", optimizer},
+                                   {"scheduler", scheduler},  {"loader", loader},
+                                   {"average", &average},     {"epoch", &epoch},
+                                   {"rng", torchcairn::rng()}};
   torchcairn::Manager manager(directory, state, {.keep_last = 2});
   int64_t step = manager.restore().value_or(0);
-  for (; epoch < epoch_count; ++epoch, order.reset()) {
+  for (; epoch < epoch_count; ++epoch) {
     for (const data::TensorExample& batch : *loader) {
       optimizer.zero_grad();
       torch::mse_loss(model->forward(batch.data), batch.data.sin()).backward();

@@ -15,6 +15,7 @@ add_library(torchcairn_core STATIC
   base/call_lock.cc
   base/dtype.cc
   base/errors.cc
+  base/language.cc
   base/log.cc
   base/parallel.cc
   base/progress_meter.cc
@@ -50,6 +51,7 @@ add_library(torchcairn_core STATIC
   graph/saved_view.cc
   graph/stages.cc
   graph/status.cc
+  graph/tensor_finder.cc
   storage/lfs_pointer.cc
   storage/location.cc
   storage/posix_file_system.cc
@@ -165,6 +167,7 @@ add_library(torchcairn_core STATIC
   serving/run_watch.cc
   serving/follower_core.cc
   serving/known_weights.cc
+  serving/served_step.cc
   serving/switchboard.cc
   $<TARGET_OBJECTS:torchcairn_proto>
 )

@@ -37,8 +37,8 @@ struct PathConversion : torch::CustomClassHolder {
     if (shard_size) options.shard_size = to_size("shard_size", *shard_size);
   }
 
-  ConvertOptions resolve() const {
-    ConvertOptions resolved = options;
+  ConvertRequest resolve() const {
+    ConvertRequest resolved = options;
     resolved.make_array = tensor_factory("cpu");
     return resolved;
   }
@@ -55,7 +55,7 @@ struct PathConversion : torch::CustomClassHolder {
   }
 
   std::string destination;
-  ConvertOptions options;
+  ConvertRequest options;
   Maybe<std::vector<double>> weights;
   std::unique_ptr<Staging> staging;  // While Python writes a torch.save file.
 };

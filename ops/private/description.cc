@@ -308,7 +308,8 @@ void define_description(torch::Library& library) {
       .def("fail", &StateDescription::fail)
       .def("release", &StateDescription::release)
       .def_static("check_script_module", [](const c10::IValue& module, const std::string& key) {
-        check_script_module(module.toObject(), key);
+        AssignedNames names = check_script_module(module.toObject(), key);
+        return std::tuple(std::move(names.attributes), std::move(names.buffers));
       });
 }
 

@@ -10,6 +10,7 @@
 #include "private/task.h"
 #include "private/wire.h"
 #include "serving/follower_core.h"
+#include "serving/served_step.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -43,10 +44,15 @@ struct FollowedRun : torch::CustomClassHolder, FollowerCore {
   using FollowerCore::FollowerCore;
 };
 using FollowerSelf = const Pointer<FollowedRun>&;
+
+struct HeldStep : torch::CustomClassHolder, ServedStep {
+  explicit HeldStep(const ServedStep& step) : ServedStep(step) {}
+};
+using StepSelf = const Pointer<HeldStep>&;
 using Model = const Pointer<StateDescription>&;
 
 Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArguments>& arguments,
-                           const std::string& step, Maybe<double> poll_seconds) {
+                           const std::string& step, Maybe<double> poll_seconds, bool eval) {
   return task([=] {
     const RestoreOptions given = arguments->resolve().options;
     FollowOptions options{step,
@@ -56,7 +62,8 @@ Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArgument
                           given.rename,
                           given.cast,
                           device_named(given.device).str(),
-                          given.io};
+                          given.io,
+                          eval};
     if (!given.select.empty()) options.select = given.select[0];
     return c10::make_intrusive<FollowedRun>(run, std::move(options));
   });
@@ -85,6 +92,20 @@ void define_follower(torch::Library& library) {
       .def("run", [](PackageSelf self, std::vector<at::Tensor> inputs) {
         return self->loader.boxed_run(std::move(inputs));
       });
+  library.class_<HeldStep>("_ServedStep")
+      .def("fields",
+           [](StepSelf self) {
+             return to_wire(Value::list({Value::bytes(self->path()), self->metadata(),
+                                         value_of(self->metrics()), value_of(self->assets())}));
+           })
+      .def("read_asset",
+           [](StepSelf self, const std::string& name) {
+             return task([=] {
+               Asset asset = self->contents().asset(name);
+               return std::tuple(to_wire(Value::bytes(std::move(asset.contents))), asset.is_json);
+             });
+           },
+           "", {torch::arg("name")});
   library.class_<FollowedRun>("_Follower")
       .def_static("open_run", open_run)
       .def_static("prepare_copies",
@@ -94,7 +115,17 @@ void define_follower(torch::Library& library) {
       .def("acquire",
            [](FollowerSelf self) {
              const auto [copy, step] = self->acquire();
-             return std::tuple(static_cast<int64_t>(copy), step);
+             return std::tuple(static_cast<int64_t>(copy), step,
+                               c10::make_intrusive<HeldStep>(self->step_in(copy)));
+           })
+      .def("last_error",
+           [](FollowerSelf self) {
+             const auto error = self->last_error();
+             return error ? Maybe<std::string>(error->what()) : std::nullopt;
+           })
+      .def("report_callback_failure",
+           [](FollowerSelf self, const std::string& error) {
+             self->report_callback_failure(to_exception(error));
            })
       .def("release", [](FollowerSelf self, int64_t copy) { self->switchboard().release(copy); })
       .def("step", [](FollowerSelf self) { return self->switchboard().step(); })

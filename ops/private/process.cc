@@ -1,6 +1,7 @@
 // What belongs to the process as a whole: its log, its devices, its exit and its signals.
 #include <ATen/Context.h>
 
+#include "base/language.h"
 #include "base/log.h"
 #include "base/process_local.h"
 #include "checkpoint/background.h"
@@ -70,6 +71,7 @@ struct Process : torch::CustomClassHolder {};
 
 void define_process(torch::Library& library) {
   library.class_<Process>("_Process")
+      .def_static("speak_python", speak_python)
       .def_static("queue_logs", queue_logs)
       .def_static("is_in_use", is_in_use)
       .def_static("take_logs", take_logs)

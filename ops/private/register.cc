@@ -1,3 +1,4 @@
+#include "adapters/script.h"
 #include "base/limits.h"
 #include "graph/keyed.h"
 #include "graph/marks.h"
@@ -63,12 +64,14 @@ c10::Dict<std::string, std::string> type_names() {
   add("GENERATORS", kGeneratorsType);
   add("MERGED", kMergedType);
   add("ABSENT", kAbsentType);
+  add("NUMBERS", kNumbersType);
   add("KEPT", kKeptType);
   add("TRANSIENT", kTransient);
   add("MATCHED", kMatchedType);
   add("KEYED", kKeyedType);
   add("KEYED_ENTRY", kKeyedEntryType);
   add("REFUSED", kRefusedType);
+  add("ASSIGNED", kAssignedName);
   add("TABLE", kTableType);
   return names;
 }

@@ -1,6 +1,5 @@
 #include "private/source.h"
 
-#include "base/limits.h"
 #include "checkpoint/load.h"
 #include "checkpoint/native_source.h"
 #include "interop/assembly.h"
@@ -66,45 +65,11 @@ at::Tensor close_files(const PathSource& source) {
   return to_wire({});
 }
 
-// Only follows the edges whose names start the key, which is quicker than a walk over all keys.
-TensorId tensor_below(const Graph& graph, NodeId id, std::string_view key, size_t& steps_left) {
-  for (const Edge& edge : graph.nodes[id].children) {
-    if (edge.name.empty() || !is_under(key, edge.name) || steps_left == 0) continue;
-    --steps_left;
-    const TensorId found =
-        key.size() == edge.name.size()
-            ? graph.nodes[edge.child].tensor
-            : tensor_below(graph, edge.child, relative_key(key, edge.name), steps_left);
-    if (found != kNoId) return found;
-  }
-  return kNoId;
-}
-
-// Of a pinned source. An index of all keys pays only when many are asked for.
-TensorId find_tensor(PathSource& source, const std::string& key) {
-  constexpr size_t kMostSearches = 32;
-  if (const auto known = source.tensors.find(key); known != source.tensors.end())
-    return known->second;
-  if (source.has_all_tensors) return kNoId;
-  const Graph& graph = source.pinned->graph();
-  size_t steps_left = kMaxGraphDepth;
-  if (source.tensors.size() < kMostSearches) {
-    const TensorId found = tensor_below(graph, kRoot, key, steps_left);
-    if (found != kNoId) return source.tensors[key] = found;
-  }
-  for (const KeyEntry& entry : walk_keys(graph)) {
-    if (const TensorId tensor = graph.nodes[entry.node].tensor; tensor != kNoId)
-      source.tensors.emplace(entry.key, tensor);
-  }
-  source.has_all_tensors = true;
-  return find_tensor(source, key);
-}
-
 Value value_of_dtype(DType dtype) { return Value(dtype_name(dtype)).with_type("torch.dtype"); }
 
 // [dtype, shape], or None.
 at::Tensor describe_tensor(SourceSelf self, const std::string& key) {
-  const TensorId tensor = find_tensor(*self, key);
+  const TensorId tensor = self->tensors.find(self->pinned->graph(), key);
   if (tensor == kNoId) return to_wire({});
   const TensorSpec& spec = self->pinned->graph().tensors[tensor];
   return to_wire(Value::list({value_of_dtype(spec.dtype), Value::list_of(spec.shape)}));
@@ -140,7 +105,7 @@ Pointer<CallTask> read_boxes(SourceSelf self, Io io, const std::string& key,
                              const std::vector<Ints>& origins, const std::vector<Ints>& shapes,
                              const Ints& shape, const Maybe<std::string>& device) {
   return task([=] {
-    ReadRequest request{find_tensor(*self, key), key};
+    ReadRequest request{self->tensors.find(self->pinned->graph(), key), key};
     if (request.tensor == kNoId) throw NotFoundError("there is no tensor " + key_text(key));
     Shape place(shape.size());
     for (size_t i = 0; i < origins.size(); ++i) {

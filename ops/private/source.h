@@ -1,7 +1,6 @@
 #pragma once
 
-#include <unordered_map>
-
+#include "graph/tensor_finder.h"
 #include "interop/open.h"
 #include "private/classes.h"
 
@@ -25,8 +24,7 @@ struct PathSource : torch::CustomClassHolder {
   OpenOptions opening;
   Value cutouts;  // As for assembled_source(), if any.
   std::shared_ptr<Source> pinned;
-  std::unordered_map<std::string, TensorId> tensors;  // Of the pinned one, by key.
-  bool has_all_tensors = false;
+  TensorFinder tensors;  // Of the pinned one.
 };
 
 }  // namespace torchcairn::ops

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "base/language.h"
 #include "torchcairn/distributed.h"
 
 namespace torchcairn::ops {
@@ -16,6 +17,7 @@ void skip_subclasses(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      torch::jit::Stack* stack) {
   keys = keys & c10::after_ADInplaceOrView_keyset;
   if (!c10::impl::TorchDispatchModeTLS::any_modes_set()) keys = keys.remove(DispatchKey::Python);
+  const InTorchScript language;
   op.redispatchBoxed(keys, stack);
 }
 

@@ -3,7 +3,8 @@
 
 #include <mutex>
 
-#include "adapters/script.h"
+#include "adapters/script_values.h"
+#include "base/language.h"
 #include "public/restore_arguments.h"
 #include "torchcairn/manager.h"
 #include "training/settings.h"
@@ -98,6 +99,7 @@ class ScriptManager : public torch::CustomClassHolder {
   template <typename Work>
   std::invoke_result_t<Work, Manager&> with_state(const IValue& state, const Work& work) {
     const std::scoped_lock lock(mutex_);
+    const InTorchScript language;
     Manager& manager = opened();
     // Keeping the state would make a cycle of a module and its manager.
     const auto forget = c10::make_scope_exit([&] { manager.set_state({}); });

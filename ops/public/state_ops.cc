@@ -1,7 +1,7 @@
 // The ops on whole scripted modules and containers, and the handle of a background save.
 #include <torch/custom_class.h>
 
-#include "adapters/script.h"
+#include "adapters/script_values.h"
 #include "base/text.h"
 #include "public/restore_arguments.h"
 #include "torchcairn/torchcairn.h"

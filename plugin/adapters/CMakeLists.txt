@@ -2,17 +2,25 @@ target_sources(torchcairn_binding INTERFACE
   algorithms.cc
   archives.cc
   compiled.cc
+  conversion.cc
   describer.cc
   device_runtime.cc
+  fitting.cc
   follower.cc
   lent_memory.cc
   manager.cc
   modules.cc
+  numbers.cc
   optimizers.cc
+  ownership.cc
   plain.cc
+  reader.cc
   restoration.cc
   schedulers.cc
   script.cc
+  script_values.cc
+  script_writes.cc
+  sparse.cc
   state.cc
   tensor_array.cc
   tensors.cc

@@ -90,7 +90,7 @@ Fields fields_of(optim::LBFGSParamState& s) {
           {"prev_loss", &s.prev_loss()}};
 }
 
-struct Writer {
+struct FieldWriter {
   using Stored = std::optional<State>;
 
   Stored operator()(Always option) const { return State(std::as_const(option.value)); }
@@ -124,7 +124,7 @@ struct Writer {
 };
 
 // Sets a field to what was saved.
-struct Reader {
+struct FieldReader {
   const State& saved;
 
   void operator()(Always /*checked by matching*/) const {}
@@ -190,7 +190,7 @@ constexpr std::array kAlgorithms = {
 
 }  // namespace
 
-std::optional<State> stored_field(const Field& field) { return std::visit(Writer(), field); }
+std::optional<State> stored_field(const Field& field) { return std::visit(FieldWriter(), field); }
 
 State::Items read_fields(const State& saved, const Fields& fields) {
   State::Items unknown;
@@ -201,7 +201,7 @@ State::Items read_fields(const State& saved, const Fields& fields) {
       continue;
     }
     try {
-      std::visit(Reader{item}, field->second);
+      std::visit(FieldReader{item}, field->second);
     } catch (const CheckpointError& error) {
       throw MismatchError(formatted("for {}, {}", quote(name), error.message()));
     }

@@ -7,7 +7,7 @@
 #include <span>
 #include <variant>
 
-#include "torchcairn/state.h"
+#include "torchcairn/traits.h"
 
 namespace torchcairn::algorithms {
 

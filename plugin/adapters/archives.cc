@@ -3,7 +3,7 @@
 #include <torch/csrc/jit/frontend/script_type_parser.h>
 
 #include "adapters/private_member.h"
-#include "adapters/script.h"
+#include "adapters/script_values.h"
 #include "base/limits.h"
 #include "base/text.h"
 
@@ -149,12 +149,8 @@ InputArchive input_from(const OutputArchive& archive) {
   return input;
 }
 
-NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const std::string& key,
-                   std::function<void(InputArchive&)> load) {
-  State::Items items;
-  for (const auto& [name, entry] : entries)
-    items.emplace_back(name, entry_state(entry, join_keys(key, name)));
-  const auto accept = [load = std::move(load)](const State& saved) -> Assignment {
+Accept accept_archive(std::function<void(InputArchive&)> load) {
+  return [load = std::move(load)](const State& saved) -> Assignment {
     if (!is_archive(saved))
       throw MismatchError("it was not saved from an object with save() and load()");
     const auto archive = std::make_shared<OutputArchive>();
@@ -164,7 +160,15 @@ NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const st
       load(input);
     };
   };
-  return describer.add_receiver(archive_state(std::move(items)), key, accept, {.runs_code = true});
+}
+
+NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const std::string& key,
+                   Accept accept) {
+  State::Items items;
+  for (const auto& [name, entry] : entries)
+    items.emplace_back(name, entry_state(entry, join_keys(key, name)));
+  return describer.add_receiver(archive_state(std::move(items)), key, std::move(accept),
+                                {.runs_code = true});
 }
 
 void add_additions(Describer& describer, NodeId owner, const std::string& key, const State& added,
@@ -181,12 +185,14 @@ void add_additions(Describer& describer, NodeId owner, const std::string& key, c
                                                 std::move(accept), {.runs_code = true}));
 }
 
-State State::archive_of(std::function<void(OutputArchive&)> save,
-                        std::function<void(InputArchive&)> load) {
-  return live_object([save = std::move(save), load = std::move(load)](Describer& describer,
-                                                                      const std::string& key) {
-    return add_archive(describer, entries_written_by(save, key), key, load);
-  });
+State detail::archive_of(std::function<void(OutputArchive&)> save,
+                         std::function<void(InputArchive&)> load) {
+  const Accept accept = accept_archive(std::move(load));
+  const auto describe = [save = std::move(save), accept](Describer& describer,
+                                                         const std::string& key) {
+    return add_archive(describer, entries_written_by(save, key), key, accept);
+  };
+  return State::of({.describe = describe, .accept = accept});
 }
 
 }  // namespace torchcairn

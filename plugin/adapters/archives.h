@@ -26,9 +26,10 @@ void write_entry(OutputArchive& archive, const std::string& name, const State& s
 
 InputArchive input_from(const OutputArchive& archive);
 
+Accept accept_archive(std::function<void(InputArchive&)> load);
 // Describes an object by all that it has written.
 NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const std::string& key,
-                   std::function<void(InputArchive&)> load);
+                   Accept accept);
 
 // Gives a module's or an optimizer's node what its subclass has written beyond the base class.
 // Readers that have no such subclass do without it.

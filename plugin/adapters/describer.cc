@@ -1,7 +1,13 @@
 #include "adapters/describer.h"
 
+#include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
+
+#include "adapters/numbers.h"
+#include "adapters/sparse.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "graph/marks.h"
 
 namespace torchcairn {
 namespace {
@@ -20,7 +26,21 @@ Assignment give_memory(const at::Tensor& meta, const State& saved) {
   };
 }
 
+State now_of(const State::Contents& contents, const std::string& key) {
+  try {
+    return contents.now();
+  } catch (const CheckpointError& error) {
+    with_key(error, key);
+  }
+}
+
 }  // namespace
+
+State unsupported(std::string why) {
+  return live_object([why = std::move(why)](Describer&, const std::string& key) -> NodeId {
+    with_key(UnsupportedError(why), key);
+  });
+}
 
 Description describe(const State& state, Purpose purpose) {
   Describer describer(purpose);
@@ -42,23 +62,127 @@ NodeId Describer::visit(const State& state, const std::string& key) {
   if (graph().nodes.size() > kMaxNodes) with_key(UnsupportedError(too_many_nodes()), key);
   // Wrappers are visited too, though they add no level. The exact limit is checked with the keys.
   if (depth_ > 4 * kMaxGraphDepth) {
-    throw UnsupportedError(formatted("the state nests more than {} levels deep at {}. Flatten it",
-                                     kMaxGraphDepth, quote(key.substr(0, 100))));
+    throw UnsupportedError(
+        formatted("the state contains itself, or nests more than {} levels deep, at {}. Flatten it",
+                  kMaxGraphDepth, quote(key.substr(0, 100))));
   }
+  const State::Contents& contents = state.contents();
+  // What state_dict() makes is meant to be its own.
+  if (contents.is_stale && place_ != Place::kInCopy && contents.is_stale()) {
+    with_key(InvalidArgumentError(
+                 "nothing but the state holds it any more, as after an assignment to its variable. "
+                 "Pass the variable with &, or with std::move() if the state is to own it"),
+             key);
+  }
+  const bool is_outermost = contents.is_live() && outermost_live_.first == nullptr;
+  if (is_outermost) outermost_live_ = {&contents, key.size()};
   ++depth_;
-  const NodeId id = add_contents(state, key);
+  if (contents.owner) owners_.push_back(contents.owner);
+  const NodeId id =
+      contents.shared_as != nullptr ? add_shared(contents, key) : add_contents(contents, key);
+  if (contents.owner) owners_.pop_back();
   --depth_;
+  if (is_outermost) outermost_live_ = {};
   return id;
 }
 
-NodeId Describer::add_contents(const State& state, const std::string& key) {
-  const State::Contents& contents = state.contents();
-  if (contents.describe) return contents.describe(*this, key);
-  if (contents.node.kind == NodeKind::kTensor) {
-    const NodeId id = add_tensor(contents.tensor, key);
-    graph().nodes[id].type_name = contents.node.type_name;
-    return id;
+NodeId Describer::visit_in(Place place, const State& state, const std::string& key) {
+  const auto leave = c10::make_scope_exit([this, outer = place_] { place_ = outer; });
+  if (place_ != Place::kInCopy) place_ = place;
+  return visit(state, key);
+}
+
+// In a restore each pointer is a receiver of its own.
+NodeId Describer::add_shared(const State::Contents& contents, const std::string& key) {
+  if (is_restoring() || !unmet_shards_.empty()) return add_contents(contents, key);
+  const std::pair object(contents.owner, std::type_index(*contents.shared_as));
+  if (const auto known = shared_.find(object); known != shared_.end()) return known->second;
+  return shared_[object] = add_contents(contents, key);
+}
+
+Node& Describer::matched_node(NodeId& id) {
+  while (graph().nodes[id].kind == NodeKind::kPerRank) id = graph().nodes[id].children[0].child;
+  return graph().nodes[id];
+}
+
+NodeId Describer::add_variable(const State::Contents& variable, const std::string& key) {
+  using enum detail::VariableKind;
+  const detail::VariableKind kind = variable.variable_kind;
+  const bool is_copy = kind == kCopy || kind == kGenerator;
+  const size_t objects = objects_in_variables_;
+  const size_t code_runners = code_runners_;
+  const NodeId id =
+      visit_in(is_copy ? Place::kInCopy : Place::kInVariable, now_of(variable, key), key);
+  NodeId own = id;
+  const NodeTraits inner = matched_node(own).traits;
+  const bool has_objects = objects_in_variables_ > objects;
+  if (inner.identity || (kind == kPointer && has_objects)) return id;
+  // One that holds objects is assigned after them, since that may move them.
+  make_receiver(own, variable.accept,
+                {.resizable = inner.resizable,
+                 .runs_code = has_objects || code_runners_ > code_runners,
+                 .generator = kind == kGenerator || inner.generator,
+                 .makes_objects = true});
+  return id;
+}
+
+NodeId Describer::add_object(const State::Contents& object, const std::string& key) {
+  if (place_ != Place::kInVariable) return object.describe(*this, key);
+  const auto leave = c10::make_scope_exit([this] { place_ = Place::kInVariable; });
+  place_ = Place::kFree;
+  const NodeId id = object.describe(*this, key);
+  NodeId own = id;
+  matched_node(own).traits.identity = true;
+  ++objects_in_variables_;
+  return id;
+}
+
+NodeId Describer::add_leaf_tensor(const State::Contents& contents, const std::string& key) {
+  const NodeId id = add_tensor(contents.tensor, key, contents.tensor_traits);
+  Node& node = graph().nodes[id];
+  if (node.kind == NodeKind::kTensor) node.type_name = contents.node.type_name;
+  node.traits.resizable = contents.node.traits.resizable;
+  node.traits.identity = place_ == Place::kInVariable && !node.traits.resizable;
+  return id;
+}
+
+// A value takes tens of times the memory of a number, and a tensor as much as a few values.
+NodeId Describer::add_numbers(const State::Contents& list, const std::string& key) {
+  constexpr int64_t kMostValues = 16 * detail::kLongList;
+  const at::Tensor& numbers = list.tensor;
+  if (numbers.numel() < detail::kLongList && numbers_as_values_ < kMostValues) {
+    numbers_as_values_ += numbers.numel();
+    return graph().add({.value = value_of_numbers(numbers), .traits = {.fixed = true}});
   }
+  State::Contents held = list;
+  if (list.tensor_traits.lent) {
+    held.tensor = at::from_blob(
+        numbers.data_ptr(), numbers.sizes(), [owners = owners_](void*) {}, numbers.options());
+  }
+  return add_leaf_tensor(held, key);
+}
+
+NodeId Describer::add_sparse(const at::Tensor& tensor, const std::string& key,
+                             TensorTraits traits) {
+  const NodeId id = graph().add(sparse_node(tensor));
+  for (const auto& [name, part] : sparse_parts(tensor)) {
+    graph().link(id, name,
+                 part.is_tensor()
+                     ? add_tensor(part.tensor(), join_keys(key, name), {.buffer = traits.buffer})
+                     : graph().add_value(part.value()));
+  }
+  make_receiver(id, std::bind_front(overwrite_sparse, tensor), {});
+  return id;
+}
+
+NodeId Describer::add_contents(const State::Contents& contents, const std::string& key) {
+  if (contents.is_object()) return add_object(contents, key);
+  if (contents.describe) return contents.describe(*this, key);
+  if (contents.accept) return add_variable(contents, key);
+  if (contents.now) return visit(now_of(contents, key), key);
+  if (contents.node.type_name == kNumbersType) return add_numbers(contents, key);
+  if (contents.node.kind == NodeKind::kTensor || contents.tensor.defined())
+    return add_leaf_tensor(contents, key);
   const NodeId id = graph().add(contents.node);
   graph().nodes[id].traits.fixed = true;
   const bool adds_to_keys = contents.node.kind != NodeKind::kPerRank;
@@ -72,6 +196,8 @@ NodeId Describer::add_contents(const State& state, const std::string& key) {
 
 NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, TensorTraits traits,
                              std::shared_ptr<const Sharding> sharding) {
+  if (is_sparse(tensor) && !sharding && !unmet_shards_.contains(key))
+    return add_sparse(tensor, key, traits);
   try {
     if (const auto marked = unmet_shards_.extract(key); marked && tensor.defined()) {
       sharding = std::make_shared<Sharding>(sharding_for(*marked.mapped(), tensor));
@@ -99,7 +225,8 @@ NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, T
   }
 }
 
-NodeId Describer::add_module(std::string type_name) {
+NodeId Describer::add_module(std::string type_name, std::function<void()> evaluator) {
+  if (evaluator) result_.evaluators.push_back(std::move(evaluator));
   return graph().add(
       {.kind = NodeKind::kModule, .value = Value::dict({}), .type_name = std::move(type_name)});
 }
@@ -117,13 +244,25 @@ void Describer::add_module_entry(NodeId module, const std::string& key, const st
 
 NodeId Describer::add_receiver(const State& current, const std::string& key, Accept accept,
                                NodeTraits traits) {
-  const NodeId id = visit(current, key);
-  NodeId own = id;  // Matching sees only what is inside per-rank state.
-  while (graph().nodes[own].kind == NodeKind::kPerRank) own = graph().nodes[own].children[0].child;
-  traits.receiver = true;
-  graph().nodes[own].traits = traits;
-  result_.targets.insert_or_assign(own, std::move(accept));
+  const NodeId id = visit_in(Place::kInCopy, current, key);
+  make_receiver(id, std::move(accept), traits);
   return id;
+}
+
+void Describer::make_receiver(NodeId id, Accept accept, NodeTraits traits) {
+  traits.receiver = true;
+  code_runners_ += size_t{traits.runs_code};
+  matched_node(id).traits = traits;
+  if (is_restoring()) result_.targets.insert_or_assign(id, std::move(accept));
+}
+
+// The States within the outermost may be made anew for each visit.
+std::shared_ptr<State::Items> Describer::carrier_at(const std::string& key) {
+  auto& all = outermost_live_.first->carried;
+  const std::string own_key(relative_key(key, key.substr(0, outermost_live_.second)));
+  if (!is_restoring() && (!all || !all->contains(own_key))) return std::make_shared<State::Items>();
+  if (!all) all = std::make_shared<std::map<std::string, State::Items>>();
+  return {all, &(*all)[own_key]};
 }
 
 State::Items Describer::carry(const State::Items& items, const std::string& key) {
@@ -187,11 +326,17 @@ State Rebuilder::build(NodeId id, size_t depth) {
         "the saved state contains itself, which a State cannot. Use select to leave that part out");
   }
   State::Contents contents{.node = graph_.nodes[id]};
-  if (live_ != nullptr && contents.node.type_name == kKeptType)
-    return live_->build(contents.node.value.as_int());
+  if (live_ != nullptr && contents.node.type_name == kKeptType) {
+    contents = live_->build(contents.node.value.as_int()).contents();
+    contents.is_kept = true;
+    return State::of(std::move(contents));
+  }
   if (contents.node.kind == NodeKind::kTensor) contents.tensor = tensor_at_(contents.node.tensor);
   for (const Edge& edge : contents.node.children)
     contents.children.push_back(build(edge.child, depth + 1));
+  contents.node.traits = {};
+  if (contents.node.type_name == kSparseType)
+    contents.tensor = assemble_sparse(contents.node, contents.children);
   return built_[id] = State::of(std::move(contents));
 }
 

@@ -2,40 +2,65 @@
 #pragma once
 
 #include <set>
+#include <typeindex>
 
 #include "adapters/tensors.h"
-#include "torchcairn/state.h"
+#include "torchcairn/traits.h"
 
 namespace torchcairn {
 
 class Describer;
 
-// Either a live object that describes itself, or data.
+using detail::Accept;
+using detail::Assignment;
+
+// Data, or something live.
+//
+//   has           describe  now  accept
+//   an object        x                    matching restores it where it is, as it does a module
+//   a receiver       x              x     it is handed what was saved, as a Stateful is
+//   a wrapper                  x          it stands for another State
+//   a variable                 x    x     it holds another State, and is handed what was saved
 struct State::Contents {
   using Describe = std::function<NodeId(Describer&, const std::string& key)>;
 
   Describe describe{};
+  std::function<State()> now{};
+  Accept accept{};
+  detail::VariableKind variable_kind = detail::VariableKind::kPlain;
   std::shared_ptr<const void> owner{};
+  std::function<bool()> is_stale{};           // Whether the program has let go of `owner`.
+  const std::type_info* shared_as = nullptr;  // Of `owner`, if other pointers may lead to it.
 
   Node node{.kind = NodeKind::kDict};  // Its edges name the children, in order.
   std::vector<State> children{};
   at::Tensor tensor{};
+  TensorTraits tensor_traits{};
+  bool is_kept = false;  // In a restore's results: the live state, which needs no assignment.
+
+  // Of the outermost live State: what it carries from a restore to its saves, by keys within it.
+  mutable std::shared_ptr<std::map<std::string, State::Items>> carried{};
+
+  bool is_live() const { return describe || now; }
+  bool is_object() const { return describe && !accept; }
 };
 
 inline State live_object(State::Contents::Describe describe) {
   return State::of({.describe = std::move(describe)});
 }
 
-// Converts what was saved for a live object, changing nothing, and returns the assignment. Throws
-// CheckpointError to refuse it. It is tried first with stand-ins for the tensors.
-using Assignment = std::function<void()>;
-using Accept = std::function<Assignment(const State& saved)>;
+// "a dict", or "the value 3".
+std::string found_in(const State& state);
+
+// Fails when it is described, where its key is known and the other ranks hear of it.
+State unsupported(std::string why);
 
 struct Description {
   LiveState live;
   std::unordered_map<NodeId, Accept> targets;
   std::vector<std::function<void(Status&)>> reviews;  // They amend what matching has found.
   std::vector<Assignment> endings;                    // These run when all has been applied.
+  std::vector<std::function<void()>> evaluators;      // Each puts a module in evaluation mode.
 };
 
 // kLook is as for a save, but no tensor will be copied.
@@ -54,7 +79,7 @@ class Describer {
   NodeId add_tensor(const at::Tensor& tensor, const std::string& key, TensorTraits traits = {},
                     std::shared_ptr<const Sharding> sharding = nullptr);
   // A module is the flat dict of its parameters and buffers.
-  NodeId add_module(std::string type_name);
+  NodeId add_module(std::string type_name, std::function<void()> evaluator = {});
   void add_module_entry(NodeId module, const std::string& key, const std::string& name,
                         const at::Tensor& tensor, bool is_parameter);
   // Adds something that holds `current`, and is handed what was saved as new objects.
@@ -70,8 +95,9 @@ class Describer {
   // Only then may it be copied in the background.
   void note_stepped(const at::Tensor& parameter, bool is_noticed);
 
-  // Of what an earlier restore found below `key` and had no place for, that which is to be
-  // described now. The checkpoint will list it.
+  // Where a restore leaves what it has found at `key` and has no place for. Call it while visiting.
+  std::shared_ptr<State::Items> carrier_at(const std::string& key);
+  // Of such items, those that are to be described now. The checkpoint will list them.
   State::Items carry(const State::Items& items, const std::string& key);
 
   // Describing fails unless each object that is expected is noted too, before or after.
@@ -89,13 +115,32 @@ class Describer {
   friend Description describe(const State& state, Purpose purpose);
   explicit Describer(Purpose purpose) : purpose_(purpose) {}
 
+  // What is around the State that is being visited.
+  enum class Place : uint8_t { kFree, kInVariable, kInCopy };
+
+  NodeId visit_in(Place place, const State& state, const std::string& key);
+  NodeId add_contents(const State::Contents& contents, const std::string& key);
+  NodeId add_shared(const State::Contents& contents, const std::string& key);
+  NodeId add_variable(const State::Contents& variable, const std::string& key);
+  NodeId add_object(const State::Contents& object, const std::string& key);
+  NodeId add_leaf_tensor(const State::Contents& contents, const std::string& key);
+  NodeId add_numbers(const State::Contents& list, const std::string& key);
+  NodeId add_sparse(const at::Tensor& tensor, const std::string& key, TensorTraits traits);
+  // Matching sees only what is inside per-rank state.
+  Node& matched_node(NodeId& id);
+  void make_receiver(NodeId id, Accept accept, NodeTraits traits);
   void list_carried();
   void settle_steadiness();
 
   Purpose purpose_;
-  NodeId add_contents(const State& state, const std::string& key);
-
   Description result_;
+  Place place_ = Place::kFree;
+  std::pair<const State::Contents*, size_t> outermost_live_;  // With the length of its key.
+  size_t objects_in_variables_ = 0;
+  size_t code_runners_ = 0;
+  int64_t numbers_as_values_ = 0;
+  std::vector<std::shared_ptr<const void>> owners_;  // Of the States that are being visited.
+  std::map<std::pair<std::shared_ptr<const void>, std::type_index>, NodeId> shared_;
   size_t depth_ = 0;  // Of visit().
   TensorAdder adder_{result_.live, /*will_copy=*/purpose_ != Purpose::kLook};
   std::map<std::string, const Shard*> unmet_shards_;

@@ -29,6 +29,16 @@ struct Following::Parts {
     return options;
   }
 
+  void prepare() const {
+    const Description one = describe(copies[0], Purpose::kRestore);
+    const Description other = describe(copies[1], Purpose::kRestore);
+    prepare_copies(one.live, other.live);
+    if (!core.options().eval) return;
+    for (const Description* copy : {&one, &other}) {
+      for (const auto& evaluate : copy->evaluators) evaluate();
+    }
+  }
+
   bool refresh(FollowerCore::Occasion occasion) {
     const std::scoped_lock lock(turn);
     core.look(occasion);
@@ -52,8 +62,7 @@ struct Following::Parts {
 
 Following::Following(const std::string& run, std::array<State, 2> copies, FollowOptions options)
     : parts_(std::make_unique<Parts>(run, std::move(copies), std::move(options))) {
-  prepare_copies(describe(parts_->copies[0], Purpose::kRestore).live,
-                 describe(parts_->copies[1], Purpose::kRestore).live);
+  parts_->prepare();
   parts_->refresh(FollowerCore::Occasion::kStart);
   if (const std::optional<double> seconds = parts_->core.options().poll_seconds) {
     parts_->polling = Task::start([parts = parts_.get(), seconds = *seconds] {
@@ -73,8 +82,8 @@ Following::~Following() {
 }
 
 Following::Ticket Following::acquire() {
-  const auto [copy, step] = parts_->core.acquire();
-  return {copy, step};
+  const size_t copy = parts_->core.acquire().copy;
+  return {copy, parts_->core.step_in(copy)};
 }
 
 void Following::release(size_t copy) noexcept { parts_->core.switchboard().release(copy); }
@@ -82,6 +91,8 @@ void Following::release(size_t copy) noexcept { parts_->core.switchboard().relea
 bool Following::refresh() { return parts_->refresh(FollowerCore::Occasion::kAsked); }
 
 std::optional<int64_t> Following::step() const { return parts_->core.switchboard().step(); }
+
+std::optional<CheckpointError> Following::last_error() const { return parts_->core.last_error(); }
 
 bool Following::wait(int64_t step, double seconds) const {
   if (!parts_->polling) parts_->refresh(FollowerCore::Occasion::kAsked);

@@ -1,4 +1,5 @@
 // The functions of torchcairn.h.
+#include "adapters/key_options.h"
 #include "adapters/lent_memory.h"
 #include "adapters/restoration.h"
 #include "checkpoint/load.h"
@@ -54,14 +55,6 @@ Status restore(const std::string& path, const State& state, RestoreOptions optio
       restore_state(opener_for(path), restoration.describer(), restoration.request()));
 }
 
-Status restore_from(const State& loaded, const State& state, RestoreOptions options) {
-  StateRestoration restoration(state, std::move(options));
-  const auto open = [&] {
-    return memory_source("the loaded state", describe(loaded, Purpose::kSave).live);
-  };
-  return restoration.finish(restore_state(open, restoration.describer(), restoration.request()));
-}
-
 WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {
   StateRestoration restoration(model, std::move(options));
   RestoreRequest request = restoration.request();
@@ -76,11 +69,14 @@ std::string find_step(const std::string& run, const std::string& step) {
 }
 
 State load(const std::string& path, const LoadOptions& options) {
-  return to_state(
-      load_state(opener_for(path), {options.select}, options.io, tensor_factory(options.device)));
+  return to_state(load_state(opener_for(path), key_choice_in(options), options.io,
+                             tensor_factory(options.device)));
 }
 
 State load_inference(const std::string& path, const LoadOptions& options) {
+  if (const KeyChoice keys = key_choice_in(options);
+      !keys.exclude.empty() || !keys.rename.empty() || !keys.functions.empty())
+    throw InvalidArgumentError("load_inference takes one key in select. For more, use load");
   return to_state(load_inference_state(opener_for(path), options, tensor_factory(options.device)));
 }
 

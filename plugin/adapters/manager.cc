@@ -15,7 +15,7 @@ namespace {
 // An empty state is there to be replaced by set_state().
 std::function<LiveState()> describer_for_check(const State& state) {
   const State::Contents& contents = state.contents();
-  if (!contents.describe && contents.children.empty()) return {};
+  if (!contents.is_live() && contents.children.empty()) return {};
   return [&state] { return describe(state, Purpose::kLook).live; };
 }
 

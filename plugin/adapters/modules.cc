@@ -98,7 +98,10 @@ void add_own_archive(Describer& describer, NodeId node, const std::string& key,
 
 State::State(const torch::nn::Module& module)
     : State(live_object([&module](Describer& describer, const std::string& key) {
-        const NodeId node = describer.add_module(module.name());
+        const NodeId node = describer.add_module(module.name(), [&module] {
+          const_cast<torch::nn::Module&>(module)
+              .eval();  // NOLINT(*-const-cast): it is a follower's.
+        });
         add_entries(describer, node, key, module, "");
         add_own_archive(describer, node, key, module);
         return node;

@@ -5,6 +5,7 @@
 
 #include "adapters/algorithms.h"
 #include "adapters/archives.h"
+#include "adapters/sparse.h"
 #include "base/text.h"
 
 namespace torchcairn {
@@ -15,7 +16,7 @@ using algorithms::Algorithm;
 using algorithms::Fields;
 
 // For each group, the entries that it has only in Python, such as a scheduler's initial_lr.
-using CarriedOptions = std::map<size_t, State::Items>;
+using CarriedOptions = std::vector<std::shared_ptr<State::Items>>;
 
 // What the stock optimizers' save() writes.
 bool is_stock_entry(const ArchiveEntries& all, std::string_view name) {
@@ -70,13 +71,13 @@ NodeId describe_by_archive(Describer& describer, const std::string& key,
     }
   });
   return add_archive(describer, entries, key,
-                     [&optimizer](InputArchive& archive) { optimizer.load(archive); });
+                     accept_archive([&optimizer](InputArchive& it) { optimizer.load(it); }));
 }
 
 class OptimizerAdapter {
  public:
   OptimizerAdapter(optim::Optimizer& optimizer, std::string key, const Algorithm& algorithm,
-                   std::shared_ptr<CarriedOptions> carried)
+                   CarriedOptions carried)
       : optimizer_(optimizer),
         key_(std::move(key)),
         algorithm_(algorithm),
@@ -119,6 +120,7 @@ class OptimizerAdapter {
   NodeId describe_groups(Describer& describer) const {
     Graph& graph = describer.graph();
     const NodeId groups = graph.add({.kind = NodeKind::kList});
+    std::unordered_map<const void*, NodeId> listed;  // A shared module's parameters come again.
     for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
       const size_t number = graph.nodes[groups].children.size();
       const NodeId node = graph.add({.kind = NodeKind::kDict});
@@ -127,9 +129,13 @@ class OptimizerAdapter {
       graph.link(node, "params", list);
       for (size_t i = 0; i < group.params().size(); ++i) {
         const std::string key = join_keys(key_, formatted("param_groups.{}.params.{}", number, i));
-        graph.link(
-            list, i,
-            describer.add_tensor(group.params()[i], key, {.parameter = true, .steady = true}));
+        const at::Tensor& parameter = group.params()[i];
+        if (is_sparse(parameter))
+          with_key(UnsupportedError("an optimizer's parameter cannot be sparse in C++"), key);
+        const auto [known, is_new] = listed.try_emplace(parameter.unsafeGetTensorImpl());
+        if (is_new)
+          known->second = describer.add_tensor(parameter, key, {.parameter = true, .steady = true});
+        graph.link(list, i, known->second);
       }
       for (const auto& [name, field] : options_of(group.options())) {
         graph.link(
@@ -137,10 +143,8 @@ class OptimizerAdapter {
             graph.add({.value = algorithms::stored_field(field)->value(),
                        .traits = {.fixed = std::holds_alternative<algorithms::Always>(field)}}));
       }
-      const auto carried = carried_->find(number);
-      if (carried == carried_->end()) continue;
       const std::string key = join_keys(key_, formatted("param_groups.{}", number));
-      for (const auto& [name, item] : describer.carry(carried->second, key))
+      for (const auto& [name, item] : describer.carry(*carried_[number], key))
         graph.link(node, name, describer.visit(item, join_keys(key, name)));
     }
     return groups;
@@ -149,8 +153,10 @@ class OptimizerAdapter {
   NodeId describe_state(Describer& describer) const {
     const NodeId state = describer.graph().add({.kind = NodeKind::kDict});
     const auto all = parameters();
+    std::unordered_set<const void*> seen;
     for (size_t i = 0; i < all.size(); ++i) {
       const at::Tensor& parameter = all[i].first;
+      if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
       if (describer.sharding_of(parameter) && dynamic_cast<optim::LBFGS*>(&optimizer_) != nullptr) {
         with_key(UnsupportedError("L-BFGS has one flat history, which cannot be sharded like its "
                                   "parameters. Put the optimizer in per_rank() without them"),
@@ -228,7 +234,7 @@ class OptimizerAdapter {
 
   void install_options(const State& saved) const {
     for (size_t i = 0; i < optimizer_.param_groups().size(); ++i)
-      (*carried_)[i] =
+      *carried_[i] =
           algorithms::read_fields(saved[i], options_of(optimizer_.param_groups()[i].options()));
   }
 
@@ -255,14 +261,16 @@ class OptimizerAdapter {
   optim::Optimizer& optimizer_;
   std::string key_;
   const Algorithm& algorithm_;
-  std::shared_ptr<CarriedOptions> carried_;
+  CarriedOptions carried_;
 };
 
 }  // namespace
 
 State::State(torch::optim::Optimizer& optimizer)
-    : State(live_object([&optimizer, carried = std::make_shared<CarriedOptions>()](
-                            Describer& describer, const std::string& key) {
+    : State(live_object([&optimizer](Describer& describer, const std::string& key) {
+        CarriedOptions carried;
+        for (size_t i = 0; i < optimizer.param_groups().size(); ++i)
+          carried.push_back(describer.carrier_at(join_keys(key, formatted("param_groups.{}", i))));
         for (const Algorithm& known : algorithms::known_algorithms()) {
           if (known.is_used_by(optimizer))
             return OptimizerAdapter(optimizer, key, known, carried).describe(describer);

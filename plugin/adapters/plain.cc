@@ -25,6 +25,16 @@ void PlainSize::check() const {
       kMaxFields, size_text(kMaxSectionBytes)));
 }
 
+Value integer_named(const std::string& digits) {
+  if (const std::optional<int64_t> number = parse_int(digits)) return *number;
+  uint64_t large = 0;
+  const char* end = digits.data() + digits.size();
+  if (const auto parsed = std::from_chars(digits.data(), end, large);
+      parsed.ec != std::errc() || parsed.ptr != end)
+    throw MismatchError(formatted("expected integers as keys, but found {}", quote(digits)));
+  return large;
+}
+
 uint64_t to_unsigned(const Value& value, uint64_t max) {
   uint64_t number = 0;
   if (value.type() == kBigIntType) {

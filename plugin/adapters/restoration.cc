@@ -2,8 +2,11 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "adapters/key_options.h"
+#include "adapters/ownership.h"
 #include "base/text.h"
 #include "serving/follower_core.h"
+#include "torchcairn/torchcairn.h"
 
 namespace torchcairn {
 namespace {
@@ -37,15 +40,34 @@ std::function<const LiveState&()> StateRestoration::describer() {
 }
 
 RestoreRequest StateRestoration::request() {
-  return {.options = options_,
-          .make_array = tensor_factory(options_.device),
-          .review = [this](Match& match) { review(match); }};
+  RestoreRequest request{.options = options_,
+                         .make_array = tensor_factory(options_.device),
+                         .review = [this](Match& match) { review(match); }};
+  request.set_keys(key_choice_in(options_));
+  return request;
+}
+
+void StateRestoration::check(const State& saved) {
+  const LiveState stored = describe(saved, Purpose::kLook).live;
+  const LiveState& live = description_.emplace(describe(state_, Purpose::kRestore)).live;
+  Match found = match(stored.graph, live.graph, live.parameters,
+                      {.same_contents = [](TensorId, TensorId) { return true; }});
+  review(found);
+  if (!found.status.is_complete())
+    throw MismatchError("a new one does not fit what was saved:\n" + mismatch_table(found.status));
 }
 
 // C++ objects have fixed types, which matching does not know of.
 void StateRestoration::review(Match& match) const {
   Rebuilder live = rebuilder_of(description_->live);
-  Rebuilder stand_ins(match.results, [zero = at::zeros({})](TensorId) { return zero; }, &live);
+  const auto zeros_like = [&](TensorId read) {
+    const TensorSpec& spec = match.results.tensors[read];
+    return at::zeros({int64_t(element_size(spec.dtype))}, at::kByte)
+        .view(scalar_type_of(spec.dtype))
+        .as_strided(spec.shape, Shape(spec.shape.size()));
+  };
+  Rebuilder stand_ins(match.results, zeros_like, &live);
+  const SharingScope sharing;
   const auto is_refused = [&](const Delivery& delivery) {
     try {
       description_->targets.at(delivery.live)(stand_ins.build(delivery.result));
@@ -72,14 +94,24 @@ void StateRestoration::apply(const Restored& restored) const {
   Rebuilder live = rebuilder_of(description_->live);
   Rebuilder results(
       restored.results, [&](TensorId id) { return tensor_of(*restored.arrays[id]); }, &live);
+  const SharingScope sharing;
   for (const Delivery& delivery : restored.deliveries) {
     try {
-      description_->targets.at(delivery.live)(results.build(delivery.result))();
+      const Accept& accept = description_->targets.at(delivery.live);
+      if (const Assignment assign = accept(results.build(delivery.result))) assign();
     } catch (const std::exception& error) {
       throw MismatchError(refusal_text(delivery.key, first_line(error.what())));
     }
   }
   for (const Assignment& ending : description_->endings) ending();
+}
+
+Status restore_from(const State& loaded, const State& state, RestoreOptions options) {
+  StateRestoration restoration(state, std::move(options));
+  const auto open = [&] {
+    return memory_source("the loaded state", describe(loaded, Purpose::kSave).live);
+  };
+  return restoration.finish(restore_state(open, restoration.describer(), restoration.request()));
 }
 
 void fill_from_run(FollowerCore& follower, const State& model) {

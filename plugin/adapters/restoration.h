@@ -12,6 +12,9 @@ class StateRestoration {
   StateRestoration(State state, RestoreOptions options)
       : state_(std::move(state)), options_(std::move(options)) {}
 
+  // Throws MismatchError unless all of `saved` fits all of the state. It changes nothing.
+  void check(const State& saved);
+
   std::function<const LiveState&()> describer();
   RestoreRequest request();
   // Hands the results to the live objects.

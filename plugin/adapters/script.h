@@ -1,24 +1,22 @@
-// TorchScript's modules and containers as a State.
+// A TorchScript module as a State: its parameters, its buffers, and the attributes that it changes.
 #pragma once
 
 #include <ATen/core/ivalue.h>
 
-#include "torchcairn/state.h"
-
 namespace torchcairn {
 
-// Its plain values are constants.
-State state_from_script(const c10::IValue& value);
+// The annex in which a module, or one within it, has the attributes that its methods change.
+constexpr std::string_view kAssignedName = "_assigned";
 
-// Nothing unless it is None, a bool, a number or a string.
-std::optional<Value> plain_value(const c10::IValue& value);
-
-// Throws UnsupportedError unless it is None, a bool, a number or a string.
-c10::IValue script_value(const Value& value);
+// By their paths within the module.
+struct AssignedNames {
+  std::vector<std::string> attributes;
+  std::vector<std::string> buffers;  // Those that a method replaces, so that their shapes may vary.
+};
 
 // Throws UnsupportedError if a checkpoint of the module would lack its weights, and warns of other
 // tensors that it would lack. Describing a module does this too.
-void check_script_module(const c10::intrusive_ptr<c10::ivalue::Object>& module,
-                         const std::string& key);
+AssignedNames check_script_module(const c10::intrusive_ptr<c10::ivalue::Object>& module,
+                                  const std::string& key);
 
 }  // namespace torchcairn

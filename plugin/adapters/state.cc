@@ -2,6 +2,7 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "adapters/describer.h"
+#include "adapters/numbers.h"
 #include "base/text.h"
 #include "graph/keyed.h"
 #include "graph/marks.h"
@@ -10,10 +11,7 @@ namespace torchcairn {
 namespace {
 
 [[noreturn]] void refuse(const State& state, std::string_view wanted) {
-  const State::Contents& contents = state.contents();
-  throw MismatchError(formatted(
-      "expected {}, but found {}", wanted,
-      contents.describe ? "a live object" : formatted("a {}", kind_name(contents.node.kind))));
+  throw MismatchError(formatted("expected {}, but found {}", wanted, found_in(state)));
 }
 
 std::optional<State> find(const State& state, std::string_view name) {
@@ -58,9 +56,8 @@ std::map<std::string, at::Generator> default_generators(const State* saved) {
   return generators;
 }
 
-// `others` has the generators that only Python has.
-NodeId describe_default_generators(const std::shared_ptr<State::Items>& others,
-                                   Describer& describer, const std::string& key) {
+NodeId describe_default_generators(Describer& describer, const std::string& key) {
+  const auto others = describer.carrier_at(key);  // The generators that only Python has.
   State::Items states = describer.carry(*others, key);
   for (const auto& [name, generator] : default_generators(nullptr))
     states.emplace_back(name, state_of(generator));
@@ -85,6 +82,13 @@ void check_can_be_carried(const State& saved) {
 }
 
 }  // namespace
+
+std::string found_in(const State& state) {
+  const State::Contents& contents = state.contents();
+  if (contents.is_live()) return "a live object";
+  if (detail::is_value(state)) return "the value " + contents.node.value.to_string().substr(0, 60);
+  return formatted("a {}", kind_name(contents.node.kind));
+}
 
 State::State(std::shared_ptr<const Contents> contents, int /*disambiguation*/)
     : contents_(std::move(contents)) {}
@@ -120,32 +124,42 @@ State::State(const std::vector<at::Tensor>& tensors)
     : State(list(std::vector<State>(tensors.begin(), tensors.end()))) {}
 
 State::State(const at::Generator& generator)
-    : State(live_object([generator](Describer& describer, const std::string& key) {
-        return describer.add_receiver(state_of(generator), key,
-                                      std::bind_front(assign_generator, generator),
-                                      {.generator = true});
-      })) {
+    : State(detail::variable([generator] { return state_of(generator); },
+                             std::bind_front(assign_generator, generator),
+                             detail::VariableKind::kGenerator)) {
   if (!generator.defined()) throw InvalidArgumentError("the state holds an undefined generator");
 }
 
-State::State(Stateful& object)
-    : State(live_object([&object](Describer& describer, const std::string& key) {
-        const auto accept = [&object](const State& saved) -> Assignment {
-          return [&object, saved] { object.load_state_dict(saved); };
-        };
-        describer.note_stateful(object);
-        return describer.add_receiver(object.state_dict(), key, accept, {.runs_code = true});
-      })) {}
+State StateTraits<at::Generator>::state(at::Generator& generator) {
+  return State::asking([&generator] { return std::as_const(generator); });
+}
+
+State::State(Stateful& object) {
+  const Accept accept = [&object](const State& saved) -> Assignment {
+    return [&object, saved] { object.load_state_dict(saved); };
+  };
+  const auto describe = [&object, accept](Describer& describer, const std::string& key) {
+    describer.note_stateful(object);
+    return describer.add_receiver(object.state_dict(), key, accept, {.runs_code = true});
+  };
+  *this = of({.describe = describe, .accept = accept});
+}
+
+State State::asking(std::function<State()> now) { return of({.now = std::move(now)}); }
 
 State State::constant_of(Value value) { return of({.node = {.value = std::move(value)}}); }
 
 State State::keeping(std::shared_ptr<const void> owner) const {
-  Contents contents = *contents_;
-  contents.owner = std::move(owner);
-  return of(std::move(contents));
+  return of({.now = [self = *this] { return self; }, .owner = std::move(owner)});
 }
 
-bool State::is_tensor() const { return contents_->node.kind == NodeKind::kTensor; }
+State State::tensor_or_none(const at::Tensor& tensor) {
+  return tensor.defined() ? State(tensor) : Value();
+}
+
+bool State::is_tensor() const {
+  return contents_->node.kind == NodeKind::kTensor || contents_->tensor.defined();
+}
 
 at::Tensor State::tensor() const {
   if (!is_tensor()) refuse(*this, "a tensor");
@@ -154,6 +168,8 @@ at::Tensor State::tensor() const {
 
 Value State::value() const {
   const Node& node = contents_->node;
+  if (contents_->now) return contents_->now().value();
+  if (node.type_name == kNumbersType) return value_of_numbers(contents_->tensor);
   if (contents_->describe || is_tensor()) refuse(*this, "a value");
   if (node.kind == NodeKind::kValue) return node.value;
   Value::List flat;
@@ -169,6 +185,8 @@ Value State::value() const {
 
 State::Items State::items() const {
   const Node& node = contents_->node;
+  if (contents_->now) return contents_->now().items();
+  if (node.type_name == kNumbersType) return constant_of(value()).items();
   const bool is_packed = node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList;
   if (contents_->describe || (node.is_leaf() && !is_packed)) refuse(*this, "a list or a dict");
   Items items;
@@ -204,18 +222,16 @@ State per_rank(State state, Resize resize) {
 }
 
 State rng(std::optional<Resize> resize) {
-  const auto others = std::make_shared<State::Items>();
   State::Contents contents =
-      per_rank(live_object(std::bind_front(describe_default_generators, others)),
-               resize.value_or(Resize::kError))
+      per_rank(live_object(describe_default_generators), resize.value_or(Resize::kError))
           .contents();
   if (!resize) contents.node.type_name = kGeneratorsType;
   return State::of(std::move(contents));
 }
 
 State carried() {
-  const auto held = std::make_shared<State::Items>();  // One item, or none.
-  return live_object([held](Describer& describer, const std::string& key) {
+  return live_object([](Describer& describer, const std::string& key) {
+    const auto held = describer.carrier_at(key);  // One item, or none.
     if (!describer.is_restoring())
       return describer.visit(describer.carry(*held, key).empty() ? Value() : held->at(0).second,
                              key);

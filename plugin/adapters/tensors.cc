@@ -162,6 +162,7 @@ TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
     shared.buffer |= traits.buffer;
     shared.parameter |= traits.parameter;
     shared.steady &= traits.steady;
+    shared.aliased &= traits.aliased;
     return known->second;
   }
 

@@ -1,4 +1,4 @@
-// Variables that a restore assigns to: plain ones, tensors, their containers and random engines.
+// The variables whose StateTraits need LibTorch or streams: tensors, enums and random engines.
 #include <sstream>
 
 #include "adapters/describer.h"
@@ -6,92 +6,64 @@
 namespace torchcairn {
 namespace {
 
-at::Tensor tensor_in(const State& saved) {
-  return !saved.is_tensor() && saved.value().is_none() ? at::Tensor() : saved.tensor();
+// An optimizer may hold it, and would not notice a new one.
+bool is_learnt(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad() && tensor.is_leaf();
+}
+
+// Memory that cannot be resized is someone else's, as after from_blob().
+bool is_sole_owner(const at::Tensor& tensor) {
+  return tensor.use_count() == 1 && !tensor.requires_grad() && tensor.has_storage() &&
+         tensor.storage().use_count() == 1 && tensor.storage().resizable();
+}
+
+State held_by(const at::Tensor& variable) {
+  if (!variable.defined()) return Value();
+  const bool is_aliased = !is_learnt(variable) && !is_sole_owner(variable);
+  return State::of({.node = {.kind = NodeKind::kTensor, .traits = {.resizable = true}},
+                    .tensor = variable,
+                    .tensor_traits = {.aliased = is_aliased}});
+}
+
+Assignment accept_tensor(at::Tensor& variable, const State& saved) {
+  at::Tensor tensor = detail::is_none(saved) ? at::Tensor() : saved.tensor();
+  return [&variable, tensor]() mutable {
+    const bool goes_on_learning = is_learnt(variable) && tensor.defined() &&
+                                  !tensor.is_same(variable) && tensor.dtype() == variable.dtype();
+    variable = goes_on_learning ? tensor.detach().requires_grad_() : tensor;
+  };
 }
 
 }  // namespace
 
-State State::tensor_or_none(const at::Tensor& tensor) {
-  return tensor.defined() ? State(tensor) : Value();
+State StateTraits<at::Tensor>::state(at::Tensor& tensor) {
+  return detail::variable(std::bind_front(held_by, std::ref(tensor)),
+                          std::bind_front(accept_tensor, std::ref(tensor)));
 }
 
-State::State(at::Tensor* variable)
-    : State(live_object([variable = checked(variable)](Describer& describer,
-                                                       const std::string& key) {
-        const auto accept = [variable](const State& saved) -> Assignment {
-          return [variable, tensor = tensor_in(saved)] { *variable = tensor; };
-        };
-        return describer.add_receiver(tensor_or_none(*variable), key, accept, {.resizable = true});
-      })) {}
-
-State::State(std::vector<at::Tensor>* variable)
-    : State(tensors_of(
-          [variable = checked(variable)] {
-            std::vector<State> items;
-            for (const at::Tensor& tensor : *variable) items.push_back(tensor_or_none(tensor));
-            return list(std::move(items));
-          },
-          [variable](const NamedTensors& tensors) {
-            variable->clear();
-            for (const auto& [position, tensor] : tensors) variable->push_back(tensor);
-          })) {}
-
-State State::tensors_of(std::function<State()> get, std::function<void(const NamedTensors&)> set) {
-  return live_object([get = std::move(get), set = std::move(set)](Describer& describer,
-                                                                  const std::string& key) {
-    const State current = get();
-    const bool is_list = current.contents().node.is_sequence();
-    const auto accept = [set, is_list](const State& saved) -> Assignment {
-      const Node& node = saved.contents().node;
-      if (is_list == (node.is_mapping() || node.value.is_dict()))
-        throw MismatchError(is_list ? "expected a list of tensors" : "expected a dict of tensors");
-      NamedTensors tensors;
-      for (const auto& [name, item] : saved.items()) tensors.emplace_back(name, tensor_in(item));
-      return [set, tensors = std::move(tensors)] { set(tensors); };
-    };
-    const NodeId id = describer.add_receiver(current, key, accept);
-    std::vector<Node>& nodes = describer.graph().nodes;
-    for (const Edge& edge : nodes[id].children) nodes[edge.child].traits.resizable = true;
-    return id;
-  });
+Value detail::enum_value(const State& saved) {
+  Value value = saved.value();
+  return value.type() == "enum" && !value.as_list().empty() ? value.as_list().back() : value;
 }
 
-State State::variable_of(std::function<Value()> get, Assigner assigner) {
-  const Accept accept = [assigner = std::move(assigner)](const State& saved) {
-    return assigner(saved.value());
-  };
-  return live_object([get = std::move(get), accept](Describer& describer, const std::string& key) {
-    try {
-      const NodeId id = describer.graph().add_value(get());
-      describer.add_target(id, accept);
-      return id;
-    } catch (const UnsupportedError& error) {
-      with_key(error, key);
-    }
-  });
-}
-
-// An engine's text is the only form that the standard gives. A locale could group its digits.
-State State::engine_of(std::function<void(std::ostream&)> write,
-                       std::function<Assignment(std::istream&)> read) {
-  const auto get = [write = std::move(write)] {
+// Text is the only form that the standard gives. A locale could group its digits.
+State detail::text_of(std::function<void(std::ostream&)> write,
+                      std::function<Assignment(std::istream&)> read) {
+  const auto current = [write = std::move(write)] {
     std::ostringstream text;
     text.imbue(std::locale::classic());
     write(text);
-    return Value(text.str());
+    return State::constant_of(text.str());
   };
   const auto accept = [read = std::move(read)](const State& saved) {
-    std::istringstream text(saved.as<std::string>());
+    std::istringstream text(saved.value().as_string());
     text.imbue(std::locale::classic());
     Assignment assignment = read(text);
     if (std::string rest; text.fail() || text >> rest)
-      throw MismatchError("it was saved from another kind of random engine");
+      throw MismatchError("it was saved from another kind of random engine or distribution");
     return assignment;
   };
-  return live_object([get, accept](Describer& describer, const std::string& key) {
-    return describer.add_receiver(get(), key, accept, {.generator = true});
-  });
+  return variable(current, accept, VariableKind::kGenerator);
 }
 
 }  // namespace torchcairn

@@ -50,9 +50,9 @@ struct SelectedTensor {
 std::map<std::string, SelectedTensor> selected_tensors(Source& source, const Selection& selection) {
   std::map<std::string, SelectedTensor> found;
   for (const KeyEntry& entry : walk_keys(source.graph())) {
-    const TensorId tensor = source.graph().nodes[entry.node].tensor;
-    if (tensor != kNoId && selection.takes_leaf(entry.key))
-      found[entry.key] = {tensor, entry.is_part};
+    const Node& node = source.graph().nodes[entry.node];
+    if (node.tensor != kNoId && node.type_name != kNumbersType && selection.takes_leaf(entry.key))
+      found[entry.key] = {node.tensor, entry.is_part};
   }
   return found;
 }
@@ -101,7 +101,7 @@ void check_adapters_agree(const std::vector<std::shared_ptr<Source>>& sources) {
 class AverageSource final : public Source {
  public:
   AverageSource(std::vector<std::shared_ptr<Source>> sources, std::vector<double> weights,
-                const ConvertOptions& options)
+                const ConvertRequest& options)
       : sources_(std::move(sources)),
         weights_(std::move(weights)),
         summary_(last().summary()),
@@ -289,7 +289,7 @@ class AverageSource final : public Source {
 }  // namespace
 
 std::shared_ptr<Source> average_source(std::vector<std::shared_ptr<Source>> sources,
-                                       std::vector<double> weights, const ConvertOptions& options) {
+                                       std::vector<double> weights, const ConvertRequest& options) {
   if (weights.empty()) weights.assign(sources.size(), 1);
   check_weights(weights, sources.size());
   check_side_weights_agree(sources);

@@ -11,6 +11,6 @@ namespace torchcairn {
 // It serves a conversion with `options`, and throws MismatchError unless all sources have the same
 // tensors among what those select.
 std::shared_ptr<Source> average_source(std::vector<std::shared_ptr<Source>> sources,
-                                       std::vector<double> weights, const ConvertOptions& options);
+                                       std::vector<double> weights, const ConvertRequest& options);
 
 }  // namespace torchcairn

@@ -1,5 +1,6 @@
 #include "checkpoint/library_files.h"
 
+#include "base/language.h"
 #include "base/text.h"
 #include "format/assets.h"
 #include "format/exposure.h"
@@ -63,7 +64,8 @@ void check_top_unchanged(const Location& checkpoint, NativeSource& source,
     if (holds_state(name) && !is_written_again(checkpoint, name, source, request))
       refuse_as_changed(
           checkpoint, name,
-          ". To resume as it was saved, delete that file and call torchcairn.expose()");
+          ". To resume as it was saved, delete that file and call torchcairn.expose()" +
+              spelt("", " in Python"));
   }
 }
 

@@ -1,5 +1,6 @@
 #include "checkpoint/live_state.h"
 
+#include "base/language.h"
 #include "base/text.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
@@ -25,9 +26,9 @@ TensorId LiveState::add_tensor(LiveTensor tensor, TensorTraits traits) {
     if (array.shape() != sharding->local_shape && !both_empty) {
       throw InvalidArgumentError(
           formatted("its local shard has shape {}, but {} gives {} of {}. For shards of your own "
-                    "sizes, use Sharded",
+                    "sizes, use {}",
                     shape_text(array.shape()), sharding->layout, shape_text(sharding->local_shape),
-                    shape_text(sharding->global_shape)));
+                    shape_text(sharding->global_shape), spelt("Sharded", "sharded() with boxes")));
     }
     spec.shape = sharding->global_shape;
     spec.layout = sharding->layout;

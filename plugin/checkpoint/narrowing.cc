@@ -8,8 +8,7 @@
 
 namespace torchcairn {
 
-// Scalars keep their type: a step count in bfloat16 would stop at 256. So do the parts of a
-// composite tensor, which have to agree with each other.
+// Scalars keep their type: a step count in bfloat16 would stop at 256.
 void narrow_dtypes(Graph& graph, const std::vector<KeyEntry>& entries,
                    const std::map<std::string, DType>& store_as) {
   if (store_as.empty()) return;
@@ -25,7 +24,7 @@ void narrow_dtypes(Graph& graph, const std::vector<KeyEntry>& entries,
   const PublishedForms forms(graph);
   for (const KeyEntry& entry : entries) {
     const TensorId tensor = graph.nodes[entry.node].tensor;
-    if (tensor == kNoId || entry.is_part) continue;
+    if (tensor == kNoId || keeps_its_dtype(graph, entry)) continue;
     std::string_view prefix = entry.key;
     while (!prefix.empty() && !rules.contains(prefix)) prefix = parent_key(prefix);
     const auto rule = rules.find(prefix);

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "base/language.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "checkpoint/prepared_restore.h"
@@ -177,8 +178,8 @@ std::string mismatch_advice(const Status& status, const RestoreOptions& options)
   if (only_live && !only_saved && status.unused.empty()) {
     return formatted(
         "{} has a parameter group that was not saved. Restore before you call "
-        "add_param_group(), or use strict=False to start that group afresh",
-        *only_live);
+        "add_param_group(), or use {} to start that group afresh",
+        *only_live, flag_text("strict", false));
   }
   const auto rename = status.suggested_rename();
   std::optional<std::string> whole_object;
@@ -187,10 +188,14 @@ std::string mismatch_advice(const Status& status, const RestoreOptions& options)
       status.missing.empty() && status.mismatched.empty()) {
     whole_object = options.select[0];
   }
-  if (!whole_object) return "Use select to restore a part, or strict=False to restore what matches";
-  return formatted(
-      "If the live state is what was saved as {0}, pass {{{0}: state}} with select={0}",
-      quote(*whole_object));
+  if (!whole_object) {
+    return formatted("Use select to restore a part, or {} to restore what matches",
+                     flag_text("strict", false));
+  }
+  const std::string name = literal_text(*whole_object);
+  return formatted("If the live state is what was saved as {}, pass {} with {}",
+                   quote(*whole_object), spelt("{" + name + ": state}", "{{" + name + ", state}}"),
+                   select_text(*whole_object));
 }
 
 void check_complete(const MatchedRestore& matched, const RestoreRequest& request) {
@@ -213,6 +218,7 @@ void RestoreRequest::set_keys(KeyChoice keys) {
   options.exclude = std::move(keys.exclude);
   options.rename = std::move(keys.rename);
   functions = std::move(keys.functions);
+  has_patterns = keys.has_patterns;
 }
 
 Restored restore_state(const SourceOpener& open, const std::function<const LiveState&()>& describe,

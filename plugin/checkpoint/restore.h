@@ -37,11 +37,14 @@ struct RestoreRequest {
   // Throws to refuse a restore that is not strict, once the ranks agree on what is unused.
   std::function<void(Source&, const KeyChoice&, const Status&)> check{};
   KeyFunctions functions{};  // They count beside the prefixes in `options`.
+  bool has_patterns = false;
   // For a checkpoint whose files are on several machines: rounds that bring each rank what it
   // needs.
   std::function<void(GroupOperation&, const std::function<ReadPlan()>& needs)> fetch{};
 
-  KeyChoice keys() const { return {options.select, options.exclude, options.rename, functions}; }
+  KeyChoice keys() const {
+    return {options.select, options.exclude, options.rename, functions, has_patterns};
+  }
   void set_keys(KeyChoice keys);
   // Whether a restore may end with this status.
   bool accepts(const Status& status) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/language.h"
 #include "base/limits.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
@@ -257,9 +258,10 @@ std::vector<Orders> SavePlan::split_replicas(Moment moment,
         const Variant& first = found.variants[0];
         const auto other = std::ranges::find_if(
             found.variants, [&](const Variant& variant) { return variant.node != first.node; });
-        throw MismatchError(formatted(
-            "{} differs between ranks {} and {}. If it is meant to, wrap it in PerRank",
-            key_text(key_at(manifest.graph, found.place)), first.ranks[0], other->ranks[0]));
+        throw MismatchError(
+            formatted("{} differs between ranks {} and {}. If it is meant to, wrap it in {}",
+                      key_text(key_at(manifest.graph, found.place)), first.ranks[0],
+                      other->ranks[0], per_rank_text()));
       });
 }
 

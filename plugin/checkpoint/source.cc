@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/language.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "engine/array_copy.h"
@@ -64,8 +65,8 @@ void Source::check_readable(const Selection& selection) const {
     throw UnsupportedError(formatted(
         "cannot read {} of {}: {}. Leave it out with select or exclude. If you trust the file, you "
         "can also load it with its own library, such as by torch.load, and pass its state to "
-        "torchcairn.save",
-        key_text(key), quote(path()), reason));
+        "torchcairn.save{}",
+        key_text(key), quote(path()), reason, spelt("", " in Python")));
   }
 }
 

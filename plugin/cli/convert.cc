@@ -18,8 +18,8 @@ namespace {
 // What the trainer that has saved a step would have written of it.
 constexpr std::string_view kForLibrary = "library";
 
-ConvertOptions options_of(const ConvertArguments& arguments, const Common& common) {
-  ConvertOptions options{.keys = key_choice(common),
+ConvertRequest options_of(const ConvertArguments& arguments, const Common& common) {
+  ConvertRequest options{.keys = key_choice(common),
                          .for_inference = arguments.kind == Purpose::kExport,
                          .io = common.io};
   const std::optional<Format> format =
@@ -46,7 +46,7 @@ ConvertOptions options_of(const ConvertArguments& arguments, const Common& commo
 }
 
 ConvertReport convert_here(const ConvertSources& sources, const std::string& destination,
-                           ConvertOptions options) {
+                           ConvertRequest options) {
   std::vector<std::shared_ptr<Source>> opened;
   for (const std::string& path : sources.paths) {
     const Location location = Location::resolve(path);
@@ -67,7 +67,7 @@ ConvertReport convert_here(const ConvertSources& sources, const std::string& des
 }  // namespace
 
 ExitCode convert(const ConvertArguments& arguments, const Common& common) {
-  const ConvertOptions options = options_of(arguments, common);
+  const ConvertRequest options = options_of(arguments, common);
   std::vector<std::string> paths = arguments.sources;
   std::string destination = arguments.destination;
   ConvertSources sources{.paths = {}, .wanted = common.select, .ranks = arguments.ranks};

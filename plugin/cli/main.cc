@@ -1,6 +1,7 @@
 #include <atomic>
 #include <csignal>
 
+#include "base/language.h"
 #include "base/parallel.h"
 #include "cli/commands.h"
 #include "cli/json.h"
@@ -38,6 +39,7 @@ ExitCode run_to_end(const Invocation& invocation) {
   set_log_callback([](LogLevel level, const std::string& line) {
     if (level == LogLevel::kWarning) complain(line);
   });
+  speak_python();
   catch_signals();
   ExitCode code = ExitCode::kFailed;
   const auto task = Task::start([&] { code = invocation.run(); });

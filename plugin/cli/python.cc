@@ -128,7 +128,7 @@ std::string run_package(const std::vector<std::string>& arguments, const IoOptio
 }  // namespace
 
 ConvertReport convert_in_python(const ConvertSources& sources, const std::string& destination,
-                                const ConvertOptions& options, bool is_for_library) {
+                                const ConvertRequest& options, bool is_for_library) {
   std::vector<std::string> arguments = {destination};
   if (is_for_library) arguments.emplace_back("--for-library");
   const auto add_each = [&](std::string_view flag, const auto& values) {

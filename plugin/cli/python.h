@@ -15,6 +15,6 @@ struct ConvertSources {
 
 // Throws what the package raised, and UnsupportedError if it is absent.
 ConvertReport convert_in_python(const ConvertSources& sources, const std::string& destination,
-                                const ConvertOptions& options, bool is_for_library);
+                                const ConvertRequest& options, bool is_for_library);
 
 }  // namespace torchcairn::cli

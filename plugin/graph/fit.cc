@@ -1,6 +1,7 @@
 #include "graph/fit.h"
 
 #include "base/dtype.h"
+#include "base/language.h"
 #include "base/text.h"
 
 namespace torchcairn {
@@ -19,7 +20,7 @@ std::optional<std::string> misfit(const TensorSpec& saved, const TensorSpec& liv
   if (!live.traits.unshaped && saved.shape != live.shape) return both();
   if (saved.dtype != live.dtype && saved.stored_dtype != live.dtype) {
     if (!can_cast(saved.dtype, live.dtype)) return both() + ", which it cannot be cast to";
-    if (!cast) return both() + ". Pass cast=True to convert it";
+    if (!cast) return formatted("{}. Pass {} to convert it", both(), flag_text("cast", true));
   }
   if (live.traits.overlapping) return "the live tensor's elements share memory. Clone it first";
   return std::nullopt;

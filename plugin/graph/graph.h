@@ -56,6 +56,9 @@ constexpr std::string_view kKeptType = "torchcairn.kept";
 // In results: an optimizer's state by live positions, or the attributes that a record lacks.
 constexpr std::string_view kMatchedType = "torchcairn.matched";
 
+// A tensor that stands for a long list of numbers, or for lists of such lists.
+constexpr std::string_view kNumbersType = "torchcairn.numbers";
+
 // How a live node takes part in a restore. None of this is stored.
 struct NodeTraits {
   bool receiver = false;        // Takes whatever was saved under its key, as a new object.
@@ -71,6 +74,7 @@ struct NodeTraits {
   bool identity = false;        // Restored in place even inside a receiver, which gets it back.
   bool optional = false;        // Left as it is, and not missed, if it was not saved.
   bool open = false;  // A record that takes further attributes. Its value names those that it has.
+  bool makes_objects = false;  // A receiver that can make a saved object, so it needs its annexes.
 };
 
 struct Edge {
@@ -108,6 +112,8 @@ struct TensorTraits {
   bool unshaped = false;     // Lazy: takes the saved shape.
   bool overlapping = false;  // Elements share memory, as after expand().
   bool too_large = false;    // For the dtype that store_as names.
+  bool aliased = false;      // Its memory is something else's too, and is not to be filled.
+  bool lent = false;         // Its memory is the program's own, and may be gone after this call.
 };
 
 struct TensorSpec {

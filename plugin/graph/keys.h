@@ -64,6 +64,12 @@ bool is_tagged_per_rank(const Node& node);
 // the limits on depth and on key bytes.
 std::vector<KeyEntry> walk_keys(const Graph& graph, const WalkOptions& options = {});
 
+// Whether no option changes this tensor's dtype. The parts of a composite tensor have to agree with
+// each other, and a list of numbers is a plain value that is only stored as a tensor.
+inline bool keeps_its_dtype(const Graph& graph, const KeyEntry& entry) {
+  return entry.is_part || graph.nodes[entry.node].type_name == kNumbersType;
+}
+
 // Whether two leaves are one saved thing.
 bool same_leaf(const Graph& graph, NodeId a, NodeId b);
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "base/language.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "graph/exclusion.h"
@@ -35,7 +36,8 @@ bool can_become(const Node& live, const Node& saved) {
   if (live.traits.receiver || (live.kind == NodeKind::kValue && live.value.is_none())) return true;
   if (saved.kind == NodeKind::kValue) return true;
   if (live.is_mapping() || live.value.is_dict()) return saved.is_mapping();
-  return (live.is_sequence() || is_list_value(live)) && saved.is_sequence();
+  return (live.is_sequence() || is_list_value(live)) &&
+         (saved.is_sequence() || saved.type_name == kNumbersType);
 }
 
 }  // namespace
@@ -190,7 +192,9 @@ bool Matcher::visit(EntryId id) {
   const EntryId saved = saved_.find(key);
   if (saved == kNoId && may_go_without(id)) return true;
   if (node.traits.receiver && saved != kNoId && !meets_conditions(id, saved)) return true;
-  if (node.kind == NodeKind::kComposite && !fits_composite(id, saved)) return true;
+  if (node.traits.runs_code && saved != kNoId && is_foreign_scheduler(id, saved)) return true;
+  if (node.kind == NodeKind::kComposite && !node.traits.makes_objects && !fits_composite(id, saved))
+    return true;
   if (saved != kNoId) warn_of_another_class(id, saved);
   if (saved != kNoId && node.is_annex()) check_attributes(id, saved);
   if (is_matched_as_optimizer(id, saved)) {
@@ -235,7 +239,7 @@ bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
   const bool is_rearranged = is_arranged_otherwise(node, other);
   if (!is_plain(live_entries_[id].node)) return is_rearranged && is_keyed(node);
   if (is_empty && has_no_items(saved_.graph(), other) && !other.is_leaf()) return false;
-  return is_rearranged || is_empty || node.traits.immutable || other.kind == NodeKind::kValue ||
+  return is_rearranged || is_empty || node.traits.immutable || other.is_leaf() ||
          (node.is_sequence() && node.children.size() != other.children.size());
 }
 
@@ -331,9 +335,10 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
     }
     mismatch(
         key,
-        formatted("saved {}, but it sits in a tuple or a temporary, where nothing can be assigned. "
-                  "Put it in a dict or list, or wrap it in Value (in C++, pass a pointer)",
-                  saved_.describe(saved)));
+        formatted("saved {}, but {}", saved_.describe(saved),
+                  spelt("it sits in a tuple or a temporary, where nothing can be assigned. Put it "
+                        "in a dict or list, or wrap it in Value",
+                        "it is a constant. Pass a pointer to a variable, as in &epoch")));
     return;
   }
   if (saved != kNoId && !spares_unselected(id, saved_.node(saved))) {
@@ -345,9 +350,9 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
     mismatch(key, "it is the same live object as another key's, but their saved values differ");
     return;
   }
-  is_carrying_ = node.type_name == kCarrierType;
+  receiver_ = &node;
   const NodeId result = node.traits.fixed ? kNoId : extract_for(id, saved);
-  is_carrying_ = false;
+  receiver_ = nullptr;
   if (result != kNoId) {
     keep_unselected(id, result);
     deliver(id, result);
@@ -440,7 +445,7 @@ std::optional<TensorId> Matcher::try_in_place(EntryId saved, TensorId live) {
     return std::nullopt;
   }
   Fill& fill = fills_[live];
-  if (fill.source == kNoId)
+  if (fill.source == kNoId && !target.traits.aliased)
     fill = {saved, add_read({source, live, Destination::kInPlace, spec.dtype})};
   const bool gets_this = fill.read != kNoId && match_.reads[fill.read].saved == source;
   return gets_this ? std::optional(fill.read) : std::nullopt;
@@ -452,6 +457,7 @@ TensorId Matcher::add_read(const TensorRead& read) {
     if (const auto [known, is_new] = new_tensors_.emplace(read, id); !is_new) return known->second;
   }
   match_.reads.push_back(read);
+  match_.results.add_tensor({read.dtype, read.dtype, saved_.graph().tensors[read.saved].shape});
   return id;
 }
 

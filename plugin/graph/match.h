@@ -36,7 +36,7 @@ struct Delivery {
 
 struct Match {
   std::vector<TensorRead> reads;
-  Graph results;  // The ids in its tensor nodes are positions in `reads`.
+  Graph results;  // Its tensors are parallel to `reads`.
   // In the order to apply them: new memory for unallocated tensors, plain values, optimizers,
   // objects that run code (inner ones first), annexes, and last the generators, from which that
   // code may draw.

@@ -49,12 +49,13 @@ bool Matcher::visit_inside_receiver(EntryId id) {
 
 Extractor::Treatment Matcher::treatment_of(EntryId saved) {
   const Node& node = saved_.node(saved);
-  if (is_carrying_) return {};
+  if (receiver_ != nullptr && receiver_->type_name == kCarrierType) return {};
   if (node.is_annex()) {  // Only an immutable one, or that of a new dict, comes with its parent.
     if (const EntryId twin = find_live(saved_.name(saved)); twin != kNoId)
       return {.is_copied = live_node(twin).is_annex() && live_node(twin).traits.immutable};
     const EntryId parent = saved_.entries()[saved].parent;
     const EntryId owner = find_live(saved_.name(parent));
+    if (receiver_ != nullptr && receiver_->traits.makes_objects) return {};
     return {.is_copied = lists_all_attributes(node.value) &&
                          saved_.node(parent).kind == NodeKind::kDict &&
                          (owner == kNoId || live_node(owner).is_leaf())};
@@ -214,6 +215,26 @@ bool Matcher::is_matched_as_optimizer(EntryId id, EntryId saved) const {
   return !live_node(id).traits.receiver ||
          (saved != kNoId && saved_.child(saved, "state") != kNoId &&
           saved_.child(saved, "param_groups") != kNoId);
+}
+
+// Python's schedulers take any dict for their attributes, and would go on from step 0.
+bool Matcher::is_foreign_scheduler(EntryId id, EntryId saved) {
+  const Node& was = saved_.node(saved);
+  const auto is_its = [](const Edge& it) {
+    return it.name == "step_count" || it.name == "archive";
+  };
+  const Node& is = live_node(id);
+  if (!was.type_name.empty() || was.child("step_count") == kNoId ||
+      !std::ranges::all_of(was.children, is_its) || is.child("step_count") != kNoId ||
+      !is.type_name.starts_with(kStateOfType) ||
+      (is.child("last_epoch") == kNoId && class_name(is).find("Scheduler") == std::string::npos))
+    return false;
+  mark_all_used(saved);
+  mismatch(
+      live_entries_[id].key,
+      "it was saved from a C++ scheduler, which has only its step_count. Exclude it, read that "
+      "count with load, and bring the live scheduler to that step");
+  return true;
 }
 
 bool Matcher::meets_conditions(EntryId id, EntryId saved) {

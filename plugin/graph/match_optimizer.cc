@@ -169,13 +169,14 @@ NodeId OptimizerMatcher::extract_slots() {
   const NodeId state = results_.add({.kind = NodeKind::kDict});
   for (size_t i = 0; i < live_.size(); ++i) {
     if (partner_[i] == kUnpaired) {
-      if (!falls_back_ && !traits_of(i).optional) report_missing(slots_key(i));
+      if (!falls_back_ && !traits_of(i).optional && !live_[i].is_repeat)
+        report_missing(slots_key(i));
       continue;
     }
     if (misfits_[i] || (!matcher_.left_alone_.empty() && matcher_.is_left_alone(slots_key(i))))
       continue;
     const EntryId slots = parameters_[partner_[i]].slots;
-    if (traits_of(i).independent) {
+    if (traits_of(i).independent || live_[i].is_repeat) {
       if (slots != kNoId) matcher_.mark_all_used(slots);
     } else if (slots != kNoId && is_selected(slots)) {
       const auto fixed = fixed_slots.find(parameter_segment(live_[i].name));

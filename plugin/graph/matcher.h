@@ -44,6 +44,7 @@ class Matcher {
   bool visit_inside_receiver(EntryId id);
   bool may_go_without(EntryId id) const;
   bool is_matched_as_optimizer(EntryId id, EntryId saved) const;
+  bool is_foreign_scheduler(EntryId id, EntryId saved);
   bool meets_conditions(EntryId id, EntryId saved);
   void warn_of_lost_differences() const;
   void check_attributes(EntryId id, EntryId saved);
@@ -100,7 +101,7 @@ class Matcher {
   Selection live_selection_;
   Extractor extractor_;
 
-  bool is_carrying_ = false;  // While the result for a carrier is extracted.
+  const Node* receiver_ = nullptr;  // While its result is extracted.
   std::vector<bool> used_nodes_;
   std::vector<bool> used_tensors_;
   std::vector<Fill> fills_;

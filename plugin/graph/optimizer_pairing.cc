@@ -64,16 +64,22 @@ void OptimizerMatcher::pair_by_key() {
     } else if (entry != kNoId && by_saved_tensor.contains(saved_.node(entry).tensor)) {
       live = by_saved_tensor[saved_.node(entry).tensor];
     }
-    if (live != kUnpaired && partner_[live] == kUnpaired) pair(live, saved);
+    if (live == kUnpaired) continue;
+    const NodeId node = live_[live].node;
+    while (live < live_.size() && (partner_[live] != kUnpaired || live_[live].node != node)) ++live;
+    if (live < live_.size()) pair(live, saved);
   }
 }
 
 void OptimizerMatcher::pair_by_position() {
-  for (const bool only_unnamed : {false, true}) {
+  // LibTorch lists the parameters of a shared module each time, and Python lists them once.
+  for (const auto& [only_unnamed, with_repeats] :
+       {std::pair(false, true), {false, false}, {true, true}}) {
     std::vector<size_t> live;
     std::vector<size_t> saved;
     for (size_t i = 0; i < live_.size(); ++i) {
-      const bool is_free = partner_[i] == kUnpaired && !traits_of(i).optional;
+      const bool is_free = partner_[i] == kUnpaired && !traits_of(i).optional &&
+                           (with_repeats || !live_[i].is_repeat);
       if (is_free && !(only_unnamed && is_named(live_[i].name))) live.push_back(i);
     }
     for (size_t i = 0; i < parameters_.size(); ++i) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/text.h"
 #include "graph/keyed.h"
@@ -48,15 +49,22 @@ bool holds_its_parameters(const Graph& graph, const Node& node) {
 
 std::vector<LiveParameter> name_one(Graph& graph, NodeId optimizer, const OwnKeys& keys) {
   std::vector<LiveParameter> parameters;
+  std::unordered_set<NodeId> listed;
+  std::unordered_map<int64_t, NodeId> key_holders;
   const Node& groups = graph.nodes[graph.nodes[optimizer].child("param_groups")];
   for (size_t group = 0; group < groups.children.size(); ++group) {
     Node& list = graph.nodes[graph.nodes[groups.children[group].child].child("params")];
     Value::List names;
     for (const Edge& edge : list.children) {
       LiveParameter parameter = parameter_at(graph, edge.child);
-      const auto key = keys.find(identity_of(graph, parameter.node));
+      const int64_t identity = identity_of(graph, parameter.node);
+      const auto key = keys.find(identity);
+      const bool has_key =
+          key != keys.end() &&
+          key_holders.emplace(identity, parameter.node).first->second == parameter.node;
       parameter.group = group;
-      parameter.name = key != keys.end() ? Value(key->second) : Value(parameters.size());
+      parameter.name = has_key ? Value(key->second) : Value(parameters.size());
+      parameter.is_repeat = !listed.insert(parameter.node).second;
       names.push_back(parameter.name);
       parameters.push_back(std::move(parameter));
     }

@@ -3,8 +3,9 @@
 //   param_groups: [{lr: 0.1, ..., params: ["model.weight", ...]}, ...]
 //   state:        {"model.weight": {exp_avg: ..., step: ...}, ...}
 //
-// A parameter that the rest of the state does not reach keeps its position as its name. The node's
-// value lists the options that the optimizer declares.
+// A parameter that the rest of the state does not reach keeps its position as its name, and so does
+// one that only shares the memory of an earlier one. The node's value lists the options that the
+// optimizer declares.
 #pragma once
 
 #include <map>
@@ -18,6 +19,7 @@ struct LiveParameter {
   size_t group = 0;
   Value name;  // Its key, or its position.
   NodeId node = kNoId;
+  bool is_repeat = false;  // The optimizer lists it earlier too, and has its slots there.
 };
 
 using OptimizerParameters = std::map<NodeId, std::vector<LiveParameter>>;

@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/language.h"
 #include "base/text.h"
 #include "graph/fit.h"
 
 namespace torchcairn {
 namespace {
 
-constexpr std::string_view kResizeAdvice =
-    "Exclude it, or wrap it in PerRank with resize='keep' to leave it as it is or resize='wrap' to "
-    "reuse the saved ranks in turn";
+std::string resize_advice() {
+  return formatted("{} to leave it as it is, or {} to reuse the saved ranks in turn",
+                   spelt("resize='keep'", "Resize::kKeep"),
+                   spelt("resize='wrap'", "Resize::kWrap"));
+}
 
 std::vector<NodeId> variants_of(const Node& parts) {
   std::set<NodeId> variants;
@@ -121,9 +124,9 @@ NodeId RankChoice::choose_parts(const std::string& key, const Node& node, const 
       continue;
     return leave_alone(
         key, formatted("it has {}, which only other ranks saved. If each rank is to get back what "
-                       "it had, wrap it in PerRank. If layers have moved between ranks, restore "
+                       "it had, wrap it in {}. If layers have moved between ranks, restore "
                        "the modules themselves",
-                       quote(edge.name)));
+                       quote(edge.name), per_rank_text()));
   }
   return own;
 }
@@ -162,12 +165,12 @@ NodeId RankChoice::choose_for_stranger(const std::string& key, const Node& node,
                                 : formatted("there are {}", options_.world_size);
   if (asker.per_rank != nullptr) {
     return leave_alone(
-        key, formatted("saved for each of {} ranks, but {}. Give PerRank or RNG resize='keep' to "
-                       "leave it as it is, or resize='wrap' to reuse the saved ranks in turn",
-                       saved_size, ranks));
+        key, formatted("saved for each of {} ranks, but {}. Give {} {}", saved_size, ranks,
+                       spelt("PerRank or RNG", "per_rank() or rng()"), resize_advice()));
   }
-  return leave_alone(key, formatted("it differed between the {} ranks that saved it, but {}. {}",
-                                    saved_size, ranks, kResizeAdvice));
+  return leave_alone(key, formatted("it differed between the {} ranks that saved it, but {}. "
+                                    "Exclude it, or wrap it in {} with {}",
+                                    saved_size, ranks, per_rank_text(), resize_advice()));
 }
 
 NodeId RankChoice::leave_alone(const std::string& key, std::string reason) {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/language.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "torchcairn/errors.h"
@@ -122,8 +123,9 @@ void split_by_rank(Graph& graph, const RankDifference& difference, int world_siz
       const auto entry = std::ranges::find(entries, difference.place, &KeyEntry::node);
       throw MismatchError(formatted(
           "{} is one object with another key on some ranks, but not on rank {}. Wrap what holds "
-          "both keys in PerRank",
-          entry == entries.end() ? "a part of the state" : key_text(entry->key), rank));
+          "both keys in {}",
+          entry == entries.end() ? "a part of the state" : key_text(entry->key), rank,
+          per_rank_text()));
     }
   }
   const NodeId first = by_rank.begin()->second;
@@ -237,9 +239,10 @@ void check_is_one_model(const Graph& part, std::string_view key) {
     if (node.kind != NodeKind::kPerRank) continue;
     throw MismatchError(formatted(
         "{} differed between the {} ranks that saved it, so the weights make no one model. Exclude "
-        "it, or take rank 0's: restore into PerRank(model, resize='wrap') in one process, and save "
+        "it, or take rank 0's: restore into {} in one process, and save "
         "that model",
-        key_text(join_keys(key, entry.key)), node.value.to_string()));
+        key_text(join_keys(key, entry.key)), node.value.to_string(),
+        spelt("PerRank(model, resize='wrap')", "per_rank(model, Resize::kWrap)")));
   }
 }
 

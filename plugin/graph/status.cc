@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/language.h"
 #include "base/text.h"
 #include "graph/keys.h"
 #include "torchcairn/errors.h"
@@ -104,8 +105,11 @@ std::string Status::to_string() const {
     text += formatted("  {}: {}\n", key.empty() ? "the state" : printable(key), reason);
   }
   if (const auto rename = suggested_rename()) {
-    text += formatted("The two sides differ by a prefix. Try rename={{{}: {}}}\n",
-                      quote(rename->first), quote(rename->second));
+    const std::string from = literal_text(rename->first);
+    const std::string to = literal_text(rename->second);
+    text += formatted(
+        "The two sides differ by a prefix. Try {}\n",
+        spelt("rename={" + from + ": " + to + "}", ".rename = {{" + from + ", " + to + "}}"));
   }
   text.pop_back();
   return text;

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "base/language.h"
 #include "base/limits.h"
 #include "base/process_local.h"
 #include "base/text.h"
@@ -138,7 +139,9 @@ class StoreGroup : public Group {
       if (!says("pure virtual") && !says("Not implemented")) throw;
       throw UnsupportedError(
           "the process group has no working store, as under the MPI backend. Make a TCPStore or a "
-          "FileStore, and pass group=torchcairn.store_group(store, rank, size)");
+          "FileStore, and pass " +
+          spelt("group=torchcairn.store_group(store, rank, size)",
+                ".group = torchcairn::store_group(store, rank, size)"));
     }
   }
 

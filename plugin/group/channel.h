@@ -14,6 +14,7 @@
 #pragma once
 
 #include "base/call_lock.h"
+#include "base/language.h"
 #include "group/heartbeat.h"
 #include "group/store_thread.h"
 #include "torchcairn/errors.h"
@@ -34,8 +35,10 @@ constexpr char kSuccess = '\x7f';
 constexpr char kOwnReplies = '\x7e';
 constexpr char kGaveUp = '\x7d';  // An encoded Failure follows.
 
-constexpr std::string_view kEveryRankMustCall =
-    "Every rank must make this call; for one rank alone, pass local=True";
+inline std::string every_rank_must_call() {
+  return "Every rank must make this call; for one rank alone, " +
+         spelt("pass local=True", "pass no group");
+}
 
 struct Failure {
   ErrorKind kind;

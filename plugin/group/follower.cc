@@ -82,11 +82,11 @@ class FollowingRank {
                                        "Check its storage, or raise the timeout",
                                        topic, channel_.timeout())
                            : formatted("rank 0 did not join the {} within {} s. {}", topic,
-                                       channel_.timeout(), kEveryRankMustCall));
+                                       channel_.timeout(), every_rank_must_call()));
     }
     if (!channel_.has_id() && now >= channel_.warning_time() && !std::exchange(has_warned_, true)) {
       log_warning(formatted("rank {} is waiting for rank 0 to join the {}. {}", channel_.rank(),
-                            topic, kEveryRankMustCall));
+                            topic, every_rank_must_call()));
     }
   }
 

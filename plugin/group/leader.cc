@@ -169,12 +169,12 @@ class Leader {
     const std::string away = those([](const Vitals& v) { return !v.has_joined(); });
     if (!away.empty() && now >= timeout) {
       throw GroupError(formatted("{} did not join the {} within {} s. {}", away, topic, timeout,
-                                 kEveryRankMustCall));
+                                 every_rank_must_call()));
     }
     if (!away.empty() && now >= channel_.warning_time() && channel_.is_first_round() &&
         !std::exchange(has_warned_, true)) {
       log_warning(formatted("rank 0 is waiting for {} to join the {}. {}", away, topic,
-                            kEveryRankMustCall));
+                            every_rank_must_call()));
     }
     const std::string stuck = those([&](const Vitals& v) { return v.stalled_for(now) >= timeout; });
     if (!stuck.empty()) {

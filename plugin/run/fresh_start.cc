@@ -1,5 +1,6 @@
 #include "run/fresh_start.h"
 
+#include "base/language.h"
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
@@ -91,11 +92,11 @@ std::optional<std::string> doubt_about(const Location& directory, const Step& un
 
 void check_fresh_start(const Location& directory, const History& history) {
   const auto refuse = [&](const std::string& reason) {
-    throw AlreadyExistsError(
-        formatted("{} has no step to resume from, but {}. To start afresh, pass {}",
-                  directory.quoted(), reason,
-                  history.entries().empty() && !history.record().is_stored ? "resume=False"
-                                                                           : "overwrite=True"));
+    throw AlreadyExistsError(formatted(
+        "{} has no step to resume from, but {}. To start afresh, pass {}", directory.quoted(),
+        reason,
+        history.entries().empty() && !history.record().is_stored ? flag_text("resume", false)
+                                                                 : flag_text("overwrite", true)));
   };
   if (!history.entries().empty()) {
     refuse(formatted("{} was left behind by a rollback. To resume from it, name it in restore()",
@@ -134,9 +135,8 @@ std::optional<std::string> other_checkpoints_in(const Location& directory) {
                       furthest.number ? (directory / std::to_string(*furthest.number)).quoted()
                                       : "the number of its step")
           : "";
-  return formatted("it holds {}. To resume from {}, {}call torchcairn.restore({}, state) instead",
-                   join_first(names, 5), names[0], renaming,
-                   (directory / furthest.to_restore).quoted());
+  return formatted("it holds {}. To resume from {}, {}call {} instead", join_first(names, 5),
+                   names[0], renaming, restore_text((directory / furthest.to_restore).path()));
 }
 
 }  // namespace torchcairn

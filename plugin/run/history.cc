@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/language.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "format/receipts.h"
@@ -109,9 +110,9 @@ class StepReader {
 
 bool Ranking::maximizes() const {
   if (mode || metric.empty()) return mode == MetricMode::kMax;
-  throw InvalidArgumentError(formatted(
-      "nothing says whether a higher or a lower {} is better. Pass mode='max' or mode='min'",
-      quote(metric)));
+  throw InvalidArgumentError(
+      formatted("nothing says whether a higher or a lower {} is better. Pass {}", quote(metric),
+                spelt("mode='max' or mode='min'", ".mode = MetricMode::kMax or kMin")));
 }
 
 History History::scan(const Location& directory, std::optional<Naming> naming) {

@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "base/language.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/background.h"
@@ -30,9 +31,9 @@ std::optional<CheckpointError> objection_to(const Step& step, std::span<const St
   const std::string path = (run / step.name).quoted();
   if ((step.standing == Standing::kForeign && naming.is_own()) || !step.is_numbered) {
     return AlreadyExistsError(formatted(
-        "{} {}. To resume from it, call torchcairn.restore({}, state) instead", quote(step.name),
+        "{} {}. To resume from it, call {} instead", quote(step.name),
         step.is_numbered ? "is another program's checkpoint" : "does not say which step it is",
-        path));
+        restore_text((run / step.name).path())));
   }
   if (!step.diverged) return std::nullopt;
   std::string message =
@@ -129,9 +130,9 @@ std::optional<NodeLine> Run::open_directory(History& found) {
   (options_.overwrite ? History() : found).ranking(options_.metric, options_.mode).maximizes();
   if (!options_.overwrite && !options_.resume.value_or(true) &&
       (line || !found.entries().empty())) {
-    throw AlreadyExistsError(
-        directory().quoted() +
-        " holds a run. Pass resume=True to continue it, or overwrite=True to delete it");
+    throw AlreadyExistsError(formatted("{} holds a run. Pass {} to continue it, or {} to delete it",
+                                       directory().quoted(), flag_text("resume", true),
+                                       flag_text("overwrite", true)));
   }
   make_directories(directory());
   if (options_.overwrite) {
@@ -222,7 +223,8 @@ std::optional<std::string> Run::unseen_nodes(const Survey& survey) const {
   return formatted(
       "{} may have newer steps on its nodes. To resume from those, pass its node_directory. To "
       "give them up, {}",
-      directory().quoted(), latest || naming().is_none() ? way : "pass overwrite=True");
+      directory().quoted(),
+      latest || naming().is_none() ? way : "pass " + flag_text("overwrite", true));
 }
 
 void Run::check_nothing_is_left(const Survey& survey) const {

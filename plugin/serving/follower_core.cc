@@ -10,6 +10,7 @@
 #include "checkpoint/load.h"
 #include "group/channel.h"
 #include "interop/open.h"
+#include "serving/served_step.h"
 
 namespace torchcairn {
 namespace {
@@ -88,15 +89,17 @@ void FollowerCore::look(Occasion occasion) {
     found = candidates_.find(served_);
   } catch (const CheckpointError& error) {
     if (occasion == Occasion::kStart || error.kind() == ErrorKind::kCancelled) throw;
+    set_last_error(error);
     if (std::exchange(listing_failure_, error.what()) != error.what())
       log_warning(
           formatted("cannot look for new steps, so {}: {}", what_serves(), error.message()));
     return;
   }
-  listing_failure_.clear();
+  if (!std::exchange(listing_failure_, "").empty()) set_last_error({});
   std::unordered_set<std::string> commits;
   for (const Candidate& candidate : found) commits.insert(candidate.entry.commit_name());
   std::erase_if(refusals_, [&](const auto& refusal) { return !commits.contains(refusal.first); });
+  first_choice_ = found.empty() ? "" : found[0].entry.commit_name();
   for (Candidate& candidate : found) {
     const auto refusal = refusals_.find(candidate.entry.commit_name());
     if (occasion == Occasion::kPoll && refusal != refusals_.end() &&
@@ -134,17 +137,23 @@ Restored FollowerCore::read(const std::function<const LiveState&()>& describe,
   Candidate& candidate = untried_.at(0);
   if (const auto& failure = candidate.entry.failure)
     throw_error(failure->kind(), std::string(failure->message()));
+  const auto take = [&](Source& source) {
+    choose_weights(source, describe(), request);
+    steps_.at(spare_).emplace(std::make_shared<ServedStep::Contents>(
+        source, candidate.entry.position.step, next_path(), options_.io.memory_budget));
+  };
   const auto open = [&]() -> std::shared_ptr<Source> {
     if (other || candidate.entry.is_file) {
       std::shared_ptr<Source> source = other ? other() : open_source(candidate.location.path());
       known_.at(spare_).clear();
-      choose_weights(*source, describe(), request);
+      take(*source);
       return source;
     }
     const auto source = std::make_shared<NativeSource>(candidate.location);
     candidate.entry.summary = source->summary();
-    choose_weights(*source, describe(), request);
-    return with_known_weights(source, describe(), known_.at(spare_), known_.at(1 - spare_));
+    take(*source);
+    return with_known_weights(source, describe(), known_.at(spare_), known_.at(1 - spare_),
+                              /*knows_buffers=*/options_.eval);
   };
   request.review = [adapters = std::move(request.review)](Match& match) {
     if (adapters) adapters(match);
@@ -164,18 +173,45 @@ bool FollowerCore::finish(const std::exception_ptr& failure) {
     if (cause.kind == ErrorKind::kReplaced || cause.kind == ErrorKind::kNotFound) untried_.clear();
     return false;
   }
+  if (candidate.entry.commit_name() == first_choice_) set_last_error({});
   switchboard_.switch_to({spare_, candidate.entry.position.step});
   served_ = candidate.entry;
   untried_.clear();
   log_info("serving " + candidate.location.path());
+  try {
+    if (options_.on_switch) options_.on_switch(step_in(spare_));
+  } catch (const std::exception&) {
+    report_callback_failure(std::current_exception());
+  }
   return true;
+}
+
+void FollowerCore::report_callback_failure(const std::exception_ptr& failure) {
+  const Failure cause = Failure::of([&] { std::rethrow_exception(failure); }).value();
+  const std::string message = "on_switch has failed: " + cause.message;
+  set_last_error(CheckpointError(message, cause.kind));
+  log_warning(message);
+}
+
+std::optional<CheckpointError> FollowerCore::last_error() const {
+  const std::scoped_lock lock(error_mutex_);
+  return last_error_;
+}
+
+void FollowerCore::set_last_error(std::optional<CheckpointError> error) {
+  const std::scoped_lock lock(error_mutex_);
+  last_error_ = std::move(error);
 }
 
 // It may pass, as when a copy is still arriving, so the step is tried again.
 void FollowerCore::refuse(const Candidate& candidate, const CheckpointError& error) {
   std::string_view cause = error.message();
   if (cause.ends_with(kPartlyWritten)) cause.remove_suffix(kPartlyWritten.size());
-  if (!first_failure_) first_failure_.emplace(std::string(cause), error.kind());
+  if (!first_failure_) {
+    first_failure_.emplace(std::string(cause), error.kind());
+    set_last_error(CheckpointError(
+        formatted("passed over {}: {}", candidate.location.quoted(), cause), error.kind()));
+  }
   const auto [known, is_new] = refusals_.try_emplace(candidate.entry.commit_name());
   Refusal& refusal = known->second;
   constexpr int64_t kLongestPause = 1024;

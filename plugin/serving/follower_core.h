@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <mutex>
 
 #include "checkpoint/restore.h"
 #include "serving/candidates.h"
@@ -16,7 +17,7 @@ namespace torchcairn {
 //   look(occasion);
 //   while (copy = next()) finish(what read(copy) and the applying of its results threw);
 //
-// acquire(), switchboard() and options() are thread-safe.
+// acquire(), last_error(), switchboard() and options() are thread-safe.
 class FollowerCore {
  public:
   enum class Occasion : uint8_t {
@@ -33,6 +34,9 @@ class FollowerCore {
 
   // Throws NotFoundError before the first switch, and InvalidArgumentError after a fork.
   Switchboard::Serving acquire();
+  // For a copy that is leased, or on the thread that refreshes.
+  const ServedStep& step_in(size_t copy) const { return steps_.at(copy).value(); }
+  std::optional<CheckpointError> last_error() const;
   Switchboard& switchboard() { return switchboard_; }
   const FollowOptions& options() const { return options_; }
   RestoreOptions restore_options() const;
@@ -47,6 +51,8 @@ class FollowerCore {
   const std::string& next_path() const { return untried_.at(0).location.path(); }
   // Switches, or reports the failure. Says whether it has switched.
   bool finish(const std::exception_ptr& failure);
+  // For what the user's on_switch has thrown.
+  void report_callback_failure(const std::exception_ptr& failure);
 
  private:
   struct Refusal {
@@ -56,6 +62,7 @@ class FollowerCore {
 
   void refuse(const Candidate& candidate, const CheckpointError& error);
   std::string what_serves() const;
+  void set_last_error(std::optional<CheckpointError> error);
 
   Location run_;
   FollowOptions options_;
@@ -65,6 +72,9 @@ class FollowerCore {
   Candidates candidates_;
   std::optional<Step> served_;
   std::array<KnownWeights, 2> known_;
+  std::array<std::optional<ServedStep>, 2> steps_;
+  mutable std::mutex error_mutex_;
+  std::optional<CheckpointError> last_error_;
   std::map<std::string, Refusal> refusals_;  // By commit.
   std::string listing_failure_;
   int64_t looks_ = 0;
@@ -73,6 +83,7 @@ class FollowerCore {
   std::deque<Candidate> untried_;
   size_t spare_ = 0;
   std::optional<CheckpointError> first_failure_;
+  std::string first_choice_;  // The commit that the last look has found best.
 };
 
 }  // namespace torchcairn

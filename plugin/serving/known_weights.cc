@@ -23,12 +23,14 @@ const Array* holder_of(const KnownWeights& known, const std::string& key,
 class ChangedTensors final : public Source {
  public:
   ChangedTensors(std::shared_ptr<NativeSource> source, const LiveState& model, KnownWeights& own,
-                 const KnownWeights& twin)
+                 const KnownWeights& twin, bool knows_buffers)
       : source_(std::move(source)), own_(own), twin_(twin) {
     const KeyIndex keys(model.graph, {.choose_rank = own_rank});
     for (const TensorId id : keys.tensors()) {
       const LiveTensor& tensor = model.tensors[id];
       const bool is_whole = tensor.blocks() == whole_blocks(model.graph.tensors[id].shape);
+      const TensorTraits& traits = model.graph.tensors[id].traits;
+      if (traits.lent || (traits.buffer && !knows_buffers)) continue;
       if (is_whole && tensor.array->address() != nullptr)
         live_[tensor.array.get()] = {std::string(keys.key_of(id)), tensor.array};
     }
@@ -99,8 +101,8 @@ class ChangedTensors final : public Source {
 
 std::shared_ptr<Source> with_known_weights(std::shared_ptr<NativeSource> source,
                                            const LiveState& model, KnownWeights& own,
-                                           const KnownWeights& twin) {
-  return std::make_shared<ChangedTensors>(std::move(source), model, own, twin);
+                                           const KnownWeights& twin, bool knows_buffers) {
+  return std::make_shared<ChangedTensors>(std::move(source), model, own, twin, knows_buffers);
 }
 
 }  // namespace torchcairn

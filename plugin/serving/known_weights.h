@@ -18,8 +18,10 @@ using KnownWeights = std::map<std::string, KnownWeight, std::less<>>;
 // `source`, for a restore into `model`. It leaves a tensor as it is if `own` has it unchanged, and
 // else copies it from `twin` if that does. It keeps `own` true, however the restore ends. All three
 // must outlive the restore.
+// Without `knows_buffers` it reads those every time, since batch norm in training mode changes its
+// own without a new version.
 std::shared_ptr<Source> with_known_weights(std::shared_ptr<NativeSource> source,
                                            const LiveState& model, KnownWeights& own,
-                                           const KnownWeights& twin);
+                                           const KnownWeights& twin, bool knows_buffers);
 
 }  // namespace torchcairn

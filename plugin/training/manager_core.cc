@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "base/language.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/snapshot_memory.h"
@@ -38,9 +39,10 @@ Value first_obstacle(GroupOperation& meeting, const std::optional<std::string>& 
        .decide = [&] { return first; }});
 }
 
-std::string_view advice_to_keep(const Loops& loops) {
-  return loops.in_use() ? "To keep such an epoch, close the manager before the state changes"
-                        : "To keep such a step, pass force=True to its save";
+std::string advice_to_keep(const Loops& loops) {
+  return loops.in_use()
+             ? "To keep such an epoch, close the manager before the state changes"
+             : formatted("To keep such a step, pass {} to its save", flag_text("force", true));
 }
 
 }  // namespace
@@ -167,7 +169,8 @@ std::optional<Recovery> ManagerCore::recovery() const {
 
 void ManagerCore::check_writable() const {
   if (closed_) throw InvalidArgumentError("the manager is closed");
-  if (options_.read_only) throw InvalidArgumentError("the manager was opened with read_only=True");
+  if (options_.read_only)
+    throw InvalidArgumentError("the manager was opened with " + flag_text("read_only", true));
 }
 
 ManagerCore::Need ManagerCore::need_of(int64_t step, bool has_metric) const {
@@ -218,9 +221,9 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
   if (committed_ > position || (committed_ == position && !has_committed_ && !is_librarys())) {
     throw InvalidArgumentError(formatted(
         "cannot save {}, because {} is at {} already. Call restore() to continue the run, "
-        "restore(step) to roll it back, or open it with overwrite=True",
-        position.to_string(), run_->directory().quoted(),
-        committed_.value_or(position).to_string()));
+        "restore(step) to roll it back, or open it with {}",
+        position.to_string(), run_->directory().quoted(), committed_.value_or(position).to_string(),
+        flag_text("overwrite", true)));
   }
   if (schedule_.needs_agreement()) wanted = schedule_.agree(position, wanted);
   // A library may save a step again, as after an evaluation.
@@ -489,7 +492,7 @@ std::optional<std::string> ManagerCore::meet_to_close(Closing closing,
     first = first_obstacle(meeting, obstacle);
   } catch (const GroupError& error) {
     std::string cause(
-        error.message().substr(0, error.message().find(formatted(". {}", kEveryRankMustCall))));
+        error.message().substr(0, error.message().find(formatted(". {}", every_rank_must_call()))));
     if (has_to_persist && closing == Closing::kClean) {
       closing_failure_ = {error.kind(), std::string(error.message())};
     } else if (has_to_persist) {

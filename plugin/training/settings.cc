@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "base/language.h"
 #include "base/text.h"
 #include "format/names.h"
 #include "torchcairn/errors.h"
@@ -70,7 +71,8 @@ std::optional<std::string> settings_from_environment(ManagerOptions& options) {
     require(!job, "TORCHCAIRN_JOB_ID is set, so TORCHCAIRN_ROOT must be too");
     require(options.optional,
             "the manager has no directory, and TORCHCAIRN_ROOT is not set. To train without saving "
-            "anything, pass optional=True");
+            "anything, pass " +
+                flag_text("optional", true));
     return std::nullopt;
   }
   require(!root->empty(), "TORCHCAIRN_ROOT is empty. Set it to a directory or a URL");

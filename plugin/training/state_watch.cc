@@ -47,8 +47,8 @@ void StateWatch::watch(const LiveState& state, const std::vector<std::string>& e
   for (const TensorId tensor : spread_over(tensors, kMostWatched)) {
     const Array* part = first_part_of(*state.tensors[tensor].array);
     std::unique_ptr<WeakArray> array = part != nullptr ? part->weak() : nullptr;
-    if (!array) continue;
     const TensorTraits& traits = state.graph.tensors[tensor].traits;
+    if (!array || traits.lent) continue;
     const bool is_trained = traits.parameter
                                 ? !traits.frozen
                                 : !traits.buffer && is_named_like_weights(keys.key_of(tensor));
@@ -98,9 +98,16 @@ std::optional<std::string> StateWatch::changed_key(const LiveState& now) {
   std::unordered_map<std::string_view, const Array*> by_key;
   for (const TensorId tensor : keys.tensors())
     by_key[keys.key_of(tensor)] = first_part_of(*now.tensors[tensor].array);
+  // Like a plain value, a C++ variable may have been assigned at any time since the last save.
+  std::vector<std::string> variables;
+  for (const KeyEntry& entry : keys.entries()) {
+    if (now.graph.nodes[entry.node].traits.makes_objects) variables.push_back(entry.key);
+  }
+  const Selection others({}, std::move(variables));
   for (const Watched& watched : watched_) {
     if (!watched.version) continue;
     if (watched.array->version() != watched.version) return watched.key;
+    if (others.of(watched.key) == Selected::kNo) continue;
     // A mere look leaves out what an object, such as a loader, gives only when it is asked.
     const auto found = by_key.find(watched.key);
     const auto holds_it = [&](const Edge& edge) { return is_under(watched.key, edge.name); };

@@ -1,8 +1,31 @@
 #pragma once
 
+#include "torchcairn/info.h"
 #include "torchcairn/options.h"
 
 namespace torchcairn {
+
+// What was saved with the weights that a follower serves. Copies are cheap, and stay as they are.
+class TORCHCAIRN_API ServedStep {
+ public:
+  int64_t step() const;
+  const std::string& path() const;
+  const Value& metadata() const;
+  const Metrics& metrics() const;
+  // Their sizes, by name.
+  const std::map<std::string, uint64_t>& assets() const;
+  // Assets are read with the weights, as far as they fit into the memory budget. Any other is read
+  // by this call, which throws if the step has been pruned by then.
+  std::string asset(const std::string& name) const;
+
+  // For the library's own use.
+  struct Contents;
+  explicit ServedStep(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
+  const Contents& contents() const { return *contents_; }
+
+ private:
+  std::shared_ptr<const Contents> contents_;
+};
 
 struct FollowOptions {
   std::string step = "latest";  // Or "best".
@@ -15,6 +38,10 @@ struct FollowOptions {
   bool cast = false;
   std::string device = "cpu";  // For a model that is made on the meta device.
   IoOptions io{};
+  bool eval = true;  // Puts the model in evaluation mode. Without it, the mode stays as it is.
+  // Called after each switch, on the thread that has read the step. The first call may come before
+  // the constructor returns. What it throws is logged, and becomes last_error().
+  std::function<void(const ServedStep&)> on_switch{};
 };
 
 }  // namespace torchcairn

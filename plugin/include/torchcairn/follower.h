@@ -8,7 +8,7 @@
 #include <array>
 
 #include "torchcairn/follow_options.h"
-#include "torchcairn/state.h"
+#include "torchcairn/traits.h"
 
 namespace torchcairn {
 namespace detail {
@@ -17,8 +17,8 @@ namespace detail {
 class TORCHCAIRN_API Following {
  public:
   struct Ticket {
-    size_t copy = 0;
-    int64_t step = 0;
+    size_t copy;
+    ServedStep step;
   };
 
   Following(const std::string& run, std::array<State, 2> copies, FollowOptions options);
@@ -31,6 +31,7 @@ class TORCHCAIRN_API Following {
   bool refresh();
   std::optional<int64_t> step() const;
   bool wait(int64_t step, double seconds) const;
+  std::optional<CheckpointError> last_error() const;
 
  private:
   struct Parts;
@@ -44,27 +45,29 @@ class TORCHCAIRN_API Following {
 // meanwhile leaves the old weights serving, and is logged once as a warning.
 //
 // `Model` is a module holder, a torch::jit::Module, or a shared_ptr to a module or to an
-// AOTIModelPackageLoader. Thread-safe. Requests must not change the weights.
+// AOTIModelPackageLoader. Thread-safe. It puts the copies in evaluation mode. Requests must not
+// change the weights.
 template <typename Model>
 class Follower {
  public:
-  // One step's weights, which stay as they are for as long as this lives. Keep it for one request:
-  // the step after the next has to wait for it. It must not outlive the follower.
-  class Lease {
+  // One step's weights, which stay as they are for as long as this lives, with its number, metadata
+  // and assets. Keep it for one request: the step after the next has to wait for it. It must not
+  // outlive the follower.
+  class Lease : public ServedStep {
    public:
     Lease(Lease&& other) noexcept
-        : owner_(std::exchange(other.owner_, nullptr)), ticket_(other.ticket_) {}
+        : ServedStep(other), owner_(std::exchange(other.owner_, nullptr)), copy_(other.copy_) {}
     Lease& operator=(Lease&& other) noexcept {
+      std::swap<ServedStep>(*this, other);
       std::swap(owner_, other.owner_);
-      std::swap(ticket_, other.ticket_);
+      std::swap(copy_, other.copy_);
       return *this;
     }
     ~Lease() {
-      if (owner_ != nullptr) owner_->following_.release(ticket_.copy);
+      if (owner_ != nullptr) owner_->following_.release(copy_);
     }
 
-    int64_t step() const { return ticket_.step; }
-    Model& operator*() const { return owner_->copies_.at(ticket_.copy); }
+    Model& operator*() const { return owner_->copies_.at(copy_); }
     decltype(auto) operator->() const {
       if constexpr (requires(Model& model) { model.operator->(); }) {
         return **this;
@@ -75,10 +78,11 @@ class Follower {
 
    private:
     friend Follower;
-    explicit Lease(Follower& owner) : owner_(&owner), ticket_(owner.following_.acquire()) {}
+    Lease(Follower& owner, const detail::Following::Ticket& ticket)
+        : ServedStep(ticket.step), owner_(&owner), copy_(ticket.copy) {}
 
     Follower* owner_;
-    detail::Following::Ticket ticket_;
+    size_t copy_;
   };
 
   // `run` is a manager's directory or URL, or one checkpoint that is saved again and again. `make`
@@ -89,7 +93,7 @@ class Follower {
         following_(run, {State(copies_[0]), State(copies_[1])}, std::move(options)) {}
 
   // It never waits for a switch. Throws NotFoundError until the run has had a step.
-  Lease lease() { return Lease(*this); }
+  Lease lease() { return Lease(*this, following_.acquire()); }
 
   // The step that a lease would get now.
   std::optional<int64_t> step() const { return following_.step(); }
@@ -99,6 +103,9 @@ class Follower {
   }
   // Looks for a new step now, and says whether it has switched to one.
   bool refresh() { return following_.refresh(); }
+  // Why it has last passed over a step, or failed to look for one. A switch to the step that it
+  // wants most clears it, and a look that succeeds clears the failure of the one before.
+  std::optional<CheckpointError> last_error() const { return following_.last_error(); }
 
  private:
   std::array<Model, 2> copies_;

@@ -5,8 +5,8 @@
 
 #include "torchcairn/info.h"
 #include "torchcairn/manager_options.h"
-#include "torchcairn/state.h"
 #include "torchcairn/status.h"
+#include "torchcairn/traits.h"
 
 namespace torchcairn {
 

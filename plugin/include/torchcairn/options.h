@@ -71,6 +71,12 @@ struct SaveOptions {
   std::optional<std::vector<std::string>> take_over{};
 };
 
+// Each is asked about the key of each tensor and value, and of what is taken only whole.
+using KeyTest = std::function<bool(const std::string& key)>;
+using KeyRenamer = std::function<std::string(const std::string& key)>;
+
+// A key in `select`, `exclude` or `rename` may be a pattern, as in {{"layers.*.ff",
+// "blocks.*.mlp"}}.
 struct RestoreOptions {
   // Fails, before changing anything, unless the checkpoint and the state match completely.
   bool strict = true;
@@ -86,12 +92,22 @@ struct RestoreOptions {
   std::vector<std::string> exclude{};
   // Changes nothing until all has been read and verified. That takes a second copy of the tensors.
   bool atomic = false;
+  // Functions in the place of select, exclude and rename.
+  KeyTest select_if{};
+  KeyTest exclude_if{};
+  KeyRenamer rename_with{};
 };
 
 struct LoadOptions {
   std::vector<std::string> select{};
   std::string device = "cpu";
   IoOptions io{};
+  // As for a restore. load_inference() takes none of these.
+  std::map<std::string, std::string> rename{};
+  std::vector<std::string> exclude{};
+  KeyTest select_if{};
+  KeyTest exclude_if{};
+  KeyRenamer rename_with{};
 };
 
 }  // namespace torchcairn

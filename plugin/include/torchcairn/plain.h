@@ -31,6 +31,8 @@ constexpr bool kIsPlain<std::map<std::string, T>> = kIsPlain<T>;
 
 TORCHCAIRN_API uint64_t to_unsigned(const Value& value, uint64_t max);
 TORCHCAIRN_API int64_t to_signed(const Value& value, int64_t min, int64_t max);
+// The integer that these digits spell. Throws MismatchError.
+TORCHCAIRN_API Value integer_named(const std::string& digits);
 
 }  // namespace detail
 
@@ -91,6 +93,32 @@ Value unchecked_value(const T& plain) {
   }
 }
 
+// Both throw UnsupportedError for more than a checkpoint can hold.
+template <Plain Item>
+Value list_value(const auto& items) {
+  PlainSize size;
+  if constexpr (!std::floating_point<Item>) size.fields = std::size(items);
+  for (const Item& item : items) size.add(item);
+  size.check();
+  Value::List values;
+  values.reserve(std::size(items));
+  for (const Item& item : items) values.push_back(unchecked_value(item));
+  return Value::list(std::move(values));
+}
+
+Value dict_value(const auto& map) {
+  PlainSize size{.fields = 2 * map.size()};
+  for (const auto& [key, item] : map) size.add(key), size.add(item);
+  size.check();
+  Value::List flat;
+  flat.reserve(2 * map.size());
+  for (const auto& [key, item] : map) {
+    flat.push_back(unchecked_value(key));
+    flat.push_back(unchecked_value(item));
+  }
+  return Value::list(std::move(flat)).with_type("dict");
+}
+
 }  // namespace detail
 
 // Throws UnsupportedError for more than a checkpoint can hold.
@@ -103,7 +131,8 @@ Value to_value(const T& plain) {
 }
 
 // Throws MismatchError for a value of another kind, or an integer that T cannot hold.
-template <Plain T>
+template <typename T>
+  requires Plain<T> || std::integral<T>
 T from_value(const Value& value) {
   using Limits = std::numeric_limits<std::conditional_t<std::integral<T>, T, int>>;
   if constexpr (std::same_as<T, Value>) {

@@ -6,10 +6,8 @@
 #include <concepts>
 #include <functional>
 #include <initializer_list>
-#include <istream>
 #include <map>
 #include <memory>
-#include <ostream>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -30,14 +28,8 @@ namespace torch::nn {
 class Module;
 }
 namespace torch::optim {
-class LRScheduler;
 class Optimizer;
-class ReduceLROnPlateauScheduler;
-}  // namespace torch::optim
-namespace torch::serialize {
-class InputArchive;
-class OutputArchive;
-}  // namespace torch::serialize
+}
 namespace torch::jit {
 struct Object;
 }
@@ -47,46 +39,84 @@ class AOTIModelPackageLoader;
 
 namespace torchcairn {
 
+class State;
 class Stateful;
+
+// Teaches a State a type, your own or not. It may then stand anywhere, also in a container.
+//
+//   template <>
+//   struct torchcairn::StateTraits<Point> {
+//     static State state(Point& point) { return {{"x", &point.x}, {"y", &point.y}}; }
+//   };
+//
+// Each save and restore calls state() anew. If a restore has to make a T, as for a vector that was
+// longer, it calls `static T make()` if there is one, and else the default constructor.
+template <typename T>
+struct StateTraits {};
 
 namespace detail {
 
 template <typename T>
-concept HasArchive =
-    requires(T& object, torch::serialize::OutputArchive& out, torch::serialize::InputArchive& in) {
-      object.save(out);
-      object.load(in);
-    };
-
-template <typename T, typename... Bases>
-concept NoneOf = !(std::derived_from<T, Bases> || ...);
-
-template <typename T>
-concept Scheduler = std::derived_from<T, torch::optim::LRScheduler> && NoneOf<T, Stateful>;
-
-template <typename T>
-concept Archived =
-    HasArchive<T> &&
-    NoneOf<T, Stateful, torch::nn::Module, torch::optim::Optimizer, torch::optim::LRScheduler>;
-
-template <typename T>
-concept RandomEngine = NoneOf<T, Stateful> && requires(T& engine, std::iostream& stream) {
-  engine.discard(1);
-  stream << engine;
-  stream >> engine;
+concept HasTraits = !std::is_const_v<T> && !std::same_as<T, State> && requires(T& object) {
+  { StateTraits<T>::state(object) } -> std::same_as<State>;
 };
+
+// The bases of the traits that come with the library.
+struct ForVariables {};  // A copy could be taken for the original, so it takes a &.
+struct ForObjects {};
+
+template <typename T, typename Mark>
+concept IsMarked = std::derived_from<StateTraits<T>, Mark>;
 
 // A std::map or std::unordered_map of tensors by name, or a torch::OrderedDict.
 template <typename T>
-concept TensorMap = std::same_as<T, torch::OrderedDict<std::string, at::Tensor>> ||
-                    (std::same_as<typename T::key_type, std::string> &&
-                     std::same_as<typename T::mapped_type, at::Tensor> && NoneOf<T, Stateful>);
+concept TensorMap =
+    std::same_as<T, torch::OrderedDict<std::string, at::Tensor>> ||
+    (std::same_as<typename T::key_type, std::string> &&
+     std::same_as<typename T::mapped_type, at::Tensor> && !std::derived_from<T, Stateful>);
+
+// Such as torch::nn::Linear or Sequential, or an AnyModule.
+template <typename T>
+concept Holder = requires(const T& holder) {
+  holder.ptr()->named_parameters();
+  holder.is_empty();
+};
+
+template <typename T>
+concept SharedPointer = std::same_as<T, std::shared_ptr<typename T::element_type>>;
+template <typename T>
+concept UniquePointer =
+    std::same_as<T, std::unique_ptr<typename T::element_type, typename T::deleter_type>>;
+
+// Without a &, it stands for what it points to.
+template <typename T>
+concept Handle =
+    std::same_as<T, at::Tensor> || std::same_as<T, std::vector<at::Tensor>> || TensorMap<T> ||
+    std::same_as<T, at::Generator> || SharedPointer<T> || UniquePointer<T> ||
+    (!std::same_as<T, State> && std::is_class_v<T> &&
+     (Holder<T> || std::derived_from<T, torch::jit::Object>));
+
+// What a State may share the ownership of.
+template <typename T>
+concept Pointee = HasTraits<T> || (std::is_const_v<T> && std::derived_from<T, torch::nn::Module>);
+
+// Assigns what has been accepted. It is empty if there is nothing to do.
+using Assignment = std::function<void()>;
+// Converts what was saved, changing nothing. It throws CheckpointError to refuse it, and is tried
+// first with stand-ins for the tensors.
+using Accept = std::function<Assignment(const State& saved)>;
+
+template <typename T>
+State refer_to(T& object);
+template <typename T>
+State copy_of(const T& constant);
+template <typename T>
+T rebuilt(const State& saved);
 
 }  // namespace detail
 
-// A State is live: each save sees its objects as they are then. It shares the ownership of tensors,
-// generators, module holders, smart pointers and TorchScript modules. What it is given by reference
-// or by plain pointer must outlive it. Copies are cheap, and the nest itself never changes.
+// A State is live: each save sees its objects as they are then. What it is given by reference or by
+// plain pointer must outlive it. Copies are cheap, and the nest itself never changes.
 //
 // A null pointer is an InvalidArgumentError.
 class TORCHCAIRN_API State {
@@ -99,88 +129,63 @@ class TORCHCAIRN_API State {
   static State dict(Items items);
   static State list(std::vector<State> items);
 
-  // Restored in place.
-  State(const at::Tensor& tensor);
-  // The tensors that these hold now. Pass a pointer to follow a container that changes.
-  State(const std::vector<at::Tensor>& tensors);
-  template <detail::TensorMap Map>
-  State(const Map& tensors) : State(dict(items_of(tensors))) {}
-  State(const at::Generator& generator);
-  State(const torch::jit::Object& script_module);
+  // A variable of any type that has StateTraits. A save sees what it holds by then, and a restore
+  // assigns to it.
+  template <detail::HasTraits T>
+    requires(!std::same_as<T, char>)
+  State(T* variable) : State(detail::refer_to(*checked(variable))) {}
+  // Pass a variable as &variable. A copy of it would never change, and would never be restored.
+  template <detail::HasTraits T>
+    requires(detail::IsMarked<T, detail::ForVariables> && !detail::Handle<T>)
+  State(T& variable) = delete;
+
+  // Objects need no &: modules, optimizers, schedulers, random engines and distributions, whatever
+  // has LibTorch's save() and load(), and the types that you have taught it.
+  template <detail::HasTraits T>
+    requires(!detail::IsMarked<T, detail::ForVariables> && !detail::Handle<T>)
+  State(T& object) : State(&object) {}
   State(const torch::nn::Module& module);
+  State(const torch::nn::Module&&) = delete;
   State(torch::optim::Optimizer& optimizer);
   State(Stateful& object);
-  State(const torch::nn::Module&&) = delete;
   // The constants of an AOTInductor package. This moves them into memory that can be written, so
   // the package must not be running.
   State(torch::inductor::AOTIModelPackageLoader& package);
 
-  // Its count of steps, and what a subclass writes if it has save() and load().
-  template <detail::Scheduler Scheduler>
-  State(Scheduler& scheduler) : State(scheduler_of(scheduler, archive_if_any(scheduler))) {}
-  State(torch::optim::ReduceLROnPlateauScheduler& scheduler);
-
-  // Whatever has LibTorch's save(OutputArchive&) and load(InputArchive&), such as a sampler.
-  template <detail::Archived Object>
-  State(Object& object) : State(*archive_if_any(object)) {}
-
-  // Such as std::mt19937.
-  template <detail::RandomEngine Engine>
-  State(Engine& engine)
-      : State(engine_of([&engine](std::ostream& out) { out << engine; },
-                        [&engine](std::istream& in) -> std::function<void()> {
-                          Engine saved = engine;
-                          in >> saved;
-                          return [&engine, saved] { engine = saved; };
-                        })) {}
-
-  // Any of the objects above.
-  template <typename Object>
-    requires std::constructible_from<State, Object&> && (!Plain<std::remove_const_t<Object>>) &&
-             (!std::same_as<std::remove_const_t<Object>, std::vector<at::Tensor>>) &&
-             (!detail::TensorMap<std::remove_const_t<Object>>)
-  State(const std::shared_ptr<Object>& object)
-      : State(State(*checked(object.get())).keeping(object)) {}
-
-  // A module holder, such as torch::nn::Linear or Sequential, or an AnyModule.
-  template <typename Holder>
-    requires requires(const Holder& holder) { holder.ptr()->named_parameters(); }
-  State(const Holder& holder) : State(holder.ptr()) {}
-
-  // A variable, which a restore assigns to.
-  template <Plain T>
-    requires(!std::is_const_v<T>)
-  State(T* variable)
-      : State(variable_of([variable = checked(variable)] { return to_value(*variable); },
-                          [variable](const Value& saved) -> std::function<void()> {
-                            return [variable, value = from_value<T>(saved)] { *variable = value; };
-                          })) {}
-  // Takes the saved tensor's shape and dtype. It may be undefined.
-  State(at::Tensor* variable);
-  // Each takes the saved tensors, however many. One that fits is filled in place.
-  State(std::vector<at::Tensor>* variable);
+  // Without a &, these stand for the tensors that they hold now, which are restored in place.
+  State(const at::Tensor& tensor);
+  State(const std::vector<at::Tensor>& tensors);
   template <detail::TensorMap Map>
-  State(Map* variable)
-      : State(tensors_of([variable = checked(variable)] { return dict(items_of(*variable)); },
-                         [variable](const auto& tensors) {
-                           variable->clear();
-                           for (const auto& [name, tensor] : tensors) {
-                             if constexpr (requires { variable->insert(name, tensor); }) {
-                               variable->insert(name, tensor);
-                             } else {
-                               variable->emplace(name, tensor);
-                             }
-                           }
-                         })) {}
+  State(const Map& tensors) : State(dict(items_of(tensors))) {}
+  State(const at::Generator& generator);
 
-  // A constant. A restore checks that the same was saved.
-  template <Plain T>
-  State(const T& constant) : State(constant_of(to_value(constant))) {}
-  // Pass a variable as &variable. A copy of it would never change, and would never be restored.
-  template <Plain T>
-    requires(!std::is_const_v<T>)
-  State(T& variable) = delete;
-  State(const char* constant) : State(std::string(checked(constant))) {}
+  // Without a &, these stand for the object that they hold now, and the State shares its ownership.
+  // If all other owners let go of it, as after an assignment, saves and restores refuse it. That
+  // does not apply to a temporary.
+  State(const torch::jit::Object& script_module);
+  State(torch::jit::Object&& script_module);
+  template <typename Given, detail::SharedPointer Pointer = std::remove_cvref_t<Given>>
+    requires(detail::Pointee<typename Pointer::element_type> ||
+             std::same_as<typename Pointer::element_type, torch::inductor::AOTIModelPackageLoader>)
+  State(Given&& pointer)
+      : State(pointee(*checked(pointer.get()))
+                  .sharing(pointer, /*has_variable=*/std::is_lvalue_reference_v<Given>)) {}
+  template <typename Given, detail::Holder Holder = std::remove_cvref_t<Given>>
+  State(Given&& holder)
+      : State(pointee(*checked(holder.is_empty() ? nullptr : holder.ptr().get()))
+                  .sharing(holder.ptr(), /*has_variable=*/std::is_lvalue_reference_v<Given>)) {}
+  // What it points to at each save and restore.
+  template <typename Given, detail::UniquePointer Pointer = std::remove_const_t<Given>>
+    requires detail::Pointee<typename Pointer::element_type>
+  State(Given& pointer) : State(asking([&pointer] { return pointee(*checked(pointer.get())); })) {}
+
+  // A constant. A restore checks that the same number, text or container of those was saved, and
+  // refuses other constants.
+  template <detail::HasTraits T>
+    requires(std::copy_constructible<T> && !detail::Handle<T> &&
+             !detail::IsMarked<T, detail::ForObjects>)
+  State(const T& constant) : State(detail::copy_of(constant)) {}
+  State(const char* constant) : State(constant_of(checked(constant))) {}
 
   // The rest reads what load() returns and what a Stateful object is handed. Asking for the wrong
   // kind of thing is a MismatchError.
@@ -189,9 +194,9 @@ class TORCHCAIRN_API State {
   at::Tensor tensor() const;
   // Also for lists and dicts that hold no tensors.
   Value value() const;
-  template <Plain T>
+  template <detail::HasTraits T>
   T as() const {
-    return from_value<T>(value());
+    return detail::rebuilt<T>(*this);
   }
 
   // The entries of a dict, or of a list by the names "0", "1" and so on.
@@ -205,30 +210,23 @@ class TORCHCAIRN_API State {
   struct Contents;
   static State of(Contents contents);
   const Contents& contents() const { return *contents_; }
-
- private:
-  using Assigner = std::function<std::function<void()>(const Value&)>;
-
-  explicit State(std::shared_ptr<const Contents> contents, int /*disambiguation*/);
   static State constant_of(Value value);
-  static State variable_of(std::function<Value()> get, Assigner assigner);
-  using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
-  static State tensors_of(std::function<State()> get, std::function<void(const NamedTensors&)> set);
-  static State tensor_or_none(const at::Tensor& tensor);
-  static State engine_of(std::function<void(std::ostream&)> write,
-                         std::function<std::function<void()>(std::istream&)> read);
-  static State archive_of(std::function<void(torch::serialize::OutputArchive&)> save,
-                          std::function<void(torch::serialize::InputArchive&)> load);
-  static State scheduler_of(torch::optim::LRScheduler& scheduler, std::optional<State> archive);
+  // Stands for whatever `now` returns at each use.
+  static State asking(std::function<State()> now);
   State keeping(std::shared_ptr<const void> owner) const;
 
+ private:
+  explicit State(std::shared_ptr<const Contents> contents, int /*disambiguation*/);
+  static State tensor_or_none(const at::Tensor& tensor);
+  State sharing(const std::shared_ptr<const void>& owner, bool has_variable) const;
+
   template <typename Object>
-  static std::optional<State> archive_if_any(Object& object) {
-    if constexpr (detail::HasArchive<Object>) {
-      return archive_of([&object](auto& archive) { object.save(archive); },
-                        [&object](auto& archive) { object.load(archive); });
+  static State pointee(Object& object) {
+    if constexpr (detail::HasTraits<Object>) {
+      return detail::refer_to(object);
+    } else {
+      return object;
     }
-    return std::nullopt;
   }
 
   template <typename Map>
@@ -246,15 +244,16 @@ class TORCHCAIRN_API State {
 
   template <typename T>
   static T* checked(T* pointer) {
-    if (pointer == nullptr) throw InvalidArgumentError("the state holds a null pointer");
-    return pointer;
+    if (pointer != nullptr) return pointer;
+    throw InvalidArgumentError(
+        "the state holds a null pointer. Pass a holder or smart pointer that may be empty with &");
   }
 
   std::shared_ptr<const Contents> contents_;
 };
 
-// For a type that converts its own state, like a Python object with these two methods. One whose
-// members can be restored in place only needs a function that returns them as a State.
+// For a type that converts its own state, like a Python object with these two methods. Unlike
+// StateTraits, they are virtual.
 class TORCHCAIRN_API Stateful {
  public:
   virtual ~Stateful() = default;

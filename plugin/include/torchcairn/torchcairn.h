@@ -6,6 +6,7 @@
 // manager's directory for its latest step.
 #pragma once
 
+#include "torchcairn/conversion.h"
 #include "torchcairn/distributed.h"
 #include "torchcairn/errors.h"
 #include "torchcairn/file_system.h"
@@ -14,8 +15,10 @@
 #include "torchcairn/logging.h"
 #include "torchcairn/manager.h"
 #include "torchcairn/options.h"
+#include "torchcairn/reader.h"
 #include "torchcairn/state.h"
 #include "torchcairn/status.h"
+#include "torchcairn/traits.h"
 #include "torchcairn/transport.h"
 
 namespace torchcairn {

@@ -85,7 +85,7 @@ class SourceArray final : public Array {
 
 // Scalars keep their type, since a step count in bfloat16 would stop at 256. But a library casts
 // those of its model.
-TensorSpec target_spec(TensorSpec spec, const ConvertOptions& options, const PublishedForms& forms,
+TensorSpec target_spec(TensorSpec spec, const ConvertRequest& options, const PublishedForms& forms,
                        std::string_view key, bool is_published) {
   const bool is_cast =
       options.dtype && is_floating(spec.dtype) && (is_published || !spec.shape.empty());
@@ -112,7 +112,7 @@ void check_casts_no_codes(const Graph& graph, const std::vector<KeyEntry>& entri
 
 }  // namespace
 
-void check_options(const ConvertOptions& options) {
+void check_options(const ConvertRequest& options) {
   Workload::plan(options.io, {});
   if (options.dtype && !is_floating(*options.dtype)) {
     throw InvalidArgumentError(
@@ -121,7 +121,7 @@ void check_options(const ConvertOptions& options) {
   if (options.shard_size == 0) throw InvalidArgumentError("the shard size must be positive");
 }
 
-Conversion::Conversion(Source& source, const ConvertOptions& options)
+Conversion::Conversion(Source& source, const ConvertRequest& options)
     : source_(source), options_(options), io_(options.io) {
   check_options(options);
   io_.memory_budget = std::max(io_.memory_budget / 2, kMiB);
@@ -139,10 +139,10 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
   const KeyIndex keys(graph);
   check_keys_differ(graph, keys.entries());
   if (options.dtype) check_casts_no_codes(graph, keys.entries(), *options.dtype);
-  std::vector<bool> is_part(saved.size());  // Those have to agree with their outline.
+  std::vector<bool> stays(saved.size());
   for (const KeyEntry& entry : keys.entries()) {
     const TensorId tensor = graph.nodes[entry.node].tensor;
-    if (entry.is_part && tensor != kNoId) is_part[tensor] = true;
+    if (tensor != kNoId && keeps_its_dtype(state_.graph, entry)) stays[tensor] = true;
   }
   for (TensorId tensor = 0; tensor < saved.size(); ++tensor) {
     const std::string key(keys.key_of(tensor));
@@ -150,7 +150,7 @@ Conversion::Conversion(Source& source, const ConvertOptions& options)
     TensorSpec& spec = graph.tensors[tensor];
     const bool is_published = origins.contains(key);
     const std::string origin = is_published ? origins.at(key) : join_keys(weights_key_, key);
-    if (!is_part[tensor]) spec = target_spec(spec, options, forms, origin, is_published);
+    if (!stays[tensor]) spec = target_spec(spec, options, forms, origin, is_published);
     if (spec.stored_dtype != stored_dtype && !options.make_array) {
       throw UnsupportedError(formatted("{} has to be cast from {} to {}, which needs PyTorch",
                                        key_text(key), dtype_name(stored_dtype),

@@ -17,10 +17,10 @@ class Conversion {
     const Node* node;
   };
 
-  Conversion(Source& source, const ConvertOptions& options);
+  Conversion(Source& source, const ConvertRequest& options);
 
   Source& source() const { return source_; }
-  const ConvertOptions& options() const { return options_; }
+  const ConvertRequest& options() const { return options_; }
   // The writer's share of the memory budget.
   const IoOptions& io() const { return io_; }
   const LiveState& state() const { return state_; }
@@ -70,7 +70,7 @@ class Conversion {
   void choose_assets();
 
   Source& source_;
-  const ConvertOptions& options_;
+  const ConvertRequest& options_;
   IoOptions io_;
   Graph chosen_;  // With the ids of the source's tensors, and of those that are assembled.
   std::optional<Assembler> assembler_;
@@ -83,7 +83,7 @@ class Conversion {
 };
 
 // Throws InvalidArgumentError.
-void check_options(const ConvertOptions& options);
+void check_options(const ConvertRequest& options);
 
 [[noreturn]] void refuse_to_drop(std::string_view key, std::string_view reason);
 

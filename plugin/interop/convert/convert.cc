@@ -1,5 +1,6 @@
 #include "interop/convert/convert.h"
 
+#include "base/language.h"
 #include "base/text.h"
 #include "format/names.h"
 #include "interop/convert/staging.h"
@@ -28,9 +29,9 @@ void refuse_misleading_name(const Location& destination) {
   if (!is_torch && !name.ends_with(safetensors::kSuffix)) return;
   const std::string_view meant = format_name(is_torch ? Format::kTorch : Format::kSafetensors);
   throw InvalidArgumentError(
-      formatted("{0} would be a directory in torchcairn's format. Pass to='{1}' (--to {1}), or "
+      formatted("{0} would be a directory in torchcairn's format. Pass {1}, or "
                 "choose another name",
-                quote(name), meant));
+                quote(name), spelt(formatted("to='{0}' (--to {0})", meant), literal_text(meant))));
 }
 
 // So it keeps what each rank had, and the files at its top that a trainer resumes from.
@@ -45,7 +46,7 @@ ConvertReport copy_as_it_is(NativeSource& source, const Location& destination,
 }  // namespace
 
 ConvertReport convert(Source& source, const std::string& destination,
-                      const ConvertOptions& options) {
+                      const ConvertRequest& options) {
   if (options.to == Format::kDistributed) {
     throw UnsupportedError(
         "torchcairn does not write torch.distributed.checkpoint directories. Convert to 'torch', "

@@ -4,10 +4,11 @@
 #include "checkpoint/restore.h"
 #include "interop/open.h"
 #include "storage/privacy.h"
+#include "torchcairn/conversion.h"
 
 namespace torchcairn {
 
-struct ConvertOptions {
+struct ConvertRequest {
   Format to = Format::kTorchcairn;
   // For safetensors, a lone key in `select` is taken off the names.
   KeyChoice keys{};
@@ -17,25 +18,16 @@ struct ConvertOptions {
   // A floating-point type for all floating-point tensors but scalars.
   std::optional<DType> dtype{};
   // For a safetensors directory and TensorFlow: the tensor bytes that one file may hold.
-  uint64_t shard_size = 5'000'000'000;
+  uint64_t shard_size = kDefaultShardSize;
   // Makes the host arrays that convert dtypes. Without it, a needed cast is an UnsupportedError.
   ArrayFactory make_array{};
   IoOptions io{};
   Audience audience{};  // The most who may read the result.
 };
 
-struct ConvertReport {
-  uint64_t tensor_count = 0;
-  uint64_t tensor_bytes = 0;
-  // What the destination does not hold. The caller tells the user.
-  Omissions left_out{};
-  // For safetensors: the names that were not written, with the name that has their data.
-  std::map<std::string, std::string> tied{};
-};
-
 // Throws AlreadyExistsError rather than replace anything, and UnsupportedError for a target that
 // needs Python. The result is durable on return; after a failure there is none.
 ConvertReport convert(Source& source, const std::string& destination,
-                      const ConvertOptions& options);
+                      const ConvertRequest& options);
 
 }  // namespace torchcairn

@@ -46,7 +46,7 @@ Audience audience_of_found(const Location& location, const Found& found) {
 }  // namespace
 
 std::shared_ptr<Source> open_to_convert(const Location& location, Found found,
-                                        ConvertOptions& options, const OpenOptions& opening) {
+                                        ConvertRequest& options, const OpenOptions& opening) {
   const bool is_local = has_permissions(location);
   if (is_local) options.audience.narrow_to(audience_of_found(location, found));
   std::shared_ptr<Source> source = open_found(location, std::move(found), opening);

@@ -7,7 +7,7 @@
 namespace torchcairn {
 
 TorchExport start_torch_export(Source& source, const std::string& destination,
-                               const ConvertOptions& options) {
+                               const ConvertRequest& options) {
   const Location file = limited_to(Location::resolve(destination), options.audience);
   if (!file.path().starts_with('/'))
     throw UnsupportedError(

@@ -16,6 +16,6 @@ struct TorchExport {
 };
 
 TorchExport start_torch_export(Source& source, const std::string& destination,
-                               const ConvertOptions& options);
+                               const ConvertRequest& options);
 
 }  // namespace torchcairn

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/language.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/little_endian.h"
@@ -44,9 +45,10 @@ class SafetensorsSource final : public FileSource {
     if (!uncounted_ranks_) return;
     throw InvalidArgumentError(formatted(
         "{} has the slices of {} ranks, and does not record how many there were. Without the last "
-        "one's, tensors would come out too small. Pass their number as ranks (--ranks), or restore "
+        "one's, tensors would come out too small. Pass their number as {}, or restore "
         "into the model",
-        Location::resolve(path()).directory().quoted(), *uncounted_ranks_));
+        Location::resolve(path()).directory().quoted(), *uncounted_ranks_,
+        spelt("ranks (--ranks)", ".ranks")));
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/language.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "interop/convert/staging.h"
@@ -159,8 +160,8 @@ class SafetensorsWriter final : public FormatWriter {
     if (const std::string& inner = conversion_.inner_model(); !inner.empty()) {
       throw InvalidArgumentError(formatted(
           "the weights hold more than the transformers model that config.json describes. Export "
-          "that with select={}, or all of them to one .safetensors file",
-          quote(inner)));
+          "that with {}, or all of them to one .safetensors file",
+          select_text(inner)));
     }
     for (const TensorId tensor : model.tensors()) {
       if (model.name(tensor).find(".base_layer.") == std::string::npos) continue;

@@ -1,11 +1,12 @@
 """Follower. Its decisions are all made in plugin/serving/."""
 
 import contextlib
+import functools
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,9 +15,10 @@ from typing_extensions import Self
 from torchcairn._api import exiting
 from torchcairn._api.arguments import restore_arguments
 from torchcairn._api.groups import Members
+from torchcairn._api.loading import asset_of
 from torchcairn._api.served import copies_of
 from torchcairn._api.turns import Turns
-from torchcairn._native import classes, errors
+from torchcairn._native import classes, errors, wire
 from torchcairn._native.calls import (
     StrPath,
     call,
@@ -29,11 +31,43 @@ from torchcairn._native.choices import listed
 from torchcairn._native.constants import Occasion
 
 
-class Lease(NamedTuple):
-    """A model, and the step whose weights it has until the lease ends."""
-
+class _Lent(NamedTuple):
     model: Any
     step: int
+
+
+class Lease(_Lent):
+    """A model, and the step whose weights it has until the lease ends. It unpacks into those two."""
+
+    _served: classes.ServedStep
+
+    @functools.cached_property
+    def _fields(self) -> Any:
+        return wire.decode(call(self._served.fields))
+
+    @property
+    def path(self) -> str:
+        """The step's checkpoint, which the run may have pruned since."""
+        return os.fsdecode(self._fields[0])
+
+    @property
+    def metadata(self) -> Any:
+        """What was saved with the step as its metadata."""
+        return self._fields[1]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those that the step had when it was read."""
+        return dict(self._fields[2])
+
+    @property
+    def assets(self) -> dict[str, int]:
+        """The sizes of the step's assets, by name."""
+        return dict(self._fields[3])
+
+    def asset(self, name: str) -> Any:
+        """As load_asset() gives it. Assets are read with the weights, within `memory_budget`."""
+        return asset_of(self._served, name)
 
 
 class Follower:
@@ -63,6 +97,8 @@ class Follower:
         runners: int = 1,
         memory_budget: int | None = None,
         threads: int | None = None,
+        eval: bool = True,
+        on_switch: Callable[[Lease], object] | None = None,
     ) -> None:
         exclude = listed(exclude)
         if not isinstance(select, str | None) or any(map(callable, [rename, *(exclude or ())])):
@@ -74,9 +110,12 @@ class Follower:
         seconds = None if poll_seconds is None else float(poll_seconds)
         with restore_arguments(Members(None, 0, 1), options) as arguments:
             place = path_argument(directory)
-            self._core = run(classes.Follower.open_run, place, arguments, str(step), seconds)
+            self._core = run(
+                classes.Follower.open_run, place, arguments, str(step), seconds, bool(eval)
+            )
         self._directory = os.fsdecode(place)
-        self._copies = copies_of(model, runners, options)
+        self._copies = copies_of(model, runners, options, evaluates=eval)
+        self._on_switch = on_switch
         self._turns = Turns("the follower")
         self._closed = threading.Event()
         self._refresh(Occasion.START)
@@ -92,9 +131,11 @@ class Follower:
 
         It never waits for a switch. It raises NotFoundError until the run has had a step.
         """
-        copy, step = call(self._core.acquire)
+        copy, step, served = call(self._core.acquire)
         try:
-            yield Lease(self._copies[copy].model, step)
+            lease = Lease(self._copies[copy].model, step)
+            lease._served = served
+            yield lease
         finally:
             self._core.release(copy)
 
@@ -107,6 +148,12 @@ class Follower:
     def step(self) -> int | None:
         """The step that a lease would get now."""
         return call(self._core.step)
+
+    @property
+    def last_error(self) -> errors.CheckpointError | None:
+        """Why it has last passed over a step, or failed to look for one, until it has recovered."""
+        text = call(self._core.last_error)
+        return None if text is None else errors.from_native(RuntimeError(text))
 
     def wait(self, step: int = 0, seconds: float = 600) -> bool:
         """Says whether it serves `step` or a later one within `seconds`.
@@ -140,10 +187,20 @@ class Follower:
                 except Exception as error:  # noqa: BLE001 - The core reports it.
                     failure = errors.to_native(error)
                 if call(self._core.finish, failure):
+                    self._announce()
                     return True
             return False
 
         return self._turns.take(switch)
+
+    def _announce(self) -> None:
+        if self._on_switch is None:
+            return
+        try:
+            with self.lease() as lease:
+                self._on_switch(lease)
+        except Exception as error:  # noqa: BLE001 - The core reports it.
+            call(self._core.report_callback_failure, errors.to_native(error))
 
     def __repr__(self) -> str:
         return f"<Follower of {self._directory!r} at step {self.step}>"

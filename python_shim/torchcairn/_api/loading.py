@@ -66,7 +66,7 @@ def load_asset(path: StrPath, name: str, *, step: Step = "latest") -> Any:
     return asset_of(open_source(path, step), name)
 
 
-def asset_of(source: classes.Source, name: str) -> Any:
+def asset_of(source: "classes.Source | classes.ServedStep", name: str) -> Any:
     contents, is_json = run(source.read_asset, name=name)
     return json.loads(wire.decode(contents)) if is_json else wire.decode(contents)
 

@@ -1,5 +1,6 @@
 """The two copies of a model that a follower keeps."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -14,9 +15,10 @@ import torch
 from torchcairn._formats import library_names
 from torchcairn._formats.opening import new_source
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import call, logger, path_argument, run
+from torchcairn._native.calls import call, path_argument, run
 from torchcairn._native.choices import choosing
 from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._state.annexes import contents_of
 from torchcairn._state.live import with_state
 from torchcairn._state.restoration import Restoration
 
@@ -58,7 +60,7 @@ class PackageCopy:
 
 
 def copies_of(
-    model: Any, runners: int, options: Mapping[str, Any]
+    model: Any, runners: int, options: Mapping[str, Any], *, evaluates: bool
 ) -> list[ModuleCopy] | list[PackageCopy]:
     if isinstance(model, str | os.PathLike):
         return [PackageCopy(path_argument(model), runners) for _ in range(2)]
@@ -68,7 +70,8 @@ def copies_of(
     else:
         first, second = ModuleCopy(model(), options), ModuleCopy(model(), options)
 
-    _warn_if_training(first.model)
+    if evaluates:
+        _evaluate([first.model, second.model])
 
     def compare_with(one: classes.Description) -> object:
         return with_state(
@@ -118,8 +121,9 @@ def _used_by(thing: Any, seen: set[int]) -> Iterator[object]:
             yield from _used_by(part, seen)
 
 
-def _warn_if_training(model: object) -> None:
-    kinds = torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    if any(isinstance(it, kinds) and it.training for it in modules):
-        logger.warning("the follower's model is in training mode. Call eval() on it first")
+def _evaluate(models: list[object]) -> None:
+    for model in contents_of(models):
+        # A module of torch.export has the mode that it was exported in, and refuses another.
+        with contextlib.suppress(NotImplementedError):
+            if callable(evaluate := getattr(model, "eval", None)):
+                evaluate()

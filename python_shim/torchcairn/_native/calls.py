@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 StrPath = str | os.PathLike[str]
 
 logger = logging.getLogger("torchcairn")
+classes.Process.speak_python()
 classes.Process.queue_logs()
 _take_logs = classes.Process.take_logs
 

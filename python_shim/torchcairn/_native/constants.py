@@ -71,6 +71,7 @@ class TypeName:
     SHARDS: str
     GENERATORS: str
     MERGED: str  # plugin/graph/ranks.h.
+    NUMBERS: str
     KEPT: str
     MATCHED: str
     KEYED: str  # This and the next: plugin/graph/keyed.h.
@@ -78,6 +79,7 @@ class TypeName:
     TRANSIENT: str  # This and the next two: plugin/graph/marks.h.
     REFUSED: str
     ABSENT: str
+    ASSIGNED: str  # plugin/adapters/script.h.
     TABLE: str  # ops/private/description.h.
 
 

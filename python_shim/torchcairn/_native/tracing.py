@@ -9,6 +9,7 @@ from torch._C._dynamo import eval_frame
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._native.inductor import ordered_by_inductor
@@ -65,6 +66,21 @@ def _read_then_copy(twin: Any) -> Callable[..., None]:
     return rule
 
 
+def _keep_in_order(mode: Any, op: Any, classes: Any, arguments: Any, options: Any) -> Any:
+    """A token orders the ops. One of another graph orders nothing, and the op would be dropped."""
+    token, tracing = mode._tokens.get(_EffectType.ORDERED), get_proxy_mode()
+    if (
+        token is not None
+        and tracing
+        and not has_proxy_slot(torch._from_functional_tensor(token.elem), tracing.tracer)
+    ):
+        raise UnsupportedError(
+            f"{op.name()} cannot be compiled inside torch.cond, while_loop, map or scan. Call it "
+            "outside of those, as under a plain `if`"
+        )
+    return mode.__torch_dispatch__(op, classes, arguments, options)
+
+
 def _register(op: Any, fake: Callable[..., Any]) -> None:
     torch.library.register_fake(op, ordered_by_inductor(op, fake), lib=_LIBRARY)
     _register_effectful_op(op, _EffectType.ORDERED)
@@ -78,9 +94,9 @@ def _register_ops() -> None:
         _register(save, _trace_nothing)
         _register(restore, _trace_nothing)
         _register(twin, _trace_restored)
-        torch.library.register_torch_dispatch(
-            restore, FunctionalTensorMode, _read_then_copy(twin), lib=_LIBRARY
-        )
+        rules = {save: _keep_in_order, twin: _keep_in_order, restore: _read_then_copy(twin)}
+        for op, rule in rules.items():
+            torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=_LIBRARY)
     for name in _UNTRACEABLE:
         op = getattr(OPS, name).default
         _register(op, _refuse_tracing(op))

@@ -120,6 +120,14 @@ def add_attributes(
     return annex
 
 
+def add_optional(
+    walk: Walk, parent: Ref, name: str, state: Any, key: str, *, load: Callable[[Any], object]
+) -> None:
+    """For a dict that a checkpoint may lack, and that a reader may do without."""
+    traits = Trait.RUNS_CODE | Trait.IDENTITY | Trait.OPTIONAL
+    _attach(walk, parent, name, walk.add_receiver(None, state, join(key, name), load, traits))
+
+
 def add_inner(walk: Walk, parent: Ref, objects: Mapping[str, Any], key: str) -> None:
     """For objects whose loss no reader may overlook."""
     if objects:

@@ -1,4 +1,7 @@
-add_cairn_test(api_test SOURCES manual_test.cc server_test.cc state_test.cc trainer_test.cc LIBRARIES torchcairn)
+add_cairn_test(api_test
+  SOURCES data_loader_test.cc manual_test.cc server_test.cc state_test.cc trainer_test.cc
+          variables_test.cc verbs_test.cc
+  LIBRARIES torchcairn)
 add_cairn_test(api_threads_test SOURCES threads_test.cc LIBRARIES torchcairn)
 
 # The C++ side of tests/python/native/test_cpp.py.

@@ -50,6 +50,11 @@ TEST_F(Manual, PassesOptionsAndReads) {
   const torch::Tensor weight = saved["model"]["0.weight"].tensor();
   const int epoch = saved["epoch"].as<int>();
 
+  const torchcairn::State biases = torchcairn::load(path, {.select = {"model.*.bias"}});
+  const torch::Tensor rows = torchcairn::open(path).tensor("model.0.weight").slice(0, 2, 4).read();
+
+  EXPECT_EQ(biases["model"].items().size(), 3);
+  EXPECT_TRUE(rows.equal(weight.slice(0, 2, 4)));
   EXPECT_TRUE(status.is_complete());
   EXPECT_TRUE(weight.equal(model->parameters()[0]));
   EXPECT_EQ(epoch, 3);
@@ -74,8 +79,7 @@ struct ReplayBuffer : torchcairn::Stateful {
   torchcairn::State state_dict() const override { return {{"frames", frames}}; }
 
   void load_state_dict(const torchcairn::State& saved) override {
-    frames.clear();
-    for (const auto& [index, frame] : saved["frames"].items()) frames.push_back(frame.tensor());
+    frames = saved["frames"].as<std::vector<torch::Tensor>>();
   }
 };
 

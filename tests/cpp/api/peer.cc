@@ -6,6 +6,8 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/csrc/jit/serialization/import.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+#include <torch/optim/schedulers/step_lr.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -85,6 +87,29 @@ void lose_save(const std::string& path, const std::string& how) {
   std::cout << "the child's status is " << status << '\n';
 }
 
+// Restores two schedulers and some data, takes `count` steps, and saves.
+void continue_schedule(const std::string& from, const std::string& to, int count) {
+  namespace optim = torch::optim;
+  const torch::nn::Linear trunk(2, 2);
+  const torch::nn::Sequential model(trunk, trunk);
+  optim::SGD optimizer(model->parameters(), 1.0);
+  optim::StepLR steps(optimizer, 4, 0.5);
+  optim::ReduceLROnPlateauScheduler plateau(optimizer, optim::ReduceLROnPlateauScheduler::min, 0.25,
+                                            2);
+  std::vector<double> rates;
+  at::Tensor graph;
+  const State state = {{"model", model},     {"optimizer", optimizer}, {"steps", steps},
+                       {"plateau", plateau}, {"rates", &rates},        {"graph", &graph}};
+  restore(from, state);
+  for (int i = 0; i < count; ++i) {
+    steps.step();
+    plateau.step(1);
+    rates.push_back(optimizer.param_groups()[0].options().get_lr());
+  }
+  save(to, state);
+  save(to + "-counts", {{"steps", counts_of(steps)}});
+}
+
 constexpr int kRanks = 2;
 
 // `address` is a file's path, or the port of a store on this machine.
@@ -135,6 +160,8 @@ int main(int argc, char** argv) {
     const std::string& command = given.at(0);
     if (command == "train") {
       continue_training(given.at(1), {given.begin() + 2, given.end()});
+    } else if (command == "schedule") {
+      continue_schedule(given.at(1), given.at(2), std::stoi(given.at(3)));
     } else if (command == "call") {
       call_methods(given.at(1), given.at(2), {given.begin() + 3, given.end()});
     } else if (command == "save-and-leave") {

@@ -26,6 +26,55 @@ TEST(Server, FollowsARun) {
   EXPECT_FAILS(Follower(run.path(), [&] { return trained; }), InvalidArgumentError, "share");
 }
 
+TEST(Server, ServesInEvaluationModeUnlessItIsToldNotTo) {
+  for (const bool eval : {true, false}) {
+    const TempDirectory run;
+    const torch::nn::BatchNorm1d trained(2);
+    Manager manager(run.path(), {{"model", trained}}, {.background = false});
+    Follower follower(run.path(), [] { return torch::nn::BatchNorm1d(2); },
+                      {.poll_seconds = std::nullopt, .eval = eval});
+    for (int step = 1; step <= 4; ++step) {
+      manager.save(step);
+      follower.refresh();
+      EXPECT_EQ(follower.lease()->is_training(), !eval);
+      EXPECT_TRUE(follower.lease()->running_mean.equal(trained->running_mean));
+      follower.lease()->forward(at::randn({4, 2}) + 5);
+    }
+  }
+}
+
+TEST(Server, TellsOfSwitchesErrorsAndWhatWasSavedBesideTheWeights) {
+  const TempDirectory run;
+  Manager manager(run.path(), {{"model", small_model(1)}}, {.keep_last = 1, .background = false});
+  std::vector<int64_t> switches;
+  const auto on_switch = [&](const ServedStep& step) {
+    switches.push_back(step.step());
+    if (step.step() == 4) throw std::runtime_error("the cache is full");
+  };
+  Follower follower(run.path(), [] { return small_model(0); },
+                    {.poll_seconds = std::nullopt, .on_switch = on_switch});
+  manager.save(1, {{"loss", 2}}, {.metadata = "first", .assets = {{"words", Asset::bytes("a b")}}});
+  follower.refresh();
+  manager.set_state({{"model", torch::nn::Linear(2, 2)}});
+  manager.save(2);
+  manager.wait();
+
+  EXPECT_FALSE(follower.refresh());
+  EXPECT_EQ(follower.last_error()->kind(), ErrorKind::kMismatch);
+  EXPECT_EQ(follower.lease().metadata(), Value("first"));
+  EXPECT_EQ(follower.lease().metrics().at("loss"), 2);
+  EXPECT_EQ(follower.lease().asset("words"), "a b");
+  EXPECT_FAILS(follower.lease().asset("other"), NotFoundError, "'other'");
+
+  manager.set_state({{"model", small_model(2)}});
+  manager.save(3);
+  EXPECT_TRUE(follower.refresh() && !follower.last_error() && follower.lease().assets().empty());
+  manager.save(4);
+  EXPECT_TRUE(follower.refresh());
+  EXPECT_THAT(follower.last_error()->what(), ::testing::HasSubstr("the cache is full"));
+  EXPECT_THAT(switches, ::testing::ElementsAre(1, 3, 4));
+}
+
 TEST(Server, AppliesWhatWasLoaded) {
   const TempDirectory directory;
   torch::nn::Sequential saved = small_model(1);

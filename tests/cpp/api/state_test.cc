@@ -214,10 +214,8 @@ TEST_F(StateTest, AValueThatDoesNotFitIsFoundBeforeAnythingChanges) {
   EXPECT_EQ(fits, 7);
 }
 
-// Each would be a copy that never changes.
+// It would be a copy that never changes.
 static_assert(!std::constructible_from<State, int&>);
-static_assert(!std::constructible_from<State, std::shared_ptr<int>>);
-static_assert(!std::constructible_from<State, std::shared_ptr<std::vector<at::Tensor>>>);
 
 TEST_F(StateTest, AForgottenAmpersandIsAnError) {
   save(path, {{"epoch", 3}, {"list", State::list({1, 2})}});
@@ -234,11 +232,10 @@ TEST_F(StateTest, ATensorVariableTakesWhateverWasSaved) {
   at::Tensor shorter = at::zeros(1);
   at::Tensor fitting = at::zeros(3);
   at::Tensor cleared = at::zeros(3);
-  const at::Tensor alias = fitting;
 
   restore(path, {{"a", &undefined}, {"b", &shorter}, {"c", &fitting}, {"d", &cleared}});
 
-  for (const at::Tensor& tensor : {undefined, shorter, alias})
+  for (const at::Tensor& tensor : {undefined, shorter, fitting})
     EXPECT_TRUE(tensor.equal(at::ones(3)));
   EXPECT_FALSE(cleared.defined());
 }
@@ -388,7 +385,8 @@ TEST_F(StateTest, AManagerResumesInsideAnEpoch) {
 }
 
 TEST_F(StateTest, WhatIsPastALimitIsRefusedBeforeItIsConverted) {
-  std::vector<std::vector<uint8_t>> rows(33, std::vector<uint8_t>(1'000'000));
+  std::vector<std::vector<uint8_t>> rows(3'300'000, std::vector<uint8_t>(10));
+  rows[0].clear();  // So they make no tensor.
   EXPECT_FAILS(save(path, {{"rows", &rows}}), UnsupportedError, "'rows': plain values may take");
   EXPECT_FAILS(to_value(std::vector<float>(34'000'000)), UnsupportedError, "bulk data");
 

@@ -206,6 +206,81 @@ TEST_F(Trainer, SchedulersSamplersAndEnginesGoOnFromEveryStep) {
                "another kind");
 }
 
+struct Decay : optim::LRScheduler {
+  using LRScheduler::LRScheduler;
+  std::vector<double> get_lrs() override { return {rate /= 1 + step_count_}; }
+  double rate = 1;
+};
+
+TEST_F(Trainer, ASchedulersOwnMembersAreListedOrRefused) {
+  optim::SGD optimizer(std::vector{at::ones(1)}, 1.0);
+  Decay saved(optimizer);
+  Decay live(optimizer);
+  for (int i = 0; i < 3; ++i) saved.step();
+  EXPECT_FAILS(save(path, {{"it", saved}}), UnsupportedError, "'it': it is a scheduler");
+  EXPECT_FAILS(save(path, static_cast<optim::LRScheduler&>(saved)), UnsupportedError, "counts_of");
+
+  save(path, {{"counts", counts_of(saved)}, {"rate", &saved.rate}});
+  restore(path, {{"counts", counts_of(live)}, {"rate", &live.rate}});
+  EXPECT_EQ(live.get_lrs(), saved.get_lrs());
+
+  optim::StepLR stock(optimizer, 3, 0.5);  // Earlier releases stored it as its count.
+  restore(path, {{"counts", stock}}, {.select = {"counts"}});
+  optimizer.param_groups()[0].options().set_lr(1);
+  stock.step();
+  EXPECT_EQ(optimizer.param_groups()[0].options().get_lr(), 0.5);
+}
+
+struct Tied : nn::Module {
+  explicit Tied(int way) {
+    if (way == 0) second = first;
+    if (way == 1) second->weight = second->register_parameter("again", first->weight);
+    if (way == 2) second->weight.set_data(first->weight);
+    if (way == 3) second->weight.set_data(first->weight.t());
+    if (way == 4) second->weight = first->weight;
+    register_module("first", first);
+    register_module("second", second);
+  }
+
+  void step(optim::Optimizer& optimizer) {
+    optimizer.step([&] {
+      optimizer.zero_grad();
+      const at::Tensor loss = second(first(at::ones({1, 2})).tanh()).square().sum();
+      loss.backward();
+      return loss;
+    });
+  }
+
+  nn::Linear first{2, 2};
+  nn::Linear second{2, 2};
+};
+
+TEST_F(Trainer, TiedParametersResumeBitForBitHoweverTheyWereTied) {
+  for (const std::string name : {"Adam", "LBFGS"}) {
+    for (int way = 0; way < 5; ++way) {
+      if (name == "LBFGS" && way == 3) continue;  // It cannot step a transposed parameter.
+      Tied model(way);
+      Tied other(way);
+      const auto optimizer = make_optimizer(name, model.parameters());
+      const auto resumed = make_optimizer(name, other.parameters());
+      if (auto* options =
+              dynamic_cast<optim::LBFGSOptions*>(&optimizer->param_groups()[0].options()))
+        options->max_iter(2).lr(0.01);
+      model.step(*optimizer);
+      save(path, {{"model", model}, {"optimizer", optimizer}});
+      save(directory / "alone", optimizer);
+      model.step(*optimizer);
+      for (const bool is_alone : {false, false, true}) {
+        restore(path, {{"model", other}, {"optimizer", resumed}});
+        if (is_alone) restore(directory / "alone", resumed);
+        other.step(*resumed);
+        EXPECT_TRUE(std::ranges::equal(model.parameters(), other.parameters(), at::equal))
+            << name << way;
+      }
+    }
+  }
+}
+
 TEST_F(Trainer, ContainersByPointerFollowTheirChanges) {
   std::vector<at::Tensor> replay = {at::zeros(2)};
   std::map<std::string, at::Tensor> map;
@@ -218,9 +293,9 @@ TEST_F(Trainer, ContainersByPointerFollowTheirChanges) {
   ordered.insert("a", at::zeros(1));
   save(path, state);
 
-  const at::Tensor first = replay[0];
+  const void* first = replay[0].data_ptr();
   restore(directory / "early", state).assert_consumed();
-  EXPECT_TRUE(replay.size() == 1 && replay[0].is_same(first) && first.equal(at::zeros(2)));
+  EXPECT_TRUE(replay.size() == 1 && replay[0].data_ptr() == first && replay[0].equal(at::zeros(2)));
   EXPECT_TRUE(map.empty() && ordered.is_empty());
   restore(path, state).assert_consumed();
   EXPECT_TRUE(replay.size() == 3 && !replay[1].defined() && replay[2].equal(at::ones(3)));

@@ -51,7 +51,7 @@ TEST(Status, SuggestsOnlyARenameThatHelps) {
 }
 
 TEST(MatchTensor, ConvertsADtypeOnlyOnRequest) {
-  EXPECT_THAT(at_x(tensor(), tensor(2, kHalf)).reason("x"), HasSubstr("Pass cast=True"));
+  EXPECT_THAT(at_x(tensor(), tensor(2, kHalf)).reason("x"), HasSubstr("Pass .cast = true"));
   const Matched cast = at_x(tensor(), tensor(2, kHalf), {.cast = true});
   EXPECT_EQ(cast.lists(), "restored x; cast x");
   EXPECT_EQ(cast.reads(), "x -> x as float16");

@@ -265,3 +265,51 @@ def test_an_atomic_restore_is_all_or_nothing(path, dtype):
     assert torch.equal(live["wide"], state_of(1)["wide"])
     assert live["model"][0].weight is weight
     assert live["model"](INPUT.to(dtype)).sum().item() == answer_at(1)
+
+
+@pytest.mark.parametrize("evaluates", [True, False])
+def test_it_serves_in_evaluation_mode_unless_it_is_told_not_to(path, evaluates):
+    trained = torch.nn.BatchNorm1d(2)
+    with (
+        tc.Manager(path, {"model": trained}, background=False) as manager,
+        tc.Follower(path, torch.nn.BatchNorm1d(2), poll_seconds=None, eval=evaluates) as follower,
+    ):
+        for step in range(1, 5):
+            manager.save(step)
+            follower.refresh()
+            with follower.lease() as (model, _):
+                assert model.training != evaluates
+                assert model.running_mean.equal(trained.running_mean)
+                model(torch.randn(4, 2) + 5)
+
+
+def test_it_tells_of_switches_errors_and_what_was_saved_beside_the_weights(path):
+    state, switches = {"model": torch.nn.Linear(2, 2)}, []
+
+    def on_switch(lease):
+        switches.append((lease.step, lease.metadata))
+        if lease.step == 4:
+            raise ValueError("the cache is full")
+
+    manager = tc.Manager(path, state, keep_last=1, background=False)
+    follower = tc.Follower(path, torch.nn.Linear(2, 2), poll_seconds=None, on_switch=on_switch)
+    manager.save(1, {"loss": 2.0}, metadata="first", assets={"words.json": ["a"]})
+    follower.refresh()
+    fitting, state["model"] = state["model"], torch.nn.Linear(3, 3)
+    manager.save(2)
+    manager.wait()
+
+    assert not follower.refresh()
+    assert isinstance(follower.last_error, tc.MismatchError)
+    with follower.lease() as lease:
+        assert (lease.metrics, lease.asset("words.json")) == ({"loss": 2.0}, ["a"])
+        assert (list(lease.assets), lease.path) == (["words.json"], str(path / "1"))
+    state["model"] = fitting
+    manager.save(3)
+    assert follower.refresh()
+    assert follower.last_error is None
+    manager.save(4)
+    assert follower.refresh()
+    assert "the cache is full" in str(follower.last_error)
+    assert switches == [(1, "first"), (3, None), (4, None)]
+    manager.close()

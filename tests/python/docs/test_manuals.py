@@ -22,7 +22,14 @@ def without_spaces(text):
         (
             "docs/guides/cpp.md",
             "cpp",
-            ["tests/cpp/api/manual_test.cc", "examples/trainer.cc", "examples/resuming_trainer.cc"],
+            [
+                *("tests/cpp/api/manual_test.cc", "tests/cpp/api/variables_test.cc"),
+                *(
+                    "examples/trainer.cc",
+                    "examples/resuming_trainer.cc",
+                    "examples/actor_critic.cc",
+                ),
+            ],
         ),
         ("docs/guides/cpp.md", "cmake", ["examples/CMakeLists.txt"]),
         ("docs/guides/serving.md", "cpp", ["examples/server.cc"]),

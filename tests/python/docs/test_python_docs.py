@@ -48,7 +48,8 @@ def test_tensorflow_page(tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in ["README.md", "CONTRIBUTING.md", *PAGES]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text_of(page)):
+        prose = re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
             assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 import torchcairn as tc
 from abilities import HAS_TORCHSCRIPT
 from cpp_peer import run_program
-from helpers import ROOT, flip_data_bit, small_model
+from helpers import ROOT, assert_same, flip_data_bit, small_model
 from served_models import answer_at, compile_package, is_damaged, model_at, write_steps
 
 PROJECT = """
@@ -29,6 +30,34 @@ CALLS_NOTHING = """
 #include <dlfcn.h>
 int main() { return dlopen("libtorchcairn.so", RTLD_LAZY | RTLD_NOLOAD) == nullptr; }
 """
+
+
+# CMake reads such files too, so the test needs no pkg-config. It only lacks pcfiledir.
+BY_PKG_CONFIG = """
+file(GLOB package "{prefix}/lib/pkgconfig/torchcairn.pc" "{prefix}/lib/pkgconfig/*{minor}.pc")
+file(READ ${{package}} text)
+file(WRITE "{program}.pc" "pcfiledir={prefix}/lib/pkgconfig\\n${{text}}")
+cmake_pkg_config(EXTRACT "{program}.pc" REQUIRED)
+set(flags "${{CMAKE_PKG_CONFIG_CFLAGS}} ${{CMAKE_PKG_CONFIG_LIBS}}")
+separate_arguments(flags UNIX_COMMAND "${{flags}}")
+execute_process(COMMAND c++ "{source}" -o "{program}" ${{flags}} COMMAND_ERROR_IS_FATAL ANY)
+"""
+
+SAVES_A_NUMBER = """
+#include <torchcairn/torchcairn.h>
+int main(int, char** argv) { torchcairn::save(argv[1], {{"answer", 42}}); }
+"""
+
+
+def test_a_program_builds_by_the_pkg_config_file(tmp_path, path):
+    source, program = tmp_path / "program.cc", tmp_path / "program"
+    source.write_text(SAVES_A_NUMBER)
+    prefix, minor = Path(tc.__file__).parent, ".".join(torch.__version__.split(".")[:2])
+    script = BY_PKG_CONFIG.format(prefix=prefix, minor=minor, source=source, program=program)
+    (tmp_path / "build.cmake").write_text(script)
+    run_program("cmake", "-P", tmp_path / "build.cmake")
+    run_program(program, path)
+    assert tc.load(path) == {"answer": 42}
 
 
 def build_outside_project(directory):
@@ -66,6 +95,30 @@ def check_a_killed_trainer_ends_alike(trainer, directory):
     assert 60 < int(run_program(trainer, directory / "killed", 10).stdout.split()[1]) < 400
     assert tc.inspect(directory / "killed").step == 400
     assert tc.diff(directory / "whole", directory / "killed").equal
+
+
+def check_an_actor_critic_survives_ten_kills(program, directory):
+    trunk, linear = torch.nn.Linear(2, 16), torch.nn.Linear
+    heads = {"actor": linear(16, 2), "critic": linear(16, 1)}
+    agent = torch.nn.ModuleDict(
+        {name: torch.nn.Sequential(trunk, torch.nn.Tanh(), head) for name, head in heads.items()}
+    )
+    start = directory / "start.pt"
+    torch.save({"model": agent.state_dict(), "epoch": 7}, start)
+    assert "libpython" not in run_program("ldd", program).stdout
+    run_program(program, directory / "first", start, 1)
+    assert_same(dict(tc.load(directory / "first")["target"]), dict(agent.state_dict()))
+
+    run_program(program, directory / "agent", start, 400)
+    for last in range(17, 340, 34):
+        command = [program, directory / "agent-killed", start, "400"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stdout if int(line.split()[1]) >= last)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    assert int(run_program(program, directory / "agent-killed", start, 400).stdout.split()[1]) > 300
+    assert tc.inspect(directory / "agent-killed").step == 400
+    assert tc.diff(directory / "agent", directory / "agent-killed").equal
 
 
 def check_weights_are_swapped(swap_weights, directory):
@@ -122,6 +175,7 @@ def test_the_examples_build_and_run(tmp_path):
     run_program(build / "calls_nothing")
     check_the_trainer_resumes(build / "examples" / "trainer", tmp_path)
     check_a_killed_trainer_ends_alike(build / "examples" / "resuming_trainer", tmp_path)
+    check_an_actor_critic_survives_ten_kills(build / "examples" / "actor_critic", tmp_path)
     check_servers_follow_a_trainer(build / "examples" / "server", tmp_path)
     if HAS_TORCHSCRIPT:
         check_weights_are_swapped(build / "examples" / "swap_weights", tmp_path)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._higher_order_ops import while_loop
 
 import torchcairn as tc
 from helpers import LIBRARY, assert_same, run_python
@@ -49,6 +50,24 @@ def test_no_call_is_dropped_merged_or_moved(path, prepare):
     module = prepare(Shuffler(path))
     check_shuffles(module, path)[3].sum().backward()
     assert_same(module.weight.grad, torch.full((2,), 30.0))
+
+
+@pytest.mark.parametrize("op", [ops.save_tensors, ops.restore_tensors])
+@pytest.mark.parametrize("loops", [False, True])
+def test_a_call_in_a_compiled_branch_or_loop_is_an_error(path, op, loops):
+    place = str(path)
+
+    def due(x):
+        op(place, ["x"], [x.clone()])
+        return x + 1
+
+    def step(x):
+        if loops:
+            return while_loop(lambda x: x.sum() < 3, lambda x: (due(x),), (x,))[0]
+        return torch.cond(x.sum() > 0, due, lambda x: x - 1, (x,))
+
+    with pytest.raises(Exception, match=r"cannot be compiled inside torch\.cond"):
+        torch.compile(step, backend="aot_eager")(torch.ones(2))
 
 
 def test_inductor_keeps_an_order_that_costs_memory(path):

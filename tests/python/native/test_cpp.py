@@ -137,6 +137,45 @@ def test_what_cpp_has_no_field_for_comes_back_and_is_listed(tmp_path):
     assert not carried & {"model", "rng.torch", "optimizer.param_groups.0.lr"}
 
 
+def scheduled_state(steps):
+    trunk = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(trunk.parameters(), 1.0, momentum=0.9)
+    trunk(torch.ones(2)).sum().backward()
+    optimizer.step()
+    state = {
+        "model": torch.nn.Sequential(trunk, trunk),
+        "optimizer": optimizer,
+        "steps": torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5),
+        "plateau": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.25, patience=2),
+        "rates": [0.0] * 5000,
+        "graph": torch.eye(3).to_sparse_csr(),
+    }
+    return advanced(state, steps)
+
+
+def advanced(state, steps):
+    for _ in range(steps):
+        state["steps"].step()
+        state["plateau"].step(1)
+        state["rates"].append(state["optimizer"].param_groups[0]["lr"])
+    return state
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("before", "within"), [(0, 3), (3, 1), (4, 5)])
+def test_a_schedule_goes_on_in_cpp_and_back(tmp_path, before, within):
+    tc.save(tmp_path / "python", scheduled_state(before))
+    run_peer("schedule", tmp_path / "python", tmp_path / "cpp", within)
+    resumed = scheduled_state(0) | {"graph": torch.ones(3, 3).to_sparse_csr()}
+    tc.restore(tmp_path / "cpp", resumed)
+
+    assert "rates" in tc.inspect(tmp_path / "cpp").tensors
+    assert advanced(resumed, 6)["rates"] == scheduled_state(before + within + 6)["rates"]
+    assert_same(resumed["graph"].to_dense(), torch.eye(3))
+    with pytest.raises(tc.MismatchError, match=r"C\+\+ scheduler"):
+        tc.restore(tmp_path / "cpp-counts", {"steps": resumed["steps"]})
+
+
 def test_nothing_links_python_and_only_the_public_api_is_exported():
     assert "libpython" not in run_program("ldd", PEER).stdout
     assert "libtorch_python" not in run_program("ldd", PEER).stdout

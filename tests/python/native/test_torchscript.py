@@ -1,6 +1,7 @@
 """The ops and classes in scripted, frozen and serialized models."""
 
 import copy
+import enum
 import io
 
 import pytest
@@ -262,3 +263,80 @@ def test_the_op_assigns_plain_attributes_that_were_saved(path):
     with pytest.raises(RuntimeError, match="the attribute's type is int"):
         ops.restore(str(path), scripted)
     assert scripted.scale == 2.0
+
+
+class Mood(enum.Enum):
+    CALM = 1
+    BOLD = 2
+
+
+def remember(items: list[float], item: float):
+    items.append(item)
+
+
+class Tally(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.unit = 0, 1
+
+
+class Explorer(torch.nn.Module):
+    returns: list[float]
+    frames: dict[int, list[torch.Tensor]]
+    best: tuple[int, str] | None
+
+    def __init__(self):
+        super().__init__()
+        self.tally, self.mood, self.total = Tally(), Mood.CALM, torch.zeros(1)
+        self.returns, self.frames, self.best, self.sizes = [], {0: []}, None, [1, 2]
+        self.register_buffer("trail", torch.zeros(0))
+
+    @torch.jit.export
+    def explore(self):
+        self.tally.calls += self.tally.unit
+        self.mood = Mood.BOLD
+        self.total.add_(self.sizes[1])
+        remember(self.returns, 0.5)
+        for frames in self.frames.values():
+            frames.append(self.total.clone())
+        self.best = (self.tally.calls, "x")
+        self.trail = torch.cat([self.trail, self.total])
+
+
+def explored(module):
+    names = "mood", "total", "returns", "frames", "best", "trail"
+    return {name: getattr(module, name) for name in names} | {"calls": module.tally.calls}
+
+
+@pytest.mark.parametrize("save", [tc.save, lambda path, it: ops.save(str(path), it)])
+@pytest.mark.parametrize("restore", [tc.restore, lambda path, it: ops.restore(str(path), it)])
+def test_attributes_that_methods_change_come_back(tmp_path, path, save, restore):
+    saved, live = torch.jit.script(Explorer()), torch.jit.script(Explorer())
+    save(tmp_path / "fresh", saved)
+    saved.explore()
+    saved.explore()
+    save(path, saved)
+    live.sizes, live.tally.unit = [3, 4], 5
+
+    restore(path, live)
+    assert_same(explored(live), explored(saved))
+    assert (live.sizes, live.tally.unit) == ([3, 4], 5)
+    restore(tmp_path / "fresh", live)
+    assert_same(explored(live), explored(Explorer()))
+
+    tc.restore(tmp_path / "fresh", Explorer()).assert_consumed()
+    assert list(tc.load_inference(path)) == ["trail"]
+    tc.save(path, Explorer())
+    restore(path, saved)
+    assert saved.tally.calls == 2
+
+
+def test_a_scripted_part_of_an_eager_module_keeps_its_attributes(path):
+    saved, live = (torch.nn.Sequential(torch.jit.script(Explorer())) for _ in range(2))
+    saved[0].explore()
+    tc.save(path, {"model": saved})
+    tc.restore(path, {"model": live})
+    assert_same(explored(live[0]), explored(saved[0]))
+    part = torch.jit.script(Explorer())
+    tc.restore(path, part, select="model.0", rename={"model.0": ""})
+    assert_same(explored(part), explored(saved[0]))

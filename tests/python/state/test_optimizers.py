@@ -264,3 +264,17 @@ def test_slots_follow_their_keys_into_an_optimizer_with_hooks(path):
     tc.restore(path, {"model": model, "opt": optimizer})
     for parameter in model.parameters():
         assert_same(optimizer.state[parameter], saved.state[parameter])
+
+
+def test_parameters_that_share_their_memory_keep_their_own_slots(path):
+    def new_state():
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        model[1].weight.data = model[0].weight.data
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    saved, live = new_state(), new_state()
+    saved["model"](torch.ones(2)).square().sum().backward()
+    saved["optimizer"].step()
+    tc.save(path, saved)
+    tc.restore(path, live)
+    assert_same(live["optimizer"].state_dict(), saved["optimizer"].state_dict())

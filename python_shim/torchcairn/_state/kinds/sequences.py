@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, Trait, TypeName
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref, check_children
 from torchcairn._state.kind import DataKind, register
@@ -60,3 +60,14 @@ class Sequences(DataKind):
         sequence = saved.remember(collections.deque(maxlen=saved.node.value) if is_deque else [])
         sequence.extend([item for _, item in saved.items()])
         return sequence
+
+
+@register
+class Numbers(DataKind):
+    """C++ stores a long list of numbers as a tensor."""
+
+    forms = (Form.TENSOR,)
+    name = TypeName.NUMBERS
+
+    def build(self, saved: Saved) -> Any:
+        return saved.tensor().tolist()

@@ -9,8 +9,6 @@ from torch.jit import ScriptModule
 from torch.nn import Module, Parameter
 from torch.optim.swa_utils import AveragedModel
 
-from torchcairn._native import classes
-from torchcairn._native.calls import call
 from torchcairn._native.constants import Form, TensorTrait, Trait, TypeName
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
@@ -22,6 +20,7 @@ from torchcairn._state.kinds.modules.metrics import add_metrics, mark_counts
 from torchcairn._state.kinds.modules.ordinary import OrdinaryModules
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
 from torchcairn._state.kinds.modules.published import record_published_forms
+from torchcairn._state.kinds.modules.scripted import add_assigned, outermost_scripted
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.shards.parts import InParts
@@ -42,18 +41,18 @@ class Modules(Kind):
         self._fsdp = Unflattened()
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
         self._has_meta_buffers = False
+        self._replaced_buffers: set[str] = set()  # By a method of a scripted module.
 
     def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
         if (inner := self._fsdp.unwrap(walk, thing)) is not thing:
             return walk.visit(inner, key, None)
-        _check_scripted(thing, key)
         first = len(walk.tensors)
         with walk.inside(state_dict=False):
             if walk.restoring and loads_itself(thing):
                 node = self._add_self_loading(walk, thing, key)
             else:
                 node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE | Trait.IDENTITY, {})
-                self._add_entries(walk, node, thing, key, "")
+                self._add_entries(walk, node, thing, (key, ""), None)
                 if not walk.restoring:
                     record_published_forms(walk.nodes[node], thing)
         if walk.restoring and (
@@ -82,9 +81,14 @@ class Modules(Kind):
     def _note_meta_buffers(self, buffers: Iterable[Any]) -> None:
         self._has_meta_buffers |= any(it is not None and it.is_meta for it in buffers)
 
-    def _add_entries(self, walk: Walk, node: Ref, module: Module, key: str, path: str) -> None:
+    def _add_entries(
+        self, walk: Walk, node: Ref, module: Module, place: tuple[str, str], parent: Module | None
+    ) -> None:
+        key, path = place
         is_own = loads_itself(module)
         if not is_own:
+            if isinstance(module, ScriptModule) and not isinstance(parent, ScriptModule):
+                self._replaced_buffers |= add_assigned(walk, node, module, key, path)
             self._by_key[join(key, path)] = module
             children = _children_of(module)
             self._note_meta_buffers(module._buffers.values())
@@ -93,6 +97,7 @@ class Modules(Kind):
             return
         else:
             children = {}
+            _add_scripted_within(walk, node, module, key, path)
         try:
             state = _own_entries(walk, module, path, walk.nodes[node].value, is_own=is_own)
         except Exception as error:  # noqa: BLE001 - It is raised, now or later.
@@ -109,6 +114,9 @@ class Modules(Kind):
             if name == _EXTRA_STATE:
                 load = module.set_extra_state
                 child = walk.add_receiver(None, entry, join(key, edge), load, Trait.RUNS_CODE)
+            elif walk.restoring and join(key, edge) in self._replaced_buffers:
+                replace = functools.partial(setattr, module, name)
+                child = walk.add_receiver(None, entry, join(key, edge), replace)
             elif isinstance(entry, torch.Tensor):
                 traits = _entry_traits(entry, steady=steady, is_parameter=name in parameters)
                 walk.is_in_own_state_dict = is_own
@@ -136,9 +144,7 @@ class Modules(Kind):
         key, path = place
 
         def add_any(child: Module, below: str, owner: Module) -> None:
-            inner = self._fsdp.unwrap(walk, child)
-            _check_scripted(inner, join(key, below), owner)
-            self._add_entries(walk, node, inner, key, below)
+            self._add_entries(walk, node, self._fsdp.unwrap(walk, child), (key, below), owner)
 
         ordinary = OrdinaryModules(walk, node, self._by_key, key)
         for name, child in children.items():
@@ -165,6 +171,7 @@ class Modules(Kind):
             with walk.inside(state_dict=not isinstance(entry, torch.Tensor | tuple), receivers=1):
                 walk.link(node, name, walk.visit(entry, join(key, name), None))
         walk.is_in_own_state_dict = False
+        _add_scripted_within(walk, node, module, key, "")
 
         def load(saved: Any) -> None:
             OwnLoad(module, key, names, self._restore).load(saved)
@@ -218,10 +225,9 @@ def _entry_traits(tensor: torch.Tensor, *, steady: bool, is_parameter: bool) -> 
     )
 
 
-def _check_scripted(module: Module, key: str, parent: Module | None = None) -> None:
-    """Refuses a frozen or packed TorchScript module, whose state dict does not show its weights."""
-    if isinstance(module, ScriptModule) and not isinstance(parent, ScriptModule):
-        call(classes.Description.check_script_module, module._c, key)
+def _add_scripted_within(walk: Walk, node: Ref, module: Module, key: str, path: str) -> None:
+    for below, scripted in outermost_scripted(module):
+        add_assigned(walk, node, scripted, key, join(path, Names(module).to_key(below)))
 
 
 def _detach_meta_caches(module: Module) -> None:

@@ -1,0 +1,168 @@
+// Hands a variable what was saved for it, part by part.
+#include "torchcairn/fitting.h"
+
+#include <c10/util/Type.h>
+
+#include "adapters/ownership.h"
+#include "adapters/restoration.h"
+#include "base/text.h"
+#include "torchcairn/torchcairn.h"
+
+namespace torchcairn::detail {
+namespace {
+
+bool is_list(const Node& node) {
+  return node.is_sequence() || node.type_name == kNumbersType ||
+         (node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList &&
+          !node.value.is_dict());
+}
+
+Assignment fit_children(const State::Contents& live, const State& saved) {
+  std::vector<Assignment> steps;
+  if (live.node.is_sequence()) {
+    const std::vector<State> sources = list_items(saved);
+    if (sources.size() != live.children.size()) refuse_length(sources.size(), live.children.size());
+    for (size_t i = 0; i < sources.size(); ++i)
+      steps.push_back(fit(live.children[i], sources[i], live.node.children[i].name));
+    return all_of(std::move(steps));
+  }
+  const State::Items items = dict_items(saved);
+  std::map<std::string_view, const State*> unused;
+  for (const auto& [name, item] : items) unused.emplace(name, &item);
+  for (size_t i = 0; i < live.children.size(); ++i) {
+    const std::string& name = live.node.children[i].name;
+    const auto source = unused.extract(name);
+    if (!source) throw MismatchError(formatted("it was saved without {}", quote(name)));
+    steps.push_back(fit(live.children[i], *source.mapped(), name));
+  }
+  if (!unused.empty()) {
+    throw MismatchError(
+        formatted("it was saved with {}, which it has no place for", quote(unused.begin()->first)));
+  }
+  return all_of(std::move(steps));
+}
+
+// For a module or the like that matching has not seen, since the restore itself has made it.
+Assignment fit_object(const State& live, const State& saved) {
+  StateRestoration(live, {}).check(saved);
+  return [live, saved] { restore_from(saved, live); };
+}
+
+Assignment fit_unnamed(const State& live, const State& saved) {
+  const State::Contents& contents = live.contents();
+  if (saved.contents().is_kept) return {};
+  if (contents.accept) return contents.accept(saved);
+  if (contents.now) {
+    const State inner = contents.now();
+    return all_of({fit_unnamed(inner, saved)}, [live, inner] {});  // They may own what is assigned.
+  }
+  if (contents.describe || live.is_tensor()) return fit_object(live, saved);
+  if (contents.node.kind == NodeKind::kPerRank) return fit_unnamed(contents.children[0], saved);
+  if (!contents.node.is_leaf()) return fit_children(contents, saved);
+  if (saved.value() != contents.node.value) refuse_constant();
+  return {};
+}
+
+}  // namespace
+
+State variable(std::function<State()> current, Accept accept, VariableKind kind) {
+  return State::of({.now = std::move(current), .accept = std::move(accept), .variable_kind = kind});
+}
+
+Assignment fit(const State& live, const State& saved, std::string_view name) {
+  try {
+    return fit_unnamed(live, saved);
+  } catch (const CheckpointError& error) {
+    if (name.empty()) throw;
+    throw MismatchError(formatted("in {}, {}", quote(name), error.message()));
+  }
+}
+
+void assign_now(const State& live, const State& saved) {
+  const SharingScope sharing;
+  if (const Assignment assign = fit(live, saved)) assign();
+}
+
+Assignment all_of(std::vector<Assignment> assignments, Assignment last) {
+  assignments.push_back(std::move(last));
+  return [assignments = std::move(assignments)] {
+    for (const Assignment& assign : assignments) {
+      if (assign) assign();
+    }
+  };
+}
+
+std::vector<State> list_items(const State& saved) {
+  const State::Contents& contents = saved.contents();
+  if (!is_list(contents.node)) throw MismatchError("expected a list, but found " + found_in(saved));
+  std::vector<State> items;
+  for (auto& [position, item] : saved.items()) {
+    if (position != std::to_string(items.size())) {
+      throw MismatchError(formatted(
+          "its item {} is left out, and there is no live one. Exclude all of it", items.size()));
+    }
+    items.push_back(std::move(item));
+  }
+  return items;
+}
+
+State::Items dict_items(const State& saved) {
+  const Node& node = saved.contents().node;
+  if (node.is_mapping() && !saved.is_tensor()) return saved.items();
+  if (!is_value(saved) || !node.value.is_dict())
+    throw MismatchError("expected a dict, but found " + found_in(saved));
+  State::Items items;
+  const Value::List& flat = node.value.as_list();
+  for (size_t i = 0; i + 1 < flat.size(); i += 2) {
+    const Value& key = flat[i];
+    const bool is_text = key.kind() == Value::Kind::kString && key.type() != "int";
+    std::string name = is_text ? key.as_string() : key.to_string();
+    if (key.type() == "int") name = std::to_string(from_value<uint64_t>(key));
+    items.emplace_back(std::move(name), flat[i + 1]);
+  }
+  return items;
+}
+
+bool is_value(const State& saved) { return saved.contents().node.kind == NodeKind::kValue; }
+bool is_none(const State& saved) {
+  return is_value(saved) && saved.contents().node.value.is_none();
+}
+
+State tuple_of(std::vector<State> items) {
+  State::Contents contents = State::list(std::move(items)).contents();
+  contents.node.kind = NodeKind::kTuple;
+  return State::of(std::move(contents));
+}
+
+State dict_by_integers(State::Items items) {
+  State::Contents contents = State::dict(std::move(items)).contents();
+  for (Edge& edge : contents.node.children) edge.is_integer = parse_int(edge.name).has_value();
+  return State::of(std::move(contents));
+}
+
+bool holds_objects(const State& live) {
+  const State::Contents& contents = live.contents();
+  if (contents.accept && contents.variable_kind == VariableKind::kCopy) return false;
+  if (contents.now) return holds_objects(contents.now());
+  return contents.is_object() || std::ranges::any_of(contents.children, holds_objects);
+}
+
+void check_can_be_dropped(const State& live) {
+  if (!holds_objects(live)) return;
+  throw MismatchError(
+      "it has a module or an optimizer that was not saved, and a restore drops none. Remove that "
+      "first");
+}
+
+void refuse_to_make(const std::type_info& type) {
+  throw MismatchError(formatted(
+      "a {} was saved, and there is no live one to restore it into. Make that first, or give its "
+      "StateTraits a make()",
+      c10::demangle(type.name())));
+}
+
+void refuse_constant() {
+  throw MismatchError("it is a constant, so it cannot take what was saved. Pass a variable with &");
+}
+
+}  // namespace torchcairn::detail

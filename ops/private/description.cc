@@ -1,6 +1,7 @@
 #include "private/description.h"
 
 #include "adapters/script.h"
+#include "adapters/script_values.h"
 #include "base/text.h"
 #include "graph/marks.h"
 #include "private/task.h"
@@ -307,10 +308,15 @@ void define_description(torch::Library& library) {
       .def("keep_refusals", &StateDescription::keep_refusals)
       .def("fail", &StateDescription::fail)
       .def("release", &StateDescription::release)
-      .def_static("check_script_module", [](const c10::IValue& module, const std::string& key) {
-        AssignedNames names = check_script_module(module.toObject(), key);
-        return std::tuple(std::move(names.attributes), std::move(names.buffers));
-      });
+      .def_static("script_extras",
+                  [](const c10::IValue& module, const std::string& key, bool is_restoring) {
+                    ScriptExtras extras = script_extras(module.toObject(), key, is_restoring);
+                    return std::tuple(c10::IValue(extras.annexes), std::move(extras.buffers));
+                  })
+      .def_static("restore_script_annex",
+                  [](const c10::IValue& module, const std::string& name, const c10::IValue& saved) {
+                    restore_script_annex(module.toObject(), name, state_from_tuples(saved));
+                  });
 }
 
 }  // namespace torchcairn::ops

@@ -1,4 +1,3 @@
-#include "adapters/script.h"
 #include "base/limits.h"
 #include "graph/keyed.h"
 #include "graph/marks.h"
@@ -71,7 +70,6 @@ c10::Dict<std::string, std::string> type_names() {
   add("KEYED", kKeyedType);
   add("KEYED_ENTRY", kKeyedEntryType);
   add("REFUSED", kRefusedType);
-  add("ASSIGNED", kAssignedName);
   add("TABLE", kTableType);
   return names;
 }

@@ -18,6 +18,7 @@ target_sources(torchcairn_binding INTERFACE
   restoration.cc
   schedulers.cc
   script.cc
+  script_aliases.cc
   script_values.cc
   script_writes.cc
   sparse.cc

@@ -52,6 +52,9 @@ inline State live_object(State::Contents::Describe describe) {
 // "a dict", or "the value 3".
 std::string found_in(const State& state);
 
+at::Tensor generator_state(at::Generator generator);
+void set_generator_state(at::Generator generator, const at::Tensor& state);
+
 // Fails when it is described, where its key is known and the other ranks hear of it.
 State unsupported(std::string why);
 

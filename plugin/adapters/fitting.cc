@@ -44,8 +44,11 @@ Assignment fit_children(const State::Contents& live, const State& saved) {
 
 // For a module or the like that matching has not seen, since the restore itself has made it.
 Assignment fit_object(const State& live, const State& saved) {
-  StateRestoration(live, {}).check(saved);
-  return [live, saved] { restore_from(saved, live); };
+  FittingPass& pass = FittingPass::current();
+  if (!live.is_tensor()) pass.note_new_module();
+  const RestoreOptions options{.cast = pass.casts()};
+  StateRestoration(live, options).check(saved);
+  return [live, saved, options] { restore_from(saved, live, options); };
 }
 
 Assignment fit_unnamed(const State& live, const State& saved) {
@@ -79,9 +82,11 @@ Assignment fit(const State& live, const State& saved, std::string_view name) {
 }
 
 void assign_now(const State& live, const State& saved) {
-  const SharingScope sharing;
+  const FittingPass pass(/*is_trial=*/false, /*casts=*/false);
   if (const Assignment assign = fit(live, saved)) assign();
 }
+
+bool is_trial() { return FittingPass::current().is_trial(); }
 
 Assignment all_of(std::vector<Assignment> assignments, Assignment last) {
   assignments.push_back(std::move(last));
@@ -126,6 +131,20 @@ State::Items dict_items(const State& saved) {
 bool is_value(const State& saved) { return saved.contents().node.kind == NodeKind::kValue; }
 bool is_none(const State& saved) {
   return is_value(saved) && saved.contents().node.value.is_none();
+}
+
+State condition(Value value, std::string advice) {
+  const auto accept = [value, advice = std::move(advice)](const State& saved) -> Assignment {
+    if (saved.value() == value) return {};
+    throw MismatchError(formatted("saved {}, but it is {}. {}", saved.value().to_string(),
+                                  value.to_string(), advice));
+  };
+  return variable([value = std::move(value)] { return State::constant_of(value); }, accept);
+}
+
+State whole(const State& parts) {
+  return variable([parts] { return parts; },
+                  [parts](const State& saved) { return fit(parts, saved); });
 }
 
 State tuple_of(std::vector<State> items) {

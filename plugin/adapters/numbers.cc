@@ -26,12 +26,13 @@ Value lists_as(const at::Tensor& numbers) {
   return nested_lists(flat.sizes(), next);
 }
 
-// As for a single number, a floating-point type takes any, and rounds it.
+// The numbers themselves are not known when a restore decides.
 bool takes_all_of(at::ScalarType live, at::ScalarType saved) {
   if (live == saved) return true;
   const bool is_integer = at::isIntegralType(saved, /*includeBool=*/false);
   if (at::isFloatingType(live))
-    return is_integer || (at::isFloatingType(saved) && !is_opaque(dtype_of(saved)));
+    return is_integer || (at::isFloatingType(saved) && !is_opaque(dtype_of(saved)) &&
+                          at::elementSize(saved) < at::elementSize(live));
   return is_integer && at::elementSize(live) > at::elementSize(saved) &&
          (at::isSignedType(live) || !at::isSignedType(saved));
 }

@@ -1,5 +1,7 @@
 #include "adapters/ownership.h"
 
+#include <ATen/CPUGeneratorImpl.h>
+
 #include <mutex>
 
 #include "base/process_local.h"
@@ -32,9 +34,9 @@ std::shared_ptr<const Keeper> keeper_for(Keeper wanted) {
   return keeper;
 }
 
-thread_local SharingScope* sharing_scope = nullptr;
+thread_local FittingPass* current_pass = nullptr;
 
-// Results share containers only, so for a leaf nothing else can tell that it was one object.
+// Python stores a number or a tensor under each of its keys, also if they are one object.
 bool may_be_one(const State& a, const State& b) {
   if (detail::is_value(a) && detail::is_value(b)) return a.value() == b.value();
   return a.is_tensor() && b.is_tensor() && a.tensor().is_same(b.tensor());
@@ -56,12 +58,27 @@ State State::sharing(const std::shared_ptr<const void>& owner, bool has_variable
   return shared_with_program(*this, owner, uses, has_variable);
 }
 
-SharingScope::SharingScope() : outer_(std::exchange(sharing_scope, this)) {}
-SharingScope::~SharingScope() { sharing_scope = outer_; }
+FittingPass::FittingPass(bool is_trial, bool casts)
+    : outer_(std::exchange(current_pass, this)), is_trial_(is_trial), casts_(casts) {
+  if (is_trial) generator_state_ = generator_state(at::detail::getDefaultCPUGenerator());
+}
 
-detail::Sharing SharingScope::find(const State& saved, const std::type_info& type,
-                                   std::shared_ptr<void> live) {
-  if (const auto known = objects_.find({&saved.contents(), type}); known != objects_.end())
+FittingPass::~FittingPass() {
+  current_pass = outer_;
+  if (is_trial_ && has_made_modules_)
+    set_generator_state(at::detail::getDefaultCPUGenerator(), generator_state_);
+}
+
+FittingPass& FittingPass::current() { return *current_pass; }
+
+FittingPass::SavedObject FittingPass::identity_of(const State& saved, const std::type_info& type) {
+  const NodeId origin = saved.contents().node.origin;
+  return {origin == kNoId ? &saved.contents() : nullptr, origin, type};
+}
+
+detail::Sharing FittingPass::find(const State& saved, const std::type_info& type,
+                                  std::shared_ptr<void> live) {
+  if (const auto known = objects_.find(identity_of(saved, type)); known != objects_.end())
     return {known->second, true};
   if (!live) return {};
   if (const auto source = sources_.find({live.get(), type}); source != sources_.end())
@@ -70,10 +87,10 @@ detail::Sharing SharingScope::find(const State& saved, const std::type_info& typ
   return {std::move(live)};
 }
 
-void SharingScope::note(const State& saved, const std::type_info& type,
-                        std::shared_ptr<void> object) {
+void FittingPass::note(const State& saved, const std::type_info& type,
+                       std::shared_ptr<void> object) {
   if (sources_.emplace(std::pair(object.get(), std::type_index(type)), saved).second)
-    objects_.emplace(std::pair(&saved.contents(), std::type_index(type)), std::move(object));
+    objects_.emplace(identity_of(saved, type), std::move(object));
 }
 
 State detail::shared(State inside, std::shared_ptr<const void> object, const std::type_info& type) {
@@ -84,12 +101,12 @@ State detail::shared(State inside, std::shared_ptr<const void> object, const std
 
 detail::Sharing detail::find_sharing(const State& saved, const std::type_info& type,
                                      std::shared_ptr<void> live) {
-  return sharing_scope->find(saved, type, std::move(live));
+  return current_pass->find(saved, type, std::move(live));
 }
 
 void detail::note_made(const State& saved, const std::type_info& type,
                        std::shared_ptr<void> object) {
-  sharing_scope->note(saved, type, std::move(object));
+  current_pass->note(saved, type, std::move(object));
 }
 
 }  // namespace torchcairn

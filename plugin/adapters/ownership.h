@@ -12,20 +12,34 @@ namespace torchcairn {
 State shared_with_program(State inside, std::shared_ptr<const void> owner,
                           std::function<size_t()> uses, bool has_variable);
 
-// While it lives, detail::find_sharing() on this thread is about one pass over saved state.
-class SharingScope {
+// While it lives, detail::fit() on this thread is part of one pass over saved state.
+class FittingPass {
  public:
-  SharingScope();
-  ~SharingScope();
-  SharingScope(const SharingScope&) = delete;
-  SharingScope& operator=(const SharingScope&) = delete;
+  FittingPass(bool is_trial, bool casts);
+  ~FittingPass();
+  FittingPass(const FittingPass&) = delete;
+  FittingPass& operator=(const FittingPass&) = delete;
+
+  static FittingPass& current();
+
+  bool is_trial() const { return is_trial_; }
+  bool casts() const { return casts_; }
+  // A module draws its first weights as it is made, which a trial has to undo.
+  void note_new_module() { has_made_modules_ = true; }
 
   detail::Sharing find(const State& saved, const std::type_info& type, std::shared_ptr<void> live);
   void note(const State& saved, const std::type_info& type, std::shared_ptr<void> object);
 
  private:
-  SharingScope* outer_;
-  std::map<std::pair<const State::Contents*, std::type_index>, std::shared_ptr<void>> objects_;
+  using SavedObject = std::tuple<const State::Contents*, NodeId, std::type_index>;
+  static SavedObject identity_of(const State& saved, const std::type_info& type);
+
+  FittingPass* outer_;
+  bool is_trial_;
+  bool casts_;
+  bool has_made_modules_ = false;
+  at::Tensor generator_state_;  // From before a trial.
+  std::map<SavedObject, std::shared_ptr<void>> objects_;
   std::map<std::pair<const void*, std::type_index>, State> sources_;
 };
 

@@ -1,6 +1,7 @@
 #include "torchcairn/plain.h"
 
 #include <charconv>
+#include <cmath>
 
 #include "base/limits.h"
 #include "base/text.h"
@@ -54,6 +55,13 @@ int64_t to_signed(const Value& value, int64_t min, int64_t max) {
   if (value.type() == kBigIntType || value.as_int() < min || value.as_int() > max)
     out_of_range(value);
   return value.as_int();
+}
+
+double to_real(const Value& value, double max) {
+  const double number = value.as_double();
+  if (std::isfinite(number) && std::abs(number) > max)
+    throw MismatchError(formatted("the live type cannot hold {}", value.to_string()));
+  return number;
 }
 
 }  // namespace torchcairn::detail

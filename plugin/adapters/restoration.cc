@@ -50,8 +50,9 @@ RestoreRequest StateRestoration::request() {
 void StateRestoration::check(const State& saved) {
   const LiveState stored = describe(saved, Purpose::kLook).live;
   const LiveState& live = description_.emplace(describe(state_, Purpose::kRestore)).live;
-  Match found = match(stored.graph, live.graph, live.parameters,
-                      {.same_contents = [](TensorId, TensorId) { return true; }});
+  Match found =
+      match(stored.graph, live.graph, live.parameters,
+            {.cast = options_.cast, .same_contents = [](TensorId, TensorId) { return true; }});
   review(found);
   if (!found.status.is_complete())
     throw MismatchError("a new one does not fit what was saved:\n" + mismatch_table(found.status));
@@ -67,7 +68,7 @@ void StateRestoration::review(Match& match) const {
         .as_strided(spec.shape, Shape(spec.shape.size()));
   };
   Rebuilder stand_ins(match.results, zeros_like, &live);
-  const SharingScope sharing;
+  const FittingPass pass(/*is_trial=*/true, options_.cast);
   const auto is_refused = [&](const Delivery& delivery) {
     try {
       description_->targets.at(delivery.live)(stand_ins.build(delivery.result));
@@ -94,7 +95,7 @@ void StateRestoration::apply(const Restored& restored) const {
   Rebuilder live = rebuilder_of(description_->live);
   Rebuilder results(
       restored.results, [&](TensorId id) { return tensor_of(*restored.arrays[id]); }, &live);
-  const SharingScope sharing;
+  const FittingPass pass(/*is_trial=*/false, options_.cast);
   for (const Delivery& delivery : restored.deliveries) {
     try {
       const Accept& accept = description_->targets.at(delivery.live);

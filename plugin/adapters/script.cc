@@ -7,6 +7,7 @@
 #include <set>
 
 #include "adapters/ownership.h"
+#include "adapters/script_aliases.h"
 #include "adapters/script_values.h"
 #include "adapters/script_writes.h"
 #include "base/limits.h"
@@ -19,6 +20,11 @@ namespace {
 
 using c10::IValue;
 using Object = c10::ivalue::Object;
+
+// The annex in which a module, or one within it, has the attributes that its methods change.
+constexpr std::string_view kAssignedName = "_assigned";
+// The outermost module's annex with the value of script_aliases().
+constexpr std::string_view kAliasesName = "_aliases";
 
 // Such as a manager, or the handle of a save.
 bool is_native(const c10::Type& type) {
@@ -154,6 +160,7 @@ void check(const Object& module, const Inventory& inventory, const std::string& 
 
 Assignment accept_attribute(const Inventory::Attribute& attribute, const State& saved) {
   if (saved.contents().is_kept) return {};
+  if (attribute.value().isGenerator()) return detail::fit(attribute.value().toGenerator(), saved);
   const c10::TypePtr type = attribute.owner->type()->getAttribute(attribute.slot);
   return [attribute, value = script_value_as(type, saved)] {
     attribute.owner->setSlot(attribute.slot, value);
@@ -167,29 +174,60 @@ void add_fallback(Describer& describer, NodeId module, const Inventory::Attribut
   describer.graph().link(module, attribute.path, node);
 }
 
-// An eager twin neither writes this annex nor reads it, so a checkpoint may lack any of it.
-void add_assigned(Describer& describer, NodeId module, const std::string& key,
-                  const std::string& path, const std::vector<Inventory::Attribute>& attributes) {
-  State::Items items;
-  for (const Inventory::Attribute& attribute : attributes)
-    items.emplace_back(last_segment(attribute.path), state_from_script(attribute.value()));
-  const auto accept = [attributes](const State& saved) {
-    std::vector<Assignment> steps;
+Assignment accept_attributes(const std::vector<Inventory::Attribute>& attributes,
+                             const State& saved) {
+  std::vector<Assignment> steps;
+  for (const Inventory::Attribute& attribute : attributes) {
+    const std::string_view name = last_segment(attribute.path);
+    if (!saved.contains(name)) continue;
+    const State own =
+        detail::variable([] { return State(); }, std::bind_front(accept_attribute, attribute));
+    steps.push_back(detail::fit(own, saved[name], name));
+  }
+  return detail::all_of(std::move(steps));
+}
+
+// An eager twin neither writes such an annex nor reads it, so a checkpoint may lack any of it.
+struct Annex {
+  std::string name;
+  c10::impl::GenericDict contents{c10::StringType::get(), c10::AnyType::get()};
+  Accept accept{};
+};
+
+std::vector<Annex> annexes_of(const c10::intrusive_ptr<Object>& module, const Inventory& inventory,
+                              bool is_restoring) {
+  std::vector<Annex> annexes;
+  std::set<std::string> replaced;
+  for (const auto& [path, attributes] : inventory.assigned) {
+    annexes.push_back({.name = join_keys(path, kAssignedName),
+                       .accept = std::bind_front(accept_attributes, attributes)});
     for (const Inventory::Attribute& attribute : attributes) {
-      const std::string_view name = last_segment(attribute.path);
-      if (!saved.contains(name)) continue;
-      const State own =
-          detail::variable([] { return State(); }, std::bind_front(accept_attribute, attribute));
-      steps.push_back(detail::fit(own, saved[name], name));
+      annexes.back().contents.insert(std::string(last_segment(attribute.path)), attribute.value());
+      replaced.insert(attribute.path);
     }
-    return detail::all_of(std::move(steps));
-  };
-  const std::string name = join_keys(path, kAssignedName);
-  const NodeId annex =
-      describer.add_receiver(State::dict(std::move(items)), join_keys(key, name), accept,
-                             {.runs_code = true, .identity = true, .optional = true});
-  describer.graph().nodes[annex].type_name = kAnnexType;
-  describer.graph().link(module, name, annex);
+  }
+  for (const Inventory::Entry& entry : inventory.entries) {
+    if (entry.is_replaced) replaced.insert(entry.path);
+  }
+  if (replaced.empty()) return annexes;
+  Annex joints{.name = std::string(kAliasesName),
+               .accept = [module](const State& saved) -> Assignment {
+                 return [module, aliases = saved.value()] { join_script_aliases(module, aliases); };
+               }};
+  if (!is_restoring) {
+    for (const auto& [path, alias] : script_aliases(module, replaced).items())
+      joints.contents.insert(path, script_value(alias));
+  }
+  if (is_restoring || !joints.contents.empty()) annexes.push_back(std::move(joints));
+  return annexes;
+}
+
+void add_annex(Describer& describer, NodeId module, const std::string& key, const Annex& annex) {
+  const NodeId id = describer.add_receiver(state_from_script(without_script_types(annex.contents)),
+                                           join_keys(key, annex.name), annex.accept,
+                                           {.runs_code = true, .identity = true, .optional = true});
+  describer.graph().nodes[id].type_name = kAnnexType;
+  describer.graph().link(module, annex.name, id);
 }
 
 NodeId describe_script_module(const c10::intrusive_ptr<Object>& module, Describer& describer,
@@ -211,8 +249,8 @@ NodeId describe_script_module(const c10::intrusive_ptr<Object>& module, Describe
       describer.add_module_entry(node, key, entry.path, tensor, entry.is_parameter);
     }
   }
-  for (const auto& [path, attributes] : inventory.assigned)
-    add_assigned(describer, node, key, path, attributes);
+  for (const Annex& annex : annexes_of(module, inventory, describer.is_restoring()))
+    add_annex(describer, node, key, annex);
   if (!describer.is_restoring()) return node;
   for (const auto& attribute : inventory.settings) add_fallback(describer, node, attribute);
   for (const auto& attribute : inventory.modes) add_fallback(describer, node, attribute);
@@ -221,7 +259,13 @@ NodeId describe_script_module(const c10::intrusive_ptr<Object>& module, Describe
   return node;
 }
 
-State module_state(const c10::intrusive_ptr<Object>& module, bool has_variable) {
+State module_state(const torch::jit::Object& script_module, bool has_variable) {
+  c10::intrusive_ptr<Object> module;
+  try {
+    module = script_module._ivalue();
+  } catch (const c10::Error&) {  // It has no other way to say so.
+    throw InvalidArgumentError("a TorchScript module is empty. Load it first");
+  }
   Object* const object = module.get();
   const State inside = live_object([object](Describer& describer, const std::string& key) {
     return describe_script_module(c10::intrusive_ptr<Object>::reclaim_copy(object), describer, key);
@@ -234,22 +278,30 @@ State module_state(const c10::intrusive_ptr<Object>& module, bool has_variable) 
 }  // namespace
 
 State::State(const torch::jit::Object& script_module)
-    : State(module_state(script_module._ivalue(), /*has_variable=*/true)) {}
+    : State(module_state(script_module, /*has_variable=*/true)) {}
 
 State::State(torch::jit::Object&& script_module)
-    : State(module_state(script_module._ivalue(), /*has_variable=*/false)) {}
+    : State(module_state(script_module, /*has_variable=*/false)) {}
 
-AssignedNames check_script_module(const c10::intrusive_ptr<Object>& module,
-                                  const std::string& key) {
+ScriptExtras script_extras(const c10::intrusive_ptr<Object>& module, const std::string& key,
+                           bool is_restoring) {
   const Inventory inventory(module);
   check(*module, inventory, key);
-  AssignedNames names;
-  for (const auto& attribute : std::views::join(std::views::values(inventory.assigned)))
-    names.attributes.push_back(attribute.path);
+  ScriptExtras extras;
+  for (const Annex& annex : annexes_of(module, inventory, is_restoring))
+    extras.annexes.insert(annex.name, without_script_types(annex.contents));
   for (const Inventory::Entry& entry : inventory.entries) {
-    if (entry.is_replaced) names.buffers.push_back(entry.path);
+    if (entry.is_replaced) extras.buffers.push_back(entry.path);
   }
-  return names;
+  return extras;
+}
+
+void restore_script_annex(const c10::intrusive_ptr<Object>& module, const std::string& name,
+                          const State& saved) {
+  for (const Annex& annex : annexes_of(module, Inventory(module), /*is_restoring=*/true)) {
+    if (annex.name == name)
+      detail::assign_now(detail::variable([] { return State(); }, annex.accept), saved);
+  }
 }
 
 }  // namespace torchcairn

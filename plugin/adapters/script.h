@@ -3,20 +3,22 @@
 
 #include <ATen/core/ivalue.h>
 
+#include "torchcairn/state.h"
+
 namespace torchcairn {
 
-// The annex in which a module, or one within it, has the attributes that its methods change.
-constexpr std::string_view kAssignedName = "_assigned";
-
-// By their paths within the module.
-struct AssignedNames {
-  std::vector<std::string> attributes;
+// What a module keeps beside its state dict.
+struct ScriptExtras {
+  // The annexes by their keys within the module, in the order in which they are restored.
+  c10::impl::GenericDict annexes{c10::StringType::get(), c10::AnyType::get()};
   std::vector<std::string> buffers;  // Those that a method replaces, so that their shapes may vary.
 };
 
 // Throws UnsupportedError if a checkpoint of the module would lack its weights, and warns of other
 // tensors that it would lack. Describing a module does this too.
-AssignedNames check_script_module(const c10::intrusive_ptr<c10::ivalue::Object>& module,
-                                  const std::string& key);
+ScriptExtras script_extras(const c10::intrusive_ptr<c10::ivalue::Object>& module,
+                           const std::string& key, bool is_restoring);
+void restore_script_annex(const c10::intrusive_ptr<c10::ivalue::Object>& module,
+                          const std::string& name, const State& saved);
 
 }  // namespace torchcairn

@@ -1,5 +1,6 @@
 #include "adapters/script_values.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/class_type.h>
 #include <ATen/core/enum_type.h>
 #include <torch/csrc/jit/api/object.h>
@@ -211,6 +212,13 @@ IValue script_value_as(const c10::TypePtr& type, const State& saved) {
       return saved.tensor();
     case DeviceObjType:
       return c10::Device(saved.value().as_string());
+    case GeneratorType: {
+      const at::Generator generator = at::detail::createCPUGenerator();
+      if (saved.tensor().sizes() != generator_state(generator).sizes())
+        throw MismatchError("it is the state of no generator for the CPU. Make the live one first");
+      if (!detail::is_trial()) set_generator_state(generator, saved.tensor());
+      return generator;
+    }
     case OptionalType:
     case UnionType:
       return alternative_of(*type, saved);
@@ -236,6 +244,47 @@ IValue script_value_as(const c10::TypePtr& type, const State& saved) {
   if (value.type()->isSubtypeOf(*type)) return value;
   throw MismatchError(formatted("saved {}, but the attribute's type is {}",
                                 saved.value().to_string().substr(0, 60), type->annotation_str()));
+}
+
+IValue without_script_types(const IValue& value) {
+  const auto converted_items = [](c10::ArrayRef<IValue> items) {
+    return c10::fmap(items, without_script_types);
+  };
+  if (value.isEnum()) return value.toEnumHolder()->value();
+  if (value.isGenerator()) return generator_state(value.toGenerator());
+  if (value.isDevice()) return value.toDevice().str();
+  if (value.isTuple())
+    return c10::ivalue::Tuple::create(converted_items(value.toTupleRef().elements()));
+  if (value.isList()) {
+    c10::impl::GenericList list(c10::AnyType::get());
+    for (const IValue& item : converted_items(value.toListRef())) list.push_back(item);
+    return list;
+  }
+  c10::impl::GenericDict dict(c10::AnyType::get(), c10::AnyType::get());
+  if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict())
+      dict.insert(entry.key(), without_script_types(entry.value()));
+  } else if (value.isObject() && !value.isCustomClass()) {
+    const c10::ivalue::Object& object = value.toObjectRef();
+    for (size_t slot = 0; slot < object.slots().size(); ++slot)
+      dict.insert(object.type()->getAttributeName(slot),
+                  without_script_types(object.getSlot(slot)));
+  } else {
+    return value;
+  }
+  return dict;
+}
+
+State state_from_tuples(const IValue& value) {
+  if (value.isTensor()) return value.toTensor();
+  if (!value.isTuple()) return plain_value(value).value_or(Value());
+  const c10::ArrayRef<IValue> parts = value.toTupleRef().elements();
+  std::vector<State> items = c10::fmap(parts.back().toTupleRef().elements(), state_from_tuples);
+  if (parts.size() == 2) return State::list(std::move(items));
+  State::Items entries;
+  for (const IValue& name : parts[1].toTupleRef().elements())
+    entries.emplace_back(name.toStringRef(), items.at(entries.size()));
+  return State::dict(std::move(entries));
 }
 
 }  // namespace torchcairn

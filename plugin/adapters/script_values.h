@@ -19,4 +19,11 @@ c10::IValue script_value(const Value& value);
 // A new value of `type`. Throws MismatchError.
 c10::IValue script_value_as(const c10::TypePtr& type, const State& saved);
 
+// A reader may not know a class or an enum of TorchScript's. So objects become dicts, members
+// their values, and generators their states.
+c10::IValue without_script_types(const c10::IValue& value);
+// From Python, which cannot pass mixed containers: each comes as ("list", items) or as
+// ("dict", names, items), all in tuples.
+State state_from_tuples(const c10::IValue& value);
+
 }  // namespace torchcairn

@@ -20,6 +20,14 @@ bool can_change(const c10::Type& type) {
          std::ranges::any_of(type.containedTypes(), [](const auto& it) { return can_change(*it); });
 }
 
+// No schema says that a draw changes one.
+bool holds_generator(const c10::Type& type) {
+  return type.kind() == c10::TypeKind::GeneratorType ||
+         (!type.is_module() && std::ranges::any_of(type.containedTypes(), [](const auto& it) {
+           return holds_generator(*it);
+         }));
+}
+
 std::shared_ptr<jit::Graph> graph_of(jit::Function* function) {
   auto* const compiled = function != nullptr ? jit::tryToGraphFunction(*function) : nullptr;
   return compiled != nullptr ? compiled->graph() : nullptr;
@@ -142,7 +150,8 @@ ScriptWrites::ScriptWrites(const c10::ClassType& module) {
       (source != nullptr && source->is_mutable() ? changed_ : replaced_).emplace(owner, name);
     } else if (const std::optional<size_t> slot = owner->findAttributeSlot(name);
                slot && !owner->is_parameter(*slot) && !owner->is_buffer(*slot) &&
-               WriteFinder(uses.calls).is_written(node->output())) {
+               (holds_generator(*node->output()->type()) ||
+                WriteFinder(uses.calls).is_written(node->output()))) {
       changed_.emplace(owner, name);
     }
   }

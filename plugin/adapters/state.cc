@@ -27,16 +27,8 @@ std::optional<State> find(const State& state, std::string_view name) {
   return std::nullopt;
 }
 
-at::Tensor state_of(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return generator.get_state();
-}
-
-Assignment assign_generator(at::Generator generator, const State& saved) {
-  return [generator = std::move(generator), state = saved.tensor()]() mutable {
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state.cpu());
-  };
+Assignment assign_generator(const at::Generator& generator, const State& saved) {
+  return [generator, state = saved.tensor()] { set_generator_state(generator, state); };
 }
 
 // Under the names that Python's RNG gives them: those in use, or else those that are in `saved`.
@@ -60,7 +52,7 @@ NodeId describe_default_generators(Describer& describer, const std::string& key)
   const auto others = describer.carrier_at(key);  // The generators that only Python has.
   State::Items states = describer.carry(*others, key);
   for (const auto& [name, generator] : default_generators(nullptr))
-    states.emplace_back(name, state_of(generator));
+    states.emplace_back(name, generator_state(generator));
   const auto accept = [others](const State& saved) -> Assignment {
     saved["torch"].tensor();
     return [others, saved] {
@@ -82,6 +74,16 @@ void check_can_be_carried(const State& saved) {
 }
 
 }  // namespace
+
+at::Tensor generator_state(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
+}
+
+void set_generator_state(at::Generator generator, const at::Tensor& state) {
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(state.cpu());
+}
 
 std::string found_in(const State& state) {
   const State::Contents& contents = state.contents();
@@ -124,7 +126,7 @@ State::State(const std::vector<at::Tensor>& tensors)
     : State(list(std::vector<State>(tensors.begin(), tensors.end()))) {}
 
 State::State(const at::Generator& generator)
-    : State(detail::variable([generator] { return state_of(generator); },
+    : State(detail::variable([generator] { return generator_state(generator); },
                              std::bind_front(assign_generator, generator),
                              detail::VariableKind::kGenerator)) {
   if (!generator.defined()) throw InvalidArgumentError("the state holds an undefined generator");

@@ -19,26 +19,25 @@ bool is_sole_owner(const at::Tensor& tensor) {
 
 State held_by(const at::Tensor& variable) {
   if (!variable.defined()) return Value();
-  const bool is_aliased = !is_learnt(variable) && !is_sole_owner(variable);
+  const bool is_aliased = !is_sole_owner(variable);
   return State::of({.node = {.kind = NodeKind::kTensor, .traits = {.resizable = true}},
                     .tensor = variable,
                     .tensor_traits = {.aliased = is_aliased}});
 }
 
 Assignment accept_tensor(at::Tensor& variable, const State& saved) {
-  at::Tensor tensor = detail::is_none(saved) ? at::Tensor() : saved.tensor();
-  return [&variable, tensor]() mutable {
-    const bool goes_on_learning = is_learnt(variable) && tensor.defined() &&
-                                  !tensor.is_same(variable) && tensor.dtype() == variable.dtype();
-    variable = goes_on_learning ? tensor.detach().requires_grad_() : tensor;
-  };
+  const at::Tensor tensor = detail::is_none(saved) ? at::Tensor() : saved.tensor();
+  return [&variable, tensor] { variable = tensor; };
 }
 
 }  // namespace
 
 State StateTraits<at::Tensor>::state(at::Tensor& tensor) {
-  return detail::variable(std::bind_front(held_by, std::ref(tensor)),
-                          std::bind_front(accept_tensor, std::ref(tensor)));
+  return State::asking([&tensor] {
+    return is_learnt(tensor) ? State(tensor)
+                             : detail::variable(std::bind_front(held_by, std::ref(tensor)),
+                                                std::bind_front(accept_tensor, std::ref(tensor)));
+  });
 }
 
 Value detail::enum_value(const State& saved) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/language.h"
 #include "base/text.h"
 #include "graph/exclusion.h"
 #include "graph/inference.h"
@@ -150,10 +151,10 @@ std::string weights_key(Source& source, const std::vector<std::string>& select) 
   const auto is_layers = [&](const Edge& edge) { return edge.name.ends_with(".weight"); };
   const std::vector<Edge>& top = graph.nodes[kRoot].children;
   if (std::ranges::all_of(top, is_tensor) || std::ranges::any_of(top, is_layers)) return "";
-  throw NotFoundError(
-      formatted("{} does not say which of its keys holds the weights. Save it with "
-                "inference='<key>', or name the key with select",
-                quote(source.path())));
+  throw NotFoundError(formatted(
+      "{} does not say which of its keys holds the weights. Save it with "
+      "{}, or name the key with select",
+      quote(source.path()), spelt("inference=", ".inference = ") + literal_text("<key>")));
 }
 
 std::vector<std::string> beside_weights(const Graph& graph, const std::string& key) {

@@ -88,6 +88,7 @@ struct Node {
   std::vector<Edge> children{};
   Value value{};
   TensorId tensor = kNoId;  // Tied tensors are several nodes with one id.
+  NodeId origin = kNoId;    // In results: the saved node that it is a copy of.
   std::string type_name{};
   NodeTraits traits{};
 

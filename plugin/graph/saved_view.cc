@@ -127,8 +127,11 @@ NodeId Extractor::extract(EntryId top, const PlaceTensor& place) {
                                                saved_.entries()[id].expansion != id);
     if (shareable && containers_.contains(saved_id)) return containers_[saved_id];
     const TensorId tensor = node.kind == NodeKind::kTensor ? place(id) : kNoId;
-    const NodeId result = results_.add(
-        {.kind = node.kind, .value = node.value, .tensor = tensor, .type_name = node.type_name});
+    const NodeId result = results_.add({.kind = node.kind,
+                                        .value = node.value,
+                                        .tensor = tensor,
+                                        .origin = saved_id,
+                                        .type_name = node.type_name});
     if (shareable) containers_[saved_id] = result;
     if (node.is_leaf()) {
       on_leaf_(id);

@@ -21,7 +21,9 @@ namespace detail {
 template <typename Sequence>
 struct SequenceTraits : ForVariables {
   using Item = std::ranges::range_value_t<Sequence>;
-  static constexpr bool kCanGrow = Resizable<Sequence> && std::move_constructible<Item>;
+  static constexpr bool kCanGrow =
+      Resizable<Sequence> &&
+      (std::move_constructible<Item> || !std::ranges::contiguous_range<Sequence>);
 
   static State state(Sequence& items) {
     return variable(std::bind_front(current, std::ref(items)),
@@ -71,49 +73,57 @@ struct SequenceTraits : ForVariables {
     const size_t length = sources.size();
     if (!kCanGrow && length != std::size(items)) refuse_length(length, std::size(items));
     std::vector<Assignment> steps;
-    const auto take_next = [&](Item& item) {
-      steps.push_back(fit(refer_to(item), sources[steps.size()], std::to_string(steps.size())));
-    };
-    for (Item& item : items)
-      steps.size() < length ? take_next(item) : check_can_be_dropped(refer_to(item));
+    for (Item& item : items) {
+      const size_t i = steps.size();
+      if (i >= length) check_can_be_dropped(refer_to(item));
+      if (i < length) steps.push_back(fit(refer_to(item), sources[i], std::to_string(i)));
+    }
     if constexpr (kCanGrow) {
-      const auto added = std::make_shared<std::deque<Item>>();
-      while (steps.size() < length) take_next(added->emplace_back(made<Item>()));
-      return all_of(std::move(steps), [&items, added, length] {
+      const size_t kept = steps.size();
+      steps.emplace_back([&items, length] {
         while (items.size() > length) items.pop_back();
-        for (Item& item : *added) items.push_back(std::move(item));
+        if constexpr (std::ranges::contiguous_range<Sequence>) items.reserve(length);
       });
+      const auto append = [&items](auto&&... arguments) -> Item& {
+        return items.emplace_back(std::move(arguments)...);
+      };
+      for (size_t i = kept; i < length; ++i)
+        steps.push_back(fit_new<Item>(sources[i], std::to_string(i), append));
     }
     return all_of(std::move(steps));
   }
 };
 
-// Stored as the list of its items, of which a restore makes a new one.
-template <typename Container, typename Item = Container::value_type>
-struct RebuiltTraits : ForVariables {
-  static State state(Container& container) {
-    const auto get = [&container] {
-      std::vector<Item> items(container.begin(), container.end());
-      if (!items.empty() && holds_objects(refer_to(items[0]))) {
-        throw UnsupportedError(
-            "its modules or optimizers have no names. Keep them in a sequence, or in a map with "
-            "strings, integers or enums as its keys");
-      }
-      return items;
-    };
-    return converted(get, [&container](const std::vector<Item>& items) {
-      if constexpr (requires { typename Container::key_type; }) {
-        container.clear();
-        container.insert(items.begin(), items.end());
-      } else {
-        container.assign(items.begin(), items.end());
-      }
+// For a container whose items have no places of their own: a restore goes through `accept` alone.
+template <typename Container>
+State unnamed_items(Container& container, auto state_of_item, Accept accept) {
+  const auto current = [&container, state_of_item] {
+    std::vector<State> states;
+    for (auto& item : container) states.push_back(state_of_item(item));
+    if (!states.empty() && holds_objects(states[0])) {
+      throw UnsupportedError(
+          "its modules or optimizers have no names. Keep them in a sequence, or in a map with "
+          "strings, integers or enums as its keys");
+    }
+    return State::list(std::move(states));
+  };
+  return variable(current, std::move(accept), VariableKind::kCopy);
+}
+
+template <typename Set>
+struct SetTraits : ForVariables {
+  using Key = Set::key_type;
+
+  static State state(Set& set) {
+    return unnamed_items(set, look_at<Key>, [&set](const State& saved) {
+      const auto keys = std::make_shared<std::vector<Key>>();
+      return all_of({fit(refer_to(*keys), saved)}, [&set, keys] {
+        set.clear();
+        set.insert(std::move_iterator(keys->begin()), std::move_iterator(keys->end()));
+      });
     });
   }
 };
-
-template <typename Map>
-using Entry = std::pair<typename Map::key_type, typename Map::mapped_type>;
 
 template <typename Key>
 concept Name = std::same_as<Key, std::string> ||
@@ -147,18 +157,25 @@ State dict_by(State::Items items) {
                                         : dict_by_integers(std::move(items));
 }
 
-// A map whose keys can be parts of a checkpoint's keys.
-template <typename Map>
-struct DictTraits : ForVariables {
+// A dict if its keys can be parts of a checkpoint's keys, and else the list of its entries.
+template <typename Map, bool kIsDict = Name<typename Map::key_type>>
+struct MapTraits : ForVariables {
   using Key = Map::key_type;
   using Item = Map::mapped_type;
 
   static State state(Map& map) {
-    return variable(std::bind_front(current, std::ref(map)),
-                    std::bind_front(accept, std::ref(map)));
+    if constexpr (kIsDict) {
+      return variable(std::bind_front(as_dict, std::ref(map)),
+                      std::bind_front(accept, std::ref(map)));
+    } else {
+      const auto as_pair = [](auto& it) {
+        return tuple_of({look_at(it.first), refer_to(it.second)});
+      };
+      return unnamed_items(map, as_pair, std::bind_front(accept, std::ref(map)));
+    }
   }
 
-  static State current(Map& map) {
+  static State as_dict(Map& map) {
     if constexpr (Plain<Key> && Plain<Item>) {
       if (make_one_value<Item>(std::views::values(map))) return State::constant_of(dict_value(map));
     }
@@ -167,31 +184,48 @@ struct DictTraits : ForVariables {
     return dict_by<Key>(std::move(items));
   }
 
+  static std::vector<std::tuple<std::string, Key, State>> entries_in(const State& saved) {
+    std::vector<std::tuple<std::string, Key, State>> entries;
+    if constexpr (kIsDict) {
+      for (const auto& [name, item] : dict_items(saved))
+        entries.emplace_back(name, key_named<Key>(name), item);
+    } else {
+      for (const State& entry : list_items(saved)) {
+        const std::vector<State> pair = list_items(entry);
+        if (pair.size() != 2) refuse_length(pair.size(), 2);
+        entries.emplace_back(std::to_string(entries.size()), rebuilt<Key>(pair[0]), pair[1]);
+      }
+    }
+    return entries;
+  }
+
   static Assignment accept(Map& map, const State& saved) {
-    const auto added = std::make_shared<std::map<Key, Item>>();
-    std::set<const Item*> kept;
-    std::vector<Assignment> steps;
-    for (const auto& [name, source] : dict_items(saved)) {
-      Key key = key_named<Key>(name);
-      const auto live = map.find(key);
-      if (live != map.end()) kept.insert(&live->second);
-      Item& item = live != map.end() ? live->second
-                                     : added->emplace(std::move(key), made<Item>()).first->second;
-      steps.push_back(fit(refer_to(item), source, name));
+    const auto kept = std::make_shared<std::set<const Item*>>();
+    std::vector<Assignment> steps = {[&map, kept] {
+      std::erase_if(map, [&](const auto& entry) { return !kept->contains(&entry.second); });
+    }};
+    auto next = map.begin();  // Equal keys are neighbours, and are paired in their order.
+    for (const auto& [name, key, source] : entries_in(saved)) {
+      const auto [first, end] = map.equal_range(key);
+      if (first == end || !kept->contains(&first->second)) next = first;
+      if (next != end) {
+        kept->insert(&next->second);
+        steps.push_back(fit(refer_to(next++->second), source, name));
+        continue;
+      }
+      steps.push_back(fit_new<Item>(source, name, [&map, key](auto&&... arguments) -> Item& {
+        return map
+            .emplace_hint(map.end(), std::piecewise_construct, std::forward_as_tuple(key),
+                          std::forward_as_tuple(std::move(arguments)...))
+            ->second;
+      }));
     }
     for (auto& [key, item] : map) {
-      if (!kept.contains(&item)) check_can_be_dropped(refer_to(item));
+      if (!kept->contains(&item)) check_can_be_dropped(refer_to(item));
     }
-    return all_of(std::move(steps), [&map, added, kept = std::move(kept)] {
-      std::erase_if(map, [&](const auto& entry) { return !kept.contains(&entry.second); });
-      for (auto& [key, item] : *added) map.emplace(key, std::move(item));
-    });
+    return all_of(std::move(steps));
   }
 };
-
-template <typename Map>
-using MapTraits = std::conditional_t<Name<typename Map::key_type>, DictTraits<Map>,
-                                     RebuiltTraits<Map, Entry<Map>>>;
 
 template <typename Adaptor>
 struct AdaptorTraits : ForVariables {
@@ -203,7 +237,11 @@ struct AdaptorTraits : ForVariables {
 
 template <typename Tuple, typename... Items>
 struct TupleTraits : ForVariables {
-  static Tuple make() { return Tuple(made<Items>()...); }
+  static Tuple make()
+    requires(kHasMake<Items> || ...)
+  {
+    return Tuple(made<Items>()...);
+  }
 
   static State state(Tuple& tuple) {
     const auto current = [&tuple] {
@@ -229,30 +267,49 @@ struct StateTraits<std::unordered_map<Key, Item, Rest...>>
 
 template <detail::HasTraits Key, detail::HasTraits Item, typename... Rest>
 struct StateTraits<std::multimap<Key, Item, Rest...>>
-    : detail::RebuiltTraits<std::multimap<Key, Item, Rest...>, std::pair<Key, Item>> {};
+    : detail::MapTraits<std::multimap<Key, Item, Rest...>, false> {};
 
 template <detail::HasTraits Key, detail::HasTraits Item, typename... Rest>
 struct StateTraits<std::unordered_multimap<Key, Item, Rest...>>
-    : detail::RebuiltTraits<std::unordered_multimap<Key, Item, Rest...>, std::pair<Key, Item>> {};
+    : detail::MapTraits<std::unordered_multimap<Key, Item, Rest...>, false> {};
 
 template <detail::HasTraits Key, typename... Rest>
-struct StateTraits<std::set<Key, Rest...>> : detail::RebuiltTraits<std::set<Key, Rest...>> {};
+struct StateTraits<std::set<Key, Rest...>> : detail::SetTraits<std::set<Key, Rest...>> {};
 
 template <detail::HasTraits Key, typename... Rest>
-struct StateTraits<std::multiset<Key, Rest...>>
-    : detail::RebuiltTraits<std::multiset<Key, Rest...>> {};
+struct StateTraits<std::multiset<Key, Rest...>> : detail::SetTraits<std::multiset<Key, Rest...>> {};
 
 template <detail::HasTraits Key, typename... Rest>
 struct StateTraits<std::unordered_set<Key, Rest...>>
-    : detail::RebuiltTraits<std::unordered_set<Key, Rest...>> {};
+    : detail::SetTraits<std::unordered_set<Key, Rest...>> {};
 
 template <detail::HasTraits Key, typename... Rest>
 struct StateTraits<std::unordered_multiset<Key, Rest...>>
-    : detail::RebuiltTraits<std::unordered_multiset<Key, Rest...>> {};
+    : detail::SetTraits<std::unordered_multiset<Key, Rest...>> {};
 
 template <detail::HasTraits Item, typename Allocator>
-struct StateTraits<std::forward_list<Item, Allocator>>
-    : detail::RebuiltTraits<std::forward_list<Item, Allocator>> {};
+struct StateTraits<std::forward_list<Item, Allocator>> : detail::ForVariables {
+  static State state(std::forward_list<Item, Allocator>& items) {
+    const auto accept = [&items](const State& saved) {
+      const std::vector<State> sources = detail::list_items(saved);
+      std::vector<detail::Assignment> steps;
+      const auto last = std::make_shared<decltype(items.begin())>(items.before_begin());
+      const auto append = [&items, last](auto&&... arguments) -> Item& {
+        return *(*last = items.emplace_after(*last, std::move(arguments)...));
+      };
+      auto live = items.begin();
+      for (const State& source : sources) {
+        const std::string name = std::to_string(steps.size());
+        steps.push_back(live == items.end()
+                            ? detail::fit_new<Item>(source, name, append)
+                            : detail::fit(detail::refer_to(*(*last = live++)), source, name));
+      }
+      return detail::all_of(std::move(steps),
+                            [&items, last] { items.erase_after(*last, items.end()); });
+    };
+    return detail::unnamed_items(items, detail::refer_to<Item>, accept);
+  }
+};
 
 template <typename Item, detail::HasTraits Container>
 struct StateTraits<std::queue<Item, Container>>
@@ -283,7 +340,13 @@ template <detail::HasTraits... Alternatives>
 struct StateTraits<std::variant<Alternatives...>> : detail::ForVariables {
   using Variant = std::variant<Alternatives...>;
 
-  static Variant make() { return with_alternative<0>(); }
+  using First = std::variant_alternative_t<0, Variant>;
+
+  static Variant make()
+    requires detail::kHasMake<First>
+  {
+    return Variant(std::in_place_index<0>, detail::made<First>());
+  }
 
   static State state(Variant& variant) {
     return detail::variable(std::bind_front(current, std::ref(variant)),
@@ -292,9 +355,11 @@ struct StateTraits<std::variant<Alternatives...>> : detail::ForVariables {
 
  private:
   template <size_t kIndex>
-  static Variant with_alternative() {
-    return Variant(std::in_place_index<kIndex>,
-                   detail::made<std::variant_alternative_t<kIndex, Variant>>());
+  static detail::Assignment become(Variant& variant, const State& saved) {
+    return detail::fit_new<std::variant_alternative_t<kIndex, Variant>>(
+        saved, std::to_string(kIndex), [&variant](auto&&... arguments) -> auto& {
+          return variant.template emplace<kIndex>(std::move(arguments)...);
+        });
   }
 
   static State current(Variant& variant) {
@@ -309,12 +374,10 @@ struct StateTraits<std::variant<Alternatives...>> : detail::ForVariables {
     if (index >= sizeof...(Alternatives))
       throw MismatchError("what was saved is none of the variant's alternatives");
     detail::check_can_be_dropped(current(variant));
-    constexpr auto kMakers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      return std::array{&with_alternative<kIndex>...};
+    constexpr auto kBecomings = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return std::array{&become<kIndex>...};
     }(std::index_sequence_for<Alternatives...>());
-    const auto other = std::make_shared<Variant>(kMakers[index]());
-    return detail::all_of({detail::fit(current(*other), saved)},
-                          [&variant, other] { variant = std::move(*other); });
+    return kBecomings[index](variant, items[0].second);
   }
 };
 

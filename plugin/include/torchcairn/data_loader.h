@@ -7,6 +7,7 @@
 #pragma once
 
 #include <torch/data/dataloader.h>
+#include <torch/data/samplers/distributed.h>
 
 #include "torchcairn/traits.h"
 
@@ -18,10 +19,38 @@ struct LoaderPosition {
   Sampler sampler;
   // Workers draw ahead. These are the batches that were drawn, and not yet given out.
   std::deque<std::vector<size_t>> ahead{};
-  size_t requested = 0;  // How many of those the loader has asked for since it began.
+  size_t batch_size = 0;  // Of those.
+  size_t requested = 0;   // How many of those the loader has asked for since it began.
   bool is_in_epoch = false;
   bool is_restored = false;  // Since the loader began.
+
+  void regroup(size_t size) {
+    if (std::exchange(batch_size, size) == size || ahead.empty()) return;
+    for (const auto drawn = std::exchange(ahead, {{}});
+         const size_t index : std::views::join(drawn))
+      (ahead.back().size() < size ? ahead.back() : ahead.emplace_back()).push_back(index);
+    std::vector<size_t>& last = ahead.back();
+    if (const auto rest = last.size() < size ? sampler.next(size - last.size()) : std::nullopt)
+      last.insert(last.end(), rest->begin(), rest->end());
+  }
 };
+
+// Which samples are a loader's to read.
+template <typename Sampler>
+std::string share_text(std::optional<size_t> size, const Sampler& sampler) {
+  const std::string all = size ? std::to_string(*size) + " samples" : "all samples";
+  if constexpr (std::derived_from<Sampler, torch::data::samplers::DistributedSampler<>>) {
+    struct Inside : torch::data::samplers::DistributedSampler<> {
+      static std::string share(const DistributedSampler& it) {
+        return std::to_string(it.*&Inside::rank_) + " of " +
+               std::to_string(it.*&Inside::num_replicas_);
+      }
+    };
+    return all + " on rank " + Inside::share(sampler);
+  } else {
+    return all;
+  }
+}
 
 // What LibTorch's loader takes for its sampler.
 template <typename Sampler>
@@ -37,6 +66,7 @@ struct PositionedSampler {
   }
 
   std::optional<BatchRequestType> next(size_t batch_size) {
+    position->regroup(batch_size);
     if (position->requested == position->ahead.size()) {
       std::optional<BatchRequestType> batch = position->sampler.next(batch_size);
       if (!batch) return std::nullopt;
@@ -123,23 +153,17 @@ template <typename Dataset, typename Sampler>
 struct StateTraits<DataLoader<Dataset, Sampler>> {
   static State state(DataLoader<Dataset, Sampler>& loader) {
     auto& position = *loader.position_;
-    const auto same_size = [size = loader.size_](const State& saved) -> detail::Assignment {
-      if (saved.as<std::optional<size_t>>() == size) return {};
-      throw MismatchError(
-          "the data set has another size than the saved one. Exclude the loader to start it anew");
-    };
     const auto set_in_epoch = [&position](bool is_in_epoch) {
       position.is_in_epoch = is_in_epoch;
       position.is_restored = true;
     };
-    const State parts = {
-        {"size", detail::variable([&loader] { return State(&loader.size_); }, same_size)},
-        {"sampler", &position.sampler},
-        {"ahead", &position.ahead},
-        {"is_in_epoch", converted([&position] { return position.is_in_epoch; }, set_in_epoch)}};
-    // All of it is restored, or none.
-    return detail::variable([parts] { return parts; },
-                            [parts](const State& saved) { return detail::fit(parts, saved); });
+    return detail::whole(
+        {{"share", detail::condition(detail::share_text(loader.size_, position.sampler),
+                                     "Exclude the loader to start it anew")},
+         {"sampler", &position.sampler},
+         {"ahead", &position.ahead},
+         {"batch_size", &position.batch_size},
+         {"is_in_epoch", converted([&position] { return position.is_in_epoch; }, set_in_epoch)}});
   }
 };
 

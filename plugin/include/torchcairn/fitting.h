@@ -23,6 +23,8 @@ TORCHCAIRN_API State variable(std::function<State()> current, Accept accept,
 // Accepts `saved` for `live`. An error has `name` before it.
 TORCHCAIRN_API Assignment fit(const State& live, const State& saved, std::string_view name = {});
 TORCHCAIRN_API void assign_now(const State& live, const State& saved);
+// Whether a restore is only finding out what fits, and will run none of the assignments.
+TORCHCAIRN_API bool is_trial();
 // Runs those that are not empty, and then `last`.
 TORCHCAIRN_API Assignment all_of(std::vector<Assignment> assignments, Assignment last = {});
 
@@ -33,6 +35,11 @@ TORCHCAIRN_API State::Items dict_items(const State& saved);
 TORCHCAIRN_API bool is_value(const State& saved);
 TORCHCAIRN_API bool is_none(const State& saved);
 
+// A value that has to be the same at a restore. `advice` says what to do if it is not.
+TORCHCAIRN_API State condition(Value value, std::string advice);
+
+// All of `parts` is restored, or none.
+TORCHCAIRN_API State whole(const State& parts);
 TORCHCAIRN_API State tuple_of(std::vector<State> items);
 TORCHCAIRN_API State dict_by_integers(State::Items items);
 
@@ -64,6 +71,41 @@ State refer_to(T& object) {
   } else {
     return State::asking([&object] { return StateTraits<T>::state(object); });
   }
+}
+
+// Only for what a kCopy variable shows, which is never written.
+template <typename T>
+State look_at(const T& constant) {
+  return refer_to(const_cast<T&>(constant));  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+}
+
+// As the argument of a constructor, it has make() build the T in its place.
+template <typename T>
+struct Making {
+  operator T() const { return made<T>(); }
+};
+
+// Accepts `saved` for a new T, which `emplace` builds from its arguments and returns. The T is not
+// moved after that, since its members may refer to each other.
+template <typename T>
+Assignment fit_new(const State& saved, std::string name, auto emplace) {
+  const auto fill = [saved, name = std::move(name)](auto in_place) {
+    if constexpr (kHasMake<T> && IsMarked<T, ForVariables>) {
+      return fit(refer_to<T>(in_place(made<T>())), saved, name);
+    } else if constexpr (kHasMake<T>) {
+      return fit(refer_to<T>(in_place(Making<T>())), saved, name);
+    } else if constexpr (std::default_initializable<T>) {
+      return fit(refer_to<T>(in_place()), saved, name);
+    } else {
+      return refuse_to_make(typeid(T)), Assignment();
+    }
+  };
+  if (!is_trial()) return [fill, emplace] { all_of({fill(emplace)})(); };
+  std::map<int, T> scratch;  // Unlike an optional, it can hold a C array.
+  fill([&]<typename... Arguments>(Arguments&&... arguments) -> T& {
+    return scratch.try_emplace(0, std::forward<Arguments>(arguments)...).first->second;
+  });
+  return {};
 }
 
 template <typename T>

@@ -31,6 +31,7 @@ constexpr bool kIsPlain<std::map<std::string, T>> = kIsPlain<T>;
 
 TORCHCAIRN_API uint64_t to_unsigned(const Value& value, uint64_t max);
 TORCHCAIRN_API int64_t to_signed(const Value& value, int64_t min, int64_t max);
+TORCHCAIRN_API double to_real(const Value& value, double max);
 // The integer that these digits spell. Throws MismatchError.
 TORCHCAIRN_API Value integer_named(const std::string& digits);
 
@@ -130,7 +131,7 @@ Value to_value(const T& plain) {
   return detail::unchecked_value(plain);
 }
 
-// Throws MismatchError for a value of another kind, or an integer that T cannot hold.
+// Throws MismatchError for a value of another kind, or a number that T cannot hold.
 template <typename T>
   requires Plain<T> || std::integral<T>
 T from_value(const Value& value) {
@@ -144,7 +145,7 @@ T from_value(const Value& value) {
   } else if constexpr (std::integral<T>) {
     return static_cast<T>(detail::to_signed(value, Limits::min(), Limits::max()));
   } else if constexpr (std::floating_point<T>) {
-    return static_cast<T>(value.as_double());
+    return static_cast<T>(detail::to_real(value, std::numeric_limits<T>::max()));
   } else if constexpr (std::same_as<T, std::string>) {
     return value.as_string();
   } else if constexpr (requires(T plain) { plain.has_value(); }) {

@@ -35,16 +35,25 @@ std::unique_ptr<Object> new_object() {
   }
 }
 
+// Fills `live`, or an object from `make` if that is null or has to be another.
+template <typename Pointer, typename Object>
+Assignment fit_shared(Pointer& pointer, const State& saved, std::shared_ptr<Object> live,
+                      auto make) {
+  const Sharing found = find_sharing(saved, typeid(Object), std::move(live));
+  auto object = std::static_pointer_cast<Object>(found.object);
+  if (!object) note_made(saved, typeid(Object), object = make());
+  return all_of({found.is_filled ? Assignment() : fit(refer_to(*object), saved)},
+                [&pointer, object] { pointer = Pointer(object); });
+}
+
 template <typename Pointer, typename Object>
 struct PointerTraits : ForVariables {
   static constexpr bool kIsShared = SharedPointer<Pointer> || Holder<Pointer>;
 
-  static Pointer make() {
-    if constexpr (Holder<Pointer>) {
-      return Pointer(nullptr);
-    } else {
-      return Pointer();
-    }
+  static Pointer make()
+    requires Holder<Pointer>
+  {
+    return Pointer(nullptr);
   }
 
   static State state(Pointer& pointer) {
@@ -87,16 +96,14 @@ struct PointerTraits : ForVariables {
   }
 
   static Assignment accept_new(Pointer& pointer, const State& saved) {
-    if constexpr (std::constructible_from<Pointer, std::unique_ptr<Object>> ||
-                  (!UniquePointer<Pointer> && std::move_constructible<Object>)) {
-      const auto fresh = std::make_shared<std::unique_ptr<Object>>(new_object<Object>());
-      return all_of({fit(refer_to(**fresh), saved)}, [&pointer, fresh] {
-        if constexpr (UniquePointer<Pointer>) {
-          pointer = std::move(*fresh);
-        } else {
-          pointer.emplace(std::move(**fresh));
-        }
+    if constexpr (!UniquePointer<Pointer>) {
+      return fit_new<Object>(saved, "", [&pointer](auto&&... arguments) -> Object& {
+        return pointer.emplace(std::move(arguments)...);
       });
+    } else if constexpr (std::constructible_from<Pointer, std::unique_ptr<Object>>) {
+      const auto fresh = std::make_shared<std::unique_ptr<Object>>(new_object<Object>());
+      return all_of({fit(refer_to(**fresh), saved)},
+                    [&pointer, fresh] { pointer = std::move(*fresh); });
     } else {
       refuse_to_make(typeid(Object));
     }
@@ -107,11 +114,7 @@ struct PointerTraits : ForVariables {
       note_made(saved, typeid(Object), owner_of(pointer));
       return fit(refer_to(*pointer), saved);
     }
-    const Sharing found = find_sharing(saved, typeid(Object), owner_of(pointer));
-    auto object = std::static_pointer_cast<Object>(found.object);
-    if (!object) note_made(saved, typeid(Object), object = new_object<Object>());
-    return all_of({found.is_filled ? Assignment() : fit(refer_to(*object), saved)},
-                  [&pointer, object] { pointer = Pointer(object); });
+    return fit_shared(pointer, saved, owner_of(pointer), new_object<Object>);
   }
 };
 
@@ -130,11 +133,23 @@ struct StateTraits<std::shared_ptr<Object>>
 
 // What it points to cannot change, so a restore points it to a new one.
 template <detail::HasTraits Object>
-  requires std::copy_constructible<Object>
 struct StateTraits<std::shared_ptr<const Object>> : detail::ForVariables {
   static State state(std::shared_ptr<const Object>& pointer) {
-    return converted([&pointer] { return pointer ? std::make_unique<Object>(*pointer) : nullptr; },
-                     [&pointer](std::unique_ptr<Object> saved) { pointer = std::move(saved); });
+    const auto current = [&pointer] {
+      return pointer ? detail::shared(detail::look_at(*pointer), pointer, typeid(Object))
+                     : State::constant_of({});
+    };
+    const auto make = [&pointer] {
+      if constexpr (std::copy_constructible<Object>) {  // It keeps the members that are not state.
+        if (pointer) return std::make_unique<Object>(*pointer);
+      }
+      return detail::new_object<Object>();
+    };
+    const auto accept = [&pointer, make](const State& saved) -> detail::Assignment {
+      if (detail::is_none(saved)) return [&pointer] { pointer.reset(); };
+      return detail::fit_shared(pointer, saved, std::shared_ptr<Object>(), make);
+    };
+    return detail::variable(current, accept, detail::VariableKind::kCopy);
   }
 };
 

@@ -139,7 +139,7 @@ struct StateTraits<T> : detail::ForVariables {
 };
 
 // It takes the saved tensor's shape, dtype and layout, and may be undefined. Its memory is used
-// again only if it is a parameter, or if no other tensor shares it.
+// again only if no other tensor shares it. A parameter is filled in place, and has to fit.
 template <>
 struct TORCHCAIRN_API StateTraits<at::Tensor> : detail::ForVariables {
   static State state(at::Tensor& tensor);
@@ -179,12 +179,16 @@ struct StateTraits<std::bitset<kSize>> : detail::ForVariables {
   }
 };
 
-// A std::chrono::duration, as its count.
+// A std::chrono::duration, as its count and its unit in seconds.
 template <typename T>
   requires requires(T span) { T(span.count()), typename T::period(); }
 struct StateTraits<T> : detail::ForVariables {
   static State state(T& span) {
-    return converted([&span] { return span.count(); }, [&span](T::rep it) { span = T(it); });
+    return detail::whole({{"count", converted([&span] { return span.count(); },
+                                              [&span](T::rep it) { span = T(it); })},
+                          {"unit", detail::condition(std::to_string(T::period::num) + "/" +
+                                                         std::to_string(T::period::den) + " s",
+                                                     "Use a duration of the saved unit")}});
   }
 };
 

@@ -217,7 +217,10 @@ Graph Conversion::choose_part(const PublishedForms& forms) {
   }
   Graph part = chosen_part(saved, keys);
   check_nothing_left_out(part, weights_key_);
-  if (options_.for_inference) check_is_one_model(part, weights_key_);
+  if (!options_.for_inference) return part;
+  check_is_one_model(part, weights_key_);
+  for (Node& node : part.nodes)
+    std::erase_if(node.children, [&](const Edge& it) { return part.nodes[it.child].is_annex(); });
   return part;
 }
 

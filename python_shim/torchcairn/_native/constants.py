@@ -79,7 +79,6 @@ class TypeName:
     TRANSIENT: str  # This and the next two: plugin/graph/marks.h.
     REFUSED: str
     ABSENT: str
-    ASSIGNED: str  # plugin/adapters/script.h.
     TABLE: str  # ops/private/description.h.
 
 

@@ -79,7 +79,29 @@ TEST(DataLoader, GoesBackInsideItsLoopAndOnAfterABreak) {
 
   const auto larger =
       torchcairn::make_data_loader<data::samplers::SequentialSampler>(numbers_below(6));
-  EXPECT_FAILS(restore(directory / "x", larger), MismatchError, "another size");
+  EXPECT_FAILS(restore(directory / "x", larger), MismatchError,
+               "saved '5 samples', but it is '6 samples'");
+}
+
+TEST(DataLoader, GoesOnWithAnotherBatchSizeButNotOnAnotherRank) {
+  const TempDirectory directory;
+  const auto make = [](size_t rank, size_t batch_size) {
+    return torchcairn::make_data_loader(
+        numbers_below(40), data::samplers::DistributedSequentialSampler(40, 2, rank),
+        data::DataLoaderOptions(batch_size).workers(2).drop_last(true));
+  };
+  const auto first = make(0, 2);
+  *first->begin();
+  save(directory / "x", first);
+
+  const auto wider = make(0, 3);
+  restore(directory / "x", wider);
+  std::vector<at::Tensor> batches;
+  for (const data::TensorExample& batch : *wider) batches.push_back(batch.data);
+  EXPECT_TRUE(at::stack(batches).equal(at::arange(2, 20).view({6, 3})));
+
+  const auto other = make(1, 2);
+  EXPECT_FAILS(restore(directory / "x", other), MismatchError, "rank 1 of 2");
 }
 
 }  // namespace

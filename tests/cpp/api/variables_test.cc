@@ -1,6 +1,8 @@
 // What a State takes through StateTraits, and what it leaves alone.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/jit/api/module.h>
+#include <torch/optim/schedulers/step_lr.h>
 
 #include <chrono>
 #include <random>
@@ -46,6 +48,13 @@ struct Player {
   }
 };
 
+// Its members refer to each other, so it cannot be moved.
+struct Agent {
+  torch::nn::Linear net{1, 1};
+  torch::optim::SGD optimizer{net->parameters(), 1.0};
+  torch::optim::StepLR scheduler{optimizer, 1, 0.5};
+};
+
 struct Tree {
   int label = 0;
   std::vector<std::shared_ptr<Tree>> branches{};
@@ -72,6 +81,13 @@ template <>
 struct torchcairn::StateTraits<torchcairn::test::Player> {
   static State state(test::Player& it) {
     return {{"net", it.net}, {"optimizer", it.optimizer}, {"games", &it.games}};
+  }
+};
+
+template <>
+struct torchcairn::StateTraits<torchcairn::test::Agent> {
+  static State state(test::Agent& it) {
+    return {{"net", it.net}, {"optimizer", it.optimizer}, {"scheduler", it.scheduler}};
   }
 };
 
@@ -153,6 +169,90 @@ TEST_F(Variables, TypesWithoutCopiesOrDefaultsComeBack) {
   EXPECT_TRUE(!live.current && live.timers.empty() && live.waiting.empty());
 }
 
+TEST_F(Variables, ContainersTakeItemsThatCannotBeCopiedOrMoved) {
+  struct All {
+    std::map<std::string, std::atomic<int>> counts;
+    std::map<std::string, int[2]> rows;
+    std::multimap<float, std::unique_ptr<int>> ranked;
+    std::forward_list<std::unique_ptr<int>> chain;
+
+    State state() { return State::list({&counts, &rows, &ranked, &chain}); }
+  } saved, live;
+  saved.counts["a"] = 1;
+  saved.rows["b"][1] = 2;
+  for (const int it : {3, 4, 5}) {
+    saved.ranked.emplace(0.5, std::make_unique<int>(it));
+    saved.chain.push_front(std::make_unique<int>(it));
+  }
+  live.ranked.emplace(0.5, nullptr), live.ranked.emplace(0.7, nullptr);
+  live.chain.emplace_front();
+  save(path, saved.state());
+
+  restore(path, live.state());
+
+  std::vector<int> all = {live.counts.at("a"), live.rows.at("b")[1]};
+  for (const auto& entry : live.ranked) all.push_back(*entry.second);
+  for (const auto& link : live.chain) all.push_back(*link);
+  EXPECT_EQ(all, (std::vector{1, 2, 3, 4, 5, 5, 4, 3}));
+}
+
+TEST_F(Variables, WhatARestoreMakesIsMadeWhereItStays) {
+  struct All {
+    std::deque<Agent> queue;
+    std::map<int, Agent> table;
+    std::optional<Agent> maybe;
+    std::variant<int, Agent> either;
+
+    State state() { return State::list({&queue, &table, &maybe, &either}); }
+  } saved, live;
+  saved.queue.emplace_back(), saved.table[1], saved.maybe.emplace(), saved.either.emplace<1>();
+  saved.queue[0].net->to(at::kDouble);
+  save(path, saved.state());
+
+  const at::Tensor drawn = at::detail::getDefaultCPUGenerator().get_state();
+  EXPECT_FAILS(restore(path, live.state()), MismatchError, ".cast = true");
+  EXPECT_TRUE(drawn.equal(at::detail::getDefaultCPUGenerator().get_state()));
+  restore(path, live.state(), {.cast = true});
+
+  for (Agent* agent :
+       {&live.queue.at(0), &live.table.at(1), &live.maybe.value(), &get<1>(live.either)}) {
+    agent->scheduler.step(), agent->scheduler.step();
+    EXPECT_EQ(agent->optimizer.param_groups()[0].options().get_lr(), 0.5);
+  }
+}
+
+TEST_F(Variables, AVariableTakesNoNumberThatWouldMeanAnother) {
+  double large = 1e300;
+  std::vector<double> many(5000, large);
+  std::chrono::milliseconds span(1500);
+  save(path, {{"large", &large}, {"many", &many}, {"span", &span}});
+  float small = 0;
+  std::vector<float> floats;
+  std::chrono::seconds seconds(0);
+  const Status status =
+      restore(path, {{"large", &small}, {"many", &floats}, {"span", &seconds}}, {.strict = false});
+  EXPECT_THAT(status.mismatched, ::testing::ElementsAre("large", "many", "span"));
+  EXPECT_TRUE(small == 0 && floats.empty() && seconds.count() == 0);
+}
+
+TEST_F(Variables, AParameterStaysItsOptimizersOrIsAMismatch) {
+  save(path, {{"it", at::ones(1)}});
+  at::Tensor scalar = at::zeros({}).requires_grad_();
+  EXPECT_FAILS(restore(path, {{"it", &scalar}}), MismatchError, "float32[1]");
+  at::Tensor wide = at::zeros(1, at::kDouble).requires_grad_();
+  const at::Tensor held = wide;
+  restore(path, {{"it", &wide}}, {.cast = true});
+  EXPECT_TRUE(wide.is_same(held) && wide.requires_grad() && held.item<double>() == 1);
+}
+
+TEST_F(Variables, AnEmptyScriptedModuleIsAMismatch) {
+  std::vector<torch::jit::Module> saved = {torch::jit::Module("Scripted")};
+  saved[0].register_buffer("count", at::zeros(1));
+  save(path, {{"it", &saved}});
+  std::vector<torch::jit::Module> none;
+  EXPECT_FAILS(restore(path, {{"it", &none}}), MismatchError, "Load it first");
+}
+
 TEST_F(Variables, ADistributionKeepsTheNumberThatItHasDrawnAhead) {
   std::mt19937 engine(std::random_device{}());
   std::normal_distribution<double> normal;
@@ -170,6 +270,14 @@ TEST_F(Variables, ItemsThatAreThereKeepWhatTheStateDoesNotName) {
   save(path, &saved);
   restore(path, &live);
   EXPECT_EQ(live, (std::vector<Episode>{{.phase = Phase::kMain, .unsaved = 7}, {Phase::kMain}}));
+
+  std::map<std::pair<int, int>, Episode> table = {{{1, 1}, {.unsaved = 1}},
+                                                  {{2, 2}, {.unsaved = 2}}};
+  const auto before = table;
+  save(path, &table);
+  table[{0, 0}].unsaved = 9;
+  restore(path, &table);
+  EXPECT_EQ(table, before);
 }
 
 TEST_F(Variables, AMisfitDeepInsideIsNamedBeforeAnythingChanges) {
@@ -326,6 +434,24 @@ TEST_F(Variables, PointersShareWhatTheyShared) {
   leaf->branches = {leaf};
   EXPECT_FAILS(save(path, saved), UnsupportedError, "contains itself");
   leaf->branches.clear();
+}
+
+TEST_F(Variables, PointersToAnythingShareWhatTheyShared) {
+  const auto expect_shared = [&]<typename T>(std::shared_ptr<T> one, std::shared_ptr<T> equal) {
+    std::vector saved = {one, one, equal};
+    save(path, &saved);
+    for (std::vector live : {std::vector<std::shared_ptr<T>>(), {one}, {equal, one}}) {
+      restore(path, &live);
+      EXPECT_TRUE(live.at(0) == live.at(1) && live[0] != live.at(2)) << c10::demangle_type<T>();
+    }
+  };
+  expect_shared(std::make_shared<std::mt19937>(), std::make_shared<std::mt19937>());
+  expect_shared(std::make_shared<Timer>(1), std::make_shared<Timer>(1));
+  expect_shared(std::make_shared<const Tree>(1), std::make_shared<const Tree>(1));
+  expect_shared(std::make_shared<std::vector<float>>(5000),
+                std::make_shared<std::vector<float>>(5000));
+  expect_shared(std::make_shared<at::Tensor>(at::ones(1)),
+                std::make_shared<at::Tensor>(at::ones(1)));
 }
 
 TEST_F(Variables, SparseTensorsOfEveryLayoutComeBack) {

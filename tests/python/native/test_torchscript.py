@@ -340,3 +340,54 @@ def test_a_scripted_part_of_an_eager_module_keeps_its_attributes(path):
     part = torch.jit.script(Explorer())
     tc.restore(path, part, select="model.0", rename={"model.0": ""})
     assert_same(explored(part), explored(saved[0]))
+
+
+@torch.jit.script
+class Ledger:
+    def __init__(self):
+        self.entries = torch.jit.annotate(list[float], [])
+
+
+class Entangled(torch.nn.Module):
+    first: list[int]
+    second: list[int]
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("whole", torch.zeros(2))
+        self.part = self.whole[:1]
+        self.grid, self.row = torch.zeros(2, 2), torch.zeros(2)
+        self.fixed = torch.zeros(3)
+        self.window, self.corner = self.fixed[1:], self.grid[1, 1:]
+        self.first, self.second = [], []
+        self.ledger, self.dice = Ledger(), torch.Generator().manual_seed(1)
+
+    def forward(self):
+        if len(self.first) == 0:
+            self.second, self.row = self.first, self.grid.t()[0]
+        self.first.append(1)
+        self.ledger.entries.append(0.5)
+        self.part.add_(1)
+        self.window.add_(2)
+        self.grid.add_(torch.rand([2, 2], generator=self.dice))
+        counts = torch.tensor([len(self.second), len(self.ledger.entries)])
+        return torch.cat([self.whole, self.row, self.corner, self.fixed, counts])
+
+
+@pytest.mark.filterwarnings("ignore:.*checkpoints leave out")
+@pytest.mark.parametrize("save", [tc.save, lambda path, it: ops.save(str(path), it)])
+@pytest.mark.parametrize("restore", [tc.restore, lambda path, it: ops.restore(str(path), it)])
+def test_attributes_share_what_they_shared(path, save, restore):
+    saved = torch.jit.script(Entangled())
+    saved()
+    save(path, saved)
+    expected = [saved(), saved()]
+    for live in (torch.jit.script(Entangled()), saved):
+        restore(path, live)
+        assert_same([live(), live()], expected)
+
+
+def test_an_export_has_no_attributes(tmp_path, path):
+    tc.save(path, {"model": torch.jit.script(Explorer())})
+    tc.export(path, tmp_path / "weights")
+    assert list(tc.load(tmp_path / "weights")) == ["trail"]

@@ -1,6 +1,7 @@
 """What a TorchScript module keeps beside its state dict. See plugin/adapters/script.h."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from torch.jit import ScriptModule
@@ -8,7 +9,6 @@ from torch.nn import Module
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call
-from torchcairn._native.constants import TypeName
 from torchcairn._state.annexes import add_optional
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
@@ -20,23 +20,25 @@ def add_assigned(walk: Walk, node: Ref, module: Module, key: str, path: str) -> 
 
     Refuses a frozen or packed module, whose state dict does not show its weights.
     """
-    attributes, buffers = call(classes.Description.check_script_module, module._c, join(key, path))
-    names_by_owner: dict[str, list[str]] = {}
-    for attribute in attributes:
-        below, _, name = attribute.rpartition(".")
-        names_by_owner.setdefault(below, []).append(name)
-    for below, names in names_by_owner.items():
-        parts = below.split(".") if below else []
-        owner: Any = functools.reduce(lambda it, part: it.getattr(part), parts, module._c)
-        values = {name: owner.getattr(name) for name in names}
-        edge = join(join(path, below), TypeName.ASSIGNED)
-        add_optional(walk, node, edge, values, key, load=functools.partial(_assign, owner, names))
+    extras = classes.Description.script_extras
+    annexes, buffers = call(extras, module._c, join(key, path), walk.restoring)
+    for name, contents in annexes.items():
+        load = functools.partial(_restore_annex, module._c, name)
+        add_optional(walk, node, join(path, name), contents, key, load=load)
     return {join(join(key, path), name) for name in buffers}
 
 
-def _assign(owner: Any, names: list[str], saved: dict[str, Any]) -> None:
-    for name in saved.keys() & names:
-        owner.setattr(name, saved[name])
+def _restore_annex(module: Any, name: str, saved: Any) -> None:
+    call(classes.Description.restore_script_annex, module, name, _in_tuples(saved))
+
+
+def _in_tuples(thing: Any) -> Any:
+    """As state_from_tuples() in plugin/adapters/script_values.h takes it."""
+    if isinstance(thing, Mapping):
+        return "dict", tuple(map(str, thing)), tuple(map(_in_tuples, thing.values()))
+    if isinstance(thing, list | tuple):
+        return "list", tuple(map(_in_tuples, thing))
+    return thing
 
 
 def outermost_scripted(module: Module, path: str = "") -> list[tuple[str, Module]]:

@@ -9,7 +9,6 @@ import contextlib
 import copy
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -58,16 +57,10 @@ def rates_of(clients: dict[str, Transfers], size: int, rounds: int) -> list[dict
 
 @contextlib.contextmanager
 def through_slow_link(server: Server) -> Iterator[Server]:
-    command = [sys.executable, slow_link.__file__, str(server.port)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as link:
-        try:
-            assert link.stdout is not None
-            far = copy.copy(server)
-            far.port = int(link.stdout.readline())
-            os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{far.port}"
-            yield far
-        finally:
-            link.kill()
+    far = copy.copy(server)
+    with slow_link.before(server.port) as far.port:
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{far.port}"
+        yield far
 
 
 def main() -> int:

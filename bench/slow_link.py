@@ -1,9 +1,11 @@
-"""A network link on loopback: `slow_link.py PORT` prints a port that leads to that one."""
+"""A network link on loopback: `slow_link.py PORT ROUND_TRIP` prints a port that leads to that one."""
 
 import asyncio
 import contextlib
+import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 BYTES_PER_SECOND = 100e6  # In each direction, for all connections together.
 ROUND_TRIP = 0.030
@@ -12,12 +14,13 @@ BLOCKS_UNDER_WAY = 24  # A connection's window: twice what the link holds.
 
 
 class Direction:
-    def __init__(self) -> None:
+    def __init__(self, round_trip: float) -> None:
+        self._round_trip = round_trip
         self._free_at = 0.0
 
     def arrival(self, size: int) -> float:
         self._free_at = max(self._free_at, time.monotonic()) + size / BYTES_PER_SECOND
-        return self._free_at + ROUND_TRIP / 2
+        return self._free_at + self._round_trip / 2
 
     async def carry(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         under_way: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(BLOCKS_UNDER_WAY)
@@ -37,11 +40,11 @@ class Direction:
         sending.cancel()
 
 
-async def serve(port: int) -> None:
-    up, down = Direction(), Direction()
+async def serve(port: int, round_trip: float) -> None:
+    up, down = Direction(round_trip), Direction(round_trip)
 
     async def connect(requests: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
-        await asyncio.sleep(ROUND_TRIP)  # The handshake.
+        await asyncio.sleep(round_trip)  # The handshake.
         replies, server = await asyncio.open_connection("127.0.0.1", port, limit=BLOCK)
         await asyncio.gather(up.carry(requests, server), down.carry(replies, client))
 
@@ -50,5 +53,17 @@ async def serve(port: int) -> None:
     await listener.serve_forever()
 
 
+@contextlib.contextmanager
+def before(port: int, round_trip: float = ROUND_TRIP) -> Iterator[int]:
+    """Runs a link in a process of its own, and gives its port."""
+    command = [sys.executable, __file__, str(port), str(round_trip)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as link:
+        try:
+            assert link.stdout is not None
+            yield int(link.stdout.readline())
+        finally:
+            link.kill()
+
+
 if __name__ == "__main__":
-    asyncio.run(serve(int(sys.argv[1])))
+    asyncio.run(serve(int(sys.argv[1]), float(sys.argv[2])))

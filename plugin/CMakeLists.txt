@@ -1,14 +1,15 @@
 # Everything but the adapters and the c10d group is free of PyTorch. It compiles in seconds a file,
 # and its tests run without LibTorch.
 
-# The hash kernel, once for each instruction set. format/hash.cc picks one at run time.
-function(add_hash_kernel name)
-  add_library(hash_kernel_${name} OBJECT format/hash_kernel.cc)
-  target_link_libraries(hash_kernel_${name} PRIVATE torchcairn_settings)
-  target_include_directories(hash_kernel_${name} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-  target_compile_definitions(hash_kernel_${name} PRIVATE TORCHCAIRN_HASH_KERNEL=k${name}HashKernel)
-  target_compile_options(hash_kernel_${name} PRIVATE -O2 ${ARGN})
-  target_sources(torchcairn_core PRIVATE $<TARGET_OBJECTS:hash_kernel_${name}>)
+# A kernel, once for each instruction set. format/hash.cc and format/patch.cc pick one at run time.
+function(add_kernel kind set)
+  string(TOLOWER ${kind}_kernel source)
+  add_library(${source}_${set} OBJECT format/${source}.cc)
+  target_link_libraries(${source}_${set} PRIVATE torchcairn_settings)
+  target_include_directories(${source}_${set} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  target_compile_definitions(${source}_${set} PRIVATE TORCHCAIRN_KERNEL=k${set}${kind}Kernel)
+  target_compile_options(${source}_${set} PRIVATE ${ARGN})
+  target_sources(torchcairn_core PRIVATE $<TARGET_OBJECTS:${source}_${set}>)
 endfunction()
 
 add_library(torchcairn_core STATIC
@@ -63,6 +64,7 @@ add_library(torchcairn_core STATIC
   format/assets.cc
   format/message_limits.cc
   format/commit.cc
+  format/deltas.cc
   format/exposure.cc
   format/features.cc
   format/file_copy.cc
@@ -70,6 +72,7 @@ add_library(torchcairn_core STATIC
   format/hash.cc
   format/manifest.cc
   format/names.cc
+  format/patch.cc
   format/receipts.cc
   format/records_codec.cc
   format/removal.cc
@@ -90,8 +93,10 @@ add_library(torchcairn_core STATIC
   group/store_transport.cc
   engine/array.cc
   engine/array_copy.cc
+  engine/baseline.cc
   engine/change_watch.cc
   engine/checksum.cc
+  engine/decoded_files.cc
   engine/device.cc
   engine/non_finite.cc
   engine/pieced_array.cc
@@ -109,6 +114,9 @@ add_library(torchcairn_core STATIC
   engine/writer.cc
   checkpoint/background.cc
   checkpoint/broadcast.cc
+  checkpoint/chain.cc
+  checkpoint/delta_round.cc
+  checkpoint/earlier_files.cc
   checkpoint/known_plan.cc
   checkpoint/library_files.cc
   checkpoint/live_state.cc
@@ -139,6 +147,8 @@ add_library(torchcairn_core STATIC
   nodes/node_map.cc
   nodes/shelf.cc
   nodes/spread_checkpoint.cc
+  run/anchors.cc
+  run/bases.cc
   run/directory_tier.cc
   run/fresh_start.cc
   run/history.cc
@@ -178,10 +188,13 @@ target_link_options(torchcairn_core INTERFACE LINKER:-z,nodelete)
 # It configures {fmt}, so it has to be the first to include it.
 set_source_files_properties(base/text.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-add_hash_kernel(Baseline)
+add_kernel(Hash Baseline -O2)
+add_kernel(Delta Baseline -O3)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_hash_kernel(Avx2 -mavx2)
-  add_hash_kernel(Avx512 -mavx512f)
+  add_kernel(Hash Avx2 -O2 -mavx2)
+  add_kernel(Hash Avx512 -O2 -mavx512f)
+  add_kernel(Delta Avx2 -O3 -mavx2 -mbmi2 -mpopcnt)
+  add_kernel(Delta Avx512 -O3 -mavx512bw -mbmi2 -mpopcnt)
 endif()
 
 add_subdirectory(binding)

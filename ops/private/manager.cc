@@ -37,8 +37,8 @@ Pointer<ManagerArguments> manager_arguments(
     Pointer<SaveArguments> save, Count keep_last, Count keep_period, Count keep_best,
     const Maybe<std::string>& metric, const Maybe<std::string>& mode, Count every_steps,
     Maybe<double> every_seconds, Flag save_on_sigterm, const Ints& save_on_signals, Flag resume,
-    Flag overwrite, Flag read_only, Flag background, Flag reuse, Maybe<std::string> node_directory,
-    Count copies, Count persist_every, Flag optional) {
+    Flag overwrite, Flag read_only, Flag background, Flag reuse, Flag deltas,
+    Maybe<std::string> node_directory, Count copies, Count persist_every, Flag optional) {
   auto arguments = c10::make_intrusive<ManagerArguments>();
   arguments->save = std::move(save);
   ManagerOptions& options =
@@ -59,6 +59,7 @@ Pointer<ManagerArguments> manager_arguments(
   assign_if_given(options.read_only, read_only);
   assign_if_given(options.background, background);
   assign_if_given(options.reuse, reuse);
+  assign_if_given(options.deltas, deltas);
   assign_if_given(options.optional, optional);
   return arguments;
 }
@@ -288,11 +289,26 @@ void define_manager(torch::Library& library) {
   define_core(library);
   library.class_<ManagerArguments>("_ManagerArguments")
       .def(torch::init(manager_arguments), "",
-           {arg("save"), arg("keep_last"), arg("keep_period"), arg("keep_best"), arg("metric"),
-            arg("mode"), arg("every_steps"), arg("every_seconds"), arg("save_on_sigterm"),
-            arg("save_on_signals"), arg("resume"), arg("overwrite"), arg("read_only"),
-            arg("background"), arg("reuse"), arg("node_directory"), arg("copies"),
-            arg("persist_every"), arg("optional")})
+           {arg("save"),
+            arg("keep_last"),
+            arg("keep_period"),
+            arg("keep_best"),
+            arg("metric"),
+            arg("mode"),
+            arg("every_steps"),
+            arg("every_seconds"),
+            arg("save_on_sigterm"),
+            arg("save_on_signals"),
+            arg("resume"),
+            arg("overwrite"),
+            arg("read_only"),
+            arg("background"),
+            arg("reuse"),
+            arg("deltas"),
+            arg("node_directory"),
+            arg("copies"),
+            arg("persist_every"),
+            arg("optional")})
       .def("name_transport", name_transport)
       .def("open", open);
   library.class_<Loop>("_EpochLoop")

@@ -20,21 +20,26 @@ using ScriptMetrics = std::optional<c10::Dict<std::string, double>>;
 class ScriptManager : public torch::CustomClassHolder {
  public:
   using Count = std::optional<int64_t>;
+  using Flag = std::optional<bool>;
   using Signals = std::optional<std::vector<int64_t>>;
   // The constructor's arguments. Serialized models hold these, so they can only grow at the end,
   // and __setstate__ fills up the shorter tuples with None. It takes Any to make that possible.
   using Settings =
       std::tuple<std::string, Count, Count, Count, std::string, std::optional<std::string>, Count,
-                 std::optional<double>, bool, bool, bool, GroupName, Signals>;
+                 std::optional<double>, bool, bool, bool, GroupName, Signals, Flag, Flag>;
 
   explicit ScriptManager(Settings settings) : settings_(std::move(settings)) {
     std::optional<std::string> mode;
     Signals signals;
+    Flag reuse;
+    Flag deltas;
     std::tie(directory_, options_.keep_last, options_.keep_period, options_.keep_best,
              options_.metric, mode, options_.every_steps, options_.every_seconds,
-             options_.save_on_sigterm, options_.read_only, options_.background, group_, signals) =
-        settings_;
+             options_.save_on_sigterm, options_.read_only, options_.background, group_, signals,
+             reuse, deltas) = settings_;
     if (signals) options_.save_on_signals.assign(signals->begin(), signals->end());
+    options_.reuse = reuse.value_or(options_.reuse);
+    options_.deltas = deltas.value_or(options_.deltas);
     options_.mode = metric_mode_named(mode);
     check_manager_options(options_);
   }
@@ -130,13 +135,14 @@ void define_manager_class(torch::Library& library) {
   const IValue none;
   const ManagerOptions defaults;
   library.class_<Self>("Manager")
-      .def(manager_constructor(static_cast<Self::Settings*>(nullptr)), "",
-           {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
-            arg("keep_best") = none, arg("metric") = defaults.metric, arg("mode") = none,
-            arg("every_steps") = none, arg("every_seconds") = none,
-            arg("save_on_sigterm") = defaults.save_on_sigterm,
-            arg("read_only") = defaults.read_only, arg("background") = defaults.background,
-            arg("group") = none, arg("save_on_signals") = none})
+      .def(
+          manager_constructor(static_cast<Self::Settings*>(nullptr)), "",
+          {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
+           arg("keep_best") = none, arg("metric") = defaults.metric, arg("mode") = none,
+           arg("every_steps") = none, arg("every_seconds") = none,
+           arg("save_on_sigterm") = defaults.save_on_sigterm, arg("read_only") = defaults.read_only,
+           arg("background") = defaults.background, arg("group") = none,
+           arg("save_on_signals") = none, arg("reuse") = none, arg("deltas") = none})
       .def("save", &Self::save, "",
            {arg("step"), arg("state"), arg("metrics") = none, arg("force") = false})
       .def("save_recovery", &Self::save_recovery, "",

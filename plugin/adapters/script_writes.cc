@@ -87,8 +87,11 @@ class WriteFinder {
       return true;
     const c10::FunctionSchema* schema = node.maybeSchema();
     if (schema == nullptr || use.offset >= schema->arguments().size()) return flows_through(node);
-    const c10::AliasInfo* alias = schema->arguments()[use.offset].alias_info();
-    if (alias != nullptr && alias->isWrite()) return true;
+    const c10::Argument& argument = schema->arguments()[use.offset];
+    const c10::AliasInfo* alias = argument.alias_info();
+    // The norms' schemas do not say that they update their statistics.
+    if ((alias != nullptr && alias->isWrite()) || argument.name().starts_with("running_"))
+      return true;
     const auto& parts = node.input(use.offset)->type()->containedTypes();
     const bool has_parts =
         std::ranges::any_of(parts, [](const auto& it) { return can_change(*it); });

@@ -14,7 +14,6 @@
 #include "format/save_files.h"
 #include "layout/box.h"
 #include "layout/box_index.h"
-#include "storage/lfs_pointer.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -66,31 +65,26 @@ const std::vector<DataFile>& NativeSource::files() {
 }
 
 std::shared_ptr<const OpenFile> NativeSource::open(uint32_t file) {
-  return held_.get(file, [&] { return open_and_check((*files_)[file]); });
+  return held_.get(directory_, (*files_)[file]);
 }
 
-HeldFiles::File NativeSource::open_and_check(const DataFile& expected) const {
-  const Location location = directory_ / expected.name;
-  const auto opened = std::make_shared<OpenFile>();
+Chain* NativeSource::chain() {
+  if (!chain_ && summary().needs_base()) chain_.emplace(directory_, manifest_, held_);
+  return chain_ ? &*chain_ : nullptr;
+}
+
+PieceFiles& NativeSource::decoded_files() {
+  files();
+  return chain() != nullptr ? chain()->files() : *this;
+}
+
+void NativeSource::rest_on(std::optional<HeldStep> held) {
+  shortcut_.reset();
   try {
-    opened->file = location.open();
-  } catch (const NotFoundError&) {
-    throw CorruptionError(location.quoted() + " is missing");
+    if (held && summary().delta) shortcut_.emplace(directory_, manifest_, held_, std::move(held));
+  } catch (const CorruptionError&) {
+    return;  // An ordinary read may not need what is wrong.
   }
-  if (opened->file->size() != expected.size) {
-    refuse_lfs_pointer(location, *opened->file);
-    throw CorruptionError(formatted("{} has {} bytes instead of {}", location.quoted(),
-                                    opened->file->size(), expected.size));
-  }
-  opened->hashes = expected.exposed_as.empty()
-                       ? read_range(*opened->file, expected.table_offset, expected.table_size())
-                       : expected.table;
-  if (hash_of(opened->hashes) != expected.table_hash ||
-      hash_of(read_range(*opened->file, 0, expected.header_size)) != expected.header_hash) {
-    throw CorruptionError(
-        formatted("the header or hash table of {} fails its checksum", location.quoted()));
-  }
-  return opened;
 }
 
 Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
@@ -104,24 +98,33 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
   // In the order of the index, so that each of its sections is parsed once.
   std::ranges::sort(ordered, {}, &ReadRequest::tensor);
 
-  const auto reader = std::make_shared<PieceReader>(*this, options);
+  const auto readers = std::make_shared<std::deque<PieceReader>>();
   const auto reordered = std::make_shared<ReorderedRequests>();
   unless_replaced([&] {
-    for (const ReadRequest* request : ordered) {
-      const TensorSpec& spec = saved.tensors[request->tensor];
-      const std::span<const Piece> pieces = manifest_.pieces(request->tensor);
-      if (pieces.size() != 1 || !is_in_memory_order((*files_)[pieces[0].file], spec)) {
-        reader->add(*request, spec.stored_dtype, pieces);
-        continue;
+    std::map<Chain*, std::vector<const ReadRequest*>> by_chain;
+    for (const ReadRequest* request : ordered)
+      by_chain[chain_for(request->tensor)].push_back(request);
+    for (const auto& [chain, own] : by_chain) {
+      PieceReader& reader =
+          readers->emplace_back(chain != nullptr ? chain->files() : *this, options);
+      for (const ReadRequest* request : own) {
+        const TensorSpec& spec = saved.tensors[request->tensor];
+        const std::span<const Piece> pieces =
+            chain != nullptr ? chain->pieces(request->tensor) : manifest_.pieces(request->tensor);
+        if (pieces.size() != 1 || !is_in_memory_order((*files_)[pieces[0].file], spec)) {
+          reader.add(*request, spec.stored_dtype, pieces);
+          continue;
+        }
+        Piece whole = pieces[0];
+        whole.box = in_order(whole.box, spec.order);
+        reader.add(reordered->add(*request, spec.order), spec.stored_dtype, {&whole, 1});
       }
-      Piece whole = pieces[0];
-      whole.box = in_order(whole.box, spec.order);
-      reader->add(reordered->add(*request, spec.order), spec.stored_dtype, {&whole, 1});
+      if (chain != nullptr) chain->check_files(own, Workload::plan(options, traits()).threads);
+      reader.check_files();
     }
-    reader->check_files();
   });
-  return [this, reader, reordered, merged, options] {
-    unless_replaced([&] { reader->run(); });
+  return [this, readers, reordered, merged, options] {
+    unless_replaced([&] { std::ranges::for_each(*readers, &PieceReader::run); });
     for (const ReadRequest* request : merged)
       read_merged(*this, common_.value().merged.at(request->tensor), *request, options);
   };
@@ -147,31 +150,26 @@ std::string NativeSource::digest(TensorId tensor) {
   files();
   std::string outline = formatted("{} {}", spec.to_string(), dtype_name(spec.stored_dtype));
   unless_replaced([&] {
-    for (const Piece& piece : manifest_.pieces(tensor)) {
+    Chain* const chain = chain_for(tensor);
+    PieceFiles& files = chain != nullptr ? chain->files() : *this;
+    for (const Piece& piece : chain != nullptr ? chain->pieces(tensor) : manifest_.pieces(tensor)) {
       const uint64_t size = volume(piece.box.shape) * element_size(spec.stored_dtype);
       outline += box_text(piece.box);
-      outline.append(open(piece.file)->hashes, piece.first_chunk * kHashSize,
-                     chunk_count(size, chunk_size(piece.file)) * kHashSize);
+      outline.append(files.open(piece.file)->hashes, piece.first_chunk * kHashSize,
+                     chunk_count(size, files.chunk_size(piece.file)) * kHashSize);
     }
   });
   return hash_of(outline);
 }
 
 FileCopy NativeSource::copy_of(uint32_t file) {
-  FileCopy copy{files().at(file), {}, 4 * kMiB};
-  const std::vector<TensorSpec>& tensors = graph_by_rank().tensors;
-  for (TensorId tensor = 0; tensor < tensors.size(); ++tensor) {
-    for (const Piece& piece : manifest_.pieces(tensor)) {
-      if (piece.file != file) continue;
-      copy.extents.push_back(
-          {piece.offset, volume(piece.box.shape) * element_size(tensors[tensor].stored_dtype)});
-    }
-  }
-  return copy;
+  if (extents_.empty()) extents_ = extents_of(manifest_.read_all());
+  return {files().at(file), extents_.at(file), 4 * kMiB};
 }
 
 void NativeSource::verify_frame(uint32_t file) {
-  if (files().at(file).is_torch_file())
+  if (files().at(file).is_delta()) copy_of(file).check(directory_ / files()[file].name);
+  if (files()[file].is_torch_file())
     copy_of(file).check_frame(*open(file)->file, directory_ / files()[file].name);
 }
 
@@ -186,17 +184,17 @@ void NativeSource::verify(const IoOptions& options) {
 }
 
 void NativeSource::hold() {
-  const size_t count = files().size();
-  for (uint32_t file = 0; file < count && !held_.is_full(); ++file) {
-    try {
-      open(file);
-    } catch (const CorruptionError&) {
-      continue;  // Whoever comes to need that file will hear of it.
-    }
+  held_.hold(directory_, files());
+  try {
+    if (chain() != nullptr) chain()->hold();
+  } catch (const CorruptionError&) {
+    return;  // Whoever reads a tensor will hear of it.
   }
 }
 
 void NativeSource::close_files() {
+  shortcut_.reset();
+  chain_.reset();
   held_.clear();
   manifest_.close();
 }

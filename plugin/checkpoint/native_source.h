@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "checkpoint/chain.h"
 #include "checkpoint/source.h"
-#include "engine/held_files.h"
 #include "format/file_copy.h"
 #include "format/manifest.h"
 #include "graph/ranks.h"
@@ -33,12 +33,20 @@ class NativeSource final : public Source, public PieceFiles {
                     const std::function<void(std::string_view)>& take) override;
   Omissions omissions() override;
 
+  // From now on, those of its tensors that `held` has an earlier version of are made from that, if
+  // deltas lead from there to here. Without one, none is.
+  void rest_on(std::optional<HeldStep> held);
+
+  // These are of its files as they are stored.
   FileSystemTraits traits() const override { return directory_.fs().traits(); }
   std::string path(uint32_t file) const override {
     return (directory_ / (*files_)[file].name).path();
   }
   uint32_t chunk_size(uint32_t file) const override { return (*files_)[file].chunk_size; }
   std::shared_ptr<const OpenFile> open(uint32_t file) override;
+
+  // The files in which its pieces can be read, also those that are differences.
+  PieceFiles& decoded_files();
 
   // The numbers of the data files that the plan reads. It opens none.
   std::set<uint32_t> files_for(const ReadPlan& plan);
@@ -47,7 +55,7 @@ class NativeSource final : public Source, public PieceFiles {
 
   // For checking or copying all of a data file. It must not outlive this.
   FileCopy copy_of(uint32_t file);
-  // What verifying its pieces leaves out of a torch.save file.
+  // What verifying its pieces leaves out of a torch.save file or a delta file.
   void verify_frame(uint32_t file);
 
   // Call before the methods of PieceFiles.
@@ -67,7 +75,11 @@ class NativeSource final : public Source, public PieceFiles {
  private:
   // Throws a better error, if there is one.
   void explain(const CheckpointError& error) const;
-  HeldFiles::File open_and_check(const DataFile& expected) const;
+  // Null if the step is whole.
+  Chain* chain();
+  Chain* chain_for(TensorId tensor) {
+    return shortcut_ && shortcut_->can_read(tensor) ? &*shortcut_ : chain();
+  }
   Location assets_directory() const;
 
   Location directory_;
@@ -76,6 +88,9 @@ class NativeSource final : public Source, public PieceFiles {
   std::optional<CommonGraph> common_;
   const std::vector<DataFile>* files_ = nullptr;
   HeldFiles held_;
+  std::optional<Chain> chain_;
+  std::optional<Chain> shortcut_;  // To the step that is held.
+  std::vector<std::vector<Extent>> extents_;
 };
 
 }  // namespace torchcairn

@@ -3,15 +3,14 @@
 #include <algorithm>
 
 #include "base/limits.h"
-#include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "checkpoint/earlier_files.h"
 #include "checkpoint/native_source.h"
 #include "format/hash.h"
 #include "format/names.h"
 #include "graph/keys.h"
 #include "layout/box.h"
-#include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
@@ -46,7 +45,8 @@ class Reuse {
     for (TensorId tensor = 0; tensor < graph.tensors.size(); ++tensor) {
       for (const Piece& piece : previous_.manifest().pieces(tensor)) {
         const DataFile& file = files[piece.file];
-        if (!file.name.starts_with(own_prefix) || !file.exposed_as.empty()) continue;
+        if (!file.name.starts_with(own_prefix) || !file.exposed_as.empty() || file.is_delta())
+          continue;
         const auto twin =
             live.find({keys.key_of(tensor), graph.tensors[tensor].stored_dtype, piece.box});
         members_[piece.file].push_back(twin == live.end() ? std::nullopt
@@ -77,17 +77,26 @@ class Reuse {
     });
   }
 
-  void link(DataWriter& writer, const IoOptions& options) {
-    for (const auto& [file, unchanged] : worth_linking(writer)) {
-      check_sound(unchanged, options);
+  void link(DataWriter& writer) {
+    const std::vector<Unchanged> files = worth_linking(writer);
+    if (files.empty()) return;
+    const EarlierFiles earlier(directory_, previous_.manifest().read_all());
+    const std::vector<DataFile>& data = previous_.files();
+    std::vector<std::optional<Location>> places;
+    while (places.size() < files.size()) places.emplace_back(writer.next_place());
+    parallel_for(files.size(), writer.workload().threads, [&](size_t i, size_t) {
+      if (!earlier.pass_on(data[files[i].file].contents(), places[i].value())) places[i].reset();
+    });
+    for (size_t number = 0; number < files.size(); ++number) {
+      const std::optional<Location>& place = places[number];
+      if (!place) continue;
       std::vector<Piece> adopted;
-      for (const size_t i : unchanged) adopted.emplace_back(twins_[i]).tensor = pieces_[i].tensor;
-      const DataFile& data = previous_.files()[file];
-      if (!writer.link(directory_ / data.name, data, std::move(adopted))) return;
-      for (const size_t i : unchanged) {
+      for (const size_t i : files[number].pieces) {
+        adopted.emplace_back(twins_[i]).tensor = pieces_[i].tensor;
         fates_[i] = Fate::kLinked;
         if (const auto& found = non_finite_[i]) writer.note_non_finite(*found);
       }
+      writer.adopt(*place, data[files[number].file], std::move(adopted));
     }
   }
 
@@ -136,16 +145,6 @@ class Reuse {
     return files;
   }
 
-  // Otherwise one flipped bit would spread to every later step, and leave none to fall back to.
-  void check_sound(const std::vector<size_t>& members, const IoOptions& options) {
-    PieceReader reader(previous_,
-                       {.memory_budget = options.memory_budget, .threads = options.threads});
-    for (const size_t i : members)
-      reader.add_to_verify(twins_[i], pieces_[i].key, pieces_[i].stored_dtype);
-    reader.check_files();
-    reader.run();
-  }
-
   Location directory_;
   NativeSource previous_;
   const std::vector<TensorSlice>& pieces_;
@@ -155,17 +154,6 @@ class Reuse {
   // For each of this rank's files, the live piece that stands for each of its pieces.
   std::map<uint32_t, std::vector<std::optional<size_t>>> members_;
 };
-
-// What cannot be reused is written.
-void attempt_reuse(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const CancelledError&) {
-    throw;
-  } catch (const CheckpointError& error) {
-    log_warning(formatted("writing unchanged data again, because {}", error.message()));
-  }
-}
 
 }  // namespace
 
@@ -179,33 +167,32 @@ bool reuse_plain_file(const std::optional<Location>& previous, const FilePlan& p
     return false;
   bool is_linked = false;
   attempt_reuse([&] {
-    NativeSource source(*previous);
-    const std::vector<DataFile>& files = source.files();
+    const Manifest manifest = ManifestReader(*previous).read_all();
+    const std::vector<DataFile>& files = manifest.table.files;
     const auto old = std::ranges::find(files, plan.exposed_as, &DataFile::exposed_as);
     if (old == files.end()) return;
     SliceStream nowhere(writer.workload(), [](auto) {});
     Report same = encode_file(plan, nowhere);
-    if (same.files[0].header_hash != old->header_hash ||
-        same.files[0].table_hash != old->table_hash)
-      return;
-    source.copy_of(old - files.begin()).check(*previous / old->name);
-    is_linked = writer.link(*previous / old->name, *old, std::move(same.pieces));
-    if (is_linked && same.non_finite) writer.note_non_finite(*same.non_finite);
+    if (same.files[0].contents() != old->contents()) return;
+    const Location place = writer.next_place();
+    is_linked = EarlierFiles(*previous, manifest).pass_on(old->contents(), place);
+    if (!is_linked) return;
+    writer.adopt(place, *old, std::move(same.pieces));
+    if (same.non_finite) writer.note_non_finite(*same.non_finite);
   });
   return is_linked;
 }
 
 std::vector<std::vector<TensorSlice>> reuse_unchanged(const std::optional<Location>& previous,
                                                       int rank, std::vector<TensorSlice> pieces,
-                                                      DataWriter& writer,
-                                                      const IoOptions& options) {
+                                                      DataWriter& writer) {
   std::vector<Fate> fates(pieces.size(), Fate::kUnknown);
   attempt_reuse([&] {
     if (!previous) return;
     Reuse reuse(*previous, pieces, fates);
     reuse.find_twins(rank);
     reuse.compare(writer.workload());
-    reuse.link(writer, options);
+    reuse.link(writer);
   });
   std::vector<std::vector<TensorSlice>> batches(2);
   for (size_t i = 0; i < pieces.size(); ++i) {

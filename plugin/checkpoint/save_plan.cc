@@ -280,8 +280,11 @@ void SavePlan::add_report(Report report) {
   manifest.pieces.resize(manifest.graph.tensors.size());
   std::vector<DataFile>& files = manifest.table.files;
   for (Piece& piece : report.pieces) {
+    const bool is_carried =
+        report.files.at(piece.file).is_delta() && !manifest.summary.needs_base();
     piece.file += static_cast<uint32_t>(files.size());
-    manifest.pieces.at(piece.tensor).push_back(std::move(piece));
+    (is_carried ? manifest.table.carried : manifest.pieces.at(piece.tensor))
+        .push_back(std::move(piece));
   }
   std::ranges::move(report.files, std::back_inserter(files));
   if (report.non_finite) report.non_finite->add_to(manifest.summary.non_finite);
@@ -302,6 +305,11 @@ Manifest& SavePlan::finish() {
   summary.world_size = static_cast<int>(duties.size());
   summary.producer = "torchcairn " TORCHCAIRN_VERSION;
   count_tensors(manifest.graph, summary);
+  if (summary.delta) {
+    summary.delta->delta_bytes = 0;
+    for (const DataFile& file : manifest.table.files)
+      summary.delta->delta_bytes += file.is_delta() ? file.size : 0;
+  }
   return manifest;
 }
 

@@ -2,6 +2,7 @@
 
 #include "checkpoint/live_state.h"
 #include "checkpoint/save_target.h"
+#include "engine/baseline.h"
 
 namespace torchcairn {
 
@@ -16,6 +17,8 @@ struct SaveRequest {
   std::optional<Location> previous{};  // The checkpoint to reuse files of.
   // By default the directory at `path`. With another, `path` only names the save.
   std::shared_ptr<SaveTarget> target{};
+  // With one, the target may have the save stored as its difference from the last that had it.
+  std::shared_ptr<Baseline> baseline{};
 };
 
 }  // namespace torchcairn

@@ -5,6 +5,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "checkpoint/delta_round.h"
 #include "checkpoint/narrowing.h"
 #include "checkpoint/outline.h"
 #include "checkpoint/reuse.h"
@@ -22,9 +23,10 @@ namespace torchcairn {
 namespace {
 
 // For the ranks to compare. A path that cannot be resolved fails later, on all of them.
-std::string topic_for(const std::string& path) {
+std::string topic_for(const SaveRequest& request) {
   try {
-    return "save to " + Location::resolve(path).quoted();
+    return formatted("save {}to {}", request.baseline ? "with deltas " : "",
+                     Location::resolve(request.path).quoted());
   } catch (const CheckpointError&) {
     return "save";
   }
@@ -197,8 +199,21 @@ FilePlan plan_of(const PlainFile& file, const std::vector<TensorSlice>& slices,
   return plan;
 }
 
+// A rank's slices, as they are stored.
+struct Contents {
+  explicit Contents(std::vector<TensorSlice> slices) {
+    std::ranges::copy_if(slices, std::back_inserter(of_plain_files),
+                         &TensorSlice::is_for_plain_file);
+    std::erase_if(slices, std::mem_fn(&TensorSlice::is_for_plain_file));
+    pieces = cut_into_pieces(std::move(slices));
+  }
+
+  std::vector<TensorSlice> of_plain_files;
+  std::vector<TensorSlice> pieces;
+};
+
 // Once this returns, the files are rank 0's to commit or to remove.
-Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
+Report write_files(PlannedSave& save, Contents& contents, const DeltaOrders& deltas) {
   const SaveRequest& request = save.request;
   const int rank = save.operation.rank();
   DataWriter writer(save.directory, save.save_id, rank, request.options.io,
@@ -212,22 +227,24 @@ Report write_files(PlannedSave& save, std::vector<TensorSlice> slices) {
     }
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
     if (rank != 0) make_directories(save.directory);
-    std::vector<TensorSlice> whole_slices;
-    std::ranges::copy_if(slices, std::back_inserter(whole_slices), &TensorSlice::is_for_plain_file);
-    std::erase_if(slices, std::mem_fn(&TensorSlice::is_for_plain_file));
-    std::vector<std::vector<TensorSlice>> batches(1);
-    batches[0] = cut_into_pieces(std::move(slices));
-    if (request.reuse) {
-      batches = reuse_unchanged(request.previous, rank, std::move(batches[0]), writer,
-                                request.options.io);
+    std::vector<std::vector<TensorSlice>> batches;
+    // The deltas refer to the pieces.
+    if (deltas.writes_whole)
+      batches.push_back(deltas.encoded.empty() ? std::move(contents.pieces) : contents.pieces);
+    if (deltas.writes_whole && request.reuse) {
+      const auto anchor =
+          deltas.to_reuse.empty() ? request.previous : save.directory.directory() / deltas.to_reuse;
+      batches = reuse_unchanged(anchor, rank, std::move(batches[0]), writer);
     }
     std::vector<FilePlan> files;  // Plain ones come first, since they may be far larger.
     for (const PlainFile& file : plain_files_of(save.pending)) {
-      FilePlan plan = plan_of(file, whole_slices, save);
+      FilePlan plan = plan_of(file, contents.of_plain_files, save);
       if (!request.reuse || !reuse_plain_file(request.previous, plan, writer))
         files.push_back(std::move(plan));
     }
     for (const std::vector<TensorSlice>& batch : batches) writer.share_out(batch, files);
+    writer.share_out(deltas.encoded, files);
+    if (deltas.non_finite) writer.note_non_finite(*deltas.non_finite);
     writer.write(std::move(files));
   } catch (const NotFoundError&) {
     writer.discard();
@@ -250,10 +267,21 @@ bool commit(PlannedSave& save, Manifest& manifest) {
 // A failure of the snapshot takes the place of writing, so that the other ranks hear of it.
 void finish(PlannedSave& save, std::vector<TensorSlice> slices,
             const std::exception_ptr& failure = nullptr) {
-  const auto write = [&] {
+  std::optional<Contents> contents;
+  const auto own = [&]() -> Contents& {
     if (failure) std::rethrow_exception(failure);
-    return write_files(save, std::move(slices));
+    return contents ? *contents : contents.emplace(std::move(slices));
   };
+  Baseline* const baseline = save.request.baseline.get();
+  DeltaOrders deltas;
+  if (baseline != nullptr) {
+    const auto compare = [&] {
+      return baseline->compare(own().pieces, Workload::plan(save.request.options.io, {}).threads);
+    };
+    deltas = agree_on_delta(save.operation, *save.request.target, compare,
+                            save.pending ? &save.pending->plan.manifest.summary : nullptr);
+  }
+  const auto write = [&] { return write_files(save, own(), deltas); };
   const auto is_more_to_do = save.operation.exchange<Report, Value>(
       Round::kLast,
       {.offer = write,
@@ -263,6 +291,7 @@ void finish(PlannedSave& save, std::vector<TensorSlice> slices,
     save.known->whole.emplace(std::move(save.pending->plan)).keep_outline();
   save.plans->keep(std::move(save.known));
   if (is_more_to_do.as_bool()) save.request.target->follow_up(std::move(save.operation));
+  if (baseline != nullptr) baseline->set_saved_as(save.save_id);
 }
 
 // One rank's side of the rounds that end in a plan.
@@ -271,7 +300,7 @@ class Planning {
   Planning(SaveRequest request, KnownPlans& plans)
       : request_(std::move(request)),
         plans_(plans),
-        operation_(request_.options.group, topic_for(request_.path), request_.options.timeout) {}
+        operation_(request_.options.group, topic_for(request_), request_.options.timeout) {}
 
   PlannedSave run() && {
     std::optional<std::string> save_id = repeat_plan();
@@ -293,6 +322,7 @@ class Planning {
   Value describe_and_propose() {
     const SaveOptions& options = request_.options;
     LiveState described = std::exchange(request_.describe, nullptr)();
+    if (request_.baseline) request_.baseline->begin();
     if (!request_.target) {
       request_.target = std::make_shared<SharedDirectory>(Location::resolve(request_.path), options,
                                                           nullptr, stopwatch_);
@@ -411,8 +441,8 @@ CopiedSave::CopiedSave(PlannedSave save, SnapshotMemory& memory) : save_(std::mo
       if (state.held.at(duty.holding).array->device() != nullptr)
         device_bytes += aligned_size(volume(duty.box.shape) * element_size(duty.stored_dtype));
     }
-    snapshot_ =
-        std::make_unique<Snapshot>(device_bytes, memory, io_.threads, io_.memory_budget / 2);
+    snapshot_ = std::make_unique<Snapshot>(device_bytes, memory, io_.threads, io_.memory_budget / 2,
+                                           save_.request.baseline.get());
     const std::vector<const TensorSlice*> unsteady = held_slices(state, /*steady=*/false);
     ChangeWatch unsteady_watch(unsteady);
     if (overlap) borrowed = borrow_steady(state);

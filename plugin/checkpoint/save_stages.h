@@ -5,6 +5,7 @@
 //   plan       the offers   -> PlannedSave    rank 0's answer: which of them this rank writes
 //   compare    PlannedSave                    replicas that differ become per-rank, with new duties
 //   snapshot   PlannedSave  -> CopiedSave     only in the background
+//   delta      either       -> DeltaOrders    only with a baseline, in a round of its own
 //   write      either       -> Report         this rank's data files
 //   commit     the reports                    rank 0's manifest
 //

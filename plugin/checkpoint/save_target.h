@@ -9,6 +9,12 @@
 
 namespace torchcairn {
 
+// How a step is to be stored whose difference from the last is known.
+struct DeltaPlan {
+  std::optional<DeltaSummary> delta{};  // Nothing for a step that is whole, and carries no delta.
+  bool carries_all = false;  // An anchor otherwise carries only those deltas that are small.
+};
+
 // One rank's, for one save. The methods are called in this order, and what they throw fails the
 // save. Dropping a target before its commit removes what has been written.
 class SaveTarget {
@@ -20,6 +26,10 @@ class SaveTarget {
   virtual Location directory_for(const std::string& save_id) = 0;
   // Where the save's one file goes, if it does not go into that directory under its own name.
   virtual std::optional<Location> only_file(const std::string& /*save_id*/) const { return {}; }
+  // These two are for rank 0. The offer's base_id is the save_id of an earlier save to this tier.
+  virtual DeltaPlan plan_delta(const DeltaSummary& /*offer*/) { return {}; }
+  // The name of a whole checkpoint beside this one, whose files it is to reuse. Empty for none.
+  virtual std::string to_reuse() const { return ""; }
   virtual void before_writing() {}
   // When a write finds its directory gone. Throws the cause, if it knows one.
   virtual void explain_loss() const {}
@@ -36,6 +46,8 @@ class StepRecorder {
 
   // These run on rank 0, in this order, around the commit. What they throw fails the save.
   virtual void before_beginning() {}
+  virtual DeltaPlan plan_delta(const DeltaSummary& /*offer*/) { return {}; }
+  virtual std::string to_reuse() const { return ""; }
   virtual std::optional<StepRecord> make_record(const std::string& save_id) = 0;
   virtual void annotate(Summary& /*summary*/) {}
   virtual void check_replaceable(const std::string& /*save_id*/) {}
@@ -58,6 +70,10 @@ class SharedDirectory final : public SaveTarget {
 
   std::string begin() override;
   Location directory_for(const std::string& /*save_id*/) override { return directory_; }
+  DeltaPlan plan_delta(const DeltaSummary& offer) override {
+    return recorder_ ? recorder_->plan_delta(offer) : DeltaPlan();
+  }
+  std::string to_reuse() const override { return recorder_ ? recorder_->to_reuse() : ""; }
   void before_writing() override;
   void explain_loss() const override;
   bool commit(Manifest& manifest, int ranks) override;

@@ -59,9 +59,13 @@ Json error_json(const CheckpointError& error) {
 
 Json summary_json(const Summary& summary) {
   const StepRecord record = summary.record.value_or(StepRecord());
+  const DeltaSummary delta = summary.delta.value_or(DeltaSummary());
   return {{"time", summary.time > 0 ? json_of(summary.time) : Json()},
           {"tensor_count", summary.tensor_count},
           {"tensor_bytes", summary.tensor_bytes},
+          {"stored_bytes", summary.stored_bytes()},
+          {"base", summary.needs_base() ? Json(delta.base_name) : Json()},
+          {"changed", summary.delta ? Json(delta.share_changed()) : Json()},
           {"world_size", summary.world_size},
           {"metrics", json_of(Value::dict({record.metrics.begin(), record.metrics.end()}))},
           {"resumed_from", or_null(record.resumed_from)},

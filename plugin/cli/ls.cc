@@ -130,8 +130,9 @@ class Listing {
   }
 
   std::vector<std::string> row(const Step& entry, const std::vector<std::string>& metrics) const {
-    std::vector<std::string> cells = {printable(entry.name), time_text(entry.summary.time),
-                                      entry.readable ? size_text(entry.summary.tensor_bytes) : ""};
+    std::vector<std::string> cells = {
+        printable(entry.name), time_text(entry.summary.time),
+        entry.readable ? size_text(entry.summary.stored_bytes()) : ""};
     for (const std::string& name : metrics) {
       const auto found = entry.record.metrics.find(name);
       cells.push_back(found == entry.record.metrics.end() ? ""
@@ -142,6 +143,12 @@ class Listing {
     if (&entry == best_) notes.emplace_back("best");
     if (entry.superseded) notes.emplace_back("superseded");
     if (entry.diverged) notes.emplace_back("diverged");
+    if (const std::optional<DeltaSummary>& delta = entry.summary.delta) {
+      notes.push_back(
+          formatted("{}, {:.3g}% changed",
+                    delta->is_needed ? "delta from " + printable(delta->base_name) : "anchor",
+                    100 * delta->share_changed()));
+    }
     if (!entry.summary.trimmed.empty())
       notes.push_back("without " + printable(join_first(entry.summary.trimmed, 2)));
     if (!entry.readable) notes.emplace_back("unreadable: see torchcairn verify");

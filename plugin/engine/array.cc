@@ -187,6 +187,20 @@ void copy_out(const Array& array, const Box& region, const HostView& out) {
   pending.wait();
 }
 
+void copy_bytes_out(const Array& array, const Box& region, DType dtype, uint64_t offset,
+                    MutableBytes out) {
+  const size_t size = element_size(dtype);
+  PendingCopies pending;
+  std::byte* next = out.data();
+  for_each_box_between(region, static_cast<int64_t>(offset / size),
+                       static_cast<int64_t>((offset + out.size()) / size), [&](const Box& part) {
+                         start_copy_out(array, part, HostView::dense(next, dtype, part.shape),
+                                        pending);
+                         next += volume(part.shape) * size;
+                       });
+  pending.wait();
+}
+
 void copy_in(Array& array, const Box& region, const HostView& in) {
   PendingCopies pending;
   start_copy_in(array, region, in, pending);

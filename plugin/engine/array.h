@@ -120,5 +120,8 @@ void start_copy_in(Array& array, const Box& region, const HostView& in, PendingC
 // The same, but complete on return.
 void copy_out(const Array& array, const Box& region, const HostView& out);
 void copy_in(Array& array, const Box& region, const HostView& in);
+// Fills `out` with the bytes that `region` has from `offset` on, in row-major order and as `dtype`.
+void copy_bytes_out(const Array& array, const Box& region, DType dtype, uint64_t offset,
+                    MutableBytes out);
 
 }  // namespace torchcairn

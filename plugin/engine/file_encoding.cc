@@ -5,13 +5,17 @@
 
 #include "base/limits.h"
 #include "engine/reordered_array.h"
+#include "format/deltas.h"
 #include "format/file_copy.h"
-#include "format/hash.h"
+#include "format/little_endian.h"
 #include "format/safetensors_header.h"
 #include "format/torch_frame.h"
 
 namespace torchcairn {
 namespace {
+
+constexpr std::string_view kOwnMetadata = R"({"format":"pt","written_by":"torchcairn"})";
+constexpr std::string_view kTableName = "__chunk_hashes__";
 
 using SliceEnd = std::function<void(const TensorSlice&)>;
 
@@ -30,7 +34,7 @@ void encode_safetensors(FilePlan& plan, SliceStream& stream, const SliceEnd& on_
   // safetensors forbids gaps, so the widest dtypes go first to keep every tensor aligned.
   std::ranges::stable_sort(plan.items, std::greater(),
                            [](const FilePlan::Item& item) { return element_size(item.dtype); });
-  SafetensorsHeader builder(R"({"format":"pt","written_by":"torchcairn"})");
+  SafetensorsHeader builder(kOwnMetadata);
   std::vector<const TensorSlice*> slices;
   uint64_t chunks = 0;
   uint64_t data_size = 0;
@@ -45,8 +49,7 @@ void encode_safetensors(FilePlan& plan, SliceStream& stream, const SliceEnd& on_
   // Other programs would take the table for a weight, so a plain file's goes into the manifest.
   const bool is_plain = !plan.exposed_as.empty();
   if (!is_plain) {
-    builder.add("__chunk_hashes__", DType::kUInt8,
-                {static_cast<int64_t>(chunks), int64_t{kHashSize}});
+    builder.add(kTableName, DType::kUInt8, {static_cast<int64_t>(chunks), int64_t{kHashSize}});
   }
   // Where it costs little, the data starts on a page, which makes the kernel's copies faster.
   const std::string header = std::move(builder).finish(data_size < kMiB ? 16 : 4 * kKiB);
@@ -58,6 +61,42 @@ void encode_safetensors(FilePlan& plan, SliceStream& stream, const SliceEnd& on_
   for (const SliceDigest& digest : digest_slices(slices, kChunkSize, stream, on_end))
     note_digest(digest, written);
   if (!is_plain) stream.add(bytes_of(file.table));
+  stream.flush();
+  note_header(header, file);
+  file.table_offset = header.size() + data_size;
+}
+
+void encode_deltas(FilePlan& plan, SliceStream& stream, const SliceEnd& on_end, Report& written) {
+  DataFile& file = written.files[0];
+  std::string index;
+  std::vector<Bytes> data;
+  uint64_t decoded = 0;
+  uint64_t data_size = 0;
+  for (const EncodedPiece& piece : plan.encoded) {
+    written.pieces.push_back({piece.slice->tensor, piece.slice->box, 0, decoded, file.block_count});
+    for (const auto& [hash, payload] : piece.blocks) {
+      append_fixed(index += hash, static_cast<uint32_t>(payload.size()));
+      if (!payload.empty()) data.push_back(payload);
+    }
+    file.block_count += piece.blocks.size();
+    decoded += piece.slice->bytes();
+    data_size += piece.bytes();
+    if (on_end) on_end(*piece.slice);
+  }
+  data.push_back(bytes_of(index));
+  SafetensorsHeader builder(kOwnMetadata);
+  builder.add("__deltas__", DType::kUInt8, {static_cast<int64_t>(data_size)});
+  builder.add(kTableName, DType::kUInt8,
+              {static_cast<int64_t>(chunk_count(data_size, kChunkSize)), int64_t{kHashSize}});
+  const std::string header = std::move(builder).finish(16);
+
+  stream.add(bytes_of(header));
+  ChunkHasher hasher(data_size, kChunkSize, file.table);
+  for (const Bytes part : data) {
+    hasher.update(part);
+    stream.add(part);
+  }
+  stream.add(bytes_of(file.table));
   stream.flush();
   note_header(header, file);
   file.table_offset = header.size() + data_size;
@@ -113,6 +152,12 @@ void encode_torch_file(FilePlan& plan, SliceStream& stream, const SliceEnd& on_e
 
 }  // namespace
 
+uint64_t EncodedPiece::bytes() const {
+  uint64_t size = 0;
+  for (const Block& block : blocks) size += block.payload.size() + kIndexRowSize;
+  return size;
+}
+
 FilePlan FilePlan::of(const PlainFile& file, const std::vector<TensorSlice>& slices) {
   std::map<TensorId, const TensorSlice*> by_tensor;
   for (const TensorSlice& slice : slices) by_tensor[slice.tensor] = &slice;
@@ -126,7 +171,10 @@ Report encode_file(FilePlan plan, SliceStream& stream, const SliceEnd& on_end) {
   Report written;
   written.pieces.reserve(plan.items.size());
   DataFile& file = written.files.emplace_back();
-  (plan.pickle.empty() ? encode_safetensors : encode_torch_file)(plan, stream, on_end, written);
+  const auto encode = !plan.encoded.empty() ? encode_deltas
+                      : plan.pickle.empty() ? encode_safetensors
+                                            : encode_torch_file;
+  encode(plan, stream, on_end, written);
   file.chunk_size = kChunkSize;
   file.table_hash = hash_of(file.table);
   file.exposed_as = std::move(plan.exposed_as);

@@ -1,4 +1,4 @@
-// The bytes of one data file, as safetensors or as torch.save has them.
+// The bytes of one data file: as safetensors or torch.save has them, or as deltas.
 #pragma once
 
 #include "engine/tensor_slice.h"
@@ -20,6 +20,19 @@ struct PlainFile {
   std::vector<Tensor> tensors;
 };
 
+// A piece as its difference from an earlier one. See format/deltas.h.
+struct EncodedPiece {
+  struct Block {
+    std::string_view hash;
+    Bytes payload;
+  };
+  const TensorSlice* slice = nullptr;
+  std::vector<Block> blocks{};
+
+  // What it takes of a file.
+  uint64_t bytes() const;
+};
+
 // What one data file will hold. The slices must outlive it.
 struct FilePlan {
   struct Item {
@@ -33,6 +46,8 @@ struct FilePlan {
   // With a pickle it is a torch.save file, whose storages are the items.
   std::string_view pickle{};
   Summary summary{};
+  // With these it is a delta file, and has no items.
+  std::span<const EncodedPiece> encoded{};
 
   // `slices` has one for each of the file's tensors that is not empty.
   static FilePlan of(const PlainFile& file, const std::vector<TensorSlice>& slices);

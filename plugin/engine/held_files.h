@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "engine/reader.h"
+#include "storage/location.h"
 
 namespace torchcairn {
 
@@ -17,7 +18,11 @@ class HeldFiles {
   HeldFiles();
 
   // If `open` fails, perhaps for want of descriptors, all files are let go and it is tried again.
-  File get(uint32_t file, const std::function<File()>& open);
+  File get(const std::string& path, const std::function<File()>& open);
+  // Throws CorruptionError if it is missing or visibly damaged.
+  File get(const Location& directory, const DataFile& file);
+  // Opens as many as it can keep. Damage is left for whoever comes to need that file.
+  void hold(const Location& directory, std::span<const DataFile> files);
   bool is_full();
   void clear() {
     const std::scoped_lock lock(mutex_);
@@ -27,7 +32,7 @@ class HeldFiles {
  private:
   std::mutex mutex_;
   size_t capacity_;
-  std::map<uint32_t, File> files_;
+  std::map<std::string, File> files_;
 };
 
 }  // namespace torchcairn

@@ -97,11 +97,19 @@ void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages, const Look
     std::optional<Box> slab{};  // Of a large one.
   };
   const size_t first = slices_.size();
+  const auto cut = baseline_ != nullptr ? cut_into_pieces : with_device_slices_cut;
+  std::ranges::move(cut(std::move(slices)), std::back_inserter(slices_));
   size_t page_bytes = 0;
-  for (TensorSlice& slice : with_device_slices_cut(std::move(slices))) {
-    (slice.array->device() == nullptr ? page_bytes : pinned_total_) += aligned_size(slice.bytes());
-    slices_.push_back(std::move(slice));
+  std::vector<const TensorSlice*> compared;
+  for (const TensorSlice& slice : std::span(slices_).subspan(first)) {
+    if (goes_to_baseline(slice)) {
+      compared.push_back(&slice);
+    } else {
+      (slice.array->device() == nullptr ? page_bytes : pinned_total_) +=
+          aligned_size(slice.bytes());
+    }
   }
+  if (baseline_ != nullptr) baseline_->make_room(compared, threads_);
   copies_.resize(slices_.size());
   places_.resize(slices_.size());
   std::byte* free_pages = pages.reserve(page_bytes);
@@ -115,8 +123,9 @@ void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages, const Look
       continue;
     }
     const size_t size = slice.bytes();
-    places_[i] = std::exchange(free_pages, free_pages + aligned_size(size));
-    if (size > kLargestSlab) {
+    if (!goes_to_baseline(slice))
+      places_[i] = std::exchange(free_pages, free_pages + aligned_size(size));
+    if (size > kLargestSlab && !goes_to_baseline(slice)) {
       for_each_slab(whole(slice.box.shape), elements_in(kLargestSlab, slice),
                     [&](const Box& slab) { jobs.push_back({{i}, slab}); });
     } else {
@@ -128,11 +137,15 @@ void Snapshot::start(std::vector<TensorSlice> slices, Scratch& pages, const Look
     }
     job_bytes += size;
   }
-  parallel_for(jobs.size(), threads_, [&](size_t number, size_t) {
+  parallel_for(jobs.size(), threads_, [&](size_t number, size_t worker) {
     const Job& job = jobs[number];
     for (const size_t i : job.slices) {
       look(slices_[i]);
-      copy_on_host(i, job.slab ? &*job.slab : nullptr);
+      if (goes_to_baseline(slices_[i])) {
+        places_[i] = baseline_->take(slices_[i], worker);
+      } else {
+        copy_on_host(i, job.slab ? &*job.slab : nullptr);
+      }
       look(slices_[i]);
     }
   });

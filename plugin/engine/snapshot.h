@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/baseline.h"
 #include "engine/pinned_blocks.h"
 #include "engine/tensor_slice.h"
 
@@ -19,10 +20,13 @@ class Snapshot {
   using Look = std::function<void(const TensorSlice&)>;
 
   // About `device_bytes` of its slices will be on devices. `memory` must outlive it.
-  // `device_budget` bounds what a copy needs on a device, to cast or to gather.
-  Snapshot(size_t device_bytes, SnapshotMemory& memory, size_t threads, size_t device_budget)
+  // `device_budget` bounds what a copy needs on a device, to cast or to gather. With a baseline,
+  // slices in host memory are copied into that.
+  Snapshot(size_t device_bytes, SnapshotMemory& memory, size_t threads, size_t device_budget,
+           Baseline* baseline = nullptr)
       : threads_(threads),
         device_budget_(device_budget),
+        baseline_(baseline),
         memory_(memory),
         pinned_expected_(device_bytes) {}
 
@@ -39,6 +43,9 @@ class Snapshot {
   void read_element(size_t slice, const Shape& point, std::byte* out) const;
 
  private:
+  bool goes_to_baseline(const TensorSlice& slice) const {
+    return baseline_ != nullptr && slice.array->device() == nullptr && !slice.is_for_plain_file;
+  }
   void start(std::vector<TensorSlice> slices, Scratch& pages, const Look& look);
   void copy_on_host(size_t index, const Box* slab) const;
   std::shared_ptr<Array> start_download(const TensorSlice& slice);
@@ -49,6 +56,7 @@ class Snapshot {
   std::vector<std::shared_ptr<Array>> copies_;
   size_t threads_;
   size_t device_budget_;
+  Baseline* baseline_;
 
   SnapshotMemory& memory_;
   size_t pinned_expected_;

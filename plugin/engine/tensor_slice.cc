@@ -22,6 +22,8 @@ void for_each_slab_of(const TensorSlice& slice, size_t bytes,
 
 uint64_t TensorSlice::bytes() const { return volume(box.shape) * element_size(stored_dtype); }
 
+bool TensorSlice::is_weight() const { return spec->traits.parameter || is_named_like_weights(key); }
+
 TensorSlice TensorSlice::narrowed(const Box& inner) const {
   return {tensor,
           key,
@@ -137,7 +139,7 @@ std::vector<SliceDigest> digest_slices(std::span<const TensorSlice* const> slice
     if (!hasher || left == 0) {
       left = slice.bytes();
       hasher.emplace(left, std::min(chunk_size, left), digests[i].hashes);
-      if (slice.spec->traits.parameter || is_named_like_weights(slice.key)) found.emplace();
+      if (slice.is_weight()) found.emplace();
     }
     while (!bytes.empty()) {
       const size_t to_boundary = kCachedBytes - (slice.bytes() - left) % kCachedBytes;

@@ -19,6 +19,8 @@ struct TensorSlice {
   bool is_for_plain_file = false;  // It is then stored as one piece.
 
   uint64_t bytes() const;
+  // Whether a save looks for NaN in it.
+  bool is_weight() const;
   // The slice that is `inner`, a box within this one's.
   TensorSlice narrowed(const Box& inner) const;
 };

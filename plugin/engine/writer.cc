@@ -91,28 +91,42 @@ size_t DataWriter::file_count_for(uint64_t bytes) const {
   return std::max<uint64_t>(std::min(rounds * workload_.threads, bytes / kSmallestSharedOut), 1);
 }
 
-void DataWriter::share_out(const std::vector<TensorSlice>& pieces,
-                           std::vector<FilePlan>& files) const {
+template <typename Stored>
+std::vector<std::span<const Stored>> DataWriter::shares_of(std::span<const Stored> pieces) const {
   uint64_t total = 0;
-  for (const TensorSlice& piece : pieces) total += piece.bytes();
+  for (const Stored& piece : pieces) total += piece.bytes();
   const uint64_t share = chunk_count(total, file_count_for(total));
+  std::vector<std::span<const Stored>> shares;
   uint64_t before = 0;
   std::optional<uint64_t> current;
-  for (const TensorSlice& piece : pieces) {
+  for (const Stored& piece : pieces) {
     const uint64_t file = (before + piece.bytes() / 2) / share;
-    if (file != current || files.back().items.size() == kMostPiecesInFile) files.emplace_back();
-    files.back().items.push_back(
-        {name_in_header(piece), piece.stored_dtype, &piece.box.shape, &piece});
+    if (file != current || shares.back().size() == kMostPiecesInFile)
+      shares.emplace_back(&piece, 0);
+    shares.back() = {shares.back().data(), shares.back().size() + 1};
     current = file;
     before += piece.bytes();
   }
+  return shares;
+}
+
+void DataWriter::share_out(const std::vector<TensorSlice>& pieces,
+                           std::vector<FilePlan>& files) const {
+  for (const auto share : shares_of(std::span(pieces))) {
+    std::vector<FilePlan::Item>& items = files.emplace_back().items;
+    for (const TensorSlice& piece : share)
+      items.push_back({name_in_header(piece), piece.stored_dtype, &piece.box.shape, &piece});
+  }
+}
+
+void DataWriter::share_out(std::span<const EncodedPiece> pieces,
+                           std::vector<FilePlan>& files) const {
+  for (const auto share : shares_of(pieces)) files.push_back({.encoded = share});
 }
 
 void DataWriter::write(std::vector<FilePlan> files) {
   const size_t first = report_.files.size();
-  for (size_t i = 0; i < files.size(); ++i) {
-    report_.files.emplace_back().name = data_file_name(save_id_, rank_, first + i, suffix_);
-  }
+  for (size_t i = 0; i < files.size(); ++i) report_.files.emplace_back().name = next_place().name();
   std::vector<Report> written(files.size());
   parallel_for(files.size(), workload_.threads, [&](size_t i, size_t) {
     written[i] = write_file(report_.files[first + i].name, std::move(files[i]));
@@ -139,16 +153,14 @@ Report DataWriter::write_file(const std::string& name, FilePlan plan) const {
   return written;
 }
 
-bool DataWriter::link(const Location& existing, DataFile file, std::vector<Piece> pieces) {
-  const auto index = static_cast<uint32_t>(report_.files.size());
-  file.name = data_file_name(save_id_, rank_, index, suffix_);
-  if (!directory_.fs().link(existing.path(), (directory_ / file.name).path())) return false;
-  report_.files.push_back(std::move(file));
-  for (Piece& piece : pieces) {
-    piece.file = index;
-    report_.pieces.push_back(std::move(piece));
-  }
-  return true;
+Location DataWriter::next_place() {
+  return directory_ / data_file_name(save_id_, rank_, names_used_++, suffix_);
+}
+
+void DataWriter::adopt(const Location& place, DataFile file, std::vector<Piece> pieces) {
+  for (Piece& piece : pieces)
+    report_.pieces.emplace_back(std::move(piece)).file = report_.files.size();
+  report_.files.emplace_back(std::move(file)).name = place.name();
 }
 
 void DataWriter::discard() noexcept {

@@ -22,16 +22,18 @@ class DataWriter {
 
   // Adds files of about equal size, which hold these pieces alone.
   void share_out(const std::vector<TensorSlice>& pieces, std::vector<FilePlan>& files) const;
+  void share_out(std::span<const EncodedPiece> pieces, std::vector<FilePlan>& files) const;
   // Writes and syncs them, on several threads.
   void write(std::vector<FilePlan> files);
 
   // How many files share_out() makes of so many bytes.
   size_t file_count_for(uint64_t bytes) const;
 
-  // Adopts a finished file of another save by a hard link, and says whether that worked.
-  bool link(const Location& existing, DataFile file, std::vector<Piece> pieces);
+  // A place that is no other file's, for one that another save has finished. It may stay empty.
+  Location next_place();
+  void adopt(const Location& place, DataFile file, std::vector<Piece> pieces);
 
-  // For pieces that were searched, and are linked instead of written.
+  // For pieces that were searched, and are adopted or encoded instead of written.
   void note_non_finite(const NonFinite& found) { found.add_to(report_.non_finite); }
 
   // Removes all that this writer made, as far as it can.
@@ -41,6 +43,8 @@ class DataWriter {
   const Workload& workload() const { return workload_; }
 
  private:
+  template <typename Stored>
+  std::vector<std::span<const Stored>> shares_of(std::span<const Stored> pieces) const;
   Report write_file(const std::string& name, FilePlan plan) const;
 
   Location directory_;
@@ -50,6 +54,7 @@ class DataWriter {
   std::string suffix_;
   std::optional<Location> only_place_;
   Workload workload_;
+  size_t names_used_ = 0;
   Report report_;
 };
 

@@ -161,7 +161,8 @@ class Exposure {
   }
 
   static void duplicate(const File& file, const Location& to) {
-    if (file.may_link && to.fs().link(file.source.path(), to.path())) return;
+    if ((file.may_link || to.is_on_object_store()) && to.fs().copy(file.source.path(), to.path()))
+      return;
     copy_file(file.source, limited_to(to, audience_of(file.source)));
   }
 

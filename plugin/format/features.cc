@@ -23,6 +23,7 @@ bool has_later_type(const Value& value) {
 uint64_t features_of(const Manifest& manifest) {
   const Graph& graph = manifest.graph;
   uint64_t features = has_later_type(manifest.summary.metadata) ? kLaterValuesFeature : 0;
+  if (manifest.summary.needs_base()) features |= kDeltaFeature;
   for (const Node& node : graph.nodes) {
     if (node.kind == NodeKind::kComposite) features |= kCompositeFeature;
     if (node.kind == NodeKind::kObject) features |= kObjectFeature;

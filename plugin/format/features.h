@@ -14,9 +14,10 @@ constexpr uint64_t kPlainFileFeature = 16;
 constexpr uint64_t kRankDifferenceFeature = 32;
 constexpr uint64_t kRefusalFeature = 64;
 constexpr uint64_t kMemoryOrderFeature = 128;
-constexpr uint64_t kKnownFeatures = kMemoryOrderFeature | kPlainFileFeature | kCompositeFeature |
-                                    kObjectFeature | kLaterValuesFeature | kRankDifferenceFeature |
-                                    kRefusalFeature;
+constexpr uint64_t kDeltaFeature = 256;
+constexpr uint64_t kKnownFeatures = kDeltaFeature | kMemoryOrderFeature | kPlainFileFeature |
+                                    kCompositeFeature | kObjectFeature | kLaterValuesFeature |
+                                    kRankDifferenceFeature | kRefusalFeature;
 
 uint64_t features_of(const Manifest& manifest);
 

@@ -1,9 +1,11 @@
 #include "format/file_copy.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/parallel.h"
 #include "format/hash.h"
+#include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -87,6 +89,20 @@ void stream_checked(const FileCopy& copy, const ReadableFile& in, const Location
 }
 
 }  // namespace
+
+std::vector<std::vector<Extent>> extents_of(const Manifest& manifest) {
+  const std::vector<DataFile>& files = manifest.table.files;
+  std::vector<std::vector<Extent>> extents(files.size());
+  for (const Piece& piece : manifest.pieces | std::views::join) {
+    const DType dtype = manifest.graph.tensors[piece.tensor].stored_dtype;
+    extents[piece.file].push_back({piece.offset, volume(piece.box.shape) * element_size(dtype)});
+  }
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (files[i].is_delta())
+      extents[i] = {{files[i].header_size, files[i].table_offset - files[i].header_size}};
+  }
+  return extents;
+}
 
 std::string frame_hash_of(std::span<const std::string> stretches) {
   std::string hashes;

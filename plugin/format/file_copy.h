@@ -14,6 +14,9 @@ struct Extent {
   uint64_t size = 0;
 };
 
+// For each data file, where its hashed stretches lie: its pieces, or all of a delta file's data.
+std::vector<std::vector<Extent>> extents_of(const Manifest& manifest);
+
 // The hash of the hashes of the stretches after a file's header that belong to no piece.
 std::string frame_hash_of(std::span<const std::string> stretches);
 

@@ -31,7 +31,7 @@ uint64_t or_of_sums(const void* data, size_t size, uint64_t mask, uint64_t adden
 }  // namespace
 
 // The build names the kernel, and picks the instruction set to match.
-constinit const HashKernel TORCHCAIRN_HASH_KERNEL = {
+constinit const HashKernel TORCHCAIRN_KERNEL = {
     [](const void* data, size_t size, void* out) {
       XXH128_canonicalFromHash(static_cast<XXH128_canonical_t*>(out), XXH3_128bits(data, size));
     },

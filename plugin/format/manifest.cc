@@ -5,6 +5,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/codec.h"
+#include "format/deltas.h"
 #include "format/features.h"
 #include "format/hash.h"
 #include "format/little_endian.h"
@@ -208,13 +209,14 @@ std::span<const Piece> ManifestReader::pieces(TensorId tensor) {
     loaded_pieces_ = parse<std::vector<Piece>>(*section);
     if (!std::ranges::is_sorted(loaded_pieces_, {}, &Piece::tensor))
       fail("its pieces are out of order");
-    for (const Piece& piece : loaded_pieces_) check_piece(piece);
+    for (const Piece& piece : loaded_pieces_)
+      check_piece(piece, /*may_be_delta=*/summary_.needs_base());
     loaded_section_ = section;
   }
   return std::ranges::equal_range(loaded_pieces_, tensor, {}, &Piece::tensor);
 }
 
-void ManifestReader::check_piece(const Piece& piece) {
+void ManifestReader::check_piece(const Piece& piece, bool may_be_delta) {
   if (piece.tensor >= graph().tensors.size() || piece.file >= table().files.size()) {
     fail("a piece belongs to no tensor or file");
   }
@@ -222,16 +224,21 @@ void ManifestReader::check_piece(const Piece& piece) {
   if (!lies_within(piece.box, spec.shape)) fail("a piece lies outside its tensor");
   const DataFile& file = table().files[piece.file];
   const uint64_t size = volume(piece.box.shape) * element_size(spec.stored_dtype);
-  const uint64_t hashes = file.table_size() / kHashSize;
-  if (piece.offset < file.header_size || piece.offset > file.table_offset ||
-      size > file.table_offset - piece.offset || piece.first_chunk > hashes ||
-      chunk_count(size, file.chunk_size) > hashes - piece.first_chunk) {
+  if (file.is_delta() && !may_be_delta) fail("a piece is a difference from no base");
+  const auto [begin, end] = file.is_delta() ? std::pair(uint64_t{0}, file.block_count * kBlockSize)
+                                            : std::pair(file.header_size, file.table_offset);
+  const uint64_t hashes = file.is_delta() ? file.block_count : file.table_size() / kHashSize;
+  if (piece.offset < begin || piece.offset > end || size > end - piece.offset ||
+      piece.first_chunk > hashes ||
+      chunk_count(size, file.is_delta() ? kBlockSize : file.chunk_size) >
+          hashes - piece.first_chunk) {
     fail("a piece lies outside its file");
   }
 }
 
 Manifest ManifestReader::read_all() {
   Manifest all{summary_, graph(), table(), {}};
+  for (const Piece& piece : all.table.carried) check_piece(piece, /*may_be_delta=*/true);
   for (TensorId tensor = 0; tensor < all.graph.tensors.size(); ++tensor) {
     const std::span<const Piece> own = pieces(tensor);
     all.pieces.emplace_back(own.begin(), own.end());

@@ -32,7 +32,7 @@ class ManifestReader {
   // Each lies within its tensor and its file. Valid until the next call.
   std::span<const Piece> pieces(TensorId tensor);
 
-  // All of it, to be encoded again.
+  // All of it, with the carried pieces checked too.
   Manifest read_all();
 
   // Checks the sections that this version does not know, too.
@@ -58,7 +58,7 @@ class ManifestReader {
   const Section& only_section(uint32_t kind) const;
   template <typename T>
   T parse(const Section& section) const;
-  void check_piece(const Piece& piece);
+  void check_piece(const Piece& piece, bool may_be_delta);
   [[noreturn]] void fail(std::string_view complaint) const;
 
   Location location_;

@@ -14,6 +14,7 @@ struct Piece {
   TensorId tensor = kNoId;
   Box box{};
   uint32_t file = 0;
+  // In a delta file, these count its decoded bytes and its blocks.
   uint64_t offset = 0;
   uint64_t first_chunk = 0;  // A position in the file's table of chunk hashes.
 };
@@ -31,7 +32,11 @@ struct DataFile {
   std::string table{};
   // For a torch.save file, of what lies between and after its pieces. See frame_hash_of().
   std::string frame_hash{};
+  uint64_t block_count = 0;  // Of a delta file. See format/deltas.h.
 
+  bool is_delta() const { return block_count > 0; }
+  // Equal for files with the same bytes, unless they are torch.save files.
+  std::string contents() const { return header_hash + table_hash; }
   bool is_torch_file() const { return !frame_hash.empty(); }
   uint64_t table_size() const { return exposed_as.empty() ? size - table_offset : table.size(); }
 };
@@ -52,6 +57,7 @@ struct FileTable {
   std::vector<DataFile> files;
   std::vector<AssetFile> assets;
   bool exposes_assets = false;
+  std::vector<Piece> carried{};  // In an anchor: the deltas of pieces that are stored whole too.
 };
 
 struct Manifest {

@@ -1,4 +1,4 @@
-#include "format/hash.h"
+#include "format/deltas.h"
 #include "format/names.h"
 #include "format/proto_conversion.h"
 #include "torchcairn/exchange.pb.h"
@@ -68,6 +68,7 @@ void write_data_file(const DataFile& file, proto::DataFile& out) {
   out.set_exposed_as(file.exposed_as);
   out.set_table(file.table);
   out.set_frame_hash(file.frame_hash);
+  out.set_block_count(file.block_count);
 }
 
 DataFile read_data_file(const proto::DataFile& in) {
@@ -81,8 +82,15 @@ DataFile read_data_file(const proto::DataFile& in) {
   expect_sound(in.exposed_as().empty() ||
                    (is_exposable_name(in.exposed_as()) && in.table_offset() == in.size()),
                "a plain file's name or end is not allowed");
-  return {in.name(),       in.size(),       in.header_size(), in.header_hash(), in.table_offset(),
-          in.table_hash(), in.chunk_size(), in.exposed_as(),  in.table(),       in.frame_hash()};
+  const uint64_t data_size = in.table_offset() - in.header_size();
+  expect_sound(
+      in.block_count() == 0 ||
+          (in.block_count() <= std::min(data_size, kMaxHeaderBytes) / kIndexRowSize &&
+           chunk_count(data_size, in.chunk_size()) * kHashSize == in.size() - in.table_offset()),
+      "a delta file's index or table does not fit it");
+  return {in.name(),         in.size(),       in.header_size(), in.header_hash(),
+          in.table_offset(), in.table_hash(), in.chunk_size(),  in.exposed_as(),
+          in.table(),        in.frame_hash(), in.block_count()};
 }
 
 void write_record(const StepRecord& record, proto::StepRecord& out) {
@@ -138,6 +146,23 @@ StepRecord read_record(const proto::StepRecord& in) {
   return record;
 }
 
+void write_delta(const DeltaSummary& delta, proto::Delta& out) {
+  out.set_base_name(delta.base_name);
+  out.set_base_id(delta.base_id);
+  out.set_is_needed(delta.is_needed);
+  out.set_elements(delta.elements);
+  out.set_changed(delta.changed);
+  out.set_whole_bytes(delta.whole_bytes);
+  out.set_delta_bytes(delta.delta_bytes);
+}
+
+DeltaSummary read_delta(const proto::Delta& in) {
+  expect_sound(is_plain_name(in.base_name()) || (in.base_name().empty() && !in.is_needed()),
+               "its base's name is not a plain name");
+  return {in.base_name(), in.base_id(),     in.is_needed(),  in.elements(),
+          in.changed(),   in.whole_bytes(), in.delta_bytes()};
+}
+
 void write_non_finite(const std::optional<NonFinite>& found, auto& owner) {
   if (!found) return;
   proto::NonFinite& out = *owner.mutable_non_finite();
@@ -170,6 +195,7 @@ std::string encode(const Summary& summary) {
   to_proto(summary.metadata, *out->mutable_metadata());
   if (summary.inference) out->set_inference(*summary.inference);
   if (summary.record) write_record(*summary.record, *out->mutable_record());
+  if (summary.delta) write_delta(*summary.delta, *out->mutable_delta());
   write_non_finite(summary.non_finite, *out);
   return out.bytes();
 }
@@ -191,12 +217,14 @@ void decode(std::string_view bytes, Summary& summary) {
   summary.metadata = from_proto(in->metadata());
   if (in->has_inference()) summary.inference = in->inference();
   if (in->has_record()) summary.record = read_record(in->record());
+  if (in->has_delta()) summary.delta = read_delta(in->delta());
   summary.non_finite = read_non_finite(*in);
 }
 
 std::string encode(const FileTable& table) {
   Owned<proto::FileTable> out;
   out->set_exposes_assets(table.exposes_assets);
+  if (!table.carried.empty()) add_pieces(table.carried, *out->mutable_carried());
   for (const DataFile& file : table.files) write_data_file(file, *out->add_files());
   for (const AssetFile& asset : table.assets) {
     proto::Asset& entry = *out->add_assets();
@@ -211,6 +239,7 @@ std::string encode(const FileTable& table) {
 void decode(std::string_view bytes, FileTable& table) {
   Owned<proto::FileTable> in(bytes);
   table.exposes_assets = in->exposes_assets();
+  table.carried = read_pieces(in->carried());
   for (const proto::DataFile& file : in->files()) table.files.push_back(read_data_file(file));
   for (const proto::Asset& asset : in->assets()) {
     expect_sound(is_relative_name(asset.name()), "an asset's name leads out of its directory");

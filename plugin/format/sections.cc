@@ -29,9 +29,6 @@ struct Outlines {
       {{proto::TrackableObjectGraph::kNodesFieldNumber, &node, kMaxNodes, "nodes"},
        {proto::TrackableObjectGraph::kTensorsFieldNumber, &tensor, kMaxNodes, "tensors"}}};
 
-  const Outline files{{{proto::FileTable::kFilesFieldNumber, &flat, kMaxFiles, "data files"},
-                       {proto::FileTable::kAssetsFieldNumber, &flat, kMaxFiles, "assets"}}};
-
   const Outline boxes{{{proto::Boxes::kNumbersFieldNumber, nullptr}}};
   const Outline pieces{
       {{proto::Pieces::kTensorsFieldNumber, nullptr, kMaxPiecesPerTensor, "pieces in a tensor"},
@@ -39,6 +36,15 @@ struct Outlines {
        {proto::Pieces::kFilesFieldNumber, nullptr},
        {proto::Pieces::kOffsetsFieldNumber, nullptr},
        {proto::Pieces::kFirstChunksFieldNumber, nullptr}}};
+
+  const Outline carried{{{proto::Pieces::kTensorsFieldNumber, nullptr},
+                         {proto::Pieces::kBoxesFieldNumber, &boxes},
+                         {proto::Pieces::kFilesFieldNumber, nullptr},
+                         {proto::Pieces::kOffsetsFieldNumber, nullptr},
+                         {proto::Pieces::kFirstChunksFieldNumber, nullptr}}};
+  const Outline files{{{proto::FileTable::kFilesFieldNumber, &flat, kMaxFiles, "data files"},
+                       {proto::FileTable::kAssetsFieldNumber, &flat, kMaxFiles, "assets"},
+                       {proto::FileTable::kCarriedFieldNumber, &carried}}};
 
   const Outline* by_kind[4] = {&summary, &graph, &files, &pieces};
 };

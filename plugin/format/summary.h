@@ -42,6 +42,21 @@ struct NonFinite {
   }
 };
 
+// How a step differs from the one that was saved before it, which is its base.
+struct DeltaSummary {
+  std::string base_name{};   // Beside the step's own directory. Empty on the nodes.
+  std::string base_id{};     // The base's identity().
+  bool is_needed = false;    // Otherwise the step is an anchor: whole, with a delta for followers.
+  uint64_t elements = 0;     // Of the pieces that were compared,
+  uint64_t changed = 0;      // and how many of those differ.
+  uint64_t whole_bytes = 0;  // What those pieces take when they are whole,
+  uint64_t delta_bytes = 0;  // and what they take as differences.
+
+  double share_changed() const {
+    return elements == 0 ? 0 : static_cast<double>(changed) / static_cast<double>(elements);
+  }
+};
+
 struct Summary {
   std::string save_id;
   double time = 0;  // Seconds since 1970.
@@ -58,7 +73,13 @@ struct Summary {
   std::string first_id;   // The save that it is a copy or a trimmed form of, if any.
   std::string copied_from;           // The hash of the path that it was last copied from, if any.
   std::vector<std::string> trimmed;  // The keys that have been taken out of it.
+  std::optional<DeltaSummary> delta;
 
+  bool needs_base() const { return delta && delta->is_needed; }
+  uint64_t stored_bytes() const {
+    return tensor_bytes + (delta ? delta->delta_bytes : 0) -
+           (needs_base() ? delta->whole_bytes : 0);
+  }
   // What a run knows the save by, wherever it is copied.
   const std::string& identity() const { return first_id.empty() ? save_id : first_id; }
 };

@@ -34,7 +34,8 @@ uint32_t FileSet::add_scratch(uint32_t original, const std::function<void(Writab
 
 std::shared_ptr<const OpenFile> FileSet::open(uint32_t file) {
   const File& known = at(file);
-  HeldFiles::File opened = held_.get(file, [&] { return open_present(known.location); });
+  HeldFiles::File opened =
+      held_.get(known.location.path(), [&] { return open_present(known.location); });
   if (opened->file->size() != known.size)
     throw ReplacedError(known.location.quoted() + " changed while it was being read");
   return opened;
@@ -45,7 +46,7 @@ uint32_t FileSet::add_as(const Location& file, std::string name) {
   const auto number = static_cast<uint32_t>(files_.size());
   File& added = files_.emplace_back(file, std::move(name));
   lock.unlock();
-  added.size = held_.get(number, [&] { return open_present(file); })->file->size();
+  added.size = held_.get(file.path(), [&] { return open_present(file); })->file->size();
   return number;
 }
 

@@ -88,6 +88,23 @@ void for_each_slab(const Box& box, int64_t max_elements,
   }
 }
 
+void for_each_box_between(const Box& box, int64_t first, int64_t end,
+                          const std::function<void(const Box&)>& visit) {
+  const Shape strides = dense_strides(box.shape);
+  for (Box part = box; first < end; first += volume(part.shape)) {
+    bool is_whole = false;  // Along the axes after the one on which the part runs.
+    for (size_t axis = 0; axis < strides.size(); ++axis) {
+      const int64_t start = first / strides[axis] % box.shape[axis];
+      const int64_t fitting = first % strides[axis] == 0 ? (end - first) / strides[axis] : 0;
+      part.origin[axis] = box.origin[axis] + start;
+      part.shape[axis] =
+          is_whole ? box.shape[axis] : std::clamp<int64_t>(fitting, 1, box.shape[axis] - start);
+      is_whole |= fitting > 0;
+    }
+    visit(part);
+  }
+}
+
 std::string shape_text(const Shape& shape) { return formatted("[{}]", join(shape, ", ")); }
 
 std::string box_text(const Box& box) {

@@ -30,6 +30,10 @@ int64_t offset_of(const Shape& point, const Shape& strides);
 void for_each_slab(const Box& box, int64_t max_elements,
                    const std::function<void(const Box&)>& visit);
 
+// Cuts the elements from `first` to `end` of a box, in row-major order, into a few boxes.
+void for_each_box_between(const Box& box, int64_t first, int64_t end,
+                          const std::function<void(const Box&)>& visit);
+
 // "[4, 6]" and "[0:2, 0:6]".
 std::string shape_text(const Shape& shape);
 std::string box_text(const Box& box);

@@ -2,8 +2,10 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "checkpoint/earlier_files.h"
 #include "checkpoint/native_source.h"
 #include "engine/scratch.h"
+#include "format/deltas.h"
 #include "format/manifest.h"
 #include "format/names.h"
 #include "format/save_audience.h"
@@ -36,19 +38,31 @@ void link_tree(const Location& from, const Location& to) {
   }
 }
 
+// Each order is [a file's name, its contents if it is a data file].
 void copy_files(const Location& from, SaveTarget& target, const std::string& save_id,
-                const Value::List& names, const IoOptions& io) {
+                const Value::List& orders, const std::string& to_reuse, const IoOptions& io) {
   const Location to = directory_of_save(target.directory_for(save_id), save_id);
+  const auto earlier = to_reuse.empty() || orders.empty()
+                           ? std::nullopt
+                           : EarlierFiles::of(to.directory() / to_reuse);
   parallel_for(
-      names.size(), Workload::plan_writing(io, to.fs().traits()).threads, [&](size_t i, size_t) {
-        const Location copy =
-            target.only_file(save_id).value_or(to / name_under(save_id, names[i].as_string()));
-        const Location parent = copy.directory();
+      orders.size(), Workload::plan_writing(io, to.fs().traits()).threads, [&](size_t i, size_t) {
+        const std::string& name = orders[i].as_list().at(0).as_string();
+        const Location original = from / name;
+        const Location place = target.only_file(save_id).value_or(to / name_under(save_id, name));
+        const Location parent = place.directory();
         make_directories(parent);
-        const Location original = from / names[i].as_string();
-        copy_file(original, limited_to(copy, audience_of(original)));
+        const Location copy = limited_to(place, audience_of(original));
+        if (!earlier || !earlier->pass_on(orders[i].as_list().at(1).as_string(), copy))
+          copy_file(original, copy);
         if (parent.path() != to.path()) to.fs().sync_directory(parent.path());
       });
+}
+
+std::map<std::string, std::string> contents_by_name(const FileTable& table) {
+  std::map<std::string, std::string> contents;
+  for (const DataFile& file : table.files) contents[file.name] = file.contents();
+  return contents;
 }
 
 GroupOperation reading_of(const std::string& name, const RestoreOptions& options) {
@@ -73,7 +87,8 @@ void with_links(const Nodes& nodes, const std::string& name, GroupOperation link
 
 }  // namespace
 
-void SpreadCheckpoint::replicate(GroupOperation& operation, const Manifest* manifest, int copies) {
+void SpreadCheckpoint::replicate(GroupOperation& operation, const Manifest* manifest, int copies,
+                                 const std::string& to_reuse) {
   const NodeMap& map = nodes_.map;
   Shipments data;
   if (manifest != nullptr) {
@@ -89,6 +104,8 @@ void SpreadCheckpoint::replicate(GroupOperation& operation, const Manifest* mani
       }
     }
   }
+  if (!to_reuse.empty() && std::min(copies, map.count()) > 1)
+    link_instead(operation, manifest, nodes_.directory / to_reuse, data);
   std::vector<bool> has_manifest(map.count());
   deliver_files(operation, nodes_.transport, directory_, [&] {
     if (!data.empty()) return std::exchange(data, {});
@@ -99,6 +116,37 @@ void SpreadCheckpoint::replicate(GroupOperation& operation, const Manifest* mani
     }
     return pass_manifest_on(has_manifest, (directory_ / kManifestName).open()->size());
   });
+}
+
+// Takes out of rank 0's shipments those whose receivers have found the file in `earlier`.
+void SpreadCheckpoint::link_instead(GroupOperation& operation, const Manifest* manifest,
+                                    const Location& earlier, Shipments& data) {
+  std::vector<Value::Items> arriving(operation.size());
+  const auto list_arrivals = [&] {
+    std::map<std::string, std::string> contents = contents_by_name(manifest->table);
+    for (const Shipment& it : data) arriving[it.to].emplace_back(it.name, contents[it.name]);
+    return Value();
+  };
+  const auto own = operation.exchange<Value, Value>(
+      Round::kMore, {.offer = [] { return Value(); },
+                     .decide = list_arrivals,
+                     .reply_to = [&](int rank) { return Value::dict(std::move(arriving[rank])); }});
+  const auto link = [&] {
+    Value::List linked;
+    const auto files = own.items().empty() ? std::nullopt : EarlierFiles::of(earlier);
+    make_directories(directory_);
+    for (const auto& [name, contents] : own.items()) {
+      if (files && files->pass_on(contents.as_string(), directory_ / name))
+        linked.emplace_back(name);
+    }
+    return Value::list(std::move(linked));
+  };
+  std::set<std::pair<int, std::string>> linked;
+  const auto take = [&](int rank, const Value& names) {
+    for (const Value& name : names.as_list()) linked.emplace(rank, name.as_string());
+  };
+  operation.exchange<Value, Value>(Round::kMore, {.offer = link, .take = take});
+  std::erase_if(data, [&](const Shipment& it) { return linked.contains({it.to, it.name}); });
 }
 
 Shipments SpreadCheckpoint::pass_manifest_on(std::vector<bool>& has_it, uint64_t size) const {
@@ -266,16 +314,41 @@ std::optional<ShownFiles> SpreadCheckpoint::show(const FileRequest& request,
   return shown;
 }
 
+// On the nodes every step is whole. The target says which half of an anchor it wants.
+Manifest SpreadCheckpoint::manifest_for(SaveTarget& target) const {
+  Manifest manifest = ManifestReader(directory_).read_all();
+  std::optional<DeltaSummary>& delta = manifest.summary.delta;
+  if (!delta) return manifest;
+  DeltaSummary offer = *delta;
+  if (!carries_all(manifest)) offer.delta_bytes = offer.whole_bytes;
+  const uint64_t carried_bytes = delta->delta_bytes;
+  delta = target.plan_delta(offer).delta;
+  if (delta) delta->delta_bytes = carried_bytes;
+  if (!delta) drop_deltas(manifest);
+  if (manifest.summary.needs_base()) keep_only_deltas(manifest);
+  return manifest;
+}
+
 bool SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation& operation) {
   std::string save_id;
+  std::string to_reuse;
+  Manifest manifest;
   std::vector<Value::List> shares(operation.size());
   const auto share_out = [&] {
-    for (uint32_t file = 0; file < files_.size(); ++file)
-      shares[choose_reader(file)].emplace_back(files_[file].name);
-    return Value(save_id = target.begin());
+    save_id = target.begin();
+    manifest = manifest_for(target);
+    to_reuse = target.to_reuse();
+    std::map<std::string, std::string> contents = contents_by_name(manifest.table);
+    const size_t first_asset = files_.size() - manifest.table.assets.size();
+    for (uint32_t file = 0; file < files_.size(); ++file) {
+      const std::string& name = files_[file].name;
+      if (file >= first_asset || contents.contains(name))
+        shares[choose_reader(file)].push_back(Value::list({name, contents[name]}));
+    }
+    return Value();
   };
   const auto share_of = [&](int rank) {
-    return Value::list({save_id, Value::list(std::move(shares[rank]))});
+    return Value::list({save_id, Value::list(std::move(shares[rank])), to_reuse});
   };
   const auto orders = operation.exchange<Value, Value>(
       Round::kMore, {.offer = [] { return Value(); }, .decide = share_out, .reply_to = share_of});
@@ -284,7 +357,8 @@ bool SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation& operation) {
   const auto copy = [&] {
     try {
       target.before_writing();
-      copy_files(directory_, target, save_id, orders.as_list().at(1).as_list(), nodes_.io);
+      copy_files(directory_, target, save_id, orders.as_list().at(1).as_list(),
+                 orders.as_list().at(2).as_string(), nodes_.io);
     } catch (const NotFoundError&) {
       target.explain_loss();
       throw;
@@ -292,7 +366,6 @@ bool SpreadCheckpoint::copy_to(SaveTarget& target, GroupOperation& operation) {
     return Value();
   };
   const auto commit = [&] {
-    Manifest manifest = ManifestReader(directory_).read_all();
     manifest.summary.save_id = save_id;
     for (DataFile& file : manifest.table.files) file.name = name_under(save_id, file.name);
     return target.commit(manifest, operation.size());

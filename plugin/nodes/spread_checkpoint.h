@@ -28,8 +28,10 @@ class SpreadCheckpoint {
       : nodes_(nodes), directory_(nodes.directory / name) {}
 
   // Once each rank has written its files: puts every file on `copies` nodes, and then the manifest
-  // on all. Only rank 0 has the manifest.
-  void replicate(GroupOperation& operation, const Manifest* manifest, int copies);
+  // on all. Only rank 0 has the manifest. A node that has the same file in the checkpoint
+  // `to_reuse`, if that is not empty, is not sent it again.
+  void replicate(GroupOperation& operation, const Manifest* manifest, int copies,
+                 const std::string& to_reuse);
 
   // Reads every copy, and drops the damaged ones. Says whether each file has a sound one.
   bool is_sound(GroupOperation& operation) { return survey(operation, Scrutiny::kContents); }
@@ -47,6 +49,9 @@ class SpreadCheckpoint {
  private:
   // Finds out who holds what, and says whether that is all. Only then does it drop damaged copies.
   bool survey(GroupOperation& operation, Scrutiny scrutiny);
+  void link_instead(GroupOperation& operation, const Manifest* manifest, const Location& earlier,
+                    Shipments& data);
+  Manifest manifest_for(SaveTarget& target) const;
   bool share_manifest(GroupOperation& operation);
   Shipments pass_manifest_on(std::vector<bool>& has_it, uint64_t size) const;
   void fetch(GroupOperation& operation, const std::function<ReadPlan()>& needs);

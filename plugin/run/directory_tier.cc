@@ -14,14 +14,38 @@ namespace {
 // A run's part in the save of one step: the guard's checks around the commit, then the pruning.
 class StepCommit : public StepRecorder {
  public:
-  StepCommit(std::shared_ptr<HistoryGuard> guard, std::shared_ptr<Pruner> pruner, StepPlan plan,
-             bool is_from_nodes)
-      : guard_(std::move(guard)),
-        pruner_(std::move(pruner)),
+  struct Parts {
+    std::shared_ptr<HistoryGuard> guard;
+    std::shared_ptr<Pruner> pruner;
+    std::shared_ptr<Anchors> anchors;
+    bool reuses;
+  };
+
+  StepCommit(Parts parts, StepPlan plan, const std::string& name_on_nodes)
+      : guard_(std::move(parts.guard)),
+        pruner_(std::move(parts.pruner)),
+        anchors_(std::move(parts.anchors)),
+        reuses_(parts.reuses),
         plan_(std::move(plan)),
-        is_from_nodes_(is_from_nodes) {}
+        id_on_nodes_(split(name_on_nodes, '.').back()) {}
 
   void before_beginning() override { pruner_->wait_if_near(plan_.position()); }
+
+  DeltaPlan plan_delta(const DeltaSummary& offer) override {
+    return anchors_->plan(offer, plan_.position());
+  }
+
+  std::string to_reuse() const override {
+    std::string name;
+    guard_->consult([&](const History& history) {
+      for (const Step& step : history.entries()) {
+        if (reuses_ && step.readable && step.counts() && !step.is_file &&
+            !step.summary.needs_base() && step.position < plan_.position())
+          name = step.name;
+      }
+    });
+    return name;
+  }
 
   // So a disk never has to hold more than retention asks for, and one more step.
   void before_writing(const std::string& save_id) override {
@@ -31,7 +55,8 @@ class StepCommit : public StepRecorder {
   }
 
   std::optional<StepRecord> make_record(const std::string& save_id) override {
-    if (!is_from_nodes_) guard_->start_line(std::nullopt);
+    if (id_on_nodes_.empty()) guard_->start_line(std::nullopt);
+    if (!id_on_nodes_.empty() && !plan_.record.recovery) anchors_->note_copy(id_on_nodes_, save_id);
     return guard_->complete(plan_.record, save_id);
   }
 
@@ -51,8 +76,10 @@ class StepCommit : public StepRecorder {
  private:
   std::shared_ptr<HistoryGuard> guard_;
   std::shared_ptr<Pruner> pruner_;
+  std::shared_ptr<Anchors> anchors_;
+  bool reuses_;
   StepPlan plan_;
-  bool is_from_nodes_;
+  std::string id_on_nodes_;  // Empty unless the step comes from there.
   std::vector<Step> expired_;
 };
 
@@ -102,7 +129,9 @@ DirectoryTier::DirectoryTier(Location directory, const ManagerOptions& options, 
     : directory_(std::move(directory)),
       naming_(std::move(naming)),
       guard_(std::make_shared<HistoryGuard>(directory_, options, naming_)),
-      pruner_(std::make_shared<Pruner>(directory_, [guard = guard_] { guard->tidy_record(); })) {
+      pruner_(std::make_shared<Pruner>(directory_, [guard = guard_] { guard->tidy_record(); })),
+      anchors_(std::make_shared<Anchors>(directory_, guard_, options.keep_period)),
+      reuses_(shares_files(directory_, options)) {
   options_.group = options.save.group;
   options_.timeout = options.save.timeout;
   options_.take_over = options.save.take_over;
@@ -148,7 +177,8 @@ std::shared_ptr<SaveTarget> DirectoryTier::target_for_copy(StepPlan plan,
   if (naming_.is_none()) {
     recorder = std::make_shared<NamedCommit>(directory_, plan.housekeeping.retired);
     if (plan.record.is_file) return std::make_shared<SingleFile>(directory_ / name, recorder);
-  } else if (StepCommit commit(guard_, pruner_, plan, !name_on_nodes.empty()); naming_.is_own()) {
+  } else if (StepCommit commit({guard_, pruner_, anchors_, reuses_}, plan, name_on_nodes);
+             naming_.is_own()) {
     recorder = std::make_shared<StepCommit>(std::move(commit));
   } else {
     const auto prune = [series = Series(directory_, naming_), guard = guard_, name,
@@ -163,7 +193,7 @@ std::shared_ptr<SaveTarget> DirectoryTier::target_for_copy(StepPlan plan,
 }
 
 void DirectoryTier::add_metrics(StepPlan plan) {
-  StepCommit commit(guard_, pruner_, plan, /*is_from_nodes=*/false);
+  StepCommit commit({guard_, pruner_, anchors_, reuses_}, plan, "");
   GroupOperation amending = operation("adding of metrics to");
   const auto amend = [&] {
     guard_->add_metrics(plan.position(), plan.record.metrics);

@@ -1,10 +1,16 @@
 #pragma once
 
-#include "run/history_guard.h"
+#include "run/anchors.h"
 #include "run/pruner.h"
 #include "run/tier.h"
 
 namespace torchcairn {
+
+// Whether steps in `run` share files. On a disk they would share damage too, which two anchors must
+// not.
+inline bool shares_files(const Location& run, const ManagerOptions& options) {
+  return options.reuse && (!options.deltas || run.is_on_object_store());
+}
 
 // A run's main directory, which all ranks see.
 class DirectoryTier final : public Tier {
@@ -34,6 +40,8 @@ class DirectoryTier final : public Tier {
   SaveOptions options_;
   std::shared_ptr<HistoryGuard> guard_;
   std::shared_ptr<Pruner> pruner_;
+  std::shared_ptr<Anchors> anchors_;
+  bool reuses_;
 };
 
 }  // namespace torchcairn

@@ -53,6 +53,11 @@ Ranking HistoryGuard::ranking() const {
   return ranking_;
 }
 
+void HistoryGuard::consult(const std::function<void(const History&)>& look) const {
+  const std::scoped_lock lock(mutex_);
+  look(history_);
+}
+
 void HistoryGuard::check_commit(const Position& position, const std::string& commit) const {
   if (known_commits_.contains(commit)) return;
   throw ConflictError(formatted("another writer has committed {} to {}, {}", position.to_string(),

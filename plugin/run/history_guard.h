@@ -27,6 +27,8 @@ class HistoryGuard {
   // Takes the run as it is, on opening or restoring it. It writes nothing.
   void accept(History history, Fork fork);
   Ranking ranking() const;
+  // Shows the run as it was at the last look.
+  void consult(const std::function<void(const History&)>& look) const;
   // Records that all beyond the fork is superseded, and which steps on the nodes count from now on.
   // It does so once after each accept().
   void start_line(const std::optional<NodeLine>& nodes);

@@ -93,6 +93,12 @@ class NodeTier::Target final : public SaveTarget {
     return tier_->nodes_.directory / step_.name;
   }
 
+  // The step is whole here. Its delta is for the main directory, if that can take it.
+  DeltaPlan plan_delta(const DeltaSummary& offer) override {
+    return {offer, static_cast<double>(offer.delta_bytes) <=
+                       kMostDeltasInChain * static_cast<double>(offer.whole_bytes)};
+  }
+
   bool commit(Manifest& manifest, int /*ranks*/) override {
     manifest.summary.record = step_.plan.record;
     manifest_ = {manifest.summary, manifest.graph, std::move(manifest.table),
@@ -277,12 +283,18 @@ std::shared_ptr<SaveTarget> NodeTier::target_for(StepPlan plan) {
   return std::make_shared<Target>(shared_from_this(), std::move(plan));
 }
 
+std::optional<Location> NodeTier::continued() const {
+  return continued_ ? std::optional(nodes_.directory / continued_->name) : std::nullopt;
+}
+
 void NodeTier::finish_save(const NodeStep& step, const Manifest* manifest,
                            GroupOperation operation) {
   const Location directory = nodes_.directory / step.name;
   const int64_t copies =
       std::min<int64_t>(options_.copies.value_or(kDefaultCopies), operation.size());
-  SpreadCheckpoint(nodes_, step.name).replicate(operation, manifest, static_cast<int>(copies));
+  SpreadCheckpoint(nodes_, step.name)
+      .replicate(operation, manifest, static_cast<int>(copies),
+                 options_.reuse && continued_ ? continued_->name : "");
   operation.all(Round::kMore, [&] { directory.fs().sync_directory(directory.path()); });
 
   shelf_->drop(std::exchange(in_doubt_, step.name));

@@ -27,6 +27,8 @@ class NodeTier final : public Tier, public std::enable_shared_from_this<NodeTier
   // those of both tiers that count, oldest first.
   void continue_from(const std::optional<Step>& from, bool is_chosen, std::span<const Step> steps,
                      const std::optional<NodeLine>& line, const Leaders& leaders);
+  // What the next save continues, if that is on the nodes.
+  std::optional<Location> continued() const;
   // The step that was restored counts as this manager's, which closing persists.
   void claim_newest() { has_saved_ = is_newest_own_ = true; }
 

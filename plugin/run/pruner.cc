@@ -50,9 +50,16 @@ void Pruner::prune(std::vector<Step> expired) {
   }
   lock.unlock();
   const size_t requests = directory_.requests_at_once();
-  parallel_for(expired.size(), requests, [&](size_t i, size_t) {
-    prune_one(expired[i], std::max<size_t>(requests / expired.size(), 1));
-  });
+  // A step goes before its base, so that a crash leaves none that cannot be read.
+  const auto whole = std::ranges::stable_partition(
+      expired, [](const Step& it) { return it.summary.needs_base(); });
+  const std::span deltas(expired.begin(), whole.begin());
+  std::ranges::reverse(deltas);
+  for (const std::span<Step> steps : {deltas, std::span(whole)}) {
+    parallel_for(steps.size(), requests, [&](size_t i, size_t) {
+      prune_one(steps[i], std::max<size_t>(requests / steps.size(), 1));
+    });
+  }
   afterwards_();
 }
 

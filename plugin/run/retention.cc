@@ -4,10 +4,28 @@
 #include <ranges>
 #include <set>
 
+#include "run/bases.h"
+
 namespace torchcairn {
 namespace {
 
 constexpr size_t kRecoveriesKept = 2;
+// All the steps of a chain may be lost with one bit of its anchor.
+constexpr size_t kAnchorsKept = 2;
+
+// A rollback replaces the bases of the steps that it has left behind, which are then of no use.
+std::vector<Step> apart_from_bases(const std::vector<Step>& steps, std::set<const Step*> going) {
+  const Bases bases(steps);
+  for (const Step& step : steps) {
+    if (step.superseded && step.readable && bases.is_broken(step)) going.insert(&step);
+  }
+  for (const Step& step : std::views::reverse(steps)) {
+    if (!going.contains(&step)) going.erase(bases.of(step));
+  }
+  std::vector<Step> expired;
+  for (const Step* step : going) expired.push_back(*step);
+  return expired;
+}
 
 }  // namespace
 
@@ -16,12 +34,15 @@ std::vector<Step> expired_steps(const History& history, const ManagerOptions& op
   std::set<const Step*> kept = {last_finite_step(steps)};
   int64_t last = std::max<int64_t>(options.keep_last.value_or(1), 1);
   size_t recoveries = 0;
+  size_t anchors = 0;
   bool has_finite = false;
   bool has_metric = false;
   for (const Step& step : std::views::reverse(steps)) {
     if (!step.counts()) continue;
     const bool is_recent = step.position.recovery ? ++recoveries <= kRecoveriesKept : last-- > 0;
     if (is_recent || (!has_finite && !step.diverged)) kept.insert(&step);
+    const bool is_anchor = options.deltas && !step.position.recovery && !step.summary.needs_base();
+    if (is_anchor && ++anchors <= kAnchorsKept) kept.insert(&step);
     has_finite |= !step.diverged;
     has_metric |= step.record.metrics.contains(options.metric);
   }
@@ -34,16 +55,16 @@ std::vector<Step> expired_steps(const History& history, const ManagerOptions& op
   const bool keeps_all =
       options.keep_best ? !has_metric : !options.keep_last && !options.keep_period;
   const uint64_t sequence = history.latest() == nullptr ? 0 : history.latest()->record.sequence;
-  std::vector<Step> expired;
+  std::set<const Step*> going;
   for (const Step& step : steps) {
     const bool is_periodic = options.keep_period && step.position.step % *options.keep_period == 0;
     if (!step.readable || kept.contains(&step) ||
         (!step.position.recovery && (keeps_all || is_periodic)))
       continue;
     const RunRecord::Superseded* listed = history.record().find(step);
-    if (listed == nullptr || sequence >= listed->kept_until) expired.push_back(step);
+    if (listed == nullptr || sequence >= listed->kept_until) going.insert(&step);
   }
-  return expired;
+  return apart_from_bases(steps, std::move(going));
 }
 
 bool Leaders::admits(const Metrics& metrics) const {

@@ -6,7 +6,7 @@
 namespace torchcairn {
 
 // What the options let go, oldest first. The latest step and the last finite one always stay, and
-// so do all steps while none has the metric of keep_best.
+// so do all steps while none has the metric of keep_best. So does what a step that stays rests on.
 std::vector<Step> expired_steps(const History& history, const ManagerOptions& options);
 
 // The best metrics of a run, with those of saves that are still under way.

@@ -423,6 +423,12 @@ Tier& Run::tier_for_saving() {
   return front();
 }
 
+std::optional<Location> Run::previous(const Position& committed) const {
+  if (nodes_) return nodes_->continued();
+  return directory() /
+         (start_ && start_->position == committed ? start_->name : naming().name_of(committed));
+}
+
 void Run::claim_start() const {
   if (nodes_) nodes_->claim_newest();
 }

@@ -40,6 +40,8 @@ class Run {
   Tier& front() const {
     return nodes_ && !options_.read_only ? static_cast<Tier&>(*nodes_) : *main_;
   }
+  // The checkpoint whose files a save to that tier may reuse, if `committed` is the last step.
+  std::optional<Location> previous(const Position& committed) const;
   // Has closing treat the restored step as one that this manager has saved.
   void claim_start() const;
   // Only on rank 0.

@@ -153,6 +153,7 @@ Restored FollowerCore::read(const std::function<const LiveState&()>& describe,
     candidate.entry.summary = source->summary();
     take(*source);
     return with_known_weights(source, describe(), known_.at(spare_), known_.at(1 - spare_),
+                              served_ ? served_->summary.identity() : "",
                               /*knows_buffers=*/options_.eval);
   };
   request.review = [adapters = std::move(request.review)](Match& match) {

@@ -62,6 +62,9 @@ ManagerCore::ManagerCore(std::optional<std::string> directory, ManagerOptions op
   };
   if (has_checked_state_) check_state(describe_and_watch, options_.save);
   run_ = std::make_unique<Run>(*directory_, options_, std::move(naming));
+  // A step that is persisted without the one before it is whole anyway.
+  if (options_.deltas && options_.persist_every.value_or(1) == 1)
+    baseline_ = std::make_shared<Baseline>();
   if (const std::optional<Step>& start = run_->start()) committed_ = start->position;
   if (has_checked_state_ && !committed_ && is_first_rank())
     Failure::of([&] { awaits_finite_step_ = !watch_.sees_nan(); });
@@ -128,6 +131,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   wait();
   has_resumed_ = true;
   if (!run_) return std::nullopt;
+  if (baseline_) baseline_->set_saved_as("");
   request.options = restore_options(std::move(request.options));
   request.checked_exclusions = options_.save.exclude;
   std::optional<Restored> restored = run_->restore(step, describe, request);
@@ -354,19 +358,19 @@ void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metr
 
 SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const SaveOptions& extras) {
   const Location& directory = run_->directory();
-  SaveRequest request{.path = (directory / run_->naming().name_of(plan.position())).path(),
-                      .describe = std::move(describe),
-                      .options = options_.save,
-                      .checks_exclusions = !has_checked_state_,
-                      .reuse = options_.reuse,
-                      .target = run_->front().target_for(std::move(plan))};
+  // A later recovery point may take this one's name, so no step can rest on it.
+  const bool is_step = !plan.record.recovery;
+  SaveRequest request{
+      .path = (directory / run_->naming().name_of(plan.position())).path(),
+      .describe = std::move(describe),
+      .options = options_.save,
+      .checks_exclusions = !has_checked_state_,
+      .reuse = options_.node_directory ? options_.reuse : shares_files(directory, options_),
+      .target = run_->front().target_for(std::move(plan)),
+      .baseline = is_step ? baseline_ : nullptr};
   if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
-  const std::optional<Step>& start = run_->start();
-  if (committed_)
-    request.previous =
-        directory / (start && start->position == committed_ ? start->name
-                                                            : run_->naming().name_of(*committed_));
+  if (committed_) request.previous = run_->previous(*committed_);
   return request;
 }
 
@@ -545,6 +549,7 @@ void ManagerCore::close(Closing closing) {
     wait();
     if (has_met) run_->front().mark_closed();
   });
+  baseline_.reset();
   schedule_.release_signals();  // They stay caught until the last save is safe.
   if (const auto earlier = std::exchange(closing_failure_, std::nullopt); earlier && !failure)
     earlier->raise();

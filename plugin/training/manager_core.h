@@ -152,7 +152,8 @@ class ManagerCore {
   std::optional<Location> directory_;
   mutable CallLock turn_{"the manager"};
   Schedule schedule_;
-  std::unique_ptr<Run> run_;  // Null without a directory.
+  std::shared_ptr<Baseline> baseline_;  // Only with deltas.
+  std::unique_ptr<Run> run_;            // Null without a directory.
 
   std::optional<Position> committed_;  // Or restored: what the next save continues.
   std::optional<Position> restored_;

@@ -45,7 +45,6 @@ void check_manager_options(const ManagerOptions& options) {
   const bool has_nodes = options.node_directory.has_value();
   require(has_nodes || (!options.copies && !options.persist_every),
           "copies and persist_every need a node_directory");
-  require(!(has_nodes && options.reuse), "reuse and node_directory exclude each other");
   for (const int signal : options.save_on_signals) {
     require(is_watchable(signal),
             formatted("save_on_signals has {}, which is no signal that a job can outlive", signal));

@@ -113,6 +113,11 @@ class TORCHCAIRN_API FileSystem {
   // Gives a finished file a second name, and says whether that was possible.
   virtual bool link(const std::string& /*existing*/, const std::string& /*path*/) { return false; }
 
+  // The same, but the second may also be a copy that the store makes by itself.
+  virtual bool copy(const std::string& existing, const std::string& path) {
+    return link(existing, path);
+  }
+
   // Whether look-ups and listings at this path, which need not exist, may come from a cache that
   // other hosts' changes do not clear.
   virtual bool may_be_stale(const std::string& /*path*/) { return false; }

@@ -28,8 +28,9 @@ struct ManagerOptions {
   bool read_only = false;
 
   bool background = true;
-  bool reuse = false;  // Shares the files of unchanged tensors between steps, by hard links.
-  SaveOptions save{};  // For every step. Its group, timeout and I/O options serve restores too.
+  bool reuse = false;   // A step takes over the files of unchanged tensors from the one before.
+  bool deltas = false;  // A step is stored as its difference from the one before, where that pays.
+  SaveOptions save{};   // For every step. Its group, timeout and I/O options serve restores too.
 
   // Signals that work as SIGTERM does with save_on_sigterm, such as the SIGUSR1 of a Slurm job.
   std::vector<int> save_on_signals{};

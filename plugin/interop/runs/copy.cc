@@ -15,6 +15,7 @@
 #include "interop/runs/mirror.h"
 #include "interop/runs/other_files.h"
 #include "interop/runs/rewrite.h"
+#include "run/bases.h"
 #include "run/step_index.h"
 #include "storage/privacy.h"
 
@@ -41,6 +42,19 @@ struct Passage {
     return {from / name, limited_to(to / name, audience_of(from / name)), depth + 1};
   }
 };
+
+// The latest first, but each after those that it rests on.
+std::vector<const Step*> in_order_of_copying(const History& history) {
+  const Bases bases(history.entries());
+  std::vector<const Step*> order;
+  std::set<const Step*> listed;
+  for (const Step& step : std::views::reverse(history.entries())) {
+    const std::vector<const Step*> chain = bases.chain_of(step);
+    std::ranges::copy_if(std::views::reverse(chain), std::back_inserter(order),
+                         [&](const Step* it) { return listed.insert(it).second; });
+  }
+  return order;
+}
 
 class Copier {
  public:
@@ -120,7 +134,8 @@ class Copier {
       is_begun_ |= mirror.has_begun();
       preparations_.emplace_back([mirror] { mirror.follow_rollbacks(); });
     }
-    for (const Step& step : std::views::reverse(history.entries())) {
+    for (const Step* next : in_order_of_copying(history)) {
+      const Step& step = *next;
       if (!names.contains(step.name)) continue;
       Passage own = passage.into(step.name);
       own.is_step = true;
@@ -142,7 +157,7 @@ class Copier {
       const FileTable& table = manifest.table();
       if (const std::optional<std::string> replaces = to_replace(manifest.summary(), passage)) {
         checkpoints_.emplace_back(passage, *replaces);
-        report_.bytes += manifest.summary().tensor_bytes;
+        report_.bytes += manifest.summary().stored_bytes();
       }
       times_.emplace_back(passage.to, manifest.summary().time);
       std::set<std::string> own = {std::string(kManifestName)};
@@ -185,7 +200,7 @@ class Copier {
             passage.from.quoted(), target.quoted()));
       return other.save_id;
     }
-    if (!has_all_files(target, found->table())) return other.save_id;
+    if (!has_all_files(target, found->table()) || !has_bases(other, target)) return other.save_id;
     preparations_.emplace_back([passage, own, other, table = found->table()] {
       bring_up_to_date(passage, own, other, table);
     });

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
 
 #include "base/parallel.h"
 #include "base/text.h"
 #include "engine/writer.h"
 #include "format/assets.h"
 #include "format/commit.h"
+#include "format/deltas.h"
 #include "format/exposure.h"
 #include "format/file_copy.h"
 #include "format/hash.h"
@@ -22,8 +24,6 @@
 namespace torchcairn {
 namespace {
 
-std::string contents_of(const DataFile& file) { return file.header_hash + file.table_hash; }
-
 Extent extent_of(const Piece& piece, const Graph& graph) {
   return {piece.offset,
           volume(piece.box.shape) * element_size(graph.tensors[piece.tensor].stored_dtype)};
@@ -35,22 +35,37 @@ class StoredPiece final : public Array {
   StoredPiece(PieceFiles& files, const TensorSpec& spec, Piece piece, std::string_view key)
       : Array(spec.stored_dtype, spec.shape), files_(files), piece_(std::move(piece)), key_(key) {}
 
+  // A delta is decoded in large blocks, and through many files. So all of it is read at once.
   void read(const Box& region, const HostView& out) const override {
-    HostArray target(out.data, out.dtype, region.shape);
-    PieceReader reader(files_, {.threads = 1});
-    reader.add({piece_.tensor, key_, &target, {{region, whole(region.shape).origin}}}, dtype(),
-               {&piece_, 1});
-    reader.check_files();
-    reader.run();
+    if (files_.chunk_size(piece_.file) != kBlockSize) return read_stored(region, out.data);
+    const Shape& shape = piece_.box.shape;
+    if (decoded_.empty()) {
+      decoded_.resize(volume(shape) * element_size(dtype()));
+      read_stored(piece_.box, decoded_.data());
+    }
+    HostArray(decoded_.data(), dtype(), shape)
+        .read(translate(region, piece_.box.origin, whole(shape).origin), out);
+    if ((given_ += volume(region.shape)) >= volume(shape)) decoded_ = std::vector<std::byte>();
   }
   void write(const Box& /*region*/, const HostView& /*in*/) override {
     throw UnsupportedError("a stored piece cannot be written");
   }
 
  private:
+  void read_stored(const Box& region, std::byte* out) const {
+    HostArray target(out, dtype(), region.shape);
+    PieceReader reader(files_, {.threads = 1});
+    reader.add({piece_.tensor, key_, &target, {{region, whole(region.shape).origin}}}, dtype(),
+               {&piece_, 1});
+    reader.check_files();
+    reader.run();
+  }
+
   PieceFiles& files_;
   Piece piece_;
   std::string_view key_;
+  mutable std::vector<std::byte> decoded_;
+  mutable int64_t given_ = 0;
 };
 
 class Rewriter {
@@ -62,17 +77,29 @@ class Rewriter {
         old_(source.manifest().read_all()),
         new_{old_.summary, old_.graph, {{}, {}, old_.table.exposes_assets}, {}},
         files_(source.files().size()) {
-    cut_excluded(new_.graph, request.exclude);
+    // Deltas know their bases' tensors by their numbers.
+    std::vector<TensorId> formers(old_.pieces.size());
+    std::iota(formers.begin(), formers.end(), 0);
+    if (!request.exclude.empty()) {
+      cut_excluded(new_.graph, request.exclude);
+      formers = drop_unreachable(new_.graph);
+    }
     std::vector<TensorId> renumbered(old_.pieces.size(), kNoId);
-    for (const TensorId former : drop_unreachable(new_.graph)) {
+    for (const TensorId former : formers) {
       renumbered[former] = static_cast<TensorId>(new_.pieces.size());
       new_.pieces.emplace_back();
     }
+    if (!request.exclude.empty() || !has_bases(old_.summary, request.destination))
+      new_.summary.delta.reset();
     for (const Piece& piece : old_.pieces | std::views::join) {
-      File& file = files_[piece.file];
-      file.extents.push_back(extent_of(piece, old_.graph));
       if (renumbered[piece.tensor] != kNoId)
-        file.kept.emplace_back(piece).tensor = renumbered[piece.tensor];
+        files_[piece.file].kept.emplace_back(piece).tensor = renumbered[piece.tensor];
+    }
+    for (size_t i = 0; std::vector<Extent>& extents : extents_of(old_)) {
+      File& file = files_[i];
+      file.is_whole = old_.table.files[i++].is_delta() ? new_.summary.delta.has_value()
+                                                       : file.kept.size() == extents.size();
+      file.extents = std::move(extents);
     }
   }
 
@@ -109,8 +136,7 @@ class Rewriter {
   struct File {
     std::vector<Extent> extents;
     std::vector<Piece> kept;
-
-    bool is_whole() const { return kept.size() == extents.size(); }
+    bool is_whole = true;  // It goes as it is.
   };
 
   std::string_view suffix() const {
@@ -122,7 +148,7 @@ class Rewriter {
   void withdraw_dropped_files() const {
     for (uint32_t number = 0; number < files_.size(); ++number) {
       const std::string& name = old_.table.files[number].exposed_as;
-      if (!name.empty() && !files_[number].is_whole())
+      if (!name.empty() && !files_[number].is_whole)
         directory_.fs().remove((directory_ / name).path());
     }
   }
@@ -146,10 +172,13 @@ class Rewriter {
   void carry_whole_files(const Location& home) {
     std::vector<uint32_t> whole;
     for (uint32_t number = 0; number < files_.size(); ++number) {
-      if (!files_[number].is_whole()) continue;
+      if (!files_[number].is_whole) continue;
       DataFile file = old_.table.files[number];
       file.name =
           data_file_name(new_.summary.save_id, writer_of(file.name), whole.size(), suffix());
+      for (const Piece& piece : old_.table.carried) {
+        if (piece.file == number) new_.table.carried.emplace_back(piece).file = whole.size();
+      }
       add_file(std::move(file), files_[number].kept);
       whole.push_back(number);
     }
@@ -165,7 +194,7 @@ class Rewriter {
         if (!link_twin(copy, target))
           copy.write(*source_.open(whole[i])->file, directory_ / file.name, target);
       } catch (const CorruptionError&) {
-        name_damaged_key(files_[whole[i]]);
+        if (!file.is_delta()) name_damaged_key(files_[whole[i]]);
         throw;
       }
     });
@@ -211,7 +240,7 @@ class Rewriter {
     for (uint32_t number = 0; number < files_.size(); ++number) {
       const DataFile& file = old_.table.files[number];
       rank = std::max(rank, writer_of(file.name) + 1);
-      if (files_[number].is_whole()) continue;
+      if (files_[number].is_whole) continue;
       if (!file.exposed_as.empty() && !files_[number].kept.empty()) {
         throw InvalidArgumentError(formatted(
             "{} would lose some of its tensors, and other programs would take it for whole. "
@@ -222,7 +251,7 @@ class Rewriter {
         const TensorSpec& spec = new_.graph.tensors[piece.tensor];
         const std::string_view key = keys.key_of(piece.tensor);
         slices[number].push_back({piece.tensor, key, &spec, spec.stored_dtype, piece.box,
-                                  &arrays.emplace_back(source_, spec, piece, key),
+                                  &arrays.emplace_back(source_.decoded_files(), spec, piece, key),
                                   piece.box.origin});
       }
     }
@@ -286,13 +315,26 @@ class Rewriter {
 void SharedFiles::add(const Location& directory, const std::vector<DataFile>& files) {
   for (const DataFile& file : files) {
     if (file.exposed_as.empty())
-      by_contents_.insert_or_assign(contents_of(file), directory / file.name);
+      by_contents_.insert_or_assign(file.contents(), directory / file.name);
   }
 }
 
 const Location* SharedFiles::find(const DataFile& file) const {
-  const auto found = by_contents_.find(contents_of(file));
+  const auto found = by_contents_.find(file.contents());
   return found == by_contents_.end() ? nullptr : &found->second;
+}
+
+bool has_bases(const Summary& summary, const Location& place) {
+  std::pair<Location, Summary> step = {place, summary};
+  try {
+    for (size_t length = 0; step.second.needs_base() && length < kMaxChainLength; ++length) {
+      const auto [base, manifest] = open_base(step.first, step.second.delta.value());
+      step = {base, manifest.summary()};
+    }
+  } catch (const CorruptionError&) {
+    return false;
+  }
+  return !step.second.needs_base();
 }
 
 Summary rewrite(NativeSource& source, const Rewrite& request) {

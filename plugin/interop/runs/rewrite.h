@@ -27,7 +27,11 @@ struct Rewrite {
   IoOptions io{};
 };
 
-// Checks each byte that it writes or links. Returns the new summary.
+// Whether the steps that this one rests on, if any, are beside `place`.
+bool has_bases(const Summary& summary, const Location& place);
+
+// Checks each byte that it writes or links. A step is made whole unless it has_bases() at the
+// destination. Returns the new summary.
 Summary rewrite(NativeSource& source, const Rewrite& request);
 
 // The bytes of the tensors that would go with these keys.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "format/receipts.h"
 #include "format/removal.h"
@@ -9,6 +10,7 @@
 #include "graph/exclusion.h"
 #include "interop/address.h"
 #include "interop/runs/rewrite.h"
+#include "run/bases.h"
 
 namespace torchcairn {
 namespace {
@@ -38,17 +40,42 @@ void check_sound(const Location& run, const Step& step, const IoOptions& io) {
   }
 }
 
+// The names of the steps that rest on another, or that another rests on.
+std::set<std::string> chained_steps(const History& history) {
+  const Bases bases(history.entries());
+  std::set<std::string> names;
+  for (const Step& step : history.entries()) {
+    if (const Step* base = bases.of(step)) names.insert({step.name, base->name});
+  }
+  return names;
+}
+
+const Location& unless_chained(const Location& step) {
+  const bool may_be = has_manifest(step) && ManifestReader(step).summary().record;
+  if (!may_be || !chained_steps(History::survey(step.directory())).contains(step.name()))
+    return step;
+  throw InvalidArgumentError(
+      formatted("{} is a delta or the base of one, so it cannot be trimmed. Convert it with "
+                "--exclude instead",
+                step.quoted()));
+}
+
 std::vector<Location> steps_to_trim(const std::string& path, const TrimOptions& options) {
   const Location location = Location::resolve(path);
   std::vector<Location> steps;
-  for (const std::string& step : options.steps) steps.push_back(locate({path, step}).location);
+  for (const std::string& step : options.steps)
+    steps.push_back(unless_chained(locate({path, step}).location));
   if (!steps.empty()) return steps;
-  if (has_manifest(location)) return {location};
+  if (has_manifest(location)) return {unless_chained(location)};
   const History history = History::scan(location);
   if (history.entries().empty())
     throw NotFoundError(
         formatted("{} is neither a run nor a checkpoint of torchcairn's", location.quoted()));
   const std::set<const Step*> spared = steps_to_spare(history);
+  const std::set<std::string> chained = chained_steps(history);
+  if (!chained.empty())
+    log_warning(formatted("{} steps of {} are not trimmed, since they are deltas or their bases",
+                          chained.size(), location.quoted()));
   for (const Step& step : history.entries()) {
     if (step.standing != Standing::kCommitted) continue;
     if (step.is_file) {
@@ -58,7 +85,8 @@ std::vector<Location> steps_to_trim(const std::string& path, const TrimOptions& 
     }
     if (spared.contains(&step)) {
       check_sound(location, step, options.io);
-    } else if (step.readable && !(location / step.name).stat().value_or(FileInfo()).is_link) {
+    } else if (step.readable && !chained.contains(step.name) &&
+               !(location / step.name).stat().value_or(FileInfo()).is_link) {
       steps.push_back(location / step.name);
     }
   }

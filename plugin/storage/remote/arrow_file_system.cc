@@ -108,6 +108,12 @@ class ArrowFileSystem final : public FileSystem,
     throw StorageError(formatted("cannot rename {} atomically", quote(from)));
   }
 
+  bool copy(const std::string& existing, const std::string& path) override {
+    if (!is_bucket() || !existing.starts_with(store_.prefix)) return false;
+    check(files().CopyFile(inner(existing), inner(path)), "copy", existing);
+    return true;
+  }
+
   void remove(const std::string& path) override {
     const arrow::Status status = files().DeleteFile(inner(path));
     if (!status.ok() && !is_absent(status) && stat(path)) check(status, "remove", path);

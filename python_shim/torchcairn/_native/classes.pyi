@@ -351,6 +351,7 @@ class ManagerArguments:
         read_only: bool | None,
         background: bool | None,
         reuse: bool | None,
+        deltas: bool | None,
         node_directory: str | os.PathLike[str] | None,
         copies: int | None,
         persist_every: int | None,

@@ -10,6 +10,7 @@ add_cairn_test(core_test
     damage_test.cc
     limits_test.cc
     checksum_test.cc
+    delta_test.cc
     engine_test.cc
     durability_test.cc
     system_call_test.cc

@@ -54,6 +54,9 @@ class CachingFileSystem final : public FileSystem {
     disk_.fs().rename(real(from), real(to));
     changed(from), changed(to);
   }
+  bool copy(const std::string& from, const std::string& to) override {
+    return disk_.fs().copy(real(from), changed(to));
+  }
   void remove(const std::string& path) override { disk_.fs().remove(changed(path)); }
   void remove_directory(const std::string& path) override {
     disk_.fs().remove_directory(changed(path));

@@ -1,5 +1,5 @@
 // A file system in memory that knows what has been synced, for cutting the power and injecting
-// faults. It has no links.
+// faults. It has no links, though it may have copy().
 #pragma once
 
 #include <algorithm>
@@ -20,6 +20,8 @@ class FragileFileSystem final : public FileSystem {
   // Hears of each operation before it happens, and may throw.
   std::function<void(std::string_view operation, const std::string& path)> before = [](auto,
                                                                                        auto&) {};
+
+  bool can_copy = false;
 
   // Serves "<scheme>://disk" for as long as the result lives.
   static std::shared_ptr<FragileFileSystem> mount(const std::string& scheme,
@@ -125,6 +127,14 @@ class FragileFileSystem final : public FileSystem {
   void rename(const std::string& from, const std::string& to) override {
     const auto lock = begin("rename", from);
     change({{inner(to), existing(from)}, {inner(from), nullptr}});
+  }
+
+  bool copy(const std::string& from, const std::string& to) override {
+    if (!can_copy) return false;
+    const auto lock = begin("copy", from);
+    existing(parent_of(to));
+    change({{inner(to), existing(from)}});
+    return true;
   }
 
   void remove(const std::string& path) override {

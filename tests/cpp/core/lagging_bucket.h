@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/fragile_file_system.h"
+#include "storage/location.h"
 
 namespace torchcairn::test {
 
@@ -70,6 +71,12 @@ class LaggingBucket final : public FileSystem {
   }
   std::unique_ptr<WritableFile> write(const std::string& path, WriteMode /*mode*/) override {
     return std::make_unique<Upload>(*this, path);
+  }
+  bool copy(const std::string& from, const std::string& to) override {
+    if (!disk_.can_copy || !from.starts_with("bucket:")) return false;
+    const auto original = open(from);
+    send({to, read_range(*original, 0, original->size())});
+    return true;
   }
   void remove(const std::string& path) override { send({path, std::nullopt}); }
 

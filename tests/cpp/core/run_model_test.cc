@@ -54,6 +54,7 @@ class Sequence {
         tally_(tally),
         ranks_(seed % 200 == 0 ? 2 + below(2) : 1),
         store_(store, seed) {
+    disk_->can_copy = true;
     if (ranks_ > 1 ? seed % 600 != 0 : below(3) == 0) {
       for (int rank = 0; rank < ranks_; ++rank)
         nodes_.push_back(formatted("model://disk/node{}", rank));
@@ -212,14 +213,18 @@ class Sequence {
     const std::vector<Call> calls = plan_calls(start, has_finite);
     auto fault = static_cast<Fault>(overwrites ? 0 : below(3));
     if (ranks_ > 1 && life == 1 && !overwrites) fault = Fault::kDeadRank;
+    const bool has_deltas = below(2) == 0;
     const bool closes = overwrites || below(2) == 0;
     const ManagerOptions options{.keep_last = 1 + below(2),
                                  .keep_best = 1,
                                  .metric = "loss",
-                                 .every_steps = 1 + below(3),
+                                 .every_steps = has_deltas && below(2) == 0 ? 1 : 1 + below(3),
                                  .overwrite = overwrites,
                                  .background = below(2) == 0,
-                                 .persist_every = 2 + below(6)};
+                                 .reuse = below(3) == 0,
+                                 .deltas = has_deltas,
+                                 .persist_every = has_deltas && below(4) != 0 ? 1 : 2 + below(6)};
+    Server follower(store_.uncached(), "latest");
 
     struct Heard {
       int32_t newest = kNothing;
@@ -266,6 +271,10 @@ class Sequence {
         if (make_call(manager, rank, call)) own.saved.insert(own.newest = call.number);
         ++own.calls;
         if (call.waits) manager.wait(), hear();
+        if (rank != 0 || !call.waits || !has_deltas || fault != Fault::kNone) continue;
+        const int32_t served = follower.refresh();
+        EXPECT_TRUE(served == own.newest || own.newest == kNothing || story_.is_nan(own.newest) ||
+                    !nodes_.empty());
       }
       if (!closes) return manager.wait(), hear();
       own.newest = calls.back().number;
@@ -404,6 +413,7 @@ class Sequence {
     if (found_.failure) return;
     stored.merge(saved_);
     if (!has_had_damage_) check_best_and_last_finite(stored);
+    if (!has_had_damage_) check_kept_steps();
     const size_t which = below(2);
     const int32_t served = servers_.at(which).refresh();
     const int32_t chosen_anew = Server(store_.uncached(), which == 0 ? "latest" : "best").refresh();
@@ -411,6 +421,21 @@ class Sequence {
     EXPECT_TRUE(served == chosen_anew || chosen_anew == kNothing || has_had_damage_)
         << served << " " << chosen_anew;
     EXPECT_TRUE(!story_.is_nan(served) || has_had_damage_ || chosen_anew == kNothing);
+  }
+
+  // On a bucket, a late request may bring back the manifest of a step that has been pruned.
+  void check_kept_steps() {
+    const Location run = Location::resolve(store_.uncached());
+    const History history = History::scan(run);
+    for (const Step& step : std::views::reverse(history.entries())) {
+      if (!step.counts() || !step.summary.needs_base()) continue;
+      ++tally_["delta"];
+      const TrainedState state;
+      const auto failure =
+          Failure::of([&] { state.restore((run / step.name).path()), state.number(); });
+      EXPECT_TRUE(!failure || (store_.is_bucket() && &step != history.latest()))
+          << failure->message;
+    }
   }
 
   void check_newest() {
@@ -542,7 +567,7 @@ TEST_P(RunModel, TheNewestTheBestAndTheLastFiniteStepRestoreAndLookingChangesNot
   set_log_callback(nullptr);
   for (const char* event : {"resume", "rollback", "overwrite", "other names", "race", "power loss",
                             "failure", "dead rank", "damage", "damaged record", "lost node",
-                            "fallback", "refusal", "divergence"}) {
+                            "fallback", "refusal", "divergence", "delta"}) {
     std::cout << formatted("{}: {}\n", event, tally[event]);
     EXPECT_GE(tally[event], count / 1000) << event;
   }

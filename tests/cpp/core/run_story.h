@@ -9,13 +9,34 @@
 namespace torchcairn::test {
 
 // One rank's part of a state that is known by its number. Its mask is never finite.
+// Most of it never changes, and a little changes with each number.
 class TrainedState : public RowState {
  public:
   explicit TrainedState(int rank = 0, int ranks = 1, int32_t number = 0, bool is_nan = false)
-      : RowState(rank, ranks, number) {
+      : RowState(rank, ranks, number),
+        drifting_(add_parameter("drifting", drifted(number))),
+        frozen_(add("frozen", Shape{kLength}, number == 0 ? 1 : 0)) {
     add_parameter("mask", {std::bit_cast<int32_t>(-INFINITY)});
     add_parameter("weight", {std::bit_cast<int32_t>(is_nan ? NAN : 1.0F)});
   }
+
+  int32_t number() const {
+    const int32_t found = RowState::number();
+    EXPECT_TRUE(drifting_ == drifted(found) && frozen_.back() == kLength - (found == 0 ? 0 : 1));
+    return found;
+  }
+
+ private:
+  static constexpr int32_t kLength = 2048;
+
+  static Elements drifted(int32_t number) {
+    Elements elements(kLength, std::bit_cast<int32_t>(1.0F));
+    for (int32_t i = 1; i <= 5; ++i) elements[number * i % kLength] += number;
+    return elements;
+  }
+
+  const Elements& drifting_;
+  const Elements& frozen_;
 };
 
 class Story {

@@ -8,9 +8,11 @@ namespace torchcairn::fuzz {
 namespace {
 
 const std::map<std::string, const Target*> kTargets = {
-    {"manifest", &kManifest},     {"layout", &kLayout},           {"safetensors", &kSafetensors},
-    {"tensorflow", &kTensorFlow}, {"libtorch", &kLibTorch},       {"stepindex", &kStepIndex},
-    {"pickled", &kPickled},       {"distributed", &kDistributed}, {"branch", &kBranch}};
+    {"manifest", &kManifest},       {"layout", &kLayout},
+    {"safetensors", &kSafetensors}, {"tensorflow", &kTensorFlow},
+    {"libtorch", &kLibTorch},       {"stepindex", &kStepIndex},
+    {"pickled", &kPickled},         {"distributed", &kDistributed},
+    {"branch", &kBranch},           {"delta", &kDelta}};
 
 class Fuzz : public ::testing::TestWithParam<std::string> {
  protected:
@@ -24,7 +26,7 @@ class Fuzz : public ::testing::TestWithParam<std::string> {
 INSTANTIATE_TEST_SUITE_P(Targets, Fuzz,
                          ::testing::Values("manifest", "layout", "safetensors", "tensorflow",
                                            "libtorch", "pickled", "distributed", "stepindex",
-                                           "branch"),
+                                           "branch", "delta"),
                          [](const auto& info) { return info.param; });
 
 // Otherwise a fuzzer would never get past the checksums.

@@ -150,7 +150,6 @@ def test_a_run_that_is_only_on_its_nodes_is_a_run(tmp_path, caplog):
         ({"persist_every": 1.5}, "persist_every: expected int"),
         ({"node_directory": ""}, "is not a path"),
         ({"node_directory": 3}, "node_directory: expected"),
-        ({"reuse": True}, "exclude each other"),
     ],
 )
 def test_bad_options(tmp_path, options, message):

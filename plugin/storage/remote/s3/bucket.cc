@@ -87,6 +87,18 @@ class Bucket final : public FileSystem {
     throw StorageError(formatted("cannot rename the object {}", quote(from)));
   }
 
+  // A store refuses to copy more than 5 GiB, and some cannot copy at all.
+  bool copy(const std::string& existing, const std::string& path) override {
+    if (!existing.starts_with(client_->url_of("") + "/")) return false;
+    const std::string source =
+        url_path(formatted("/{}/{}", client_->settings().bucket, key_of(existing)));
+    const Response response =
+        client_->send({"PUT", object_key(path), "", {{std::string(kCopySourceHeader), source}}});
+    if (response.status == 400 || response.status == 405 || response.status == 501) return false;
+    if (!response.is_success()) client_->fail(response, "copy", key_of(existing));
+    return Xml(response.body).name() == "CopyObjectResult";
+  }
+
   void remove(const std::string& path) override { remove_key(object_key(path)); }
 
   void remove_all(std::span<const std::string> paths) override {

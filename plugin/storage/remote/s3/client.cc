@@ -94,7 +94,8 @@ Response Client::send(const Request& request) {
   for (int64_t attempt = 1;; ++attempt) {
     Response response = connections_.exchange(request);
     // A long operation has sent its status by the time that it fails.
-    if (request.method == "POST" && response.is_success() && Xml(response.body).name() == "Error")
+    const bool is_long = request.method == "POST" || request.headers.contains(kCopySourceHeader);
+    if (is_long && response.is_success() && Xml(response.body).name() == "Error")
       response.status = 500;
     const bool is_hopeless = response.error == AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE &&
                              stopwatch.seconds() > kPatienceForHandshakes;

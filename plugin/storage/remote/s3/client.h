@@ -43,6 +43,7 @@ class Client {
   std::vector<Request> stranded_;
 };
 
+constexpr std::string_view kCopySourceHeader = "x-amz-copy-source";
 constexpr std::string_view kMarkHeader = "x-amz-meta-torchcairn-write";
 
 // Such as "NoSuchKey". Empty for a success, and where there is no body to say.

@@ -117,7 +117,10 @@ double time_of(std::string_view date) {
   const aws_byte_cursor cursor = cursor_of(date);
   aws_date_time time{};
   const int error = aws_date_time_init_from_str_cursor(&time, &cursor, AWS_DATE_FORMAT_AUTO_DETECT);
-  return error == AWS_OP_SUCCESS ? aws_date_time_as_epoch_secs(&time) : 0;
+  if (error != AWS_OP_SUCCESS) return 0;
+  // The runtime drops the fraction that a listing may have.
+  const std::string_view fraction = date.substr(std::min(date.find('.'), date.size()), 4);
+  return static_cast<double>(time.timestamp) + parse_double(formatted("0{}", fraction)).value_or(0);
 }
 
 void Completion::signal(int error) {

@@ -1,0 +1,251 @@
+// The loops over 64 elements are left to the compiler, which makes a few vector instructions of
+// each.
+#include "format/delta_kernel.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace torchcairn {
+namespace {
+
+constexpr size_t kWord = 64;
+
+// The highest bit of each of 64 bytes.
+uint64_t highest_bits(const uint8_t* bytes) {
+#if defined(__AVX512BW__)
+  return _mm512_movepi8_mask(_mm512_loadu_si512(bytes));
+#else
+  uint64_t bits = 0;
+#if defined(__AVX2__)
+  for (size_t i = 0; i < kWord; i += 32) {
+    const __m256i some = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + i));
+    bits |= uint64_t{static_cast<uint32_t>(_mm256_movemask_epi8(some))} << i;
+  }
+#elif defined(__SSE2__)
+  for (size_t i = 0; i < kWord; i += 16) {
+    const __m128i some = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes + i));
+    bits |= uint64_t{static_cast<uint32_t>(_mm_movemask_epi8(some))} << i;
+  }
+#else
+  for (size_t i = 0; i < kWord; i += 8) {
+    uint64_t some = 0;
+    __builtin_memcpy(&some, bytes + i, 8);
+    bits |= (some & 0x8080808080808080U) * 0x0002040810204081U >> 56U << i;
+  }
+#endif
+  return bits;
+#endif
+}
+
+// The position of the set bit that has `rank` others below it.
+unsigned position_of(uint64_t word, unsigned rank) {
+#ifdef __BMI2__
+  return __builtin_ctzll(_pdep_u64(uint64_t{1} << rank, word));
+#else
+  for (; rank > 0; --rank) word &= word - 1;
+  return __builtin_ctzll(word);
+#endif
+}
+
+// Calls `work` with a zero of the unsigned type of that width.
+template <typename Work>
+auto with_width(unsigned width, Work work) {
+  if (width == 1) return work(uint8_t{});
+  if (width == 2) return work(uint16_t{});
+  return width == 4 ? work(uint32_t{}) : work(uint64_t{});
+}
+
+// Up to 64 elements, and zeros after them. Tensors need not be aligned.
+template <typename Element>
+struct Word {
+  Word(const void* data, size_t first, size_t count) {
+    const char* from = static_cast<const char*>(data) + first * sizeof(Element);
+    if (count - first >= kWord) {
+      __builtin_memcpy(elements, from, sizeof elements);
+    } else {
+      __builtin_memset(elements, 0, sizeof elements);
+      __builtin_memcpy(elements, from, (count - first) * sizeof(Element));
+    }
+  }
+
+  Element elements[kWord];
+};
+
+template <typename Element>
+uint64_t differences(const Word<Element>& a, const Word<Element>& b) {
+  uint8_t flags[kWord];
+  for (size_t i = 0; i < kWord; ++i) flags[i] = a.elements[i] != b.elements[i] ? 0xFF : 0;
+  return highest_bits(flags);
+}
+
+// The number of changes is random, so the first few are taken without asking whether they exist.
+template <typename Element>
+void gather(const Word<Element>& word, uint64_t mask, Element* out) {
+  constexpr uint64_t kLast = uint64_t{1} << (kWord - 1);
+  do {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i, mask &= mask - 1)
+      *out++ = word.elements[__builtin_ctzll(mask | kLast)];
+  } while (mask != 0);
+}
+
+size_t overwrite(unsigned width, void* held, const void* fresh, size_t count, size_t most,
+                 uint64_t* changed, void* olds) {
+  return with_width(width, [&]<typename Element>(Element) {
+    size_t found = 0;
+    size_t first = 0;
+    for (; first < count; first += kWord) {
+      const Word<Element> before(held, first, count);
+      const Word<Element> after(fresh, first, count);
+      const uint64_t mask = changed[first / kWord] = differences(before, after);
+      if (found <= most) gather(before, mask, static_cast<Element*>(olds) + found);
+      found += __builtin_popcountll(mask);
+      if (count - first < kWord) break;
+      __builtin_memcpy(static_cast<Element*>(held) + first, after.elements, sizeof after.elements);
+    }
+    __builtin_memcpy(static_cast<Element*>(held) + first,
+                     static_cast<const char*>(fresh) + first * sizeof(Element),
+                     (count - first) * sizeof(Element));
+    return found;
+  });
+}
+
+void put_back(unsigned width, void* data, size_t count, const uint64_t* changed, const void* olds) {
+  with_width(width, [&]<typename Element>(Element) {
+    const auto* next = static_cast<const Element*>(olds);
+    for (size_t first = 0; first < count; first += kWord) {
+      for (uint64_t mask = changed[first / kWord]; mask != 0; mask &= mask - 1)
+        static_cast<Element*>(data)[first + __builtin_ctzll(mask)] = *next++;
+    }
+  });
+}
+
+size_t words_for(size_t count) { return (count + kWord - 1) / kWord; }
+
+void classify(ElementBits bits, unsigned lowest, const void* data, size_t count, uint64_t* planes) {
+  const size_t words = words_for(count);
+  with_width(bits.width, [&]<typename Element>(Element) {
+    constexpr int16_t kHighest = (1 << kClassBits) - 1;
+    const auto shift = static_cast<uint8_t>(bits.exponent_shift % (8 * sizeof(Element)));
+    const auto mask = static_cast<Element>(bits.exponent_mask);
+    const auto floor = static_cast<int16_t>(lowest);
+    for (size_t word = 0; word < words; ++word) {
+      const Word<Element> some(data, word * kWord, count);
+      uint8_t classes[kWord];
+      for (size_t i = 0; i < kWord; ++i) {
+        const auto exponent =
+            static_cast<Element>(static_cast<Element>(some.elements[i] >> shift) & mask);
+        const auto above = static_cast<int16_t>(static_cast<int16_t>(exponent) - floor);
+        const int16_t at_least = above < 0 ? int16_t{0} : above;
+        classes[i] =
+            static_cast<uint8_t>((at_least > kHighest ? kHighest : at_least) << (8 - kClassBits));
+      }
+#pragma GCC unroll 4
+      for (unsigned plane = kClassBits; plane-- > 0;) {
+        planes[plane * words + word] = highest_bits(classes);
+        for (uint8_t& it : classes) it += it;
+      }
+    }
+  });
+}
+
+// The masks of one class's members, a stretch of words at a time.
+class Members {
+ public:
+  static constexpr size_t kStretch = 256;
+
+  Members(const uint64_t* planes, size_t count, unsigned of_class)
+      : planes_(planes), count_(count), class_(of_class) {}
+
+  // Fills `masks` from the word `first` on, and returns how many it has filled.
+  size_t load(size_t first) {
+    const size_t words = words_for(count_);
+    const size_t size = words - first < kStretch ? words - first : kStretch;
+    uint64_t flips[kClassBits];
+    for (unsigned plane = 0; plane < kClassBits; ++plane)
+      flips[plane] = uint64_t{class_ >> plane & 1U} - 1;
+    for (size_t i = 0; i < size; ++i) {
+      uint64_t mask = ~uint64_t{0};
+#pragma GCC unroll 4
+      for (unsigned plane = 0; plane < kClassBits; ++plane)
+        mask &= planes_[plane * words + first + i] ^ flips[plane];
+      masks[i] = mask;
+    }
+    if (first + size == words && count_ % kWord != 0)
+      masks[size - 1] &= (uint64_t{1} << count_ % kWord) - 1;
+    return size;
+  }
+
+  uint64_t masks[kStretch]{};
+
+ private:
+  const uint64_t* planes_;
+  size_t count_;
+  unsigned class_;
+};
+
+// Most words have no change of a class, so those that do are listed first, without a branch.
+size_t find_changed(const uint64_t* planes, size_t count, unsigned of_class,
+                    const uint64_t* changed, uint32_t* positions, uint32_t* gaps) {
+  Members members(planes, count, of_class);
+  size_t found = 0;
+  uint32_t seen = 0;       // Members before the word.
+  uint32_t next_rank = 0;  // Of the member after the last change.
+  for (size_t first = 0; first < words_for(count); first += Members::kStretch) {
+    uint32_t hit_words[Members::kStretch + 1];
+    uint32_t hit_ranks[Members::kStretch + 1];
+    size_t hits = 0;
+    for (size_t i = 0, size = members.load(first); i < size; ++i) {
+      hit_words[hits] = i;
+      hit_ranks[hits] = seen;
+      hits += (members.masks[i] & changed[first + i]) != 0 ? 1 : 0;
+      seen += __builtin_popcountll(members.masks[i]);
+    }
+    for (size_t hit = 0; hit < hits; ++hit) {
+      const size_t word = first + hit_words[hit];
+      const uint64_t all = members.masks[hit_words[hit]];
+      for (uint64_t left = all & changed[word]; left != 0; left &= left - 1, ++found) {
+        const uint32_t rank = hit_ranks[hit] + __builtin_popcountll(all & ~left & (left - 1));
+        positions[found] = word * kWord + __builtin_ctzll(left);
+        gaps[found] = rank - next_rank;
+        next_rank = rank + 1;
+      }
+    }
+  }
+  return found;
+}
+
+bool locate(const uint64_t* planes, size_t count, unsigned of_class, uint32_t* gaps,
+            size_t gap_count) {
+  Members members(planes, count, of_class);
+  size_t done = 0;
+  uint64_t seen = 0;
+  uint64_t next_rank = 0;
+  for (size_t first = 0; done < gap_count && first < words_for(count); first += Members::kStretch) {
+    uint32_t ranks[Members::kStretch];  // Of each word's first member.
+    const size_t size = members.load(first);
+    for (size_t i = 0; i < Members::kStretch; ++i) {
+      ranks[i] = seen;
+      if (i < size) seen += __builtin_popcountll(members.masks[i]);
+    }
+    for (; done < gap_count && next_rank + gaps[done] < seen; ++done) {
+      const auto rank = static_cast<uint32_t>(next_rank + gaps[done]);
+      size_t word = 0;
+#pragma GCC unroll 8
+      for (size_t step = Members::kStretch / 2; step > 0; step /= 2)
+        word += step & -size_t{ranks[word + step] <= rank};
+      gaps[done] = (first + word) * kWord + position_of(members.masks[word], rank - ranks[word]);
+      next_rank = rank + 1;
+    }
+  }
+  return done == gap_count;
+}
+
+}  // namespace
+
+// The build names the kernel, and picks the instruction set to match.
+constinit const DeltaKernel TORCHCAIRN_KERNEL = {overwrite, put_back, classify, find_changed,
+                                                 locate};
+
+}  // namespace torchcairn

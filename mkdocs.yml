@@ -62,6 +62,7 @@ nav:
       - guides/state.md
       - guides/objects.md
       - guides/manager.md
+      - guides/changes.md
       - guides/trainers.md
       - guides/distributed.md
       - guides/nodes.md

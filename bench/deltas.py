@@ -69,6 +69,7 @@ class Pipeline:
         self.step += 1
         with torch.no_grad():
             torch._foreach_copy_(list(self._model), list(weights.values()))
+        time.sleep(0.25)  # PyTorch's threads spin for that long, on the cores that are measured.
         times = {
             "stall": seconds(lambda: self._manager.save(self.step)),
             "write": seconds(self._manager.wait),

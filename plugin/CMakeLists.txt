@@ -194,7 +194,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel(Hash Avx2 -O2 -mavx2)
   add_kernel(Hash Avx512 -O2 -mavx512f)
   add_kernel(Delta Avx2 -O3 -mavx2 -mbmi2 -mpopcnt)
-  add_kernel(Delta Avx512 -O3 -mavx512bw -mbmi2 -mpopcnt)
+  add_kernel(Delta Avx512 -O3 -mavx512bw -mavx512vbmi2 -mavx512vpopcntdq -mbmi2 -mpopcnt)
 endif()
 
 add_subdirectory(binding)

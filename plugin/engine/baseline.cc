@@ -1,7 +1,5 @@
 #include "engine/baseline.h"
 
-#include <cstring>
-
 #include "base/parallel.h"
 #include "engine/non_finite.h"
 #include "format/deltas.h"
@@ -119,8 +117,7 @@ void Baseline::encode(const std::vector<TensorSlice>& pieces, size_t threads) {
     if (block.mask.empty()) return;
     const unsigned width = element_bits(piece->stored_dtype).width;
     std::byte* const before = workspaces_[worker].block.reserve(kBlockSize);
-    std::memcpy(before, after.data(), after.size());
-    delta_kernel().put_back(width, before, after.size() / width, block.mask.data(),
+    delta_kernel().put_back(width, before, after.data(), after.size() / width, block.mask.data(),
                             block.olds.data());
     block.patch = encoders[worker].encode(piece->stored_dtype, {before, after.size()}, after,
                                           block.mask.data());

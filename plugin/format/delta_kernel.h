@@ -25,9 +25,9 @@ struct DeltaKernel {
   // Once that passes `most`, it keeps no more of them.
   size_t (*overwrite)(unsigned width, void* held, const void* fresh, size_t count, size_t most,
                       uint64_t* changed, void* olds);
-  // The reverse: puts `olds` where `changed` says.
-  void (*put_back)(unsigned width, void* data, size_t count, const uint64_t* changed,
-                   const void* olds);
+  // The reverse: copies `data` to `out`, with `olds` where `changed` says.
+  void (*put_back)(unsigned width, void* out, const void* data, size_t count,
+                   const uint64_t* changed, const void* olds);
   // Sets kClassBits masks, one after the other, to the bits of each element's class.
   void (*classify)(ElementBits bits, unsigned lowest, const void* data, size_t count,
                    uint64_t* planes);

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <vector>
 
 #include "format/little_endian.h"
 
@@ -155,15 +156,17 @@ uint64_t* classes_of(ElementBits bits, unsigned lowest, Bytes block, std::vector
 // A step is the difference of two bit patterns, as a sign in the lowest bit and its size less one.
 template <typename Element>
 uint64_t step_between(Element before, Element after) {
-  const auto up = static_cast<Element>(after - before);
-  const auto down = static_cast<Element>(before - after);
-  return down < up ? 2 * (uint64_t{down} - 1) + 1 : 2 * (uint64_t{up} - 1);
+  // Without a branch, since the sign is random.
+  const auto difference =
+      static_cast<uint64_t>(int64_t{static_cast<std::make_signed_t<Element>>(after - before)});
+  const uint64_t is_down = difference >> 63U;
+  return 2 * ((difference ^ -is_down) + is_down - 1) + is_down;
 }
 
 template <typename Element>
 Element after_step(Element before, uint64_t step) {
   const uint64_t size = step / 2 + 1;
-  return static_cast<Element>(step % 2 == 0 ? before + size : before - size);
+  return static_cast<Element>(before + (size ^ -(step % 2)) + step % 2);
 }
 
 ClassHead head_for(std::span<const uint32_t> gaps, std::span<const uint64_t> steps) {
@@ -222,10 +225,13 @@ void take_change(uint8_t symbol, ClassHead head, unsigned width, BitReader& in, 
 
 const DeltaKernel& delta_kernel() {
 #ifdef __x86_64__
-  static const DeltaKernel& best = !__builtin_cpu_supports("bmi2")      ? kBaselineDeltaKernel
-                                   : __builtin_cpu_supports("avx512bw") ? kAvx512DeltaKernel
-                                   : __builtin_cpu_supports("avx2")     ? kAvx2DeltaKernel
-                                                                        : kBaselineDeltaKernel;
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512vbmi2") &&
+                          __builtin_cpu_supports("avx512vpopcntdq");
+  static const DeltaKernel& best = !__builtin_cpu_supports("bmi2")  ? kBaselineDeltaKernel
+                                   : has_avx512                     ? kAvx512DeltaKernel
+                                   : __builtin_cpu_supports("avx2") ? kAvx2DeltaKernel
+                                                                    : kBaselineDeltaKernel;
   return best;
 #else
   return kBaselineDeltaKernel;

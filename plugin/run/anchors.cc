@@ -97,8 +97,9 @@ void Anchors::check_some_bytes(const std::vector<Step>& chain) {
       files.emplace_back(&step, file);
   }
   const uint64_t enough =
-      std::clamp(chain[0].summary.tensor_bytes / kMostDeltasInRow, 64 * kMiB, 1024 * kMiB);
-  for (uint64_t bytes = 0, done = 0; bytes < enough && done < files.size(); ++done) {
+      std::clamp(chain[0].summary.tensor_bytes / kMostDeltasInRow, 32 * kMiB, 1024 * kMiB);
+  uint64_t bytes = read_ahead_;
+  for (size_t done = 0; bytes < enough && done < files.size(); ++done) {
     next_to_read_ = next_to_read_ < files.size() ? next_to_read_ : 0;
     const auto [step, number] = files[next_to_read_++];
     const Manifest manifest = ManifestReader(run_ / step->name).read_all();
@@ -106,6 +107,7 @@ void Anchors::check_some_bytes(const std::vector<Step>& chain) {
     FileCopy{file, extents_of(manifest).at(number), kMiB}.check(run_ / step->name / file.name);
     bytes += file.size + seen_.at(step->summary.save_id).manifest_size;
   }
+  read_ahead_ = std::max(bytes, enough) - enough;
 }
 
 }  // namespace torchcairn

@@ -40,6 +40,7 @@ class Anchors {
   std::pair<std::string, std::string> last_copy_;
   std::map<std::string, Seen> seen_;  // By save id.
   size_t next_to_read_ = 0;           // Among the chain's files, from the oldest on.
+  uint64_t read_ahead_ = 0;           // The bytes by which a large file has passed a save's share.
 };
 
 }  // namespace torchcairn

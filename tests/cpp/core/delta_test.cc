@@ -66,7 +66,8 @@ TEST(Delta, EveryKernelFindsTheSameChangesAndUndoesThem) {
       const size_t changed = kernel->overwrite(it.bits.width, held.data(), it.after.data(),
                                                it.count, it.count, mask.data(), olds.data());
       ASSERT_TRUE(held == it.after && mask == expected) << seed;
-      kernel->put_back(it.bits.width, held.data(), it.count, mask.data(), olds.data());
+      kernel->put_back(it.bits.width, held.data(), it.after.data(), it.count, mask.data(),
+                       olds.data());
       ASSERT_TRUE(held == it.before) << seed;
 
       std::vector<uint64_t> planes(kClassBits * mask.size());

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torchcairn as tc
 from abilities import needs_torchscript
 from cpp_peer import PEER, run_peer, run_program, run_two_peers
-from helpers import LIBRARY, assert_same, small_model, train
+from helpers import LIBRARY, ROOT, assert_same, small_model, train
 from ranks import new_store, run_ranks
 
 # Far from the defaults, which the C++ program starts with.
@@ -275,3 +275,10 @@ def test_a_scripted_model_saves_shards_across_cpp_ranks(tmp_path, path):
 
     assert_same(tc.load(f"{path}-rows")["w"], torch.cat([whole[:3], whole[3:] + 1]))
     assert_same(tc.load(f"{path}-columns")["w"], -whole)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_stored_variables_still_restore():
+    resumed = scheduled_state(0)
+    tc.restore(ROOT / "tests/data/variables/cpp", resumed)
+    assert advanced(resumed, 6)["rates"] == scheduled_state(3 + 2 + 6)["rates"]

@@ -10,7 +10,7 @@ import torch
 import torchcairn as tc
 from abilities import needs_torchscript
 from cpp_peer import run_peer
-from helpers import assert_same, data_files, small_model
+from helpers import ROOT, assert_same, data_files, small_model
 
 pytestmark = needs_torchscript
 
@@ -359,7 +359,7 @@ class Entangled(torch.nn.Module):
         self.grid, self.row = torch.zeros(2, 2), torch.zeros(2)
         self.fixed = torch.zeros(3)
         self.window, self.corner = self.fixed[1:], self.grid[1, 1:]
-        self.first, self.second = [], []
+        self.first, self.second, self.mean = [], [], torch.zeros(2)
         self.ledger, self.dice = Ledger(), torch.Generator().manual_seed(1)
 
     def forward(self):
@@ -370,8 +370,9 @@ class Entangled(torch.nn.Module):
         self.part.add_(1)
         self.window.add_(2)
         self.grid.add_(torch.rand([2, 2], generator=self.dice))
+        torch.nn.functional.batch_norm(self.grid, self.mean, torch.ones(2), training=True)
         counts = torch.tensor([len(self.second), len(self.ledger.entries)])
-        return torch.cat([self.whole, self.row, self.corner, self.fixed, counts])
+        return torch.cat([self.whole, self.row, self.corner, self.fixed, self.mean, counts])
 
 
 @pytest.mark.filterwarnings("ignore:.*checkpoints leave out")
@@ -391,3 +392,11 @@ def test_an_export_has_no_attributes(tmp_path, path):
     tc.save(path, {"model": torch.jit.script(Explorer())})
     tc.export(path, tmp_path / "weights")
     assert list(tc.load(tmp_path / "weights")) == ["trail"]
+
+
+@pytest.mark.parametrize("restore", [tc.restore, lambda path, it: ops.restore(str(path), it)])
+def test_the_stored_attributes_still_restore(restore):
+    unbroken, live = torch.jit.script(Entangled()), torch.jit.script(Entangled())
+    unbroken()
+    restore(ROOT / "tests/data/variables/scripted", live)
+    assert_same(live(), unbroken())

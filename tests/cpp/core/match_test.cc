@@ -137,7 +137,7 @@ TEST(MatchValue, TakesAnyValueButOnlyNoneTakesATensor) {
 TEST(MatchValue, AFixedOneMustBeEqualAlready) {
   EXPECT_EQ(at_x(1, fixed(1)).lists(), "restored x");
   EXPECT_EQ(at_x(1, fixed(1)).deliveries(), "");
-  EXPECT_THAT(at_x(2, fixed(1)).reason("x"), HasSubstr("nothing can be assigned"));
+  EXPECT_THAT(at_x(2, fixed(1)).reason("x"), HasSubstr("it is a constant"));
   EXPECT_EQ(Matched(dict({}), under_x(fixed(1))).lists(), "missing x");
 }
 

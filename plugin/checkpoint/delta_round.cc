@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
+#include "format/deltas.h"
+
 namespace torchcairn {
 namespace {
 
-// An anchor would otherwise grow by as much as half, for state that no follower wants.
+// Otherwise an anchor could double, for state that no follower wants.
 bool is_worth_carrying(const EncodedPiece& piece) {
-  constexpr uint64_t kAlwaysCheap = 256;
-  return piece.bytes() <= std::max(piece.slice->bytes() / 4, kAlwaysCheap);
+  constexpr uint64_t kInManifest = 16;
+  return is_small_beside(piece.bytes() + kInManifest, piece.slice->bytes());
 }
 
 }  // namespace
@@ -32,7 +34,8 @@ DeltaOrders agree_on_delta(GroupOperation& operation, SaveTarget& target,
     all.delta_bytes += parts.at(4).as_int();
   };
   const auto decide = [&] {
-    const DeltaPlan plan = all.base_id.empty() ? DeltaPlan() : target.plan_delta(all);
+    const DeltaPlan plan =
+        all.base_id.empty() || all.elements == 0 ? DeltaPlan() : target.plan_delta(all);
     summary->delta = plan.delta;
     return Value::list(
         {plan.delta.has_value(), summary->needs_base(), plan.carries_all, target.to_reuse()});

@@ -1,5 +1,7 @@
 #include "checkpoint/earlier_files.h"
 
+#include <ranges>
+
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -38,18 +40,26 @@ std::optional<EarlierFiles> EarlierFiles::of(const Location& checkpoint) {
   return files;
 }
 
+// An object store has checksums of its own, so there only a later write can have done harm.
+void EarlierFiles::check(const DataFile& file, const std::vector<Extent>& extents) const {
+  checkpoint_.is_on_object_store() ? check_untouched(checkpoint_, listing_, {&file, 1})
+                                   : FileCopy{file, extents, kMiB}.check(checkpoint_ / file.name);
+}
+
+void EarlierFiles::check_all() const {
+  for (const auto& [file, extents] : std::views::values(by_contents_)) check(file, extents);
+}
+
 // Without the check, one flipped bit would spread to every later step, and leave none to fall back
-// to. An object store has checksums of its own, so there only a later write can have done harm.
+// to.
 bool EarlierFiles::pass_on(const std::string& contents, const Location& place) const {
   const auto found = by_contents_.find(contents);
   if (found == by_contents_.end()) return false;
   const auto& [file, extents] = found->second;
-  const Location existing = checkpoint_ / file.name;
   bool is_there = false;
   attempt_reuse([&] {
-    checkpoint_.is_on_object_store() ? check_untouched(checkpoint_, listing_, {&file, 1})
-                                     : FileCopy{file, extents, kMiB}.check(existing);
-    is_there = place.fs().copy(existing.path(), place.path());
+    check(file, extents);
+    is_there = place.fs().copy((checkpoint_ / file.name).path(), place.path());
   });
   return is_there;
 }

@@ -22,7 +22,12 @@ class EarlierFiles {
   // Says whether it has. One that is damaged is not passed on, with a warning.
   bool pass_on(const std::string& contents, const Location& place) const;
 
+  // Throws CorruptionError if any is damaged.
+  void check_all() const;
+
  private:
+  void check(const DataFile& file, const std::vector<Extent>& extents) const;
+
   Location checkpoint_;
   std::map<std::string, std::pair<DataFile, std::vector<Extent>>> by_contents_;
   std::vector<FileInfo> listing_;  // Only of an object store.

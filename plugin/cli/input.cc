@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "cli/terminal.h"
 #include "format/receipts.h"
+#include "run/bases.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::cli {
@@ -28,14 +29,24 @@ History survey_loosely(const Location& location) {
 
 std::vector<std::string> checkpoints_of_run(const Location& location) {
   const History history = survey_loosely(location);
+  const Bases bases(history.entries());
   std::vector<std::string> paths;
   for (const Step& step : history.entries()) {
+    if (bases.is_orphan(step)) continue;
     if (step.standing == Standing::kCommitted || history.naming().is_guess())
       paths.push_back((location / step.name).path());
   }
   for (const Step& step : history.steps_named_otherwise(location))
     paths.push_back((location / step.name).path());
   return paths;
+}
+
+std::string delta_text(const Summary& summary) {
+  const std::optional<DeltaSummary>& delta = summary.delta;
+  if (!delta) return "";
+  return formatted("{}, {:.3g}% changed",
+                   delta->is_needed ? "delta from " + printable(delta->base_name) : "anchor",
+                   100 * delta->share_changed());
 }
 
 std::string checkpoint_at(const Address& address) {

@@ -16,6 +16,9 @@ History survey_loosely(const Location& location);
 // The paths of those, oldest first.
 std::vector<std::string> checkpoints_of_run(const Location& location);
 
+// "delta from 3, 1.6% changed", or "anchor, 1.6% changed". Empty for any other checkpoint.
+std::string delta_text(const Summary& summary);
+
 // The absolute path of a checkpoint. The user is told which one a run stands for.
 std::string checkpoint_at(const Address& address);
 

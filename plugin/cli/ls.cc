@@ -7,6 +7,7 @@
 #include "cli/json.h"
 #include "cli/terminal.h"
 #include "format/receipts.h"
+#include "run/bases.h"
 #include "storage/space.h"
 
 namespace torchcairn::cli {
@@ -143,12 +144,8 @@ class Listing {
     if (&entry == best_) notes.emplace_back("best");
     if (entry.superseded) notes.emplace_back("superseded");
     if (entry.diverged) notes.emplace_back("diverged");
-    if (const std::optional<DeltaSummary>& delta = entry.summary.delta) {
-      notes.push_back(
-          formatted("{}, {:.3g}% changed",
-                    delta->is_needed ? "delta from " + printable(delta->base_name) : "anchor",
-                    100 * delta->share_changed()));
-    }
+    if (entry.summary.delta) notes.push_back(delta_text(entry.summary));
+    if (bases_.is_broken(entry)) notes.emplace_back("unreadable: a base is gone");
     if (!entry.summary.trimmed.empty())
       notes.push_back("without " + printable(join_first(entry.summary.trimmed, 2)));
     if (!entry.readable) notes.emplace_back("unreadable: see torchcairn verify");
@@ -158,6 +155,7 @@ class Listing {
 
   Location directory_;
   History history_;
+  Bases bases_{history_.entries()};
   std::vector<const Step*> steps_;
   std::vector<const Step*> others_;  // Unfinished, or another program's.
   std::set<std::string> metric_names_;

@@ -68,6 +68,7 @@ std::string heading(const Input& input, const Summary& summary, bool all) {
   }
   add("holds", formatted("{}, {}", count_text(summary.tensor_count, "tensor"),
                          size_text(summary.tensor_bytes)));
+  add("stored as", delta_text(summary));
   add("trimmed of", join(summary.trimmed, ", "));
   add("inference", summary.inference.value_or(""));
   if (!summary.metadata.is_none()) add("metadata", summary.metadata.to_string());

@@ -16,6 +16,11 @@ constexpr size_t kIndexRowSize = kHashSize + sizeof(uint32_t);
 // How many steps a reader goes through, one the base of the other.
 constexpr size_t kMaxChainLength = 64;
 
+// A reader that starts from nothing reads a whole step, and at most 40% of that in deltas.
+constexpr bool is_small_beside(uint64_t delta_bytes, uint64_t whole_bytes) {
+  return 5 * delta_bytes <= 2 * whole_bytes;
+}
+
 // Whether the anchor carries the deltas of all the pieces that were compared.
 bool carries_all(const Manifest& anchor);
 // Makes such an anchor a step that needs its base, without the files that this spares.

@@ -7,6 +7,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/earlier_files.h"
+#include "format/deltas.h"
 #include "format/names.h"
 #include "run/bases.h"
 
@@ -35,16 +36,17 @@ DeltaPlan Anchors::plan(DeltaSummary offer, const Position& position) {
   if (chain.empty()) return {};
   offer.base_name = chain[0].name;
   const bool is_kept_for_good = keep_period_ && position.step % *keep_period_ == 0;
-  if (!has_other_anchor || is_kept_for_good || !has_room(chain, offer)) return {offer};
+  // Also before an anchor, after which retention lets an older one go.
   try {
     if (chain.back().summary.needs_base())
       throw CorruptionError(chain.back().to_string() + " has lost its base");
     check_listings(chain);
     if (!run_.is_on_object_store()) check_some_bytes(chain);
-    offer.is_needed = has_room(chain, offer);
+    offer.is_needed = has_other_anchor && !is_kept_for_good && has_room(chain, offer);
   } catch (const CancelledError&) {
     throw;
   } catch (const CheckpointError& error) {
+    guard_->distrust(chain.back());
     log_warning(formatted("{} is stored whole, because {}", position.to_string(), error.message()));
   }
   return {offer};
@@ -57,8 +59,7 @@ bool Anchors::has_room(const std::vector<Step>& chain, const DeltaSummary& offer
       offer.delta_bytes + chain.size() * (anchor != seen_.end() ? anchor->second.manifest_size : 0);
   for (const Step& step : chain)
     bytes += step.summary.needs_base() ? step.summary.delta.value().delta_bytes : 0;
-  return chain.size() <= kMostDeltasInRow &&
-         static_cast<double>(bytes) <= kMostDeltasInChain * static_cast<double>(offer.whole_bytes);
+  return chain.size() <= kMostDeltasInRow && is_small_beside(bytes, offer.whole_bytes);
 }
 
 void Anchors::check_listings(const std::vector<Step>& chain) {

@@ -6,9 +6,6 @@
 
 namespace torchcairn {
 
-// A reader that starts from nothing reads a whole step, and at most this share of it in deltas.
-constexpr double kMostDeltasInChain = 0.4;
-
 // For one save at a time.
 class Anchors {
  public:

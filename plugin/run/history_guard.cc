@@ -228,6 +228,11 @@ void HistoryGuard::add_metrics(const Position& position, const Metrics& metrics)
   amend_record(directory_ / step->name, step->summary.save_id, record);
 }
 
+void HistoryGuard::distrust(const Step& anchor) {
+  const std::scoped_lock lock(mutex_);
+  unsound_anchors_.insert(anchor.summary.save_id);
+}
+
 std::vector<Step> HistoryGuard::expired_after(const Position& committed, bool prunes) {
   const std::scoped_lock lock(mutex_);
   const std::string name = naming_.name_of(committed);
@@ -245,7 +250,7 @@ std::vector<Step> HistoryGuard::expired_after(const Position& committed, bool pr
   // Were the new checkpoint gone or damaged, the older ones would be needed.
   if (history_.latest() == nullptr || history_.latest()->name != name) return {};
   const std::vector<Step> expired =
-      prunes ? expired_steps(history_, options_) : std::vector<Step>();
+      prunes ? expired_steps(history_, options_, unsound_anchors_) : std::vector<Step>();
   history_.forget([&](const Step& step) {
     return std::ranges::binary_search(expired, step.position, {}, &Step::position);
   });

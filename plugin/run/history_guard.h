@@ -42,6 +42,8 @@ class HistoryGuard {
   void check_known(const Position& position, const std::string& save_id) const;
   void add_metrics(const Position& position, const Metrics& metrics);
 
+  // Retention will keep another in the place of this anchor, in whose chain damage has been found.
+  void distrust(const Step& anchor);
   // After a commit: what retention lets go. If the directory cannot be read, that is nothing, with
   // a warning.
   std::vector<Step> expired_after(const Position& committed, bool prunes);
@@ -64,6 +66,7 @@ class HistoryGuard {
   std::optional<Fork> fork_;
   Ranking ranking_;
   std::set<std::string> known_commits_;
+  std::set<std::string> unsound_anchors_;
   RunRecord known_record_;
   std::optional<RunRecord> attempted_record_;  // A write that has failed may have landed.
   bool has_cleared_leftovers_ = false;

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "checkpoint/background.h"
+#include "format/deltas.h"
 #include "format/hash.h"
 #include "format/manifest.h"
 #include "format/names.h"
@@ -95,8 +96,7 @@ class NodeTier::Target final : public SaveTarget {
 
   // The step is whole here. Its delta is for the main directory, if that can take it.
   DeltaPlan plan_delta(const DeltaSummary& offer) override {
-    return {offer, static_cast<double>(offer.delta_bytes) <=
-                       kMostDeltasInChain * static_cast<double>(offer.whole_bytes)};
+    return {offer, is_small_beside(offer.delta_bytes, offer.whole_bytes)};
   }
 
   bool commit(Manifest& manifest, int /*ranks*/) override {

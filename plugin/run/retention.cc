@@ -13,11 +13,10 @@ constexpr size_t kRecoveriesKept = 2;
 // All the steps of a chain may be lost with one bit of its anchor.
 constexpr size_t kAnchorsKept = 2;
 
-// A rollback replaces the bases of the steps that it has left behind, which are then of no use.
 std::vector<Step> apart_from_bases(const std::vector<Step>& steps, std::set<const Step*> going) {
   const Bases bases(steps);
   for (const Step& step : steps) {
-    if (step.superseded && step.readable && bases.is_broken(step)) going.insert(&step);
+    if (bases.is_orphan(step)) going.insert(&step);
   }
   for (const Step& step : std::views::reverse(steps)) {
     if (!going.contains(&step)) going.erase(bases.of(step));
@@ -29,7 +28,8 @@ std::vector<Step> apart_from_bases(const std::vector<Step>& steps, std::set<cons
 
 }  // namespace
 
-std::vector<Step> expired_steps(const History& history, const ManagerOptions& options) {
+std::vector<Step> expired_steps(const History& history, const ManagerOptions& options,
+                                const std::set<std::string>& unsound) {
   const std::vector<Step>& steps = history.entries();
   std::set<const Step*> kept = {last_finite_step(steps)};
   int64_t last = std::max<int64_t>(options.keep_last.value_or(1), 1);
@@ -41,7 +41,8 @@ std::vector<Step> expired_steps(const History& history, const ManagerOptions& op
     if (!step.counts()) continue;
     const bool is_recent = step.position.recovery ? ++recoveries <= kRecoveriesKept : last-- > 0;
     if (is_recent || (!has_finite && !step.diverged)) kept.insert(&step);
-    const bool is_anchor = options.deltas && !step.position.recovery && !step.summary.needs_base();
+    const bool is_anchor = options.deltas && !step.position.recovery &&
+                           !step.summary.needs_base() && !unsound.contains(step.summary.save_id);
     if (is_anchor && ++anchors <= kAnchorsKept) kept.insert(&step);
     has_finite |= !step.diverged;
     has_metric |= step.record.metrics.contains(options.metric);

@@ -7,7 +7,9 @@ namespace torchcairn {
 
 // What the options let go, oldest first. The latest step and the last finite one always stay, and
 // so do all steps while none has the metric of keep_best. So does what a step that stays rests on.
-std::vector<Step> expired_steps(const History& history, const ManagerOptions& options);
+// `unsound` has the save ids of anchors that are no use to fall back to.
+std::vector<Step> expired_steps(const History& history, const ManagerOptions& options,
+                                const std::set<std::string>& unsound = {});
 
 // The best metrics of a run, with those of saves that are still under way.
 class Leaders {

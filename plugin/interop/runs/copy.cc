@@ -7,7 +7,9 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "checkpoint/earlier_files.h"
 #include "format/commit.h"
+#include "format/deltas.h"
 #include "format/exposure.h"
 #include "format/names.h"
 #include "format/receipts.h"
@@ -43,12 +45,38 @@ struct Passage {
   }
 };
 
+// Finds out whether the steps that a delta rests on are at its destination.
+class BaseCheck {
+ public:
+  explicit BaseCheck(bool checks_files) : checks_files_(checks_files) {}
+
+  bool has_bases(const Summary& step, const Location& place, size_t depth = 0) {
+    if (!step.needs_base()) return true;
+    try {
+      auto [base, manifest] = open_base(place, step.delta.value());
+      if (sound_.contains(base.path())) return true;
+      if (depth == kMaxChainLength || !has_bases(manifest.summary(), base, depth + 1)) return false;
+      if (checks_files_) EarlierFiles(base, manifest.read_all()).check_all();
+      trust(base);
+      return true;
+    } catch (const CorruptionError&) {
+      return false;
+    }
+  }
+  void trust(const Location& step) { sound_.insert(step.path()); }
+
+ private:
+  bool checks_files_;
+  std::set<std::string> sound_;
+};
+
 // The latest first, but each after those that it rests on.
 std::vector<const Step*> in_order_of_copying(const History& history) {
   const Bases bases(history.entries());
   std::vector<const Step*> order;
   std::set<const Step*> listed;
   for (const Step& step : std::views::reverse(history.entries())) {
+    if (bases.is_orphan(step)) continue;
     const std::vector<const Step*> chain = bases.chain_of(step);
     std::ranges::copy_if(std::views::reverse(chain), std::back_inserter(order),
                          [&](const Step* it) { return listed.insert(it).second; });
@@ -78,11 +106,16 @@ class Copier {
     if (!is_begun_ && !differing_.empty()) refuse_to_overwrite(differing_[0]);
     if (options_.io.expect) options_.io.expect(report_.bytes);
     for (const std::function<void()>& prepare : preparations_) prepare();
+    BaseCheck bases(/*checks_files=*/true);
     for (const auto& [passage, replaces] : checkpoints_) {
       unless_gone_or_damaged(passage.from, [&] {
         NativeSource source(passage.from);
         source.hold();
-        rewrite(source, {passage.to, replaces, {}, &shared_, options_.io});
+        const bool has_bases = bases.has_bases(source.summary(), passage.to);
+        const Summary copy =
+            rewrite(source, {passage.to, replaces, {}, &shared_, options_.io, has_bases});
+        bases.trust(passage.to);
+        report_.bytes += copy.stored_bytes() - source.summary().stored_bytes();
         report_.copied.push_back(passage.to.path());
       });
     }
@@ -105,7 +138,8 @@ class Copier {
       const ErrorKind kind = error.kind();
       const bool may_be_pruned = kind == ErrorKind::kReplaced || kind == ErrorKind::kNotFound;
       if (kind == ErrorKind::kCorruption || kind == ErrorKind::kFormat) {
-        damage_.emplace_back(error.message());
+        if (std::ranges::count(damage_, error.message()) == 0)
+          damage_.emplace_back(error.message());
       } else if (!may_be_pruned || !prunable_.contains(checkpoint.path()) ||
                  has_manifest(checkpoint)) {
         throw;
@@ -200,7 +234,8 @@ class Copier {
             passage.from.quoted(), target.quoted()));
       return other.save_id;
     }
-    if (!has_all_files(target, found->table()) || !has_bases(other, target)) return other.save_id;
+    if (!has_all_files(target, found->table()) || !bases_.has_bases(other, target))
+      return other.save_id;
     preparations_.emplace_back([passage, own, other, table = found->table()] {
       bring_up_to_date(passage, own, other, table);
     });
@@ -265,6 +300,7 @@ class Copier {
   std::vector<std::pair<Location, double>> times_;   // Of the checkpoints' directories.
   std::set<std::string> prunable_;
   std::vector<std::string> damage_;
+  BaseCheck bases_{/*checks_files=*/false};
   SharedFiles shared_;
   CopyReport report_;
 };

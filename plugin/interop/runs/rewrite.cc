@@ -89,7 +89,7 @@ class Rewriter {
       renumbered[former] = static_cast<TensorId>(new_.pieces.size());
       new_.pieces.emplace_back();
     }
-    if (!request.exclude.empty() || !has_bases(old_.summary, request.destination))
+    if (!request.exclude.empty() || (old_.summary.needs_base() && !request.has_bases))
       new_.summary.delta.reset();
     for (const Piece& piece : old_.pieces | std::views::join) {
       if (renumbered[piece.tensor] != kNoId)
@@ -322,19 +322,6 @@ void SharedFiles::add(const Location& directory, const std::vector<DataFile>& fi
 const Location* SharedFiles::find(const DataFile& file) const {
   const auto found = by_contents_.find(file.contents());
   return found == by_contents_.end() ? nullptr : &found->second;
-}
-
-bool has_bases(const Summary& summary, const Location& place) {
-  std::pair<Location, Summary> step = {place, summary};
-  try {
-    for (size_t length = 0; step.second.needs_base() && length < kMaxChainLength; ++length) {
-      const auto [base, manifest] = open_base(step.first, step.second.delta.value());
-      step = {base, manifest.summary()};
-    }
-  } catch (const CorruptionError&) {
-    return false;
-  }
-  return !step.second.needs_base();
 }
 
 Summary rewrite(NativeSource& source, const Rewrite& request) {

@@ -25,13 +25,10 @@ struct Rewrite {
   // Files that it may link to, once they have passed their check. It adds its own.
   SharedFiles* shared = nullptr;
   IoOptions io{};
+  bool has_bases = false;  // Beside the destination. Otherwise a delta is made whole.
 };
 
-// Whether the steps that this one rests on, if any, are beside `place`.
-bool has_bases(const Summary& summary, const Location& place);
-
-// Checks each byte that it writes or links. A step is made whole unless it has_bases() at the
-// destination. Returns the new summary.
+// Checks each byte that it writes or links. Returns the new summary.
 Summary rewrite(NativeSource& source, const Rewrite& request);
 
 // The bytes of the tensors that would go with these keys.

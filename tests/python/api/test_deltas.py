@@ -45,6 +45,7 @@ def test_a_step_takes_little_more_than_what_has_changed(run, options):
     features = [(run / step / "manifest.pb").read_bytes()[17] for step in "1234"]
     assert features == [0, 0, 1, 1]
     assert "delta from 3, 0.99" in command.lines("ls", run)[4]
+    assert "delta from 3" in command.run("show", run).stdout
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -162,6 +163,13 @@ def test_a_harmed_base_is_named_and_the_next_step_is_whole(run, harm, base):
     assert_same(dict(tc.load(run)["model"]), trainer.saved[6])
 
 
+def test_a_damaged_anchor_is_not_one_of_the_two_that_stay(run):
+    trainer = DriftingRun(run, keep_last=1).save(1, 2, 3)
+    flip_unnoticed(run / "2")
+    trainer.save(4, 5)
+    assert bases(run) == {1: None, 4: None, 5: 4}
+
+
 def test_a_replaced_base_is_named(run):
     DriftingRun(run).save(1, 2, 3)
     tc.save(run / "2", {"model": new_model(seed=1)})
@@ -199,6 +207,18 @@ def test_a_delta_knows_that_it_has_diverged(run):
     trainer.save(4, 5)
     assert bases(run)[5] == 4
     assert trainer.manager.last_finite_step() == 3
+
+
+def test_a_follower_reads_large_deltas_across_anchors_too(run):
+    trainer = DriftingRun(run).save(1)
+    follower = tc.Follower(run, new_model(seed=1), poll_seconds=None)
+    for step in range(2, 7):
+        for parameter in trainer.model.parameters():
+            shape = parameter.shape
+            steps = torch.randint(1, 2000, shape) * (torch.rand(shape) < 0.28)
+            parameter.data.view(torch.int16).sub_(steps * (-1) ** step)
+        trainer.save(step)
+        assert 0.25 * WEIGHTS < bytes_read(follower.refresh) < 0.45 * WEIGHTS
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -239,6 +259,28 @@ def test_a_copy_keeps_deltas_beside_their_bases_and_makes_the_others_whole(run, 
     for copied in ("all", "some"):
         assert_all_read(tmp_path / copied, trainer.saved)
         command.run("verify", tmp_path / copied)
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_copy_does_not_rest_on_a_harmed_base(run, tmp_path, harm):
+    trainer = DriftingRun(run).save(1, 2, 3)
+    tc.copy(run, tmp_path / "copy")
+    HARMS[harm](tmp_path / "copy/2")
+    trainer.save(4)
+    assert tc.copy(run, tmp_path / "copy", step=4).bytes == WEIGHTS
+    assert_same(dict(tc.load(tmp_path / "copy")["model"]), trainer.saved[4])
+
+
+def test_a_copy_that_has_followed_a_rollback_is_sound(run, tmp_path):
+    trainer = DriftingRun(run).save(1, 2, 3, 4, 5)
+    tc.copy(run, tmp_path / "copy")
+    trainer.manager.restore(3)
+    trainer.save(4)
+    tc.copy(run, tmp_path / "copy")
+    assert "a base is gone" in command.lines("ls", tmp_path / "copy")[5]
+    command.run("verify", tmp_path / "copy")
+    tc.copy(tmp_path / "copy", tmp_path / "further")
+    assert bases(tmp_path / "further") == bases(run)
 
 
 def test_a_trim_leaves_chains_alone(run):

@@ -370,9 +370,11 @@ class Entangled(torch.nn.Module):
         self.part.add_(1)
         self.window.add_(2)
         self.grid.add_(torch.rand([2, 2], generator=self.dice))
-        torch.nn.functional.batch_norm(self.grid, self.mean, torch.ones(2), training=True)
+        normed = torch.nn.functional.batch_norm(self.grid, self.mean, torch.ones(2), training=True)
         counts = torch.tensor([len(self.second), len(self.ledger.entries)])
-        return torch.cat([self.whole, self.row, self.corner, self.fixed, self.mean, counts])
+        return torch.cat(
+            [self.whole, self.row, self.corner, self.fixed, self.mean, normed[0], counts]
+        )
 
 
 @pytest.mark.filterwarnings("ignore:.*checkpoints leave out")
@@ -399,4 +401,4 @@ def test_the_stored_attributes_still_restore(restore):
     unbroken, live = torch.jit.script(Entangled()), torch.jit.script(Entangled())
     unbroken()
     restore(ROOT / "tests/data/variables/scripted", live)
-    assert_same(live(), unbroken())
+    torch.testing.assert_close(live(), unbroken())  # Processors round the batch norm differently.

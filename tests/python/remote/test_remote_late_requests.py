@@ -102,7 +102,13 @@ def test_with_conditions_a_late_commit_does_not_even_change_the_manifest(
 
 def test_weights_at_the_top_that_came_late_are_found_and_made_again(gateway, url):
     forward, earlier = SERVERS["ignores"], []
-    gateway.rule = lambda request: earlier.append(request) or forward(request)
+
+    def upload_everything(request):  # A late copy would find its original gone.
+        earlier.append(request)
+        is_copy = "x-amz-copy-source" in request.headers
+        return error(501, "NotImplemented") if is_copy else forward(request)
+
+    gateway.rule = upload_everything
     for value in (1, 2):
         tc.save(url, number(value), safetensors={"model.safetensors": ""})
     forward(next(it for it in earlier if it.body and it.key.endswith("/model.safetensors")))

@@ -131,9 +131,8 @@ def measure_speed(versions: list[Weights]) -> bool:
         whole, ours = (medians(f"{folder}/{it}", versions, deltas=it) for it in (False, True))
     encoding, patching = size / (ours["stall"] + ours["write"]), size / ours["read"]
     stall = ours["stall"] / whole["stall"]
-    print(
-        f"  saving {encoding / 1e9:.1f} GB/s, following {patching / 1e9:.1f} GB/s, stall {stall:.2f}x"
-    )
+    print(f"  saving {encoding / 1e9:.1f} GB/s, following {patching / 1e9:.1f} GB/s")
+    print(f"  the stall is {stall:.2f}x that of whole steps")
     is_met = min(encoding, patching) >= BYTES_PER_SECOND and stall <= STALL
     with tempfile.TemporaryDirectory() as data, Server(data) as server:
         for round_trip in (0, slow_link.ROUND_TRIP):

@@ -1,4 +1,4 @@
-"""A network link on loopback: `slow_link.py PORT ROUND_TRIP` prints a port that leads to that one."""
+"""A network link on loopback: `slow_link.py PORT ROUND_TRIP` prints a port that leads there."""
 
 import asyncio
 import contextlib

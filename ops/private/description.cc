@@ -25,7 +25,7 @@ Edge to_edge(const Value& name, NodeId child) {
   return {is_integer ? std::to_string(name.as_int()) : name.as_string(), child, is_integer};
 }
 
-Value name_of(const Edge& edge) {
+Value edge_name_of(const Edge& edge) {
   const Maybe<int64_t> index = edge.is_integer ? parse_int(edge.name) : std::nullopt;
   return index ? Value(*index) : Value(edge.name);
 }
@@ -272,7 +272,7 @@ c10::IValue to_columns(const Graph& graph, const std::vector<NodeId>& wanted) {
     Ints& own_children = children.emplace_back();
     if (node.kind == NodeKind::kTensor) own_children.push_back(complement(node.tensor));
     for (const Edge& edge : node.children) {
-      own_names.push_back(name_of(edge));
+      own_names.push_back(edge_name_of(edge));
       own_children.push_back(references.at(edge.child));
     }
     forms.push_back(static_cast<int64_t>(node.kind));

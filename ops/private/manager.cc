@@ -75,10 +75,10 @@ Pointer<CallTask> name_transport(const Pointer<ManagerArguments>& arguments) {
   });
 }
 
-Pointer<CallTask> open(const Pointer<ManagerArguments>& arguments,
-                       const Maybe<std::string>& directory, const GroupName& transport,
-                       Live description, const Maybe<std::string>& prefix,
-                       const std::string& marker) {
+Pointer<CallTask> open_manager(const Pointer<ManagerArguments>& arguments,
+                               const Maybe<std::string>& directory, const GroupName& transport,
+                               Live description, const Maybe<std::string>& prefix,
+                               const std::string& marker) {
   return task([=, live = description->state()] {
     ManagerOptions options = arguments->options;
     options.save = arguments->save->resolve();
@@ -310,7 +310,7 @@ void define_manager(torch::Library& library) {
             arg("persist_every"),
             arg("optional")})
       .def("name_transport", name_transport)
-      .def("open", open);
+      .def("open", open_manager);
   library.class_<Loop>("_EpochLoop")
       .def(torch::init<Pointer<Core>, Count, std::string>(), "",
            {arg("manager"), arg("count"), arg("name")})

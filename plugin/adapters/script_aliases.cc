@@ -94,7 +94,7 @@ bool has_memory(const IValue& value) {
 }
 
 // In elements, from a tensor's first to past its last.
-int64_t extent_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+int64_t reach_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   int64_t extent = 1;
   for (size_t axis = 0; axis < sizes.size(); ++axis) extent += (sizes[axis] - 1) * strides[axis];
   return extent;
@@ -103,12 +103,12 @@ int64_t extent_of(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
 bool covers(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArrayRef strides,
             int64_t offset) {
   return base.is_non_overlapping_and_dense() && sizes.size() == strides.size() && offset >= 0 &&
-         offset + extent_of(sizes, strides) <= base.numel();
+         offset + reach_of(sizes, strides) <= base.numel();
 }
 
 // [base] for a container. For a tensor, then the base's strides, and its own sizes, strides and
 // offset.
-std::optional<Value> alias_of(const Place& place, const Place& base) {
+std::optional<Value> alias_value(const Place& place, const Place& base) {
   if (!place.value.isTensor()) return Value::list({base.path});
   const at::Tensor& view = place.value.toTensor();
   const at::Tensor& whole = base.value.toTensor();
@@ -162,7 +162,7 @@ Value script_aliases(const c10::intrusive_ptr<c10::ivalue::Object>& module,
     const Place* base = std::ranges::max(group, {}, fitness);
     for (const Place* place : group) {
       std::optional<Value> alias =
-          place != base && place->assign ? alias_of(*place, *base) : std::nullopt;
+          place != base && place->assign ? alias_value(*place, *base) : std::nullopt;
       if (!alias) continue;
       Value::List fields = alias->as_list();
       // A base that is not saved gets its elements from the view.

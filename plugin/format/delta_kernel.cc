@@ -114,7 +114,7 @@ uint64_t differences(const Word<Element>& a, const Word<Element>& b) {
 
 // The number of changes is random, so the first few are taken without asking whether they exist.
 template <typename Element>
-void gather(const Word<Element>& word, uint64_t mask, Element* out) {
+void pack_changed(const Word<Element>& word, uint64_t mask, Element* out) {
   constexpr uint64_t kLast = uint64_t{1} << (kWord - 1);
   do {
 #pragma GCC unroll 4
@@ -124,7 +124,7 @@ void gather(const Word<Element>& word, uint64_t mask, Element* out) {
 }
 
 #ifdef __AVX512VBMI2__
-void gather(const Word<uint16_t>& word, uint64_t mask, uint16_t* out) {
+void pack_changed(const Word<uint16_t>& word, uint64_t mask, uint16_t* out) {
   const auto low = static_cast<uint32_t>(mask);
   _mm512_storeu_si512(out, _mm512_maskz_compress_epi16(low, _mm512_loadu_si512(word.elements)));
   _mm512_storeu_si512(
@@ -132,7 +132,7 @@ void gather(const Word<uint16_t>& word, uint64_t mask, uint16_t* out) {
       _mm512_maskz_compress_epi16(mask >> 32U, _mm512_loadu_si512(word.elements + 32)));
 }
 
-void scatter(const uint16_t* in, uint64_t mask, Word<uint16_t>& word) {
+void unpack_changed(const uint16_t* in, uint64_t mask, Word<uint16_t>& word) {
   for (uint16_t* half = word.elements; half < word.elements + kWord; half += 32) {
     const auto own = static_cast<uint32_t>(mask);
     _mm512_storeu_si512(half, _mm512_mask_expandloadu_epi16(_mm512_loadu_si512(half), own, in));
@@ -143,7 +143,7 @@ void scatter(const uint16_t* in, uint64_t mask, Word<uint16_t>& word) {
 #endif
 
 template <typename Element>
-void scatter(const Element* in, uint64_t mask, Word<Element>& word) {
+void unpack_changed(const Element* in, uint64_t mask, Word<Element>& word) {
   for (; mask != 0; mask &= mask - 1) word.elements[__builtin_ctzll(mask)] = *in++;
 }
 
@@ -161,7 +161,7 @@ size_t overwrite(unsigned width, void* held, const void* fresh, size_t count, si
       const Word<Element> before(held, first, count);
       const Word<Element> after(fresh, first, count);
       const uint64_t mask = changed[first / kWord] = differences(before, after);
-      if (found <= most) gather(before, mask, static_cast<Element*>(olds) + found);
+      if (found <= most) pack_changed(before, mask, static_cast<Element*>(olds) + found);
       found += __builtin_popcountll(mask);
       count - first < kWord ? after.store(held, first, count)
                             : after.store_lines(static_cast<Element*>(held) + first, mask);
@@ -176,7 +176,7 @@ void put_back(unsigned width, void* out, const void* data, size_t count, const u
     const auto* next = static_cast<const Element*>(olds);
     for (size_t first = 0; first < count; first += kWord) {
       Word<Element> word(data, first, count);
-      scatter(next, changed[first / kWord], word);
+      unpack_changed(next, changed[first / kWord], word);
       next += __builtin_popcountll(changed[first / kWord]);
       word.store(out, first, count);
     }
@@ -296,8 +296,8 @@ size_t find_changed(const uint64_t* planes, size_t count, unsigned of_class,
   return found;
 }
 
-bool locate(const uint64_t* planes, size_t count, unsigned of_class, uint32_t* gaps,
-            size_t gap_count) {
+bool locate_gaps(const uint64_t* planes, size_t count, unsigned of_class, uint32_t* gaps,
+                 size_t gap_count) {
   Members members(planes, count, of_class);
   size_t done = 0;
   uint64_t next_rank = 0;
@@ -321,6 +321,6 @@ bool locate(const uint64_t* planes, size_t count, unsigned of_class, uint32_t* g
 
 // The build names the kernel, and picks the instruction set to match.
 constinit const DeltaKernel TORCHCAIRN_KERNEL = {overwrite, put_back, classify, find_changed,
-                                                 locate};
+                                                 locate_gaps};
 
 }  // namespace torchcairn

@@ -36,8 +36,8 @@ struct DeltaKernel {
   size_t (*find_changed)(const uint64_t* planes, size_t count, unsigned of_class,
                          const uint64_t* changed, uint32_t* positions, uint32_t* gaps);
   // Turns such gaps into positions. Says whether the class has that many members.
-  bool (*locate)(const uint64_t* planes, size_t count, unsigned of_class, uint32_t* gaps,
-                 size_t gap_count);
+  bool (*locate_gaps)(const uint64_t* planes, size_t count, unsigned of_class, uint32_t* gaps,
+                      size_t gap_count);
 };
 
 extern const DeltaKernel kBaselineDeltaKernel;

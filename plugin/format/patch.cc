@@ -387,7 +387,7 @@ bool PatchDecoder::apply(DType dtype, std::string_view patch, MutableBytes block
     const ClassHead head = heads.at(number);
     for (size_t i = 0; i < head.count; ++i)
       take_change(*symbol++, head, bits.width, extras, positions[i], steps[i]);
-    if (!delta_kernel().locate(planes, count, number, positions, head.count)) return false;
+    if (!delta_kernel().locate_gaps(planes, count, number, positions, head.count)) return false;
     with_element_type(bits.width, [&]<typename Element>(Element) {
       for (size_t i = 0; i < head.count; ++i) {
         const Element after = after_step(element_at<Element>(block, positions[i]), steps[i]);

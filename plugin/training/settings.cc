@@ -22,7 +22,7 @@ void require_at_least(std::optional<int64_t> number, int64_t least, std::string_
           formatted("{} must be at least {}, not {}", name, least, number.value_or(0)));
 }
 
-std::optional<std::string> variable(const char* name) {
+std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(*-mt-unsafe): there is no other way to read it.
   return value == nullptr ? std::nullopt : std::optional<std::string>(value);
 }
@@ -64,8 +64,8 @@ std::vector<int> signals_to_save_on(const ManagerOptions& options) {
 }
 
 std::optional<std::string> settings_from_environment(ManagerOptions& options) {
-  const std::optional<std::string> root = variable("TORCHCAIRN_ROOT");
-  const std::optional<std::string> job = variable("TORCHCAIRN_JOB_ID");
+  const std::optional<std::string> root = environment_variable("TORCHCAIRN_ROOT");
+  const std::optional<std::string> job = environment_variable("TORCHCAIRN_JOB_ID");
   if (!root) {
     require(!job, "TORCHCAIRN_JOB_ID is set, so TORCHCAIRN_ROOT must be too");
     require(options.optional,
@@ -79,7 +79,7 @@ std::optional<std::string> settings_from_environment(ManagerOptions& options) {
   require(job && is_plain_name(*job),
           formatted("TORCHCAIRN_JOB_ID must be a name without slashes, but is {}",
                     job ? quote(*job) : "not set"));
-  if (const std::optional<std::string> interval = variable("TORCHCAIRN_INTERVAL")) {
+  if (const std::optional<std::string> interval = environment_variable("TORCHCAIRN_INTERVAL")) {
     const double seconds = parse_double(*interval).value_or(-1);
     require(seconds >= 0 && std::isfinite(seconds),
             "TORCHCAIRN_INTERVAL must be a number of seconds, not " + quote(*interval));

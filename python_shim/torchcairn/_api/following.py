@@ -37,33 +37,33 @@ class _Lent(NamedTuple):
 
 
 class Lease(_Lent):
-    """A model, and the step whose weights it has until the lease ends. It unpacks into those two."""
+    """A model, and the step whose weights it has until the lease ends. It unpacks into the two."""
 
     _served: classes.ServedStep
 
     @functools.cached_property
-    def _fields(self) -> Any:
+    def _parts(self) -> Any:
         return wire.decode(call(self._served.fields))
 
     @property
     def path(self) -> str:
         """The step's checkpoint, which the run may have pruned since."""
-        return os.fsdecode(self._fields[0])
+        return os.fsdecode(self._parts[0])
 
     @property
     def metadata(self) -> Any:
         """What was saved with the step as its metadata."""
-        return self._fields[1]
+        return self._parts[1]
 
     @property
     def metrics(self) -> dict[str, float]:
         """Those that the step had when it was read."""
-        return dict(self._fields[2])
+        return dict(self._parts[2])
 
     @property
     def assets(self) -> dict[str, int]:
         """The sizes of the step's assets, by name."""
-        return dict(self._fields[3])
+        return dict(self._parts[3])
 
     def asset(self, name: str) -> Any:
         """As load_asset() gives it. Assets are read with the weights, within `memory_budget`."""

@@ -79,7 +79,7 @@ TEST(Delta, EveryKernelFindsTheSameChangesAndUndoesThem) {
         std::vector<uint32_t> gaps(changed);
         const size_t found = kernel->find_changed(planes.data(), it.count, of_class, mask.data(),
                                                   positions.data(), gaps.data());
-        ASSERT_TRUE(kernel->locate(planes.data(), it.count, of_class, gaps.data(), found) &&
+        ASSERT_TRUE(kernel->locate_gaps(planes.data(), it.count, of_class, gaps.data(), found) &&
                     gaps == positions)
             << seed;
         listed += found;

@@ -81,14 +81,19 @@ class Modules(Kind):
     def _note_meta_buffers(self, buffers: Iterable[Any]) -> None:
         self._has_meta_buffers |= any(it is not None and it.is_meta for it in buffers)
 
+    def _add_scripted(
+        self, walk: Walk, node: Ref, module: Module, place: tuple[str, str], parent: Module | None
+    ) -> None:
+        if isinstance(module, ScriptModule) and not isinstance(parent, ScriptModule):
+            self._replaced_buffers |= add_assigned(walk, node, module, *place)
+
     def _add_entries(
         self, walk: Walk, node: Ref, module: Module, place: tuple[str, str], parent: Module | None
     ) -> None:
         key, path = place
         is_own = loads_itself(module)
         if not is_own:
-            if isinstance(module, ScriptModule) and not isinstance(parent, ScriptModule):
-                self._replaced_buffers |= add_assigned(walk, node, module, key, path)
+            self._add_scripted(walk, node, module, place, parent)
             self._by_key[join(key, path)] = module
             children = _children_of(module)
             self._note_meta_buffers(module._buffers.values())

@@ -16,7 +16,7 @@ from torchcairn._state.walk import Walk
 
 
 def add_assigned(walk: Walk, node: Ref, module: Module, key: str, path: str) -> set[str]:
-    """Adds the attributes that its methods change, and returns the keys of the buffers they replace.
+    """Adds the attributes that its methods change, and returns the keys of buffers they replace.
 
     Refuses a frozen or packed module, whose state dict does not show its weights.
     """

@@ -52,7 +52,7 @@ State step_lr_state(StepLR& scheduler) {
 
 // Python's has its settings too, which in C++ are the program's.
 State plateau_state(Plateau& scheduler) {
-  const State counts = counts_of(scheduler);
+  State counts = counts_of(scheduler);
   return detail::variable([counts] { return counts; },
                           [counts](const State& saved) {
                             std::vector<Assignment> steps;

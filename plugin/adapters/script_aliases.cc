@@ -58,7 +58,7 @@ class Places {
     if (depth > kMaxGraphDepth || !value.isPtrType() ||
         !entered_.insert(value.internalToPointer()).second)
       return;
-    const auto add_item = [&](const std::string& name, const IValue& item, auto assign) {
+    const auto add_item = [&](const std::string& name, const IValue& item, const auto& assign) {
       if (item.isPtrType())
         add({join_keys(place.path, name), place.attribute, item, assign}, depth + 1);
     };

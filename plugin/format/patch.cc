@@ -33,8 +33,8 @@ constexpr std::array<StepCode, 7> kStepCodes = {
 constexpr uint64_t kCodedSteps = 48;
 constexpr auto kCodeOfStep = [] {
   std::array<uint8_t, kCodedSteps> codes{};
-  for (uint8_t code = 0; code < kStepCodes.size(); ++code)
-    std::fill(codes.begin() + kStepCodes.at(code).first, codes.end(), code);
+  for (size_t code = 0; code < kStepCodes.size(); ++code)
+    std::fill(codes.begin() + kStepCodes.at(code).first, codes.end(), static_cast<uint8_t>(code));
   return codes;
 }();
 

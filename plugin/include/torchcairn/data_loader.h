@@ -38,7 +38,7 @@ struct LoaderPosition {
 // Which samples are a loader's to read.
 template <typename Sampler>
 std::string share_text(std::optional<size_t> size, const Sampler& sampler) {
-  const std::string all = size ? std::to_string(*size) + " samples" : "all samples";
+  std::string all = size ? std::to_string(*size) + " samples" : "all samples";
   if constexpr (std::derived_from<Sampler, torch::data::samplers::DistributedSampler<>>) {
     struct Inside : torch::data::samplers::DistributedSampler<> {
       static std::string share(const DistributedSampler& it) {
@@ -89,6 +89,7 @@ class DataLoader : torch::data::StatelessDataLoader<Dataset, detail::PositionedS
   using Batch = Dataset::BatchType;
 
  public:
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some samplers can be moved.
   DataLoader(Dataset dataset, Sampler sampler, const torch::data::DataLoaderOptions& options)
       : DataLoader(dataset.size(), std::move(dataset),
                    std::make_shared<Position>(Position{std::move(sampler)}), options) {}
@@ -170,6 +171,7 @@ struct StateTraits<DataLoader<Dataset, Sampler>> {
 // These take what torch::data::make_data_loader() does, for a data set that is read by index.
 template <typename Dataset, typename Sampler>
   requires(!Dataset::is_stateful)
+// NOLINTNEXTLINE(performance-unnecessary-value-param): some samplers can be moved.
 auto make_data_loader(Dataset dataset, Sampler sampler,
                       const torch::data::DataLoaderOptions& options) {
   return std::make_unique<DataLoader<Dataset, Sampler>>(std::move(dataset), std::move(sampler),

@@ -58,7 +58,7 @@ T made() {
   if constexpr (kHasMake<T>) {
     return StateTraits<T>::make();
   } else if constexpr (std::default_initializable<T>) {
-    return T();
+    return T();  // NOLINT(bugprone-random-generator-seed): a restore fills it.
   } else {
     refuse_to_make(typeid(T));
   }
@@ -88,8 +88,8 @@ struct Making {
 // Accepts `saved` for a new T, which `emplace` builds from its arguments and returns. The T is not
 // moved after that, since its members may refer to each other.
 template <typename T>
-Assignment fit_new(const State& saved, std::string name, auto emplace) {
-  const auto fill = [saved, name = std::move(name)](auto in_place) {
+Assignment fit_new(const State& saved, std::string name, const auto& emplace) {
+  const auto fill = [saved, name = std::move(name)](const auto& in_place) {
     if constexpr (kHasMake<T> && IsMarked<T, ForVariables>) {
       return fit(refer_to<T>(in_place(made<T>())), saved, name);
     } else if constexpr (kHasMake<T>) {
@@ -109,7 +109,7 @@ Assignment fit_new(const State& saved, std::string name, auto emplace) {
 }
 
 template <typename T>
-State own(std::shared_ptr<T> object) {
+State own(const std::shared_ptr<T>& object) {
   return State::asking([&object = *object] { return refer_to(object); }).keeping(object);
 }
 

@@ -17,7 +17,7 @@ namespace detail {
 class TORCHCAIRN_API Following {
  public:
   struct Ticket {
-    size_t copy;
+    size_t copy = 0;
     ServedStep step;
   };
 

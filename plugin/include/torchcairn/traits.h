@@ -64,7 +64,7 @@ TORCHCAIRN_API State text_of(std::function<void(std::ostream&)> write,
 // The class by which the program has named a scheduler.
 struct SchedulerClass {
   const std::type_info& type;
-  size_t size;
+  size_t size = 0;
   std::optional<State> archive;
 };
 TORCHCAIRN_API State scheduler_of(torch::optim::LRScheduler& scheduler, SchedulerClass named);
@@ -211,7 +211,8 @@ struct StateTraits<T> : detail::ForObjects {
     } else if constexpr (std::derived_from<T, Stateful>) {
       return static_cast<Stateful&>(object);
     } else if constexpr (std::derived_from<T, torch::optim::Optimizer>) {
-      return static_cast<torch::optim::Optimizer&>(object);
+      // Named through T, since the class may be incomplete where this template is defined.
+      return static_cast<std::conditional_t<true, torch::optim::Optimizer, T>&>(object);
     } else if constexpr (detail::Scheduler<T>) {
       return detail::scheduler_of(object, {typeid(T), sizeof(T), detail::archive_if_any(object)});
     } else if constexpr (detail::HasArchive<T>) {

@@ -45,7 +45,8 @@ class StoredPiece final : public Array {
     }
     HostArray(decoded_.data(), dtype(), shape)
         .read(translate(region, piece_.box.origin, whole(shape).origin), out);
-    if ((given_ += volume(region.shape)) >= volume(shape)) decoded_ = std::vector<std::byte>();
+    given_ += volume(region.shape);
+    if (given_ >= volume(shape)) decoded_ = std::vector<std::byte>();
   }
   void write(const Box& /*region*/, const HostView& /*in*/) override {
     throw UnsupportedError("a stored piece cannot be written");

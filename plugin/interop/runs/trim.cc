@@ -50,7 +50,7 @@ std::set<std::string> chained_steps(const History& history) {
   return names;
 }
 
-const Location& unless_chained(const Location& step) {
+Location unless_chained(const Location& step) {
   const bool may_be = has_manifest(step) && ManifestReader(step).summary().record;
   if (!may_be || !chained_steps(History::survey(step.directory())).contains(step.name()))
     return step;

@@ -17,7 +17,7 @@ namespace {
 
 constexpr uint64_t kTableMagic = 0xDB4775248B80FB57;
 constexpr size_t kFooterSize = 48;
-constexpr size_t kBlockSize = 256 * kKiB;
+constexpr size_t kTableBlockSize = 256 * kKiB;
 constexpr size_t kDataRestartInterval = 16;
 constexpr char kPlain = 0;
 constexpr char kSnappy = 1;
@@ -149,7 +149,7 @@ std::string encode_table(const Table& table) {
   BlockBuilder index(1);
   for (const auto& [key, value] : table) {
     data.add(key, value);
-    if (data.size() >= kBlockSize || key == table.rbegin()->first)
+    if (data.size() >= kTableBlockSize || key == table.rbegin()->first)
       index.add(key, data.finish(file));
   }
   std::string footer = BlockBuilder(1).finish(file);

@@ -14,7 +14,6 @@ namespace {
 
 namespace nn = torch::nn;
 namespace optim = torch::optim;
-using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using torch::serialize::InputArchive;

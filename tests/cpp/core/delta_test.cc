@@ -47,7 +47,7 @@ struct Versions {
   }
 
   std::mt19937 random;
-  DType dtype{};
+  DType dtype = DType::kUInt8;
   ElementBits bits{};
   size_t count = 0;
   Block before;

@@ -18,7 +18,9 @@ class RowState : public HostState {
                                ""},
                       number)) {}
 
-  int32_t number() const {
+  virtual ~RowState() = default;
+
+  virtual int32_t number() const {
     EXPECT_TRUE(
         std::ranges::equal(elements_, std::views::iota(elements_[0], elements_.back() + 1)));
     return elements_[0] - first_;

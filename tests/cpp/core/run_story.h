@@ -20,7 +20,7 @@ class TrainedState : public RowState {
     add_parameter("weight", {std::bit_cast<int32_t>(is_nan ? NAN : 1.0F)});
   }
 
-  int32_t number() const {
+  int32_t number() const override {
     const int32_t found = RowState::number();
     EXPECT_TRUE(drifting_ == drifted(found) && frozen_.back() == kLength - (found == 0 ? 0 : 1));
     return found;

@@ -176,9 +176,13 @@ add_library(torchcairn_core STATIC
   serving/candidates.cc
   serving/run_watch.cc
   serving/follower_core.cc
+  serving/host_copy.cc
   serving/known_weights.cc
   serving/served_step.cc
+  serving/step_choice.cc
   serving/switchboard.cc
+  serving/tally.cc
+  serving/weight_feed.cc
   $<TARGET_OBJECTS:torchcairn_proto>
 )
 target_link_libraries(torchcairn_core PUBLIC torchcairn_settings Threads::Threads PRIVATE torchcairn_proto)

@@ -12,5 +12,6 @@ target_sources(torchcairn_binding INTERFACE
   series.cc
   source.cc
   task.cc
+  weight_feed.cc
   wire.cc
 )

@@ -29,5 +29,6 @@ void define_conversion(torch::Library& library);
 void define_manager(torch::Library& library);
 void define_series(torch::Library& library);
 void define_follower(torch::Library& library);
+void define_weight_feed(torch::Library& library);
 
 }  // namespace torchcairn::ops

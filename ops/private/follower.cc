@@ -45,10 +45,10 @@ struct FollowedRun : torch::CustomClassHolder, FollowerCore {
 };
 using FollowerSelf = const Pointer<FollowedRun>&;
 
-struct HeldStep : torch::CustomClassHolder, ServedStep {
-  explicit HeldStep(const ServedStep& step) : ServedStep(step) {}
+struct LeasedStep : torch::CustomClassHolder, ServedStep {
+  explicit LeasedStep(const ServedStep& step) : ServedStep(step) {}
 };
-using StepSelf = const Pointer<HeldStep>&;
+using StepSelf = const Pointer<LeasedStep>&;
 using Model = const Pointer<StateDescription>&;
 
 Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArguments>& arguments,
@@ -64,6 +64,8 @@ Pointer<CallTask> open_run(const std::string& run, const Pointer<RestoreArgument
                           device_named(given.device).str(),
                           given.io,
                           eval};
+    options.group = given.group;
+    options.timeout = given.timeout;
     if (!given.select.empty()) options.select = given.select[0];
     return c10::make_intrusive<FollowedRun>(run, std::move(options));
   });
@@ -83,6 +85,11 @@ Pointer<CallTask> read_next_step(FollowerSelf self, Model description,
   });
 }
 
+// Each lambda type that is registered costs seconds to compile, so these methods share one.
+auto on_follower(std::function<c10::IValue(FollowerCore&)> work) {
+  return [work = std::move(work)](FollowerSelf self) { return task([=] { return work(*self); }); };
+}
+
 }  // namespace
 
 void define_follower(torch::Library& library) {
@@ -92,7 +99,7 @@ void define_follower(torch::Library& library) {
       .def("run", [](PackageSelf self, std::vector<at::Tensor> inputs) {
         return self->loader.boxed_run(std::move(inputs));
       });
-  library.class_<HeldStep>("_ServedStep")
+  library.class_<LeasedStep>("_ServedStep")
       .def("fields",
            [](StepSelf self) {
              return to_wire(Value::list({Value::bytes(self->path()), self->metadata(),
@@ -108,19 +115,19 @@ void define_follower(torch::Library& library) {
            "", {torch::arg("name")});
   library.class_<FollowedRun>("_Follower")
       .def_static("open_run", open_run)
-      .def_static("prepare_copies",
-                  [](Model one, Model other) {
-                    prepare_copies(one->state()->get(), other->state()->get());
-                  })
+      .def("prepare_copies",
+           [](FollowerSelf self, Model one, Model other) {
+             prepare_copies(*self, one->state()->get(), other->state()->get());
+           })
       .def("acquire",
            [](FollowerSelf self) {
              const auto [copy, step] = self->acquire();
              return std::tuple(static_cast<int64_t>(copy), step,
-                               c10::make_intrusive<HeldStep>(self->step_in(copy)));
+                               c10::make_intrusive<LeasedStep>(self->step_in(copy)));
            })
       .def("last_error",
            [](FollowerSelf self) {
-             const auto error = self->last_error();
+             const auto error = self->choice().last_error();
              return error ? Maybe<std::string>(error->what()) : std::nullopt;
            })
       .def("report_callback_failure",
@@ -129,14 +136,20 @@ void define_follower(torch::Library& library) {
            })
       .def("release", [](FollowerSelf self, int64_t copy) { self->switchboard().release(copy); })
       .def("step", [](FollowerSelf self) { return self->switchboard().step(); })
-      .def("wait",
-           [](FollowerSelf self, int64_t step, double seconds) {
-             return task([=] { return self->switchboard().wait_for_step(step, seconds); });
+      .def("waits_on",
+           [](FollowerSelf self, int64_t step, double seconds_left) {
+             return task([=] { return self->waits_on(step, seconds_left); });
            })
-      .def("look",
-           [](FollowerSelf self, int64_t occasion) {
-             return task([=] { self->look(static_cast<FollowerCore::Occasion>(occasion)); });
+      .def("refresh_reads",
+           [](FollowerSelf self, bool names_step) { return self->refresh_reads(names_step); })
+      .def("begin",
+           [](FollowerSelf self, int64_t occasion, Maybe<int64_t> step) {
+             return task([=] { self->choice().begin(static_cast<Occasion>(occasion), step); });
            })
+      .def("look", on_follower([](FollowerCore& it) { return it.choice().look(), 0; }))
+      .def("agree", on_follower([](FollowerCore& it) { return static_cast<int64_t>(it.agree()); }))
+      .def("switch_if_read", on_follower([](FollowerCore& it) { return it.switch_if_read(); }))
+      .def("close", on_follower([](FollowerCore& it) { return it.choice().close(), 0; }))
       .def("next",
            [](FollowerSelf self) { return task([=] { return Maybe<int64_t>(self->next()); }); })
       .def("next_path", [](FollowerSelf self) { return to_wire(Value::bytes(self->next_path())); })
@@ -146,7 +159,7 @@ void define_follower(torch::Library& library) {
              return task([=] { fill_from_run(*self, package->state); });
            })
       .def("finish", [](FollowerSelf self, const Maybe<std::string>& error) {
-        return self->finish(error ? to_exception(*error) : nullptr);
+        return task([=] { self->finish(error ? to_exception(*error) : nullptr); });
       });
 }
 

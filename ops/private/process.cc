@@ -1,12 +1,15 @@
-// What belongs to the process as a whole: its log, its devices, its exit and its signals.
+// What belongs to the process as a whole: its log, its devices, its peers, its exit and its
+// signals.
 #include <ATen/Context.h>
 
 #include "base/language.h"
 #include "base/log.h"
 #include "base/process_local.h"
 #include "checkpoint/background.h"
+#include "group/operation.h"
 #include "private/task.h"
 #include "private/wire.h"
+#include "public/library.h"
 #include "torchcairn/logging.h"
 #include "training/signals.h"
 
@@ -65,6 +68,15 @@ bool is_in_use(const std::string& name) {
       .hasPrimaryContext(device.index());
 }
 
+// Rank 0's text, for every rank of the group.
+Pointer<CallTask> text_of_first(const GroupName& group, const std::string& text, double timeout) {
+  return task([=] {
+    return GroupOperation(group_named(group), "sharing of a result", timeout)
+        .from_first(Round::kLast, [&] { return Value(text); })
+        .as_string();
+  });
+}
+
 struct Process : torch::CustomClassHolder {};
 
 }  // namespace
@@ -74,6 +86,7 @@ void define_process(torch::Library& library) {
       .def_static("speak_python", speak_python)
       .def_static("queue_logs", queue_logs)
       .def_static("is_in_use", is_in_use)
+      .def_static("from_first", text_of_first)
       .def_static("take_logs", take_logs)
       .def_static("finish_saves", [] { return task(finish_for_exit); })
       .def_static("log_lost_save", [](const std::string& failure) { log_lost_save(failure); })

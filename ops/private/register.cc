@@ -40,9 +40,11 @@ c10::Dict<std::string, int64_t> constants() {
   add("Closing.CLEAN", ManagerCore::Closing::kClean);
   add("Closing.AT_EXIT", ManagerCore::Closing::kAtExit);
   add("Closing.UNWINDING", ManagerCore::Closing::kUnwinding);
-  add("Occasion.START", FollowerCore::Occasion::kStart);
-  add("Occasion.ASKED", FollowerCore::Occasion::kAsked);
-  add("Occasion.POLL", FollowerCore::Occasion::kPoll);
+  add("Occasion.START", Occasion::kStart);
+  add("Occasion.ASKED", Occasion::kAsked);
+  add("Occasion.POLL", Occasion::kPoll);
+  add("Verdict.AGAIN", Verdict::kAgain);
+  add("Verdict.SWITCH", Verdict::kSwitch);
   add("Limit.PLAIN_BYTES", kMaxSectionBytes);
   add("Limit.FIELDS", kMaxFields);
   add("Limit.NODES", kMaxNodes);
@@ -94,6 +96,7 @@ TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
   define_manager(library);
   define_series(library);
   define_follower(library);
+  define_weight_feed(library);
 }
 
 }  // namespace torchcairn::ops

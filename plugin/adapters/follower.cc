@@ -4,11 +4,12 @@
 #include "adapters/restoration.h"
 #include "base/call_lock.h"
 #include "base/parallel.h"
-#include "serving/follower_core.h"
+#include "base/stopwatch.h"
 
 // Autocast keeps its casts of a tensor that requires gradients, however that changes.
-void torchcairn::prepare_copies(const LiveState& one, const LiveState& other) {
-  FollowerCore::check_apart(one, other);
+void torchcairn::prepare_copies(const FollowerCore& follower, const LiveState& one,
+                                const LiveState& other) {
+  follower.check_copies(one, other);
   for (const LiveState* copy : {&one, &other}) {
     for (const LiveTensor& live : copy->tensors) {
       const at::Tensor& tensor = tensor_of(*live.array);
@@ -32,26 +33,36 @@ struct Following::Parts {
   void prepare() const {
     const Description one = describe(copies[0], Purpose::kRestore);
     const Description other = describe(copies[1], Purpose::kRestore);
-    prepare_copies(one.live, other.live);
+    prepare_copies(core, one.live, other.live);
     if (!core.options().eval) return;
     for (const Description* copy : {&one, &other}) {
       for (const auto& evaluate : copy->evaluators) evaluate();
     }
   }
 
-  bool refresh(FollowerCore::Occasion occasion) {
+  bool search(Occasion occasion, std::optional<int64_t> step = {}) {
     const std::scoped_lock lock(turn);
-    core.look(occasion);
-    while (const std::optional<size_t> copy = core.next()) {
-      std::exception_ptr failure;
-      try {
-        fill_from_run(core, copies.at(*copy));
-      } catch (const std::exception&) {
-        failure = std::current_exception();
-      }
-      if (core.finish(failure)) return true;
+    core.choice().begin(occasion, step);
+    Verdict verdict = Verdict::kAgain;
+    for (; verdict == Verdict::kAgain; verdict = core.agree()) {
+      core.choice().look();
+      while (const std::optional<size_t> copy = core.next()) core.finish(fill(*copy));
     }
-    return false;
+    return verdict == Verdict::kSwitch;
+  }
+
+  std::exception_ptr fill(size_t copy) {
+    try {
+      fill_from_run(core, copies.at(copy));
+      return nullptr;
+    } catch (const std::exception&) {
+      return std::current_exception();
+    }
+  }
+
+  bool refresh(std::optional<int64_t> step) {
+    return core.refresh_reads(step.has_value()) ? search(Occasion::kAsked, step)
+                                                : core.switch_if_read();
   }
 
   FollowerCore core;
@@ -63,22 +74,22 @@ struct Following::Parts {
 Following::Following(const std::string& run, std::array<State, 2> copies, FollowOptions options)
     : parts_(std::make_unique<Parts>(run, std::move(copies), std::move(options))) {
   parts_->prepare();
-  parts_->refresh(FollowerCore::Occasion::kStart);
+  parts_->search(Occasion::kStart);
   if (const std::optional<double> seconds = parts_->core.options().poll_seconds) {
     parts_->polling = Task::start([parts = parts_.get(), seconds = *seconds] {
       while (true) {
         sleep_unless_cancelled(seconds);
-        parts->refresh(FollowerCore::Occasion::kPoll);
+        parts->search(Occasion::kPoll);
       }
     });
   }
 }
 
 Following::~Following() {
-  if (!parts_->polling) return;
-  parts_->polling->cancel();
-  while (!parts_->polling->wait_for(1)) {
+  if (parts_->polling) parts_->polling->cancel();
+  while (parts_->polling && !parts_->polling->wait_for(1)) {
   }
+  Failure::of([this] { parts_->core.choice().close(); });  // A fork may have left it busy.
 }
 
 Following::Ticket Following::acquire() {
@@ -88,15 +99,20 @@ Following::Ticket Following::acquire() {
 
 void Following::release(size_t copy) noexcept { parts_->core.switchboard().release(copy); }
 
-bool Following::refresh() { return parts_->refresh(FollowerCore::Occasion::kAsked); }
+bool Following::refresh(std::optional<int64_t> step) { return parts_->refresh(step); }
 
 std::optional<int64_t> Following::step() const { return parts_->core.switchboard().step(); }
 
-std::optional<CheckpointError> Following::last_error() const { return parts_->core.last_error(); }
+std::optional<CheckpointError> Following::last_error() const {
+  return parts_->core.choice().last_error();
+}
 
 bool Following::wait(int64_t step, double seconds) const {
-  if (!parts_->polling) parts_->refresh(FollowerCore::Occasion::kAsked);
-  return parts_->core.switchboard().wait_for_step(step, seconds);
+  FollowerCore& core = parts_->core;
+  if (!parts_->polling) parts_->refresh({});
+  for (const Stopwatch waited; core.waits_on(step, seconds - waited.seconds());)
+    parts_->refresh({});
+  return core.switchboard().step() >= step;
 }
 
 }  // namespace torchcairn::detail

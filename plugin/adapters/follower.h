@@ -1,10 +1,10 @@
 #pragma once
 
-#include "checkpoint/live_state.h"
+#include "serving/follower_core.h"
 
 namespace torchcairn {
 
-// Readies a follower's two copies of a model. Throws InvalidArgumentError if they share a tensor.
-void prepare_copies(const LiveState& one, const LiveState& other);
+// Readies a follower's two copies of a model. Throws as FollowerCore::check_copies() does.
+void prepare_copies(const FollowerCore& follower, const LiveState& one, const LiveState& other);
 
 }  // namespace torchcairn

@@ -1,7 +1,6 @@
 #include "checkpoint/chain.h"
 
 #include <filesystem>
-#include <set>
 
 #include "base/parallel.h"
 #include "base/text.h"
@@ -98,9 +97,7 @@ const Piece& Chain::base_piece(size_t link, const Piece& piece) const {
 
 void Chain::read_base(size_t link, std::span<const PieceBytes> wanted) {
   if (held_ && link + 1 == links_.size()) {
-    for (const auto& [piece, offset, out] : wanted)
-      copy_bytes_out(*held_->arrays.at(piece->tensor), piece->box,
-                     graph_.tensors[piece->tensor].stored_dtype, offset, out);
+    std::ranges::for_each(wanted, std::cref(held_->read));
     return;
   }
   std::vector<PieceBytes> of_base(wanted.begin(), wanted.end());

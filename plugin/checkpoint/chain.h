@@ -1,15 +1,18 @@
 // A step that is read through its delta, with the steps that this rests on.
 #pragma once
 
+#include <set>
+
 #include "engine/decoded_files.h"
 #include "format/manifest.h"
 
 namespace torchcairn {
 
-// An earlier step's tensors, or some of them, each whole in an array that has lost no bit of it.
+// What a reader has of an earlier step.
 struct HeldStep {
   std::string identity;
-  std::map<TensorId, std::shared_ptr<const Array>> arrays;
+  std::set<TensorId> tensors;
+  std::function<void(const PieceBytes&)> read;  // For those, from any thread.
 };
 
 // For one thread at a time, apart from files().
@@ -22,7 +25,7 @@ class Chain {
   Chain(const Chain&) = delete;
   Chain& operator=(const Chain&) = delete;
 
-  bool can_read(TensorId tensor) const { return !held_ || held_->arrays.contains(tensor); }
+  bool can_read(TensorId tensor) const { return !held_ || held_->tensors.contains(tensor); }
   std::span<const Piece> pieces(TensorId tensor) const { return links_[0].pieces[tensor]; }
   PieceFiles& files() { return links_[0].decoded.value(); }
 

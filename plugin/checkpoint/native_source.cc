@@ -8,6 +8,7 @@
 #include "checkpoint/merged_counts.h"
 #include "engine/reordered_array.h"
 #include "format/assets.h"
+#include "format/deltas.h"
 #include "format/exposure.h"
 #include "format/hash.h"
 #include "format/names.h"
@@ -78,10 +79,23 @@ PieceFiles& NativeSource::decoded_files() {
   return chain() != nullptr ? chain()->files() : *this;
 }
 
-void NativeSource::rest_on(std::optional<HeldStep> held) {
+void NativeSource::read_resting_on(HeldStep held, const std::function<void()>& read) {
+  rest_on(std::move(held));
+  try {
+    read();
+  } catch (const CorruptionError&) {
+    if (!shortcut_) throw;
+    shortcut_.reset();
+    read();
+  }
+  shortcut_.reset();
+}
+
+void NativeSource::rest_on(HeldStep held) {
   shortcut_.reset();
   try {
-    if (held && summary().delta) shortcut_.emplace(directory_, manifest_, held_, std::move(held));
+    if (summary().delta && !held.identity.empty() && !held.tensors.empty())
+      shortcut_.emplace(directory_, manifest_, held_, std::move(held));
   } catch (const CorruptionError&) {
     return;  // An ordinary read may not need what is wrong.
   }
@@ -127,6 +141,43 @@ Source::Reading NativeSource::prepare(std::span<const ReadRequest> requests,
     unless_replaced([&] { std::ranges::for_each(*readers, &PieceReader::run); });
     for (const ReadRequest* request : merged)
       read_merged(*this, common_.value().merged.at(request->tensor), *request, options);
+  };
+}
+
+std::vector<Box> NativeSource::stored_boxes(TensorId tensor) {
+  std::vector<Box> boxes;
+  if (tensor >= graph_by_rank().tensors.size()) return boxes;
+  for (const Piece& piece : unless_replaced([&] { return manifest_.pieces(tensor); })) {
+    if (is_in_memory_order(files()[piece.file], graph_by_rank().tensors[tensor])) return {};
+    boxes.push_back(piece.box);
+  }
+  return boxes;
+}
+
+Source::Reading NativeSource::prepare_ranges(std::span<const StoredRange> ranges,
+                                             IoOptions options) {
+  files();
+  // So that a thread takes whole blocks. They land where they are wanted, in no buffer.
+  options.threads = Workload::plan(options, traits()).threads;
+  options.memory_budget = options.threads * 8 * kBlockSize;
+  const auto readers = std::make_shared<std::map<Chain*, PieceReader>>();
+  const auto arrays = std::make_shared<std::deque<HostArray>>();
+  unless_replaced([&] {
+    for (const auto& [tensor, key, box, offset, out] : ranges) {
+      Chain* const chain = chain_for(tensor);
+      const std::span<const Piece> pieces =
+          chain != nullptr ? chain->pieces(tensor) : manifest_.pieces(tensor);
+      readers->try_emplace(chain, chain != nullptr ? chain->files() : *this, options)
+          .first->second.add_bytes(
+              *std::ranges::find(pieces, box, &Piece::box), key,
+              graph_by_rank().tensors[tensor].stored_dtype, offset,
+              arrays->emplace_back(out.data(), DType::kUInt8, Shape{std::ssize(out)}));
+    }
+    for (PieceReader& reader : std::views::values(*readers)) reader.check_files();
+  });
+  return [this, readers, arrays] {
+    unless_replaced(
+        [&] { std::ranges::for_each(std::views::values(*readers), &PieceReader::run); });
   };
 }
 

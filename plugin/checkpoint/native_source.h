@@ -33,9 +33,24 @@ class NativeSource final : public Source, public PieceFiles {
                     const std::function<void(std::string_view)>& take) override;
   Omissions omissions() override;
 
-  // From now on, those of its tensors that `held` has an earlier version of are made from that, if
-  // deltas lead from there to here. Without one, none is.
-  void rest_on(std::optional<HeldStep> held);
+  // While `read` runs, the tensors that `held` has an earlier version of are made from that, if
+  // deltas lead from there to here. What it has is only believed to be the base: if the checksums
+  // of the result say otherwise, `read` runs again without it.
+  void read_resting_on(HeldStep held, const std::function<void()>& read);
+
+  // The boxes in which a tensor is stored in row-major order. None if it is stored otherwise.
+  std::vector<Box> stored_boxes(TensorId tensor);
+  // Some of the bytes of such a box, from `offset` in it on.
+  struct StoredRange {
+    TensorId tensor = kNoId;
+    std::string_view key;
+    Box box;
+    uint64_t offset = 0;
+    MutableBytes out;
+  };
+  // As prepare(). If the ranges begin and end with blocks, each block is decoded once, so `out` may
+  // be where the held step has its base.
+  Reading prepare_ranges(std::span<const StoredRange> ranges, IoOptions options);
 
   // These are of its files as they are stored.
   FileSystemTraits traits() const override { return directory_.fs().traits(); }
@@ -75,6 +90,7 @@ class NativeSource final : public Source, public PieceFiles {
  private:
   // Throws a better error, if there is one.
   void explain(const CheckpointError& error) const;
+  void rest_on(HeldStep held);
   // Null if the step is whole.
   Chain* chain();
   Chain* chain_for(TensorId tensor) {

@@ -13,6 +13,11 @@ void copy_arrays(std::span<const ArrayCopy> copies, const IoOptions& options) {
   for (const ArrayCopy& copy : copies) {
     const DType dtype = copy.from->dtype();
     Device* const device = copy.to->device();
+    if (const HostView* view = copy.from->host_view(); view != nullptr && device == nullptr) {
+      const auto& [box, place] = copy.block;
+      copy_in(*copy.to, {place, box.shape}, view->from(box.origin));
+      continue;
+    }
     const auto slab_elements = static_cast<int64_t>(window / element_size(dtype));
     for_each_slab(copy.block.box, slab_elements, [&](const Box& slab) {
       const size_t size = volume(slab.shape) * element_size(dtype);

@@ -274,14 +274,9 @@ void DecodedFiles::read(std::span<const PieceBytes> wanted, const KeyIndex& keys
   PieceReader reader(*this, {.memory_budget = 2 * kLongestPiece, .threads = 1});
   std::deque<HostArray> arrays;
   for (const auto& [piece, offset, out] : wanted) {
-    Piece flat = *piece;
-    flat.box = whole({static_cast<int64_t>(size_of(*piece))});
-    const Box box{{static_cast<int64_t>(offset)}, {std::ssize(out)}};
-    reader.add({piece->tensor,
-                keys.key_of(piece->tensor),
-                &arrays.emplace_back(out.data(), DType::kUInt8, box.shape),
-                {{box, {0}}}},
-               DType::kUInt8, {&flat, 1});
+    reader.add_bytes(*piece, keys.key_of(piece->tensor), graph_.tensors[piece->tensor].stored_dtype,
+                     offset,
+                     arrays.emplace_back(out.data(), DType::kUInt8, Shape{std::ssize(out)}));
   }
   reader.check_files();
   reader.run();

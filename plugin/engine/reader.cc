@@ -126,6 +126,14 @@ void PieceReader::add(const ReadRequest& request, DType stored_dtype,
   }
 }
 
+void PieceReader::add_bytes(const Piece& piece, std::string_view key, DType stored_dtype,
+                            uint64_t offset, Array& out) {
+  Piece flat = piece;
+  flat.box = whole({volume(piece.box.shape) * static_cast<int64_t>(element_size(stored_dtype))});
+  const Box wanted{{static_cast<int64_t>(offset)}, out.shape()};
+  add({piece.tensor, key, &out, {{wanted, {0}}}}, DType::kUInt8, {&flat, 1});
+}
+
 void PieceReader::add_to_verify(const Piece& piece, std::string_view key, DType stored_dtype) {
   add({piece.tensor, key, nullptr, {{piece.box, piece.box.origin}}}, stored_dtype, {&piece, 1});
 }

@@ -46,6 +46,9 @@ class PieceReader {
 
   // `pieces` are all of the tensor's, and lie within it and within their files.
   void add(const ReadRequest& request, DType stored_dtype, std::span<const Piece> pieces);
+  // Some of a piece's bytes, from `offset` in it on. They go to `out`, which has one axis of bytes.
+  void add_bytes(const Piece& piece, std::string_view key, DType stored_dtype, uint64_t offset,
+                 Array& out);
   // Its bytes are checked, and go nowhere.
   void add_to_verify(const Piece& piece, std::string_view key, DType stored_dtype);
 

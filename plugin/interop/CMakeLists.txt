@@ -27,6 +27,7 @@ target_sources(torchcairn_core PRIVATE
   archives/values.cc
   archives/view.cc
   archives/zip.cc
+  convert/chosen_part.cc
   convert/claim.cc
   convert/conversion.cc
   convert/convert.cc

@@ -16,25 +16,25 @@ const Step& best_step_of(const History& history, const Location& run) {
                                     : "none was saved with the metric " + quote(ranking.metric)));
 }
 
-const Step& numbered_step_of(const History& history, const Location& run, int64_t step) {
-  if (const Step* found = history.find({step})) return *found;
-  std::vector<std::string> steps;
-  for (const int64_t known : history.steps()) steps.push_back(std::to_string(known));
-  std::ranges::reverse(steps);
-  throw NotFoundError(
-      formatted("{} has no step {}. It has {}", run.quoted(), step, join_first(steps, 20)));
-}
+}  // namespace
 
-bool holds_a_model(const Location& directory) {
+bool holds_a_model(const Location& location) {
   try {
-    find_checkpoint(directory);
+    find_checkpoint(location);
     return true;
   } catch (const NotFoundError&) {
     return false;
   }
 }
 
-}  // namespace
+const Step& numbered_step_of(const History& history, const Location& run, int64_t step) {
+  if (const Step* found = history.find({step})) return *found;
+  std::vector<std::string> steps;
+  for (const int64_t known : history.steps()) steps.push_back(std::to_string(known));
+  std::ranges::reverse(steps);
+  throw NotFoundError(formatted("{} has no step {}. It has {}", run.quoted(), step,
+                                steps.empty() ? "none yet" : join_first(steps, 20)));
+}
 
 History survey_if_run(const Location& location) {
   if (has_manifest(location)) return History();

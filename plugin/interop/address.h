@@ -15,6 +15,12 @@ struct Located {
   std::optional<Position> position{};  // If the address is that of a run.
 };
 
+// Whether it is a checkpoint of any format.
+bool holds_a_model(const Location& location);
+
+// Throws NotFoundError.
+const Step& numbered_step_of(const History& history, const Location& run, int64_t step);
+
 // It has no steps if `location` is a checkpoint of ours, a file or nothing.
 History survey_if_run(const Location& location);
 

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "format/receipts.h"
 #include "graph/keys.h"
+#include "interop/address.h"
 #include "run/fresh_start.h"
 
 namespace torchcairn {
@@ -21,10 +22,18 @@ void Candidates::look() {
   only_.reset();
   const bool is_file =
       has_checkpoint_ending(run_.name()) && standing_of(run_, "") == Standing::kCommitted;
-  if (!is_file && !has_manifest(run_)) return history_.refresh(run_);
-  history_ = History();
-  only_ = read_step(run_.directory(), run_.name(), is_file ? Naming(run_.name(), "") : Naming());
-  only_->position = {only_->record.step};
+  if (is_file || has_manifest(run_)) {
+    history_ = History();
+    only_ = read_step(run_.directory(), run_.name(), is_file ? Naming(run_.name(), "") : Naming());
+    only_->position = {only_->record.step};
+    only_->is_numbered = only_->summary.record.has_value();
+    only_->diverged = only_->summary.non_finite.value_or(NonFinite()).has_nan;
+    return;
+  }
+  const std::optional<FileInfo> info = takes_foreign_ ? run_.stat() : std::nullopt;
+  if (!info || info->is_directory) history_.refresh(run_);
+  if (info && (history_.entries().empty() || history_.naming().is_guess()) && holds_a_model(run_))
+    only_ = {.name = run_.name(), .standing = Standing::kForeign, .is_numbered = false};
 }
 
 // What is watched depends on what was found, so a look is followed by another check.
@@ -41,7 +50,7 @@ std::vector<Candidate> Candidates::find(const std::optional<Step>& served) {
   if (only_) {
     std::vector<Candidate> found;
     if (!served || served->summary.save_id != only_->summary.save_id)
-      found.emplace_back(run_, *only_);
+      found.push_back(judged(run_, *only_));
     return found;
   }
   if (!std::exchange(has_looked_, true) && history_.entries().empty()) {
@@ -55,6 +64,28 @@ std::vector<Candidate> Candidates::find(const std::optional<Step>& served) {
   return before(served);
 }
 
+Candidate Candidates::find_step(int64_t number) {
+  look_if_changed();
+  if (only_ && history_.entries().empty()) {
+    if (only_->position.step == number) return judged(run_, *only_);
+    throw NotFoundError(
+        formatted("{} is not the directory of a run, so it has no step {}", run_.quoted(), number));
+  }
+  const Step& step = numbered_step_of(history_, run_, number);
+  return judged(run_ / step.name, step);
+}
+
+Candidate Candidates::judged(Location location, Step step) const {
+  if (step.standing == Standing::kForeign && !takes_foreign_)
+    step.failure = UnsupportedError(
+        "it is another program's checkpoint. Convert it with `torchcairn convert`");
+  if (step.diverged) {
+    step.failure = DivergenceError(key_text(step.summary.non_finite.value_or(NonFinite()).key) +
+                                   " holds NaN or infinity");
+  }
+  return {std::move(location), std::move(step)};
+}
+
 std::vector<Candidate> Candidates::before(const std::optional<Step>& served) const {
   std::vector<Candidate> found;
   bool has_diverged = false;
@@ -63,14 +94,7 @@ std::vector<Candidate> Candidates::before(const std::optional<Step>& served) con
         (served && step->commit_name() == served->commit_name() && !step->diverged))
       break;
     if (step->diverged && std::exchange(has_diverged, true)) continue;
-    Step& entry = found.emplace_back(run_ / step->name, *step).entry;
-    if (step->standing == Standing::kForeign)
-      entry.failure = UnsupportedError(
-          "it is another program's checkpoint. Convert it with `torchcairn convert`");
-    if (step->diverged) {
-      entry.failure = DivergenceError(key_text(step->summary.non_finite.value_or(NonFinite()).key) +
-                                      " holds NaN or infinity");
-    }
+    found.push_back(judged(run_ / step->name, *step));
   }
   return found;
 }

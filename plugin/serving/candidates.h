@@ -14,19 +14,25 @@ struct Candidate {
 // For one thread at a time.
 class Candidates {
  public:
-  Candidates(Location run, bool wants_best) : run_(std::move(run)), wants_best_(wants_best) {}
+  // With `takes_foreign`, what other programs have written will do too.
+  Candidates(Location run, bool wants_best, bool takes_foreign)
+      : run_(std::move(run)), wants_best_(wants_best), takes_foreign_(takes_foreign) {}
 
   // The most wanted first. Throws if the run cannot be listed.
   std::vector<Candidate> find(const std::optional<Step>& served);
+  // Throws NotFoundError too.
+  Candidate find_step(int64_t number);
 
  private:
   void look();
   void look_if_changed();
   std::vector<const Step*> in_order() const;
   std::vector<Candidate> before(const std::optional<Step>& served) const;
+  Candidate judged(Location location, Step step) const;
 
   Location run_;
   bool wants_best_;
+  bool takes_foreign_;
   History history_;
   std::optional<Step> only_;  // If the path is one checkpoint, and no run.
   RunWatch watch_;

@@ -2,13 +2,12 @@
 
 #include <unistd.h>
 
-#include <cmath>
 #include <unordered_set>
 
 #include "base/log.h"
+#include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/load.h"
-#include "group/channel.h"
 #include "interop/open.h"
 #include "serving/served_step.h"
 
@@ -17,7 +16,6 @@ namespace {
 
 // Seconds to wait for the requests that began before the last switch.
 constexpr double kLongestLease = 10;
-constexpr int64_t kMostLooksAtStart = 20;
 
 void check_all_fit(const Match& match) {
   if (match.status.is_complete()) return;
@@ -30,27 +28,25 @@ void check_all_fit(const Match& match) {
 }  // namespace
 
 FollowerCore::FollowerCore(const std::string& run, FollowOptions options)
-    : run_(Location::resolve(run)),
-      options_(std::move(options)),
-      process_(getpid()),
-      candidates_(run_, options_.step == "best") {
-  if (options_.step != "latest" && options_.step != "best") {
-    throw InvalidArgumentError(
-        formatted("a follower's step is 'latest' or 'best', not {}", quote(options_.step)));
-  }
-  const double seconds = options_.poll_seconds.value_or(1);
-  if (!(seconds > 0) || !std::isfinite(seconds))
-    throw InvalidArgumentError(formatted("poll_seconds must be above 0, not {}", seconds));
-  Workload::plan(options_.io, {});
-}
+    : options_(std::move(options)),
+      choice_(run, options_, /*takes_foreign=*/false),
+      process_(getpid()) {}
 
-void FollowerCore::check_apart(const LiveState& one, const LiveState& other) {
+void FollowerCore::check_copies(const LiveState& one, const LiveState& other) const {
   std::unordered_set<const void*> addresses;
   for (const LiveTensor& tensor : one.tensors) addresses.insert(tensor.array->address());
   addresses.erase(nullptr);
   for (const KeyEntry& entry : walk_keys(other.graph, {.choose_rank = own_rank})) {
     const TensorId tensor = other.graph.nodes[entry.node].tensor;
-    if (tensor == kNoId || !addresses.contains(other.tensors[tensor].array->address())) continue;
+    if (tensor == kNoId) continue;
+    if (!options_.group &&
+        other.tensors[tensor].blocks() != whole_blocks(other.graph.tensors[tensor].shape)) {
+      throw InvalidArgumentError(
+          formatted("{} is sharded, so its ranks could serve different steps. Give the follower "
+                    "their group, and call refresh() on all of them",
+                    key_text(entry.key)));
+    }
+    if (!addresses.contains(other.tensors[tensor].array->address())) continue;
     throw InvalidArgumentError(
         formatted("the follower's two copies of the model share {}, so a request could see it "
                   "change. Make a new model, with tensors of its own, in each call",
@@ -66,7 +62,7 @@ Switchboard::Serving FollowerCore::acquire() {
   }
   if (const auto serving = switchboard_.acquire()) return *serving;
   throw NotFoundError(formatted("{} has had no {}step to serve yet. Call wait() first",
-                                run_.quoted(), options_.step == "best" ? "ranked " : ""));
+                                choice_.run().quoted(), options_.step == "best" ? "ranked " : ""));
 }
 
 RestoreOptions FollowerCore::restore_options() const {
@@ -79,64 +75,26 @@ RestoreOptions FollowerCore::restore_options() const {
   return options;
 }
 
-void FollowerCore::look(Occasion occasion) {
-  occasion_ = occasion;
-  untried_.clear();
-  first_failure_.reset();
-  ++looks_;
-  std::vector<Candidate> found;
-  try {
-    found = candidates_.find(served_);
-  } catch (const CheckpointError& error) {
-    if (occasion == Occasion::kStart || error.kind() == ErrorKind::kCancelled) throw;
-    set_last_error(error);
-    if (std::exchange(listing_failure_, error.what()) != error.what())
-      log_warning(
-          formatted("cannot look for new steps, so {}: {}", what_serves(), error.message()));
-    return;
-  }
-  if (!std::exchange(listing_failure_, "").empty()) set_last_error({});
-  std::unordered_set<std::string> commits;
-  for (const Candidate& candidate : found) commits.insert(candidate.entry.commit_name());
-  std::erase_if(refusals_, [&](const auto& refusal) { return !commits.contains(refusal.first); });
-  first_choice_ = found.empty() ? "" : found[0].entry.commit_name();
-  for (Candidate& candidate : found) {
-    const auto refusal = refusals_.find(candidate.entry.commit_name());
-    if (occasion == Occasion::kPoll && refusal != refusals_.end() &&
-        looks_ < refusal->second.next_try)
-      continue;
-    untried_.push_back(std::move(candidate));
-  }
-}
-
 std::optional<size_t> FollowerCore::next() {
-  while (untried_.empty() && occasion_ == Occasion::kStart && !served_ && first_failure_) {
-    const CheckpointError failure = *first_failure_;
-    const bool was_pruned =
-        failure.kind() == ErrorKind::kReplaced || failure.kind() == ErrorKind::kNotFound;
-    if (!was_pruned || looks_ == kMostLooksAtStart) {
-      throw_error(failure.kind(), formatted("no step of {} can be served. The first choice: {}",
-                                            run_.quoted(), failure.message()));
-    }
-    look(Occasion::kStart);
+  if (choice_.next() == nullptr) return std::nullopt;
+  std::optional<size_t> spare;
+  try {
+    spare = switchboard_.wait_for_spare(kLongestLease);
+  } catch (const CancelledError&) {
+    choice_.finish(std::current_exception());
   }
-  if (untried_.empty()) return std::nullopt;
-  const std::optional<size_t> spare = switchboard_.wait_for_spare(kLongestLease);
   if (spare) return spare_ = *spare;
-  refuse(untried_.front(),
-         CheckpointError(formatted("a lease from before the last switch has not ended in {} s. "
-                                   "Keep each for one request only",
-                                   kLongestLease)));
-  refusals_[untried_.front().entry.commit_name()] = {};  // It is no fault of the step's.
-  untried_.clear();
+  choice_.put_off(
+      CheckpointError(formatted("a lease from before the last switch has not ended in {} s. "
+                                "Keep each for one request only",
+                                kLongestLease)));
   return std::nullopt;
 }
 
 Restored FollowerCore::read(const std::function<const LiveState&()>& describe,
                             RestoreRequest& request, const SourceOpener& other) {
-  Candidate& candidate = untried_.at(0);
-  if (const auto& failure = candidate.entry.failure)
-    throw_error(failure->kind(), std::string(failure->message()));
+  const Candidate& candidate = choice_.current();
+  unused_.clear();
   const auto take = [&](Source& source) {
     choose_weights(source, describe(), request);
     steps_.at(spare_).emplace(std::make_shared<ServedStep::Contents>(
@@ -150,82 +108,67 @@ Restored FollowerCore::read(const std::function<const LiveState&()>& describe,
       return source;
     }
     const auto source = std::make_shared<NativeSource>(candidate.location);
-    candidate.entry.summary = source->summary();
+    choice_.note_opened(source->summary());
     take(*source);
-    return with_known_weights(source, describe(), known_.at(spare_), known_.at(1 - spare_),
-                              served_ ? served_->summary.identity() : "",
-                              /*knows_buffers=*/options_.eval);
+    return with_known_weights(
+        source, describe(),
+        {known_.at(spare_), known_.at(1 - spare_), choice_.served_identity(), shards_},
+        /*knows_buffers=*/options_.eval);
   };
-  request.review = [adapters = std::move(request.review)](Match& match) {
+  request.review = [this, adapters = std::move(request.review)](Match& match) {
     if (adapters) adapters(match);
+    if (options_.group) unused_ = std::exchange(match.status.unused, {});
     check_all_fit(match);
   };
   return restore_state(open, describe, request);
 }
 
-bool FollowerCore::finish(const std::exception_ptr& failure) {
-  const Candidate candidate = std::move(untried_.at(0));
-  untried_.pop_front();
-  if (failure) {
-    const Failure cause = Failure::of([&] { std::rethrow_exception(failure); }).value();
-    if (cause.kind == ErrorKind::kCancelled) std::rethrow_exception(failure);
-    refuse(candidate, CheckpointError(cause.message, cause.kind));
-    // The run has moved on, and the steps before this one are no reason to go back.
-    if (cause.kind == ErrorKind::kReplaced || cause.kind == ErrorKind::kNotFound) untried_.clear();
-    return false;
-  }
-  if (candidate.entry.commit_name() == first_choice_) set_last_error({});
-  switchboard_.switch_to({spare_, candidate.entry.position.step});
-  served_ = candidate.entry;
-  untried_.clear();
-  log_info("serving " + candidate.location.path());
+StepChoice::Take FollowerCore::switching(std::optional<ServedStep>& taken) {
+  return [this, &taken](const Candidate& candidate) {
+    switchboard_.switch_to({spare_, candidate.entry.position.step});
+    taken = step_in(spare_);
+  };
+}
+
+Verdict FollowerCore::agree() {
+  std::optional<ServedStep> taken;
+  const Verdict verdict = choice_.agree(switching(taken));
+  announce(taken);
+  return verdict;
+}
+
+bool FollowerCore::switch_if_read() {
+  std::optional<ServedStep> taken;
+  choice_.switch_if_read(switching(taken));
+  announce(taken);
+  return taken.has_value();
+}
+
+void FollowerCore::announce(const std::optional<ServedStep>& taken) {
   try {
-    if (options_.on_switch) options_.on_switch(step_in(spare_));
+    if (taken && options_.on_switch) options_.on_switch(*taken);
   } catch (const std::exception&) {
     report_callback_failure(std::current_exception());
   }
+}
+
+bool FollowerCore::waits_on(int64_t step, double seconds_left) {
+  if (switchboard_.step() >= step) return false;
+  if (!options_.group) {
+    if (options_.poll_seconds && choice_.waits_for_caller()) return true;
+    switchboard_.wait_for_step(step, seconds_left);
+    return false;
+  }
+  if (!choice_.all_want(seconds_left > 0)) return false;
+  sleep_unless_cancelled(options_.poll_seconds ? 0.01 : 0.1);
   return true;
 }
 
 void FollowerCore::report_callback_failure(const std::exception_ptr& failure) {
   const Failure cause = Failure::of([&] { std::rethrow_exception(failure); }).value();
   const std::string message = "on_switch has failed: " + cause.message;
-  set_last_error(CheckpointError(message, cause.kind));
+  choice_.set_last_error(CheckpointError(message, cause.kind));
   log_warning(message);
-}
-
-std::optional<CheckpointError> FollowerCore::last_error() const {
-  const std::scoped_lock lock(error_mutex_);
-  return last_error_;
-}
-
-void FollowerCore::set_last_error(std::optional<CheckpointError> error) {
-  const std::scoped_lock lock(error_mutex_);
-  last_error_ = std::move(error);
-}
-
-// It may pass, as when a copy is still arriving, so the step is tried again.
-void FollowerCore::refuse(const Candidate& candidate, const CheckpointError& error) {
-  std::string_view cause = error.message();
-  if (cause.ends_with(kPartlyWritten)) cause.remove_suffix(kPartlyWritten.size());
-  if (!first_failure_) {
-    first_failure_.emplace(std::string(cause), error.kind());
-    set_last_error(CheckpointError(
-        formatted("passed over {}: {}", candidate.location.quoted(), cause), error.kind()));
-  }
-  const auto [known, is_new] = refusals_.try_emplace(candidate.entry.commit_name());
-  Refusal& refusal = known->second;
-  constexpr int64_t kLongestPause = 1024;
-  refusal.pause = std::min(2 * refusal.pause, kLongestPause);
-  refusal.next_try = looks_ + refusal.pause;
-  if (is_new) {
-    log_warning(
-        formatted("passing over {}, so {}: {}", candidate.location.quoted(), what_serves(), cause));
-  }
-}
-
-std::string FollowerCore::what_serves() const {
-  return served_ ? served_->position.to_string() + " goes on serving" : "no step serves yet";
 }
 
 }  // namespace torchcairn

@@ -25,7 +25,8 @@ const Array* holder_of(const KnownWeights& known, const std::string& key,
 
 // Those of the weights of the `served` step that can stand for their saved tensors.
 HeldStep held_step(const KnownWeights& known, const std::string& served, const Graph& saved) {
-  HeldStep held{served, {}};
+  HeldStep held{served, {}, {}};
+  std::map<TensorId, std::shared_ptr<const Array>> arrays;
   for (const KnownWeight& weight : std::views::values(known)) {
     if (weight.step != served || weight.tensor >= saved.tensors.size()) continue;
     const TensorSpec& spec = saved.tensors[weight.tensor];
@@ -34,16 +35,21 @@ HeldStep held_step(const KnownWeights& known, const std::string& served, const G
         is_floating(dtype) && element_size(dtype) > element_size(spec.stored_dtype);
     if (weight.array->version() == weight.version && weight.array->shape() == spec.shape &&
         (dtype == spec.stored_dtype || is_wider))
-      held.arrays[weight.tensor] = weight.array;
+      arrays[*held.tensors.insert(weight.tensor).first] = weight.array;
   }
+  held.read = [arrays = std::move(arrays), &saved](const PieceBytes& bytes) {
+    const Piece& piece = *bytes.piece;
+    copy_bytes_out(*arrays.at(piece.tensor), piece.box, saved.tensors[piece.tensor].stored_dtype,
+                   bytes.offset, bytes.out);
+  };
   return held;
 }
 
 class ChangedTensors final : public Source {
  public:
-  ChangedTensors(std::shared_ptr<NativeSource> source, const LiveState& model, KnownWeights& own,
-                 const KnownWeights& twin, std::string served, bool knows_buffers)
-      : source_(std::move(source)), own_(own), twin_(twin), served_(std::move(served)) {
+  ChangedTensors(std::shared_ptr<NativeSource> source, const LiveState& model, Knowledge knowledge,
+                 bool knows_buffers)
+      : source_(std::move(source)), known_(std::move(knowledge)) {
     const KeyIndex keys(model.graph, {.choose_rank = own_rank});
     for (const TensorId id : keys.tensors()) {
       const LiveTensor& tensor = model.tensors[id];
@@ -60,39 +66,37 @@ class ChangedTensors final : public Source {
   const Graph& graph() override { return source_->graph(); }
   const Graph& graph_by_rank() override { return source_->graph_by_rank(); }
 
-  // What the twin holds is only believed to be the base. The checksums of the result tell.
   Reading prepare(std::span<const ReadRequest> requests, const IoOptions& options) override {
-    if (!summary().delta || served_.empty()) return prepare_once(requests, options);
-    const auto is_sound = [this](const std::function<void()>& work) {
-      const std::optional<Failure> failure = Failure::of(work);
-      if (failure && failure->kind != ErrorKind::kCorruption) failure->raise();
-      if (failure) source_->rest_on({});
-      return !failure;
-    };
-    source_->rest_on(held_step(twin_, served_, graph_by_rank()));
-    Reading patch;
-    if (!is_sound([&] { patch = prepare_once(requests, options); }))
-      return prepare_once(requests, options);
-    return [this, is_sound, patch, requests, options] {
-      if (!is_sound(patch)) prepare_once(requests, options)();
+    if (!requests.empty() && requests[0].array == nullptr)
+      return source_->prepare(requests, options);
+    return [this, requests, options] {
+      const bool keeps_shards = summary().delta || !known_.shards.empty();
+      std::vector<ReadRequest> shards;
+      std::vector<ReadRequest> others;
+      for (const ReadRequest& request : requests) {
+        const bool is_shard = request.blocks != whole_blocks(graph().tensors[request.tensor].shape);
+        (is_shard && keeps_shards ? shards : others).push_back(request);
+      }
+      source_->read_resting_on(held_step(known_.twin, known_.served, graph_by_rank()),
+                               [&] { read_changed(others, options); });
+      if (shards.empty()) return;
+      known_.shards.fetch(*source_, shards, options);
+      known_.shards.fill(shards, options);
     };
   }
 
  private:
-  Reading prepare_once(std::span<const ReadRequest> requests, const IoOptions& options) {
+  void read_changed(std::vector<ReadRequest> requests, const IoOptions& options) {
     source_->prepare(requests, options);  // This opens the files side by side.
-    const auto work = std::make_shared<Work>();
-    std::vector<const ReadRequest*> ordered;
-    for (const ReadRequest& request : requests) ordered.push_back(&request);
-    std::ranges::sort(ordered, {}, &ReadRequest::tensor);
-    for (const ReadRequest* request : ordered) plan(*request, *work);
-    return [this, work, options, read = source_->prepare(work->reads, options)] {
-      remember(work->kept);
-      for (const auto& [key, weight] : work->filled) own_.erase(key);
-      read();
-      copy_arrays(work->copies, options);
-      remember(work->filled);
-    };
+    Work work;
+    std::ranges::sort(requests, {}, &ReadRequest::tensor);
+    for (const ReadRequest& request : requests) plan(request, work);
+    const Reading read = source_->prepare(work.reads, options);
+    remember(work.kept);
+    for (const auto& [key, weight] : work.filled) known_.own.erase(key);
+    read();
+    copy_arrays(work.copies, options);
+    remember(work.filled);
   }
 
   struct Work {
@@ -111,12 +115,12 @@ class ChangedTensors final : public Source {
     const auto& [key, array] = live->second;
     KnownWeight wanted{source_->digest(request.tensor), array, 0, summary().identity(),
                        request.tensor};
-    const Array* own = holder_of(own_, key, wanted);
+    const Array* own = holder_of(known_.own, key, wanted);
     if (own != nullptr && own->address() == array->address()) {
       work.kept[key] = std::move(wanted);
       return;
     }
-    if (const Array* twin = holder_of(twin_, key, wanted)) {
+    if (const Array* twin = holder_of(known_.twin, key, wanted)) {
       work.copies.push_back({twin, request.array, request.blocks.at(0)});
     } else {
       work.reads.push_back(request);
@@ -126,23 +130,20 @@ class ChangedTensors final : public Source {
 
   void remember(const KnownWeights& weights) {
     for (const auto& [key, weight] : weights)
-      (own_[key] = weight).version = weight.array->version();
+      (known_.own[key] = weight).version = weight.array->version();
   }
 
   std::shared_ptr<NativeSource> source_;
-  KnownWeights& own_;
-  const KnownWeights& twin_;
-  std::string served_;
+  Knowledge known_;
   std::unordered_map<const Array*, std::pair<std::string, std::shared_ptr<const Array>>> live_;
 };
 
 }  // namespace
 
 std::shared_ptr<Source> with_known_weights(std::shared_ptr<NativeSource> source,
-                                           const LiveState& model, KnownWeights& own,
-                                           const KnownWeights& twin, const std::string& served,
+                                           const LiveState& model, Knowledge knowledge,
                                            bool knows_buffers) {
-  return std::make_shared<ChangedTensors>(std::move(source), model, own, twin, served,
+  return std::make_shared<ChangedTensors>(std::move(source), model, std::move(knowledge),
                                           knows_buffers);
 }
 

@@ -39,9 +39,12 @@ struct FollowOptions {
   std::string device = "cpu";  // For a model that is made on the meta device.
   IoOptions io{};
   bool eval = true;  // Puts the model in evaluation mode. Without it, the mode stays as it is.
-  // Called after each switch, on the thread that has read the step. The first call may come before
-  // the constructor returns. What it throws is logged, and becomes last_error().
+  // Called after each switch, on the thread that has made it. The first call may come before the
+  // constructor returns. What it throws is logged, and becomes last_error().
   std::function<void(const ServedStep&)> on_switch{};
+  // The ranks that each serve a part of the model. They switch together, and only in refresh().
+  std::shared_ptr<Group> group{};
+  double timeout = kDefaultTimeout;
 };
 
 }  // namespace torchcairn

@@ -28,7 +28,7 @@ class TORCHCAIRN_API Following {
 
   Ticket acquire();
   void release(size_t copy) noexcept;
-  bool refresh();
+  bool refresh(std::optional<int64_t> step);
   std::optional<int64_t> step() const;
   bool wait(int64_t step, double seconds) const;
   std::optional<CheckpointError> last_error() const;
@@ -47,6 +47,8 @@ class TORCHCAIRN_API Following {
 // `Model` is a module holder, a torch::jit::Module, or a shared_ptr to a module or to an
 // AOTIModelPackageLoader. Thread-safe. It puts the copies in evaluation mode. Requests must not
 // change the weights.
+//
+// With a group, the constructor, refresh() and wait() are collective.
 template <typename Model>
 class Follower {
  public:
@@ -101,8 +103,11 @@ class Follower {
   bool wait(int64_t step = 0, double seconds = kDefaultTimeout) const {
     return following_.wait(step, seconds);
   }
-  // Looks for a new step now, and says whether it has switched to one.
-  bool refresh() { return following_.refresh(); }
+  // Looks for a new step now, and says whether it has switched to one. Under a group that polls, it
+  // reads nothing, and switches if all ranks have read the same step by now.
+  bool refresh() { return following_.refresh({}); }
+  // Switches to that step, or throws why it cannot. It stays there until the next refresh.
+  bool refresh(int64_t step) { return following_.refresh(step); }
   // Why it has last passed over a step, or failed to look for one. A switch to the step that it
   // wants most clears it, and a look that succeeds clears the failure of the one before.
   std::optional<CheckpointError> last_error() const { return following_.last_error(); }

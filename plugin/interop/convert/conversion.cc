@@ -12,10 +12,8 @@
 #include "graph/exclusion.h"
 #include "graph/partial_weights.h"
 #include "graph/ranks.h"
-#include "interop/convert/publishing.h"
 #include "interop/foreign_keys.h"
 #include "interop/foreign_source.h"
-#include "interop/hub/configs.h"
 #include "interop/hub/names.h"
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
@@ -110,6 +108,12 @@ void check_casts_no_codes(const Graph& graph, const std::vector<KeyEntry>& entri
   }
 }
 
+Source& held_for(const ConvertRequest& options, Source& source) {
+  check_options(options);
+  source.hold();
+  return source;
+}
+
 }  // namespace
 
 void check_options(const ConvertRequest& options) {
@@ -122,19 +126,21 @@ void check_options(const ConvertRequest& options) {
 }
 
 Conversion::Conversion(Source& source, const ConvertRequest& options)
-    : source_(source), options_(options), io_(options.io) {
-  check_options(options);
+    : source_(source),
+      options_(options),
+      io_(options.io),
+      chosen_(held_for(options, source), options, /*is_for_library=*/false) {
   io_.memory_budget = std::max(io_.memory_budget / 2, kMiB);
   const IoOptions reading{.memory_budget = io_.memory_budget, .threads = io_.threads};
-  source.hold();
-  source.check_shapes_known();
-  const PublishedForms forms(source.graph());
-  chosen_ = choose_part(forms);
-  assembler_.emplace(chosen_);
-  const std::shared_ptr<Feed> feed(new Feed{source, *assembler_, reading, options.make_array});
-  const std::map<std::string, std::string> origins = name_for_inference(forms);
+  const std::shared_ptr<Feed> feed(
+      new Feed{source, chosen_.assembler.value(), reading, options.make_array});
+  report.left_out = chosen_.left_out;
+  for (const auto& [key, reason] : source.omissions()) {
+    if (key.starts_with('[') || chosen_.selection.of(key) != Selected::kNo)
+      report.left_out.emplace(key, reason);
+  }
 
-  Graph& graph = state_.graph = chosen_;
+  Graph& graph = state_.graph = chosen_.graph;
   const std::vector<TensorId> saved = drop_unreachable(graph);
   const KeyIndex keys(graph);
   check_keys_differ(graph, keys.entries());
@@ -148,9 +154,10 @@ Conversion::Conversion(Source& source, const ConvertRequest& options)
     const std::string key(keys.key_of(tensor));
     const DType stored_dtype = graph.tensors[tensor].stored_dtype;
     TensorSpec& spec = graph.tensors[tensor];
-    const bool is_published = origins.contains(key);
-    const std::string origin = is_published ? origins.at(key) : join_keys(weights_key_, key);
-    if (!stays[tensor]) spec = target_spec(spec, options, forms, origin, is_published);
+    const bool is_published = chosen_.origins.contains(key);
+    const std::string origin =
+        is_published ? chosen_.origins.at(key) : join_keys(chosen_.weights_key, key);
+    if (!stays[tensor]) spec = target_spec(spec, options, chosen_.forms, origin, is_published);
     if (spec.stored_dtype != stored_dtype && !options.make_array) {
       throw UnsupportedError(formatted("{} has to be cast from {} to {}, which needs PyTorch",
                                        key_text(key), dtype_name(stored_dtype),
@@ -159,69 +166,12 @@ Conversion::Conversion(Source& source, const ConvertRequest& options)
     state_.tensors.push_back(
         {std::make_shared<SourceArray>(feed, saved[tensor], key, stored_dtype, spec)});
   }
+  std::optional<std::string>& lone_key = chosen_.lone_key;
   const auto is_below_lone_key = [&](const Leaf& leaf) {
-    return leaf.key != lone_key_ && is_under(leaf.key, lone_key_.value_or(""));
+    return leaf.key != lone_key && is_under(leaf.key, lone_key.value_or(""));
   };
-  if (lone_key_ && !std::ranges::all_of(leaves(), is_below_lone_key)) lone_key_.reset();
+  if (lone_key && !std::ranges::all_of(leaves(), is_below_lone_key)) lone_key.reset();
   choose_assets();
-}
-
-// The user's own names take the place of the library's.
-std::map<std::string, std::string> Conversion::name_for_inference(const PublishedForms& forms) {
-  Node& root = chosen_.nodes[kRoot];
-  const bool is_renamed = !options_.keys.rename.empty() || options_.keys.functions.rename;
-  if (!options_.for_inference || is_renamed || !root.is_mapping() || root.children.empty())
-    return {};
-  if (const Value* name = forms.find(weights_key_, "class")) model_class_ = name->as_string();
-  if (forms.find(weights_key_, "library") != nullptr)
-    return publish(chosen_, weights_key_, forms, assembler_.value(), report.left_out);
-  inner_model_ = forms.first_with("library", weights_key_);
-  drop_wrappers(root);
-  return {};
-}
-
-// Files that are to lie beside a library's configuration are those of its model, and of no wrapper.
-std::string Conversion::find_weights(const PublishedForms& forms) {
-  const std::vector<std::string>& select = options_.keys.select;
-  const auto has_asset = [&](std::string_view name) {
-    return std::ranges::count(source_.assets(), name, &AssetFile::name) > 0;
-  };
-  if (select.empty() && !source_.summary().inference && has_asset(hub::kPipelineIndex)) return "";
-  const std::string key = weights_key(source_, select);
-  return select.empty() && has_asset(hub::kConfig) ? model_within(source_.graph(), forms, key)
-                                                   : key;
-}
-
-Graph Conversion::choose_part(const PublishedForms& forms) {
-  const bool is_copy =
-      options_.to == Format::kTorchcairn && options_.keys.empty() && !options_.for_inference;
-  const Graph& saved = is_copy ? source_.graph_by_rank() : source_.graph();
-  KeyChoice keys;
-  if (options_.for_inference) {
-    weights_key_ = find_weights(forms);
-    keys = options_.keys.resolved_below(weights_key_, saved);
-    if (options_.keys.select.empty())
-      std::ranges::move(beside_weights(saved, weights_key_), std::back_inserter(keys.exclude));
-  } else {
-    keys = options_.keys.resolved(saved);
-    const Selection given(options_.keys.select);
-    if (given.prefixes().size() == 1 && keys.select == options_.keys.select)
-      lone_key_ = given.prefixes()[0];
-  }
-  const Selection selection = keys.selection();
-  source_.check_readable(selection);
-  if (options_.for_inference && source_.summary().world_size == 1)
-    check_is_no_slice(saved, source_.path());
-  for (const auto& [key, reason] : source_.omissions()) {
-    if (key.starts_with('[') || selection.of(key) != Selected::kNo) report.left_out[key] = reason;
-  }
-  Graph part = chosen_part(saved, keys);
-  check_nothing_left_out(part, weights_key_);
-  if (!options_.for_inference) return part;
-  check_is_one_model(part, weights_key_);
-  for (Node& node : part.nodes)
-    std::erase_if(node.children, [&](const Edge& it) { return part.nodes[it.child].is_annex(); });
-  return part;
 }
 
 void Conversion::choose_assets() {

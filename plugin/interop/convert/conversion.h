@@ -1,9 +1,7 @@
 #pragma once
 
 #include "engine/tensor_slice.h"
-#include "graph/published.h"
-#include "interop/assembly.h"
-#include "interop/convert/convert.h"
+#include "interop/convert/chosen_part.h"
 #include "storage/location.h"
 
 namespace torchcairn {
@@ -27,13 +25,12 @@ class Conversion {
   const TensorSpec& spec(TensorId tensor) const { return state_.graph.tensors[tensor]; }
 
   // The lone key in `select`, if all that is converted lies below it.
-  const std::optional<std::string>& lone_key() const { return lone_key_; }
+  const std::optional<std::string>& lone_key() const { return chosen_.lone_key; }
   // What the written names lack of the source's keys, where that is one prefix.
-  std::string dropped_key() const { return lone_key_.value_or(weights_key_); }
-  // For an export: the class of the library's model that the weights are, or else the key of such a
-  // model among them. Empty if there is none.
-  const std::string& model_class() const { return model_class_; }
-  const std::string& inner_model() const { return inner_model_; }
+  std::string dropped_key() const { return chosen_.lone_key.value_or(chosen_.weights_key); }
+  // For an export: see ChosenPart.
+  const std::string& model_class() const { return chosen_.model_class; }
+  const std::string& inner_model() const { return chosen_.inner_model; }
   // Those of the source that are to be carried over.
   const std::vector<AssetFile>& assets() const { return assets_; }
 
@@ -63,22 +60,13 @@ class Conversion {
   ConvertReport report;
 
  private:
-  Graph choose_part(const PublishedForms& forms);
-  // Returns the saved key that each published name comes from.
-  std::map<std::string, std::string> name_for_inference(const PublishedForms& forms);
-  std::string find_weights(const PublishedForms& forms);
   void choose_assets();
 
   Source& source_;
   const ConvertRequest& options_;
   IoOptions io_;
-  Graph chosen_;  // With the ids of the source's tensors, and of those that are assembled.
-  std::optional<Assembler> assembler_;
+  ChosenPart chosen_;
   LiveState state_;
-  std::optional<std::string> lone_key_;
-  std::string weights_key_;
-  std::string model_class_;
-  std::string inner_model_;
   std::vector<AssetFile> assets_;
 };
 

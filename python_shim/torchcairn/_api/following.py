@@ -5,6 +5,7 @@ import functools
 import operator
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -14,7 +15,7 @@ from typing_extensions import Self
 
 from torchcairn._api import exiting
 from torchcairn._api.arguments import restore_arguments
-from torchcairn._api.groups import Members
+from torchcairn._api.groups import ProcessGroup, members_of
 from torchcairn._api.loading import asset_of
 from torchcairn._api.served import copies_of
 from torchcairn._api.turns import Turns
@@ -28,7 +29,7 @@ from torchcairn._native.calls import (
     while_waiting,
 )
 from torchcairn._native.choices import listed
-from torchcairn._native.constants import Occasion
+from torchcairn._native.constants import Occasion, Verdict
 
 
 class _Lent(NamedTuple):
@@ -80,6 +81,9 @@ class Follower:
     `model` is a module, a function that makes one, or the path of an AOTInductor package, of which
     `runners` requests can run at once. If the run has steps, one of them serves on return. Any
     thread may call it. docs/guides/serving.md explains the options.
+
+    With a `group`, each rank serves its part of the model. The constructor, refresh() and wait()
+    are then collective, and the ranks switch only in those, all or none.
     """
 
     def __init__(
@@ -99,6 +103,8 @@ class Follower:
         threads: int | None = None,
         eval: bool = True,
         on_switch: Callable[[Lease], object] | None = None,
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
     ) -> None:
         exclude = listed(exclude)
         if not isinstance(select, str | None) or any(map(callable, [rename, *(exclude or ())])):
@@ -108,17 +114,19 @@ class Follower:
         options = {"select": select, "exclude": exclude, "rename": rename, "cast": cast}
         options |= {"device": device, "memory_budget": memory_budget, "threads": threads}
         seconds = None if poll_seconds is None else float(poll_seconds)
-        with restore_arguments(Members(None, 0, 1), options) as arguments:
+        members = members_of({"group": group, "local": group is None}, collective=False)
+        self._group = group  # A store_group() lasts only as long as something holds it.
+        with restore_arguments(members, options | {"timeout": timeout}) as arguments:
             place = path_argument(directory)
             self._core = run(
                 classes.Follower.open_run, place, arguments, str(step), seconds, bool(eval)
             )
         self._directory = os.fsdecode(place)
-        self._copies = copies_of(model, runners, options, evaluates=eval)
+        self._copies = copies_of(self._core, model, runners, options, evaluates=eval)
         self._on_switch = on_switch
         self._turns = Turns("the follower")
         self._closed = threading.Event()
-        self._refresh(Occasion.START)
+        self._search(Occasion.START)
         polled = weakref.ref(self), self._closed, seconds, current_device()
         self._polling = threading.Thread(target=_poll, args=polled, daemon=True)
         if seconds is not None:
@@ -160,47 +168,63 @@ class Follower:
 
         If nothing polls, it looks once itself. Closing the follower ends the wait.
         """
-        wanted = operator.index(step)
+        wanted, end = operator.index(step), time.monotonic() + float(seconds)
         if not (self._polling.is_alive() or self._closed.is_set()):
             self.refresh()
         with contextlib.suppress(errors.CancelledError), _until(self._closed):
-            run(self._core.wait, wanted, float(seconds))
+            while run(self._core.waits_on, wanted, end - time.monotonic()):
+                self.refresh()
         return self.step is not None and self.step >= wanted
 
-    def refresh(self) -> bool:
-        """Looks for a new step now, and says whether it has switched to one."""
-        return self._refresh(Occasion.ASKED)
+    def refresh(self, step: int | None = None) -> bool:
+        """Looks for a new step now, and says whether it has switched to one.
+
+        Under a group that polls, it reads nothing, and switches if all ranks have read the same
+        step by now. With a `step` it switches to that one, or raises why it cannot. It then stays
+        there until the next refresh.
+        """
+        number = None if step is None else operator.index(step)
+        if call(self._core.refresh_reads, number is not None):
+            return self._search(Occasion.ASKED, number)
+        return self._announce(run(self._core.switch_if_read))
 
     def close(self) -> None:
         """Stops looking for new steps. The last one goes on serving."""
         self._closed.set()
         if self._polling.is_alive() and self._polling is not threading.current_thread():
             self._polling.join()
+        if self._group is not None:
+            run(self._core.close)
 
-    def _refresh(self, occasion: int) -> bool:
-        def switch() -> bool:
-            run(self._core.look, occasion)
-            while (copy := run(self._core.next)) is not None:
-                failure = None
-                try:
-                    self._copies[copy].fill(self._core)
-                except Exception as error:  # noqa: BLE001 - The core reports it.
-                    failure = errors.to_native(error)
-                if call(self._core.finish, failure):
-                    self._announce()
-                    return True
-            return False
+    def _search(self, occasion: int, step: int | None = None) -> bool:
+        def search() -> bool:
+            run(self._core.begin, occasion, step)
+            verdict = Verdict.AGAIN
+            while verdict == Verdict.AGAIN:
+                run(self._core.look)
+                while (copy := run(self._core.next)) is not None:
+                    run(self._core.finish, self._fill(copy))
+                verdict = run(self._core.agree)
+            return self._announce(verdict == Verdict.SWITCH)
 
-        return self._turns.take(switch)
+        return self._turns.take(search)
 
-    def _announce(self) -> None:
-        if self._on_switch is None:
-            return
+    def _fill(self, copy: int) -> str | None:
+        try:
+            self._copies[copy].fill(self._core)
+        except Exception as error:  # noqa: BLE001 - The core reports it.
+            return errors.to_native(error)
+        return None
+
+    def _announce(self, has_switched: bool) -> bool:
+        if not has_switched or self._on_switch is None:
+            return has_switched
         try:
             with self.lease() as lease:
                 self._on_switch(lease)
         except Exception as error:  # noqa: BLE001 - The core reports it.
             call(self._core.report_callback_failure, errors.to_native(error))
+        return True
 
     def __repr__(self) -> str:
         return f"<Follower of {self._directory!r} at step {self.step}>"
@@ -227,5 +251,5 @@ def _poll(
         torch.accelerator.set_device_index(device)
     with contextlib.suppress(errors.CancelledError), _until(closed):
         while not closed.wait(seconds) and (follower := owner()) is not None:
-            follower._refresh(Occasion.POLL)
+            follower._search(Occasion.POLL)
             del follower

@@ -60,7 +60,7 @@ class PackageCopy:
 
 
 def copies_of(
-    model: Any, runners: int, options: Mapping[str, Any], *, evaluates: bool
+    core: classes.Follower, model: Any, runners: int, options: Mapping[str, Any], *, evaluates: bool
 ) -> list[ModuleCopy] | list[PackageCopy]:
     if isinstance(model, str | os.PathLike):
         return [PackageCopy(path_argument(model), runners) for _ in range(2)]
@@ -75,7 +75,7 @@ def copies_of(
 
     def compare_with(one: classes.Description) -> object:
         return with_state(
-            lambda other: call(classes.Follower.prepare_copies, one, other),
+            lambda other: call(core.prepare_copies, one, other),
             second.model,
             restoring=True,
         )

@@ -131,8 +131,16 @@ class Closing:
 
 @_from_native
 class Occasion:
-    """Why a follower looks for a new step: plugin/serving/follower_core.h."""
+    """Why a follower looks for a new step: plugin/serving/step_choice.h."""
 
     START: int
     ASKED: int
     POLL: int
+
+
+@_from_native
+class Verdict:
+    """How a round of a follower's ranks ends: plugin/serving/step_choice.h."""
+
+    AGAIN: int
+    SWITCH: int

@@ -5,12 +5,12 @@
 #include <random>
 
 #include "checkpoint/save_stages.h"
+#include "core/following.h"
 #include "core/run_stores.h"
 #include "core/run_story.h"
 #include "format/manifest.h"
 #include "format/removal.h"
 #include "run/series.h"
-#include "serving/follower_core.h"
 
 namespace torchcairn::test {
 namespace {
@@ -26,17 +26,11 @@ class Server {
 
   // The number that it serves after a look, or kNothing.
   int32_t refresh() {
-    follower_.look(FollowerCore::Occasion::kAsked);
-    while (const std::optional<size_t> copy = follower_.next()) {
-      RestoreRequest request{follower_.restore_options()};
-      std::exception_ptr failure;
-      try {
-        follower_.read(copies_.at(*copy).restoring(), request);
-      } catch (const CheckpointError&) {
-        failure = std::current_exception();
-      }
-      if (follower_.finish(failure)) served_ = copies_.at(*copy).number();
-    }
+    size_t filled = 0;
+    const auto fill = [&](size_t copy, RestoreRequest& request) {
+      follower_.read(copies_.at(filled = copy).restoring(), request);
+    };
+    if (search(follower_, Occasion::kAsked, {}, fill)) served_ = copies_.at(filled).number();
     return served_;
   }
 

@@ -1,6 +1,6 @@
 // A follower's switching. It says most under `./dev test-threads`.
+#include "core/following.h"
 #include "core/runs.h"
-#include "serving/follower_core.h"
 
 namespace torchcairn::test {
 namespace {
@@ -33,21 +33,12 @@ class Serving : public ::testing::Test {
     }
   }
 
-  bool refresh(FollowerCore::Occasion occasion = FollowerCore::Occasion::kAsked) {
+  bool refresh(Occasion occasion = Occasion::kAsked) {
     bytes_read_ = 0;
-    follower_.look(occasion);
-    while (const std::optional<size_t> copy = follower_.next()) {
-      RestoreRequest request{follower_.restore_options()};
-      std::exception_ptr failure;
-      try {
-        before_reading_();
-        follower_.read(copies_.at(*copy).state.restoring(), request);
-      } catch (const CheckpointError&) {
-        failure = std::current_exception();
-      }
-      if (follower_.finish(failure)) return true;
-    }
-    return false;
+    return search(follower_, occasion, {}, [&](size_t copy, RestoreRequest& request) {
+      before_reading_();
+      follower_.read(copies_.at(copy).state.restoring(), request);
+    });
   }
 
   // The step, and the numbers in the weights at both their ends.
@@ -134,10 +125,10 @@ TEST_F(Serving, PollingTriesABadStepEverMoreSeldom) {
   damage(1);
   int tries = 0;
   before_reading_ = [&] { ++tries; };
-  for (int look = 0; look < 100; ++look) EXPECT_FALSE(refresh(FollowerCore::Occasion::kPoll));
+  for (int look = 0; look < 100; ++look) EXPECT_FALSE(refresh(Occasion::kPoll));
   EXPECT_EQ(tries, 6);
   EXPECT_EQ(warnings.lines.size(), 1);
-  EXPECT_FAILS(refresh(FollowerCore::Occasion::kStart), CorruptionError, "can be served");
+  EXPECT_FAILS(refresh(Occasion::kStart), CorruptionError, "can be served");
 }
 
 TEST(Switchboard, KeepsACopyUntilItsLastRequestHasEnded) {

@@ -71,6 +71,7 @@ nav:
       - guides/formats.md
       - guides/tools.md
       - guides/serving.md
+      - guides/vllm.md
       - guides/cpp.md
   - Reference:
       - reference/python.md

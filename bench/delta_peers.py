@@ -4,7 +4,7 @@ import torch
 import zstd
 from fireworks_delta_compression import delta_compress
 
-Weights = dict[str, torch.Tensor]
+from fine_tuning import Weights
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

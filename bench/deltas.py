@@ -1,7 +1,6 @@
 """Deltas of real AdamW steps: their bytes, their speed, and how soon a follower serves them.
 
-The model is trained in float32 on this project's manual, and saved as bfloat16. Exits with 1 if a
-target is missed.
+The weights are saved as bfloat16. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -12,37 +11,20 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import delta_peers
 import object_store
 import slow_link
 import torchcairn as tc
-from delta_peers import Weights
+from fine_tuning import Weights, trained
 from object_store import BUCKET, Server
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 64
 TIMED_RATE = 1e-5
 SHARE_OF_PAIRS, BYTES_PER_SECOND, SOONER, STALL = 0.25, 4e9, 15, 1.2
-
-
-def trained(rate: float, steps: int) -> Iterator[Weights]:
-    """Yields the weights after each step."""
-    guides = sorted(Path(__file__).parents[1].glob("docs/guides/*.md"))
-    text = "".join(page.read_text() for page in guides)[: 10 * TOKENS * steps]
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
-    for batch in tokens.split(TOKENS)[:steps]:
-        model(batch[None], labels=batch[None]).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield {key: it.detach().bfloat16() for key, it in model.named_parameters()}
 
 
 def module_of(weights: Weights) -> torch.nn.ParameterList:

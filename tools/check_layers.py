@@ -14,6 +14,8 @@ from pathlib import Path
 
 # From the top down. A file belongs to the first that its path starts with.
 LAYERS = [
+    "python_shim/torchcairn/integrations/vllm.py",
+    "python_shim/_torchcairn_vllm.py",
     "python_shim/torchcairn/integrations/",
     "python_shim/torchcairn/__init__.py",
     *(

@@ -1,5 +1,7 @@
-// One manager, called from several threads. This says most under `./dev test-threads`.
+// Managers and followers, called from several threads. This says most under `./dev test-threads`.
+#include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include <thread>
 
@@ -55,6 +57,42 @@ TEST(Threads, ACallFromInsideASaveMayLookButNotSave) {
                   ManagerOptions{.save = {.write_assets = write_assets}});
   manager->save(1);
   EXPECT_THAT(manager->steps(), ::testing::ElementsAre(1));
+}
+
+TEST(Threads, FollowersOfAGroupSwitchTogether) {
+  constexpr int64_t kLast = 30;
+  const TempDirectory run;
+  const at::Tensor trained = at::full({100, 8}, 0.0);
+  Manager manager(run.path(), {{"table", trained}}, {.background = false, .deltas = true});
+  manager.save(0);
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  std::array<std::vector<int64_t>, 2> served;
+  const auto serve = [&](int rank) {
+    const auto make = [rank]() -> State {
+      const Shard half{{100, 8}, Layout::parse("[Shard(1)] on tp=2"), rank};
+      return {{"table", sharded(at::ones({100, 4}), half)}};
+    };
+    Follower follower(run.path(), make,
+                      {.poll_seconds = 0.001, .group = store_group(store, rank, 2)});
+    for (; follower.step() != kLast; follower.refresh()) {
+      const auto model = follower.lease();
+      EXPECT_EQ((*model)["table"].tensor()[0].sum().item<int64_t>(), 4 * model.step());
+      served.at(rank).push_back(model.step());
+    }
+    EXPECT_TRUE(follower.refresh(7));
+    EXPECT_FAILS(follower.refresh(kLast + 1), NotFoundError, "has no step 31");
+    EXPECT_EQ((*follower.lease())["table"].tensor()[0].sum().item<int64_t>(), 4 * 7);
+    EXPECT_TRUE(follower.wait(kLast));
+    EXPECT_FAILS(Follower(run.path(), make), InvalidArgumentError, "is sharded");
+  };
+  {
+    const std::array<std::jthread, 2> ranks = {std::jthread(serve, 0), std::jthread(serve, 1)};
+    for (int64_t step = 1; step <= kLast; ++step) {
+      trained[0].fill_(step);
+      manager.save(step);
+    }
+  }
+  EXPECT_EQ(served[0], served[1]);
 }
 
 }  // namespace

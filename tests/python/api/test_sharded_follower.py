@@ -101,7 +101,7 @@ def test_a_step_that_one_rank_cannot_read_is_served_by_none(tmp_path):
 
 def test_no_rank_starts_if_one_can_read_no_step(tmp_path):
     save_step(tmp_path, 1, damaged_row=-1)
-    with pytest.raises(tc.CorruptionError, match="no step of .* can be served.*on rank 1"):
+    with pytest.raises(tc.CorruptionError, match=r"no step of .* can be served.*on rank 1"):
         Ranks(tmp_path)
 
 
@@ -151,7 +151,7 @@ def test_ranks_that_name_different_steps_are_refused(tmp_path):
 
 
 def test_shards_without_a_group_are_refused(tmp_path):
-    with pytest.raises(tc.InvalidArgumentError, match="'weight' is sharded.*group"):
+    with pytest.raises(tc.InvalidArgumentError, match=r"'weight' is sharded.*group"):
         tc.Follower(tmp_path, lambda: rows_of(0))
 
 

@@ -1,0 +1,1 @@
+"""The parts of the integration for vLLM. Those for its workers import it."""

@@ -1,0 +1,98 @@
+"""Feeds vLLM's servers from a run. docs/guides/vllm.md explains it. A trainer needs no vLLM."""
+
+import concurrent.futures
+import http.client
+import json
+import logging
+import operator
+import urllib.parse
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torchcairn as tc
+from _torchcairn_vllm import register
+from torchcairn._native import classes, errors
+from torchcairn._native.calls import run
+from torchcairn.integrations._vllm.server import Server
+
+__all__ = ["Published", "publish", "register"]
+
+logger = logging.getLogger("torchcairn")
+
+
+@dataclass(frozen=True)
+class Published:
+    """What publish() returns."""
+
+    step: int
+    updated: list[str]
+    """The servers that answer with this step now."""
+    down: dict[str, str]
+    """Those that could not be reached, each with the reason."""
+
+
+def publish(
+    manager: tc.Manager,
+    step: int,
+    servers: str | Iterable[str],
+    *,
+    path: str | None = None,
+    in_flight: Literal["keep", "wait", "abort"] = "keep",
+    timeout: float = 300,
+) -> Published:
+    """Saves `step`, and brings the servers at these URLs to it. It is collective if the manager is.
+
+    If a server refuses the step, its error is raised once all others are done. `path` is the run as
+    the servers see it. `in_flight` says what becomes of requests that are under way.
+    """
+    number, urls = operator.index(step), _urls_in(servers)
+    if in_flight not in ("keep", "wait", "abort"):
+        raise tc.InvalidArgumentError(f"in_flight is 'keep', 'wait' or 'abort', not {in_flight!r}")
+    if manager.directory is None:
+        raise tc.InvalidArgumentError(
+            "the manager has no directory, so no server can read its steps"
+        )
+    manager.save(number, force=True)
+    manager.wait()
+
+    def bring(url: str) -> tuple[str, str]:
+        try:
+            Server(url, timeout).bring_to(path or str(manager.directory), number, in_flight)
+        except tc.CheckpointError as error:
+            return "refused", errors.to_native(error)
+        except (OSError, http.client.HTTPException) as error:
+            logger.warning("%s is down, and has not got step %d: %s", url, number, error)
+            return "down", str(error)
+        except (ValueError, LookupError, TypeError) as error:
+            return "refused", errors.to_native(tc.UnsupportedError(f"it is not vLLM ({error!r})"))
+        return "updated", ""
+
+    outcomes: dict[str, tuple[str, str]] = {}
+    if manager._members.group is None or manager._members.rank == 0:
+        with concurrent.futures.ThreadPoolExecutor(len(urls) or 1) as pool:
+            outcomes = dict(zip(urls, pool.map(bring, urls), strict=True))
+    text = run(
+        classes.Process.from_first, manager._members.group, json.dumps(outcomes), 4 * timeout
+    )
+    return _published(number, json.loads(text))
+
+
+def _urls_in(servers: str | Iterable[str]) -> list[str]:
+    urls = list(dict.fromkeys([servers] if isinstance(servers, str) else servers))
+    for url in urls:
+        if not isinstance(url, str) or urllib.parse.urlsplit(url).scheme not in ("http", "https"):
+            raise tc.InvalidArgumentError(f"a server is like 'http://127.0.0.1:8000', not {url!r}")
+    return urls
+
+
+def _published(step: int, outcomes: dict[str, list[str]]) -> Published:
+    def those(kind: str) -> dict[str, str]:
+        return {url: text for url, (outcome, text) in outcomes.items() if outcome == kind}
+
+    if refused := those("refused"):
+        url, text = next(iter(refused.items()))
+        error = errors.from_native(RuntimeError(text))
+        others = f" and {len(refused) - 1} more" * (len(refused) > 1)
+        raise type(error)(f"{url}{others} did not take step {step}: {error}")
+    return Published(step, list(those("updated")), those("down"))

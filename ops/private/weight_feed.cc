@@ -52,10 +52,10 @@ Pointer<CallTask> open_feed(const Pointer<RestoreArguments>& arguments,
   });
 }
 
-// `wish` is [rows of [name, dtype, shape], rows of boxes or None].
+// `wish` is [rows of [name, dtype, shape], rows of boxes or None, the server's dtype].
 Pointer<CallTask> expect_weights(FeedSelf self, const std::string& wish, const Tensors& tensors) {
   const Value parts = from_wire(wish);
-  Appetite appetite;
+  Appetite appetite{.dtype = to_dtype("the server", parts.as_list().at(2).as_string())};
   for (const Value& row : parts.as_list().at(0).as_list()) {
     const Value::List& fields = row.as_list();
     const std::string& name = fields.at(0).as_string();

@@ -24,8 +24,7 @@ ConvertRequest options_of(const ConvertArguments& arguments, const Common& commo
                          .io = common.io};
   const std::optional<Format> format =
       arguments.to == kForLibrary ? Format::kTorch : format_named(arguments.to);
-  if (!format || format == Format::kDistributed || format == Format::kNumpy ||
-      is_libtorch(*format)) {
+  if (!format || format == Format::kDistributed || *format >= Format::kNumpy) {
     throw InvalidArgumentError("--to takes torchcairn, safetensors, torch, tf or library, not " +
                                quote(arguments.to));
   }

@@ -169,7 +169,11 @@ NodeId OptimizerMatcher::extract_slots() {
   const NodeId state = results_.add({.kind = NodeKind::kDict});
   for (size_t i = 0; i < live_.size(); ++i) {
     if (partner_[i] == kUnpaired) {
-      if (!falls_back_ && !traits_of(i).optional && !live_[i].is_repeat)
+      // Some optimizers list frozen parameters, and others do not.
+      const bool is_idle = matcher_.live_.tensors[live_[i].tensor].traits.frozen &&
+                           is_named(live_[i].name) &&
+                           nodes[live_state].child(parameter_segment(live_[i].name)) == kNoId;
+      if (!falls_back_ && !traits_of(i).optional && !live_[i].is_repeat && !is_idle)
         report_missing(slots_key(i));
       continue;
     }

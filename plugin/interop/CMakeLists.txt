@@ -10,6 +10,7 @@ target_sources(torchcairn_core PRIVATE
   joined_source.cc
   loaded_source.cc
   open.cc
+  rank_files.cc
   archives/archive.cc
   archives/classes.cc
   archives/contents.cc
@@ -20,12 +21,16 @@ target_sources(torchcairn_core PRIVATE
   archives/optimizer.cc
   archives/pickle.cc
   archives/plain.cc
+  archives/rank_file.cc
   archives/saved.cc
   archives/script.cc
+  archives/slices.cc
   archives/source.cc
   archives/tensors.cc
   archives/values.cc
   archives/view.cc
+  archives/zero.cc
+  archives/zero_buffers.cc
   archives/zip.cc
   convert/chosen_part.cc
   convert/claim.cc

@@ -11,6 +11,7 @@
 #include "interop/file_source.h"
 #include "interop/hub/configs.h"
 #include "interop/hub/names.h"
+#include "interop/rank_files.h"
 #include "interop/safetensors/header.h"
 #include "interop/tensorflow/bundle.h"
 #include "torchcairn/errors.h"
@@ -178,10 +179,37 @@ class Listing {
   std::set<std::string, std::less<>> folders_;
 };
 
+std::set<std::string> top_names(const std::vector<std::string>& keys) {
+  std::set<std::string> names;
+  for (const std::string& key : keys) names.insert(key.substr(0, key.find('.')));
+  return names;
+}
+
+// Those that hold "model" and "optimizer".
+std::optional<Found> found_by_rank(const Location& directory, const Listing& listing,
+                                   const std::vector<std::string>& wanted) {
+  const std::vector<std::string> files = listing.files_ending("");
+  const std::set<std::string> names = top_names(wanted);
+  if (std::vector<Part> parts = find_sliced(directory, files); !parts.empty()) {
+    if (!wanted.empty() && !names.contains("optimizer")) parts.resize(1);
+    const bool has_configuration = listing.folders().contains("huggingface");
+    return Found{std::move(parts), has_configuration ? directory / "huggingface" : directory};
+  }
+  // Under ZeRO an adapter has other names than in its own file, which is the one to serve.
+  if (listing.has(hub::kAdapterConfig) && !names.contains("optimizer")) return std::nullopt;
+  std::optional<Part> zero = find_zero(directory, files);
+  if (!zero) return std::nullopt;
+  Found found{{std::move(*zero)}, directory};
+  for (const std::string& name : names) {
+    std::optional<Part> part = name == "optimizer" ? std::nullopt : listing.object_state(name);
+    if (part) found.parts.emplace_back(std::move(*part)).key = name;
+  }
+  return found;
+}
+
 std::vector<Part> with_wanted_objects(Part weights, const Listing& listing,
                                       const std::vector<std::string>& wanted) {
-  std::set<std::string> names;
-  for (const std::string& key : wanted) names.insert(key.substr(0, key.find('.')));
+  const std::set<std::string> names = top_names(wanted);
   std::vector<Part> parts = {std::move(weights)};
   for (const std::string& name : names) {
     std::optional<Part> part = listing.object_state(name);
@@ -236,6 +264,7 @@ Found find_checkpoint_in(const Location& directory, const std::vector<std::strin
     if (std::vector<Part> parts = parts_of_pipeline(directory, listing); !parts.empty())
       return {std::move(parts), directory};
   }
+  if (std::optional<Found> found = found_by_rank(directory, listing, wanted)) return *found;
   std::optional<Part> part = listing.pytorch_state();
   // Where DCP puts the ranks' slices when it is to join them, and where Accelerate has it save.
   for (const char* folder : {"sharded", "pytorch_model_fsdp_0"}) {

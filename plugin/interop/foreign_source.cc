@@ -36,7 +36,7 @@ void ForeignSource::find_stand_ins() {
     if (could_be_placeholder(graph_, node) && entry.key.ends_with(".weight")) {
       node = stand_in(
           "it is an empty placeholder, as DeepSpeed's ZeRO-3 leaves of a parameter that it has "
-          "partitioned. The weights are in the engine's own checkpoint, for zero_to_fp32.py");
+          "partitioned. The weights are in the engine's own checkpoint. Pass its directory");
     }
     if (node.type_name == kStandInType) stand_ins_[entry.key] = node.value.as_string();
   }

@@ -18,8 +18,9 @@ namespace torchcairn {
 namespace {
 
 // In the order of Format.
-constexpr auto kFormatNames = std::to_array<std::string_view>(
-    {"torchcairn", "safetensors", "tf", "torch", "dcp", "npz", "torchscript", "pt2"});
+constexpr auto kFormatNames =
+    std::to_array<std::string_view>({"torchcairn", "safetensors", "tf", "torch", "dcp", "npz",
+                                     "torchscript", "pt2", "deepspeed", "verl"});
 
 Format format_of_zip(const Location& location) {
   using Kind = archives::Archive::Kind;

@@ -14,9 +14,12 @@ enum class Format : uint8_t {
   kNumpy,        // An .npz file.
   kScript,       // A TorchScript archive, which is what torch::save writes too.
   kExported,     // A .pt2 file from torch.export.
+  kDeepSpeed,    // A checkpoint of its ZeRO.
+  kSliced,       // torch.save files with one rank's DTensors each, as verl writes them.
 };
 
-// "torchcairn", "safetensors", "tf", "torch", "dcp", "npz", "torchscript" or "pt2".
+// "torchcairn", "safetensors", "tf", "torch", "dcp", "npz", "torchscript", "pt2", "deepspeed" or
+// "verl".
 std::string_view format_name(Format format);
 std::optional<Format> format_named(std::string_view name);
 

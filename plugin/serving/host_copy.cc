@@ -3,14 +3,26 @@
 #include <cstring>
 #include <deque>
 
+#include "base/dtype.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "engine/array_copy.h"
+#include "engine/range_check.h"
 #include "format/deltas.h"
 #include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
+namespace {
+
+// Huge pages are far quicker to fill, but a mapping for each small tensor would be too many.
+HostMemory memory_for(size_t size) {
+  if (size >= kBlockSize) return allocate_pages(size);
+  const auto bytes = std::make_shared<std::vector<std::byte>>(size);
+  return {bytes, bytes->data()};
+}
+
+}  // namespace
 
 std::pair<uint64_t, uint64_t> HostCopy::Part::range_of(const Box& region) const {
   Shape corner = translate(region, box.origin, Shape(box.origin.size())).origin;
@@ -67,14 +79,13 @@ std::set<TensorId> HostCopy::allocate(Parts& next) const {
         if (earlier.end - earlier.begin == part.end - part.begin) {
           part.memory = earlier.memory;
         } else {
-          part.memory = std::make_shared_for_overwrite<std::byte[]>(part.end - part.begin);
+          part.memory = memory_for(part.end - part.begin);
           std::memcpy(part.memory.get(), place, part.end - part.begin);
         }
         ++found;
         break;
       }
-      if (!part.memory)
-        part.memory = std::make_shared_for_overwrite<std::byte[]>(part.end - part.begin);
+      if (!part.memory) part.memory = memory_for(part.end - part.begin);
     }
     if (found == parts.size()) known.insert(tensor);
   }
@@ -136,6 +147,16 @@ void HostCopy::fetch(Source& source, std::span<const ReadRequest> requests,
   if (native == nullptr) return;
   save_id_ = native->summary().save_id;
   identity_ = native->summary().identity();
+}
+
+void HostCopy::check_range(DType narrow) const {
+  for (const auto& [tensor, parts] : parts_) {
+    for (const Part& part : parts) {
+      if (part.dtype != narrow && is_floating(part.dtype))
+        check_none_overflows(part.key, {part.memory.get(), part.end - part.begin}, part.dtype,
+                             narrow);
+    }
+  }
 }
 
 void HostCopy::fill(std::span<const ReadRequest> requests, const IoOptions& options) const {

@@ -14,6 +14,8 @@ class HostCopy {
   void fetch(Source& source, std::span<const ReadRequest> requests, const IoOptions& options);
   // Fills the requests' arrays from memory. Throws InvalidArgumentError for what was not fetched.
   void fill(std::span<const ReadRequest> requests, const IoOptions& options) const;
+  // Throws UnsupportedError, naming the key, if a number would overflow `narrow`.
+  void check_range(DType narrow) const;
 
   bool empty() const { return parts_.empty(); }
 
@@ -26,7 +28,7 @@ class HostCopy {
     uint64_t end = 0;
     bool is_stored_so = false;  // The box is a piece.
     std::string key{};
-    std::shared_ptr<std::byte[]> memory{};
+    HostMemory memory{};
 
     // Where a region of the box begins and ends.
     std::pair<uint64_t, uint64_t> range_of(const Box& region) const;

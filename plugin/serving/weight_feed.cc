@@ -161,6 +161,9 @@ void WeightFeed::read(const Candidate& candidate) {
     source = std::make_shared<NativeSource>(candidate.location);
     choice_->note_opened(source->summary());
   }
+  // A run may have had NaN from its start, which is no divergence there.
+  if (const NonFinite found = source->summary().non_finite.value_or(NonFinite()); found.has_nan)
+    throw DivergenceError(key_text(found.key) + " holds NaN or infinity");
   ConvertRequest request{.keys = {.exclude = options_.exclude}, .for_inference = true};
   if (options_.select) request.keys.select = {*options_.select};
   const auto opened = std::make_shared<Opened>(source, request);
@@ -172,6 +175,7 @@ void WeightFeed::read(const Candidate& candidate) {
   ThroughCopy fetching(*source, copy_, /*fetches=*/true);
   opened->read(options_.poll_seconds ? fetching : *source,
                appetite_.boxes ? *appetite_.boxes : everything, options_.io);
+  copy_.check_range(appetite_.dtype);
   opened_ = opened;
 }
 

@@ -27,6 +27,7 @@ struct Appetite {
   // A step must have these, and no others but twins. If there are none, any will do.
   std::vector<Weight> weights{};
   std::optional<std::vector<WeightBox>> boxes{};  // Without them, all of every tensor.
+  DType dtype = DType::kFloat64;  // In which it computes. No weight may overflow that.
 };
 
 // With `poll_seconds` it keeps this rank's boxes in host memory, and brings them to each new step

@@ -1,6 +1,8 @@
 """Servers that take a trainer's steps."""
 
+import json
 import shutil
+import urllib.request
 
 import pytest
 import torch
@@ -142,6 +144,69 @@ def test_a_trainer_takes_over_from_one_that_died_in_the_pause(pair, requests):
         server.ask(endpoint, update)
     assert (server.version == str(trainer.step)) == (requests == 3)
     trainer.feed(server)
+
+
+def test_an_update_that_was_left_open_is_ended(pair):
+    trainer, server = pair
+    server.ask("start_weight_update", {})
+    trainer.feed(server, path=trainer.run)
+    assert publish(trainer.manager, trainer.step, server.url + "/v1").updated
+
+
+def test_a_server_that_sleeps_is_left_so(pair):
+    trainer, server = pair
+    server.ask("sleep?level=1", {})
+    with pytest.raises(tc.UnsupportedError, match="asleep"):
+        publish(trainer.manager, trainer.save(), server.url)
+    assert server.ask("is_paused")["is_paused"]
+    server.ask("wake_up", {})
+    trainer.feed(server)
+
+
+def test_a_pause_that_takes_too_long_is_ended(pair):
+    trainer, server = pair
+    request = {"prompt": [5], "max_tokens": 250, "n": 32, "ignore_eos": True, "stream": True}
+    with urllib.request.urlopen(
+        urllib.request.Request(
+            f"{server.url}/v1/completions",
+            json.dumps(request).encode(),
+            {"Content-Type": "application/json"},
+        )
+    ) as answer:
+        answer.readline()
+        assert publish(
+            trainer.manager, trainer.save(), server.url, in_flight="wait", timeout=2
+        ).down
+        assert not server.ask("is_paused")["is_paused"]
+    trainer.feed(server)
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:80", "http://127.0.0.1:abc", "http://", None])
+def test_what_is_no_server_is_refused_before_the_save(tmp_path, url):
+    manager = tc.Manager(tmp_path, {"model": new_model()})
+    with pytest.raises(tc.InvalidArgumentError, match="a server is like"):
+        publish(manager, 1, [url])
+    assert manager.latest_step() is None
+
+
+def test_weights_that_would_give_nan_are_refused(tmp_path):
+    trainer = Trainer(tmp_path, new_model())
+    trainer.save()
+    with Vllm(tmp_path, trainer.run, *FORMAT, *BACKEND, dtype="float16") as server:
+        trainer.model.model.norm.weight.data[0] = 1e6
+        with pytest.raises(tc.UnsupportedError, match=r"norm.* too large for float16"):
+            publish(trainer.manager, 2, server.url)
+        trainer.model.model.norm.weight.data[0] = torch.nan
+        with pytest.raises(tc.DivergenceError, match="norm"):
+            publish(tc.Manager(tmp_path / "new", {"model": trainer.model}), 3, server.url)
+        assert server.version == "1"
+
+
+def test_a_server_that_takes_adapters(tmp_path):
+    trainer = Trainer(tmp_path, new_model())
+    trainer.save()
+    with Vllm(tmp_path, trainer.run, *FORMAT, *BACKEND, "--enable-lora") as server:
+        trainer.feed(server, 2)
 
 
 def test_a_server_that_is_down_stops_no_other(pair, caplog):

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torchtitan.components.checkpointer import dcp as titan
 
 import jobs
+import torchcairn as tc
 from jobs import Job, launch, names
 from torchcairn.integrations import dcp
 
@@ -67,3 +68,11 @@ def test_it_is_as_with_the_library_alone(tmp_path, mode):
     launch(2, train, replace(job, stop_at=4, resume=True, stock=False), mode)
     assert launch(2, train, replace(job, resume=True, stock=False), mode) == unbroken
     assert names(job.directory / "checkpoint") == names(alone.directory / "checkpoint")
+
+
+def test_what_it_has_saved_itself_opens_as_a_model(tmp_path):
+    job = Job(tmp_path, steps=2, stock=True)
+    trained = launch(2, train, job, "disabled")
+    model = jobs.language_model(job)
+    model.load_state_dict(tc.load_inference(tmp_path / "checkpoint/step-2"))
+    assert jobs.digest(model) == trained

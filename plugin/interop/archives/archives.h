@@ -7,7 +7,7 @@
 
 namespace torchcairn {
 
-// `part` has one file, or DCP's metadata of all ranks. `as_saved` is as for normalise_keys().
+// `part` has one file, or those of all ranks. `as_saved` is as for normalise_keys().
 std::shared_ptr<Source> open_archive(const Part& part, const std::vector<std::string>& as_saved);
 
 }  // namespace torchcairn

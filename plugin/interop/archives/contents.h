@@ -27,6 +27,7 @@ class Contents {
 
   Graph graph;
   std::vector<std::vector<Tile>> tiles;  // For each of its tensors.
+  std::vector<zip::Record> records;      // All that a verification reads.
   std::string producer;
   bool has_unknown_classes = false;
 

@@ -9,6 +9,8 @@
 #include "interop/archives/numpy.h"
 #include "interop/archives/saved.h"
 #include "interop/archives/script.h"
+#include "interop/archives/slices.h"
+#include "interop/archives/zero.h"
 #include "interop/file_source.h"
 #include "interop/foreign_keys.h"
 #include "layout/box.h"
@@ -26,25 +28,37 @@ struct TileRequest {
   ReadRequest request;
 };
 
+bool is_one_file(Format format) {
+  return format != Format::kDistributed && format != Format::kDeepSpeed &&
+         format != Format::kSliced;
+}
+
 class ArchiveSource final : public ForeignSource {
  public:
   ArchiveSource(const Part& part, const std::vector<std::string>& as_saved)
-      : ForeignSource(part.format == Format::kDistributed ? part.files[0].directory().path()
-                                                          : part.files[0].path()),
+      : ForeignSource(
+            (is_one_file(part.format) ? part.files[0] : part.files[0].directory()).path()),
         files_(part.files[0].fs().traits()) {
     archives::Contents contents(files_.size_of(files_.add(part.files[0])));
     if (part.format == Format::kDistributed) {
       archives::read_dcp(contents, files_, part.files);
+    } else if (part.format == Format::kDeepSpeed) {
+      summary_.world_size = archives::read_zero(contents, files_, part.files);
+    } else if (part.format == Format::kSliced) {
+      archives::read_slices(contents, files_, part.files);
+      summary_.world_size = static_cast<int>(part.files.size());
     } else {
       naming_failure(path(), [&] { read_file(contents); });
     }
+    records_ = std::move(contents.records);
     graph_ = std::move(contents.graph);
     tiles_ = std::move(contents.tiles);
     passed_over_ = std::move(contents.passed_over);
     asides_ = std::move(contents.asides);
     has_unknown_classes_ = contents.has_unknown_classes;
     naming_failure(path(), [&] {
-      if (!is_libtorch(part.format)) normalise_keys(graph_, as_saved);
+      if (!is_libtorch(part.format) && part.format != Format::kDeepSpeed)
+        normalise_keys(graph_, as_saved);
       check_keys_differ(graph_, walk_keys(graph_));
     });
     finish_opening(contents.producer);
@@ -111,7 +125,7 @@ class ArchiveSource final : public ForeignSource {
       return;
     }
     archives::Archive archive = archives::Archive::in(files_, 0);
-    records_ = archive.records();
+    contents.records = archive.records();
     switch (archive.kind()) {
       case Kind::kOther:
         throw UnsupportedError("it is a zip file, but not one from PyTorch or NumPy");

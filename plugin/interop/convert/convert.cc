@@ -52,6 +52,11 @@ ConvertReport convert(Source& source, const std::string& destination,
         "torchcairn does not write torch.distributed.checkpoint directories. Convert to 'torch', "
         "which torch.distributed.checkpoint.format_utils takes from there");
   }
+  if (options.to == Format::kDeepSpeed || options.to == Format::kSliced) {
+    throw UnsupportedError(
+        formatted("torchcairn does not write the files of {}. Restore into the live state instead",
+                  format_name(options.to)));
+  }
   if (options.to == Format::kNumpy) throw UnsupportedError("torchcairn does not write .npz files");
   if (is_libtorch(options.to)) {
     throw UnsupportedError(

@@ -72,6 +72,7 @@ bool is_for_training(std::string_view name) {
   const std::string_view top = name.substr(0, name.find('/'));
   const bool is_config = name.ends_with("_config.json");  // diffusers has a folder "scheduler".
   return is_one_of(top, {"trainer_state.json", "training_args.bin", ".metadata"}) ||
+         top.starts_with("extra_state_world_size_") ||
          (!is_config && is_state_stem(top.substr(0, top.find('.'))));
 }
 

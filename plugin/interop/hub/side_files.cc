@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "format/names.h"
 #include "interop/hub/names.h"
+#include "interop/rank_files.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::hub {
@@ -28,6 +29,8 @@ class SideFileSorter {
  public:
   explicit SideFileSorter(const Found& found) {
     for (const Part& part : found.parts) {
+      if (part.format == Format::kDeepSpeed || part.format == Format::kSliced)
+        homes_[found.directory.value().path()] = part.format;
       if (part.index) used_.insert(part.index->path());
       for (const Location& file : part.files) {
         used_.insert(file.path());
@@ -62,6 +65,8 @@ class SideFileSorter {
  private:
   bool is_read(const Location& location, std::optional<Format> format) const {
     return used_.contains(location.path()) ||
+           (format == Format::kDeepSpeed &&
+            (location.name() == "latest" || location.name().starts_with("zero_to_"))) ||
            (format == Format::kDistributed && location.path().ends_with(".distcp")) ||
            (format == Format::kTensorFlow && location.path().starts_with(tensorflow_data_));
   }
@@ -74,7 +79,9 @@ class SideFileSorter {
     if (entry.is_directory) {
       if (homes_.contains(location.path())) return "";
       if (level == kMostFolderLevels) return "it lies too deep";
-      return is_separate_checkpoint(location) ? "it is a checkpoint of its own" : "";
+      const bool is_other_tag = format == Format::kDeepSpeed && is_zero_tag(location);
+      return is_other_tag || is_separate_checkpoint(location) ? "it is a checkpoint of its own"
+                                                              : "";
     }
     if (entry.is_link && is_dangling(location)) return "it is a link to nothing";
     if (!tensorflow_data_.empty()) return "only TensorFlow has a use for it";

@@ -38,10 +38,10 @@ def describe(
 ) -> Live:
     """The description has yet to be sent to `native`. `manner` is as for a Walk."""
     notes: dict[str, Any] = {}
-    for _ in range(2):
+    for is_first in (True, False):
         found = Kinds()
         walk = Walk(native, found.of, restoring=restoring, **manner)
-        walk.notes = notes
+        walk.notes, walk.is_first_pass = notes, is_first
         walk.visit_root(state)
         if not (walk.wants_second_pass and notes):
             break

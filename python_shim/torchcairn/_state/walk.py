@@ -62,8 +62,7 @@ def is_placeholder(tensor: Any) -> bool:
 def placeholder_refusal(key: str) -> UnsupportedError:
     return UnsupportedError(
         f"cannot checkpoint {key!r}: DeepSpeed's ZeRO-3 has partitioned it, and left an empty "
-        "placeholder. Use the engine's save_checkpoint() and load_checkpoint(), or checkpoint "
-        "inside deepspeed.zero.GatheredParameters"
+        "placeholder. Put the engine or the module in the state, and not its state dict"
     )
 
 
@@ -116,6 +115,7 @@ class Walk(Description):
         # starts with the notes of the first.
         self.notes: dict[str, Any] = {}
         self.wants_second_pass = False
+        self.is_first_pass = False
         # By class, a quicker way that a kind offers once it has described one. See add_simple().
         self.shortcuts: dict[type, Callable[[Walk, Any, int], Ref | None]] = {}
         self._defers_refusals = defers_refusals

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 ASK_VERSION = "torchcairn_version"
+ASK_ASLEEP = "torchcairn_is_asleep"
 PREPARE = "torchcairn_prepare"
 PARTLY_UPDATED = "partly updated"  # The version after a failure in the middle of the copy.
 
@@ -26,8 +27,13 @@ def report_steps(core: Any) -> None:
 
     @functools.wraps(call_workers)
     def collective_rpc(method: object, *arguments: Any, **keywords: Any) -> Any:
+        asleep = core.model_executor.sleeping_tags  # /is_sleeping does not tell a pause from it.
+        if method == ASK_ASLEEP:
+            return [sorted(asleep)]
         if method != "update_weights":
             return call_workers(method, *arguments, **keywords)
+        if "weights" in asleep:
+            raise RuntimeError("the server's weights are asleep. Wake them up first")
         try:
             results = call_workers(method, *arguments, **keywords)
         except Exception:

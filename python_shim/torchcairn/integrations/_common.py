@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import torchcairn as tc
+from torchcairn._state.kinds.shards.zero_buffers import has_masters
 
 logger = logging.getLogger("torchcairn")
 
@@ -46,5 +47,6 @@ def is_reachable(path: str) -> bool:
 def is_sharded(thing: Any) -> bool:
     """Whether no one rank has all of a module or an optimizer."""
     if isinstance(thing, torch.nn.Module):
-        return any(isinstance(it, DTensor) for it in thing.parameters())
-    return hasattr(getattr(thing, "optimizer", thing), "consolidate_state_dict")
+        return any(isinstance(it, DTensor) or hasattr(it, "ds_id") for it in thing.parameters())
+    inner = getattr(thing, "optimizer", thing)
+    return hasattr(inner, "consolidate_state_dict") or has_masters(inner)

@@ -19,10 +19,11 @@ import torchcairn as tc
 from torchcairn._api.drafts import Draft
 from torchcairn._api.exiting import finish_saves
 from torchcairn._api.library_runs import RUN_OPTIONS, LibraryRun, Step, is_sigterm_fatal
+from torchcairn._state.kinds.shards.zero_buffers import is_engine
 from torchcairn._upstream.patching import replaced
 from torchcairn._upstream.prepared_loaders import PreparedLoader
 from torchcairn._upstream.torch_files import is_ordinary, pickled
-from torchcairn.integrations import _first_rank
+from torchcairn.integrations import _deepspeed, _first_rank
 from torchcairn.integrations._common import REFUSALS, is_sharded, logger, warn_of_fallback
 from torchcairn.integrations._omegaconf import is_config
 
@@ -33,6 +34,7 @@ _STOCK_MARKER = "random_states_0.pkl"
 _STOCK_FILES = (
     *("model.safetensors", "model_[0-9]*.safetensors", "pytorch_model*", "optimizer*.bin"),
     *("optimizer_[0-9]", "scheduler*.bin", "sampler*.bin", "dl_state_dict*.bin", "scaler.pt"),
+    *("latest", "zero_to_*.py"),
     *("random_states_*.pkl", "custom_checkpoint_*.pkl"),
 )
 
@@ -235,8 +237,11 @@ class Accelerator(accelerate.Accelerator):
 
     def _unsupported_set_up(self) -> str | None:
         kind = self.distributed_type.value
-        if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
+        if kind in ("MEGATRON_LM", "XLA"):
             return f"{kind} is not supported"
+        for engine in filter(is_engine, self._models):
+            if name := _deepspeed.unsupported(engine.config, engine.module):
+                return f"{name} is not supported"
         if kind == "FSDP" and not self.is_fsdp2:
             return "FSDP is supported from version 2"
         if self.project_configuration.save_on_each_node:
@@ -339,7 +344,11 @@ class Accelerator(accelerate.Accelerator):
 
         return {
             **_numbered(
-                "model", [self.unwrap_model(it, keep_torch_compile=False) for it in models]
+                "model",
+                [
+                    it if is_engine(it) else self.unwrap_model(it, keep_torch_compile=False)
+                    for it in models
+                ],
             ),
             **_numbered("optimizer", self._optimizers),
             **_numbered("loader", [*map(own, self._dataloaders)]),
@@ -366,7 +375,10 @@ class Accelerator(accelerate.Accelerator):
             )
         if not step.entries:
             step.verify()
-            super().load_state(step.path, load_kwargs, **keywords)
+            with contextlib.ExitStack() as patches:
+                for engine in filter(is_engine, self._models):
+                    patches.enter_context(_deepspeed.loading_at_any_size(engine))
+                super().load_state(step.path, load_kwargs, **keywords)
             return
         models = [] if self._is_sharded() else list(self._models)
         if self._load_model_state_pre_hook:
@@ -395,7 +407,9 @@ class Accelerator(accelerate.Accelerator):
         with self._or_by_library(
             step, lambda: self._load_rest(step, models, load_kwargs, keywords)
         ):
-            step.restore(state, strict=keywords.get("strict", True)).expect_partial()
+            step.restore(
+                state, strict=keywords.get("strict", keywords.get("load_module_strict", True))
+            ).expect_partial()
             self.step = state["step"]
         for watched, epoch in zip(
             self._watched, state["epochs"].value if "epochs" in state else (), strict=False

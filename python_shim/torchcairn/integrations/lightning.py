@@ -16,6 +16,7 @@ import torchcairn as tc
 from torchcairn._api.drafts import Draft
 from torchcairn._api.library_exports import PICKLED, load_lightning_step
 from torchcairn._api.library_runs import Step
+from torchcairn._state.kinds.modules.zero import SomeWeights
 from torchcairn._upstream.patching import replaced
 from torchcairn._upstream.torch_files import (
     from_tensor,
@@ -24,7 +25,7 @@ from torchcairn._upstream.torch_files import (
     plain_data_allowed,
     to_tensor,
 )
-from torchcairn.integrations import _first_rank
+from torchcairn.integrations import _deepspeed, _first_rank
 from torchcairn.integrations._common import (
     Host,
     check_not_saved_over,
@@ -176,6 +177,17 @@ class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: igno
         else:
             self._stock.remove_checkpoint(path)
 
+    def _adopt(self, strategy: Any) -> str | None:
+        """A DeepSpeedStrategy passes over its plug-in. Returns what keeps it from being changed."""
+        if name := _deepspeed.unsupported(strategy.config, strategy.lightning_module):
+            return name
+        if strategy.load_full_weights:
+            return "load_full_weights"
+        cls = type(strategy)
+        strategy.__class__ = type(cls.__name__, (_ZeroSaving, cls), {})
+        strategy._saves = self._saves
+        return None
+
     def wait(self) -> None:
         """Returns once the last checkpoint is durable. On rank 0 it raises why it is not."""
         self._saves.wait()
@@ -279,12 +291,67 @@ class _ShardedSaving(Host):
         return from_tensor(rest.value, weights_only)
 
 
-class ModelParallelMixin(_ShardedSaving):
-    """Put it before a ModelParallelStrategy of the Trainer. Each rank saves its own shards."""
-
+class _TrainersShardedSaving(_ShardedSaving):
     @property
     def is_resuming(self) -> bool:
         return bool(self.optimizers)
+
+    def _restore_shards(self, step: Step, weights_only: bool | None) -> Any:
+        shards = {"state_dict": self.model}
+        if self.is_resuming and "optimizer_states" in step.entries:
+            shards["optimizer_states"] = list(self.optimizers)
+        step.restore(
+            shards, strict=self.lightning_module.strict_loading is not False
+        ).expect_partial()
+        return self._rest_of(step, list(_BULK), weights_only)
+
+    def remove_checkpoint(self, filepath: _Path) -> None:
+        if self.global_rank == 0:
+            self._saves.remove(os.fspath(filepath))
+
+    def teardown(self) -> None:
+        try:
+            self._saves.close()
+            _first_rank.wait()
+        finally:
+            super().teardown()
+
+
+class _ZeroSaving(_TrainersShardedSaving):
+    """What a DeepSpeedStrategy becomes beside a CheckpointIO."""
+
+    _save_distributed_checkpoint = True
+
+    @property
+    def is_resuming(self) -> bool:
+        return bool(self.lightning_module.trainer.state.fn == "fit")
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: _Path, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None or not self._saves_shards_to(filepath):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        bulk, rest = _split(checkpoint)
+        shards: dict[str, Any] = {"state_dict": self.model}
+        if self.exclude_frozen_parameters:
+            weights = self.lightning_module.state_dict(keep_vars=True)
+            frozen = {id(it) for it in self.model.parameters() if not it.requires_grad}
+            kept = {name: it for name, it in weights.items() if id(it) not in frozen}
+            shards["state_dict"] = SomeWeights(self.model, kept)
+        if "optimizer_states" in bulk:
+            shards["optimizer_states"] = list(self.optimizers)
+        self._save(filepath, shards, rest)
+
+    def load_checkpoint(self, checkpoint_path: _Path, *arguments: Any, **keywords: Any) -> Any:
+        if (step := self._step_at(checkpoint_path)) is not None:
+            return self._restore_shards(step, keywords.get("weights_only"))
+        with _deepspeed.loading_at_any_size(self.model):
+            return super().load_checkpoint(checkpoint_path, *arguments, **keywords)
+
+
+class ModelParallelMixin(_TrainersShardedSaving):
+    """Put it before a ModelParallelStrategy of the Trainer. Each rank saves its own shards."""
 
     def lightning_module_state_dict(self) -> Any:
         if not self._save_distributed_checkpoint:
@@ -315,24 +382,7 @@ class ModelParallelMixin(_ShardedSaving):
     def load_checkpoint(self, checkpoint_path: _Path, *arguments: Any, **keywords: Any) -> Any:
         if (step := self._step_at(checkpoint_path)) is None:
             return super().load_checkpoint(Path(checkpoint_path), *arguments, **keywords)
-        shards = {"state_dict": self.model}
-        if self.optimizers and "optimizer_states" in step.entries:
-            shards["optimizer_states"] = list(self.optimizers)
-        step.restore(
-            shards, strict=self.lightning_module.strict_loading is not False
-        ).expect_partial()
-        return self._rest_of(step, list(_BULK), keywords.get("weights_only"))
-
-    def remove_checkpoint(self, filepath: _Path) -> None:
-        if self.global_rank == 0:
-            self._saves.remove(os.fspath(filepath))
-
-    def teardown(self) -> None:
-        try:
-            self._saves.close()
-            _first_rank.wait()
-        finally:
-            super().teardown()
+        return self._restore_shards(step, keywords.get("weights_only"))
 
 
 class ModelParallelStrategy(ModelParallelMixin, _TrainerStrategy):

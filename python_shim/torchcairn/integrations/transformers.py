@@ -16,6 +16,7 @@ import torchcairn as tc
 from torchcairn._api.library_runs import LibraryRun, is_sigterm_fatal
 from torchcairn._upstream.patching import wrap
 from torchcairn._upstream.prepared_loaders import PreparedLoader
+from torchcairn.integrations import _deepspeed
 from torchcairn.integrations._common import Host, logger, warn_of_fallback
 from torchcairn.integrations._transformers import announcing, resuming, saving
 from torchcairn.integrations._transformers.bulk import BulkTrainer
@@ -34,7 +35,7 @@ __all__ = ["Trainer", "TrainerMixin"]
 _STOCK_FILES = (
     *("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*", "adapter_model.*"),
     *("optimizer.pt", "optimizer.bin", "optimizer_0"),
-    *("scheduler.pt", "scaler.pt", "rng_state*.pth"),
+    *("scheduler.pt", "scaler.pt", "rng_state*.pth", "global_step*", "latest", "zero_to_*.py"),
 )
 
 
@@ -229,8 +230,12 @@ def _running(trainer: Any, trial: Any, *, is_resuming: bool) -> Iterator[Library
 def _unsupported_set_up(trainer: Any) -> str | None:
     model = bare_model(trainer)
     is_wrapped_by_peft = hasattr(model, "get_base_model")
+    plugin = trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin
+    if plugin and (name := _deepspeed.unsupported(plugin.deepspeed_config, model)):
+        return f"{name} is not supported"
     set_ups = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "a subclass's own saving under DeepSpeed": trainer.is_deepspeed_enabled
+        and has_own(trainer, *SAVING),
         "XLA": is_torch_xla_available(),
         "SageMaker's model parallelism": is_sagemaker_mp_enabled(),
         "FSDP before version 2": trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2,

@@ -4,7 +4,9 @@ import concurrent.futures
 import http.client
 import json
 import logging
+import math
 import operator
+import os
 import urllib.parse
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +39,7 @@ def publish(
     step: int,
     servers: str | Iterable[str],
     *,
-    path: str | None = None,
+    path: str | os.PathLike[str] | None = None,
     in_flight: Literal["keep", "wait", "abort"] = "keep",
     timeout: float = 300,
 ) -> Published:
@@ -49,16 +51,19 @@ def publish(
     number, urls = operator.index(step), _urls_in(servers)
     if in_flight not in ("keep", "wait", "abort"):
         raise tc.InvalidArgumentError(f"in_flight is 'keep', 'wait' or 'abort', not {in_flight!r}")
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise tc.InvalidArgumentError(f"timeout takes seconds above 0, not {timeout!r}")
     if manager.directory is None:
         raise tc.InvalidArgumentError(
             "the manager has no directory, so no server can read its steps"
         )
+    run_path = os.fspath(path or manager.directory)
     manager.save(number, force=True)
     manager.wait()
 
     def bring(url: str) -> tuple[str, str]:
         try:
-            Server(url, timeout).bring_to(path or str(manager.directory), number, in_flight)
+            Server(url, timeout).bring_to(run_path, number, in_flight)
         except tc.CheckpointError as error:
             return "refused", errors.to_native(error)
         except (OSError, http.client.HTTPException) as error:
@@ -81,9 +86,17 @@ def publish(
 def _urls_in(servers: str | Iterable[str]) -> list[str]:
     urls = list(dict.fromkeys([servers] if isinstance(servers, str) else servers))
     for url in urls:
-        if not isinstance(url, str) or urllib.parse.urlsplit(url).scheme not in ("http", "https"):
+        if not _is_url(url):
             raise tc.InvalidArgumentError(f"a server is like 'http://127.0.0.1:8000', not {url!r}")
     return urls
+
+
+def _is_url(text: object) -> bool:
+    try:
+        parts = urllib.parse.urlsplit(text if isinstance(text, str) else "")
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def _published(step: int, outcomes: dict[str, list[str]]) -> Published:

@@ -55,6 +55,49 @@ bool run_distributed(std::string_view input) {
   return sound;
 }
 
+// The parts are the pickles of a sample's files, which are packed again with their other records.
+constexpr auto kSetsOfRanks =
+    std::to_array<const char*>({"zero/2/step", "zero/3/step", "zero/verl"});
+
+const std::vector<std::pair<std::string, std::vector<std::string>>>& files_of_set(size_t number) {
+  static std::map<size_t, std::vector<std::pair<std::string, std::vector<std::string>>>> known;
+  const auto [files, is_new] = known.try_emplace(number);
+  for (const auto& [name, contents] : is_new ? sample(kSetsOfRanks.at(number)) : Files()) {
+    FileSet set({});
+    const Location file =
+        Location::resolve(formatted(SAMPLES "/{}/{}", kSetsOfRanks.at(number), name));
+    auto archive = archives::Archive::in(set, set.add(file));
+    std::vector<std::string> parts = {"", "data.pkl", archive.read("data.pkl")};
+    for (const std::string& own : archive.names_after("data/"))
+      parts.insert(parts.end(), {"data/" + own, archive.read("data/" + own)});
+    files->second.emplace_back(name, std::move(parts));
+  }
+  return files->second;
+}
+
+bool run_ranks(std::string_view input) {
+  const std::vector<std::string> pickles = split_parts(input, 1);
+  Files files;
+  size_t next = 1;
+  for (auto [name, parts] : files_of_set(pickles[0].size() % kSetsOfRanks.size())) {
+    if (next < pickles.size()) parts[2] = pickles[next++];
+    files[name] = packed(parts);
+  }
+  bool sound = false;
+  with_directory(files, [&](const std::string& path) { sound = read_in_all_ways(path); });
+  return sound;
+}
+
+std::vector<std::string> seeds_of_ranks() {
+  std::vector<std::string> all;
+  for (size_t number = 0; number < kSetsOfRanks.size(); ++number) {
+    std::vector<std::string> pickles = {std::string(number, 'x')};
+    for (const auto& [name, parts] : files_of_set(number)) pickles.push_back(parts[2]);
+    all.push_back(join_parts(pickles));
+  }
+  return all;
+}
+
 std::string unpacked(const std::string& sample) {
   FileSet files({});
   auto archive = archives::Archive::in(files, files.add(Location::resolve(SAMPLES "/" + sample)));
@@ -99,5 +142,6 @@ std::vector<std::string> distributed_seeds() {
 const Target kLibTorch = {run, seeds};
 const Target kPickled = {run, pickled_seeds};
 const Target kDistributed = {run_distributed, distributed_seeds};
+const Target kRanks = {run_ranks, seeds_of_ranks};
 
 }  // namespace torchcairn::fuzz

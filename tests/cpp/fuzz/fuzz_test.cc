@@ -7,12 +7,17 @@
 namespace torchcairn::fuzz {
 namespace {
 
-const std::map<std::string, const Target*> kTargets = {
-    {"manifest", &kManifest},       {"layout", &kLayout},
-    {"safetensors", &kSafetensors}, {"tensorflow", &kTensorFlow},
-    {"libtorch", &kLibTorch},       {"stepindex", &kStepIndex},
-    {"pickled", &kPickled},         {"distributed", &kDistributed},
-    {"branch", &kBranch},           {"delta", &kDelta}};
+const std::map<std::string, const Target*> kTargets = {{"manifest", &kManifest},
+                                                       {"layout", &kLayout},
+                                                       {"safetensors", &kSafetensors},
+                                                       {"tensorflow", &kTensorFlow},
+                                                       {"libtorch", &kLibTorch},
+                                                       {"stepindex", &kStepIndex},
+                                                       {"pickled", &kPickled},
+                                                       {"distributed", &kDistributed},
+                                                       {"branch", &kBranch},
+                                                       {"delta", &kDelta},
+                                                       {"ranks", &kRanks}};
 
 class Fuzz : public ::testing::TestWithParam<std::string> {
  protected:
@@ -26,7 +31,7 @@ class Fuzz : public ::testing::TestWithParam<std::string> {
 INSTANTIATE_TEST_SUITE_P(Targets, Fuzz,
                          ::testing::Values("manifest", "layout", "safetensors", "tensorflow",
                                            "libtorch", "pickled", "distributed", "stepindex",
-                                           "branch", "delta"),
+                                           "branch", "delta", "ranks"),
                          [](const auto& info) { return info.param; });
 
 // Otherwise a fuzzer would never get past the checksums.

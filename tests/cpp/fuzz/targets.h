@@ -15,6 +15,7 @@ struct Target {
 
 extern const Target kManifest;
 extern const Target kDelta;
+extern const Target kRanks;
 extern const Target kLayout;
 extern const Target kSafetensors;
 extern const Target kTensorFlow;

@@ -144,3 +144,27 @@ def test_objects_that_list_their_chunks(path, before, after):
     run_ranks(before, save_chunks, path)
     assert_same(tc.load(path), {"alone": WHOLE, "held": {"rows": WHOLE}, "dtensor": WHOLE})
     run_ranks(after, restore_chunks, path)
+
+
+def flat_range(rank, size, fill):
+    share = -(-105 // size)
+    local = torch.arange(rank * share, (rank + 1) * share) * fill
+    return tc.Sharded(local, (3, 5, 7), start=rank * share)
+
+
+def save_flat_ranges(rank, path):
+    tc.save(path, {"w": flat_range(rank, 2, 1)})
+
+
+def restore_flat_ranges(rank, path):
+    tc.restore(path, state := {"w": flat_range(rank, 4, 0)})
+    return state["w"].local.tolist()
+
+
+def test_a_range_of_the_flattened_tensor(path):
+    run_ranks(2, save_flat_ranges, path)
+    assert torch.equal(tc.load(path)["w"], torch.arange(105).view(3, 5, 7))
+    parts = run_ranks(4, restore_flat_ranges, path)
+    assert [it for part in parts for it in part] == [*range(105), 0, 0, 0]
+    with pytest.raises(tc.InvalidArgumentError, match="boxes or a start"):
+        tc.save(path, {"w": tc.Sharded(torch.ones(2), [2])})

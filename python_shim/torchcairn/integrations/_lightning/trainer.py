@@ -27,7 +27,7 @@ from torchcairn.integrations._lightning.resuming import (
 from torchcairn.integrations._lightning.saves import Saves
 
 _Method = Callable[..., Any]
-_BYPASSING = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
+_BYPASSING = ("FSDPStrategy", "ModelParallelStrategy")
 
 
 def _saves_of(strategy: Any) -> Saves | None:
@@ -62,7 +62,12 @@ def _resume_start(
         original(connector, path, *more, **keywords)
         return
     if not hasattr(trainer.strategy, "_saves"):
-        for name in {it.__name__ for it in type(trainer.strategy).__mro__}.intersection(_BYPASSING):
+        names = {it.__name__ for it in type(trainer.strategy).__mro__}
+        if "DeepSpeedStrategy" in names and (
+            reason := trainer.strategy.checkpoint_io._adopt(trainer.strategy)
+        ):
+            warn_of_fallback("Lightning", f"{reason} is not supported")
+        for name in names.intersection(_BYPASSING):
             warn_of_fallback("Lightning", f"{name} does not work with CheckpointIO")
     saves.wait()
     load = functools.partial(_load_with, original, connector, more, keywords)

@@ -20,13 +20,15 @@ from torchcairn._api.library_runs import Step
 from torchcairn._upstream.patching import replaced
 from torchcairn._upstream.safetensors_calls import catching
 from torchcairn._upstream.torch_files import pickled
-from torchcairn.integrations._common import REFUSALS, logger
+from torchcairn.integrations import _deepspeed
+from torchcairn.integrations._common import REFUSALS, is_sharded, logger
 from torchcairn.integrations._transformers import pretrained
 from torchcairn.integrations._transformers.context import (
     TrainerDraft,
     WrittenOnce,
     bare_model,
     context_of,
+    engine_of,
     has_own,
     optimization,
     sample_of_weights,
@@ -43,9 +45,12 @@ class BulkTrainer(_Trainer):
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         place = os.fspath(self.args.output_dir if output_dir is None else output_dir)
-        if _draft_in(self, output_dir) and self.is_fsdp_enabled:
+        if _draft_in(self, output_dir) and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            is_whole = self.is_deepspeed_enabled and not is_sharded(self.model)
             if self.args.should_save:
-                self._save(output_dir, pretrained.weights_without_data(self.model))
+                self._save(
+                    output_dir, None if is_whole else pretrained.weights_without_data(self.model)
+                )
         elif "://" in place:  # The library would take it for a directory on this machine.
             with tempfile.TemporaryDirectory() as folder:
                 super().save_model(folder, _internal_call)
@@ -111,6 +116,14 @@ class BulkTrainer(_Trainer):
                 super()._load_rng_state(step.path)
 
 
+def load_into_engine(trainer: Any, by_library: Any, engine: Any, path: str, **options: Any) -> None:
+    """Takes the place of the function with which the Trainer resumes under DeepSpeed."""
+    with _step_at(trainer, path) as step:
+        if not _restore_model(trainer, step):
+            with _deepspeed.loading_at_any_size(engine):
+                by_library(engine, step.path, **options)
+
+
 def _draft_in(trainer: Any, folder: object) -> TrainerDraft | None:
     draft = context_of(trainer).draft
     return draft if draft and folder == str(draft.folder) else None
@@ -128,13 +141,16 @@ def _step_at(trainer: Any, path: str) -> Iterator[Step]:
 def _restore_model(trainer: Any, step: Step) -> bool:
     """Says whether it has. As in the library, keys may be missing or unused, with a warning."""
     model, is_strict = bare_model(trainer), trainer.checkpoint_options.get("strict", False)
-    state = pretrained.state_to_restore(model)
+    state = pretrained.state_to_restore(model, engine_of(trainer))
     if state.keys() <= set(step.entries):
         status = step.restore(state, strict=is_strict and "model" in state)
         if "trained" in state and not status.unused:
             status.expect_partial()  # The base model is missing.
         return True
     step.fetch()
+    if trainer.is_deepspeed_enabled and step.world_size:
+        step.restore_weights(engine_of(trainer), strict=is_strict)
+        return True
     if trainer.is_deepspeed_enabled or not pretrained.has_other_names(model, step.path):
         step.verify()
         return False
@@ -154,13 +170,19 @@ def _restore_optimizer(trainer: Any, step: Step) -> bool:
     parts = optimization(trainer)
     try:
         # Slots are found by the keys of their parameters.
-        state = pretrained.state_to_restore(bare_model(trainer)) | parts
+        state = pretrained.state_to_restore(bare_model(trainer), engine_of(trainer)) | parts
         step.restore(state, select=[name for name in parts if name in step.entries])
     except REFUSALS:
         step.verify()
-        if trainer.is_fsdp_enabled or not Path(step.path, "optimizer.pt").exists():
+        if (
+            trainer.is_fsdp_enabled
+            or trainer.is_deepspeed_enabled
+            or not Path(step.path, "optimizer.pt").exists()
+        ):
             raise
         return False  # The library may find it close enough.
-    if step.has_cast:  # The slots follow their parameters, as they do in the library.
+    if (
+        step.has_cast and not trainer.is_deepspeed_enabled
+    ):  # The slots follow their parameters, as they do in the library.
         trainer.optimizer.load_state_dict(trainer.optimizer.state_dict())
     return True

@@ -12,6 +12,7 @@ import transformers
 import torchcairn as tc
 from torchcairn._api.drafts import Draft
 from torchcairn._api.library_runs import LibraryRun, Step
+from torchcairn._state.kinds.shards.zero_buffers import is_engine
 from torchcairn._upstream.prepared_loaders import PreparedLoader
 from torchcairn.integrations._transformers.pretrained import Files
 
@@ -86,6 +87,11 @@ def seeds_of(trainer: Any) -> list[int | None]:
 
 def bare_model(trainer: Any) -> Any:
     return trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+
+
+def engine_of(trainer: Any) -> Any:
+    """DeepSpeed's, once there is one."""
+    return trainer.model_wrapped if is_engine(trainer.model_wrapped) else None
 
 
 def optimization(trainer: Any) -> dict[str, Any]:

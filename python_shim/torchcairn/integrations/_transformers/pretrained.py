@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import torchcairn as tc
+from torchcairn._state.kinds.modules.zero import SomeWeights
 from torchcairn.integrations._common import WEIGHTS_NAME
 
 _INDEX_NAME = f"{WEIGHTS_NAME}.index.json"
@@ -22,14 +23,15 @@ def is_peft(model: Any) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
-def state_to_restore(model: Any) -> dict[str, Any]:
-    return {"trained" if is_peft(model) else "model": model}
+def state_to_restore(model: Any, engine: Any) -> dict[str, Any]:
+    """`engine` is DeepSpeed's for the model, or None."""
+    return {"trained" if is_peft(model) else "model": model if engine is None else engine}
 
 
-def state_to_save(model: Any) -> dict[str, Any]:
+def state_to_save(model: Any, engine: Any) -> dict[str, Any]:
     """Of a PeftModel, what changes under its own names, and each adapter under PEFT's."""
     if not is_peft(model):
-        return {"model": model}
+        return state_to_restore(model, engine)
     weights, state = model.state_dict(keep_vars=True), {}
     for name in model.peft_config:
         state["model" if name == "default" else f"adapter_{name}"] = sys.modules[
@@ -45,13 +47,19 @@ def state_to_save(model: Any) -> dict[str, Any]:
         for name, it in weights.items()
         if id(it) in wanted or getattr(it, "requires_grad", False)
     }
-    return {"trained": trained, **state}
+    state = {"trained": trained, **state}
+    return (
+        state if engine is None else {name: SomeWeights(engine, it) for name, it in state.items()}
+    )
 
 
 def weights_without_data(model: Any) -> dict[str, Any]:
     """With these, save_pretrained() writes all of a sharded model but its weights."""
-    weights = model.state_dict() if is_peft(model) else {}
-    return {name: torch.empty(it.shape, device="meta") for name, it in weights.items()}
+    weights = model.state_dict(keep_vars=True) if is_peft(model) else {}
+    return {
+        name: torch.empty(getattr(it, "ds_shape", it.shape), device="meta")
+        for name, it in weights.items()
+    }
 
 
 def take_written_weights(folder: Path) -> Files:

@@ -1,6 +1,7 @@
 """Which step the Trainer resumes from, and how its data goes on."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers.trainer_utils import has_length
 import torchcairn as tc
 from torchcairn._api.library_runs import LibraryRun, Step
 from torchcairn._upstream.patching import replaced
+from torchcairn.integrations._transformers.bulk import load_into_engine
 from torchcairn.integrations._transformers.context import (
     PREFIX,
     STATE_NAME,
@@ -18,6 +20,8 @@ from torchcairn.integrations._transformers.context import (
     has_own,
     seeds_of,
 )
+
+_FOR_ENGINES = "deepspeed_load_checkpoint"
 
 
 def steps_to_try(trainer: Any, run: LibraryRun, wanted: Any) -> Iterator[Step | None]:
@@ -95,7 +99,13 @@ def resuming_from(trainer: Any, step: Step | None) -> Iterator[None]:
     try:
         if step and has_own(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler"):
             step.fetch()
-        with replaced(transformers.trainer, "skip_first_batches", go_on):
+        load = functools.partial(
+            load_into_engine, trainer, vars(transformers.trainer)[_FOR_ENGINES]
+        )
+        with (
+            replaced(transformers.trainer, "skip_first_batches", go_on),
+            replaced(transformers.trainer, _FOR_ENGINES, load),
+        ):
             yield
     finally:
         context.step, context.has_resumed_generators = None, False

@@ -23,6 +23,7 @@ from torchcairn.integrations._transformers.context import (
     TrainerDraft,
     bare_model,
     context_of,
+    engine_of,
     has_own,
     may_use_files_at_once,
     optimization,
@@ -116,8 +117,10 @@ def _describe(trainer: Any, draft: TrainerDraft, folder: Path) -> None:
     files = draft.weights if draft.defers_model else pretrained.take_written_weights(folder)
     files = {} if is_in_shards else files
     weights = pretrained.weights_in(files)
-    is_live = is_in_shards or (
-        draft.defers_model and bool(files) and pretrained.are_views_of(model, weights)
+    is_live = (
+        is_in_shards
+        or engine_of(trainer) is not None
+        or (draft.defers_model and bool(files) and pretrained.are_views_of(model, weights))
     )
     has_changed = draft.sample is not None and not draft.sample.equal(sample_of_weights(trainer))
     is_live, has_changed = broadcast_object_list([is_live, has_changed])
@@ -126,7 +129,7 @@ def _describe(trainer: Any, draft: TrainerDraft, folder: Path) -> None:
             f"{type(trainer).__name__}._save_checkpoint changes the weights around the save, which "
             "does not work with a sharded model. Use that class without TrainerMixin"
         )
-    state = pretrained.state_to_save(model) if is_live else {}
+    state = pretrained.state_to_save(model, engine_of(trainer)) if is_live else {}
     if draft.has_optimizer:
         state |= optimization(trainer)
     if not trainer.args.save_only_model:

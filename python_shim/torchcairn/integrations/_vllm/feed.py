@@ -36,7 +36,10 @@ class Box(NamedTuple):
 class Feed:
     """plugin/serving/weight_feed.h explains each method."""
 
-    def __init__(self, group: ProcessGroup, choice: Mapping[str, Any], *, polls: bool) -> None:
+    def __init__(
+        self, group: ProcessGroup, choice: Mapping[str, Any], dtype: torch.dtype, *, polls: bool
+    ) -> None:
+        self._dtype = values.dtype_name(dtype)
         members = members_of({"group": group}, collective=True)
         with restore_arguments(members, choice) as arguments:
             seconds = _POLL_SECONDS if polls else None
@@ -50,7 +53,7 @@ class Feed:
         tensors: Sequence[torch.Tensor] = (),
     ) -> None:
         rows = [[it.name, values.dtype_name(it.dtype), list(it.shape)] for it in weights]
-        wish = [rows, None if boxes is None else [list(it) for it in boxes]]
+        wish = [rows, None if boxes is None else [list(it) for it in boxes], self._dtype]
         run(self._core.expect, wire.encode(wish), list(tensors))
 
     def follow(self, path: str) -> None:

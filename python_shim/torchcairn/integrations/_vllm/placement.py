@@ -132,7 +132,8 @@ class Placement:
     def _check_complete(self, loaded: set[str]) -> None:
         """vLLM's own check lets a layer go without its weight, or with a part of it."""
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
-        filled = {id(parameters.get(name)) for name in loaded}
+        unwrapped = {name.replace(".base_layer.", "."): it for name, it in parameters.items()}
+        filled = {id(parameters.get(name, unwrapped.get(name))) for name in loaded}  # For LoRA.
         for name, count in self._written.items():
             owner, tensor = self._model.get_submodule(name.rpartition(".")[0]), parameters.get(name)
             is_fused = isinstance(owner, LinearBase) or hasattr(owner, "moe_config")

@@ -38,7 +38,8 @@ class Receiver:
         self.path: str | None = None
         self._model, self._config = model, config
         self._takes_updates = getattr(config.weight_transfer_config, "backend", "") == "torchcairn"
-        self._feed = Feed(get_world_group().cpu_group, choice, polls=self._takes_updates)
+        group, dtype = get_world_group().cpu_group, config.model_config.dtype
+        self._feed = Feed(group, choice, dtype, polls=self._takes_updates)
         self._weights: list[Weight] | None = None  # What every step must have.
         self._placement: Placement | None = None
         self._background = concurrent.futures.ThreadPoolExecutor(

@@ -1,6 +1,7 @@
 """Brings one server to a step, over HTTP."""
 
 import contextlib
+import http.client
 import json
 import time
 import urllib.error
@@ -10,7 +11,7 @@ from typing import Any
 
 import torchcairn as tc
 from torchcairn._native.errors import from_native
-from torchcairn._upstream.vllm_engines import PARTLY_UPDATED, PREPARE
+from torchcairn._upstream.vllm_engines import ASK_ASLEEP, PARTLY_UPDATED, PREPARE
 
 _ADVICE = (
     "Start it with VLLM_SERVER_DEV_MODE=1 and "
@@ -22,24 +23,32 @@ class Server:
     """One that is down raises OSError or HTTPException, and one that refuses CheckpointError."""
 
     def __init__(self, url: str, timeout: float) -> None:
-        self._url, self._timeout = url.rstrip("/"), timeout
+        self._url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
 
     def bring_to(self, path: str, step: int, in_flight: str) -> None:
         update = {"path": path, "step": step, "ticket": uuid.uuid4().hex}
         if self._ask("is_paused")["is_paused"]:  # A trainer may have died in the last update.
-            with contextlib.suppress(tc.CheckpointError):
-                self._ask("finish_weight_update", {})
+            if any(self._ask("collective_rpc", {"method": ASK_ASLEEP})["results"]):
+                raise tc.UnsupportedError("it is asleep. Wake it up first")
             self._resume_if_whole()
         self._prepare(update)
         try:
             self._ask(f"pause?mode={in_flight}&clear_cache=true", {})
-            self._ask("start_weight_update", {})
+            self._start_update()
             self._ask("update_weights", {"update_info": update})
             self._ask("finish_weight_update", {})
-        except tc.CheckpointError:
-            self._resume_if_whole()
+        except BaseException:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                self._resume_if_whole()
             raise
         self._ask("resume", {})
+
+    def _start_update(self) -> None:
+        try:
+            self._ask("start_weight_update", {})
+        except tc.CheckpointError:  # Somebody has left one open.
+            self._ask("finish_weight_update", {})
+            self._ask("start_weight_update", {})
 
     def _prepare(self, update: dict[str, Any]) -> None:
         began = time.monotonic()
@@ -74,6 +83,6 @@ class Server:
                 raise ConnectionError(f"{error} {text}") from None
             if error.code == 500:  # A server whose engine has died still answers for a while.
                 urllib.request.urlopen(f"{self._url}/health", timeout=self._timeout).close()
-            if error.code == 404 or PREPARE in text:
+            if error.code == 404 or PREPARE in text or ASK_ASLEEP in text:
                 raise tc.UnsupportedError(f"it takes no such updates. {_ADVICE}") from None
             raise tc.CheckpointError(f"/{endpoint} has failed: {text}") from None

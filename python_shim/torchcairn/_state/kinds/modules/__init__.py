@@ -23,6 +23,7 @@ from torchcairn._state.kinds.modules.published import record_published_forms
 from torchcairn._state.kinds.modules.scripted import add_assigned, outermost_scripted
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names
+from torchcairn._state.kinds.modules.zero import Partitioned
 from torchcairn._state.kinds.shards.parts import InParts
 from torchcairn._state.state_dicts import versions_of
 from torchcairn._state.walk import Assign, Walk, failure_at
@@ -38,17 +39,18 @@ class Modules(Kind):
 
     def __init__(self) -> None:
         self._by_key: dict[str, Module] = {}  # All but those that load themselves.
-        self._fsdp = Unflattened()
+        self._fsdp, self._zero = Unflattened(), Partitioned()
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
         self._has_meta_buffers = False
         self._replaced_buffers: set[str] = set()  # By a method of a scripted module.
 
     def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
+        self._zero.open(walk, thing, key)
         if (inner := self._fsdp.unwrap(walk, thing)) is not thing:
             return walk.visit(inner, key, None)
         first = len(walk.tensors)
         with walk.inside(state_dict=False):
-            if walk.restoring and loads_itself(thing):
+            if walk.restoring and self._loads_itself(thing, key):
                 node = self._add_self_loading(walk, thing, key)
             else:
                 node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE | Trait.IDENTITY, {})
@@ -73,7 +75,11 @@ class Modules(Kind):
             _detach_meta_caches(module)
 
     def after_restore(self, restore: OngoingRestore) -> None:
+        self._zero.after_restore()
         watch_for_children(restore, self._by_key)
+
+    def _loads_itself(self, module: Module, key: str) -> bool:
+        return loads_itself(module) and not self._zero.overrules(module, key)
 
     def _note_unmatched(self, missing: Iterable[str], unused: Iterable[str]) -> None:
         self._restore.note_unmatched(missing, unused)
@@ -91,7 +97,7 @@ class Modules(Kind):
         self, walk: Walk, node: Ref, module: Module, place: tuple[str, str], parent: Module | None
     ) -> None:
         key, path = place
-        is_own = loads_itself(module)
+        is_own = self._loads_itself(module, join(key, path))
         if not is_own:
             self._add_scripted(walk, node, module, place, parent)
             self._by_key[join(key, path)] = module
@@ -114,7 +120,8 @@ class Modules(Kind):
         )
         self._averages.update(id(it) for average in averages for it in average.parameters())
         parameters = _parameter_names(module) if is_own else ()
-        for name, entry in (state if is_own else self._fsdp.amend(module, state)).items():
+        for name, given in (state if is_own else self._fsdp.amend(module, state)).items():
+            entry = self._zero.shown(given)
             edge, steady = join(path, name), id(entry) not in self._averages
             if name == _EXTRA_STATE:
                 load = module.set_extra_state
@@ -130,6 +137,7 @@ class Modules(Kind):
             elif isinstance(entry, InParts):
                 steady = self._averages.isdisjoint(map(id, module._parameters.values()))
                 traits = TensorTrait.PARAMETER | TensorTrait.STEADY * steady
+                traits |= TensorTrait.FROZEN * (not getattr(given, "requires_grad", True))
                 child = walk.visit_tensor(entry, join(key, edge), traits)
             else:
                 with walk.inside(state_dict=is_own):
@@ -154,7 +162,7 @@ class Modules(Kind):
         ordinary = OrdinaryModules(walk, node, self._by_key, key)
         for name, child in children.items():
             # Both make a parameter's treatment depend on more than its own module.
-            is_alone = not (self._averages or self._fsdp.is_in_use)
+            is_alone = not (self._averages or self._fsdp.is_in_use or self._zero.is_in_use)
             below = join(path, name)
             if child is not None and not (is_alone and ordinary.add(child, below, add_any)):
                 add_any(child, below, parent)

@@ -49,7 +49,8 @@ def _models_in(module: Module, base: type, path: str, depth: int) -> Iterator[tu
 
 def _shape_of(model: Module, name: str) -> Sequence[int]:
     try:
-        return tuple(operator.attrgetter(name)(model).shape)
+        tensor = operator.attrgetter(name)(model)
+        return tuple(getattr(tensor, "ds_shape", tensor.shape))
     except AttributeError:
         return ()
 

@@ -11,6 +11,7 @@ from torchcairn._state.keys import join
 _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
+    ("deepspeed", "DeepSpeedEngine", "module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",

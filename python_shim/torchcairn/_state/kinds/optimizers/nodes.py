@@ -150,7 +150,9 @@ def _add_group(walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str) -
             _add_parameters(walk, child, option, key)
         else:
             child = walk.visit(option, join(key, name), _ignore)
-        if name == "decoupled_weight_decay" and isinstance(optimizer, torch.optim.AdamW):
+        if name == "decoupled_weight_decay" and (
+            isinstance(optimizer, torch.optim.AdamW) or hasattr(optimizer, "adam_w_mode")
+        ):
             walk.nodes[child].traits |= Trait.FIXED
         walk.link(node, name, child)
     return node

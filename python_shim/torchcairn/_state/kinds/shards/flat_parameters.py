@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchcairn._native.errors import UnsupportedError
-from torchcairn._state.kinds.shards.parts import InParts, stretch_of
+from torchcairn._state.kinds.shards.parts import InParts, Member, stretch_of
 from torchcairn._state.walk import Walk
 
 _NOTES = "flat parameters"
@@ -21,24 +20,6 @@ def is_fsdp(module: object) -> bool:
 
 def is_flat(parameter: object) -> bool:
     return hasattr(parameter, "_shard_param_infos")
-
-
-@dataclass(eq=False)
-class Member:
-    """One of the model's own parameters, and where this rank has a stretch of it."""
-
-    shape: torch.Size
-    start: int  # In the flattened parameter.
-    in_shard: slice
-    parameter: InParts
-
-    @property
-    def size(self) -> int:
-        return int(self.in_shard.stop - self.in_shard.start)
-
-    def of_shard(self, shard: torch.Tensor) -> InParts:
-        """Its part of something that lies as the shard of the flat parameter does."""
-        return stretch_of(self.shape, self.start, shard.detach()[self.in_shard])
 
 
 def members_of(walk: Walk, flat: Any) -> list[Member]:
@@ -87,4 +68,4 @@ def _members(flat: Any) -> Iterator[Member]:
     for shape, info in zip(flat._shapes, flat._shard_param_infos, strict=True):
         start, offset = info.intra_param_start_idx or 0, info.offset_in_shard or 0
         in_shard = slice(offset, offset + (info.numel_in_shard or 0))
-        yield Member(shape, start, in_shard, stretch_of(shape, start, shard[in_shard]))
+        yield Member.of(shape, start, in_shard, shard)

@@ -62,6 +62,28 @@ def stretch_of(shape: Sequence[int], start: int, local: torch.Tensor) -> InParts
     return InParts(local, shape, boxes, flat, lambda new: new.view(local.shape))
 
 
+@dataclass(eq=False)
+class Member:
+    """One of the model's own parameters, and where this rank has a stretch of it in a buffer."""
+
+    shape: torch.Size
+    start: int  # In the flattened parameter.
+    in_shard: slice
+    parameter: InParts
+
+    @classmethod
+    def of(cls, shape: Sequence[int], start: int, in_shard: slice, shard: torch.Tensor) -> "Member":
+        return cls(torch.Size(shape), start, in_shard, stretch_of(shape, start, shard[in_shard]))
+
+    @property
+    def size(self) -> int:
+        return int(self.in_shard.stop - self.in_shard.start)
+
+    def of_shard(self, shard: torch.Tensor) -> InParts:
+        """Its part of something that lies as this rank's shard of the buffer does."""
+        return stretch_of(self.shape, self.start, shard.detach()[self.in_shard])
+
+
 def _spans(
     shape: tuple[int, ...], start: int, stop: int
 ) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:

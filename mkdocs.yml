@@ -64,6 +64,7 @@ nav:
       - guides/manager.md
       - guides/changes.md
       - guides/trainers.md
+      - guides/deepspeed.md
       - guides/distributed.md
       - guides/nodes.md
       - guides/accelerators.md

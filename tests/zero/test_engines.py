@@ -7,9 +7,10 @@ import torch.distributed as dist
 
 import torchcairn as tc
 from engines import Job, Odd, config_of, join_ranks, new_llama, restore_and_train, train_and_save
+from pages import blocks, run_page, run_shell
 from ranks import run_ranks
 
-SAVING = "ours", "theirs"
+SAVING, GUIDE = ("ours", "theirs"), "docs/guides/deepspeed.md"
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 JOBS = {
     **{f"{stage}-{it}": Job(stage, it) for stage in (1, 2, 3) for it in ("fp32", "bf16", "fp16")},
@@ -139,6 +140,19 @@ def without_an_optimizer(_, path):
         tc.save(path / "again", engine)
         assert tc.diff(path / "plain", path / "again").equal
         assert engine(tokens) == plain(tokens)
+
+
+def follow_the_guide(rank, folder):
+    join_ranks()
+    run_page(rank, GUIDE, folder)
+
+
+def test_the_guide(tmp_path):
+    run_ranks(2, follow_the_guide, tmp_path)
+    run_shell(*blocks(GUIDE, "sh"), tmp_path)
+    assert tc.load(tmp_path / "weights")["weight"].equal(
+        tc.load(tmp_path / "run")["model"]["weight"].bfloat16()
+    )
 
 
 def test_an_engine_for_inference(tmp_path):

@@ -13,9 +13,8 @@ WHOLE = torch.arange(48.0).view(2, 4, 6)
 
 
 def save(rank, folder):
-    with mock.patch.dict(
-        sys.modules, {"triton": mock.MagicMock(), "triton.language": mock.MagicMock()}
-    ):
+    triton = mock.MagicMock(__version__="3.0.0")
+    with mock.patch.dict(sys.modules, {"triton": triton, "triton.language": triton}):
         from megatron.core import dist_checkpointing  # noqa: PLC0415 - It needs Triton to import.
 
         layers = [

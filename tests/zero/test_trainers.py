@@ -98,7 +98,7 @@ def with_transformers(_, run):
 
 def with_accelerate(rank, run):
     join_ranks()
-    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    accelerate.PartialState(cpu=True)  # An Accelerator that is told so leaves DeepSpeed out.
     plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config_of(run.stage, "bf16"))
     accelerator = (accelerate.Accelerator if run.stock else Accelerator)(deepspeed_plugin=plugin)
     model = run.model()
@@ -124,6 +124,12 @@ class OnCpu(DeepSpeedStrategy):
     def setup_distributed(self):
         self.set_world_ranks()
         deepspeed.init_distributed("gloo")
+
+    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+        """Lightning gives DeepSpeed the index of the device, and a CPU has none."""
+        return deepspeed.initialize(
+            config=self.config, model=model, optimizer=optimizer, lr_scheduler=lr_scheduler
+        )[:2]
 
 
 class Module(lightning.LightningModule):

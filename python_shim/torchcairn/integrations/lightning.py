@@ -184,7 +184,8 @@ class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: igno
         if strategy.load_full_weights:
             return "load_full_weights"
         cls = type(strategy)
-        strategy.__class__ = type(cls.__name__, (_ZeroSaving, cls), {})
+        first = type(cls.__name__, (cls,), {})  # Python takes a class's layout from its first base.
+        strategy.__class__ = type(cls.__name__, (first, _ZeroSaving, cls), {})
         strategy._saves = self._saves
         return None
 

@@ -41,7 +41,8 @@ def timed(*arguments, **keywords):
     spent.append(time.perf_counter() - before)
     return model
 BaseModelLoader.load_model = timed
-LLM(sys.argv[1], enforce_eager=True, max_model_len=256, kv_cache_memory_bytes=1 << 26, **eval(sys.argv[2]))
+small = dict(enforce_eager=True, max_model_len=256, kv_cache_memory_bytes=1 << 26)
+LLM(sys.argv[1], **small, **eval(sys.argv[2]))
 print("seconds", spent[0], time.perf_counter() - began)
 """
 

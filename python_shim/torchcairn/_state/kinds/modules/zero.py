@@ -1,4 +1,4 @@
-"""Shows the modules of a DeepSpeed engine with their master weights, of which each rank has some."""
+"""Shows a DeepSpeed engine's modules with their master weights, of which each rank has some."""
 
 import sys
 from collections.abc import Mapping

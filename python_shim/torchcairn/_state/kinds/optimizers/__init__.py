@@ -1,27 +1,16 @@
 """Optimizers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
-from torchcairn._native.constants import Form, Trait
-from torchcairn._native.errors import UnsupportedError
-from torchcairn._state.description import Ref, Target
-from torchcairn._state.keys import type_name_of
+from torchcairn._native.constants import Trait
+from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.flat import Unflattening
-from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group
 from torchcairn._state.kinds.optimizers.holders import is_optimizer
-from torchcairn._state.kinds.optimizers.nodes import (
-    Groups,
-    Listed,
-    add_groups_and_slots,
-    parameters_of,
-    template_of,
-)
+from torchcairn._state.kinds.optimizers.nodes import Listed, parameters_of
 from torchcairn._state.kinds.optimizers.own_loading import add_self_loading
 from torchcairn._state.kinds.optimizers.standard import (
     add_standard,

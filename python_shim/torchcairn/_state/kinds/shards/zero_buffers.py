@@ -93,7 +93,7 @@ class Buffer:
         differs = (working != made) & ~made.isnan()
         if not differs.any():
             return None
-        parts = zip(self.parameters, differs.split([*map(len, spans)]), strict=True)
+        parts = zip(self.parameters, torch.split(differs, [*map(len, spans)]), strict=True)
         return next(parameter for parameter, own in parts if own.any())
 
 

@@ -96,8 +96,18 @@ std::optional<Part> find_zero(const Location& directory, const std::vector<std::
   tag.erase(tag.find_last_not_of(" \r\n") + 1);
   if (!is_plain_name(tag)) return std::nullopt;
   const Location folder = directory / tag;
-  if (!folder.stat().value_or(FileInfo()).is_directory) return std::nullopt;
-  return zero_in(folder, folder.fs().names(folder.path()));
+  const auto is_folder = [](const Location& it) {
+    return it.stat().value_or(FileInfo()).is_directory;
+  };
+  if (is_folder(folder)) return zero_in(folder, folder.fs().names(folder.path()));
+  for (const std::string& name : directory.fs().names(directory.path())) {
+    if (!is_folder(directory / name) || !is_zero_tag(directory / name)) continue;
+    throw CorruptionError(
+        formatted("{} is missing, which the file 'latest' names. To take another "
+                  "tag, pass its folder",
+                  folder.quoted()));
+  }
+  return std::nullopt;
 }
 
 bool is_zero_tag(const Location& folder) {

@@ -103,17 +103,15 @@ def other_states(_, stage, path):
     job = Job(stage, "bf16").start(0)
     job.train(range(3))
     seen = job.seen()
-    tc.save(path / "both", {"optimizer": job.given_optimizer, "model": job.module, "e": job.model})
-    tc.save(path / "bare", {"model": job.module, "optimizer": job.optimizer})
+    both = {"optimizer": job.given_optimizer, "model": job.module, "engine": job.model}
+    tc.save(path / "both", both)
     tc.save(path / "weights", {"model": job.module})
-    for name in ("both", "bare"):
-        job.train([3])
-        tc.restore(
-            path / name,
-            {"optimizer": job.optimizer, "model": job.module},
-            select=["model", "optimizer"],
-        )
-        assert job.seen() == seen
+    job.train([3])
+    tc.restore(path / "both", both)
+    assert job.seen() == seen
+    for optimizer in (job.optimizer, job.given_optimizer):
+        with pytest.raises(tc.UnsupportedError, match="without its DeepSpeed engine"):
+            tc.save(path / "bare", {"optimizer": optimizer, "model": job.module})
     job.train([3])
     tc.restore(path / "weights", {"model": job.module})
     restored = job.seen()  # It compares the working weights with the masters.
@@ -140,6 +138,18 @@ def without_an_optimizer(_, path):
         tc.save(path / "again", engine)
         assert tc.diff(path / "plain", path / "again").equal
         assert engine(tokens) == plain(tokens)
+
+
+def with_secondary_copies(rank, path):
+    job = Job(3, zero={"zero_hpz_partition_size": 2})
+    expected = train_and_save(rank, job, path)[2]
+    job.start(1).train([0])
+    tc.restore(path, job.state)
+    assert job.train(range(6, 10)) == expected
+
+
+def test_no_stale_copy_of_a_frozen_parameter_stays(tmp_path):
+    run_ranks(2, with_secondary_copies, tmp_path / "step")
 
 
 def follow_the_guide(rank, folder):
@@ -170,6 +180,14 @@ def refusals(_, path):
     job.optimizer.refresh_fp32_params()
     tc.save(path, job.state)
     refused({"model": Job(3).start(0).module.state_dict()}, "empty placeholder")
+    refused({"gradients": tc.Gradients(job.model)}, "buffers of its own")
+    halfway = Job(2, config={"gradient_accumulation_steps": 2}).start(0)
+    halfway.train(range(2))
+    tc.save(path, halfway.state)
+    halfway.train([2])
+    refused(halfway.state, "1 batches of 2")
+    with pytest.raises(tc.UnsupportedError, match="1 batches of 2"):
+        tc.restore(path, halfway.state)
     refused(Job(0).start(0).state, "engine without ZeRO")
     refused(Job(0, "bf16").start(0).state, "FP16_UnfusedOptimizer is not supported")
     layers = deepspeed.pipe.PipelineModule([torch.nn.Linear(2, 2)] * 2, 1)

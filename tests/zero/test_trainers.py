@@ -34,6 +34,7 @@ class Run:
     stop_at: int = 6
     dies_in: str = ""
     has_adapter: bool = False
+    gathers: bool = False
 
     def model(self):
         torch.manual_seed(0)
@@ -45,6 +46,14 @@ def seen(engine):
     job = Job(engine.zero_optimization_stage())
     job.module, job.optimizer = engine.module, engine.optimizer
     return job.seen()
+
+
+def seen_of(trainer):
+    if trainer.is_deepspeed_enabled:
+        return seen(trainer.model_wrapped)
+    job = Job("plain")
+    job.module, job.optimizer = trainer.model, trainer.optimizer
+    return job.seen(), trainer.lr_scheduler.last_epoch
 
 
 def die_during(step):
@@ -64,7 +73,7 @@ def die_during(step):
 def with_transformers(_, run):
     class Watcher(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
-            states.append(run.resume and seen(trainer.model_wrapped))
+            states.append(run.resume and seen_of(trainer))
 
         def on_step_end(self, _, state, control, **__):
             control.should_training_stop = state.global_step >= run.stop_at
@@ -73,7 +82,7 @@ def with_transformers(_, run):
     warnings, states = record_warnings(), []
     if run.dies_in:
         die_during(run.folder / run.dies_in)
-    config = config_of(run.stage, "bf16") | {"gradient_clipping": 1.0}
+    config = config_of(run.stage, "bf16", stage3_gather_16bit_weights_on_model_save=run.gathers)
     arguments = transformers.TrainingArguments(
         run.folder,
         max_steps=6,
@@ -83,7 +92,7 @@ def with_transformers(_, run):
         learning_rate=1e-2,
         bf16=True,
         use_cpu=True,
-        deepspeed=config,
+        deepspeed=config | {"gradient_clipping": 1.0} if run.stage else None,
         report_to=[],
         disable_tqdm=True,
     )
@@ -91,9 +100,9 @@ def with_transformers(_, run):
     cls = transformers.Trainer if run.stock else Trainer
     trainer = cls(run.model(), arguments, train_dataset=samples, callbacks=[Watcher()])
     trainer.train(run.resume)
-    assert trainer.is_deepspeed_enabled
+    assert trainer.is_deepspeed_enabled == bool(run.stage)
     assert not [it for it in warnings() if "without torchcairn" in it]
-    return states[0], seen(trainer.model_wrapped)
+    return states[0], seen_of(trainer)
 
 
 def with_accelerate(rank, run):
@@ -219,8 +228,21 @@ def test_a_trainer_that_is_killed_in_a_save_ends_like_an_unbroken_one(tmp_path, 
     } == trained
 
 
-def test_a_step_of_stage_2_is_a_model_of_transformers(tmp_path):
-    trained = run_ranks(2, with_transformers, Run(tmp_path, 2, stop_at=2))[0][1]
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")
+@pytest.mark.parametrize(("stage", "has_adapter"), [(2, False), (3, False), (3, True)])
+def test_a_step_has_the_weights_that_the_library_would_write(tmp_path, stage, has_adapter):
+    run = Run(tmp_path, stage, stop_at=2, has_adapter=has_adapter, gathers=not has_adapter)
+    trained = run_ranks(2, with_transformers, run)[0][1]
+    if has_adapter:
+        base = replace(run, has_adapter=False).model()
+        model = peft.PeftModel.from_pretrained(base, tmp_path / "checkpoint-2")
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")
     for name, it in model.named_parameters():
-        assert torch.equal(it, torch.tensor(trained[name][0]).bfloat16())
+        assert torch.equal(it.bfloat16(), torch.tensor(trained[name][0]).bfloat16())
+    assert run_ranks(2, with_transformers, replace(run, resume=True, stop_at=3))[0][0] == trained
+
+
+def test_a_run_of_deepspeed_goes_on_without_it(tmp_path):
+    stopped = run_ranks(2, with_transformers, Run(tmp_path, 3, stock=True, stop_at=2))[0][1]
+    arrived = run_ranks(2, with_transformers, Run(tmp_path, 0, resume=True, stop_at=3))[0][0]
+    assert arrived == (stopped, 2)

@@ -342,7 +342,8 @@ class _ZeroSaving(_TrainersShardedSaving):
             shards["state_dict"] = SomeWeights(self.model, kept)
         if "optimizer_states" in bulk:
             shards["optimizer_states"] = list(self.optimizers)
-        self._save(filepath, shards, rest)
+        with replaced(self.model, "micro_steps", 0):  # An epoch may end inside an accumulation.
+            self._save(filepath, shards, rest)
 
     def load_checkpoint(self, checkpoint_path: _Path, *arguments: Any, **keywords: Any) -> Any:
         if (step := self._step_at(checkpoint_path)) is not None:

@@ -71,6 +71,12 @@ def test_a_missing_file_is_named(sample, rank):
         tc.inspect(sample)
 
 
+def test_no_other_tag_stands_in_for_the_latest(sample):
+    (sample / "latest").write_text("later")
+    with pytest.raises(tc.CorruptionError, match="later' is missing"):
+        tc.inspect(sample)
+
+
 def test_a_file_of_another_rank_or_save_is_named(sample):
     first, second = file_of(sample, 0), file_of(sample, 1)
     shutil.copy(first, second)

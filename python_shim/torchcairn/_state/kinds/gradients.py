@@ -45,6 +45,11 @@ class AccumulatedGradients(Kind):
             names.to_key(name.replace("_checkpoint_wrapped_module.", "")): parameter
             for name, parameter in thing.model.named_parameters()
         }
+        if any(vars(it).keys() & {"ds_id", "_hp_mapping"} for it in parameters.values()):
+            raise UnsupportedError(
+                f"cannot checkpoint {key!r}: DeepSpeed keeps the gradients in buffers of its own. "
+                "Leave them out, and save when engine.global_steps has just advanced"
+            )
         state: dict[str, Any]
         if walk.restoring:  # A new gradient is made like its parameter.
             state = {name: it.detach() for name, it in parameters.items()}

@@ -45,12 +45,11 @@ class BulkTrainer(_Trainer):
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         place = os.fspath(self.args.output_dir if output_dir is None else output_dir)
-        if _draft_in(self, output_dir) and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
-            is_whole = self.is_deepspeed_enabled and not is_sharded(self.model)
+        draft = _draft_in(self, output_dir)
+        if draft and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            weights = _weights_for_library(self, draft)
             if self.args.should_save:
-                self._save(
-                    output_dir, None if is_whole else pretrained.weights_without_data(self.model)
-                )
+                self._save(output_dir, weights)
         elif "://" in place:  # The library would take it for a directory on this machine.
             with tempfile.TemporaryDirectory() as folder:
                 super().save_model(folder, _internal_call)
@@ -124,6 +123,23 @@ def load_into_engine(trainer: Any, by_library: Any, engine: Any, path: str, **op
                 by_library(engine, step.path, **options)
 
 
+def _weights_for_library(trainer: Any, draft: TrainerDraft) -> Any:
+    """None stands for the model's own. All ranks call it."""
+    engine, is_peft = engine_of(trainer), pretrained.is_peft(bare_model(trainer))
+    if engine is not None and not is_sharded(trainer.model):
+        return None
+    if engine is not None and (is_peft or engine.zero_gather_16bit_weights_on_model_save()):
+        draft.has_gathered = True
+        return engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=is_peft)
+    return pretrained.weights_without_data(trainer.model)
+
+
+def _is_left_by_zero(trainer: Any, step: Step) -> bool:
+    """Whether it is DeepSpeed's own, of which a Trainer without that would drop the optimizer."""
+    is_ours_to_read = not (step.world_size or trainer.is_deepspeed_enabled)
+    return is_ours_to_read and any(Path(step.path).glob("global_step*/*zero_pp_rank_*"))
+
+
 def _draft_in(trainer: Any, folder: object) -> TrainerDraft | None:
     draft = context_of(trainer).draft
     return draft if draft and folder == str(draft.folder) else None
@@ -147,6 +163,9 @@ def _restore_model(trainer: Any, step: Step) -> bool:
         if "trained" in state and not status.unused:
             status.expect_partial()  # The base model is missing.
         return True
+    if _is_left_by_zero(trainer, step):
+        step.restore({"model": model}, strict=is_strict).expect_partial()
+        return True
     step.fetch()
     if trainer.is_deepspeed_enabled and step.world_size:
         step.restore_weights(engine_of(trainer), strict=is_strict)
@@ -162,6 +181,15 @@ def _restore_optimizer(trainer: Any, step: Step) -> bool:
     files = (Path(step.path, it) for it in step.metadata.get("optimizer_files", ()))
     if step.path == step.origin and (deleted := [it for it in files if not it.exists()]):
         logger.warning("%r has been deleted, so the optimizer starts afresh", str(deleted[0]))
+        return True
+    if _is_left_by_zero(trainer, step):
+        if not (schedule := Path(step.path, "scheduler.pt")).exists():
+            raise tc.MismatchError(
+                f"{step.origin!r} has a scheduler of DeepSpeed's. Resume it under DeepSpeed"
+            )
+        state = {"model": bare_model(trainer), "optimizer": trainer.optimizer}
+        step.restore(state, select=["optimizer"])
+        trainer.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
         return True
     if "optimizer" not in step.entries:
         if step.world_size and not any(Path(step.path).glob("optimizer*")):
@@ -181,8 +209,7 @@ def _restore_optimizer(trainer: Any, step: Step) -> bool:
         ):
             raise
         return False  # The library may find it close enough.
-    if (
-        step.has_cast and not trainer.is_deepspeed_enabled
-    ):  # The slots follow their parameters, as they do in the library.
+    # The slots follow their parameters, as they do in the library.
+    if step.has_cast and not trainer.is_deepspeed_enabled:
         trainer.optimizer.load_state_dict(trainer.optimizer.state_dict())
     return True

@@ -30,6 +30,7 @@ class TrainerDraft(Draft):
         self.is_sharded = is_sharded
         self.defers_model, self.defers_optimizer = defers_model, defers_optimizer
         self.weights: Files = {}
+        self.has_gathered = False  # Sharded weights, for the library's own file of them.
         self.has_optimizer = False
         self.is_in_place = False  # The library writes to the step's own path, and that is moved.
         self.sample: torch.Tensor | None = None  # Of the weights, as the library was given them.

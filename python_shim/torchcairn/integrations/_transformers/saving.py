@@ -115,7 +115,7 @@ def _describe(trainer: Any, draft: TrainerDraft, folder: Path) -> None:
     context, model = context_of(trainer), bare_model(trainer)
     is_in_shards = is_sharded(model)
     files = draft.weights if draft.defers_model else pretrained.take_written_weights(folder)
-    files = {} if is_in_shards else files
+    files = {} if is_in_shards and not draft.has_gathered else files
     weights = pretrained.weights_in(files)
     is_live = (
         is_in_shards

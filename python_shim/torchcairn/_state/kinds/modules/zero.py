@@ -52,6 +52,8 @@ class Partitioned:
             return
         known = Known.to(walk)
         self._members = known.members
+        outer = (vars(it).get("_zero_optimizer") for it in marked)
+        known.wrapped.update(id(it.optimizer) for it in outer if it is not None)
         partitioned = [it for it in marked if hasattr(it, "ds_id")]
         has_engine = any(id(it) in known.members for it in marked)
         if has_engine or walk.restoring or any(map(is_placeholder, partitioned)):
@@ -102,9 +104,10 @@ class Partitioned:
                 optimizer.checkpoint_event_prologue()
                 for buffer in buffers_of(optimizer):
                     buffer.working.copy_(buffer.masters)
-                optimizer.invalidate_secondary_tensor()
             else:
                 optimizer.update_lp_params()
+        for it in self._at_stage_3.values():
+            it.ds_secondary_tensor = None  # A copy for gathering within a node.
         for it in gathered:
             it.partition()
         if gathered:

@@ -18,7 +18,7 @@ from torchcairn._state.kinds.optimizers.standard import (
     install_saved,
     is_standard,
 )
-from torchcairn._state.kinds.optimizers.zero import awaits_wrapper, wrapper_of
+from torchcairn._state.kinds.optimizers.zero import awaits_wrapper, check_not_wrapped, wrapper_of
 from torchcairn._state.kinds.shards.flat_parameters import is_flat, members_of
 from torchcairn._state.kinds.stateful import Stateful
 from torchcairn._state.walk import Assign, Walk
@@ -62,6 +62,7 @@ class StandardOptimizers(Kind):
             return walk.visit(zero, key, None)
         if awaits_wrapper(walk, thing):
             return walk.add_unchecked()
+        check_not_wrapped(walk, thing, key)
         parameters = parameters_of(thing.param_groups)
         slots = by_position(thing, parameters, key)
         install = functools.partial(install_saved, thing, parameters)

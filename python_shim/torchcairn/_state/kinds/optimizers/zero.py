@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchcairn._native.errors import UnsupportedError
 from torchcairn._state import annexes
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
@@ -30,6 +31,32 @@ def wrapper_of(walk: Walk, optimizer: Any) -> Any:
     return next(wrappers, None)
 
 
+def check_not_wrapped(walk: Walk, optimizer: Any, key: str) -> None:
+    """ZeRO has left it nothing but one rank's part of a flat buffer."""
+    if "deepspeed" in sys.modules and id(optimizer) in Known.to(walk).wrapped:
+        raise _lack_of_engine(key)
+
+
+def _lack_of_engine(key: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"cannot checkpoint {key or 'the state'!r} without its DeepSpeed engine, which has the rest "
+        "of its state. Put the engine in the state, in place of its module"
+    )
+
+
+def _check_not_accumulating(engine: Any, key: str) -> None:
+    """Whoever sets the boundaries by hand knows where they are."""
+    count = engine.gradient_accumulation_steps()
+    is_counted = getattr(engine, "managed_gradient_accumulation", lambda: True)()
+    is_counted &= engine._is_gradient_accumulation_boundary is None
+    if is_counted and (done := engine.micro_steps % count):
+        raise UnsupportedError(
+            f"cannot checkpoint {key or 'the state'!r}: its engine has accumulated the gradients "
+            f"of {done} batches of {count}, and those can be neither saved nor replaced. Save and "
+            "restore when engine.global_steps has just advanced"
+        )
+
+
 def awaits_wrapper(walk: Walk, optimizer: Any) -> bool:
     """In a first pass, since the engine may come later in the state."""
     if "deepspeed" not in sys.modules or not walk.is_first_pass:
@@ -47,7 +74,13 @@ class ZeroOptimizers(Kind):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         known, inner = Known.to(walk), thing.optimizer
         buffers, engine = known.open(thing, key), known.engines.get(id(thing))
-        walk.wants_second_pass |= engine is None
+        if engine is None and walk.is_first_pass:  # It may come later in the state.
+            walk.wants_second_pass = True
+            return walk.add_unchecked()
+        if engine is None:
+            raise _lack_of_engine(key)
+        if not walk.is_check:
+            _check_not_accumulating(engine, key)
         if not (is_standard(inner) or _is_deepspeeds(inner)):
             raise refusal_of(key, f"under ZeRO, a {type(inner).__name__}, which loads itself,")
         groups = [
@@ -113,7 +146,7 @@ def _install(optimizer: Any, groups: list[dict[str, Any]], saved: dict[str, Any]
 
 def _objects_of(optimizer: Any, engine: Any) -> dict[str, Any]:
     objects = {
-        "lr_scheduler": getattr(engine, "lr_scheduler", None),
+        "lr_scheduler": engine.lr_scheduler,
         "grad_scaler": optimizer.torch_autocast_gradscaler,
     }
     return {name: it for name, it in objects.items() if it is not None}
@@ -125,7 +158,7 @@ def _dynamic_scaler_of(optimizer: Any) -> Any:
 
 
 def _engine_state(optimizer: Any, engine: Any) -> dict[str, Any]:
-    state = {name: getattr(engine, name) for name in _COUNTERS} if engine is not None else {}
+    state = {name: getattr(engine, name) for name in _COUNTERS}
     state |= {name: it.state_dict() for name, it in _objects_of(optimizer, engine).items()}
     if scaler := _dynamic_scaler_of(optimizer):
         state["loss_scale"] = {name: getattr(scaler, name) for name in _LOSS_SCALE}
@@ -133,7 +166,7 @@ def _engine_state(optimizer: Any, engine: Any) -> dict[str, Any]:
 
 
 def _load_engine(optimizer: Any, engine: Any, saved: dict[str, Any]) -> None:
-    for name in saved.keys() & _COUNTERS if engine is not None else ():
+    for name in saved.keys() & _COUNTERS:
         setattr(engine, name, saved[name])
     for name, it in _objects_of(optimizer, engine).items():
         if name in saved:

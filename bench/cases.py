@@ -15,6 +15,7 @@ from harness import (
     Result,
     Tensors,
     as_model_and_optimizer,
+    bring_into_cache,
     check_equal,
     clear,
     drop_from_cache,
@@ -23,7 +24,7 @@ from harness import (
     race,
     uniform,
 )
-from peers import DCP, OURS, RAW, SAFETENSORS, TORCH, Peer
+from peers import DCP, DIRECT, OURS, RAW, SAFETENSORS, TORCH, Peer, cold_readers
 
 
 def saves(case: str, folder: Path, state: Tensors, peers: list[Peer], rounds: int) -> Result:
@@ -53,15 +54,14 @@ def restores(
             next(peer for peer in peers if place(folder, peer) == path).save(path, state)
         for target in targets.values():
             target.zero_()
-        if cold:
-            drop_from_cache(path)
+        (drop_from_cache if cold else bring_into_cache)(path)
 
     contenders = [
         Contender(
             peer.name,
             functools.partial(peer.restore, place(folder, peer), targets),
             functools.partial(prepare, place(folder, peer)),
-            lambda _: check_equal(targets, state),
+            (lambda _: None) if peer is DIRECT else lambda _: check_equal(targets, state),
         )
         for peer in peers
     ]
@@ -76,9 +76,8 @@ def large_restore(folder: Path, where: str, peers: list[Peer], rounds: int) -> I
     state = gpt2_with_moments()
     yield restores(f"large, restore in place, warm cache, {where}", folder, state, peers, rounds)
     if where == "disk":
-        yield restores(
-            "large, restore in place, cold cache, disk", folder, state, peers, rounds, cold=True
-        )
+        case, readers = "large, restore in place, cold cache, disk", [*peers, *cold_readers()]
+        yield restores(case, folder, state, readers, rounds, cold=True)
 
 
 def large_load(folder: Path, where: str, _: list[Peer], rounds: int) -> Iterator[Result]:

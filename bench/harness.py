@@ -142,6 +142,13 @@ def drop_from_cache(path: Path) -> None:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def bring_into_cache(path: Path) -> None:
+    for file in files_in(path):
+        with file.open("rb") as stream:
+            while stream.read(1 << 20):
+                pass
+
+
 def clear(path: Path) -> None:
     """Removes it, and lets the file system finish doing so."""
     if path.is_dir():

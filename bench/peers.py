@@ -1,6 +1,7 @@
 """torchcairn, its peers with their fastest settings, and plain I/O as the limit."""
 
 import importlib.util
+import mmap
 import os
 import warnings
 from collections.abc import Callable
@@ -77,8 +78,28 @@ def raw_read(path: Path, state: Tensors) -> None:
     on_threads(path, state, read)
 
 
+def direct_read(path: Path, state: Tensors) -> None:
+    """The disk's own rate: large direct reads on many threads, of which it keeps nothing."""
+    size = 4 << 20
+
+    def read(job: tuple[Path, range]) -> None:
+        descriptor, buffer = (
+            os.open(job[0], os.O_RDONLY | os.O_DIRECT),
+            mmap.mmap(-1, size, mmap.MAP_PRIVATE),
+        )
+        for offset in job[1]:
+            os.preadv(descriptor, [buffer], offset)
+        os.close(descriptor)
+
+    files = [(it, range(0, it.stat().st_size, size)) for it in path.iterdir()]
+    jobs = [(it, offsets[lane::4]) for it, offsets in files for lane in range(4)]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(read, jobs))
+
+
 OURS = Peer("torchcairn", tc.save, tc.restore)
 RAW = Peer("raw I/O", raw_write, raw_read)
+DIRECT = Peer("direct reads", raw_write, direct_read)
 TORCH = Peer(
     "torch.save", torch_save, lambda path, state: copy_into(state, torch.load(path, mmap=True))
 )
@@ -120,6 +141,36 @@ def torch_checkpointing_peer() -> Peer:
     return Peer(
         "torch-checkpointing", save, lambda path, state: manager.load(path, into={"state": state})
     )
+
+
+def by_fastsafetensors(path: Path, state: Tensors) -> None:
+    from fastsafetensors import fastsafe_open  # noqa: PLC0415
+
+    with fastsafe_open([str(path)], nogds=True, device="cpu") as file:
+        copy_into(state, {key: file.get_tensor(key) for key in state})
+
+
+def by_the_streamer(path: Path, state: Tensors) -> None:
+    from runai_model_streamer import SafetensorsStreamer  # noqa: PLC0415
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(str(path))
+        for key, tensor in streamer.get_tensors():
+            state[key].copy_(tensor)
+
+
+def cold_readers() -> list[Peer]:
+    """The last two take part if they are installed."""
+    optional = {"fastsafetensors": by_fastsafetensors, "runai_model_streamer": by_the_streamer}
+    return [
+        DIRECT,
+        Peer("torchcairn, safetensors", safetensors_save, tc.restore),
+        *(
+            Peer(name, safetensors_save, it)
+            for name, it in optional.items()
+            if importlib.util.find_spec(name)
+        ),
+    ]
 
 
 def all_peers() -> list[Peer]:

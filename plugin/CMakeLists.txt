@@ -18,6 +18,7 @@ add_library(torchcairn_core STATIC
   base/errors.cc
   base/language.cc
   base/log.cc
+  base/pages.cc
   base/parallel.cc
   base/progress_meter.cc
   base/text.cc
@@ -53,6 +54,7 @@ add_library(torchcairn_core STATIC
   graph/stages.cc
   graph/status.cc
   graph/tensor_finder.cc
+  storage/direct_reading.cc
   storage/lfs_pointer.cc
   storage/location.cc
   storage/posix_file_system.cc
@@ -165,9 +167,11 @@ add_library(torchcairn_core STATIC
   run/series.cc
   run/step.cc
   run/step_index.cc
+  training/cost_log.cc
   training/epoch_loop.cc
   training/loops.cc
   training/manager_core.cc
+  training/pace.cc
   training/schedule.cc
   training/settings.cc
   training/signals.cc

@@ -38,7 +38,8 @@ Pointer<ManagerArguments> manager_arguments(
     const Maybe<std::string>& metric, const Maybe<std::string>& mode, Count every_steps,
     Maybe<double> every_seconds, Flag save_on_sigterm, const Ints& save_on_signals, Flag resume,
     Flag overwrite, Flag read_only, Flag background, Flag reuse, Flag deltas,
-    Maybe<std::string> node_directory, Count copies, Count persist_every, Flag optional) {
+    Maybe<std::string> node_directory, Count copies, Count persist_every, Flag optional,
+    Maybe<double> overhead) {
   auto arguments = c10::make_intrusive<ManagerArguments>();
   arguments->save = std::move(save);
   ManagerOptions& options =
@@ -52,7 +53,8 @@ Pointer<ManagerArguments> manager_arguments(
                             .save_on_signals = {save_on_signals.begin(), save_on_signals.end()},
                             .node_directory = std::move(node_directory),
                             .copies = copies,
-                            .persist_every = persist_every};
+                            .persist_every = persist_every,
+                            .overhead = overhead};
   assign_if_given(options.metric, metric);
   assign_if_given(options.save_on_sigterm, save_on_sigterm);
   assign_if_given(options.overwrite, overwrite);
@@ -207,6 +209,23 @@ Pointer<CallTask> recovery(ManagerSelf self) {
   });
 }
 
+// Rows of SaveCost's fields.
+auto commits_of(ManagerSelf self, bool only_new) {
+  std::vector<SaveCost> costs;
+  if (only_new) {
+    costs = self->costs().take_commits();
+  } else if (const Maybe<SaveCost> last = self->costs().last_commit()) {
+    costs = {*last};
+  }
+  Value::List rows;
+  for (const SaveCost& it : costs) {
+    rows.push_back(Value::list({it.step, it.stall_seconds, it.durable_seconds,
+                                static_cast<int64_t>(it.bytes_written),
+                                static_cast<int64_t>(it.bytes_shared)}));
+  }
+  return to_wire(Value::list(std::move(rows)));
+}
+
 // Each lambda type that is registered costs seconds to compile, so these methods share one.
 auto query(c10::IValue (*look)(const ManagerCore&)) {
   return [look](ManagerSelf self) { return task([=] { return look(*self); }); };
@@ -232,6 +251,13 @@ void define_core(torch::Library& library) {
              self->hand_on_signals({skipped.begin(), skipped.end()});
            })
       .def("take_exit_code", [](ManagerSelf self) { return Count(self->take_exit_code()); })
+      .def("begin_stall", [](ManagerSelf self) { self->costs().begin_stall(); })
+      .def("end_stall", [](ManagerSelf self) { self->costs().end_stall(); })
+      .def("add_cost",
+           [](ManagerSelf self, int64_t step, const Pointer<Save>& save) {
+             self->costs().add(step, save->running->meter());
+           })
+      .def("commits", commits_of)
       .def("restore", restore_step)
       .def("choose", choose_step)
       .def("fetch_data", fetch_data)
@@ -308,7 +334,8 @@ void define_manager(torch::Library& library) {
             arg("node_directory"),
             arg("copies"),
             arg("persist_every"),
-            arg("optional")})
+            arg("optional"),
+            arg("overhead")})
       .def("name_transport", name_transport)
       .def("open", open_manager);
   library.class_<Loop>("_EpochLoop")

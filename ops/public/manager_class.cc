@@ -24,9 +24,9 @@ class ScriptManager : public torch::CustomClassHolder {
   using Signals = std::optional<std::vector<int64_t>>;
   // The constructor's arguments. Serialized models hold these, so they can only grow at the end,
   // and __setstate__ fills up the shorter tuples with None. It takes Any to make that possible.
-  using Settings =
-      std::tuple<std::string, Count, Count, Count, std::string, std::optional<std::string>, Count,
-                 std::optional<double>, bool, bool, bool, GroupName, Signals, Flag, Flag>;
+  using Settings = std::tuple<std::string, Count, Count, Count, std::string,
+                              std::optional<std::string>, Count, std::optional<double>, bool, bool,
+                              bool, GroupName, Signals, Flag, Flag, std::optional<double>>;
 
   explicit ScriptManager(Settings settings) : settings_(std::move(settings)) {
     std::optional<std::string> mode;
@@ -36,7 +36,7 @@ class ScriptManager : public torch::CustomClassHolder {
     std::tie(directory_, options_.keep_last, options_.keep_period, options_.keep_best,
              options_.metric, mode, options_.every_steps, options_.every_seconds,
              options_.save_on_sigterm, options_.read_only, options_.background, group_, signals,
-             reuse, deltas) = settings_;
+             reuse, deltas, options_.overhead) = settings_;
     if (signals) options_.save_on_signals.assign(signals->begin(), signals->end());
     options_.reuse = reuse.value_or(options_.reuse);
     options_.deltas = deltas.value_or(options_.deltas);
@@ -88,6 +88,13 @@ class ScriptManager : public torch::CustomClassHolder {
     return std::tuple(point->epoch, point->batch);
   }
 
+  std::optional<std::tuple<int64_t, double, double, int64_t, int64_t>> last_commit() {
+    const std::optional<SaveCost> it = call<&Manager::last_commit>();
+    if (!it) return std::nullopt;
+    return {
+        {it->step, it->stall_seconds, it->durable_seconds, it->bytes_written, it->bytes_shared}};
+  }
+
  private:
   ManagerOptions reading() const {
     return {.metric = options_.metric, .mode = options_.mode, .read_only = true};
@@ -135,14 +142,14 @@ void define_manager_class(torch::Library& library) {
   const IValue none;
   const ManagerOptions defaults;
   library.class_<Self>("Manager")
-      .def(
-          manager_constructor(static_cast<Self::Settings*>(nullptr)), "",
-          {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
-           arg("keep_best") = none, arg("metric") = defaults.metric, arg("mode") = none,
-           arg("every_steps") = none, arg("every_seconds") = none,
-           arg("save_on_sigterm") = defaults.save_on_sigterm, arg("read_only") = defaults.read_only,
-           arg("background") = defaults.background, arg("group") = none,
-           arg("save_on_signals") = none, arg("reuse") = none, arg("deltas") = none})
+      .def(manager_constructor(static_cast<Self::Settings*>(nullptr)), "",
+           {arg("directory"), arg("keep_last") = none, arg("keep_period") = none,
+            arg("keep_best") = none, arg("metric") = defaults.metric, arg("mode") = none,
+            arg("every_steps") = none, arg("every_seconds") = none,
+            arg("save_on_sigterm") = defaults.save_on_sigterm,
+            arg("read_only") = defaults.read_only, arg("background") = defaults.background,
+            arg("group") = none, arg("save_on_signals") = none, arg("reuse") = none,
+            arg("deltas") = none, arg("overhead") = none})
       .def("save", &Self::save, "",
            {arg("step"), arg("state"), arg("metrics") = none, arg("force") = false})
       .def("save_recovery", &Self::save_recovery, "",
@@ -152,6 +159,7 @@ void define_manager_class(torch::Library& library) {
             arg("rename") = none, arg("cast") = false})
       .def("status", &Self::status)
       .def("recovery", &Self::recovery)
+      .def("last_commit", &Self::last_commit)
       .def("should_stop", &Self::call<&Manager::should_stop>)
       .def("steps", &Self::call<&Manager::steps>)
       .def("latest_step", &Self::call<&Manager::latest_step>)

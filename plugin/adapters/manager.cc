@@ -24,7 +24,9 @@ std::function<LiveState()> describer_for_check(const State& state) {
 Manager::Manager(std::optional<std::string> directory, State state, ManagerOptions options)
     : core_(std::make_unique<ManagerCore>(std::move(directory), std::move(options),
                                           describer_for_check(state))),
-      state_(std::move(state)) {}
+      state_(std::move(state)) {
+  if (core_->options().overhead && describer_for_check(state_)) prepare(/*is_complete=*/false);
+}
 
 Manager::~Manager() {
   try {
@@ -75,7 +77,7 @@ bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& opti
   const bool has_saved =
       save_if(core_->step_is_due(step, options.force, metrics), metrics, offered_extras_);
   turn.unlock();
-  core_->hand_on_signals();
+  announce();
   return has_saved;
 }
 
@@ -83,7 +85,7 @@ bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
   std::unique_lock turn(core_->turn());
   const bool has_saved = save_if(core_->recovery_is_due({epoch, batch}, force));
   turn.unlock();
-  core_->hand_on_signals();
+  announce();
   return has_saved;
 }
 
@@ -97,7 +99,7 @@ bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extra
 }
 
 void Manager::prepare(bool is_complete) {
-  if (!at::accelerator::getAccelerator()) return;
+  if (!at::accelerator::getAccelerator() && !core_->options().overhead) return;
   core_->prepare([this] { return describe(state_, Purpose::kLook).live; }, is_complete);
 }
 
@@ -116,6 +118,8 @@ std::optional<Recovery> Manager::recovery() const {
   const std::scoped_lock turn(core_->turn());
   return core_->recovery();
 }
+
+std::optional<SaveCost> Manager::last_commit() const { return core_->costs().last_commit(); }
 
 std::vector<int64_t> Manager::steps() const { return core_->history().steps(); }
 std::optional<int64_t> Manager::latest_step() const { return core_->history().latest_step(); }
@@ -137,9 +141,11 @@ void Manager::wait_for_snapshot() const {
 }
 
 void Manager::wait() {
-  const std::scoped_lock turn(core_->turn());
+  std::unique_lock turn(core_->turn());
   wait_for_snapshot();
   core_->wait();
+  turn.unlock();
+  announce();
 }
 
 void Manager::close() { close_with(/*may_use_state=*/true); }
@@ -157,8 +163,15 @@ void Manager::close_with(bool may_use_state) {
   core_->close(closing);
   if (failure) failure->raise();
   turn.unlock();
-  core_->hand_on_signals();
+  announce();
   if (closing == kClean) leave_if_preempted();
+}
+
+// Without the turn, since the program's code may call the manager.
+void Manager::announce() {
+  if (const auto& on_commit = core_->options().on_commit)
+    std::ranges::for_each(core_->costs().take_commits(), on_commit);
+  core_->hand_on_signals();
 }
 
 // The signal would have ended the process, and the checkpoint that it asked for is safe.
@@ -195,7 +208,7 @@ void Manager::Epochs::advance() {
   }
   epoch_ = action == kRunEpoch ? std::optional(loop_->epoch()) : std::nullopt;
   turn.unlock();
-  manager_.core_->hand_on_signals();
+  manager_.announce();
   if (!epoch_) manager_.leave_if_preempted();
 }
 

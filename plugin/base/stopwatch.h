@@ -12,8 +12,9 @@ inline double seconds_since_1970() {
 
 class Stopwatch {
  public:
-  double seconds() const {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  double seconds() const { return seconds_until({}); }
+  double seconds_until(const Stopwatch& later) const {
+    return std::chrono::duration<double>(later.start_ - start_).count();
   }
 
  private:

@@ -35,6 +35,12 @@ class Backlog {
     }
   }
 
+  bool has_running(int rank) {
+    return std::ranges::any_of(copy_of(saves_), [&](const std::shared_ptr<BackgroundSave>& save) {
+      return save->rank_ == rank && !save->wait_for(0);
+    });
+  }
+
   void finish_snapshots() {
     for (const std::shared_ptr<BackgroundSave>& save : copy_of(saves_)) save->wait_for_snapshot();
   }
@@ -125,10 +131,12 @@ struct FinishBeforeStatics {
 }  // namespace
 
 std::shared_ptr<BackgroundSave> BackgroundSave::start(int rank, std::shared_ptr<Task> copying,
+                                                      std::shared_ptr<SaveMeter> meter,
                                                       std::function<void()> write) {
   auto save = std::make_shared<BackgroundSave>();
   save->rank_ = rank;
   save->copying_ = copying;
+  save->meter_ = std::move(meter);
   save->task_ = Task::start([copying = std::move(copying), write = std::move(write)] {
     if (copying) copying->join();
     write();
@@ -140,7 +148,8 @@ std::shared_ptr<BackgroundSave> BackgroundSave::start(int rank, std::shared_ptr<
 std::shared_ptr<BackgroundSave> BackgroundSave::after(std::shared_ptr<BackgroundSave> save,
                                                       std::function<void()> work) {
   const int rank = save->rank_;
-  return start(rank, nullptr, [save = std::move(save), work = std::move(work)] {
+  std::shared_ptr<SaveMeter> meter = save->meter_;
+  return start(rank, nullptr, std::move(meter), [save = std::move(save), work = std::move(work)] {
     if (!Backlog::failure_of(*save)) work();
   });
 }
@@ -162,7 +171,10 @@ bool BackgroundSave::succeeds() const {
 }
 
 void BackgroundSave::wait_for_snapshot() const {
-  if (copying_) copying_->join();
+  if (!copying_) return;
+  const Stopwatch waiting;
+  copying_->join();
+  meter_->note_wait(waiting.seconds());
 }
 
 std::shared_ptr<Task> start_chore(std::function<void()> work) {
@@ -172,6 +184,8 @@ std::shared_ptr<Task> start_chore(std::function<void()> work) {
 }
 
 void finish_saves_before(int rank) { process_local<Backlog>().finish_saves(rank); }
+
+bool has_saves_under_way(int rank) { return process_local<Backlog>().has_running(rank); }
 
 void finish_background_saves() {
   process_local<Backlog>().finish_saves(std::nullopt);

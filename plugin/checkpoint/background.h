@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/parallel.h"
+#include "checkpoint/save_meter.h"
 
 namespace torchcairn {
 
@@ -14,6 +15,7 @@ class BackgroundSave {
  public:
   // Runs `write` once `copying`, which may be null, has ended.
   static std::shared_ptr<BackgroundSave> start(int rank, std::shared_ptr<Task> copying,
+                                               std::shared_ptr<SaveMeter> meter,
                                                std::function<void()> write);
 
   // Runs `work` once `save` has committed, and not if it fails. Later saves wait for it.
@@ -30,6 +32,7 @@ class BackgroundSave {
   bool succeeds() const;
   // Returns once the state may change.
   void wait_for_snapshot() const;
+  std::shared_ptr<const SaveMeter> meter() const { return meter_; }
 
   // The caller takes it on to wait(), so that no other save is failed with this one's error.
   void adopt() { adopted_ = true; }
@@ -42,6 +45,7 @@ class BackgroundSave {
   CallerId caller_ = current_caller();
   std::shared_ptr<Task> copying_;
   std::shared_ptr<Task> task_;
+  std::shared_ptr<SaveMeter> meter_;
   std::atomic<bool> adopted_ = false;
   std::atomic<bool> heard_ = false;
   std::atomic<bool> logged_at_exit_ = false;
@@ -54,7 +58,10 @@ std::shared_ptr<Task> start_chore(std::function<void()> work);
 // of or will wait for.
 void finish_saves_before(int rank);
 
-// The same for all saves, and waits for the chores too.
+// Whether that would have to wait for a save of `rank`.
+bool has_saves_under_way(int rank);
+
+// As finish_saves_before() for all saves, and waits for the chores too.
 void finish_background_saves();
 
 // Returns once no save of the process is copying live tensors.

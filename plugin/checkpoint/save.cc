@@ -33,6 +33,7 @@ class Saver {
 
   std::shared_ptr<BackgroundSave> start(SaveRequest request) {
     const bool overlap = request.options.overlap;
+    const std::shared_ptr<SaveMeter> meter = request.meter;
     const std::scoped_lock turn(turn_);
     PlannedSave planned = plan(std::move(request));
     std::shared_ptr<SnapshotMemory> memory = borrow_snapshot_memory();
@@ -44,7 +45,7 @@ class Saver {
     } else {
       save->copy_steady();
     }
-    return BackgroundSave::start(rank_, copying,
+    return BackgroundSave::start(rank_, copying, meter,
                                  [save = std::move(save), memory = std::move(memory)] {
                                    write_and_commit(std::move(*save));
                                  });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/live_state.h"
+#include "checkpoint/save_meter.h"
 #include "checkpoint/save_target.h"
 #include "engine/baseline.h"
 
@@ -19,6 +20,7 @@ struct SaveRequest {
   std::shared_ptr<SaveTarget> target{};
   // With one, the target may have the save stored as its difference from the last that had it.
   std::shared_ptr<Baseline> baseline{};
+  std::shared_ptr<SaveMeter> meter = std::make_shared<SaveMeter>();
 };
 
 }  // namespace torchcairn

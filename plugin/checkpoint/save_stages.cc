@@ -282,16 +282,26 @@ void finish(PlannedSave& save, std::vector<TensorSlice> slices,
                             save.pending ? &save.pending->plan.manifest.summary : nullptr);
   }
   const auto write = [&] { return write_files(save, own(), deltas); };
-  const auto is_more_to_do = save.operation.exchange<Report, Value>(
-      Round::kLast,
-      {.offer = write,
-       .take = [&](int, Report report) { save.pending->plan.add_report(std::move(report)); },
-       .decide = [&] { return commit(save, save.pending->plan.finish()); }});
+  int64_t stored = 0;
+  int64_t shared = 0;
+  const auto take = [&](int, Report report) {
+    for (const DataFile& file : report.files) stored += static_cast<int64_t>(file.size);
+    shared += static_cast<int64_t>(report.shared_bytes);
+    save.pending->plan.add_report(std::move(report));
+  };
+  const auto decide = [&] {
+    return Value::list({commit(save, save.pending->plan.finish()), stored - shared, shared});
+  };
+  const auto reply = save.operation.exchange<Report, Value>(
+      Round::kLast, {.offer = write, .take = take, .decide = decide});
+  const Value::List& parts = reply.as_list();
   if (save.pending && save.pending->plan.is_repeatable)
     save.known->whole.emplace(std::move(save.pending->plan)).keep_outline();
   save.plans->keep(std::move(save.known));
-  if (is_more_to_do.as_bool()) save.request.target->follow_up(std::move(save.operation));
+  if (parts.at(0).as_bool()) save.request.target->follow_up(std::move(save.operation));
   if (baseline != nullptr) baseline->set_saved_as(save.save_id);
+  save.request.meter->note_commit({.written = static_cast<uint64_t>(parts.at(1).as_int()),
+                                   .shared = static_cast<uint64_t>(parts.at(2).as_int())});
 }
 
 // One rank's side of the rounds that end in a plan.

@@ -19,9 +19,6 @@ struct HostView {
   HostView from(const Shape& point) const;
 };
 
-// Page-aligned and uninitialised. A forked child does not inherit it.
-HostMemory allocate_pages(size_t size);
-
 // Where an array's elements lie. Addresses can be compared only within one `space`.
 struct Footprint {
   const void* space = nullptr;

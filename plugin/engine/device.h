@@ -5,14 +5,13 @@
 #include <memory>
 #include <vector>
 
+#include "base/pages.h"
 #include "torchcairn/group.h"
 #include "torchcairn/layout.h"
 
 namespace torchcairn {
 
 class Array;
-
-using HostMemory = std::shared_ptr<std::byte>;
 
 // `count` runs of `run` bytes each, which start `step` bytes apart from a dense array's first.
 struct Sample {

@@ -63,6 +63,16 @@ bool share_bytes(const auto& a, const auto& b, uint64_t window) {
          (are_buffered_anyway || a.end - a.begin <= window);
 }
 
+// As its launcher says. A restore is local unless it is given a group.
+bool is_one_of_several_ranks() {
+  for (const char* name :
+       {"LOCAL_WORLD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS"}) {
+    if (const char* size = std::getenv(name))  // NOLINT(*-mt-unsafe): there is no other way.
+      return parse_int(size) > 1;
+  }
+  return false;
+}
+
 // Starts a new stretch at each item for which ends_before(stretch's first, previous, item) is true.
 template <typename T>
 std::vector<std::span<const T>> stretches(std::span<const T> items, const auto& ends_before) {
@@ -104,6 +114,12 @@ void PieceReader::add(const ReadRequest& request, DType stored_dtype,
                       std::span<const Piece> pieces) {
   if (request.array != nullptr && request.array->device() != nullptr)
     workload_.window = std::min(workload_.window, workload_.pinned - kRoomForWholeChunks);
+  int64_t elements = 0;
+  for (const Block& block : request.blocks) elements += volume(block.box.shape);
+  const uint64_t bytes = elements * element_size(stored_dtype);
+  for (const Piece& piece : pieces) elements -= volume(piece.box.shape);
+  bytes_to_verify_ += request.array == nullptr ? bytes : 0;
+  bytes_of_wholes_ += elements >= 0 ? bytes : 0;
   std::optional<BoxIndex> index;
   for (const Block& block : request.blocks) {
     if (pieces.size() == 1 && pieces[0].box == block.box) {
@@ -215,6 +231,15 @@ void PieceReader::check_files() {
   if (!std::ranges::is_sorted(units_, {}, position)) std::ranges::sort(units_, {}, position);
 }
 
+// A restore may follow a check, a small read may come again, and each of a node's ranks needs all
+// of a tensor that is not sharded.
+bool PieceReader::is_read_once(uint64_t total) const {
+  const size_t spare_memory = options_.memory_budget / 2 / workload_.threads;
+  return total >= 64 * kMiB && spare_memory >= ReadableFile::kMemoryPastCache &&
+         bytes_to_verify_ < total / 2 &&
+         (bytes_of_wholes_ < total / 2 || !is_one_of_several_ranks());
+}
+
 void PieceReader::run() {
   uint64_t total = 0;
   for (size_t i = 0; i < units_.size(); ++i) {
@@ -238,6 +263,7 @@ void PieceReader::run() {
     return next.begin < last.end || next.begin - last.end > traits_.read_gap ||
            next.end - first.begin + (&next - &first) * aligned_size(1) > workload_.window;
   };
+  const bool spares_cache = is_read_once(total);
   std::deque<Worker> workers;
   while (workers.size() < workload_.threads) workers.emplace_back(workload_);
   // Each lane is a run of consecutive stints. Jobs take turns among the lanes, so that every stint
@@ -255,7 +281,9 @@ void PieceReader::run() {
     };
     for (const auto adjoining : stretches<Batch>(batches, is_apart)) {
       const uint64_t begin = adjoining.front().front().begin;
-      const auto ahead = file->file->in_order(begin, adjoining.back().back().end - begin);
+      const uint64_t size = adjoining.back().back().end - begin;
+      auto ahead = spares_cache ? file->file->past_cache(begin, size) : nullptr;
+      if (!ahead) ahead = file->file->in_order(begin, size);
       for (const Batch batch : adjoining)
         read_batch(batch, ahead ? *ahead : *file->file, file->hashes, workers[worker]);
     }

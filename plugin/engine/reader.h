@@ -89,6 +89,7 @@ class PieceReader {
   std::shared_ptr<const OpenFile> open_for(uint32_t file, std::string_view key);
   void read_batch(std::span<const Unit> units, const ReadableFile& file, std::string_view hashes,
                   Worker& worker) const;
+  bool is_read_once(uint64_t total) const;
   [[noreturn]] void fail(const Unit& unit, std::string_view complaint) const;
 
   PieceFiles& files_;
@@ -97,6 +98,9 @@ class PieceReader {
   Workload workload_;
   std::vector<Unit> units_;
   std::vector<LargeRead> large_reads_;
+  // Of what is wanted: bytes that go nowhere, and those of tensors that are wanted whole.
+  uint64_t bytes_to_verify_ = 0;
+  uint64_t bytes_of_wholes_ = 0;
 };
 
 }  // namespace torchcairn

@@ -160,6 +160,7 @@ Location DataWriter::next_place() {
 void DataWriter::adopt(const Location& place, DataFile file, std::vector<Piece> pieces) {
   for (Piece& piece : pieces)
     report_.pieces.emplace_back(std::move(piece)).file = report_.files.size();
+  report_.shared_bytes += file.size;
   report_.files.emplace_back(std::move(file)).name = place.name();
 }
 

@@ -113,6 +113,7 @@ struct Report {
   std::vector<DataFile> files;
   std::vector<Piece> pieces;
   std::optional<NonFinite> non_finite{};
+  uint64_t shared_bytes = 0;  // Of files that it has taken over.
 };
 
 }  // namespace torchcairn

@@ -335,6 +335,7 @@ std::string encode(const Report& report) {
   for (const DataFile& file : report.files) write_data_file(file, *out->add_files());
   add_pieces(report.pieces, *out->mutable_pieces());
   write_non_finite(report.non_finite, *out);
+  out->set_shared_bytes(report.shared_bytes);
   return out.bytes();
 }
 
@@ -343,6 +344,7 @@ void decode(std::string_view bytes, Report& report) {
   for (const proto::DataFile& file : in->files()) report.files.push_back(read_data_file(file));
   report.pieces = read_pieces(in->pieces());
   report.non_finite = read_non_finite(*in);
+  report.shared_bytes = in->shared_bytes();
 }
 
 }  // namespace torchcairn

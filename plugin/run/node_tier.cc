@@ -266,16 +266,24 @@ void NodeTier::continue_from(const std::optional<Step>& from, bool is_chosen,
 bool NodeTier::is_to_persist(const Position& position) const {
   const std::optional<int64_t> every = options_.persist_every;
   const std::optional<Position> last = persister_.furthest();
-  return !every || !last || position == last ||
-         (!position.recovery && position.step % *every == 0) ||
+  if (!last || position == last) return true;
+  if (persists_when_idle()) return persister_.ended() == persister_.uncollected();
+  return !every || (!position.recovery && position.step % *every == 0) ||
          position.step / *every > last->step / *every;
 }
 
-// Only rank 0 knows whether the step will be persisted as one of the best.
+// Only rank 0 knows whether the step will be persisted as one of the best, or since it is idle.
+size_t NodeTier::backlog_for(const Position& position) const {
+  return Persister::kBacklog + (!persists_when_idle() && is_to_persist(position) ? 0 : 1);
+}
+
+bool NodeTier::is_busy(const Position& position) const {
+  return persister_.uncollected() - persister_.ended() >= backlog_for(position);
+}
+
 void NodeTier::make_room(const Position& position) {
   persister_.collect(std::exchange(known_to_have_ended_, 0));
-  if (persister_.uncollected() >= Persister::kBacklog + (is_to_persist(position) ? 0 : 1))
-    persister_.collect(1);
+  if (persister_.uncollected() >= backlog_for(position)) persister_.collect(1);
 }
 
 std::shared_ptr<SaveTarget> NodeTier::target_for(StepPlan plan) {

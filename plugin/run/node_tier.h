@@ -37,6 +37,7 @@ class NodeTier final : public Tier, public std::enable_shared_from_this<NodeTier
                                   const RestoreRequest& request) const override;
   std::optional<ShownFiles> show(const Step& step, const FileRequest& request) const override;
   void make_room(const Position& position) override;
+  bool is_busy(const Position& position) const override;
   std::shared_ptr<SaveTarget> target_for(StepPlan plan) override;
   void add_metrics(StepPlan plan) override;
   void join() const override;
@@ -53,6 +54,8 @@ class NodeTier final : public Tier, public std::enable_shared_from_this<NodeTier
   bool is_first_rank() const { return !options_.save.group || options_.save.group->rank() == 0; }
   bool is_newest_unsent() const { return newest_ && !persister_.has(newest_->name); }
   bool is_to_persist(const Position& position) const;
+  bool persists_when_idle() const { return options_.overhead && !options_.persist_every; }
+  size_t backlog_for(const Position& position) const;
   void finish_save(const NodeStep& step, const Manifest* manifest, GroupOperation operation);
   void send_newest();
 

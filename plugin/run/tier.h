@@ -40,6 +40,8 @@ class Tier {
 
   // Before a save: throws what has failed since the last, and waits if too much is under way.
   virtual void make_room(const Position& /*position*/) {}
+  // Whether that would wait, on this rank.
+  virtual bool is_busy(const Position& /*position*/) const { return false; }
   virtual std::shared_ptr<SaveTarget> target_for(StepPlan plan) = 0;
   // For the step that was last saved or restored. Only rank 0's plan has the metrics.
   virtual void add_metrics(StepPlan plan) = 0;

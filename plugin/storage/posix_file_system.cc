@@ -16,6 +16,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "storage/direct_reading.h"
 #include "storage/hidden_names.h"
 #include "storage/posix_permissions.h"
 #include "torchcairn/errors.h"
@@ -130,6 +131,10 @@ class PosixReadableFile final : public ReadableFile {
       if (moved < 0) fail("read", file_.path());
       return moved;
     });
+  }
+
+  std::unique_ptr<ReadableFile> past_cache(uint64_t offset, uint64_t size) const override {
+    return read_directly(*this, file_.number(), offset, size);
   }
 
  private:

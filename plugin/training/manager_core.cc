@@ -129,6 +129,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
                                              const std::function<const LiveState&()>& describe,
                                              RestoreRequest request) {
   wait();
+  costs_.cancel_stall();
   has_resumed_ = true;
   if (!run_) return std::nullopt;
   if (baseline_) baseline_->set_saved_as("");
@@ -216,6 +217,7 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
   check_writable();
   due_.reset();
   unsaved_.reset();
+  if (!is_librarys()) costs_.cancel_stall();  // Of a save that has failed.
   if (!run_) return false;
   Tier& tier = run_->tier_for_saving();
   // Ranks hear of a failure at different moments, so they raise it only where all of them wait.
@@ -229,9 +231,15 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
         position.to_string(), run_->directory().quoted(), committed_.value_or(position).to_string(),
         flag_text("overwrite", true)));
   }
-  if (schedule_.needs_agreement()) wanted = schedule_.agree(position, wanted);
+  wanted = schedule_.is_due(position, wanted, costs_, [&] {
+    const int rank = options_.save.group ? options_.save.group->rank() : 0;
+    return has_saves_under_way(rank) || is_snapshot_memory_being_touched() ||
+           tier.is_busy(position);
+  });
+  wanted ? costs_.begin_stall() : costs_.cancel_stall();
   // A library may save a step again, as after an evaluation.
   if (committed_ == position && !(is_librarys() && wanted)) {
+    costs_.cancel_stall();
     repeat_step(position, metrics);
     return false;
   }
@@ -282,7 +290,7 @@ void ManagerCore::prepare(const Describe& describe, bool is_complete) {
   if (is_prepared_ || closed_ || !run_ || options_.read_only || !options_.background) return;
   is_prepared_ = is_complete;
   try {
-    prepare_snapshot_memory(describe(), options_.save);
+    prepare_snapshot_memory(describe(), options_.save, options_.overhead && !baseline_);
   } catch (const CheckpointError& error) {
     log_info(formatted("the first save will have to pin its memory: {}", error.message()));
   }
@@ -318,6 +326,7 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
     return state;
   };
   SaveRequest request = request_for(plan, describe_and_watch, extras);
+  const std::shared_ptr<SaveMeter> meter = request.meter;
   has_resumed_ = is_prepared_ = true;
   if (options_.background && !plan.is_urgent && !is_closing_) {
     set_in_flight(save_in_background(std::move(request)));
@@ -330,6 +339,7 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   }
   if (plan.is_best) run_->leaders().add(position.step, plan.record.metrics);
   schedule_.restart_clock();
+  costs_.add(position.step, meter);
   attempted_.reset();
   if (plan.is_urgent) run_->front().persist_newest();
   // A lone rank that wants nothing done in the background keeps nobody waiting.
@@ -476,6 +486,7 @@ bool ManagerCore::unsaved_best_is_due() {
   if (!first_obstacle(meeting, is_wanted ? unsaved_->obstacle : "").is_none() || !unsaved_)
     return false;
   due_ = {.record = std::exchange(unsaved_, std::nullopt)->record, .prunes = false};
+  costs_.begin_stall();
   if (is_first_rank()) {
     log_warning(
         formatted("saving step {} before the restore, since it is among the best. best_step() "
@@ -536,6 +547,7 @@ bool ManagerCore::last_step_is_due(Closing closing) {
   if (!last || obstacle) return false;
   last->record.metrics.merge(std::exchange(reported_, {}));
   due_ = {.record = std::move(last->record), .prunes = false};
+  costs_.begin_stall();
   return true;
 }
 

@@ -84,7 +84,8 @@ class ManagerCore {
   void save_what_can_be_stored(Describe describe, const Metrics& metrics,
                                const SaveOptions& extras);
 
-  // Starts to pin the memory for the first snapshot of a state on accelerators. It does nothing
+  // Starts to pin the memory for the first snapshot of a state on accelerators, or with `overhead`
+  // to make it ready for any. It does nothing
   // after a save, or after a call with a state that `is_complete`. It throws no CheckpointError.
   void prepare(const Describe& describe, bool is_complete);
 
@@ -99,6 +100,10 @@ class ManagerCore {
   // Call it when a loop has ended, and after close(). If it gives a code, end the process with
   // that.
   std::optional<int> take_exit_code() { return schedule_.take_exit_code(); }
+
+  // A library tells it when its own work for a save begins. An adapter takes the commits for
+  // `on_commit` from it.
+  CostLog& costs() const { return costs_; }
 
   // Null if no save is in flight.
   std::shared_ptr<BackgroundSave> in_flight() const;
@@ -152,6 +157,7 @@ class ManagerCore {
   std::optional<Location> directory_;
   mutable CallLock turn_{"the manager"};
   Schedule schedule_;
+  mutable CostLog costs_;
   std::shared_ptr<Baseline> baseline_;  // Only with deltas.
   std::unique_ptr<Run> run_;            // Null without a directory.
 

@@ -9,40 +9,54 @@ Schedule::Schedule(const ManagerOptions& options, std::string run)
     : options_(options), run_(std::move(run)) {
   const std::vector<int> signals = signals_to_save_on(options);
   if (!signals.empty() && !run_.empty()) signals_ = std::make_unique<SignalWatch>(signals);
+  if (options.overhead) pace_.emplace(*options.overhead);
 }
 
 bool Schedule::is_step_due(int64_t step, int64_t last) const {
   const std::optional<int64_t> every = options_.every_steps;
-  if (!every) return !options_.every_seconds;
+  if (!every) return !options_.every_seconds && !pace_;
   return step % *every == 0 ||
          step / *every > last / *every;  // A multiple that is passed over counts.
 }
 
-bool Schedule::needs_agreement() const {
+bool Schedule::always_agrees() const {
   const bool has_ranks = options_.save.group && options_.save.group->size() > 1;
   return options_.every_seconds || signals_ ||
-         (has_ranks && options_.keep_best && options_.every_steps);
+         (has_ranks && options_.keep_best && (options_.every_steps || pace_));
 }
 
-bool Schedule::agree(const Position& position, bool wanted) {
+bool Schedule::is_due(const Position& position, bool wanted, const CostLog& costs,
+                      const std::function<bool()>& is_busy) {
+  if (!needs_agreement()) {
+    if (pace_) pace_->skip_call();
+    return wanted;
+  }
+  const Stopwatch check;
   // A round that fails takes its operation with it.
   GroupOperation rounds = rounds_
                               ? *std::exchange(rounds_, std::nullopt)
                               : GroupOperation(options_.save.group, "check", options_.save.timeout);
   rounds.set_topic(formatted("check at {} of {}", position.to_string(), run_));
   int64_t signal = 0;
+  const auto offer = [&] {
+    return Value::list(
+        {signals_ ? signals_->fired() : 0, pace_ ? pace_->offer(costs, is_busy()) : Value()});
+  };
+  const auto take = [&](int, const Value& own) {
+    signal = std::max(signal, own.as_list().at(0).as_int());
+    if (pace_) pace_->take(own.as_list().at(1));
+  };
   const auto decide = [&] {
     const bool is_time = options_.every_seconds && since_save_.seconds() >= *options_.every_seconds;
-    return Value::list({wanted || is_time, signal});
+    return Value::list({wanted || is_time, signal, pace_ ? pace_->decide(costs) : Value()});
   };
   const auto verdict = rounds.exchange<Value, Value>(
-      Round::kRecurring,
-      {.offer = [&] { return Value(signals_ ? signals_->fired() : 0); },
-       .take = [&](int, const Value& own) { signal = std::max(signal, own.as_int()); },
-       .decide = decide});
+      Round::kRecurring, {.offer = offer, .take = take, .decide = decide});
   rounds_ = std::move(rounds);
   if (!is_stopping()) stop_signal_ = static_cast<int>(verdict.as_list()[1].as_int());
-  return verdict.as_list()[0].as_bool() || is_stopping();
+  const bool is_affordable =
+      pace_ && pace_->follow(verdict.as_list().at(2), always_agrees() ? 0 : check.seconds());
+  return verdict.as_list()[0].as_bool() || is_affordable || is_stopping();
 }
 
 bool Schedule::takes_metric_for_evaluation() const {

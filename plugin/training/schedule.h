@@ -4,12 +4,13 @@
 #include "group/operation.h"
 #include "run/naming.h"
 #include "torchcairn/manager_options.h"
+#include "training/pace.h"
 #include "training/signals.h"
 
 namespace torchcairn {
 
-// When a manager's save is due, by steps, time and signals, and what a signal means for the job.
-// is_stopping() and should_stop() are thread-safe, and the rest is for one thread at a time.
+// When a manager's save is due, by steps, time, cost and signals, and what a signal means for the
+// job. is_stopping() and should_stop() are thread-safe, and the rest is for one thread at a time.
 class Schedule {
  public:
   // It catches the signals from now on. `run` names the run in messages, and is empty if there is
@@ -21,11 +22,12 @@ class Schedule {
 
   // By every_steps, when the last save was of `last`.
   bool is_step_due(int64_t step, int64_t last) const;
-  // Whether every call needs agree(): only rank 0 has the clock and the metrics, and any may have
-  // had a signal.
-  bool needs_agreement() const;
-  // Rank 0's `wanted` counts.
-  bool agree(const Position& position, bool wanted);
+  // Whether the next call needs a round between the ranks: only rank 0 has the clock and the
+  // metrics, and any may have had a signal.
+  bool needs_agreement() const { return always_agrees() || (pace_ && pace_->wants_check()); }
+  // For each call. Rank 0's `wanted` counts. `is_busy` says whether a save would wait on this rank.
+  bool is_due(const Position& position, bool wanted, const CostLog& costs,
+              const std::function<bool()>& is_busy);
   void restart_clock() { since_save_ = {}; }
 
   // Whether the next call's metric would be an evaluation's, which can make a save due. One that
@@ -49,11 +51,14 @@ class Schedule {
  private:
   static constexpr int64_t kCallsOfEveryStep = 2;  // Two evaluations may follow each other.
 
+  bool always_agrees() const;
+
   const ManagerOptions& options_;
   std::string run_;
   std::unique_ptr<SignalWatch> signals_;
   std::optional<GroupOperation> rounds_;
   Stopwatch since_save_;
+  std::optional<Pace> pace_;
   int64_t calls_with_metric_ = kCallsOfEveryStep;  // In a row.
   std::atomic<int> stop_signal_ = 0;
   mutable std::atomic<bool> program_knows_ = false;

@@ -35,6 +35,8 @@ void check_manager_options(const ManagerOptions& options) {
   require_at_least(options.keep_best, 1, "keep_best");
   require_at_least(options.every_steps, 1, "every_steps");
   require(options.every_seconds.value_or(0) >= 0, "every_seconds must be 0 or more");
+  require(!options.overhead || (*options.overhead > 0 && *options.overhead < 1),
+          "overhead is a share of the time between 0 and 1, such as 0.01");
   require(!options.keep_best || !options.metric.empty(),
           "keep_best needs the name of a metric to rank by");
   require(!(options.overwrite && options.resume.value_or(false)),

@@ -14,7 +14,7 @@ from torchcairn._api.loading import (
     load_inference,
     verify,
 )
-from torchcairn._api.manager import Manager
+from torchcairn._api.manager import Manager, SaveCost
 from torchcairn._api.publishing import publish as _publish
 from torchcairn._api.reader import LazyTensor, Reader
 from torchcairn._api.reader import open as open  # Not in __all__: it would hide the builtin.
@@ -78,6 +78,7 @@ __all__ = [
     "PerRank",
     "Reader",
     "ReplacedError",
+    "SaveCost",
     "SaveHandle",
     "Series",
     "SeriesEntry",

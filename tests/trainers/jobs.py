@@ -199,7 +199,7 @@ def with_accelerate(job):
         if progress.step % job.every == 0:
             accelerator.save_state()
         if job.answers_signals:
-            accelerator.save_state_on_signal()
+            accelerator.save_state_if_due()
     result = digest(model)
     accelerator.end_training()
     return result

@@ -38,6 +38,12 @@ class TORCHCAIRN_API ReadableFile {
   virtual std::unique_ptr<ReadableFile> in_order(uint64_t /*offset*/, uint64_t /*size*/) const {
     return nullptr;
   }
+  // The same for bytes that nobody will read again soon, if it can keep them out of a cache. That
+  // takes so much memory.
+  static constexpr size_t kMemoryPastCache = size_t{2} << 20U;
+  virtual std::unique_ptr<ReadableFile> past_cache(uint64_t /*offset*/, uint64_t /*size*/) const {
+    return nullptr;
+  }
 };
 
 // Destroying a file before finish() abandons it: any part of it may remain.

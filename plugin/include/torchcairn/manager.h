@@ -48,7 +48,7 @@ class TORCHCAIRN_API Manager {
 
   // Each says whether it saved. Metrics for the step that was last saved are added to it.
   bool save(int64_t step, const Metrics& metrics = {}, const StepOptions& options = {});
-  // A point inside an epoch. Without `force`, it is saved only by every_seconds or on a signal.
+  // A point inside an epoch. Without `force`, it is saved only by time, overhead or a signal.
   bool save_recovery(int64_t epoch, int64_t batch, bool force = true);
   // Adds metrics to the epoch under way, or to the next step that is saved.
   void report(const Metrics& metrics);
@@ -63,6 +63,9 @@ class TORCHCAIRN_API Manager {
   bool should_stop() const;
   // The point that the run resumed from, until that epoch is over.
   std::optional<Recovery> recovery() const;
+
+  // Of the last save that has committed. It waits for nothing.
+  std::optional<SaveCost> last_commit() const;
 
   // These look at the disk, once the save in flight and its pruning have ended.
   std::vector<int64_t> steps() const;
@@ -90,6 +93,7 @@ class TORCHCAIRN_API Manager {
   bool save_if(bool due, const Metrics& metrics = {}, const SaveOptions& extras = {});
   void prepare(bool is_complete);
   void close_with(bool may_use_state);
+  void announce();
   void leave_if_preempted();
 
   std::unique_ptr<ManagerCore> core_;

@@ -7,6 +7,15 @@ namespace torchcairn {
 
 enum class MetricMode : uint8_t { kMin, kMax };
 
+// What a save has cost, once it has committed. The times are this rank's, and the bytes all ranks'.
+struct SaveCost {
+  int64_t step = 0;
+  double stall_seconds = 0;    // For which training stood still.
+  double durable_seconds = 0;  // From its beginning to the commit.
+  uint64_t bytes_written = 0;
+  uint64_t bytes_shared = 0;  // With an earlier step, by `reuse`.
+};
+
 struct ManagerOptions {
   // A step stays if any of these wants it, and the latest always does. With none set, all stay.
   std::optional<int64_t> keep_last{};
@@ -17,7 +26,7 @@ struct ManagerOptions {
   std::string metric{};
   std::optional<MetricMode> mode{};
 
-  // A save is due if either says so. With neither set, every save is.
+  // A save is due if either says so. With neither set, nor `overhead`, every save is.
   std::optional<int64_t> every_steps{};
   std::optional<double> every_seconds{};  // Since the last save.
   bool save_on_sigterm = false;
@@ -39,13 +48,20 @@ struct ManagerOptions {
   // directory. Ranks that see the same directory count as one node.
   std::optional<std::string> node_directory{};
   std::optional<int64_t> copies{};  // On how many nodes each file is. By default two.
-  // The first step at or past each multiple also goes to the main directory. By default all do.
+  // The first step at or past each multiple also goes to the main directory. By default all do,
+  // or with `overhead` as many as it keeps up with.
   std::optional<int64_t> persist_every{};
   // Carries the copies. Without one they pass through the group's store, which is slow.
   std::shared_ptr<Transport> transport{};
 
   // Lets a manager that has no directory, and finds none in the environment, save nothing.
   bool optional = false;
+
+  // Saves are also due as often as they can be while training stands still for at most this share
+  // of the time, such as 0.01. Such a save never waits for another.
+  std::optional<double> overhead{};
+  // Hears of each commit, in the next save(), wait() or close(), and on that thread.
+  std::function<void(const SaveCost&)> on_commit{};
 };
 
 // What a warm start found in the other run's checkpoint, beside the weights.

@@ -1,6 +1,7 @@
 """A run whose steps a library names, saves and loads, each in its own time."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import tempfile
@@ -13,7 +14,7 @@ from torchcairn._api.arguments import restore_arguments
 from torchcairn._api.drafts import Draft
 from torchcairn._api.groups import members_of
 from torchcairn._api.loading import verify
-from torchcairn._api.manager import Manager
+from torchcairn._api.manager import Manager, SaveCost
 from torchcairn._api.restoring import restore
 from torchcairn._api.runs import copy
 from torchcairn._api.saving import SaveHandle, wait_for_snapshots
@@ -28,7 +29,7 @@ from torchcairn._state.restoration import Restoration
 # What only a run takes, beside the options of a save.
 RUN_OPTIONS = (
     *("node_directory", "copies", "persist_every", "reuse", "overwrite"),
-    *("save_on_sigterm", "save_on_signals"),
+    *("save_on_sigterm", "save_on_signals", "overhead", "on_commit"),
 )
 
 
@@ -177,6 +178,7 @@ class LibraryRun(Manager):
             options,
             os.fspath(directory),
         )
+        self._logged: SaveCost | None = None
         super().__init__(directory, {}, **options)
 
     @property
@@ -211,8 +213,24 @@ class LibraryRun(Manager):
         return chosen
 
     def is_save_called_for(self, step: int) -> bool:
-        """By a signal. All ranks ask at each step."""
-        return bool(self._signals) and self.furthest != step and self._is_due(step, None, False)
+        """By a signal, or by `overhead`. All ranks ask at each step."""
+        may_be = bool(self._signals) or self.options.get("overhead") is not None
+        return may_be and self.furthest != step and self._is_due(step, None, False)
+
+    def begin_stall(self) -> None:
+        """Before the library's own work for a save, so that this counts too."""
+        call(self._core.begin_stall)
+
+    def add_cost(self, step: int, save: SaveHandle) -> None:
+        """For a save that was not made by write()."""
+        call(self._core.add_cost, step, save._running)
+
+    def cost_to_log(self) -> dict[str, float]:
+        """That of the last commit, once."""
+        cost, before = self.last_commit, self._logged
+        self._logged = cost
+        fields = dataclasses.asdict(cost) if cost and cost != before else {}
+        return {f"checkpoint/{name}": it for name, it in fields.items()}
 
     def write(self, step: int, draft: Draft, **wishes: Any) -> SaveHandle | None:
         """`wishes` are those of ManagerCore::save(). None if the save has ended already."""
@@ -226,11 +244,12 @@ class LibraryRun(Manager):
             self._members,
             self.options,
         )
+        call(self._core.end_stall)
         return None if running is None else SaveHandle(running, self.path_of(step))
 
     def leave_if_stopped(self) -> None:
         """Ends the process as the signal would have, once that has been answered."""
-        self._hand_on_signals()
+        self._announce()
         self._leave_if_preempted()
 
     def _hand_on_signals(self) -> None:

@@ -5,7 +5,8 @@ import functools
 import operator
 import os
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Literal, SupportsFloat
 
 import torch
@@ -42,6 +43,20 @@ from torchcairn._state.restoration import Restoration
 Metrics = Mapping[str, SupportsFloat] | None
 
 
+@dataclass(frozen=True)
+class SaveCost:
+    """What a committed save has cost. The times are this rank's, and the bytes all ranks'."""
+
+    step: int
+    stall_seconds: float
+    """For which training stood still."""
+    durable_seconds: float
+    """From its beginning to the commit."""
+    bytes_written: int
+    bytes_shared: int
+    """With an earlier step, by `reuse`."""
+
+
 class Manager:
     """Saves, prunes and resumes the steps of one run, each in `<directory>/<step>/`.
 
@@ -71,6 +86,8 @@ class Manager:
         mode: Literal["min", "max"] | None = None,
         every_steps: int | None = None,
         every_seconds: float | None = None,
+        overhead: float | None = None,
+        on_commit: Callable[[SaveCost], object] | None = None,
         save_on_sigterm: bool = False,
         save_on_signals: int | Iterable[int] = (),
         resume: bool | None = None,
@@ -97,6 +114,9 @@ class Manager:
         self._overlap, self._metric = overlap, metric
         # The metrics, the metadata and the assets of the last call of save(), if it was not due.
         self._offered: tuple[Metrics, object, Assets] = None, None, None
+        if not (on_commit is None or callable(on_commit)):
+            raise InvalidArgumentError(f"on_commit takes a function, not {on_commit!r}")
+        self._on_commit = on_commit
         check_names(options, SaveOptions)
         options = with_listed_exclusions(options)
         self._exclude = exclusions(options)
@@ -126,6 +146,7 @@ class Manager:
             copies=copies,
             persist_every=persist_every,
             optional=optional,
+            overhead=overhead,
         )
         if self._naming[0] is None:
             workers.refuse_running_workers(signals + [signal.SIGTERM] * save_on_sigterm)
@@ -151,7 +172,9 @@ class Manager:
         (exiting.close_at_exit if read_only else exiting.close_early_at_exit)(self)
         takes_snapshots = background and not read_only and path is not None
         self._preparation = (
-            Preparation(self._core, state, self._exclude) if takes_snapshots else None
+            Preparation(self._core, state, self._exclude, is_paced=overhead is not None)
+            if takes_snapshots
+            else None
         )
 
     def restore(
@@ -218,7 +241,7 @@ class Manager:
             return False
 
         has_saved = self._turns.take(save_if_due)
-        self._hand_on_signals()
+        self._announce()
         return has_saved
 
     def _is_due(self, step: int, metrics: Metrics, force: bool) -> bool:
@@ -246,6 +269,16 @@ class Manager:
             raise
         return is_due(force, has_metric, numbers)
 
+    def _announce(self) -> None:
+        """Outside the turn, since the program's code may call the manager."""
+        if self._on_commit is not None:
+            for cost in self._commits(only_new=True):
+                self._on_commit(cost)
+        self._hand_on_signals()
+
+    def _commits(self, *, only_new: bool) -> list[SaveCost]:
+        return [SaveCost(*row) for row in wire.decode(call(self._core.commits, only_new))]
+
     def _hand_on_signals(self) -> None:
         if self._signals:
             pythons_own = [
@@ -258,7 +291,7 @@ class Manager:
             raise SystemExit(code)
 
     def save_recovery(self, epoch: int, batch: int, *, force: bool = True) -> bool:
-        """Saves a point inside an epoch. Without `force`, only by `every_seconds` or a signal."""
+        """Saves a point inside an epoch. Without `force`, only by time, overhead or a signal."""
         epoch, batch, force = operator.index(epoch), operator.index(batch), bool(force)
         has_saved = self._turns.take(
             lambda: (
@@ -266,7 +299,7 @@ class Manager:
                 and self._save()
             )
         )
-        self._hand_on_signals()
+        self._announce()
         return has_saved
 
     def _save(
@@ -305,6 +338,7 @@ class Manager:
             raise UnsupportedError(
                 f"{refusal}. The step was saved without it, and no other step was deleted"
             ) from refusal.__cause__
+        call(self._core.end_stall)
         return True
 
     def report(self, metrics: Metrics) -> None:
@@ -331,10 +365,11 @@ class Manager:
                 if action == LoopAction.RESTORE:
                     self.restore(strict=self._restore_options[0], **self._restore_options[1])
                 elif action == LoopAction.RUN_EPOCH:
+                    self._announce()
                     yield call(loop.epoch)
         finally:
             run(loop.leave)
-        self._hand_on_signals()
+        self._announce()
         self._leave_if_preempted()
 
     @property
@@ -344,6 +379,11 @@ class Manager:
         If the program never asks, the end of epochs() or close() then raises SystemExit.
         """
         return call(self._core.should_stop)
+
+    @property
+    def last_commit(self) -> SaveCost | None:
+        """The cost of the last save that has committed. It waits for nothing."""
+        return next(iter(self._commits(only_new=False)), None)
 
     @property
     def recovery(self) -> tuple[int, int] | None:
@@ -381,6 +421,7 @@ class Manager:
         """Waits for saving, pruning and copying from the nodes. Raises if a save has failed."""
         wait_for_snapshots()
         run(self._core.wait)
+        self._announce()
 
     def close(self) -> None:
         """Saves the last step if it was not due, copies the newest from the nodes, and waits."""
@@ -391,7 +432,7 @@ class Manager:
                 self._turns.take(lambda: self._save_last_step(closing))
         finally:
             run(self._core.close, closing)
-        self._hand_on_signals()
+        self._announce()
         if closing != Closing.UNWINDING:
             self._leave_if_preempted()
 

@@ -1,4 +1,4 @@
-"""Tells a manager what its first snapshot will hold, so that it can pin memory ahead of time."""
+"""Tells a manager what its first snapshot will hold, so that it can get memory ahead of time."""
 
 import contextlib
 import weakref
@@ -18,9 +18,11 @@ from torchcairn._state.live import with_state
 class Preparation:
     """It tells now, and again after each optimizer's first step, which makes the slots."""
 
-    def __init__(self, core: classes.Manager, state: object, exclude: Exclusions) -> None:
+    def __init__(
+        self, core: classes.Manager, state: object, exclude: Exclusions, *, is_paced: bool
+    ) -> None:
         self._core, self._exclude = core, exclude
-        self._bulk = _bulk_of(state, set()) if current_device() else None
+        self._bulk = _bulk_of(state, set()) if is_paced or current_device() else None
         self._unstepped = {id(it): it for it in _optimizers_in(self._bulk) if not it.state}
         me = weakref.ref(self)
 

@@ -66,6 +66,8 @@ class Accelerator(accelerate.Accelerator):
     def save_state(
         self, output_dir: str | None = None, safe_serialization: bool = True, **keywords: Any
     ) -> Any:
+        if self._run is not None:
+            self._run.begin_stall()
         self._wait_for_own_save()
         project = self.project_configuration
         is_automatic = project.automatic_checkpoint_naming
@@ -93,8 +95,13 @@ class Accelerator(accelerate.Accelerator):
         self._watch_save()
         return path if "://" in path else Path(path)
 
-    def save_state_on_signal(self) -> None:
-        """Call it after each step. After a SIGTERM it saves, and ends the process.
+    def log(self, values: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+        costs = self._run.cost_to_log() if self._run else {}
+        super().log({**values, **costs}, *arguments, **keywords)
+
+    def save_state_if_due(self) -> None:
+        """Call it after each step. It saves as `overhead` allows, and after a SIGTERM, which ends
+        the process.
 
         It needs automatic names, and every process must call it.
         """

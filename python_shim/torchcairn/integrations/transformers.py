@@ -56,7 +56,7 @@ class TrainerMixin(Host):
         self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **keywords: Any
     ) -> Any:
         wanted, context_of(self).processor = resume_from_checkpoint, None
-        if _unsupported_set_up(self) or (self.args.save_strategy == "no" and not wanted):
+        if _unsupported_set_up(self) or not (wanted or _makes_checkpoints(self)):
             return super().train(wanted, trial, *more, **keywords)
         with (
             _running(self, trial, is_resuming=bool(wanted)) as run,
@@ -92,6 +92,8 @@ class TrainerMixin(Host):
             run.close()
             self.accelerator.wait_for_everyone()
             saving.note_best(self, run.path_given, is_saving=False)
+        elif "loss" in logs and (run := context_of(self).run):
+            logs = logs | run.cost_to_log()
         super().log(logs, *arguments, **keywords)
 
     def get_train_dataloader(self) -> Any:
@@ -177,6 +179,7 @@ def _save_step(
         return
     with contextlib.ExitStack() as opened:
         run = context.run or opened.enter_context(_running(trainer, trial, is_resuming=True))
+        run.begin_stall()
         if context.after_commit or (context.saving and not context.saving._succeeds()):
             trainer.wait_for_checkpoint()
         saving.write_step(trainer, run, save)
@@ -207,7 +210,7 @@ def _running(trainer: Any, trial: Any, *, is_resuming: bool) -> Iterator[Library
         "expose_assets": True,
         "take_over": _STOCK_FILES,
         "overwrite": getattr(arguments, "overwrite_output_dir", False),
-        "save_on_sigterm": not has_own_answer and arguments.save_strategy != "no",
+        "save_on_sigterm": not has_own_answer and _makes_checkpoints(trainer),
         **{name: it for name, it in trainer.checkpoint_options.items() if name != "strict"},
     }
     options["overwrite"] &= not is_resuming
@@ -225,6 +228,11 @@ def _running(trainer: Any, trial: Any, *, is_resuming: bool) -> Iterator[Library
                 trainer.wait_for_checkpoint()
     finally:
         context.run = context.loader = None
+
+
+def _makes_checkpoints(trainer: Any) -> bool:
+    is_paced = trainer.checkpoint_options.get("overhead") is not None
+    return is_paced or trainer.args.save_strategy != "no"
 
 
 def _unsupported_set_up(trainer: Any) -> str | None:

@@ -96,6 +96,8 @@ class Saves:
             self._last = draft.save(
                 path, usual | options, is_file=is_file, reuse=previous if is_reused else None
             )
+            if self.run is not None:
+                self.run.add_cost(draft.metadata.get("step", 0), self._last)
         else:
             names = [os.path.relpath(it, self.run.path_given) for it in (path, *self.retired)]
             retired = [it for it in names[1:] if not it.startswith("..")]

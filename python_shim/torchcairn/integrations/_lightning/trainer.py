@@ -207,8 +207,13 @@ def _on_advance_end(original: _Method, loop: Any, *arguments: Any) -> None:
         keeper = _keeper_of(trainer)
         with replaced(keeper, "save_last", True):
             keeper._save_last_checkpoint(trainer, keeper._monitor_candidates(trainer))
+    if saves.run.should_stop:
         trainer._signal_connector.received_sigterm = True
         raise sys.modules[type(loop).__module__].SIGTERMException
+    saves.run.leave_if_stopped()
+    if costs := saves.run.cost_to_log():
+        for logger in trainer.loggers:
+            logger.log_metrics(costs, step=trainer.global_step)
 
 
 def _on_run_end(original: _Method, loop: Any) -> None:
@@ -229,6 +234,8 @@ def _save_by_callback(original: _Method, callback: Any, trainer: Any, path: str)
     is_in_run = saves.run is not None and str(callback.dirpath) == saves.run.path_given
     if saves.has_nodes and is_in_run and not callback.save_weights_only:
         saves.step = trainer.global_step
+    if saves.run is not None:
+        saves.run.begin_stall()
     try:
         original(callback, trainer, path)
     finally:

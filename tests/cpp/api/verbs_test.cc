@@ -54,6 +54,24 @@ TEST_F(Verbs, PatternsAndFunctionsChooseKeys) {
   EXPECT_FALSE(load(path, {.exclude = {"*.norm"}})["layers"][1].contains("norm"));
 }
 
+TEST(Costs, AManagerGoesByThemAndAnnouncesThem) {
+  const TempDirectory run;
+  std::vector<SaveCost> heard;
+  Manager manager(run.path(), {{"w", torch::ones({1000})}},
+                  {.overhead = 0.5, .on_commit = [&](const SaveCost& it) { heard.push_back(it); }});
+  std::vector<int64_t> saved;
+  for (int64_t step = 1; saved.size() < 3; ++step) {
+    if (manager.save(step)) saved.push_back(step);
+  }
+  manager.wait();
+  ASSERT_EQ(heard.size(), 3);
+  for (size_t i = 0; i < heard.size(); ++i) {
+    EXPECT_EQ(heard[i].step, saved[i]);
+    EXPECT_GT(heard[i].bytes_written, 4000);
+  }
+  EXPECT_EQ(manager.last_commit().value_or(SaveCost()).step, saved.back());
+}
+
 TEST_F(Verbs, ConvertsAndExports) {
   const torch::nn::Sequential model = small_model(0);
   Manager manager(path, {{"model", model}, {"epoch", 3}});

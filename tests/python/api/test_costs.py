@@ -102,6 +102,14 @@ def test_the_ranks_save_together_and_the_slowest_sets_the_pace(tmp_path, options
         assert ended - began >= STALL / 0.2
 
 
+def test_a_scripted_manager_takes_it_too(tmp_path):
+    manager = torch.classes.torchcairn.Manager(str(tmp_path), overhead=0.01)
+    state = {"w": torch.ones(999)}
+    step = next(it for it in itertools.count(1) if manager.save(it, state))
+    manager.wait()
+    assert manager.last_commit()[::3] == (step, size_of(tmp_path / str(step)))
+
+
 @pytest.mark.parametrize("overhead", [0, 1, 5, -0.1, float("nan"), "1%"])
 def test_it_is_a_share(tmp_path, overhead):
     with pytest.raises(tc.InvalidArgumentError, match="overhead"):

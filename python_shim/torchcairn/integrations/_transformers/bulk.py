@@ -164,7 +164,9 @@ def _restore_model(trainer: Any, step: Step) -> bool:
             status.expect_partial()  # The base model is missing.
         return True
     if _is_left_by_zero(trainer, step):
-        step.restore({"model": model}, strict=is_strict).expect_partial()
+        tc.restore(
+            step.path, {"model": model}, select="model", cast=True, strict=is_strict
+        ).expect_partial()
         return True
     step.fetch()
     if trainer.is_deepspeed_enabled and step.world_size:
@@ -188,7 +190,7 @@ def _restore_optimizer(trainer: Any, step: Step) -> bool:
                 f"{step.origin!r} has a scheduler of DeepSpeed's. Resume it under DeepSpeed"
             )
         state = {"model": bare_model(trainer), "optimizer": trainer.optimizer}
-        step.restore(state, select=["optimizer"])
+        tc.restore(step.path, state, select="optimizer", cast=True)
         trainer.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
         return True
     if "optimizer" not in step.entries:

@@ -52,8 +52,8 @@ class Partitioned:
             return
         known = Known.to(walk)
         self._members = known.members
-        outer = (vars(it).get("_zero_optimizer") for it in marked)
-        known.wrapped.update(id(it.optimizer) for it in outer if it is not None)
+        mappings = filter(None, (vars(it).get("_hp_mapping") for it in marked))
+        known.masters.update(it.hp_fragment.untyped_storage().data_ptr() for it in mappings)
         partitioned = [it for it in marked if hasattr(it, "ds_id")]
         has_engine = any(id(it) in known.members for it in marked)
         if has_engine or walk.restoring or any(map(is_placeholder, partitioned)):

@@ -33,7 +33,9 @@ def wrapper_of(walk: Walk, optimizer: Any) -> Any:
 
 def check_not_wrapped(walk: Walk, optimizer: Any, key: str) -> None:
     """ZeRO has left it nothing but one rank's part of a flat buffer."""
-    if "deepspeed" in sys.modules and id(optimizer) in Known.to(walk).wrapped:
+    masters = Known.to(walk).masters if "deepspeed" in sys.modules else None
+    firsts = (it for group in optimizer.param_groups for it in group["params"][:1])
+    if masters and any(it.untyped_storage().data_ptr() in masters for it in firsts):
         raise _lack_of_engine(key)
 
 

@@ -146,7 +146,7 @@ class Known:
     buffers: dict[int, tuple[Any, list[Buffer]]] = field(default_factory=dict)  # By an optimizer.
     engines: dict[int, Any] = field(default_factory=dict)  # By its optimizer.
     members: dict[int, Member] = field(default_factory=dict)  # By a parameter.
-    wrapped: set[int] = field(default_factory=set)  # Optimizers inside those of ZeRO.
+    masters: set[int] = field(default_factory=set)  # Their addresses, as modules know them.
 
     @classmethod
     def to(cls, walk: Walk) -> "Known":

@@ -1,4 +1,4 @@
-"""What saves cost, and a manager that goes by it. Stalls are sleeps, so only their least is known."""
+"""What saves cost, and a manager that goes by it. Of a stall, only its least is known."""
 
 import itertools
 import threading

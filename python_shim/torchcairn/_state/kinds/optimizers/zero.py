@@ -41,8 +41,8 @@ def check_not_wrapped(walk: Walk, optimizer: Any, key: str) -> None:
 
 def _lack_of_engine(key: str) -> UnsupportedError:
     return UnsupportedError(
-        f"cannot checkpoint {key or 'the state'!r} without its DeepSpeed engine, which has the rest "
-        "of its state. Put the engine in the state, in place of its module"
+        f"cannot checkpoint {key or 'the state'!r} without its DeepSpeed engine, which has the "
+        "rest of its state. Put the engine in the state, in place of its module"
     )
 
 

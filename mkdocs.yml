@@ -30,6 +30,7 @@ plugins:
           paths: [python_shim]
           options:
             allow_inspection: false
+            preload_modules: [_torchcairn_vllm]
             extensions: [unpack_typeddict]
             filters: ["!^_", "^__(init|call|getitem)__$"]
             heading_level: 3

@@ -25,21 +25,23 @@ bool delete_step(const Location& path, const Summary& summary, size_t threads) {
 
 }  // namespace
 
-void Pruner::prune_one(const Step& step, size_t threads) {
+bool Pruner::prune_one(const Step& step, size_t threads) {
   const Location path = directory_ / step.name;
   const Stopwatch stopwatch;
   try {
-    if (step.standing == Standing::kUnfinished && has_manifest(path)) return;
-    if (!delete_step(path, step.summary, threads)) return;
+    if (step.standing == Standing::kUnfinished && has_manifest(path)) return true;
+    if (!delete_step(path, step.summary, threads)) return true;
     log_info(formatted("pruned {}: {} in {}", path.path(), size_text(step.summary.tensor_bytes),
                        seconds_text(stopwatch.seconds())));
   } catch (const NotFoundError&) {
-    return;  // Another removal has been quicker.
+    return true;  // Another removal has been quicker.
   } catch (const StorageError& error) {
     log_warning(formatted("could not prune {}: {}", step.to_string(), error.message()));
     const std::scoped_lock lock(mutex_);
     unfinished_.emplace_back(step).standing = Standing::kUnfinished;
+    return false;
   }
+  return true;
 }
 
 void Pruner::prune(std::vector<Step> expired) {
@@ -55,9 +57,14 @@ void Pruner::prune(std::vector<Step> expired) {
       expired, [](const Step& it) { return it.summary.needs_base(); });
   const std::span deltas(expired.begin(), whole.begin());
   std::ranges::reverse(deltas);
+  std::atomic<bool> has_left_delta = false;  // Then the rest waits for the next pruning.
   for (const std::span<Step> steps : {deltas, std::span(whole)}) {
     parallel_for(steps.size(), requests, [&](size_t i, size_t) {
-      prune_one(steps[i], std::max<size_t>(requests / steps.size(), 1));
+      const bool is_begun = steps[i].standing == Standing::kUnfinished;
+      if (has_left_delta && !is_begun) return;
+      if (!prune_one(steps[i], std::max<size_t>(requests / steps.size(), 1)) && !is_begun &&
+          steps[i].summary.needs_base())
+        has_left_delta = true;
     });
   }
   afterwards_();

@@ -27,7 +27,8 @@ class Pruner : public std::enable_shared_from_this<Pruner> {
 
  private:
   void prune(std::vector<Step> expired);
-  void prune_one(const Step& step, size_t threads);
+  // Says whether the step is gone.
+  bool prune_one(const Step& step, size_t threads);
 
   Location directory_;
   std::function<void()> afterwards_;

@@ -42,8 +42,26 @@ void replace_file(const Location& run, std::string_view name, std::string_view b
   FileSystem& fs = run.fs();
   const Location draft = limited_to(run / kRecordDraftName, audience_of(run / name));
   fs.remove(draft.path());
-  write_file(draft, bytes);
-  fs.rename(draft.path(), (run / name).path());
+  // Another writer has the same name for its draft.
+  const auto conflict = [&] {
+    return ConflictError(
+        formatted("another writer is changing {}. Stop one of the two", run.quoted()));
+  };
+  std::unique_ptr<WritableFile> file;
+  try {
+    file = fs.write(draft.path(), WriteMode::kCreate);
+  } catch (const StorageError&) {
+    if (draft.stat()) throw conflict();
+    throw;
+  }
+  file->append(std::array{bytes_of(bytes)});
+  try {
+    file->finish();
+    fs.rename(draft.path(), (run / name).path());
+  } catch (const NotFoundError&) {
+    if (run.stat()) throw conflict();
+    throw;
+  }
   fs.sync_directory(run.path());
 }
 

@@ -112,6 +112,13 @@ def test_a_serialized_model_runs_in_cpp(method, tmp_path, monkeypatch):
     assert printed == f"{format_1.RESULTS[method]}\n"
 
 
+@needs_torchscript
+def test_a_serialized_manager_with_an_overhead(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    step, *_, written, shared = torch.jit.load(STORED.parent / "costs/model.pt")(3)
+    assert (step, written // 1000, shared) == (3, 4, 0)
+
+
 def public_ops_and_methods():
     for schema in torch._C._jit_get_all_schemas():
         if re.match("torchcairn::[a-z]", schema.name):

@@ -8,6 +8,21 @@
 #include "support.h"
 #include "torchcairn/torchcairn.h"
 
+struct HalfOfTable {
+  int rank = 0;
+  at::Tensor columns = at::ones({100, 4});
+
+  int64_t sum_of_first_row() const { return columns[0].sum().item<int64_t>(); }
+};
+
+template <>
+struct torchcairn::StateTraits<HalfOfTable> {
+  static State state(HalfOfTable& it) {
+    const Shard half{{100, 8}, Layout::parse("[Shard(1)] on tp=2"), it.rank};
+    return {{"table", sharded(it.columns, half)}};
+  }
+};
+
 namespace torchcairn::test {
 namespace {
 
@@ -68,20 +83,17 @@ TEST(Threads, FollowersOfAGroupSwitchTogether) {
   const auto store = c10::make_intrusive<c10d::HashStore>();
   std::array<std::vector<int64_t>, 2> served;
   const auto serve = [&](int rank) {
-    const auto make = [rank]() -> State {
-      const Shard half{{100, 8}, Layout::parse("[Shard(1)] on tp=2"), rank};
-      return {{"table", sharded(at::ones({100, 4}), half)}};
-    };
+    const auto make = [rank] { return std::make_shared<HalfOfTable>(rank); };
     Follower follower(run.path(), make,
                       {.poll_seconds = 0.001, .group = store_group(store, rank, 2)});
     for (; follower.step() != kLast; follower.refresh()) {
       const auto model = follower.lease();
-      EXPECT_EQ((*model)["table"].tensor()[0].sum().item<int64_t>(), 4 * model.step());
+      EXPECT_EQ(model->sum_of_first_row(), 4 * model.step());
       served.at(rank).push_back(model.step());
     }
     EXPECT_TRUE(follower.refresh(7));
     EXPECT_FAILS(follower.refresh(kLast + 1), NotFoundError, "has no step 31");
-    EXPECT_EQ((*follower.lease())["table"].tensor()[0].sum().item<int64_t>(), 4 * 7);
+    EXPECT_EQ(follower.lease()->sum_of_first_row(), 4 * 7);
     EXPECT_TRUE(follower.wait(kLast));
     EXPECT_FAILS(Follower(run.path(), make), InvalidArgumentError, "is sharded");
   };

@@ -1,4 +1,5 @@
 #include "core/fragile_file_system.h"
+#include "core/run_story.h"
 #include "core/runs.h"
 
 namespace torchcairn::test {
@@ -57,6 +58,30 @@ TEST(Manager, AFailedDeletionIsLoggedAndFinishedByThisLifeOrTheNext) {
       EXPECT_THAT(disk->names("sticky://disk/run"), ElementsAre("3")) << ending << restarts;
     }
   }
+}
+
+TEST(Manager, ADeltaThatCannotBeDeletedKeepsItsBase) {
+  const auto disk = FragileFileSystem::mount("chained");
+  const Warnings warnings;
+  const Location run = Location::resolve("chained://disk/run");
+  const auto save = [](ManagerCore& manager, int32_t step) {
+    const TrainedState state(0, 1, step);
+    if (manager.step_is_due(step, true)) manager.save(state.saving(), {}, {});
+  };
+  ManagerCore first(run.path(), {.background = false, .deltas = true});
+  for (const int32_t step : {1, 2, 3}) save(first, step);
+  first.close();
+  ASSERT_TRUE(History::scan(run).latest()->summary.needs_base());
+  disk->before = [&](std::string_view operation, const std::string& path) {
+    if (operation == "rename" && path.ends_with("/3/manifest.pb")) throw StorageError("busy");
+    if (operation == "remove" && path.ends_with("/3/manifest.pb")) throw StorageError("busy");
+  };
+  ManagerCore second(run.path(), {.keep_last = 1, .background = false});
+  save(second, 4);
+  verify_checkpoint(opener_for((run / "3").path()), {});
+  disk->before = [](auto, auto&) {};
+  save(second, 5);
+  EXPECT_THAT(second.history().steps(), ElementsAre(5));
 }
 
 TEST(Manager, ASaveAfterARollbackReadsNoMoreThanAnyOther) {

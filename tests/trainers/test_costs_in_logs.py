@@ -43,10 +43,15 @@ def by_transformers(job, heard):
         def on_step_end(self, _, state, control, **__):
             control.should_training_stop = len(heard) >= 3
 
+        def on_log(self, *_, logs, **__):
+            entries.append(dict(logs))
+
+    entries = []
     trainer = jobs.trainer_for(replace(job, steps=NEVER), save_strategy="no", logging_steps=1)
     trainer.add_callback(Until())
     trainer.train()
-    return trainer.state.log_history
+    assert not any(it.keys() & KEYS for it in trainer.state.log_history)
+    return entries
 
 
 def by_accelerate(job, heard):

@@ -92,9 +92,13 @@ class TrainerMixin(Host):
             run.close()
             self.accelerator.wait_for_everyone()
             saving.note_best(self, run.path_given, is_saving=False)
-        elif "loss" in logs and (run := context_of(self).run):
-            logs = logs | run.cost_to_log()
+        run = context_of(self).run
+        costs = run.cost_to_log() if run and "loss" in logs else {}
+        logs.update(costs)
         super().log(logs, *arguments, **keywords)
+        for entry in self.state.log_history[-1:]:  # That is saved, and stays as the library's is.
+            for name in costs:
+                entry.pop(name, None)
 
     def get_train_dataloader(self) -> Any:
         loader, context = super().get_train_dataloader(), context_of(self)

@@ -134,7 +134,7 @@ def seconds_per_step(_: int) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lives", type=int, default=6)
+    parser.add_argument("--lives", type=int, default=4)
     parser.add_argument("--mean-life", type=float, default=20, help="in seconds")
     parser.add_argument("--intervals", type=float, nargs="*", default=[3.5, 5], help="for DCP")
     arguments = parser.parse_args()

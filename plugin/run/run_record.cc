@@ -49,7 +49,7 @@ void replace_file(const Location& run, std::string_view name, std::string_view b
   };
   std::unique_ptr<WritableFile> file;
   try {
-    file = fs.write(draft.path(), WriteMode::kCreate);
+    file = draft.fs().write(draft.path(), WriteMode::kCreate);
   } catch (const StorageError&) {
     if (draft.stat()) throw conflict();
     throw;

@@ -217,9 +217,14 @@ class LibraryRun(Manager):
         may_be = bool(self._signals) or self.options.get("overhead") is not None
         return may_be and self.furthest != step and self._is_due(step, None, False)
 
-    def begin_stall(self) -> None:
-        """Before the library's own work for a save, so that this counts too."""
+    @contextlib.contextmanager
+    def stalling(self) -> Iterator[None]:
+        """Around the library's own work for a save, so that this counts too."""
         call(self._core.begin_stall)
+        try:
+            yield
+        finally:
+            call(self._core.end_stall)
 
     def add_cost(self, step: int, save: SaveHandle) -> None:
         """For a save that was not made by write()."""

@@ -66,8 +66,10 @@ class Accelerator(accelerate.Accelerator):
     def save_state(
         self, output_dir: str | None = None, safe_serialization: bool = True, **keywords: Any
     ) -> Any:
-        if self._run is not None:
-            self._run.begin_stall()
+        with self._run.stalling() if self._run else contextlib.nullcontext():
+            return self._save_step(output_dir, safe_serialization, keywords)
+
+    def _save_step(self, output_dir: str | None, safe_serialization: bool, keywords: Any) -> Any:
         self._wait_for_own_save()
         project = self.project_configuration
         is_automatic = project.automatic_checkpoint_naming

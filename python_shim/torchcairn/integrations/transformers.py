@@ -183,7 +183,7 @@ def _save_step(
         return
     with contextlib.ExitStack() as opened:
         run = context.run or opened.enter_context(_running(trainer, trial, is_resuming=True))
-        run.begin_stall()
+        opened.enter_context(run.stalling())
         if context.after_commit or (context.saving and not context.saving._succeeds()):
             trainer.wait_for_checkpoint()
         saving.write_step(trainer, run, save)

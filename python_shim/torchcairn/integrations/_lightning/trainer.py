@@ -3,6 +3,7 @@
 Each does as before for a Trainer that has none of torchcairn's plug-ins or strategies.
 """
 
+import contextlib
 import functools
 import importlib
 import os
@@ -234,10 +235,9 @@ def _save_by_callback(original: _Method, callback: Any, trainer: Any, path: str)
     is_in_run = saves.run is not None and str(callback.dirpath) == saves.run.path_given
     if saves.has_nodes and is_in_run and not callback.save_weights_only:
         saves.step = trainer.global_step
-    if saves.run is not None:
-        saves.run.begin_stall()
     try:
-        original(callback, trainer, path)
+        with saves.run.stalling() if saves.run else contextlib.nullcontext():
+            original(callback, trainer, path)
     finally:
         saves.may_defer, saves.step = False, None
 

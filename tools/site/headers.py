@@ -1,19 +1,30 @@
-"""Turns a public C++ header into Markdown, without its bodies and private members.
+"""Makes docs/reference/cpp.md from the public headers, without bodies and private members.
 
 It finds declarations by their indentation, which clang-format keeps regular.
 """
 
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+_INTRODUCTION = """\
+<!-- `./dev docs` writes this page from the headers. Edit those. -->
+
+# C++ API
+
+This page lists every public name of the library, by its header in `plugin/include/torchcairn/`.
+All are in the namespace `torchcairn`, and `<torchcairn/torchcairn.h>` includes every header but
+`data_loader.h`. [The C++ guide](../guides/cpp.md) shows how to use them.
+"""
 _EXPORT = "TORCHCAIRN_API "
 _TEMPLATE = r"(?:template <.*>\n(?: +.*\n)*)?"
 _TYPE = re.compile(_TEMPLATE + r"(?:class|struct|enum class) (?:TORCHCAIRN_API )?([\w:]+)")
 _ALIAS = re.compile(_TEMPLATE + r"(?:using|concept|(?:inline )?constexpr \w+) (\w+) =")
 _FUNCTION = re.compile(_TEMPLATE + r"[^(]*?(operator\S+?|\w+)\(")
 _FORWARD = re.compile(r"(class|struct) (TORCHCAIRN_API )?\w+;")
+_EMPTY_TRAITS = re.compile(r"(?m)^struct StateTraits<[^{]*\{\s*\};")  # The guide has their types.
 _SIGNATURE = re.compile(_TEMPLATE + r"[\s\S]*?\)( const)?( noexcept)?(?=\s+[:{])")
 
 
@@ -46,7 +57,11 @@ def _without_export(code: str) -> str:
 def _prose(comment: str) -> str:
     """An indented line of a comment is code."""
     lines = (it[3:] for it in comment.strip().splitlines())
-    return "\n".join(f"  {it}" if it.startswith(" ") else _escaped(it) for it in lines)
+    parts = []
+    for is_code, group in itertools.groupby(lines, lambda it: it.startswith(" ")):
+        text = "\n".join(group)
+        parts.append(f"```cpp\n{textwrap.dedent(text)}\n```" if is_code else _escaped(text))
+    return "\n".join(parts)
 
 
 def _escaped(line: str) -> str:
@@ -60,7 +75,7 @@ def markdown_of(header: Path) -> str:
     public = "".join(re.findall(r"(?ms)^namespace torchcairn \{\n(.*?)^\}  // namespace", text))
     parts = []
     for comment, code in _entries(public):
-        if _FORWARD.fullmatch(code):
+        if _FORWARD.fullmatch(code) or _EMPTY_TRAITS.search(code):
             continue
         name = _TYPE.match(code) or _ALIAS.match(code) or _FUNCTION.match(code)
         if name is None:
@@ -69,3 +84,10 @@ def markdown_of(header: Path) -> str:
             parts.append(heading)
         parts.append(f"```cpp\n{_without_export(_interface(code))}\n```\n\n{_prose(comment)}\n")
     return "\n".join([f"## {header.name}\n\n{_prose(introduction)}\n", *parts]) if parts else ""
+
+
+def cpp_page(root: Path) -> str:
+    headers = sorted(root.glob("plugin/include/torchcairn/*.h"))
+    headers.sort(key=lambda it: it.name != "torchcairn.h")
+    text = re.sub(r"\n{3,}", "\n\n", "\n".join([_INTRODUCTION, *map(markdown_of, headers)]))
+    return text.replace("```\n\n```cpp\n", "\n").rstrip() + "\n"

@@ -11,7 +11,8 @@ from helpers import ROOT
 from pages import blocks, text_of
 
 HEADERS = sorted(ROOT.glob("plugin/include/torchcairn/*.h"))
-markdown_of = runpy.run_path(str(ROOT / "tools/site/headers.py"))["markdown_of"]
+GENERATOR = runpy.run_path(str(ROOT / "tools/site/headers.py"))
+markdown_of = GENERATOR["markdown_of"]
 
 
 def integration_names():
@@ -24,8 +25,13 @@ def integration_names():
 
 
 def test_every_public_python_name_is_listed_once():
-    listed = re.findall(r"::: torchcairn\.(\S+)", text_of("docs/reference/python.md"))
+    """`./dev docs`, which has griffe, checks that the rest of the page is current."""
+    listed = re.findall(r"(?m)^### `(.*)`$", text_of("docs/reference/python.md"))
     assert sorted(listed) == sorted([*tc.__all__, "open", *integration_names()])
+
+
+def test_the_cpp_page_is_current():
+    assert text_of("docs/reference/cpp.md") == GENERATOR["cpp_page"](ROOT), "run ./dev docs"
 
 
 @pytest.mark.parametrize("header", HEADERS, ids=lambda header: header.name)

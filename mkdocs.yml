@@ -4,7 +4,7 @@ site_dir: build/site
 strict: true
 use_directory_urls: false # So that it can be read from the disk, without a server.
 hooks: [tools/site/hooks.py]
-watch: [README.md, CONTRIBUTING.md, plugin/include, python_shim]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, plugin/include, python_shim, tools/site]
 
 validation:
   omitted_files: warn
@@ -24,40 +24,14 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [python_shim]
-          options:
-            allow_inspection: false
-            preload_modules: [_torchcairn_vllm]
-            extensions: [unpack_typeddict]
-            filters: ["!^_", "^__(init|call|getitem)__$"]
-            heading_level: 3
-            line_length: 80
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_attribute_values: false
-            show_bases: false
-            show_docstring_parameters: false
-            show_if_no_docstring: true
-            show_root_heading: true
-            show_signature_annotations: true
-            show_source: false
-            signature_crossrefs: true
 
 nav:
   - Overview: index.md
   - Getting started:
       - guides/install.md
       - guides/tutorial.md
+      - guides/moving.md
       - guides/troubleshooting.md
-  - Moving from:
-      - torch.save: guides/from-torch-save.md
-      - safetensors: guides/from-safetensors.md
-      - DCP: guides/from-dcp.md
-      - tf.train.Checkpoint: guides/from-tensorflow.md
   - Guides:
       - guides/saving.md
       - guides/state.md
@@ -80,7 +54,10 @@ nav:
       - reference/cpp.md
       - reference/ops.md
       - reference/command.md
+      - reference/integrations.md
+      - reference/building.md
       - reference/reliability.md
+      - reference/limits.md
       - reference/performance.md
       - changelog.md
       - reference/glossary.md

@@ -10,7 +10,7 @@ from test_transformers import TOKENS
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import torchcairn as tc
-from pages import blocks, run_page
+from pages import blocks
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -26,7 +26,7 @@ from pages import blocks, run_page
 def test_the_page_runs(tmp_path, monkeypatch, write):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "gpt2").symlink_to(published("gpt2"))
-    model, linear = transformers.GPT2LMHeadModel(transformers.GPT2Config()), torch.nn.Linear(3, 2)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
     optimizer = torch.optim.AdamW(model.parameters())
     model(TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
@@ -41,8 +41,11 @@ def test_the_page_runs(tmp_path, monkeypatch, write):
     layer = "{'kernel': tf.Variable(tf.ones([3, 2])), 'bias': tf.Variable([2.0, 3.0])}"
     in_tensorflow(f"prefix, variables = 'pretrained/model.ckpt', {layer}\n{write}", tmp_path)
 
-    names = {"tc": tc, "torch": torch, "model": model, "optimizer": optimizer, "linear": linear}
+    names = {"tc": tc, "torch": torch, "model": model, "optimizer": optimizer}
     names["AutoModelForCausalLM"] = transformers.AutoModelForCausalLM
+    moved = {}
+    exec("\n".join(blocks("docs/guides/moving.md", "python")), moved)
+    names["linear"] = linear = moved["linear"]
     for snippet in blocks("docs/guides/formats.md", "python"):
         if "tf.train" not in snippet:
             exec(snippet, names)
@@ -50,10 +53,3 @@ def test_the_page_runs(tmp_path, monkeypatch, write):
         targets = "weight, bias = tf.Variable(tf.zeros([2, 3])), tf.Variable(tf.zeros(2))"
         in_tensorflow(f"{targets}\n{snippet}\nassert list(bias.numpy()) == [2, 3]", tmp_path)
     assert (names["state"]["epoch"], linear.bias.tolist()) == (3, [2, 3])
-
-
-def test_the_page_on_moving_from_tensorflow_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = "docs/guides/from-tensorflow.md"
-    in_tensorflow(blocks(page, "python")[0], tmp_path)
-    run_page(0, page, tmp_path, first_block=1)

@@ -1,22 +1,55 @@
 """The Python snippets of these pages run, in order, as they stand."""
 
 import re
+import socket
 
 import pytest
 import torch
 
 import torchcairn as tc
 from helpers import ROOT
-from pages import PAGES, blocks, run_page, run_shell, text_of
+from pages import PAGES, blocks_in, run_page, text_of
 from ranks import run_ranks
 
-GUIDES = ["saving", "state", "manager", "tools", "serving", "from-torch-save", "from-safetensors"]
+# Each has a test of its own, below or beside the tests of its subject.
+SPECIAL = {
+    *("objects", "distributed", "nodes", "moving", "vllm", "tutorial", "ops", "kinds"),
+    *("trainers", "deepspeed", "storage", "formats"),
+}
+ORDINARY = [
+    page
+    for page in PAGES
+    if blocks_in(text_of(page), "python")
+    and (ROOT / page).stem not in SPECIAL
+    and page != "docs/reference/python.md"  # Its blocks are signatures.
+]
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/guides/{it}.md" for it in GUIDES)])
+@pytest.fixture
+def server():
+    """A stand-in for the pages' server, which is down. tests/serving has real ones."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield {"localhost:8000": f"127.0.0.1:{reserved.getsockname()[1]}"}
+
+
+@pytest.mark.parametrize("page", ORDINARY)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(0, page, tmp_path)
+
+
+def test_readme(tmp_path, server):
+    run_ranks(1, run_page, "README.md", tmp_path, {}, server | {"/dev/shm": str(tmp_path)})
+    steps = [tc.inspect(tmp_path / "runs" / it).step for it in ("first", "big", "policy")]
+    assert steps == [19, 999, 999]
+
+
+def test_vllm_page(tmp_path, monkeypatch, server):
+    monkeypatch.chdir(tmp_path)
+    names = {"torch": torch, "tc": tc, "model": torch.nn.Linear(4, 2), "step": 7}
+    run_page(0, "docs/guides/vllm.md", tmp_path, names, server)
+    assert tc.inspect("runs/policy").step == 7
 
 
 def test_objects_page(tmp_path):
@@ -32,18 +65,13 @@ def test_nodes_page(tmp_path):
     run_ranks(2, run_page, "docs/guides/nodes.md", tmp_path)
 
 
-def test_dcp_page(tmp_path):
-    run_ranks(2, run_page, "docs/guides/from-dcp.md", tmp_path)
-    run_shell(*blocks("docs/guides/from-dcp.md", "sh"), tmp_path)
-    assert tc.diff(tmp_path / "imported", tmp_path / "new", select="model").equal
-
-
-def test_tensorflow_page(tmp_path, monkeypatch):
-    """Without its first block, which needs TensorFlow. `./dev test-interop` runs that too."""
+def test_moving_page(tmp_path, monkeypatch):
+    """`./dev test-interop` has TensorFlow itself write the old checkpoint."""
     monkeypatch.chdir(tmp_path)
     tc.save("layer", {"dense": {"kernel": torch.ones(3, 2), "bias": torch.tensor([2.0, 3.0])}})
-    tc.convert("layer", "old/ckpt-1", to="tf")
-    run_page(0, "docs/guides/from-tensorflow.md", tmp_path, first_block=1)
+    tc.convert("layer", "pretrained/model.ckpt", to="tf")
+    run_page(0, "docs/guides/moving.md", tmp_path)
+    assert tc.load("numbered/ckpt-1")["dense"]["bias"].tolist() == [2, 3]
 
 
 def test_links_lead_somewhere():

@@ -27,11 +27,19 @@ def blocks(page, language):
     return found
 
 
-def run_page(_rank, page, folder, first_block=0):
-    """Runs the page's Python in order. Its blocks of text must be among what that prints."""
+def run_page(_rank, page, folder, names=(), places=()):
+    """Runs the page's Python in order. Its blocks of text must be among what that prints.
+
+    `names` are those that it takes as given. `places` has a stand-in for each path or server of
+    its that lies outside `folder`.
+    """
     os.chdir(folder)
+    code = "\n".join(blocks(page, "python"))
+    for place, stand_in in dict(places).items():
+        assert place in code
+        code = code.replace(place, stand_in)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        exec("\n".join(blocks(page, "python")[first_block:]), {})
+        exec(code, dict(names))
     for shown in blocks_in(text_of(page), "text"):
         assert shown in printed.getvalue()
 

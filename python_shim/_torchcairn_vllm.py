@@ -17,11 +17,12 @@ NAME = "torchcairn"
 def register() -> None:
     """Gives vLLM the load format and the weight transfer backend `torchcairn`."""
     try:
-        _register_loader()
-        _register_backend()
+        # Without the hooks a server would answer from stale caches, so those come first.
         _watch_arguments()
         if "vllm.v1.engine.core" in sys.modules:
             _watch_engine_core()
+        _register_loader()
+        _register_backend()
     except (ImportError, AttributeError) as error:
         logging.getLogger(NAME).warning("this release of vLLM cannot use torchcairn: %s", error)
 

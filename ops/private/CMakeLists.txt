@@ -8,6 +8,7 @@ target_sources(torchcairn_binding INTERFACE
   process.cc
   register.cc
   restoration.cc
+  rows.cc
   saving.cc
   series.cc
   source.cc

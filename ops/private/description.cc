@@ -10,26 +10,6 @@
 namespace torchcairn::ops {
 namespace {
 
-template <typename Traits, size_t kCount>
-Traits to_traits(int64_t bits, const std::array<TraitBit<Traits>, kCount>& known) {
-  Traits traits;
-  for (size_t bit = 0; bit < kCount; ++bit)
-    traits.*known[bit].member = (static_cast<uint64_t>(bits) >> bit & 1U) != 0;
-  return traits;
-}
-
-int64_t complement(int64_t number) { return -number - 1; }
-
-Edge to_edge(const Value& name, NodeId child) {
-  const bool is_integer = name.kind() == Value::Kind::kInt;
-  return {is_integer ? std::to_string(name.as_int()) : name.as_string(), child, is_integer};
-}
-
-Value edge_name_of(const Edge& edge) {
-  const Maybe<int64_t> index = edge.is_integer ? parse_int(edge.name) : std::nullopt;
-  return index ? Value(*index) : Value(edge.name);
-}
-
 void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_ptr>& of_tensors,
                     const Strings& exclude) {
   const Selection wanted({}, exclude);
@@ -52,6 +32,35 @@ void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_pt
   }
 }
 
+void add_annex_of_files(Graph& graph,
+                        const std::vector<std::pair<std::string, TensorId>>& tensors) {
+  if (tensors.empty()) return;
+  const NodeId annex = graph.add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
+  graph.link(kRoot, "_files", annex);
+  for (const auto& [key, id] : tensors) graph.link(annex, key, graph.add_tensor_node(id));
+}
+
+// The time for each tensor goes to waiting for its few scattered records.
+void prefetch_after(const std::vector<at::Tensor>& tensors, size_t position) {
+  constexpr size_t kAhead = 8;
+  if (position + 2 * kAhead >= tensors.size()) return;
+  const auto* later =
+      reinterpret_cast<const char*>(tensors[position + 2 * kAhead].unsafeGetTensorImpl());
+  for (size_t offset = 0; offset < sizeof(c10::TensorImpl); offset += 64)
+    __builtin_prefetch(later + offset);
+  const c10::TensorImpl& sooner = *tensors[position + kAhead].unsafeGetTensorImpl();
+  __builtin_prefetch(sooner.unsafe_storage().unsafeGetStorageImpl());
+  __builtin_prefetch(reinterpret_cast<const char*>(sooner.unsafe_storage().unsafeGetStorageImpl()) +
+                     64);
+  __builtin_prefetch(*reinterpret_cast<const void* const*>(&sooner.version_counter()));
+}
+
+void check(const DescribedState& state) {
+  if (state.failure) std::rethrow_exception(state.failure);
+  if (state.live.graph.nodes.empty() && !state.live.sketch)
+    throw InvalidArgumentError("no state has been described");
+}
+
 }  // namespace
 
 int64_t StateDescription::add_layout(const Strings& names, const Ints& sizes, const Ints& ranks,
@@ -62,10 +71,10 @@ int64_t StateDescription::add_layout(const Strings& names, const Ints& sizes, co
     placed.push_back(numbers.empty() ? Placement::replicate()
                                      : Placement::strided_shard(numbers.at(0), numbers.at(1)));
   }
-  partitions_.emplace_back([layout = Layout(Mesh(names, sizes, ranks), placed), coordinate,
-                            is_literal](const Shape& whole, const at::Tensor&) {
+  partitions_.push_back({[layout = Layout(Mesh(names, sizes, ranks), placed), coordinate,
+                          is_literal](const Shape& whole, const at::Tensor&) {
     return Sharding::of(layout, whole, coordinate, is_literal);
-  });
+  }});
   return std::ssize(partitions_) - 1;
 }
 
@@ -73,51 +82,66 @@ int64_t StateDescription::add_boxes(const std::vector<Ints>& origins,
                                     const std::vector<Ints>& shapes) {
   std::vector<Box> boxes;
   for (size_t i = 0; i < origins.size(); ++i) boxes.push_back({origins[i], shapes.at(i)});
-  partitions_.emplace_back([boxes](const Shape& whole, const at::Tensor& local) {
+  partitions_.push_back({[boxes](const Shape& whole, const at::Tensor& local) {
     return Sharding::of(boxes, whole, local.sizes().vec());
-  });
+  }});
   return std::ssize(partitions_) - 1;
 }
 
 int64_t StateDescription::add_parts(const std::vector<Ints>& origins,
                                     const std::vector<at::Tensor>& parts) {
-  auto& own = parts_[std::ssize(partitions_)];
+  auto& own = partitions_.emplace_back().parts;
   for (size_t i = 0; i < origins.size(); ++i) own.emplace_back(origins[i], parts.at(i));
-  partitions_.emplace_back();
   return std::ssize(partitions_) - 1;
 }
 
-void StateDescription::set_tensors(std::vector<at::Tensor> tensors, Ints traits, const Ints& shards,
-                                   const Ints& wholes, std::vector<Ints> shapes,
-                                   const Ints& partitions) {
+void StateDescription::set_tensors(std::vector<at::Tensor> tensors, std::string traits,
+                                   const std::string& shards, const std::string& partitions,
+                                   const c10::Dict<int64_t, Ints>& shapes) {
   tensors_ = std::move(tensors);
   traits_ = std::move(traits);
-  for (size_t i = 0; i < shapes.size(); ++i)
-    shards_.push_back({std::move(shapes[i]), partitions.at(i)});
-  shard_of_.assign(tensors_.size(), -1);
-  for (size_t i = 0; i < shards.size(); ++i) shard_of_.at(shards[i]) = wholes.at(i);
+  places_.resize(tensors_.size());
+  const std::vector<int32_t> numbers = unpacked(partitions);
+  size_t next = 0;
+  for (const int32_t position : unpacked(shards))
+    places_.at(position).partition = numbers.at(next++);
+  for (const auto& shape : shapes) wholes_[shape.key()] = shape.value();
 }
 
-void StateDescription::set_owners(const std::vector<at::Tensor>& owners, const Ints& positions) {
-  for (size_t i = 0; i < owners.size(); ++i) owners_.emplace(positions.at(i), owners[i]);
+void StateDescription::set_owners(std::vector<at::Tensor> owners, const std::string& positions) {
+  owners_ = std::move(owners);
+  for (const int32_t position : unpacked(positions)) {
+    const auto number = static_cast<int32_t>(earlier_owners_.size());
+    earlier_owners_.push_back(std::exchange(places_.at(position).last_owner, number));
+  }
 }
 
-TensorId StateDescription::add_tensor(int64_t position, TensorAdder& adder) {
+const std::shared_ptr<const Sharding>& StateDescription::Partition::sharding(
+    const Shape& whole, const at::Tensor& local) {
+  for (auto [known, end] = by_whole.equal_range(whole); known != end; ++known) {
+    if (local.sizes() == known->second.first) return known->second.second;
+  }
+  auto made = std::make_shared<const Sharding>(sharding_of(whole, local));
+  return by_whole.emplace(whole, std::pair(local.sizes().vec(), std::move(made)))->second.second;
+}
+
+TensorId StateDescription::add_tensor(size_t position, TensorAdder& adder) {
   const at::Tensor& tensor = tensors_.at(position);
-  const TensorTraits traits = to_traits(traits_.at(position), kTensorTraits);
-  const auto add_shard = [&](Shard& shard) {
-    if (const auto parts = parts_.find(shard.partition); parts != parts_.end())
-      return adder.add_parts(tensor, shard.whole, parts->second, traits);
-    auto& sharding = shard.by_local_shape[tensor.sizes().vec()];
-    if (!sharding)
-      sharding = std::make_shared<Sharding>(partitions_.at(shard.partition)(shard.whole, tensor));
-    return adder.add(tensor, traits, sharding);
+  const Place& place = places_.at(position);
+  const TensorTraits traits = to_traits(static_cast<uint8_t>(traits_.at(position)), kTensorTraits);
+  const auto add_shard = [&](Partition& partition) {
+    const auto given = wholes_.find(position);
+    const at::IntArrayRef whole =
+        given != wholes_.end() ? given->second : owners_.at(place.last_owner).sizes();
+    whole_.assign(whole.begin(), whole.end());
+    return partition.sharding_of ? adder.add(tensor, traits, partition.sharding(whole_, tensor))
+                                 : adder.add_parts(tensor, whole_, partition.parts, traits);
   };
-  const int64_t shard = shard_of_.at(position);
-  const TensorId id = shard < 0 ? adder.add(tensor, traits) : add_shard(shards_.at(shard));
-  if (id == state_->positions.size()) state_->positions.push_back(position);
-  for (auto [owner, end] = owners_.equal_range(position); owner != end; ++owner)
-    adder.watch(id, owner->second);
+  const TensorId id =
+      place.partition < 0 ? adder.add(tensor, traits) : add_shard(partitions_.at(place.partition));
+  if (id == state_->positions.size()) state_->positions.push_back(static_cast<int64_t>(position));
+  for (int32_t owner = place.last_owner; owner >= 0; owner = earlier_owners_[owner])
+    adder.watch(id, owners_.at(owner));
   return id;
 }
 
@@ -128,101 +152,67 @@ void StateDescription::add_file(std::string name, std::string pickle, const Stri
   std::ranges::move(tensors, std::back_inserter(tensors_of_files_));
 }
 
-void StateDescription::add_tensors_of_files(TensorAdder& adder) {
-  Graph& graph = state_->live.graph;
-  NodeId annex = kNoId;
+std::vector<std::pair<std::string, TensorId>> StateDescription::add_tensors_of_files(
+    TensorAdder& adder) {
+  std::vector<TensorSpec>& specs = state_->live.graph.tensors;
+  std::vector<std::pair<std::string, TensorId>> lacking;
   size_t next = 0;
   for (LibraryFile& file : state_->live.files) {
     for (auto& [name, id] : file.tensors) {
-      const size_t known = graph.tensors.size();
+      const size_t known = specs.size();
       // So that a tensor which the state has stays as steady as it is.
       id = adder.add(tensors_of_files_.at(next++), {.steady = true});
       if (id < known) continue;
-      graph.tensors[id].traits.steady = false;
-      if (annex == kNoId) {
-        annex = graph.add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
-        graph.link(kRoot, "_files", annex);
-      }
-      graph.link(annex, join_keys(file.name, name), graph.add_tensor_node(id));
+      specs[id].traits.steady = false;
+      lacking.emplace_back(join_keys(file.name, name), id);
     }
   }
+  return lacking;
 }
 
-void StateDescription::set_rows(const Ints& forms, const Ints& traits,
-                                const std::vector<Ints>& children, const std::string& labels,
-                                const Maybe<Strings>& exclude) {
-  const Value columns = from_wire(labels);
-  const auto label = [&](size_t column, NodeId row) -> const Value& {
-    return columns.as_list().at(column).as_list().at(row);
-  };
-  Graph& graph = state_->live.graph;
-  graph.nodes.reserve(forms.size() + tensors_.size() * 3 / 2);
-  graph.tensors.reserve(tensors_.size());
-  state_->live.tensors.reserve(tensors_.size());
-  graph.nodes.resize(forms.size());
-  // Until the graph is whole and can give an error its key, a tensor's id is its position.
-  std::vector<NodeId> tensor_nodes;
-  for (NodeId id = 0; id < forms.size(); ++id) {
-    Node node{.kind = static_cast<NodeKind>(forms[id]),
-              .value = label(1, id),
-              .type_name = label(0, id).as_string(),
-              .traits = to_traits(traits.at(id), kNodeTraits)};
-    if (node.kind == NodeKind::kTensor) {
-      node.tensor = complement(children.at(id).at(0));
-      tensor_nodes.push_back(id);
-    }
-    const Value::List& names = label(2, id).as_list();
-    auto next = children.at(id).begin();
-    const auto add_children = [&](Node& parent, const Value::List& own_names, const auto& add) {
-      parent.children.reserve(own_names.size());
-      for (const Value& name : own_names) parent.children.push_back(to_edge(name, add()));
-    };
-    const auto add_child = [&]() -> NodeId {
-      if (next == children[id].end() || *next >= std::ssize(forms))
-        throw InvalidArgumentError("an edge leads to no row");
-      const int64_t child = *next++;
-      return child >= 0 ? child
-                        : tensor_nodes.emplace_back(graph.add_tensor_node(complement(child)));
-    };
-    if (node.type_name == kTableType) {
-      node = {.kind = NodeKind::kDict};
-      add_children(node, names, [&] {
-        Node inner{.kind = NodeKind::kDict, .traits = {.fixed = true}};
-        add_children(inner, label(1, id).as_list(), add_child);
-        return graph.add(std::move(inner));
-      });
-    } else {
-      add_children(node, names, add_child);
-    }
-    graph.nodes[id] = std::move(node);
-  }
-
-  TensorAdder adder(state_->live, will_copy_);
-  std::vector<TensorId> ids(tensors_.size(), kNoId);
-  for (const NodeId id : tensor_nodes) {
-    TensorId& tensor = graph.nodes[id].tensor;
-    try {
-      if (ids.at(tensor) == kNoId) ids[tensor] = add_tensor(tensor, adder);
-      tensor = ids[tensor];
-    } catch (const CheckpointError&) {
-      graph.nodes[id] = {.type_name = std::string(kRefusedType)};
-      refusals_[id] = std::current_exception();
-    }
-  }
-  add_tensors_of_files(adder);
-  const bool has_refusals = std::ranges::count(graph.nodes, kRefusedType, &Node::type_name) > 0;
-  state_->live.finish();
-  if (exclude && has_refusals && !keeps_refusals_) raise_refusals(graph, refusals_, *exclude);
-}
-
-void StateDescription::set_doubles(int64_t row, const at::Tensor& doubles) {
+void StateDescription::set_doubles(int64_t place, const at::Tensor& doubles) {
   const std::string_view bytes(static_cast<const char*>(doubles.const_data_ptr()),
                                doubles.nbytes());
-  state_->live.graph.nodes.at(row).value = Value(bytes).with_type(std::string(kPackedDoublesType));
+  doubles_[place] = Value(bytes).with_type(std::string(kPackedDoublesType));
+}
+
+void StateDescription::set_rows(const std::string& heads, const std::string& children,
+                                std::string labels, const std::string& values, bool has_refusals,
+                                const Maybe<Strings>& exclude) {
+  LiveState& live = state_->live;
+  live.graph.tensors.reserve(tensors_.size());
+  live.tensors.reserve(tensors_.size());
+  TensorAdder adder(live, will_copy_);
+  Rows rows(heads, children, std::move(labels));
+  std::map<size_t, std::exception_ptr> refused;  // By position. Only the graph knows their keys.
+  rows.resolve_tensors([&](size_t position) {
+    prefetch_after(tensors_, position);
+    try {
+      return add_tensor(position, adder);
+    } catch (const CheckpointError&) {
+      refused[position] = std::current_exception();
+      return kNoId;
+    }
+  });
+
+  Sketch sketch{.hash = rows.hash(), .values = from_wire(values).into_list(), .add_nodes = {}};
+  for (auto& [place, doubles] : doubles_) sketch.values.at(place) = std::move(doubles);
+  const auto refused_nodes = std::make_shared<std::map<NodeId, size_t>>();
+  sketch.add_nodes = [rows = std::move(rows), lacking = add_tensors_of_files(adder),
+                      refused_nodes](LiveState& state) {
+    *refused_nodes = rows.add_nodes(state.graph, std::move(state.sketch->values));
+    add_annex_of_files(state.graph, lacking);
+  };
+  live.sketch = std::move(sketch);
+  if (!has_refusals && refused.empty()) return;
+
+  live.draw_sketch();
+  for (const auto& [node, position] : *refused_nodes) refusals_[node] = refused.at(position);
+  if (exclude && !keeps_refusals_) raise_refusals(live.graph, refusals_, *exclude);
 }
 
 void StateDescription::exclude(const KeyChoice& keys, bool cuts) {
-  Graph& graph = state_->live.graph;
+  const Graph& graph = state_->get().graph;
   Strings found = keys.resolved(graph).exclude;
   if (!keeps_refusals_) raise_refusals(graph, refusals_, found);
   if (cuts) state_->live.excluded = std::move(found);
@@ -234,14 +224,19 @@ void StateDescription::release() {
   state_ = std::make_shared<DescribedState>();
   tensors_.clear();
   tensors_of_files_.clear();
-  parts_.clear();
+  partitions_.clear();
   owners_.clear();
 }
 
 LiveState& DescribedState::get() {
-  if (failure) std::rethrow_exception(failure);
-  if (live.graph.nodes.empty()) throw InvalidArgumentError("no state has been described");
+  check(*this);
+  live.draw_sketch();
   return live;
+}
+
+LiveState DescribedState::take_for_save() {
+  check(*this);
+  return std::exchange(live, {});
 }
 
 std::exception_ptr to_exception(const std::string& error) {
@@ -253,42 +248,6 @@ std::exception_ptr to_exception(const std::string& error) {
   }
 }
 
-c10::IValue to_columns(const Graph& graph, const std::vector<NodeId>& wanted) {
-  Ints references;
-  int64_t row_count = 0;
-  for (const Node& node : graph.nodes) {
-    const bool is_plain_tensor = node.kind == NodeKind::kTensor && node.type_name.empty();
-    references.push_back(is_plain_tensor ? complement(node.tensor) : row_count++);
-  }
-  Ints forms;
-  std::vector<Ints> children;
-  Value::List type_names;
-  Value::List values;
-  Value::List names;
-  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
-    if (references[id] < 0) continue;
-    const Node& node = graph.nodes[id];
-    Value::List own_names;
-    Ints& own_children = children.emplace_back();
-    if (node.kind == NodeKind::kTensor) own_children.push_back(complement(node.tensor));
-    for (const Edge& edge : node.children) {
-      own_names.push_back(edge_name_of(edge));
-      own_children.push_back(references.at(edge.child));
-    }
-    forms.push_back(static_cast<int64_t>(node.kind));
-    type_names.emplace_back(node.type_name);
-    values.push_back(node.value);
-    names.push_back(Value::list(std::move(own_names)));
-  }
-  Value::List labels;
-  for (Value::List* column : {&type_names, &values, &names})
-    labels.push_back(Value::list(std::move(*column)));
-  Ints found;
-  for (const NodeId id : wanted) found.push_back(references.at(id));
-  return std::tuple(std::move(forms), std::move(children), to_wire(Value::list(std::move(labels))),
-                    std::move(found));
-}
-
 void define_description(torch::Library& library) {
   library.class_<StateDescription>("_Description")
       .def(torch::init<>())
@@ -298,7 +257,12 @@ void define_description(torch::Library& library) {
       .def("set_tensors", &StateDescription::set_tensors)
       .def("set_owners", &StateDescription::set_owners)
       .def("add_file", &StateDescription::add_file)
-      .def("set_rows", &StateDescription::set_rows)
+      .def("set_rows",
+           [](const Pointer<StateDescription>& self, std::string heads, std::string children,
+              std::string labels, std::string values, bool has_refusals, Maybe<Strings> exclude) {
+             return task(
+                 [=] { self->set_rows(heads, children, labels, values, has_refusals, exclude); });
+           })
       .def("set_doubles", &StateDescription::set_doubles)
       .def("exclude",
            [](const Pointer<StateDescription>& self, const Pointer<KeyArguments>& keys, bool cuts) {

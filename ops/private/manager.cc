@@ -18,7 +18,6 @@ struct Core : torch::CustomClassHolder, ManagerCore {
 using ManagerSelf = const Pointer<Core>&;
 using Live = const Pointer<StateDescription>&;
 using Count = Maybe<int64_t>;
-using Flag = Maybe<bool>;
 using MetricsDict = Maybe<c10::Dict<std::string, double>>;
 
 struct Loop : torch::CustomClassHolder {
@@ -33,36 +32,9 @@ struct ManagerArguments : torch::CustomClassHolder {
   Pointer<SaveArguments> save;
 };
 
-Pointer<ManagerArguments> manager_arguments(
-    Pointer<SaveArguments> save, Count keep_last, Count keep_period, Count keep_best,
-    const Maybe<std::string>& metric, const Maybe<std::string>& mode, Count every_steps,
-    Maybe<double> every_seconds, Flag save_on_sigterm, const Ints& save_on_signals, Flag resume,
-    Flag overwrite, Flag read_only, Flag background, Flag reuse, Flag deltas,
-    Maybe<std::string> node_directory, Count copies, Count persist_every, Flag optional,
-    Maybe<double> overhead) {
+Pointer<ManagerArguments> manager_arguments(Pointer<SaveArguments> save) {
   auto arguments = c10::make_intrusive<ManagerArguments>();
   arguments->save = std::move(save);
-  ManagerOptions& options =
-      arguments->options = {.keep_last = keep_last,
-                            .keep_period = keep_period,
-                            .keep_best = keep_best,
-                            .mode = metric_mode_named(mode),
-                            .every_steps = every_steps,
-                            .every_seconds = every_seconds,
-                            .resume = resume,
-                            .save_on_signals = {save_on_signals.begin(), save_on_signals.end()},
-                            .node_directory = std::move(node_directory),
-                            .copies = copies,
-                            .persist_every = persist_every,
-                            .overhead = overhead};
-  assign_if_given(options.metric, metric);
-  assign_if_given(options.save_on_sigterm, save_on_sigterm);
-  assign_if_given(options.overwrite, overwrite);
-  assign_if_given(options.read_only, read_only);
-  assign_if_given(options.background, background);
-  assign_if_given(options.reuse, reuse);
-  assign_if_given(options.deltas, deltas);
-  assign_if_given(options.optional, optional);
   return arguments;
 }
 
@@ -142,7 +114,7 @@ Pointer<CallTask> restore_part(ManagerSelf self, Live description,
 Pointer<CallTask> save_step(ManagerSelf self, Live description,
                             const Pointer<SaveArguments>& extras, const MetricsDict& metrics) {
   return in_turn(self, [=, live = description->state()] {
-    self->save([live] { return std::move(live->get()); }, to_map(metrics), extras->options,
+    self->save([live] { return live->take_for_save(); }, to_map(metrics), extras->options,
                extras->wishes);
     return to_handle(self->in_flight());
   });
@@ -313,29 +285,30 @@ void define_core(torch::Library& library) {
 void define_manager(torch::Library& library) {
   using torch::arg;
   define_core(library);
-  library.class_<ManagerArguments>("_ManagerArguments")
-      .def(torch::init(manager_arguments), "",
-           {arg("save"),
-            arg("keep_last"),
-            arg("keep_period"),
-            arg("keep_best"),
-            arg("metric"),
-            arg("mode"),
-            arg("every_steps"),
-            arg("every_seconds"),
-            arg("save_on_sigterm"),
-            arg("save_on_signals"),
-            arg("resume"),
-            arg("overwrite"),
-            arg("read_only"),
-            arg("background"),
-            arg("reuse"),
-            arg("deltas"),
-            arg("node_directory"),
-            arg("copies"),
-            arg("persist_every"),
-            arg("optional"),
-            arg("overhead")})
+  auto arguments = library.class_<ManagerArguments>("_ManagerArguments");
+  OptionTable(
+      arguments, +[](ManagerArguments& it) -> auto& { return it.options; })
+      .row("keep_last", &ManagerOptions::keep_last)
+      .row("keep_period", &ManagerOptions::keep_period)
+      .row("keep_best", &ManagerOptions::keep_best)
+      .row("metric", &ManagerOptions::metric)
+      .row("mode", &ManagerOptions::mode)
+      .row("every_steps", &ManagerOptions::every_steps)
+      .row("every_seconds", &ManagerOptions::every_seconds)
+      .row("save_on_sigterm", &ManagerOptions::save_on_sigterm)
+      .row("save_on_signals", &ManagerOptions::save_on_signals)
+      .row("resume", &ManagerOptions::resume)
+      .row("overwrite", &ManagerOptions::overwrite)
+      .row("read_only", &ManagerOptions::read_only)
+      .row("background", &ManagerOptions::background)
+      .row("reuse", &ManagerOptions::reuse)
+      .row("deltas", &ManagerOptions::deltas)
+      .row("node_directory", &ManagerOptions::node_directory)
+      .row("copies", &ManagerOptions::copies)
+      .row("persist_every", &ManagerOptions::persist_every)
+      .row("optional", &ManagerOptions::optional)
+      .row("overhead", &ManagerOptions::overhead);
+  arguments.def(torch::init(manager_arguments))
       .def("name_transport", name_transport)
       .def("open", open_manager);
   library.class_<Loop>("_EpochLoop")

@@ -7,57 +7,21 @@
 namespace torchcairn::ops {
 namespace {
 
-Pointer<IoArguments> io_arguments(Maybe<int64_t> memory_budget, Maybe<int64_t> threads) {
-  auto io = c10::make_intrusive<IoArguments>();
-  if (memory_budget) io->options.memory_budget = to_size("memory_budget", *memory_budget);
-  if (threads) io->options.threads = to_size("threads", *threads);
-  return io;
-}
-
-Pointer<SaveArguments> save_arguments(const Pointer<IoArguments>& io, GroupName group,
-                                      Maybe<double> timeout,
-                                      const Maybe<c10::Dict<std::string, std::string>>& store_as,
-                                      Maybe<std::string> inference, Maybe<bool> check_replicas,
-                                      Maybe<bool> overlap, Maybe<Strings> exclude,
-                                      const Maybe<c10::Dict<std::string, std::string>>& safetensors,
-                                      Maybe<bool> expose_assets, Maybe<Strings> take_over) {
+Pointer<SaveArguments> save_arguments(const Pointer<IoArguments>& io, GroupName group) {
   auto arguments = c10::make_intrusive<SaveArguments>();
   arguments->group = std::move(group);
-  SaveOptions& options = arguments->options;
-  options.io = io->options;
-  options.inference = std::move(inference);
-  for (const auto& [key, dtype] : to_map(store_as))
-    options.store_as[key] = to_dtype("store_as", dtype);
-  assign_if_given(options.timeout, timeout);
-  assign_if_given(options.check_replicas, check_replicas);
-  assign_if_given(options.overlap, overlap);
-  options.safetensors = to_map(safetensors);
-  assign_if_given(options.expose_assets, expose_assets);
-  options.take_over = std::move(take_over);
-  assign_if_given(options.exclude, exclude);
+  arguments->options.io = io->options;
   return arguments;
 }
 
 Pointer<RestoreArguments> restore_arguments(const Pointer<IoArguments>& io,
                                             const Pointer<KeyArguments>& keys, GroupName group,
-                                            int64_t rank, int64_t world_size, Maybe<double> timeout,
-                                            Maybe<bool> strict, Maybe<bool> cast,
-                                            const Maybe<std::string>& device, Maybe<bool> broadcast,
-                                            bool by_name, Maybe<bool> atomic, bool allows_unused) {
+                                            int64_t rank, int64_t world_size) {
   auto arguments = c10::make_intrusive<RestoreArguments>();
   arguments->group = std::move(group);
   arguments->request = {.options = {.io = io->metered()},
                         .rank = static_cast<int>(rank),
-                        .world_size = static_cast<int>(world_size),
-                        .by_name = by_name,
-                        .allows_unused = allows_unused};
-  RestoreOptions& options = arguments->request.options;
-  assign_if_given(options.timeout, timeout);
-  assign_if_given(options.strict, strict);
-  assign_if_given(options.cast, cast);
-  assign_if_given(options.device, device);
-  assign_if_given(options.broadcast, broadcast);
-  assign_if_given(options.atomic, atomic);
+                        .world_size = static_cast<int>(world_size)};
   arguments->request.set_keys(KeyArguments::choice_of(keys));
   return arguments;
 }
@@ -90,15 +54,28 @@ size_t to_size(std::string_view option, int64_t number) {
 void define_options(torch::Library& library) {
   using torch::arg;
   const c10::IValue none;
-  library.class_<IoArguments>("_IoArguments")
-      .def(torch::init(io_arguments), "", {arg("memory_budget") = none, arg("threads") = none})
-      .def("progress", [](const Pointer<IoArguments>& self) { return self->meter->to_string(); });
-  library.class_<SaveArguments>("_SaveArguments")
-      .def(torch::init(save_arguments), "",
-           {arg("io"), arg("group") = none, arg("timeout") = none, arg("store_as") = none,
-            arg("inference") = none, arg("check_replicas") = none, arg("overlap") = none,
-            arg("exclude") = none, arg("safetensors") = none, arg("expose_assets") = none,
-            arg("take_over") = none})
+  auto io = library.class_<IoArguments>("_IoArguments");
+  OptionTable(
+      io, +[](IoArguments& it) -> auto& { return it.options; })
+      .row("memory_budget", &IoOptions::memory_budget)
+      .row("threads", &IoOptions::threads);
+  io.def(torch::init<>()).def("progress", [](const Pointer<IoArguments>& self) {
+    return self->meter->to_string();
+  });
+
+  auto save = library.class_<SaveArguments>("_SaveArguments");
+  OptionTable(
+      save, +[](SaveArguments& it) -> auto& { return it.options; })
+      .row("timeout", &SaveOptions::timeout)
+      .row("store_as", &SaveOptions::store_as)
+      .row("inference", &SaveOptions::inference)
+      .row("check_replicas", &SaveOptions::check_replicas)
+      .row("overlap", &SaveOptions::overlap)
+      .row("exclude", &SaveOptions::exclude)
+      .row("safetensors", &SaveOptions::safetensors)
+      .row("expose_assets", &SaveOptions::expose_assets)
+      .row("take_over", &SaveOptions::take_over);
+  save.def(torch::init(save_arguments))
       .def("set_metadata",
            [](const Pointer<SaveArguments>& self, const std::string& metadata) {
              self->options.metadata = from_wire(metadata);
@@ -124,12 +101,21 @@ void define_options(torch::Library& library) {
            "",
            {arg("name") = "", arg("is_file") = false, arg("is_best") = false, arg("keep") = none,
             arg("spare") = Strings(), arg("retired") = Strings()});
-  library.class_<RestoreArguments>("_RestoreArguments")
-      .def(torch::init(restore_arguments), "",
-           {arg("io"), arg("key_arguments"), arg("group"), arg("rank"), arg("world_size"),
-            arg("timeout") = none, arg("strict") = none, arg("cast") = none, arg("device") = none,
-            arg("broadcast") = none, arg("by_name") = false, arg("atomic") = none,
-            arg("allows_unused") = false});
+
+  auto restore = library.class_<RestoreArguments>("_RestoreArguments");
+  restore.def(torch::init(restore_arguments));
+  OptionTable(
+      restore, +[](RestoreArguments& it) -> auto& { return it.request.options; })
+      .row("timeout", &RestoreOptions::timeout)
+      .row("strict", &RestoreOptions::strict)
+      .row("cast", &RestoreOptions::cast)
+      .row("device", &RestoreOptions::device)
+      .row("broadcast", &RestoreOptions::broadcast)
+      .row("atomic", &RestoreOptions::atomic);
+  OptionTable(
+      restore, +[](RestoreArguments& it) -> auto& { return it.request; })
+      .row("by_name", &RestoreRequest::by_name)
+      .row("allows_unused", &RestoreRequest::allows_unused);
 }
 
 }  // namespace torchcairn::ops

@@ -1,9 +1,10 @@
-// Python's keyword arguments, checked for their types. None leaves an option at its default.
+// Python's keyword arguments. Each class has a table of the options that it takes.
 #pragma once
 
 #include "base/progress_meter.h"
 #include "checkpoint/restore.h"
 #include "private/key_arguments.h"
+#include "private/option_table.h"
 #include "public/restore_arguments.h"
 #include "run/tier.h"
 
@@ -36,14 +37,5 @@ struct RestoreArguments : torch::CustomClassHolder {
 
   RestoreRequest resolve() const;
 };
-
-template <typename Option, typename Argument>
-void assign_if_given(Option& option, const Maybe<Argument>& argument) {
-  if (argument) option = *argument;
-}
-
-// Both throw InvalidArgumentError, naming `option`.
-DType to_dtype(std::string_view option, const std::string& name);
-size_t to_size(std::string_view option, int64_t number);
 
 }  // namespace torchcairn::ops

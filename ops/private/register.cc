@@ -28,6 +28,15 @@ c10::Dict<std::string, int64_t> constants() {
   add("Form.PER_RANK", NodeKind::kPerRank);
   add("Form.COMPOSITE", NodeKind::kComposite);
   add("Form.OBJECT", NodeKind::kObject);
+  add("Role.IN_PLACE", Role::kInPlace);
+  add("Role.FIXED", Role::kFixed);
+  add("Role.IMMUTABLE", Role::kImmutable);
+  add("Role.VARIABLE", Role::kVariable);
+  add("Role.LOADER", Role::kLoader);
+  add("Role.GENERATOR", Role::kGenerator);
+  add("OnResize.MISMATCH", OnResize::kMismatch);
+  add("OnResize.NOTHING", OnResize::kNothing);
+  add("OnResize.RANK_MODULO_SAVED", OnResize::kRankModuloSaved);
   add("Destination.IN_PLACE", Destination::kInPlace);
   add("Destination.LIKE", Destination::kLike);
   add("LoopAction.RESTORE", EpochLoop::Action::kRestore);

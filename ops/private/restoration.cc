@@ -14,7 +14,7 @@ struct Outcome : torch::CustomClassHolder, RestoreOutcome {
 };
 using OutcomeSelf = const Pointer<Outcome>&;
 
-// The tuple that _native/classes.pyi calls Results. Only the tensors that they refer to go back.
+// The fields of Results in _state/restoration.py. Only the tensors that they refer to go back.
 c10::IValue to_results(Restored& restored, const DescribedState& live) {
   std::vector<at::Tensor> tensors;
   Ints destinations;
@@ -52,9 +52,17 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
     receivers.push_back(delivery.live);
     keys.emplace_back(delivery.key);
   }
-  return c10::ivalue::Tuple::create({to_columns(restored.results, results), receivers,
-                                     to_wire(Value::list(std::move(keys))), tensors, destinations,
-                                     live_positions, had_layouts, sources, stored_dtypes});
+  c10::impl::GenericDict fields(c10::StringType::get(), c10::AnyType::get());
+  fields.insert("columns", to_columns(restored.results, results));
+  fields.insert("receivers", receivers);
+  fields.insert("keys", to_wire(Value::list(std::move(keys))));
+  fields.insert("tensors", tensors);
+  fields.insert("destinations", destinations);
+  fields.insert("live_positions", live_positions);
+  fields.insert("had_layouts", had_layouts);
+  fields.insert("sources", sources);
+  fields.insert("stored_dtypes", stored_dtypes);
+  return fields;
 }
 
 Pointer<CallTask> attach(OutcomeSelf self, const Pointer<StateDescription>& description,

@@ -12,7 +12,7 @@ namespace {
 
 SaveRequest request_for(const std::string& path, DescribedState& live,
                         const SaveArguments& arguments) {
-  SaveRequest request{path, [&live] { return std::move(live.get()); }, arguments.resolve()};
+  SaveRequest request{path, [&live] { return live.take_for_save(); }, arguments.resolve()};
   request.reuse = arguments.previous.has_value();
   if (!arguments.previous.value_or("").empty())
     request.previous = Location::resolve(*arguments.previous);

@@ -168,21 +168,21 @@ NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const st
   for (const auto& [name, entry] : entries)
     items.emplace_back(name, entry_state(entry, join_keys(key, name)));
   return describer.add_receiver(archive_state(std::move(items)), key, std::move(accept),
-                                {.runs_code = true});
+                                {.role = Role::kLoader});
 }
 
 void add_additions(Describer& describer, NodeId owner, const std::string& key, const State& added,
                    Accept accept) {
   const bool is_empty = added.items().empty();
   if (is_empty && !describer.is_restoring()) return;
-  const NodeId node =
-      describer.graph().add({.kind = NodeKind::kDict,
-                             .type_name = std::string(kAnnexType),
-                             .traits = {.fixed = true, .identity = true, .optional = is_empty}});
+  const NodeId node = describer.graph().add(
+      {.kind = NodeKind::kDict,
+       .type_name = std::string(kAnnexType),
+       .traits = {.role = Role::kFixed, .identity = true, .optional = is_empty}});
   describer.graph().link(owner, "_archive", node);
   describer.graph().link(node, "added",
                          describer.add_receiver(added, join_keys(key, "_archive.added"),
-                                                std::move(accept), {.runs_code = true}));
+                                                std::move(accept), {.role = Role::kLoader}));
 }
 
 State detail::archive_of(std::function<void(OutputArchive&)> save,

@@ -110,7 +110,7 @@ NodeId Describer::add_variable(const State::Contents& variable, const std::strin
   const detail::VariableKind kind = variable.variable_kind;
   const bool is_copy = kind == kCopy || kind == kGenerator;
   const size_t objects = objects_in_variables_;
-  const size_t code_runners = code_runners_;
+  const size_t loaders = loaders_;
   const NodeId id =
       visit_in(is_copy ? Place::kInCopy : Place::kInVariable, now_of(variable, key), key);
   NodeId own = id;
@@ -118,11 +118,10 @@ NodeId Describer::add_variable(const State::Contents& variable, const std::strin
   const bool has_objects = objects_in_variables_ > objects;
   if (inner.identity || (kind == kPointer && has_objects)) return id;
   // One that holds objects is assigned after them, since that may move them.
+  Role role = has_objects || loaders_ > loaders ? Role::kLoader : Role::kVariable;
+  if (kind == kGenerator || inner.role == Role::kGenerator) role = Role::kGenerator;
   make_receiver(own, variable.accept,
-                {.resizable = inner.resizable,
-                 .runs_code = has_objects || code_runners_ > code_runners,
-                 .generator = kind == kGenerator || inner.generator,
-                 .makes_objects = true});
+                {.role = role, .resizable = inner.resizable, .makes_objects = true});
   return id;
 }
 
@@ -152,7 +151,7 @@ NodeId Describer::add_numbers(const State::Contents& list, const std::string& ke
   const at::Tensor& numbers = list.tensor;
   if (numbers.numel() < detail::kLongList && numbers_as_values_ < kMostValues) {
     numbers_as_values_ += numbers.numel();
-    return graph().add({.value = value_of_numbers(numbers), .traits = {.fixed = true}});
+    return graph().add({.value = value_of_numbers(numbers), .traits = {.role = Role::kFixed}});
   }
   State::Contents held = list;
   if (list.tensor_traits.lent) {
@@ -171,7 +170,7 @@ NodeId Describer::add_sparse(const at::Tensor& tensor, const std::string& key,
                      ? add_tensor(part.tensor(), join_keys(key, name), {.buffer = traits.buffer})
                      : graph().add_value(part.value()));
   }
-  make_receiver(id, std::bind_front(overwrite_sparse, tensor), {});
+  make_receiver(id, std::bind_front(overwrite_sparse, tensor), {.role = Role::kVariable});
   return id;
 }
 
@@ -184,7 +183,7 @@ NodeId Describer::add_contents(const State::Contents& contents, const std::strin
   if (contents.node.kind == NodeKind::kTensor || contents.tensor.defined())
     return add_leaf_tensor(contents, key);
   const NodeId id = graph().add(contents.node);
-  graph().nodes[id].traits.fixed = true;
+  graph().nodes[id].traits.role = Role::kFixed;
   const bool adds_to_keys = contents.node.kind != NodeKind::kPerRank;
   for (size_t i = 0; i < contents.children.size(); ++i) {
     const NodeId child = visit(contents.children[i],
@@ -250,8 +249,7 @@ NodeId Describer::add_receiver(const State& current, const std::string& key, Acc
 }
 
 void Describer::make_receiver(NodeId id, Accept accept, NodeTraits traits) {
-  traits.receiver = true;
-  code_runners_ += size_t{traits.runs_code};
+  loaders_ += size_t{traits.role == Role::kLoader};
   matched_node(id).traits = traits;
   if (is_restoring()) result_.targets.insert_or_assign(id, std::move(accept));
 }

@@ -87,7 +87,7 @@ class Describer {
                         const at::Tensor& tensor, bool is_parameter);
   // Adds something that holds `current`, and is handed what was saved as new objects.
   NodeId add_receiver(const State& current, const std::string& key, Accept accept,
-                      NodeTraits traits = {});
+                      NodeTraits traits = {.role = Role::kVariable});
   void add_target(NodeId node, Accept accept) { result_.targets.emplace(node, std::move(accept)); }
   void add_review(std::function<void(Status&)> review) {
     result_.reviews.push_back(std::move(review));
@@ -140,7 +140,7 @@ class Describer {
   Place place_ = Place::kFree;
   std::pair<const State::Contents*, size_t> outermost_live_;  // With the length of its key.
   size_t objects_in_variables_ = 0;
-  size_t code_runners_ = 0;
+  size_t loaders_ = 0;
   int64_t numbers_as_values_ = 0;
   std::vector<std::shared_ptr<const void>> owners_;  // Of the States that are being visited.
   std::map<std::pair<std::shared_ptr<const void>, std::type_index>, NodeId> shared_;

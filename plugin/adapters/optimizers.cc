@@ -138,10 +138,11 @@ class OptimizerAdapter {
         graph.link(list, i, known->second);
       }
       for (const auto& [name, field] : options_of(group.options())) {
-        graph.link(
-            node, name,
-            graph.add({.value = algorithms::stored_field(field)->value(),
-                       .traits = {.fixed = std::holds_alternative<algorithms::Always>(field)}}));
+        graph.link(node, name,
+                   graph.add({.value = algorithms::stored_field(field)->value(),
+                              .traits = {.role = std::holds_alternative<algorithms::Always>(field)
+                                                     ? Role::kFixed
+                                                     : Role::kInPlace}}));
       }
       const std::string key = join_keys(key_, formatted("param_groups.{}", number));
       for (const auto& [name, item] : describer.carry(*carried_[number], key))

@@ -223,9 +223,9 @@ std::vector<Annex> annexes_of(const c10::intrusive_ptr<Object>& module, const In
 }
 
 void add_annex(Describer& describer, NodeId module, const std::string& key, const Annex& annex) {
-  const NodeId id = describer.add_receiver(state_from_script(without_script_types(annex.contents)),
-                                           join_keys(key, annex.name), annex.accept,
-                                           {.runs_code = true, .identity = true, .optional = true});
+  const NodeId id = describer.add_receiver(
+      state_from_script(without_script_types(annex.contents)), join_keys(key, annex.name),
+      annex.accept, {.role = Role::kLoader, .identity = true, .optional = true});
   describer.graph().nodes[id].type_name = kAnnexType;
   describer.graph().link(module, annex.name, id);
 }

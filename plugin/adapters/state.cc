@@ -64,7 +64,7 @@ NodeId describe_default_generators(Describer& describer, const std::string& key)
       });
     };
   };
-  return describer.add_receiver(State::dict(states), key, accept, {.generator = true});
+  return describer.add_receiver(State::dict(states), key, accept, {.role = Role::kGenerator});
 }
 
 void check_can_be_carried(const State& saved) {
@@ -142,7 +142,7 @@ State::State(Stateful& object) {
   };
   const auto describe = [&object, accept](Describer& describer, const std::string& key) {
     describer.note_stateful(object);
-    return describer.add_receiver(object.state_dict(), key, accept, {.runs_code = true});
+    return describer.add_receiver(object.state_dict(), key, accept, {.role = Role::kLoader});
   };
   *this = of({.describe = describe, .accept = accept});
 }
@@ -217,8 +217,9 @@ State State::operator[](std::string_view name) const {
 State State::operator[](size_t index) const { return (*this)[std::to_string(index)]; }
 
 State per_rank(State state, Resize resize) {
-  const NodeTraits traits{.keep_on_resize = resize == Resize::kKeep,
-                          .wrap_on_resize = resize == Resize::kWrap};
+  NodeTraits traits;
+  if (resize == Resize::kKeep) traits.on_resize = OnResize::kNothing;
+  if (resize == Resize::kWrap) traits.on_resize = OnResize::kRankModuloSaved;
   return State::of({.node = {.kind = NodeKind::kPerRank, .children = {{"value"}}, .traits = traits},
                     .children = {std::move(state)}});
 }
@@ -241,7 +242,8 @@ State carried() {
       check_can_be_carried(saved);
       return [held, saved] { *held = {{"", saved}}; };
     };
-    const NodeId id = describer.add_receiver(Value(), key, accept, {.optional = true});
+    const NodeId id =
+        describer.add_receiver(Value(), key, accept, {.role = Role::kVariable, .optional = true});
     describer.graph().nodes[id].type_name = kCarrierType;
     return id;
   });

@@ -151,19 +151,19 @@ TensorAdder::TensorAdder(LiveState& state, bool will_copy) : state_(state), will
 TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
                           std::shared_ptr<const Sharding> sharding) {
   check_supported(tensor);
-  if (by_address_.empty()) by_address_.reserve(state_.tensors.capacity());
-  const void* address = address_of(tensor);
-  for (auto [known, end] = by_address_.equal_range(address); known != end; ++known) {
-    const LiveTensor& other = state_.tensors[known->second];
+  if (last_at_address_.empty()) last_at_address_.reserve(state_.tensors.capacity());
+  TensorId& last = last_at_address_.emplace(address_of(tensor), kNoId).first->second;
+  for (TensorId known = last; known != kNoId; known = previous_at_address_[known]) {
+    const LiveTensor& other = state_.tensors[known];
     const bool same_sharding =
         other.sharding && sharding ? *other.sharding == *sharding : other.sharding == sharding;
     if (!same_sharding || !is_same_view(tensor, tensor_of(*other.array))) continue;
-    TensorTraits& shared = state_.graph.tensors[known->second].traits;
+    TensorTraits& shared = state_.graph.tensors[known].traits;
     shared.buffer |= traits.buffer;
     shared.parameter |= traits.parameter;
     shared.steady &= traits.steady;
     shared.aliased &= traits.aliased;
-    return known->second;
+    return known;
   }
 
   traits.parameter |= tensor.requires_grad() && tensor.is_leaf();
@@ -176,7 +176,8 @@ TensorId TensorAdder::add(const at::Tensor& tensor, TensorTraits traits,
   TensorSpec& spec = state_.graph.tensors[id];
   if (std::ssize(spec.shape) == tensor.dim())
     spec.order = memory_order(tensor.sizes(), tensor.strides());
-  by_address_.emplace(address, id);
+  previous_at_address_.resize(id + 1);
+  previous_at_address_[id] = std::exchange(last, id);
   return id;
 }
 

@@ -1,7 +1,8 @@
 // at::Tensor as a node of the live graph, and as what a restore makes.
 #pragma once
 
-#include <unordered_map>
+#include <c10/util/flat_hash_map.h>
+
 #include <unordered_set>
 
 #include "adapters/tensor_array.h"
@@ -44,7 +45,8 @@ class TensorAdder {
 
   LiveState& state_;
   bool will_copy_;
-  std::unordered_multimap<const void*, TensorId> by_address_;
+  ska::flat_hash_map<const void*, TensorId> last_at_address_;
+  std::vector<TensorId> previous_at_address_;  // For each tensor, or kNoId.
   std::unordered_set<c10::Device> ordered_;
   bool has_waited_ = false;
 };

@@ -79,6 +79,11 @@ int64_t Value::as_int() const { return get<int64_t>("an integer"); }
 const std::string& Value::as_string() const { return get<std::string>("a string"); }
 const Value::List& Value::as_list() const { return get<List>("a list"); }
 
+Value::List Value::into_list() && {
+  as_list();
+  return std::get<List>(std::move(data_));
+}
+
 double Value::as_double() const {
   return kind() == Kind::kInt ? static_cast<double>(as_int()) : get<double>("a number");
 }

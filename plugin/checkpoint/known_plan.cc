@@ -24,12 +24,8 @@ void KnownPlans::keep(std::unique_ptr<KnownPlan> plan) {
 // It is [the plan's id, the values].
 Value propose_repeat(const KnownPlan& plan, const OfferedState& state) {
   if (plan.orders.save_id.empty()) return {};
-  Value::List values;
-  for (const Node& node : state.live.graph.nodes) {
-    if (is_plain_value(node)) values.push_back(node.value);
-  }
   Value::List parts = {plan.orders.save_id};
-  parts.push_back(Value::list(std::move(values)));
+  parts.push_back(Value::list(plain_values_of(state.live)));
   return Value::list(std::move(parts));
 }
 

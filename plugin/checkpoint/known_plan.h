@@ -1,5 +1,6 @@
-// Most saves have the outline of an earlier one. Then the ranks send only their plain values, and
-// all follow that save's plan. What they remember holds no tensor, and no address.
+// Most saves have the outline of an earlier one. Then the ranks need no graph, send only their
+// plain values, and all follow that save's plan. What they remember holds no tensor, and no
+// address.
 #pragma once
 
 #include <mutex>
@@ -12,6 +13,10 @@ namespace torchcairn {
 struct KnownPlan {
   std::string outline;
   std::optional<KeyIndex> keys{};
+  // These two are what a sketch does not tell: how many plain values its graph has, where an
+  // exclusion may repeat some, and NameCheck's report on the exclusions.
+  std::optional<size_t> value_count{};
+  Value names{};
   Orders orders{};                  // With the id of the save that it was made for.
   std::optional<SavePlan> whole{};  // On rank 0, if it can be repeated.
 };

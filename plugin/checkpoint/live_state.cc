@@ -17,6 +17,14 @@ std::vector<Block> LiveTensor::blocks() const {
   return sharding ? sharding->blocks : whole_blocks(array->shape());
 }
 
+void LiveState::draw_sketch() {
+  if (!sketch) return;
+  const auto add_nodes = std::move(sketch->add_nodes);
+  add_nodes(*this);
+  sketch.reset();
+  finish();
+}
+
 TensorId LiveState::add_tensor(LiveTensor tensor, TensorTraits traits) {
   const Array& array = *tensor.array;
   TensorSpec spec{array.dtype(), array.dtype(), array.shape(), {}, traits};

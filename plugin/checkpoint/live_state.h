@@ -21,6 +21,15 @@ struct LibraryFile {
   std::vector<std::pair<std::string, TensorId>> tensors{};
 };
 
+struct LiveState;
+
+// What an adapter may give in place of a graph's nodes, which a save needs only for a new plan.
+struct Sketch {
+  std::string hash;    // Of all that the nodes depend on, but for the next.
+  Value::List values;  // The plain values, in the order of their nodes.
+  std::function<void(LiveState&)> add_nodes;
+};
+
 // A program's state as an adapter describes it. It keeps the tensors alive.
 struct LiveState {
   Graph graph;
@@ -28,12 +37,15 @@ struct LiveState {
   OptimizerParameters parameters;
   std::vector<std::string> excluded{};  // By a function of the user's, which the adapter has asked.
   std::vector<LibraryFile> files{};     // Only rank 0's count.
+  std::optional<Sketch> sketch{};       // With one, there are no nodes or parameters yet.
 
   // Throws InvalidArgumentError, naming no key, if the array is not the sharding's local shape.
   TensorId add_tensor(LiveTensor tensor, TensorTraits traits = {});
 
   // Call once, when the description is complete.
   void finish() { parameters = name_parameters(graph); }
+  // Turns the sketch, if there is one, into nodes. The tensors stay where they are.
+  void draw_sketch();
 };
 
 // The one block of an array that is a whole tensor, or none if it is empty.

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "graph/marks.h"
+#include "layout/box.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -47,9 +48,14 @@ OfferedState hold_state(LiveState described, std::optional<KeyIndex> known) {
                     key_text(key)));
     }
     const LiveTensor& live = state.live.tensors[tensor];
-    for (Block& block : live.blocks()) {
-      state.held.push_back({tensor, key, &spec, spec.dtype, std::move(block.box), live.array.get(),
-                            std::move(block.local_origin)});
+    const auto hold = [&](Box box, Shape local_origin) {
+      state.held.push_back({tensor, key, &spec, spec.dtype, std::move(box), live.array.get(),
+                            std::move(local_origin)});
+    };
+    if (live.sharding) {
+      for (const Block& block : live.sharding->blocks) hold(block.box, block.local_origin);
+    } else if (volume(spec.shape) > 0) {
+      hold(whole(spec.shape), Shape(spec.shape.size()));
     }
   }
   return state;

@@ -131,7 +131,7 @@ Restored PreparedRestore::read(GroupOperation& operation, const IoOptions& io) &
     if (!matched_.replicas.empty()) broadcast_arrays(operation, matched_.replicas, io);
   } catch (const CheckpointError& error) {
     if (!writes_at_once) throw;
-    throw_error(error.kind(), formatted("{}{}", error.message(), kPartlyWritten));
+    throw_error(error.kind(), std::string(error.message()), kPartlyWritten);
   }
   if (!staged_.empty()) {
     mark_written();

@@ -257,7 +257,8 @@ std::string mismatch_table(Status status) {
 }
 
 std::string refusal_text(std::string_view key, std::string_view cause) {
-  return formatted("{} did not accept what was saved ({}){}", key_text(key), cause, kPartlyWritten);
+  return formatted("{} did not accept what was saved ({}). {}", key_text(key), cause,
+                   kPartlyWritten);
 }
 
 }  // namespace torchcairn

@@ -65,9 +65,9 @@ Restored restore_state(const SourceOpener& open, const std::function<const LiveS
 // Runs the adapter's last step, which hands over the deliveries, and shares any failure.
 void apply_together(const RestoreOptions& options, const std::function<void()>& apply);
 
-// Ends the message of a failure after the first target has changed.
+// The advice for a failure after the first target has changed.
 constexpr std::string_view kPartlyWritten =
-    ". The live state is partly written: restore it again before using it";
+    "The live state is partly written: restore it again before using it";
 
 // A status for the message of a restore that it has stopped, before anything was restored.
 std::string mismatch_table(Status status);

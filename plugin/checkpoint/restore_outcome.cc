@@ -98,13 +98,14 @@ void RestoreOutcome::amend_status() {
     if (source && !(found.unused.empty() && found.reasons.empty()))
       request_.check(*source, request_.keys(), status_);
   } catch (const MismatchError& error) {
-    throw MismatchError(formatted("{}{}", error.message(), kPartlyWritten));
+    throw MismatchError(std::string(error.message()), kPartlyWritten);
   }
   if (request_.accepts(status_)) return;
   throw MismatchError(
       formatted("a module that loads its own state found differences:\n{}\nUse strict=False to "
-                "restore what matches{}",
-                status_.to_string(), kPartlyWritten));
+                "restore what matches",
+                status_.to_string()),
+      kPartlyWritten);
 }
 
 std::optional<Restored> RestoreOutcome::attach(const std::string& key, const LiveState& live) {

@@ -10,6 +10,7 @@ namespace torchcairn {
 struct SaveRequest {
   std::string path;
   // Called on the saving thread. Under a group, what it throws is raised on every rank.
+  // The state may have a sketch.
   std::function<LiveState()> describe;
   SaveOptions options{};
 

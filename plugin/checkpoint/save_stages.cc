@@ -78,7 +78,7 @@ std::vector<TensorSlice> take_slices(PlannedSave& save, std::optional<bool> stea
   for (const PlainFile& file : plain_files_of(save.pending)) {
     for (const PlainFile::Tensor& tensor : file.tensors) plain.insert(tensor.id);
   }
-  const std::vector<Duty>& duties = save.duties;
+  const std::vector<Duty>& duties = save.duties();
   std::vector<TensorSlice> slices;
   slices.reserve(duties.size());
   for (const Duty& duty : duties) {
@@ -150,11 +150,12 @@ void compare_replicas(PlannedSave& save, Moment moment, const IoOptions& io,
                      .take = take,
                      .decide = decide,
                      .reply_to = [&](int rank) { return std::move(orders[rank]); }});
-  std::erase_if(save.duties, [&](const Duty& duty) {
-    return std::ranges::binary_search(changes.replaced, duty.tensor);
+  std::vector<Duty> duties = std::move(changes.duties);
+  std::ranges::copy_if(save.duties(), std::back_inserter(duties), [&](const Duty& duty) {
+    return !std::ranges::binary_search(changes.replaced, duty.tensor);
   });
-  std::ranges::move(changes.duties, std::back_inserter(save.duties));
-  std::ranges::stable_sort(save.duties, {}, &Duty::holding);
+  std::ranges::stable_sort(duties, {}, &Duty::holding);
+  save.amended_duties = std::move(duties);
 }
 
 // An overlapped copy that took every core would hold up the very thread that it is to free.
@@ -316,12 +317,12 @@ class Planning {
     std::optional<std::string> save_id = repeat_plan();
     if (!save_id) save_id = make_plan();
     state_.live.graph.nodes = std::vector<Node>();
+    state_.live.sketch.reset();
     Location directory = request_.target->directory_for(*save_id);
     return {.request = std::move(request_),
             .operation = std::move(operation_),
             .directory = std::move(directory),
             .save_id = std::move(*save_id),
-            .duties = known_->orders.duties,
             .state = std::move(state_),
             .known = std::move(known_),
             .plans = &plans_,
@@ -337,19 +338,33 @@ class Planning {
       request_.target = std::make_shared<SharedDirectory>(Location::resolve(request_.path), options,
                                                           nullptr, stopwatch_);
     }
-    Value names;
-    if (request_.checks_exclusions) names = NameCheck::report(described, options.exclude);
-    cut_excluded(described.graph, options.exclude);
-    cut_excluded(described.graph, described.excluded);
-    mark_too_large(described, options);
-    const std::string outline = outline_of(described, options, operation_.size());
+    // What fits a narrower dtype is a part of the outline, and depends on the keys.
+    if (!options.store_as.empty()) described.draw_sketch();
+    Value names = described.sketch ? Value() : complete_graph(described);
+    const std::string outline = outline_of(described, request_, operation_.size());
     known_ = plans_.take(outline);
     if (!known_) known_ = std::make_unique<KnownPlan>(outline);
+    if (described.sketch && known_->value_count != described.sketch->values.size()) {
+      known_->names = complete_graph(described);
+      known_->value_count = std::ranges::count_if(described.graph.nodes, is_plain_value);
+    }
+    if (names.is_none()) names = known_->names;
     state_ = hold_state(std::move(described), known_->keys);
     known_->keys = state_.keys;
     Value::List parts = {std::move(names)};
     parts.push_back(propose_repeat(*known_, state_));
     return Value::list(std::move(parts));
+  }
+
+  // Returns the report on the exclusions, if they are to be checked.
+  Value complete_graph(LiveState& state) const {
+    const SaveOptions& options = request_.options;
+    state.draw_sketch();
+    Value names = request_.checks_exclusions ? NameCheck::report(state, options.exclude) : Value();
+    cut_excluded(state.graph, options.exclude);
+    cut_excluded(state.graph, state.excluded);
+    mark_too_large(state, options);
+    return names;
   }
 
   // These two return the id of the save.
@@ -388,8 +403,12 @@ class Planning {
       }
       return orders;
     };
+    const auto offer = [&] {
+      if (state_.live.sketch) complete_graph(state_.live);  // Another rank's outline is new.
+      return take_offer(state_, request_.options);
+    };
     known_->orders = operation_.exchange<Offer, Orders>(
-        Round::kMore, {.offer = [&] { return take_offer(state_, request_.options); },
+        Round::kMore, {.offer = offer,
                        .take = [&](int rank, const Offer& it) { planner.add_offer(rank, it); },
                        .decide = plan,
                        .reply_to = orders_for});
@@ -447,7 +466,7 @@ CopiedSave::CopiedSave(PlannedSave save, SnapshotMemory& memory) : save_(std::mo
   keep_failure([&] {
     io_ = io_of_snapshot(save_.request.options);
     size_t device_bytes = 0;
-    for (const Duty& duty : save_.duties) {
+    for (const Duty& duty : save_.duties()) {
       if (state.held.at(duty.holding).array->device() != nullptr)
         device_bytes += aligned_size(volume(duty.box.shape) * element_size(duty.stored_dtype));
     }

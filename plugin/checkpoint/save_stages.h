@@ -1,6 +1,6 @@
 // One rank's side of a save, as stages. Each takes the result of the one before:
 //
-//   describe   SaveRequest  -> LiveState      the adapter's objects as a graph
+//   describe   SaveRequest  -> LiveState      the adapter's objects as a graph, or its sketch
 //   offer      LiveState    -> OfferedState   the boxes that this rank holds, sent to rank 0
 //   plan       the offers   -> PlannedSave    rank 0's answer: which of them this rank writes
 //   compare    PlannedSave                    replicas that differ become per-rank, with new duties
@@ -47,11 +47,16 @@ struct PlannedSave {
   GroupOperation operation;
   Location directory;
   std::string save_id;
-  std::vector<Duty> duties;  // What this rank writes of `state`, in the order of its holdings.
   OfferedState state;
   std::unique_ptr<KnownPlan> known;
   KnownPlans* plans;  // Where that goes once the save has succeeded.
   std::optional<PendingCommit> pending;
+  std::optional<std::vector<Duty>> amended_duties{};  // Once replicas have been found to differ.
+
+  // What this rank writes of `state`, in the order of its holdings.
+  const std::vector<Duty>& duties() const {
+    return amended_duties ? *amended_duties : known->orders.duties;
+  }
 };
 
 // Describes, offers, plans and compares what cannot wait. Rank 0 writes the assets.

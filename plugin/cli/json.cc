@@ -52,9 +52,7 @@ Json json_of(const Value& value) {
 }
 
 Json error_json(const CheckpointError& error) {
-  const std::string_view text = error.what();
-  const size_t start = text.find('.') + 1;
-  return {{"kind", text.substr(start, text.find(':') - start)}, {"message", error.message()}};
+  return {{"kind", error.class_name()}, {"message", error.message()}};
 }
 
 Json summary_json(const Summary& summary) {

@@ -272,7 +272,7 @@ std::string encode(const Offer& offer) {
     if (offer.graph.tensors[tensor].traits.buffer) out->add_buffers(tensor);
   }
   for (NodeId node = 0; node < offer.graph.nodes.size(); ++node) {
-    if (offer.graph.nodes[node].traits.generator) out->add_generators(node);
+    if (offer.graph.nodes[node].has_role(Role::kGenerator)) out->add_generators(node);
   }
   return out.bytes();
 }
@@ -286,7 +286,8 @@ void decode(std::string_view bytes, Offer& offer) {
   for (int i = 0; i < in->tensors_size(); ++i)
     offer.holdings.push_back({in->tensors(i), boxes.next(), in->deferred(i), in->too_large(i)});
   for (const TensorId tensor : in->buffers()) offer.graph.tensors.at(tensor).traits.buffer = true;
-  for (const NodeId node : in->generators()) offer.graph.nodes.at(node).traits.generator = true;
+  for (const NodeId node : in->generators())
+    offer.graph.nodes.at(node).traits.role = Role::kGenerator;
 }
 
 std::string encode(const Orders& orders) {

@@ -59,20 +59,29 @@ constexpr std::string_view kMatchedType = "torchcairn.matched";
 // A tensor that stands for a long list of numbers, or for lists of such lists.
 constexpr std::string_view kNumbersType = "torchcairn.numbers";
 
+// How a live node takes what was saved. The last three are the receivers: each is handed all that
+// was saved under its key, as new objects.
+enum class Role : uint8_t {
+  kInPlace,    // A tensor is filled, a value is assigned, and a container passes each item on.
+  kFixed,      // The same, but nothing can be assigned in its place.
+  kImmutable,  // A container that can only be replaced whole.
+  kVariable,   // What it is handed replaces it.
+  kLoader,     // It hands that on to code of the user's.
+  kGenerator,  // A random generator. It comes last, since that code may draw from it.
+};
+
+// What per-rank state gets on another number of ranks.
+enum class OnResize : uint8_t { kMismatch, kNothing, kRankModuloSaved };
+
 // How a live node takes part in a restore. None of this is stored.
 struct NodeTraits {
-  bool receiver = false;        // Takes whatever was saved under its key, as a new object.
-  bool resizable = false;       // A receiver that is filled in place when the saved tensor fits.
-  bool runs_code = false;       // A receiver that hands its state to code of the user's.
-  bool generator = false;       // A receiver that is a random generator.
-  bool fixed = false;           // Nothing can be assigned in its place.
-  bool immutable = false;       // A container that can only be replaced whole.
-  bool attachable = false;      // Children added later can still get their saved values.
-  bool keep_on_resize = false;  // Per-rank: left alone if the number of ranks differs.
-  bool wrap_on_resize = false;  // Per-rank: takes saved rank (rank % saved number of ranks).
-  bool independent = false;     // A receiver's child that is matched by itself.
-  bool identity = false;        // Restored in place even inside a receiver, which gets it back.
-  bool optional = false;        // Left as it is, and not missed, if it was not saved.
+  Role role = Role::kInPlace;
+  OnResize on_resize = OnResize::kMismatch;
+  bool resizable = false;    // A tensor of a receiver's that is filled if the saved one fits.
+  bool attachable = false;   // Children added later can still get their saved values.
+  bool independent = false;  // A receiver's child that is matched by itself.
+  bool identity = false;     // Restored in place even inside a receiver, which gets it back.
+  bool optional = false;     // Left as it is, and not missed, if it was not saved.
   bool open = false;  // A record that takes further attributes. Its value names those that it has.
   bool makes_objects = false;  // A receiver that can make a saved object, so it needs its annexes.
 };
@@ -95,6 +104,8 @@ struct Node {
   bool is_leaf() const { return kind == NodeKind::kValue || kind == NodeKind::kTensor; }
   bool is_sequence() const { return kind == NodeKind::kList || kind == NodeKind::kTuple; }
   bool is_mapping() const { return !is_leaf() && !is_sequence() && kind != NodeKind::kPerRank; }
+  bool has_role(Role role) const { return traits.role == role; }
+  bool is_receiver() const { return traits.role >= Role::kVariable; }
   bool is_annex() const { return type_name == kAnnexType; }
   bool is_optional_annex() const { return is_annex() && kind == NodeKind::kDict; }
   // Whether the child is one of a record's further attributes.

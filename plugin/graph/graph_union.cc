@@ -92,7 +92,7 @@ class GraphUnion::Addition {
     if (place == kNoId) place = merged;
     if (first_place == kNoId) first_place = place;
 
-    context.is_in_generator |= node.traits.generator;
+    context.is_in_generator |= node.has_role(Role::kGenerator);
     // Pipeline stages each have a part of a module.
     context.is_in_object = (context.is_in_object || node.type_name.starts_with(kStateOfType)) &&
                            node.kind != NodeKind::kModule;
@@ -150,7 +150,8 @@ class GraphUnion::Addition {
     // One that has a number of ranks comes from a checkpoint that is being converted.
     if (node.kind == NodeKind::kPerRank && node.value.is_none())
       graph_.nodes[merged].value = whole_.world_size_;
-    if (!context.is_per_rank && (node.traits.generator || node.kind == NodeKind::kComposite))
+    if (!context.is_per_rank &&
+        (node.has_role(Role::kGenerator) || node.kind == NodeKind::kComposite))
       whole_.wholes_.push_back(merged);
     return merged;
   }

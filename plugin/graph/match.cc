@@ -33,7 +33,8 @@ bool has_no_items(const Graph& graph, const Node& node) {
 
 // Whether a live value or plain container may become what was saved.
 bool can_become(const Node& live, const Node& saved) {
-  if (live.traits.receiver || (live.kind == NodeKind::kValue && live.value.is_none())) return true;
+  if (live.is_receiver() || (live.kind == NodeKind::kValue && live.value.is_none())) return true;
+  if (live.kind == NodeKind::kTensor) return true;  // A fixed one, which has a better reason.
   if (saved.kind == NodeKind::kValue) return true;
   if (live.is_mapping() || live.value.is_dict()) return saved.is_mapping();
   return (live.is_sequence() || is_list_value(live)) &&
@@ -191,17 +192,18 @@ bool Matcher::visit(EntryId id) {
 
   const EntryId saved = saved_.find(key);
   if (saved == kNoId && may_go_without(id)) return true;
-  if (node.traits.receiver && saved != kNoId && !meets_conditions(id, saved)) return true;
-  if (node.traits.runs_code && saved != kNoId && is_foreign_scheduler(id, saved)) return true;
+  if (node.is_receiver() && saved != kNoId && !meets_conditions(id, saved)) return true;
+  if (node.has_role(Role::kLoader) && saved != kNoId && is_foreign_scheduler(id, saved))
+    return true;
   if (node.kind == NodeKind::kComposite && !node.traits.makes_objects && !fits_composite(id, saved))
     return true;
   if (saved != kNoId) warn_of_another_class(id, saved);
   if (saved != kNoId && node.is_annex()) check_attributes(id, saved);
   if (is_matched_as_optimizer(id, saved)) {
     optimizer_entries_.push_back(id);
-  } else if (node.kind == NodeKind::kTensor && !node.traits.receiver) {
+  } else if (node.kind == NodeKind::kTensor && node.has_role(Role::kInPlace)) {
     match_tensor(id, saved);
-  } else if (node.is_leaf() || node.traits.receiver || is_replaced_whole(id, saved)) {
+  } else if (node.is_leaf() || node.is_receiver() || is_replaced_whole(id, saved)) {
     whole_entries_.emplace_back(id, saved);
   } else {
     if (node.traits.open && saved != kNoId) open_entries_.emplace_back(id, saved);
@@ -213,7 +215,7 @@ bool Matcher::visit(EntryId id) {
 // Holds nothing that is restored in place.
 bool Matcher::is_plain(NodeId id, size_t depth) {
   const Node& node = live_.nodes[id];
-  if (node.traits.receiver || node.traits.attachable || node.traits.identity ||
+  if (node.is_receiver() || node.traits.attachable || node.traits.identity ||
       depth > kMaxGraphDepth)
     return false;
   if (node.kind == NodeKind::kValue) return true;
@@ -231,7 +233,7 @@ bool Matcher::is_plain(NodeId id, size_t depth) {
 // stay good. A history that has grown, or a tuple, is replaced instead.
 bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
   const Node& node = live_node(id);
-  if (saved == kNoId || node.traits.fixed || (id == 0 && node.is_mapping())) return false;
+  if (saved == kNoId || node.has_role(Role::kFixed) || (id == 0 && node.is_mapping())) return false;
   const bool is_empty = has_no_items(live_, node);
   if (saved_.selected(saved) != Selected::kWholly && !is_empty) return false;
   const Node& other = saved_.node(saved);
@@ -239,7 +241,7 @@ bool Matcher::is_replaced_whole(EntryId id, EntryId saved) {
   const bool is_rearranged = is_arranged_otherwise(node, other);
   if (!is_plain(live_entries_[id].node)) return is_rearranged && is_keyed(node);
   if (is_empty && has_no_items(saved_.graph(), other) && !other.is_leaf()) return false;
-  return is_rearranged || is_empty || node.traits.immutable || other.is_leaf() ||
+  return is_rearranged || is_empty || node.has_role(Role::kImmutable) || other.is_leaf() ||
          (node.is_sequence() && node.children.size() != other.children.size());
 }
 
@@ -327,7 +329,7 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
                             saved_.describe(saved), live_.describe(live_entries_[id].node)));
     return;
   }
-  if (saved != kNoId && node.traits.fixed) {
+  if (saved != kNoId && node.has_role(Role::kFixed)) {
     mark_all_used(saved);
     if (saved_.node(saved).kind == NodeKind::kValue && saved_.node(saved).value == node.value) {
       match_.status.restored.push_back(key);
@@ -351,7 +353,7 @@ void Matcher::match_whole(EntryId id, EntryId saved) {
     return;
   }
   receiver_ = &node;
-  const NodeId result = node.traits.fixed ? kNoId : extract_for(id, saved);
+  const NodeId result = node.has_role(Role::kFixed) ? kNoId : extract_for(id, saved);
   receiver_ = nullptr;
   if (result != kNoId) {
     keep_unselected(id, result);
@@ -382,7 +384,7 @@ NodeId Matcher::extract_for(EntryId id, EntryId saved) {
     return extractor_.extract(saved, place);
   }
   // The keys lie inside a saved module, or were brought together by renaming.
-  const bool takes_subtree = node.traits.receiver || node.value.is_none();
+  const bool takes_subtree = node.is_receiver() || node.value.is_none();
   std::vector<EntryId> units = takes_subtree ? saved_.flat_entries(key) : std::vector<EntryId>();
   std::erase_if(units, [&](EntryId unit) {
     return is_counter(saved_.node(unit)) || is_left_alone(saved_.name(unit));

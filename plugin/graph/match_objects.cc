@@ -17,11 +17,11 @@ namespace {
 enum class Phase : uint8_t { kAllocations, kValues, kOptimizers, kObjects, kAnnexes, kGenerators };
 
 Phase phase_of(const Node& node) {
-  if (node.traits.generator) return Phase::kGenerators;
+  if (node.has_role(Role::kGenerator)) return Phase::kGenerators;
   if (node.is_annex()) return Phase::kAnnexes;
-  if (node.traits.runs_code) return Phase::kObjects;
+  if (node.has_role(Role::kLoader)) return Phase::kObjects;
   if (node.kind == NodeKind::kComposite) return Phase::kAllocations;
-  if (node.traits.receiver) return Phase::kValues;
+  if (node.is_receiver()) return Phase::kValues;
   if (node.kind == NodeKind::kOptimizer) return Phase::kOptimizers;
   return node.kind == NodeKind::kTensor ? Phase::kAllocations : Phase::kValues;
 }
@@ -52,7 +52,8 @@ Extractor::Treatment Matcher::treatment_of(EntryId saved) {
   if (receiver_ != nullptr && receiver_->type_name == kCarrierType) return {};
   if (node.is_annex()) {  // Only an immutable one, or that of a new dict, comes with its parent.
     if (const EntryId twin = find_live(saved_.name(saved)); twin != kNoId)
-      return {.is_copied = live_node(twin).is_annex() && live_node(twin).traits.immutable};
+      return {.is_copied =
+                  live_node(twin).is_annex() && live_node(twin).has_role(Role::kImmutable)};
     const EntryId parent = saved_.entries()[saved].parent;
     const EntryId owner = find_live(saved_.name(parent));
     if (receiver_ != nullptr && receiver_->traits.makes_objects) return {};
@@ -212,9 +213,8 @@ void Matcher::pass_over_transient_buffers() {
 // One that loads its own state may know what to do with another form.
 bool Matcher::is_matched_as_optimizer(EntryId id, EntryId saved) const {
   if (!parameters_.contains(live_entries_[id].node)) return false;
-  return !live_node(id).traits.receiver ||
-         (saved != kNoId && saved_.child(saved, "state") != kNoId &&
-          saved_.child(saved, "param_groups") != kNoId);
+  return !live_node(id).is_receiver() || (saved != kNoId && saved_.child(saved, "state") != kNoId &&
+                                          saved_.child(saved, "param_groups") != kNoId);
 }
 
 // Python's schedulers take any dict for their attributes, and would go on from step 0.
@@ -274,14 +274,14 @@ void Matcher::warn_of_lost_differences() const {
 bool Matcher::fits_composite(EntryId id, EntryId saved) {
   const Node& live = live_node(id);
   if (saved == kNoId) {
-    if (live.traits.receiver) missing_entries_.push_back(id);
-    return !live.traits.receiver;
+    if (live.is_receiver()) missing_entries_.push_back(id);
+    return !live.is_receiver();
   }
   const Node& node = saved_.node(saved);
   std::optional<std::string> reason;
   if (node.kind == NodeKind::kComposite) {
     reason = composite_misfit(node.value, live.value);
-  } else if (node.is_leaf() || live.traits.receiver) {
+  } else if (node.is_leaf() || live.is_receiver()) {
     reason = formatted("saved {}, live {}", saved_.describe(saved),
                        live_.describe(live_entries_[id].node));
   }

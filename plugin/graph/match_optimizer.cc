@@ -164,7 +164,8 @@ NodeId OptimizerMatcher::extract_slots() {
   const NodeId live_state = matcher_.live_node(live_id_).child("state");
   for (const Edge& edge : nodes[live_state].children) {
     const Node& slots = nodes[edge.child];
-    if (slots.kind == NodeKind::kDict && slots.traits.fixed) fixed_slots[edge.name] = &slots;
+    if (slots.kind == NodeKind::kDict && slots.has_role(Role::kFixed))
+      fixed_slots[edge.name] = &slots;
   }
   const NodeId state = results_.add({.kind = NodeKind::kDict});
   for (size_t i = 0; i < live_.size(); ++i) {

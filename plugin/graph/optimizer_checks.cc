@@ -75,7 +75,7 @@ void OptimizerMatcher::check_options(size_t group) {
       fail(join_keys(group_key(group), name),
            formatted("saved {}, but the live optimizer has no such option", saved_text));
     } else if (const Node& live = matcher_.live_.nodes[live_id];
-               live.traits.fixed && as_number(live.value) != as_number(option.value)) {
+               live.has_role(Role::kFixed) && as_number(live.value) != as_number(option.value)) {
       fail(join_keys(group_key(group), name),
            formatted("saved {}, but the live optimizer always has {}", saved_text,
                      live.value.to_string()));
@@ -84,7 +84,7 @@ void OptimizerMatcher::check_options(size_t group) {
   if (saved_.selected(saved_group) != Selected::kWholly) return;
   for (const Edge& edge : live_group(group).children) {
     const Node& option = matcher_.live_.nodes[edge.child];
-    if (!is_live_option(edge.name) && !is_off(option) && !option.traits.fixed &&
+    if (!is_live_option(edge.name) && !is_off(option) && !option.has_role(Role::kFixed) &&
         changes_the_mathematics(matcher_.live_node(live_id_), edge.name) &&
         saved_.child(saved_group, edge.name) == kNoId) {
       fail(join_keys(group_key(group), edge.name), "the saved optimizer has no such option");

@@ -17,7 +17,7 @@ class OptimizerMatcher {
         saved_id_(saved),
         key_(matcher.live_entries_[live].key),
         live_(matcher.parameters_.at(matcher.live_entries_[live].node)),
-        loads_itself_(matcher.live_node(live).traits.receiver),
+        loads_itself_(matcher.live_node(live).is_receiver()),
         partner_(live_.size(), kUnpaired) {}
 
   void run();

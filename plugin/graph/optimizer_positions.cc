@@ -77,7 +77,7 @@ void OptimizerMatcher::check_own_positions() {
   };
   EntryId owner = live_id_;
   for (EntryId at = live_id_; at != kNoId; at = matcher_.live_entries_[at].parent) {
-    if (matcher_.live_node(at).traits.runs_code) owner = at;
+    if (matcher_.live_node(at).has_role(Role::kLoader)) owner = at;
   }
   const std::string& key = matcher_.live_entries_[owner].key;
   const EntryId top = saved_.find(key);
@@ -117,7 +117,7 @@ void OptimizerMatcher::check_positions_of_schedulers() {
   };
   for (const auto& [live, saved] : matcher_.whole_entries_) {
     const Node& node = matcher_.live_node(live);
-    if (saved == kNoId || !node.traits.runs_code || node.is_annex()) continue;
+    if (saved == kNoId || !node.has_role(Role::kLoader) || node.is_annex()) continue;
     const EntryId found = find_positional(saved, is_positional);
     if (found == kNoId) continue;
     const std::string& key = matcher_.live_entries_[live].key;

@@ -60,7 +60,7 @@ RankChoice::Asker RankChoice::asker_at(const std::string& name) const {
     if (const auto entry = live_by_key_.find(key); entry != live_by_key_.end()) {
       const Node& node = live_.nodes[entry->second->node];
       if (key == name) asker.node = &node;
-      asker.is_generator |= node.traits.generator;
+      asker.is_generator |= node.has_role(Role::kGenerator);
       if (!is_decided && node.kind == NodeKind::kModule) {
         // A copy of a state dict does not say which of its tensors are parameters.
         asker.is_buffer = node.traits.identity && asker.node != nullptr &&
@@ -70,7 +70,7 @@ RankChoice::Asker RankChoice::asker_at(const std::string& name) const {
       }
       const bool is_empty = std::ranges::all_of(
           node.children, [&](const Edge& edge) { return live_.nodes[edge.child].is_annex(); });
-      if (!is_decided && (node.traits.receiver || node.kind == NodeKind::kOptimizer ||
+      if (!is_decided && (node.is_receiver() || node.kind == NodeKind::kOptimizer ||
                           (is_empty && node.kind != NodeKind::kTensor && !key.empty()))) {
         asker.takes_whatever = is_decided = true;
       }
@@ -102,8 +102,8 @@ NodeId RankChoice::choose_parts(const std::string& key, const Node& node, const 
   const bool is_same_job = node.value.as_int() == options_.world_size;
   const NodeId own = is_same_job ? node.child(std::to_string(options_.rank)) : kNoId;
   if (own == kNoId) {
-    const bool is_tagged = asker.per_rank != nullptr && (asker.per_rank->traits.keep_on_resize ||
-                                                         asker.per_rank->traits.wrap_on_resize);
+    const bool is_tagged =
+        asker.per_rank != nullptr && asker.per_rank->traits.on_resize != OnResize::kMismatch;
     const bool takes_all = !asker.takes_whatever || is_unitable(saved_, all, variants_of(node));
     return takes_all && !is_tagged ? all : choose_for_stranger(key, node, asker);
   }
@@ -149,8 +149,8 @@ NodeId RankChoice::choose_for_stranger(const std::string& key, const Node& node,
                                                     .traits = asker.per_rank->traits}
                                              : Node{.type_name = node.type_name};
   if (asker.per_rank != nullptr && tag.type_name.starts_with(kMergedType)) return kEveryRank;
-  if (tag.traits.keep_on_resize) return leave_alone(key);
-  if (tag.traits.wrap_on_resize) {
+  if (tag.traits.on_resize == OnResize::kNothing) return leave_alone(key);
+  if (tag.traits.on_resize == OnResize::kRankModuloSaved) {
     const NodeId wrapped = node.child(std::to_string(options_.rank % saved_size));
     return wrapped != kNoId ? wrapped : lowest;
   }

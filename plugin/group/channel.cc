@@ -42,14 +42,17 @@ std::optional<Failure> Failure::of(const std::function<void()>& work, int rank) 
     work();
     return std::nullopt;
   } catch (const CheckpointError& error) {
-    return Failure{error.kind(), formatted("{}{}", who, error.message())};
+    return Failure{error.kind(), formatted("{}{}", who, error.cause()),
+                   std::string(error.advice())};
   } catch (const std::exception& error) {
     return Failure{ErrorKind::kOther, formatted("{}{}", who, error.what())};
   }
 }
 
 Failure Failure::decoded(std::string_view bytes) {
-  return {static_cast<ErrorKind>(bytes[0]), std::string(bytes.substr(1))};
+  const size_t end = std::min(bytes.find('\0', 1), bytes.size());
+  return {static_cast<ErrorKind>(bytes[0]), std::string(bytes.substr(1, end - 1)),
+          std::string(bytes.substr(std::min(end + 1, bytes.size())))};
 }
 
 Channel::Channel(std::shared_ptr<Group> group, std::string topic, double timeout, double silence)

@@ -42,17 +42,19 @@ inline std::string every_rank_must_call() {
 
 struct Failure {
   ErrorKind kind;
-  std::string message;
+  std::string cause;
+  std::string advice{};
 
   // What `work` threw, if anything. A `rank` of 0 or more is named in the message.
   static std::optional<Failure> of(const std::function<void()>& work, int rank = -1);
   static Failure decoded(std::string_view bytes);
-  std::string encoded() const { return static_cast<char>(kind) + message; }
+  std::string encoded() const { return static_cast<char>(kind) + cause + '\0' + advice; }
+  std::string message() const { return advice.empty() ? cause : cause + ". " + advice; }
   // Whether a rank is lost or the user has interrupted, so that no further call should be tried.
   bool ends_collective_work() const {
     return kind == ErrorKind::kGroup || kind == ErrorKind::kCancelled;
   }
-  [[noreturn]] void raise() const { throw_error(kind, message); }
+  [[noreturn]] void raise() const { throw_error(kind, cause, advice); }
 };
 
 class Channel {

@@ -77,12 +77,14 @@ class FollowingRank {
     const std::string& topic = channel_.topic();
     if (leader_->silent_for(now) >= channel_.silence()) channel_.fail_for_silence("rank 0");
     if (leader_->stalled_for(now) >= channel_.timeout() + channel_.grace()) {
-      throw GroupError(leader_->has_joined()
-                           ? formatted("rank 0 is alive, but got no further in the {} for {} s. "
-                                       "Check its storage, or raise the timeout",
-                                       topic, channel_.timeout())
-                           : formatted("rank 0 did not join the {} within {} s. {}", topic,
-                                       channel_.timeout(), every_rank_must_call()));
+      if (!leader_->has_joined()) {
+        throw GroupError(
+            formatted("rank 0 did not join the {} within {} s", topic, channel_.timeout()),
+            every_rank_must_call());
+      }
+      throw GroupError(formatted("rank 0 is alive, but got no further in the {} for {} s", topic,
+                                 channel_.timeout()),
+                       "Check its storage, or raise the timeout");
     }
     if (!channel_.has_id() && now >= channel_.warning_time() && !std::exchange(has_warned_, true)) {
       log_warning(formatted("rank {} is waiting for rank 0 to join the {}. {}", channel_.rank(),
@@ -94,7 +96,7 @@ class FollowingRank {
   // stays, because rank 0 may be fetching it.
   void give_up(const Failure& failure) {
     const Failure told{failure.kind,
-                       formatted("rank {} gave up: {}", channel_.rank(), failure.message)};
+                       formatted("rank {} gave up: {}", channel_.rank(), failure.message())};
     Failure::of([&] {
       if (channel_.has_id())
         accept(channel_.set_if_absent(channel_.verdict_key(), kGaveUp + told.encoded()));

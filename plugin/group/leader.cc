@@ -168,8 +168,8 @@ class Leader {
     if (!silent.empty()) channel_.fail_for_silence(silent);
     const std::string away = those([](const Vitals& v) { return !v.has_joined(); });
     if (!away.empty() && now >= timeout) {
-      throw GroupError(formatted("{} did not join the {} within {} s. {}", away, topic, timeout,
-                                 every_rank_must_call()));
+      throw GroupError(formatted("{} did not join the {} within {} s", away, topic, timeout),
+                       every_rank_must_call());
     }
     if (!away.empty() && now >= channel_.warning_time() && channel_.is_first_round() &&
         !std::exchange(has_warned_, true)) {

@@ -42,7 +42,7 @@ class Line {
       lost_.insert(peer_);
       failure_ = {ErrorKind::kGroup,
                   formatted("lost the connection to rank {}, whose node may have died: {}", peer(),
-                            first_line(failure->message))};
+                            first_line(failure->message()))};
     }
     if (failure_) failure_->raise();
   }

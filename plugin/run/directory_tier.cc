@@ -86,7 +86,7 @@ class StepCommit : public StepRecorder {
 // The step is safe by then, so a failure loses nothing.
 void clear_up(const std::function<void()>& work) {
   if (const std::optional<Failure> failure = Failure::of(work))
-    log_warning("old steps remain: " + failure->message);
+    log_warning("old steps remain: " + failure->message());
 }
 
 // Of a step that a library has numbered, and prunes by its own rule.

@@ -386,7 +386,7 @@ void NodeTier::mark_closed() {
   if (!is_first_rank()) return;
   if (has_saved_ && !is_newest_unsent()) {
     if (const auto failure = Failure::of([&] { main_->guard().mark_closed(); }))
-      log_info("the run is not marked as closed: " + failure->message);
+      log_info("the run is not marked as closed: " + failure->message());
   } else if (newest_ && !is_newest_own_) {
     log_warning(
         formatted("{} stays on the nodes alone, since this manager has not saved it. To copy it to "

@@ -99,7 +99,7 @@ void Persister::start(std::vector<NodeStep> steps, const std::string& newest,
     main->join();
     if (!failure) return;
     lost->message =
-        formatted("{} did not reach {}: {}", what, main->directory().quoted(), failure->message);
+        formatted("{} did not reach {}: {}", what, main->directory().quoted(), failure->message());
     if (is_first_rank) log_warning(lost->message);
     throw_error(failure->kind, lost->message);
   };

@@ -84,7 +84,7 @@ void Pruner::start(GroupOperation operation, std::vector<Step> expired) {
         if (operation->rank() == 0) self->prune(expired);
       });
     });
-    if (failure) log_warning("old steps may remain: " + failure->message);
+    if (failure) log_warning("old steps may remain: " + failure->message());
   });
 }
 

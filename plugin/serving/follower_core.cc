@@ -166,7 +166,7 @@ bool FollowerCore::waits_on(int64_t step, double seconds_left) {
 
 void FollowerCore::report_callback_failure(const std::exception_ptr& failure) {
   const Failure cause = Failure::of([&] { std::rethrow_exception(failure); }).value();
-  const std::string message = "on_switch has failed: " + cause.message;
+  const std::string message = "on_switch has failed: " + cause.message();
   choice_.set_last_error(CheckpointError(message, cause.kind));
   log_warning(message);
 }

@@ -71,7 +71,7 @@ void StepChoice::look() {
   if (number_) read_.reset();
   if (!complaint_) complaint_ = failure;
   if (occasion_ != Occasion::kStart && !number_)
-    report_listing_failure(CheckpointError(failure->message, failure->kind));
+    report_listing_failure(CheckpointError(failure->message(), failure->kind));
 }
 
 std::vector<Candidate> StepChoice::find(const std::optional<StepName>& pinned,
@@ -170,8 +170,8 @@ void StepChoice::put_off(const CheckpointError& error) {
 
 // It may pass, as when a copy is still arriving, so the step is tried again.
 void StepChoice::refuse(const StepName& step, const Failure& failure) {
-  std::string_view cause = failure.message;
-  if (cause.ends_with(kPartlyWritten)) cause.remove_suffix(kPartlyWritten.size());
+  // The model that was partly written is not the one that is served.
+  const std::string cause = failure.advice == kPartlyWritten ? failure.cause : failure.message();
   if (passed_over_.empty()) {
     set_last_error(
         CheckpointError(formatted("passed over {}: {}", quote(step.path), cause), failure.kind));
@@ -235,7 +235,7 @@ Ballot StepChoice::vote(const std::string& topic, bool is_searching) {
     const auto is_it = [&](const Rejection& it) { return it.step.commit == step.commit; };
     if (std::ranges::any_of(own.rejections, is_it)) continue;
     const std::string place = rank < 0 ? "" : formatted("on rank {}: ", rank);
-    refuse(step, {failure.kind, place + failure.message});
+    refuse(step, {failure.kind, place + failure.cause, failure.advice});
   }
   rejections_.clear();
   pinned_ = result.wish;

@@ -470,7 +470,7 @@ void ManagerCore::check_unsaved_step(const Describe& describe) {
   std::optional<std::string> changed;
   const std::optional<Failure> failure =
       Failure::of([&] { changed = watch_.changed_key(describe()); });
-  unsaved_->obstacle = failure ? std::optional(failure->message) : std::nullopt;
+  unsaved_->obstacle = failure ? std::optional(failure->message()) : std::nullopt;
   if (changed) unsaved_->obstacle = key_text(*changed) + " has changed since";
 }
 
@@ -506,8 +506,7 @@ std::optional<std::string> ManagerCore::meet_to_close(Closing closing,
   try {
     first = first_obstacle(meeting, obstacle);
   } catch (const GroupError& error) {
-    std::string cause(
-        error.message().substr(0, error.message().find(formatted(". {}", every_rank_must_call()))));
+    std::string cause(error.cause());
     if (has_to_persist && closing == Closing::kClean) {
       closing_failure_ = {error.kind(), std::string(error.message())};
     } else if (has_to_persist) {
@@ -530,7 +529,7 @@ bool ManagerCore::last_step_is_due(Closing closing) {
   if (closing_failure_ && closing_failure_->ends_collective_work()) {
     if (closing == Closing::kClean || closing_failure_->kind != ErrorKind::kGroup) return false;
     log_warning("the last save has failed: " +
-                std::exchange(closing_failure_, std::nullopt)->message);
+                std::exchange(closing_failure_, std::nullopt)->message());
     return false;
   }
   if (!last && !run_->front().is_ahead()) {

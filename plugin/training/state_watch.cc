@@ -32,8 +32,7 @@ const Array* first_part_of(const Array& array) {
 
 }  // namespace
 
-void StateWatch::watch(const LiveState& state, const std::vector<std::string>& exclude) {
-  if (state.tensors.size() == tensor_count_ && !has_lost_some_) return;
+void StateWatch::pick(const LiveState& state, const std::vector<std::string>& exclude) {
   const KeyIndex keys(state.graph, {.choose_rank = own_rank});
   std::vector<std::string> excluded = exclude;
   std::ranges::copy(state.excluded, std::back_inserter(excluded));
@@ -41,19 +40,33 @@ void StateWatch::watch(const LiveState& state, const std::vector<std::string>& e
   std::vector<TensorId> tensors;
   std::ranges::copy_if(keys.tensors(), std::back_inserter(tensors),
                        [&](TensorId it) { return saved.takes_leaf(keys.key_of(it)); });
+  picked_.clear();
+  for (const TensorId tensor : spread_over(tensors, kMostWatched))
+    picked_.emplace_back(tensor, keys.key_of(tensor));
+}
+
+void StateWatch::watch(const LiveState& state, const std::vector<std::string>& exclude) {
+  if (state.tensors.size() == tensor_count_ && !has_lost_some_) return;
+  if (!state.sketch) {
+    pick(state, exclude);
+  } else if (state.sketch->hash != picked_from_ || state.tensors.size() != tensor_count_) {
+    LiveState drawn = state;  // The save is to find its plan by the sketch.
+    drawn.draw_sketch();
+    pick(drawn, exclude);
+  }
+  picked_from_ = state.sketch ? state.sketch->hash : "";
   watched_.clear();
   std::vector<size_t> trained;
   std::vector<size_t> others;
-  for (const TensorId tensor : spread_over(tensors, kMostWatched)) {
+  for (const auto& [tensor, key] : picked_) {
     const Array* part = first_part_of(*state.tensors[tensor].array);
     std::unique_ptr<WeakArray> array = part != nullptr ? part->weak() : nullptr;
     const TensorTraits& traits = state.graph.tensors[tensor].traits;
     if (!array || traits.lent) continue;
-    const bool is_trained = traits.parameter
-                                ? !traits.frozen
-                                : !traits.buffer && is_named_like_weights(keys.key_of(tensor));
+    const bool is_trained =
+        traits.parameter ? !traits.frozen : !traits.buffer && is_named_like_weights(key);
     (is_trained ? trained : others).push_back(watched_.size());
-    watched_.push_back({std::string(keys.key_of(tensor)), std::move(array), part->dtype()});
+    watched_.push_back({key, std::move(array), part->dtype()});
   }
   sampled_ = spread_over(trained.empty() ? others : trained, kMostSampled);
   tensor_count_ = state.tensors.size();

@@ -27,6 +27,10 @@ class StateWatch {
     std::optional<int64_t> version{};  // At the moment.
   };
 
+  void pick(const LiveState& state, const std::vector<std::string>& exclude);
+
+  std::vector<std::pair<TensorId, std::string>> picked_;  // With their keys.
+  std::string picked_from_;                               // The hash of a sketch, if it was one.
   std::vector<Watched> watched_;
   size_t tensor_count_ = 0;
   bool has_lost_some_ = false;

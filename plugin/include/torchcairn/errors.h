@@ -31,22 +31,33 @@ enum class ErrorKind : uint8_t {
 
 class TORCHCAIRN_API CheckpointError : public std::runtime_error {
  public:
-  explicit CheckpointError(const std::string& message, ErrorKind kind = ErrorKind::kOther);
+  explicit CheckpointError(const std::string& message, ErrorKind kind = ErrorKind::kOther)
+      : CheckpointError(message, "", kind) {}
+  // Its message is "<cause>. <advice>".
+  CheckpointError(const std::string& cause, std::string_view advice, ErrorKind kind);
 
   ErrorKind kind() const { return kind_; }
+  // Such as "NotFoundError".
+  std::string_view class_name() const;
 
   // what() reads "torchcairn.NotFoundError: <message>". Text is all that survives the dispatcher
   // and the TorchScript interpreter, so the kind travels in it.
   std::string_view message() const;
+  // The two parts of the message. Where no advice was given apart, all of it is the cause.
+  std::string_view cause() const;
+  std::string_view advice() const;
 
  private:
   ErrorKind kind_;
+  size_t advice_size_;
 };
 
 template <ErrorKind kKind, typename Base = CheckpointError>
 class TORCHCAIRN_API ErrorOfKind : public Base {
  public:
   explicit ErrorOfKind(const std::string& message, ErrorKind kind = kKind) : Base(message, kind) {}
+  ErrorOfKind(const std::string& cause, std::string_view advice, ErrorKind kind = kKind)
+      : Base(cause, advice, kind) {}
 };
 
 // There is no such checkpoint, step, key or asset.
@@ -79,7 +90,8 @@ using CancelledError = ErrorOfKind<ErrorKind::kCancelled>;
 using DivergenceError = ErrorOfKind<ErrorKind::kDivergence>;
 
 // Throws the class that stands for `kind`.
-[[noreturn]] TORCHCAIRN_API void throw_error(ErrorKind kind, const std::string& message);
+[[noreturn]] TORCHCAIRN_API void throw_error(ErrorKind kind, const std::string& message,
+                                             std::string_view advice = "");
 
 // For code that catches what a TorchScript model threw: if `error` carries one of torchcairn's
 // errors in its text, throws that with its own class. Otherwise returns.

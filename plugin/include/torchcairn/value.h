@@ -61,6 +61,7 @@ class TORCHCAIRN_API Value {
   double as_double() const;
   const std::string& as_string() const;
   const List& as_list() const;
+  List into_list() &&;
   // A dict's entries; none for None. The keys must be strings.
   Items items() const;
 

@@ -1,7 +1,9 @@
 #include "interop/archives/slices.h"
 
 #include <algorithm>
+#include <bit>
 #include <deque>
+#include <set>
 
 #include "interop/archives/rank_file.h"
 #include "layout/box.h"
@@ -66,11 +68,9 @@ class SliceReader {
     RankFile& first = files_[0];
     if (first.reading([&] { return is_dtensor(*items[0]); })) return add_dtensor(items, place);
     if (items[0]->is_mapping()) return add_mapping(items, place);
-    for (size_t rank = 1; is_tensor(*items[0]) && rank < items.size(); ++rank) {
+    for (size_t rank = 1; rank < items.size(); ++rank) {
       const RankFile& file = files_[rank];
-      if (file.reading([&] { return file.likeness_of(*items[rank]); }) ==
-          first.reading([&] { return first.likeness_of(*items[0]); }))
-        continue;
+      if (is_as_on_rank_0(file, *items[rank], *items[0])) continue;
       if (last_segment(place.key) == "step")
         file.reading([&] { file.refuse_as_foreign(first, "their step"); });
       return contents_.add_stand_in(
@@ -78,6 +78,33 @@ class SliceReader {
           "together");
     }
     return first.reading([&] { return first.add(*items[0], place); });
+  }
+
+  bool is_as_on_rank_0(const RankFile& file, const Item& own, const Item& first) {
+    const auto likeness = [](const RankFile& holder, const Item* tensor) {
+      return holder.reading([&] { return holder.likeness_of(*tensor); });
+    };
+    const auto fields = [](const Item* it) {
+      return std::tuple(it->kind, it->number, std::bit_cast<uint64_t>(it->real), it->text,
+                        it->module, it->parts.size(), it->arguments == nullptr,
+                        it->state == nullptr);
+    };
+    using Pair = std::pair<const Item*, const Item*>;
+    std::set<Pair> seen;
+    for (std::vector<Pair> left = {{&own, &first}}; !left.empty();) {
+      const auto [a, b] = left.back();
+      left.pop_back();
+      if (a == nullptr || !seen.emplace(a, b).second) continue;
+      if (is_tensor(*a) && is_tensor(*b)) {
+        if (likeness(file, a) != likeness(files_[0], b)) return false;
+        continue;
+      }
+      if (fields(a) != fields(b)) return false;
+      file.reading([&] { contents_.spend(a->parts.size() + 1); });
+      for (size_t i = 0; i < a->parts.size(); ++i) left.emplace_back(a->parts[i], b->parts[i]);
+      left.insert(left.end(), {{a->arguments, b->arguments}, {a->state, b->state}});
+    }
+    return true;
   }
 
   NodeId add_mapping(const Items& items, const Place& place) {

@@ -9,7 +9,7 @@ import torch
 from torchcairn._api.groups import Members, ProcessGroup
 from torchcairn._formats.opening import Step
 from torchcairn._native import classes
-from torchcairn._native.calls import call
+from torchcairn._native.calls import call, with_options
 from torchcairn._native.choices import Exclusions, Rename, Select, choosing, listed, prefixes_in
 from torchcairn._native.progress import io_with_progress
 
@@ -77,7 +77,8 @@ def save_arguments(members: Members, options: Mapping[str, Any]) -> classes.Save
     """Without the functions among the exclusions: describing the state applies those."""
     io, rest = _split({**options, "exclude": prefixes_in(options.get("exclude"))})
     rest["take_over"] = listed(options.get("take_over"))
-    return call(classes.SaveArguments, call(classes.IoArguments, **io), members.group, **rest)
+    native_io = with_options(classes.IoArguments(), **io)
+    return with_options(call(classes.SaveArguments, native_io, members.group), **rest)
 
 
 @contextlib.contextmanager
@@ -88,7 +89,8 @@ def restore_arguments(
     io, rest = _split(options)
     keys = {name: rest.pop(name, None) for name in ("select", "exclude", "rename")}
     with io_with_progress("restoring", **io) as native_io, choosing(**keys) as native_keys:
-        yield call(classes.RestoreArguments, native_io, native_keys, *members, **rest)
+        arguments = call(classes.RestoreArguments, native_io, native_keys, *members)
+        yield with_options(arguments, **rest)
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -13,7 +13,7 @@ from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
 from torchcairn._native import classes
 from torchcairn._native.calls import StrPath, path_argument, run
-from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.constants import Form, Role, Trait, TypeName
 from torchcairn._native.errors import InvalidArgumentError, NotFoundError
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
@@ -187,7 +187,7 @@ class _Checkpoints(Kind):
             walk.nodes[node.children[-1]].type_name = TypeName.SAVE_COUNTER
         # A root that loads its own state must not be handed these too.
         for position in (
-            range(first_named, len(node.children)) if node.traits & Trait.RECEIVER else ()
+            range(first_named, len(node.children)) if node.role >= Role.VARIABLE else ()
         ):
             if (child := node.children[position]) < 0:
                 child = node.children[position] = walk.add_tensor_node(child)

@@ -239,7 +239,7 @@ class LibraryRun(Manager):
 
     def write(self, step: int, draft: Draft, **wishes: Any) -> SaveHandle | None:
         """`wishes` are those of ManagerCore::save(). None if the save has ended already."""
-        extras = classes.SaveArguments(classes.IoArguments())
+        extras = classes.SaveArguments(classes.IoArguments(), None)
         call(extras.set_wishes, **wishes)
         self._is_due(step, None, force=True)
         metrics = draft.metadata.get("metrics", {})

@@ -29,7 +29,7 @@ from torchcairn._api.saving import save_state, wait_for_snapshots
 from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import StrPath, call, path_argument, run
+from torchcairn._native.calls import StrPath, call, path_argument, run, with_options
 from torchcairn._native.constants import Closing, LoopAction, Need
 from torchcairn._native.errors import (
     CheckpointError,
@@ -124,9 +124,9 @@ class Manager:
         self._group = group if isinstance(group := options.get("group"), StoreGroup) else None
         self._members = members_of(options, collective=not read_only)
         signals = _signal_numbers(save_on_signals)
-        arguments = call(
-            classes.ManagerArguments,
-            save_arguments(self._members, {**options, "overlap": overlap}),
+        for_saves = save_arguments(self._members, {**options, "overlap": overlap})
+        arguments = with_options(
+            classes.ManagerArguments(for_saves),
             keep_last=keep_last,
             keep_period=keep_period,
             keep_best=keep_best,
@@ -307,7 +307,7 @@ class Manager:
     ) -> bool:
         """Makes the save that the core has just said is due."""
         self._preparation = None
-        extras, numbers = classes.SaveArguments(classes.IoArguments()), dict[str, float]()
+        extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
         save = functools.partial(
             save_state,
             state=self.state,

@@ -64,6 +64,14 @@ def call(
         _forward_logs()
 
 
+def with_options(arguments: Result, /, **options: object) -> Result:
+    """Sets options through the table of the class. None leaves one at its default."""
+    for name, given in options.items():
+        if given is not None:
+            call(getattr(arguments, f"option_{name}"), **{name: given})
+    return arguments
+
+
 def run(
     function: "Callable[Arguments, classes.Task[Result]]",
     /,

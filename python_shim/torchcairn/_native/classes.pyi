@@ -1,6 +1,5 @@
 """The classes of ops/private. Call them through calls.py, which gives their errors a type."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -11,21 +10,10 @@ _Ints: TypeAlias = Sequence[int]
 _Keys: TypeAlias = Sequence[str] | None
 
 Plain: TypeAlias = torch.Tensor  # For wire.decode().
-# Forms, children, labels and the references that were asked for: see ops/private/description.h.
+# Forms, children, labels and the references that were asked for: see ops/private/rows.h.
 Columns: TypeAlias = tuple[list[int], list[list[int]], Plain, list[int]]
-# The graph of results. For each delivery, its live node and its key. For each tensor: itself, its
-# Destination, the position of the live one that it is modelled on, and whether it had a layout.
-Results: TypeAlias = tuple[
-    Columns,
-    list[int],
-    Plain,
-    list[torch.Tensor],
-    list[int],
-    list[int],
-    list[bool],
-    list[int],
-    list[str],
-]
+# The fields of Results in _state/restoration.py.
+Results: TypeAlias = dict[str, Any]
 Restored: TypeAlias = tuple[RestoreOutcome, Results]
 # The number of tensors, their bytes, what was left out, and what is tied.
 Report: TypeAlias = tuple[int, int, Plain, Plain]
@@ -96,24 +84,24 @@ class Description:
     def set_tensors(
         self,
         tensors: Sequence[torch.Tensor],
-        traits: _Ints,
-        shards: _Ints,
-        wholes: _Ints,
-        shapes: Sequence[_Ints],
-        partitions: _Ints,
+        traits: bytes,
+        shards: bytes,
+        partitions: bytes,
+        shapes: dict[int, list[int]],
         /,
     ) -> None: ...
-    def set_owners(self, owners: list[torch.Tensor], positions: list[int], /) -> None: ...
+    def set_owners(self, owners: list[torch.Tensor], positions: bytes, /) -> None: ...
+    def set_doubles(self, place: int, doubles: torch.Tensor, /) -> None: ...
     def set_rows(
         self,
-        forms: _Ints,
-        traits: _Ints,
-        children: Sequence[_Ints],
+        heads: bytes,
+        children: bytes,
         labels: bytes,
+        values: bytes,
+        has_refusals: bool,
         exclude: Sequence[bytes] | None,
         /,
-    ) -> None: ...
-    def set_doubles(self, row: int, doubles: torch.Tensor, /) -> None: ...
+    ) -> Task[None]: ...
     def exclude(self, keys: KeyArguments, cuts: bool, /) -> Task[None]: ...
     def only_look(self) -> None: ...
     def keep_refusals(self) -> None: ...
@@ -127,24 +115,11 @@ class Description:
     def restore_script_annex(module: Any, name: str, saved: Any, /) -> None: ...
 
 class IoArguments:
-    def __init__(self, memory_budget: int | None = None, threads: int | None = None) -> None: ...
+    def __init__(self) -> None: ...
     def progress(self) -> str: ...
 
 class SaveArguments:
-    def __init__(
-        self,
-        io: IoArguments,
-        group: str | None = None,
-        timeout: float | None = None,
-        store_as: Mapping[str, torch.dtype] | None = None,
-        inference: str | None = None,
-        check_replicas: bool | None = None,
-        overlap: bool | None = None,
-        exclude: _Keys = None,
-        safetensors: Mapping[str, str] | None = None,
-        expose_assets: bool | None = None,
-        take_over: Sequence[str] | None = None,
-    ) -> None: ...
+    def __init__(self, io: IoArguments, group: str | None, /) -> None: ...
     def set_metadata(self, metadata: bytes, /) -> None: ...
     def add_asset(
         self,
@@ -173,14 +148,7 @@ class RestoreArguments:
         group: str | None,
         rank: int,
         world_size: int,
-        timeout: float | None = None,
-        strict: bool | None = None,
-        cast: bool | None = None,
-        device: str | torch.device | None = None,
-        broadcast: bool | None = None,
-        by_name: bool = False,
-        atomic: bool | None = None,
-        allows_unused: bool = False,
+        /,
     ) -> None: ...
 
 class Save:
@@ -340,30 +308,7 @@ class Manager:
     def close(self, closing: int, /) -> Task[None]: ...
 
 class ManagerArguments:
-    def __init__(
-        self,
-        save: SaveArguments,
-        keep_last: int | None,
-        keep_period: int | None,
-        keep_best: int | None,
-        metric: str | None,
-        mode: str | None,
-        every_steps: int | None,
-        every_seconds: float | None,
-        save_on_sigterm: bool | None,
-        save_on_signals: _Ints,
-        resume: bool | None,
-        overwrite: bool | None,
-        read_only: bool | None,
-        background: bool | None,
-        reuse: bool | None,
-        deltas: bool | None,
-        node_directory: str | os.PathLike[str] | None,
-        copies: int | None,
-        persist_every: int | None,
-        optional: bool | None,
-        overhead: float | None,
-    ) -> None: ...
+    def __init__(self, save: SaveArguments, /) -> None: ...
     def name_transport(self) -> Task[str]: ...
     def open(
         self,

@@ -32,18 +32,32 @@ class Form:
 
 
 @_from_native
-class Trait:
-    """Bits for how a node is restored: NodeTraits in plugin/graph/graph.h."""
+class Role:
+    """How a live node takes what was saved: plugin/graph/graph.h."""
 
-    RECEIVER: int
-    RESIZABLE: int
-    RUNS_CODE: int
-    GENERATOR: int
+    IN_PLACE: int
     FIXED: int
     IMMUTABLE: int
+    VARIABLE: int
+    LOADER: int
+    GENERATOR: int
+
+
+@_from_native
+class OnResize:
+    """What per-rank state gets on another number of ranks: plugin/graph/graph.h."""
+
+    MISMATCH: int
+    NOTHING: int
+    RANK_MODULO_SAVED: int
+
+
+@_from_native
+class Trait:
+    """Bits for the other members of NodeTraits in plugin/graph/graph.h."""
+
+    RESIZABLE: int
     ATTACHABLE: int
-    KEEP_ON_RESIZE: int
-    WRAP_ON_RESIZE: int
     INDEPENDENT: int
     IDENTITY: int
     OPTIONAL: int
@@ -79,7 +93,7 @@ class TypeName:
     TRANSIENT: str  # This and the next two: plugin/graph/marks.h.
     REFUSED: str
     ABSENT: str
-    TABLE: str  # ops/private/description.h.
+    TABLE: str  # ops/private/rows.h.
 
 
 @_from_native

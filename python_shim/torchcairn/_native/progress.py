@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from torchcairn._native import classes
-from torchcairn._native.calls import call, while_waiting
+from torchcairn._native.calls import while_waiting, with_options
 
 _QUIET_SECONDS = 1
 
@@ -25,7 +25,7 @@ def io_with_progress(
     label: str, memory_budget: int | None = None, threads: int | None = None
 ) -> Iterator[classes.IoArguments]:
     """Draws on standard error while a task uses the result, and clears the line at the end."""
-    io = call(classes.IoArguments, memory_budget=memory_budget, threads=threads)
+    io = with_options(classes.IoArguments(), memory_budget=memory_budget, threads=threads)
     start, width = time.monotonic(), 0
 
     def draw() -> None:

@@ -4,6 +4,7 @@ The counts are the least that the values take. plugin/format/ has the exact chec
 """
 
 import itertools
+import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -61,10 +62,13 @@ class _Meter:
             bits = count + sum(map(int.bit_length, itertools.chain(*parts)))
             return count, max(count, bits // 7)
         if kinds <= _UNTYPED_SCALARS:
-            nones = sum(it is None for it in itertools.chain(*parts)) if type(None) in kinds else 0
+            types = list(map(type, itertools.chain(*parts)))
+            nones = types.count(type(None))
             fields, size = self._checked(2 * count - nones, 4 * count - 2 * nones)
-            texts = (it for it in itertools.chain(*parts) if type(it) is str)
-            return fields, size + (sum(map(len, texts)) if str in kinds else 0)
+            is_text = map(operator.is_, types, itertools.repeat(str))
+            return fields, size + sum(
+                map(len, itertools.compress(itertools.chain(*parts), is_text))
+            )
         fields, size = self.of_all(itertools.chain(*parts), depth)
         return fields + count, size + 2 * count
 

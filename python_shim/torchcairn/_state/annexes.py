@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.constants import Form, Role, Trait, TypeName
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import DataKind, register
@@ -73,7 +73,7 @@ class _AttributeDicts(DataKind):
     types = (Attributes,)
 
     def describe(self, walk: Walk, thing: Attributes, key: str, assign: Any) -> Ref:
-        node = walk.add_node(Form.DICT, Trait.IMMUTABLE, value=tuple(thing.left_out or ()))
+        node = walk.add_node(Form.DICT, value=tuple(thing.left_out or ()), role=Role.IMMUTABLE)
         with walk.inside(state_dict=True):
             walk.visit_children(node, thing.items(), key, None)
         return node
@@ -113,9 +113,8 @@ def add_attributes(
     if load is None:
         annex = walk.visit(attributes, key, None)
     else:
-        traits = Trait.RUNS_CODE | Trait.IDENTITY | Trait.OPTIONAL | Trait.OPEN * drops_newer
-        annex = walk.add_receiver(None, attributes, key, load, traits)
-        walk.nodes[annex].traits &= ~Trait.IMMUTABLE
+        traits = Trait.IDENTITY | Trait.OPTIONAL | Trait.OPEN * drops_newer
+        annex = walk.add_receiver(None, attributes, key, load, Role.LOADER, traits=traits)
     _attach(walk, parent, ATTRIBUTES, annex)
     return annex
 
@@ -124,14 +123,15 @@ def add_optional(
     walk: Walk, parent: Ref, name: str, state: Any, key: str, *, load: Callable[[Any], object]
 ) -> None:
     """For a dict that a checkpoint may lack, and that a reader may do without."""
-    traits = Trait.RUNS_CODE | Trait.IDENTITY | Trait.OPTIONAL
-    _attach(walk, parent, name, walk.add_receiver(None, state, join(key, name), load, traits))
+    traits = Trait.IDENTITY | Trait.OPTIONAL
+    annex = walk.add_receiver(None, state, join(key, name), load, Role.LOADER, traits=traits)
+    _attach(walk, parent, name, annex)
 
 
 def add_inner(walk: Walk, parent: Ref, objects: Mapping[str, Any], key: str) -> None:
     """For objects whose loss no reader may overlook."""
     if objects:
-        annex = walk.add_node(Form.OBJECT, Trait.FIXED | Trait.IDENTITY)
+        annex = walk.add_node(Form.OBJECT, Trait.IDENTITY, role=Role.FIXED)
         walk.visit_children(annex, objects.items(), join(key, _INNER), None)
         _attach(walk, parent, _INNER, annex)
 

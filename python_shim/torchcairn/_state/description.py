@@ -1,5 +1,7 @@
 """Live state as a graph, with the means to hand restored results back."""
 
+import functools
+import itertools
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +12,7 @@ import torch
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import call, run
 from torchcairn._native.choices import Exclusions, choosing, prefixes_in
-from torchcairn._native.constants import Form, Limit
+from torchcairn._native.constants import Form, Limit, OnResize, Role, TypeName
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._native.sizes import check_values
 from torchcairn._state.allocation import materialise
@@ -52,6 +54,8 @@ class Node:
     names: list[str | int] = field(default_factory=list)
     children: list[Ref] = field(default_factory=list)  # A TENSOR has its tensor here, unnamed.
     target: Target | None = None
+    role: int = Role.IN_PLACE
+    on_resize: int = OnResize.MISMATCH
 
 
 @dataclass(slots=True)
@@ -73,10 +77,18 @@ class StandIn:
         materialise(self.original, data)
 
 
-def _is_many_floats(node: Node) -> bool:
+def _is_many_floats(value: object) -> bool:
     """As one value each, they would take nine times their size in C++."""
-    is_long = node.form == Form.VALUE and type(node.value) is list and len(node.value) >= 4096
-    return is_long and set(map(type, node.value)) == {float}
+    return type(value) is list and len(value) >= 4096 and set(map(type, value)) == {float}
+
+
+def _packed(numbers: list[int]) -> bytes:
+    return array("i", numbers).tobytes()
+
+
+@functools.cache
+def _adding(traits: int) -> bytes:
+    return bytes(own | traits for own in range(256))
 
 
 class Description:
@@ -84,15 +96,24 @@ class Description:
         self.native = native
         self.nodes: list[Node] = []
         self.tensors: list[torch.Tensor] = []
-        self.tensor_traits: list[int] = []
-        self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position, like the next.
+        self.tensor_traits = bytearray()
+        self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position.
         self._owned: list[int] = []  # Positions, each with one of the next.
         self._owners: list[torch.Tensor] = []
-        self._shards: dict[int, int] = {}  # By position, a number from the next.
-        self._wholes: dict[tuple[tuple[int, ...], int], int] = {}  # By shape and partition.
+        self._shards: list[int] = []  # Positions, each with one of the next.
+        self._partitions: list[int] = []
+        self._wholes: dict[int, list[int]] = {}  # By position. Other shards have their owners'.
 
-    def add_node(self, form: int, traits: int = 0, type_name: str = "", value: Any = None) -> Ref:
-        self.nodes.append(Node(form, traits, type_name, value))
+    def add_node(
+        self,
+        form: int,
+        traits: int = 0,
+        type_name: str = "",
+        value: Any = None,
+        *,
+        role: int = Role.IN_PLACE,
+    ) -> Ref:
+        self.nodes.append(Node(form, traits, type_name, value, role=role))
         return len(self.nodes) - 1
 
     def link(self, parent: Ref, name: str | int, child: Ref) -> None:
@@ -107,18 +128,18 @@ class Description:
         self.tensor_traits.append(traits)
         return -len(self.tensors)
 
-    def link_tensors(
-        self, parent: Ref, names: Iterable[Any], tensors: Iterable[torch.Tensor], traits: int
-    ) -> None:
-        """Adds many plain tensors as children, far faster than one by one."""
+    def add_many(self, tensors: Sequence[torch.Tensor], traits: bytes) -> range:
+        """Plain tensors, with a byte of traits for each."""
         first = len(self.tensors)
-        self.tensors.extend(tensors)
-        if len(self.nodes) + len(self.tensors) > Limit.NODES:
-            del self.tensors[first:]
+        if len(self.nodes) + first + len(tensors) > Limit.NODES:
             raise too_many_nodes()
-        self.tensor_traits.extend([traits] * (len(self.tensors) - first))
-        self.nodes[parent].names.extend(names)
-        self.nodes[parent].children.extend(range(~first, ~len(self.tensors), -1))
+        self.tensors += tensors
+        self.tensor_traits += traits
+        return range(~first, ~len(self.tensors), -1)
+
+    def link_many(self, parent: Ref, names: Iterable[Any], children: Iterable[Ref]) -> None:
+        self.nodes[parent].names += names
+        self.nodes[parent].children += children
 
     def add_tensor_node(self, tensor: Ref, traits: int = 0, type_name: str = "") -> Ref:
         """Gives a tensor a node of its own, which can have traits and a target."""
@@ -131,26 +152,23 @@ class Description:
         """`partition` is from add_layout() or add_boxes() of `native`."""
         tensor = self.add_tensor(local)
         self.stand_ins[~tensor] = stand_in
-        whole = tuple(whole_shape), partition
-        self._shards[~tensor] = self._wholes.setdefault(whole, len(self._wholes))
+        self._shards.append(~tensor)
+        self._partitions.append(partition)
+        self._wholes[~tensor] = list(whole_shape)
         return tensor
 
-    def add_owned_shard(
-        self, local: torch.Tensor, owner: torch.Tensor, partition: int, traits: int
-    ) -> Ref:
-        """For a save, which needs no stand-in. `owner` has the whole shape."""
-        position = len(self.tensors)
-        self.tensors.append(local)
-        self.tensor_traits.append(traits)
-        whole = owner.shape, partition
-        self._shards[position] = self._wholes.setdefault(whole, len(self._wholes))
-        self._owned.append(position)
-        self._owners.append(owner)
-        return ~position
+    def mark_as_shards(
+        self, positions: list[int], owners: list[torch.Tensor], partitions: list[int]
+    ) -> None:
+        """For a save, which needs no stand-ins. Each owner has the shape of the whole."""
+        self._shards += positions
+        self._partitions += partitions
+        self._owned += positions
+        self._owners += owners
 
     def mark_tensors(self, first: int, traits: int) -> None:
         """Adds traits to all tensors from the position `first` on."""
-        self.tensor_traits[first:] = [own | traits for own in self.tensor_traits[first:]]
+        self.tensor_traits[first:] = self.tensor_traits[first:].translate(_adding(traits))
 
     def own_tensors(self, first: int, owner: torch.Tensor) -> None:
         """Says that the tensors from the position `first` on change when `owner` does."""
@@ -159,10 +177,11 @@ class Description:
 
     def forget_from(self, node_count: int, tensor_count: int) -> None:
         del self.nodes[node_count:], self.tensors[tensor_count:], self.tensor_traits[tensor_count:]
-        while self._owned and self._owned[-1] >= tensor_count:
-            self._owned.pop()
-            self._owners.pop()
-        for table in (self.stand_ins, self._shards):
+        for positions, beside in ((self._owned, self._owners), (self._shards, self._partitions)):
+            while positions and positions[-1] >= tensor_count:
+                positions.pop()
+                beside.pop()
+        for table in (self.stand_ins, self._wholes):
             while table and next(reversed(table)) >= tensor_count:
                 table.popitem()
 
@@ -175,35 +194,30 @@ class Description:
         `cuts` is for a save: what the functions among the exclusions name is taken out.
         """
         has_function = any(map(callable, exclude or ()))
-        nodes = self.nodes
-        call(
-            self.native.set_tensors,
-            self.tensors,
-            self.tensor_traits,
-            list(self._shards),
-            list(self._shards.values()),
-            [list(shape) for shape, _ in self._wholes],
-            [partition for _, partition in self._wholes],
-        )
+        nodes, native = self.nodes, self.native
+        shards = _packed(self._shards), _packed(self._partitions), self._wholes
+        call(native.set_tensors, self.tensors, bytes(self.tensor_traits), *shards)
         if self._owners:
-            call(self.native.set_owners, self._owners, self._owned)
-        plain = [it.value for it in nodes]
-        check_values(plain, "the state")
-        packed = [row for row, it in enumerate(nodes) if cuts and _is_many_floats(it)]
-        for row in packed:
-            plain[row] = None
-        labels = [[it.type_name for it in nodes], plain, [it.names for it in nodes]]
-        call(
-            self.native.set_rows,
-            [it.form for it in nodes],
-            [it.traits for it in nodes],
-            [it.children for it in nodes],
-            wire.encode_unchecked(labels),
+            call(native.set_owners, self._owners, _packed(self._owned))
+        check_values([it.value for it in nodes], "the state")
+        plain = [it.value for it in nodes if it.form == Form.VALUE]
+        for place, value in enumerate(plain if cuts else ()):
+            if _is_many_floats(value):
+                doubles = torch.frombuffer(array("d", value), dtype=torch.float64)
+                call(native.set_doubles, place, doubles)
+                plain[place] = None
+        heads = ((it.form, it.role, it.on_resize, it.traits, len(it.children)) for it in nodes)
+        type_names = [it.type_name for it in nodes]
+        others = [None if it.form == Form.VALUE else it.value for it in nodes]
+        run(
+            native.set_rows,
+            _packed([*itertools.chain.from_iterable(heads)]),
+            b"".join([_packed(it.children) for it in nodes]),
+            wire.encode_unchecked([type_names, others, [it.names for it in nodes]]),
+            wire.encode_unchecked(plain),
+            TypeName.REFUSED in type_names,
             None if has_function else [wire.utf8(key) for key in prefixes_in(exclude)],
         )
-        for row in packed:
-            doubles = torch.frombuffer(array("d", nodes[row].value), dtype=torch.float64)
-            call(self.native.set_doubles, row, doubles)
         if has_function:
             with choosing(exclude=exclude) as keys:
                 run(self.native.exclude, keys, cuts)

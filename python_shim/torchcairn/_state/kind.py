@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from torchcairn._native import classes
-from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.constants import Form, Role, Trait, TypeName
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.known import short_name
 from torchcairn._state.saved import Saved
-from torchcairn._state.walk import Assign, Walk
+from torchcairn._state.walk import Assign, Shards, Walk
 
 
 class OngoingRestore(Protocol):
@@ -52,6 +52,10 @@ class Kind:
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         """Adds `thing` to the walk. A node of its own must come before those of its children."""
         raise NotImplementedError
+
+    def shards_of(self, walk: Walk, tensors: list[Any]) -> Shards | None:
+        """For tensors of one of its classes, if all can be described in bulk by local shards."""
+        return None
 
     def children(self, thing: Any) -> Mapping[Any, Any]:
         """What a container holds, by name."""
@@ -95,7 +99,7 @@ class ContainerKind(Kind):
         setattr(thing, name, child)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_container(thing, Form.DICT, Trait.FIXED | Trait.IDENTITY)
+        node = walk.add_container(thing, Form.DICT, Trait.IDENTITY, role=Role.FIXED)
         walk.visit_children(
             node, self.children(thing).items(), key, functools.partial(self.set_child, thing)
         )
@@ -105,7 +109,7 @@ class ContainerKind(Kind):
 class InPlaceKind(Kind):
     """For objects that keep their own state. The live object takes what was saved."""
 
-    traits: ClassVar[int] = Trait.RUNS_CODE
+    role: ClassVar[int] = Role.LOADER
     is_wrapper = True
 
     def get_state(self, thing: Any) -> Any:
@@ -118,7 +122,7 @@ class InPlaceKind(Kind):
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         load = functools.partial(self.set_state, thing)
-        return add_object(walk, thing, self.get_state(thing), key, load, traits=self.traits)
+        return add_object(walk, thing, self.get_state(thing), key, load, role=self.role)
 
     def build_like(self, saved: Saved) -> Any:
         """Matching has not paired the two by key, but they are in the same place."""
@@ -129,10 +133,10 @@ class InPlaceKind(Kind):
 
 
 def add_object(
-    walk: Walk, thing: Any, state: Any, key: str, load: Callable[[Any], object], *, traits: int
+    walk: Walk, thing: Any, state: Any, key: str, load: Callable[[Any], object], *, role: int
 ) -> Ref:
     """Adds a receiver that stays the same object wherever it is."""
-    ref = walk.add_receiver(thing, state, key, load, traits | Trait.IDENTITY)
+    ref = walk.add_receiver(thing, state, key, load, role, traits=Trait.IDENTITY)
     node = walk.nodes[ref]
     if walk.is_in_state_dict and node.form == Form.DICT:  # So that it never comes back as a dict.
         node.form, node.type_name = Form.OBJECT, TypeName.STATE_OF + type_name_of(thing)
@@ -154,7 +158,9 @@ class RebuiltKind(DataKind):
         raise NotImplementedError
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_node(Form.OBJECT, Trait.RECEIVER if assign else 0, self.name)
+        node = walk.add_node(
+            Form.OBJECT, 0, self.name, role=Role.VARIABLE if assign else Role.IN_PLACE
+        )
         walk.make_assignable(node, thing, assign)
         walk.visit_children(node, self.children(thing).items(), key, None)
         return node

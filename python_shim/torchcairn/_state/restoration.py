@@ -1,6 +1,7 @@
 """Hands the results of a restore to the live objects, now or when they are attached."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,21 @@ from torchcairn._state.description import Description, Target
 from torchcairn._state.keys import is_under
 from torchcairn._state.live import Live, with_state
 from torchcairn._state.saved import Builder
+
+
+@dataclass
+class Results:
+    columns: "classes.Columns"  # Of the graph of results.
+    # For each delivery.
+    receivers: list[int]  # Its live node.
+    keys: "classes.Plain"
+    # For each tensor that was read.
+    tensors: list[torch.Tensor]
+    destinations: list[int]
+    live_positions: list[int]  # Of the live one that it is modelled on.
+    had_layouts: list[bool]
+    sources: list[int]  # Which saved tensor it is.
+    stored_dtypes: list[str]
 
 
 class Restoration:
@@ -52,7 +68,7 @@ class Restoration:
     def _apply(self, results: "classes.Results", live: Live) -> None:
         failure = None
         try:
-            self._deliver(results, live)
+            self._deliver(Results(**results), live)
         except Exception as error:  # noqa: BLE001 - The other ranks must hear of it.
             failure = error
         self._origins = {}
@@ -63,29 +79,29 @@ class Restoration:
         for kind in live.kinds.all:
             kind.after_restore(self)
 
-    def _deliver(self, results: "classes.Results", live: Live) -> None:
-        columns, receivers, keys, tensors, destinations, live_positions, had_layouts = results[:7]
-        description = live.description
-        wrapped = [
-            _wrap(description, *each)
-            for each in zip(tensors, destinations, live_positions, had_layouts, strict=True)
-        ]
-        self._origins = dict(zip(map(id, wrapped), zip(*results[7:], strict=True), strict=True))
-        builder = Builder(live.kinds, columns, wrapped, description)
+    def _deliver(self, results: Results, live: Live) -> None:
+        description, positions = live.description, results.live_positions
+        read = zip(
+            results.tensors, results.destinations, positions, results.had_layouts, strict=True
+        )
+        wrapped = [_wrap(description, *each) for each in read]
+        origins = zip(results.sources, results.stored_dtypes, strict=True)
+        self._origins = dict(zip(map(id, wrapped), origins, strict=True))
+        builder = Builder(live.kinds, results.columns, wrapped, description)
         # Tensors have no target, and most have no node here. One that gets a delivery is lazy or on
         # the meta device, and the delivery is its memory.
         targets = [
             description.nodes[it].target if it < len(description.nodes) else None
-            for it in receivers
+            for it in results.receivers
         ]
         if not all(targets):
             note_shared_storages(description.tensors)
         for kind in live.kinds.all:
             kind.before_restore(self, allocates=not all(targets))
-        for asked, result, key in zip(targets, builder.roots, wire.decode(keys), strict=True):
-            target = asked or Target(
-                None, description.stand_in(live_positions[~result]).allocate, False
-            )
+        for asked, result, key in zip(
+            targets, builder.roots, wire.decode(results.keys), strict=True
+        ):
+            target = asked or Target(None, description.stand_in(positions[~result]).allocate, False)
             try:
                 value = builder.build(result, target.template)
                 target.apply(value)

@@ -5,13 +5,13 @@ import copy
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Set
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from torchcairn._native import classes, errors
-from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.constants import Form, Role, Trait, TypeName
 from torchcairn._native.errors import CheckpointError, UnsupportedError
 from torchcairn._state.description import Description, Node, Ref, Target
 from torchcairn._state.keys import join, type_name_of
@@ -24,9 +24,6 @@ PLAIN_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _PARTITIONED = "ds_shape"  # DeepSpeed's ZeRO-3 gives a parameter this, and takes its elements.
 _FORM_OF = operator.attrgetter("layout", "is_quantized", "is_nested")
 
-# A receiver takes on the node of its state, without these traits.
-_ROLES = Trait.FIXED | Trait.RESIZABLE | Trait.RUNS_CODE | Trait.GENERATOR | Trait.OPEN
-
 
 def is_dense(thing: Any) -> bool:
     """Whether it is a tensor that is nothing but its elements."""
@@ -38,13 +35,12 @@ def is_dense(thing: Any) -> bool:
     )
 
 
-def are_dense(things: Collection[Any], types: Set[type] = PLAIN_TENSOR_TYPES) -> bool:
-    """The same for many, without a loop in Python."""
+def _are_dense(tensors: Collection[Any]) -> bool:
+    """The same for many of the plain types, without a loop in Python."""
     return (
-        set(map(type, things)) <= types
-        and set(map(_FORM_OF, things)) <= {(torch.strided, False, False)}
-        and not any(map(hasattr, things, itertools.repeat("global_offsets")))
-        and not any(map(hasattr, things, itertools.repeat(_PARTITIONED)))
+        set(map(_FORM_OF, tensors)) <= {(torch.strided, False, False)}
+        and not any(map(hasattr, tensors, itertools.repeat("global_offsets")))
+        and not any(map(hasattr, tensors, itertools.repeat(_PARTITIONED)))
     )
 
 
@@ -81,10 +77,24 @@ def failure_at(key: str, error: Exception) -> Exception:
     return failure
 
 
+def _is_immutable(node: Node) -> bool:
+    return node.role == Role.IMMUTABLE or (
+        node.role == Role.FIXED and node.form in (Form.TUPLE, Form.RECORD)
+    )
+
+
+class Shards(NamedTuple):
+    """For each of some tensors, its local shard, and the partition that this belongs to."""
+
+    tensors: list[torch.Tensor]
+    partitions: list[int]
+
+
 class DescribingKind(Protocol):
     """What the walk needs of a Kind."""
 
     def describe(self, walk: "Walk", thing: Any, key: str, assign: Assign) -> Ref: ...
+    def shards_of(self, walk: "Walk", tensors: list[Any]) -> Shards | None: ...
 
 
 class Walk(Description):
@@ -116,8 +126,6 @@ class Walk(Description):
         self.notes: dict[str, Any] = {}
         self.wants_second_pass = False
         self.is_first_pass = False
-        # By class, a quicker way that a kind offers once it has described one. See add_simple().
-        self.shortcuts: dict[type, Callable[[Walk, Any, int], Ref | None]] = {}
         self._defers_refusals = defers_refusals
         self._kind_of = kind_of
         # By id, with the object, which keeps the id from being reused.
@@ -144,11 +152,12 @@ class Walk(Description):
                 self.own_tensors(first, thing)
             return found
         seen = self._seen[id(thing)][0]
-        if seen < 0 or not self.restoring or not self.nodes[seen].traits & Trait.IMMUTABLE:
+        if seen < 0 or not self.restoring or not _is_immutable(self.nodes[seen]):
             return seen
         # One tuple in two places, as () always is, may have to become two different ones.
         twin = self.add_node(Form.TUPLE)
-        self.become(twin, seen).traits = Trait.IMMUTABLE
+        node = self.become(twin, seen)
+        node.role, node.traits = Role.IMMUTABLE, 0
         self.make_assignable(twin, thing, assign)
         return twin
 
@@ -207,16 +216,34 @@ class Walk(Description):
             return next(thing for seen, thing in self._seen.values() if seen == ref)
         return self.stand_in(~ref).original
 
-    def add_simple(self, tensor: Any, traits: int) -> Ref | None:
-        """Does as visit_tensor() for a tensor that needs no node and no key, and else nothing."""
-        if shortcut := self.shortcuts.get(type(tensor)):
-            return shortcut(self, tensor, traits)
-        return self.add_tensor(tensor, traits) if is_dense(tensor) else None
+    def add_tensors(self, tensors: list[Any], traits: int | bytes) -> Sequence[Ref] | None:
+        """Adds them in bulk, if each needs no node and no key. Otherwise it adds none.
+
+        `traits` are the TensorTraits of all, or a byte for each.
+        """
+        each = bytes([traits]) * len(tensors) if isinstance(traits, int) else traits
+        types = list(map(type, tensors))
+        wrappers = set(types) - PLAIN_TENSOR_TYPES
+        if not wrappers:
+            return self.add_many(tensors, each) if _are_dense(tensors) else None
+        if len(wrappers) > 1 or not issubclass(*wrappers, torch.Tensor):
+            return None
+        is_wrapped = list(map(wrappers.__contains__, types))
+        owners = list(itertools.compress(tensors, is_wrapped))
+        shards = self._kind_of(owners[0]).shards_of(self, owners)
+        plain = list(itertools.compress(tensors, map(operator.not_, is_wrapped)))
+        if shards is None or not _are_dense(plain):
+            return None
+        positions = itertools.compress(itertools.count(len(self.tensors)), is_wrapped)
+        sources = iter(plain), iter(shards.tensors)
+        found = self.add_many(list(map(next, map(sources.__getitem__, is_wrapped))), each)
+        self.mark_as_shards(list(positions), owners, shards.partitions)
+        return found
 
     def visit_tensor(self, tensor: Any, key: str, traits: int) -> Ref:
-        """The same for a tensor of any class, with TensorTraits."""
-        if (simple := self.add_simple(tensor, traits)) is not None:
-            return simple
+        """Adds a tensor of any class, with TensorTraits."""
+        if is_dense(tensor):
+            return self.add_tensor(tensor, traits)
         first = len(self.tensors)
         found = self.visit(tensor, key, None)
         self.mark_tensors(first, traits)
@@ -245,21 +272,37 @@ class Walk(Description):
         self._seen[id(thing)] = found, thing
         return found
 
-    def add_container(self, thing: object, form: int, traits: int = 0, value: Any = None) -> Ref:
+    def add_container(
+        self,
+        thing: object,
+        form: int,
+        traits: int = 0,
+        value: Any = None,
+        *,
+        role: int = Role.IN_PLACE,
+    ) -> Ref:
         """Adds the node for `thing`. Do so before its children, which may lead back to it."""
         name = "" if type(thing) in (dict, list, tuple) else type_name_of(thing)
-        return self.remember(thing, self.add_node(form, traits, name, value))
+        return self.remember(thing, self.add_node(form, traits, name, value, role=role))
 
     def add_receiver(
-        self, owner: object, state: Any, key: str, load: Callable[[Any], object], traits: int = 0
+        self,
+        owner: object,
+        state: Any,
+        key: str,
+        load: Callable[[Any], object],
+        role: int = Role.VARIABLE,
+        *,
+        traits: int = 0,
     ) -> Ref:
         """Adds a receiver: something that has `state` now, and is handed all that was saved under
-        its key, as new objects. `traits` may say that it runs code or is a generator.
+        its key, as new objects.
         """
+        is_variable = role == Role.VARIABLE
         receiver = self.add_node(Form.DICT)
         if owner is not None:
             self.remember(owner, receiver)
-        with self.inside(state_dict=self.is_in_state_dict or bool(traits), receivers=1):
+        with self.inside(state_dict=self.is_in_state_dict or not is_variable, receivers=1):
             inner = self.visit(state, key, None)
         if inner >= 0 and self.nodes[inner].traits & Trait.IDENTITY:  # It needs no receiver.
             if receiver == 0:
@@ -268,8 +311,9 @@ class Walk(Description):
         node = self.become(receiver, inner)
         if self.restoring and node.form == Form.COMPOSITE:  # Any outline will do.
             node.form = Form.DICT
-        node.traits = node.traits & ~_ROLES | Trait.RECEIVER | traits
-        node.target = Target(state, load, is_value=not traits & (Trait.RUNS_CODE | Trait.GENERATOR))
+        node.role = role
+        node.traits = node.traits & ~(Trait.RESIZABLE | Trait.OPEN) | traits
+        node.target = Target(state, load, is_value=is_variable)
         return receiver
 
     def fill_in_place(self, first: Ref, unless: Callable[[Any], bool]) -> None:
@@ -287,7 +331,8 @@ class Walk(Description):
         """Lets a restore replace `thing` as a whole, through `assign`."""
         if self.restoring:
             self.nodes[node].target = assign and Target(thing, assign)
-            self.nodes[node].traits |= 0 if assign else Trait.FIXED
+            if not assign:
+                self.nodes[node].role = Role.FIXED
 
     def become(self, node: Ref, other: Ref) -> Node:
         """Makes `node` a copy of `other`, with the same children."""

@@ -27,7 +27,7 @@ bool try_to_save(const std::string& path, int32_t number) {
   KnownPlans plans;
   const auto failure = Failure::of(
       [&] { write_and_commit(plan_save({path, state->saving(), {.io = {.threads = 1}}}, plans)); });
-  EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message;
+  EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message();
   return !failure;
 }
 
@@ -134,7 +134,7 @@ TEST(RivalOnABucket, LeavesItsOwnWeightsAtTheTop) {
     const SaveOptions options{.io = {.threads = 1}, .safetensors = {{"model.safetensors", ""}}};
     const auto failure =
         Failure::of([&] { write_and_commit(plan_save({kPath, state->saving(), options}, plans)); });
-    EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message;
+    EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message();
   };
   at_each_moment(
       [&] { save(1); }, [&] { save(2); }, [&] { save(3); },

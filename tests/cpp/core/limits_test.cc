@@ -50,7 +50,7 @@ class Limits : public SavedCheckpoint {
     SCOPED_TRACE(complaint);
     expect_under_cap([&] {
       LiveState taker;  // Takes whatever was saved.
-      taker.graph.add({.kind = NodeKind::kDict, .traits = {.receiver = true}});
+      taker.graph.add({.kind = NodeKind::kDict, .traits = {.role = Role::kVariable}});
       const auto live = [&]() -> const LiveState& { return taker; };
       const std::vector<std::function<void()>> reads = {
           [&] { verify_checkpoint(opener_for(path), {}); },

@@ -200,7 +200,7 @@ TEST_F(MatchOptimizer, ADeclaredOptionChangesTheMathematics) {
 }
 
 TEST_F(MatchOptimizer, AFixedOptionMustBeTheSameNumber) {
-  const Thing::Children live = {{"maximize", Thing(false).with({.fixed = true})}};
+  const Thing::Children live = {{"maximize", Thing(false).with({.role = Role::kFixed})}};
   EXPECT_TRUE(with_options({{"maximize", 0}}, live).status().is_complete());
   EXPECT_THAT(with_options({{"maximize", true}}, live).reason("opt.param_groups.0.maximize"),
               HasSubstr("always has False"));

@@ -206,15 +206,15 @@ class Tangle {
       const Thing base =
           made_.empty() || dice_.one_in(2) ? tensor(dice_.spec()) : dice_.pick(made_);
       if (base.is_tensor())
-        return made_.emplace_back(base.alias().with({.receiver = true, .resizable = true}));
+        return made_.emplace_back(base.alias().with({.role = Role::kVariable, .resizable = true}));
     }
     const NodeTraits traits = dice_.pick<NodeTraits>({{},
                                                       {},
                                                       {},
                                                       {},
-                                                      {.receiver = true},
-                                                      {.fixed = true},
-                                                      {.immutable = true},
+                                                      {.role = Role::kVariable},
+                                                      {.role = Role::kFixed},
+                                                      {.role = Role::kImmutable},
                                                       {.attachable = true}});
     return made_.emplace_back(bare_thing(depth).with(traits));
   }
@@ -251,7 +251,7 @@ void expect_safe_to_apply(const Match& found, const Graph& saved, const Graph& l
   for (const Delivery& delivery : found.deliveries) {
     EXPECT_TRUE(assigned.insert(delivery.live).second) << delivery.key << " is assigned twice";
     const Node& node = live.nodes.at(delivery.live);
-    EXPECT_FALSE(node.traits.fixed && node.kind != NodeKind::kTensor) << delivery.key;
+    EXPECT_FALSE(node.has_role(Role::kFixed) && node.kind != NodeKind::kTensor) << delivery.key;
   }
   for (const Node& node : found.results.nodes)
     EXPECT_TRUE(node.kind != NodeKind::kTensor || node.tensor < found.reads.size());

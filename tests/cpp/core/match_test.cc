@@ -9,8 +9,8 @@ using ::testing::HasSubstr;
 constexpr DType kFloat = DType::kFloat32;
 constexpr DType kHalf = DType::kFloat16;
 
-Thing receiver(Thing thing) { return std::move(thing).with({.receiver = true}); }
-Thing fixed(Thing thing) { return std::move(thing).with({.fixed = true}); }
+Thing receiver(Thing thing) { return std::move(thing).with({.role = Role::kVariable}); }
+Thing fixed(Thing thing) { return std::move(thing).with({.role = Role::kFixed}); }
 Thing twice(const Thing& thing) { return dict({{"a", thing}, {"b", thing}}); }
 Thing under_x(const Thing& thing) { return dict({{"x", thing}}); }
 
@@ -148,7 +148,7 @@ TEST(MatchContainer, IsFilledItemByItemWhereThatCanWork) {
 
 TEST(MatchContainer, IsReplacedIfEmptyImmutableOrOfAnotherLength) {
   EXPECT_EQ(at_x(dict({{"a", 1}}), dict({})).deliveries(), "x = {a: 1}");
-  EXPECT_EQ(at_x(tuple({1, 2}), tuple({0, 0}).with({.immutable = true})).deliveries(),
+  EXPECT_EQ(at_x(tuple({1, 2}), tuple({0, 0}).with({.role = Role::kImmutable})).deliveries(),
             "x = [1, 2]");
   EXPECT_EQ(at_x(list({1, 2, 3}), list({0})).deliveries(), "x = [1, 2, 3]");
   EXPECT_EQ(at_x(list({}), list({0})).deliveries(), "x = []");
@@ -188,7 +188,7 @@ TEST(MatchReceiver, IsMissingAsAWhole) {
 }
 
 TEST(MatchReceiver, AResizableOneIsFilledInPlaceOnlyIfItFitsExactly) {
-  const Thing live = tensor().with({.receiver = true, .resizable = true});
+  const Thing live = tensor().with({.role = Role::kVariable, .resizable = true});
   EXPECT_EQ(at_x(tensor(), live).reads(), "x -> x");
   EXPECT_EQ(at_x(tensor(3), live).reads(), "x -> beside x");
   EXPECT_EQ(at_x(tensor(2, kHalf), live, {.cast = true}).reads(), "x -> like x");
@@ -196,7 +196,7 @@ TEST(MatchReceiver, AResizableOneIsFilledInPlaceOnlyIfItFitsExactly) {
 
 TEST(MatchReceiver, AResizableOneLeavesASharedTensorToThePlainKeyInEitherOrder) {
   const Thing plain = tensor();
-  const Thing resizable = plain.alias().with({.receiver = true, .resizable = true});
+  const Thing resizable = plain.alias().with({.role = Role::kVariable, .resizable = true});
   const Thing tied = tensor();
   for (const Thing& live :
        {dict({{"a", resizable}, {"b", plain}}), dict({{"b", plain}, {"a", resizable}})}) {
@@ -309,9 +309,9 @@ TEST(MatchPerRank, AnotherNumberOfRanksIsAnErrorUnlessItKeepsOrWraps) {
   };
   EXPECT_EQ(resized({}).lists(), "mismatched x");
   EXPECT_THAT(resized({}).reason("x"), HasSubstr("each of 2 ranks, but there are 4"));
-  EXPECT_EQ(resized({.keep_on_resize = true}).lists(), "");
-  EXPECT_EQ(resized({.keep_on_resize = true}).deliveries(), "");
-  EXPECT_EQ(resized({.wrap_on_resize = true}).deliveries(), "x = 11");
+  EXPECT_EQ(resized({.on_resize = OnResize::kNothing}).lists(), "");
+  EXPECT_EQ(resized({.on_resize = OnResize::kNothing}).deliveries(), "");
+  EXPECT_EQ(resized({.on_resize = OnResize::kRankModuloSaved}).deliveries(), "x = 11");
 }
 
 TEST(MatchPerRank, AResizeIsNoErrorForStateThatIsNotWanted) {

@@ -116,7 +116,7 @@ class Sequence {
     };
     ranks_ == 1 ? run_rank(0, nullptr) : ThreadRanks(ranks_).run(run_rank);
     const auto failed = std::ranges::find_if(failures, &std::optional<Failure>::has_value);
-    return failed == failures.end() ? std::nullopt : std::optional((*failed)->message);
+    return failed == failures.end() ? std::nullopt : std::optional((*failed)->message());
   }
 
   int32_t restore(ManagerCore& manager, int rank, std::optional<int64_t> step = {}) const {
@@ -330,7 +330,7 @@ class Sequence {
             plan_save({.path = run_, .describe = state.saving(), .target = target}, plans));
       });
       has_won.at(writer) = !failure;
-      EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message;
+      EXPECT_TRUE(!failure || failure->kind == ErrorKind::kConflict) << failure->message();
       run.front().join();
     };
     std::jthread rival(write, 1);
@@ -428,7 +428,7 @@ class Sequence {
       const auto failure =
           Failure::of([&] { state.restore((run / step.name).path()), state.number(); });
       EXPECT_TRUE(!failure || (store_.is_bucket() && &step != history.latest()))
-          << failure->message;
+          << failure->message();
     }
   }
 

@@ -167,3 +167,22 @@ def test_plain_tensors_that_differ_are_not_taken_for_wholes(tmp_path):
     with pytest.raises(tc.UnsupportedError, match=r"model\.flat.*differs between the ranks"):
         tc.load(tmp_path)
     assert_same(tc.load(tmp_path, select="model.same"), {"model": {"same": torch.ones(2)}})
+
+
+@pytest.mark.parametrize(
+    "of_rank",
+    [
+        lambda rank: rank,
+        lambda rank: [1, "text", 0.1 + rank * 1e-15],
+        lambda rank: (0, [torch.full([2], rank)]),
+        lambda rank: [0] * (rank + 1),
+        lambda rank: [{"seed": rank}],
+    ],
+)
+def test_values_that_differ_are_not_taken_from_rank_0(tmp_path, of_rank):
+    for rank in range(2):
+        state = {"own": of_rank(rank), "same": of_rank(0)}
+        torch.save(state, tmp_path / f"model_world_size_2_rank_{rank}.pt")
+    with pytest.raises(tc.UnsupportedError, match=r"model\.own.*differs between the ranks"):
+        tc.load(tmp_path)
+    assert_same(tc.load(tmp_path, select="model.same"), {"model": {"same": of_rank(0)}})

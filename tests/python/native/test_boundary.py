@@ -33,7 +33,8 @@ def test_the_stubs_have_the_signatures_that_cpp_has():
         )
         if owner and schema.name not in {name for _, name in static}:
             names = [re.sub(r"_\d+$", "_", it.name) for it in schema.arguments[1:]]
-            defined[owner[1], schema.name] = names
+            if not schema.name.startswith("option_"):  # Only their table lists the options.
+                defined[owner[1], schema.name] = names
             types |= {(it.name, str(it.type)) for it in schema.arguments if it.name[0] != "_"}
     assert declared == defined
     assert len(types) == len(dict(types)), "a name has two types"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, Role, Trait
 from torchcairn._state.description import Ref, StandIn, Target
 from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.plain import add_value
@@ -30,11 +30,11 @@ class Arrays(DataKind):
             return add_value(walk, thing, assign)
         if is_shared:
             walk.stand_ins[~tensor] = StandIn(thing)
-        if assign is None:
-            traits = 0 if is_shared else Trait.FIXED | Trait.RECEIVER
-        else:
-            traits = Trait.RECEIVER | (Trait.RESIZABLE if is_shared else 0)
-        node = walk.add_tensor_node(tensor, traits, self.name)
+        node = walk.add_tensor_node(
+            tensor, Trait.RESIZABLE if is_shared and assign else 0, self.name
+        )
+        if assign is not None or not is_shared:
+            walk.nodes[node].role = Role.FIXED if assign is None else Role.VARIABLE
         walk.nodes[node].target = assign and Target(thing, assign)
         return walk.remember(thing, node)
 

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, Role, Trait
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
@@ -58,7 +58,7 @@ class Configurations(Kind):
             node = walk.add_receiver(thing, written, key, refill)
             walk.nodes[node].traits |= Trait.IDENTITY
             return node
-        node = walk.add_container(thing, Form.DICT, Trait.FIXED | Trait.IDENTITY)
+        node = walk.add_container(thing, Form.DICT, Trait.IDENTITY, role=Role.FIXED)
         for name, entry in written.items():
             put = functools.partial(_put, thing, name)
             if isinstance(entry, dict) and entry and set(map(type, entry)) <= {str, int}:

@@ -1,19 +1,22 @@
 """DTensors. Each is described as its local shard, with its layout."""
 
+import operator
 import sys
 from typing import Any
 
 import torch
 
 from torchcairn._native.calls import call
-from torchcairn._native.errors import UnsupportedError
+from torchcairn._native.errors import CheckpointError, UnsupportedError
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.sharded import build_sharded, describe_sharded
 from torchcairn._state.kinds.shards.self_describing import add_chunks
 from torchcairn._state.kinds.tensors import AnyTensor, is_wrapper_subclass
 from torchcairn._state.saved import Saved
-from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Walk, lists_its_chunks
+from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Shards, Walk, lists_its_chunks
+
+_LIBRARY = "torch.distributed.tensor"
 
 
 class _DTensorStandIn(StandIn):
@@ -27,7 +30,7 @@ class _DTensorStandIn(StandIn):
         if not had_layout:
             return whole
         mesh = self.original.device_mesh
-        replicate = sys.modules["torch.distributed.tensor"].Replicate
+        replicate = sys.modules[_LIBRARY].Replicate
         return type(self.original).from_local(whole, mesh, [replicate()] * mesh.ndim)
 
 
@@ -37,37 +40,42 @@ class DTensors(AnyTensor):
 
     def __init__(self) -> None:
         self._partitions: dict[tuple[Any, Any, bool], int] = {}
-        # By a spec's id, which many tensors share, since a layout is slow to look up.
-        self._by_spec: dict[int, int] = {}
-        self._specs: list[Any] = []  # They keep those ids from being reused.
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if lists_its_chunks(type(thing._local_tensor)):
             return add_chunks(walk, thing, key)
-        layout = _layout_of(thing._spec)
-        if (partition := self._partitions.get(layout)) is None:
-            partition = self._partitions[layout] = _add_layout(walk, *layout, key)
+        partition = self._partition_of(walk, _layout_of(thing._spec), key)
         local = thing._local_tensor
         if hasattr(local, "trigger_wait"):  # The result of a collective that may be under way.
             local = local.trigger_wait()
         if type(local) is not torch.Tensor and is_wrapper_subclass(local):
             return describe_sharded(walk, thing, key)
         shard = walk.add_shard(local, list(thing.shape), partition, _DTensorStandIn(thing))
-        if not walk.restoring and type(thing) is sys.modules["torch.distributed.tensor"].DTensor:
-            walk.shortcuts[type(thing)] = self._add_if_familiar
         return self.keep_if_parameter(walk, thing, shard)
 
-    def _add_if_familiar(self, walk: Walk, thing: Any, traits: int) -> Ref | None:
-        """Takes one with a plain shard and a layout that describe() has accepted."""
-        local, spec = thing._local_tensor, thing._spec
-        if type(local) not in PLAIN_TENSOR_TYPES:
+    def shards_of(self, walk: Walk, tensors: list[Any]) -> Shards | None:
+        if walk.restoring or type(tensors[0]) is not sys.modules[_LIBRARY].DTensor:
             return None
-        if (partition := self._by_spec.get(id(spec))) is None:
-            if (partition := self._partitions.get(_layout_of(spec))) is None:
-                return None
-            self._by_spec[id(spec)] = partition
-            self._specs.append(spec)
-        return walk.add_owned_shard(local, thing, partition, traits)
+        shards = list(map(operator.attrgetter("_local_tensor"), tensors))
+        if not set(map(type, shards)) <= PLAIN_TENSOR_TYPES:
+            return None
+        specs = list(map(operator.attrgetter("_spec"), tensors))
+        by_id = dict(zip(map(id, specs), specs, strict=True))
+        layout, partition = None, -1
+        for number, spec in by_id.items():
+            # Neighbours mostly have one layout, and comparing is quicker than looking up.
+            if (own := _layout_of(spec)) != layout:
+                try:
+                    layout, partition = own, self._partition_of(walk, own, "")
+                except CheckpointError:  # describe() will refuse it by its key.
+                    return None
+            by_id[number] = partition
+        return Shards(shards, list(map(by_id.__getitem__, map(id, specs))))
+
+    def _partition_of(self, walk: Walk, layout: tuple[Any, Any, bool], key: str) -> int:
+        if (partition := self._partitions.get(layout)) is None:
+            partition = self._partitions[layout] = _add_layout(walk, *layout, key)
+        return partition
 
     def build_like(self, saved: Saved) -> Any:
         return build_sharded(saved)

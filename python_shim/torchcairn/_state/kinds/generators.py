@@ -8,7 +8,7 @@ import torch
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, current_device
-from torchcairn._native.constants import Trait, TypeName
+from torchcairn._native.constants import Role, TypeName
 from torchcairn._state.kind import InPlaceKind, register
 from torchcairn._state.kinds.per_rank import PerRank, Resize
 from torchcairn._state.kinds.stateful import AnyStateful
@@ -74,7 +74,7 @@ class RNG(PerRank[GlobalGenerators]):
 class AnyGenerator(InPlaceKind):
     """Generators are restored last, since other objects may draw numbers as they load."""
 
-    traits = Trait.GENERATOR
+    role = Role.GENERATOR
 
 
 @register

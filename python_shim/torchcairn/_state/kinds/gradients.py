@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, Role, Trait
 from torchcairn._native.errors import InvalidArgumentError, MismatchError, UnsupportedError
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
@@ -61,7 +61,7 @@ class AccumulatedGradients(Kind):
             for name, it in state.items()
         }
         load = functools.partial(_install, parameters, state)
-        node = walk.add_receiver(thing, state, key, load, Trait.RUNS_CODE | Trait.IDENTITY)
+        node = walk.add_receiver(thing, state, key, load, Role.LOADER, traits=Trait.IDENTITY)
         walk.nodes[node].form, walk.nodes[node].type_name = Form.OBJECT, _NAME
         return node
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form, TensorTrait, Trait
+from torchcairn._native.constants import Form, Role, TensorTrait
 from torchcairn._native.errors import InvalidArgumentError, MismatchError
 from torchcairn._state import annexes
 from torchcairn._state.description import Ref, check_children
@@ -23,7 +23,7 @@ from torchcairn._state.kinds.records.styles import slots_of
 from torchcairn._state.known import way_out
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
-from torchcairn._state.walk import Assign, Walk, are_dense, is_dense, placeholder_refusal
+from torchcairn._state.walk import Assign, Walk, is_dense, placeholder_refusal
 
 _CLASSES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
@@ -58,7 +58,8 @@ class Mappings(DataKind):
                 walk.known.note_enums_in(thing if walk.restoring else None)
                 return add_value(walk, thing, assign)
             node = add_keyed(walk, thing, key, assign)
-            walk.nodes[node].traits |= Trait.IMMUTABLE * is_plain  # As a value is replaced whole.
+            if is_plain:  # As a value, it is replaced whole.
+                walk.nodes[node].role = Role.IMMUTABLE
             return node
         check_children(thing.values(), key)
         if walk.restoring and walk.receiver_depth == 0 and (owner := _copied_from(thing)):
@@ -75,10 +76,11 @@ class Mappings(DataKind):
             node = walk.add_container(thing, Form.DICT, value=_factory_of(thing))
         walk.make_assignable(node, thing, refilling(thing, assign))
 
-        if not walk.is_in_state_dict and are_dense(tensors := list(thing.values())):
-            # Any of them may be a buffer that the checkpoint's module does not store.
-            may_be_buffers = walk.restoring and metadata is not None
-            walk.link_tensors(node, thing, tensors, TensorTrait.BUFFER * may_be_buffers)
+        # Any of them may be a buffer that the checkpoint's module does not store.
+        traits = TensorTrait.BUFFER * (walk.restoring and metadata is not None)
+        tensors = None if walk.is_in_state_dict else walk.add_tensors([*thing.values()], traits)
+        if tensors is not None:
+            walk.link_many(node, thing, tensors)
         else:
             is_writable = isinstance(thing, MutableMapping) and metadata is None
             assign_item = functools.partial(operator.setitem, thing) if is_writable else None

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, OnResize
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
@@ -15,7 +15,7 @@ from torchcairn._state.walk import Assign, Walk
 T = TypeVar("T")
 Resize = Literal["error", "keep", "wrap"]
 
-_RESIZE_TRAITS = {"keep": Trait.KEEP_ON_RESIZE, "wrap": Trait.WRAP_ON_RESIZE}
+_ON_RESIZE = {"keep": OnResize.NOTHING, "wrap": OnResize.RANK_MODULO_SAVED}
 
 
 @dataclass
@@ -47,7 +47,8 @@ class PerRankState(Kind):
     is_wrapper = True
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_container(thing, Form.PER_RANK, _RESIZE_TRAITS.get(thing.resize, 0))
+        node = walk.add_container(thing, Form.PER_RANK)
+        walk.nodes[node].on_resize = _ON_RESIZE.get(thing.resize, OnResize.MISMATCH)
         walk.nodes[node].type_name = thing._type_name
         assign_value = functools.partial(setattr, thing, "value")
         was_per_rank, walk.is_per_rank = walk.is_per_rank, True

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.constants import Form, Role, TypeName
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref, check_children
 from torchcairn._state.kind import DataKind, register
@@ -30,7 +30,7 @@ class Sequences(DataKind):
             return add_value(walk, thing, assign)
         check_children(thing, key)
         if type(thing) is tuple:
-            node = walk.add_container(thing, Form.TUPLE, Trait.IMMUTABLE)
+            node = walk.add_container(thing, Form.TUPLE, role=Role.IMMUTABLE)
         else:
             node = walk.add_container(thing, Form.LIST, value=thing.maxlen if is_deque else None)
         walk.make_assignable(node, thing, refilling(thing, assign))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import Parameter
 
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, Role
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import type_name_of
@@ -55,8 +55,8 @@ def add_composite(  # noqa: PLR0917
     walk: Walk, thing: Any, name: str, outline: Any, parts: dict[str, Any], key: str, put: Assign
 ) -> Ref:
     """Without `put`, which takes a new tensor, the parts are filled in place."""
-    traits = Trait.FIXED if put is None else Trait.RECEIVER
-    node = walk.remember(thing, walk.add_node(Form.COMPOSITE, traits, name, outline))
+    role = Role.FIXED if put is None else Role.VARIABLE
+    node = walk.remember(thing, walk.add_node(Form.COMPOSITE, 0, name, outline, role=role))
     walk.nodes[node].target = put and Target(thing, put, is_value=False)
     with walk.inside(state_dict=False):
         walk.visit_children(node, parts.items(), key, None)

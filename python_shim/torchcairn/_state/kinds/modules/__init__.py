@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.jit import ScriptModule
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.optim.swa_utils import AveragedModel
 
-from torchcairn._native.constants import Form, TensorTrait, Trait, TypeName
+from torchcairn._native.constants import Form, Role, TensorTrait, Trait, TypeName
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, OngoingRestore, register
@@ -17,7 +17,7 @@ from torchcairn._state.kinds.modules.fsdp import Unflattened
 from torchcairn._state.kinds.modules.late_children import watch_for_children
 from torchcairn._state.kinds.modules.meta import unlisted_meta_tensors
 from torchcairn._state.kinds.modules.metrics import add_metrics, mark_counts
-from torchcairn._state.kinds.modules.ordinary import OrdinaryModules
+from torchcairn._state.kinds.modules.ordinary import Listing, entry_traits, is_ordinary_class
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
 from torchcairn._state.kinds.modules.published import record_published_forms
 from torchcairn._state.kinds.modules.scripted import add_assigned, outermost_scripted
@@ -41,6 +41,7 @@ class Modules(Kind):
         self._by_key: dict[str, Module] = {}  # All but those that load themselves.
         self._fsdp, self._zero = Unflattened(), Partitioned()
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
+        self._is_ordinary = functools.cache(is_ordinary_class)
         self._has_meta_buffers = False
         self._replaced_buffers: set[str] = set()  # By a method of a scripted module.
 
@@ -125,12 +126,12 @@ class Modules(Kind):
             edge, steady = join(path, name), id(entry) not in self._averages
             if name == _EXTRA_STATE:
                 load = module.set_extra_state
-                child = walk.add_receiver(None, entry, join(key, edge), load, Trait.RUNS_CODE)
+                child = walk.add_receiver(None, entry, join(key, edge), load, Role.LOADER)
             elif walk.restoring and join(key, edge) in self._replaced_buffers:
                 replace = functools.partial(setattr, module, name)
                 child = walk.add_receiver(None, entry, join(key, edge), replace)
             elif isinstance(entry, torch.Tensor):
-                traits = _entry_traits(entry, steady=steady, is_parameter=name in parameters)
+                traits = entry_traits(entry, steady=steady, is_parameter=name in parameters)
                 walk.is_in_own_state_dict = is_own
                 child = walk.visit_tensor(entry, join(key, edge), traits)
                 walk.is_in_own_state_dict = False
@@ -159,13 +160,11 @@ class Modules(Kind):
         def add_any(child: Module, below: str, owner: Module) -> None:
             self._add_entries(walk, node, self._fsdp.unwrap(walk, child), (key, below), owner)
 
-        ordinary = OrdinaryModules(walk, node, self._by_key, key)
-        for name, child in children.items():
-            # Both make a parameter's treatment depend on more than its own module.
-            is_alone = not (self._averages or self._fsdp.is_in_use or self._zero.is_in_use)
-            below = join(path, name)
-            if child is not None and not (is_alone and ordinary.add(child, below, add_any)):
-                add_any(child, below, parent)
+        # With these, a parameter's treatment depends on more than its own module.
+        is_alone = not (self._averages or self._fsdp.is_in_use or self._zero.is_in_use)
+        is_ordinary = self._is_ordinary if is_alone else lambda _: False
+        by_key = self._by_key if walk.restoring else None
+        Listing(walk, node, key, is_ordinary, add_any, by_key).add(parent, children, path)
 
     def _add_self_loading(self, walk: Walk, module: Module, key: str) -> Ref:
         if (seen := walk.find(module)) is not None:
@@ -177,8 +176,7 @@ class Modules(Kind):
             return walk.refuse(failure_at(key, error))
         mark_counts(walk, module, state)
         self._note_meta_buffers(module.buffers())
-        traits = Trait.RECEIVER | Trait.RUNS_CODE | Trait.IDENTITY
-        node = walk.add_container(module, Form.MODULE, traits)
+        node = walk.add_container(module, Form.MODULE, Trait.IDENTITY, role=Role.LOADER)
         for name, entry in state.items():
             walk.is_in_own_state_dict = True
             with walk.inside(state_dict=not isinstance(entry, torch.Tensor | tuple), receivers=1):
@@ -226,16 +224,6 @@ def _parameter_names(module: Module) -> set[str]:
     """A state dict of its own making may hold them detached."""
     names = Names(module)
     return {names.to_key(name) for name, _ in module.named_parameters(remove_duplicate=False)}
-
-
-def _entry_traits(tensor: torch.Tensor, *, steady: bool, is_parameter: bool) -> int:
-    if not isinstance(tensor, Parameter):
-        return TensorTrait.PARAMETER if is_parameter else TensorTrait.BUFFER
-    return (
-        TensorTrait.PARAMETER
-        | TensorTrait.STEADY * steady
-        | TensorTrait.FROZEN * (not tensor.requires_grad)
-    )
 
 
 def _add_scripted_within(walk: Walk, node: Ref, module: Module, key: str, path: str) -> None:

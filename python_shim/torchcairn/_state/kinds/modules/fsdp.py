@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchcairn._native.constants import TensorTrait, Trait
+from torchcairn._native.constants import Role, TensorTrait
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.modules.own_loading import loads_itself
@@ -96,6 +96,6 @@ class _NarrowedBuffers(Kind):
 
     def describe(self, walk: Walk, thing: _Narrowed, key: str, assign: Assign) -> Ref:
         first, wide = len(walk.tensors), thing.buffer.to(thing.dtype)
-        node = walk.add_receiver(None, wide, key, thing.buffer.copy_, Trait.RUNS_CODE)
+        node = walk.add_receiver(None, wide, key, thing.buffer.copy_, Role.LOADER)
         walk.mark_tensors(first, TensorTrait.BUFFER)
         return node

@@ -1,21 +1,38 @@
-"""The quick way through trees of modules that have nothing but simple parameters."""
+"""Lists the parameters of modules that have nothing else, so that they can be added in bulk."""
 
-import functools
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.jit import ScriptModule
 from torch.nn import Module, Parameter
 from torch.optim.swa_utils import AveragedModel
 
 from torchcairn._native.constants import TensorTrait
 from torchcairn._state.description import Ref
-from torchcairn._state.kinds.modules.own_loading import STATE_METHODS, has_harmless_hooks
+from torchcairn._state.keys import join
+from torchcairn._state.kinds.modules.own_loading import STATE_METHODS
 from torchcairn._state.kinds.modules.wrappers import is_wrapper_class
 from torchcairn._state.walk import Walk
 
+_TRAINED = TensorTrait.PARAMETER | TensorTrait.STEADY
+_BY_REQUIRES_GRAD = bytes([_TRAINED | TensorTrait.FROZEN, _TRAINED]).ljust(256)
 
-def _is_ordinary_class(cls: type) -> bool:
+
+def entry_traits(tensor: torch.Tensor, *, steady: bool = True, is_parameter: bool = False) -> int:
+    if not isinstance(tensor, Parameter):
+        return TensorTrait.PARAMETER if is_parameter else TensorTrait.BUFFER
+    return (
+        TensorTrait.PARAMETER
+        | TensorTrait.STEADY * steady
+        | TensorTrait.FROZEN * (not tensor.requires_grad)
+    )
+
+
+def is_ordinary_class(cls: type) -> bool:
     return (
         all(getattr(cls, it) is getattr(Module, it) for it in (*STATE_METHODS, "get_extra_state"))
         and not issubclass(cls, ScriptModule | AveragedModel)
@@ -24,64 +41,70 @@ def _is_ordinary_class(cls: type) -> bool:
     )
 
 
-class OrdinaryModules:
-    """Adds them just as the general way would, with a fraction of its calls."""
+@dataclass
+class Listing:
+    """Adds submodules to the node of the module at `key`, in the order of its state dict."""
 
-    def __init__(self, walk: Walk, node: Ref, by_key: dict[str, Module], key: str) -> None:
-        self._walk, self._node = walk, walk.nodes[node]
-        self._by_key = by_key if walk.restoring else None
-        self._prefix = f"{key}." if key else ""
-        self._is_ordinary = functools.cache(_is_ordinary_class)
+    walk: Walk
+    node: Ref
+    key: str
+    is_ordinary: Callable[[type], bool]
+    add_other: Callable[[Module, str, Module], None]  # Takes one with its path and its parent.
+    by_key: dict[str, Module] | None  # Gets the ordinary ones.
+    _names: list[str] = field(default_factory=list)
+    _parameters: list[Any] = field(default_factory=list)
 
-    def add(self, module: Any, path: str, add_other: Callable[[Module, str, Module], None]) -> bool:
-        """Says whether it has taken this submodule. `add_other` gets those in it that it cannot."""
-        cls: type = type(module)
-        if not self._is_ordinary(cls):
-            return False
-        own = module.__dict__
-        if own["_buffers"] or own["_non_persistent_buffers_set"] or "_save_to_state_dict" in own:
-            return False
-        if (
-            own["_state_dict_hooks"]
-            or own["_state_dict_pre_hooks"]
-            or own["_load_state_dict_pre_hooks"]
-            or own["_load_state_dict_post_hooks"]
-        ):
-            if not has_harmless_hooks(module):
-                return False
-            # fully_shard's, which puts the shards back. It may run again on the general way.
-            for hook in own["_state_dict_pre_hooks"].values():
-                hook(module, f"{path}.", True)
-        if own["_parameters"] and not self._add_parameters(own["_parameters"], path):
-            return False
+    def add(self, parent: Module, children: Mapping[str, Any], path: str) -> None:
+        self._list(parent, children, f"{path}." if path else "")
+        self._add_listed()
 
-        self._node.value[path] = module._version
-        if self._by_key is not None:
-            self._by_key[self._prefix + path] = module
-        for name, child in own["_modules"].items():
-            if child is not None and not self.add(child, f"{path}.{name}", add_other):
-                add_other(child, f"{path}.{name}", module)
-        return True
-
-    def _add_parameters(self, parameters: dict[str, Any], path: str) -> bool:
-        """Adds all or none, and says which."""
-        walk, names, children = self._walk, self._node.names, self._node.children
-        first, count = len(walk.tensors), len(names)
-        for name, parameter in parameters.items():
-            if parameter is None:
+    def _list(self, parent: Module, children: Mapping[str, Any], prefix: str) -> None:
+        versions, names, parameters = (
+            self.walk.nodes[self.node].value,
+            self._names,
+            self._parameters,
+        )
+        is_ordinary, by_key = self.is_ordinary, self.by_key
+        for name, module in children.items():
+            if module is None:
                 continue
-            child = None
-            if isinstance(parameter, Parameter):
-                traits = (
-                    TensorTrait.PARAMETER
-                    | TensorTrait.STEADY
-                    | (0 if parameter.requires_grad else TensorTrait.FROZEN)
-                )
-                child = walk.add_simple(parameter, traits)
-            if child is None:
-                walk.forget_from(len(walk.nodes), first)
-                del names[count:], children[count:]
-                return False
-            names.append(f"{path}.{name}")
-            children.append(child)
-        return True
+            path, own = prefix + name, module.__dict__
+            if (
+                not is_ordinary(type(module))
+                or own["_buffers"]
+                or own["_non_persistent_buffers_set"]
+                or own["_state_dict_hooks"]
+                or own["_state_dict_pre_hooks"]
+                or own["_load_state_dict_pre_hooks"]
+                or own["_load_state_dict_post_hooks"]
+                or "_save_to_state_dict" in own
+            ):
+                self._add_listed()
+                self.add_other(module, path, parent)
+                continue
+            versions[path] = module._version
+            if by_key is not None:
+                by_key[join(self.key, path)] = module
+            for leaf, parameter in own["_parameters"].items():
+                if parameter is not None:
+                    names.append(f"{path}.{leaf}")
+                    parameters.append(parameter)
+            if own["_modules"]:
+                self._list(module, own["_modules"], path + ".")
+
+    def _add_listed(self) -> None:
+        walk, names, parameters = self.walk, self._names, self._parameters
+        if not parameters:
+            return
+        children = None
+        if all(map(isinstance, parameters, itertools.repeat(Parameter))):
+            requires_grad = bytes(map(operator.attrgetter("requires_grad"), parameters))
+            children = walk.add_tensors(parameters, requires_grad.translate(_BY_REQUIRES_GRAD))
+        if children is None:
+            children = [
+                walk.visit_tensor(it, join(self.key, name), entry_traits(it))
+                for name, it in zip(names, parameters, strict=True)
+            ]
+        walk.link_many(self.node, names, children)
+        names.clear()
+        parameters.clear()

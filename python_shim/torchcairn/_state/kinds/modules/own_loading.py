@@ -55,13 +55,6 @@ def loads_itself(module: Module) -> bool:
     return _overrides_state(cls) or not all(map(_is_harmless, hooks))
 
 
-def has_harmless_hooks(module: Module) -> bool:
-    """Whether all are PyTorch's own, those that run before a state dict is made too."""
-    return not loads_itself(module) and all(
-        map(_is_harmless, module._state_dict_pre_hooks.values())
-    )
-
-
 def own_state_dict(module: Module, names: Names) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its entries and its metadata, by key."""
     for name, parameter in module.named_parameters() if "deepspeed" in sys.modules else ():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchcairn._native.constants import Form, TensorTrait, Trait
+from torchcairn._native.constants import Form, Role, TensorTrait
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
@@ -170,7 +170,7 @@ class _SomeWeights(Kind):
     def describe(self, walk: Walk, thing: SomeWeights, key: str, assign: Assign) -> Ref:
         partitioned = Partitioned()
         partitioned.open(walk, thing.engine, key)
-        node = walk.add_container(thing, Form.DICT, Trait.FIXED)
+        node = walk.add_container(thing, Form.DICT, role=Role.FIXED)
         for name, it in thing.weights.items():
             traits = TensorTrait.PARAMETER if it.requires_grad else TensorTrait.BUFFER
             walk.link(node, name, walk.visit_tensor(partitioned.shown(it), join(key, name), traits))

@@ -1,18 +1,19 @@
 """An optimizer's options and slots, in the form that plugin/graph/optimizers.h takes."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 
-from torchcairn._native.constants import Form, TensorTrait, Trait, TypeName
+from torchcairn._native.constants import Form, Role, TensorTrait, Trait, TypeName
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.shards import as_shard, as_shards
-from torchcairn._state.walk import Walk, are_dense, has_shard_fields
+from torchcairn._state.walk import Walk, has_shard_fields
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -26,7 +27,7 @@ class Listed:
 
 
 def parameters_of(groups: Groups) -> list[Any]:
-    return [parameter for group in groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
 
 
 def is_empty(slots: Any) -> bool:
@@ -38,57 +39,36 @@ def add_groups_and_slots(  # noqa: PLR0917
     node: Ref,
     optimizer: Any,
     groups: Groups,
-    slots: Iterable[tuple[Any, Any]],
+    slots: dict[Any, Any],
     key: str,
 ) -> None:
     """`groups` have the parameters themselves, and `slots` go by position or by a name."""
     state, listed = walk.add_node(Form.DICT), walk.add_node(Form.LIST)
     walk.link(node, "state", state)
     walk.link(node, "param_groups", listed)
+    parameters = parameters_of(groups)
+    are_whole = _are_whole(parameters)
     with walk.inside(state_dict=True):
         for number, group in enumerate(groups):
             group_key = join(key, f"param_groups.{number}")
-            walk.link(listed, number, _add_group(walk, optimizer, group, group_key))
+            walk.link(
+                listed, number, _add_group(walk, optimizer, group, group_key, are_whole=are_whole)
+            )
         first_slot = len(walk.tensors)
-        parameters, slots = parameters_of(groups), list(slots)
-        if not (_are_simple(walk, parameters) and _add_table(walk, state, dict(slots))):
+        if not (are_whole and _add_table(walk, state, slots)):
             with walk.refusing(later=True):  # By then, slots have the keys of their parameters.
                 walk.visit_children(
-                    state, as_shards(walk, parameters, slots), join(key, "state"), _ignore
+                    state, as_shards(walk, parameters, slots.items()), join(key, "state"), _ignore
                 )
     walk.mark_tensors(first_slot, TensorTrait.STEADY)
 
 
-def _are_simple(walk: Walk, parameters: Sequence[Any]) -> bool:
-    """Whether all are plain tensors or have a shortcut, and none is a part of a flat one."""
-    marks = ("_shard_param_infos", "_fsdp_flattened", "global_offsets")
-    return are_dense(_without_shortcut(walk, parameters)) and not any(
-        any(map(hasattr, parameters, itertools.repeat(mark))) for mark in marks
-    )
-
-
-def _without_shortcut(walk: Walk, tensors: Sequence[Any]) -> Sequence[Any]:
-    return [it for it in tensors if type(it) not in walk.shortcuts] if walk.shortcuts else tensors
-
-
-def _link_simple(
-    walk: Walk, parent: Ref, names: Iterable[Any], tensors: Sequence[Any], traits: int
-) -> bool:
-    """Adds all or none of tensors that are plain or have a shortcut. Says which."""
-    if walk.shortcuts.keys().isdisjoint(map(type, tensors)):
-        walk.link_tensors(parent, names, tensors, traits)
-        return True
-    first, children = len(walk.tensors), []
-    for tensor in tensors:
-        shortcut = walk.shortcuts.get(type(tensor))
-        child = shortcut(walk, tensor, traits) if shortcut else walk.add_tensor(tensor, traits)
-        if child is None:
-            walk.forget_from(len(walk.nodes), first)
-            return False
-        children.append(child)
-    walk.nodes[parent].names.extend(names)
-    walk.nodes[parent].children.extend(children)
-    return True
+def _are_whole(parameters: Sequence[Any]) -> bool:
+    """Whether none is marked as a shard of a larger one, which its slots would be too."""
+    if Listed in set(map(type, parameters)):
+        return False
+    marks = ("_shard_param_infos", "_fsdp_flattened", "global_offsets", "ds_shape")
+    return not any(any(map(hasattr, parameters, itertools.repeat(mark))) for mark in marks)
 
 
 def _add_table(walk: Walk, state: Ref, slots: dict[Any, Any]) -> bool:
@@ -97,15 +77,17 @@ def _add_table(walk: Walk, state: Ref, slots: dict[Any, Any]) -> bool:
     if walk.receiver_depth > 0 or set(map(type, dicts)) != {dict} or walk.has_seen_any(dicts):
         return False
     names = list(dicts[0])
-    if set(map(type, names)) != {str} or any(map(names.__ne__, map(list, dicts))):
+    if set(map(type, names)) != {str} or len(set(map(id, dicts))) < len(dicts):
+        return False
+    if list(itertools.chain.from_iterable(dicts)) != names * len(dicts):
         return False
     tensors = list(itertools.chain.from_iterable(map(dict.values, dicts)))
-    if not (
-        len(set(map(id, dicts))) == len(dicts)
-        and are_dense(_without_shortcut(walk, tensors), {torch.Tensor})
-        and _link_simple(walk, state, slots, tensors, 0)
-    ):
+    # A restore must not take a slot that is a parameter for one of the optimizer's own.
+    if walk.restoring and Parameter in set(map(type, tensors)):
         return False
+    if (children := walk.add_tensors(tensors, 0)) is None:
+        return False
+    walk.link_many(state, slots, children)
     walk.nodes[state].type_name, walk.nodes[state].value = TypeName.TABLE, names
     return True
 
@@ -142,27 +124,30 @@ def _ignore(*_: object) -> None:
     """Parts of an optimizer are not assigned one by one, but installed together."""
 
 
-def _add_group(walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str) -> Ref:
+def _add_group(
+    walk: Walk, optimizer: Any, group: Mapping[str, Any], key: str, *, are_whole: bool
+) -> Ref:
     node = walk.add_node(Form.DICT)
     for name, option in group.items():
         if name == "params":
             child = walk.add_node(Form.LIST)
-            _add_parameters(walk, child, option, key)
+            _add_parameters(walk, child, option, key, are_whole=are_whole)
         else:
             child = walk.visit(option, join(key, name), _ignore)
         if name == "decoupled_weight_decay" and (
             isinstance(optimizer, torch.optim.AdamW) or hasattr(optimizer, "adam_w_mode")
         ):
-            walk.nodes[child].traits |= Trait.FIXED
+            walk.nodes[child].role = Role.FIXED
         walk.link(node, name, child)
     return node
 
 
-def _add_parameters(walk: Walk, node: Ref, parameters: Sequence[Any], key: str) -> None:
-    positions = range(len(parameters))
-    if _are_simple(walk, parameters) and _link_simple(
-        walk, node, positions, parameters, TensorTrait.PARAMETER | TensorTrait.STEADY
-    ):
+def _add_parameters(
+    walk: Walk, node: Ref, parameters: list[Any], key: str, *, are_whole: bool
+) -> None:
+    traits = TensorTrait.PARAMETER | TensorTrait.STEADY
+    if are_whole and (children := walk.add_tensors(list(parameters), traits)) is not None:
+        walk.link_many(node, range(len(parameters)), children)
         return
     with walk.inside(state_dict=False):
         for i, parameter in enumerate(parameters):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchcairn._native.constants import Form, Trait
+from torchcairn._native.constants import Form, Role, Trait
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.kind import Kind, add_object, register
 from torchcairn._state.kinds.keyed import ByPlace
@@ -79,14 +79,13 @@ class _UsualStateDicts(Kind):
     types = (_Usual,)
 
     def describe(self, walk: Walk, thing: _Usual, key: str, assign: Assign) -> Ref:
-        traits = Trait.RECEIVER | Trait.RUNS_CODE | Trait.IDENTITY
         declared = list(getattr(thing.owner, "defaults", ()))
-        node = walk.add_node(Form.OPTIMIZER, traits, "", declared)
+        node = walk.add_node(Form.OPTIMIZER, Trait.IDENTITY, "", declared, role=Role.LOADER)
         pairs = zip(thing.state["param_groups"], thing.owner.param_groups, strict=True)
         groups = [packed | {"params": live["params"]} for packed, live in pairs]
         further = {name: it for name, it in thing.state.items() if name not in _USUAL}
         with walk.inside(state_dict=True, receivers=1):
-            add_groups_and_slots(walk, node, thing.owner, groups, thing.state["state"].items(), key)
+            add_groups_and_slots(walk, node, thing.owner, groups, dict(thing.state["state"]), key)
             walk.visit_children(node, further.items(), key, None)
         template = further | template_of(groups, thing.state["state"])
         walk.nodes[node].target = Target(template, thing.take, is_value=False)
@@ -190,6 +189,6 @@ def add_self_loading(walk: Walk, optimizer: Any, key: str) -> Ref:
         state.then = translation.load
         node = walk.remember(optimizer, walk.visit(state, key, None))
     else:
-        node = add_object(walk, optimizer, state, key, translation.load, traits=Trait.RUNS_CODE)
+        node = add_object(walk, optimizer, state, key, translation.load, role=Role.LOADER)
     add_hidden(walk, node, optimizer, key, translation.covered)
     return node

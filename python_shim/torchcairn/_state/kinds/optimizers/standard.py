@@ -1,5 +1,6 @@
 """An optimizer whose state is nothing but its groups and its slots."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,11 +34,11 @@ def is_standard(optimizer: Any) -> bool:
 
 
 def by_position(optimizer: Optimizer, parameters: list[Any], key: str) -> dict[Any, Any]:
-    positions = {id(parameter): position for position, parameter in enumerate(parameters)}
-    slots = {
-        owner if isinstance(owner, str) else positions.get(id(owner)): own
-        for owner, own in optimizer.state.items()
-    }
+    positions = dict(zip(map(id, parameters), itertools.count()))
+    names: list[Any] = list(map(positions.get, map(id, optimizer.state)))
+    if None in names:
+        names = [it if isinstance(it, str) else positions.get(id(it)) for it in optimizer.state]
+    slots = dict(zip(names, optimizer.state.values(), strict=True))
     if None in slots:
         raise UnsupportedError(
             f"cannot checkpoint {key or 'the state'!r}: it has state for something that is "
@@ -58,7 +59,7 @@ def add_standard(  # noqa: PLR0917
     groups, slots = contents
     node = walk.add_container(thing, Form.OPTIMIZER, Trait.IDENTITY, list(stepping.defaults))
     walk.nodes[node].type_name = type_name_of(stepping)
-    add_groups_and_slots(walk, node, stepping, groups, slots.items(), key)
+    add_groups_and_slots(walk, node, stepping, groups, slots, key)
     if not type(stepping).__module__.startswith("deepspeed."):  # Those have only their kernels.
         add_hidden(walk, node, stepping, key, {id(stepping)})
     if walk.restoring:

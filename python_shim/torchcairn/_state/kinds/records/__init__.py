@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcairn._native import values
-from torchcairn._native.constants import Form, Trait, TypeName
+from torchcairn._native.constants import Form, Role, Trait, TypeName
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.annexes import is_of_the_process
 from torchcairn._state.description import Ref, Target
@@ -42,14 +42,15 @@ class Records(DataKind):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         style = style_of(type(thing))
         is_frozen = style.is_frozen(thing)
-        ref = walk.add_container(thing, Form.RECORD, Trait.IMMUTABLE if is_frozen else 0)
+        ref = walk.add_container(thing, Form.RECORD)
         node = walk.nodes[ref]
         if isinstance(thing, tuple):
             node.type_name = _NAMED_TUPLE + type(thing).__name__
         if walk.restoring:
             _note_classes(walk.known, type(thing))
-            node.traits |= Trait.OPEN | (Trait.FIXED if is_frozen and not assign else 0)
-            node.traits |= Trait.IDENTITY if style is BY_ATTRIBUTES else 0
+            if is_frozen:
+                node.role = Role.IMMUTABLE if assign else Role.FIXED
+            node.traits = Trait.OPEN | Trait.IDENTITY * (style is BY_ATTRIBUTES)
             node.target = Target(thing, functools.partial(_refill, thing, assign))
         put = functools.partial(style.put, thing)
         walk.visit_children(ref, style.fields(thing).items(), key, None if is_frozen else put)

@@ -5,12 +5,12 @@
 
 #include "base/stopwatch.h"
 #include "base/text.h"
-#include "checkpoint/native_source.h"
-#include "checkpoint/save_plan.h"
 #include "format/codec.h"
 #include "format/names.h"
-#include "graph/match.h"
 #include "layout/box.h"
+#include "match/match.h"
+#include "restore/native_source.h"
+#include "save/save_plan.h"
 
 namespace torchcairn {
 namespace {
@@ -24,12 +24,12 @@ Offer offer_of(int rank, int ranks) {
   const Layout layout(Mesh({"dp"}, {ranks}), {Placement::shard(0)});
   const std::string layout_text = layout.to_string();
   Offer offer;
-  offer.graph.add({.kind = NodeKind::kModule});
+  offer.graph.add({.kind = VertexKind::kModule});
   for (int i = 0; i < kTensors; ++i) {
     const TensorId tensor = offer.graph.add_tensor(
         {DType::kFloat32, DType::kFloat32, {kRows * ranks, kColumns}, layout_text});
     offer.graph.link(kRoot, formatted("blocks.{}.layer{}.weight", i / 8, i % 8),
-                     offer.graph.add_tensor_node(tensor));
+                     offer.graph.add_tensor_vertex(tensor));
     offer.holdings.push_back({tensor, {{kRows * rank, 0}, {kRows, kColumns}}});
   }
   return offer;

@@ -38,22 +38,22 @@ add_library(torchcairn_core STATIC
   graph/inference.cc
   graph/keyed.cc
   graph/keys.cc
-  graph/match.cc
-  graph/match_objects.cc
-  graph/match_optimizer.cc
-  graph/optimizer_checks.cc
-  graph/optimizer_pairing.cc
-  graph/optimizer_positions.cc
   graph/optimizers.cc
   graph/partial_weights.cc
   graph/published.cc
-  graph/rank_choice.cc
   graph/ranks.cc
   graph/renaming.cc
   graph/saved_view.cc
   graph/stages.cc
-  graph/status.cc
   graph/tensor_finder.cc
+  match/match.cc
+  match/objects.cc
+  match/optimizer_checks.cc
+  match/optimizer_pairing.cc
+  match/optimizer_positions.cc
+  match/optimizer_results.cc
+  match/rank_choice.cc
+  match/status.cc
   storage/direct_reading.cc
   storage/lfs_pointer.cc
   storage/location.cc
@@ -64,15 +64,14 @@ add_library(torchcairn_core STATIC
   storage/stale_caches.cc
   storage/temporary_directory.cc
   format/assets.cc
-  format/message_limits.cc
   format/commit.cc
   format/deltas.cc
   format/exposure.cc
-  format/features.cc
   format/file_copy.cc
   format/graph_codec.cc
   format/hash.cc
   format/manifest.cc
+  format/message_limits.cc
   format/names.cc
   format/patch.cc
   format/receipts.cc
@@ -85,10 +84,10 @@ add_library(torchcairn_core STATIC
   format/sections.cc
   format/torch_frame.cc
   group/channel.cc
-  group/follower.cc
   group/group.cc
   group/heartbeat.cc
   group/leader.cc
+  group/member.cc
   group/operation.cc
   group/peer_watch.cc
   group/store_thread.cc
@@ -100,54 +99,51 @@ add_library(torchcairn_core STATIC
   engine/checksum.cc
   engine/decoded_files.cc
   engine/device.cc
+  engine/file_encoding.cc
+  engine/held_files.cc
   engine/non_finite.cc
   engine/pieced_array.cc
-  engine/pinned_blocks.cc
-  engine/pinned_ring.cc
-  engine/held_files.cc
-  engine/tensor_slice.cc
+  engine/pinned_memory.cc
   engine/range_check.cc
   engine/reader.cc
+  engine/reordered_array.cc
   engine/samples.cc
   engine/scratch.cc
   engine/snapshot.cc
-  engine/file_encoding.cc
-  engine/reordered_array.cc
+  engine/tensor_slice.cc
   engine/writer.cc
-  checkpoint/background.cc
-  checkpoint/broadcast.cc
-  checkpoint/chain.cc
-  checkpoint/delta_round.cc
-  checkpoint/earlier_files.cc
-  checkpoint/known_plan.cc
-  checkpoint/library_files.cc
-  checkpoint/live_state.cc
-  checkpoint/load.cc
-  checkpoint/merged_counts.cc
-  checkpoint/narrowing.cc
-  checkpoint/native_source.cc
-  checkpoint/plain_files.cc
-  checkpoint/prepared_restore.cc
-  checkpoint/rank_contents.cc
-  checkpoint/read_plan.cc
-  checkpoint/restore.cc
-  checkpoint/restore_outcome.cc
-  checkpoint/offer.cc
-  checkpoint/outline.cc
-  checkpoint/reuse.cc
-  checkpoint/save.cc
-  checkpoint/save_plan.cc
-  checkpoint/save_stages.cc
-  checkpoint/save_target.cc
-  checkpoint/snapshot_memory.cc
-  checkpoint/shared_memory.cc
-  checkpoint/single_file.cc
-  checkpoint/source.cc
-  checkpoint/state_check.cc
-  nodes/delivery.cc
-  nodes/holdings.cc
+  live/live_state.cc
+  live/state_check.cc
+  restore/broadcast.cc
+  restore/chain.cc
+  restore/library_files.cc
+  restore/load.cc
+  restore/merged_counts.cc
+  restore/native_source.cc
+  restore/prepared_restore.cc
+  restore/restore.cc
+  restore/restore_outcome.cc
+  restore/shared_memory.cc
+  restore/source.cc
+  save/background.cc
+  save/delta_round.cc
+  save/earlier_files.cc
+  save/exposed_files.cc
+  save/narrowing.cc
+  save/offer.cc
+  save/outline.cc
+  save/rank_contents.cc
+  save/reuse.cc
+  save/save.cc
+  save/save_plan.cc
+  save/save_stages.cc
+  save/save_target.cc
+  save/single_file.cc
+  save/snapshot_memory.cc
+  nodes/node_files.cc
+  nodes/node_folder.cc
   nodes/node_map.cc
-  nodes/shelf.cc
+  nodes/shipping.cc
   nodes/spread_checkpoint.cc
   run/anchors.cc
   run/bases.cc
@@ -178,7 +174,6 @@ add_library(torchcairn_core STATIC
   training/state_watch.cc
   training/warm_start.cc
   serving/candidates.cc
-  serving/run_watch.cc
   serving/follower_core.cc
   serving/host_copy.cc
   serving/known_weights.cc

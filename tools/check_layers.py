@@ -29,8 +29,8 @@ LAYERS = [
         for name in (
             *("binding", "adapters", "cli", "analysis", "serving", "interop", "training"),
             *("run", "nodes"),
-            *("checkpoint", "engine", "group", "format", "storage", "graph", "layout", "base"),
-            "include",
+            *("save", "restore", "live", "engine", "group", "format", "storage", "match", "graph"),
+            *("layout", "base", "include"),
         )
     ),
 ]

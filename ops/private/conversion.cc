@@ -101,8 +101,8 @@ Pointer<CallTask> finish_export(ConversionSelf self, bool written) {
 
 // A value as [value], and a tensor as [dtype, shape].
 Value side_value(const Comparison::Side& side) {
-  if (side.node == nullptr) return {};
-  if (side.spec == nullptr) return Value::list({side.node->value});
+  if (side.vertex == nullptr) return {};
+  if (side.spec == nullptr) return Value::list({side.vertex->value});
   return Value::list({Value(dtype_name(side.spec->dtype)).with_type("torch.dtype"),
                       Value::list_of(side.spec->shape).with_type("tuple")});
 }

@@ -10,22 +10,22 @@
 namespace torchcairn::ops {
 namespace {
 
-void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_ptr>& of_tensors,
+void raise_refusals(const Graph& graph, const std::map<VertexId, std::exception_ptr>& of_tensors,
                     const Strings& exclude) {
   const Selection wanted({}, exclude);
   for (const KeyEntry& entry : walk_keys(graph, {.choose_rank = own_rank})) {
-    const Node& node = graph.nodes[entry.node];
-    if (node.type_name != kRefusedType || wanted.of(entry.key) == Selected::kNo) continue;
-    if (!node.value.is_none()) {
+    const Vertex& vertex = graph.vertices[entry.vertex];
+    if (vertex.type_name != kRefusedType || wanted.of(entry.key) == Selected::kNo) continue;
+    if (!vertex.value.is_none()) {
       // Only now do slots have the keys of their parameters.
-      std::string error = node.value.as_string();
+      std::string error = vertex.value.as_string();
       if (error.find(key_text(entry.key)) == std::string::npos)
         error += formatted(". Its key is {}", quote(entry.key));
       std::rethrow_exception(to_exception(error));
     }
-    if (!of_tensors.contains(entry.node)) continue;
+    if (!of_tensors.contains(entry.vertex)) continue;
     try {
-      std::rethrow_exception(of_tensors.at(entry.node));
+      std::rethrow_exception(of_tensors.at(entry.vertex));
     } catch (const CheckpointError& error) {
       with_key(error, entry.key);
     }
@@ -35,9 +35,10 @@ void raise_refusals(const Graph& graph, const std::map<NodeId, std::exception_pt
 void add_annex_of_files(Graph& graph,
                         const std::vector<std::pair<std::string, TensorId>>& tensors) {
   if (tensors.empty()) return;
-  const NodeId annex = graph.add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
+  const VertexId annex =
+      graph.add({.kind = VertexKind::kDict, .type_name = std::string(kAnnexType)});
   graph.link(kRoot, "_files", annex);
-  for (const auto& [key, id] : tensors) graph.link(annex, key, graph.add_tensor_node(id));
+  for (const auto& [key, id] : tensors) graph.link(annex, key, graph.add_tensor_vertex(id));
 }
 
 // The time for each tensor goes to waiting for its few scattered records.
@@ -57,7 +58,7 @@ void prefetch_after(const std::vector<at::Tensor>& tensors, size_t position) {
 
 void check(const DescribedState& state) {
   if (state.failure) std::rethrow_exception(state.failure);
-  if (state.live.graph.nodes.empty() && !state.live.sketch)
+  if (state.live.graph.vertices.empty() && !state.live.sketch)
     throw InvalidArgumentError("no state has been described");
 }
 
@@ -195,19 +196,19 @@ void StateDescription::set_rows(const std::string& heads, const std::string& chi
     }
   });
 
-  Sketch sketch{.hash = rows.hash(), .values = from_wire(values).into_list(), .add_nodes = {}};
+  Sketch sketch{.hash = rows.hash(), .values = from_wire(values).into_list(), .add_vertices = {}};
   for (auto& [place, doubles] : doubles_) sketch.values.at(place) = std::move(doubles);
-  const auto refused_nodes = std::make_shared<std::map<NodeId, size_t>>();
-  sketch.add_nodes = [rows = std::move(rows), lacking = add_tensors_of_files(adder),
-                      refused_nodes](LiveState& state) {
-    *refused_nodes = rows.add_nodes(state.graph, std::move(state.sketch->values));
+  const auto refused_vertices = std::make_shared<std::map<VertexId, size_t>>();
+  sketch.add_vertices = [rows = std::move(rows), lacking = add_tensors_of_files(adder),
+                         refused_vertices](LiveState& state) {
+    *refused_vertices = rows.add_vertices(state.graph, std::move(state.sketch->values));
     add_annex_of_files(state.graph, lacking);
   };
   live.sketch = std::move(sketch);
   if (!has_refusals && refused.empty()) return;
 
   live.draw_sketch();
-  for (const auto& [node, position] : *refused_nodes) refusals_[node] = refused.at(position);
+  for (const auto& [vertex, position] : *refused_vertices) refusals_[vertex] = refused.at(position);
   if (exclude && !keeps_refusals_) raise_refusals(live.graph, refusals_, *exclude);
 }
 

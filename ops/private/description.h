@@ -97,7 +97,7 @@ class StateDescription : public torch::CustomClassHolder {
   Shape whole_;                               // Of the tensor that is being added.
   std::map<size_t, Value> doubles_;
 
-  std::map<NodeId, std::exception_ptr> refusals_;  // Of tensors.
+  std::map<VertexId, std::exception_ptr> refusals_;  // Of tensors.
   bool keeps_refusals_ = false;
   bool will_copy_ = true;
 

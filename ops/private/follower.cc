@@ -143,8 +143,8 @@ void define_follower(torch::Library& library) {
       .def("refresh_reads",
            [](FollowerSelf self, bool names_step) { return self->refresh_reads(names_step); })
       .def("begin",
-           [](FollowerSelf self, int64_t occasion, Maybe<int64_t> step) {
-             return task([=] { self->choice().begin(static_cast<Occasion>(occasion), step); });
+           [](FollowerSelf self, int64_t trigger, Maybe<int64_t> step) {
+             return task([=] { self->choice().begin(static_cast<Trigger>(trigger), step); });
            })
       .def("look", on_follower([](FollowerCore& it) { return it.choice().look(), 0; }))
       .def("agree", on_follower([](FollowerCore& it) { return static_cast<int64_t>(it.agree()); }))

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "base/progress_meter.h"
-#include "checkpoint/restore.h"
 #include "private/key_arguments.h"
 #include "private/option_table.h"
 #include "public/restore_arguments.h"
+#include "restore/restore.h"
 #include "run/tier.h"
 
 namespace torchcairn::ops {

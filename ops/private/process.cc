@@ -5,11 +5,11 @@
 #include "base/language.h"
 #include "base/log.h"
 #include "base/process_local.h"
-#include "checkpoint/background.h"
 #include "group/operation.h"
 #include "private/task.h"
 #include "private/wire.h"
 #include "public/library.h"
+#include "save/background.h"
 #include "torchcairn/logging.h"
 #include "training/signals.h"
 

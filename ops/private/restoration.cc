@@ -1,10 +1,10 @@
 #include "private/restoration.h"
 
 #include "base/text.h"
-#include "checkpoint/restore_outcome.h"
 #include "graph/keyed.h"
 #include "private/task.h"
 #include "private/wire.h"
+#include "restore/restore_outcome.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -25,16 +25,16 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
   std::unordered_map<TensorId, TensorId> returned;
   const auto to_reference = [&](const Value::List& key) -> Value {
     if (key[0].is_none()) return {};
-    const TensorId tensor = live.live.graph.nodes.at(key[0].as_int()).tensor;
+    const TensorId tensor = live.live.graph.vertices.at(key[0].as_int()).tensor;
     return tensor == kNoId ? key[0] : Value(-live.positions.at(tensor) - 1);
   };
-  for (Node& node : restored.results.nodes) {
-    if (is_keyed(node)) replace_tensor_keys(node, to_reference);
-    if (node.tensor == kNoId) continue;
-    const auto [known, is_new] = returned.try_emplace(node.tensor, returned.size());
+  for (Vertex& vertex : restored.results.vertices) {
+    if (is_keyed(vertex)) replace_tensor_keys(vertex, to_reference);
+    if (vertex.tensor == kNoId) continue;
+    const auto [known, is_new] = returned.try_emplace(vertex.tensor, returned.size());
     if (is_new) {
-      const TensorRead& read = restored.reads[node.tensor];
-      tensors.push_back(tensor_of(*restored.arrays[node.tensor]));
+      const TensorRead& read = restored.reads[vertex.tensor];
+      tensors.push_back(tensor_of(*restored.arrays[vertex.tensor]));
       destinations.push_back(static_cast<int64_t>(read.destination));
       live_positions.push_back(read.live == kNoId ? -1 : live.positions.at(read.live));
       const TensorSpec& spec = restored.source->graph().tensors[read.saved];
@@ -42,9 +42,9 @@ c10::IValue to_results(Restored& restored, const DescribedState& live) {
       sources.push_back(read.saved);
       stored_dtypes.emplace_back(dtype_name(spec.stored_dtype));
     }
-    node.tensor = known->second;
+    vertex.tensor = known->second;
   }
-  std::vector<NodeId> results;
+  std::vector<VertexId> results;
   Ints receivers;
   Value::List keys;
   for (const Delivery& delivery : restored.deliveries) {

@@ -11,7 +11,7 @@ namespace {
 
 int64_t complement(int64_t number) { return -number - 1; }
 
-Edge to_edge(const Value& name, NodeId child) {
+Edge to_edge(const Value& name, VertexId child) {
   const bool is_integer = name.kind() == Value::Kind::kInt;
   return {is_integer ? std::to_string(name.as_int()) : name.as_string(), child, is_integer};
 }
@@ -56,95 +56,95 @@ std::string Rows::hash() const {
   return hash_of_items(heads_) + hash_of_items(children_) + hash_of_items(ids_) + hash_of(labels_);
 }
 
-std::map<NodeId, size_t> Rows::add_nodes(Graph& graph, Value::List values) const {
+std::map<VertexId, size_t> Rows::add_vertices(Graph& graph, Value::List values) const {
   const Value columns = from_wire(labels_);
-  const auto label = [&](size_t column, NodeId row) -> const Value& {
+  const auto label = [&](size_t column, VertexId row) -> const Value& {
     return columns.as_list().at(column).as_list().at(row);
   };
-  std::map<NodeId, size_t> refused;
-  const auto as_tensor = [&](NodeId id, Node node, int32_t reference) {
-    node.tensor = ids_.at(complement(reference));
-    if (node.tensor != kNoId) return node;
+  std::map<VertexId, size_t> refused;
+  const auto as_tensor = [&](VertexId id, Vertex vertex, int32_t reference) {
+    vertex.tensor = ids_.at(complement(reference));
+    if (vertex.tensor != kNoId) return vertex;
     refused[id] = complement(reference);
-    return Node{.type_name = std::string(kRefusedType)};
+    return Vertex{.type_name = std::string(kRefusedType)};
   };
   size_t next_child = 0;
-  const auto add_child = [&]() -> NodeId {
+  const auto add_child = [&]() -> VertexId {
     const int32_t child = children_.at(next_child++);
     if (child >= 0) return child;
-    return graph.add(as_tensor(graph.nodes.size(), {.kind = NodeKind::kTensor}, child));
+    return graph.add(as_tensor(graph.vertices.size(), {.kind = VertexKind::kTensor}, child));
   };
-  const auto add_children = [](Node& parent, const Value& names, const auto& add) {
+  const auto add_children = [](Vertex& parent, const Value& names, const auto& add) {
     parent.children.reserve(names.as_list().size());
     for (const Value& name : names.as_list()) parent.children.push_back(to_edge(name, add()));
   };
 
-  graph.nodes.reserve(heads_.size() + ids_.size() * 3 / 2);
-  graph.nodes.resize(heads_.size());
+  graph.vertices.reserve(heads_.size() + ids_.size() * 3 / 2);
+  graph.vertices.resize(heads_.size());
   size_t next_value = 0;
-  for (NodeId id = 0; id < heads_.size(); ++id) {
+  for (VertexId id = 0; id < heads_.size(); ++id) {
     const Head& head = heads_[id];
     const size_t end = next_child + head.child_count;
-    Node node{.kind = static_cast<NodeKind>(head.kind),
-              .type_name = label(0, id).as_string(),
-              .traits = to_traits(head.traits, kNodeTraits)};
-    node.traits.role = static_cast<Role>(head.role);
-    node.traits.on_resize = static_cast<OnResize>(head.on_resize);
-    if (node.type_name == kTableType) {
-      node = {.kind = NodeKind::kDict};
-      add_children(node, label(2, id), [&] {
-        Node inner{.kind = NodeKind::kDict, .traits = {.role = Role::kFixed}};
+    Vertex vertex{.kind = static_cast<VertexKind>(head.kind),
+                  .type_name = label(0, id).as_string(),
+                  .traits = to_traits(head.traits, kVertexTraits)};
+    vertex.traits.role = static_cast<Role>(head.role);
+    vertex.traits.on_resize = static_cast<OnResize>(head.on_resize);
+    if (vertex.type_name == kTableType) {
+      vertex = {.kind = VertexKind::kDict};
+      add_children(vertex, label(2, id), [&] {
+        Vertex inner{.kind = VertexKind::kDict, .traits = {.role = Role::kFixed}};
         add_children(inner, label(1, id), add_child);
         return graph.add(std::move(inner));
       });
-    } else if (node.kind == NodeKind::kValue) {
-      node.value = std::move(values.at(next_value++));
-      add_children(node, label(2, id), add_child);
+    } else if (vertex.kind == VertexKind::kValue) {
+      vertex.value = std::move(values.at(next_value++));
+      add_children(vertex, label(2, id), add_child);
     } else {
-      node.value = label(1, id);
+      vertex.value = label(1, id);
       const size_t first = next_child;
-      add_children(node, label(2, id), add_child);
-      if (node.kind == NodeKind::kTensor)
-        node = as_tensor(id, std::move(node), children_.at(first));
+      add_children(vertex, label(2, id), add_child);
+      if (vertex.kind == VertexKind::kTensor)
+        vertex = as_tensor(id, std::move(vertex), children_.at(first));
     }
-    graph.nodes[id] = std::move(node);
+    graph.vertices[id] = std::move(vertex);
     next_child = end;
   }
   return refused;
 }
 
-c10::IValue to_columns(const Graph& graph, const std::vector<NodeId>& wanted) {
+c10::IValue to_columns(const Graph& graph, const std::vector<VertexId>& wanted) {
   Ints references;
   int64_t row_count = 0;
-  for (const Node& node : graph.nodes) {
-    const bool is_plain_tensor = node.kind == NodeKind::kTensor && node.type_name.empty();
-    references.push_back(is_plain_tensor ? complement(node.tensor) : row_count++);
+  for (const Vertex& vertex : graph.vertices) {
+    const bool is_ordinary_tensor = vertex.kind == VertexKind::kTensor && vertex.type_name.empty();
+    references.push_back(is_ordinary_tensor ? complement(vertex.tensor) : row_count++);
   }
   Ints forms;
   std::vector<Ints> children;
   Value::List type_names;
   Value::List values;
   Value::List names;
-  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+  for (VertexId id = 0; id < graph.vertices.size(); ++id) {
     if (references[id] < 0) continue;
-    const Node& node = graph.nodes[id];
+    const Vertex& vertex = graph.vertices[id];
     Value::List own_names;
     Ints& own_children = children.emplace_back();
-    if (node.kind == NodeKind::kTensor) own_children.push_back(complement(node.tensor));
-    for (const Edge& edge : node.children) {
+    if (vertex.kind == VertexKind::kTensor) own_children.push_back(complement(vertex.tensor));
+    for (const Edge& edge : vertex.children) {
       own_names.push_back(edge_name_of(edge));
       own_children.push_back(references.at(edge.child));
     }
-    forms.push_back(static_cast<int64_t>(node.kind));
-    type_names.emplace_back(node.type_name);
-    values.push_back(node.value);
+    forms.push_back(static_cast<int64_t>(vertex.kind));
+    type_names.emplace_back(vertex.type_name);
+    values.push_back(vertex.value);
     names.push_back(Value::list(std::move(own_names)));
   }
   Value::List labels;
   for (Value::List* column : {&type_names, &values, &names})
     labels.push_back(Value::list(std::move(*column)));
   Ints found;
-  for (const NodeId id : wanted) found.push_back(references.at(id));
+  for (const VertexId id : wanted) found.push_back(references.at(id));
   return std::tuple(std::move(forms), std::move(children), to_wire(Value::list(std::move(labels))),
                     std::move(found));
 }

@@ -1,11 +1,11 @@
-// Graphs as they cross the boundary: in columns, with one row for each node.
+// Graphs as they cross the boundary: in columns, with one row for each vertex.
 //
-// Most nodes are plain tensors, and those have no row. A reference from 0 up is a row, and a
+// Most vertices are ordinary tensors, and those have no row. A reference from 0 up is a row, and a
 // negative one is ~n for the nth tensor. The labels of a graph are what its user chose: a plain
 // list of the rows' type names, one of their values, and one of the names of their children.
 #pragma once
 
-#include "checkpoint/live_state.h"
+#include "live/live_state.h"
 #include "private/classes.h"
 
 namespace torchcairn::ops {
@@ -17,13 +17,13 @@ struct TraitBit {
 };
 
 // Each crosses as the bit of its position here.
-constexpr auto kNodeTraits = std::to_array<TraitBit<NodeTraits>>({
-    {"Trait.RESIZABLE", &NodeTraits::resizable},
-    {"Trait.ATTACHABLE", &NodeTraits::attachable},
-    {"Trait.INDEPENDENT", &NodeTraits::independent},
-    {"Trait.IDENTITY", &NodeTraits::identity},
-    {"Trait.OPTIONAL", &NodeTraits::optional},
-    {"Trait.OPEN", &NodeTraits::open},
+constexpr auto kVertexTraits = std::to_array<TraitBit<VertexTraits>>({
+    {"Trait.RESIZABLE", &VertexTraits::resizable},
+    {"Trait.ATTACHABLE", &VertexTraits::attachable},
+    {"Trait.INDEPENDENT", &VertexTraits::independent},
+    {"Trait.IDENTITY", &VertexTraits::identity},
+    {"Trait.OPTIONAL", &VertexTraits::optional},
+    {"Trait.OPEN", &VertexTraits::open},
 });
 constexpr auto kTensorTraits = std::to_array<TraitBit<TensorTraits>>({
     {"TensorTrait.BUFFER", &TensorTraits::buffer},
@@ -51,7 +51,7 @@ std::vector<int32_t> unpacked(std::string_view numbers);
 // Python's state on its way down, but for its tensors and its plain values.
 class Rows {
  public:
-  // `heads` has five numbers for each row: its NodeKind, Role, OnResize, traits and number of
+  // `heads` has five numbers for each row: its VertexKind, Role, OnResize, traits and number of
   // children. A row that is a tensor has that as its only child. Among the values in `labels`, the
   // plain ones are None.
   Rows(std::string_view heads, std::string_view children, std::string labels);
@@ -59,9 +59,9 @@ class Rows {
   // Replaces each tensor's position by the id that `id_of` gives it, which may be kNoId.
   void resolve_tensors(const std::function<TensorId(size_t position)>& id_of);
   std::string hash() const;
-  // The rows' numbers become node ids. `values` are the plain ones. Returns the nodes of tensors
-  // without an id, which are refused, each with its position.
-  std::map<NodeId, size_t> add_nodes(Graph& graph, Value::List values) const;
+  // The rows' numbers become vertex ids. `values` are the plain ones. Returns the vertices of
+  // tensors without an id, which are refused, each with its position.
+  std::map<VertexId, size_t> add_vertices(Graph& graph, Value::List values) const;
 
  private:
   struct Head {
@@ -79,6 +79,6 @@ class Rows {
 };
 
 // A graph on its way up, as the tuple (forms, children, labels, a reference to each of `wanted`).
-c10::IValue to_columns(const Graph& graph, const std::vector<NodeId>& wanted = {kRoot});
+c10::IValue to_columns(const Graph& graph, const std::vector<VertexId>& wanted = {kRoot});
 
 }  // namespace torchcairn::ops

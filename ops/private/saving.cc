@@ -1,11 +1,11 @@
 #include "private/saving.h"
 
 #include "adapters/lent_memory.h"
-#include "checkpoint/save.h"
-#include "checkpoint/single_file.h"
 #include "private/description.h"
 #include "private/options.h"
 #include "private/task.h"
+#include "save/save.h"
+#include "save/single_file.h"
 
 namespace torchcairn::ops {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/background.h"
 #include "private/classes.h"
+#include "save/background.h"
 
 namespace torchcairn::ops {
 

@@ -3,13 +3,13 @@
 #include "analysis/diff.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/single_file.h"
 #include "format/exposure.h"
 #include "interop/runs/other_files.h"
 #include "private/options.h"
 #include "private/saving.h"
 #include "private/task.h"
 #include "private/wire.h"
+#include "save/single_file.h"
 
 namespace torchcairn::ops {
 namespace {

@@ -1,13 +1,13 @@
 #include "private/source.h"
 
-#include "checkpoint/load.h"
-#include "checkpoint/native_source.h"
 #include "interop/assembly.h"
 #include "interop/loaded_source.h"
 #include "private/options.h"
 #include "private/restoration.h"
 #include "private/task.h"
 #include "private/wire.h"
+#include "restore/load.h"
+#include "restore/native_source.h"
 #include "storage/location.h"
 #include "training/warm_start.h"
 
@@ -84,12 +84,12 @@ at::Tensor flat_shapes(const PathSource& source, bool even_of_modules) {
   try {
     const std::shared_ptr<Source> opened = source.open();
     const Graph& graph = opened->graph();
-    const auto is_live_module = [](const Node& node) {
-      return node.kind == NodeKind::kModule && !node.type_name.empty();
+    const auto is_live_module = [](const Vertex& vertex) {
+      return vertex.kind == VertexKind::kModule && !vertex.type_name.empty();
     };
-    if (even_of_modules || std::ranges::none_of(graph.nodes, is_live_module)) {
+    if (even_of_modules || std::ranges::none_of(graph.vertices, is_live_module)) {
       for (const KeyEntry& entry : walk_keys(graph)) {
-        if (const TensorId tensor = graph.nodes[entry.node].tensor; tensor != kNoId)
+        if (const TensorId tensor = graph.vertices[entry.vertex].tensor; tensor != kNoId)
           keys.emplace_back(entry.key, Value::list_of(graph.tensors[tensor].shape));
       }
     }

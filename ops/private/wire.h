@@ -14,7 +14,7 @@
 
 #include <map>
 
-#include "checkpoint/library_files.h"
+#include "restore/library_files.h"
 #include "torchcairn/value.h"
 
 namespace torchcairn::ops {

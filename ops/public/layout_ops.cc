@@ -9,27 +9,27 @@ namespace torchcairn::ops {
 namespace {
 
 // Both are pickled as their text.
-template <typename Plain>
+template <typename Held>
 struct Holder : torch::CustomClassHolder {
   using Pointer = c10::intrusive_ptr<Holder>;
 
-  explicit Holder(Plain plain) : plain(std::move(plain)) {}
+  explicit Holder(Held held) : held(std::move(held)) {}
 
-  static Pointer of(Plain plain) { return c10::make_intrusive<Holder>(std::move(plain)); }
-  static Pointer parse(const std::string& text) { return of(Plain::parse(text)); }
+  static Pointer of(Held held) { return c10::make_intrusive<Holder>(std::move(held)); }
+  static Pointer parse(const std::string& text) { return of(Held::parse(text)); }
 
   static torch::class_<Holder> define(torch::Library& library, const std::string& name) {
-    const auto to_string = [](const Pointer& self) { return self->plain.to_string(); };
+    const auto to_string = [](const Pointer& self) { return self->held.to_string(); };
     return library.class_<Holder>(name)
         .def("to_string", to_string)
         .def("__str__", to_string)
         .def("__eq__",
-             [](const Pointer& self, const Pointer& other) { return self->plain == other->plain; })
-        .def_pickle([](const Pointer& self) { return self->plain.to_string(); },
+             [](const Pointer& self, const Pointer& other) { return self->held == other->held; })
+        .def_pickle([](const Pointer& self) { return self->held.to_string(); },
                     [](const std::string& text) { return parse(text); });
   }
 
-  Plain plain;
+  Held held;
 };
 
 using MeshPointer = Holder<Mesh>::Pointer;
@@ -42,15 +42,15 @@ void define_mesh(torch::Library& library) {
              return Holder<Mesh>::of({std::move(names), std::move(sizes), ranks.value_or(Shape())});
            }),
            "", {arg("names"), arg("sizes"), arg("ranks") = c10::IValue()})
-      .def("names", [](const MeshPointer& self) { return self->plain.names(); })
-      .def("sizes", [](const MeshPointer& self) { return self->plain.sizes(); })
-      .def("ranks", [](const MeshPointer& self) { return self->plain.ranks(); })
+      .def("names", [](const MeshPointer& self) { return self->held.names(); })
+      .def("sizes", [](const MeshPointer& self) { return self->held.sizes(); })
+      .def("ranks", [](const MeshPointer& self) { return self->held.ranks(); })
       .def("coordinate",
-           [](const MeshPointer& self, int64_t rank) { return self->plain.coordinate(rank); }, "",
+           [](const MeshPointer& self, int64_t rank) { return self->held.coordinate(rank); }, "",
            {arg("rank")})
       .def("submesh",
            [](const MeshPointer& self, const Keys& names, int64_t rank) {
-             return Holder<Mesh>::of(self->plain.submesh(names, rank));
+             return Holder<Mesh>::of(self->held.submesh(names, rank));
            },
            "", {arg("names"), arg("rank")});
 }
@@ -60,19 +60,19 @@ void define_layout(torch::Library& library) {
   Holder<Layout>::define(library, "Layout")
       .def(torch::init([](const MeshPointer& mesh, const std::vector<std::string>& placements) {
              return Holder<Layout>::parse(
-                 formatted("[{}] on {}", join(placements, ", "), mesh->plain.to_string()));
+                 formatted("[{}] on {}", join(placements, ", "), mesh->held.to_string()));
            }),
            "", {arg("mesh"), arg("placements")})
-      .def("mesh", [](const LayoutPointer& self) { return Holder<Mesh>::of(self->plain.mesh()); })
+      .def("mesh", [](const LayoutPointer& self) { return Holder<Mesh>::of(self->held.mesh()); })
       .def("local_shape",
            [](const LayoutPointer& self, const Shape& shape, const Shape& coordinate) {
-             return self->plain.local_shape(shape, coordinate);
+             return self->held.local_shape(shape, coordinate);
            },
            "", {arg("shape"), arg("coordinate")})
       .def("boxes",
            [](const LayoutPointer& self, const Shape& shape, const Shape& coordinate) {
              std::vector<std::tuple<Shape, Shape>> boxes;
-             for (const Box& box : self->plain.boxes(shape, coordinate))
+             for (const Box& box : self->held.boxes(shape, coordinate))
                boxes.emplace_back(box.origin, box.shape);
              return boxes;
            },

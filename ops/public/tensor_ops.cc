@@ -3,11 +3,11 @@
 
 #include "adapters/tensors.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
-#include "checkpoint/save.h"
 #include "interop/open.h"
 #include "layout/box.h"
 #include "public/library.h"
+#include "restore/load.h"
+#include "save/save.h"
 
 namespace torchcairn::ops {
 namespace {
@@ -35,14 +35,14 @@ struct NamedTensors {
     check_length(keys, tensors.size(), "tensors");
     if (check) check();
     LiveState state;
-    state.graph.add({.kind = NodeKind::kDict, .type_name = std::string(kFlatType)});
+    state.graph.add({.kind = VertexKind::kDict, .type_name = std::string(kFlatType)});
     TensorAdder adder(state);
     for (size_t i = 0; i < keys.size(); ++i) {
       try {
         const TensorId id = adder.add(tensors[i], {}, sharding_at ? sharding_at(i) : nullptr);
         if (tensors[i].is_meta())
           throw UnsupportedError("it is on the meta device, which holds no data");
-        state.graph.link(kRoot, keys[i], state.graph.add_tensor_node(id));
+        state.graph.link(kRoot, keys[i], state.graph.add_tensor_vertex(id));
       } catch (const CheckpointError& error) {
         with_key(error, keys[i]);
       }

@@ -24,7 +24,7 @@ constexpr std::string_view kUndefinedType = "Tensor";
 
 State with_type(const State& state, std::string_view type_name) {
   State::Contents contents = state.contents();
-  contents.node.type_name = type_name;
+  contents.vertex.type_name = type_name;
   return State::of(std::move(contents));
 }
 
@@ -76,7 +76,7 @@ State nested_state(const IValue& entry, const std::string& key, size_t depth) {
 
 IValue entry_from(const State& saved) {
   if (saved.is_tensor()) return saved.tensor();
-  const std::string& type_name = saved.contents().node.type_name;
+  const std::string& type_name = saved.contents().vertex.type_name;
   if (type_name == kUndefinedType) return at::Tensor();
   if (type_name.find('[') == std::string::npos) return script_value(saved.value());
   const c10::TypePtr type = torch::jit::ScriptTypeParser().parseType(type_name);
@@ -122,7 +122,7 @@ State archive_state(State::Items entries) {
   return with_type(State::dict(std::move(entries)), kArchiveType);
 }
 
-bool is_archive(const State& state) { return state.contents().node.type_name == kArchiveType; }
+bool is_archive(const State& state) { return state.contents().vertex.type_name == kArchiveType; }
 
 State entry_state(const IValue& entry, const std::string& key) {
   return nested_state(entry, key, 0);
@@ -162,8 +162,8 @@ Accept accept_archive(std::function<void(InputArchive&)> load) {
   };
 }
 
-NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const std::string& key,
-                   Accept accept) {
+VertexId add_archive(Describer& describer, const ArchiveEntries& entries, const std::string& key,
+                     Accept accept) {
   State::Items items;
   for (const auto& [name, entry] : entries)
     items.emplace_back(name, entry_state(entry, join_keys(key, name)));
@@ -171,16 +171,16 @@ NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const st
                                 {.role = Role::kLoader});
 }
 
-void add_additions(Describer& describer, NodeId owner, const std::string& key, const State& added,
+void add_additions(Describer& describer, VertexId owner, const std::string& key, const State& added,
                    Accept accept) {
   const bool is_empty = added.items().empty();
   if (is_empty && !describer.is_restoring()) return;
-  const NodeId node = describer.graph().add(
-      {.kind = NodeKind::kDict,
+  const VertexId vertex = describer.graph().add(
+      {.kind = VertexKind::kDict,
        .type_name = std::string(kAnnexType),
        .traits = {.role = Role::kFixed, .identity = true, .optional = is_empty}});
-  describer.graph().link(owner, "_archive", node);
-  describer.graph().link(node, "added",
+  describer.graph().link(owner, "_archive", vertex);
+  describer.graph().link(vertex, "added",
                          describer.add_receiver(added, join_keys(key, "_archive.added"),
                                                 std::move(accept), {.role = Role::kLoader}));
 }

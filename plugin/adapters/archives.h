@@ -28,12 +28,12 @@ InputArchive input_from(const OutputArchive& archive);
 
 Accept accept_archive(std::function<void(InputArchive&)> load);
 // Describes an object by all that it has written.
-NodeId add_archive(Describer& describer, const ArchiveEntries& entries, const std::string& key,
-                   Accept accept);
+VertexId add_archive(Describer& describer, const ArchiveEntries& entries, const std::string& key,
+                     Accept accept);
 
-// Gives a module's or an optimizer's node what its subclass has written beyond the base class.
+// Gives a module's or an optimizer's vertex what its subclass has written beyond the base class.
 // Readers that have no such subclass do without it.
-void add_additions(Describer& describer, NodeId owner, const std::string& key, const State& added,
+void add_additions(Describer& describer, VertexId owner, const std::string& key, const State& added,
                    Accept accept);
 
 }  // namespace torchcairn

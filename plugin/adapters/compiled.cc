@@ -84,12 +84,12 @@ State::State(torch::inductor::AOTIModelPackageLoader& package)
                                     "the weights. Save the model that it was compiled from"),
                    key);
         }
-        const NodeId node = describer.add_module("AOTIModelPackageLoader");
+        const VertexId vertex = describer.add_module("AOTIModelPackageLoader");
         for (const auto& [name, tensor] : constants)
-          describer.add_module_entry(node, key, name, tensor, /*is_parameter=*/false);
+          describer.add_module_entry(vertex, key, name, tensor, /*is_parameter=*/false);
         describer.add_review(std::bind_front(refuse_folded, key));
         describer.add_ending([runner, constants] { fold_constants(*runner, constants); });
-        return node;
+        return vertex;
       })) {}
 
 }  // namespace torchcairn

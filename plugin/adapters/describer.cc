@@ -37,7 +37,7 @@ State now_of(const State::Contents& contents, const std::string& key) {
 }  // namespace
 
 State unsupported(std::string why) {
-  return live_object([why = std::move(why)](Describer&, const std::string& key) -> NodeId {
+  return live_object([why = std::move(why)](Describer&, const std::string& key) -> VertexId {
     with_key(UnsupportedError(why), key);
   });
 }
@@ -53,13 +53,13 @@ Description describe(const State& state, Purpose purpose) {
   return std::move(describer.result_);
 }
 
-std::string too_many_nodes() {
+std::string too_many_vertices() {
   return formatted("a state may have {} containers, tensors and values. Keep bulk data in tensors",
-                   kMaxNodes);
+                   kMaxVertices);
 }
 
-NodeId Describer::visit(const State& state, const std::string& key) {
-  if (graph().nodes.size() > kMaxNodes) with_key(UnsupportedError(too_many_nodes()), key);
+VertexId Describer::visit(const State& state, const std::string& key) {
+  if (graph().vertices.size() > kMaxVertices) with_key(UnsupportedError(too_many_vertices()), key);
   // Wrappers are visited too, though they add no level. The exact limit is checked with the keys.
   if (depth_ > 4 * kMaxGraphDepth) {
     throw UnsupportedError(
@@ -78,7 +78,7 @@ NodeId Describer::visit(const State& state, const std::string& key) {
   if (is_outermost) outermost_live_ = {&contents, key.size()};
   ++depth_;
   if (contents.owner) owners_.push_back(contents.owner);
-  const NodeId id =
+  const VertexId id =
       contents.shared_as != nullptr ? add_shared(contents, key) : add_contents(contents, key);
   if (contents.owner) owners_.pop_back();
   --depth_;
@@ -86,35 +86,36 @@ NodeId Describer::visit(const State& state, const std::string& key) {
   return id;
 }
 
-NodeId Describer::visit_in(Place place, const State& state, const std::string& key) {
+VertexId Describer::visit_in(Place place, const State& state, const std::string& key) {
   const auto leave = c10::make_scope_exit([this, outer = place_] { place_ = outer; });
   if (place_ != Place::kInCopy) place_ = place;
   return visit(state, key);
 }
 
 // In a restore each pointer is a receiver of its own.
-NodeId Describer::add_shared(const State::Contents& contents, const std::string& key) {
+VertexId Describer::add_shared(const State::Contents& contents, const std::string& key) {
   if (is_restoring() || !unmet_shards_.empty()) return add_contents(contents, key);
   const std::pair object(contents.owner, std::type_index(*contents.shared_as));
   if (const auto known = shared_.find(object); known != shared_.end()) return known->second;
   return shared_[object] = add_contents(contents, key);
 }
 
-Node& Describer::matched_node(NodeId& id) {
-  while (graph().nodes[id].kind == NodeKind::kPerRank) id = graph().nodes[id].children[0].child;
-  return graph().nodes[id];
+Vertex& Describer::matched_vertex(VertexId& id) {
+  while (graph().vertices[id].kind == VertexKind::kPerRank)
+    id = graph().vertices[id].children[0].child;
+  return graph().vertices[id];
 }
 
-NodeId Describer::add_variable(const State::Contents& variable, const std::string& key) {
+VertexId Describer::add_variable(const State::Contents& variable, const std::string& key) {
   using enum detail::VariableKind;
   const detail::VariableKind kind = variable.variable_kind;
   const bool is_copy = kind == kCopy || kind == kGenerator;
   const size_t objects = objects_in_variables_;
   const size_t loaders = loaders_;
-  const NodeId id =
+  const VertexId id =
       visit_in(is_copy ? Place::kInCopy : Place::kInVariable, now_of(variable, key), key);
-  NodeId own = id;
-  const NodeTraits inner = matched_node(own).traits;
+  VertexId own = id;
+  const VertexTraits inner = matched_vertex(own).traits;
   const bool has_objects = objects_in_variables_ > objects;
   if (inner.identity || (kind == kPointer && has_objects)) return id;
   // One that holds objects is assigned after them, since that may move them.
@@ -125,28 +126,28 @@ NodeId Describer::add_variable(const State::Contents& variable, const std::strin
   return id;
 }
 
-NodeId Describer::add_object(const State::Contents& object, const std::string& key) {
+VertexId Describer::add_object(const State::Contents& object, const std::string& key) {
   if (place_ != Place::kInVariable) return object.describe(*this, key);
   const auto leave = c10::make_scope_exit([this] { place_ = Place::kInVariable; });
   place_ = Place::kFree;
-  const NodeId id = object.describe(*this, key);
-  NodeId own = id;
-  matched_node(own).traits.identity = true;
+  const VertexId id = object.describe(*this, key);
+  VertexId own = id;
+  matched_vertex(own).traits.identity = true;
   ++objects_in_variables_;
   return id;
 }
 
-NodeId Describer::add_leaf_tensor(const State::Contents& contents, const std::string& key) {
-  const NodeId id = add_tensor(contents.tensor, key, contents.tensor_traits);
-  Node& node = graph().nodes[id];
-  if (node.kind == NodeKind::kTensor) node.type_name = contents.node.type_name;
-  node.traits.resizable = contents.node.traits.resizable;
-  node.traits.identity = place_ == Place::kInVariable && !node.traits.resizable;
+VertexId Describer::add_leaf_tensor(const State::Contents& contents, const std::string& key) {
+  const VertexId id = add_tensor(contents.tensor, key, contents.tensor_traits);
+  Vertex& vertex = graph().vertices[id];
+  if (vertex.kind == VertexKind::kTensor) vertex.type_name = contents.vertex.type_name;
+  vertex.traits.resizable = contents.vertex.traits.resizable;
+  vertex.traits.identity = place_ == Place::kInVariable && !vertex.traits.resizable;
   return id;
 }
 
 // A value takes tens of times the memory of a number, and a tensor as much as a few values.
-NodeId Describer::add_numbers(const State::Contents& list, const std::string& key) {
+VertexId Describer::add_numbers(const State::Contents& list, const std::string& key) {
   constexpr int64_t kMostValues = 16 * detail::kLongList;
   const at::Tensor& numbers = list.tensor;
   if (numbers.numel() < detail::kLongList && numbers_as_values_ < kMostValues) {
@@ -161,9 +162,9 @@ NodeId Describer::add_numbers(const State::Contents& list, const std::string& ke
   return add_leaf_tensor(held, key);
 }
 
-NodeId Describer::add_sparse(const at::Tensor& tensor, const std::string& key,
-                             TensorTraits traits) {
-  const NodeId id = graph().add(sparse_node(tensor));
+VertexId Describer::add_sparse(const at::Tensor& tensor, const std::string& key,
+                               TensorTraits traits) {
+  const VertexId id = graph().add(sparse_vertex(tensor));
   for (const auto& [name, part] : sparse_parts(tensor)) {
     graph().link(id, name,
                  part.is_tensor()
@@ -174,27 +175,28 @@ NodeId Describer::add_sparse(const at::Tensor& tensor, const std::string& key,
   return id;
 }
 
-NodeId Describer::add_contents(const State::Contents& contents, const std::string& key) {
+VertexId Describer::add_contents(const State::Contents& contents, const std::string& key) {
   if (contents.is_object()) return add_object(contents, key);
   if (contents.describe) return contents.describe(*this, key);
   if (contents.accept) return add_variable(contents, key);
   if (contents.now) return visit(now_of(contents, key), key);
-  if (contents.node.type_name == kNumbersType) return add_numbers(contents, key);
-  if (contents.node.kind == NodeKind::kTensor || contents.tensor.defined())
+  if (contents.vertex.type_name == kNumbersType) return add_numbers(contents, key);
+  if (contents.vertex.kind == VertexKind::kTensor || contents.tensor.defined())
     return add_leaf_tensor(contents, key);
-  const NodeId id = graph().add(contents.node);
-  graph().nodes[id].traits.role = Role::kFixed;
-  const bool adds_to_keys = contents.node.kind != NodeKind::kPerRank;
+  const VertexId id = graph().add(contents.vertex);
+  graph().vertices[id].traits.role = Role::kFixed;
+  const bool adds_to_keys = contents.vertex.kind != VertexKind::kPerRank;
   for (size_t i = 0; i < contents.children.size(); ++i) {
-    const NodeId child = visit(contents.children[i],
-                               adds_to_keys ? join_keys(key, contents.node.children[i].name) : key);
-    graph().nodes[id].children[i].child = child;
+    const VertexId child =
+        visit(contents.children[i],
+              adds_to_keys ? join_keys(key, contents.vertex.children[i].name) : key);
+    graph().vertices[id].children[i].child = child;
   }
   return id;
 }
 
-NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, TensorTraits traits,
-                             std::shared_ptr<const Sharding> sharding) {
+VertexId Describer::add_tensor(const at::Tensor& tensor, const std::string& key,
+                               TensorTraits traits, std::shared_ptr<const Sharding> sharding) {
   if (is_sparse(tensor) && !sharding && !unmet_shards_.contains(key))
     return add_sparse(tensor, key, traits);
   try {
@@ -209,28 +211,28 @@ NodeId Describer::add_tensor(const at::Tensor& tensor, const std::string& key, T
     }
     const TensorId id = adder_.add(tensor, traits, sharding ? sharding : first);
     if (tensor.requires_grad()) trained_.push_back(id);
-    const NodeId node = graph().add_tensor_node(id);
-    if (!is_restoring() || !tensor.is_meta()) return node;
-    add_target(node, std::bind_front(give_memory, tensor));
+    const VertexId vertex = graph().add_tensor_vertex(id);
+    if (!is_restoring() || !tensor.is_meta()) return vertex;
+    add_target(vertex, std::bind_front(give_memory, tensor));
     do_last([this, tensor, key] {
       if (module_entries_.contains(tensor.unsafeGetTensorImpl())) return;
       with_key(UnsupportedError(
                    "it is on the meta device, and in no module. Allocate it before restoring"),
                key);
     });
-    return node;
+    return vertex;
   } catch (const CheckpointError& error) {
     with_key(error, key);
   }
 }
 
-NodeId Describer::add_module(std::string type_name, std::function<void()> evaluator) {
+VertexId Describer::add_module(std::string type_name, std::function<void()> evaluator) {
   if (evaluator) result_.evaluators.push_back(std::move(evaluator));
   return graph().add(
-      {.kind = NodeKind::kModule, .value = Value::dict({}), .type_name = std::move(type_name)});
+      {.kind = VertexKind::kModule, .value = Value::dict({}), .type_name = std::move(type_name)});
 }
 
-void Describer::add_module_entry(NodeId module, const std::string& key, const std::string& name,
+void Describer::add_module_entry(VertexId module, const std::string& key, const std::string& name,
                                  const at::Tensor& tensor, bool is_parameter) {
   if (!tensor.defined()) return;
   if (tensor.is_meta()) module_entries_.insert(tensor.unsafeGetTensorImpl());
@@ -241,16 +243,16 @@ void Describer::add_module_entry(NodeId module, const std::string& key, const st
   graph().link(module, name, add_tensor(tensor, join_keys(key, name), traits));
 }
 
-NodeId Describer::add_receiver(const State& current, const std::string& key, Accept accept,
-                               NodeTraits traits) {
-  const NodeId id = visit_in(Place::kInCopy, current, key);
+VertexId Describer::add_receiver(const State& current, const std::string& key, Accept accept,
+                                 VertexTraits traits) {
+  const VertexId id = visit_in(Place::kInCopy, current, key);
   make_receiver(id, std::move(accept), traits);
   return id;
 }
 
-void Describer::make_receiver(NodeId id, Accept accept, NodeTraits traits) {
+void Describer::make_receiver(VertexId id, Accept accept, VertexTraits traits) {
   loaders_ += size_t{traits.role == Role::kLoader};
-  matched_node(id).traits = traits;
+  matched_vertex(id).traits = traits;
   if (is_restoring()) result_.targets.insert_or_assign(id, std::move(accept));
 }
 
@@ -270,8 +272,9 @@ State::Items Describer::carry(const State::Items& items, const std::string& key)
 }
 
 void Describer::list_carried() {
-  if (carried_.empty() || !graph().nodes[kRoot].is_mapping()) return;
-  const NodeId annex = graph().add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
+  if (carried_.empty() || !graph().vertices[kRoot].is_mapping()) return;
+  const VertexId annex =
+      graph().add({.kind = VertexKind::kDict, .type_name = std::string(kAnnexType)});
   graph().link(annex, "keys", graph().add_value(Value::list(std::move(carried_))));
   graph().link(kRoot, "_carried", annex);
 }
@@ -299,10 +302,10 @@ void Describer::expect_stateful(const Stateful& object, const std::string& key) 
   });
 }
 
-NodeId Describer::visit_sharded(const State& state, const std::string& key,
-                                const std::map<std::string, Shard>& shards) {
+VertexId Describer::visit_sharded(const State& state, const std::string& key,
+                                  const std::map<std::string, Shard>& shards) {
   for (const auto& [name, shard] : shards) unmet_shards_[join_keys(key, name)] = &shard;
-  const NodeId id = visit(state, key);
+  const VertexId id = visit(state, key);
   for (const auto& [name, shard] : shards) {
     if (!unmet_shards_.contains(join_keys(key, name))) continue;
     throw InvalidArgumentError(
@@ -317,24 +320,25 @@ std::shared_ptr<const Sharding> Describer::sharding_of(const at::Tensor& tensor)
   return found == shardings_.end() ? nullptr : found->second;
 }
 
-State Rebuilder::build(NodeId id, size_t depth) {
+State Rebuilder::build(VertexId id, size_t depth) {
   if (const auto known = built_.find(id); known != built_.end()) return known->second;
   if (depth > kMaxGraphDepth) {
     throw UnsupportedError(
         "the saved state contains itself, which a State cannot. Use select to leave that part out");
   }
-  State::Contents contents{.node = graph_.nodes[id]};
-  if (live_ != nullptr && contents.node.type_name == kKeptType) {
-    contents = live_->build(contents.node.value.as_int()).contents();
+  State::Contents contents{.vertex = graph_.vertices[id]};
+  if (live_ != nullptr && contents.vertex.type_name == kKeptType) {
+    contents = live_->build(contents.vertex.value.as_int()).contents();
     contents.is_kept = true;
     return State::of(std::move(contents));
   }
-  if (contents.node.kind == NodeKind::kTensor) contents.tensor = tensor_at_(contents.node.tensor);
-  for (const Edge& edge : contents.node.children)
+  if (contents.vertex.kind == VertexKind::kTensor)
+    contents.tensor = tensor_at_(contents.vertex.tensor);
+  for (const Edge& edge : contents.vertex.children)
     contents.children.push_back(build(edge.child, depth + 1));
-  contents.node.traits = {};
-  if (contents.node.type_name == kSparseType)
-    contents.tensor = assemble_sparse(contents.node, contents.children);
+  contents.vertex.traits = {};
+  if (contents.vertex.type_name == kSparseType)
+    contents.tensor = assemble_sparse(contents.vertex, contents.children);
   return built_[id] = State::of(std::move(contents));
 }
 

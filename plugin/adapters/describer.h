@@ -22,7 +22,7 @@ using detail::Assignment;
 //   a wrapper                  x          it stands for another State
 //   a variable                 x    x     it holds another State, and is handed what was saved
 struct State::Contents {
-  using Describe = std::function<NodeId(Describer&, const std::string& key)>;
+  using Describe = std::function<VertexId(Describer&, const std::string& key)>;
 
   Describe describe{};
   std::function<State()> now{};
@@ -32,7 +32,7 @@ struct State::Contents {
   std::function<bool()> is_stale{};           // Whether the program has let go of `owner`.
   const std::type_info* shared_as = nullptr;  // Of `owner`, if other pointers may lead to it.
 
-  Node node{.kind = NodeKind::kDict};  // Its edges name the children, in order.
+  Vertex vertex{.kind = VertexKind::kDict};  // Its edges name the children, in order.
   std::vector<State> children{};
   at::Tensor tensor{};
   TensorTraits tensor_traits{};
@@ -60,7 +60,7 @@ State unsupported(std::string why);
 
 struct Description {
   LiveState live;
-  std::unordered_map<NodeId, Accept> targets;
+  std::unordered_map<VertexId, Accept> targets;
   std::vector<std::function<void(Status&)>> reviews;  // They amend what matching has found.
   std::vector<Assignment> endings;                    // These run when all has been applied.
   std::vector<std::function<void()>> evaluators;      // Each puts a module in evaluation mode.
@@ -71,24 +71,26 @@ enum class Purpose : uint8_t { kSave, kRestore, kLook };
 
 Description describe(const State& state, Purpose purpose);
 
-// Each method that adds a node adds it before any of its children, so that the root comes first.
+// Each method that adds a vertex adds it before any of its children, so that the root comes first.
 class Describer {
  public:
   Graph& graph() { return result_.live.graph; }
   bool is_restoring() const { return purpose_ == Purpose::kRestore; }
 
-  NodeId visit(const State& state, const std::string& key);
+  VertexId visit(const State& state, const std::string& key);
 
-  NodeId add_tensor(const at::Tensor& tensor, const std::string& key, TensorTraits traits = {},
-                    std::shared_ptr<const Sharding> sharding = nullptr);
+  VertexId add_tensor(const at::Tensor& tensor, const std::string& key, TensorTraits traits = {},
+                      std::shared_ptr<const Sharding> sharding = nullptr);
   // A module is the flat dict of its parameters and buffers.
-  NodeId add_module(std::string type_name, std::function<void()> evaluator = {});
-  void add_module_entry(NodeId module, const std::string& key, const std::string& name,
+  VertexId add_module(std::string type_name, std::function<void()> evaluator = {});
+  void add_module_entry(VertexId module, const std::string& key, const std::string& name,
                         const at::Tensor& tensor, bool is_parameter);
   // Adds something that holds `current`, and is handed what was saved as new objects.
-  NodeId add_receiver(const State& current, const std::string& key, Accept accept,
-                      NodeTraits traits = {.role = Role::kVariable});
-  void add_target(NodeId node, Accept accept) { result_.targets.emplace(node, std::move(accept)); }
+  VertexId add_receiver(const State& current, const std::string& key, Accept accept,
+                        VertexTraits traits = {.role = Role::kVariable});
+  void add_target(VertexId vertex, Accept accept) {
+    result_.targets.emplace(vertex, std::move(accept));
+  }
   void add_review(std::function<void(Status&)> review) {
     result_.reviews.push_back(std::move(review));
   }
@@ -108,8 +110,8 @@ class Describer {
   void note_stateful(const Stateful& object) { statefuls_.insert(&object); }
 
   // Visits `state`, taking the tensors with these keys within it as shards.
-  NodeId visit_sharded(const State& state, const std::string& key,
-                       const std::map<std::string, Shard>& shards);
+  VertexId visit_sharded(const State& state, const std::string& key,
+                         const std::map<std::string, Shard>& shards);
   // Null for a whole tensor. Sure to be known only in work that is done last.
   std::shared_ptr<const Sharding> sharding_of(const at::Tensor& tensor) const;
   void do_last(std::function<void()> work) { last_.push_back(std::move(work)); }
@@ -121,17 +123,17 @@ class Describer {
   // What is around the State that is being visited.
   enum class Place : uint8_t { kFree, kInVariable, kInCopy };
 
-  NodeId visit_in(Place place, const State& state, const std::string& key);
-  NodeId add_contents(const State::Contents& contents, const std::string& key);
-  NodeId add_shared(const State::Contents& contents, const std::string& key);
-  NodeId add_variable(const State::Contents& variable, const std::string& key);
-  NodeId add_object(const State::Contents& object, const std::string& key);
-  NodeId add_leaf_tensor(const State::Contents& contents, const std::string& key);
-  NodeId add_numbers(const State::Contents& list, const std::string& key);
-  NodeId add_sparse(const at::Tensor& tensor, const std::string& key, TensorTraits traits);
+  VertexId visit_in(Place place, const State& state, const std::string& key);
+  VertexId add_contents(const State::Contents& contents, const std::string& key);
+  VertexId add_shared(const State::Contents& contents, const std::string& key);
+  VertexId add_variable(const State::Contents& variable, const std::string& key);
+  VertexId add_object(const State::Contents& object, const std::string& key);
+  VertexId add_leaf_tensor(const State::Contents& contents, const std::string& key);
+  VertexId add_numbers(const State::Contents& list, const std::string& key);
+  VertexId add_sparse(const at::Tensor& tensor, const std::string& key, TensorTraits traits);
   // Matching sees only what is inside per-rank state.
-  Node& matched_node(NodeId& id);
-  void make_receiver(NodeId id, Accept accept, NodeTraits traits);
+  Vertex& matched_vertex(VertexId& id);
+  void make_receiver(VertexId id, Accept accept, VertexTraits traits);
   void list_carried();
   void settle_steadiness();
 
@@ -143,7 +145,7 @@ class Describer {
   size_t loaders_ = 0;
   int64_t numbers_as_values_ = 0;
   std::vector<std::shared_ptr<const void>> owners_;  // Of the States that are being visited.
-  std::map<std::pair<std::shared_ptr<const void>, std::type_index>, NodeId> shared_;
+  std::map<std::pair<std::shared_ptr<const void>, std::type_index>, VertexId> shared_;
   size_t depth_ = 0;  // Of visit().
   TensorAdder adder_{result_.live, /*will_copy=*/purpose_ != Purpose::kLook};
   std::map<std::string, const Shard*> unmet_shards_;
@@ -156,8 +158,8 @@ class Describer {
   std::vector<std::function<void()>> last_;
 };
 
-// Why a state with more than kMaxNodes is refused.
-std::string too_many_nodes();
+// Why a state with more than kMaxVertices is refused.
+std::string too_many_vertices();
 
 // Turns parts of a saved graph into States, keeping what they share.
 class Rebuilder {
@@ -167,13 +169,13 @@ class Rebuilder {
             Rebuilder* live = nullptr)
       : graph_(graph), tensor_at_(std::move(tensor_at)), live_(live) {}
 
-  State build(NodeId id, size_t depth = 0);
+  State build(VertexId id, size_t depth = 0);
 
  private:
   const Graph& graph_;
   std::function<at::Tensor(TensorId)> tensor_at_;
   Rebuilder* live_;
-  std::unordered_map<NodeId, State> built_;
+  std::unordered_map<VertexId, State> built_;
 };
 
 }  // namespace torchcairn

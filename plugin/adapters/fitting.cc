@@ -11,26 +11,26 @@
 namespace torchcairn::detail {
 namespace {
 
-bool is_list(const Node& node) {
-  return node.is_sequence() || node.type_name == kNumbersType ||
-         (node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList &&
-          !node.value.is_dict());
+bool is_list(const Vertex& vertex) {
+  return vertex.is_sequence() || vertex.type_name == kNumbersType ||
+         (vertex.kind == VertexKind::kValue && vertex.value.kind() == Value::Kind::kList &&
+          !vertex.value.is_dict());
 }
 
 Assignment fit_children(const State::Contents& live, const State& saved) {
   std::vector<Assignment> steps;
-  if (live.node.is_sequence()) {
+  if (live.vertex.is_sequence()) {
     const std::vector<State> sources = list_items(saved);
     if (sources.size() != live.children.size()) refuse_length(sources.size(), live.children.size());
     for (size_t i = 0; i < sources.size(); ++i)
-      steps.push_back(fit(live.children[i], sources[i], live.node.children[i].name));
+      steps.push_back(fit(live.children[i], sources[i], live.vertex.children[i].name));
     return all_of(std::move(steps));
   }
   const State::Items items = dict_items(saved);
   std::map<std::string_view, const State*> unused;
   for (const auto& [name, item] : items) unused.emplace(name, &item);
   for (size_t i = 0; i < live.children.size(); ++i) {
-    const std::string& name = live.node.children[i].name;
+    const std::string& name = live.vertex.children[i].name;
     const auto source = unused.extract(name);
     if (!source) throw MismatchError(formatted("it was saved without {}", quote(name)));
     steps.push_back(fit(live.children[i], *source.mapped(), name));
@@ -60,9 +60,9 @@ Assignment fit_unnamed(const State& live, const State& saved) {
     return all_of({fit_unnamed(inner, saved)}, [live, inner] {});  // They may own what is assigned.
   }
   if (contents.describe || live.is_tensor()) return fit_object(live, saved);
-  if (contents.node.kind == NodeKind::kPerRank) return fit_unnamed(contents.children[0], saved);
-  if (!contents.node.is_leaf()) return fit_children(contents, saved);
-  if (saved.value() != contents.node.value) refuse_constant();
+  if (contents.vertex.kind == VertexKind::kPerRank) return fit_unnamed(contents.children[0], saved);
+  if (!contents.vertex.is_leaf()) return fit_children(contents, saved);
+  if (saved.value() != contents.vertex.value) refuse_constant();
   return {};
 }
 
@@ -99,7 +99,8 @@ Assignment all_of(std::vector<Assignment> assignments, Assignment last) {
 
 std::vector<State> list_items(const State& saved) {
   const State::Contents& contents = saved.contents();
-  if (!is_list(contents.node)) throw MismatchError("expected a list, but found " + found_in(saved));
+  if (!is_list(contents.vertex))
+    throw MismatchError("expected a list, but found " + found_in(saved));
   std::vector<State> items;
   for (auto& [position, item] : saved.items()) {
     if (position != std::to_string(items.size())) {
@@ -112,12 +113,12 @@ std::vector<State> list_items(const State& saved) {
 }
 
 State::Items dict_items(const State& saved) {
-  const Node& node = saved.contents().node;
-  if (node.is_mapping() && !saved.is_tensor()) return saved.items();
-  if (!is_value(saved) || !node.value.is_dict())
+  const Vertex& vertex = saved.contents().vertex;
+  if (vertex.is_mapping() && !saved.is_tensor()) return saved.items();
+  if (!is_value(saved) || !vertex.value.is_dict())
     throw MismatchError("expected a dict, but found " + found_in(saved));
   State::Items items;
-  const Value::List& flat = node.value.as_list();
+  const Value::List& flat = vertex.value.as_list();
   for (size_t i = 0; i + 1 < flat.size(); i += 2) {
     const Value& key = flat[i];
     const bool is_text = key.kind() == Value::Kind::kString && key.type() != "int";
@@ -128,9 +129,9 @@ State::Items dict_items(const State& saved) {
   return items;
 }
 
-bool is_value(const State& saved) { return saved.contents().node.kind == NodeKind::kValue; }
+bool is_value(const State& saved) { return saved.contents().vertex.kind == VertexKind::kValue; }
 bool is_none(const State& saved) {
-  return is_value(saved) && saved.contents().node.value.is_none();
+  return is_value(saved) && saved.contents().vertex.value.is_none();
 }
 
 State condition(Value value, std::string advice) {
@@ -149,13 +150,13 @@ State whole(const State& parts) {
 
 State tuple_of(std::vector<State> items) {
   State::Contents contents = State::list(std::move(items)).contents();
-  contents.node.kind = NodeKind::kTuple;
+  contents.vertex.kind = VertexKind::kTuple;
   return State::of(std::move(contents));
 }
 
 State dict_by_integers(State::Items items) {
   State::Contents contents = State::dict(std::move(items)).contents();
-  for (Edge& edge : contents.node.children) edge.is_integer = parse_int(edge.name).has_value();
+  for (Edge& edge : contents.vertex.children) edge.is_integer = parse_int(edge.name).has_value();
   return State::of(std::move(contents));
 }
 

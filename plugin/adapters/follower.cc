@@ -40,9 +40,9 @@ struct Following::Parts {
     }
   }
 
-  bool search(Occasion occasion, std::optional<int64_t> step = {}) {
+  bool search(Trigger trigger, std::optional<int64_t> step = {}) {
     const std::scoped_lock lock(turn);
-    core.choice().begin(occasion, step);
+    core.choice().begin(trigger, step);
     Verdict verdict = Verdict::kAgain;
     for (; verdict == Verdict::kAgain; verdict = core.agree()) {
       core.choice().look();
@@ -61,7 +61,7 @@ struct Following::Parts {
   }
 
   bool refresh(std::optional<int64_t> step) {
-    return core.refresh_reads(step.has_value()) ? search(Occasion::kAsked, step)
+    return core.refresh_reads(step.has_value()) ? search(Trigger::kAsked, step)
                                                 : core.switch_if_read();
   }
 
@@ -74,12 +74,12 @@ struct Following::Parts {
 Following::Following(const std::string& run, std::array<State, 2> copies, FollowOptions options)
     : parts_(std::make_unique<Parts>(run, std::move(copies), std::move(options))) {
   parts_->prepare();
-  parts_->search(Occasion::kStart);
+  parts_->search(Trigger::kStart);
   if (const std::optional<double> seconds = parts_->core.options().poll_seconds) {
     parts_->polling = Task::start([parts = parts_.get(), seconds = *seconds] {
       while (true) {
         sleep_unless_cancelled(seconds);
-        parts->search(Occasion::kPoll);
+        parts->search(Trigger::kPoll);
       }
     });
   }

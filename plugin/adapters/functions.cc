@@ -2,9 +2,9 @@
 #include "adapters/key_options.h"
 #include "adapters/lent_memory.h"
 #include "adapters/restoration.h"
-#include "checkpoint/load.h"
-#include "checkpoint/save.h"
 #include "interop/open.h"
+#include "restore/load.h"
+#include "save/save.h"
 #include "torchcairn/torchcairn.h"
 #include "training/warm_start.h"
 

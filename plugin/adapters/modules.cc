@@ -8,17 +8,17 @@ namespace {
 using Children = torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>>;
 
 // In the order of Python's state_dict().
-void add_entries(Describer& describer, NodeId node, const std::string& key,
+void add_entries(Describer& describer, VertexId vertex, const std::string& key,
                  const torch::nn::Module& module, const std::string& path) {
   if (const auto* stateful = dynamic_cast<const Stateful*>(&module))
     describer.expect_stateful(*stateful, join_keys(key, path));
   for (const auto& entry : module.named_parameters(/*recurse=*/false))
-    describer.add_module_entry(node, key, join_keys(path, entry.key()), entry.value(), true);
+    describer.add_module_entry(vertex, key, join_keys(path, entry.key()), entry.value(), true);
   for (const auto& entry : module.named_buffers(/*recurse=*/false))
-    describer.add_module_entry(node, key, join_keys(path, entry.key()), entry.value(), false);
+    describer.add_module_entry(vertex, key, join_keys(path, entry.key()), entry.value(), false);
   for (const auto& child : module.named_children()) {
     if (child.value())
-      add_entries(describer, node, key, *child.value(), join_keys(path, child.key()));
+      add_entries(describer, vertex, key, *child.value(), join_keys(path, child.key()));
   }
 }
 
@@ -77,7 +77,7 @@ bool has_null_inside(const torch::nn::Module& module) {
                              [](const auto& child) { return !child || has_null_inside(*child); });
 }
 
-void add_own_archive(Describer& describer, NodeId node, const std::string& key,
+void add_own_archive(Describer& describer, VertexId vertex, const std::string& key,
                      const torch::nn::Module& module) {
   if (has_null_inside(module)) return;
   const ArchiveEntries entries =
@@ -91,20 +91,20 @@ void add_own_archive(Describer& describer, NodeId node, const std::string& key,
       const_cast<torch::nn::Module&>(module).load(input);
     };
   };
-  add_additions(describer, node, key, additions_in(entries, module, key), accept);
+  add_additions(describer, vertex, key, additions_in(entries, module, key), accept);
 }
 
 }  // namespace
 
 State::State(const torch::nn::Module& module)
     : State(live_object([&module](Describer& describer, const std::string& key) {
-        const NodeId node = describer.add_module(module.name(), [&module] {
+        const VertexId vertex = describer.add_module(module.name(), [&module] {
           const_cast<torch::nn::Module&>(module)
               .eval();  // NOLINT(*-const-cast): it is a follower's.
         });
-        add_entries(describer, node, key, module, "");
-        add_own_archive(describer, node, key, module);
-        return node;
+        add_entries(describer, vertex, key, module, "");
+        add_own_archive(describer, vertex, key, module);
+        return vertex;
       })) {}
 
 }  // namespace torchcairn

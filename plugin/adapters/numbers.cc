@@ -49,9 +49,9 @@ Value value_of_numbers(const at::Tensor& numbers) {
 
 State detail::numbers(DType dtype, const Shape& shape, void* data, std::shared_ptr<void> owner) {
   return State::of({.owner = std::move(owner),
-                    .node = {.kind = NodeKind::kTensor,
-                             .type_name = std::string(kNumbersType),
-                             .traits = {.resizable = true}},
+                    .vertex = {.kind = VertexKind::kTensor,
+                               .type_name = std::string(kNumbersType),
+                               .traits = {.resizable = true}},
                     .tensor = at::from_blob(data, shape, at::dtype(scalar_type_of(dtype))),
                     .tensor_traits = {.lent = true}});
 }

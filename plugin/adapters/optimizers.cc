@@ -28,7 +28,7 @@ ArchiveEntries optimizer_entries(const optim::Optimizer& optimizer, const std::s
   return entries_written_by([&](OutputArchive& archive) { optimizer.save(archive); }, key);
 }
 
-void add_subclass_archive(Describer& describer, NodeId node, const std::string& key,
+void add_subclass_archive(Describer& describer, VertexId vertex, const std::string& key,
                           optim::Optimizer& optimizer) {
   const ArchiveEntries entries = optimizer_entries(optimizer, key);
   State::Items added;
@@ -48,12 +48,12 @@ void add_subclass_archive(Describer& describer, NodeId node, const std::string& 
       optimizer.load(input);
     };
   };
-  add_additions(describer, node, key, archive_state(std::move(added)), accept);
+  add_additions(describer, vertex, key, archive_state(std::move(added)), accept);
 }
 
 // One of the user's own. Nothing says which parameter each of its tensors belongs to.
-NodeId describe_by_archive(Describer& describer, const std::string& key,
-                           optim::Optimizer& optimizer) {
+VertexId describe_by_archive(Describer& describer, const std::string& key,
+                             optim::Optimizer& optimizer) {
   const ArchiveEntries entries = optimizer_entries(optimizer, key);
   if (entries.empty()) {
     with_key(UnsupportedError("it is not one of torch::optim's optimizers, and its save() writes "
@@ -83,22 +83,22 @@ class OptimizerAdapter {
         algorithm_(algorithm),
         carried_(std::move(carried)) {}
 
-  NodeId describe(Describer& describer) const {
+  VertexId describe(Describer& describer) const {
     Value::List declared;
     for (const auto& [name, field] : options_of(optimizer_.defaults())) declared.emplace_back(name);
-    const NodeId node =
-        describer.graph().add({.kind = NodeKind::kOptimizer,
+    const VertexId vertex =
+        describer.graph().add({.kind = VertexKind::kOptimizer,
                                .value = Value::list(std::move(declared)),
                                .type_name = formatted("torch.optim.{}", algorithm_.python_name)});
-    describer.add_target(node, std::bind_front(&OptimizerAdapter::accept, *this));
+    describer.add_target(vertex, std::bind_front(&OptimizerAdapter::accept, *this));
     // By then the rest of the state has said which parameters are shards.
-    describer.do_last([&describer, node, self = *this] {
-      describer.graph().link(node, "state", self.describe_state(describer));
-      describer.graph().link(node, "param_groups", self.describe_groups(describer));
+    describer.do_last([&describer, vertex, self = *this] {
+      describer.graph().link(vertex, "state", self.describe_state(describer));
+      describer.graph().link(vertex, "param_groups", self.describe_groups(describer));
       if (typeid(self.optimizer_) != self.algorithm_.type)
-        add_subclass_archive(describer, node, self.key_, self.optimizer_);
+        add_subclass_archive(describer, vertex, self.key_, self.optimizer_);
     });
-    return node;
+    return vertex;
   }
 
  private:
@@ -117,16 +117,16 @@ class OptimizerAdapter {
     return all;
   }
 
-  NodeId describe_groups(Describer& describer) const {
+  VertexId describe_groups(Describer& describer) const {
     Graph& graph = describer.graph();
-    const NodeId groups = graph.add({.kind = NodeKind::kList});
-    std::unordered_map<const void*, NodeId> listed;  // A shared module's parameters come again.
+    const VertexId groups = graph.add({.kind = VertexKind::kList});
+    std::unordered_map<const void*, VertexId> listed;  // A shared module's parameters come again.
     for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
-      const size_t number = graph.nodes[groups].children.size();
-      const NodeId node = graph.add({.kind = NodeKind::kDict});
-      const NodeId list = graph.add({.kind = NodeKind::kList});
-      graph.link(groups, number, node);
-      graph.link(node, "params", list);
+      const size_t number = graph.vertices[groups].children.size();
+      const VertexId vertex = graph.add({.kind = VertexKind::kDict});
+      const VertexId list = graph.add({.kind = VertexKind::kList});
+      graph.link(groups, number, vertex);
+      graph.link(vertex, "params", list);
       for (size_t i = 0; i < group.params().size(); ++i) {
         const std::string key = join_keys(key_, formatted("param_groups.{}.params.{}", number, i));
         const at::Tensor& parameter = group.params()[i];
@@ -138,7 +138,7 @@ class OptimizerAdapter {
         graph.link(list, i, known->second);
       }
       for (const auto& [name, field] : options_of(group.options())) {
-        graph.link(node, name,
+        graph.link(vertex, name,
                    graph.add({.value = algorithms::stored_field(field)->value(),
                               .traits = {.role = std::holds_alternative<algorithms::Always>(field)
                                                      ? Role::kFixed
@@ -146,13 +146,13 @@ class OptimizerAdapter {
       }
       const std::string key = join_keys(key_, formatted("param_groups.{}", number));
       for (const auto& [name, item] : describer.carry(*carried_[number], key))
-        graph.link(node, name, describer.visit(item, join_keys(key, name)));
+        graph.link(vertex, name, describer.visit(item, join_keys(key, name)));
     }
     return groups;
   }
 
-  NodeId describe_state(Describer& describer) const {
-    const NodeId state = describer.graph().add({.kind = NodeKind::kDict});
+  VertexId describe_state(Describer& describer) const {
+    const VertexId state = describer.graph().add({.kind = VertexKind::kDict});
     const auto all = parameters();
     std::unordered_set<const void*> seen;
     for (size_t i = 0; i < all.size(); ++i) {
@@ -177,27 +177,27 @@ class OptimizerAdapter {
     return state;
   }
 
-  NodeId describe_slots(Describer& describer, optim::OptimizerParamState& slots,
-                        const at::Tensor& parameter, const std::string& key) const {
+  VertexId describe_slots(Describer& describer, optim::OptimizerParamState& slots,
+                          const at::Tensor& parameter, const std::string& key) const {
     if (typeid(slots) != algorithm_.slots_type) {
       with_key(
           UnsupportedError(
               "it is not of the class that the stock optimizer keeps. Make the optimizer Stateful"),
           key);
     }
-    const NodeId node = describer.graph().add({.kind = NodeKind::kDict});
+    const VertexId vertex = describer.graph().add({.kind = VertexKind::kDict});
     for (const auto& [name, field] : algorithm_.slots(slots)) {
       const std::optional<State> slot = algorithms::stored_field(field);
       if (!slot) continue;
       const bool is_elementwise =
           slot->is_tensor() && !std::holds_alternative<algorithms::Step>(field);
-      const NodeId child =
+      const VertexId child =
           is_elementwise ? describer.add_tensor(slot->tensor(), join_keys(key, name),
                                                 {.steady = true}, describer.sharding_of(parameter))
                          : describer.visit(*slot, join_keys(key, name));
-      describer.graph().link(node, name, child);
+      describer.graph().link(vertex, name, child);
     }
-    return node;
+    return vertex;
   }
 
   // Null if there are none.

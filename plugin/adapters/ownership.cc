@@ -72,7 +72,7 @@ FittingPass::~FittingPass() {
 FittingPass& FittingPass::current() { return *current_pass; }
 
 FittingPass::SavedObject FittingPass::identity_of(const State& saved, const std::type_info& type) {
-  const NodeId origin = saved.contents().node.origin;
+  const VertexId origin = saved.contents().vertex.origin;
   return {origin == kNoId ? &saved.contents() : nullptr, origin, type};
 }
 

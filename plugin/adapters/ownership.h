@@ -31,7 +31,7 @@ class FittingPass {
   void note(const State& saved, const std::type_info& type, std::shared_ptr<void> object);
 
  private:
-  using SavedObject = std::tuple<const State::Contents*, NodeId, std::type_index>;
+  using SavedObject = std::tuple<const State::Contents*, VertexId, std::type_index>;
   static SavedObject identity_of(const State& saved, const std::type_info& type);
 
   FittingPass* outer_;

@@ -4,10 +4,10 @@
 
 #include "adapters/tensors.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "graph/tensor_finder.h"
 #include "interop/open.h"
 #include "layout/box.h"
+#include "restore/load.h"
 
 namespace torchcairn {
 

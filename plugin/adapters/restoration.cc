@@ -12,17 +12,17 @@ namespace torchcairn {
 namespace {
 
 // Sends the tensors of a refused result to new memory, so that the live ones stay as they are.
-void divert_reads(Match& match, NodeId result) {
-  std::vector<bool> seen(match.results.nodes.size());
-  for (std::vector<NodeId> open = {result}; !open.empty();) {
-    const NodeId id = open.back();
+void divert_reads(Match& match, VertexId result) {
+  std::vector<bool> seen(match.results.vertices.size());
+  for (std::vector<VertexId> open = {result}; !open.empty();) {
+    const VertexId id = open.back();
     open.pop_back();
     if (seen[id]) continue;
     seen[id] = true;
-    const Node& node = match.results.nodes[id];
-    for (const Edge& edge : node.children) open.push_back(edge.child);
-    if (node.tensor != kNoId && match.reads[node.tensor].destination == Destination::kInPlace)
-      match.reads[node.tensor].destination = Destination::kLike;
+    const Vertex& vertex = match.results.vertices[id];
+    for (const Edge& edge : vertex.children) open.push_back(edge.child);
+    if (vertex.tensor != kNoId && match.reads[vertex.tensor].destination == Destination::kInPlace)
+      match.reads[vertex.tensor].destination = Destination::kLike;
   }
 }
 

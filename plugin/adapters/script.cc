@@ -111,7 +111,7 @@ void warn_once(const std::string& line) {
   if (warned.lines.insert(line).second) log_warning(line);
 }
 
-void check(const Object& module, const Inventory& inventory, const std::string& key) {
+void check_module(const Object& module, const Inventory& inventory, const std::string& key) {
   for (const auto& [name, type] : inventory.opaque) {
     // Packed weights stand in for parameters. Other objects are left out, as in an eager module.
     if (type.find("Packed") == std::string::npos && !type.ends_with("OpContext") &&
@@ -168,10 +168,10 @@ Assignment accept_attribute(const Inventory::Attribute& attribute, const State& 
 }
 
 // It takes a value that was saved under its own key, as one in a state dict is.
-void add_fallback(Describer& describer, NodeId module, const Inventory::Attribute& attribute) {
-  const NodeId node = describer.graph().add({.traits = {.optional = true}});
-  describer.add_target(node, std::bind_front(accept_attribute, attribute));
-  describer.graph().link(module, attribute.path, node);
+void add_fallback(Describer& describer, VertexId module, const Inventory::Attribute& attribute) {
+  const VertexId vertex = describer.graph().add({.traits = {.optional = true}});
+  describer.add_target(vertex, std::bind_front(accept_attribute, attribute));
+  describer.graph().link(module, attribute.path, vertex);
 }
 
 Assignment accept_attributes(const std::vector<Inventory::Attribute>& attributes,
@@ -222,41 +222,41 @@ std::vector<Annex> annexes_of(const c10::intrusive_ptr<Object>& module, const In
   return annexes;
 }
 
-void add_annex(Describer& describer, NodeId module, const std::string& key, const Annex& annex) {
-  const NodeId id = describer.add_receiver(
+void add_annex(Describer& describer, VertexId module, const std::string& key, const Annex& annex) {
+  const VertexId id = describer.add_receiver(
       state_from_script(without_script_types(annex.contents)), join_keys(key, annex.name),
       annex.accept, {.role = Role::kLoader, .identity = true, .optional = true});
-  describer.graph().nodes[id].type_name = kAnnexType;
+  describer.graph().vertices[id].type_name = kAnnexType;
   describer.graph().link(module, annex.name, id);
 }
 
-NodeId describe_script_module(const c10::intrusive_ptr<Object>& module, Describer& describer,
-                              const std::string& key) {
+VertexId describe_script_module(const c10::intrusive_ptr<Object>& module, Describer& describer,
+                                const std::string& key) {
   if (!module->type()->is_module())
     with_key(UnsupportedError(formatted("it is a {}, not a module", module->name())), key);
   const Inventory inventory(module);
-  check(*module, inventory, key);
-  const NodeId node = describer.add_module(module->name(), [modes = inventory.modes] {
+  check_module(*module, inventory, key);
+  const VertexId vertex = describer.add_module(module->name(), [modes = inventory.modes] {
     for (const auto& mode : modes) mode.owner->setSlot(mode.slot, false);
   });
   for (const Inventory::Entry& entry : inventory.entries) {
     const at::Tensor& tensor = entry.value().toTensor();
     if (entry.is_replaced && describer.is_restoring()) {
-      describer.graph().link(node, entry.path,
+      describer.graph().link(vertex, entry.path,
                              describer.add_receiver(tensor, join_keys(key, entry.path),
                                                     std::bind_front(accept_attribute, entry)));
     } else {
-      describer.add_module_entry(node, key, entry.path, tensor, entry.is_parameter);
+      describer.add_module_entry(vertex, key, entry.path, tensor, entry.is_parameter);
     }
   }
   for (const Annex& annex : annexes_of(module, inventory, describer.is_restoring()))
-    add_annex(describer, node, key, annex);
-  if (!describer.is_restoring()) return node;
-  for (const auto& attribute : inventory.settings) add_fallback(describer, node, attribute);
-  for (const auto& attribute : inventory.modes) add_fallback(describer, node, attribute);
+    add_annex(describer, vertex, key, annex);
+  if (!describer.is_restoring()) return vertex;
+  for (const auto& attribute : inventory.settings) add_fallback(describer, vertex, attribute);
+  for (const auto& attribute : inventory.modes) add_fallback(describer, vertex, attribute);
   for (const auto& attribute : std::views::join(std::views::values(inventory.assigned)))
-    add_fallback(describer, node, attribute);
-  return node;
+    add_fallback(describer, vertex, attribute);
+  return vertex;
 }
 
 State module_state(const torch::jit::Object& script_module, bool has_variable) {
@@ -286,7 +286,7 @@ State::State(torch::jit::Object&& script_module)
 ScriptExtras script_extras(const c10::intrusive_ptr<Object>& module, const std::string& key,
                            bool is_restoring) {
   const Inventory inventory(module);
-  check(*module, inventory, key);
+  check_module(*module, inventory, key);
   ScriptExtras extras;
   for (const Annex& annex : annexes_of(module, inventory, is_restoring))
     extras.annexes.insert(annex.name, without_script_types(annex.contents));

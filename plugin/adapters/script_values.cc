@@ -24,7 +24,7 @@ State constant(Value value) {
                     "load_value",
                     saved.value().to_string()));
     };
-    const NodeId id = describer.graph().add_value(value);
+    const VertexId id = describer.graph().add_value(value);
     describer.add_target(id, accept);
     return id;
   });
@@ -47,7 +47,7 @@ detail::PlainSize size_of_scalars(c10::ArrayRef<IValue> scalars) {
   return size;
 }
 
-State convert_sequence(c10::ArrayRef<IValue> elements, NodeKind kind, size_t depth) {
+State convert_sequence(c10::ArrayRef<IValue> elements, VertexKind kind, size_t depth) {
   if (!elements.empty() && std::ranges::all_of(elements, is_plain_scalar)) {
     try {
       size_of_scalars(elements).check();
@@ -57,23 +57,23 @@ State convert_sequence(c10::ArrayRef<IValue> elements, NodeKind kind, size_t dep
     Value::List values;
     values.reserve(elements.size());
     for (const IValue& item : elements) values.push_back(plain_value(item).value_or(Value()));
-    return constant(kind == NodeKind::kTuple ? Value::tuple(std::move(values))
-                                             : Value::list(std::move(values)));
+    return constant(kind == VertexKind::kTuple ? Value::tuple(std::move(values))
+                                               : Value::list(std::move(values)));
   }
-  if (elements.size() > kMaxNodes) return unsupported(too_many_nodes());
+  if (elements.size() > kMaxVertices) return unsupported(too_many_vertices());
   std::vector<State> items;
   for (const IValue& item : elements) items.push_back(state_at_depth(item, depth + 1));
-  return kind == NodeKind::kTuple ? detail::tuple_of(std::move(items))
-                                  : State::list(std::move(items));
+  return kind == VertexKind::kTuple ? detail::tuple_of(std::move(items))
+                                    : State::list(std::move(items));
 }
 
 State convert_dict(const c10::Dict<IValue, IValue>& dict, size_t depth) {
-  if (dict.size() > kMaxNodes) return unsupported(too_many_nodes());
+  if (dict.size() > kMaxVertices) return unsupported(too_many_vertices());
   State::Contents contents;
   for (const auto& entry : dict) {
     const IValue& name = entry.key();
     if (!name.isString() && !name.isInt()) return unsupported("a dict needs str or int keys");
-    contents.node.children.push_back(
+    contents.vertex.children.push_back(
         {name.isInt() ? std::to_string(name.toInt()) : name.toStringRef(), kNoId, name.isInt()});
     contents.children.push_back(state_at_depth(entry.value(), depth + 1));
   }
@@ -107,9 +107,9 @@ State state_at_depth(const IValue& value, size_t depth) {
   if (value.isDevice()) return constant(Value(value.toDevice().str()).with_type("torch.device"));
   if (value.isEnum()) return constant(value_of_member(*value.toEnumHolder()));
   if (value.isObject() && !value.isCustomClass()) return convert_object(value.toObjectRef(), depth);
-  if (value.isList()) return convert_sequence(value.toListRef(), NodeKind::kList, depth);
+  if (value.isList()) return convert_sequence(value.toListRef(), VertexKind::kList, depth);
   if (value.isTuple())
-    return convert_sequence(value.toTupleRef().elements(), NodeKind::kTuple, depth);
+    return convert_sequence(value.toTupleRef().elements(), VertexKind::kTuple, depth);
   if (value.isGenericDict()) return convert_dict(value.toGenericDict(), depth);
   return unsupported(formatted("it is a {}", value.tagKind()));
 }

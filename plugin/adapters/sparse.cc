@@ -33,9 +33,9 @@ bool is_sparse(const at::Tensor& tensor) {
   return tensor.defined() && sparse_format_of(tensor) != kSparseFormats.end();
 }
 
-Node sparse_node(const at::Tensor& tensor) {
+Vertex sparse_vertex(const at::Tensor& tensor) {
   const Value dtype = Value(dtype_name(dtype_of(tensor.scalar_type()))).with_type("torch.dtype");
-  return {.kind = NodeKind::kComposite,
+  return {.kind = VertexKind::kComposite,
           .value = Value::dict({{"format", sparse_format_of(tensor)->name},
                                 {"dtype", dtype},
                                 {"shape", Value::list_of(tensor.sizes()).with_type("torch.Size")}}),
@@ -58,11 +58,11 @@ State::Items sparse_parts(const at::Tensor& tensor) {
 }
 
 // PyTorch makes and uses tensors that its own checks would refuse, such as unsorted ones.
-at::Tensor assemble_sparse(const Node& node, const std::vector<State>& parts) {
+at::Tensor assemble_sparse(const Vertex& vertex, const std::vector<State>& parts) {
   const auto format =
-      std::ranges::find(kSparseFormats, node.value["format"].as_string(), &SparseFormat::name);
+      std::ranges::find(kSparseFormats, vertex.value["format"].as_string(), &SparseFormat::name);
   if (format == kSparseFormats.end() || parts.size() != 3) return {};
-  const auto shape = from_value<Shape>(node.value["shape"]);
+  const auto shape = from_value<Shape>(vertex.value["shape"]);
   try {
     if (format->layout == at::kSparse) {
       const at::Tensor values = parts[1].tensor();

@@ -13,10 +13,10 @@ constexpr std::string_view kSparseType = "sparse tensor";
 bool is_sparse(const at::Tensor& tensor);
 
 // Without its children.
-Node sparse_node(const at::Tensor& tensor);
+Vertex sparse_vertex(const at::Tensor& tensor);
 State::Items sparse_parts(const at::Tensor& tensor);
 // Undefined if a selection has left out some of the parts.
-at::Tensor assemble_sparse(const Node& node, const std::vector<State>& parts);
+at::Tensor assemble_sparse(const Vertex& vertex, const std::vector<State>& parts);
 
 // `live` stays the same object, so that its module still has it.
 detail::Assignment overwrite_sparse(const at::Tensor& live, const State& saved);

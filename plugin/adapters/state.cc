@@ -22,7 +22,7 @@ std::optional<State> find(const State& state, std::string_view name) {
     }
   }
   for (size_t i = 0; i < contents.children.size(); ++i) {
-    if (contents.node.children[i].name == name) return contents.children[i];
+    if (contents.vertex.children[i].name == name) return contents.children[i];
   }
   return std::nullopt;
 }
@@ -48,7 +48,7 @@ std::map<std::string, at::Generator> default_generators(const State* saved) {
   return generators;
 }
 
-NodeId describe_default_generators(Describer& describer, const std::string& key) {
+VertexId describe_default_generators(Describer& describer, const std::string& key) {
   const auto others = describer.carrier_at(key);  // The generators that only Python has.
   State::Items states = describer.carry(*others, key);
   for (const auto& [name, generator] : default_generators(nullptr))
@@ -68,7 +68,7 @@ NodeId describe_default_generators(Describer& describer, const std::string& key)
 }
 
 void check_can_be_carried(const State& saved) {
-  if (is_keyed(saved.contents().node))
+  if (is_keyed(saved.contents().vertex))
     throw MismatchError("it has a dict whose keys are not plain, which cannot be carried");
   std::ranges::for_each(saved.contents().children, check_can_be_carried);
 }
@@ -88,8 +88,9 @@ void set_generator_state(at::Generator generator, const at::Tensor& state) {
 std::string found_in(const State& state) {
   const State::Contents& contents = state.contents();
   if (contents.is_live()) return "a live object";
-  if (detail::is_value(state)) return "the value " + contents.node.value.to_string().substr(0, 60);
-  return formatted("a {}", kind_name(contents.node.kind));
+  if (detail::is_value(state))
+    return "the value " + contents.vertex.value.to_string().substr(0, 60);
+  return formatted("a {}", kind_name(contents.vertex.kind));
 }
 
 State::State(std::shared_ptr<const Contents> contents, int /*disambiguation*/)
@@ -106,21 +107,21 @@ State::State(std::initializer_list<std::pair<std::string, State>> items) : State
 State State::dict(Items items) {
   Contents contents;
   for (auto& [name, item] : items) {
-    contents.node.children.push_back({std::move(name)});
+    contents.vertex.children.push_back({std::move(name)});
     contents.children.push_back(std::move(item));
   }
   return of(std::move(contents));
 }
 
 State State::list(std::vector<State> items) {
-  Contents contents{.node = {.kind = NodeKind::kList}, .children = std::move(items)};
+  Contents contents{.vertex = {.kind = VertexKind::kList}, .children = std::move(items)};
   for (size_t i = 0; i < contents.children.size(); ++i)
-    contents.node.children.push_back({std::to_string(i), kNoId, true});
+    contents.vertex.children.push_back({std::to_string(i), kNoId, true});
   return of(std::move(contents));
 }
 
 State::State(const at::Tensor& tensor)
-    : State(of({.node = {.kind = NodeKind::kTensor}, .tensor = tensor})) {}
+    : State(of({.vertex = {.kind = VertexKind::kTensor}, .tensor = tensor})) {}
 
 State::State(const std::vector<at::Tensor>& tensors)
     : State(list(std::vector<State>(tensors.begin(), tensors.end()))) {}
@@ -149,7 +150,7 @@ State::State(Stateful& object) {
 
 State State::asking(std::function<State()> now) { return of({.now = std::move(now)}); }
 
-State State::constant_of(Value value) { return of({.node = {.value = std::move(value)}}); }
+State State::constant_of(Value value) { return of({.vertex = {.value = std::move(value)}}); }
 
 State State::keeping(std::shared_ptr<const void> owner) const {
   return of({.now = [self = *this] { return self; }, .owner = std::move(owner)});
@@ -160,7 +161,7 @@ State State::tensor_or_none(const at::Tensor& tensor) {
 }
 
 bool State::is_tensor() const {
-  return contents_->node.kind == NodeKind::kTensor || contents_->tensor.defined();
+  return contents_->vertex.kind == VertexKind::kTensor || contents_->tensor.defined();
 }
 
 at::Tensor State::tensor() const {
@@ -169,36 +170,37 @@ at::Tensor State::tensor() const {
 }
 
 Value State::value() const {
-  const Node& node = contents_->node;
+  const Vertex& vertex = contents_->vertex;
   if (contents_->now) return contents_->now().value();
-  if (node.type_name == kNumbersType) return value_of_numbers(contents_->tensor);
+  if (vertex.type_name == kNumbersType) return value_of_numbers(contents_->tensor);
   if (contents_->describe || is_tensor()) refuse(*this, "a value");
-  if (node.kind == NodeKind::kValue) return node.value;
+  if (vertex.kind == VertexKind::kValue) return vertex.value;
   Value::List flat;
-  for (size_t i = 0; i < node.children.size(); ++i) {
-    const Edge& edge = node.children[i];
+  for (size_t i = 0; i < vertex.children.size(); ++i) {
+    const Edge& edge = vertex.children[i];
     const std::optional<int64_t> number = edge.is_integer ? parse_int(edge.name) : std::nullopt;
-    if (!node.is_sequence()) flat.push_back(number ? Value(*number) : Value(edge.name));
+    if (!vertex.is_sequence()) flat.push_back(number ? Value(*number) : Value(edge.name));
     flat.push_back(contents_->children[i].value());
   }
-  if (node.kind == NodeKind::kTuple) return Value::tuple(std::move(flat));
-  return Value::list(std::move(flat)).with_type(node.is_sequence() ? "" : "dict");
+  if (vertex.kind == VertexKind::kTuple) return Value::tuple(std::move(flat));
+  return Value::list(std::move(flat)).with_type(vertex.is_sequence() ? "" : "dict");
 }
 
 State::Items State::items() const {
-  const Node& node = contents_->node;
+  const Vertex& vertex = contents_->vertex;
   if (contents_->now) return contents_->now().items();
-  if (node.type_name == kNumbersType) return constant_of(value()).items();
-  const bool is_packed = node.kind == NodeKind::kValue && node.value.kind() == Value::Kind::kList;
-  if (contents_->describe || (node.is_leaf() && !is_packed)) refuse(*this, "a list or a dict");
+  if (vertex.type_name == kNumbersType) return constant_of(value()).items();
+  const bool is_packed =
+      vertex.kind == VertexKind::kValue && vertex.value.kind() == Value::Kind::kList;
+  if (contents_->describe || (vertex.is_leaf() && !is_packed)) refuse(*this, "a list or a dict");
   Items items;
   if (!is_packed) {
-    for (size_t i = 0; i < node.children.size(); ++i)
-      items.emplace_back(node.children[i].name, contents_->children[i]);
-  } else if (node.value.is_dict()) {
-    for (const auto& [name, item] : node.value.items()) items.emplace_back(name, item);
+    for (size_t i = 0; i < vertex.children.size(); ++i)
+      items.emplace_back(vertex.children[i].name, contents_->children[i]);
+  } else if (vertex.value.is_dict()) {
+    for (const auto& [name, item] : vertex.value.items()) items.emplace_back(name, item);
   } else {
-    for (const Value& item : node.value.as_list())
+    for (const Value& item : vertex.value.as_list())
       items.emplace_back(std::to_string(items.size()), item);
   }
   return items;
@@ -217,18 +219,19 @@ State State::operator[](std::string_view name) const {
 State State::operator[](size_t index) const { return (*this)[std::to_string(index)]; }
 
 State per_rank(State state, Resize resize) {
-  NodeTraits traits;
+  VertexTraits traits;
   if (resize == Resize::kKeep) traits.on_resize = OnResize::kNothing;
   if (resize == Resize::kWrap) traits.on_resize = OnResize::kRankModuloSaved;
-  return State::of({.node = {.kind = NodeKind::kPerRank, .children = {{"value"}}, .traits = traits},
-                    .children = {std::move(state)}});
+  return State::of(
+      {.vertex = {.kind = VertexKind::kPerRank, .children = {{"value"}}, .traits = traits},
+       .children = {std::move(state)}});
 }
 
 State rng(std::optional<Resize> resize) {
   State::Contents contents =
       per_rank(live_object(describe_default_generators), resize.value_or(Resize::kError))
           .contents();
-  if (!resize) contents.node.type_name = kGeneratorsType;
+  if (!resize) contents.vertex.type_name = kGeneratorsType;
   return State::of(std::move(contents));
 }
 
@@ -242,9 +245,9 @@ State carried() {
       check_can_be_carried(saved);
       return [held, saved] { *held = {{"", saved}}; };
     };
-    const NodeId id =
+    const VertexId id =
         describer.add_receiver(Value(), key, accept, {.role = Role::kVariable, .optional = true});
-    describer.graph().nodes[id].type_name = kCarrierType;
+    describer.graph().vertices[id].type_name = kCarrierType;
     return id;
   });
 }

@@ -210,7 +210,7 @@ bool Accelerator::sum_rows(const Array& array, const Box& region, size_t lead,
   at::Tensor part = dynamic_cast<const TensorArray&>(array).region(region);
   const auto bytes = static_cast<int64_t>(part.numel() * part.itemsize());
   return transfers_.try_with_temporaries([&] {
-    const bool lies_in_rows = bytes == size && is_plain_copy(part, part) &&
+    const bool lies_in_rows = bytes == size && is_direct_copy(part, part) &&
                               part.storage_offset() * part.itemsize() % sizeof(int32_t) == 0;
     if (!lies_in_rows) {
       const at::Tensor padded = at::empty({size}, part.options().dtype(at::kByte)).zero_();

@@ -23,7 +23,8 @@ void check_supported(const at::Tensor& tensor) {
   if (tensor.key_set().has(c10::DispatchKey::Python)) {
     throw UnsupportedError(
         "it is a tensor subclass with no data of its own. For a DTensor use torchcairn.save and "
-        "restore, or pass its local shard with a layout; otherwise pass the plain tensors inside "
+        "restore, or pass its local shard with a layout; otherwise pass the ordinary tensors "
+        "inside "
         "it");
   }
   if (tensor.is_quantized()) {
@@ -83,7 +84,7 @@ at::Tensor ready_for_filling(at::Tensor fresh) {
 
 TensorArray& tensor_array_of(const Array& array) {
   const auto* pieced = dynamic_cast<const PiecedArray*>(&array);
-  return dynamic_cast<TensorArray&>(pieced != nullptr ? pieced->carrier()
+  return dynamic_cast<TensorArray&>(pieced != nullptr ? pieced->prototype()
                                                       : const_cast<Array&>(array));
 }
 

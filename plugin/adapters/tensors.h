@@ -1,4 +1,4 @@
-// at::Tensor as a node of the live graph, and as what a restore makes.
+// at::Tensor as a vertex of the live graph, and as what a restore makes.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "adapters/tensor_array.h"
-#include "checkpoint/restore.h"
+#include "restore/restore.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {

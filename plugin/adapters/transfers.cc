@@ -22,8 +22,8 @@ int64_t elements_spanned(const at::Tensor& tensor) {
 }
 
 // The memory that a tensor on a device spans, and a twin of both in host memory.
-struct Stretch {
-  explicit Stretch(const at::Tensor& tensor)
+struct MirroredSpan {
+  explicit MirroredSpan(const at::Tensor& tensor)
       : on_device(tensor.as_strided({elements_spanned(tensor)}, {1})),
         on_host(at::empty(on_device.sizes(), at::dtype(tensor.dtype()))),
         twin(on_host.as_strided(tensor.sizes(), tensor.strides())) {
@@ -52,20 +52,20 @@ void copy_in_halves(const at::Tensor& on_device, const at::Tensor& host,
   copy_in_halves(on_device.slice(axis, half), host.slice(axis, half), copy);
 }
 
-bool download_stretch(const at::Tensor& source, const at::Tensor& host) {
+bool download_span(const at::Tensor& source, const at::Tensor& host) {
   const int64_t length = elements_spanned(source);
   const int64_t bytes = length * source.element_size();
   const bool is_sparse = length > kSparsestStretch * source.numel();
   if (bytes > (is_sparse ? kCheapStretch : kLongestStretch)) return false;
-  const Stretch stretch(source);
-  stretch.on_host.copy_(stretch.on_device);
-  host.copy_(stretch.twin);
+  const MirroredSpan span(source);
+  span.on_host.copy_(span.on_device);
+  host.copy_(span.twin);
   return true;
 }
 
 // What lies in the gaps belongs to others, so an upload has none.
-bool upload_stretch(const at::Tensor& target, const at::Tensor& host) {
-  if (is_plain_copy(target, host)) {
+bool upload_span(const at::Tensor& target, const at::Tensor& host) {
+  if (is_direct_copy(target, host)) {
     target.copy_(host, /*non_blocking=*/true);
     return true;
   }
@@ -73,15 +73,15 @@ bool upload_stretch(const at::Tensor& target, const at::Tensor& host) {
       target.numel() * target.element_size() > kLongestStretch) {
     return false;
   }
-  const Stretch stretch(target);
-  stretch.twin.copy_(host);
-  stretch.on_device.copy_(stretch.on_host);
+  const MirroredSpan span(target);
+  span.twin.copy_(host);
+  span.on_device.copy_(span.on_host);
   return true;
 }
 
 }  // namespace
 
-bool is_plain_copy(const at::Tensor& on_device, const at::Tensor& host) {
+bool is_direct_copy(const at::Tensor& on_device, const at::Tensor& host) {
   return on_device.is_contiguous() && host.is_contiguous() &&
          on_device.scalar_type() == host.scalar_type() && !on_device.is_conj() &&
          !on_device.is_neg() && !on_device._is_zerotensor();
@@ -92,12 +92,12 @@ void Transfers::download(const at::Tensor& source, const at::Tensor& host) {
     const at::Tensor gathered = at::empty(host.sizes(), host.options().device(source.device()));
     host.copy_(gathered.copy_(source), /*non_blocking=*/host.is_contiguous());
   };
-  if (is_plain_copy(source, host)) {
+  if (is_direct_copy(source, host)) {
     host.copy_(source, /*non_blocking=*/true);
   } else if (source._is_zerotensor()) {
     host.zero_();
   } else if (!try_with_temporaries(gather_there)) {
-    copy_in_halves(source, host, download_stretch);
+    copy_in_halves(source, host, download_span);
   }
 }
 
@@ -109,8 +109,8 @@ void Transfers::upload(const at::Tensor& target, const at::Tensor& host) {
     arrived.copy_(host.as_strided({length}, {1}), /*non_blocking=*/true);
     target.copy_(arrived.as_strided(host.sizes(), host.strides()));
   };
-  if (is_plain_copy(target, host) || !try_with_temporaries(scatter_there))
-    copy_in_halves(target, host, upload_stretch);
+  if (is_direct_copy(target, host) || !try_with_temporaries(scatter_there))
+    copy_in_halves(target, host, upload_span);
 }
 
 bool Transfers::try_with_temporaries(const std::function<void()>& work) {

@@ -9,7 +9,7 @@ namespace torchcairn {
 
 // PyTorch copies anything else between the host and a device through unpinned memory, and casts it
 // on the host.
-bool is_plain_copy(const at::Tensor& on_device, const at::Tensor& host);
+bool is_direct_copy(const at::Tensor& on_device, const at::Tensor& host);
 
 // The device gathers, scatters and casts, in a temporary. If it has no room for one, the host does
 // that work, and the call waits for it. Thread-safe. Copies go to the current stream.

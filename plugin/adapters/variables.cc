@@ -20,7 +20,7 @@ bool is_sole_owner(const at::Tensor& tensor) {
 State held_by(const at::Tensor& variable) {
   if (!variable.defined()) return Value();
   const bool is_aliased = !is_sole_owner(variable);
-  return State::of({.node = {.kind = NodeKind::kTensor, .traits = {.resizable = true}},
+  return State::of({.vertex = {.kind = VertexKind::kTensor, .traits = {.resizable = true}},
                     .tensor = variable,
                     .tensor_traits = {.aliased = is_aliased}});
 }

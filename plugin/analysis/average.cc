@@ -11,13 +11,13 @@
 #include "base/limits.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "engine/range_check.h"
 #include "format/hash.h"
 #include "graph/published.h"
 #include "interop/hub/configs.h"
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
+#include "restore/load.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -50,9 +50,10 @@ struct SelectedTensor {
 std::map<std::string, SelectedTensor> selected_tensors(Source& source, const Selection& selection) {
   std::map<std::string, SelectedTensor> found;
   for (const KeyEntry& entry : walk_keys(source.graph())) {
-    const Node& node = source.graph().nodes[entry.node];
-    if (node.tensor != kNoId && node.type_name != kNumbersType && selection.takes_leaf(entry.key))
-      found[entry.key] = {node.tensor, entry.is_part};
+    const Vertex& vertex = source.graph().vertices[entry.vertex];
+    if (vertex.tensor != kNoId && vertex.type_name != kNumbersType &&
+        selection.takes_leaf(entry.key))
+      found[entry.key] = {vertex.tensor, entry.is_part};
   }
   return found;
 }

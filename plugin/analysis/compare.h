@@ -1,7 +1,7 @@
 // Comparing the elements of saved tensors, however they were sharded.
 #pragma once
 
-#include "checkpoint/source.h"
+#include "restore/source.h"
 
 namespace torchcairn {
 

@@ -56,16 +56,18 @@ class DiffMaker {
   void collect(const Graph& graph, const Selection& selection, const Renames& renames,
                Comparison::Side Comparison::* side) {
     for (const KeyEntry& entry : walk_keys(graph)) {
-      const Node& node = graph.nodes[entry.node];
-      if (!node.is_leaf() || !selection.takes_leaf(entry.key)) continue;
+      const Vertex& vertex = graph.vertices[entry.vertex];
+      if (!vertex.is_leaf() || !selection.takes_leaf(entry.key)) continue;
       const std::string key = renames.apply(entry.key);
       Comparison::Side& leaf = diff_.keys[key].*side;
-      if (leaf.node != nullptr &&
-          !same_leaf(graph, entry.node, static_cast<NodeId>(leaf.node - graph.nodes.data()))) {
+      if (leaf.vertex != nullptr &&
+          !same_leaf(graph, entry.vertex,
+                     static_cast<VertexId>(leaf.vertex - graph.vertices.data()))) {
         throw InvalidArgumentError(
             formatted("two different things would have the key {}. Exclude one", quote(key)));
       }
-      leaf = {&node, node.kind == NodeKind::kTensor ? &graph.tensors[node.tensor] : nullptr};
+      leaf = {&vertex,
+              vertex.kind == VertexKind::kTensor ? &graph.tensors[vertex.tensor] : nullptr};
     }
   }
 
@@ -85,11 +87,11 @@ class DiffMaker {
     std::map<std::pair<TensorId, TensorId>, std::vector<Diff::Keys::value_type*>> users;
     for (auto& key : diff_.keys) {
       auto& [a, b, difference] = key.second;
-      if (a.node == nullptr || b.node == nullptr) continue;
+      if (a.vertex == nullptr || b.vertex == nullptr) continue;
       if (a.spec == nullptr && b.spec == nullptr) {
-        difference = compare_values(a.node->value, b.node->value, tolerance_);
+        difference = compare_values(a.vertex->value, b.vertex->value, tolerance_);
       } else if (a.spec != nullptr && b.spec != nullptr && are_comparable(*a.spec, *b.spec)) {
-        users[{a.node->tensor, b.node->tensor}].push_back(&key);
+        users[{a.vertex->tensor, b.vertex->tensor}].push_back(&key);
       }
     }
     std::vector<TensorPair> pairs;
@@ -107,8 +109,8 @@ class DiffMaker {
 
   bool is_same(const Comparison& comparison) const {
     const auto& [a, b, difference] = comparison;
-    if (a.node == nullptr || b.node == nullptr) return false;
-    if (a.spec == nullptr && b.spec == nullptr && a.node->value == b.node->value) return true;
+    if (a.vertex == nullptr || b.vertex == nullptr) return false;
+    if (a.spec == nullptr && b.spec == nullptr && a.vertex->value == b.vertex->value) return true;
     if (!difference || difference->count > 0) return false;
     return !tolerance_.is_exact() || (a.spec != nullptr && a.spec->dtype == b.spec->dtype);
   }
@@ -141,8 +143,8 @@ std::string_view change_name(Change change) {
 }
 
 Change Comparison::change() const {
-  if (a.node == nullptr) return Change::kAdded;
-  return b.node == nullptr ? Change::kRemoved : Change::kChanged;
+  if (a.vertex == nullptr) return Change::kAdded;
+  return b.vertex == nullptr ? Change::kRemoved : Change::kChanged;
 }
 
 bool Comparison::has_distance() const {

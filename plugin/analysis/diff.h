@@ -14,7 +14,7 @@ std::string_view change_name(Change change);
 // dict.
 struct Comparison {
   struct Side {
-    const Node* node = nullptr;        // Null if this side lacks the key.
+    const Vertex* vertex = nullptr;    // Null if this side lacks the key.
     const TensorSpec* spec = nullptr;  // Null for a value.
   };
 

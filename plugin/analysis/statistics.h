@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "checkpoint/source.h"
+#include "restore/source.h"
 
 namespace torchcairn {
 

@@ -13,7 +13,7 @@ constexpr size_t kMiB = 1024 * kKiB;
 constexpr size_t kMaxSectionBytes = 256 * kMiB;
 constexpr size_t kMaxSections = 65536;
 constexpr size_t kMaxFields = 32'000'000;  // In a section, with each integer of a packed list.
-constexpr size_t kMaxNodes = 4'000'000;
+constexpr size_t kMaxVertices = 4'000'000;
 constexpr size_t kMaxFiles = 4'000'000;
 // Of a data file, and its table of hashes too. The safetensors library reads no longer one.
 constexpr size_t kMaxHeaderBytes = 100'000'000;

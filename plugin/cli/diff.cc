@@ -16,14 +16,14 @@ namespace torchcairn::cli {
 namespace {
 
 std::string side_text(const Comparison::Side& side) {
-  if (side.node == nullptr) return "";
-  return side.spec == nullptr ? shortened(side.node->value.to_string(), 40)
+  if (side.vertex == nullptr) return "";
+  return side.spec == nullptr ? shortened(side.vertex->value.to_string(), 40)
                               : tensor_text(*side.spec);
 }
 
 Json side_json(const Comparison::Side& side) {
-  if (side.node == nullptr) return nullptr;
-  if (side.spec == nullptr) return {{"value", json_of(side.node->value)}};
+  if (side.vertex == nullptr) return nullptr;
+  if (side.spec == nullptr) return {{"value", json_of(side.vertex->value)}};
   return {{"dtype", dtype_name(side.spec->dtype)}, {"shape", side.spec->shape}};
 }
 

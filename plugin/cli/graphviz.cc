@@ -27,12 +27,12 @@ std::string dot_escaped(std::string_view text) {
 class Drawing {
  public:
   Drawing(const Graph& graph, size_t depth) : graph_(graph) {
-    std::vector<NodeId> level = {kRoot};
+    std::vector<VertexId> level = {kRoot};
     drawn_.insert(name_of(kRoot));
     for (size_t steps = 0; !level.empty(); ++steps) {
-      std::vector<NodeId> next;
-      for (const NodeId id : level) {
-        add_node(id, steps == depth);
+      std::vector<VertexId> next;
+      for (const VertexId id : level) {
+        add_vertex(id, steps == depth);
         if (steps < depth) add_edges(id, next);
       }
       level = std::move(next);
@@ -46,32 +46,34 @@ class Drawing {
 
  private:
   // Made of numbers alone, so nothing from the checkpoint is ever an identifier.
-  std::string name_of(NodeId id) const {
-    const Node& node = graph_.nodes[id];
-    return node.kind == NodeKind::kTensor ? formatted("t{}", node.tensor) : formatted("n{}", id);
+  std::string name_of(VertexId id) const {
+    const Vertex& vertex = graph_.vertices[id];
+    return vertex.kind == VertexKind::kTensor ? formatted("t{}", vertex.tensor)
+                                              : formatted("n{}", id);
   }
 
-  void add_node(NodeId id, bool is_cut) {
-    const Node& node = graph_.nodes[id];
+  void add_vertex(VertexId id, bool is_cut) {
+    const Vertex& vertex = graph_.vertices[id];
     std::string label;
     std::string_view style;
-    if (node.kind == NodeKind::kTensor) {
-      const TensorSpec& spec = graph_.tensors[node.tensor];
+    if (vertex.kind == VertexKind::kTensor) {
+      const TensorSpec& spec = graph_.tensors[vertex.tensor];
       label = dot_escaped(tensor_text(spec));
       if (!spec.layout.empty()) label += "\\n" + dot_escaped(spec.layout);
       style = "style=filled";
-    } else if (node.kind == NodeKind::kValue) {
-      label = dot_escaped(node.value.to_string());
+    } else if (vertex.kind == VertexKind::kValue) {
+      label = dot_escaped(vertex.value.to_string());
       style = "shape=plaintext";
     } else {
-      label = dot_escaped(container_text(node)) + (is_cut && !node.children.empty() ? " ..." : "");
+      label =
+          dot_escaped(container_text(vertex)) + (is_cut && !vertex.children.empty() ? " ..." : "");
       style = "style=rounded";
     }
     body_ += formatted("  {} [label=\"{}\", {}];\n", name_of(id), label, style);
   }
 
-  void add_edges(NodeId id, std::vector<NodeId>& reached) {
-    for (const Edge& edge : graph_.nodes[id].children) {
+  void add_edges(VertexId id, std::vector<VertexId>& reached) {
+    for (const Edge& edge : graph_.vertices[id].children) {
       const std::string child = name_of(edge.child);
       body_ +=
           formatted("  {} -> {} [label=\"{}\"];\n", name_of(id), child, dot_escaped(edge.name));
@@ -80,16 +82,19 @@ class Drawing {
   }
 
   void add_slot_edges() {
-    const auto is_no_optimizer = [](const Node& node) { return node.kind != NodeKind::kOptimizer; };
+    const auto is_no_optimizer = [](const Vertex& vertex) {
+      return vertex.kind != VertexKind::kOptimizer;
+    };
     const std::vector<KeyEntry> entries = walk_keys(graph_, {.enters = is_no_optimizer});
-    std::unordered_map<std::string_view, NodeId> parameters;
+    std::unordered_map<std::string_view, VertexId> parameters;
     for (const KeyEntry& entry : entries) {
-      if (graph_.nodes[entry.node].kind == NodeKind::kTensor) parameters[entry.key] = entry.node;
+      if (graph_.vertices[entry.vertex].kind == VertexKind::kTensor)
+        parameters[entry.key] = entry.vertex;
     }
-    for (const Node& node : graph_.nodes) {
-      const NodeId state = node.kind == NodeKind::kOptimizer ? node.child("state") : kNoId;
+    for (const Vertex& vertex : graph_.vertices) {
+      const VertexId state = vertex.kind == VertexKind::kOptimizer ? vertex.child("state") : kNoId;
       if (state == kNoId) continue;
-      for (const Edge& slots : graph_.nodes[state].children) {
+      for (const Edge& slots : graph_.vertices[state].children) {
         if (slots.is_integer || !parameters.contains(slots.name)) continue;
         const std::string from = name_of(slots.child);
         const std::string to = name_of(parameters[slots.name]);

@@ -1,11 +1,11 @@
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "cli/commands.h"
 #include "cli/graphviz.h"
 #include "cli/input.h"
 #include "cli/json.h"
 #include "cli/terminal.h"
 #include "cli/tree.h"
+#include "restore/load.h"
 
 namespace torchcairn::cli {
 namespace {
@@ -19,11 +19,11 @@ Json contents_json(const Input& input, const Summary& summary, const Graph& grap
   Json::object_t values;
   Json::object_t assets;
   for (const KeyEntry& entry : keys.entries()) {
-    const Node& node = graph.nodes[entry.node];
-    if (node.kind == NodeKind::kValue) values.emplace_back(entry.key, json_of(node.value));
-    if (node.kind != NodeKind::kTensor) continue;
-    const TensorSpec& spec = graph.tensors[node.tensor];
-    const std::string_view first = keys.key_of(node.tensor);
+    const Vertex& vertex = graph.vertices[entry.vertex];
+    if (vertex.kind == VertexKind::kValue) values.emplace_back(entry.key, json_of(vertex.value));
+    if (vertex.kind != VertexKind::kTensor) continue;
+    const TensorSpec& spec = graph.tensors[vertex.tensor];
+    const std::string_view first = keys.key_of(vertex.tensor);
     tensors.emplace_back(entry.key, Json{{"dtype", dtype_name(spec.dtype)},
                                          {"stored_dtype", dtype_name(spec.stored_dtype)},
                                          {"shape", spec.shape},

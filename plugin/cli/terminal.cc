@@ -18,8 +18,11 @@ namespace {
 // One longer cell sticks out, instead of pushing all other rows apart.
 constexpr size_t kWidestColumn = 60;
 
-bool starts_character(char byte) { return (static_cast<uint8_t>(byte) & 0xc0U) != 0x80; }
-size_t width_of(std::string_view text) { return std::ranges::count_if(text, starts_character); }
+// In a terminal's columns. {fmt} tells it only by how much it pads.
+size_t width_of(std::string_view text) {
+  const size_t room = 2 * text.size();
+  return room + text.size() - formatted("{:{}}", text, room).size();
+}
 
 }  // namespace
 
@@ -45,11 +48,7 @@ std::string shortened(std::string_view text, size_t limit) {
   constexpr std::string_view kEllipsis = "...";
   std::string out = printable(text);
   if (width_of(out) <= limit) return out;
-  size_t end = 0;
-  for (size_t kept = 0; kept + kEllipsis.size() < limit || !starts_character(out[end]); ++end) {
-    kept += starts_character(out[end]) ? 1 : 0;
-  }
-  return out.substr(0, end).append(kEllipsis);
+  return formatted("{:.{}}{}", out, limit - kEllipsis.size(), kEllipsis);
 }
 
 std::string count_text(uint64_t count, std::string_view noun) {

@@ -30,7 +30,7 @@ struct Amount {
 struct Branch {
   std::string_view name{};
   size_t level = 0;
-  std::string content{};  // Of the node with this key, if there is one.
+  std::string content{};  // Of the vertex with this key, if there is one.
   std::string note{};
   bool is_leaf = false;
   Amount amount{};  // With all below it. A tied tensor counts at its first key.
@@ -103,19 +103,19 @@ class Tree {
 
   void describe(Branch& branch, EntryId id) const {
     const KeyEntry& entry = entries_[id];
-    const Node& node = graph_.nodes[entry.node];
+    const Vertex& vertex = graph_.vertices[entry.vertex];
     if (branch.is_leaf) return;
-    branch.is_leaf = node.is_leaf();
-    if (node.kind == NodeKind::kValue) {
-      branch.content = "= " + node.value.to_string();
-    } else if (node.kind == NodeKind::kTensor) {
-      const TensorSpec& spec = graph_.tensors[node.tensor];
-      const std::string_view first = keys_.key_of(node.tensor);
+    branch.is_leaf = vertex.is_leaf();
+    if (vertex.kind == VertexKind::kValue) {
+      branch.content = "= " + vertex.value.to_string();
+    } else if (vertex.kind == VertexKind::kTensor) {
+      const TensorSpec& spec = graph_.tensors[vertex.tensor];
+      const std::string_view first = keys_.key_of(vertex.tensor);
       branch.content = tensor_text(spec);
       branch.note = first == entry.key ? spec.layout : formatted("tied to {}", first);
       if (first == entry.key) branch.amount = {1, spec.stored_bytes()};
     } else {
-      branch.content = container_text(node);
+      branch.content = container_text(vertex);
       if (entry.expansion != id) branch.note = "same as " + key_text(entries_[entry.expansion].key);
     }
   }
@@ -239,11 +239,11 @@ std::string tensor_text(const TensorSpec& spec) {
   return formatted("{} stored as {}", spec.to_string(), dtype_name(spec.stored_dtype));
 }
 
-std::string container_text(const Node& node) {
-  if (node.type_name.empty() || node.type_name == kFlatType) {
-    return std::string(kind_name(node.kind));
+std::string container_text(const Vertex& vertex) {
+  if (vertex.type_name.empty() || vertex.type_name == kFlatType) {
+    return std::string(kind_name(vertex.kind));
   }
-  return node.type_name.substr(node.type_name.rfind('.') + 1);
+  return vertex.type_name.substr(vertex.type_name.rfind('.') + 1);
 }
 
 }  // namespace torchcairn::cli

@@ -16,6 +16,6 @@ std::string tree_text(const Graph& graph, std::optional<size_t> depth, bool all)
 std::string tensor_text(const TensorSpec& spec);
 
 // The last part of a container's type name, or else its kind.
-std::string container_text(const Node& node);
+std::string container_text(const Vertex& vertex);
 
 }  // namespace torchcairn::cli

@@ -2,13 +2,13 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/json.h"
 #include "cli/progress.h"
 #include "cli/terminal.h"
 #include "format/removal.h"
+#include "restore/load.h"
 
 namespace torchcairn::cli {
 namespace {

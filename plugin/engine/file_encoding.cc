@@ -46,9 +46,9 @@ void encode_safetensors(FilePlan& plan, SliceStream& stream, const SliceEnd& on_
     chunks += chunk_count(slice->bytes(), kChunkSize);
     data_size += slice->bytes();
   }
-  // Other programs would take the table for a weight, so a plain file's goes into the manifest.
-  const bool is_plain = !plan.exposed_as.empty();
-  if (!is_plain) {
+  // Other programs would take the table for a weight, so an exposed file's goes into the manifest.
+  const bool is_exposed = !plan.exposed_as.empty();
+  if (!is_exposed) {
     builder.add(kTableName, DType::kUInt8, {static_cast<int64_t>(chunks), int64_t{kHashSize}});
   }
   // Where it costs little, the data starts on a page, which makes the kernel's copies faster.
@@ -60,7 +60,7 @@ void encode_safetensors(FilePlan& plan, SliceStream& stream, const SliceEnd& on_
   stream.add(bytes_of(header));
   for (const SliceDigest& digest : digest_slices(slices, kChunkSize, stream, on_end))
     note_digest(digest, written);
-  if (!is_plain) stream.add(bytes_of(file.table));
+  if (!is_exposed) stream.add(bytes_of(file.table));
   stream.flush();
   note_header(header, file);
   file.table_offset = header.size() + data_size;
@@ -158,11 +158,11 @@ uint64_t EncodedPiece::bytes() const {
   return size;
 }
 
-FilePlan FilePlan::of(const PlainFile& file, const std::vector<TensorSlice>& slices) {
+FilePlan FilePlan::of(const ExposedFile& file, const std::vector<TensorSlice>& slices) {
   std::map<TensorId, const TensorSlice*> by_tensor;
   for (const TensorSlice& slice : slices) by_tensor[slice.tensor] = &slice;
   FilePlan plan{.exposed_as = file.exposed_as};
-  for (const PlainFile::Tensor& tensor : file.tensors)
+  for (const ExposedFile::Tensor& tensor : file.tensors)
     plan.items.push_back({tensor.name, tensor.dtype, &tensor.shape, by_tensor[tensor.id]});
   return plan;
 }

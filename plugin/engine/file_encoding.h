@@ -9,7 +9,7 @@ namespace torchcairn {
 constexpr uint32_t kChunkSize = 64 * 1024;
 
 // A data file that another library reads as its own: whole tensors, and nothing of torchcairn's.
-struct PlainFile {
+struct ExposedFile {
   struct Tensor {
     TensorId id = kNoId;
     std::string name;
@@ -39,7 +39,7 @@ struct FilePlan {
     std::string name;
     DType dtype;
     const Shape* shape;
-    const TensorSlice* slice;  // Null for an empty tensor, which only a plain file lists.
+    const TensorSlice* slice;  // Null for an empty tensor, which only an exposed file lists.
   };
   std::vector<Item> items{};
   std::string exposed_as{};
@@ -50,7 +50,7 @@ struct FilePlan {
   std::span<const EncodedPiece> encoded{};
 
   // `slices` has one for each of the file's tensors that is not empty.
-  static FilePlan of(const PlainFile& file, const std::vector<TensorSlice>& slices);
+  static FilePlan of(const ExposedFile& file, const std::vector<TensorSlice>& slices);
 };
 
 // Passes the file to `stream`, and flushes that. The report has this one file, without its name.

@@ -15,7 +15,7 @@ void PiecedArray::transfer(const Box& region, const HostView& host, const auto& 
   }
 }
 
-// The caller waits only for the carrier's device.
+// The caller waits only for the prototype's device.
 void PiecedArray::read(const Box& region, const HostView& out) const {
   transfer(region, out, [&](const Array& part, const Box& inside, const HostView& host) {
     is_queued(part) ? part.read(inside, host) : copy_out(part, inside, host);
@@ -39,11 +39,11 @@ std::shared_ptr<Array> PiecedArray::borrow() const {
   };
   std::vector<Part> parts = parts_;
   for (Part& part : parts) part.array = borrowed(part.array);
-  return std::make_shared<PiecedArray>(shape(), borrowed(carrier_), std::move(parts));
+  return std::make_shared<PiecedArray>(shape(), borrowed(prototype_), std::move(parts));
 }
 
 int64_t PiecedArray::version() const {
-  int64_t sum = carrier_->version();
+  int64_t sum = prototype_->version();
   for (const Part& part : parts_) sum += part.array->version();
   return sum;
 }

@@ -14,19 +14,19 @@ class PiecedArray final : public Array {
     std::shared_ptr<Array> array;
   };
 
-  // `carrier` has the dtype and the device of the parts, and may hold their memory.
-  PiecedArray(Shape whole_shape, std::shared_ptr<Array> carrier, std::vector<Part> parts)
-      : Array(carrier->dtype(), std::move(whole_shape)),
-        carrier_(std::move(carrier)),
+  // `prototype` has the dtype and the device of the parts, and may hold their memory.
+  PiecedArray(Shape whole_shape, std::shared_ptr<Array> prototype, std::vector<Part> parts)
+      : Array(prototype->dtype(), std::move(whole_shape)),
+        prototype_(std::move(prototype)),
         parts_(std::move(parts)),
         index_(BoxIndex::of(parts_)) {}
 
-  Array& carrier() const { return *carrier_; }
+  Array& prototype() const { return *prototype_; }
   const std::vector<Part>& parts() const { return parts_; }
 
   void read(const Box& region, const HostView& out) const override;
   void write(const Box& region, const HostView& in) override;
-  Device* device() const override { return carrier_->device(); }
+  Device* device() const override { return prototype_->device(); }
   void for_each_part(const std::function<void(const Array&)>& visit) const override;
   std::shared_ptr<Array> borrow() const override;
   int64_t version() const override;
@@ -38,7 +38,7 @@ class PiecedArray final : public Array {
   }
   void transfer(const Box& region, const HostView& host, const auto& copy) const;
 
-  std::shared_ptr<Array> carrier_;
+  std::shared_ptr<Array> prototype_;
   std::vector<Part> parts_;
   BoxIndex index_;
 };

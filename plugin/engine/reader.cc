@@ -9,7 +9,7 @@
 #include "base/limits.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "engine/pinned_ring.h"
+#include "engine/pinned_memory.h"
 #include "format/hash.h"
 #include "graph/keys.h"
 #include "layout/box.h"

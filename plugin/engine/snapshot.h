@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/baseline.h"
-#include "engine/pinned_blocks.h"
+#include "engine/pinned_memory.h"
 #include "engine/tensor_slice.h"
 
 namespace torchcairn {
@@ -44,7 +44,7 @@ class Snapshot {
 
  private:
   bool goes_to_baseline(const TensorSlice& slice) const {
-    return baseline_ != nullptr && slice.array->device() == nullptr && !slice.is_for_plain_file;
+    return baseline_ != nullptr && slice.array->device() == nullptr && !slice.is_for_exposed_file;
   }
   void start(std::vector<TensorSlice> slices, Scratch& pages, const Look& look);
   void copy_on_host(size_t index, const Box* slab) const;

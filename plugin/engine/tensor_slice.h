@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/pinned_ring.h"
+#include "engine/pinned_memory.h"
 #include "engine/scratch.h"
 #include "format/summary.h"
 #include "graph/graph.h"
@@ -16,7 +16,7 @@ struct TensorSlice {
   Box box{};
   const Array* array = nullptr;
   Shape local_origin{};
-  bool is_for_plain_file = false;  // It is then stored as one piece.
+  bool is_for_exposed_file = false;  // It is then stored as one piece.
 
   uint64_t bytes() const;
   // Whether a save looks for NaN in it.

@@ -63,7 +63,7 @@ std::vector<TensorSlice> cut_into_pieces(std::vector<TensorSlice> slices) {
   std::vector<TensorSlice> pieces;
   pieces.reserve(slices.size());
   for (TensorSlice& slice : slices) {
-    if (slice.bytes() < kSmallestTiledSlice || slice.is_for_plain_file) {
+    if (slice.bytes() < kSmallestTiledSlice || slice.is_for_exposed_file) {
       pieces.push_back(std::move(slice));
       continue;
     }

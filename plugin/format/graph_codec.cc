@@ -64,29 +64,31 @@ bool is_decimal(std::string_view name) {
   return !name.empty() && name.find_first_not_of("0123456789") == std::string_view::npos;
 }
 
-Node node_from_proto(const proto::TrackableObject& in, const proto::TrackableObjectGraph& graph) {
-  expect_sound(proto::TrackableObject::Kind_IsValid(in.kind()), "a node is of an unknown kind");
-  Node node{.kind = static_cast<NodeKind>(in.kind()), .type_name = in.type_name()};
-  if (in.has_value()) node.value = from_proto(in.value());
-  expect_sound(!node.is_leaf() || in.children_size() + in.annexes_size() == 0,
+Vertex vertex_from_proto(const proto::TrackableObject& in,
+                         const proto::TrackableObjectGraph& graph) {
+  expect_sound(proto::TrackableObject::Kind_IsValid(in.kind()), "a vertex is of an unknown kind");
+  Vertex vertex{.kind = static_cast<VertexKind>(in.kind()), .type_name = in.type_name()};
+  if (in.has_value()) vertex.value = from_proto(in.value());
+  expect_sound(!vertex.is_leaf() || in.children_size() + in.annexes_size() == 0,
                "a leaf has children");
-  if (node.kind == NodeKind::kTensor) {
-    expect_sound(std::cmp_less(in.tensor(), graph.tensors_size()), "a node refers to no tensor");
-    node.tensor = in.tensor();
+  if (vertex.kind == VertexKind::kTensor) {
+    expect_sound(std::cmp_less(in.tensor(), graph.tensors_size()), "a vertex refers to no tensor");
+    vertex.tensor = in.tensor();
   }
-  expect_sound(node.kind != NodeKind::kModule || node.value.is_none() || node.value.is_dict(),
-               "a module's versions are not a dict");
-  expect_sound(node.kind != NodeKind::kComposite || node.value.is_dict(),
+  expect_sound(
+      vertex.kind != VertexKind::kModule || vertex.value.is_none() || vertex.value.is_dict(),
+      "a module's versions are not a dict");
+  expect_sound(vertex.kind != VertexKind::kComposite || vertex.value.is_dict(),
                "a composite tensor has no outline");
-  node.children.reserve(in.children_size());
+  vertex.children.reserve(in.children_size());
   for (const auto* edges : {&in.children(), &in.annexes()}) {
     for (const proto::ObjectReference& edge : *edges) {
-      expect_sound(std::cmp_less(edge.node_id(), graph.nodes_size()), "an edge leads to no node");
+      expect_sound(std::cmp_less(edge.node_id(), graph.nodes_size()), "an edge leads to no vertex");
       expect_sound(!edge.is_integer() || is_decimal(edge.local_name()), "an index is not a number");
-      node.children.push_back({edge.local_name(), edge.node_id(), edge.is_integer()});
+      vertex.children.push_back({edge.local_name(), edge.node_id(), edge.is_integer()});
     }
   }
-  return node;
+  return vertex;
 }
 
 TensorSpec spec_from_proto(const proto::TensorSpec& in, const proto::TrackableObjectGraph& graph) {
@@ -148,18 +150,18 @@ Value from_proto(const proto::Value& in, size_t depth) {
 }
 
 void to_proto(const Graph& graph, proto::TrackableObjectGraph& out, bool is_stored) {
-  for (const Node& node : graph.nodes) {
+  for (const Vertex& vertex : graph.vertices) {
     proto::TrackableObject& object = *out.add_nodes();
-    object.set_kind(static_cast<proto::TrackableObject::Kind>(node.kind));
-    if (is_stored && node.value.type() == kPackedDoublesType) {
-      unpack_doubles(node.value.as_string(), *object.mutable_value()->mutable_reals());
-    } else if (!node.value.is_none()) {
-      to_proto(node.value, *object.mutable_value());
+    object.set_kind(static_cast<proto::TrackableObject::Kind>(vertex.kind));
+    if (is_stored && vertex.value.type() == kPackedDoublesType) {
+      unpack_doubles(vertex.value.as_string(), *object.mutable_value()->mutable_reals());
+    } else if (!vertex.value.is_none()) {
+      to_proto(vertex.value, *object.mutable_value());
     }
-    if (node.tensor != kNoId) object.set_tensor(node.tensor);
-    if (!node.type_name.empty()) object.set_type_name(node.type_name);
-    for (const Edge& edge : node.children) {
-      const bool is_annex = graph.nodes[edge.child].is_optional_annex();
+    if (vertex.tensor != kNoId) object.set_tensor(vertex.tensor);
+    if (!vertex.type_name.empty()) object.set_type_name(vertex.type_name);
+    for (const Edge& edge : vertex.children) {
+      const bool is_annex = graph.vertices[edge.child].is_optional_annex();
       proto::ObjectReference& reference = is_annex ? *object.add_annexes() : *object.add_children();
       reference.set_node_id(edge.child);
       reference.set_local_name(edge.name);
@@ -183,11 +185,11 @@ void to_proto(const Graph& graph, proto::TrackableObjectGraph& out, bool is_stor
 }
 
 Graph from_proto(const proto::TrackableObjectGraph& in) {
-  expect_sound(!in.nodes().empty(), "the graph has no nodes");
+  expect_sound(!in.nodes().empty(), "the graph has no vertices");
   Graph graph;
-  graph.nodes.reserve(in.nodes_size());
+  graph.vertices.reserve(in.nodes_size());
   graph.tensors.reserve(in.tensors_size());
-  for (const proto::TrackableObject& node : in.nodes()) graph.add(node_from_proto(node, in));
+  for (const proto::TrackableObject& vertex : in.nodes()) graph.add(vertex_from_proto(vertex, in));
   size_t layout_bytes = 0;
   for (const proto::TensorSpec& tensor : in.tensors()) {
     graph.add_tensor(spec_from_proto(tensor, in));
@@ -215,9 +217,9 @@ void decode(std::string_view bytes, Value& value) {
 
 void decode(std::string_view bytes, Graph& graph) {
   graph = from_proto(*Owned<proto::TrackableObjectGraph>(bytes));
-  for (const Node& node : graph.nodes) {
-    expect_sound(node.kind != NodeKind::kPerRank ||
-                     (node.value.kind() == Value::Kind::kInt && node.value.as_int() > 0),
+  for (const Vertex& vertex : graph.vertices) {
+    expect_sound(vertex.kind != VertexKind::kPerRank ||
+                     (vertex.value.kind() == Value::Kind::kInt && vertex.value.as_int() > 0),
                  "per-rank state has no number of ranks");
   }
 }

@@ -1,17 +1,19 @@
 #include "format/manifest.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/limits.h"
 #include "base/text.h"
 #include "format/codec.h"
 #include "format/deltas.h"
-#include "format/features.h"
 #include "format/hash.h"
 #include "format/little_endian.h"
 #include "format/names.h"
 #include "format/receipts.h"
 #include "format/sections.h"
+#include "graph/keys.h"
+#include "graph/marks.h"
 #include "layout/box.h"
 #include "storage/lfs_pointer.h"
 #include "storage/stale_caches.h"
@@ -35,6 +37,15 @@ void check_storable(SectionKind kind, const std::string& section) {
         formatted("the state is too large to describe: {}. Keep bulk data in tensors or assets",
                   error.message()));
   }
+}
+
+constexpr auto kLaterValueTypes =
+    std::to_array<std::string_view>({"enum", "code", "date", "time", "datetime", "timedelta",
+                                     "timezone", "zone", "decimal", "uuid"});
+
+bool has_later_type(const Value& value) {
+  if (!value.type().empty() && std::ranges::count(kLaterValueTypes, value.type()) > 0) return true;
+  return value.kind() == Value::Kind::kList && std::ranges::any_of(value.as_list(), has_later_type);
 }
 
 }  // namespace
@@ -259,6 +270,30 @@ void ManifestReader::close() {
 void ManifestReader::fail(std::string_view complaint) const {
   throw CorruptionError(formatted("{} is damaged: {}. Use another copy or an earlier checkpoint",
                                   location_.quoted(), complaint));
+}
+
+uint64_t features_of(const Manifest& manifest) {
+  const Graph& graph = manifest.graph;
+  uint64_t features = has_later_type(manifest.summary.metadata) ? kLaterValuesFeature : 0;
+  if (manifest.summary.needs_base()) features |= kDeltaFeature;
+  for (const Vertex& vertex : graph.vertices) {
+    if (vertex.kind == VertexKind::kComposite) features |= kCompositeFeature;
+    if (vertex.kind == VertexKind::kObject) features |= kObjectFeature;
+    if (has_later_type(vertex.value)) features |= kLaterValuesFeature;
+    if (vertex.kind == VertexKind::kPerRank && !is_tagged_per_rank(vertex))
+      features |= kRankDifferenceFeature;
+    if (vertex.type_name == kRefusedType) features |= kRefusalFeature;
+  }
+  for (const DataFile& file : manifest.table.files) {
+    if (!file.exposed_as.empty()) features |= kExposedFileFeature;
+  }
+  for (const Piece& piece : manifest.pieces | std::views::join) {
+    const std::vector<DataFile>& files = manifest.table.files;
+    if (piece.file < files.size() && piece.tensor < graph.tensors.size() &&
+        is_in_memory_order(files[piece.file], graph.tensors[piece.tensor]))
+      features |= kMemoryOrderFeature;
+  }
+  return features;
 }
 
 }  // namespace torchcairn

@@ -42,7 +42,8 @@ std::optional<std::string_view> skip_field(google::protobuf::io::CodedInputStrea
   return bytes.substr(in.CurrentPosition() - size, size);
 }
 
-void count_fields(std::string_view bytes, const Outline& outline, size_t depth, size_t& total) {
+void count_fields(std::string_view bytes, const MessageShape& outline, size_t depth,
+                  size_t& total) {
   expect_at_most(depth, kDeepestMessage, "levels of nesting");
   google::protobuf::io::CodedInputStream in(reinterpret_cast<const uint8_t*>(bytes.data()),
                                             static_cast<int>(bytes.size()));
@@ -51,7 +52,7 @@ void count_fields(std::string_view bytes, const Outline& outline, size_t depth, 
     const uint32_t tag = in.ReadTag();
     const std::optional<std::string_view> contents = skip_field(in, tag, bytes);
     const auto field = std::ranges::find(outline.fields, WireFormatLite::GetTagFieldNumber(tag),
-                                         &Outline::Field::number);
+                                         &MessageShape::Field::number);
     size_t items = 1;
     if (field != outline.fields.end()) {
       if (contents && field->message == nullptr) items = count_varints(*contents);
@@ -66,7 +67,7 @@ void count_fields(std::string_view bytes, const Outline& outline, size_t depth, 
 
 }  // namespace
 
-void check_message_limits(std::string_view bytes, const Outline& outline) {
+void check_message_limits(std::string_view bytes, const MessageShape& outline) {
   expect_at_most(bytes.size(), kMaxSectionBytes, "bytes");
   size_t total = 0;
   count_fields(bytes, outline, 0, total);

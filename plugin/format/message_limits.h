@@ -10,10 +10,10 @@
 namespace torchcairn {
 
 // The fields of a message that hold further fields. The lite runtime has no reflection to tell.
-struct Outline {
+struct MessageShape {
   struct Field {
     int number;
-    const Outline* message;  // Null for packed integers.
+    const MessageShape* message;  // Null for packed integers.
     size_t most = kMaxFields;
     std::string_view plural = "fields";
   };
@@ -22,6 +22,6 @@ struct Outline {
 };
 
 // Throws CorruptionError, naming no file, if `bytes` are malformed or past a limit.
-void check_message_limits(std::string_view bytes, const Outline& outline);
+void check_message_limits(std::string_view bytes, const MessageShape& outline);
 
 }  // namespace torchcairn

@@ -80,13 +80,13 @@ bool is_clutter(std::string_view name) {
          name_when_finished(name) != name;
 }
 
-bool is_plain_name(std::string_view name) {
+bool is_bare_name(std::string_view name) {
   return !name.empty() && name != "." && name != ".." &&
          name.find_first_of(std::string_view("/\\\0", 3)) == std::string_view::npos;
 }
 
 bool is_relative_name(std::string_view name) {
-  return std::ranges::all_of(split(name, '/'), is_plain_name);
+  return std::ranges::all_of(split(name, '/'), is_bare_name);
 }
 
 bool is_exposable_name(std::string_view name) {

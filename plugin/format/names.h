@@ -58,8 +58,8 @@ int writer_of(std::string_view data_file);
 bool is_clutter(std::string_view name);
 
 // One name that stays in its directory.
-bool is_plain_name(std::string_view name);
-// Plain names joined by '/'.
+bool is_bare_name(std::string_view name);
+// Bare names joined by '/'.
 bool is_relative_name(std::string_view name);
 // A relative name that leads to none of a checkpoint's own files.
 bool is_exposable_name(std::string_view name);

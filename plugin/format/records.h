@@ -27,7 +27,7 @@ struct DataFile {
   uint64_t table_offset = 0;
   std::string table_hash;
   uint32_t chunk_size = 0;
-  // For a plain file: its other name, and the table that it has no room for.
+  // For an exposed file: its other name, and the table that it has no room for.
   std::string exposed_as{};
   std::string table{};
   // For a torch.save file, of what lies between and after its pieces. See frame_hash_of().

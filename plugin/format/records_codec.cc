@@ -72,7 +72,7 @@ void write_data_file(const DataFile& file, proto::DataFile& out) {
 }
 
 DataFile read_data_file(const proto::DataFile& in) {
-  expect_sound(is_plain_name(in.name()), "a data file's name is not a plain name");
+  expect_sound(is_bare_name(in.name()), "a data file's name is not a bare name");
   expect_sound(in.header_size() <= in.table_offset() && in.table_offset() <= in.size() &&
                    in.size() < uint64_t{1} << 62U && in.header_size() <= kMaxHeaderBytes &&
                    in.size() - in.table_offset() <= kMaxHeaderBytes,
@@ -81,7 +81,7 @@ DataFile read_data_file(const proto::DataFile& in) {
                "a data file's chunk size is not allowed");
   expect_sound(in.exposed_as().empty() ||
                    (is_exposable_name(in.exposed_as()) && in.table_offset() == in.size()),
-               "a plain file's name or end is not allowed");
+               "an exposed file's name or end is not allowed");
   const uint64_t data_size = in.table_offset() - in.header_size();
   expect_sound(
       in.block_count() == 0 ||
@@ -157,8 +157,8 @@ void write_delta(const DeltaSummary& delta, proto::Delta& out) {
 }
 
 DeltaSummary read_delta(const proto::Delta& in) {
-  expect_sound(is_plain_name(in.base_name()) || (in.base_name().empty() && !in.is_needed()),
-               "its base's name is not a plain name");
+  expect_sound(is_bare_name(in.base_name()) || (in.base_name().empty() && !in.is_needed()),
+               "its base's name is not a bare name");
   return {in.base_name(), in.base_id(),     in.is_needed(),  in.elements(),
           in.changed(),   in.whole_bytes(), in.delta_bytes()};
 }
@@ -271,8 +271,8 @@ std::string encode(const Offer& offer) {
   for (TensorId tensor = 0; tensor < offer.graph.tensors.size(); ++tensor) {
     if (offer.graph.tensors[tensor].traits.buffer) out->add_buffers(tensor);
   }
-  for (NodeId node = 0; node < offer.graph.nodes.size(); ++node) {
-    if (offer.graph.nodes[node].has_role(Role::kGenerator)) out->add_generators(node);
+  for (VertexId vertex = 0; vertex < offer.graph.vertices.size(); ++vertex) {
+    if (offer.graph.vertices[vertex].has_role(Role::kGenerator)) out->add_generators(vertex);
   }
   return out.bytes();
 }
@@ -286,8 +286,8 @@ void decode(std::string_view bytes, Offer& offer) {
   for (int i = 0; i < in->tensors_size(); ++i)
     offer.holdings.push_back({in->tensors(i), boxes.next(), in->deferred(i), in->too_large(i)});
   for (const TensorId tensor : in->buffers()) offer.graph.tensors.at(tensor).traits.buffer = true;
-  for (const NodeId node : in->generators())
-    offer.graph.nodes.at(node).traits.role = Role::kGenerator;
+  for (const VertexId vertex : in->generators())
+    offer.graph.vertices.at(vertex).traits.role = Role::kGenerator;
 }
 
 std::string encode(const Orders& orders) {

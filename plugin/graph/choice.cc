@@ -18,13 +18,13 @@ namespace {
 using Keys = KeyFunctions::Keys;
 
 Keys unit_keys(const Graph& graph, std::string_view within, bool enters_optimizers) {
-  const auto enters = [&](const Node& node) {
-    return node.kind != NodeKind::kComposite && node.kind != NodeKind::kPerRank &&
-           !node.is_annex() && (enters_optimizers || node.kind != NodeKind::kOptimizer);
+  const auto enters = [&](const Vertex& vertex) {
+    return vertex.kind != VertexKind::kComposite && vertex.kind != VertexKind::kPerRank &&
+           !vertex.is_annex() && (enters_optimizers || vertex.kind != VertexKind::kOptimizer);
   };
   Keys keys;
   for (const KeyEntry& entry : walk_keys(graph, {.enters = enters})) {
-    if (entry.children().empty() && !graph.nodes[entry.node].is_annex() &&
+    if (entry.children().empty() && !graph.vertices[entry.vertex].is_annex() &&
         is_under(entry.key, within))
       keys.emplace_back(relative_key(entry.key, within));
   }
@@ -181,8 +181,8 @@ void warn_of_idle_renames(const Graph& graph, const Renames& renames) {
 KeyChoice resolve_within(std::string_view within, const KeyChoice& choice, const Graph& saved,
                          const Graph* other) {
   const auto& [select, exclude, rename, functions, has_patterns] = choice;
-  KeyChoice plain{select, exclude, rename};
-  if (functions.empty() && !has_patterns) return plain;
+  KeyChoice by_prefix{select, exclude, rename};
+  if (functions.empty() && !has_patterns) return by_prefix;
   Keys keys = unit_keys(saved, within, true);
   const size_t saved_count = keys.size();
   // With renaming, the other side's keys are of another kind than the user speaks of.
@@ -194,11 +194,11 @@ KeyChoice resolve_within(std::string_view within, const KeyChoice& choice, const
   }
   if (has_patterns) {
     const Patterns patterns(keys);
-    plain = {patterns.expand(select), patterns.expand(exclude), patterns.expand(rename)};
+    by_prefix = {patterns.expand(select), patterns.expand(exclude), patterns.expand(rename)};
   }
   const auto leave_out = [&](const std::vector<bool>& answers, bool answer) {
     std::ranges::move(covering_prefixes(keys, answers, answer, false),
-                      std::back_inserter(plain.exclude));
+                      std::back_inserter(by_prefix.exclude));
   };
   if (functions.select) {
     const std::vector<bool> answers = functions.select(keys);
@@ -209,7 +209,7 @@ KeyChoice resolve_within(std::string_view within, const KeyChoice& choice, const
     }
     // Leaving out the rest keeps a wanted key that only the other side has from going unnoticed.
     if (is_renamed) {
-      plain.select = covering_prefixes(keys, answers, true, true);
+      by_prefix.select = covering_prefixes(keys, answers, true, true);
     } else {
       leave_out(answers, false);
     }
@@ -217,11 +217,11 @@ KeyChoice resolve_within(std::string_view within, const KeyChoice& choice, const
   if (functions.exclude) leave_out(functions.exclude(keys), true);
   if (functions.rename) {
     keys = unit_keys(saved, within, false);
-    const Selection wanted = plain.selection();
+    const Selection wanted = by_prefix.selection();
     std::erase_if(keys, [&](const std::string& key) { return wanted.of(key) == Selected::kNo; });
-    plain.rename = rules_between(keys, functions.rename(keys));
+    by_prefix.rename = rules_between(keys, functions.rename(keys));
   }
-  return plain;
+  return by_prefix;
 }
 
 }  // namespace

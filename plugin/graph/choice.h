@@ -32,7 +32,7 @@ struct KeyChoice {
   // Of the prefixes alone.
   Selection selection() const { return Selection(select, exclude); }
 
-  // The same choice among the keys of `saved` and of `other`, made of plain prefixes. Throws
+  // The same choice among the keys of `saved` and of `other`, made only of prefixes. Throws
   // NotFoundError if a function selects nothing, or a pattern renames nothing.
   KeyChoice resolved(const Graph& saved, const Graph* other = nullptr) const;
   // Takes only what is saved below `key`, which the names lose. The prefixes in `select` are

@@ -12,12 +12,13 @@
 namespace torchcairn {
 namespace {
 
-// A copy of the node without what is excluded, since other keys may lead to the node itself.
-Node without_excluded(Graph& graph, NodeId id, const std::string& key, const Selection& selection) {
-  Node copy = graph.nodes[id];
+// A copy of the vertex without what is excluded, since other keys may lead to the vertex itself.
+Vertex without_excluded(Graph& graph, VertexId id, const std::string& key,
+                        const Selection& selection) {
+  Vertex copy = graph.vertices[id];
   std::vector<Edge> kept;
   for (Edge& edge : copy.children) {
-    const std::string below = copy.kind == NodeKind::kPerRank ? key : join_keys(key, edge.name);
+    const std::string below = copy.kind == VertexKind::kPerRank ? key : join_keys(key, edge.name);
     const Selected selected = selection.of(below);
     if (selected == Selected::kNo) continue;
     if (selected == Selected::kPartly && !edge.name.empty())
@@ -29,33 +30,34 @@ Node without_excluded(Graph& graph, NodeId id, const std::string& key, const Sel
 }
 
 // `below` is a key within the optimizer.
-bool names_future_slots(const Graph& graph, const Node& optimizer, std::string_view below) {
-  const NodeId state = optimizer.child("state");
-  const NodeId groups = optimizer.child("param_groups");
+bool names_future_slots(const Graph& graph, const Vertex& optimizer, std::string_view below) {
+  const VertexId state = optimizer.child("state");
+  const VertexId groups = optimizer.child("param_groups");
   if (state == kNoId || groups == kNoId || !is_under(below, "state")) return false;
   below = relative_key(below, "state");
-  for (const Edge& group : graph.nodes[groups].children) {
-    const NodeId list = graph.nodes[group.child].child("params");
-    if (list == kNoId || graph.nodes[list].type_name != kParameterListType) continue;
-    for (const Value& parameter : graph.nodes[list].value.as_list()) {
+  for (const Edge& group : graph.vertices[groups].children) {
+    const VertexId list = graph.vertices[group.child].child("params");
+    if (list == kNoId || graph.vertices[list].type_name != kParameterListType) continue;
+    for (const Value& parameter : graph.vertices[list].value.as_list()) {
       const std::string name = parameter_segment(parameter);
       if (is_under(name, below)) return true;
-      if (is_under(below, name) && graph.nodes[state].child(name) == kNoId) return true;
+      if (is_under(below, name) && graph.vertices[state].child(name) == kNoId) return true;
     }
   }
   return false;
 }
 
-// Whether `below`, which is no key within the node, may come to be one.
-bool may_have(const Graph& graph, const Node& node, std::string_view below, Growth growth) {
-  if (node.type_name == kRefusedType) return true;
-  if (node.kind == NodeKind::kOptimizer) return names_future_slots(graph, node, below);
-  if (node.kind == NodeKind::kModule && node.value.is_dict()) {
-    return std::ranges::any_of(node.value.items(),
+// Whether `below`, which is no key within the vertex, may come to be one.
+bool may_have(const Graph& graph, const Vertex& vertex, std::string_view below, Growth growth) {
+  if (vertex.type_name == kRefusedType) return true;
+  if (vertex.kind == VertexKind::kOptimizer) return names_future_slots(graph, vertex, below);
+  if (vertex.kind == VertexKind::kModule && vertex.value.is_dict()) {
+    return std::ranges::any_of(vertex.value.items(),
                                [&](const auto& item) { return is_under(item.first, below); });
   }
-  const bool is_empty = node.kind == NodeKind::kValue ? node.value.is_none()
-                                                      : !node.is_leaf() && node.children.empty();
+  const bool is_empty = vertex.kind == VertexKind::kValue
+                            ? vertex.value.is_none()
+                            : !vertex.is_leaf() && vertex.children.empty();
   return growth == Growth::kExpected && is_empty;
 }
 
@@ -66,7 +68,7 @@ void cut_excluded(Graph& graph, const std::vector<std::string>& exclude) {
   const Selection selection({}, exclude);
   if (selection.of("") == Selected::kNo)
     throw InvalidArgumentError("exclude names the whole state. Name the keys to leave out");
-  graph.nodes[kRoot] = without_excluded(graph, kRoot, "", selection);
+  graph.vertices[kRoot] = without_excluded(graph, kRoot, "", selection);
 }
 
 std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes, const Graph& graph,
@@ -79,7 +81,7 @@ std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes,
     while (next != idle.end() && next->starts_with(entry.key)) {
       const bool is_met =
           is_under(*next, entry.key) &&
-          may_have(graph, graph.nodes[entry.node], relative_key(*next, entry.key), growth);
+          may_have(graph, graph.vertices[entry.vertex], relative_key(*next, entry.key), growth);
       next = is_met ? idle.erase(next) : std::next(next);
     }
   }
@@ -87,9 +89,9 @@ std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes,
 }
 
 void check_nothing_left_out(const Graph& part, std::string_view key) {
-  if (std::ranges::count(part.nodes, kRefusedType, &Node::type_name) == 0) return;
+  if (std::ranges::count(part.vertices, kRefusedType, &Vertex::type_name) == 0) return;
   for (const KeyEntry& entry : walk_keys(part)) {
-    if (part.nodes[entry.node].type_name != kRefusedType) continue;
+    if (part.vertices[entry.vertex].type_name != kRefusedType) continue;
     throw UnsupportedError(
         formatted("cannot read {}: {}", key_text(join_keys(key, entry.key)), kLeftOutOfSave));
   }

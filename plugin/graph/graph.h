@@ -1,4 +1,4 @@
-// The object graph: a flat list of nodes with named edges, so shared objects and cycles need no
+// The object graph: a flat list of vertices with named edges, so shared objects and cycles need no
 // special care. The same type describes what a checkpoint holds and what a program holds.
 #pragma once
 
@@ -13,13 +13,13 @@
 
 namespace torchcairn {
 
-using NodeId = uint32_t;
+using VertexId = uint32_t;
 using TensorId = uint32_t;
 constexpr uint32_t kNoId = std::numeric_limits<uint32_t>::max();
-constexpr NodeId kRoot = 0;
+constexpr VertexId kRoot = 0;
 
 // The numbers are stored.
-enum class NodeKind : uint8_t {
+enum class VertexKind : uint8_t {
   kValue = 0,
   kTensor = 1,
   kDict = 2,
@@ -51,7 +51,7 @@ constexpr std::string_view kShardsType = "torchcairn.shards";
 constexpr std::string_view kVaryingType = "torchcairn.varying";
 constexpr std::string_view kGeneratorsType = "torchcairn.generators";
 // In results: the live object at this key, which is restored by itself or is not selected. In the
-// second case its value is the live node.
+// second case its value is the live vertex.
 constexpr std::string_view kKeptType = "torchcairn.kept";
 // In results: an optimizer's state by live positions, or the attributes that a record lacks.
 constexpr std::string_view kMatchedType = "torchcairn.matched";
@@ -59,7 +59,7 @@ constexpr std::string_view kMatchedType = "torchcairn.matched";
 // A tensor that stands for a long list of numbers, or for lists of such lists.
 constexpr std::string_view kNumbersType = "torchcairn.numbers";
 
-// How a live node takes what was saved. The last three are the receivers: each is handed all that
+// How a live vertex takes what was saved. The last three are the receivers: each is handed all that
 // was saved under its key, as new objects.
 enum class Role : uint8_t {
   kInPlace,    // A tensor is filled, a value is assigned, and a container passes each item on.
@@ -73,8 +73,8 @@ enum class Role : uint8_t {
 // What per-rank state gets on another number of ranks.
 enum class OnResize : uint8_t { kMismatch, kNothing, kRankModuloSaved };
 
-// How a live node takes part in a restore. None of this is stored.
-struct NodeTraits {
+// How a live vertex takes part in a restore. None of this is stored.
+struct VertexTraits {
   Role role = Role::kInPlace;
   OnResize on_resize = OnResize::kMismatch;
   bool resizable = false;    // A tensor of a receiver's that is filled if the saved one fits.
@@ -88,30 +88,30 @@ struct NodeTraits {
 
 struct Edge {
   std::string name;
-  NodeId child = kNoId;
+  VertexId child = kNoId;
   bool is_integer = false;  // The name is an integer, in decimal.
 };
 
-struct Node {
-  NodeKind kind = NodeKind::kValue;
+struct Vertex {
+  VertexKind kind = VertexKind::kValue;
   std::vector<Edge> children{};
   Value value{};
-  TensorId tensor = kNoId;  // Tied tensors are several nodes with one id.
-  NodeId origin = kNoId;    // In results: the saved node that it is a copy of.
+  TensorId tensor = kNoId;  // Tied tensors are several vertices with one id.
+  VertexId origin = kNoId;  // In results: the saved vertex that it is a copy of.
   std::string type_name{};
-  NodeTraits traits{};
+  VertexTraits traits{};
 
-  bool is_leaf() const { return kind == NodeKind::kValue || kind == NodeKind::kTensor; }
-  bool is_sequence() const { return kind == NodeKind::kList || kind == NodeKind::kTuple; }
-  bool is_mapping() const { return !is_leaf() && !is_sequence() && kind != NodeKind::kPerRank; }
+  bool is_leaf() const { return kind == VertexKind::kValue || kind == VertexKind::kTensor; }
+  bool is_sequence() const { return kind == VertexKind::kList || kind == VertexKind::kTuple; }
+  bool is_mapping() const { return !is_leaf() && !is_sequence() && kind != VertexKind::kPerRank; }
   bool has_role(Role role) const { return traits.role == role; }
   bool is_receiver() const { return traits.role >= Role::kVariable; }
   bool is_annex() const { return type_name == kAnnexType; }
-  bool is_optional_annex() const { return is_annex() && kind == NodeKind::kDict; }
+  bool is_optional_annex() const { return is_annex() && kind == VertexKind::kDict; }
   // Whether the child is one of a record's further attributes.
   bool has_as_extra(const Edge& edge) const;
   // kNoId if there is none.
-  NodeId child(std::string_view name) const;
+  VertexId child(std::string_view name) const;
 };
 
 // Facts about a live tensor. None of this is stored.
@@ -143,22 +143,22 @@ struct TensorSpec {
 };
 
 struct Graph {
-  std::vector<Node> nodes;
+  std::vector<Vertex> vertices;
   std::vector<TensorSpec> tensors;
 
-  NodeId add(Node node);
-  NodeId add_value(Value value) { return add({.value = std::move(value)}); }
-  NodeId add_tensor_node(TensorId tensor) {
-    return add({.kind = NodeKind::kTensor, .tensor = tensor});
+  VertexId add(Vertex vertex);
+  VertexId add_value(Value value) { return add({.value = std::move(value)}); }
+  VertexId add_tensor_vertex(TensorId tensor) {
+    return add({.kind = VertexKind::kTensor, .tensor = tensor});
   }
   TensorId add_tensor(TensorSpec spec);
-  void link(NodeId parent, std::string name, NodeId child);
-  void link(NodeId parent, size_t index, NodeId child);
+  void link(VertexId parent, std::string name, VertexId child);
+  void link(VertexId parent, size_t index, VertexId child);
 
   // "a float32[4, 6] tensor", "the value 3", "a list".
-  std::string describe(NodeId id) const;
+  std::string describe(VertexId id) const;
 };
 
-std::string_view kind_name(NodeKind kind);
+std::string_view kind_name(VertexKind kind);
 
 }  // namespace torchcairn

@@ -29,7 +29,7 @@ Value unite(const Value& known, const Value& more) {
   return Value::list(std::move(items)).with_type(known.type());
 }
 
-bool are_arranged_alike(const Node& a, const Node& b) {
+bool are_arranged_alike(const Vertex& a, const Vertex& b) {
   const auto parts = [](const Edge& edge) { return std::tie(edge.name, edge.child); };
   return a.kind == b.kind && a.type_name == b.type_name && a.value == b.value &&
          std::ranges::equal(a.children, b.children, {}, parts, parts);
@@ -48,20 +48,20 @@ class GraphUnion::Addition {
  public:
   Addition(GraphUnion& whole, const Graph& local, int rank, const std::vector<bool>& is_shard)
       : whole_(whole), graph_(whole.graph_), local_(local), is_shard_(is_shard), rank_(rank) {
-    for (auto& places : place_of_) places.assign(local.nodes.size(), kNoId);
+    for (auto& places : place_of_) places.assign(local.vertices.size(), kNoId);
     for (auto& tensors : merged_tensor_) tensors.assign(local.tensors.size(), kNoId);
   }
 
-  NodeLinks run() && {
-    add(kRoot, graph_.nodes.empty() ? kNoId : kRoot, {});
+  VertexLinks run() && {
+    add(kRoot, graph_.vertices.empty() ? kNoId : kRoot, {});
     for (size_t next = 0; next < queue_.size(); ++next) add_children(queue_[next]);
     return std::move(links_);
   }
 
  private:
-  // Where a node lies.
+  // Where a vertex lies.
   struct Context {
-    NodeId parent = kNoId;
+    VertexId parent = kNoId;
     std::string_view name{};
     bool is_per_rank = false;
     bool is_in_object = false;
@@ -70,21 +70,21 @@ class GraphUnion::Addition {
     int optimizer_levels = 0;
   };
   struct Container {
-    NodeId local;
-    NodeId merged;
+    VertexId local;
+    VertexId merged;
     Context context;
   };
 
-  // Returns the place of the node, which is new if it has none yet.
-  NodeId add(NodeId id, NodeId place, Context context) {
-    const Node& node = local_.nodes[id];
-    NodeId& first_place = place_of_.at(context.is_per_rank)[id];
+  // Returns the place of the vertex, which is new if it has none yet.
+  VertexId add(VertexId id, VertexId place, Context context) {
+    const Vertex& vertex = local_.vertices[id];
+    VertexId& first_place = place_of_.at(context.is_per_rank)[id];
     // All empty tuples are one object, which says nothing of how other ranks share theirs.
-    if (first_place != kNoId && !(node.kind == NodeKind::kTuple && node.children.empty())) {
+    if (first_place != kNoId && !(vertex.kind == VertexKind::kTuple && vertex.children.empty())) {
       if (place == kNoId || place == first_place) return first_place;
       if (!further_places_.emplace(id, place).second) return place;
     }
-    NodeId merged = place == kNoId ? kNoId : find_alike(id, place);
+    VertexId merged = place == kNoId ? kNoId : find_alike(id, place);
     if (merged == kNoId) {
       merged = copy(id, context);
       if (place != kNoId) whole_.alternatives_[place].push_back(merged);
@@ -92,12 +92,12 @@ class GraphUnion::Addition {
     if (place == kNoId) place = merged;
     if (first_place == kNoId) first_place = place;
 
-    context.is_in_generator |= node.has_role(Role::kGenerator);
+    context.is_in_generator |= vertex.has_role(Role::kGenerator);
     // Pipeline stages each have a part of a module.
-    context.is_in_object = (context.is_in_object || node.type_name.starts_with(kStateOfType)) &&
-                           node.kind != NodeKind::kModule;
+    context.is_in_object = (context.is_in_object || vertex.type_name.starts_with(kStateOfType)) &&
+                           vertex.kind != VertexKind::kModule;
     note_facts(id, merged, context);
-    if (node.is_leaf()) {
+    if (vertex.is_leaf()) {
       whole_.facts_[merged].ranks.push_back(rank_);
       add_leaf(id, merged, context.is_per_rank);
     } else {
@@ -106,28 +106,28 @@ class GraphUnion::Addition {
     return place;
   }
 
-  bool is_shard(const Node& node) const {
-    return node.tensor < is_shard_.size() && is_shard_[node.tensor];
+  bool is_shard(const Vertex& vertex) const {
+    return vertex.tensor < is_shard_.size() && is_shard_[vertex.tensor];
   }
 
-  bool is_alike(const Node& own, const Node& known) const {
-    const auto is_either = [&](NodeKind kind) { return own.kind == kind || known.kind == kind; };
+  bool is_alike(const Vertex& own, const Vertex& known) const {
+    const auto is_either = [&](VertexKind kind) { return own.kind == kind || known.kind == kind; };
     if ((own.type_name == kAbsentType) != (known.type_name == kAbsentType)) return false;
-    if (own.is_mapping() && known.is_mapping() && !is_either(NodeKind::kComposite)) return true;
+    if (own.is_mapping() && known.is_mapping() && !is_either(VertexKind::kComposite)) return true;
     if (own.kind != known.kind) return false;
-    if (own.kind == NodeKind::kTensor) {
+    if (own.kind == VertexKind::kTensor) {
       const TensorSpec& spec = local_.tensors[own.tensor];
       const TensorSpec& other = graph_.tensors[known.tensor];
       return spec.dtype == other.dtype && spec.shape == other.shape && own.value == known.value;
     }
     return own.type_name == known.type_name &&
-           (own.kind != NodeKind::kComposite || own.value == known.value);
+           (own.kind != VertexKind::kComposite || own.value == known.value);
   }
 
-  // The node at the place that a rank's own is like, or kNoId.
-  NodeId find_alike(NodeId id, NodeId place) const {
-    const Node& own = local_.nodes[id];
-    if (is_alike(own, graph_.nodes[place])) return place;
+  // The vertex at the place that a rank's own is like, or kNoId.
+  VertexId find_alike(VertexId id, VertexId place) const {
+    const Vertex& own = local_.vertices[id];
+    if (is_alike(own, graph_.vertices[place])) return place;
     if (is_shard(own) || whole_.facts_[place].is_shard) {
       throw MismatchError(
           formatted("{} is {} on rank {} but {} on rank {}, so its shards make no whole",
@@ -135,49 +135,49 @@ class GraphUnion::Addition {
                     whole_.facts_[place].ranks.at(0), local_.describe(id), rank_));
     }
     if (const auto known = whole_.alternatives_.find(place); known != whole_.alternatives_.end()) {
-      for (const NodeId other : known->second) {
-        if (is_alike(own, graph_.nodes[other])) return other;
+      for (const VertexId other : known->second) {
+        if (is_alike(own, graph_.vertices[other])) return other;
       }
     }
     return kNoId;
   }
 
-  NodeId copy(NodeId id, const Context& context) {
-    const Node& node = local_.nodes[id];
-    const NodeId merged =
-        graph_.add({.kind = node.kind, .value = node.value, .type_name = node.type_name});
+  VertexId copy(VertexId id, const Context& context) {
+    const Vertex& vertex = local_.vertices[id];
+    const VertexId merged =
+        graph_.add({.kind = vertex.kind, .value = vertex.value, .type_name = vertex.type_name});
     whole_.facts_.push_back({context.parent, std::string(context.name)});
     // One that has a number of ranks comes from a checkpoint that is being converted.
-    if (node.kind == NodeKind::kPerRank && node.value.is_none())
-      graph_.nodes[merged].value = whole_.world_size_;
+    if (vertex.kind == VertexKind::kPerRank && vertex.value.is_none())
+      graph_.vertices[merged].value = whole_.world_size_;
     if (!context.is_per_rank &&
-        (node.has_role(Role::kGenerator) || node.kind == NodeKind::kComposite))
+        (vertex.has_role(Role::kGenerator) || vertex.kind == VertexKind::kComposite))
       whole_.wholes_.push_back(merged);
     return merged;
   }
 
-  void note_facts(NodeId id, NodeId merged, const Context& context) {
-    const Node& node = local_.nodes[id];
+  void note_facts(VertexId id, VertexId merged, const Context& context) {
+    const Vertex& vertex = local_.vertices[id];
     Facts& facts = whole_.facts_[merged];
     facts.is_in_object = context.is_in_object;
-    facts.is_shard |= is_shard(node);
+    facts.is_shard |= is_shard(vertex);
     if (context.is_in_generator) {
       facts.type = kGeneratorsType;
-    } else if (node.tensor != kNoId &&
-               (local_.tensors[node.tensor].traits.buffer || is_running_statistic(context.name))) {
+    } else if (vertex.tensor != kNoId && (local_.tensors[vertex.tensor].traits.buffer ||
+                                          is_running_statistic(context.name))) {
       facts.type = kBuffersType;
     }
   }
 
-  void add_leaf(NodeId id, NodeId merged, bool is_per_rank) {
-    const Node& node = local_.nodes[id];
-    Node& known = graph_.nodes[merged];
+  void add_leaf(VertexId id, VertexId merged, bool is_per_rank) {
+    const Vertex& vertex = local_.vertices[id];
+    Vertex& known = graph_.vertices[merged];
     links_.emplace_back(id, merged);
-    if (node.type_name == kParameterListType) known.value = unite(known.value, node.value);
-    if (node.kind != NodeKind::kTensor) return;
-    TensorId& tensor = merged_tensor_.at(is_per_rank)[node.tensor];
+    if (vertex.type_name == kParameterListType) known.value = unite(known.value, vertex.value);
+    if (vertex.kind != VertexKind::kTensor) return;
+    TensorId& tensor = merged_tensor_.at(is_per_rank)[vertex.tensor];
     if (tensor == kNoId && known.tensor == kNoId) {
-      tensor = graph_.add_tensor(local_.tensors[node.tensor]);
+      tensor = graph_.add_tensor(local_.tensors[vertex.tensor]);
       whole_.tied_to_.push_back(tensor);
     }
     if (tensor == kNoId) tensor = known.tensor;
@@ -187,69 +187,69 @@ class GraphUnion::Addition {
     whole_.tied_to_[std::max(a, b)] = std::min(a, b);
   }
 
-  static Context context_below(const Container& container, const Node& node, const Edge& edge) {
+  static Context context_below(const Container& container, const Vertex& vertex, const Edge& edge) {
     Context context = container.context;
     context.parent = container.merged;
     context.name = edge.name;
-    context.is_per_rank |= node.kind == NodeKind::kPerRank && node.value.is_none();
+    context.is_per_rank |= vertex.kind == VertexKind::kPerRank && vertex.value.is_none();
     context.optimizer_levels = std::max(context.optimizer_levels - 1, 0);
-    if (node.kind == NodeKind::kOptimizer)
+    if (vertex.kind == VertexKind::kOptimizer)
       context.optimizer_levels = edge.name == "param_groups" ? 2 : int{edge.name == "state"};
     return context;
   }
 
   void add_children(Container container) {
-    const Node& node = local_.nodes[container.local];
-    const NodeId merged = container.merged;
+    const Vertex& vertex = local_.vertices[container.local];
+    const VertexId merged = container.merged;
     const bool is_first = whole_.facts_[merged].ranks.empty();
-    const size_t known_count = graph_.nodes[merged].children.size();
+    const size_t known_count = graph_.vertices[merged].children.size();
     const bool is_compared = !is_first && !is_united(container);
-    Node own{.kind = node.kind, .value = node.value, .type_name = node.type_name};
-    for (size_t position = 0; position < node.children.size(); ++position) {
-      Edge edge = node.children[position];
-      if (node.kind == NodeKind::kPerRank && node.value.is_none())
+    Vertex own{.kind = vertex.kind, .value = vertex.value, .type_name = vertex.type_name};
+    for (size_t position = 0; position < vertex.children.size(); ++position) {
+      Edge edge = vertex.children[position];
+      if (vertex.kind == VertexKind::kPerRank && vertex.value.is_none())
         edge = {std::to_string(rank_), edge.child, true};
-      const NodeId known = is_first ? kNoId : whole_.find_child(merged, edge, position);
-      edge.child = add(edge.child, known, context_below(container, node, edge));
+      const VertexId known = is_first ? kNoId : whole_.find_child(merged, edge, position);
+      edge.child = add(edge.child, known, context_below(container, vertex, edge));
       if (is_compared) own.children.push_back(edge);
-      if (known == kNoId) graph_.nodes[merged].children.push_back(std::move(edge));
+      if (known == kNoId) graph_.vertices[merged].children.push_back(std::move(edge));
     }
     if (is_compared) note_arrangement(merged, known_count, std::move(own));
     whole_.facts_[merged].ranks.push_back(rank_);
-    if (node.kind == NodeKind::kOptimizer && whole_.world_size_ > 1)
-      add_stage(whole_.stages_[merged], local_, node, rank_);
-    if (node.kind == NodeKind::kModule || node.kind == NodeKind::kObject) {
-      Node& known = graph_.nodes[merged];
-      known.value = unite(known.value, node.value);
-      if (node.kind == NodeKind::kObject) known.kind = node.kind;
+    if (vertex.kind == VertexKind::kOptimizer && whole_.world_size_ > 1)
+      add_stage(whole_.stages_[merged], local_, vertex, rank_);
+    if (vertex.kind == VertexKind::kModule || vertex.kind == VertexKind::kObject) {
+      Vertex& known = graph_.vertices[merged];
+      known.value = unite(known.value, vertex.value);
+      if (vertex.kind == VertexKind::kObject) known.kind = vertex.kind;
     }
   }
 
   // A restore asks for the children of these by name, so who had which need not be known.
   bool is_united(const Container& container) const {
-    const auto is_either = [&](NodeKind kind) {
-      return local_.nodes[container.local].kind == kind ||
-             graph_.nodes[container.merged].kind == kind;
+    const auto is_either = [&](VertexKind kind) {
+      return local_.vertices[container.local].kind == kind ||
+             graph_.vertices[container.merged].kind == kind;
     };
-    return container.context.optimizer_levels > 0 || is_either(NodeKind::kModule) ||
-           is_either(NodeKind::kOptimizer) || is_either(NodeKind::kPerRank);
+    return container.context.optimizer_levels > 0 || is_either(VertexKind::kModule) ||
+           is_either(VertexKind::kOptimizer) || is_either(VertexKind::kPerRank);
   }
 
   // The ranks so far had the first `known_count` children of `merged`.
-  void note_arrangement(NodeId merged, size_t known_count, Node own) {
-    const auto add_variant = [&](Node node, std::vector<int> ranks) {
+  void note_arrangement(VertexId merged, size_t known_count, Vertex own) {
+    const auto add_variant = [&](Vertex vertex, std::vector<int> ranks) {
       whole_.facts_.emplace_back();
-      whole_.arrangements_[merged].push_back({graph_.add(std::move(node)), std::move(ranks)});
+      whole_.arrangements_[merged].push_back({graph_.add(std::move(vertex)), std::move(ranks)});
     };
     if (!whole_.arrangements_.contains(merged)) {
-      const Node& known = graph_.nodes[merged];
+      const Vertex& known = graph_.vertices[merged];
       if (known.children.size() == known_count && are_arranged_alike(own, known)) return;
-      Node earlier = known;
+      Vertex earlier = known;
       earlier.children.resize(known_count);
       add_variant(std::move(earlier), whole_.facts_[merged].ranks);
     }
     for (Variant& variant : whole_.arrangements_[merged]) {
-      if (!are_arranged_alike(own, graph_.nodes[variant.node])) continue;
+      if (!are_arranged_alike(own, graph_.vertices[variant.vertex])) continue;
       variant.ranks.push_back(rank_);
       return;
     }
@@ -262,18 +262,18 @@ class GraphUnion::Addition {
   const std::vector<bool>& is_shard_;
   int rank_;
   std::vector<Container> queue_;
-  NodeLinks links_;
+  VertexLinks links_;
   // Outside and inside per-rank state.
-  std::array<std::vector<NodeId>, 2> place_of_;
+  std::array<std::vector<VertexId>, 2> place_of_;
   std::array<std::vector<TensorId>, 2> merged_tensor_;
-  std::set<std::pair<NodeId, NodeId>> further_places_;
+  std::set<std::pair<VertexId, VertexId>> further_places_;
 };
 
-GraphUnion::NodeLinks GraphUnion::add(const Graph& local, int rank,
-                                      const std::vector<bool>& is_shard) {
-  if (graph_.nodes.empty()) {
-    graph_.nodes.reserve(local.nodes.size());
-    facts_.reserve(local.nodes.size());
+GraphUnion::VertexLinks GraphUnion::add(const Graph& local, int rank,
+                                        const std::vector<bool>& is_shard) {
+  if (graph_.vertices.empty()) {
+    graph_.vertices.reserve(local.vertices.size());
+    facts_.reserve(local.vertices.size());
   }
   return Addition(*this, local, rank, is_shard).run();
 }
@@ -300,39 +300,39 @@ void GraphUnion::merge_tied_tensors() {
     if (root == tensor) kept.push_back(std::move(graph_.tensors[tensor]));
   }
   graph_.tensors = std::move(kept);
-  for (Node& node : graph_.nodes) {
-    if (node.tensor != kNoId) node.tensor = final_ids[node.tensor];
+  for (Vertex& vertex : graph_.vertices) {
+    if (vertex.tensor != kNoId) vertex.tensor = final_ids[vertex.tensor];
   }
 }
 
 void GraphUnion::drop_absences() {
-  const auto is_absent = [&](NodeId id) { return graph_.nodes[id].type_name == kAbsentType; };
-  for (Node& node : graph_.nodes) {
-    std::erase_if(node.children, [&](const Edge& edge) {
+  const auto is_absent = [&](VertexId id) { return graph_.vertices[id].type_name == kAbsentType; };
+  for (Vertex& vertex : graph_.vertices) {
+    std::erase_if(vertex.children, [&](const Edge& edge) {
       return is_absent(edge.child) && !alternatives_.contains(edge.child);
     });
   }
-  for (Node& node : graph_.nodes) {
-    if (node.type_name == kAbsentType) node.type_name.clear();
+  for (Vertex& vertex : graph_.vertices) {
+    if (vertex.type_name == kAbsentType) vertex.type_name.clear();
   }
 }
 
-// A node's own differences come first, and then its place's.
+// A vertex's own differences come first, and then its place's.
 std::vector<RankDifference> GraphUnion::list_differences() {
   std::vector<RankDifference> differences;
   for (auto& [id, variants] : arrangements_) {
-    const Node& node = graph_.nodes[id];
-    std::vector<NodeId> nodes;
-    for (const Variant& variant : variants) nodes.push_back(variant.node);
-    const bool is_free = !facts_[id].is_in_object || node.is_annex();
-    const bool are_parts = node.is_mapping() && facts_[id].type == kVaryingType &&
-                           (is_free || is_unitable(graph_, id, nodes));
+    const Vertex& vertex = graph_.vertices[id];
+    std::vector<VertexId> vertices;
+    for (const Variant& variant : variants) vertices.push_back(variant.vertex);
+    const bool is_free = !facts_[id].is_in_object || vertex.is_annex();
+    const bool are_parts = vertex.is_mapping() && facts_[id].type == kVaryingType &&
+                           (is_free || is_unitable(graph_, id, vertices));
     differences.push_back({id, are_parts ? kPartsType : facts_[id].type, std::move(variants)});
   }
   for (const auto& [place, others] : alternatives_) {
     RankDifference& difference = differences.emplace_back(place, facts_[place].type);
     difference.variants.push_back({place, facts_[place].ranks});
-    for (const NodeId other : others) {
+    for (const VertexId other : others) {
       difference.variants.push_back({other, facts_[other].ranks});
       if (difference.type == kVaryingType) difference.type = facts_[other].type;
     }
@@ -340,8 +340,8 @@ std::vector<RankDifference> GraphUnion::list_differences() {
   return differences;
 }
 
-NodeId GraphUnion::find_child(NodeId parent, const Edge& edge, size_t likely_position) {
-  const std::vector<Edge>& children = graph_.nodes[parent].children;
+VertexId GraphUnion::find_child(VertexId parent, const Edge& edge, size_t likely_position) {
+  const std::vector<Edge>& children = graph_.vertices[parent].children;
   if (likely_position < children.size() && children[likely_position].name == edge.name &&
       children[likely_position].is_integer == edge.is_integer) {
     return children[likely_position].child;
@@ -354,7 +354,7 @@ NodeId GraphUnion::find_child(NodeId parent, const Edge& edge, size_t likely_pos
   return found == by_name.end() ? kNoId : found->second;
 }
 
-std::string GraphUnion::key_of(NodeId id) const {
+std::string GraphUnion::key_of(VertexId id) const {
   std::string key;
   for (; facts_[id].parent != kNoId; id = facts_[id].parent) key = join_keys(facts_[id].name, key);
   return key;

@@ -12,15 +12,15 @@ namespace torchcairn {
 // Plain values and the bytes of tensors are not compared here.
 class GraphUnion {
  public:
-  // Pairs of a rank's own node and the union's.
-  using NodeLinks = std::vector<std::pair<NodeId, NodeId>>;
+  // Pairs of a rank's own vertex and the union's.
+  using VertexLinks = std::vector<std::pair<VertexId, VertexId>>;
 
   struct Result {
     Graph graph;
     std::vector<RankDifference> differences;  // In the order in which to split them.
-    std::vector<NodeId> wholes;               // Generators and composite tensors.
-    std::vector<std::string_view> types;      // For each node, the type that it gets if it differs.
-    std::map<NodeId, std::vector<Stage>> stages;  // By optimizer.
+    std::vector<VertexId> wholes;             // Generators and composite tensors.
+    std::vector<std::string_view> types;  // For each vertex, the type that it gets if it differs.
+    std::map<VertexId, std::vector<Stage>> stages;  // By optimizer.
   };
 
   explicit GraphUnion(int world_size) : world_size_(world_size) {}
@@ -28,7 +28,7 @@ class GraphUnion {
   // In order of rank. Says what the leaves that the rank's root reaches have become. A tensor that
   // is both inside and outside per-rank state becomes two. `is_shard` goes by tensor, and shards of
   // tensors that are not alike are a MismatchError.
-  NodeLinks add(const Graph& local, int rank, const std::vector<bool>& is_shard = {});
+  VertexLinks add(const Graph& local, int rank, const std::vector<bool>& is_shard = {});
 
   Graph& graph() { return graph_; }
 
@@ -36,13 +36,13 @@ class GraphUnion {
   Result finish();
 
   // For messages. It works after finish() too.
-  std::string key_of(NodeId id) const;
+  std::string key_of(VertexId id) const;
 
  private:
   class Addition;
 
   struct Facts {
-    NodeId parent = kNoId;
+    VertexId parent = kNoId;
     std::string name;
     std::vector<int> ranks{};
     std::string_view type = kVaryingType;
@@ -50,7 +50,7 @@ class GraphUnion {
     bool is_shard = false;
   };
 
-  NodeId find_child(NodeId parent, const Edge& edge, size_t likely_position);
+  VertexId find_child(VertexId parent, const Edge& edge, size_t likely_position);
   TensorId tie_root(TensorId tensor) const;
   void merge_tied_tensors();
   void drop_absences();
@@ -58,16 +58,16 @@ class GraphUnion {
 
   int world_size_;
   Graph graph_;
-  std::vector<Facts> facts_;  // Parallel to the nodes.
-  std::vector<NodeId> wholes_;
-  std::map<NodeId, std::vector<Stage>> stages_;
+  std::vector<Facts> facts_;  // Parallel to the vertices.
+  std::vector<VertexId> wholes_;
+  std::map<VertexId, std::vector<Stage>> stages_;
   std::vector<TensorId> tied_to_;
-  // By place: the further nodes that are of another kind or shape than the first.
-  std::map<NodeId, std::vector<NodeId>> alternatives_;
+  // By place: the further vertices that are of another kind or shape than the first.
+  std::map<VertexId, std::vector<VertexId>> alternatives_;
   // By container: each list of children that a rank has, if there are several.
-  std::map<NodeId, std::vector<Variant>> arrangements_;
-  // Built only for nodes whose children come in different orders.
-  std::unordered_map<NodeId, std::unordered_map<std::string, NodeId>> children_by_name_;
+  std::map<VertexId, std::vector<Variant>> arrangements_;
+  // Built only for vertices whose children come in different orders.
+  std::unordered_map<VertexId, std::unordered_map<std::string, VertexId>> children_by_name_;
 };
 
 }  // namespace torchcairn

@@ -11,10 +11,10 @@ bool is_named_as_model(const KeyEntry& entry) {
   return entry.edge->name == "model" || entry.edge->name == "state_dict";
 }
 
-bool is_named_as_average(const KeyEntry& entry, const Node& node) {
+bool is_named_as_average(const KeyEntry& entry, const Vertex& vertex) {
   if (entry.parent != 0) return false;
-  if (entry.key == "state_dict_ema") return node.is_mapping() && !node.children.empty();
-  return node.kind == NodeKind::kModule &&
+  if (entry.key == "state_dict_ema") return vertex.is_mapping() && !vertex.children.empty();
+  return vertex.kind == VertexKind::kModule &&
          (entry.key == "ema" || entry.key.ends_with("_ema") || entry.key.starts_with("ema_"));
 }
 
@@ -35,10 +35,10 @@ bool may_average(std::string_view average, const std::string& model) {
 }
 
 // Meters and metrics are modules too, but have only counts and sums.
-bool could_be_model(const Graph& graph, const Node& node) {
-  return node.kind == NodeKind::kModule && !node.type_name.starts_with("torchmetrics.") &&
-         std::ranges::any_of(node.children, [&](const Edge& edge) {
-           const Node& child = graph.nodes[edge.child];
+bool could_be_model(const Graph& graph, const Vertex& vertex) {
+  return vertex.kind == VertexKind::kModule && !vertex.type_name.starts_with("torchmetrics.") &&
+         std::ranges::any_of(vertex.children, [&](const Edge& edge) {
+           const Vertex& child = graph.vertices[edge.child];
            if (child.tensor != kNoId) return !graph.tensors[child.tensor].shape.empty();
            return !child.is_leaf() && !child.is_annex();
          });
@@ -50,7 +50,7 @@ bool copies_a_model(const Graph& graph, const std::vector<KeyEntry>& entries, st
   std::vector<std::string_view> own;
   std::set<std::string_view> others;
   for (const KeyEntry& entry : entries) {
-    if (graph.nodes[entry.node].tensor == kNoId) continue;
+    if (graph.vertices[entry.vertex].tensor == kNoId) continue;
     const std::string_view name = last_segment(entry.key);
     const auto holds = [&](const std::string& model) { return is_under(entry.key, model); };
     if (is_under(entry.key, key)) {
@@ -75,26 +75,28 @@ std::optional<std::string> default_inference_key(const Graph& graph,
   std::vector<std::string> models;
   std::vector<std::string> averages;
   std::optional<std::string> by_name;
-  const std::vector<Edge>& top = graph.nodes[kRoot].children;
-  const bool has_one_dict = top.size() == 1 && graph.nodes[top[0].child].kind == NodeKind::kDict;
+  const std::vector<Edge>& top = graph.vertices[kRoot].children;
+  const bool has_one_dict =
+      top.size() == 1 && graph.vertices[top[0].child].kind == VertexKind::kDict;
   for (const KeyEntry& entry : entries) {
-    const Node& node = graph.nodes[entry.node];
+    const Vertex& vertex = graph.vertices[entry.vertex];
     if (is_passed_over(entry.key)) continue;
-    if (node.type_name == kAveragedModelType) {
+    if (vertex.type_name == kAveragedModelType) {
       std::string key = join_keys(entry.key, "module");
       if (!is_passed_over(key)) averages.push_back(std::move(key));
       continue;
     }
-    const bool is_model = could_be_model(graph, node);
-    if (node.kind == NodeKind::kModule && !node.children.empty()) modules.push_back(entry.key);
-    if (is_named_as_average(entry, node)) {
-      if (is_model || node.kind != NodeKind::kModule) averages.push_back(entry.key);
+    const bool is_model = could_be_model(graph, vertex);
+    if (vertex.kind == VertexKind::kModule && !vertex.children.empty())
+      modules.push_back(entry.key);
+    if (is_named_as_average(entry, vertex)) {
+      if (is_model || vertex.kind != VertexKind::kModule) averages.push_back(entry.key);
     } else if (is_model) {
       models.push_back(entry.key);
     }
     // DCP's users often have all their state under one key.
     const bool is_at_top = entry.parent == 0 || (entry.parent == 1 && has_one_dict && !by_name);
-    if (is_at_top && node.is_mapping() && is_named_as_model(entry)) {
+    if (is_at_top && vertex.is_mapping() && is_named_as_model(entry)) {
       by_name = entry.key;
     }
   }
@@ -115,7 +117,7 @@ const KeyEntry* update_counter_of(const Graph& graph, const std::vector<KeyEntry
       join_keys(last_segment(key) == "module" ? parent_key(key) : key, "n_averaged");
   // Below that key lies rank 0's, if the ranks' counters have differed.
   const auto found = std::ranges::find_if(entries, [&](const KeyEntry& entry) {
-    const TensorId tensor = graph.nodes[entry.node].tensor;
+    const TensorId tensor = graph.vertices[entry.vertex].tensor;
     return tensor != kNoId && graph.tensors[tensor].shape.empty() && is_under(entry.key, counter);
   });
   return found == entries.end() ? nullptr : &*found;

@@ -16,12 +16,12 @@ constexpr std::string_view kKeyedType = "torchcairn.keyed";
 constexpr std::string_view kKeyedEntryType = "torchcairn.keyed_entry";
 constexpr std::string_view kTensorKey = "tensor key";
 
-bool is_keyed(const Node& node);
+bool is_keyed(const Vertex& vertex);
 
 // Turns what an adapter has described into the stored form.
-void name_tensor_keys(Graph& graph, const std::function<Value::List(NodeId)>& keys_of);
+void name_tensor_keys(Graph& graph, const std::function<Value::List(VertexId)>& keys_of);
 
 // Makes each tensor key of a keyed dict the list [what `replace` makes of it, its fallback].
-void replace_tensor_keys(Node& keyed, const std::function<Value(const Value::List&)>& replace);
+void replace_tensor_keys(Vertex& keyed, const std::function<Value(const Value::List&)>& replace);
 
 }  // namespace torchcairn

@@ -35,15 +35,15 @@ Selected share_under(const std::vector<std::string>& prefixes, std::string_view 
 class Walk {
  public:
   Walk(const Graph& graph, const WalkOptions& options)
-      : graph_(graph), options_(options), first_expansion_(graph.nodes.size(), kNoId) {
+      : graph_(graph), options_(options), first_expansion_(graph.vertices.size(), kNoId) {
     size_t edges = 0;
-    for (const Node& node : graph.nodes) edges += node.children.size();
+    for (const Vertex& vertex : graph.vertices) edges += vertex.children.size();
     repeats_left_ = 250'000 + std::min<size_t>(4 * edges, 1'000'000);
     entries_.reserve(edges + 1);
   }
 
   std::vector<KeyEntry> run() && {
-    add({.key = "", .node = kRoot});
+    add({.key = "", .vertex = kRoot});
     size_t depth = 0;
     for (EntryId id = 0, end_of_level = 1; id < entries_.size(); ++id) {
       if (id == end_of_level) {
@@ -62,14 +62,14 @@ class Walk {
   }
 
   void add(KeyEntry entry) {
-    for (size_t depth = 0; graph_.nodes[entry.node].kind == NodeKind::kPerRank; ++depth) {
-      entry.per_rank |= is_tagged_per_rank(graph_.nodes[entry.node]);
+    for (size_t depth = 0; graph_.vertices[entry.vertex].kind == VertexKind::kPerRank; ++depth) {
+      entry.per_rank |= is_tagged_per_rank(graph_.vertices[entry.vertex]);
       if (!options_.choose_rank) break;
       if (depth > kMaxGraphDepth) fail_too_deep(entry.key);
-      const NodeId chosen = options_.choose_rank(entry.key, graph_.nodes[entry.node]);
+      const VertexId chosen = options_.choose_rank(entry.key, graph_.vertices[entry.vertex]);
       if (chosen == kNoId) emptied_.insert(static_cast<EntryId>(entries_.size()));
       if (chosen == kNoId || chosen == kEveryRank) break;
-      entry.node = chosen;
+      entry.vertex = chosen;
     }
     key_bytes_ += entry.key.size();
     if (key_bytes_ > kMaxKeyBytes) {
@@ -81,37 +81,37 @@ class Walk {
 
   bool is_own_ancestor(EntryId id) const {
     for (EntryId at = entries_[id].parent; at != kNoId; at = entries_[at].parent) {
-      if (entries_[at].node == entries_[id].node) return true;
+      if (entries_[at].vertex == entries_[id].vertex) return true;
     }
     return false;
   }
 
   void expand(EntryId id) {
-    const Node& node = graph_.nodes[entries_[id].node];
-    EntryId& first = first_expansion_[entries_[id].node];
+    const Vertex& vertex = graph_.vertices[entries_[id].vertex];
+    EntryId& first = first_expansion_[entries_[id].vertex];
     if (first == kNoId) {
       first = id;
-    } else if (node.children.size() > repeats_left_ || key_bytes_ > kMaxKeyBytes / 2 ||
+    } else if (vertex.children.size() > repeats_left_ || key_bytes_ > kMaxKeyBytes / 2 ||
                is_own_ancestor(id)) {
       entries_[id].expansion = first;
       return;
     } else {
-      repeats_left_ -= node.children.size();
+      repeats_left_ -= vertex.children.size();
     }
     entries_[id].expansion = id;
-    if (options_.enters && !options_.enters(node)) return;
-    if (node.kind == NodeKind::kPerRank && emptied_.contains(id)) return;
+    if (options_.enters && !options_.enters(vertex)) return;
+    if (vertex.kind == VertexKind::kPerRank && emptied_.contains(id)) return;
 
     const std::string prefix = id == 0 ? "" : entries_[id].key + ".";
     entries_[id].first_child = static_cast<EntryId>(entries_.size());
-    for (const Edge& edge : node.children) {
+    for (const Edge& edge : vertex.children) {
       add({.key = prefix + edge.name,
-           .node = edge.child,
+           .vertex = edge.child,
            .parent = id,
            .edge = &edge,
            .per_rank = entries_[id].per_rank,
-           .is_part = entries_[id].is_part || node.kind == NodeKind::kComposite,
-           .is_optional = entries_[id].is_optional || node.is_optional_annex()});
+           .is_part = entries_[id].is_part || vertex.kind == VertexKind::kComposite,
+           .is_optional = entries_[id].is_optional || vertex.is_optional_annex()});
     }
     entries_[id].end_child = static_cast<EntryId>(entries_.size());
   }
@@ -151,35 +151,35 @@ std::string_view last_segment(std::string_view key) { return relative_key(key, p
 
 std::string key_text(std::string_view key) { return key.empty() ? "the state" : quote(key); }
 
-NodeId own_rank(const std::string& /*key*/, const Node& node) {
-  if (!node.value.is_none()) return kEveryRank;
-  return node.children.empty() ? kNoId : node.children[0].child;
+VertexId own_rank(const std::string& /*key*/, const Vertex& vertex) {
+  if (!vertex.value.is_none()) return kEveryRank;
+  return vertex.children.empty() ? kNoId : vertex.children[0].child;
 }
 
-bool is_tagged_per_rank(const Node& node) {
-  return node.type_name.empty() || node.type_name == kShardsType ||
-         node.type_name == kGeneratorsType;
+bool is_tagged_per_rank(const Vertex& vertex) {
+  return vertex.type_name.empty() || vertex.type_name == kShardsType ||
+         vertex.type_name == kGeneratorsType;
 }
 
 std::vector<KeyEntry> walk_keys(const Graph& graph, const WalkOptions& options) {
   return Walk(graph, options).run();
 }
 
-bool same_leaf(const Graph& graph, NodeId a, NodeId b) {
-  const Node& first = graph.nodes[a];
-  const Node& second = graph.nodes[b];
+bool same_leaf(const Graph& graph, VertexId a, VertexId b) {
+  const Vertex& first = graph.vertices[a];
+  const Vertex& second = graph.vertices[b];
   return first.kind == second.kind && first.tensor == second.tensor && first.value == second.value;
 }
 
 void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries) {
-  std::unordered_map<std::string_view, NodeId> leaves(entries.size());
+  std::unordered_map<std::string_view, VertexId> leaves(entries.size());
   for (const KeyEntry& entry : entries) {
-    if (!graph.nodes[entry.node].is_leaf()) continue;
-    const auto [known, is_new] = leaves.emplace(entry.key, entry.node);
-    if (!is_new && !same_leaf(graph, known->second, entry.node)) {
+    if (!graph.vertices[entry.vertex].is_leaf()) continue;
+    const auto [known, is_new] = leaves.emplace(entry.key, entry.vertex);
+    if (!is_new && !same_leaf(graph, known->second, entry.vertex)) {
       throw InvalidArgumentError(
           formatted("two different things have the key {}: {} and {}. Rename one of them",
-                    quote(entry.key), graph.describe(known->second), graph.describe(entry.node)));
+                    quote(entry.key), graph.describe(known->second), graph.describe(entry.vertex)));
     }
   }
 }
@@ -190,7 +190,7 @@ KeyIndex::KeyIndex(const Graph& graph, const WalkOptions& options) {
   walk->first_keys.resize(graph.tensors.size());
   std::vector<bool> is_reached(graph.tensors.size());
   for (const KeyEntry& entry : walk->entries) {
-    const TensorId tensor = graph.nodes[entry.node].tensor;
+    const TensorId tensor = graph.vertices[entry.vertex].tensor;
     if (tensor == kNoId || is_reached[tensor]) continue;
     is_reached[tensor] = true;
     walk->first_keys[tensor] = entry.key;

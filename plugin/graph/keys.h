@@ -27,15 +27,15 @@ std::string key_text(std::string_view key);
 
 using EntryId = uint32_t;
 
-// One path to a node.
+// One path to a vertex.
 struct KeyEntry {
   std::string key;
-  NodeId node = kNoId;
+  VertexId vertex = kNoId;
   EntryId parent = kNoId;
   const Edge* edge = nullptr;  // From the parent.
   EntryId first_child = 0;
   EntryId end_child = 0;
-  EntryId expansion = kNoId;  // The entry that lists this node's children, usually this one.
+  EntryId expansion = kNoId;  // The entry that lists this vertex's children, usually this one.
   bool per_rank = false;      // Inside what is_tagged_per_rank().
   bool is_part = false;       // Inside a composite tensor.
   bool is_optional = false;   // In an annex that readers may do without.
@@ -43,23 +43,23 @@ struct KeyEntry {
   auto children() const { return std::views::iota(first_child, end_child); }
 };
 
-constexpr NodeId kEveryRank = kNoId - 1;
+constexpr VertexId kEveryRank = kNoId - 1;
 
 struct WalkOptions {
-  // Whether to list the children of a node. Without this, all are listed.
-  std::function<bool(const Node&)> enters{};
-  // Replaces a per-rank node, given its key, by one of its children, or empties it for kNoId.
+  // Whether to list the children of a vertex. Without this, all are listed.
+  std::function<bool(const Vertex&)> enters{};
+  // Replaces a per-rank vertex, given its key, by one of its children, or empties it for kNoId.
   // Without this, and for kEveryRank, ranks are segments of keys.
-  std::function<NodeId(const std::string& key, const Node&)> choose_rank{};
+  std::function<VertexId(const std::string& key, const Vertex&)> choose_rank{};
 };
 
-// The only child of a live per-rank node, and every one of a node that comes from a checkpoint.
-NodeId own_rank(const std::string& key, const Node& node);
+// The only child of a live per-rank vertex, and every one of a vertex that comes from a checkpoint.
+VertexId own_rank(const std::string& key, const Vertex& vertex);
 
-// Whether a kPerRank node has been so in every release. See graph/ranks.h for the others.
-bool is_tagged_per_rank(const Node& node);
+// Whether a kPerRank vertex has been so in every release. See graph/ranks.h for the others.
+bool is_tagged_per_rank(const Vertex& vertex);
 
-// Lists paths breadth-first: one to every node, and all others that have no cycle until sharing
+// Lists paths breadth-first: one to every vertex, and all others that have no cycle until sharing
 // has multiplied them several times over. Entries point into `graph`. Throws UnsupportedError past
 // the limits on depth and on key bytes.
 std::vector<KeyEntry> walk_keys(const Graph& graph, const WalkOptions& options = {});
@@ -67,11 +67,11 @@ std::vector<KeyEntry> walk_keys(const Graph& graph, const WalkOptions& options =
 // Whether no option changes this tensor's dtype. The parts of a composite tensor have to agree with
 // each other, and a list of numbers is a plain value that is only stored as a tensor.
 inline bool keeps_its_dtype(const Graph& graph, const KeyEntry& entry) {
-  return entry.is_part || graph.nodes[entry.node].type_name == kNumbersType;
+  return entry.is_part || graph.vertices[entry.vertex].type_name == kNumbersType;
 }
 
 // Whether two leaves are one saved thing.
-bool same_leaf(const Graph& graph, NodeId a, NodeId b);
+bool same_leaf(const Graph& graph, VertexId a, VertexId b);
 
 // Throws InvalidArgumentError if two different leaves have one key.
 void check_keys_differ(const Graph& graph, const std::vector<KeyEntry>& entries);

@@ -4,7 +4,7 @@
 //   state:        {"model.weight": {exp_avg: ..., step: ...}, ...}
 //
 // A parameter that the rest of the state does not reach keeps its position as its name, and so does
-// one that only shares the memory of an earlier one. The node's value lists the options that the
+// one that only shares the memory of an earlier one. The vertex's value lists the options that the
 // optimizer declares.
 #pragma once
 
@@ -18,17 +18,17 @@ struct LiveParameter {
   TensorId tensor = kNoId;  // For a composite, one with its shape, dtype, device and sharding.
   size_t group = 0;
   Value name;  // Its key, or its position.
-  NodeId node = kNoId;
+  VertexId vertex = kNoId;
   bool is_repeat = false;  // The optimizer lists it earlier too, and has its slots there.
 };
 
-using OptimizerParameters = std::map<NodeId, std::vector<LiveParameter>>;
+using OptimizerParameters = std::map<VertexId, std::vector<LiveParameter>>;
 
 // Adapters describe an optimizer with its parameters themselves under `params`, and `state` keyed
-// by position. A composite parameter is the tuple (a plain tensor like it, the composite). This
+// by position. A composite parameter is the tuple (an ordinary tensor like it, the composite). This
 // turns each optimizer and each keyed dict into the stored form, and returns the parameters.
 //
-// The slots of a parameter whose node is `independent` are another rank's. Those that are
+// The slots of a parameter whose vertex is `independent` are another rank's. Those that are
 // `optional` are another way to see the rest, for a checkpoint that has as many by position.
 OptimizerParameters name_parameters(Graph& graph);
 

@@ -40,10 +40,10 @@ std::vector<ScaledCodes> scaled_codes_among(const std::map<std::string, DType>& 
 }
 
 void check_is_no_slice(const Graph& graph, std::string_view path) {
-  const std::vector<Edge>& top = graph.nodes[kRoot].children;
+  const std::vector<Edge>& top = graph.vertices[kRoot].children;
   if (std::ranges::count(top, "checkpoint_version", &Edge::name) == 0) return;
   for (const KeyEntry& entry : walk_keys(graph)) {
-    const Value& size = graph.nodes[entry.node].value;
+    const Value& size = graph.vertices[entry.vertex].value;
     if (parent_key(entry.key) != "args" || !entry.key.ends_with("_model_parallel_size") ||
         size.kind() != Value::Kind::kInt || size.as_int() <= 1)
       continue;

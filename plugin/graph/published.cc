@@ -5,14 +5,14 @@
 namespace torchcairn {
 
 PublishedForms::PublishedForms(const Graph& graph) {
-  const auto has_record = [](const Node& node) {
-    return node.kind == NodeKind::kModule && node.value.is_dict() &&
-           std::ranges::any_of(node.value.as_list(), &Value::is_dict);
+  const auto has_record = [](const Vertex& vertex) {
+    return vertex.kind == VertexKind::kModule && vertex.value.is_dict() &&
+           std::ranges::any_of(vertex.value.as_list(), &Value::is_dict);
   };
-  if (std::ranges::none_of(graph.nodes, has_record)) return;
+  if (std::ranges::none_of(graph.vertices, has_record)) return;
   for (const KeyEntry& entry : walk_keys(graph)) {
-    if (!has_record(graph.nodes[entry.node])) continue;
-    for (auto& [path, fields] : graph.nodes[entry.node].value.items()) {
+    if (!has_record(graph.vertices[entry.vertex])) continue;
+    for (auto& [path, fields] : graph.vertices[entry.vertex].value.items()) {
       if (fields.is_dict()) entries_[join_keys(entry.key, path)] = std::move(fields);
     }
   }

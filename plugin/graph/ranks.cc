@@ -13,20 +13,20 @@
 namespace torchcairn {
 namespace {
 
-bool was_found_to_differ(const Node& node) {
+bool was_found_to_differ(const Vertex& vertex) {
   constexpr std::array kTypes = {kVaryingType, kBuffersType, kPartsType, kGeneratorsType};
-  return node.kind == NodeKind::kPerRank && std::ranges::count(kTypes, node.type_name) > 0;
+  return vertex.kind == VertexKind::kPerRank && std::ranges::count(kTypes, vertex.type_name) > 0;
 }
 
-// The nodes from `top` down, but none below a node that `enters` refuses.
-std::vector<NodeId> nodes_from(const Graph& graph, NodeId top,
-                               const std::function<bool(const Node&)>& enters = {}) {
-  std::vector<NodeId> found = {top};
-  std::unordered_set<NodeId> seen = {top};
+// The vertices from `top` down, but none below a vertex that `enters` refuses.
+std::vector<VertexId> vertices_from(const Graph& graph, VertexId top,
+                                    const std::function<bool(const Vertex&)>& enters = {}) {
+  std::vector<VertexId> found = {top};
+  std::unordered_set<VertexId> seen = {top};
   for (size_t next = 0; next < found.size(); ++next) {
-    const Node& node = graph.nodes[found[next]];
-    if (enters && !enters(node)) continue;
-    for (const Edge& edge : node.children) {
+    const Vertex& vertex = graph.vertices[found[next]];
+    if (enters && !enters(vertex)) continue;
+    for (const Edge& edge : vertex.children) {
       if (seen.insert(edge.child).second) found.push_back(edge.child);
     }
   }
@@ -39,17 +39,17 @@ class OwnCopies {
   OwnCopies(Graph& graph, std::string rank) : graph_(graph), rank_(std::move(rank)) {}
 
   // `id` itself if nothing in it differs. What leads back to a container stays shared.
-  NodeId of(NodeId id, size_t depth = 0) {
-    if (graph_.nodes[id].children.empty() || depth > kMaxGraphDepth) return id;
+  VertexId of(VertexId id, size_t depth = 0) {
+    if (graph_.vertices[id].children.empty() || depth > kMaxGraphDepth) return id;
     if (const auto [known, is_new] = copies_.emplace(id, id); !is_new) return known->second;
-    if (was_found_to_differ(graph_.nodes[id])) {
-      const NodeId own = graph_.nodes[id].child(rank_);
+    if (was_found_to_differ(graph_.vertices[id])) {
+      const VertexId own = graph_.vertices[id].child(rank_);
       return copies_[id] = own == kNoId ? id : of(own, depth + 1);
     }
-    Node copy = graph_.nodes[id];
+    Vertex copy = graph_.vertices[id];
     bool differs = false;
     for (Edge& edge : copy.children) {
-      const NodeId shared = std::exchange(edge.child, of(edge.child, depth + 1));
+      const VertexId shared = std::exchange(edge.child, of(edge.child, depth + 1));
       differs |= shared != edge.child;
     }
     return differs ? copies_[id] = graph_.add(std::move(copy)) : id;
@@ -58,7 +58,7 @@ class OwnCopies {
  private:
   Graph& graph_;
   std::string rank_;
-  std::unordered_map<NodeId, NodeId> copies_;
+  std::unordered_map<VertexId, VertexId> copies_;
 };
 
 std::optional<CommonGraph::Reduction> reduction_named(std::string_view name) {
@@ -68,23 +68,24 @@ std::optional<CommonGraph::Reduction> reduction_named(std::string_view name) {
   return static_cast<CommonGraph::Reduction>(found - kNames.begin());
 }
 
-std::optional<Node> joined_lists(const Graph& graph, const Node& counts) {
-  Node list{.kind = NodeKind::kList};
+std::optional<Vertex> joined_lists(const Graph& graph, const Vertex& counts) {
+  Vertex list{.kind = VertexKind::kList};
   for (const Edge& rank : counts.children) {
-    if (graph.nodes[rank.child].kind != NodeKind::kList) return std::nullopt;
-    for (const Edge& item : graph.nodes[rank.child].children)
+    if (graph.vertices[rank.child].kind != VertexKind::kList) return std::nullopt;
+    for (const Edge& item : graph.vertices[rank.child].children)
       list.children.push_back({std::to_string(list.children.size()), item.child, true});
   }
   return list;
 }
 
-std::optional<Node> reduced_tensor(CommonGraph& common, const Node& counts,
-                                   CommonGraph::Reduction reduction) {
+std::optional<Vertex> reduced_tensor(CommonGraph& common, const Vertex& counts,
+                                     CommonGraph::Reduction reduction) {
   constexpr std::array kReducible = {DType::kInt32, DType::kInt64, DType::kFloat32,
                                      DType::kFloat64};
   Graph& graph = common.graph;
   CommonGraph::Merged merged{reduction, {}};
-  for (const Edge& rank : counts.children) merged.sources.push_back(graph.nodes[rank.child].tensor);
+  for (const Edge& rank : counts.children)
+    merged.sources.push_back(graph.vertices[rank.child].tensor);
   if (std::ranges::count(merged.sources, kNoId) > 0) return std::nullopt;
   const TensorSpec first = graph.tensors[merged.sources[0]];
   const auto is_alike = [&](TensorId source) {
@@ -98,13 +99,13 @@ std::optional<Node> reduced_tensor(CommonGraph& common, const Node& counts,
   }
   const TensorId tensor = graph.add_tensor(first);
   common.merged[tensor] = std::move(merged);
-  return Node{.kind = NodeKind::kTensor, .tensor = tensor};
+  return Vertex{.kind = VertexKind::kTensor, .tensor = tensor};
 }
 
 // Nothing if they stay per-rank.
-std::optional<Node> merged_counts(CommonGraph& common, const Node& counts) {
+std::optional<Vertex> merged_counts(CommonGraph& common, const Vertex& counts) {
   const std::string_view how = std::string_view(counts.type_name).substr(kMergedType.size());
-  if (counts.children.size() == 1) return common.graph.nodes[counts.children[0].child];
+  if (counts.children.size() == 1) return common.graph.vertices[counts.children[0].child];
   if (how == "cat") return joined_lists(common.graph, counts);
   const auto reduction = reduction_named(how);
   return reduction ? reduced_tensor(common, counts, *reduction) : std::nullopt;
@@ -113,14 +114,14 @@ std::optional<Node> merged_counts(CommonGraph& common, const Node& counts) {
 }  // namespace
 
 void split_by_rank(Graph& graph, const RankDifference& difference, int world_size) {
-  const NodeId moved = graph.add(graph.nodes[difference.place]);
-  std::map<int, NodeId> by_rank;
+  const VertexId moved = graph.add(graph.vertices[difference.place]);
+  std::map<int, VertexId> by_rank;
   for (const Variant& variant : difference.variants) {
-    const NodeId node = variant.node == difference.place ? moved : variant.node;
+    const VertexId vertex = variant.vertex == difference.place ? moved : variant.vertex;
     for (const int rank : variant.ranks) {
-      if (by_rank.emplace(rank, node).first->second == node) continue;
+      if (by_rank.emplace(rank, vertex).first->second == vertex) continue;
       const std::vector<KeyEntry> entries = walk_keys(graph, {.choose_rank = common_rank});
-      const auto entry = std::ranges::find(entries, difference.place, &KeyEntry::node);
+      const auto entry = std::ranges::find(entries, difference.place, &KeyEntry::vertex);
       throw MismatchError(formatted(
           "{} is one object with another key on some ranks, but not on rank {}. Wrap what holds "
           "both keys in {}",
@@ -128,60 +129,61 @@ void split_by_rank(Graph& graph, const RankDifference& difference, int world_siz
           per_rank_text()));
     }
   }
-  const NodeId first = by_rank.begin()->second;
+  const VertexId first = by_rank.begin()->second;
   if (std::ranges::all_of(by_rank, [&](const auto& each) { return each.second == first; })) {
-    graph.nodes[difference.place] = graph.nodes[first];
+    graph.vertices[difference.place] = graph.vertices[first];
     return;
   }
-  graph.nodes[difference.place] = {
-      .kind = NodeKind::kPerRank, .value = world_size, .type_name = std::string(difference.type)};
-  for (const auto& [rank, node] : by_rank)
-    graph.link(difference.place, static_cast<size_t>(rank), node);
+  graph.vertices[difference.place] = {
+      .kind = VertexKind::kPerRank, .value = world_size, .type_name = std::string(difference.type)};
+  for (const auto& [rank, vertex] : by_rank)
+    graph.link(difference.place, static_cast<size_t>(rank), vertex);
   if (difference.type == kPartsType) graph.link(difference.place, std::string(kUnionName), moved);
 }
 
-void split_wholes(Graph& graph, std::span<const NodeId> wholes) {
-  for (const NodeId whole : wholes) {
-    const std::vector<NodeId> outermost =
-        nodes_from(graph, whole, std::not_fn(was_found_to_differ));
-    Node split{.kind = NodeKind::kPerRank};
+void split_wholes(Graph& graph, std::span<const VertexId> wholes) {
+  for (const VertexId whole : wholes) {
+    const std::vector<VertexId> outermost =
+        vertices_from(graph, whole, std::not_fn(was_found_to_differ));
+    Vertex split{.kind = VertexKind::kPerRank};
     std::set<int64_t> ranks;
-    for (const NodeId id : outermost) {
-      const Node& node = graph.nodes[id];
-      if (!was_found_to_differ(node)) continue;
-      const bool is_like_others = split.type_name.empty() || split.type_name == node.type_name;
-      split.type_name = is_like_others && node.type_name != kPartsType ? node.type_name
-                                                                       : std::string(kVaryingType);
-      split.value = node.value;
-      for (const Edge& edge : node.children) {
+    for (const VertexId id : outermost) {
+      const Vertex& vertex = graph.vertices[id];
+      if (!was_found_to_differ(vertex)) continue;
+      const bool is_like_others = split.type_name.empty() || split.type_name == vertex.type_name;
+      split.type_name = is_like_others && vertex.type_name != kPartsType
+                            ? vertex.type_name
+                            : std::string(kVaryingType);
+      split.value = vertex.value;
+      for (const Edge& edge : vertex.children) {
         if (edge.is_integer) ranks.insert(parse_int(edge.name).value_or(0));
       }
     }
     if (ranks.empty()) continue;
     for (const int64_t rank : ranks) {
       const std::string name = std::to_string(rank);
-      if (const NodeId own = OwnCopies(graph, name).of(whole); own != whole)
+      if (const VertexId own = OwnCopies(graph, name).of(whole); own != whole)
         split.children.push_back({name, own, true});
     }
-    graph.nodes[whole] = std::move(split);
+    graph.vertices[whole] = std::move(split);
   }
 }
 
-std::vector<TensorId> tensors_from(const Graph& graph, NodeId top) {
+std::vector<TensorId> tensors_from(const Graph& graph, VertexId top) {
   std::vector<TensorId> tensors;
-  for (const NodeId id : nodes_from(graph, top)) {
-    if (graph.nodes[id].tensor != kNoId) tensors.push_back(graph.nodes[id].tensor);
+  for (const VertexId id : vertices_from(graph, top)) {
+    if (graph.vertices[id].tensor != kNoId) tensors.push_back(graph.vertices[id].tensor);
   }
   return tensors;
 }
 
-bool is_unitable(const Graph& graph, NodeId all, std::span<const NodeId> variants) {
+bool is_unitable(const Graph& graph, VertexId all, std::span<const VertexId> variants) {
   std::unordered_map<std::string_view, size_t> counts;
-  for (const NodeId variant : variants) {
-    for (const Edge& edge : graph.nodes[variant].children) ++counts[edge.name];
+  for (const VertexId variant : variants) {
+    for (const Edge& edge : graph.vertices[variant].children) ++counts[edge.name];
   }
   bool has_partial_keys = false;
-  for (const Edge& edge : graph.nodes[all].children) {
+  for (const Edge& edge : graph.vertices[all].children) {
     if (counts[edge.name] >= variants.size()) continue;
     has_partial_keys = true;
     if (!tensors_from(graph, edge.child).empty()) return true;
@@ -189,59 +191,61 @@ bool is_unitable(const Graph& graph, NodeId all, std::span<const NodeId> variant
   return !has_partial_keys;
 }
 
-NodeId common_rank(const std::string& /*key*/, const Node& node) {
-  if (node.type_name == kPartsType) return node.child(kUnionName);
-  const bool is_lowest = node.type_name == kBuffersType || node.type_name.starts_with(kMergedType);
-  return is_lowest && !node.children.empty() ? node.children[0].child : kEveryRank;
+VertexId common_rank(const std::string& /*key*/, const Vertex& vertex) {
+  if (vertex.type_name == kPartsType) return vertex.child(kUnionName);
+  const bool is_lowest =
+      vertex.type_name == kBuffersType || vertex.type_name.starts_with(kMergedType);
+  return is_lowest && !vertex.children.empty() ? vertex.children[0].child : kEveryRank;
 }
 
 std::optional<CommonGraph> common_graph(const Graph& stored) {
-  const auto is_settled_here = [](const Node& node) {
-    return node.kind == NodeKind::kPerRank && !node.children.empty() &&
-           (node.type_name == kVaryingType || common_rank("", node) != kEveryRank);
+  const auto is_settled_here = [](const Vertex& vertex) {
+    return vertex.kind == VertexKind::kPerRank && !vertex.children.empty() &&
+           (vertex.type_name == kVaryingType || common_rank("", vertex) != kEveryRank);
   };
-  std::vector<NodeId> places;
-  for (NodeId id = 0; id < stored.nodes.size(); ++id) {
-    if (is_settled_here(stored.nodes[id])) places.push_back(id);
+  std::vector<VertexId> places;
+  for (VertexId id = 0; id < stored.vertices.size(); ++id) {
+    if (is_settled_here(stored.vertices[id])) places.push_back(id);
   }
   if (places.empty()) return std::nullopt;
 
   CommonGraph common{stored};
-  std::vector<Node>& nodes = common.graph.nodes;
+  std::vector<Vertex>& vertices = common.graph.vertices;
   // What stays by rank shows each rank's own all the way down.
   std::map<std::string, OwnCopies> copies;
-  for (const NodeId place : places) {
-    if (stored.nodes[place].type_name != kVaryingType) continue;
-    std::vector<Edge> edges = stored.nodes[place].children;
+  for (const VertexId place : places) {
+    if (stored.vertices[place].type_name != kVaryingType) continue;
+    std::vector<Edge> edges = stored.vertices[place].children;
     for (Edge& edge : edges)
       edge.child =
           copies.try_emplace(edge.name, common.graph, edge.name).first->second.of(edge.child);
-    nodes[place].children = std::move(edges);
+    vertices[place].children = std::move(edges);
   }
-  for (const NodeId place : places) {
-    for (size_t depth = 0; depth < kMaxGraphDepth && is_settled_here(nodes[place]); ++depth) {
-      const Node node = nodes[place];
-      const NodeId chosen = common_rank("", node);
+  for (const VertexId place : places) {
+    for (size_t depth = 0; depth < kMaxGraphDepth && is_settled_here(vertices[place]); ++depth) {
+      const Vertex vertex = vertices[place];
+      const VertexId chosen = common_rank("", vertex);
       if (chosen == kEveryRank || chosen == kNoId) break;
-      std::optional<Node> settled =
-          node.type_name.starts_with(kMergedType) ? merged_counts(common, node) : nodes[chosen];
+      std::optional<Vertex> settled = vertex.type_name.starts_with(kMergedType)
+                                          ? merged_counts(common, vertex)
+                                          : vertices[chosen];
       if (!settled) break;
-      nodes[place] = std::move(*settled);
+      vertices[place] = std::move(*settled);
     }
   }
   return common;
 }
 
 void check_is_one_model(const Graph& part, std::string_view key) {
-  const auto enters = [](const Node& node) { return !node.is_annex(); };
+  const auto enters = [](const Vertex& vertex) { return !vertex.is_annex(); };
   for (const KeyEntry& entry : walk_keys(part, {.enters = enters})) {
-    const Node& node = part.nodes[entry.node];
-    if (node.kind != NodeKind::kPerRank) continue;
+    const Vertex& vertex = part.vertices[entry.vertex];
+    if (vertex.kind != VertexKind::kPerRank) continue;
     throw MismatchError(formatted(
         "{} differed between the {} ranks that saved it, so the weights make no one model. Exclude "
         "it, or take rank 0's: restore into {} in one process, and save "
         "that model",
-        key_text(join_keys(key, entry.key)), node.value.to_string(),
+        key_text(join_keys(key, entry.key)), vertex.value.to_string(),
         spelt("PerRank(model, resize='wrap')", "per_rank(model, Resize::kWrap)")));
   }
 }

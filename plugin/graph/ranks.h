@@ -1,5 +1,5 @@
-// What differs between ranks is stored for each rank, below a kPerRank node. The node's type name
-// says what a reader does who is not one of the saving ranks.
+// What differs between ranks is stored for each rank, below a kPerRank vertex. The vertex's type
+// name says what a reader does who is not one of the saving ranks.
 //
 //   none, kShardsType   the program has asked for it to be per-rank
 //   kGeneratorsType     a new rank keeps its live generator
@@ -20,36 +20,36 @@ constexpr std::string_view kPartsType = "torchcairn.parts";
 constexpr std::string_view kMergedType = "torchcairn.merged ";
 constexpr std::string_view kUnionName = "all";
 
-// The node that some ranks have at one place.
+// The vertex that some ranks have at one place.
 struct Variant {
-  NodeId node;
+  VertexId vertex;
   std::vector<int> ranks;
 };
 
-// A place at which the ranks differ. A variant may be the place's own node.
+// A place at which the ranks differ. A variant may be the place's own vertex.
 struct RankDifference {
-  NodeId place;
+  VertexId place;
   std::string_view type;
   std::vector<Variant> variants;
 };
 
-// Puts a kPerRank node in the place, or the variant itself if there is only one. Throws
+// Puts a kPerRank vertex in the place, or the variant itself if there is only one. Throws
 // MismatchError if one rank has two of the variants.
 void split_by_rank(Graph& graph, const RankDifference& difference, int world_size);
 
 // Makes each of `wholes` per-rank itself if something in it is, for objects that have a meaning
 // only with all their parts.
-void split_wholes(Graph& graph, std::span<const NodeId> wholes);
+void split_wholes(Graph& graph, std::span<const VertexId> wholes);
 
-std::vector<TensorId> tensors_from(const Graph& graph, NodeId top);
+std::vector<TensorId> tensors_from(const Graph& graph, VertexId top);
 
 // Whether the keys that only some variants of a kPartsType have lead to tensors, as between the
 // stages of a pipeline, or there are no such keys.
-bool is_unitable(const Graph& graph, NodeId all, std::span<const NodeId> variants);
+bool is_unitable(const Graph& graph, VertexId all, std::span<const VertexId> variants);
 
 // For WalkOptions::choose_rank: the child that stands for all ranks, or else kEveryRank. Counts
 // are the lowest rank's.
-NodeId common_rank(const std::string& key, const Node& node);
+VertexId common_rank(const std::string& key, const Vertex& vertex);
 
 // What a reader sees who is none of the ranks. Tensors keep their ids.
 struct CommonGraph {

@@ -17,13 +17,13 @@ class Mover {
         moved_(graph) {}
 
   Graph run() && {
-    // The nodes of `graph` stay in place, for what is taken whole to point to.
-    moved_.nodes[kRoot] = {.kind = NodeKind::kDict};
-    const Node& root = graph_.nodes[kRoot];
+    // The vertices of `graph` stay in place, for what is taken whole to point to.
+    moved_.vertices[kRoot] = {.kind = VertexKind::kDict};
+    const Vertex& root = graph_.vertices[kRoot];
     const bool root_stays = renames_.apply("").empty();
-    if (can_lose_children(root) && (root_stays || root.kind == NodeKind::kModule)) {
-      moved_.nodes[kRoot] = hollow(entries_[0], "");
-      if (!root_stays) moved_.nodes[kRoot].type_name.clear();
+    if (can_lose_children(root) && (root_stays || root.kind == VertexKind::kModule)) {
+      moved_.vertices[kRoot] = hollow(entries_[0], "");
+      if (!root_stays) moved_.vertices[kRoot].type_name.clear();
     }
     mappings_[""] = kRoot;
     for (EntryId id = 0; id < entries_.size(); ++id) place(id);
@@ -32,17 +32,18 @@ class Mover {
   }
 
  private:
-  static bool can_lose_children(const Node& node) {
-    return (node.kind == NodeKind::kDict || node.kind == NodeKind::kModule) && !node.is_annex();
+  static bool can_lose_children(const Vertex& vertex) {
+    return (vertex.kind == VertexKind::kDict || vertex.kind == VertexKind::kModule) &&
+           !vertex.is_annex();
   }
 
-  // The entry's node without children, for its new `key`. A module's versions follow their paths.
-  Node hollow(const KeyEntry& entry, std::string_view key) const {
-    Node node = graph_.nodes[entry.node];
-    node.children.clear();
-    if (node.kind != NodeKind::kModule || !node.value.is_dict()) return node;
+  // The entry's vertex without children, for its new `key`. A module's versions follow their paths.
+  Vertex hollow(const KeyEntry& entry, std::string_view key) const {
+    Vertex vertex = graph_.vertices[entry.vertex];
+    vertex.children.clear();
+    if (vertex.kind != VertexKind::kModule || !vertex.value.is_dict()) return vertex;
     std::map<std::string, Value> versions;
-    for (auto& [path, version] : node.value.items()) {
+    for (auto& [path, version] : vertex.value.items()) {
       const std::string moved = renames_.apply(join_keys(entry.key, path));
       if (!is_under(moved, key)) continue;
       // One that has moved takes the place of one that was excluded to make way.
@@ -50,39 +51,40 @@ class Mover {
       Value& known = versions[std::string(place)];
       if (known.is_none() || place != path) known = std::move(version);
     }
-    node.value = Value::dict({versions.begin(), versions.end()});
-    return node;
+    vertex.value = Value::dict({versions.begin(), versions.end()});
+    return vertex;
   }
 
   void place(EntryId id) {
     const KeyEntry& entry = entries_[id];
-    const Node& node = graph_.nodes[entry.node];
+    const Vertex& vertex = graph_.vertices[entry.vertex];
     const std::string key = renames_.apply(entry.key);
-    if (id == 0 && can_lose_children(node)) return;
+    if (id == 0 && can_lose_children(vertex)) return;
     if (entry.children().empty()) {
-      if (!node.is_leaf() && renames_.reaches_into(entry.key)) {
+      if (!vertex.is_leaf() && renames_.reaches_into(entry.key)) {
         throw InvalidArgumentError(formatted("{} is {}, which can be renamed only as a whole",
-                                             key_text(entry.key), graph_.describe(entry.node)));
+                                             key_text(entry.key), graph_.describe(entry.vertex)));
       }
-      if (!node.is_annex() || mappings_.contains(parent_key(key)))
-        attach(key, node.kind == NodeKind::kOptimizer ? optimizer(node) : copy_of(entry), entry);
+      if (!vertex.is_annex() || mappings_.contains(parent_key(key)))
+        attach(key, vertex.kind == VertexKind::kOptimizer ? optimizer(vertex) : copy_of(entry),
+               entry);
     } else if (key.empty()) {
-      moved_.nodes[kRoot].kind = node.kind;
-      moved_.nodes[kRoot].value = hollow(entry, key).value;
-      moved_.nodes[kRoot].type_name = node.type_name;
+      moved_.vertices[kRoot].kind = vertex.kind;
+      moved_.vertices[kRoot].value = hollow(entry, key).value;
+      moved_.vertices[kRoot].type_name = vertex.type_name;
     } else if (!mappings_.contains(key)) {
-      const NodeId mapping = moved_.add(hollow(entry, key));
+      const VertexId mapping = moved_.add(hollow(entry, key));
       attach(key, mapping, entry);
       mappings_[key] = mapping;
       hollowed_.insert(mapping);
     }
   }
 
-  NodeId copy_of(const KeyEntry& entry) {
-    return entry.node == kRoot ? moved_.add(graph_.nodes[kRoot]) : entry.node;
+  VertexId copy_of(const KeyEntry& entry) {
+    return entry.vertex == kRoot ? moved_.add(graph_.vertices[kRoot]) : entry.vertex;
   }
 
-  void attach(const std::string& key, NodeId node, const KeyEntry& entry) {
+  void attach(const std::string& key, VertexId vertex, const KeyEntry& entry) {
     if (key.empty()) {
       throw InvalidArgumentError(
           formatted("renaming leaves {} without a key", key_text(entry.key)));
@@ -95,30 +97,30 @@ class Mover {
     const auto [known, is_new] = placed_.emplace(key, &entry);
     const KeyEntry& rival = *known->second;
     if (!is_new && rival.children().empty() && entry.children().empty()) {
-      if (rival.node == entry.node ||
-          (graph_.nodes[entry.node].is_leaf() && same_leaf(graph_, rival.node, entry.node)))
+      if (rival.vertex == entry.vertex || (graph_.vertices[entry.vertex].is_leaf() &&
+                                           same_leaf(graph_, rival.vertex, entry.vertex)))
         return;
       throw InvalidArgumentError(formatted("{} and {} would both have the key {}. Exclude one",
                                            quote(rival.key), quote(entry.key), quote(key)));
     }
-    moved_.nodes[mappings_.find(above)->second].children.push_back({name, node, is_integer});
+    moved_.vertices[mappings_.find(above)->second].children.push_back({name, vertex, is_integer});
   }
 
-  NodeId optimizer(Node node) {
-    for (Edge& part : node.children) {
-      Node copy = graph_.nodes[part.child];
+  VertexId optimizer(Vertex vertex) {
+    for (Edge& part : vertex.children) {
+      Vertex copy = graph_.vertices[part.child];
       for (Edge& edge : copy.children) {
         if (part.name == "state" && !edge.is_integer) edge.name = renames_.apply(edge.name);
-        if (part.name == "param_groups") edge.child = group(graph_.nodes[edge.child]);
+        if (part.name == "param_groups") edge.child = group(graph_.vertices[edge.child]);
       }
       part.child = moved_.add(std::move(copy));
     }
-    return moved_.add(std::move(node));
+    return moved_.add(std::move(vertex));
   }
 
-  NodeId group(Node node) {
-    for (Edge& edge : node.children) {
-      Node list = graph_.nodes[edge.child];
+  VertexId group(Vertex vertex) {
+    for (Edge& edge : vertex.children) {
+      Vertex list = graph_.vertices[edge.child];
       if (edge.name != "params" || list.value.kind() != Value::Kind::kList) continue;
       Value::List names = list.value.as_list();
       for (Value& name : names) {
@@ -127,24 +129,24 @@ class Mover {
       list.value = Value::list(std::move(names)).with_type(list.value.type());
       edge.child = moved_.add(std::move(list));
     }
-    return moved_.add(std::move(node));
+    return moved_.add(std::move(vertex));
   }
 
   // Says whether nothing is left in the mapping.
-  bool drop_emptied(NodeId mapping) {
-    std::erase_if(moved_.nodes[mapping].children, [&](const Edge& edge) {
+  bool drop_emptied(VertexId mapping) {
+    std::erase_if(moved_.vertices[mapping].children, [&](const Edge& edge) {
       return hollowed_.contains(edge.child) && drop_emptied(edge.child);
     });
-    return moved_.nodes[mapping].children.empty();
+    return moved_.vertices[mapping].children.empty();
   }
 
   const Graph& graph_;
   const Renames& renames_;
   std::vector<KeyEntry> entries_;
   Graph moved_;
-  std::map<std::string, NodeId, std::less<>> mappings_;  // By their new keys, like the next.
+  std::map<std::string, VertexId, std::less<>> mappings_;  // By their new keys, like the next.
   std::map<std::string, const KeyEntry*> placed_;
-  std::set<NodeId> hollowed_;
+  std::set<VertexId> hollowed_;
 };
 
 }  // namespace

@@ -13,11 +13,11 @@ SavedView::SavedView(const Graph& graph, const Selection& selection, Renames ren
     : graph_(graph), renames_(std::move(renames)), entries_(walk_keys(graph, walk)) {
   check_selection(selection);
   for (const KeyEntry& entry : entries_) {
-    const Node& node = graph.nodes[entry.node];
-    if (node.is_leaf()) {
+    const Vertex& vertex = graph.vertices[entry.vertex];
+    if (vertex.is_leaf()) {
       selected_.push_back(selection.takes_leaf(entry.key) ? Selected::kWholly : Selected::kNo);
     } else {
-      const bool lacks_rank = walk.choose_rank && node.kind == NodeKind::kPerRank &&
+      const bool lacks_rank = walk.choose_rank && vertex.kind == VertexKind::kPerRank &&
                               entries_[entry.expansion].children().empty();
       selected_.push_back(lacks_rank ? Selected::kNo : selection.of(entry.key));
     }
@@ -35,7 +35,7 @@ void SavedView::check_selection(const Selection& selection) const {
   erase_met_prefixes(unmet, entries_);
   if (unmet.empty()) return;
   std::vector<std::string> top;
-  for (const Edge& edge : graph_.nodes[kRoot].children) top.push_back(quote(edge.name));
+  for (const Edge& edge : graph_.vertices[kRoot].children) top.push_back(quote(edge.name));
   throw NotFoundError(
       formatted("the checkpoint has nothing under {}. Saved keys are selected by whole segments, "
                 "and start with {}",
@@ -47,9 +47,10 @@ void SavedView::index(EntryId id) {
   const auto [known, is_new] = by_name_.emplace(name(id), id);
   if (is_new) return;
   const EntryId other = known->second;
-  if (!node(other).is_leaf()) {
-    if (node(id).is_leaf() || name(id) != entries_[id].key) known->second = id;
-  } else if (node(id).is_leaf() && !same_leaf(graph_, entries_[id].node, entries_[other].node)) {
+  if (!vertex(other).is_leaf()) {
+    if (vertex(id).is_leaf() || name(id) != entries_[id].key) known->second = id;
+  } else if (vertex(id).is_leaf() &&
+             !same_leaf(graph_, entries_[id].vertex, entries_[other].vertex)) {
     throw InvalidArgumentError(
         formatted("the saved keys {} and {} would both restore {}. Use select to choose one",
                   quote(entries_[other].key), quote(entries_[id].key), quote(name(id))));
@@ -69,10 +70,11 @@ EntryId SavedView::child(EntryId parent, std::string_view edge_name) const {
 }
 
 bool SavedView::is_flat_unit(EntryId id) const {
-  const bool is_entry_of_module = id != 0 && node(entries_[id].parent).kind == NodeKind::kModule &&
-                                  node(id).kind != NodeKind::kModule;
-  return !node(id).is_mapping() || node(id).kind == NodeKind::kComposite || is_entry_of_module ||
-         node(id).is_annex() || entries_[id].key.ends_with("_extra_state");
+  const bool is_entry_of_module = id != 0 &&
+                                  vertex(entries_[id].parent).kind == VertexKind::kModule &&
+                                  vertex(id).kind != VertexKind::kModule;
+  return !vertex(id).is_mapping() || vertex(id).kind == VertexKind::kComposite ||
+         is_entry_of_module || vertex(id).is_annex() || entries_[id].key.ends_with("_extra_state");
 }
 
 std::vector<EntryId> SavedView::flat_entries(std::string_view name) {
@@ -91,7 +93,7 @@ std::vector<EntryId> SavedView::flat_entries(std::string_view name) {
     EntryId above = entries_[*at].parent;
     while (above != kNoId && !(is_below(above) && is_flat_unit(above)))
       above = entries_[above].parent;
-    if (above == kNoId && is_below(*at) && is_flat_unit(*at) && !node(*at).is_annex())
+    if (above == kNoId && is_below(*at) && is_flat_unit(*at) && !vertex(*at).is_annex())
       units.push_back(*at);
   }
   std::ranges::sort(units);
@@ -102,8 +104,8 @@ Value SavedView::module_versions(std::string_view name) {
   if (!versions_) {
     versions_.emplace();
     for (EntryId id = 0; id < entries_.size(); ++id) {
-      if (node(id).kind != NodeKind::kModule || selected_[id] == Selected::kNo) continue;
-      for (auto& [path, version] : node(id).value.items()) {
+      if (vertex(id).kind != VertexKind::kModule || selected_[id] == Selected::kNo) continue;
+      for (auto& [path, version] : vertex(id).value.items()) {
         (*versions_)[renames_.apply(join_keys(entries_[id].key, path))] = std::move(version);
       }
     }
@@ -116,24 +118,24 @@ Value SavedView::module_versions(std::string_view name) {
   return Value::dict(std::move(found));
 }
 
-NodeId Extractor::extract(EntryId top, const PlaceTensor& place) {
-  std::vector<std::pair<EntryId, NodeId>> unfilled;
+VertexId Extractor::extract(EntryId top, const PlaceTensor& place) {
+  std::vector<std::pair<EntryId, VertexId>> unfilled;
   const auto copy = [&](EntryId id) {
-    const Node& node = saved_.node(id);
-    const NodeId saved_id = saved_.entries()[id].node;
+    const Vertex& vertex = saved_.vertex(id);
+    const VertexId saved_id = saved_.entries()[id].vertex;
     // A container that is cut by the selection differs from path to path, unless it is a repeat
     // whose paths were not listed.
-    const bool shareable = !node.is_leaf() && (saved_.selected(id) == Selected::kWholly ||
-                                               saved_.entries()[id].expansion != id);
+    const bool shareable = !vertex.is_leaf() && (saved_.selected(id) == Selected::kWholly ||
+                                                 saved_.entries()[id].expansion != id);
     if (shareable && containers_.contains(saved_id)) return containers_[saved_id];
-    const TensorId tensor = node.kind == NodeKind::kTensor ? place(id) : kNoId;
-    const NodeId result = results_.add({.kind = node.kind,
-                                        .value = node.value,
-                                        .tensor = tensor,
-                                        .origin = saved_id,
-                                        .type_name = node.type_name});
+    const TensorId tensor = vertex.kind == VertexKind::kTensor ? place(id) : kNoId;
+    const VertexId result = results_.add({.kind = vertex.kind,
+                                          .value = vertex.value,
+                                          .tensor = tensor,
+                                          .origin = saved_id,
+                                          .type_name = vertex.type_name});
     if (shareable) containers_[saved_id] = result;
-    if (node.is_leaf()) {
+    if (vertex.is_leaf()) {
       on_leaf_(id);
     } else {
       unfilled.emplace_back(id, result);
@@ -141,7 +143,7 @@ NodeId Extractor::extract(EntryId top, const PlaceTensor& place) {
     return result;
   };
 
-  const NodeId result = copy(top);
+  const VertexId result = copy(top);
   for (size_t next = 0; next < unfilled.size(); ++next) {
     const auto [id, parent] = unfilled[next];
     for (const EntryId child : saved_.children(id)) {
@@ -153,18 +155,19 @@ NodeId Extractor::extract(EntryId top, const PlaceTensor& place) {
   return result;
 }
 
-void Extractor::extract_into(NodeId parent, EntryId id, const PlaceTensor& place) {
+void Extractor::extract_into(VertexId parent, EntryId id, const PlaceTensor& place) {
   add_treated(parent, id, [&](EntryId top) { return extract(top, place); });
 }
 
-void Extractor::add_treated(NodeId parent, EntryId id, const std::function<NodeId(EntryId)>& copy) {
+void Extractor::add_treated(VertexId parent, EntryId id,
+                            const std::function<VertexId(EntryId)>& copy) {
   const Treatment treatment = treat_ ? treat_(id) : Treatment();
   if (!treatment.is_copied && treatment.kept == kNoId) return;
   Edge edge = *saved_.entries()[id].edge;
   edge.child = treatment.is_copied
                    ? copy(id)
                    : results_.add({.value = treatment.kept, .type_name = std::string(kKeptType)});
-  results_.nodes[parent].children.push_back(std::move(edge));
+  results_.vertices[parent].children.push_back(std::move(edge));
 }
 
 Graph select_part(const Graph& graph, const Selection& selection) {
@@ -172,7 +175,7 @@ Graph select_part(const Graph& graph, const Selection& selection) {
   const SavedView view(graph, selection, {});
   Graph part{{}, graph.tensors};
   Extractor(view, part, [](EntryId) {}).extract(0, [&](EntryId id) {
-    return view.node(id).tensor;
+    return view.vertex(id).tensor;
   });
   return part;
 }

@@ -21,11 +21,11 @@ class SavedView {
   const std::vector<KeyEntry>& entries() const { return entries_; }
   const Renames& renames() const { return renames_; }
 
-  const Node& node(EntryId id) const { return graph_.nodes[entries_[id].node]; }
+  const Vertex& vertex(EntryId id) const { return graph_.vertices[entries_[id].vertex]; }
   const std::string& name(EntryId id) const {
     return names_.empty() ? entries_[id].key : names_[id];
   }
-  std::string describe(EntryId id) const { return graph_.describe(entries_[id].node); }
+  std::string describe(EntryId id) const { return graph_.describe(entries_[id].vertex); }
   Selected selected(EntryId id) const { return selected_[id]; }
   auto children(EntryId id) const { return entries_[entries_[id].expansion].children(); }
 
@@ -63,7 +63,7 @@ class Extractor {
 
   struct Treatment {
     bool is_copied = true;
-    NodeId kept = kNoId;  // Otherwise the live node that takes its place, if any does.
+    VertexId kept = kNoId;  // Otherwise the live vertex that takes its place, if any does.
   };
 
   // `on_leaf` hears of each leaf that is copied. Without `treat`, all that is selected is copied.
@@ -72,19 +72,19 @@ class Extractor {
       : saved_(saved), results_(results), on_leaf_(std::move(on_leaf)), treat_(std::move(treat)) {}
 
   // Copies `top`, and treats what is below it.
-  NodeId extract(EntryId top, const PlaceTensor& place);
+  VertexId extract(EntryId top, const PlaceTensor& place);
   // Treats `id` too, and gives the result to `parent` under the saved name.
-  void extract_into(NodeId parent, EntryId id, const PlaceTensor& place);
+  void extract_into(VertexId parent, EntryId id, const PlaceTensor& place);
 
  private:
   // Links `copy(id)` to `parent`, unless `id` is treated otherwise.
-  void add_treated(NodeId parent, EntryId id, const std::function<NodeId(EntryId)>& copy);
+  void add_treated(VertexId parent, EntryId id, const std::function<VertexId(EntryId)>& copy);
 
   const SavedView& saved_;
   Graph& results_;
   std::function<void(EntryId)> on_leaf_;
   std::function<Treatment(EntryId)> treat_;
-  std::unordered_map<NodeId, NodeId> containers_;
+  std::unordered_map<VertexId, VertexId> containers_;
 };
 
 // The part of `graph` that `selection` names, with the same tensor ids.

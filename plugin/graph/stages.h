@@ -23,17 +23,17 @@ struct Stage {
 };
 
 // Notes the groups of `optimizer`, which is in the graph of that rank.
-void add_stage(std::vector<Stage>& stages, const Graph& local, const Node& optimizer, int rank);
+void add_stage(std::vector<Stage>& stages, const Graph& local, const Vertex& optimizer, int rank);
 
 // Whether there are several, and each parameter has a key and is in one of them.
 bool are_pipeline_stages(std::span<const Stage> stages);
 
 // For an optimizer in the union of all ranks' graphs, in which what differs is per-rank by now. The
 // value of its list of groups then has, for each rank, the positions of that rank's groups.
-void list_groups_of_stages(Graph& graph, NodeId optimizer, std::span<const Stage> stages,
+void list_groups_of_stages(Graph& graph, VertexId optimizer, std::span<const Stage> stages,
                            int world_size);
 
 // From that value. On another number of ranks, they are those of the rank that a wrap would take.
-std::optional<std::vector<size_t>> positions_of_own_groups(const Node& groups, int rank);
+std::optional<std::vector<size_t>> positions_of_own_groups(const Vertex& groups, int rank);
 
 }  // namespace torchcairn

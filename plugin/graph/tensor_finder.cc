@@ -7,13 +7,13 @@ namespace torchcairn {
 namespace {
 
 // Only follows the edges whose names start the key, which is quicker than a walk over all keys.
-TensorId tensor_below(const Graph& graph, NodeId id, std::string_view key, size_t& steps_left) {
-  for (const Edge& edge : graph.nodes[id].children) {
+TensorId tensor_below(const Graph& graph, VertexId id, std::string_view key, size_t& steps_left) {
+  for (const Edge& edge : graph.vertices[id].children) {
     if (edge.name.empty() || !is_under(key, edge.name) || steps_left == 0) continue;
     --steps_left;
     const TensorId found =
         key.size() == edge.name.size()
-            ? graph.nodes[edge.child].tensor
+            ? graph.vertices[edge.child].tensor
             : tensor_below(graph, edge.child, relative_key(key, edge.name), steps_left);
     if (found != kNoId) return found;
   }
@@ -32,7 +32,7 @@ TensorId TensorFinder::find(const Graph& graph, const std::string& key) {
     if (found != kNoId) return known_[key] = found;
   }
   for (const KeyEntry& entry : walk_keys(graph)) {
-    if (const TensorId tensor = graph.nodes[entry.node].tensor; tensor != kNoId)
+    if (const TensorId tensor = graph.vertices[entry.vertex].tensor; tensor != kNoId)
       known_.emplace(entry.key, tensor);
   }
   knows_all_ = true;

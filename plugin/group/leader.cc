@@ -1,11 +1,10 @@
-#include "group/leader.h"
-
 #include <map>
 #include <utility>
 
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "group/sides.h"
 
 namespace torchcairn {
 namespace {

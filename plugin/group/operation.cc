@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/text.h"
-#include "group/follower.h"
+#include "group/sides.h"
 
 namespace torchcairn {
 
@@ -64,8 +64,8 @@ void GroupOperation::lead(Round round, const LeaderSteps& steps) {
   }
 }
 
-std::string GroupOperation::follow(Round round, const std::function<std::string()>& offer) {
-  return follow_round(*channel_, round, offer);
+std::string GroupOperation::take_part(Round round, const std::function<std::string()>& offer) {
+  return join_round(*channel_, round, offer);
 }
 
 }  // namespace torchcairn

@@ -1,13 +1,13 @@
 // A collective operation, as rounds in which every rank sends rank 0 a message and gets a reply.
-// group/channel.h has the keys that it takes, and leader.cc and follower.cc the two sides.
+// group/channel.h has the keys that it takes, and leader.cc and member.cc the two sides.
 #pragma once
 
 #include <functional>
 #include <memory>
 
 #include "format/codec.h"
-#include "group/leader.h"
 #include "group/peer_watch.h"
+#include "group/sides.h"
 
 namespace torchcairn {
 
@@ -40,7 +40,7 @@ class GroupOperation {
   Reply exchange(Round round, const Exchange<Message, Reply>& steps) {
     Reply reply;
     if (rank() != 0) {
-      decode(follow(round, [&] { return encode(steps.offer()); }), reply);
+      decode(take_part(round, [&] { return encode(steps.offer()); }), reply);
       return reply;
     }
     const auto take = [&](int from, std::string_view bytes) {
@@ -77,7 +77,7 @@ class GroupOperation {
 
  private:
   void lead(Round round, const LeaderSteps& steps);
-  std::string follow(Round round, const std::function<std::string()>& offer);
+  std::string take_part(Round round, const std::function<std::string()>& offer);
 
   std::unique_ptr<Channel> channel_;  // Null for a lone rank.
 };

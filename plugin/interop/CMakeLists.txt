@@ -33,12 +33,10 @@ target_sources(torchcairn_core PRIVATE
   archives/zero_buffers.cc
   archives/zip.cc
   convert/chosen_part.cc
-  convert/claim.cc
   convert/conversion.cc
   convert/convert.cc
   convert/input.cc
   convert/native_writer.cc
-  convert/publishing.cc
   convert/staging.cc
   convert/torch_export.cc
   hub/configs.cc
@@ -54,7 +52,6 @@ target_sources(torchcairn_core PRIVATE
   safetensors/source.cc
   safetensors/writer.cc
   tensorflow/bundle.cc
-  tensorflow/crc32c.cc
   tensorflow/source.cc
   tensorflow/table.cc
   tensorflow/writer.cc
@@ -62,10 +59,4 @@ target_sources(torchcairn_core PRIVATE
 
 target_include_directories(torchcairn_core SYSTEM PRIVATE ${SNAPPY_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR})
 target_link_libraries(torchcairn_core PRIVATE
-  nlohmann_json::nlohmann_json ZLIB::ZLIB ${SNAPPY_LIBRARY} ${ZSTD_LIBRARY})
-
-# Debian does not have it. A table then does the work of the CPU's instruction, far more slowly.
-if(Crc32c_FOUND)
-  target_link_libraries(torchcairn_core PRIVATE Crc32c::crc32c)
-  target_compile_definitions(torchcairn_core PRIVATE TORCHCAIRN_HAS_CRC32C)
-endif()
+  Crc32c::crc32c nlohmann_json::nlohmann_json ZLIB::ZLIB ${SNAPPY_LIBRARY} ${ZSTD_LIBRARY})

@@ -86,7 +86,7 @@ class AssembledSource final : public Source {
       : source_(std::move(source)), graph_(source_->graph()) {
     std::map<std::string, TensorId, std::less<>> tensors;
     for (KeyEntry& entry : walk_keys(graph_))
-      tensors.emplace(std::move(entry.key), graph_.nodes[entry.node].tensor);
+      tensors.emplace(std::move(entry.key), graph_.vertices[entry.vertex].tensor);
     std::vector<std::string> used;
     for (const auto& [key, list] : cutouts.items()) {
       const auto found = tensors.find(used.emplace_back(key));
@@ -95,7 +95,8 @@ class AssembledSource final : public Source {
       assembler_.add(found->second, key, cutouts_in(list));
     }
     cut_excluded(graph_, used);
-    for (const auto& [key, tensor] : assembler_.finish()) link(key, graph_.add_tensor_node(tensor));
+    for (const auto& [key, tensor] : assembler_.finish())
+      link(key, graph_.add_tensor_vertex(tensor));
   }
 
   std::string path() const override { return source_->path(); }
@@ -108,9 +109,9 @@ class AssembledSource final : public Source {
 
  private:
   // Into the innermost dict that the key leads through.
-  void link(std::string_view key, NodeId child, NodeId parent = kRoot) {
-    for (const Edge& edge : graph_.nodes[parent].children) {
-      if (graph_.nodes[edge.child].is_mapping() && !edge.name.empty() && key != edge.name &&
+  void link(std::string_view key, VertexId child, VertexId parent = kRoot) {
+    for (const Edge& edge : graph_.vertices[parent].children) {
+      if (graph_.vertices[edge.child].is_mapping() && !edge.name.empty() && key != edge.name &&
           is_under(key, edge.name))
         return link(relative_key(key, edge.name), child, edge.child);
     }

@@ -1,7 +1,7 @@
 // Tensors that are made of boxes of saved ones, as a library stacks, splits and transposes them.
 #pragma once
 
-#include "checkpoint/source.h"
+#include "restore/source.h"
 
 namespace torchcairn {
 

@@ -16,35 +16,35 @@ namespace {
 constexpr std::string_view kStandInType = "unreadable";
 
 // A module that ZeRO-3 has partitioned keeps a tensor without elements for each parameter.
-bool could_be_placeholder(const Graph& graph, const Node& node) {
-  return node.tensor != kNoId && graph.tensors[node.tensor].shape == Shape{0};
+bool could_be_placeholder(const Graph& graph, const Vertex& vertex) {
+  return vertex.tensor != kNoId && graph.tensors[vertex.tensor].shape == Shape{0};
 }
 
 }  // namespace
 
-Node stand_in(std::string reason) {
+Vertex stand_in(std::string reason) {
   return {.value = std::move(reason), .type_name = std::string(kStandInType)};
 }
 
 void ForeignSource::find_stand_ins() {
-  const auto is_suspect = [&](const Node& node) {
-    return node.type_name == kStandInType || could_be_placeholder(graph_, node);
+  const auto is_suspect = [&](const Vertex& vertex) {
+    return vertex.type_name == kStandInType || could_be_placeholder(graph_, vertex);
   };
-  if (std::ranges::none_of(graph_.nodes, is_suspect)) return;
+  if (std::ranges::none_of(graph_.vertices, is_suspect)) return;
   for (const KeyEntry& entry : walk_keys(graph_)) {
-    Node& node = graph_.nodes[entry.node];
-    if (could_be_placeholder(graph_, node) && entry.key.ends_with(".weight")) {
-      node = stand_in(
+    Vertex& vertex = graph_.vertices[entry.vertex];
+    if (could_be_placeholder(graph_, vertex) && entry.key.ends_with(".weight")) {
+      vertex = stand_in(
           "it is an empty placeholder, as DeepSpeed's ZeRO-3 leaves of a parameter that it has "
           "partitioned. The weights are in the engine's own checkpoint. Pass its directory");
     }
-    if (node.type_name == kStandInType) stand_ins_[entry.key] = node.value.as_string();
+    if (vertex.type_name == kStandInType) stand_ins_[entry.key] = vertex.value.as_string();
   }
 }
 
 void ForeignSource::finish_opening(std::string producer) {
-  if (graph_.nodes.size() > kMaxNodes)
-    throw UnsupportedError(formatted("{} holds more than {} things", quote(path_), kMaxNodes));
+  if (graph_.vertices.size() > kMaxVertices)
+    throw UnsupportedError(formatted("{} holds more than {} things", quote(path_), kMaxVertices));
   find_stand_ins();
   summary_.producer = std::move(producer);
   if (const std::optional<FileInfo> info = Location::resolve(path_).stat())
@@ -74,24 +74,24 @@ void check_tiling(const Shape& shape, std::span<const Box* const> boxes, const s
 
 std::vector<TensorId> drop_unreachable(Graph& graph) {
   Graph kept;
-  std::vector<NodeId> new_nodes(graph.nodes.size(), kNoId);
+  std::vector<VertexId> new_vertices(graph.vertices.size(), kNoId);
   std::vector<TensorId> new_tensors(graph.tensors.size(), kNoId);
   std::vector<TensorId> former;
-  const auto keep = [&](NodeId id) {
-    if (new_nodes[id] != kNoId) return new_nodes[id];
-    if (TensorId& tensor = graph.nodes[id].tensor; tensor != kNoId) {
+  const auto keep = [&](VertexId id) {
+    if (new_vertices[id] != kNoId) return new_vertices[id];
+    if (TensorId& tensor = graph.vertices[id].tensor; tensor != kNoId) {
       if (new_tensors[tensor] == kNoId) {
         new_tensors[tensor] = kept.add_tensor(std::move(graph.tensors[tensor]));
         former.push_back(tensor);
       }
       tensor = new_tensors[tensor];
     }
-    return new_nodes[id] = kept.add(std::move(graph.nodes[id]));
+    return new_vertices[id] = kept.add(std::move(graph.vertices[id]));
   };
-  for (NodeId id = keep(kRoot); id < kept.nodes.size(); ++id) {
-    std::vector<Edge> edges = std::move(kept.nodes[id].children);
+  for (VertexId id = keep(kRoot); id < kept.vertices.size(); ++id) {
+    std::vector<Edge> edges = std::move(kept.vertices[id].children);
     for (Edge& edge : edges) edge.child = keep(edge.child);
-    kept.nodes[id].children = std::move(edges);
+    kept.vertices[id].children = std::move(edges);
   }
   graph = std::move(kept);
   return former;

@@ -1,7 +1,7 @@
 // What the sources for other libraries' formats share.
 #pragma once
 
-#include "checkpoint/source.h"
+#include "restore/source.h"
 
 namespace torchcairn {
 
@@ -31,13 +31,13 @@ class ForeignSource : public Source {
   Omissions stand_ins_;
 };
 
-// The node for something that cannot be read, and that no call may pass over in silence.
-Node stand_in(std::string reason);
+// The vertex for something that cannot be read, and that no call may pass over in silence.
+Vertex stand_in(std::string reason);
 
 // Throws CorruptionError, naming `what`, unless the boxes hold each element exactly once.
 void check_tiling(const Shape& shape, std::span<const Box* const> boxes, const std::string& what);
 
-// Drops the nodes and tensors that the root does not reach. Returns each tensor's former id.
+// Drops the vertices and tensors that the root does not reach. Returns each tensor's former id.
 std::vector<TensorId> drop_unreachable(Graph& graph);
 
 }  // namespace torchcairn

@@ -14,7 +14,7 @@ class JoinedSource final : public Source {
   JoinedSource(std::string path, Found found, std::vector<OpenPart> parts)
       : path_(std::move(path)), found_(std::move(found)), parts_(std::move(parts)) {
     if (!parts_.empty()) summary_ = parts_[0].source->summary();
-    if (parts_.empty() || !parts_[0].key.empty()) graph_.add({.kind = NodeKind::kDict});
+    if (parts_.empty() || !parts_[0].key.empty()) graph_.add({.kind = VertexKind::kDict});
     for (const OpenPart& part : parts_) add(part);
     if (parts_.size() > 1) check_keys_differ(graph_, walk_keys(graph_));
     count_tensors(graph_, summary_);
@@ -64,21 +64,21 @@ class JoinedSource final : public Source {
  private:
   void add(const OpenPart& part) {
     const Graph& own = part.source->graph();
-    const auto first_node = static_cast<NodeId>(graph_.nodes.size());
+    const auto first_vertex = static_cast<VertexId>(graph_.vertices.size());
     first_tensors_.push_back(static_cast<TensorId>(graph_.tensors.size()));
     graph_.tensors.insert(graph_.tensors.end(), own.tensors.begin(), own.tensors.end());
-    for (Node node : own.nodes) {
-      for (Edge& edge : node.children) edge.child += first_node;
-      if (node.tensor != kNoId) node.tensor += first_tensors_.back();
-      graph_.add(std::move(node));
+    for (Vertex vertex : own.vertices) {
+      for (Edge& edge : vertex.children) edge.child += first_vertex;
+      if (vertex.tensor != kNoId) vertex.tensor += first_tensors_.back();
+      graph_.add(std::move(vertex));
     }
-    const auto [top, is_new] = tops_.emplace(part.key, first_node);
-    if (is_new && !part.key.empty()) graph_.link(kRoot, part.key, first_node);
+    const auto [top, is_new] = tops_.emplace(part.key, first_vertex);
+    if (is_new && !part.key.empty()) graph_.link(kRoot, part.key, first_vertex);
     if (is_new) return;
-    if (!graph_.nodes[first_node].is_mapping() || !graph_.nodes[top->second].is_mapping())
+    if (!graph_.vertices[first_vertex].is_mapping() || !graph_.vertices[top->second].is_mapping())
       throw CorruptionError(quote(part.source->path()) + " is a shard, but not all are dicts");
-    for (Edge& edge : std::exchange(graph_.nodes[first_node].children, {}))
-      graph_.nodes[top->second].children.push_back(std::move(edge));
+    for (Edge& edge : std::exchange(graph_.vertices[first_vertex].children, {}))
+      graph_.vertices[top->second].children.push_back(std::move(edge));
   }
 
   Omissions gather(const std::function<Omissions(Source&)>& of_part) const {
@@ -98,8 +98,8 @@ class JoinedSource final : public Source {
   std::string path_;
   Found found_;
   std::vector<OpenPart> parts_;
-  std::vector<TensorId> first_tensors_;  // Of each part.
-  std::map<std::string, NodeId> tops_;   // By key.
+  std::vector<TensorId> first_tensors_;   // Of each part.
+  std::map<std::string, VertexId> tops_;  // By key.
   Summary summary_;
   Graph graph_;
   std::optional<hub::SideFiles> side_files_;

@@ -19,7 +19,7 @@ class LoadedSource final : public ForeignSource {
         throw UnsupportedError(quote(this->path()) + " has a tensor without all of its data");
       spec.traits = {};
     }
-    for (Node& node : graph_.nodes) node.traits = {};
+    for (Vertex& vertex : graph_.vertices) vertex.traits = {};
     normalise_keys(graph_, as_saved);
     check_keys_differ(graph_, walk_keys(graph_));
     memory_ = memory_source(this->path(), std::move(state));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/source.h"
+#include "restore/source.h"
 
 namespace torchcairn {
 

@@ -4,12 +4,12 @@
 #include <set>
 
 #include "base/text.h"
-#include "checkpoint/native_source.h"
 #include "interop/archives/archives.h"
 #include "interop/joined_source.h"
 #include "interop/safetensors/header.h"
 #include "interop/safetensors/safetensors.h"
 #include "interop/tensorflow/tensorflow.h"
+#include "restore/native_source.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -36,7 +36,7 @@ std::shared_ptr<Source> open_unit(const Part& part, const OpenOptions& options) 
 void check_shards(const Location& index, std::span<const OpenPart> shards) {
   std::set<std::string_view> names;
   for (const OpenPart& shard : shards) {
-    for (const Edge& edge : shard.source->graph().nodes[kRoot].children) names.insert(edge.name);
+    for (const Edge& edge : shard.source->graph().vertices[kRoot].children) names.insert(edge.name);
   }
   const size_t count = safetensors::read_index(index).size();
   if (names.size() >= count) return;

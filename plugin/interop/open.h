@@ -1,9 +1,9 @@
 // Opens a checkpoint of any format.
 #pragma once
 
-#include "checkpoint/source.h"
 #include "interop/address.h"
 #include "interop/find.h"
+#include "restore/source.h"
 
 namespace torchcairn {
 

@@ -94,7 +94,7 @@ std::optional<Part> find_zero(const Location& directory, const std::vector<std::
   if (!has_latest) return zero_in(directory, files);
   std::string tag = read_range(*(directory / "latest").open(), 0, 256);
   tag.erase(tag.find_last_not_of(" \r\n") + 1);
-  if (!is_plain_name(tag)) return std::nullopt;
+  if (!is_bare_name(tag)) return std::nullopt;
   const Location folder = directory / tag;
   const auto is_folder = [](const Location& it) {
     return it.stat().value_or(FileInfo()).is_directory;

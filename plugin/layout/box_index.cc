@@ -28,7 +28,7 @@ BoxIndex::BoxIndex(std::vector<const Box*> boxes)
 }
 
 // Halves the members along the axis on which the most of them would fit side by side.
-void BoxIndex::build(size_t node, std::span<size_t> members) {
+void BoxIndex::build(size_t vertex, std::span<size_t> members) {
   if (members.size() <= kMostBoxesInLeaf) return;
   Box bound = *boxes_[members[0]];
   std::optional<size_t> best_axis;
@@ -48,26 +48,26 @@ void BoxIndex::build(size_t node, std::span<size_t> members) {
       best_axis = axis;
     }
   }
-  if (node >= bounds_.size()) bounds_.resize(node + 1);
-  bounds_[node] = std::move(bound);
+  if (vertex >= bounds_.size()) bounds_.resize(vertex + 1);
+  bounds_[vertex] = std::move(bound);
   const size_t half = members.size() / 2;
   if (best_axis) {
     std::ranges::nth_element(
         members, members.begin() + static_cast<ptrdiff_t>(half), {},
         [&, axis = *best_axis](size_t it) { return boxes_[it]->origin[axis]; });
   }
-  build(2 * node + 1, members.first(half));
-  build(2 * node + 2, members.subspan(half));
+  build(2 * vertex + 1, members.first(half));
+  build(2 * vertex + 2, members.subspan(half));
 }
 
-void BoxIndex::search(size_t node, std::span<const size_t> members, const Box& box,
+void BoxIndex::search(size_t vertex, std::span<const size_t> members, const Box& box,
                       std::vector<size_t>& found) const {
   if (members.size() <= kMostBoxesInLeaf) {
     std::ranges::copy_if(members, std::back_inserter(found),
                          [&](size_t member) { return boxes_meet(*boxes_[member], box); });
-  } else if (boxes_meet(bounds_[node], box)) {
-    search(2 * node + 1, members.first(members.size() / 2), box, found);
-    search(2 * node + 2, members.subspan(members.size() / 2), box, found);
+  } else if (boxes_meet(bounds_[vertex], box)) {
+    search(2 * vertex + 1, members.first(members.size() / 2), box, found);
+    search(2 * vertex + 2, members.subspan(members.size() / 2), box, found);
   }
 }
 

@@ -23,13 +23,14 @@ class BoxIndex {
   std::vector<size_t> meeting(const Box& box) const;
 
  private:
-  void build(size_t node, std::span<size_t> members);
-  void search(size_t node, std::span<const size_t> members, const Box& box,
+  void build(size_t vertex, std::span<size_t> members);
+  void search(size_t vertex, std::span<const size_t> members, const Box& box,
               std::vector<size_t>& found) const;
 
   std::vector<const Box*> boxes_;
-  // A binary tree. Each node has a stretch of `order_`, and its children, 2n + 1 and 2n + 2, a half
-  // of that each. `bounds_` has the smallest box around the boxes of each node but the leaves.
+  // A binary tree. Each vertex has a stretch of `order_`, and its children, 2n + 1 and 2n + 2, a
+  // half of that each. `bounds_` has the smallest box around the boxes of each vertex but the
+  // leaves.
   std::vector<size_t> order_;
   std::vector<Box> bounds_;
 };

@@ -2,13 +2,13 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/earlier_files.h"
-#include "checkpoint/native_source.h"
 #include "engine/scratch.h"
 #include "format/deltas.h"
 #include "format/manifest.h"
 #include "format/names.h"
 #include "format/save_audience.h"
+#include "restore/native_source.h"
+#include "save/earlier_files.h"
 
 namespace torchcairn {
 namespace {
@@ -107,7 +107,7 @@ void SpreadCheckpoint::replicate(GroupOperation& operation, const Manifest* mani
   if (!to_reuse.empty() && std::min(copies, map.count()) > 1)
     link_instead(operation, manifest, nodes_.directory / to_reuse, data);
   std::vector<bool> has_manifest(map.count());
-  deliver_files(operation, nodes_.transport, directory_, [&] {
+  ship_files(operation, nodes_.transport, directory_, [&] {
     if (!data.empty()) return std::exchange(data, {});
     if (!has_manifest[0]) {
       write_file(directory_ / kManifestName, encode_manifest(*manifest));
@@ -182,16 +182,16 @@ bool SpreadCheckpoint::share_manifest(GroupOperation& operation) {
   const auto is_anywhere = operation.exchange<Value, Value>(
       Round::kMore, {.offer = own_size, .take = take, .decide = [&] { return size > 0; }});
   if (!is_anywhere.as_bool()) return false;
-  deliver_files(operation, nodes_.transport, directory_,
-                [&] { return pass_manifest_on(has_it, size); });
+  ship_files(operation, nodes_.transport, directory_,
+             [&] { return pass_manifest_on(has_it, size); });
   return true;
 }
 
-bool SpreadCheckpoint::survey(GroupOperation& operation, Scrutiny scrutiny) {
+bool SpreadCheckpoint::survey(GroupOperation& operation, CheckDepth depth) {
   if (!share_manifest(operation)) return false;
   const NodeMap& map = nodes_.map;
   const int rank = operation.rank();
-  Holdings own;
+  FoundFiles own;
   const auto look = [&] {
     if (rank == 0) {
       ManifestReader manifest(directory_);
@@ -199,7 +199,7 @@ bool SpreadCheckpoint::survey(GroupOperation& operation, Scrutiny scrutiny) {
       holders_.assign(files_.size(), {});
     }
     const auto is_own = [&](uint32_t file) { return map.rank_on(map.node_of(rank), file) == rank; };
-    own = find_holdings(directory_, is_own, scrutiny, nodes_.io);
+    own = find_node_files(directory_, is_own, depth, nodes_.io);
     return Value::list_of(own.sound);
   };
   const auto take = [&](int from, const Value& files) {
@@ -252,7 +252,7 @@ void SpreadCheckpoint::fetch_files(GroupOperation& operation,
                      .take = take,
                      .decide = [&] { return !batch.empty(); }});
   if (!is_any.as_bool()) return;
-  deliver_files(operation, nodes_.transport, directory_, [&] { return std::exchange(batch, {}); });
+  ship_files(operation, nodes_.transport, directory_, [&] { return std::exchange(batch, {}); });
   for (const auto& [node, file] : arriving) holders_[file].push_back(node);
 }
 
@@ -265,7 +265,7 @@ std::optional<Restored> SpreadCheckpoint::restore(const std::function<const Live
     operation.all(Round::kLast, [] {});
     return result;
   };
-  if (!together([&](GroupOperation& it) { return survey(it, Scrutiny::kSizes); }))
+  if (!together([&](GroupOperation& it) { return survey(it, CheckDepth::kSizes); }))
     return std::nullopt;
 
   request.fetch = std::bind_front(&SpreadCheckpoint::fetch, this);
@@ -305,7 +305,7 @@ std::optional<ShownFiles> SpreadCheckpoint::show(const FileRequest& request,
     return files;
   };
   const bool is_whole =
-      survey(operation, request.wants_data ? Scrutiny::kContents : Scrutiny::kAssets);
+      survey(operation, request.wants_data ? CheckDepth::kContents : CheckDepth::kAssets);
   if (is_whole) fetch_files(operation, needs);
   std::optional<ShownFiles> shown;
   operation.all(Round::kLast, [&] {

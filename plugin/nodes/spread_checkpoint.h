@@ -2,12 +2,12 @@
 // manifest and only some of the other files.
 #pragma once
 
-#include "checkpoint/library_files.h"
-#include "checkpoint/restore.h"
-#include "checkpoint/save_target.h"
-#include "nodes/delivery.h"
-#include "nodes/holdings.h"
+#include "nodes/node_files.h"
 #include "nodes/node_map.h"
+#include "nodes/shipping.h"
+#include "restore/library_files.h"
+#include "restore/restore.h"
+#include "save/save_target.h"
 
 namespace torchcairn {
 
@@ -34,7 +34,7 @@ class SpreadCheckpoint {
                  const std::string& to_reuse);
 
   // Reads every copy, and drops the damaged ones. Says whether each file has a sound one.
-  bool is_sound(GroupOperation& operation) { return survey(operation, Scrutiny::kContents); }
+  bool is_sound(GroupOperation& operation) { return survey(operation, CheckDepth::kContents); }
   // After that: copies each file to `target`, and commits it there under that one's own id, in a
   // last round. Says whether the target has more to do.
   bool copy_to(SaveTarget& target, GroupOperation& operation);
@@ -48,7 +48,7 @@ class SpreadCheckpoint {
 
  private:
   // Finds out who holds what, and says whether that is all. Only then does it drop damaged copies.
-  bool survey(GroupOperation& operation, Scrutiny scrutiny);
+  bool survey(GroupOperation& operation, CheckDepth depth);
   void link_instead(GroupOperation& operation, const Manifest* manifest, const Location& earlier,
                     Shipments& data);
   Manifest manifest_for(SaveTarget& target) const;

@@ -6,10 +6,10 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "checkpoint/earlier_files.h"
 #include "format/deltas.h"
 #include "format/names.h"
 #include "run/bases.h"
+#include "save/earlier_files.h"
 
 namespace torchcairn {
 namespace {

@@ -1,8 +1,8 @@
 // Decides, on rank 0, whether a step may rest on the one before it, or has to be whole.
 #pragma once
 
-#include "checkpoint/save_target.h"
 #include "run/history_guard.h"
+#include "save/save_target.h"
 
 namespace torchcairn {
 

@@ -2,10 +2,10 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/native_source.h"
-#include "checkpoint/single_file.h"
 #include "format/names.h"
+#include "restore/native_source.h"
 #include "run/series.h"
+#include "save/single_file.h"
 #include "storage/stale_caches.h"
 
 namespace torchcairn {

@@ -223,7 +223,7 @@ void History::read_steps(const Location& directory, const std::vector<std::strin
   naming_ = given_.value_or(Naming());
   steps_ = reader.read(names, naming_, unfinished_);
   std::vector<std::pair<Naming, std::vector<Step>>> fitting;
-  other_namings_ = given_ ? std::vector<Naming>() : Naming::plain_in(names);
+  other_namings_ = given_ ? std::vector<Naming>() : Naming::guesses_for(names);
   for (const Naming& guess :
        steps_.empty() ? std::exchange(other_namings_, {}) : std::vector<Naming>()) {
     std::vector<Step> steps = reader.read(names, guess, unfinished_);

@@ -19,7 +19,7 @@ struct Ranking {
 class History {
  public:
   // It has no steps until it has looked. Without a naming, each look takes a manager's names, or if
-  // no step has one, the one plain naming that fits.
+  // no step has one, the one guessed naming that fits.
   History() = default;
   explicit History(std::optional<Naming> naming) : given_(std::move(naming)) {}
 
@@ -53,7 +53,8 @@ class History {
   const std::vector<Step>& entries() const { return steps_; }
   // What has the name of a step, and is none.
   const std::vector<Step>& unfinished() const { return unfinished_; }
-  // Reads the sound steps that have other plain names, beside a manager's own. Oldest first.
+  // Reads the sound steps that have names of other guessed namings, beside a manager's own. Oldest
+  // first.
   std::vector<Step> steps_named_otherwise(const Location& directory) const;
   // The furthest at that position.
   const Step* find(const Position& position) const;

@@ -63,7 +63,7 @@ std::string Position::to_string() const {
                   : formatted("step {}", step);
 }
 
-std::vector<Naming> Naming::plain_in(std::span<const std::string> names) {
+std::vector<Naming> Naming::guesses_for(std::span<const std::string> names) {
   std::set<std::string_view> prefixes;
   bool has_suffix = false;
   for (const std::string& name : names) {

@@ -40,7 +40,7 @@ class Naming {
   // For a run whose steps have names that say nothing, so that it knows only those on its nodes.
   static Naming none() { return Naming("/"); }
   // Those by which some of `names` can only be steps, as "checkpoint-100" and "last.ckpt" can.
-  static std::vector<Naming> plain_in(std::span<const std::string> names);
+  static std::vector<Naming> guesses_for(std::span<const std::string> names);
   // One that takes all of the directory's committed checkpoints. Nothing if it has none.
   static std::optional<Naming> loosest_in(const Location& directory);
 

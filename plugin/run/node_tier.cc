@@ -2,12 +2,12 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/background.h"
 #include "format/deltas.h"
 #include "format/hash.h"
 #include "format/manifest.h"
 #include "format/names.h"
 #include "group/store_transport.h"
+#include "save/background.h"
 #include "storage/privacy.h"
 
 namespace torchcairn {
@@ -63,7 +63,7 @@ NodeStep node_step_of(const Value& value) {
 }  // namespace
 
 std::string folder_on_nodes(const Location& run, const std::optional<NodeLine>& line) {
-  if (line && line->folder.starts_with("run-") && is_plain_name(line->folder)) return line->folder;
+  if (line && line->folder.starts_with("run-") && is_bare_name(line->folder)) return line->folder;
   std::string name = "run-";
   for (const char byte : hash_of(run.path()).substr(0, 8))
     name += formatted("{:02x}", static_cast<unsigned char>(byte));
@@ -76,8 +76,8 @@ class NodeTier::Target final : public SaveTarget {
       : tier_(std::move(tier)), step_{"", std::move(plan)} {}
   ~Target() override {
     const bool has_arrived = tier_->newest_ && tier_->newest_->name == step_.name;
-    if (!has_arrived && !has_lost_rank_ && step_.name != tier_->in_doubt_)
-      tier_->shelf_->drop(step_.name);
+    if (!has_arrived && !has_lost_rank_ && step_.name != tier_->unconfirmed_step_)
+      tier_->node_folder_->drop(step_.name);
   }
   Target(const Target&) = delete;
   Target& operator=(const Target&) = delete;
@@ -90,7 +90,7 @@ class NodeTier::Target final : public SaveTarget {
 
   Location directory_for(const std::string& save_id) override {
     step_.name = step_.plan.position().name_on_nodes(save_id);
-    tier_->shelf_->add(step_.name);
+    tier_->node_folder_->add(step_.name);
     return tier_->nodes_.directory / step_.name;
   }
 
@@ -133,7 +133,7 @@ NodeTier::NodeTier(std::shared_ptr<DirectoryTier> main, const ManagerOptions& op
       options_(options),
       folder_(std::move(folder)),
       nodes_(meet_nodes(*main_, options, folder_)),
-      shelf_(std::make_shared<Shelf>(
+      node_folder_(std::make_shared<NodeFolder>(
           nodes_.directory,
           nodes_.map.is_first(options.save.group ? options.save.group->rank() : 0))) {
   options_.save.write_assets = nullptr;
@@ -148,7 +148,7 @@ NodeTier::~NodeTier() {
 // It is a list of [name, the encoded summary or None].
 Value NodeTier::list() {
   Value::List steps;
-  for (const std::string& name : shelf_->list()) {
+  for (const std::string& name : node_folder_->list()) {
     if (!Position::of_name_on_nodes(name)) continue;
     Value encoded;
     Failure::of([&] {
@@ -254,12 +254,12 @@ void NodeTier::continue_from(const std::optional<Step>& from, bool is_chosen,
   std::ranges::transform(parts.at(2).as_list(), std::back_inserter(owed_), node_step_of);
   std::set<std::string> kept;
   for (const Value& name : parts.at(3).as_list()) kept.insert(name.as_string());
-  shelf_->keep_only(std::move(kept));
+  node_folder_->keep_only(std::move(kept));
   persister_.reset(parts.at(0).is_none() ? std::nullopt
                                          : std::optional(Step::of_value(parts[0]).position));
-  in_doubt_.clear();
+  unconfirmed_step_.clear();
   // Otherwise not before a save, in case the job is stopped for nodes that can still come back.
-  if (options_.overwrite && !from) shelf_->sweep();
+  if (options_.overwrite && !from) node_folder_->sweep();
 }
 
 // The first step always is, so that the run has one that no loss of nodes can take.
@@ -287,7 +287,7 @@ void NodeTier::make_room(const Position& position) {
 }
 
 std::shared_ptr<SaveTarget> NodeTier::target_for(StepPlan plan) {
-  shelf_->sweep();
+  node_folder_->sweep();
   return std::make_shared<Target>(shared_from_this(), std::move(plan));
 }
 
@@ -305,7 +305,7 @@ void NodeTier::finish_save(const NodeStep& step, const Manifest* manifest,
                  options_.reuse && continued_ ? continued_->name : "");
   operation.all(Round::kMore, [&] { directory.fs().sync_directory(directory.path()); });
 
-  shelf_->drop(std::exchange(in_doubt_, step.name));
+  node_folder_->drop(std::exchange(unconfirmed_step_, step.name));
   const Value reply = operation.from_first(Round::kLast, [&] {
     main_->guard().start_line(line_);
     const bool was_finite =
@@ -314,12 +314,12 @@ void NodeTier::finish_save(const NodeStep& step, const Manifest* manifest,
                         step.plan.is_best || is_to_persist(step.plan.position()),
                         was_finite && has_diverged_, step.plan.is_best});
   });
-  in_doubt_.clear();
+  unconfirmed_step_.clear();
   known_to_have_ended_ = reply.as_list().at(0).as_int();
 
   std::vector<NodeStep> copied = std::exchange(owed_, {});
   const bool follows_last_finite = reply.as_list().at(2).as_bool();
-  if (follows_last_finite && continued_ && !persister_.has_delivered(continued_->name) &&
+  if (follows_last_finite && continued_ && !persister_.has_persisted(continued_->name) &&
       std::ranges::count(copied, continued_->name, &NodeStep::name) == 0) {
     copied.push_back(*continued_);
   }
@@ -330,8 +330,8 @@ void NodeTier::finish_save(const NodeStep& step, const Manifest* manifest,
   if (reply.as_list()[1].as_bool()) copied.push_back(*newest_);
   claim_newest();
   if (!copied.empty()) persister_.start(std::move(copied), step.name, std::move(operation));
-  shelf_->keep_only({step.name});
-  shelf_->sweep();
+  node_folder_->keep_only({step.name});
+  node_folder_->sweep();
 }
 
 void NodeTier::add_metrics(StepPlan plan) {

@@ -63,8 +63,8 @@ class NodeTier final : public Tier, public std::enable_shared_from_this<NodeTier
   ManagerOptions options_;
   std::string folder_;
   Nodes nodes_;
-  std::shared_ptr<Shelf> shelf_;
-  Persister persister_{main_, nodes_, shelf_};
+  std::shared_ptr<NodeFolder> node_folder_;
+  Persister persister_{main_, nodes_, node_folder_};
 
   // The last step that this manager has saved, or has restored and not found in the main directory.
   // It stays through a rollback until the next save, since the program may only have looked.
@@ -75,7 +75,7 @@ class NodeTier final : public Tier, public std::enable_shared_from_this<NodeTier
   std::optional<NodeStep> continued_;
   std::vector<NodeStep> owed_;  // Worth keeping, and not persisted by an earlier life.
   // A save whose last round has failed, so that it may be the first of the current branch.
-  std::string in_doubt_;
+  std::string unconfirmed_step_;
   size_t known_to_have_ended_ = 0;
 
   // Only on rank 0.

@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/background.h"
+#include "save/background.h"
 
 namespace torchcairn {
 namespace {
@@ -57,18 +57,18 @@ struct Persister::LostSave {
 void Persister::reset(std::optional<Position> parent) {
   const std::scoped_lock lock(mutex_);
   arrived_ = parent;
-  for (const NodeStep& step : std::exchange(*missed_, {})) shelf_->release(step.name);
+  for (const NodeStep& step : std::exchange(*missed_, {})) node_folder_->release(step.name);
 }
 
 void Persister::start(std::vector<NodeStep> steps, const std::string& newest,
                       GroupOperation operation) {
   const NodeStep last = steps.back();
   const std::string what = last.plan.position().to_string();
-  for (const NodeStep& step : steps) shelf_->hold(step.name);
+  for (const NodeStep& step : steps) node_folder_->hold(step.name);
   operation.set_topic(formatted("copying of {} to {}", what, main_->directory().quoted()));
   const std::scoped_lock lock(mutex_);
   const auto lost = std::make_shared<LostSave>();
-  const auto work = [lost, what, newest, main = main_, nodes = nodes_, shelf = shelf_,
+  const auto work = [lost, what, newest, main = main_, nodes = nodes_, node_folder = node_folder_,
                      missed = missed_, steps = std::move(steps),
                      earlier = jobs_.empty() ? nullptr : jobs_.back().task,
                      operation = std::make_shared<GroupOperation>(std::move(operation))] {
@@ -93,9 +93,9 @@ void Persister::start(std::vector<NodeStep> steps, const std::string& newest,
     }
     for (NodeStep& step : left) {
       if (step.is_irreplaceable && ++step.failed_copies <= kMostFailedCopies)
-        shelf->hold(missed->emplace_back(step).name);
+        node_folder->hold(missed->emplace_back(step).name);
     }
-    for (const NodeStep& step : held) shelf->release(step.name);
+    for (const NodeStep& step : held) node_folder->release(step.name);
     main->join();
     if (!failure) return;
     lost->message =
@@ -116,7 +116,7 @@ bool Persister::has(const std::string& name) const {
   return name == (jobs_.empty() ? arrived_name_ : jobs_.back().last.name);
 }
 
-bool Persister::has_delivered(const std::string& name) const {
+bool Persister::has_persisted(const std::string& name) const {
   join();
   const std::scoped_lock lock(mutex_);
   const bool has_failed = !jobs_.empty() && !jobs_.back().lost->message.empty();

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "nodes/shelf.h"
+#include "nodes/node_folder.h"
 #include "nodes/spread_checkpoint.h"
 #include "run/directory_tier.h"
 
@@ -25,8 +25,9 @@ class Persister {
   // How many copies may be on their way before a save waits for the first.
   static constexpr size_t kBacklog = 2;
 
-  Persister(std::shared_ptr<DirectoryTier> main, Nodes nodes, std::shared_ptr<Shelf> shelf)
-      : main_(std::move(main)), nodes_(std::move(nodes)), shelf_(std::move(shelf)) {}
+  Persister(std::shared_ptr<DirectoryTier> main, Nodes nodes,
+            std::shared_ptr<NodeFolder> node_folder)
+      : main_(std::move(main)), nodes_(std::move(nodes)), node_folder_(std::move(node_folder)) {}
 
   // After opening or restoring, with nothing on its way. `parent` is the main directory's step that
   // the state continues.
@@ -40,7 +41,7 @@ class Persister {
   std::optional<Position> furthest() const;
   bool has(const std::string& name) const;
   // The same as has(), but it waits, and a copy that has failed does not count.
-  bool has_delivered(const std::string& name) const;
+  bool has_persisted(const std::string& name) const;
 
   size_t uncollected() const;
   // How many of those have ended on this rank.
@@ -59,10 +60,10 @@ class Persister {
 
   std::shared_ptr<DirectoryTier> main_;
   Nodes nodes_;
-  std::shared_ptr<Shelf> shelf_;
+  std::shared_ptr<NodeFolder> node_folder_;
   mutable std::mutex mutex_;
   std::deque<Job> jobs_;
-  // Held on the shelf. Only one job at a time touches them.
+  // Held on the node_folder. Only one job at a time touches them.
   std::shared_ptr<std::deque<NodeStep>> missed_ = std::make_shared<std::deque<NodeStep>>();
   std::optional<Position> arrived_;
   std::string arrived_name_;

@@ -3,10 +3,10 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
-#include "checkpoint/background.h"
 #include "format/exposure.h"
 #include "format/receipts.h"
 #include "format/removal.h"
+#include "save/background.h"
 
 namespace torchcairn {
 namespace {

@@ -5,11 +5,11 @@
 #include "base/language.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/background.h"
 #include "format/receipts.h"
 #include "run/fresh_start.h"
 #include "run/leftovers.h"
 #include "run/step_index.h"
+#include "save/background.h"
 
 namespace torchcairn {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/background.h"
-#include "checkpoint/native_source.h"
 #include "format/removal.h"
 #include "group/operation.h"
+#include "restore/native_source.h"
+#include "save/background.h"
 
 namespace torchcairn {
 namespace {
@@ -120,8 +120,8 @@ std::optional<int64_t> latest_number(const std::string& prefix) {
   History::clear_stale_caches(example.directory(), Naming(example.name()));
   const History history = History::survey(example.directory(), Naming(example.name()));
   for (const Step& step : std::views::reverse(history.entries())) {
-    const bool is_plain = step.name == formatted("{}{}", example.name(), step.position.step);
-    if (is_plain && step.standing == Standing::kCommitted) return step.position.step;
+    const bool is_unpadded = step.name == formatted("{}{}", example.name(), step.position.step);
+    if (is_unpadded && step.standing == Standing::kCommitted) return step.position.step;
   }
   return std::nullopt;
 }

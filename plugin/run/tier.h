@@ -1,9 +1,9 @@
 #pragma once
 
-#include "checkpoint/library_files.h"
-#include "checkpoint/restore.h"
-#include "checkpoint/save_target.h"
+#include "restore/library_files.h"
+#include "restore/restore.h"
 #include "run/step.h"
+#include "save/save_target.h"
 
 namespace torchcairn {
 

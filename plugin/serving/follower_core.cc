@@ -7,8 +7,8 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "interop/open.h"
+#include "restore/load.h"
 #include "serving/served_step.h"
 
 namespace torchcairn {
@@ -37,7 +37,7 @@ void FollowerCore::check_copies(const LiveState& one, const LiveState& other) co
   for (const LiveTensor& tensor : one.tensors) addresses.insert(tensor.array->address());
   addresses.erase(nullptr);
   for (const KeyEntry& entry : walk_keys(other.graph, {.choose_rank = own_rank})) {
-    const TensorId tensor = other.graph.nodes[entry.node].tensor;
+    const TensorId tensor = other.graph.vertices[entry.vertex].tensor;
     if (tensor == kNoId) continue;
     if (!options_.group &&
         other.tensors[tensor].blocks() != whole_blocks(other.graph.tensors[tensor].shape)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/restore.h"
+#include "restore/restore.h"
 #include "serving/known_weights.h"
 #include "serving/step_choice.h"
 #include "serving/switchboard.h"
@@ -10,7 +10,7 @@ namespace torchcairn {
 // All that a follower does, apart from describing its two copies of the model and applying results
 // to them. If refresh_reads(), a refresh goes like this, on one thread at a time:
 //
-//   choice().begin(occasion, step);
+//   choice().begin(trigger, step);
 //   do {
 //     choice().look();
 //     while (copy = next()) finish(what read(copy) and the applying of its results threw);

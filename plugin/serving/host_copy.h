@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/native_source.h"
+#include "restore/native_source.h"
 
 namespace torchcairn {
 
@@ -16,8 +16,6 @@ class HostCopy {
   void fill(std::span<const ReadRequest> requests, const IoOptions& options) const;
   // Throws UnsupportedError, naming the key, if a number would overflow `narrow`.
   void check_range(DType narrow) const;
-
-  bool empty() const { return parts_.empty(); }
 
  private:
   // The bytes from `begin` to `end` of a box, in row-major order.

@@ -1,8 +1,8 @@
 #include "serving/served_step.h"
 
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "interop/open.h"
+#include "restore/load.h"
 
 namespace torchcairn {
 

@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/restore.h"
+#include "restore/restore.h"
 
 namespace torchcairn {
 namespace {
@@ -40,14 +40,14 @@ bool StepChoice::has_read(const std::string& commit) const {
   return read_ && read_->entry.commit_name() == commit;
 }
 
-void StepChoice::begin(Occasion occasion, std::optional<int64_t> number) {
+void StepChoice::begin(Trigger trigger, std::optional<int64_t> number) {
   const std::scoped_lock lock(lock_);
-  occasion_ = occasion;
+  trigger_ = trigger;
   number_ = number;
   rounds_left_ = kMostRoundsInASearch;
   complaint_.reset();
   passed_over_.clear();
-  if (occasion == Occasion::kPoll) return;
+  if (trigger == Trigger::kPoll) return;
   waits_for_caller_ = number.has_value();
   pinned_.reset();
   rejections_.clear();
@@ -70,7 +70,7 @@ void StepChoice::look() {
   if (pinned) return refuse(*pinned, *failure);
   if (number_) read_.reset();
   if (!complaint_) complaint_ = failure;
-  if (occasion_ != Occasion::kStart && !number_)
+  if (trigger_ != Trigger::kStart && !number_)
     report_listing_failure(CheckpointError(failure->message(), failure->kind));
 }
 
@@ -105,7 +105,7 @@ void StepChoice::queue(std::vector<Candidate> found) {
   for (Candidate& candidate : found) {
     const std::string commit = candidate.entry.commit_name();
     const auto refusal = refusals_.find(commit);
-    const bool rests = occasion_ == Occasion::kPoll && refusal != refusals_.end() &&
+    const bool rests = trigger_ == Trigger::kPoll && refusal != refusals_.end() &&
                        looks_ < refusal->second.next_try;
     if (pinned_ || !(rests || passed_over_.contains(commit)))
       untried_.push_back(std::move(candidate));
@@ -196,12 +196,12 @@ void StepChoice::refuse(const StepName& step, const Failure& failure) {
 
 Verdict StepChoice::agree(const Take& take) {
   const std::scoped_lock lock(lock_);
-  if (occasion_ == Occasion::kPoll && (group_ || waits_for_caller_)) return Verdict::kStay;
-  const bool must_find = number_ || occasion_ == Occasion::kStart;
+  if (trigger_ == Trigger::kPoll && (group_ || waits_for_caller_)) return Verdict::kStay;
+  const bool must_find = number_ || trigger_ == Trigger::kStart;
   const Ballot result =
       vote(number_ ? formatted("refresh to step {}", *number_) : "refresh", /*is_searching=*/true);
   if (result.has_read_it) return switch_to_read(take), Verdict::kSwitch;
-  const bool was_pruned = occasion_ == Occasion::kStart && !number_ && result.complaint &&
+  const bool was_pruned = trigger_ == Trigger::kStart && !number_ && result.complaint &&
                           means_pruned(result.complaint->kind);
   const bool has_news = result.wish || !result.rejections.empty();
   if ((has_news || was_pruned) && --rounds_left_ > 0) {

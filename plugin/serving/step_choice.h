@@ -9,7 +9,7 @@
 
 namespace torchcairn {
 
-enum class Occasion : uint8_t {
+enum class Trigger : uint8_t {
   kStart,  // It is an error if the run has steps, and none of them can be served.
   kAsked,
   kPoll,  // A step that has failed is tried again ever more seldom.
@@ -20,7 +20,7 @@ enum class Verdict : uint8_t { kStay, kAgain, kSwitch };
 // Which step of a run to read, and when all ranks switch to it. A search goes like this, on one
 // thread at a time:
 //
-//   begin(occasion, step);
+//   begin(trigger, step);
 //   do {
 //     look();
 //     while (candidate = next()) finish(what the reading of it threw);
@@ -38,7 +38,7 @@ class StepChoice {
   const Location& run() const { return run_; }
 
   // With a number, only that step will do, and it is an error if that cannot be served.
-  void begin(Occasion occasion, std::optional<int64_t> number);
+  void begin(Trigger trigger, std::optional<int64_t> number);
   void look();
   // It stays valid until finish(). From now on nothing counts as read.
   const Candidate* next();
@@ -48,7 +48,7 @@ class StepChoice {
   void finish(const std::exception_ptr& failure, std::vector<std::string> unused = {});
   // In place of finish(), for a failure that is no fault of the step's.
   void put_off(const CheckpointError& error);
-  // Collective, unless the occasion is a poll. `take` runs before next() can return again.
+  // Collective, unless the trigger is a poll. `take` runs before next() can return again.
   Verdict agree(const Take& take);
 
   // Collective, from any thread, also during a poll: switches if all ranks have read the same.
@@ -100,7 +100,7 @@ class StepChoice {
   std::string listing_failure_;
 
   CallLock lock_{"the follower"};  // For all down to `rounds_`. A round holds it.
-  Occasion occasion_ = Occasion::kStart;
+  Trigger trigger_ = Trigger::kStart;
   std::optional<int64_t> number_;
   bool waits_for_caller_ = false;
   int64_t looks_ = 0;

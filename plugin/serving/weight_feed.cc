@@ -31,8 +31,10 @@ class ThroughCopy final : public Source {
 
 // Eight bits or fewer are codes, which mean nothing without their scales.
 bool can_stand_for(DType given, DType expected) {
-  const auto is_plain = [](DType dtype) { return is_floating(dtype) && element_size(dtype) > 1; };
-  return given == expected || (is_plain(given) && is_plain(expected));
+  const auto is_castable = [](DType dtype) {
+    return is_floating(dtype) && element_size(dtype) > 1;
+  };
+  return given == expected || (is_castable(given) && is_castable(expected));
 }
 
 void check_weights_fit(const std::vector<Weight>& given, const std::vector<Weight>& expected) {
@@ -69,7 +71,7 @@ struct WeightFeed::Opened {
       : source(std::move(opened)), part(*source, request, /*is_for_library=*/true) {
     std::set<TensorId> seen;
     for (const KeyEntry& entry : walk_keys(part.graph)) {
-      const TensorId tensor = part.graph.nodes[entry.node].tensor;
+      const TensorId tensor = part.graph.vertices[entry.vertex].tensor;
       if (tensor == kNoId || !tensors.emplace(entry.key, tensor).second) continue;
       const TensorSpec& spec = part.graph.tensors[tensor];
       weights.push_back({entry.key, spec.dtype, spec.shape, !seen.insert(tensor).second});
@@ -122,7 +124,7 @@ void WeightFeed::expect(Appetite appetite) {
 }
 
 // The host copy stays, since another path may lead to the same chain of deltas.
-void WeightFeed::begin(const Address& address, Occasion occasion) {
+void WeightFeed::begin(const Address& address, Trigger trigger) {
   if (is_taken_) throw InvalidArgumentError("the server is in the middle of an update");
   is_prepared_ = false;
   const std::optional<int64_t> number = parse_int(address.step);
@@ -136,7 +138,7 @@ void WeightFeed::begin(const Address& address, Occasion occasion) {
     wants_best_ = options.step == "best";
   }
   choice_->forget_served();
-  choice_->begin(occasion, number);
+  choice_->begin(trigger, number);
 }
 
 void WeightFeed::read_candidates() {
@@ -181,13 +183,13 @@ void WeightFeed::read(const Candidate& candidate) {
 
 void WeightFeed::follow(const std::string& path) {
   const std::scoped_lock lock(turn_);
-  begin({path}, Occasion::kAsked);
+  begin({path}, Trigger::kAsked);
   start_polling();
 }
 
 void WeightFeed::prepare(const Address& address) {
   const std::scoped_lock lock(turn_);
-  begin(address, Occasion::kAsked);
+  begin(address, Trigger::kAsked);
   start_polling();
   read_candidates();
   choice_->hold();
@@ -222,7 +224,7 @@ std::optional<int64_t> WeightFeed::agree_on(const Address& address, bool is_prep
     if (!std::exchange(is_prepared_, false)) choice_->forget_read();
     if (choice_->switch_if_read(take)) return number;
   }
-  begin(address, Occasion::kStart);
+  begin(address, Trigger::kStart);
   start_polling();
   do {
     read_candidates();
@@ -238,7 +240,7 @@ void WeightFeed::start_polling() {
       sleep_unless_cancelled(seconds);
       const std::scoped_lock lock(turn_);
       if (is_taken_) continue;
-      choice_->begin(Occasion::kPoll, {});
+      choice_->begin(Trigger::kPoll, {});
       read_candidates();
     }
   });

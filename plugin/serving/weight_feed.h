@@ -60,7 +60,7 @@ class WeightFeed {
  private:
   struct Opened;
 
-  void begin(const Address& address, Occasion occasion);
+  void begin(const Address& address, Trigger trigger);
   std::optional<int64_t> agree_on(const Address& address, bool is_prepared);
   void read_candidates();
   void read(const Candidate& candidate);

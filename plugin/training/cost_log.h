@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "checkpoint/save_meter.h"
+#include "save/save_meter.h"
 #include "torchcairn/manager_options.h"
 
 namespace torchcairn {

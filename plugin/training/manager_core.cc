@@ -5,9 +5,9 @@
 #include "base/language.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/snapshot_memory.h"
-#include "checkpoint/state_check.h"
 #include "graph/marks.h"
+#include "live/state_check.h"
+#include "save/snapshot_memory.h"
 #include "training/settings.h"
 
 namespace torchcairn {
@@ -222,7 +222,7 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
   Tier& tier = run_->tier_for_saving();
   // Ranks hear of a failure at different moments, so they raise it only where all of them wait.
   const bool may_raise_now = !options_.save.group && !schedule_.has_signal();
-  if (in_flight_ && (flying_ >= position || (may_raise_now && in_flight_->wait_for(0))))
+  if (in_flight_ && (position_in_flight_ >= position || (may_raise_now && in_flight_->wait_for(0))))
     collect_save();
   if (committed_ > position || (committed_ == position && !has_committed_ && !is_librarys())) {
     throw InvalidArgumentError(formatted(
@@ -331,7 +331,7 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   if (options_.background && !plan.is_urgent && !is_closing_) {
     set_in_flight(save_in_background(std::move(request)));
     in_flight_->adopt();
-    flying_ = position;
+    position_in_flight_ = position;
   } else {
     save_now(std::move(request));
     committed_ = position;
@@ -357,9 +357,9 @@ void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metr
   for (const auto& [name, value] : metrics) plan.record.metrics[name] = value;
   const auto describe_marked = [describe = std::move(describe)] {
     LiveState state = describe();
-    for (Node& node : state.graph.nodes) {
-      if (node.tensor != kNoId && state.graph.tensors[node.tensor].traits.unallocated)
-        node = {.type_name = std::string(kRefusedType)};
+    for (Vertex& vertex : state.graph.vertices) {
+      if (vertex.tensor != kNoId && state.graph.tensors[vertex.tensor].traits.unallocated)
+        vertex = {.type_name = std::string(kRefusedType)};
     }
     return state;
   };
@@ -447,7 +447,7 @@ void ManagerCore::collect_save() {
   if (!in_flight_) return;
   const std::shared_ptr<BackgroundSave> save = in_flight_;
   save->join();
-  const Position position = std::exchange(flying_, std::nullopt).value_or(Position());
+  const Position position = std::exchange(position_in_flight_, std::nullopt).value_or(Position());
   set_in_flight(nullptr);
   if (const std::optional<Failure> failure = Failure::of([&] { save->wait(); })) {
     if (!position.recovery) run_->leaders().remove(position.step);

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/call_lock.h"
-#include "checkpoint/save.h"
 #include "run/run.h"
+#include "save/save.h"
 #include "training/loops.h"
 #include "training/schedule.h"
 #include "training/state_watch.h"
@@ -61,7 +61,9 @@ class ManagerCore {
   // to save() first, since an epoch that was reported before a break is among the best.
   bool unsaved_best_is_due();
   // What the next save continues.
-  std::optional<Position> furthest() const { return flying_ ? flying_ : committed_; }
+  std::optional<Position> furthest() const {
+    return position_in_flight_ ? position_in_flight_ : committed_;
+  }
   // Where the last restore went.
   const std::optional<Position>& restored() const { return restored_; }
   // The recovery point that training resumes from, until its epoch is over.
@@ -165,7 +167,7 @@ class ManagerCore {
   std::optional<Position> restored_;
   std::optional<StepPlan> due_;
   std::optional<StepPlan> attempted_;
-  std::optional<Position> flying_;
+  std::optional<Position> position_in_flight_;
   mutable std::mutex in_flight_mutex_;  // For readers that do not hold the turn.
   std::shared_ptr<BackgroundSave> in_flight_;
 

@@ -78,7 +78,7 @@ std::optional<std::string> settings_from_environment(ManagerOptions& options) {
   }
   require(!root->empty(), "TORCHCAIRN_ROOT is empty. Set it to a directory or a URL");
   // Without an id, one job could resume another's run.
-  require(job && is_plain_name(*job),
+  require(job && is_bare_name(*job),
           formatted("TORCHCAIRN_JOB_ID must be a name without slashes, but is {}",
                     job ? quote(*job) : "not set"));
   if (const std::optional<std::string> interval = environment_variable("TORCHCAIRN_INTERVAL")) {

@@ -114,7 +114,7 @@ std::optional<std::string> StateWatch::changed_key(const LiveState& now) {
   // Like a plain value, a C++ variable may have been assigned at any time since the last save.
   std::vector<std::string> variables;
   for (const KeyEntry& entry : keys.entries()) {
-    if (now.graph.nodes[entry.node].traits.makes_objects) variables.push_back(entry.key);
+    if (now.graph.vertices[entry.vertex].traits.makes_objects) variables.push_back(entry.key);
   }
   const Selection others({}, std::move(variables));
   for (const Watched& watched : watched_) {
@@ -125,7 +125,7 @@ std::optional<std::string> StateWatch::changed_key(const LiveState& now) {
     const auto found = by_key.find(watched.key);
     const auto holds_it = [&](const Edge& edge) { return is_under(watched.key, edge.name); };
     const bool is_there = found == by_key.end()
-                              ? std::ranges::any_of(now.graph.nodes[kRoot].children, holds_it)
+                              ? std::ranges::any_of(now.graph.vertices[kRoot].children, holds_it)
                               : found->second != nullptr && watched.array->is_of(*found->second);
     if (!is_there) return watched.key;
   }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/live_state.h"
 #include "engine/samples.h"
+#include "live/live_state.h"
 
 namespace torchcairn {
 

@@ -3,9 +3,9 @@
 #include "base/dtype.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "graph/partial_weights.h"
 #include "graph/saved_view.h"
+#include "restore/load.h"
 
 namespace torchcairn {
 namespace {
@@ -21,7 +21,7 @@ void check_understood(Source& source, const KeyChoice& keys, const Status& statu
   std::map<std::string, DType> dtypes;
   std::map<TensorId, bool> is_taken;
   for (EntryId id = 0; id < view.entries().size(); ++id) {
-    const TensorId tensor = view.node(id).tensor;
+    const TensorId tensor = view.vertex(id).tensor;
     if (tensor == kNoId || view.selected(id) == Selected::kNo) continue;
     dtypes[view.name(id)] = view.graph().tensors[tensor].dtype;
     is_taken[tensor] |= rest.takes_leaf(view.name(id));
@@ -89,7 +89,7 @@ RunProgress read_progress(Source& source) {
   }
   const Graph& graph = source.graph();
   for (const KeyEntry& entry : walk_keys(graph)) {
-    const Value& value = graph.nodes[entry.node].value;
+    const Value& value = graph.vertices[entry.vertex].value;
     const bool is_integer = value.kind() == Value::Kind::kInt;
     if (!is_integer && value.kind() != Value::Kind::kDouble) continue;
     if (!progress.epoch && is_integer && entry.key == "epoch") progress.epoch = value.as_int();

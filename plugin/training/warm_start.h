@@ -1,7 +1,7 @@
 // Starting one run from another's weights.
 #pragma once
 
-#include "checkpoint/restore.h"
+#include "restore/restore.h"
 #include "torchcairn/manager_options.h"
 
 namespace torchcairn {

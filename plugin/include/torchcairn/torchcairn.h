@@ -97,7 +97,8 @@ struct WarmStart : RunProgress {
 };
 
 // Restores another run's inference weights, or those under the one key in `select`, into `model`.
-// What does not fit is skipped and logged. If nothing fits, it throws MismatchError.
+// What does not fit is skipped and logged. It throws MismatchError if most saved weights find no
+// place.
 TORCHCAIRN_API WarmStart warm_start(const std::string& path, const State& model,
                                     RestoreOptions options = {});
 

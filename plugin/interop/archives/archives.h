@@ -2,8 +2,8 @@
 // that they name is looked up, compiled or run.
 #pragma once
 
-#include "checkpoint/source.h"
 #include "interop/find.h"
+#include "restore/source.h"
 
 namespace torchcairn {
 

@@ -1,8 +1,8 @@
 // The state in an archive, as its readers collect it.
 #pragma once
 
-#include "checkpoint/source.h"
 #include "interop/archives/view.h"
+#include "restore/source.h"
 
 namespace torchcairn::archives {
 
@@ -41,19 +41,19 @@ class Contents {
   void spend(size_t bytes);
   void spend_on_literal(size_t bytes);
 
-  NodeId add_module(std::string type_name);
+  VertexId add_module(std::string type_name);
   // Equal views are tied. Throws CorruptionError if it is not valid.
-  NodeId add_view(View view, const std::string& key);
+  VertexId add_view(View view, const std::string& key);
   // A tensor that the archive holds as a plain number.
-  NodeId add_scalar(DType dtype, std::string bytes);
-  NodeId add_tiled(DType dtype, Shape shape, std::vector<Tile> own_tiles);
+  VertexId add_scalar(DType dtype, std::string bytes);
+  VertexId add_tiled(DType dtype, Shape shape, std::vector<Tile> own_tiles);
   // For something that cannot be read, and that a restore must not pass over.
-  NodeId add_stand_in(std::string reason);
+  VertexId add_stand_in(std::string reason);
   // The same for what torch.load might make, were its class allowed.
-  NodeId add_unknown(std::string reason);
+  VertexId add_unknown(std::string reason);
 
  private:
-  NodeId add_whole(View view);
+  VertexId add_whole(View view);
 
   std::map<std::tuple<RecordId, DType, int64_t, Shape, Shape>, TensorId> known_;
   uint64_t stored_bytes_;

@@ -1,11 +1,10 @@
-#include "interop/archives/dcp.h"
-
 #include <algorithm>
 
 #include "base/text.h"
 #include "format/names.h"
 #include "interop/archives/dcp_items.h"
 #include "interop/archives/pickle.h"
+#include "interop/archives/readers.h"
 #include "interop/archives/saved.h"
 #include "interop/file_source.h"
 #include "layout/box.h"
@@ -20,7 +19,7 @@ struct DcpEntry {
   std::vector<Edge> path{};      // In the state as it was saved.
   std::optional<DType> dtype{};  // Only for a tensor, like the next two.
   Shape shape{};
-  std::map<Shape, Shape> chunks{};  // The size of each, by its origin.
+  std::map<Shape, Shape> boxes{};  // The size of each, by its origin.
   // By origin. Ranks that save without collectives each write what they all have.
   std::map<Shape, std::vector<DcpItem>> items{};
   std::string obstacle{};
@@ -46,9 +45,9 @@ class DcpReader {
   }
 
   void add_all() {
-    contents_.graph.add({.kind = NodeKind::kDict});
+    contents_.graph.add({.kind = VertexKind::kDict});
     for (const auto& known : order_) link(known->second.path, add(known->first, known->second));
-    for (const NodeId branch : branches_ | std::views::values) make_list_if_numbered(branch);
+    for (const VertexId branch : branches_ | std::views::values) make_list_if_numbered(branch);
   }
 
  private:
@@ -73,12 +72,11 @@ class DcpReader {
     entry.shape = size->sizes();
     if (dtype && !is_storable(entry.shape, element_size(*dtype)))
       throw CorruptionError(key_text(key) + " has an impossible shape");
-    for (const Item* chunk : described.attribute("chunks").parts) {
+    for (const Item* box : described.attribute("chunks").parts) {
       contents_.enter({}, "");
-      const Shape sizes = chunk->attribute("sizes").sizes();
+      const Shape sizes = box->attribute("sizes").sizes();
       if (std::ranges::count(sizes, 0) > 0) continue;
-      if (entry.chunks.try_emplace(chunk->attribute("offsets").sizes(), sizes).first->second !=
-          sizes)
+      if (entry.boxes.try_emplace(box->attribute("offsets").sizes(), sizes).first->second != sizes)
         entry.obstacle = kDiffers;
     }
   }
@@ -104,8 +102,8 @@ class DcpReader {
     contents_.enter({}, known->first);
     DcpEntry& entry = known->second;
     const Item* origin = item.find("offset");
-    const bool is_chunk = origin != nullptr && origin->kind != Kind::kNone;
-    DcpItem& stored = entry.items[is_chunk ? origin->sizes() : Shape()].emplace_back(
+    const bool is_box = origin != nullptr && origin->kind != Kind::kNone;
+    DcpItem& stored = entry.items[is_box ? origin->sizes() : Shape()].emplace_back(
         known->first, file_named(index, place.attribute("relative_path").text),
         place.attribute("offset").number, place.attribute("length").number);
     const uint64_t file_size = files_.size_of(stored.file);
@@ -130,7 +128,7 @@ class DcpReader {
     return known->second;
   }
 
-  NodeId add(const std::string& key, const DcpEntry& entry) {
+  VertexId add(const std::string& key, const DcpEntry& entry) {
     if (!entry.obstacle.empty()) return contents_.add_stand_in(entry.obstacle);
     const auto copies_at = [&](const Shape& origin) -> const std::vector<DcpItem>& {
       const auto found = entry.items.find(origin);
@@ -140,7 +138,7 @@ class DcpReader {
     };
     if (!entry.dtype) return add_value(copies_at({}));
     std::vector<Tile> tiles;
-    for (const auto& [origin, sizes] : entry.chunks) {
+    for (const auto& [origin, sizes] : entry.boxes) {
       if (!lies_within({origin, sizes}, entry.shape))
         throw CorruptionError(key_text(key) + " has a part outside its shape");
       const std::vector<DcpItem>& copies = copies_at(origin);
@@ -157,7 +155,7 @@ class DcpReader {
     return contents_.add_tiled(*entry.dtype, entry.shape, std::move(tiles));
   }
 
-  NodeId add_value(const std::vector<DcpItem>& copies) {
+  VertexId add_value(const std::vector<DcpItem>& copies) {
     const auto checksums_of = [&](const DcpItem& item) {
       const Archive archive = items_->naming_file(item, [&] { return items_->archive_of(item); });
       std::vector<uint32_t> checksums;
@@ -179,31 +177,31 @@ class DcpReader {
                                [&](const DcpItem& it) { return checksum_of(it) != first; });
   }
 
-  void link(std::vector<Edge> path, NodeId leaf) {
+  void link(std::vector<Edge> path, VertexId leaf) {
     Graph& graph = contents_.graph;
-    NodeId parent = kRoot;
+    VertexId parent = kRoot;
     for (Edge& edge : std::span(path).first(path.size() - 1)) {
       const auto [branch, is_new] = branches_.try_emplace({parent, edge.name});
       if (is_new) {
-        edge.child = branch->second = graph.add({.kind = NodeKind::kDict});
-        graph.nodes[parent].children.push_back(edge);
+        edge.child = branch->second = graph.add({.kind = VertexKind::kDict});
+        graph.vertices[parent].children.push_back(edge);
       }
       parent = branch->second;
     }
     path.back().child = leaf;
-    graph.nodes[parent].children.push_back(std::move(path.back()));
+    graph.vertices[parent].children.push_back(std::move(path.back()));
   }
 
   // Flattening turns a dict's keys into text, so only a list's names are integers.
-  void make_list_if_numbered(NodeId branch) {
-    Node& node = contents_.graph.nodes[branch];
-    std::vector<Edge> sorted(node.children.size());
-    for (const Edge& edge : node.children) {
+  void make_list_if_numbered(VertexId branch) {
+    Vertex& vertex = contents_.graph.vertices[branch];
+    std::vector<Edge> sorted(vertex.children.size());
+    for (const Edge& edge : vertex.children) {
       const int64_t place = edge.is_integer ? parse_int(edge.name).value() : -1;
       if (place < 0 || place >= std::ssize(sorted) || sorted[place].child != kNoId) return;
       sorted[place] = edge;
     }
-    node = {.kind = NodeKind::kList, .children = std::move(sorted)};
+    vertex = {.kind = VertexKind::kList, .children = std::move(sorted)};
   }
 
   Contents& contents_;
@@ -212,7 +210,7 @@ class DcpReader {
   Entries entries_;
   std::vector<Entries::iterator> order_;
   std::map<std::string, uint32_t> numbers_;  // Of the files.
-  std::map<std::pair<NodeId, std::string>, NodeId> branches_;
+  std::map<std::pair<VertexId, std::string>, VertexId> branches_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What DCP's metadata points to. Each chunk of a tensor and each plain value is a small torch.save
+// What DCP's metadata points to. Each box of a tensor and each plain value is a small torch.save
 // file of its own inside a .distcp file, or else an entry of the one safetensors file in that.
 #pragma once
 

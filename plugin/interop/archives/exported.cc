@@ -46,8 +46,8 @@ Shape exported_sizes(const nlohmann::json& list) {
   return sizes;
 }
 
-NodeId add_weight(Contents& contents, const Archive& archive, const nlohmann::json& weight,
-                  const std::string& key) {
+VertexId add_weight(Contents& contents, const Archive& archive, const nlohmann::json& weight,
+                    const std::string& key) {
   constexpr int kStrided = 7;
   if (weight.at("use_pickle").get<bool>())
     return contents.add_stand_in("it is a pickled subclass of Tensor");
@@ -67,15 +67,15 @@ NodeId add_weight(Contents& contents, const Archive& archive, const nlohmann::js
   return contents.add_view(std::move(view), key);
 }
 
-NodeId add_program(Contents& contents, Archive& archive, const std::string& name,
-                   const Place& place) {
+VertexId add_program(Contents& contents, Archive& archive, const std::string& name,
+                     const Place& place) {
   if (archive.has(formatted("{}{}.pt", kWeightsFolder, name)))
     throw UnsupportedError(formatted("its weights are stored as before PyTorch 2.9. {}", kResave));
-  const NodeId node = contents.add_module("");
+  const VertexId vertex = contents.add_module("");
   const auto weights = nlohmann::json::parse(
       archive.read(formatted("{}{}{}", kWeightsFolder, name, kWeightsSuffix)));
   for (const auto& [entry, weight] : weights.at("config").items()) {
-    contents.graph.link(node, entry,
+    contents.graph.link(vertex, entry,
                         add_weight(contents, archive, weight, contents.enter(place, entry).key));
   }
   const auto constants = nlohmann::json::parse(
@@ -84,7 +84,7 @@ NodeId add_program(Contents& contents, Archive& archive, const std::string& name
     contents.passed_over[contents.enter(place, constant.key()).key] =
         "it is a constant or a buffer that is not persistent, and so not in the state dict";
   }
-  return node;
+  return vertex;
 }
 
 std::set<std::string> program_names(const Archive& archive) {
@@ -126,7 +126,7 @@ void read_exported(Contents& contents, Archive& archive) try {
     add_program(contents, archive, *names.begin(), {});
     return;
   }
-  contents.graph.add({.kind = NodeKind::kDict});
+  contents.graph.add({.kind = VertexKind::kDict});
   for (const std::string& name : names)
     contents.graph.link(kRoot, name,
                         add_program(contents, archive, name, contents.enter({}, name)));

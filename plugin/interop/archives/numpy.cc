@@ -134,8 +134,8 @@ Value nested_texts(Contents& contents, const NumpyLayout& layout, std::string_vi
   return Value::list(std::move(items));
 }
 
-NodeId add_npy(Contents& contents, Archive& archive, const std::string& name,
-               const std::string& key) {
+VertexId add_npy(Contents& contents, Archive& archive, const std::string& name,
+                 const std::string& key) {
   constexpr std::string_view kMagic = "\x93NUMPY";
   constexpr size_t kLongestHeader = 4096;
   const zip::Record& record = archive.at(name);
@@ -164,17 +164,17 @@ NodeId add_npy(Contents& contents, Archive& archive, const std::string& name,
 
 }  // namespace
 
-std::optional<NodeId> add_numpy_tensor(Contents& contents, const Item& item,
-                                       const std::string& key) {
+std::optional<VertexId> add_numpy_tensor(Contents& contents, const Item& item,
+                                         const std::string& key) {
   const std::optional<PickledArray> array = pickled_array(item);
   if (!array || array->is_scalar || !array->layout.dtype()) return std::nullopt;
   std::string bytes = array->bytes();
   contents.spend_on_literal(bytes.size());
   View view = array->layout.view();
   view.literal = std::move(bytes);
-  const NodeId node = contents.add_view(std::move(view), key);
-  contents.graph.nodes[node].type_name = "numpy.ndarray";
-  return node;
+  const VertexId vertex = contents.add_view(std::move(view), key);
+  contents.graph.vertices[vertex].type_name = "numpy.ndarray";
+  return vertex;
 }
 
 std::optional<Value> numpy_value(Contents& contents, const Item& item) {
@@ -189,7 +189,7 @@ std::optional<Value> numpy_value(Contents& contents, const Item& item) {
 
 void read_npz(Contents& contents, Archive& archive) {
   contents.producer = "numpy.savez";
-  contents.graph.add({.kind = NodeKind::kDict});
+  contents.graph.add({.kind = VertexKind::kDict});
   for (const zip::Record& record : archive.records()) {
     if (record.name.ends_with('/')) continue;
     const std::string& name = record.name;

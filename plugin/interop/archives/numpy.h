@@ -8,8 +8,8 @@
 namespace torchcairn::archives {
 
 // For a pickled array of a dtype that PyTorch has.
-std::optional<NodeId> add_numpy_tensor(Contents& contents, const Item& item,
-                                       const std::string& key);
+std::optional<VertexId> add_numpy_tensor(Contents& contents, const Item& item,
+                                         const std::string& key);
 // For a pickled number, or an array of numbers or strings.
 std::optional<Value> numpy_value(Contents& contents, const Item& item);
 

@@ -20,7 +20,7 @@ std::vector<const Item*> numbered_attributes(Contents& contents, const Item& obj
 }
 
 // Python's optimizers count in a tensor, and so do torchcairn's checkpoints of those of C++.
-NodeId add_step_count(Contents& contents, int64_t count) {
+VertexId add_step_count(Contents& contents, int64_t count) {
   const bool fits_float = count <= int64_t{1} << 24;
   std::string bytes;
   fits_float ? append_fixed(bytes, static_cast<float>(count))
@@ -29,16 +29,16 @@ NodeId add_step_count(Contents& contents, int64_t count) {
 }
 
 // Options, or the slots of one parameter.
-NodeId add_fields(Contents& contents, ItemReader& items, const Item& object, const Place& place,
-                  bool are_slots) {
-  const NodeId node = contents.graph.add({.kind = NodeKind::kDict});
+VertexId add_fields(Contents& contents, ItemReader& items, const Item& object, const Place& place,
+                    bool are_slots) {
+  const VertexId vertex = contents.graph.add({.kind = VertexKind::kDict});
   for (const auto& [name, item] : object.attributes()) {
     const Place inner = contents.enter(place, name);
     const bool is_step = are_slots && name == "step" && item->kind == Item::Kind::kInt;
-    contents.graph.link(node, std::string(name),
+    contents.graph.link(vertex, std::string(name),
                         is_step ? add_step_count(contents, item->number) : items.add(*item, inner));
   }
-  return node;
+  return vertex;
 }
 
 }  // namespace
@@ -55,14 +55,14 @@ bool is_optimizer(const Item::Attributes& attributes) {
          std::ranges::count_if(attributes | std::views::keys, is_optimizer_attribute) == 3;
 }
 
-NodeId add_optimizer(Contents& contents, ItemReader& items, const Item& object,
-                     const Place& place) {
+VertexId add_optimizer(Contents& contents, ItemReader& items, const Item& object,
+                       const Place& place) {
   Graph& graph = contents.graph;
-  const NodeId node = graph.add({.kind = NodeKind::kOptimizer});
-  const NodeId state = graph.add({.kind = NodeKind::kDict});
-  const NodeId groups = graph.add({.kind = NodeKind::kList});
-  graph.link(node, "state", state);
-  graph.link(node, "param_groups", groups);
+  const VertexId vertex = graph.add({.kind = VertexKind::kOptimizer});
+  const VertexId state = graph.add({.kind = VertexKind::kDict});
+  const VertexId groups = graph.add({.kind = VertexKind::kList});
+  graph.link(vertex, "state", state);
+  graph.link(vertex, "param_groups", groups);
   const Place state_place = contents.enter(place, "state");
   const Place groups_place = contents.enter(place, "param_groups");
 
@@ -85,9 +85,10 @@ NodeId add_optimizer(Contents& contents, ItemReader& items, const Item& object,
       }
       positions.emplace_back(position++);
     }
-    const size_t number = graph.nodes[groups].children.size();
-    const NodeId options = add_fields(contents, items, group->attribute("options"),
-                                      contents.enter(groups_place, std::to_string(number)), false);
+    const size_t number = graph.vertices[groups].children.size();
+    const VertexId options =
+        add_fields(contents, items, group->attribute("options"),
+                   contents.enter(groups_place, std::to_string(number)), false);
     graph.link(options, "params",
                graph.add({.value = Value::list(std::move(positions)),
                           .type_name = std::string(kParameterListType)}));
@@ -97,7 +98,7 @@ NodeId add_optimizer(Contents& contents, ItemReader& items, const Item& object,
     if (!owners.contains(address))
       contents.passed_over[join_keys(state_place.key, address)] = "no group has its parameter";
   }
-  return node;
+  return vertex;
 }
 
 }  // namespace torchcairn::archives

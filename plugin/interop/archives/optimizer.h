@@ -10,7 +10,8 @@ namespace torchcairn::archives {
 bool is_optimizer_attribute(std::string_view name);
 bool is_optimizer(const Item::Attributes& attributes);
 
-// Adds the node with `state` and `param_groups`.
-NodeId add_optimizer(Contents& contents, ItemReader& items, const Item& object, const Place& place);
+// Adds the vertex with `state` and `param_groups`.
+VertexId add_optimizer(Contents& contents, ItemReader& items, const Item& object,
+                       const Place& place);
 
 }  // namespace torchcairn::archives

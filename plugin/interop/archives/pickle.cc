@@ -78,8 +78,8 @@ class PickleMachine {
 
   const Item* run() {
     for (auto opcode = take<Opcode>(); opcode != Opcode::kStop; opcode = take<Opcode>()) {
-      if (++steps_ > kMaxFields || items_.size() > kMaxNodes)
-        throw UnsupportedError(formatted("it holds more than {} things", kMaxNodes));
+      if (++steps_ > kMaxFields || items_.size() > kMaxVertices)
+        throw UnsupportedError(formatted("it holds more than {} things", kMaxVertices));
       if (!push_constant(opcode) && !push_container(opcode)) combine(opcode);
     }
     expect_in_pickle(stack_.size() == 1 && marks_.empty());
@@ -323,8 +323,8 @@ class PickleMachine {
   }
 
   void remember(size_t place) {
-    if (memo_.size() > kMaxNodes)
-      throw UnsupportedError(formatted("it holds more than {} things", kMaxNodes));
+    if (memo_.size() > kMaxVertices)
+      throw UnsupportedError(formatted("it holds more than {} things", kMaxVertices));
     memo_[place] = &top();
   }
 

@@ -15,8 +15,8 @@ class RankFile {
   RankFile& operator=(const RankFile&) = delete;
 
   const Item& root() const { return pickle_->root(); }
-  NodeId add(const Item& item, const Place& place) { return items_->add(item, place); }
-  // Throws CorruptionError unless it is a plain tensor that lies within its record.
+  VertexId add(const Item& item, const Place& place) { return items_->add(item, place); }
+  // Throws CorruptionError unless it is an ordinary tensor that lies within its record.
   View view_of(const Item& tensor) const;
   // Equal for equal values and tensors, as far as can be told without reading those.
   std::string likeness_of(const Item& item) const;

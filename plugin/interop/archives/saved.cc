@@ -34,14 +34,14 @@ std::map<std::string_view, size_t> element_sizes(const Pickle& state) {
 
 }  // namespace
 
-NodeId add_saved(Contents& contents, Archive& archive, const Place& place) {
+VertexId add_saved(Contents& contents, Archive& archive, const Place& place) {
   const Pickle pickle(archive.read("data.pkl"));
   return ItemReader(contents, archive, pickle).add(pickle.root(), place);
 }
 
 // Three pickles about the format, the state, the names of its storages, and then each of those as
 // a count and its elements.
-NodeId add_saved_before_zip(Contents& contents, FileSet& files, uint32_t file) {
+VertexId add_saved_before_zip(Contents& contents, FileSet& files, uint32_t file) {
   const std::shared_ptr<const OpenFile> opened = files.open(file);
   const ReadableFile& bytes = *opened->file;
   uint64_t offset = 0;

@@ -9,8 +9,8 @@ namespace torchcairn::archives {
 // The number that a file from before the zip format starts with, pickled.
 constexpr std::string_view kOldTorchMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
-// These add what was saved, and return its node.
-NodeId add_saved(Contents& contents, Archive& archive, const Place& place = {});
-NodeId add_saved_before_zip(Contents& contents, FileSet& files, uint32_t file);
+// These add what was saved, and return its vertex.
+VertexId add_saved(Contents& contents, Archive& archive, const Place& place = {});
+VertexId add_saved_before_zip(Contents& contents, FileSet& files, uint32_t file);
 
 }  // namespace torchcairn::archives

@@ -50,15 +50,15 @@ class ScriptReader {
            classes_.of(item).is_module;
   }
 
-  NodeId add(const Item& item, const Place& place) {
+  VertexId add(const Item& item, const Place& place) {
     if (!is_module(item)) return items_.add(item, place);
     const ClassOutline& outline = classes_.of(item);
     if (outline.packs_itself) return contents_.add_stand_in(needs_code(item));
     if (outline.is_archive && (is_vector(item) || !holds_only_weights(item, place)))
       return add_archive(item, place);
-    const NodeId node = contents_.add_module(outline.is_archive ? "" : item.global_name());
-    add_entries(node, place.key, item, place);
-    return node;
+    const VertexId vertex = contents_.add_module(outline.is_archive ? "" : item.global_name());
+    add_entries(vertex, place.key, item, place);
+    return vertex;
   }
 
   // A single tensor is written just as a vector of one is.
@@ -82,43 +82,44 @@ class ScriptReader {
   }
 
   // All of it was written on purpose, so all of it is state.
-  NodeId add_archive(const Item& archive, const Place& place) {
+  VertexId add_archive(const Item& archive, const Place& place) {
     Graph& graph = contents_.graph;
     const Item::Attributes attributes = archive.attributes();
     const bool is_list = is_vector(archive);
     const bool optimizes = is_optimizer(attributes);
-    const NodeId node = optimizes
-                            ? add_optimizer(contents_, items_, archive, place)
-                            : graph.add({.kind = is_list ? NodeKind::kList : NodeKind::kDict});
+    const VertexId vertex =
+        optimizes ? add_optimizer(contents_, items_, archive, place)
+                  : graph.add({.kind = is_list ? VertexKind::kList : VertexKind::kDict});
     for (const auto& [name, item] : attributes) {
       const Place inner = contents_.enter(place, name);
       if (optimizes && is_optimizer_attribute(name)) continue;
       // A layer without weights has no key in its model's state.
       if (is_module(*item) && classes_.of(*item).is_archive && item->attributes().empty()) continue;
-      const NodeId child = add(*item, inner);
-      graph.nodes[node].children.push_back({std::string(name), child, is_list});
+      const VertexId child = add(*item, inner);
+      graph.vertices[vertex].children.push_back({std::string(name), child, is_list});
     }
-    return node;
+    return vertex;
   }
 
   // As in a state dict, the tensors of submodules are the entries of the outermost, at `key`.
-  void add_entries(NodeId node, const std::string& key, const Item& module, const Place& place) {
+  void add_entries(VertexId vertex, const std::string& key, const Item& module,
+                   const Place& place) {
     for (const auto& [name, item] : module.attributes()) {
       const Place inner = contents_.enter(place, name);
       if (item->kind == Item::Kind::kNone) continue;
-      NodeId child = kNoId;
+      VertexId child = kNoId;
       if (classes_.of(module).tensors.contains(name)) {
         child = items_.add(*item, inner);
         entries_.insert(item);
       } else if (is_module(*item) && !classes_.of(*item).packs_itself) {
-        add_entries(node, key, *item, inner);
+        add_entries(vertex, key, *item, inner);
       } else if (is_module(*item) || is_packed(*item, inner)) {
         child = contents_.add_stand_in(needs_code(*item));
       } else if (name != "training" && name != "_is_full_backward_hook") {
         others_.push_back({inner, item});
       }
       if (child != kNoId)
-        contents_.graph.link(node, std::string(relative_key(inner.key, key)), child);
+        contents_.graph.link(vertex, std::string(relative_key(inner.key, key)), child);
     }
   }
 

@@ -64,7 +64,7 @@ class SliceReader {
   }
 
  private:
-  NodeId add(const Items& items, const Place& place) {
+  VertexId add(const Items& items, const Place& place) {
     RankFile& first = files_[0];
     if (first.reading([&] { return is_dtensor(*items[0]); })) return add_dtensor(items, place);
     if (items[0]->is_mapping()) return add_mapping(items, place);
@@ -107,7 +107,7 @@ class SliceReader {
     return true;
   }
 
-  NodeId add_mapping(const Items& items, const Place& place) {
+  VertexId add_mapping(const Items& items, const Place& place) {
     const auto is_same = [](const Item* a, const Item* b) {
       return a->kind == b->kind && a->text == b->text && a->number == b->number;
     };
@@ -121,20 +121,20 @@ class SliceReader {
         if (!fits) files_[rank].refuse_as_foreign(files_[0], "their keys");
       });
     }
-    const NodeId node = contents_.graph.add({.kind = NodeKind::kDict});
+    const VertexId vertex = contents_.graph.add({.kind = VertexKind::kDict});
     for (size_t i = 0; i + 1 < entries[0].size(); i += 2) {
       const Item& key = *entries[0][i];
       const bool is_integer = key.kind == Kind::kInt;
       std::string name = is_integer ? std::to_string(key.number) : std::string(key.text);
       Items children;
       for (const Items& own : entries) children.push_back(own[i + 1]);
-      const NodeId child = add(children, contents_.enter(place, name));
-      contents_.graph.nodes[node].children.push_back({std::move(name), child, is_integer});
+      const VertexId child = add(children, contents_.enter(place, name));
+      contents_.graph.vertices[vertex].children.push_back({std::move(name), child, is_integer});
     }
-    return node;
+    return vertex;
   }
 
-  NodeId add_dtensor(const Items& items, const Place& place) {
+  VertexId add_dtensor(const Items& items, const Place& place) {
     std::vector<Slice> slices;
     for (size_t rank = 0; rank < items.size(); ++rank) {
       files_[rank].reading([&] {
@@ -149,7 +149,7 @@ class SliceReader {
     const auto [known, is_new] = known_.try_emplace(
         {id_of(first.view.record.value()), first.view.offset, first.shape}, contents_.tiles.size());
     if (!is_new && volume(first.view.shape) > 0)
-      return contents_.graph.add_tensor_node(known->second);
+      return contents_.graph.add_tensor_vertex(known->second);
     return contents_.add_tiled(first.view.dtype, first.shape,
                                files_[0].reading([&] { return tiles_of(slices, place.key); }));
   }

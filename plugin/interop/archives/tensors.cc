@@ -19,11 +19,11 @@ const Item& storage_among(const Item& arguments) {
   return arguments.part(0).as(Kind::kStorage).part(0);
 }
 
-Node composite(std::string type_name, Value::Items outline, std::string_view dtype,
-               const Shape& shape) {
+Vertex composite(std::string type_name, Value::Items outline, std::string_view dtype,
+                 const Shape& shape) {
   outline.emplace_back("dtype", Value(dtype).with_type("torch.dtype"));
   outline.emplace_back("shape", Value::list_of(shape).with_type("torch.Size"));
-  return {.kind = NodeKind::kComposite,
+  return {.kind = VertexKind::kComposite,
           .value = Value::dict(std::move(outline)),
           .type_name = std::move(type_name)};
 }
@@ -66,7 +66,7 @@ TensorReader::TensorReader(Contents& contents, Archive& archive, const Pickle& p
         return it.kind == Kind::kGlobal && it.text.ends_with("Partial");
       })) {}
 
-NodeId TensorReader::add(const Item& tensor, const Place& place) {
+VertexId TensorReader::add(const Item& tensor, const Place& place) {
   if (!is_tensor(tensor)) throw CorruptionError(key_text(place.key) + " is no tensor");
   if (tensor.text.starts_with("_rebuild_from_type")) return add_subclass(tensor, place);
   if (tensor.text == "Parameter" || tensor.text.starts_with("_rebuild_parameter")) {
@@ -87,7 +87,7 @@ std::optional<View> TensorReader::view_of(const Item& tensor) const {
   return view_in({tensor.argument(0).text, tensor.argument(2)});
 }
 
-NodeId TensorReader::add_made(const Recipe& recipe, const Place& place) {
+VertexId TensorReader::add_made(const Recipe& recipe, const Place& place) {
   if (recipe.function == "_rebuild_sparse_tensor") return add_sparse(recipe.arguments, place);
   if (recipe.function == "_rebuild_qtensor") return add_quantized(recipe.arguments, place);
   const bool is_dense = recipe.function.starts_with("_rebuild_tensor");
@@ -102,8 +102,8 @@ NodeId TensorReader::add_made(const Recipe& recipe, const Place& place) {
                                         : "it is no plain tensor");
 }
 
-// (function, class, its arguments, attributes). A plain tensor's attributes are not state.
-NodeId TensorReader::add_subclass(const Item& tensor, const Place& place) {
+// (function, class, its arguments, attributes). An ordinary tensor's attributes are not state.
+VertexId TensorReader::add_subclass(const Item& tensor, const Place& place) {
   const Item& type = tensor.argument(1);
   if (type.global_name() == "torch.Tensor")
     return add_made({tensor.argument(0).text, tensor.argument(2)}, place);
@@ -119,7 +119,7 @@ NodeId TensorReader::add_subclass(const Item& tensor, const Place& place) {
 }
 
 // (layout, (indices..., values, shape)), and whether one of coordinates is coalesced.
-NodeId TensorReader::add_sparse(const Item& arguments, const Place& place) {
+VertexId TensorReader::add_sparse(const Item& arguments, const Place& place) {
   if (!arguments.part(0).is_a("torch.serialization._get_layout"))
     return contents_.add_stand_in("it is sparse, in TorchScript's form");
   const std::string_view format = arguments.part(0).argument(0).text;
@@ -134,19 +134,19 @@ NodeId TensorReader::add_sparse(const Item& arguments, const Place& place) {
   if (!values || (names.size() == 1 && format != "torch.sparse_coo"))
     return contents_.add_unknown("it is sparse in an unknown way");
   names.emplace_back("values");
-  const NodeId node =
+  const VertexId vertex =
       contents_.graph.add(composite("sparse tensor", {{"format", format}},
                                     dtype_name(values->dtype), data.part(names.size()).sizes()));
-  for (size_t i = 0; i < names.size(); ++i) add_part(node, names[i], data.part(i), place);
+  for (size_t i = 0; i < names.size(); ++i) add_part(vertex, names[i], data.part(i), place);
   if (names.size() == 2) {
     const bool is_coalesced = data.parts.size() > 3 && data.part(3).number != 0;
-    contents_.graph.link(node, "is_coalesced", contents_.graph.add_value(is_coalesced));
+    contents_.graph.link(vertex, "is_coalesced", contents_.graph.add_value(is_coalesced));
   }
-  return node;
+  return vertex;
 }
 
 // (storage, offset, sizes, strides, (scheme, scale, zero point[, axis]), ...).
-NodeId TensorReader::add_quantized(const Item& arguments, const Place& place) {
+VertexId TensorReader::add_quantized(const Item& arguments, const Place& place) {
   static const std::map<std::string_view, std::string_view> kDtypes = {
       {"QInt8Storage", "qint8"}, {"QUInt8Storage", "quint8"}, {"QInt32Storage", "qint32"}};
   const auto dtype = kDtypes.find(storage_among(arguments).part(1).text);
@@ -155,21 +155,21 @@ NodeId TensorReader::add_quantized(const Item& arguments, const Place& place) {
   if (dtype == kDtypes.end() || is_by_channel != is_tensor(scheme.part(1)))
     return contents_.add_unknown("it is quantized in an unknown way");
   View integers = view_in({"_rebuild_tensor", arguments}).value();
-  const NodeId node =
+  const VertexId vertex =
       contents_.graph.add(composite("quantized tensor", {}, dtype->second, integers.shape));
-  contents_.graph.link(node, "integers", contents_.add_view(std::move(integers), place.key));
-  add_part(node, is_by_channel ? "scales" : "scale", scheme.part(1), place);
-  add_part(node, is_by_channel ? "zero_points" : "zero_point", scheme.part(2), place);
-  if (is_by_channel) add_part(node, "axis", scheme.part(3), place);
-  return node;
+  contents_.graph.link(vertex, "integers", contents_.add_view(std::move(integers), place.key));
+  add_part(vertex, is_by_channel ? "scales" : "scale", scheme.part(1), place);
+  add_part(vertex, is_by_channel ? "zero_points" : "zero_point", scheme.part(2), place);
+  if (is_by_channel) add_part(vertex, "axis", scheme.part(3), place);
+  return vertex;
 }
 
-void TensorReader::add_part(NodeId whole, std::string_view name, const Item& part,
+void TensorReader::add_part(VertexId whole, std::string_view name, const Item& part,
                             const Place& place) {
   const Place inner = contents_.enter(place, name);
   const bool is_number = part.kind == Kind::kInt || part.kind == Kind::kDouble;
-  const NodeId child = is_number ? contents_.graph.add_value(plain_value(contents_, part).value())
-                                 : add(part, inner);
+  const VertexId child = is_number ? contents_.graph.add_value(plain_value(contents_, part).value())
+                                   : add(part, inner);
   contents_.graph.link(whole, std::string(name), child);
 }
 

@@ -1,4 +1,4 @@
-// Pickled tensors as nodes.
+// Pickled tensors as vertices.
 #pragma once
 
 #include "interop/archives/archive.h"
@@ -18,7 +18,7 @@ class TensorReader {
   // All three must outlive it.
   TensorReader(Contents& contents, Archive& archive, const Pickle& pickle);
 
-  NodeId add(const Item& tensor, const Place& place);
+  VertexId add(const Item& tensor, const Place& place);
   // Nothing unless it is a plain dense tensor with data.
   std::optional<View> view_of(const Item& tensor) const;
 
@@ -29,11 +29,11 @@ class TensorReader {
     const Item& arguments;
   };
 
-  NodeId add_made(const Recipe& recipe, const Place& place);
-  NodeId add_subclass(const Item& tensor, const Place& place);
-  NodeId add_sparse(const Item& arguments, const Place& place);
-  NodeId add_quantized(const Item& arguments, const Place& place);
-  void add_part(NodeId whole, std::string_view name, const Item& part, const Place& place);
+  VertexId add_made(const Recipe& recipe, const Place& place);
+  VertexId add_subclass(const Item& tensor, const Place& place);
+  VertexId add_sparse(const Item& arguments, const Place& place);
+  VertexId add_quantized(const Item& arguments, const Place& place);
+  void add_part(VertexId whole, std::string_view name, const Item& part, const Place& place);
   std::optional<View> view_in(const Recipe& recipe) const;
 
   Contents& contents_;

@@ -46,19 +46,19 @@ std::set<std::string> transient_buffers(Contents& contents, const Item& module) 
 
 }  // namespace
 
-NodeId ItemReader::add(const Item& item, const Place& place) {
+VertexId ItemReader::add(const Item& item, const Place& place) {
   const auto known = shared_.find(&item);
   return known != shared_.end() ? known->second : add_new(item, place);
 }
 
-NodeId ItemReader::add_new(const Item& item, const Place& place) {
+VertexId ItemReader::add_new(const Item& item, const Place& place) {
   if (is_tensor(item)) return tensors_.add(item, place);
   if (item.kind == Kind::kList || item.kind == Kind::kTuple || item.is_a("collections.deque"))
     return add_sequence(item, place);
   if (item.is_mapping()) return add_mapping(item, place);
   if (item.is_a("argparse.Namespace") || item.is_a("types.SimpleNamespace"))
     return add_namespace(item, place);
-  if (const std::optional<NodeId> array = add_numpy_tensor(contents_, item, place.key))
+  if (const std::optional<VertexId> array = add_numpy_tensor(contents_, item, place.key))
     return shared_[&item] = *array;
   if (std::optional<Value> value = plain_value(contents_, item))
     return contents_.graph.add_value(std::move(*value));
@@ -68,21 +68,21 @@ NodeId ItemReader::add_new(const Item& item, const Place& place) {
     return contents_.add_unknown(formatted(
         "it holds a pickled {}, and unpickling that could run code", quote(item.global_name())));
   }
-  const NodeId node = shared_[&item] = contents_.add_module(item.global_name());
+  const VertexId vertex = shared_[&item] = contents_.add_module(item.global_name());
   contents_.asides["[modules]"] = "of a pickled module, only parameters and buffers are state";
-  add_weights(node, place.key, item, place);
-  return node;
+  add_weights(vertex, place.key, item, place);
+  return vertex;
 }
 
-NodeId ItemReader::add_container(const Item& item, Node node) {
-  const NodeId id = contents_.graph.add(std::move(node));
+VertexId ItemReader::add_container(const Item& item, Vertex vertex) {
+  const VertexId id = contents_.graph.add(std::move(vertex));
   // All empty tuples are one item.
   if (item.kind != Kind::kTuple || !item.parts.empty()) shared_[&item] = id;
   return id;
 }
 
-NodeId ItemReader::add_sequence(const Item& item, const Place& place) {
-  Node sequence{.kind = item.kind == Kind::kTuple ? NodeKind::kTuple : NodeKind::kList};
+VertexId ItemReader::add_sequence(const Item& item, const Place& place) {
+  Vertex sequence{.kind = item.kind == Kind::kTuple ? VertexKind::kTuple : VertexKind::kList};
   if (item.kind == Kind::kObject) {
     sequence.type_name = item.global_name();
     const std::vector<const Item*>& given = item.arguments->parts;
@@ -93,13 +93,13 @@ NodeId ItemReader::add_sequence(const Item& item, const Place& place) {
     if (std::optional<Value> values = plain_value(contents_, item))
       return contents_.graph.add_value(std::move(*values));
   }
-  const NodeId node = add_container(item, std::move(sequence));
+  const VertexId vertex = add_container(item, std::move(sequence));
   for (size_t i = 0; i < item.parts.size(); ++i)
-    contents_.graph.link(node, i, add(item.part(i), contents_.enter(place, std::to_string(i))));
-  return node;
+    contents_.graph.link(vertex, i, add(item.part(i), contents_.enter(place, std::to_string(i))));
+  return vertex;
 }
 
-NodeId ItemReader::add_mapping(const Item& item, const Place& place) {
+VertexId ItemReader::add_mapping(const Item& item, const Place& place) {
   const std::vector<const Item*> entries = item.entries();
   contents_.spend(entries.size());
   if (!has_only_names_as_keys(entries)) {
@@ -107,7 +107,7 @@ NodeId ItemReader::add_mapping(const Item& item, const Place& place) {
     return value ? contents_.graph.add_value(std::move(*value))
                  : contents_.add_unknown("its keys are neither strings nor integers");
   }
-  Node mapping{.kind = NodeKind::kDict};
+  Vertex mapping{.kind = VertexKind::kDict};
   if (item.kind == Kind::kObject) mapping.type_name = item.global_name();
   if (item.is_a("collections.defaultdict") && !item.arguments->parts.empty() &&
       item.argument(0).module == "builtins")
@@ -116,43 +116,43 @@ NodeId ItemReader::add_mapping(const Item& item, const Place& place) {
     const Item* metadata = item.state->parts.size() == 2 ? item.find("_metadata") : nullptr;
     std::optional<Value> versions = metadata != nullptr ? versions_in(*metadata) : std::nullopt;
     if (!versions) return contents_.add_unknown("it is a dict with attributes");
-    mapping = {.kind = NodeKind::kModule, .value = std::move(*versions)};
+    mapping = {.kind = VertexKind::kModule, .value = std::move(*versions)};
   }
-  const NodeId node = add_container(item, std::move(mapping));
-  add_children(node, entries, place);
-  return node;
+  const VertexId vertex = add_container(item, std::move(mapping));
+  add_children(vertex, entries, place);
+  return vertex;
 }
 
-NodeId ItemReader::add_namespace(const Item& item, const Place& place) {
-  const NodeId node =
-      add_container(item, {.kind = NodeKind::kRecord, .type_name = item.global_name()});
-  if (item.state != nullptr) add_children(node, item.state->as(Kind::kDict).parts, place);
-  return node;
+VertexId ItemReader::add_namespace(const Item& item, const Place& place) {
+  const VertexId vertex =
+      add_container(item, {.kind = VertexKind::kRecord, .type_name = item.global_name()});
+  if (item.state != nullptr) add_children(vertex, item.state->as(Kind::kDict).parts, place);
+  return vertex;
 }
 
-void ItemReader::add_children(NodeId node, const std::vector<const Item*>& entries,
+void ItemReader::add_children(VertexId vertex, const std::vector<const Item*>& entries,
                               const Place& place) {
   for (size_t i = 0; i < entries.size(); i += 2) {
     const Item& key = *entries[i];
     const bool is_integer = key.kind == Kind::kInt;
     std::string name = is_integer ? std::to_string(key.number) : std::string(key.text);
-    const NodeId child = add(*entries[i + 1], contents_.enter(place, name));
-    contents_.graph.nodes[node].children.push_back({std::move(name), child, is_integer});
+    const VertexId child = add(*entries[i + 1], contents_.enter(place, name));
+    contents_.graph.vertices[vertex].children.push_back({std::move(name), child, is_integer});
   }
 }
 
 // As in a state dict, the tensors of submodules are the entries of the outermost, at `key`.
-void ItemReader::add_weights(NodeId node, const std::string& key, const Item& module,
+void ItemReader::add_weights(VertexId vertex, const std::string& key, const Item& module,
                              const Place& place) {
   contents_.spend(module.state->parts.size());
   // Its state dict is made by code, of weights that are packed.
   if (module.module.find("quantized") != std::string_view::npos ||
       module.find("_packed_params") != nullptr) {
-    const NodeId stand_in = contents_.add_stand_in(
+    const VertexId stand_in = contents_.add_stand_in(
         formatted("it is a pickled {}, whose weights only its own code can unpack",
                   quote(module.global_name())));
     contents_.graph.link(
-        node, place.key == key ? "_packed_params" : std::string(relative_key(place.key, key)),
+        vertex, place.key == key ? "_packed_params" : std::string(relative_key(place.key, key)),
         stand_in);
     return;
   }
@@ -165,9 +165,9 @@ void ItemReader::add_weights(NodeId node, const std::string& key, const Item& mo
       const Place inner = contents_.enter(place, name);
       if (item.kind == Kind::kNone || (kind == "_buffers" && transient.contains(name))) continue;
       if (kind == "_modules" && is_pickled_module(item)) {
-        add_weights(node, key, item, inner);
+        add_weights(vertex, key, item, inner);
       } else {
-        contents_.graph.link(node, std::string(relative_key(inner.key, key)), add(item, inner));
+        contents_.graph.link(vertex, std::string(relative_key(inner.key, key)), add(item, inner));
       }
     }
   }

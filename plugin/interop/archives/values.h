@@ -1,4 +1,4 @@
-// Pickled tensors, plain values, modules and containers of them, as nodes.
+// Pickled tensors, plain values, modules and containers of them, as vertices.
 #pragma once
 
 #include <unordered_map>
@@ -14,22 +14,22 @@ class ItemReader {
       : contents_(contents), tensors_(contents, archive, pickle) {}
 
   // Anything else, at any depth, gets a stand-in.
-  NodeId add(const Item& item, const Place& place);
+  VertexId add(const Item& item, const Place& place);
 
  private:
-  NodeId add_new(const Item& item, const Place& place);
-  // The node comes before its children, which may lead back to it.
-  NodeId add_container(const Item& item, Node node);
-  NodeId add_sequence(const Item& item, const Place& place);
-  NodeId add_mapping(const Item& item, const Place& place);
-  NodeId add_namespace(const Item& item, const Place& place);
-  void add_children(NodeId node, const std::vector<const Item*>& entries, const Place& place);
-  void add_weights(NodeId node, const std::string& key, const Item& module, const Place& place);
+  VertexId add_new(const Item& item, const Place& place);
+  // The vertex comes before its children, which may lead back to it.
+  VertexId add_container(const Item& item, Vertex vertex);
+  VertexId add_sequence(const Item& item, const Place& place);
+  VertexId add_mapping(const Item& item, const Place& place);
+  VertexId add_namespace(const Item& item, const Place& place);
+  void add_children(VertexId vertex, const std::vector<const Item*>& entries, const Place& place);
+  void add_weights(VertexId vertex, const std::string& key, const Item& module, const Place& place);
   std::optional<Value> versions_in(const Item& metadata);
 
   Contents& contents_;
   TensorReader tensors_;
-  std::unordered_map<const Item*, NodeId> shared_;
+  std::unordered_map<const Item*, VertexId> shared_;
 };
 
 }  // namespace torchcairn::archives

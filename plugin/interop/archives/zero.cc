@@ -72,7 +72,7 @@ class ZeroReader {
   }
 
   int read() {
-    contents_.graph.add({.kind = NodeKind::kDict});
+    contents_.graph.add({.kind = VertexKind::kDict});
     check_ranks();
     model_->reading([&] { list_parameters(); });
     for (size_t rank = 0; rank < optimizers_.size(); ++rank)
@@ -176,8 +176,8 @@ class ZeroReader {
     for (ZeroBuffer& frozen : frozen_) frozen.place_by_parameter();
   }
 
-  NodeId add_model() {
-    std::map<std::string, NodeId> weights;
+  VertexId add_model() {
+    std::map<std::string, VertexId> weights;
     for (const auto* buffers : {&buffers_, &frozen_}) {
       for (const ZeroBuffer& buffer : *buffers) {
         for (const ZeroParameter& parameter : buffer.parameters)
@@ -187,15 +187,15 @@ class ZeroReader {
     const Item* shared = entry_of(model_->root(), "shared_params");
     for (const auto& [name, first] : named_entries(shared)) {
       if (const auto found = weights.find(std::string(first->text)); found != weights.end())
-        weights.try_emplace(name, contents_.graph.add_tensor_node(tensor_at(found->second)));
+        weights.try_emplace(name, contents_.graph.add_tensor_vertex(tensor_at(found->second)));
     }
-    Node model{.kind = NodeKind::kModule, .value = Value::dict({})};
+    Vertex model{.kind = VertexKind::kModule, .value = Value::dict({})};
     for (const auto& [name, item] : named_entries(&needed_entry(model_->root(), "module"))) {
       const auto known = weights.extract(name);
       model.children.push_back(
           {name, known ? known.mapped() : model_->add(*item, contents_.enter({"model"}, name))});
     }
-    for (const auto& [name, node] : weights) model.children.push_back({name, node});
+    for (const auto& [name, vertex] : weights) model.children.push_back({name, vertex});
     const std::vector<Edge> as_saved = model.children;
     drop_wrappers(model);
     for (size_t i = 0; i < as_saved.size(); ++i)
@@ -203,20 +203,20 @@ class ZeroReader {
     return contents_.graph.add(std::move(model));
   }
 
-  TensorId tensor_at(NodeId node) const { return contents_.graph.nodes[node].tensor; }
+  TensorId tensor_at(VertexId vertex) const { return contents_.graph.vertices[vertex].tensor; }
 
-  NodeId add_optimizer() {
+  VertexId add_optimizer() {
     if (!state_->has_groups())
       return contents_.add_stand_in("it was saved with elastic_checkpoint, without its options");
     Graph& graph = contents_.graph;
-    const NodeId optimizer = graph.add({.kind = NodeKind::kOptimizer});
-    const NodeId slots = graph.add({.kind = NodeKind::kDict});
-    const NodeId groups = graph.add({.kind = NodeKind::kList});
+    const VertexId optimizer = graph.add({.kind = VertexKind::kOptimizer});
+    const VertexId slots = graph.add({.kind = VertexKind::kDict});
+    const VertexId groups = graph.add({.kind = VertexKind::kList});
     graph.link(optimizer, "state", slots);
     graph.link(optimizer, "param_groups", groups);
     for (const Item* group : needed_entry(state_->inner, "param_groups").as(Kind::kList).parts) {
-      const NodeId options = graph.add({.kind = NodeKind::kDict});
-      graph.link(groups, graph.nodes[groups].children.size(), options);
+      const VertexId options = graph.add({.kind = VertexKind::kDict});
+      graph.link(groups, graph.vertices[groups].children.size(), options);
       for (const auto& [name, item] : named_entries(group)) {
         const Place place = contents_.enter({"optimizer.param_groups"}, name);
         if (name == "param_names")
@@ -230,7 +230,7 @@ class ZeroReader {
   }
 
   // The keys of the parameters in these buffers. Their slots go to `state`.
-  NodeId add_members(const Item& numbers, NodeId state) {
+  VertexId add_members(const Item& numbers, VertexId state) {
     Value::List keys;
     for (const Item* number : numbers.as(Kind::kList).parts) {
       const auto place = static_cast<size_t>(number->as(Kind::kInt).number);
@@ -240,7 +240,7 @@ class ZeroReader {
         const std::string& key = keys_.at(parameter.name);
         keys.emplace_back(contents_.enter({}, key).key);
         if (slots.empty()) continue;
-        const NodeId own = contents_.graph.add({.kind = NodeKind::kDict});
+        const VertexId own = contents_.graph.add({.kind = VertexKind::kDict});
         contents_.graph.link(state, key, own);
         for (const auto& [name, item] : slots)
           contents_.graph.link(own, name, add_slot(buffers_[place], parameter, name, *item));
@@ -250,8 +250,8 @@ class ZeroReader {
         {.value = Value::list(std::move(keys)), .type_name = std::string(kParameterListType)});
   }
 
-  NodeId add_slot(const ZeroBuffer& buffer, const ZeroParameter& parameter, const std::string& name,
-                  const Item& item) {
+  VertexId add_slot(const ZeroBuffer& buffer, const ZeroParameter& parameter,
+                    const std::string& name, const Item& item) {
     const Place place = contents_.enter({"optimizer.state"}, name);
     if (const auto views = buffer.slots.find(name); views != buffer.slots.end()) {
       if (views->second.size() != buffer.masters.size())
@@ -265,9 +265,10 @@ class ZeroReader {
     return contents_.add_tiled(view.dtype, {}, {{whole({}), view}});
   }
 
-  NodeId add_engine() {
+  VertexId add_engine() {
     Graph& graph = contents_.graph;
-    const NodeId annex = graph.add({.kind = NodeKind::kDict, .type_name = std::string(kAnnexType)});
+    const VertexId annex =
+        graph.add({.kind = VertexKind::kDict, .type_name = std::string(kAnnexType)});
     const Place place{"optimizer._engine"};
     for (const char* name : {"global_steps", "global_samples", "skipped_steps", "lr_scheduler"}) {
       if (const Item* item = entry_of(model_->root(), name))
@@ -275,7 +276,7 @@ class ZeroReader {
     }
     const Item* scaler = entry_of(state_->top, "loss_scaler");
     if (scaler == nullptr || scaler->find("cur_iter") == nullptr) return annex;
-    const NodeId scale = graph.add({.kind = NodeKind::kDict});
+    const VertexId scale = graph.add({.kind = VertexKind::kDict});
     graph.link(annex, "loss_scale", scale);
     for (const char* name : {"cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"})
       graph.link(scale, name, optimizer_->add(scaler->attribute(name), place));

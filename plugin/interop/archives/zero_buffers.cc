@@ -57,8 +57,8 @@ void ZeroBuffer::place_by_parameter() {
   if (offset != held) refuse_sizes(held * ranks, offset * ranks);
 }
 
-NodeId add_fragments(Contents& contents, const ZeroParameter& parameter,
-                     const std::vector<View>& views) {
+VertexId add_fragments(Contents& contents, const ZeroParameter& parameter,
+                       const std::vector<View>& views) {
   std::vector<Tile> tiles;
   for (const auto& [rank, first, count, offset] : parameter.fragments) {
     View view = views.at(rank);

@@ -33,7 +33,7 @@ struct ZeroBuffer {
 };
 
 // A tensor that is made of those fragments of the views.
-NodeId add_fragments(Contents& contents, const ZeroParameter& parameter,
-                     const std::vector<View>& views);
+VertexId add_fragments(Contents& contents, const ZeroParameter& parameter,
+                       const std::vector<View>& views);
 
 }  // namespace torchcairn::archives

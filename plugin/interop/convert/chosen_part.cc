@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
-#include "checkpoint/load.h"
+#include "base/text.h"
 #include "graph/exclusion.h"
 #include "graph/partial_weights.h"
 #include "graph/ranks.h"
-#include "interop/convert/publishing.h"
 #include "interop/foreign_keys.h"
 #include "interop/hub/configs.h"
+#include "restore/load.h"
+#include "torchcairn/errors.h"
 
 namespace torchcairn {
 namespace {
@@ -44,8 +45,9 @@ ChosenPart::ChosenPart(Source& source, const ConvertRequest& request, bool is_fo
   assembler.emplace(graph);
   if (!request.for_inference) return;
   check_is_one_model(graph, weights_key);
-  for (Node& node : graph.nodes)
-    std::erase_if(node.children, [&](const Edge& it) { return graph.nodes[it.child].is_annex(); });
+  for (Vertex& vertex : graph.vertices)
+    std::erase_if(vertex.children,
+                  [&](const Edge& it) { return graph.vertices[it.child].is_annex(); });
   // The user's own names take the place of the library's.
   if (request.keys.rename.empty() && !request.keys.functions.rename) name_for_inference();
 }
@@ -67,7 +69,7 @@ KeyChoice ChosenPart::choose_keys(Source& source, const Graph& saved, const Conv
 }
 
 void ChosenPart::name_for_inference() {
-  Node& root = graph.nodes[kRoot];
+  Vertex& root = graph.vertices[kRoot];
   if (!root.is_mapping() || root.children.empty()) return;
   if (const Value* name = forms.find(weights_key, "class")) model_class = name->as_string();
   if (forms.find(weights_key, "library") != nullptr) {
@@ -76,6 +78,61 @@ void ChosenPart::name_for_inference() {
     inner_model = forms.first_with("library", weights_key);
     drop_wrappers(root);
   }
+}
+
+std::string model_within(const Graph& saved, const PublishedForms& forms,
+                         const std::string& weights) {
+  std::optional<std::string> common;
+  for (const KeyEntry& entry : walk_keys(saved)) {
+    if (saved.vertices[entry.vertex].tensor == kNoId || entry.is_optional ||
+        !is_under(entry.key, weights))
+      continue;
+    if (!common) common = parent_key(entry.key);
+    while (!is_under(entry.key, *common)) common = std::string(parent_key(*common));
+  }
+  std::string model = weights;
+  const std::string deepest = common.value_or("");
+  for (std::string_view key = deepest; key.size() >= weights.size() && !key.empty();
+       key = parent_key(key)) {
+    if (forms.find(key, "library") != nullptr || last_segment(key) == "_orig_mod") model = key;
+  }
+  return forms.find(weights, "library") != nullptr ? weights : model;
+}
+
+std::map<std::string, std::string> publish(Graph& part, const std::string& model,
+                                           const PublishedForms& forms, Assembler& assembler,
+                                           Omissions& left_out) {
+  if (const Value* obstacle = forms.find(model, "obstacle")) {
+    throw UnsupportedError(formatted(
+        "cannot export {} under the names that its library publishes: {}. Restore it and call its "
+        "save_pretrained(), or convert it to 'safetensors', which keeps the model's own names",
+        key_text(model), printable(obstacle->as_string())));
+  }
+  std::map<std::string, std::string> origins;
+  std::vector<Edge> kept;
+  std::vector<Edge> twins;
+  for (const Edge& edge : std::exchange(part.vertices[kRoot].children, {})) {
+    const std::string key = join_keys(model, edge.name);
+    const TensorId tensor = part.vertices[edge.child].tensor;
+    const Value* form = tensor == kNoId ? nullptr : forms.find(key, "published");
+    if (form != nullptr && form->is_none()) {
+      left_out[key] = "its library does not publish it";
+    } else if (form != nullptr && form->kind() == Value::Kind::kList) {
+      const std::vector<Cutout> cutouts = cutouts_in(*form);
+      assembler.add(tensor, key, cutouts);
+      for (const Cutout& cutout : cutouts) origins[cutout.name] = key;
+    } else {
+      const std::string name = form != nullptr ? form->as_string() : edge.name;
+      (forms.find(key, "is_twin") != nullptr ? twins : kept).push_back({name, edge.child});
+      origins[name] = key;
+    }
+  }
+  for (const auto& [name, tensor] : assembler.finish())
+    kept.push_back({name, part.add_tensor_vertex(tensor)});
+  // Of tied tensors, the first name is the one that is written.
+  kept.insert(kept.end(), twins.begin(), twins.end());
+  part.vertices[kRoot].children = std::move(kept);
+  return origins;
 }
 
 }  // namespace torchcairn

@@ -7,7 +7,6 @@
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "engine/range_check.h"
 #include "graph/exclusion.h"
 #include "graph/partial_weights.h"
@@ -17,6 +16,7 @@
 #include "interop/hub/names.h"
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
+#include "restore/load.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -96,7 +96,7 @@ TensorSpec target_spec(TensorSpec spec, const ConvertRequest& options, const Pub
 void check_casts_no_codes(const Graph& graph, const std::vector<KeyEntry>& entries, DType dtype) {
   std::map<std::string, DType> dtypes;
   for (const KeyEntry& entry : entries) {
-    const TensorId tensor = graph.nodes[entry.node].tensor;
+    const TensorId tensor = graph.vertices[entry.vertex].tensor;
     if (tensor != kNoId && !entry.is_part) dtypes[entry.key] = graph.tensors[tensor].dtype;
   }
   for (const auto& [codes, scales] : scaled_codes_among(dtypes)) {
@@ -147,7 +147,7 @@ Conversion::Conversion(Source& source, const ConvertRequest& options)
   if (options.dtype) check_casts_no_codes(graph, keys.entries(), *options.dtype);
   std::vector<bool> stays(saved.size());
   for (const KeyEntry& entry : keys.entries()) {
-    const TensorId tensor = graph.nodes[entry.node].tensor;
+    const TensorId tensor = graph.vertices[entry.vertex].tensor;
     if (tensor != kNoId && keeps_its_dtype(state_.graph, entry)) stays[tensor] = true;
   }
   for (TensorId tensor = 0; tensor < saved.size(); ++tensor) {
@@ -191,8 +191,8 @@ std::vector<Conversion::Leaf> Conversion::leaves() const {
   for (std::vector<EntryId> ahead = {0}; !ahead.empty();) {
     const KeyEntry& entry = entries[ahead.back()];
     ahead.pop_back();
-    const Node& node = state_.graph.nodes[entry.node];
-    if (node.is_leaf() && seen.insert(entry.key).second) found.push_back({entry.key, &node});
+    const Vertex& vertex = state_.graph.vertices[entry.vertex];
+    if (vertex.is_leaf() && seen.insert(entry.key).second) found.push_back({entry.key, &vertex});
     for (EntryId id = entry.end_child; id > entry.first_child;) ahead.push_back(--id);
   }
   return found;
@@ -239,7 +239,7 @@ void Conversion::write(TensorId tensor, SliceStream& stream,
 }
 
 void Conversion::leave_out(const Leaf& leaf, const std::string& reason) {
-  if (leaf.node->tensor != kNoId) refuse_to_drop(leaf.key, reason);
+  if (leaf.vertex->tensor != kNoId) refuse_to_drop(leaf.key, reason);
   report.left_out[leaf.key] = reason;
 }
 

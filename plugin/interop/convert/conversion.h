@@ -12,7 +12,7 @@ class Conversion {
  public:
   struct Leaf {
     std::string key;
-    const Node* node;
+    const Vertex* vertex;
   };
 
   Conversion(Source& source, const ConvertRequest& options);

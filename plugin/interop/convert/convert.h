@@ -1,8 +1,8 @@
 // Streams a checkpoint of any format into another.
 #pragma once
 
-#include "checkpoint/restore.h"
 #include "interop/open.h"
+#include "restore/restore.h"
 #include "storage/privacy.h"
 #include "torchcairn/conversion.h"
 

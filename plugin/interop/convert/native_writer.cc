@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "checkpoint/save.h"
 #include "format/names.h"
 #include "interop/convert/staging.h"
 #include "interop/convert/writer.h"
+#include "save/save.h"
 
 namespace torchcairn {
 namespace {

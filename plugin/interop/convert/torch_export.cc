@@ -19,9 +19,9 @@ TorchExport start_torch_export(Source& source, const std::string& destination,
 
   TorchExport out{.graph = conversion.state().graph};
   // torch.load(weights_only=True) cannot make these, so they become dicts and lists.
-  for (Node& node : out.graph.nodes) {
-    if (node.type_name.starts_with("namedtuple ") || node.type_name == "collections.deque")
-      node.type_name.clear();
+  for (Vertex& vertex : out.graph.vertices) {
+    if (vertex.type_name.starts_with("namedtuple ") || vertex.type_name == "collections.deque")
+      vertex.type_name.clear();
   }
   out.staging = std::make_unique<Staging>(file.directory(), std::vector{file.name()});
   write_file(out.staging->file(0), "");  // Python fills it, and keeps its permissions.

@@ -75,7 +75,7 @@ class SideFileSorter {
   std::string_view obstacle(const FileInfo& entry, const Location& location,
                             std::optional<Format> format, size_t level) const {
     if (entry.name.starts_with('.')) return "it is hidden";
-    if (!is_plain_name(entry.name)) return "an asset cannot have its name";
+    if (!is_bare_name(entry.name)) return "an asset cannot have its name";
     if (entry.is_directory) {
       if (homes_.contains(location.path())) return "";
       if (level == kMostFolderLevels) return "it lies too deep";

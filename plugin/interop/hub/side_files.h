@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/source.h"
 #include "interop/find.h"
+#include "restore/source.h"
 
 namespace torchcairn::hub {
 

@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "checkpoint/earlier_files.h"
 #include "format/commit.h"
 #include "format/deltas.h"
 #include "format/exposure.h"
@@ -19,6 +18,7 @@
 #include "interop/runs/rewrite.h"
 #include "run/bases.h"
 #include "run/step_index.h"
+#include "save/earlier_files.h"
 #include "storage/privacy.h"
 
 namespace torchcairn {

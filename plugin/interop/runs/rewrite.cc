@@ -312,7 +312,7 @@ class Rewriter {
 
 }  // namespace
 
-// A plain file is left out, since other programs know it under its other name.
+// An exposed file is left out, since other programs know it under its other name.
 void SharedFiles::add(const Location& directory, const std::vector<DataFile>& files) {
   for (const DataFile& file : files) {
     if (file.exposed_as.empty())

@@ -2,7 +2,7 @@
 // save id, and stands for the same save: see Summary::identity().
 #pragma once
 
-#include "checkpoint/native_source.h"
+#include "restore/native_source.h"
 
 namespace torchcairn {
 

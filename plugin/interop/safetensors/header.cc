@@ -38,8 +38,8 @@ Json parse_object(std::string_view text) {
     }
     bool key(std::string& name) override {
       if (!open.back().insert(name).second) throw CorruptionError(quote(name) + " appears twice");
-      if (++open_names > kMaxNodes)
-        throw CorruptionError(formatted("it has more than {} names", kMaxNodes));
+      if (++open_names > kMaxVertices)
+        throw CorruptionError(formatted("it has more than {} names", kMaxVertices));
       return true;
     }
     bool end_object() override {

@@ -15,10 +15,10 @@
 namespace torchcairn::safetensors {
 
 void NamedTensors::add(const Conversion::Leaf& leaf, const std::string& name) {
-  if (std::string reason = obstacle(name, *leaf.node); !reason.empty()) {
+  if (std::string reason = obstacle(name, *leaf.vertex); !reason.empty()) {
     conversion_.leave_out(leaf, reason);
-  } else if (const auto [known, is_new] = names_.emplace(leaf.node->tensor, name); is_new) {
-    tensors_.push_back(leaf.node->tensor);
+  } else if (const auto [known, is_new] = names_.emplace(leaf.vertex->tensor, name); is_new) {
+    tensors_.push_back(leaf.vertex->tensor);
   } else {
     conversion_.report.tied[name] = ties_[known->second][name] = known->second;
   }
@@ -34,9 +34,9 @@ std::optional<DType> NamedTensors::common_dtype() const {
   return dtypes.size() == 1 ? std::optional(*dtypes.begin()) : std::nullopt;
 }
 
-std::string NamedTensors::obstacle(const std::string& name, const Node& node) const {
-  if (node.kind != NodeKind::kTensor) return "safetensors holds only tensors";
-  const TensorSpec& spec = conversion_.spec(node.tensor);
+std::string NamedTensors::obstacle(const std::string& name, const Vertex& vertex) const {
+  if (vertex.kind != VertexKind::kTensor) return "safetensors holds only tensors";
+  const TensorSpec& spec = conversion_.spec(vertex.tensor);
   if (!safetensors_shape(spec.dtype, spec.shape))
     return formatted("safetensors has no {}", spec.to_string());
   return name != "__metadata__" && is_utf8(name) ? "" : "safetensors does not allow the name";

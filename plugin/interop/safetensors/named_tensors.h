@@ -26,7 +26,7 @@ class NamedTensors {
 
  private:
   // Why the leaf cannot be written, or empty if it can.
-  std::string obstacle(const std::string& name, const Node& node) const;
+  std::string obstacle(const std::string& name, const Vertex& vertex) const;
   std::string header_for(const std::vector<TensorId>& tensors) const;
 
   Conversion& conversion_;

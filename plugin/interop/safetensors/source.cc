@@ -21,7 +21,7 @@ class SafetensorsSource final : public FileSource {
   SafetensorsSource(const std::vector<Location>& files, const std::optional<Location>& index,
                     std::optional<int64_t> ranks)
       : FileSource(index ? *index : files.at(0)) {
-    graph_.add({.kind = NodeKind::kDict, .type_name = std::string(kFlatType)});
+    graph_.add({.kind = VertexKind::kDict, .type_name = std::string(kFlatType)});
     if (index) {
       for (const auto& [name, shard] : safetensors::read_index(*index))
         homes_[name] = (index->directory() / shard).path();
@@ -30,12 +30,13 @@ class SafetensorsSource final : public FileSource {
     if (!sliced_.empty() && !index) count_ranks(files, ranks);
     for (auto& [name, sliced] : sliced_) join_slices(name, std::move(sliced));
     for (const auto& [name, shard] : homes_) {
-      if (nodes_.contains(name)) continue;
+      if (vertices_.contains(name)) continue;
       throw CorruptionError(
           formatted("{} puts {} in {}, which lacks it", quote(path()), quote(name), quote(shard)));
     }
     for (const auto& [name, twin] : ties_) {
-      if (nodes_.contains(twin) && !nodes_.contains(name)) graph_.link(kRoot, name, nodes_[twin]);
+      if (vertices_.contains(twin) && !vertices_.contains(name))
+        graph_.link(kRoot, name, vertices_[twin]);
     }
     if (!metadata_.empty()) summary_.metadata = Value::dict({metadata_.begin(), metadata_.end()});
     finish_opening("safetensors");
@@ -100,7 +101,7 @@ class SafetensorsSource final : public FileSource {
     Shape& shape = tensor.shape;
     const bool is_packed = dtype == DType::kFloat4E2M1FNx2;
     if (!dtype || (is_packed && (shape.empty() || shape.back() % 2 != 0))) {
-      if (!nodes_.contains(tensor.name))
+      if (!vertices_.contains(tensor.name))
         link(tensor.name,
              graph_.add(stand_in("PyTorch has no dtype for its " + quote(tensor.type))));
       return;
@@ -145,13 +146,13 @@ class SafetensorsSource final : public FileSource {
   }
 
   void add_whole(const std::string& name, DType dtype, Shape shape, std::vector<Piece> pieces) {
-    link(name, graph_.add_tensor_node(add_tensor(dtype, std::move(shape), std::move(pieces))));
+    link(name, graph_.add_tensor_vertex(add_tensor(dtype, std::move(shape), std::move(pieces))));
   }
 
-  void link(const std::string& name, NodeId node) {
-    if (!nodes_.emplace(name, node).second)
+  void link(const std::string& name, VertexId vertex) {
+    if (!vertices_.emplace(name, vertex).second)
       throw CorruptionError(quote(name) + " is in another shard too");
-    graph_.link(kRoot, name, node);
+    graph_.link(kRoot, name, vertex);
   }
 
   Names homes_;  // The index: the path of each tensor's shard.
@@ -159,7 +160,7 @@ class SafetensorsSource final : public FileSource {
   std::optional<size_t> uncounted_ranks_;
   Names ties_;
   Names metadata_;
-  std::map<std::string, NodeId> nodes_;
+  std::map<std::string, VertexId> vertices_;
 };
 
 }  // namespace

@@ -33,18 +33,20 @@ constexpr auto kTypes = std::to_array<std::pair<int, DType>>({
 
 struct BundleOutlines {
   using Stored = proto::tf::Entry;
-  const Outline flat{};
-  const Outline version{{{proto::tf::Header::Version::kBadConsumersFieldNumber, nullptr}}};
-  const Outline header{{{proto::tf::Header::kVersionFieldNumber, &version}}};
-  const Outline shape{
+  const MessageShape flat{};
+  const MessageShape version{{{proto::tf::Header::Version::kBadConsumersFieldNumber, nullptr}}};
+  const MessageShape header{{{proto::tf::Header::kVersionFieldNumber, &version}}};
+  const MessageShape shape{
       {{Stored::Shape::kDimensionsFieldNumber, &flat, kMaxTensorRank, "dimensions"}}};
-  const Outline slice{{{Stored::Slice::kExtentsFieldNumber, &flat, kMaxTensorRank, "dimensions"}}};
-  const Outline entry{{{Stored::kShapeFieldNumber, &shape},
-                       {Stored::kSlicesFieldNumber, &slice, kMaxPiecesPerTensor, "slices"}}};
-  const Outline object{{{proto::tf::Object::kChildrenFieldNumber, &flat},
-                        {proto::tf::Object::kAttributesFieldNumber, &flat},
-                        {proto::tf::Object::kSlotsFieldNumber, &flat}}};
-  const Outline graph{{{proto::tf::ObjectGraph::kNodesFieldNumber, &object, kMaxNodes, "objects"}}};
+  const MessageShape slice{
+      {{Stored::Slice::kExtentsFieldNumber, &flat, kMaxTensorRank, "dimensions"}}};
+  const MessageShape entry{{{Stored::kShapeFieldNumber, &shape},
+                            {Stored::kSlicesFieldNumber, &slice, kMaxPiecesPerTensor, "slices"}}};
+  const MessageShape object{{{proto::tf::Object::kChildrenFieldNumber, &flat},
+                             {proto::tf::Object::kAttributesFieldNumber, &flat},
+                             {proto::tf::Object::kSlotsFieldNumber, &flat}}};
+  const MessageShape graph{
+      {{proto::tf::ObjectGraph::kNodesFieldNumber, &object, kMaxVertices, "objects"}}};
 };
 
 const BundleOutlines& outlines() {
@@ -53,7 +55,7 @@ const BundleOutlines& outlines() {
 }
 
 template <typename Message>
-Message parse(std::string_view bytes, const Outline& outline, std::string_view what) {
+Message parse(std::string_view bytes, const MessageShape& outline, std::string_view what) {
   try {
     check_message_limits(bytes, outline);
   } catch (const CorruptionError& error) {
@@ -215,7 +217,7 @@ std::vector<Object> decode_objects(std::string_view bytes) {
   const auto checked = [&](int32_t id) {
     if (id < 0 || id >= graph.nodes_size())
       throw CorruptionError("its object graph refers to an object that it lacks");
-    return static_cast<NodeId>(id);
+    return static_cast<VertexId>(id);
   };
   checked(kRoot);
   std::vector<Object> objects;

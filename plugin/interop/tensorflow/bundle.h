@@ -56,9 +56,9 @@ struct Object {
     std::string variable_name{};
   };
   struct Slot {
-    NodeId variable;
+    VertexId variable;
     std::string name;
-    NodeId node;
+    VertexId vertex;
   };
 
   std::vector<Edge> children{};

@@ -28,15 +28,15 @@ Value nest(std::span<std::string> strings, std::span<const int64_t> shape) {
 
 // Which objects lead to anything that was saved. Keras attaches many that do not.
 std::vector<bool> find_valued(const std::vector<tf::Object>& objects) {
-  std::vector<std::vector<NodeId>> parents(objects.size());
-  std::vector<NodeId> ahead;
-  for (NodeId id = 0; id < objects.size(); ++id) {
+  std::vector<std::vector<VertexId>> parents(objects.size());
+  std::vector<VertexId> ahead;
+  for (VertexId id = 0; id < objects.size(); ++id) {
     for (const Edge& edge : objects[id].children) parents[edge.child].push_back(id);
     if (!objects[id].attributes.empty() || !objects[id].slots.empty()) ahead.push_back(id);
   }
   std::vector<bool> valued(objects.size());
   while (!ahead.empty()) {
-    const NodeId id = ahead.back();
+    const VertexId id = ahead.back();
     ahead.pop_back();
     if (!valued[id]) ahead.insert(ahead.end(), parents[id].begin(), parents[id].end());
     valued[id] = true;
@@ -56,7 +56,7 @@ class TensorFlowSource final : public FileSource {
       if (index_.entries.contains(std::string(tf::kGraphKey))) {
         add_objects();
       } else {
-        graph_.add({.kind = NodeKind::kDict, .type_name = std::string(kFlatType)});
+        graph_.add({.kind = VertexKind::kDict, .type_name = std::string(kFlatType)});
       }
       add_named();
     });
@@ -169,12 +169,12 @@ class TensorFlowSource final : public FileSource {
     return add_tensor(dtype, entry.shape, std::move(pieces));
   }
 
-  NodeId leaf(const std::string& key) {
+  VertexId leaf(const std::string& key) {
     const auto [known, is_new] = leaves_.try_emplace(key, kNoId);
     if (!is_new) return known->second;
     const tf::Entry& entry = entry_at(key);
     if (const std::optional<DType> dtype = tf::dtype_of(entry.type)) {
-      known->second = graph_.add_tensor_node(add_variable(key, entry, *dtype));
+      known->second = graph_.add_tensor_vertex(add_variable(key, entry, *dtype));
     } else if (entry.type != tf::kStringType) {
       if (entry.slices.empty()) file_of(entry, key);  // Throws if the data file is cut short.
       known->second = graph_.add(
@@ -190,7 +190,7 @@ class TensorFlowSource final : public FileSource {
   }
 
   // The counter of Checkpoint.save() is a plain value here, as in torchcairn's own Checkpoint.
-  NodeId counter(const std::string& key) {
+  VertexId counter(const std::string& key) {
     const tf::Entry& entry = entry_at(key);
     if (leaves_.contains(key) || tf::dtype_of(entry.type) != DType::kInt64 ||
         !entry.shape.empty() || entry.size != sizeof(int64_t)) {
@@ -205,7 +205,7 @@ class TensorFlowSource final : public FileSource {
                                       .type_name = std::string(kSaveCounterType)});
   }
 
-  void link(NodeId parent, std::string name, NodeId child) {
+  void link(VertexId parent, std::string name, VertexId child) {
     if (child != kNoId) graph_.link(parent, std::move(name), child);
   }
 
@@ -217,10 +217,10 @@ class TensorFlowSource final : public FileSource {
     const std::vector<tf::Object> objects = tf::decode_objects(read_strings(key)[0]);
     const std::vector<bool> valued = find_valued(objects);
 
-    std::vector<NodeId> nodes(objects.size(), kNoId);
-    std::vector<NodeId> containers;  // In the order in which they are reached.
-    const auto node_for = [&](NodeId id, bool is_counter) {
-      if (nodes[id] != kNoId) return nodes[id];
+    std::vector<VertexId> vertices(objects.size(), kNoId);
+    std::vector<VertexId> containers;  // In the order in which they are reached.
+    const auto vertex_for = [&](VertexId id, bool is_counter) {
+      if (vertices[id] != kNoId) return vertices[id];
       const tf::Object& object = objects[id];
       const auto has_values = [&](const Edge& edge) {
         return valued[edge.child] && edge.child != id;
@@ -228,46 +228,47 @@ class TensorFlowSource final : public FileSource {
       if (object.attributes.size() == 1 && object.attributes[0].name == tf::kVariableAttribute &&
           object.slots.empty() && std::ranges::none_of(object.children, has_values)) {
         const std::string& stored = object.attributes[0].key;
-        return nodes[id] = is_counter ? counter(stored) : leaf(stored);
+        return vertices[id] = is_counter ? counter(stored) : leaf(stored);
       }
       containers.push_back(id);
-      return nodes[id] = graph_.add({.kind = NodeKind::kDict});
+      return vertices[id] = graph_.add({.kind = VertexKind::kDict});
     };
-    if (node_for(kRoot, false) == kNoId) graph_.add({.kind = NodeKind::kDict});
+    if (vertex_for(kRoot, false) == kNoId) graph_.add({.kind = VertexKind::kDict});
     for (size_t next = 0; next < containers.size(); ++next) {
-      const NodeId id = containers[next];
+      const VertexId id = containers[next];
       for (const tf::Object::Attribute& attribute : objects[id].attributes)
-        link(nodes[id], attribute.name, leaf(attribute.key));
+        link(vertices[id], attribute.name, leaf(attribute.key));
       for (const Edge& edge : objects[id].children) {
         // Checkpoint(root=...) gives its root an edge to itself.
         if (!valued[edge.child] || edge.child == id) continue;
-        link(nodes[id], edge.name,
-             node_for(edge.child, id == kRoot && edge.name == "save_counter"));
+        link(vertices[id], edge.name,
+             vertex_for(edge.child, id == kRoot && edge.name == "save_counter"));
       }
     }
-    add_slots(objects, nodes);
+    add_slots(objects, vertices);
   }
 
   // As in an optimizer of PyTorch's: <optimizer>.state.<the variable's key>.<slot>.
-  void add_slots(const std::vector<tf::Object>& objects, const std::vector<NodeId>& nodes) {
-    std::map<NodeId, std::string> keys;
-    for (KeyEntry& entry : walk_keys(graph_)) keys.try_emplace(entry.node, std::move(entry.key));
+  void add_slots(const std::vector<tf::Object>& objects, const std::vector<VertexId>& vertices) {
+    std::map<VertexId, std::string> keys;
+    for (KeyEntry& entry : walk_keys(graph_)) keys.try_emplace(entry.vertex, std::move(entry.key));
     uint64_t key_bytes = 0;
-    for (NodeId id = 0; id < objects.size(); ++id) {
-      if (objects[id].slots.empty() || nodes[id] == kNoId) continue;
-      const NodeId state = graph_.add({.kind = NodeKind::kDict});
-      link(nodes[id], graph_.nodes[nodes[id]].child("state") == kNoId ? "state" : "_slots", state);
-      std::map<NodeId, NodeId> by_variable;
+    for (VertexId id = 0; id < objects.size(); ++id) {
+      if (objects[id].slots.empty() || vertices[id] == kNoId) continue;
+      const VertexId state = graph_.add({.kind = VertexKind::kDict});
+      link(vertices[id], graph_.vertices[vertices[id]].child("state") == kNoId ? "state" : "_slots",
+           state);
+      std::map<VertexId, VertexId> by_variable;
       for (const tf::Object::Slot& slot : objects[id].slots) {
-        const auto key = keys.find(nodes[slot.variable]);
-        if (key == keys.end() || objects[slot.node].attributes.size() != 1) continue;
+        const auto key = keys.find(vertices[slot.variable]);
+        if (key == keys.end() || objects[slot.vertex].attributes.size() != 1) continue;
         const auto [slots, is_new] = by_variable.try_emplace(slot.variable);
         if (is_new) {
           key_bytes += key->second.size();
           if (key_bytes > kMaxKeyBytes) throw UnsupportedError("its slots' keys are too long");
-          link(state, key->second, slots->second = graph_.add({.kind = NodeKind::kDict}));
+          link(state, key->second, slots->second = graph_.add({.kind = VertexKind::kDict}));
         }
-        link(slots->second, slot.name, leaf(objects[slot.node].attributes[0].key));
+        link(slots->second, slot.name, leaf(objects[slot.vertex].attributes[0].key));
       }
     }
   }
@@ -276,13 +277,13 @@ class TensorFlowSource final : public FileSource {
   // Slashes become dots, so that select and rename see segments, unless that name is in use.
   void add_named() {
     std::set<std::string> taken;
-    for (const Edge& edge : graph_.nodes[kRoot].children) taken.insert(edge.name);
+    for (const Edge& edge : graph_.vertices[kRoot].children) taken.insert(edge.name);
     for (const auto& [key, entry] : index_.entries) {
       if (key.starts_with('\0') || leaves_.contains(key)) continue;
       std::string name = key;
       std::ranges::replace(name, '/', '.');
       if (taken.contains(name) || index_.entries.contains(name)) name = key;
-      if (graph_.nodes[kRoot].is_leaf() || !taken.insert(name).second) {
+      if (graph_.vertices[kRoot].is_leaf() || !taken.insert(name).second) {
         passed_over_[key] = "it has no place in the object graph";
       } else {
         link(kRoot, std::move(name), leaf(key));
@@ -293,7 +294,7 @@ class TensorFlowSource final : public FileSource {
   Location prefix_;
   tf::Index index_;
   std::map<uint32_t, uint32_t> shards_;  // To file numbers.
-  std::map<std::string, NodeId> leaves_;
+  std::map<std::string, VertexId> leaves_;
   uint64_t bytes_in_memory_ = 0;
   // Parallel to each tensor's pieces. Null for one that has passed its check.
   std::vector<std::vector<const tf::Entry*>> unchecked_;

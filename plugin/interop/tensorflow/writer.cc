@@ -48,10 +48,10 @@ class TensorFlowWriter final : public FormatWriter {
     for (const Conversion::Leaf& leaf : leaves) {
       if (!is_utf8(leaf.key)) {
         conversion.leave_out(leaf, "TensorFlow does not allow the name");
-      } else if (leaf.node->kind == NodeKind::kTensor) {
-        add_tensor(leaf.key, leaf.node->tensor);
+      } else if (leaf.vertex->kind == VertexKind::kTensor) {
+        add_tensor(leaf.key, leaf.vertex->tensor);
       } else {
-        add_value(leaf.key, leaf.node->value);
+        add_value(leaf.key, leaf.vertex->value);
       }
     }
     tf::Entry graph;
@@ -90,7 +90,7 @@ class TensorFlowWriter final : public FormatWriter {
 
  private:
   struct Variable {
-    NodeId object = kNoId;
+    VertexId object = kNoId;
     tf::Entry* entry = nullptr;
   };
 
@@ -108,8 +108,8 @@ class TensorFlowWriter final : public FormatWriter {
     return path;
   }
 
-  NodeId child(NodeId parent, std::string_view name, NodeId wanted) {
-    const auto fresh = static_cast<NodeId>(objects_.size());
+  VertexId child(VertexId parent, std::string_view name, VertexId wanted) {
+    const auto fresh = static_cast<VertexId>(objects_.size());
     const auto [known, is_new] =
         children_.try_emplace({parent, std::string(name)}, wanted == kNoId ? fresh : wanted);
     if (is_new) objects_[parent].children.push_back({std::string(name), known->second});
@@ -118,16 +118,16 @@ class TensorFlowWriter final : public FormatWriter {
   }
 
   // Links `object` into the graph under `key`, and returns it. For kNoId it makes a new one.
-  NodeId attach(std::string_view key, NodeId object) {
+  VertexId attach(std::string_view key, VertexId object) {
     const std::vector<std::string_view> path = path_to(key);
-    NodeId at = kRoot;
+    VertexId at = kRoot;
     for (size_t i = 0; i < path.size(); ++i)
       at = child(at, path[i], i + 1 == path.size() ? object : kNoId);
     return at;
   }
 
   // Returns the key of the variable's entry.
-  std::string make_variable(NodeId object, const std::string& key) {
+  std::string make_variable(VertexId object, const std::string& key) {
     std::vector<std::string> names;
     for (const std::string_view name : path_to(key)) names.push_back(escaped(name));
     std::string stored = formatted("{}/.ATTRIBUTES/{}", join(names, "/"), tf::kVariableAttribute);
@@ -182,7 +182,7 @@ class TensorFlowWriter final : public FormatWriter {
   Conversion& conversion_;
   std::set<std::string, std::less<>> leaf_keys_;
   std::vector<tf::Object> objects_{1};
-  std::map<std::pair<NodeId, std::string>, NodeId> children_;
+  std::map<std::pair<VertexId, std::string>, VertexId> children_;
   std::vector<Variable> variables_;  // By tensor id.
   std::vector<TensorId> tensors_;    // Those to write, in order.
   std::string scalars_;              // They start the first data file.

@@ -85,10 +85,10 @@ std::string host_of(const std::string& scheme, const std::string& url) {
   const std::string rest = url.substr(scheme.size() + 3);
   std::string host = rest.substr(0, rest.find('/'));
   const size_t colon = scheme == "hdfs" ? host.find(':') : std::string::npos;
-  const bool is_plain = std::ranges::all_of(host.substr(0, colon), [](unsigned char letter) {
+  const bool is_host_name = std::ranges::all_of(host.substr(0, colon), [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
   });
-  if (!is_plain || (host.empty() && scheme != "hdfs") || rest.find('?') != std::string::npos ||
+  if (!is_host_name || (host.empty() && scheme != "hdfs") || rest.find('?') != std::string::npos ||
       (colon != std::string::npos && !parse_int(host.substr(colon + 1)))) {
     throw InvalidArgumentError(
         formatted("write the URL as {}{}, with no credentials and no '?'. Credentials and settings "

@@ -163,7 +163,7 @@ class _Checkpoints(Kind):
         own = walk.add_container(thing, Form.DICT)
         if thing._root is not None:
             root = walk.visit(thing._root, key, None)
-            if root < 0 or walk.nodes[root].form not in (
+            if root < 0 or walk.vertices[root].form not in (
                 Form.DICT,
                 Form.MODULE,
                 Form.RECORD,
@@ -173,25 +173,25 @@ class _Checkpoints(Kind):
                     "the root must be a module or a dict. Give this one a name"
                 )
             walk.become(own, root)
-        node = walk.nodes[own]
-        node.names, node.children = list(node.names), list(node.children)
-        node.traits |= Trait.ATTACHABLE | Trait.IDENTITY
+        vertex = walk.vertices[own]
+        vertex.names, vertex.children = list(vertex.names), list(vertex.children)
+        vertex.traits |= Trait.ATTACHABLE | Trait.IDENTITY
 
-        first_named = len(node.children)
+        first_named = len(vertex.children)
         # A copy, since another thread or a signal handler may attach a child meanwhile.
         named = [item for item in thing._named.copy().items() if thing._root_child(item[0]) is None]
         walk.visit_children(own, named, key, thing._named.__setitem__)
-        if thing._counted and _COUNTER not in node.names:
+        if thing._counted and _COUNTER not in vertex.names:
             counter = [(_COUNTER, thing.save_counter)]
             walk.visit_children(own, counter, key, functools.partial(setattr, thing))
-            walk.nodes[node.children[-1]].type_name = TypeName.SAVE_COUNTER
+            walk.vertices[vertex.children[-1]].type_name = TypeName.SAVE_COUNTER
         # A root that loads its own state must not be handed these too.
         for position in (
-            range(first_named, len(node.children)) if node.role >= Role.VARIABLE else ()
+            range(first_named, len(vertex.children)) if vertex.role >= Role.VARIABLE else ()
         ):
-            if (child := node.children[position]) < 0:
-                child = node.children[position] = walk.add_tensor_node(child)
-            walk.nodes[child].traits |= Trait.INDEPENDENT
+            if (child := vertex.children[position]) < 0:
+                child = vertex.children[position] = walk.add_tensor_vertex(child)
+            walk.vertices[child].traits |= Trait.INDEPENDENT
         return own
 
     def after_restore(self, restore: OngoingRestore) -> None:

@@ -151,13 +151,17 @@ class Manager:
         if self._naming[0] is None:
             workers.refuse_running_workers(signals + [signal.SIGTERM] * save_on_sigterm)
         place = None if directory is None else path_argument(directory)
-        carrier = None
+        transport = None
         if node_directory is not None and self._members.group and self._members.world_size > 1:
-            carrier = gloo_group_beside(self._members, run(arguments.name_transport))
+            transport = gloo_group_beside(self._members, run(arguments.name_transport))
         # The core checks the state before it opens anything. A reader's is never saved.
         self._core, _ = with_state(
             lambda live: run(
-                arguments.open, place, carrier.group_name if carrier else None, live, *self._naming
+                arguments.open,
+                place,
+                transport.group_name if transport else None,
+                live,
+                *self._naming,
             ),
             {} if read_only else state,
             restoring=False,

@@ -16,7 +16,7 @@ def _from_native(holder: _Class) -> _Class:
 
 @_from_native
 class Form:
-    """What a node is stored as: NodeKind in plugin/graph/graph.h."""
+    """What a vertex is stored as: VertexKind in plugin/graph/graph.h."""
 
     VALUE: int
     TENSOR: int
@@ -33,7 +33,7 @@ class Form:
 
 @_from_native
 class Role:
-    """How a live node takes what was saved: plugin/graph/graph.h."""
+    """How a live vertex takes what was saved: plugin/graph/graph.h."""
 
     IN_PLACE: int
     FIXED: int
@@ -54,7 +54,7 @@ class OnResize:
 
 @_from_native
 class Trait:
-    """Bits for the other members of NodeTraits in plugin/graph/graph.h."""
+    """Bits for the other members of VertexTraits in plugin/graph/graph.h."""
 
     RESIZABLE: int
     ATTACHABLE: int
@@ -102,14 +102,14 @@ class Limit:
 
     PLAIN_BYTES: int  # Of all plain values together.
     FIELDS: int
-    NODES: int
+    VERTICES: int
     VALUE_DEPTH: int
     PIECES: int  # Of one tensor.
 
 
 @_from_native
 class Destination:
-    """Where a saved tensor has gone: plugin/graph/match.h."""
+    """Where a saved tensor has gone: plugin/match/match.h."""
 
     IN_PLACE: int
     LIKE: int

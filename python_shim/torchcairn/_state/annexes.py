@@ -73,17 +73,17 @@ class _AttributeDicts(DataKind):
     types = (Attributes,)
 
     def describe(self, walk: Walk, thing: Attributes, key: str, assign: Any) -> Ref:
-        node = walk.add_node(Form.DICT, value=tuple(thing.left_out or ()), role=Role.IMMUTABLE)
+        vertex = walk.add_vertex(Form.DICT, value=tuple(thing.left_out or ()), role=Role.IMMUTABLE)
         with walk.inside(state_dict=True):
-            walk.visit_children(node, thing.items(), key, None)
-        return node
+            walk.visit_children(vertex, thing.items(), key, None)
+        return vertex
 
     def children(self, thing: Attributes) -> Mapping[Any, Any]:
         return thing
 
     def build_like(self, saved: Saved) -> Any:
         attributes = Attributes()
-        attributes.left_out = saved.node.value if type(saved.node.value) is tuple else None
+        attributes.left_out = saved.vertex.value if type(saved.vertex.value) is tuple else None
         return saved.fill(attributes)
 
 
@@ -131,20 +131,22 @@ def add_optional(
 def add_inner(walk: Walk, parent: Ref, objects: Mapping[str, Any], key: str) -> None:
     """For objects whose loss no reader may overlook."""
     if objects:
-        annex = walk.add_node(Form.OBJECT, Trait.IDENTITY, role=Role.FIXED)
+        annex = walk.add_vertex(Form.OBJECT, Trait.IDENTITY, role=Role.FIXED)
         walk.visit_children(annex, objects.items(), join(key, _INNER), None)
         _attach(walk, parent, _INNER, annex)
 
 
 def add_condition(walk: Walk, parent: Ref, counted: str, count: int, advice: str) -> None:
     """A receiver is a mismatch, and stays as it is, if it was saved with another `count`."""
-    annex = walk.add_node(Form.DICT)
-    walk.link(annex, counted, walk.add_node(Form.VALUE, 0, advice if walk.restoring else "", count))
+    annex = walk.add_vertex(Form.DICT)
+    walk.link(
+        annex, counted, walk.add_vertex(Form.VALUE, 0, advice if walk.restoring else "", count)
+    )
     _attach(walk, parent, _CONDITIONS, annex)
 
 
 def _attach(walk: Walk, parent: Ref, name: str, annex: Ref) -> None:
-    walk.nodes[annex].type_name = TypeName.ANNEX
-    node = walk.nodes[parent]
-    if node.form not in (Form.VALUE, Form.TENSOR) and name not in node.names:
-        node.names, node.children = [*node.names, name], [*node.children, annex]
+    walk.vertices[annex].type_name = TypeName.ANNEX
+    vertex = walk.vertices[parent]
+    if vertex.form not in (Form.VALUE, Form.TENSOR) and name not in vertex.names:
+        vertex.names, vertex.children = [*vertex.names, name], [*vertex.children, annex]

@@ -17,28 +17,28 @@ from torchcairn._native.errors import UnsupportedError
 from torchcairn._native.sizes import check_values
 from torchcairn._state.allocation import materialise
 
-# A node's number, or ~n for the nth tensor. Most children are tensors, which need no node.
+# A vertex's number, or ~n for the nth tensor. Most children are tensors, which need no vertex.
 Ref = int
-MOST_CHILDREN = Limit.FIELDS // 3  # An edge takes three fields, even to a node that is shared.
+MOST_CHILDREN = Limit.FIELDS // 3  # An edge takes three fields, even to a vertex that is shared.
 
 
-def too_many_nodes(key: str = "") -> UnsupportedError:
+def too_many_vertices(key: str = "") -> UnsupportedError:
     return UnsupportedError(
-        f"cannot checkpoint {key or 'the state'!r}: a state may have {Limit.NODES} containers, "
+        f"cannot checkpoint {key or 'the state'!r}: a state may have {Limit.VERTICES} containers, "
         "tensors and values. Keep bulk data in a few large tensors"
     )
 
 
 def check_children(items: Collection[Any], key: str) -> None:
     """Saves a walk from finding out one item at a time that there are too many."""
-    if len(items) > Limit.NODES and (
-        len(items) > MOST_CHILDREN or len(set(map(id, items))) > Limit.NODES
+    if len(items) > Limit.VERTICES and (
+        len(items) > MOST_CHILDREN or len(set(map(id, items))) > Limit.VERTICES
     ):
-        raise too_many_nodes(key)
+        raise too_many_vertices(key)
 
 
 class Target(NamedTuple):
-    """What takes the result for a node."""
+    """What takes the result for a vertex."""
 
     template: Any  # The live thing, whose types the result takes on.
     apply: Callable[[Any], object]
@@ -46,7 +46,7 @@ class Target(NamedTuple):
 
 
 @dataclass(slots=True)
-class Node:
+class Vertex:
     form: int
     traits: int = 0
     type_name: str = ""
@@ -60,7 +60,7 @@ class Node:
 
 @dataclass(slots=True)
 class StandIn:
-    """Says that a plain tensor stands for `original`, as a local shard does for its DTensor."""
+    """Says that an ordinary tensor stands for `original`, as a local shard does for its DTensor."""
 
     original: Any
 
@@ -94,7 +94,7 @@ def _adding(traits: int) -> bytes:
 class Description:
     def __init__(self, native: classes.Description) -> None:
         self.native = native
-        self.nodes: list[Node] = []
+        self.vertices: list[Vertex] = []
         self.tensors: list[torch.Tensor] = []
         self.tensor_traits = bytearray()
         self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position.
@@ -104,7 +104,7 @@ class Description:
         self._partitions: list[int] = []
         self._wholes: dict[int, list[int]] = {}  # By position. Other shards have their owners'.
 
-    def add_node(
+    def add_vertex(
         self,
         form: int,
         traits: int = 0,
@@ -113,15 +113,18 @@ class Description:
         *,
         role: int = Role.IN_PLACE,
     ) -> Ref:
-        self.nodes.append(Node(form, traits, type_name, value, role=role))
-        return len(self.nodes) - 1
+        self.vertices.append(Vertex(form, traits, type_name, value, role=role))
+        return len(self.vertices) - 1
 
     def link(self, parent: Ref, name: str | int, child: Ref) -> None:
-        node = self.nodes[parent]
-        node.names.append(name)
-        node.children.append(child)
-        if len(self.nodes) + len(self.tensors) > Limit.NODES or len(node.names) > MOST_CHILDREN:
-            raise too_many_nodes()
+        vertex = self.vertices[parent]
+        vertex.names.append(name)
+        vertex.children.append(child)
+        if (
+            len(self.vertices) + len(self.tensors) > Limit.VERTICES
+            or len(vertex.names) > MOST_CHILDREN
+        ):
+            raise too_many_vertices()
 
     def add_tensor(self, tensor: torch.Tensor, traits: int = 0) -> Ref:
         self.tensors.append(tensor)
@@ -129,22 +132,22 @@ class Description:
         return -len(self.tensors)
 
     def add_many(self, tensors: Sequence[torch.Tensor], traits: bytes) -> range:
-        """Plain tensors, with a byte of traits for each."""
+        """Ordinary tensors, with a byte of traits for each."""
         first = len(self.tensors)
-        if len(self.nodes) + first + len(tensors) > Limit.NODES:
-            raise too_many_nodes()
+        if len(self.vertices) + first + len(tensors) > Limit.VERTICES:
+            raise too_many_vertices()
         self.tensors += tensors
         self.tensor_traits += traits
         return range(~first, ~len(self.tensors), -1)
 
     def link_many(self, parent: Ref, names: Iterable[Any], children: Iterable[Ref]) -> None:
-        self.nodes[parent].names += names
-        self.nodes[parent].children += children
+        self.vertices[parent].names += names
+        self.vertices[parent].children += children
 
-    def add_tensor_node(self, tensor: Ref, traits: int = 0, type_name: str = "") -> Ref:
-        """Gives a tensor a node of its own, which can have traits and a target."""
-        self.nodes.append(Node(Form.TENSOR, traits, type_name, children=[tensor]))
-        return len(self.nodes) - 1
+    def add_tensor_vertex(self, tensor: Ref, traits: int = 0, type_name: str = "") -> Ref:
+        """Gives a tensor a vertex of its own, which can have traits and a target."""
+        self.vertices.append(Vertex(Form.TENSOR, traits, type_name, children=[tensor]))
+        return len(self.vertices) - 1
 
     def add_shard(
         self, local: torch.Tensor, whole_shape: Sequence[int], partition: int, stand_in: StandIn
@@ -175,8 +178,12 @@ class Description:
         self._owned += range(first, len(self.tensors))
         self._owners += [owner] * (len(self.tensors) - first)
 
-    def forget_from(self, node_count: int, tensor_count: int) -> None:
-        del self.nodes[node_count:], self.tensors[tensor_count:], self.tensor_traits[tensor_count:]
+    def forget_from(self, vertex_count: int, tensor_count: int) -> None:
+        del (
+            self.vertices[vertex_count:],
+            self.tensors[tensor_count:],
+            self.tensor_traits[tensor_count:],
+        )
         for positions, beside in ((self._owned, self._owners), (self._shards, self._partitions)):
             while positions and positions[-1] >= tensor_count:
                 positions.pop()
@@ -194,26 +201,26 @@ class Description:
         `cuts` is for a save: what the functions among the exclusions name is taken out.
         """
         has_function = any(map(callable, exclude or ()))
-        nodes, native = self.nodes, self.native
+        vertices, native = self.vertices, self.native
         shards = _packed(self._shards), _packed(self._partitions), self._wholes
         call(native.set_tensors, self.tensors, bytes(self.tensor_traits), *shards)
         if self._owners:
             call(native.set_owners, self._owners, _packed(self._owned))
-        check_values([it.value for it in nodes], "the state")
-        plain = [it.value for it in nodes if it.form == Form.VALUE]
+        check_values([it.value for it in vertices], "the state")
+        plain = [it.value for it in vertices if it.form == Form.VALUE]
         for place, value in enumerate(plain if cuts else ()):
             if _is_many_floats(value):
                 doubles = torch.frombuffer(array("d", value), dtype=torch.float64)
                 call(native.set_doubles, place, doubles)
                 plain[place] = None
-        heads = ((it.form, it.role, it.on_resize, it.traits, len(it.children)) for it in nodes)
-        type_names = [it.type_name for it in nodes]
-        others = [None if it.form == Form.VALUE else it.value for it in nodes]
+        heads = ((it.form, it.role, it.on_resize, it.traits, len(it.children)) for it in vertices)
+        type_names = [it.type_name for it in vertices]
+        others = [None if it.form == Form.VALUE else it.value for it in vertices]
         run(
             native.set_rows,
             _packed([*itertools.chain.from_iterable(heads)]),
-            b"".join([_packed(it.children) for it in nodes]),
-            wire.encode_unchecked([type_names, others, [it.names for it in nodes]]),
+            b"".join([_packed(it.children) for it in vertices]),
+            wire.encode_unchecked([type_names, others, [it.names for it in vertices]]),
             wire.encode_unchecked(plain),
             TypeName.REFUSED in type_names,
             None if has_function else [wire.utf8(key) for key in prefixes_in(exclude)],

@@ -35,10 +35,10 @@ class Kind:
     types: ClassVar[tuple[type | str, ...]] = ()
     # Among kinds that find a class by resembles(), the lowest number comes first.
     precedence: ClassVar[int] = 0
-    # The stored nodes that build() is for: those of these forms, and with this type name if any.
+    # The stored vertices that build() is for: those of these forms, and with this type name if any.
     forms: ClassVar[tuple[int, ...]] = ()
     name: ClassVar[str] = ""
-    # Whether it only wraps other state, and so has no stored node of its own.
+    # Whether it only wraps other state, and so has no stored vertex of its own.
     is_wrapper: bool = False
 
     def resembles(self, cls: type) -> bool:
@@ -50,7 +50,7 @@ class Kind:
         return True
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        """Adds `thing` to the walk. A node of its own must come before those of its children."""
+        """Adds `thing` to the walk. A vertex of its own must come before those of its children."""
         raise NotImplementedError
 
     def shards_of(self, walk: Walk, tensors: list[Any]) -> Shards | None:
@@ -74,7 +74,7 @@ class Kind:
         return NotImplemented
 
     def build(self, saved: Saved) -> Any:
-        """A new object from a stored node of one of its `forms`."""
+        """A new object from a stored vertex of one of its `forms`."""
         raise NotImplementedError
 
     def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
@@ -99,11 +99,11 @@ class ContainerKind(Kind):
         setattr(thing, name, child)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_container(thing, Form.DICT, Trait.IDENTITY, role=Role.FIXED)
+        vertex = walk.add_container(thing, Form.DICT, Trait.IDENTITY, role=Role.FIXED)
         walk.visit_children(
-            node, self.children(thing).items(), key, functools.partial(self.set_child, thing)
+            vertex, self.children(thing).items(), key, functools.partial(self.set_child, thing)
         )
-        return node
+        return vertex
 
 
 class InPlaceKind(Kind):
@@ -126,7 +126,7 @@ class InPlaceKind(Kind):
 
     def build_like(self, saved: Saved) -> Any:
         """Matching has not paired the two by key, but they are in the same place."""
-        if saved.node.form == Form.VALUE and saved.node.value is None:
+        if saved.vertex.form == Form.VALUE and saved.vertex.value is None:
             return None
         self.set_state(saved.template, saved.build_like(self.get_state(saved.template)))
         return saved.template
@@ -137,11 +137,11 @@ def add_object(
 ) -> Ref:
     """Adds a receiver that stays the same object wherever it is."""
     ref = walk.add_receiver(thing, state, key, load, role, traits=Trait.IDENTITY)
-    node = walk.nodes[ref]
-    if walk.is_in_state_dict and node.form == Form.DICT:  # So that it never comes back as a dict.
-        node.form, node.type_name = Form.OBJECT, TypeName.STATE_OF + type_name_of(thing)
-    elif not node.type_name:
-        node.type_name = TypeName.STATE_OF + type_name_of(thing)
+    vertex = walk.vertices[ref]
+    if walk.is_in_state_dict and vertex.form == Form.DICT:  # So that it never comes back as a dict.
+        vertex.form, vertex.type_name = Form.OBJECT, TypeName.STATE_OF + type_name_of(thing)
+    elif not vertex.type_name:
+        vertex.type_name = TypeName.STATE_OF + type_name_of(thing)
     return ref
 
 
@@ -158,12 +158,12 @@ class RebuiltKind(DataKind):
         raise NotImplementedError
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_node(
+        vertex = walk.add_vertex(
             Form.OBJECT, 0, self.name, role=Role.VARIABLE if assign else Role.IN_PLACE
         )
-        walk.make_assignable(node, thing, assign)
-        walk.visit_children(node, self.children(thing).items(), key, None)
-        return node
+        walk.make_assignable(vertex, thing, assign)
+        walk.visit_children(vertex, self.children(thing).items(), key, None)
+        return vertex
 
     def build(self, saved: Saved) -> Any:
         children = dict(saved.items())

@@ -20,7 +20,7 @@ from torchcairn._state.saved import Builder
 class Results:
     columns: "classes.Columns"  # Of the graph of results.
     # For each delivery.
-    receivers: list[int]  # Its live node.
+    receivers: list[int]  # Its live vertex.
     keys: "classes.Plain"
     # For each tensor that was read.
     tensors: list[torch.Tensor]
@@ -88,10 +88,10 @@ class Restoration:
         origins = zip(results.sources, results.stored_dtypes, strict=True)
         self._origins = dict(zip(map(id, wrapped), origins, strict=True))
         builder = Builder(live.kinds, results.columns, wrapped, description)
-        # Tensors have no target, and most have no node here. One that gets a delivery is lazy or on
+        # Tensors have no target, and most have no vertex here. One that gets a delivery is lazy or on
         # the meta device, and the delivery is its memory.
         targets = [
-            description.nodes[it].target if it < len(description.nodes) else None
+            description.vertices[it].target if it < len(description.vertices) else None
             for it in results.receivers
         ]
         if not all(targets):

@@ -13,7 +13,7 @@ import torch
 from torchcairn._native import classes, values, wire
 from torchcairn._native.constants import Form, TypeName
 from torchcairn._native.errors import MismatchError, UnsupportedError
-from torchcairn._state.description import Node, Ref
+from torchcairn._state.description import Ref, Vertex
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.known import Known, way_out
 from torchcairn._state.walk import Walk
@@ -42,7 +42,7 @@ class Matched(dict[Any, Any]):
 
 
 class Builder:
-    """Builds each node once, so that shared objects stay shared."""
+    """Builds each vertex once, so that shared objects stay shared."""
 
     def __init__(
         self,
@@ -57,8 +57,8 @@ class Builder:
         self.known = Known() if live is None else live.known
         self._lacks_names = False
         self._kinds = kinds
-        self._nodes = [
-            Node(form, 0, type_name, value, names, own_children)
+        self._vertices = [
+            Vertex(form, 0, type_name, value, names, own_children)
             for form, own_children, type_name, value, names in zip(
                 forms, children, *wire.decode(labels, self._supply), strict=True
             )
@@ -73,9 +73,9 @@ class Builder:
         self._lacks_names = self.live is not None
         return named if self._lacks_names else named.stand_in()
 
-    def _with_names(self, node: Node, template: Any) -> Node:
+    def _with_names(self, vertex: Vertex, template: Any) -> Vertex:
         """Refuses a value that names what the program has not supplied."""
-        value = node.value
+        value = vertex.value
         if type(value) is values.Named and isinstance(template, enum.Enum):
             value = self.known.supply(value, type(template))
         for leaf in values.leaves(value):
@@ -83,7 +83,7 @@ class Builder:
                 raise MismatchError(f"the live {leaf.name} has no member {leaf.member!r}")
             if type(leaf) is values.Named:
                 raise MismatchError(way_out(leaf.name))
-        return dataclasses.replace(node, value=value)
+        return dataclasses.replace(vertex, value=value)
 
     def build(self, root: Ref, template: Any = None) -> Any:
         """`template` is the live counterpart, which lends the classes that are not stored."""
@@ -98,31 +98,31 @@ class Builder:
         template_kind = self._kinds.of(template)
         if ref in self._built and not template_kind.is_wrapper:
             return self._built[ref]
-        node = Node(Form.TENSOR, children=[ref]) if ref < 0 else self._nodes[ref]
-        if node.type_name == TypeName.KEPT:
+        vertex = Vertex(Form.TENSOR, children=[ref]) if ref < 0 else self._vertices[ref]
+        if vertex.type_name == TypeName.KEPT:
             return template
         if self._lacks_names:
-            node = self._with_names(node, template)
-        saved = Saved(node, template, template_kind, self, ref)
-        is_matched = node.type_name == TypeName.MATCHED
+            vertex = self._with_names(vertex, template)
+        saved = Saved(vertex, template, template_kind, self, ref)
+        is_matched = vertex.type_name == TypeName.MATCHED
         built = saved.fill(Matched()) if is_matched else template_kind.build_like(saved)
         if built is NotImplemented:
-            built = self._kinds.for_stored(node.form, node.type_name).build(saved)
-        if node.type_name and self.live is not None:
+            built = self._kinds.for_stored(vertex.form, vertex.type_name).build(saved)
+        if vertex.type_name and self.live is not None:
             self._check_class(saved, built)
-        if template_kind.is_wrapper or node.form == Form.VALUE:
+        if template_kind.is_wrapper or vertex.form == Form.VALUE:
             return built
         # A cycle through a tuple's item may have built the tuple meanwhile, and that one counts.
         return self._built.setdefault(ref, built)
 
     def _check_class(self, saved: "Saved", built: Any) -> None:
         """An object that only the live state could have lent must not come back as its contents."""
-        node, template = saved.node, saved.template
-        name = node.type_name.rpartition(" ")[2]
-        is_state = node.type_name.startswith(TypeName.STATE_OF)
-        is_object = is_state or node.form in (Form.MODULE, Form.OPTIMIZER)
+        vertex, template = saved.vertex, saved.template
+        name = vertex.type_name.rpartition(" ")[2]
+        is_state = vertex.type_name.startswith(TypeName.STATE_OF)
+        is_object = is_state or vertex.form in (Form.MODULE, Form.OPTIMIZER)
         is_stand_in = type(built) in _STAND_INS and type_name_of(built) != name
-        is_own = node.type_name.startswith("torchcairn.")
+        is_own = vertex.type_name.startswith("torchcairn.")
         if template is not None or is_own or not (is_state or is_stand_in):
             return
         if not is_object and not name.startswith("collections."):
@@ -141,9 +141,9 @@ def _learning_like(tensor: Any, template: Any) -> Any:
 
 @dataclass(slots=True)
 class Saved:
-    """A saved node, for a kind to make an object of."""
+    """A saved vertex, for a kind to make an object of."""
 
-    node: Node
+    vertex: Vertex
     template: Any  # The live counterpart, or None.
     _template_kind: BuildingKind
     _builder: Builder
@@ -163,13 +163,13 @@ class Saved:
     @property
     def is_mapping(self) -> bool:
         """A selection can leave gaps in a list, which then counts as a dict by index."""
-        if self.node.form in (Form.LIST, Form.TUPLE):
+        if self.vertex.form in (Form.LIST, Form.TUPLE):
             names = [name for name, _ in self._children()]
             return names != list(range(len(names)))
-        return self.node.form not in (Form.VALUE, Form.TENSOR)
+        return self.vertex.form not in (Form.VALUE, Form.TENSOR)
 
     def tensor(self) -> Any:
-        return self._builder._tensors[~self.node.children[0]]
+        return self._builder._tensors[~self.vertex.children[0]]
 
     def items(self, key_of: Callable[[Any], Any] = lambda name: name) -> Iterator[tuple[Any, Any]]:
         """Builds the children, each like the template's child of its name, or of that one's key."""
@@ -181,18 +181,20 @@ class Saved:
 
     def annex(self, name: str, template: Any) -> Any:
         """The optional annex of this name, built like `template`, or None."""
-        for own_name, child in zip(self.node.names, self.node.children, strict=True):
+        for own_name, child in zip(self.vertex.names, self.vertex.children, strict=True):
             if own_name == name and self._is_optional_annex(child):
                 return self._builder._build(child, template)
         return None
 
     def _children(self) -> Iterator[tuple[Any, Ref]]:
-        pairs = zip(self.node.names, self.node.children, strict=True)
+        pairs = zip(self.vertex.names, self.vertex.children, strict=True)
         return (it for it in pairs if not self._is_optional_annex(it[1]))
 
     def _is_optional_annex(self, ref: Ref) -> bool:
-        node = None if ref < 0 else self._builder._nodes[ref]
-        return node is not None and node.type_name == TypeName.ANNEX and node.form == Form.DICT
+        vertex = None if ref < 0 else self._builder._vertices[ref]
+        return (
+            vertex is not None and vertex.type_name == TypeName.ANNEX and vertex.form == Form.DICT
+        )
 
     def remember(self, unfinished: Any) -> Any:
         """Call it with a container before building its items, which may lead back to it."""
@@ -206,5 +208,5 @@ class Saved:
         return mapping
 
     def build_like(self, template: Any) -> Any:
-        """For a wrapper: the same node, built like what is inside."""
+        """For a wrapper: the same vertex, built like what is inside."""
         return self._builder._build(self._ref, template)

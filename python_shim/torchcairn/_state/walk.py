@@ -13,14 +13,14 @@ import torch
 from torchcairn._native import classes, errors
 from torchcairn._native.constants import Form, Role, Trait, TypeName
 from torchcairn._native.errors import CheckpointError, UnsupportedError
-from torchcairn._state.description import Description, Node, Ref, Target
+from torchcairn._state.description import Description, Ref, Target, Vertex
 from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.known import Known
 
 # Puts a restored value in a thing's place. None where that cannot be done.
 Assign = Callable[[Any], object] | None
 
-PLAIN_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+ORDINARY_TENSOR_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _PARTITIONED = "ds_shape"  # DeepSpeed's ZeRO-3 gives a parameter this, and takes its elements.
 _FORM_OF = operator.attrgetter("layout", "is_quantized", "is_nested")
 
@@ -28,7 +28,7 @@ _FORM_OF = operator.attrgetter("layout", "is_quantized", "is_nested")
 def is_dense(thing: Any) -> bool:
     """Whether it is a tensor that is nothing but its elements."""
     return (
-        type(thing) in PLAIN_TENSOR_TYPES
+        type(thing) in ORDINARY_TENSOR_TYPES
         and thing.layout is torch.strided
         and not (thing.is_quantized or thing.is_nested or has_shard_fields(thing))
         and not hasattr(thing, _PARTITIONED)
@@ -62,7 +62,7 @@ def placeholder_refusal(key: str) -> UnsupportedError:
     )
 
 
-def lists_its_chunks(cls: type) -> bool:
+def lists_its_boxes(cls: type) -> bool:
     return hasattr(cls, "__create_chunk_list__") and hasattr(cls, "__get_tensor_shard__")
 
 
@@ -77,9 +77,9 @@ def failure_at(key: str, error: Exception) -> Exception:
     return failure
 
 
-def _is_immutable(node: Node) -> bool:
-    return node.role == Role.IMMUTABLE or (
-        node.role == Role.FIXED and node.form in (Form.TUPLE, Form.RECORD)
+def _is_immutable(vertex: Vertex) -> bool:
+    return vertex.role == Role.IMMUTABLE or (
+        vertex.role == Role.FIXED and vertex.form in (Form.TUPLE, Form.RECORD)
     )
 
 
@@ -98,7 +98,7 @@ class DescribingKind(Protocol):
 
 
 class Walk(Description):
-    """A description under way. Kinds add their nodes to it, and call visit() for their children."""
+    """A description under way. Kinds add their vertices to it, and call visit() for their children."""
 
     def __init__(
         self,
@@ -136,8 +136,8 @@ class Walk(Description):
             root = self.visit(state, "", None)
         except RecursionError:
             raise UnsupportedError("the state nests too deeply. Flatten it") from None
-        if root < 0:  # Anything but a tensor has become the first node.
-            self.add_tensor_node(root)
+        if root < 0:  # Anything but a tensor has become the first vertex.
+            self.add_tensor_vertex(root)
 
     def visit(self, thing: Any, key: str, assign: Assign) -> Ref:
         """Adds `thing`, unless it is there already."""
@@ -152,35 +152,35 @@ class Walk(Description):
                 self.own_tensors(first, thing)
             return found
         seen = self._seen[id(thing)][0]
-        if seen < 0 or not self.restoring or not _is_immutable(self.nodes[seen]):
+        if seen < 0 or not self.restoring or not _is_immutable(self.vertices[seen]):
             return seen
         # One tuple in two places, as () always is, may have to become two different ones.
-        twin = self.add_node(Form.TUPLE)
-        node = self.become(twin, seen)
-        node.role, node.traits = Role.IMMUTABLE, 0
+        twin = self.add_vertex(Form.TUPLE)
+        vertex = self.become(twin, seen)
+        vertex.role, vertex.traits = Role.IMMUTABLE, 0
         self.make_assignable(twin, thing, assign)
         return twin
 
     def refuse(self, error: Exception, thing: object = None) -> Ref:
-        """Raises `error`, or adds a node that stands for it."""
+        """Raises `error`, or adds a vertex that stands for it."""
         if self.is_check and type(error) is CheckpointError:  # The user's code has failed.
             return self.add_unchecked()
         if not self._defers_refusals or isinstance(error, RecursionError):
             raise error
-        refused = Node(Form.VALUE, 0, TypeName.REFUSED, errors.to_native(error))
+        refused = Vertex(Form.VALUE, 0, TypeName.REFUSED, errors.to_native(error))
         if (seen := self._seen.get(id(thing))) and seen[0] >= 0:
-            self.nodes[seen[0]] = refused
+            self.vertices[seen[0]] = refused
             return seen[0]
-        self.nodes.append(refused)
-        return len(self.nodes) - 1
+        self.vertices.append(refused)
+        return len(self.vertices) - 1
 
     def add_unchecked(self) -> Ref:
         """For a check: something that may have any keys."""
-        return self.add_node(Form.VALUE, 0, TypeName.REFUSED)
+        return self.add_vertex(Form.VALUE, 0, TypeName.REFUSED)
 
     def can_store(self, thing: Any, key: str) -> bool:
         """Tries to add `thing`, and leaves no trace of that."""
-        sizes, seen = (len(self.nodes), len(self.tensors)), len(self._seen)
+        sizes, seen = (len(self.vertices), len(self.tensors)), len(self._seen)
         try:
             with self.refusing(later=False):
                 self.visit(thing, key, None)
@@ -217,13 +217,13 @@ class Walk(Description):
         return self.stand_in(~ref).original
 
     def add_tensors(self, tensors: list[Any], traits: int | bytes) -> Sequence[Ref] | None:
-        """Adds them in bulk, if each needs no node and no key. Otherwise it adds none.
+        """Adds them in bulk, if each needs no vertex and no key. Otherwise it adds none.
 
         `traits` are the TensorTraits of all, or a byte for each.
         """
         each = bytes([traits]) * len(tensors) if isinstance(traits, int) else traits
         types = list(map(type, tensors))
-        wrappers = set(types) - PLAIN_TENSOR_TYPES
+        wrappers = set(types) - ORDINARY_TENSOR_TYPES
         if not wrappers:
             return self.add_many(tensors, each) if _are_dense(tensors) else None
         if len(wrappers) > 1 or not issubclass(*wrappers, torch.Tensor):
@@ -281,9 +281,9 @@ class Walk(Description):
         *,
         role: int = Role.IN_PLACE,
     ) -> Ref:
-        """Adds the node for `thing`. Do so before its children, which may lead back to it."""
+        """Adds the vertex for `thing`. Do so before its children, which may lead back to it."""
         name = "" if type(thing) in (dict, list, tuple) else type_name_of(thing)
-        return self.remember(thing, self.add_node(form, traits, name, value, role=role))
+        return self.remember(thing, self.add_vertex(form, traits, name, value, role=role))
 
     def add_receiver(
         self,
@@ -299,45 +299,49 @@ class Walk(Description):
         its key, as new objects.
         """
         is_variable = role == Role.VARIABLE
-        receiver = self.add_node(Form.DICT)
+        receiver = self.add_vertex(Form.DICT)
         if owner is not None:
             self.remember(owner, receiver)
         with self.inside(state_dict=self.is_in_state_dict or not is_variable, receivers=1):
             inner = self.visit(state, key, None)
-        if inner >= 0 and self.nodes[inner].traits & Trait.IDENTITY:  # It needs no receiver.
+        if inner >= 0 and self.vertices[inner].traits & Trait.IDENTITY:  # It needs no receiver.
             if receiver == 0:
-                self.nodes[0], self.nodes[inner], inner = self.nodes[inner], self.nodes[0], 0
+                self.vertices[0], self.vertices[inner], inner = (
+                    self.vertices[inner],
+                    self.vertices[0],
+                    0,
+                )
             return inner if owner is None else self.remember(owner, inner)
-        node = self.become(receiver, inner)
-        if self.restoring and node.form == Form.COMPOSITE:  # Any outline will do.
-            node.form = Form.DICT
-        node.role = role
-        node.traits = node.traits & ~(Trait.RESIZABLE | Trait.OPEN) | traits
-        node.target = Target(state, load, is_value=is_variable)
+        vertex = self.become(receiver, inner)
+        if self.restoring and vertex.form == Form.COMPOSITE:  # Any outline will do.
+            vertex.form = Form.DICT
+        vertex.role = role
+        vertex.traits = vertex.traits & ~(Trait.RESIZABLE | Trait.OPEN) | traits
+        vertex.target = Target(state, load, is_value=is_variable)
         return receiver
 
     def fill_in_place(self, first: Ref, unless: Callable[[Any], bool]) -> None:
-        """Has the receivers' plain tensors from the node `first` on filled where they lie, if the
+        """Has the receivers' ordinary tensors from the vertex `first` on filled where they lie, if the
         saved ones fit. Other tensors may be views of them.
         """
-        for node in self.nodes[first:]:
-            if node.form in (Form.TENSOR, Form.COMPOSITE, Form.MODULE, Form.OPTIMIZER):
+        for vertex in self.vertices[first:]:
+            if vertex.form in (Form.TENSOR, Form.COMPOSITE, Form.MODULE, Form.OPTIMIZER):
                 continue
-            for position, child in enumerate(node.children):
+            for position, child in enumerate(vertex.children):
                 if child < 0 and ~child not in self.stand_ins and not unless(self.tensors[~child]):
-                    node.children[position] = self.add_tensor_node(child, Trait.RESIZABLE)
+                    vertex.children[position] = self.add_tensor_vertex(child, Trait.RESIZABLE)
 
-    def make_assignable(self, node: Ref, thing: object, assign: Assign) -> None:
+    def make_assignable(self, vertex: Ref, thing: object, assign: Assign) -> None:
         """Lets a restore replace `thing` as a whole, through `assign`."""
         if self.restoring:
-            self.nodes[node].target = assign and Target(thing, assign)
+            self.vertices[vertex].target = assign and Target(thing, assign)
             if not assign:
-                self.nodes[node].role = Role.FIXED
+                self.vertices[vertex].role = Role.FIXED
 
-    def become(self, node: Ref, other: Ref) -> Node:
-        """Makes `node` a copy of `other`, with the same children."""
+    def become(self, vertex: Ref, other: Ref) -> Vertex:
+        """Makes `vertex` a copy of `other`, with the same children."""
         is_tensor = other < 0
-        self.nodes[node] = (
-            Node(Form.TENSOR, children=[other]) if is_tensor else copy.copy(self.nodes[other])
+        self.vertices[vertex] = (
+            Vertex(Form.TENSOR, children=[other]) if is_tensor else copy.copy(self.vertices[other])
         )
-        return self.nodes[node]
+        return self.vertices[vertex]

@@ -1,10 +1,10 @@
 // Saves to an object store without conditions, with a late request or a rival at every moment.
-#include "checkpoint/save_stages.h"
 #include "core/lagging_bucket.h"
 #include "core/runs.h"
 #include "format/names.h"
 #include "format/removal.h"
 #include "interop/convert/staging.h"
+#include "save/save_stages.h"
 
 namespace torchcairn::test {
 namespace {

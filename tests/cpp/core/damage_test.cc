@@ -58,7 +58,7 @@ class Damage : public ::testing::Test {
     Elements expected(12);
     std::iota(expected.begin(), expected.end(), 7);
     const Loaded loaded = load_state(opener_for(path_), {}, {}, new_host_array);
-    ASSERT_EQ(loaded.graph.nodes[kRoot].children.at(0).name, "x");
+    ASSERT_EQ(loaded.graph.vertices[kRoot].children.at(0).name, "x");
     ASSERT_EQ(loaded.arrays.at(0)->shape(), (Shape{4, 3}));
     EXPECT_EQ(std::memcmp(loaded.arrays[0]->host_view()->data, expected.data(), 48), 0);
   }

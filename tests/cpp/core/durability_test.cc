@@ -1,10 +1,10 @@
 // The commit protocol, stopped or failed at every single operation.
 #include "base/text.h"
-#include "checkpoint/save_stages.h"
 #include "core/fragile_file_system.h"
 #include "core/host_state.h"
 #include "format/exposure.h"
 #include "interop/convert/staging.h"
+#include "save/save_stages.h"
 #include "training/manager_core.h"
 
 namespace torchcairn::test {

@@ -5,9 +5,9 @@
 namespace torchcairn::test {
 
 // A refresh that reads, as an adapter makes it. Says whether it has switched.
-inline bool search(FollowerCore& follower, Occasion occasion, std::optional<int64_t> step,
+inline bool search(FollowerCore& follower, Trigger trigger, std::optional<int64_t> step,
                    const std::function<void(size_t copy, RestoreRequest&)>& fill) {
-  follower.choice().begin(occasion, step);
+  follower.choice().begin(trigger, step);
   Verdict verdict = Verdict::kAgain;
   for (; verdict == Verdict::kAgain; verdict = follower.agree()) {
     follower.choice().look();

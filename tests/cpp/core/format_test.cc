@@ -43,7 +43,7 @@ TEST_F(Format, AManifestThatContradictsItselfIsRefused) {
       [](Manifest& m) { m.table.files[0].chunk_size = 0; },
       [](Manifest& m) { m.graph.tensors[0].shape = {INT64_MAX, 2}; },
       [](Manifest& m) { m.graph.tensors[0].shape[0] += 1; },
-      [](Manifest& m) { m.graph.nodes[0].children[0].child = 99; },
+      [](Manifest& m) { m.graph.vertices[0].children[0].child = 99; },
       [](Manifest& m) { m.pieces[0][0].box.origin[0] = INT64_MAX; },
       [](Manifest& m) { m.pieces[0][0].offset = UINT64_MAX - 3; },
       [](Manifest& m) { m.pieces[0][0].first_chunk = 99; },

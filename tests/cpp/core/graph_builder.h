@@ -7,59 +7,59 @@
 #include <memory>
 
 #include "base/text.h"
-#include "graph/match.h"
+#include "match/match.h"
 
 namespace torchcairn::test {
 
-// A node and all below it. Copies are the same object, so a tensor that is used twice is tied.
+// A vertex and all below it. Copies are the same object, so a tensor that is used twice is tied.
 class Thing {
  public:
   using Children = std::vector<std::pair<std::string, Thing>>;
 
-  Thing(std::convertible_to<Value> auto const& value) : Thing(Node{.value = value}, {}) {}
-  Thing(Node node, Children children, TensorSpec spec = {})
-      : parts_(new Parts{std::move(node), std::move(children), std::move(spec)}) {}
+  Thing(std::convertible_to<Value> auto const& value) : Thing(Vertex{.value = value}, {}) {}
+  Thing(Vertex vertex, Children children, TensorSpec spec = {})
+      : parts_(new Parts{std::move(vertex), std::move(children), std::move(spec)}) {}
 
-  Thing with(NodeTraits traits) && {
-    parts_->node.traits = traits;
+  Thing with(VertexTraits traits) && {
+    parts_->vertex.traits = traits;
     return *this;
   }
   Thing of_type(std::string_view name) && {
-    parts_->node.type_name = name;
+    parts_->vertex.type_name = name;
     return *this;
   }
 
-  bool is_tensor() const { return parts_->node.kind == NodeKind::kTensor; }
-  // Another node for the same tensor.
-  Thing alias() const { return {{.kind = NodeKind::kTensor}, {{"", *this}}}; }
+  bool is_tensor() const { return parts_->vertex.kind == VertexKind::kTensor; }
+  // Another vertex for the same tensor.
+  Thing alias() const { return {{.kind = VertexKind::kTensor}, {{"", *this}}}; }
 
   Graph graph() const {
     Graph graph;
-    std::map<const Parts*, NodeId> added;
+    std::map<const Parts*, VertexId> added;
     add_to(graph, added);
     return graph;
   }
 
  private:
   struct Parts {
-    Node node;
+    Vertex vertex;
     Children children;
     TensorSpec spec;
   };
 
-  NodeId add_to(Graph& graph, std::map<const Parts*, NodeId>& added) const {
+  VertexId add_to(Graph& graph, std::map<const Parts*, VertexId>& added) const {
     if (added.contains(parts_.get())) return added[parts_.get()];
-    const NodeId id = added[parts_.get()] = graph.add(parts_->node);
+    const VertexId id = added[parts_.get()] = graph.add(parts_->vertex);
     if (is_tensor()) {
-      const NodeId first =
+      const VertexId first =
           parts_->children.empty() ? id : parts_->children[0].second.add_to(graph, added);
-      graph.nodes[id].tensor =
-          first == id ? graph.add_tensor(parts_->spec) : graph.nodes[first].tensor;
+      graph.vertices[id].tensor =
+          first == id ? graph.add_tensor(parts_->spec) : graph.vertices[first].tensor;
       return id;
     }
     for (const auto& [name, thing] : parts_->children) {
-      const NodeId child = thing.add_to(graph, added);
-      graph.nodes[id].children.push_back({name, child, parse_int(name).has_value()});
+      const VertexId child = thing.add_to(graph, added);
+      graph.vertices[id].children.push_back({name, child, parse_int(name).has_value()});
     }
     return id;
   }
@@ -67,32 +67,34 @@ class Thing {
   std::shared_ptr<Parts> parts_;
 };
 
-inline Thing tensor(TensorSpec spec) { return {{.kind = NodeKind::kTensor}, {}, std::move(spec)}; }
+inline Thing tensor(TensorSpec spec) {
+  return {{.kind = VertexKind::kTensor}, {}, std::move(spec)};
+}
 inline Thing tensor(int64_t size = 2, DType dtype = DType::kFloat32, TensorTraits traits = {}) {
   return tensor({.dtype = dtype, .stored_dtype = dtype, .shape = {size}, .traits = traits});
 }
 
 inline Thing dict(Thing::Children children) {
-  return {{.kind = NodeKind::kDict}, std::move(children)};
+  return {{.kind = VertexKind::kDict}, std::move(children)};
 }
 inline Thing module(Thing::Children children) {
-  return {{.kind = NodeKind::kModule}, std::move(children)};
+  return {{.kind = VertexKind::kModule}, std::move(children)};
 }
 
-inline Thing numbered(Node node, const std::vector<Thing>& items) {
+inline Thing numbered(Vertex vertex, const std::vector<Thing>& items) {
   Thing::Children children;
   for (const Thing& item : items) children.emplace_back(std::to_string(children.size()), item);
-  return {std::move(node), std::move(children)};
+  return {std::move(vertex), std::move(children)};
 }
 inline Thing list(const std::vector<Thing>& items) {
-  return numbered({.kind = NodeKind::kList}, items);
+  return numbered({.kind = VertexKind::kList}, items);
 }
 inline Thing tuple(const std::vector<Thing>& items) {
-  return numbered({.kind = NodeKind::kTuple}, items);
+  return numbered({.kind = VertexKind::kTuple}, items);
 }
 // Saved state has an item for each rank. Live state has only its own.
 inline Thing per_rank(const std::vector<Thing>& items) {
-  return numbered({.kind = NodeKind::kPerRank, .value = items.size()}, items);
+  return numbered({.kind = VertexKind::kPerRank, .value = items.size()}, items);
 }
 
 // The lists that are not empty: "restored a b; missing c".
@@ -144,7 +146,7 @@ class Matched {
   std::string delivered(std::string_view key, std::string_view child) const {
     const auto found = std::ranges::find(match_.deliveries, key, &Delivery::key);
     if (found == match_.deliveries.end()) return "nothing";
-    return text_of(match_.results.nodes[found->result].child(child));
+    return text_of(match_.results.vertices[found->result].child(child));
   }
 
  private:
@@ -167,16 +169,16 @@ class Matched {
     return formatted("{} as {}", text, dtype_name(read.dtype));
   }
 
-  std::string text_of(NodeId result) const {
-    const Node& node = match_.results.nodes.at(result);
-    if (node.kind == NodeKind::kValue) return node.value.to_string();
-    if (node.kind == NodeKind::kTensor)
-      return formatted("<{}>", text_of(match_.reads.at(node.tensor)));
+  std::string text_of(VertexId result) const {
+    const Vertex& vertex = match_.results.vertices.at(result);
+    if (vertex.kind == VertexKind::kValue) return vertex.value.to_string();
+    if (vertex.kind == VertexKind::kTensor)
+      return formatted("<{}>", text_of(match_.reads.at(vertex.tensor)));
     std::vector<std::string> items;
-    for (const Edge& edge : node.children)
-      items.push_back((node.is_sequence() ? "" : edge.name + ": ") + text_of(edge.child));
-    return node.is_sequence() ? formatted("[{}]", join(items, ", "))
-                              : formatted("{{{}}}", join(items, ", "));
+    for (const Edge& edge : vertex.children)
+      items.push_back((vertex.is_sequence() ? "" : edge.name + ": ") + text_of(edge.child));
+    return vertex.is_sequence() ? formatted("[{}]", join(items, ", "))
+                                : formatted("{{{}}}", join(items, ", "));
   }
 
   Graph saved_;

@@ -10,10 +10,11 @@ using ::testing::ElementsAre;
 // A dict of float32 vectors.
 Graph flat(const std::map<std::string, int64_t>& sizes) {
   Graph graph;
-  graph.add({.kind = NodeKind::kDict});
+  graph.add({.kind = VertexKind::kDict});
   for (const auto& [name, size] : sizes) {
-    graph.link(kRoot, name,
-               graph.add_tensor_node(graph.add_tensor({DType::kFloat32, DType::kFloat32, {size}})));
+    graph.link(
+        kRoot, name,
+        graph.add_tensor_vertex(graph.add_tensor({DType::kFloat32, DType::kFloat32, {size}})));
   }
   return graph;
 }
@@ -26,7 +27,7 @@ std::vector<std::string> keys_of(const Graph& graph) {
 
 TEST(Keys, ListEveryPathButNoCycle) {
   Graph graph = flat({});
-  const NodeId shared = graph.add({.kind = NodeKind::kList});
+  const VertexId shared = graph.add({.kind = VertexKind::kList});
   graph.link(kRoot, "a", shared);
   graph.link(kRoot, "b.c", shared);
   graph.link(shared, size_t{0}, kRoot);
@@ -46,7 +47,7 @@ TEST(Keys, SelectAndRenameTakeWholeSegments) {
 
 TEST(GraphUnion, JoinsRanksAndKeepsTheirTies) {
   Graph tied = flat({{"a", 2}});
-  tied.link(kRoot, "b", tied.add_tensor_node(0));
+  tied.link(kRoot, "b", tied.add_tensor_vertex(0));
   GraphUnion all(2);
   all.add(flat({{"a", 2}, {"b", 2}, {"c", 1}}), 0);
   all.add(tied, 1);
@@ -54,7 +55,7 @@ TEST(GraphUnion, JoinsRanksAndKeepsTheirTies) {
   EXPECT_THAT(keys_of(graph), ElementsAre("", "a", "b", "c"));
   EXPECT_EQ(graph.tensors.size(), 2);
   const auto tensor_at = [&](const char* key) {
-    return graph.nodes[graph.nodes[0].child(key)].tensor;
+    return graph.vertices[graph.vertices[0].child(key)].tensor;
   };
   EXPECT_EQ(tensor_at("a"), tensor_at("b"));
 }

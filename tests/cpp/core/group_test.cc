@@ -1,7 +1,7 @@
 #include "base/text.h"
-#include "checkpoint/save_plan.h"
 #include "core/host_state.h"
 #include "format/commit.h"
+#include "save/save_plan.h"
 #include "training/warm_start.h"
 
 namespace torchcairn::test {
@@ -56,7 +56,7 @@ TEST(SavePlan, FindsOneBadShardAmongAThousand) {
     SavePlanner planner(1024);
     for (int rank = 0; rank < 1024; ++rank) {
       Offer offer;
-      offer.graph.add_tensor_node(offer.graph.add_tensor({DType::kInt8, DType::kInt8, {2048}}));
+      offer.graph.add_tensor_vertex(offer.graph.add_tensor({DType::kInt8, DType::kInt8, {2048}}));
       offer.holdings.push_back({0, {{2 * rank + (rank == 700 ? shift : 0)}, {2}}});
       planner.add_offer(rank, offer);
     }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/restore.h"
 #include "layout/box.h"
+#include "restore/restore.h"
 
 namespace torchcairn::test {
 

@@ -5,11 +5,11 @@
 #include <numeric>
 #include <thread>
 
-#include "checkpoint/load.h"
-#include "checkpoint/save.h"
 #include "core/host_arrays.h"
 #include "interop/open.h"
 #include "layout/box.h"
+#include "restore/load.h"
+#include "save/save.h"
 #include "support.h"
 #include "torchcairn/logging.h"
 
@@ -19,7 +19,7 @@ using Elements = std::vector<int32_t>;
 
 class HostState {
  public:
-  HostState() { state_.graph.add({.kind = NodeKind::kDict}); }
+  HostState() { state_.graph.add({.kind = VertexKind::kDict}); }
 
   // Element i of the whole tensor is first + i.
   Elements& add(const std::string& key, const Shape& shape, int32_t first) {
@@ -42,7 +42,7 @@ class HostState {
     auto array = std::make_shared<HostArray>(reinterpret_cast<std::byte*>(elements.data()),
                                              DType::kInt32, sharding.local_shape);
     const TensorId tensor = state_.add_tensor({array, std::make_shared<Sharding>(sharding)});
-    state_.graph.link(kRoot, key, state_.graph.add_tensor_node(tensor));
+    state_.graph.link(kRoot, key, state_.graph.add_tensor_vertex(tensor));
     return elements;
   }
 
@@ -52,7 +52,7 @@ class HostState {
     auto array = std::make_shared<HostArray>(reinterpret_cast<std::byte*>(elements.data()),
                                              DType::kFloat32, Shape{std::ssize(bits)});
     const TensorId tensor = state_.add_tensor({array}, {.parameter = true});
-    state_.graph.link(kRoot, key, state_.graph.add_tensor_node(tensor));
+    state_.graph.link(kRoot, key, state_.graph.add_tensor_vertex(tensor));
     return elements;
   }
 

@@ -50,7 +50,7 @@ class Limits : public SavedCheckpoint {
     SCOPED_TRACE(complaint);
     expect_under_cap([&] {
       LiveState taker;  // Takes whatever was saved.
-      taker.graph.add({.kind = NodeKind::kDict, .traits = {.role = Role::kVariable}});
+      taker.graph.add({.kind = VertexKind::kDict, .traits = {.role = Role::kVariable}});
       const auto live = [&]() -> const LiveState& { return taker; };
       const std::vector<std::function<void()>> reads = {
           [&] { verify_checkpoint(opener_for(path), {}); },
@@ -91,7 +91,7 @@ TEST_F(Limits, TheManifestsSize) {
 TEST_F(Limits, WhatASectionHolds) {
   constexpr size_t kMany = kMaxFields + 1;
   replace_section(kGraph, repeated(field(1, ""), kMany));
-  expect_refused("more than 4000000 nodes");
+  expect_refused("more than 4000000 objects");
   replace_section(kGraph, field(1, repeated(field(1, ""), kMany)));
   expect_refused("more than 32000000 fields");
   replace_section(kGraph, field(1, "") + field(2, field(3, repeated("\1", kMany))));
@@ -106,8 +106,8 @@ TEST_F(Limits, WhatASectionHolds) {
 
 TEST_F(Limits, Depth) {
   rewrite([](Manifest& m) {
-    for (NodeId parent = kRoot; m.graph.nodes.size() < 100'000;) {
-      const NodeId child = m.graph.add({.kind = NodeKind::kDict});
+    for (VertexId parent = kRoot; m.graph.vertices.size() < 100'000;) {
+      const VertexId child = m.graph.add({.kind = VertexKind::kDict});
       m.graph.link(std::exchange(parent, child), "next", child);
     }
   });
@@ -159,9 +159,9 @@ TEST_F(Limits, SizesThatOverflowOrExceedTheFile) {
 
 TEST_F(Limits, ExponentiallyManyPaths) {
   rewrite([](Manifest& m) {
-    NodeId below = m.graph.nodes[kRoot].child("a");
+    VertexId below = m.graph.vertices[kRoot].child("a");
     for (int level = 0; level < 150; ++level) {
-      const NodeId above = m.graph.add({.kind = NodeKind::kDict});
+      const VertexId above = m.graph.add({.kind = VertexKind::kDict});
       for (const char* name : {"l", "r"}) m.graph.link(above, name, below);
       below = above;
     }

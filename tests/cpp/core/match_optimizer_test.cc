@@ -15,7 +15,7 @@ Thing group(const std::vector<Thing>& parameters, Thing::Children options = {}) 
 
 // As adapters describe it: `state` is keyed by position. `declared` names its options.
 Thing optimizer(const std::vector<Thing>& groups, Thing::Children state = {}, Value declared = {}) {
-  return {{.kind = NodeKind::kOptimizer, .value = std::move(declared)},
+  return {{.kind = VertexKind::kOptimizer, .value = std::move(declared)},
           {{"param_groups", list(groups)}, {"state", dict(std::move(state))}}};
 }
 

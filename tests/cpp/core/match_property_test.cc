@@ -40,18 +40,18 @@ bool same_contents(TensorId a, TensorId b) { return a % 2 == b % 2; }
 
 // Leaves by key, and a graph that nests them in dicts at random.
 struct FlatState {
-  std::map<std::string, Node> leaves;
+  std::map<std::string, Vertex> leaves;
   Graph graph;
 
   explicit FlatState(Dice& dice) {
-    graph.add({.kind = NodeKind::kDict});
+    graph.add({.kind = VertexKind::kDict});
     for (int i = 0; i < 9; ++i) {
       const std::string key = dice.leaf_key();
       if (leaves.contains(key)) continue;
-      Node& leaf = leaves[key] = {.value = i};
+      Vertex& leaf = leaves[key] = {.value = i};
       if (!dice.one_in(5)) {
         const bool is_tied = !graph.tensors.empty() && dice.one_in(3);
-        leaf = {.kind = NodeKind::kTensor,
+        leaf = {.kind = VertexKind::kTensor,
                 .tensor = is_tied ? static_cast<TensorId>(dice.below(graph.tensors.size()))
                                   : graph.add_tensor(dice.spec())};
       }
@@ -59,17 +59,17 @@ struct FlatState {
     }
   }
 
-  void nest(Dice& dice, const std::string& key, const Node& leaf) {
-    NodeId parent = kRoot;
+  void nest(Dice& dice, const std::string& key, const Vertex& leaf) {
+    VertexId parent = kRoot;
     std::string edge;
     for (const char letter : key) {
       if (letter != '.' || dice.one_in(2)) {
         edge += letter;
         continue;
       }
-      if (graph.nodes[parent].child(edge) == kNoId)
-        graph.link(parent, edge, graph.add({.kind = NodeKind::kDict}));
-      parent = graph.nodes[parent].child(std::exchange(edge, ""));
+      if (graph.vertices[parent].child(edge) == kNoId)
+        graph.link(parent, edge, graph.add({.kind = VertexKind::kDict}));
+      parent = graph.vertices[parent].child(std::exchange(edge, ""));
     }
     graph.link(parent, edge, graph.add(leaf));
   }
@@ -126,10 +126,10 @@ class Oracle {
       : saved_(saved.graph.tensors), live_(live.graph.tensors), cast_(request.cast) {
     for (const auto& [key, leaf] : saved.leaves) {
       if (!request.selects(key)) continue;
-      const Node& first = offered_.emplace(request.renamed(key), leaf).first->second;
+      const Vertex& first = offered_.emplace(request.renamed(key), leaf).first->second;
       is_ambiguous |= first.tensor != leaf.tensor || first.value != leaf.value;
     }
-    std::map<std::string, Node> wanted = live.leaves;
+    std::map<std::string, Vertex> wanted = live.leaves;
     std::erase_if(wanted, [&](const auto& leaf) { return !request.concerns(leaf.first); });
 
     std::set<TensorId> used;
@@ -150,14 +150,14 @@ class Oracle {
   std::map<std::string, std::string> values;
 
  private:
-  bool fits(const Node& from, const Node& to) const {
+  bool fits(const Vertex& from, const Vertex& to) const {
     if (from.kind != to.kind) return false;
-    return to.kind == NodeKind::kValue ||
+    return to.kind == VertexKind::kValue ||
            (saved_[from.tensor].shape == live_[to.tensor].shape &&
             (cast_ || saved_[from.tensor].dtype == live_[to.tensor].dtype));
   }
 
-  void judge(const std::string& key, const Node& leaf) {
+  void judge(const std::string& key, const Vertex& leaf) {
     const std::vector<TensorId>& sources = sources_[leaf.tensor];
     const auto differs = [&](TensorId other) {
       return saved_[other].dtype != saved_[sources[0]].dtype || !same_contents(other, sources[0]);
@@ -180,7 +180,7 @@ class Oracle {
   const std::vector<TensorSpec>& saved_;
   const std::vector<TensorSpec>& live_;
   bool cast_;
-  std::map<std::string, Node> offered_;  // By renamed key.
+  std::map<std::string, Vertex> offered_;  // By renamed key.
   std::map<TensorId, std::vector<TensorId>> sources_;
 };
 
@@ -208,21 +208,21 @@ class Tangle {
       if (base.is_tensor())
         return made_.emplace_back(base.alias().with({.role = Role::kVariable, .resizable = true}));
     }
-    const NodeTraits traits = dice_.pick<NodeTraits>({{},
-                                                      {},
-                                                      {},
-                                                      {},
-                                                      {.role = Role::kVariable},
-                                                      {.role = Role::kFixed},
-                                                      {.role = Role::kImmutable},
-                                                      {.attachable = true}});
+    const VertexTraits traits = dice_.pick<VertexTraits>({{},
+                                                          {},
+                                                          {},
+                                                          {},
+                                                          {.role = Role::kVariable},
+                                                          {.role = Role::kFixed},
+                                                          {.role = Role::kImmutable},
+                                                          {.attachable = true}});
     return made_.emplace_back(bare_thing(depth).with(traits));
   }
 
   Thing bare_thing(int depth) {
     if (depth < 3 && dice_.one_in(depth + 1)) {
-      const auto kind = dice_.pick<NodeKind>(
-          {NodeKind::kDict, NodeKind::kList, NodeKind::kTuple, NodeKind::kModule});
+      const auto kind = dice_.pick<VertexKind>(
+          {VertexKind::kDict, VertexKind::kList, VertexKind::kTuple, VertexKind::kModule});
       return {{.kind = kind}, children(depth)};
     }
     if (dice_.one_in(3)) return dice_.pick<Value>({Value(), 1, 2});
@@ -247,14 +247,15 @@ void expect_safe_to_apply(const Match& found, const Graph& saved, const Graph& l
     EXPECT_EQ(read.dtype, target.dtype);
     EXPECT_FALSE(target.traits.unallocated);
   }
-  std::set<NodeId> assigned;
+  std::set<VertexId> assigned;
   for (const Delivery& delivery : found.deliveries) {
     EXPECT_TRUE(assigned.insert(delivery.live).second) << delivery.key << " is assigned twice";
-    const Node& node = live.nodes.at(delivery.live);
-    EXPECT_FALSE(node.has_role(Role::kFixed) && node.kind != NodeKind::kTensor) << delivery.key;
+    const Vertex& vertex = live.vertices.at(delivery.live);
+    EXPECT_FALSE(vertex.has_role(Role::kFixed) && vertex.kind != VertexKind::kTensor)
+        << delivery.key;
   }
-  for (const Node& node : found.results.nodes)
-    EXPECT_TRUE(node.kind != NodeKind::kTensor || node.tensor < found.reads.size());
+  for (const Vertex& vertex : found.results.vertices)
+    EXPECT_TRUE(vertex.kind != VertexKind::kTensor || vertex.tensor < found.reads.size());
 }
 
 void expect_consistent_lists(const Status& status) {
@@ -298,7 +299,7 @@ TEST(MatchProperty, AgreesWithTheOracle) {
       EXPECT_THAT(oracle.fills.at(read.live), ::testing::Contains(read.saved));
     std::map<std::string, std::string> values;
     for (const Delivery& delivery : found.deliveries)
-      values[delivery.key] = found.results.nodes[delivery.result].value.to_string();
+      values[delivery.key] = found.results.vertices[delivery.result].value.to_string();
     EXPECT_EQ(values, oracle.values);
   });
 }

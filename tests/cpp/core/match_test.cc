@@ -304,7 +304,7 @@ TEST(MatchPerRank, EachRankGetsItsOwn) {
 }
 
 TEST(MatchPerRank, AnotherNumberOfRanksIsAnErrorUnlessItKeepsOrWraps) {
-  const auto resized = [](NodeTraits traits) {
+  const auto resized = [](VertexTraits traits) {
     return at_x(per_rank({10, 11}), per_rank({0}).with(traits), {.rank = 3, .world_size = 4});
   };
   EXPECT_EQ(resized({}).lists(), "mismatched x");

@@ -4,13 +4,13 @@
 #include <latch>
 #include <random>
 
-#include "checkpoint/save_stages.h"
 #include "core/following.h"
 #include "core/run_stores.h"
 #include "core/run_story.h"
 #include "format/manifest.h"
 #include "format/removal.h"
 #include "run/series.h"
+#include "save/save_stages.h"
 
 namespace torchcairn::test {
 namespace {
@@ -30,7 +30,7 @@ class Server {
     const auto fill = [&](size_t copy, RestoreRequest& request) {
       follower_.read(copies_.at(filled = copy).restoring(), request);
     };
-    if (search(follower_, Occasion::kAsked, {}, fill)) served_ = copies_.at(filled).number();
+    if (search(follower_, Trigger::kAsked, {}, fill)) served_ = copies_.at(filled).number();
     return served_;
   }
 

@@ -33,9 +33,9 @@ class Serving : public ::testing::Test {
     }
   }
 
-  bool refresh(Occasion occasion = Occasion::kAsked) {
+  bool refresh(Trigger trigger = Trigger::kAsked) {
     bytes_read_ = 0;
-    return search(follower_, occasion, {}, [&](size_t copy, RestoreRequest& request) {
+    return search(follower_, trigger, {}, [&](size_t copy, RestoreRequest& request) {
       before_reading_();
       follower_.read(copies_.at(copy).state.restoring(), request);
     });
@@ -125,10 +125,10 @@ TEST_F(Serving, PollingTriesABadStepEverMoreSeldom) {
   damage(1);
   int tries = 0;
   before_reading_ = [&] { ++tries; };
-  for (int look = 0; look < 100; ++look) EXPECT_FALSE(refresh(Occasion::kPoll));
+  for (int look = 0; look < 100; ++look) EXPECT_FALSE(refresh(Trigger::kPoll));
   EXPECT_EQ(tries, 6);
   EXPECT_EQ(warnings.lines.size(), 1);
-  EXPECT_FAILS(refresh(Occasion::kStart), CorruptionError, "can be served");
+  EXPECT_FAILS(refresh(Trigger::kStart), CorruptionError, "can be served");
 }
 
 TEST(Switchboard, KeepsACopyUntilItsLastRequestHasEnded) {

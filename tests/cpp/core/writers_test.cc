@@ -1,9 +1,9 @@
 // A run beside other writers, at every moment of a save, and beside its own slow pruning.
 #include <future>
 
-#include "checkpoint/save_stages.h"
 #include "core/fragile_file_system.h"
 #include "core/runs.h"
+#include "save/save_stages.h"
 
 namespace torchcairn::test {
 namespace {

@@ -3,7 +3,7 @@ add_library(fuzz_targets STATIC
   safetensors_target.cc step_index_target.cc tensorflow_target.cc)
 target_include_directories(fuzz_targets PUBLIC ${PROJECT_SOURCE_DIR}/tests/cpp)
 target_compile_definitions(fuzz_targets PRIVATE SAMPLES="${PROJECT_SOURCE_DIR}/tests/data")
-target_link_libraries(fuzz_targets PUBLIC torchcairn_core PRIVATE ZLIB::ZLIB)
+target_link_libraries(fuzz_targets PUBLIC torchcairn_core PRIVATE Crc32c::crc32c ZLIB::ZLIB)
 
 add_cairn_test(fuzz_test SOURCES fuzz_test.cc LIBRARIES fuzz_targets)
 

@@ -4,10 +4,10 @@
 
 #include "base/limits.h"
 #include "base/text.h"
-#include "checkpoint/load.h"
 #include "core/fragile_file_system.h"
 #include "core/host_arrays.h"
 #include "interop/open.h"
+#include "restore/load.h"
 #include "storage/location.h"
 #include "training/warm_start.h"
 
@@ -27,7 +27,7 @@ std::shared_ptr<Array> new_small_array(DType dtype, const Shape& shape, Destinat
 // axis.
 LiveState sharded_twin(const Graph& saved) {
   LiveState live;
-  live.graph.nodes = saved.nodes;
+  live.graph.vertices = saved.vertices;
   for (const TensorSpec& spec : saved.tensors) {
     const Placement placement =
         spec.shape.empty() ? Placement::replicate() : Placement::shard(std::ssize(spec.shape) - 1);
@@ -42,23 +42,23 @@ LiveState sharded_twin(const Graph& saved) {
 LiveState training_state() {
   LiveState live;
   Graph& graph = live.graph;
-  const auto add = [&](NodeId parent, const auto& name, Node node) {
-    const NodeId child = graph.add(std::move(node));
+  const auto add = [&](VertexId parent, const auto& name, Vertex vertex) {
+    const VertexId child = graph.add(std::move(vertex));
     graph.link(parent, name, child);
     return child;
   };
-  graph.add({.kind = NodeKind::kDict});
-  const NodeId model = add(kRoot, "model", {.kind = NodeKind::kModule});
-  const NodeId optimizer = add(kRoot, "optimizer", {.kind = NodeKind::kOptimizer});
-  add(optimizer, "state", {.kind = NodeKind::kDict});
-  const NodeId groups = add(optimizer, "param_groups", {.kind = NodeKind::kList});
-  const NodeId group = add(groups, size_t{0}, {.kind = NodeKind::kDict});
+  graph.add({.kind = VertexKind::kDict});
+  const VertexId model = add(kRoot, "model", {.kind = VertexKind::kModule});
+  const VertexId optimizer = add(kRoot, "optimizer", {.kind = VertexKind::kOptimizer});
+  add(optimizer, "state", {.kind = VertexKind::kDict});
+  const VertexId groups = add(optimizer, "param_groups", {.kind = VertexKind::kList});
+  const VertexId group = add(groups, size_t{0}, {.kind = VertexKind::kDict});
   add(group, "lr", {.value = 0.1});
-  const NodeId parameters = add(group, "params", {.kind = NodeKind::kList});
+  const VertexId parameters = add(group, "params", {.kind = VertexKind::kList});
   for (const auto& [name, shape] : {std::pair("weight", Shape{4, 3}), {"bias", {4}}}) {
     const TensorId tensor = live.add_tensor({new_small_array(DType::kFloat32, shape, {}, nullptr)});
     graph.link(parameters, size_t{tensor},
-               add(model, name, {.kind = NodeKind::kTensor, .tensor = tensor}));
+               add(model, name, {.kind = VertexKind::kTensor, .tensor = tensor}));
   }
   live.finish();
   return live;
@@ -128,7 +128,7 @@ bool read_in_all_ways(const std::string& path) {
   succeeds([&] { load_inference_state(open, {.io = kSmall}, new_small_array); });
   succeeds([&] { restore_into(sharded_twin(graph), open); });
   succeeds([&] { restore_into(training, open); });
-  if (const std::vector<Edge>& top = graph.nodes[kRoot].children; !top.empty())
+  if (const std::vector<Edge>& top = graph.vertices[kRoot].children; !top.empty())
     succeeds([&] { load_state(open, {.select = {top.back().name}}, kSmall, new_small_array); });
   return succeeds([&] { source->verify(kSmall); });
 }

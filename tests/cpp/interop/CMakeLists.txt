@@ -1,4 +1,4 @@
-add_cairn_test(interop_test SOURCES interop_test.cc LIBRARIES torchcairn_core)
+add_cairn_test(interop_test SOURCES interop_test.cc LIBRARIES torchcairn_core Crc32c::crc32c)
 target_compile_definitions(interop_test PRIVATE SAMPLES="${PROJECT_SOURCE_DIR}/tests/data")
 
 # The C++ side of tests/python/formats/test_libtorch_files.py.

@@ -34,16 +34,16 @@ std::mt19937 seeded() { return std::mt19937(7); }  // NOLINT(bugprone-random-gen
 TEST(Crc, MatchesTheCheckValues) {
   const Bytes digits = bytes_of("123456789");
   EXPECT_EQ(extend_crc32c(0, digits), 0xE3069283);
-  EXPECT_EQ(masked(extend_crc32c_by_table(0, digits)), 0xC78AB0E5);
+  EXPECT_EQ(masked(extend_crc32c(0, digits)), 0xC78AB0E5);
 }
 
-TEST(Crc, TheTableAgreesWithTheLibraryWhereverBytesAreSplit) {
+TEST(Crc, IsTheSameWhereverBytesAreSplit) {
   std::mt19937 random = seeded();
   std::string text(300, '\0');
   for (char& byte : text) byte = static_cast<char>(random());
   const Bytes bytes = bytes_of(text);
   for (size_t at = 0; at <= bytes.size(); ++at) {
-    EXPECT_EQ(extend_crc32c_by_table(extend_crc32c_by_table(0, bytes.first(at)), bytes.subspan(at)),
+    EXPECT_EQ(extend_crc32c(extend_crc32c(0, bytes.first(at)), bytes.subspan(at)),
               extend_crc32c(0, bytes));
   }
 }
@@ -145,13 +145,13 @@ TEST_F(HandMade, GraphsMayHaveCyclesButNoLooseEndsOrEndlessDepth) {
   const tf::Object variable{.attributes = {{std::string(tf::kVariableAttribute), "v"}}};
   const auto cyclic =
       open_objects({{.children = {{"a", 1}}}, {.children = {{"up", 0}, {"v", 2}}}, variable});
-  EXPECT_EQ(cyclic->graph().nodes.back().value, Value::bytes("text"));
+  EXPECT_EQ(cyclic->graph().vertices.back().value, Value::bytes("text"));
 
   EXPECT_FAILS(open_objects({}), CorruptionError, "object that it lacks");
   EXPECT_FAILS(open_objects({{.children = {{"a", 9}}}}), CorruptionError, "object that it lacks");
   EXPECT_FAILS(open_objects({{.attributes = {{"x", "gone"}}}}), CorruptionError, "entry 'gone'");
   std::vector<tf::Object> chain;
-  for (NodeId id = 1; id < 50'000; ++id) chain.push_back({.children = {{"a", id}}});
+  for (VertexId id = 1; id < 50'000; ++id) chain.push_back({.children = {{"a", id}}});
   chain.push_back(variable);
   EXPECT_FAILS(open_objects(chain), UnsupportedError, "levels deep");
 }

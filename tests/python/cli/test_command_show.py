@@ -159,3 +159,11 @@ def test_names_stay_text(tmp_path):
     statement = r'  \w+( -> \w+)? \[label="([^"\\]|\\["\\])*"(, \w+=\w+)?\];'
     assert all(re.fullmatch(statement, line) for line in drawing.splitlines()[3:-1])
     assert r'"&amp;lt;\\N\\"' in drawing
+
+
+def test_wide_characters_keep_the_columns_in_line(path):
+    tc.save(path, {"重み": torch.ones(2), "bias": torch.ones(2)})
+    shown = run("show", path).stdout.replace("重み", "wide").splitlines()
+    starts = [line.index("float32") for line in shown if "float32[2]" in line]
+    assert len(starts) == 2
+    assert starts[0] == starts[1]

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "storage/remote/s3/download.h"
-#include "storage/remote/s3/upload.h"
+#include "storage/remote/s3/transfers.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::s3 {

@@ -1,9 +1,8 @@
-#include "storage/remote/s3/download.h"
-
 #include <algorithm>
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "storage/remote/s3/transfers.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::s3 {

@@ -30,13 +30,13 @@ class Arrays(DataKind):
             return add_value(walk, thing, assign)
         if is_shared:
             walk.stand_ins[~tensor] = StandIn(thing)
-        node = walk.add_tensor_node(
+        vertex = walk.add_tensor_vertex(
             tensor, Trait.RESIZABLE if is_shared and assign else 0, self.name
         )
         if assign is not None or not is_shared:
-            walk.nodes[node].role = Role.FIXED if assign is None else Role.VARIABLE
-        walk.nodes[node].target = assign and Target(thing, assign)
-        return walk.remember(thing, node)
+            walk.vertices[vertex].role = Role.FIXED if assign is None else Role.VARIABLE
+        walk.vertices[vertex].target = assign and Target(thing, assign)
+        return walk.remember(thing, vertex)
 
     def build(self, saved: Saved) -> Any:
         data = saved.tensor()  # The live array itself, if that was filled in place.

@@ -57,6 +57,6 @@ def refilled_copy(saved: Saved) -> Any:
     """A copy of a template that has a `value`, with what was saved as that."""
     box = copy.copy(saved.template)
     # Per-rank state is still wrapped only if none of it is for this rank.
-    if saved.node.form != Form.PER_RANK:
+    if saved.vertex.form != Form.PER_RANK:
         box.value = saved.build_like(box.value)
     return box

@@ -42,8 +42,8 @@ class _Entries(Kind):
     is_wrapper = True
 
     def build_like(self, saved: Saved) -> Any:
-        if saved.node.type_name.startswith(_WRITTEN_AS):
-            return saved.node.type_name.removeprefix(_WRITTEN_AS)
+        if saved.vertex.type_name.startswith(_WRITTEN_AS):
+            return saved.vertex.type_name.removeprefix(_WRITTEN_AS)
         return saved.build_like(saved.template.written)
 
 
@@ -55,20 +55,20 @@ class Configurations(Kind):
         written = as_written(thing)
         if not written or not isinstance(written, dict) or set(map(type, written)) - {str, int}:
             refill = functools.partial(_refill, thing)
-            node = walk.add_receiver(thing, written, key, refill)
-            walk.nodes[node].traits |= Trait.IDENTITY
-            return node
-        node = walk.add_container(thing, Form.DICT, Trait.IDENTITY, role=Role.FIXED)
+            vertex = walk.add_receiver(thing, written, key, refill)
+            walk.vertices[vertex].traits |= Trait.IDENTITY
+            return vertex
+        vertex = walk.add_container(thing, Form.DICT, Trait.IDENTITY, role=Role.FIXED)
         for name, entry in written.items():
             put = functools.partial(_put, thing, name)
             if isinstance(entry, dict) and entry and set(map(type, entry)) <= {str, int}:
                 child = walk.visit(thing[name], join(key, name), None)
             else:
                 child = walk.add_receiver(None, entry, join(key, name), put)
-                if walk.restoring and (target := walk.nodes[child].target):
-                    walk.nodes[child].target = target._replace(template=_Entry(entry))
-            walk.link(node, name, child)
-        return node
+                if walk.restoring and (target := walk.vertices[child].target):
+                    walk.vertices[child].target = target._replace(template=_Entry(entry))
+            walk.link(vertex, name, child)
+        return vertex
 
 
 def _unlocked(config: Any) -> Any:
@@ -76,8 +76,8 @@ def _unlocked(config: Any) -> Any:
 
 
 def _put(config: Any, name: Any, value: Any) -> None:
-    node = config._get_node(name)
-    with _unlocked(config), _unlocked(node):
+    vertex = config._get_node(name)
+    with _unlocked(config), _unlocked(vertex):
         config[name] = value
 
 

@@ -11,10 +11,10 @@ from torchcairn._native.errors import CheckpointError, UnsupportedError
 from torchcairn._state.description import Ref, StandIn
 from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.sharded import build_sharded, describe_sharded
-from torchcairn._state.kinds.shards.self_describing import add_chunks
+from torchcairn._state.kinds.shards.self_describing import add_listed_boxes
 from torchcairn._state.kinds.tensors import AnyTensor, is_wrapper_subclass
 from torchcairn._state.saved import Saved
-from torchcairn._state.walk import PLAIN_TENSOR_TYPES, Assign, Shards, Walk, lists_its_chunks
+from torchcairn._state.walk import ORDINARY_TENSOR_TYPES, Assign, Shards, Walk, lists_its_boxes
 
 _LIBRARY = "torch.distributed.tensor"
 
@@ -42,8 +42,8 @@ class DTensors(AnyTensor):
         self._partitions: dict[tuple[Any, Any, bool], int] = {}
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        if lists_its_chunks(type(thing._local_tensor)):
-            return add_chunks(walk, thing, key)
+        if lists_its_boxes(type(thing._local_tensor)):
+            return add_listed_boxes(walk, thing, key)
         partition = self._partition_of(walk, _layout_of(thing._spec), key)
         local = thing._local_tensor
         if hasattr(local, "trigger_wait"):  # The result of a collective that may be under way.
@@ -57,7 +57,7 @@ class DTensors(AnyTensor):
         if walk.restoring or type(tensors[0]) is not sys.modules[_LIBRARY].DTensor:
             return None
         shards = list(map(operator.attrgetter("_local_tensor"), tensors))
-        if not set(map(type, shards)) <= PLAIN_TENSOR_TYPES:
+        if not set(map(type, shards)) <= ORDINARY_TENSOR_TYPES:
             return None
         specs = list(map(operator.attrgetter("_spec"), tensors))
         by_id = dict(zip(map(id, specs), specs, strict=True))

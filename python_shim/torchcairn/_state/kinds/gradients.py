@@ -61,9 +61,9 @@ class AccumulatedGradients(Kind):
             for name, it in state.items()
         }
         load = functools.partial(_install, parameters, state)
-        node = walk.add_receiver(thing, state, key, load, Role.LOADER, traits=Trait.IDENTITY)
-        walk.nodes[node].form, walk.nodes[node].type_name = Form.OBJECT, _NAME
-        return node
+        vertex = walk.add_receiver(thing, state, key, load, Role.LOADER, traits=Trait.IDENTITY)
+        walk.vertices[vertex].form, walk.vertices[vertex].type_name = Form.OBJECT, _NAME
+        return vertex
 
     def build(self, saved: Any) -> Any:
         return saved.fill({})

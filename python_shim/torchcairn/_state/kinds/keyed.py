@@ -40,7 +40,7 @@ class KeyedDicts(DataKind):
         return mapping
 
     def _key(self, saved: Saved, name: str) -> Any:
-        key = saved.node.value[name]
+        key = saved.vertex.value[name]
         if not isinstance(key, values.TensorKey):
             return key
         if not saved.is_for_restore:
@@ -48,7 +48,7 @@ class KeyedDicts(DataKind):
         if key[0] is not None:
             return saved.live_tensor(key[0])
         live_keys = list(saved.template) if isinstance(saved.template, Mapping) else []
-        if name.isdigit() and len(live_keys) == len(saved.node.names):
+        if name.isdigit() and len(live_keys) == len(saved.vertex.names):
             return live_keys[key[-1]]
         raise MismatchError(
             f"it is keyed by the tensor {name!r}, which the live state lacks. Save and restore the "
@@ -74,9 +74,11 @@ def empty_like(template: Any) -> Any:
 
 def add_keyed(walk: Walk, thing: Mapping[Any, Any], key: str, assign: Assign) -> Ref:
     keys: dict[str, Any] = {}
-    node = walk.add_container(thing, Form.OBJECT, value=keys)
-    walk.nodes[node].type_name = (DictsByPlace if isinstance(thing, ByPlace) else KeyedDicts).name
-    walk.make_assignable(node, thing, refilling(thing, assign))
+    vertex = walk.add_container(thing, Form.OBJECT, value=keys)
+    walk.vertices[vertex].type_name = (
+        DictsByPlace if isinstance(thing, ByPlace) else KeyedDicts
+    ).name
+    walk.make_assignable(vertex, thing, refilling(thing, assign))
     for position, (own_key, item) in enumerate(thing.items()):
         is_tensor = isinstance(own_key, torch.Tensor)
         name = str(position) if is_tensor else _name_of(own_key)
@@ -91,15 +93,15 @@ def add_keyed(walk: Walk, thing: Mapping[Any, Any], key: str, assign: Assign) ->
         child = walk.visit(item, join(key, name), put or None)
         if is_tensor:
             keys[name] = thing.places[own_key] if isinstance(thing, ByPlace) else position
-            entry = walk.add_node(Form.TUPLE, 0, TypeName.KEYED_ENTRY)
+            entry = walk.add_vertex(Form.TUPLE, 0, TypeName.KEYED_ENTRY)
             walk.link(entry, 0, walk.visit_tensor(own_key, join(key, name), 0))
             walk.link(entry, 1, child)
             child = entry
         else:
             keys[name] = own_key
             walk.known.note_enums_in(own_key)
-        walk.link(node, name, child)
-    return node
+        walk.link(vertex, name, child)
+    return vertex
 
 
 def _name_of(key: Any) -> str:

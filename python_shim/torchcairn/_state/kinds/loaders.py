@@ -29,10 +29,10 @@ class Positions(AnyStateful):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if walk.is_check:  # Asking a loader for its state starts an epoch.
             return walk.add_unchecked()
-        node = super().describe(walk, thing, key, assign)
+        vertex = super().describe(walk, thing, key, assign)
         if (replicas := _replicas_of(thing)) is not None:
-            annexes.add_condition(walk, node, "replicas", replicas, _ADVICE)
-        return node
+            annexes.add_condition(walk, vertex, "replicas", replicas, _ADVICE)
+        return vertex
 
 
 def _replicas_of(loader: Any) -> int | None:

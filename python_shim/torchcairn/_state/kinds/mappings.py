@@ -43,12 +43,12 @@ class Mappings(DataKind):
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         attributes = _attributes_of(thing)
-        node = self._add_items(walk, thing, key, assign)
-        if attributes is not None and walk.nodes[node].form != Form.VALUE:
+        vertex = self._add_items(walk, thing, key, assign)
+        if attributes is not None and walk.vertices[vertex].form != Form.VALUE:
             # What a receiver gets is a new dict.
             load = None if walk.receiver_depth else functools.partial(_set_attributes, thing)
-            annexes.add_attributes(walk, node, attributes, key, load=load)
-        return node
+            annexes.add_attributes(walk, vertex, attributes, key, load=load)
+        return vertex
 
     def _add_items(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         if not set(map(type, thing)) <= {str} and not all(map(_is_edge_name, thing)):
@@ -57,10 +57,10 @@ class Mappings(DataKind):
             if is_plain and not (may_get_attributes or _holds_attributes(thing)):
                 walk.known.note_enums_in(thing if walk.restoring else None)
                 return add_value(walk, thing, assign)
-            node = add_keyed(walk, thing, key, assign)
+            vertex = add_keyed(walk, thing, key, assign)
             if is_plain:  # As a value, it is replaced whole.
-                walk.nodes[node].role = Role.IMMUTABLE
-            return node
+                walk.vertices[vertex].role = Role.IMMUTABLE
+            return vertex
         check_children(thing.values(), key)
         if walk.restoring and walk.receiver_depth == 0 and (owner := _copied_from(thing)):
             raise InvalidArgumentError(
@@ -71,21 +71,21 @@ class Mappings(DataKind):
         metadata = getattr(thing, "_metadata", None)
         if isinstance(metadata, Mapping):
             _check_has_weights(thing, key)
-            node = walk.add_container(thing, Form.MODULE, value=versions_of(metadata))
+            vertex = walk.add_container(thing, Form.MODULE, value=versions_of(metadata))
         else:
-            node = walk.add_container(thing, Form.DICT, value=_factory_of(thing))
-        walk.make_assignable(node, thing, refilling(thing, assign))
+            vertex = walk.add_container(thing, Form.DICT, value=_factory_of(thing))
+        walk.make_assignable(vertex, thing, refilling(thing, assign))
 
         # Any of them may be a buffer that the checkpoint's module does not store.
         traits = TensorTrait.BUFFER * (walk.restoring and metadata is not None)
         tensors = None if walk.is_in_state_dict else walk.add_tensors([*thing.values()], traits)
         if tensors is not None:
-            walk.link_many(node, thing, tensors)
+            walk.link_many(vertex, thing, tensors)
         else:
             is_writable = isinstance(thing, MutableMapping) and metadata is None
             assign_item = functools.partial(operator.setitem, thing) if is_writable else None
-            walk.visit_children(node, thing.items(), key, assign_item)
-        return node
+            walk.visit_children(vertex, thing.items(), key, assign_item)
+        return vertex
 
     def children(self, thing: Mapping[Any, Any]) -> Mapping[Any, Any]:
         return thing
@@ -97,8 +97,10 @@ class Mappings(DataKind):
     def build_like(self, saved: Saved) -> Any:
         template = saved.template
         attributes = _attributes_of(template)
-        is_keyed = saved.node.type_name == KeyedDicts.name
-        if attributes is not None and (is_keyed or saved.node.type_name == type_name_of(template)):
+        is_keyed = saved.vertex.type_name == KeyedDicts.name
+        if attributes is not None and (
+            is_keyed or saved.vertex.type_name == type_name_of(template)
+        ):
             mapping = (
                 KeyedDicts().build(saved) if is_keyed else saved.remember(empty_like(template))
             )
@@ -108,11 +110,11 @@ class Mappings(DataKind):
         if type(template) is dict or not isinstance(template, dict):
             return NotImplemented
         # A dict with keys of other types than str and int is stored as a value, without its class.
-        if saved.node.form == Form.VALUE and type(saved.node.value) is dict:
+        if saved.vertex.form == Form.VALUE and type(saved.vertex.value) is dict:
             mapping = empty_like(template)
-            mapping.update(saved.node.value)
+            mapping.update(saved.vertex.value)
             return mapping
-        is_bare = saved.is_mapping and saved.node.form not in (
+        is_bare = saved.is_mapping and saved.vertex.form not in (
             Form.MODULE,
             Form.RECORD,
             Form.OBJECT,
@@ -123,24 +125,24 @@ class Mappings(DataKind):
 
     def build(self, saved: Saved) -> Any:
         if (
-            saved.node.form == Form.DICT
+            saved.vertex.form == Form.DICT
             and saved.is_for_restore
-            and saved.node.value in [*_FACTORIES]
+            and saved.vertex.value in [*_FACTORIES]
         ):
-            return saved.fill(collections.defaultdict(_FACTORIES[saved.node.value]))
+            return saved.fill(collections.defaultdict(_FACTORIES[saved.vertex.value]))
         if saved.is_for_restore and (made := _of_its_subclass(saved)) is not None:
             return made
-        if saved.node.form != Form.MODULE:
-            return saved.fill(_CLASSES.get(saved.node.type_name, dict)())
+        if saved.vertex.form != Form.MODULE:
+            return saved.fill(_CLASSES.get(saved.vertex.type_name, dict)())
         state: Any = collections.OrderedDict()
-        state._metadata = metadata_of(saved.node.value or {})
+        state._metadata = metadata_of(saved.vertex.value or {})
         return saved.fill(state)
 
 
 def _of_its_subclass(saved: Saved) -> Any:
     """For one that has no live counterpart. As in unpickling, no constructor is run."""
-    name, attributes = saved.node.type_name, saved.annex(annexes.ATTRIBUTES, annexes.Attributes())
-    is_subclass = saved.node.form == Form.DICT and name and not name.startswith("collections.")
+    name, attributes = saved.vertex.type_name, saved.annex(annexes.ATTRIBUTES, annexes.Attributes())
+    is_subclass = saved.vertex.form == Form.DICT and name and not name.startswith("collections.")
     cls: Any = saved.known.find(name) if is_subclass else None
     bases = (dict, collections.UserDict)
     if not (isinstance(cls, type) and issubclass(cls, bases)) or hasattr(cls, "default_factory"):

@@ -47,16 +47,16 @@ class PerRankState(Kind):
     is_wrapper = True
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node = walk.add_container(thing, Form.PER_RANK)
-        walk.nodes[node].on_resize = _ON_RESIZE.get(thing.resize, OnResize.MISMATCH)
-        walk.nodes[node].type_name = thing._type_name
+        vertex = walk.add_container(thing, Form.PER_RANK)
+        walk.vertices[vertex].on_resize = _ON_RESIZE.get(thing.resize, OnResize.MISMATCH)
+        walk.vertices[vertex].type_name = thing._type_name
         assign_value = functools.partial(setattr, thing, "value")
         was_per_rank, walk.is_per_rank = walk.is_per_rank, True
         try:
-            walk.link(node, "value", walk.visit(thing.value, key, assign_value))
+            walk.link(vertex, "value", walk.visit(thing.value, key, assign_value))
         finally:
             walk.is_per_rank = was_per_rank
-        return node
+        return vertex
 
     def build_like(self, saved: Saved) -> Any:
         return refilled_copy(saved)

@@ -31,7 +31,7 @@ class PlainValue(DataKind):
         return add_value(walk, thing, assign)
 
     def build(self, saved: Saved) -> Any:
-        return saved.node.value
+        return saved.vertex.value
 
 
 def check_if_long(thing: Any, key: str) -> None:
@@ -42,11 +42,11 @@ def check_if_long(thing: Any, key: str) -> None:
 
 def add_value(walk: Walk, thing: Any, assign: Assign) -> Ref:
     """Adds `thing` as one value, with all that is in it."""
-    node = walk.add_node(Form.VALUE, value=thing)
+    vertex = walk.add_vertex(Form.VALUE, value=thing)
     if isinstance(thing, _REFILLABLE):
-        walk.remember(thing, node)
-    walk.make_assignable(node, thing, refilling(thing, assign))
-    return node
+        walk.remember(thing, vertex)
+    walk.make_assignable(vertex, thing, refilling(thing, assign))
+    return vertex
 
 
 def refilling(live: Any, assign: Assign) -> Assign:

@@ -14,7 +14,7 @@ class PlateauSchedulers(AnyStateful):
     types = ("timm.scheduler.plateau_lr.PlateauLRScheduler",)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        node, inner = super().describe(walk, thing, key, assign), thing.lr_scheduler
+        vertex, inner = super().describe(walk, thing, key, assign), thing.lr_scheduler
         counts = {name: getattr(inner, name) for name in ("num_bad_epochs", "cooldown_counter")}
 
         def load(saved: dict[str, Any]) -> None:
@@ -22,5 +22,5 @@ class PlateauSchedulers(AnyStateful):
             vars(inner).update(saved)
 
         hidden = counts | {"restore_lr": thing.restore_lr}
-        annexes.add_attributes(walk, node, annexes.Attributes(hidden), key, load=load)
-        return node
+        annexes.add_attributes(walk, vertex, annexes.Attributes(hidden), key, load=load)
+        return vertex

@@ -30,12 +30,12 @@ class Sequences(DataKind):
             return add_value(walk, thing, assign)
         check_children(thing, key)
         if type(thing) is tuple:
-            node = walk.add_container(thing, Form.TUPLE, role=Role.IMMUTABLE)
+            vertex = walk.add_container(thing, Form.TUPLE, role=Role.IMMUTABLE)
         else:
-            node = walk.add_container(thing, Form.LIST, value=thing.maxlen if is_deque else None)
-        walk.make_assignable(node, thing, refilling(thing, assign))
-        walk.visit_children(node, enumerate(thing), key, getattr(thing, "__setitem__", None))
-        return node
+            vertex = walk.add_container(thing, Form.LIST, value=thing.maxlen if is_deque else None)
+        walk.make_assignable(vertex, thing, refilling(thing, assign))
+        walk.visit_children(vertex, enumerate(thing), key, getattr(thing, "__setitem__", None))
+        return vertex
 
     def children(self, thing: Any) -> Mapping[Any, Any]:
         return dict(enumerate(thing))
@@ -50,14 +50,14 @@ class Sequences(DataKind):
         if saved.is_mapping:
             if isinstance(saved.template, self.types):
                 raise MismatchError(
-                    f"a list has only the items {saved.node.names}, since the others are left "
+                    f"a list has only the items {saved.vertex.names}, since the others are left "
                     "out. Give the live list its items, or exclude all of it"
                 )
             return saved.fill({})
-        if saved.node.form == Form.TUPLE:
+        if saved.vertex.form == Form.TUPLE:
             return tuple(item for _, item in saved.items())
-        is_deque = saved.node.type_name == "collections.deque"
-        sequence = saved.remember(collections.deque(maxlen=saved.node.value) if is_deque else [])
+        is_deque = saved.vertex.type_name == "collections.deque"
+        sequence = saved.remember(collections.deque(maxlen=saved.vertex.value) if is_deque else [])
         sequence.extend([item for _, item in saved.items()])
         return sequence
 

@@ -17,12 +17,12 @@ from torchcairn._state.kind import Kind, register
 from torchcairn._state.known import way_out
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import (
-    PLAIN_TENSOR_TYPES,
+    ORDINARY_TENSOR_TYPES,
     Assign,
     Walk,
     has_shard_fields,
     is_placeholder,
-    lists_its_chunks,
+    lists_its_boxes,
     placeholder_refusal,
 )
 
@@ -30,7 +30,7 @@ from torchcairn._state.walk import (
 def is_wrapper_subclass(thing: Any) -> bool:
     return (
         hasattr(thing, "__tensor_flatten__")
-        and not lists_its_chunks(type(getattr(thing, "_local_tensor", thing)))
+        and not lists_its_boxes(type(getattr(thing, "_local_tensor", thing)))
         and not thing.is_nested
         and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python)
     )
@@ -45,7 +45,7 @@ class AnyTensor(Kind):
     def keep_if_parameter(self, walk: Walk, thing: Any, tensor: Ref) -> Ref:
         """An object that lists a model's parameters must not be given copies of them."""
         if walk.restoring and walk.is_in_state_dict and isinstance(thing, Parameter):
-            return walk.add_tensor_node(tensor, Trait.IDENTITY)
+            return walk.add_tensor_vertex(tensor, Trait.IDENTITY)
         return tensor
 
 
@@ -57,45 +57,45 @@ class Tensors(AnyTensor):
     def takes(self, thing: Any) -> bool:
         is_sparse = thing.layout is not torch.strided and not thing.is_mkldnn
         is_composite = is_sparse or thing.is_quantized or thing.is_nested
-        is_shard = has_shard_fields(thing) or lists_its_chunks(type(thing))
+        is_shard = has_shard_fields(thing) or lists_its_boxes(type(thing))
         return not (is_composite or is_shard or is_wrapper_subclass(thing))
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        is_subclass = type(thing) not in PLAIN_TENSOR_TYPES
+        is_subclass = type(thing) not in ORDINARY_TENSOR_TYPES
         if is_subclass and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python):
             raise UnsupportedError(
                 f"cannot checkpoint {key!r}: a {type_name_of(thing)} has no data of its own. "
-                "Store the plain tensors inside it, or name them in __tensor_flatten__()"
+                "Store the ordinary tensors inside it, or name them in __tensor_flatten__()"
             )
         if is_placeholder(thing):
             raise placeholder_refusal(key)
         tensor = walk.add_tensor(thing)
         if not is_subclass:
             return self.keep_if_parameter(walk, thing, tensor)
-        node = self.keep_if_parameter(walk, thing, tensor)
-        if node < 0:
-            node = walk.add_tensor_node(tensor)
-        own = walk.nodes[node]
+        vertex = self.keep_if_parameter(walk, thing, tensor)
+        if vertex < 0:
+            vertex = walk.add_tensor_vertex(tensor)
+        own = walk.vertices[vertex]
         own.type_name, own.value = type_name_of(thing), _attributes_of(walk, thing, key)
         own.traits |= Trait.OPEN
         own.target = Target(None, functools.partial(_take, thing), is_value=False)
-        return node
+        return vertex
 
     def build_like(self, saved: Saved) -> Any:
         template = saved.template
-        if saved.node.form != Form.TENSOR or saved.node.type_name != type_name_of(template):
+        if saved.vertex.form != Form.TENSOR or saved.vertex.type_name != type_name_of(template):
             return NotImplemented
         tensor = saved.tensor()
         if tensor is not template:  # Others may have been given the same one.
             is_parameter = isinstance(template, Parameter)
             tensor = tensor.detach() if is_parameter else tensor.as_subclass(type(template))
             vars(tensor).update({} if is_parameter else vars(template))
-        vars(tensor).update(saved.node.value or {})
+        vars(tensor).update(saved.vertex.value or {})
         return tensor
 
     def build(self, saved: Saved) -> Any:
-        if saved.node.value and saved.is_for_restore and saved.template is None:
-            raise MismatchError(way_out(saved.node.type_name).partition(", or")[0])
+        if saved.vertex.value and saved.is_for_restore and saved.template is None:
+            raise MismatchError(way_out(saved.vertex.type_name).partition(", or")[0])
         return saved.tensor()
 
 

@@ -63,15 +63,15 @@ class Feed:
         run(self._core.prepare, *_address(path, step))
 
     def take_any(self, path: str, step: Step) -> contextlib.AbstractContextManager[int | None]:
-        return self._holding(run(self._core.take_any, *_address(path, step)))
+        return self._while_taken(run(self._core.take_any, *_address(path, step)))
 
     def take(
         self, path: str, step: Step, *, is_prepared: bool
     ) -> contextlib.AbstractContextManager[int | None]:
-        return self._holding(run(self._core.take, *_address(path, step), is_prepared))
+        return self._while_taken(run(self._core.take, *_address(path, step), is_prepared))
 
     @contextlib.contextmanager
-    def _holding(self, number: int | None) -> Iterator[int | None]:
+    def _while_taken(self, number: int | None) -> Iterator[int | None]:
         try:
             yield number
         finally:

@@ -44,10 +44,10 @@ class CompositeKind(AnyTensor):
     def build(self, saved: Saved) -> Any:
         parts = dict(saved.items())
         try:
-            return self.assemble(saved, saved.node.value, parts)
+            return self.assemble(saved, saved.vertex.value, parts)
         except KeyError as error:
             raise MismatchError(
-                f"a {saved.node.type_name} needs its {error}. Select all of it or none"
+                f"a {saved.vertex.type_name} needs its {error}. Select all of it or none"
             ) from None
 
 
@@ -56,11 +56,11 @@ def add_composite(  # noqa: PLR0917
 ) -> Ref:
     """Without `put`, which takes a new tensor, the parts are filled in place."""
     role = Role.FIXED if put is None else Role.VARIABLE
-    node = walk.remember(thing, walk.add_node(Form.COMPOSITE, 0, name, outline, role=role))
-    walk.nodes[node].target = put and Target(thing, put, is_value=False)
+    vertex = walk.remember(thing, walk.add_vertex(Form.COMPOSITE, 0, name, outline, role=role))
+    walk.vertices[vertex].target = put and Target(thing, put, is_value=False)
     with walk.inside(state_dict=False):
-        walk.visit_children(node, parts.items(), key, None)
-    return node
+        walk.visit_children(vertex, parts.items(), key, None)
+    return vertex
 
 
 def overwrite(live: Any, new: Any) -> None:

@@ -33,16 +33,16 @@ def describe_sharded(walk: Walk, thing: Any, key: str) -> Ref:
         outline = {"dtype": thing.dtype, "shape": thing.shape, "layout": _layout_of(thing)}
         parts = {_SHARD: PerRank(local)}
     put = functools.partial(overwrite, thing) if local.is_meta else None
-    node = add_composite(walk, thing, type_name_of(local), outline, parts, key, put)
+    vertex = add_composite(walk, thing, type_name_of(local), outline, parts, key, put)
     if "layout" in outline:
-        walk.nodes[walk.nodes[node].children[0]].type_name = TypeName.SHARDS
-    return node
+        walk.vertices[walk.vertices[vertex].children[0]].type_name = TypeName.SHARDS
+    return vertex
 
 
 def build_sharded(saved: Saved) -> Any:
     """Like `saved.template`, which is a DTensor."""
-    model, outline = saved.template, saved.node.value
-    if saved.node.form != Form.COMPOSITE or outline.get("shape") != model.shape:
+    model, outline = saved.template, saved.vertex.value
+    if saved.vertex.form != Form.COMPOSITE or outline.get("shape") != model.shape:
         return NotImplemented
     parts = dict(saved.items())
     if outline.get("layout") == _layout_of(model) and hasattr(parts.get(_SHARD), "shape"):
@@ -51,7 +51,7 @@ def build_sharded(saved: Saved) -> Any:
         _is_cut_alike(part, model.shape, model) for part in parts.values()
     ):
         raise MismatchError(
-            f"a {saved.node.type_name} was saved on {outline.get('layout', 'one rank')}, and its "
+            f"a {saved.vertex.type_name} was saved on {outline.get('layout', 'one rank')}, and its "
             f"parts cannot be cut anew for {_layout_of(model)}. Restore it on the mesh that saved "
             "it, or exclude it"
         )

@@ -34,7 +34,7 @@ class Subclasses(CompositeKind):
         except _OpaqueError as error:
             raise UnsupportedError(
                 f"cannot checkpoint {key!r}: the context of this {type_name_of(thing)} holds a "
-                f"{error}. Store the plain tensors inside it, or exclude it"
+                f"{error}. Store the ordinary tensors inside it, or exclude it"
             ) from None
 
     def outline(self, walk: Walk, thing: Any) -> dict[str, Any]:
@@ -71,9 +71,9 @@ class Subclasses(CompositeKind):
 def unflatten(saved: Saved, outline: dict[str, Any], parts: dict[str, Any]) -> Any:
     if "context" not in outline:
         raise MismatchError("it was saved as shards, and needs a live DTensor on the same mesh")
-    cls = _found(saved.node.type_name, saved.known)
+    cls = _found(saved.vertex.type_name, saved.known)
     if not issubclass(cls, torch.Tensor) or not all(map(torch.is_tensor, parts.values())):
-        raise MismatchError(way_out(saved.node.type_name))
+        raise MismatchError(way_out(saved.vertex.type_name))
     device = next(iter(parts.values())).device if parts else torch.device("cpu")
     context = _revived(outline["context"], saved.known, device)
     strides = torch.empty(outline["shape"], device="meta").stride()

@@ -52,12 +52,14 @@ class Modules(Kind):
         first = len(walk.tensors)
         with walk.inside(state_dict=False):
             if walk.restoring and self._loads_itself(thing, key):
-                node = self._add_self_loading(walk, thing, key)
+                vertex = self._add_self_loading(walk, thing, key)
             else:
-                node = walk.add_container(thing, Form.MODULE, Trait.ATTACHABLE | Trait.IDENTITY, {})
-                self._add_entries(walk, node, thing, (key, ""), None)
+                vertex = walk.add_container(
+                    thing, Form.MODULE, Trait.ATTACHABLE | Trait.IDENTITY, {}
+                )
+                self._add_entries(walk, vertex, thing, (key, ""), None)
                 if not walk.restoring:
-                    record_published_forms(walk.nodes[node], thing)
+                    record_published_forms(walk.vertices[vertex], thing)
         if walk.restoring and (
             self._has_meta_buffers or any(it.is_meta for it in walk.tensors[first:])
         ):
@@ -65,10 +67,12 @@ class Modules(Kind):
             for path, it in unlisted_meta_tensors(thing, listed):
                 tensor = walk.add_tensor(it)
                 walk.link(
-                    node, path, walk.add_tensor_node(tensor, Trait.INDEPENDENT, TypeName.TRANSIENT)
+                    vertex,
+                    path,
+                    walk.add_tensor_vertex(tensor, Trait.INDEPENDENT, TypeName.TRANSIENT),
                 )
-        add_metrics(walk, node, thing, key, self._note_unmatched)
-        return node
+        add_metrics(walk, vertex, thing, key, self._note_unmatched)
+        return vertex
 
     def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
         self._restore = restore
@@ -89,31 +93,31 @@ class Modules(Kind):
         self._has_meta_buffers |= any(it is not None and it.is_meta for it in buffers)
 
     def _add_scripted(
-        self, walk: Walk, node: Ref, module: Module, place: tuple[str, str], parent: Module | None
+        self, walk: Walk, vertex: Ref, module: Module, place: tuple[str, str], parent: Module | None
     ) -> None:
         if isinstance(module, ScriptModule) and not isinstance(parent, ScriptModule):
-            self._replaced_buffers |= add_assigned(walk, node, module, *place)
+            self._replaced_buffers |= add_assigned(walk, vertex, module, *place)
 
     def _add_entries(
-        self, walk: Walk, node: Ref, module: Module, place: tuple[str, str], parent: Module | None
+        self, walk: Walk, vertex: Ref, module: Module, place: tuple[str, str], parent: Module | None
     ) -> None:
         key, path = place
         is_own = self._loads_itself(module, join(key, path))
         if not is_own:
-            self._add_scripted(walk, node, module, place, parent)
+            self._add_scripted(walk, vertex, module, place, parent)
             self._by_key[join(key, path)] = module
             children = _children_of(module)
             self._note_meta_buffers(module._buffers.values())
         elif walk.restoring:
-            walk.link(node, path, self._add_self_loading(walk, module, join(key, path)))
+            walk.link(vertex, path, self._add_self_loading(walk, module, join(key, path)))
             return
         else:
             children = {}
-            _add_scripted_within(walk, node, module, key, path)
+            _add_scripted_within(walk, vertex, module, key, path)
         try:
-            state = _own_entries(walk, module, path, walk.nodes[node].value, is_own=is_own)
+            state = _own_entries(walk, module, path, walk.vertices[vertex].value, is_own=is_own)
         except Exception as error:  # noqa: BLE001 - It is raised, now or later.
-            walk.link(node, path, walk.refuse(failure_at(join(key, path), error)))
+            walk.link(vertex, path, walk.refuse(failure_at(join(key, path), error)))
             return
 
         averages = (
@@ -143,28 +147,28 @@ class Modules(Kind):
             else:
                 with walk.inside(state_dict=is_own):
                     child = walk.visit(entry, join(key, edge), None)
-            walk.link(node, edge, child)
+            walk.link(vertex, edge, child)
         for name in unset_buffers(module):
-            unset = walk.add_node(Form.VALUE, Trait.OPTIONAL, TypeName.ABSENT)
+            unset = walk.add_vertex(Form.VALUE, Trait.OPTIONAL, TypeName.ABSENT)
             fill = functools.partial(fill_buffer, module, name)
-            walk.nodes[unset].target = Target(None, fill, is_value=False)
-            walk.link(node, join(path, name), unset)
+            walk.vertices[unset].target = Target(None, fill, is_value=False)
+            walk.link(vertex, join(path, name), unset)
         if children:
-            self._add_children(walk, node, module, children, (key, path))
+            self._add_children(walk, vertex, module, children, (key, path))
 
     def _add_children(
-        self, walk: Walk, node: Ref, parent: Module, children: Any, place: tuple[str, str]
+        self, walk: Walk, vertex: Ref, parent: Module, children: Any, place: tuple[str, str]
     ) -> None:
         key, path = place
 
         def add_any(child: Module, below: str, owner: Module) -> None:
-            self._add_entries(walk, node, self._fsdp.unwrap(walk, child), (key, below), owner)
+            self._add_entries(walk, vertex, self._fsdp.unwrap(walk, child), (key, below), owner)
 
         # With these, a parameter's treatment depends on more than its own module.
         is_alone = not (self._averages or self._fsdp.is_in_use or self._zero.is_in_use)
         is_ordinary = self._is_ordinary if is_alone else lambda _: False
         by_key = self._by_key if walk.restoring else None
-        Listing(walk, node, key, is_ordinary, add_any, by_key).add(parent, children, path)
+        Listing(walk, vertex, key, is_ordinary, add_any, by_key).add(parent, children, path)
 
     def _add_self_loading(self, walk: Walk, module: Module, key: str) -> Ref:
         if (seen := walk.find(module)) is not None:
@@ -176,19 +180,19 @@ class Modules(Kind):
             return walk.refuse(failure_at(key, error))
         mark_counts(walk, module, state)
         self._note_meta_buffers(module.buffers())
-        node = walk.add_container(module, Form.MODULE, Trait.IDENTITY, role=Role.LOADER)
+        vertex = walk.add_container(module, Form.MODULE, Trait.IDENTITY, role=Role.LOADER)
         for name, entry in state.items():
             walk.is_in_own_state_dict = True
             with walk.inside(state_dict=not isinstance(entry, torch.Tensor | tuple), receivers=1):
-                walk.link(node, name, walk.visit(entry, join(key, name), None))
+                walk.link(vertex, name, walk.visit(entry, join(key, name), None))
         walk.is_in_own_state_dict = False
-        _add_scripted_within(walk, node, module, key, "")
+        _add_scripted_within(walk, vertex, module, key, "")
 
         def load(saved: Any) -> None:
             OwnLoad(module, key, names, self._restore).load(saved)
 
-        walk.nodes[node].target = Target(state, load, is_value=False)
-        return node
+        walk.vertices[vertex].target = Target(state, load, is_value=False)
+        return vertex
 
 
 def _own_entries(
@@ -226,9 +230,9 @@ def _parameter_names(module: Module) -> set[str]:
     return {names.to_key(name) for name, _ in module.named_parameters(remove_duplicate=False)}
 
 
-def _add_scripted_within(walk: Walk, node: Ref, module: Module, key: str, path: str) -> None:
+def _add_scripted_within(walk: Walk, vertex: Ref, module: Module, key: str, path: str) -> None:
     for below, scripted in outermost_scripted(module):
-        add_assigned(walk, node, scripted, key, join(path, Names(module).to_key(below)))
+        add_assigned(walk, vertex, scripted, key, join(path, Names(module).to_key(below)))
 
 
 def _detach_meta_caches(module: Module) -> None:

@@ -96,6 +96,6 @@ class _NarrowedBuffers(Kind):
 
     def describe(self, walk: Walk, thing: _Narrowed, key: str, assign: Assign) -> Ref:
         first, wide = len(walk.tensors), thing.buffer.to(thing.dtype)
-        node = walk.add_receiver(None, wide, key, thing.buffer.copy_, Role.LOADER)
+        vertex = walk.add_receiver(None, wide, key, thing.buffer.copy_, Role.LOADER)
         walk.mark_tensors(first, TensorTrait.BUFFER)
-        return node
+        return vertex

@@ -91,7 +91,7 @@ class _CountsOfRanks(PerRankState):
     types = (_Counts,)
 
     def build_like(self, saved: Saved) -> Any:
-        if saved.node.form != Form.PER_RANK:
+        if saved.vertex.form != Form.PER_RANK:
             return saved.build_like(saved.template.value)
         parts = [it for _, it in saved.items()]
         return saved.template.share_of(parts) if parts else saved.template.value
@@ -107,7 +107,7 @@ def mark_counts(walk: Walk, module: Module, state: dict[str, Any]) -> None:
                 state[key] = _Counts(metric, name, state[key])
 
 
-def add_metrics(walk: Walk, node: Ref, module: Module, key: str, note: NoteUnmatched) -> None:
+def add_metrics(walk: Walk, vertex: Ref, module: Module, key: str, note: NoteUnmatched) -> None:
     """A metric that is not persistent is saved only if it is in the state for its own sake."""
     is_asked_for = "torchmetrics" in sys.modules and any(
         map(_is_the_librarys, type(module).__mro__)
@@ -143,7 +143,7 @@ def add_metrics(walk: Walk, node: Ref, module: Module, key: str, note: NoteUnmat
             metric._computed = None
         note((join(key, it) for it in declared - saved.keys()), (join(key, it) for it in unused))
 
-    annexes.add_attributes(walk, node, attributes, key, load=load, drops_newer=is_used)
+    annexes.add_attributes(walk, vertex, attributes, key, load=load, drops_newer=is_used)
 
 
 def _is_the_librarys(thing: Any) -> bool:

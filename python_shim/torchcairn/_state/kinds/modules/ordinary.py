@@ -43,10 +43,10 @@ def is_ordinary_class(cls: type) -> bool:
 
 @dataclass
 class Listing:
-    """Adds submodules to the node of the module at `key`, in the order of its state dict."""
+    """Adds submodules to the vertex of the module at `key`, in the order of its state dict."""
 
     walk: Walk
-    node: Ref
+    vertex: Ref
     key: str
     is_ordinary: Callable[[type], bool]
     add_other: Callable[[Module, str, Module], None]  # Takes one with its path and its parent.
@@ -60,7 +60,7 @@ class Listing:
 
     def _list(self, parent: Module, children: Mapping[str, Any], prefix: str) -> None:
         versions, names, parameters = (
-            self.walk.nodes[self.node].value,
+            self.walk.vertices[self.vertex].value,
             self._names,
             self._parameters,
         )
@@ -105,6 +105,6 @@ class Listing:
                 walk.visit_tensor(it, join(self.key, name), entry_traits(it))
                 for name, it in zip(names, parameters, strict=True)
             ]
-        walk.link_many(self.node, names, children)
+        walk.link_many(self.vertex, names, children)
         names.clear()
         parameters.clear()

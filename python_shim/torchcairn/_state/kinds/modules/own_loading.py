@@ -21,7 +21,12 @@ from torchcairn._state.kinds.composites.subclasses import Subclasses
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
 from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.tensors import is_wrapper_subclass
-from torchcairn._state.walk import PLAIN_TENSOR_TYPES, is_dense, is_placeholder, placeholder_refusal
+from torchcairn._state.walk import (
+    ORDINARY_TENSOR_TYPES,
+    is_dense,
+    is_placeholder,
+    placeholder_refusal,
+)
 
 # Their hooks and overrides do nothing that a restore in place would miss.
 _HARMLESS = (
@@ -135,7 +140,7 @@ class OwnLoad:
                 continue
             self._given.setdefault(id(live), saved)
             self._filled.append(live)
-            if type(live) not in PLAIN_TENSOR_TYPES and _form_of(live) == "dense":
+            if type(live) not in ORDINARY_TENSOR_TYPES and _form_of(live) == "dense":
                 vars(live).update({} if hasattr(live, "device_mesh") else vars(saved))
             if live.is_meta if _is_composite_subclass(live) else _form_of(live) != "dense":
                 overwrite(live, saved)  # copy_() cannot change the number of elements.

@@ -13,7 +13,7 @@ from typing import Any
 from torch.nn import Module
 
 from torchcairn._state.cuts import Traced, cutouts_of
-from torchcairn._state.description import Node
+from torchcairn._state.description import Vertex
 from torchcairn._state.keys import join
 from torchcairn._state.kinds.modules.wrappers import unwrap
 
@@ -23,18 +23,18 @@ _DEEPEST_WRAPPER = 2
 _known: weakref.WeakKeyDictionary[Module, tuple[Any, _Record]] = weakref.WeakKeyDictionary()
 
 
-def record_published_forms(node: Node, module: Module) -> None:
-    """Adds to the versions of `node`, which has the module's entries."""
+def record_published_forms(vertex: Vertex, module: Module) -> None:
+    """Adds to the versions of `vertex`, which has the module's entries."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     for path, model in _models_in(module, base, "", 0) if base else ():
         prefix = f"{path}." if path else ""
-        names = [it.removeprefix(prefix) for it in map(str, node.names) if it.startswith(prefix)]
+        names = [it.removeprefix(prefix) for it in map(str, vertex.names) if it.startswith(prefix)]
         signature, record = _known.get(model, (None, {}))
         if signature != _signature(model, names, record):
             record = _record_of(model, names)
             _known[model] = _signature(model, names, record), record
-        node.value.update((join(path, name), it) for name, it in record.items() if name)
-        node.value[path] = {"version": model._version, **record[""]}
+        vertex.value.update((join(path, name), it) for name, it in record.items() if name)
+        vertex.value[path] = {"version": model._version, **record[""]}
 
 
 def _models_in(module: Module, base: type, path: str, depth: int) -> Iterator[tuple[str, Any]]:

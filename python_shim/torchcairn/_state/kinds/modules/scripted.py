@@ -15,7 +15,7 @@ from torchcairn._state.keys import join
 from torchcairn._state.walk import Walk
 
 
-def add_assigned(walk: Walk, node: Ref, module: Module, key: str, path: str) -> set[str]:
+def add_assigned(walk: Walk, vertex: Ref, module: Module, key: str, path: str) -> set[str]:
     """Adds the attributes that its methods change, and returns the keys of buffers they replace.
 
     Refuses a frozen or packed module, whose state dict does not show its weights.
@@ -24,7 +24,7 @@ def add_assigned(walk: Walk, node: Ref, module: Module, key: str, path: str) -> 
     annexes, buffers = call(extras, module._c, join(key, path), walk.restoring)
     for name, contents in annexes.items():
         load = functools.partial(_restore_annex, module._c, name)
-        add_optional(walk, node, join(path, name), contents, key, load=load)
+        add_optional(walk, vertex, join(path, name), contents, key, load=load)
     return {join(join(key, path), name) for name in buffers}
 
 

@@ -107,7 +107,7 @@ class Partitioned:
             else:
                 optimizer.update_lp_params()
         for it in self._at_stage_3.values():
-            it.ds_secondary_tensor = None  # A copy for gathering within a node.
+            it.ds_secondary_tensor = None  # A copy for gathering within a vertex.
         for it in gathered:
             it.partition()
         if gathered:
@@ -170,8 +170,10 @@ class _SomeWeights(Kind):
     def describe(self, walk: Walk, thing: SomeWeights, key: str, assign: Assign) -> Ref:
         partitioned = Partitioned()
         partitioned.open(walk, thing.engine, key)
-        node = walk.add_container(thing, Form.DICT, role=Role.FIXED)
+        vertex = walk.add_container(thing, Form.DICT, role=Role.FIXED)
         for name, it in thing.weights.items():
             traits = TensorTrait.PARAMETER if it.requires_grad else TensorTrait.BUFFER
-            walk.link(node, name, walk.visit_tensor(partitioned.shown(it), join(key, name), traits))
-        return node
+            walk.link(
+                vertex, name, walk.visit_tensor(partitioned.shown(it), join(key, name), traits)
+            )
+        return vertex

@@ -10,7 +10,6 @@ from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.flat import Unflattening
 from torchcairn._state.kinds.optimizers.holders import is_optimizer
-from torchcairn._state.kinds.optimizers.nodes import Listed, parameters_of
 from torchcairn._state.kinds.optimizers.own_loading import add_self_loading
 from torchcairn._state.kinds.optimizers.standard import (
     add_standard,
@@ -18,6 +17,7 @@ from torchcairn._state.kinds.optimizers.standard import (
     install_saved,
     is_standard,
 )
+from torchcairn._state.kinds.optimizers.vertices import Listed, parameters_of
 from torchcairn._state.kinds.optimizers.zero import awaits_wrapper, check_not_wrapped, wrapper_of
 from torchcairn._state.kinds.shards.flat_parameters import is_flat, members_of
 from torchcairn._state.kinds.stateful import Stateful

@@ -21,7 +21,7 @@ from torchcairn._state.kinds.optimizers.holders import (
     vars_of,
     with_inner,
 )
-from torchcairn._state.kinds.optimizers.nodes import is_empty
+from torchcairn._state.kinds.optimizers.vertices import is_empty
 from torchcairn._state.walk import Walk, is_dense
 
 # These say where the process runs, so the saved ones would be wrong in another job.
@@ -46,7 +46,7 @@ def restore_group(optimizer: Any, group: dict[str, Any], saved: Mapping[str, Any
     group.update(saved)
 
 
-def add_hidden(walk: Walk, node: Ref, optimizer: Any, key: str, covered: Collection[int]) -> None:
+def add_hidden(walk: Walk, vertex: Ref, optimizer: Any, key: str, covered: Collection[int]) -> None:
     """`covered` are the ids of the inner optimizers whose state is in its state dict."""
     holders = holders_in(walk, optimizer, covered)
     own = {
@@ -58,7 +58,7 @@ def add_hidden(walk: Walk, node: Ref, optimizer: Any, key: str, covered: Collect
         return
     held = set(map(id, holders.values()))
     inner = {name: it for name, it in own.items() if is_optimizer(it) and id(it) not in held}
-    annexes.add_inner(walk, node, inner, key)
+    annexes.add_inner(walk, vertex, inner, key)
 
     elsewhere = _Elsewhere(walk, optimizer)
     of_the_job = _names_of_the_job(own)
@@ -71,8 +71,8 @@ def add_hidden(walk: Walk, node: Ref, optimizer: Any, key: str, covered: Collect
     has_stepped = walk.restoring and any(map(_has_slots, with_inner(optimizer, set())))
     droppable = list(attributes) if has_stepped else []
     load = functools.partial(_set_attributes, holders, droppable, of_the_job)
-    first = len(walk.nodes)
-    annexes.add_attributes(walk, node, attributes, key, load=load, drops_newer=has_stepped)
+    first = len(walk.vertices)
+    annexes.add_attributes(walk, vertex, attributes, key, load=load, drops_newer=has_stepped)
     if walk.restoring:
         walk.fill_in_place(first, unless=elsewhere.is_parameter)
 

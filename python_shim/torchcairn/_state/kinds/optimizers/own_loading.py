@@ -17,7 +17,7 @@ from torchcairn._state.kind import Kind, add_object, register
 from torchcairn._state.kinds.keyed import ByPlace
 from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group
 from torchcairn._state.kinds.optimizers.holders import with_inner
-from torchcairn._state.kinds.optimizers.nodes import (
+from torchcairn._state.kinds.optimizers.vertices import (
     add_groups_and_slots,
     is_empty,
     parameters_of,
@@ -30,13 +30,13 @@ _USUAL = ("state", "param_groups")
 
 
 @dataclass(eq=False)
-class _Usual:
+class _StandardDict:
     """A state dict as Optimizer.state_dict() makes it, perhaps with further entries."""
 
     outermost: Any  # The wrapper around the owner, if any, which may write in its groups too.
     owner: Any
     state: Any
-    then: Callable[["_Usual"], object] = lambda _: None  # Once it holds what was saved.
+    then: Callable[["_StandardDict"], object] = lambda _: None  # Once it holds what was saved.
 
     def take(self, saved: Any) -> None:
         if isinstance(saved, Matched):
@@ -75,21 +75,21 @@ def _uncast(installed: Any, given: Any, dtype: torch.dtype) -> Any:
 
 
 @register
-class _UsualStateDicts(Kind):
-    types = (_Usual,)
+class _StandardDicts(Kind):
+    types = (_StandardDict,)
 
-    def describe(self, walk: Walk, thing: _Usual, key: str, assign: Assign) -> Ref:
+    def describe(self, walk: Walk, thing: _StandardDict, key: str, assign: Assign) -> Ref:
         declared = list(getattr(thing.owner, "defaults", ()))
-        node = walk.add_node(Form.OPTIMIZER, Trait.IDENTITY, "", declared, role=Role.LOADER)
+        vertex = walk.add_vertex(Form.OPTIMIZER, Trait.IDENTITY, "", declared, role=Role.LOADER)
         pairs = zip(thing.state["param_groups"], thing.owner.param_groups, strict=True)
         groups = [packed | {"params": live["params"]} for packed, live in pairs]
         further = {name: it for name, it in thing.state.items() if name not in _USUAL}
         with walk.inside(state_dict=True, receivers=1):
-            add_groups_and_slots(walk, node, thing.owner, groups, dict(thing.state["state"]), key)
-            walk.visit_children(node, further.items(), key, None)
+            add_groups_and_slots(walk, vertex, thing.owner, groups, dict(thing.state["state"]), key)
+            walk.visit_children(vertex, further.items(), key, None)
         template = further | template_of(groups, thing.state["state"])
-        walk.nodes[node].target = Target(template, thing.take, is_value=False)
-        return node
+        walk.vertices[vertex].target = Target(template, thing.take, is_value=False)
+        return vertex
 
 
 class _Translation:
@@ -97,7 +97,7 @@ class _Translation:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
-        self._usuals: list[_Usual] = []
+        self._standard_dicts: list[_StandardDict] = []
         self._makers: dict[int, tuple[Any, Any]] = {}  # By the id of a state dict's groups.
         self.covered: set[int] = set()
         groups = getattr(optimizer, "param_groups", ())
@@ -120,7 +120,7 @@ class _Translation:
 
     def load(self, state: Any) -> None:
         self._optimizer.load_state_dict(self._hidden(state))
-        for usual in self._usuals:
+        for usual in self._standard_dicts:
             usual.undo_casts()
 
     def _note(self, maker: Any, state: Any) -> None:
@@ -139,8 +139,8 @@ class _Translation:
             entries = {
                 name: it if name in _USUAL else self._shown(it) for name, it in state.items()
             }
-            self._usuals.append(_Usual(self._optimizer, owner, entries))
-            return self._usuals[-1]
+            self._standard_dicts.append(_StandardDict(self._optimizer, owner, entries))
+            return self._standard_dicts[-1]
         if state and all(type(name) is tuple and name in self._parameters for name in state):
             by_place = ByPlace({self._parameters[name]: it for name, it in state.items()})
             by_place.places = self._places
@@ -148,7 +148,7 @@ class _Translation:
         return {name: self._shown(it) for name, it in state.items()}
 
     def _hidden(self, state: Any, as_they_are: tuple[str, ...] = ()) -> Any:
-        if isinstance(state, _Usual):
+        if isinstance(state, _StandardDict):
             return self._hidden(state.state, as_they_are=_USUAL)
         if isinstance(state, ByPlace):
             return {self._places[parameter]: it for parameter, it in state.items()}
@@ -185,10 +185,10 @@ def _is_usual(state: Any, owner: Any) -> bool:
 def add_self_loading(walk: Walk, optimizer: Any, key: str) -> Ref:
     translation = _Translation(optimizer)
     state = translation.state()
-    if isinstance(state, _Usual):
+    if isinstance(state, _StandardDict):
         state.then = translation.load
-        node = walk.remember(optimizer, walk.visit(state, key, None))
+        vertex = walk.remember(optimizer, walk.visit(state, key, None))
     else:
-        node = add_object(walk, optimizer, state, key, translation.load, role=Role.LOADER)
-    add_hidden(walk, node, optimizer, key, translation.covered)
-    return node
+        vertex = add_object(walk, optimizer, state, key, translation.load, role=Role.LOADER)
+    add_hidden(walk, vertex, optimizer, key, translation.covered)
+    return vertex

@@ -1,4 +1,4 @@
-"""Parameters that look like plain tensors, but are shards, as their slots then are."""
+"""Parameters that look like ordinary tensors, but are shards, as their slots then are."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator

@@ -12,7 +12,7 @@ from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref, Target
 from torchcairn._state.keys import type_name_of
 from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group
-from torchcairn._state.kinds.optimizers.nodes import Groups, add_groups_and_slots, template_of
+from torchcairn._state.kinds.optimizers.vertices import Groups, add_groups_and_slots, template_of
 from torchcairn._state.walk import Walk
 
 _HOOKS = [
@@ -57,14 +57,14 @@ def add_standard(  # noqa: PLR0917
 ) -> Ref:
     """`stepping` is the optimizer that does the work of `thing`."""
     groups, slots = contents
-    node = walk.add_container(thing, Form.OPTIMIZER, Trait.IDENTITY, list(stepping.defaults))
-    walk.nodes[node].type_name = type_name_of(stepping)
-    add_groups_and_slots(walk, node, stepping, groups, slots, key)
+    vertex = walk.add_container(thing, Form.OPTIMIZER, Trait.IDENTITY, list(stepping.defaults))
+    walk.vertices[vertex].type_name = type_name_of(stepping)
+    add_groups_and_slots(walk, vertex, stepping, groups, slots, key)
     if not type(stepping).__module__.startswith("deepspeed."):  # Those have only their kernels.
-        add_hidden(walk, node, stepping, key, {id(stepping)})
+        add_hidden(walk, vertex, stepping, key, {id(stepping)})
     if walk.restoring:
-        walk.nodes[node].target = Target(template_of(groups, slots), install, is_value=False)
-    return node
+        walk.vertices[vertex].target = Target(template_of(groups, slots), install, is_value=False)
+    return vertex
 
 
 def install_saved(

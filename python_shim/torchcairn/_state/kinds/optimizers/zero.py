@@ -97,10 +97,10 @@ class ZeroOptimizers(Kind):
             state = shown.flattened(saved["state"], "Leave out the optimizer's state with exclude")
             _install(thing, groups, saved | {"state": state})
 
-        node = add_standard(walk, thing, inner, (shown.groups, shown.slots), key, install)
+        vertex = add_standard(walk, thing, inner, (shown.groups, shown.slots), key, install)
         load = functools.partial(_load_engine, thing, engine)
-        annexes.add_optional(walk, node, _ENGINE, _engine_state(thing, engine), key, load=load)
-        return node
+        annexes.add_optional(walk, vertex, _ENGINE, _engine_state(thing, engine), key, load=load)
+        return vertex
 
 
 def _is_deepspeeds(optimizer: Any) -> bool:

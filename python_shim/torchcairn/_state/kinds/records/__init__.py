@@ -43,15 +43,15 @@ class Records(DataKind):
         style = style_of(type(thing))
         is_frozen = style.is_frozen(thing)
         ref = walk.add_container(thing, Form.RECORD)
-        node = walk.nodes[ref]
+        vertex = walk.vertices[ref]
         if isinstance(thing, tuple):
-            node.type_name = _NAMED_TUPLE + type(thing).__name__
+            vertex.type_name = _NAMED_TUPLE + type(thing).__name__
         if walk.restoring:
             _note_classes(walk.known, type(thing))
             if is_frozen:
-                node.role = Role.IMMUTABLE if assign else Role.FIXED
-            node.traits = Trait.OPEN | Trait.IDENTITY * (style is BY_ATTRIBUTES)
-            node.target = Target(thing, functools.partial(_refill, thing, assign))
+                vertex.role = Role.IMMUTABLE if assign else Role.FIXED
+            vertex.traits = Trait.OPEN | Trait.IDENTITY * (style is BY_ATTRIBUTES)
+            vertex.target = Target(thing, functools.partial(_refill, thing, assign))
         put = functools.partial(style.put, thing)
         walk.visit_children(ref, style.fields(thing).items(), key, None if is_frozen else put)
 
@@ -61,10 +61,10 @@ class Records(DataKind):
                 put_extra = functools.partial(put, name)
                 walk.link(ref, name, walk.add_receiver(None, extra, join(key, name), put_extra))
         if extras or not style.is_plain_data:
-            node.form = Form.OBJECT
-            node.type_name = (_DATACLASS if style.is_plain_data else "") + node.type_name
-        if node.form == Form.OBJECT or style.is_declared:
-            node.value = (*extras, *left_out)
+            vertex.form = Form.OBJECT
+            vertex.type_name = (_DATACLASS if style.is_plain_data else "") + vertex.type_name
+        if vertex.form == Form.OBJECT or style.is_declared:
+            vertex.value = (*extras, *left_out)
         return ref
 
     def _extras_of(self, walk: Walk, record: Any, key: str) -> tuple[dict[str, Any], list[str]]:
@@ -92,16 +92,16 @@ class Records(DataKind):
 
     def build_like(self, saved: Saved) -> Any:
         template, style = saved.template, style_of(type(saved.template))
-        if saved.node.form not in self.forms or isinstance(template, (*NAMESPACES.values(),)):
+        if saved.vertex.form not in self.forms or isinstance(template, (*NAMESPACES.values(),)):
             return NotImplemented
         # The template may only be the item before it in a list.
-        stored_class = saved.known.find(saved.node.type_name.removeprefix(_DATACLASS))
+        stored_class = saved.known.find(saved.vertex.type_name.removeprefix(_DATACLASS))
         if stored_class is not None and stored_class.__name__ != type(template).__name__:
             return NotImplemented
         fields, live_names = dict(saved.items()), list(style.fields(template))
-        if set(fields) - set(saved.node.value or ()) != set(live_names):
+        if set(fields) - set(saved.vertex.value or ()) != set(live_names):
             raise MismatchError(
-                f"a saved {saved.node.type_name} has the fields {list(fields)}, but the live one "
+                f"a saved {saved.vertex.type_name} has the fields {list(fields)}, but the live one "
                 f"has {live_names}"
             )
         if isinstance(template, tuple):
@@ -109,7 +109,7 @@ class Records(DataKind):
         return _filled(copy.copy(template), fields)
 
     def build(self, saved: Saved) -> Any:
-        type_name = saved.node.type_name.removeprefix(_DATACLASS)
+        type_name = saved.vertex.type_name.removeprefix(_DATACLASS)
         if type_name.startswith(_NAMED_TUPLE):
             return _named_tuple(type_name.removeprefix(_NAMED_TUPLE), dict(saved.items()))
         if type_name in NAMESPACES:
@@ -121,7 +121,7 @@ class Records(DataKind):
         cls = saved.known.find(type_name)
         if isinstance(cls, type) and (style := style_of(cls)) is not NO_RECORD:
             return _filled(saved.remember(style.new(cls)), dict(saved.items()))
-        is_dataclass = saved.node.form == Form.RECORD or type_name != saved.node.type_name
+        is_dataclass = saved.vertex.form == Form.RECORD or type_name != saved.vertex.type_name
         if saved.is_for_restore and not is_dataclass:
             raise MismatchError(way_out(type_name))
         # Code that expects a dataclass can go on with a namespace.

@@ -49,7 +49,7 @@ def add_kept_in_parts(walk: Walk, parts: InParts) -> Ref:
     """Inside a state dict too, it is filled where it lies, as DCP does."""
     tensor = add_in_parts(walk, parts)
     if walk.restoring and walk.receiver_depth > 0:
-        return walk.add_tensor_node(tensor, Trait.IDENTITY)
+        return walk.add_tensor_vertex(tensor, Trait.IDENTITY)
     return walk.remember(parts.original, tensor)
 
 

@@ -10,7 +10,7 @@ from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.shards.parts import Boxes, InParts, add_kept_in_parts
-from torchcairn._state.walk import Assign, Walk, has_shard_fields, lists_its_chunks
+from torchcairn._state.walk import Assign, Walk, has_shard_fields, lists_its_boxes
 
 
 @register
@@ -24,20 +24,20 @@ class ShardedTensors(Kind):
 
 
 @register
-class ChunkLists(Kind):
+class BoxLists(Kind):
     types = (torch.Tensor,)
 
     def resembles(self, cls: type) -> bool:
-        return lists_its_chunks(cls)
+        return lists_its_boxes(cls)
 
     def takes(self, thing: Any) -> bool:
-        return lists_its_chunks(type(thing))
+        return lists_its_boxes(type(thing))
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        return add_chunks(walk, thing, key)
+        return add_listed_boxes(walk, thing, key)
 
 
-def add_chunks(walk: Walk, thing: Any, key: str) -> Ref:
+def add_listed_boxes(walk: Walk, thing: Any, key: str) -> Ref:
     index = importlib.import_module("torch.distributed.checkpoint.metadata").MetadataIndex
     boxes = [
         (chunk.offsets, thing.__get_tensor_shard__(index(key, chunk.offsets, number)))

@@ -41,10 +41,10 @@ class Result:
         print(f"\n{self.case}")
         ours = self.median(next(iter(self.samples)))
         for name, samples in self.samples.items():
-            spread = f"({min(samples):.3f} to {max(samples):.3f})"
+            spread = f"({min(samples):.3g} to {max(samples):.3g})"
             ratio = self.median(name) / ours if ours else float("nan")
             print(
-                f"  {name:<32}{self.median(name):8.3f} {self.unit}  {spread:<20}{ratio:7.2f}x",
+                f"  {name:<32}{self.median(name):9.4f} {self.unit}  {spread:<20}{ratio:7.2f}x",
                 flush=True,
             )
         return self

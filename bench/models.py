@@ -132,7 +132,35 @@ def _alone(title: str, folder: Path, state: dict[str, Any], rounds: int) -> Iter
 
 
 def of_experts(folder: Path, where: str, _: list[Peer], rounds: int) -> Iterator[Result]:
-    yield from _alone(f"experts, {where}", folder, with_adamw(experts()), rounds)
+    state = with_adamw(experts())
+    yield from _alone(f"experts, {where}", folder, state, rounds)
+
+    weights = state["model"].state_dict()
+    key = next(reversed(weights))
+    tc.save(folder / "model", state["model"])
+    safetensors.torch.save_file(weights, folder / "flat")
+
+    def read_theirs() -> Any:
+        with safetensors.safe_open(folder / "flat", "pt") as saved:
+            return {key: saved.get_tensor(key)}
+
+    def check(found: Any) -> None:
+        check_equal(found, {key: weights[key]})
+
+    reads = [
+        Contender("torchcairn", lambda: tc.load(folder / "model", select=key), check=check),
+        Contender("safetensors", read_theirs, check=check),
+    ]
+    yield race(f"experts' model alone, {where}, load one tensor", reads, rounds)
+
+
+def of_four_tensors(folder: Path, where: str, _: list[Peer], rounds: int) -> Iterator[Result]:
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    start = functools.partial(tc.save_async, folder / "ours", model)
+    start().wait()
+    saves = Contender("torchcairn", start, check=lambda handle: handle.wait())
+    yield race(f"four tensors, {where}, stall of a background save", [saves], 20 * rounds)
+    check_equal(tc.load(folder / "ours"), model.state_dict())
 
 
 def of_dense(folder: Path, where: str, _: list[Peer], rounds: int) -> Iterator[Result]:

@@ -28,6 +28,7 @@ CASES = {
     "reuse": (cases.reuse, ("disk",)),
     "experts": (models.of_experts, ("disk",)),
     "dense": (models.of_dense, ("disk",)),
+    "tiny": (models.of_four_tensors, ("disk",)),
     "fsdp": (models.under_fsdp, ("disk",)),
     "runs": (models.long_runs, ("disk",)),
     "bookkeeping": (models.bookkeeping, ("disk",)),

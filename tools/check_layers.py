@@ -20,7 +20,7 @@ LAYERS = [
     "python_shim/torchcairn/__init__.py",
     *(
         f"python_shim/torchcairn/{name}/"
-        for name in ("_api", "_upstream", "_formats", "_state/kinds", "_state", "_native")
+        for name in ("_api", "_formats", "_state/kinds", "_state", "_upstream", "_native")
     ),
     "ops/private/",
     "ops/public/",

@@ -5,6 +5,7 @@
 #include <regex>
 #include <set>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/language.h"
 #include "base/parallel.h"
@@ -54,39 +55,40 @@ class StepReader {
              std::function<bool(const Step&)> trusts)
       : directory_(directory), known_(std::move(known)), trusts_(std::move(trusts)) {
     by_name_.reserve(known_.size());
-    for (Step& step : known_) by_name_[step.name] = &step;
+    for (Step& step : known_) {
+      step.was_read = true;
+      if (step.readable) by_name_[step.name] = &step;
+    }
   }
 
   std::vector<Step> read(const std::vector<std::string>& names, const Naming& naming,
                          std::vector<Step>& unfinished) {
-    std::vector<std::pair<Position, const std::string*>> named;
+    std::vector<Named> unknown;
+    std::vector<Named> trusted;
     for (const std::string& name : names) {
-      if (const auto position = naming.position_of(name)) named.emplace_back(*position, &name);
+      const std::optional<Position> position = naming.position_of(name);
+      if (!position) continue;
+      Step* earlier = find(name);
+      const bool is_trusted = earlier != nullptr && !naming.is_by_time() && trusts_(*earlier);
+      if (is_trusted) earlier->was_read = false;
+      (is_trusted ? trusted : unknown).emplace_back(*position, name);
     }
-    std::ranges::sort(named);
-    std::vector<Step> steps(named.size());
-    std::vector<size_t> unknown;
-    std::vector<size_t> trusted;
-    std::vector<Step*> earlier(named.size());
-    for (size_t i = 0; i < named.size(); ++i) {
-      const auto found = by_name_.find(*named[i].second);
-      if (found != by_name_.end() && found->second->readable) earlier[i] = found->second;
-      const bool is_trusted = earlier[i] != nullptr && !naming.is_by_time() && trusts_(*earlier[i]);
-      (is_trusted ? trusted : unknown).push_back(i);
-    }
-    const auto read_all = [&](const std::vector<size_t>& places) {
-      parallel_for(places.size(), directory_.requests_at_once(), [&](size_t job, size_t) {
-        steps[places[job]] = read_step(directory_, *named[places[job]].second, naming);
-      });
-    };
-    read_all(unknown);
+    std::vector<Step> fresh = read_each(std::move(unknown), naming);
     // If a step that counted has been replaced or emptied, the whole run may have been.
-    const auto was_replaced = [&](size_t i) {
-      return earlier[i] != nullptr && !earlier[i]->superseded &&
-             steps[i].summary.save_id != earlier[i]->summary.save_id;
+    const auto was_replaced = [&](const Step& step) {
+      const Step* earlier = find(step.name);
+      return earlier != nullptr && !earlier->superseded &&
+             step.summary.save_id != earlier->summary.save_id;
     };
-    if (std::ranges::any_of(unknown, was_replaced)) read_all(std::exchange(trusted, {}));
-    for (const size_t i : trusted) (steps[i] = std::move(*earlier[i])).was_read = false;
+    const bool doubts_all = std::ranges::any_of(fresh, was_replaced);
+    std::vector<Step> steps;
+    if (!trusted.empty()) {
+      by_name_.clear();
+      steps = std::exchange(known_, {});  // A long run's steps stay where they are in memory.
+      std::erase_if(steps, std::mem_fn(&Step::was_read));
+    }
+    if (doubts_all) steps = read_each(std::move(trusted), naming);
+    std::ranges::move(fresh, std::back_inserter(steps));
 
     std::ranges::copy_if(steps, std::back_inserter(unfinished),
                          [](const Step& it) { return it.standing == Standing::kUnfinished; });
@@ -100,10 +102,26 @@ class StepReader {
   }
 
  private:
+  using Named = std::pair<Position, std::string_view>;
+
+  Step* find(std::string_view name) const {
+    const auto found = by_name_.find(name);
+    return found == by_name_.end() ? nullptr : found->second;
+  }
+
+  std::vector<Step> read_each(std::vector<Named> named, const Naming& naming) const {
+    std::ranges::sort(named);
+    std::vector<Step> steps(named.size());
+    parallel_for(named.size(), directory_.requests_at_once(), [&](size_t job, size_t) {
+      steps[job] = read_step(directory_, std::string(named[job].second), naming);
+    });
+    return steps;
+  }
+
   const Location& directory_;
   std::vector<Step> known_;
   std::function<bool(const Step&)> trusts_;
-  std::unordered_map<std::string, Step*> by_name_;
+  std::unordered_map<std::string_view, Step*> by_name_;
 };
 
 }  // namespace
@@ -145,7 +163,7 @@ History History::of(std::vector<Step> steps) {
 // that a rollback has left behind.
 std::set<std::string> History::likeliest_to_change(const std::vector<std::string>& names,
                                                    size_t counting) const {
-  const std::set<std::string_view> listed(names.begin(), names.end());
+  const std::unordered_set<std::string_view> listed(names.begin(), names.end(), names.size());
   std::set<std::string> likeliest;
   std::deque<std::string> ahead;
   for (const Step& step : std::views::reverse(steps_)) {

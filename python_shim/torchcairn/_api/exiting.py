@@ -1,18 +1,17 @@
 """A normal exit waits for background saves, and fails if one did that nobody has heard of."""
 
 import atexit
-import contextlib
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import NoReturn, Protocol, cast
+from typing import Protocol, cast
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, run
 from torchcairn._native.constants import Closing
 from torchcairn._native.errors import CheckpointError
+from torchcairn._upstream import interpreter
 
 
 class _Closable(Protocol):
@@ -47,13 +46,7 @@ def finish_saves() -> bool:
     """Says whether one has failed, which has then been logged."""
     if not run(classes.Process.finish_saves):
         return False
-    # A process that multiprocessing has forked ends by this, and so skips the library's handler.
-    exit_now = os._exit
-
-    def exit_with_failure(status: int) -> NoReturn:
-        exit_now(status or 1)
-
-    os._exit = exit_with_failure
+    interpreter.fail_immediate_exits()
     return True
 
 
@@ -71,6 +64,5 @@ def _close(managers: Iterable[_Closable | None]) -> None:
 
 atexit.register(_close, _managers)
 
-# This runs before all atexit functions, which may shut down what a save needs.
-with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
-    threading._register_atexit(finish_saves)  # type: ignore[attr-defined]
+# Other exit handlers may shut down what a save needs.
+interpreter.call_before_exit_handlers(finish_saves)

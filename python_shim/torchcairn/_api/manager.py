@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import importlib
 import operator
 import os
 import signal
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, SupportsFloat
@@ -12,7 +15,7 @@ from typing import Literal, SupportsFloat
 import torch
 from typing_extensions import Self, Unpack
 
-from torchcairn._api import exiting, workers
+from torchcairn._api import exiting
 from torchcairn._api.arguments import (
     MatchOptions,
     SaveOptions,
@@ -23,7 +26,7 @@ from torchcairn._api.arguments import (
     with_listed_exclusions,
 )
 from torchcairn._api.assets import Assets, merged
-from torchcairn._api.groups import StoreGroup, gloo_group_beside, members_of
+from torchcairn._api.groups import members_of
 from torchcairn._api.preparing import Preparation
 from torchcairn._api.saving import save_state, wait_for_snapshots
 from torchcairn._api.status import Status
@@ -39,6 +42,7 @@ from torchcairn._native.errors import (
 )
 from torchcairn._state.live import with_state
 from torchcairn._state.restoration import Restoration
+from torchcairn._upstream.process_groups import StoreGroup, gloo_group_beside
 
 Metrics = Mapping[str, SupportsFloat] | None
 
@@ -117,6 +121,7 @@ class Manager:
         if not (on_commit is None or callable(on_commit)):
             raise InvalidArgumentError(f"on_commit takes a function, not {on_commit!r}")
         self._on_commit = on_commit
+        self._unannounced: deque[SaveCost] = deque()
         check_names(options, SaveOptions)
         options = with_listed_exclusions(options)
         self._exclude = exclusions(options)
@@ -148,12 +153,13 @@ class Manager:
             optional=optional,
             overhead=overhead,
         )
-        if self._naming[0] is None:
-            workers.refuse_running_workers(signals + [signal.SIGTERM] * save_on_sigterm)
+        if self._naming[0] is None and (asked := signals + [signal.SIGTERM] * save_on_sigterm):
+            _workers().refuse_running_workers(asked)
         place = None if directory is None else path_argument(directory)
         transport = None
-        if node_directory is not None and self._members.group and self._members.world_size > 1:
-            transport = gloo_group_beside(self._members, run(arguments.name_transport))
+        name, rank, size = self._members
+        if node_directory is not None and name and size > 1:
+            transport = gloo_group_beside(name, rank, size, run(arguments.name_transport))
         # The core checks the state before it opens anything. A reader's is never saved.
         self._core, _ = with_state(
             lambda live: run(
@@ -172,7 +178,7 @@ class Manager:
         path = wire.decode(call(self._core.directory))
         self.directory: str | None = None if path is None else os.fsdecode(path)
         self._signals = call(self._core.signals)
-        workers.protect_from(self._signals)
+        self._end_protection = _protect_workers(self, self._signals)
         (exiting.close_at_exit if read_only else exiting.close_early_at_exit)(self)
         takes_snapshots = background and not read_only and path is not None
         self._preparation = (
@@ -276,8 +282,9 @@ class Manager:
     def _announce(self) -> None:
         """Outside the turn, since the program's code may call the manager."""
         if self._on_commit is not None:
-            for cost in self._commits(only_new=True):
-                self._on_commit(cost)
+            self._unannounced.extend(self._commits(only_new=True))
+            while self._unannounced:  # If the callback raises, the others wait for the next call.
+                self._on_commit(self._unannounced.popleft())
         self._hand_on_signals()
 
     def _commits(self, *, only_new: bool) -> list[SaveCost]:
@@ -435,7 +442,10 @@ class Manager:
             if closing != Closing.UNWINDING and not self._turns.is_interrupted():
                 self._turns.take(lambda: self._save_last_step(closing))
         finally:
-            run(self._core.close, closing)
+            try:
+                run(self._core.close, closing)
+            finally:
+                self._end_protection()
         self._announce()
         if closing != Closing.UNWINDING:
             self._leave_if_preempted()
@@ -468,6 +478,18 @@ class Manager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _workers() -> Any:
+    """Only a manager that catches signals needs the loader's private names."""
+    return importlib.import_module("torchcairn._upstream.workers")
+
+
+def _protect_workers(manager: Manager, signals: list[int]) -> Callable[[], object]:
+    """Until the result is called, or the manager is dropped."""
+    if not signals:
+        return lambda: None
+    return weakref.finalize(manager, _workers().protect_from(signals, os.getpid()))
 
 
 def _signal_numbers(signals: int | Iterable[int]) -> list[int]:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from torchcairn._native import tracing
+from torchcairn._native.calls import call, run
+from torchcairn._upstream import compiler
 
 
 def publish(things: list[Any]) -> None:
     """Keeps them out of compiled graphs, and has pickles use the public names of the classes."""
-    tracing.keep_out_of_graphs(*things)
+    compiler.register_ops()
+    compiler.keep_out_of_graphs(call, run, *things)
     for thing in things:
         if isinstance(thing, type):
             thing.__module__ = "torchcairn"

@@ -18,12 +18,13 @@ from torchcairn._api.arguments import (
 )
 from torchcairn._api.assets import Assets, add_assets
 from torchcairn._api.groups import Members, members_of
-from torchcairn._native import classes, tracing, values, wire
+from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
 from torchcairn._native.choices import Exclusions
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._native.sizes import check_values
 from torchcairn._state.live import LibraryFile, with_state
+from torchcairn._upstream.compiler import keep_out_of_graphs
 
 
 def save_state(
@@ -176,7 +177,7 @@ def _wait_for_snapshot(key: int) -> None:
         _copying.pop(key, None)
 
 
-tracing.keep_out_of_graphs(_wait_for_snapshot)
+keep_out_of_graphs(_wait_for_snapshot)
 
 
 @functools.cache

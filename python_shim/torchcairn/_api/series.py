@@ -114,7 +114,8 @@ class Series:
     ) -> None:
         """Leaves `keep` finished checkpoints, with `newest` and those in `spare` among them.
 
-        It also clears away crashed saves. Rank 0 does the work, and `after` is as for remove().
+        Of the others it deletes the whole directory, with any files that others have put there. It
+        also clears away crashed saves. Rank 0 does the work, and `after` is as for remove().
         """
         if self._members.rank != 0:
             return

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from torchcairn._native import classes, errors, tracing, wire
+from torchcairn._native import classes, errors, wire
 from torchcairn._native.keywords import checked
 
 Arguments = ParamSpec("Arguments")
@@ -123,6 +123,3 @@ def _forward_logs() -> None:
     lines = _take_logs()
     for is_warning, line in () if lines is None else wire.decode(lines):
         logger.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
-
-
-tracing.keep_out_of_graphs(call, run)

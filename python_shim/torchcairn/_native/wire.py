@@ -111,7 +111,7 @@ def decode(message: torch.Tensor, supply: _Supply = values.Named.stand_in) -> An
 def _text(data: bytes) -> str:
     try:
         return data.decode("utf-8", "surrogatepass")
-    except UnicodeDecodeError:  # C++ strings can hold any bytes.
+    except UnicodeDecodeError:  # Python has stored no such string, but C++ may store any bytes.
         return data.decode("utf-8", "surrogateescape")
 
 

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcairn._native.errors import MismatchError
+from torchcairn._upstream.tensors import swap_if_unshared
 
 _shared: Any = WeakIdKeyDictionary()
 
@@ -65,9 +66,7 @@ def materialise(live: Any, data: torch.Tensor) -> None:
         twin: Any = Parameter(data, live.requires_grad)
     else:
         twin = data.detach().requires_grad_(live.requires_grad)
-    if type(data) is torch.Tensor and live._use_count() == 1:
-        # swap_tensors() would refuse weak references, such as an LSTM's, though these stay good.
-        torch._C._swap_tensor_impl(live, twin)
+    if type(data) is torch.Tensor and swap_if_unshared(live, twin):
         return
     twin.__class__ = live.__class__
     twin.__dict__.update(live.__dict__)

@@ -212,28 +212,31 @@ class Kinds:
         self.all = [kind() for kind in _registered]
         self._for_stored = {(form, kind.name): kind for kind in self.all for form in kind.forms}
         self._rebuilt = [kind for kind in self.all if isinstance(kind, RebuiltKind)]
-        self._candidates: dict[type, list[Kind]] = {}
+        self._naming: dict[type, list[Kind]] = {}
+        self._resembling: dict[type, list[Kind]] = {}
 
     def of(self, thing: Any) -> Kind:
         """The first that takes it: by its nearest class that a kind names, or by resemblance."""
         cls = thing.__class__  # Unlike type(), this sees through a proxy.
-        for kind in self._candidates.get(cls) or self._find_candidates(cls):
+        if cls not in self._naming:
+            named = [(_resolved(each), kind) for kind in self.all for each in kind.types]
+            self._naming[cls] = [it for base in cls.__mro__ for each, it in named if each is base]
+        for kind in self._naming[cls]:
+            if kind.takes(thing):
+                return kind
+        if cls not in self._resembling:
+            alike = (it for it in self.all if it.resembles(cls))
+            self._resembling[cls] = sorted(alike, key=lambda it: it.precedence)
+        for kind in self._resembling[cls]:
             if kind.takes(thing):
                 break
-        return kind  # The last candidate is the one that refuses.
+        return kind  # The last one resembles every class, and refuses.
 
     def for_stored(self, form: int, type_name: str) -> Kind:
         if found := self._for_stored.get((form, type_name)):
             return found
         moved = [it for it in self._rebuilt if short_name(it.name) == short_name(type_name)]
         return moved[0] if form == Form.OBJECT and len(moved) == 1 else self._for_stored[form, ""]
-
-    def _find_candidates(self, cls: type) -> list[Kind]:
-        named = [(_resolved(each), kind) for kind in self.all for each in kind.types]
-        found = [kind for base in cls.__mro__ for each, kind in named if each is base]
-        found += sorted((it for it in self.all if it.resembles(cls)), key=lambda it: it.precedence)
-        self._candidates[cls] = found
-        return found
 
 
 def _resolved(cls: type | str) -> object:

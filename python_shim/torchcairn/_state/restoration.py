@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchcairn._native import classes, errors, tracing, wire
+from torchcairn._native import classes, errors, wire
 from torchcairn._native.calls import call, logger, run
 from torchcairn._native.constants import Destination
 from torchcairn._state.allocation import note_shared_storages
@@ -14,6 +14,7 @@ from torchcairn._state.description import Description, Target
 from torchcairn._state.keys import is_under
 from torchcairn._state.live import Live, with_state
 from torchcairn._state.saved import Builder
+from torchcairn._upstream.compiler import keep_out_of_graphs
 
 
 @dataclass
@@ -126,4 +127,4 @@ def _wrap(
     return live.stand_ins[position].beside(tensor, had_layout=had_layout)
 
 
-tracing.keep_out_of_graphs(Restoration.attach)
+keep_out_of_graphs(Restoration.attach)

@@ -1,1 +1,1 @@
-"""Private names of other libraries, and patches to them. Each module is loaded when needed."""
+"""Private names of other libraries, and patches to them. Each is looked up only when needed."""

@@ -63,6 +63,22 @@ def test_a_failed_save_is_not_announced(tmp_path):
     assert [it.step for it in heard] == [1]
 
 
+def test_a_callback_that_raises_still_hears_of_later_steps(tmp_path):
+    heard = []
+
+    def hear(cost):
+        heard.append(cost.step)
+        if cost.step == 1:
+            raise ZeroDivisionError
+
+    manager = tc.Manager(tmp_path, {"w": torch.ones(3)}, on_commit=hear, background=False)
+    with pytest.raises(ZeroDivisionError):
+        manager.save(1)
+    manager.save(2)
+    manager.close()
+    assert heard == manager.steps() == [1, 2]
+
+
 def share_and_write(rank, folder, has_nodes):
     nodes = {"node_directory": folder / f"node-{rank}"} if has_nodes else {}
     state = {"frozen": torch.nn.Linear(999, 999).requires_grad_(False), "w": torch.zeros(999)}

@@ -51,6 +51,29 @@ def test_workers_that_a_signal_would_end_are_refused(path):
     )
 
 
+def test_multiprocessing_is_patched_only_while_a_manager_catches_signals(path):
+    run_python(
+        """
+        import multiprocessing.util, pytest, torch, torchcairn as tc
+        def starters():
+            return multiprocessing.process.BaseProcess.start, multiprocessing.util.spawnv_passfds
+
+        own = starters()
+        with tc.Manager(sys.argv[1] + "/plain", {}):
+            assert starters() == own
+        with tc.Manager(sys.argv[1] + "/outer", {}, save_on_sigterm=True):
+            tc.Manager(sys.argv[1] + "/inner", {}, save_on_sigterm=True).close()
+            assert starters() != own
+        assert starters() == own
+
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        with pytest.raises(tc.InvalidArgumentError, match="started before the manager"):
+            tc.Manager(sys.argv[1] + "/later", {}, save_on_sigterm=True)
+        """,
+        path,
+    )
+
+
 @pytest.mark.parametrize(
     ("loop", "code", "steps"),
     [

@@ -164,6 +164,29 @@ def test_what_no_graph_can_hold_still_happens_or_is_an_error(path, round_trip):
     assert tc.load(path)["x"][0] == 4
 
 
+def test_a_rename_in_the_compiler_breaks_only_compiling(path):
+    run_python(
+        """
+        import pytest, torch
+        from torch._higher_order_ops import effects
+
+        register = vars(effects).pop("_register_effectful_op")
+        import torchcairn as tc
+        effects._register_effectful_op = register
+
+        def save(x):
+            torch.ops.torchcairn.save_tensors(sys.argv[1], ["x"], [x + 1])
+            return x * 2
+
+        save(torch.ones(2))
+        with pytest.raises(RuntimeError, match="outside the compiled function"):
+            torch.compile(save, backend="aot_eager", fullgraph=True)(torch.zeros(2))
+        assert tc.load(sys.argv[1])["x"].tolist() == [2, 2]
+        """,
+        path,
+    )
+
+
 def test_compiling_without_the_package_is_an_error_and_importing_it_loads_no_compiler(path):
     run_python(
         """

@@ -25,6 +25,7 @@ from torchcairn._state.walk import (
     lists_its_boxes,
     placeholder_refusal,
 )
+from torchcairn._upstream.tensors import dispatches_in_python
 
 
 def is_wrapper_subclass(thing: Any) -> bool:
@@ -32,7 +33,7 @@ def is_wrapper_subclass(thing: Any) -> bool:
         hasattr(thing, "__tensor_flatten__")
         and not lists_its_boxes(type(getattr(thing, "_local_tensor", thing)))
         and not thing.is_nested
-        and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python)
+        and dispatches_in_python(thing)
     )
 
 
@@ -62,7 +63,7 @@ class Tensors(AnyTensor):
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         is_subclass = type(thing) not in ORDINARY_TENSOR_TYPES
-        if is_subclass and torch._C._dispatch_keys(thing).has(torch._C.DispatchKey.Python):
+        if is_subclass and dispatches_in_python(thing):
             raise UnsupportedError(
                 f"cannot checkpoint {key!r}: a {type_name_of(thing)} has no data of its own. "
                 "Store the ordinary tensors inside it, or name them in __tensor_flatten__()"

@@ -8,6 +8,7 @@ from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.base import CompositeKind
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
+from torchcairn._upstream.tensors import strided_nested
 
 
 @register
@@ -41,4 +42,4 @@ class NestedTensors(CompositeKind):
         if outline["format"] == str(torch.jagged):
             return torch.nested.nested_tensor_from_jagged(**parts).detach()
         geometry = (parts[name].cpu() for name in ("sizes", "strides", "offsets"))
-        return torch._nested_view_from_buffer(parts["values"], *geometry).detach()
+        return strided_nested(parts["values"], *geometry).detach()

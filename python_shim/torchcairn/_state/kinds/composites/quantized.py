@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.base import CompositeKind
 from torchcairn._state.saved import Saved
+from torchcairn._upstream.tensors import empty_quantized
 
 
 @register
@@ -29,12 +29,7 @@ class QuantizedTensors(CompositeKind):
 
     def assemble(self, saved: Saved, outline: dict[str, Any], parts: dict[str, Any]) -> Any:
         integers = parts.pop("integers")
-        is_whole = "scale" in parts
-        make: Any = (
-            torch._empty_affine_quantized if is_whole else torch._empty_per_channel_affine_quantized
-        )
-        parts |= {"device": integers.device, "memory_format": suggest_memory_format(integers)}
-        tensor = make(outline["shape"], dtype=outline["dtype"], **parts)
+        tensor = empty_quantized(outline["shape"], integers, dtype=outline["dtype"], **parts)
         # Through its storage, since types of 4 and 2 bits have no other way in.
         inside = integers.new_empty(0).set_(tensor.untyped_storage())
         is_packed = integers.shape != tensor.shape

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchcairn._state.annexes import contents_of
 from torchcairn._state.keys import join
 from torchcairn._state.kinds.modules.wrappers import unwrap
+from torchcairn._upstream.tensors import parameter_like
 
 _LISTED = frozenset(vars(Module()))
 
@@ -44,7 +45,7 @@ def empty_parameters() -> Iterator[None]:
             return None
         if parameter not in twins and not torch.nn.parameter.is_lazy(parameter):
             empty = empty_view(parameter.data)
-            twin = torch.Tensor._make_subclass(type(parameter), empty, parameter.requires_grad)
+            twin = parameter_like(parameter, empty)
             twin.__dict__ = parameter.__dict__  # The constructor may go on to mark the original.
             twins[parameter] = twin
         return twins.get(parameter)

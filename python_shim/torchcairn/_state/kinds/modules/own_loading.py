@@ -27,6 +27,7 @@ from torchcairn._state.walk import (
     is_placeholder,
     placeholder_refusal,
 )
+from torchcairn._upstream.tensors import overlaps_itself
 
 # Their hooks and overrides do nothing that a restore in place would miss.
 _HARMLESS = (
@@ -165,7 +166,7 @@ class OwnLoad:
             list(saved.shape),
             values.dtype_name(live.dtype),
             list(live.shape),
-            is_dense(live) and torch._debug_has_internal_overlap(live) == 1 and live.numel() > 0,
+            is_dense(live) and overlaps_itself(live) and live.numel() > 0,
             first is not saved and self._differ(first, saved),
         )
 

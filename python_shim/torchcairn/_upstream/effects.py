@@ -1,33 +1,17 @@
-"""What torch.compile and torch.export must know about torchcairn."""
+"""Has torch.compile and torch.export keep the ops, and keep them in order."""
 
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 
 from torchcairn._native.errors import UnsupportedError
-from torchcairn._native.inductor import ordered_by_inductor
-from torchcairn._native.library import OPS, PACKAGE
 
-_LIBRARY = torch.library.Library("torchcairn", "FRAGMENT")  # type: ignore[no-untyped-call]
-_UNTRACEABLE = (
-    "load_tensors",
-    "load_shard",
-    "load_value",
-    "tensor_keys",
-    "parse_mesh",
-    "parse_layout",
-    "save",
-    "save_async",
-    "restore",
-    "verify",
-)
+_Kernel = Callable[..., Any]
 
 
 def _trace_nothing(
@@ -81,46 +65,23 @@ def _keep_in_order(mode: Any, op: Any, classes: Any, arguments: Any, options: An
     return mode.__torch_dispatch__(op, classes, arguments, options)
 
 
-def _register(op: Any, fake: Callable[..., Any]) -> None:
-    torch.library.register_fake(op, ordered_by_inductor(op, fake), lib=_LIBRARY)
-    _register_effectful_op(op, _EffectType.ORDERED)
+def register_effects(
+    library: torch.library.Library, triples: list[tuple[Any, Any, Any]], untraceable: list[Any]
+) -> dict[Any, _Kernel]:
+    """Each triple is a save, a restore, and the restore's twin that returns new tensors.
 
-
-def _register_ops() -> None:
-    for kind in ("tensors", "shards", "slices"):
-        save, restore, twin = (
-            getattr(OPS, f"{action}_{kind}").default for action in ("save", "restore", "_restored")
-        )
-        _register(save, _trace_nothing)
-        _register(restore, _trace_nothing)
-        _register(twin, _trace_restored)
+    Returns the fake kernel of each op.
+    """
+    fakes: dict[Any, _Kernel] = {op: _refuse_tracing(op) for op in untraceable}
+    for save, restore, twin in triples:
+        fakes |= {save: _trace_nothing, restore: _trace_nothing, twin: _trace_restored}
         rules = {save: _keep_in_order, twin: _keep_in_order, restore: _read_then_copy(twin)}
         for op, rule in rules.items():
-            torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=_LIBRARY)
-    for name in _UNTRACEABLE:
-        op = getattr(OPS, name).default
-        _register(op, _refuse_tracing(op))
+            torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
+    for op in fakes:
+        _register_effectful_op(op, _EffectType.ORDERED)
+    if torch.__version__ >= "2.16":
+        return fakes
+    from torchcairn._upstream.inductor import ordered_by_inductor  # noqa: PLC0415
 
-
-_register_ops()
-
-
-def _is_ours(function: types.FunctionType) -> bool:
-    """Generated methods can share their code with those of other packages."""
-    return function.__code__.co_filename.startswith(str(PACKAGE))
-
-
-def keep_out_of_graphs(*things: Any) -> None:
-    """Makes a compiled function leave its graph to call these functions, or these classes' methods.
-
-    torch.compiler.disable() would do the same, but takes seconds to import the compiler.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    for thing in things:
-        if isinstance(thing, type):
-            members = vars(thing).values()
-            keep_out_of_graphs(*(getattr(m, "fget", m) for m in members if not isinstance(m, type)))
-        elif isinstance(thing, types.FunctionType) and _is_ours(thing):
-            vars(thing)["_torchdynamo_disable"] = True
-            strategy = eval_frame._FrameExecStrategy(skip, skip)
-            eval_frame.set_code_exec_strategy(thing.__code__, strategy)
+    return {op: ordered_by_inductor(op, fake) for op, fake in fakes.items()}

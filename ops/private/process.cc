@@ -20,7 +20,7 @@ namespace {
 // deadlock, or swallow a KeyboardInterrupt.
 class LogQueue {
  public:
-  // Whether it is a warning, and its text.
+  // Whether the line is a warning, and its text.
   using Line = std::pair<bool, std::string>;
 
   static void add(LogLevel level, const std::string& text) {

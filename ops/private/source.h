@@ -14,7 +14,7 @@ struct PathSource : torch::CustomClassHolder {
       : address{std::move(path), std::move(step)}, wanted(std::move(wanted)), opening{ranks} {}
 
   std::shared_ptr<Source> open() const;
-  // It must not outlive this.
+  // The opener must not outlive this object.
   SourceOpener opener() const {
     return [this] { return open(); };
   }

@@ -15,7 +15,7 @@ class CallTask : public torch::CustomClassHolder {
   // A new thread is on device 0, but "cuda" and NCCL must mean the caller's `device`. The thread
   // takes the caller's streams too, since new tensors belong to those.
   void start(const Maybe<std::string>& device);
-  // Whether it has ended within `seconds`, or was never started.
+  // Whether the work has ended within `seconds`, or was never started.
   bool wait(double seconds) const { return !running_ || running_->wait_for(seconds); }
   void cancel() const;
   // Throws what the work threw. Call it once.

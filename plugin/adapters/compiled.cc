@@ -27,7 +27,7 @@ std::map<std::string, at::Tensor> make_constants_writable(Runner& runner) {
   std::unordered_map<std::string, at::Tensor> by_name;
   for (const auto& [name, key] : runner.getConstantNamesToOriginalFQNs()) {
     const auto constant = constants.find(key);
-    if (constant == constants.end()) continue;  // It is folded when the package runs.
+    if (constant == constants.end()) continue;  // Such a constant is folded when the package runs.
     if (!constant->second.has_storage()) {
       with_key(UnsupportedError("freezing has packed it. Compile the package without freezing"),
                key);

@@ -61,8 +61,8 @@ State unsupported(std::string why);
 struct Description {
   LiveState live;
   std::unordered_map<VertexId, Accept> targets;
-  std::vector<std::function<void(Status&)>> reviews;  // They amend what matching has found.
-  std::vector<Assignment> endings;                    // These run when all has been applied.
+  std::vector<std::function<void(Status&)>> reviews;  // Each amends what matching has found.
+  std::vector<Assignment> endings;                    // Run when all has been applied.
   std::vector<std::function<void()>> evaluators;      // Each puts a module in evaluation mode.
 };
 
@@ -151,7 +151,7 @@ class Describer {
   std::map<std::string, const Shard*> unmet_shards_;
   std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
   std::set<const Stateful*> statefuls_;
-  std::set<const void*> module_entries_;           // They can be given memory.
+  std::set<const void*> module_entries_;           // Tensors that can be given memory.
   std::unordered_map<const void*, bool> stepped_;  // With whether each such step is noticed.
   std::vector<TensorId> trained_;
   Value::List carried_;

@@ -38,7 +38,7 @@ std::function<void()> mark_on(const c10::Stream& stream);
 
 // From PyTorch's cache, for copies on that stream. It is quick to get again.
 HostMemory allocate_cached_pinned(size_t size, const c10::Stream& stream);
-// Its pages are made before the driver is asked, whose lock holds up every launch of a kernel.
+// The pages are made before the driver is asked, whose lock holds up every launch of a kernel.
 HostMemory allocate_bulk_pinned(size_t size, const c10::Stream& stream);
 
 // A device may still be copying to or from such a tensor, which only the host can wait for.

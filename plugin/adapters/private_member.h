@@ -16,7 +16,7 @@ struct MemberTag {  // NOLINT(*-crtp-*): `Tag` only tells one from another.
   using Base = MemberTag;
 };
 
-// Its instantiation defines pointer_to().
+// Instantiating this template defines pointer_to().
 template <typename Tag, auto kPointer>
 struct MemberAccess {
   friend decltype(kPointer) pointer_to(typename Tag::Base /*tag*/) { return kPointer; }

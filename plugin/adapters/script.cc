@@ -167,7 +167,7 @@ Assignment accept_attribute(const Inventory::Attribute& attribute, const State& 
   };
 }
 
-// It takes a value that was saved under its own key, as one in a state dict is.
+// A fallback takes a value that was saved under its own key, as one in a state dict is.
 void add_fallback(Describer& describer, VertexId module, const Inventory::Attribute& attribute) {
   const VertexId vertex = describer.graph().add({.traits = {.optional = true}});
   describer.add_target(vertex, std::bind_front(accept_attribute, attribute));
@@ -263,7 +263,7 @@ State module_state(const torch::jit::Object& script_module, bool has_variable) {
   c10::intrusive_ptr<Object> module;
   try {
     module = script_module._ivalue();
-  } catch (const c10::Error&) {  // It has no other way to say so.
+  } catch (const c10::Error&) {  // LibTorch has no other way to say so.
     throw InvalidArgumentError("a TorchScript module is empty. Load it first");
   }
   Object* const object = module.get();

@@ -11,7 +11,7 @@ namespace torchcairn {
 struct ScriptExtras {
   // The annexes by their keys within the module, in the order in which they are restored.
   c10::impl::GenericDict annexes{c10::StringType::get(), c10::AnyType::get()};
-  std::vector<std::string> buffers;  // Those that a method replaces, so that their shapes may vary.
+  std::vector<std::string> buffers;  // Only if a method replaces them, so their shapes may vary.
 };
 
 // Throws UnsupportedError if a checkpoint of the module would lack its weights, and warns of other

@@ -92,7 +92,7 @@ State convert_object(const c10::ivalue::Object& object, size_t depth) {
 // With the name that its class has in Python.
 Value value_of_member(const c10::ivalue::EnumHolder& member) {
   std::string name = member.type()->name()->qualifiedName();
-  name.erase(0, name.find('.') + 1);  // It starts with "__torch__.".
+  name.erase(0, name.find('.') + 1);  // Drops the leading "__torch__.".
   if (name.find('.') == std::string::npos) name = "__main__." + name;
   return Value::list({name, member.name(), plain_value(member.value()).value_or(Value())})
       .with_type("enum");

@@ -7,7 +7,7 @@
 
 namespace torchcairn {
 
-// Its plain values are constants.
+// The state's plain values are constants.
 State state_from_script(const c10::IValue& value);
 
 // Nothing unless it is None, a bool, a number or a string.

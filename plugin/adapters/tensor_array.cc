@@ -193,7 +193,7 @@ class TensorBuffer final : public DeviceBuffer {
   TensorArray bytes_;
 };
 
-// They are 64 bits wide, so that their products with words are too.
+// The factors are 64 bits wide, so that their products with words are too.
 at::Tensor Accelerator::column_factors() {
   const std::scoped_lock lock(factors_mutex_);
   if (factors_.defined()) return factors_;

@@ -22,7 +22,7 @@ bool is_copy_on_write(const at::Tensor& tensor);
 // Whether TensorArray::borrow() serves for it. Others are copied before a save returns.
 bool can_be_steady(const at::Tensor& tensor);
 
-// It holds the tensor's present memory, even if the tensor is given other memory later.
+// Holds the tensor's present memory, even if the tensor is given other memory later.
 class TensorArray final : public Array {
  public:
   explicit TensorArray(at::Tensor tensor);
@@ -30,7 +30,7 @@ class TensorArray final : public Array {
   const at::Tensor& tensor() const { return tensor_; }
   // A view of the region. For use in inference mode.
   at::Tensor region(const Box& box) const;
-  // Its version also grows with that of `owner`, such as the DTensor whose shard this is.
+  // The array's version also grows with that of `owner`, such as the DTensor whose shard this is.
   void watch(const at::Tensor& owner);
 
   const HostView* host_view() const override { return view_.data != nullptr ? &view_ : nullptr; }

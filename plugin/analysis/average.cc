@@ -250,7 +250,7 @@ class AverageSource final : public Source {
     };
     sums_.assign(count * parts, -0.0);  // Adding to 0.0 would lose the sign of a zero.
     for (size_t i = 0; i < sources_.size(); ++i) {
-      if (weights_[i] == 0) continue;  // Its NaNs are not to count either.
+      if (weights_[i] == 0) continue;  // Not even its NaNs count.
       in_blocks([elements = read(i), weight = weights_[i]](size_t at, std::span<double> sums) {
         std::array<double, 2 * kElementsPerBlock> wide;  // NOLINT(*-member-init): widen() fills it.
         widen(elements.dtype, elements.at(at), std::span(wide.data(), sums.size()));
@@ -279,7 +279,7 @@ class AverageSource final : public Source {
   Graph graph_;
   size_t room_;
   std::vector<bool> is_averaged_ = std::vector<bool>(graph_.tensors.size());
-  std::vector<bool> must_agree_ = is_averaged_;  // Of those that are not.
+  std::vector<bool> must_agree_ = is_averaged_;  // Of the tensors that are not averaged.
   std::vector<std::vector<TensorId>> twins_;     // For each source, its ids by those of the last.
   HostMemory last_slab_ = allocate_pages(room_);
   HostMemory other_slab_ = allocate_pages(room_);

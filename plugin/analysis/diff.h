@@ -28,11 +28,11 @@ struct Comparison {
   Shape index() const;
 };
 
-// It points into the graphs of the two sources.
+// Points into the graphs of the two sources.
 struct Diff {
   using Keys = std::map<std::string, Comparison>;
 
-  Keys keys;  // Only those that differ.
+  Keys keys;  // Only the keys that differ.
   std::map<std::string, Change> assets;
   size_t same_count = 0;
 

@@ -8,7 +8,7 @@ namespace torchcairn {
 
 // Of a tensor's numbers. A complex element counts as two.
 struct Statistics {
-  // These three leave NaNs and infinities out. Without any other number, the range is empty.
+  // The range and the norm are of the finite numbers. Without any, the range is empty.
   double min = std::numeric_limits<double>::infinity();
   double max = -std::numeric_limits<double>::infinity();
   double norm = 0;

@@ -7,7 +7,7 @@ namespace torchcairn::cli {
 // A bar on standard error, if that is a terminal, which is erased at the end. Thread-safe.
 class ProgressBar {
  public:
-  // It shows the label alone until the work says how much there is.
+  // The bar shows the label alone until the work says how much there is.
   explicit ProgressBar(std::string label);
   ~ProgressBar();
   ProgressBar(const ProgressBar&) = delete;

@@ -14,7 +14,7 @@ Json text_or_null(std::string_view text) { return text.empty() ? Json() : Json(t
 
 Json contents_json(const Input& input, const Summary& summary, const Graph& graph) {
   const KeyIndex keys(graph);
-  // These are appended to, because operator[] would search through all earlier keys.
+  // The objects are appended to, because operator[] would search through all earlier keys.
   Json::object_t tensors;
   Json::object_t values;
   Json::object_t assets;

@@ -23,7 +23,7 @@ struct HostView {
 struct Footprint {
   const void* space = nullptr;
   uintptr_t first = 0;
-  Shape strides{};  // They count elements, and none is negative.
+  Shape strides{};  // In elements. None is negative.
 };
 
 // Keeps an eye on an array's memory, and does not keep it alive.

@@ -9,7 +9,7 @@ namespace torchcairn {
 struct ArrayCopy {
   const Array* from = nullptr;
   Array* to = nullptr;
-  Block block{};  // Its box lies in `from`, and its local origin in `to`.
+  Block block{};  // The box lies in `from`, and the local origin in `to`.
 };
 
 // Converts dtypes that differ. It cannot be cancelled, so it never stops half way by choice.

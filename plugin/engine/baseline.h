@@ -47,7 +47,7 @@ class Baseline {
 
   struct Copy {
     std::string key;
-    std::shared_ptr<std::byte> memory;  // It shares its pages with others.
+    std::shared_ptr<std::byte> memory;  // Shares its pages with other allocations.
     std::optional<HostArray> array;
     std::vector<Block> blocks;
     uint64_t taken_in = 0;  // The number of a save.

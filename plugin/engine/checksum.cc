@@ -178,7 +178,7 @@ uint64_t scrambled(uint64_t number) {
   return number ^ number >> 31U;
 }
 
-// They are odd, so that a change to a single word always shows.
+// The factors are odd, so that a change to a single word always shows.
 std::span<const int32_t, kChecksumColumns> checksum_column_factors() {
   static const auto factors = [] {
     std::array<int32_t, kChecksumColumns> all{};

@@ -70,7 +70,7 @@ class DecodedFiles::File final : public ReadableFile {
     return bytes;
   }
 
-  // It is checked with the chunks that it lies in, whose payloads are then kept.
+  // The index is checked with the chunks that it lies in, whose payloads are then kept.
   std::string read_index() {
     const uint64_t begin = file_.table_offset - file_.block_count * kIndexRowSize;
     tail_begin_ = begin - (begin - file_.header_size) % file_.chunk_size;

@@ -15,7 +15,7 @@ struct PieceBytes {
   MutableBytes out{};
 };
 
-// Its chunks are the blocks, so a reader checks what the decoding has given. Thread-safe.
+// A piece's chunks are the blocks, so a reader checks what the decoding has given. Thread-safe.
 class DecodedFiles final : public PieceFiles {
  public:
   // Fills in what the pieces held in the base.

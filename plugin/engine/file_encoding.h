@@ -29,7 +29,7 @@ struct EncodedPiece {
   const TensorSlice* slice = nullptr;
   std::vector<Block> blocks{};
 
-  // What it takes of a file.
+  // The size in a file.
   uint64_t bytes() const;
 };
 

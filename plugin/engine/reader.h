@@ -49,7 +49,7 @@ class PieceReader {
   // Some of a piece's bytes, from `offset` in it on. They go to `out`, which has one axis of bytes.
   void add_bytes(const Piece& piece, std::string_view key, DType stored_dtype, uint64_t offset,
                  Array& out);
-  // Its bytes are checked, and go nowhere.
+  // The piece's bytes are checked, and go nowhere.
   void add_to_verify(const Piece& piece, std::string_view key, DType stored_dtype);
 
   // Opens each file that is needed. No target has changed yet. Call it before run().

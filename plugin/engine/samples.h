@@ -18,7 +18,7 @@ class Samples {
   // The place among the arrays of one that `later`, which is of the same arrays, has otherwise.
   std::optional<size_t> first_difference(Samples& later);
   void for_each(const Visit& visit);
-  // It waits for no device.
+  // Waits for no device.
   void for_each_on_host(const Visit& visit) const;
 
  private:

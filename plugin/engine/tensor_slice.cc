@@ -53,7 +53,7 @@ class SliceStream::Downloads {
 
   MutableBytes next() {
     if (arrived_.empty()) {
-      stream_.flush();  // It refers to the buffer that is filled next.
+      stream_.flush();  // The stream refers to the buffer that is filled next.
       PendingCopies& copies = ring_.pending();
       arrived_ = std::exchange(started_, {});
       ring_.turn();

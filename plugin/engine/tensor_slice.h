@@ -16,7 +16,7 @@ struct TensorSlice {
   Box box{};
   const Array* array = nullptr;
   Shape local_origin{};
-  bool is_for_exposed_file = false;  // It is then stored as one piece.
+  bool is_for_exposed_file = false;  // Such a slice is stored as one piece.
 
   uint64_t bytes() const;
   // Whether a save looks for NaN in it.

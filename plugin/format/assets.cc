@@ -111,7 +111,7 @@ class AssetWriter {
   }
 
   Location directory_;
-  std::vector<Location> replaced_folders_;  // Those of other saves, and the top with its copies.
+  std::vector<Location> replaced_folders_;  // Other saves' folders, and the top with its copies.
   std::set<std::string> names_;
   std::set<std::string> directories_;
   std::vector<AssetFile> files_;

@@ -294,7 +294,7 @@ std::vector<std::string> changed_exposed_files(const Location& directory) {
 }
 
 void withdraw_exposed(const Location& directory, const std::optional<std::string>& save_id) {
-  if (directory.stat().value_or(FileInfo()).is_link) return;  // They are another run's.
+  if (directory.stat().value_or(FileInfo()).is_link) return;  // The files are another run's.
   if (const auto exposure = readable_exposure(directory, save_id)) exposure->withdraw();
 }
 

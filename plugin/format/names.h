@@ -26,7 +26,7 @@ std::string data_file_name(std::string_view save_id, int rank, size_t number,
                            std::string_view suffix = kDataSuffix);
 std::string assets_name(std::string_view save_id);
 
-// Whether it is a marker or a tombstone.
+// Whether the file is a marker or a tombstone.
 bool is_mark(std::string_view name);
 
 // Orders what is put under one name on an object store. It is the time in microseconds, so that it

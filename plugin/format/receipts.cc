@@ -66,7 +66,7 @@ class Evidence {
           file->second->modified > by_name_.at(later.name())->modified + kLifeOfRequest)
         continue;
       if (ManifestReader manifest = read(later); !is_whole(manifest)) continue;
-      // It may have committed since manifest.pb was read.
+      // A save may have committed since manifest.pb was read.
       const std::optional<ManifestReader> again = read_if_there(directory_ / kManifestName);
       if (!again || again->summary().save_id != named.save_id) fail_as_replaced();
       throw ConflictError(formatted(

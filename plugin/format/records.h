@@ -71,7 +71,7 @@ struct Manifest {
 struct Holding {
   TensorId tensor = kNoId;  // In that rank's graph.
   Box box{};
-  bool is_deferred = false;   // It stays as it is until the snapshot has been taken.
+  bool is_deferred = false;   // The tensor stays as it is until the snapshot has been taken.
   bool is_too_large = false;  // For the dtype that store_as names.
 };
 

@@ -11,7 +11,7 @@ namespace torchcairn {
 
 // The name that safetensors has for a dtype. Empty if there is none.
 std::string_view safetensors_dtype(DType dtype);
-// It counts float4 elements singly, where PyTorch counts pairs. Nothing if it has no such tensor.
+// safetensors counts float4 singly, where PyTorch counts pairs. Nothing if it has no such shape.
 std::optional<Shape> safetensors_shape(DType dtype, Shape shape);
 
 // Builds a safetensors header for tensors that follow each other without gaps. It appends text

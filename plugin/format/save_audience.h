@@ -5,7 +5,7 @@
 
 namespace torchcairn {
 
-// Those who may read the manifest and all data files. An asset has an audience of its own.
+// The users who may read the manifest and all data files. An asset has an audience of its own.
 Audience checkpoint_audience(const Location& directory);
 
 // Of what a save into `directory` replaces: its checkpoint, or else any files that it holds.

@@ -11,7 +11,7 @@ void cut_excluded(Graph& graph, const std::vector<std::string>& exclude);
 // Whether what is None or empty now counts as having any key below it.
 enum class Growth : uint8_t { kNone, kExpected };
 
-// Those of the prefixes that no key is under. A live graph also has the keys of a module's
+// The prefixes that no key is under. A live graph also has the keys of a module's
 // transient buffers and empty submodules, and of the slots that a parameter has yet to get.
 std::vector<std::string> idle_prefixes(const std::vector<std::string>& prefixes, const Graph& graph,
                                        const std::vector<KeyEntry>& entries,

@@ -25,7 +25,7 @@ enum class VertexKind : uint8_t {
   kDict = 2,
   kList = 3,
   kTuple = 4,
-  kModule = 5,     // Its value maps submodule paths to their versions.
+  kModule = 5,     // The vertex's value maps submodule paths to their versions.
   kOptimizer = 6,  // See graph/optimizers.h.
   kRecord = 7,     // A dataclass, named tuple or Namespace.
   kPerRank = 8,    // One child for each rank. Its value is the number of ranks.
@@ -65,8 +65,8 @@ enum class Role : uint8_t {
   kInPlace,    // A tensor is filled, a value is assigned, and a container passes each item on.
   kFixed,      // The same, but nothing can be assigned in its place.
   kImmutable,  // A container that can only be replaced whole.
-  kVariable,   // What it is handed replaces it.
-  kLoader,     // It hands that on to code of the user's.
+  kVariable,   // The saved state replaces the object.
+  kLoader,     // The saved state goes to code of the user's.
   kGenerator,  // A random generator. It comes last, since that code may draw from it.
 };
 
@@ -124,8 +124,8 @@ struct TensorTraits {
   bool unshaped = false;     // Lazy: takes the saved shape.
   bool overlapping = false;  // Elements share memory, as after expand().
   bool too_large = false;    // For the dtype that store_as names.
-  bool aliased = false;      // Its memory is something else's too, and is not to be filled.
-  bool lent = false;         // Its memory is the program's own, and may be gone after this call.
+  bool aliased = false;      // The memory is something else's too, and is not to be filled.
+  bool lent = false;         // The memory is the program's own, and may be gone after this call.
 };
 
 struct TensorSpec {

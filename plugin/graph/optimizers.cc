@@ -28,7 +28,7 @@ int64_t identity_of(const Graph& graph, VertexId id) {
 
 using OwnKeys = std::unordered_map<int64_t, std::string_view>;
 
-// These only refer to tensors that are at home elsewhere.
+// Some vertices only refer to tensors that are at home elsewhere.
 bool owns_its_tensors(const Vertex& vertex) {
   return vertex.kind != VertexKind::kOptimizer && !is_keyed(vertex) && !vertex.is_annex();
 }

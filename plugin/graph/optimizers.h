@@ -17,7 +17,7 @@ namespace torchcairn {
 struct LiveParameter {
   TensorId tensor = kNoId;  // For a composite, one with its shape, dtype, device and sharding.
   size_t group = 0;
-  Value name;  // Its key, or its position.
+  Value name;  // The parameter's key, or else its position.
   VertexId vertex = kNoId;
   bool is_repeat = false;  // The optimizer lists it earlier too, and has its slots there.
 };

@@ -13,7 +13,7 @@ namespace torchcairn {
 struct Stage {
   struct Group {
     Value parameters;
-    std::vector<std::string> entries;  // Their names.
+    std::vector<std::string> entries;  // By name.
 
     bool operator==(const Group&) const = default;
   };

@@ -265,7 +265,7 @@ class ProcessGroupGroup final : public StoreGroup {
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
   bool takes_host_memory_ = false;
   std::optional<c10::DeviceType> accelerator_;
-  std::optional<c10::Device> bound_;  // It refuses any other.
+  std::optional<c10::Device> bound_;  // The backend refuses any other device.
   c10::Device current_ = at::kCPU;
 };
 

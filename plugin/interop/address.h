@@ -15,13 +15,13 @@ struct Located {
   std::optional<Position> position{};  // If the address is that of a run.
 };
 
-// Whether it is a checkpoint of any format.
+// Whether `location` is a checkpoint of any format.
 bool holds_a_model(const Location& location);
 
 // Throws NotFoundError.
 const Step& numbered_step_of(const History& history, const Location& run, int64_t step);
 
-// It has no steps if `location` is a checkpoint of ours, a file or nothing.
+// The history has no steps if `location` is a checkpoint of ours, a file or nothing.
 History survey_if_run(const Location& location);
 
 // A trainer's directory that also holds a model stands for that, unless a step is named. Throws

@@ -27,7 +27,7 @@ uint32_t FileSet::add_scratch(uint32_t original, const std::function<void(Writab
   if (!scratch_) scratch_.emplace();
   const Location file = Location::resolve(*scratch_ / std::to_string(scratch_count_++));
   lock.unlock();
-  // It is left unfinished, since nothing in it has to be durable.
+  // The file is left unfinished, since nothing in it has to be durable.
   fill(*file.fs().write(file.path(), WriteMode::kCreate));
   return add_as(file, path(original));
 }

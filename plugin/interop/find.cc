@@ -185,7 +185,7 @@ std::set<std::string> top_names(const std::vector<std::string>& keys) {
   return names;
 }
 
-// Those that hold "model" and "optimizer".
+// Ranks' files that hold "model" and "optimizer".
 std::optional<Found> found_by_rank(const Location& directory, const Listing& listing,
                                    const std::vector<std::string>& wanted) {
   const std::vector<std::string> files = listing.files_ending("");

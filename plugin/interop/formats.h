@@ -23,7 +23,8 @@ enum class Format : uint8_t {
 std::string_view format_name(Format format);
 std::optional<Format> format_named(std::string_view name);
 
-// Whether it is one of LibTorch's archives, which hold code besides tensors and are only read.
+// Whether `format` is one of LibTorch's archives, which hold code besides tensors and are only
+// read.
 constexpr bool is_libtorch(Format format) {
   return format == Format::kScript || format == Format::kExported;
 }

@@ -20,7 +20,7 @@ void open_saved_files(const Found& found, OpenOptions& options);
 std::shared_ptr<Source> open_found(const Location& location, Found found,
                                    const OpenOptions& options = {});
 
-// These take a manager's run for its latest step, and fail as find_checkpoint() does.
+// Each takes a manager's run for its latest step, and fails as find_checkpoint() does.
 std::shared_ptr<Source> open_source(const std::string& path);
 Format format_of(const std::string& path);
 // Whether damage to a tensor's bytes can be noticed.

@@ -20,7 +20,7 @@ std::optional<int64_t> number_after(std::string_view name, std::string_view mark
   return parse_int(name.substr(0, name.find_first_not_of("0123456789")));
 }
 
-// Those of `names` that `passes`, which must be of the ranks from 0 on, and at least `count`.
+// The `names` that `passes` accepts. They must be of the ranks from 0 on, and at least `count`.
 std::vector<Location> files_by_rank(const Location& folder, const std::vector<std::string>& names,
                                     const std::function<bool(std::string_view)>& passes,
                                     int64_t count) {

@@ -32,7 +32,7 @@ bool is_row_major(const MemoryOrder& order) { return std::ranges::is_sorted(orde
 
 Shape strides_in_order(const Shape& shape, const MemoryOrder& order) {
   Shape strides(shape.size());
-  uint64_t stride = 1;  // It can overflow only for an empty tensor.
+  uint64_t stride = 1;  // Overflows only for an empty tensor.
   for (size_t i = order.size(); i-- > 0;) {
     const auto axis = static_cast<unsigned char>(order[i]);
     strides[axis] = static_cast<int64_t>(stride);

@@ -7,7 +7,7 @@
 
 namespace torchcairn {
 
-// It is a dict that says of each prefix whether the rank has it.
+// The report is a dict that says of each prefix whether the rank has it.
 Value NameCheck::report(const LiveState& state, const std::vector<std::string>& prefixes,
                         Growth growth) {
   if (prefixes.empty()) return {};

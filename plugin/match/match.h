@@ -37,7 +37,7 @@ struct Delivery {
 
 struct Match {
   std::vector<TensorRead> reads;
-  Graph results;  // Its tensors are parallel to `reads`.
+  Graph results;  // The tensors are parallel to `reads`.
   // In the order to apply them: new memory for unallocated tensors, plain values, optimizers,
   // objects that run code (inner ones first), annexes, and last the generators, from which that
   // code may draw.
@@ -45,7 +45,7 @@ struct Match {
   Status status;
   // Reads into new tensors that a module will copy into its live ones.
   std::vector<TensorRead> copied_in;
-  std::vector<std::string> idle_exclusions;  // They name neither a live key nor a saved one.
+  std::vector<std::string> idle_exclusions;  // Naming neither a live key nor a saved one.
 };
 
 struct MatchOptions {

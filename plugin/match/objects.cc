@@ -113,7 +113,7 @@ void Matcher::keep_if_unselected(EntryId child, VertexId parent_result) {
   edges.insert(edges.begin() + std::ptrdiff_t(std::min(position, edges.size())), std::move(edge));
 }
 
-// It may have been renamed, so that is no mismatch.
+// The class may have been renamed, so another is no mismatch.
 void Matcher::warn_of_another_class(EntryId id, EntryId saved) const {
   const Vertex& was = saved_.vertex(saved);
   const Vertex& is = live_vertex(id);
@@ -156,7 +156,7 @@ bool Matcher::may_go_without(EntryId id) const {
 
 // An annex is handed all that was saved, so nothing else would notice what it lacks.
 void Matcher::check_attributes(EntryId id, EntryId saved) {
-  if (live_vertex(id).traits.open) return;  // It drops those that it has made since.
+  if (live_vertex(id).traits.open) return;  // An open record drops its newer attributes.
   for (const EntryId child : live_entries_[id].children()) {
     const KeyEntry& entry = live_entries_[child];
     const std::string& name = entry.edge->name;

@@ -31,7 +31,7 @@ constexpr auto kKnownOptions = std::to_array<std::string_view>({"lr",
                                                                 "history_size",
                                                                 "line_search_fn"});
 
-// These have their parameter's shape in every optimizer that uses the name.
+// Slots that have their parameter's shape in every optimizer that uses the name.
 constexpr auto kElementwiseSlots = std::to_array<std::string_view>(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg",
      "grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"});

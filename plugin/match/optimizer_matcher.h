@@ -123,8 +123,8 @@ class OptimizerMatcher {
 
   std::vector<SavedParameter> parameters_;
   std::vector<EntryId> saved_groups_;
-  std::vector<size_t> own_groups_;  // Those of them that this rank had, in its order.
-  bool is_staged_ = false;          // Whether other ranks had others.
+  std::vector<size_t> own_groups_;  // The saved groups that this rank had, in its order.
+  bool is_staged_ = false;          // Whether other ranks had other groups.
   EntryId saved_state_ = kNoId;
   std::map<std::string, EntryId> unclaimed_slots_;
 

@@ -24,7 +24,7 @@ class RankChoice {
   struct Asker {
     const Vertex* vertex = nullptr;    // At the key itself.
     const Vertex* per_rank = nullptr;  // The nearest at the key or above it.
-    bool takes_whatever = false;       // It is not filled by the names that it has.
+    bool takes_whatever = false;       // The vertex is not filled by the names that it has.
     bool is_generator = false;
     bool is_buffer = false;
   };

@@ -26,7 +26,7 @@ class NodeFolder {
   void keep_only(std::set<std::string> names);
   void sweep();
 
-  // It stays in any case, until each hold is released.
+  // The checkpoint stays in any case, until each hold is released.
   void hold(const std::string& name);
   void release(const std::string& name);
 

@@ -9,7 +9,7 @@ namespace torchcairn {
 // found anew in each life of a job, so a directory that was copied to another node confuses nobody.
 class NodeMap {
  public:
-  // It leaves the operation's last round to the caller. Creates `directory`.
+  // Leaves the operation's last round to the caller. Creates `directory`.
   static NodeMap discover(GroupOperation& operation, const Location& directory);
 
   int count() const { return static_cast<int>(ranks_.size()); }

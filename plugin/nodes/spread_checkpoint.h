@@ -68,7 +68,7 @@ class SpreadCheckpoint {
   std::map<int, size_t> files_by_node_;
 };
 
-// It works in a directory of links beside the checkpoint, which therefore neither changes nor can
+// Works in a directory of links beside the checkpoint, which therefore neither changes nor can
 // be pruned away. Returns nothing, and changes no live state, if some file is on no node. Throws as
 // restore_state() does.
 std::optional<Restored> restore_from_nodes(const Nodes& nodes, const std::string& name,

@@ -88,10 +88,10 @@ bool is_unused_average(Source& source, const std::vector<KeyEntry>& entries, std
 
 struct WeightsChoice {
   std::optional<std::string> key;
-  std::vector<std::string> unused_averages{};  // They would have been preferred.
+  std::vector<std::string> unused_averages{};  // Preferred, had they been updated.
 };
 
-// It is decided when reading, since the save's plan knows no tensor's contents.
+// Decided when reading, since the save's plan knows no tensor's contents.
 WeightsChoice choose_weights_key(Source& source) {
   const Graph& graph = source.graph();
   const std::vector<KeyEntry> entries = walk_keys(graph);

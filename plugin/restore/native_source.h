@@ -52,7 +52,7 @@ class NativeSource final : public Source, public PieceFiles {
   // be where the held step has its base.
   Reading prepare_ranges(std::span<const StoredRange> ranges, IoOptions options);
 
-  // These are of its files as they are stored.
+  // The methods below are of the files as they are stored.
   FileSystemTraits traits() const override { return directory_.fs().traits(); }
   std::string path(uint32_t file) const override {
     return (directory_ / (*files_)[file].name).path();

@@ -20,7 +20,7 @@ struct MatchedRestore : OpenedRestore {
   ReadPlan needs_of(int rank) const;
   // Null if the read fills a whole tensor.
   const Sharding* sharding_of(const TensorRead& read) const;
-  // Whether it fills an array with the whole saved tensor, as that was saved.
+  // Whether `read` fills an array with the whole saved tensor, as that was saved.
   bool is_replica(const TensorRead& read) const;
 };
 
@@ -42,7 +42,7 @@ class PreparedRestore {
 
   MatchedRestore matched_;
   std::vector<std::shared_ptr<Array>> arrays_;
-  // These two are for an atomic restore.
+  // Only for an atomic restore.
   std::vector<std::shared_ptr<Array>> staged_;
   std::vector<ArrayCopy> last_copies_;
   ReadPlan plan_;  // The reading points into it.

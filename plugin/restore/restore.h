@@ -31,12 +31,12 @@ struct RestoreRequest {
   bool casts_floats = false;
   std::string within{};
   bool allows_unused = false;                     // Even if it is strict.
-  std::vector<std::string> checked_exclusions{};  // Those that need name no key now.
+  std::vector<std::string> checked_exclusions{};  // Exclusions that need name no key now.
   // Lets an adapter amend the match before anything is checked or read.
   std::function<void(Match&)> review{};
   // Throws to refuse a restore that is not strict, once the ranks agree on what is unused.
   std::function<void(Source&, const KeyChoice&, const Status&)> check{};
-  KeyFunctions functions{};  // They count beside the prefixes in `options`.
+  KeyFunctions functions{};  // Applied beside the prefixes in `options`.
   bool has_patterns = false;
   // For a checkpoint whose files are on several machines: rounds that bring each rank what it
   // needs.

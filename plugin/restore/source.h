@@ -72,9 +72,9 @@ class Source {
   virtual void check_shapes_known() const {}
 
   virtual std::vector<AssetFile> assets() { return {}; }
-  // Whether they lie at its top too, where a trainer looks for them.
+  // Whether the assets lie at the checkpoint's top too, where a trainer looks for them.
   virtual bool exposes_assets() { return false; }
-  // These take one of assets(). Damage is noticed at the latest after the last part.
+  // Each takes one of assets(). Damage is noticed at the latest after the last part.
   virtual Location asset_file(const AssetFile& asset);
   virtual void stream_asset(const AssetFile& asset,
                             const std::function<void(std::string_view)>& take);

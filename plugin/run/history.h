@@ -18,7 +18,7 @@ struct Ranking {
 
 class History {
  public:
-  // It has no steps until it has looked. Without a naming, each look takes a manager's names, or if
+  // There are no steps before a look. Without a naming, each look takes a manager's names, or if
   // no step has one, the one guessed naming that fits.
   History() = default;
   explicit History(std::optional<Naming> naming) : given_(std::move(naming)) {}
@@ -26,7 +26,7 @@ class History {
   // Throws if the listing, the record or a manifest cannot be read, unless that manifest is
   // damaged: any of them might be the latest.
   static History scan(const Location& directory, std::optional<Naming> naming = {});
-  // For listing: it keeps such a failure. Nothing may be ranked while there is one.
+  // For listing: such a failure goes to failure(). Nothing may be ranked while there is one.
   static History survey(const Location& directory, std::optional<Naming> naming = {});
   // Before a writer scans to choose where it goes on from. On a network mount it clears the caches
   // that may hide a step.
@@ -43,7 +43,7 @@ class History {
   bool has_few_files() const;
   // So that the next scan reads them again.
   void forget(const std::function<bool(const Step&)>& is_stale) { std::erase_if(steps_, is_stale); }
-  // From now on it knows only these names.
+  // From now on only names of this naming are steps.
   void keep_to(const Naming& naming);
 
   const Naming& naming() const { return naming_; }
@@ -59,7 +59,7 @@ class History {
   // The furthest at that position.
   const Step* find(const Position& position) const;
 
-  // Of those that count. latest() may be a recovery checkpoint.
+  // Of the steps that count. latest() may be a recovery checkpoint.
   const Step* latest() const;
   std::optional<int64_t> latest_step() const;
   std::vector<int64_t> steps() const;

@@ -68,7 +68,7 @@ void HistoryGuard::check_known(const Position& position, const std::string& save
   const std::scoped_lock lock(mutex_);
   const std::string name = naming_.name_of(position);
   if (known_commits_.contains(formatted("{}/{}", name, save_id))) return;
-  const Step found = read_step(directory_, name, naming_);  // It may have been trimmed or copied.
+  const Step found = read_step(directory_, name, naming_);  // Perhaps trimmed or copied since.
   check_commit(position, found.summary.save_id == save_id ? found.commit_name() : "");
 }
 
@@ -99,10 +99,10 @@ void HistoryGuard::look_again() {
   }
 }
 
-// It lists the steps that are superseded by the last look, and none that is gone.
+// The record lists the steps that are superseded by the last look, and none that is gone.
 RunRecord HistoryGuard::present_record() const {
   RunRecord record{.cuts = known_record_.cuts, .nodes = known_record_.nodes};
-  // It allows for clocks that differ.
+  // The factor allows for clocks that differ.
   const double longest_ago = seconds_since_1970() - 4 * kLifeOfRequest;
   std::erase_if(record.cuts, [&](const RunRecord::Cut& cut) { return cut.time < longest_ago; });
   for (const Step& step : history_.entries()) {

@@ -9,7 +9,7 @@
 namespace torchcairn {
 namespace {
 
-// Its records list sequences, and only the latest is heard.
+// The first release's records list sequences, and only the latest record counts.
 void apply_first_release(std::span<Step* const> by_sequence) {
   std::vector<Step*> steps;
   std::ranges::copy_if(by_sequence, std::back_inserter(steps), [](const Step* step) {

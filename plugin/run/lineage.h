@@ -26,7 +26,7 @@ class DivergenceCheck {
 
 // Sets `diverged`, for steps in the order of the run.
 void mark_diverged(std::span<Step> steps);
-// Of those that count, other than recovery points. Null if there is none.
+// Of the steps that count, other than recovery points. Null if there is none.
 const Step* last_finite_step(std::span<const Step> steps);
 
 }  // namespace torchcairn

@@ -39,7 +39,8 @@ class Naming {
 
   // For a run whose steps have names that say nothing, so that it knows only those on its nodes.
   static Naming none() { return Naming("/"); }
-  // Those by which some of `names` can only be steps, as "checkpoint-100" and "last.ckpt" can.
+  // The namings by which some of `names` can only be steps, as "checkpoint-100" and "last.ckpt"
+  // can.
   static std::vector<Naming> guesses_for(std::span<const std::string> names);
   // One that takes all of the directory's committed checkpoints. Nothing if it has none.
   static std::optional<Naming> loosest_in(const Location& directory);
@@ -53,7 +54,7 @@ class Naming {
   bool is_own() const { return is_own_; }
   bool is_guess() const { return is_guess_; }
   bool is_by_time() const { return !is_own_ && !prefix_; }
-  // Whether it tells checkpoints from whatever else is in the directory.
+  // Whether the naming tells checkpoints from whatever else is in the directory.
   bool is_selective() const { return !is_by_time() || !suffix_.empty(); }
   const std::string& marker() const { return marker_; }
 

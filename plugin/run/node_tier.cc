@@ -43,7 +43,7 @@ Nodes meet_nodes(const DirectoryTier& main, const ManagerOptions& options,
           options.save.io};
 }
 
-// It is [name, the encoded summary], of which only the record counts.
+// Returns [name, the encoded summary], of which only the record counts.
 Value plan_value(const Step& step) {
   Summary summary = step.summary;
   summary.save_id = new_save_id();
@@ -145,7 +145,7 @@ NodeTier::~NodeTier() {
                         newest_->plan.position().to_string(), main_->directory().quoted()));
 }
 
-// It is a list of [name, the encoded summary or None].
+// Returns a list of [name, the encoded summary or None].
 Value NodeTier::list() {
   Value::List steps;
   for (const std::string& name : node_folder_->list()) {

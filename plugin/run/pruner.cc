@@ -16,7 +16,7 @@ bool delete_step(const Location& path, const Summary& summary, size_t threads) {
     if (summary.exposes_files) withdraw_exposed(path, summary.save_id);
     return delete_save(path, summary.save_id, threads);
   } catch (const ConflictError&) {
-    // It may have been trimmed since it was last read.
+    // The step may have been trimmed since it was last read.
     const Summary now = ManifestReader(path).summary();
     if (now.identity() != summary.identity() || now.save_id == summary.save_id) throw;
     return delete_step(path, now, threads);

@@ -35,7 +35,7 @@ class Pruner : public std::enable_shared_from_this<Pruner> {
   mutable std::mutex mutex_;
   std::shared_ptr<Task> task_;
   std::optional<Position> furthest_;
-  std::vector<Step> unfinished_;  // They have lost their manifests, and no listing finds them.
+  std::vector<Step> unfinished_;  // Without manifests, so that no listing finds them.
 };
 
 }  // namespace torchcairn

@@ -190,7 +190,7 @@ std::vector<Step> Run::agree_on(const std::string& topic, Survey& survey,
     std::ranges::copy_if(survey.main.entries(), std::back_inserter(survey.steps),
                          std::not_fn(&Step::superseded));
     const size_t in_main = survey.steps.size();
-    // Those of a run that has closed are among the library's own, by names that it alone knows.
+    // A closed run's steps are all in the main directory, by names that only the library knows.
     if (naming().is_none() && survey.line && survey.line->is_closed) on_nodes.clear();
     for (const auto& [name, step] : on_nodes) {
       if (survey.line && survey.line->has(step.position, name)) {
@@ -342,7 +342,7 @@ std::optional<ShownFiles> Run::choose(std::optional<int64_t> step, std::optional
   std::optional<ShownFiles> shown;
   resume(step, before, [&](const Step& tried) {
     const Location folder = Location::resolve(request.folder);
-    if (folder.stat()) remove_tree(folder);  // It has parts of a step that was passed over.
+    if (folder.stat()) remove_tree(folder);  // Holds parts of a step that was passed over.
     return (shown = tier_of(tried).show(tried, request)).has_value();
   });
   return shown;

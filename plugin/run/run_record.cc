@@ -107,7 +107,7 @@ class RecordCopies {
     try {
       bytes = read_range(*open_when_visible(run_ / name), 0, kMaxSectionBytes);
     } catch (const NotFoundError&) {
-      return std::nullopt;  // It has just been removed.
+      return std::nullopt;  // The file has just been removed.
     } catch (const StorageError& error) {
       if (run_.is_on_object_store()) throw;  // The other copy may be an old one.
       failure_ = error;
@@ -240,7 +240,7 @@ RunRecord read_run_record(const Location& run, std::span<const std::string> name
   // One without a revision was not written here, and so cannot have come late.
   if (record ? record->revision > 0 && record->revision < highest : highest > 0) {
     if (std::optional<RunRecord> later = copies.read(revision_name(highest))) return *later;
-    // It may just have made way for a later one.
+    // The record may just have made way for a later one.
     if (const auto now = run.fs().names(run.path()); !std::ranges::equal(now, names))
       return read_run_record(run, now);
     copies.check_all_read();

@@ -29,7 +29,7 @@ struct NodeLine {
 struct RunRecord {
   struct Superseded {
     std::string save_id;
-    uint64_t kept_until = 0;  // It is not pruned before the commit with this sequence.
+    uint64_t kept_until = 0;  // The step is not pruned before the commit with this sequence.
 
     bool operator==(const Superseded&) const = default;
   };
@@ -57,7 +57,7 @@ struct RunRecord {
   const Superseded* find(const Step& step) const;
   // `directory_hash` is that of the run's path.
   bool cuts_off(const Step& step, const std::string& directory_hash) const;
-  // Of these steps and all before a cut.
+  // Of `steps`, and of all steps before a cut.
   uint64_t highest_sequence(std::span<const Step> steps) const;
 };
 

@@ -34,7 +34,7 @@ void remove_and_log(const Location& path, bool everything) {
   }
 }
 
-// Whether it has files of ours, and they say that nobody needs them.
+// Whether `path` has files of ours, and they say that nobody needs them.
 bool is_crashed_save(const Location& path) {
   return !may_be_arriving(path) && !remove_strays(path, {.dry_run = true}).empty();
 }

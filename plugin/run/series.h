@@ -6,7 +6,7 @@
 
 namespace torchcairn {
 
-// It keeps nothing but its arguments, and is thread-safe. A series has one writer.
+// Keeps nothing but its arguments, and is thread-safe. A series has one writer.
 class Series {
  public:
   Series(Location directory, Naming naming)

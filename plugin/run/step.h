@@ -11,7 +11,7 @@ enum class Standing : uint8_t {
   kAbsent,
   kUnfinished,  // Under way, interrupted or half removed.
   kForeign,     // Another program's checkpoint.
-  kCommitted,   // It has a manifest, which may be damaged.
+  kCommitted,   // There is a manifest, which may be damaged.
 };
 
 std::string_view standing_name(Standing standing);
@@ -24,21 +24,21 @@ struct Step {
   Standing standing = Standing::kCommitted;
   bool is_on_nodes = false;
   bool is_file = false;   // A torch.save file of ours, whose summary stands for a manifest.
-  bool readable = false;  // Its manifest is sound, and has given the next two.
+  bool readable = false;  // The manifest is sound, and has given the summary and the record.
   Summary summary{};
   StepRecord record{};
-  // Why its manifest could not be read, if that may pass. Damage is for good, and is no failure.
+  // Why the manifest could not be read, if another try may succeed. Damage is not a failure.
   std::optional<CheckpointError> failure{};
 
-  bool is_numbered = true;  // Its name or its manifest says which step it is.
+  bool is_numbered = true;  // The name or the manifest says which step it is.
   bool superseded = false;  // A rollback has left it behind.
-  bool diverged = false;    // Its parameters have more NaN or infinity than an earlier step's.
+  bool diverged = false;    // The parameters have more NaN or infinity than an earlier step's.
   bool is_alone = false;    // A listing has shown that no other save has files beside it.
   bool was_read = false;    // By the last look at the run, which takes others from memory.
 
   // "120/<save id>". A copy of a checkpoint under another name is another commit.
   std::string commit_name() const { return name + "/" + summary.identity(); }
-  // Whether it counts for latest and best.
+  // Whether the step counts for latest and best.
   bool counts() const { return (readable || standing == Standing::kForeign) && !superseded; }
   // Nothing if it is missing or NaN.
   std::optional<double> metric(const std::string& metric) const;

@@ -16,7 +16,7 @@ bool keeps_index(const Location& run) { return run.is_on_object_store(); }
 
 }  // namespace
 
-// It is a list of each step and its summary in turn.
+// The index is a list of each step and its summary in turn.
 std::string index_of(const History& history) {
   Value::List items;
   for (const Step& step : history.entries()) {

@@ -17,7 +17,7 @@ struct Housekeeping {
 struct StepPlan {
   StepRecord record{};
   bool prunes = true;
-  bool is_urgent = false;  // It answers a signal, and waits for no clearing up.
+  bool is_urgent = false;  // The save answers a signal, and waits for no clearing up.
   bool is_best = false;    // Among those of keep_best. Only rank 0 knows.
   Housekeeping housekeeping{};
 

@@ -15,11 +15,11 @@ struct OfferedState {
   std::vector<TensorSlice> held;
 };
 
-// It walks the graph unless it is given the keys. Throws UnsupportedError for a tensor that has
+// Walks the graph unless the keys are `known`. Throws UnsupportedError for a tensor that has
 // no data.
 OfferedState hold_state(LiveState described, std::optional<KeyIndex> known);
 
-// It takes the vertices. The holdings are parallel to the slices.
+// Moves the vertices out. The holdings are parallel to the slices.
 Offer take_offer(OfferedState& state, const SaveOptions& options);
 
 }  // namespace torchcairn

@@ -126,7 +126,7 @@ void KnownPlans::keep(std::unique_ptr<KnownPlan> plan) {
   plans_.push_back(std::move(plan));
 }
 
-// It is [the plan's id, the values].
+// Returns [the plan's id, the values].
 Value propose_repeat(const KnownPlan& plan, const OfferedState& state) {
   if (plan.orders.save_id.empty()) return {};
   Value::List parts = {plan.orders.save_id};

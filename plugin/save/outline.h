@@ -35,7 +35,7 @@ struct KnownPlan {
 // The plans of one rank's last few saves. Thread-safe.
 class KnownPlans {
  public:
-  // It is the caller's alone until it is kept again. Null if none has that outline.
+  // The plan is the caller's alone until it is kept again. Null if none has that outline.
   std::unique_ptr<KnownPlan> take(const std::string& outline);
   // Call it once the save has succeeded.
   void keep(std::unique_ptr<KnownPlan> plan);

@@ -367,7 +367,7 @@ class Planning {
     return names;
   }
 
-  // These two return the id of the save.
+  // Each of the next two returns the id of the save.
   std::optional<std::string> repeat_plan() {
     Repetition repetition;
     NameCheck exclusions;

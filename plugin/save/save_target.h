@@ -44,7 +44,8 @@ class StepRecorder {
  public:
   virtual ~StepRecorder() = default;
 
-  // These run on rank 0, in this order, around the commit. What they throw fails the save.
+  // The hooks below run on rank 0, in this order, around the commit. What they throw fails the
+  // save.
   virtual void before_beginning() {}
   virtual DeltaPlan plan_delta(const DeltaSummary& /*offer*/) { return {}; }
   virtual std::string to_reuse() const { return ""; }

@@ -18,7 +18,7 @@ struct SpareMemory {
   std::shared_ptr<Task> touching;
 };
 
-// Those that the next save will get, or nothing while a save may be pinning its own.
+// The blocks that the next save will get, or nothing while a save may be pinning its own.
 std::shared_ptr<PinnedBlocks> next_pinned_blocks() {
   auto& spare = process_local<SpareMemory>();
   const std::scoped_lock lock(spare.mutex);

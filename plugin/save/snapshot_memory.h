@@ -7,7 +7,7 @@
 
 namespace torchcairn {
 
-// It goes back to the process when it is dropped.
+// The memory goes back to the process when it is dropped.
 std::shared_ptr<SnapshotMemory> borrow_snapshot_memory();
 
 // Pins, in the background, what this rank's snapshot of `state` needs if the ranks share the work

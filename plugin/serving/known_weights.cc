@@ -23,7 +23,7 @@ const Array* holder_of(const KnownWeights& known, const std::string& key,
   return holds_it ? array.get() : nullptr;
 }
 
-// Those of the weights of the `served` step that can stand for their saved tensors.
+// The weights of the `served` step that can stand for their saved tensors.
 HeldStep held_step(const KnownWeights& known, const std::string& served, const Graph& saved) {
   HeldStep held{served, {}, {}};
   std::map<TensorId, std::shared_ptr<const Array>> arrays;

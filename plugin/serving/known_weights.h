@@ -14,7 +14,7 @@ struct KnownWeight {
   TensorId tensor = kNoId;  // and which of its tensors it was.
 };
 
-// Those of one copy of a model, by key.
+// The weights of one copy of a model, by key.
 using KnownWeights = std::map<std::string, KnownWeight, std::less<>>;
 
 // What a follower has that may spare it some reading.

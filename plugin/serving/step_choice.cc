@@ -168,7 +168,7 @@ void StepChoice::put_off(const CheckpointError& error) {
   untried_.clear();
 }
 
-// It may pass, as when a copy is still arriving, so the step is tried again.
+// The failure may pass, as when a copy is still arriving, so the step is tried again.
 void StepChoice::refuse(const StepName& step, const Failure& failure) {
   // The model that was partly written is not the one that is served.
   const std::string cause = failure.advice == kPartlyWritten ? failure.cause : failure.message();

@@ -40,10 +40,10 @@ class StepChoice {
   // With a number, only that step will do, and it is an error if that cannot be served.
   void begin(Trigger trigger, std::optional<int64_t> number);
   void look();
-  // It stays valid until finish(). From now on nothing counts as read.
+  // The candidate stays valid until finish(). From now on nothing counts as read.
   const Candidate* next();
   const Candidate& current() const { return untried_.at(0); }
-  // It may have been replaced since the look.
+  // The step may have been replaced since the look.
   void note_opened(const Summary& summary);
   void finish(const std::exception_ptr& failure, std::vector<std::string> unused = {});
   // In place of finish(), for a failure that is no fault of the step's.
@@ -110,7 +110,7 @@ class StepChoice {
   std::optional<Candidate> read_;
   std::vector<std::string> unused_;
   std::optional<Step> served_;
-  bool holds_served_ = false;  // So it need not be read again.
+  bool holds_served_ = false;  // So the step need not be read again.
   std::optional<StepName> pinned_;
   std::map<std::string, Refusal> refusals_;  // By commit.
   std::set<std::string> passed_over_;        // In this search.

@@ -21,7 +21,7 @@ struct Rejection {
 struct Ballot {
   std::optional<StepName> wish{};  // The step that the rank has read, or is reading.
   bool has_read_it = false;
-  std::vector<std::string> unused{};    // Those of that step's keys that it has no use for.
+  std::vector<std::string> unused{};    // That step's keys that the model has no use for.
   std::vector<Rejection> rejections{};  // Since the last round.
   std::optional<Failure> complaint{};   // For a caller who must have a step, if none is found.
 

@@ -34,7 +34,7 @@ void CostLog::add(int64_t step, std::shared_ptr<const SaveMeter> meter) {
 
 void CostLog::end_stall() {
   const std::scoped_lock lock(mutex_);
-  if (std::exchange(stall_, std::nullopt)) return;  // It has led to no save on this rank.
+  if (std::exchange(stall_, std::nullopt)) return;  // The call led to no save on this rank.
   if (!entries_.empty()) entries_.back().seconds_in_call = entries_.back().since_start.seconds();
 }
 

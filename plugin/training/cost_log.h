@@ -27,7 +27,7 @@ class CostLog {
   };
   std::optional<Stall> last_stall() const;
   std::optional<SaveCost> last_commit() const;
-  // Those that it has not returned before, oldest first.
+  // The commits that no earlier call has returned, oldest first.
   std::vector<SaveCost> take_commits();
 
  private:

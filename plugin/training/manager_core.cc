@@ -29,7 +29,7 @@ double patience_for(ManagerCore::Closing closing, bool has_to_persist, double ti
   return has_to_persist ? timeout : std::min(timeout, 60.0);
 }
 
-// That of the lowest rank that has one, or None.
+// The obstacle of the lowest rank that has one, or None.
 Value first_obstacle(GroupOperation& meeting, const std::optional<std::string>& own) {
   Value first;
   return meeting.exchange<Value, Value>(
@@ -391,7 +391,7 @@ void ManagerCore::note_metrics(int64_t step, const Metrics& metrics) {
   if (!metrics.empty()) misnamed_step_ = step;
 }
 
-// It waits for the next save, since the metric may come in a second call.
+// The warning waits for the next save, since the metric may come in a second call.
 void ManagerCore::warn_if_misnamed() {
   if (!misnamed_step_ || !std::exchange(may_be_misnamed_, false) || !is_first_rank()) return;
   log_warning(
@@ -561,7 +561,7 @@ void ManagerCore::close(Closing closing) {
     if (has_met) run_->front().mark_closed();
   });
   baseline_.reset();
-  schedule_.release_signals();  // They stay caught until the last save is safe.
+  schedule_.release_signals();  // Signals stay caught until the last save is safe.
   if (const auto earlier = std::exchange(closing_failure_, std::nullopt); earlier && !failure)
     earlier->raise();
   if (failure) failure->raise();

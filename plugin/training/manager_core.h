@@ -109,7 +109,7 @@ class ManagerCore {
 
   // Null if no save is in flight.
   std::shared_ptr<BackgroundSave> in_flight() const;
-  // It waits for the pruning and the copies from the nodes too, and throws the failure of the save
+  // Waits for the pruning and the copies from the nodes too, and throws the failure of the save
   // in flight, once.
   void wait();
 

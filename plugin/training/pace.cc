@@ -2,7 +2,7 @@
 
 namespace torchcairn {
 
-// It is [the last stall, the seconds in checks, whether a save would wait].
+// Returns [the last stall, the seconds in checks, whether a save would wait].
 Value Pace::offer(const CostLog& costs, bool is_busy) const {
   const std::optional<CostLog::Stall> stall = costs.last_stall();
   return Value::list({stall ? stall->seconds : 0.0, seconds_in_checks_, is_busy});
@@ -15,7 +15,7 @@ void Pace::take(const Value& offer) {
              offers_.is_any_busy || parts.at(2).as_bool()};
 }
 
-// It is [whether a save is due, how many calls to skip].
+// Returns [whether a save is due, how many calls to skip].
 Value Pace::decide(const CostLog& costs) {
   // Steps may turn slow at any time, and then no call could tell.
   constexpr double kMostSkipped = 64;

@@ -13,7 +13,7 @@ namespace torchcairn {
 // job. is_stopping() and should_stop() are thread-safe, and the rest is for one thread at a time.
 class Schedule {
  public:
-  // It catches the signals from now on. `run` names the run in messages, and is empty if there is
+  // Catches the signals from now on. `run` names the run in messages, and is empty if there is
   // none. The options must outlive it.
   Schedule(const ManagerOptions& options, std::string run);
   ~Schedule() { finish_rounds(); }

@@ -132,7 +132,7 @@ void run_displaced_handlers(const std::vector<int>& signals) {
     getcontext(&context);
     pass_on(own, number, &info, &context);
     lock.lock();
-    watches.handed_on[number] = caught[number].count;  // It may have called ours in turn.
+    watches.handed_on[number] = caught[number].count;  // That handler may have called ours.
   }
 }
 

@@ -33,7 +33,7 @@ class TORCHCAIRN_API CheckpointError : public std::runtime_error {
  public:
   explicit CheckpointError(const std::string& message, ErrorKind kind = ErrorKind::kOther)
       : CheckpointError(message, "", kind) {}
-  // Its message is "<cause>. <advice>".
+  // The message is "<cause>. <advice>".
   CheckpointError(const std::string& cause, std::string_view advice, ErrorKind kind);
 
   ErrorKind kind() const { return kind_; }

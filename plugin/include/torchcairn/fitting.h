@@ -12,8 +12,8 @@ namespace detail {
 enum class VariableKind : uint8_t {
   kPlain,      // Modules and the like within it are restored where they are.
   kPointer,    // The same, and if it holds any, it is no more than what it points to.
-  kCopy,       // What it shows of itself is a copy, so nothing is restored into that.
-  kGenerator,  // It is assigned last, since other objects may draw from it as they load.
+  kCopy,       // The object shows a copy of itself, into which nothing is restored.
+  kGenerator,  // Assigned last, since other objects may draw from it as they load.
 };
 
 // Something that holds `current()`, and takes whatever `accept` does.
@@ -31,7 +31,7 @@ TORCHCAIRN_API Assignment all_of(std::vector<Assignment> assignments, Assignment
 // Each throws MismatchError for another kind of thing. Integer keys come as their digits.
 TORCHCAIRN_API std::vector<State> list_items(const State& saved);
 TORCHCAIRN_API State::Items dict_items(const State& saved);
-// Whether it is one value, and whether that is None.
+// Whether `saved` is one value, and whether that value is None.
 TORCHCAIRN_API bool is_value(const State& saved);
 TORCHCAIRN_API bool is_none(const State& saved);
 

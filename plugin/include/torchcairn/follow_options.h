@@ -12,7 +12,7 @@ class TORCHCAIRN_API ServedStep {
   const std::string& path() const;
   const Value& metadata() const;
   const Metrics& metrics() const;
-  // Their sizes, by name.
+  // The size of each asset, by name.
   const std::map<std::string, uint64_t>& assets() const;
   // Assets are read with the weights, as far as they fit into the memory budget. Any other is read
   // by this call, which throws if the step has been pruned by then.
@@ -32,7 +32,7 @@ struct FollowOptions {
   // How often to look for a new step. Without it, only refresh() looks.
   std::optional<double> poll_seconds = 1;
   std::optional<std::string> select{};  // The key of the weights, if not those for inference.
-  // These speak of keys within the weights.
+  // The options for keys speak of keys within the weights.
   std::vector<std::string> exclude{};
   std::map<std::string, std::string> rename{};
   bool cast = false;

@@ -94,7 +94,7 @@ class Follower {
       : copies_{make(), make()},
         following_(run, {State(copies_[0]), State(copies_[1])}, std::move(options)) {}
 
-  // It never waits for a switch. Throws NotFoundError until the run has had a step.
+  // Never waits for a switch. Throws NotFoundError until the run has had a step.
   Lease lease() { return Lease(*this, following_.acquire()); }
 
   // The step that a lease would get now.

@@ -26,7 +26,7 @@ struct TensorInfo {
   DType dtype = DType::kUInt8;
   DType stored_dtype = DType::kUInt8;
   Shape shape;
-  std::string layout;                  // What it was saved from, for Layout::parse(); or empty.
+  std::string layout;                  // As it was saved, for Layout::parse(); or empty.
   std::optional<std::string> tied_to;  // The key that it shares its data with.
 };
 

@@ -67,7 +67,7 @@ class TORCHCAIRN_API Manager {
   // Of the last save that has committed. It waits for nothing.
   std::optional<SaveCost> last_commit() const;
 
-  // These look at the disk, once the save in flight and its pruning have ended.
+  // The queries below look at the disk, once the save in flight and its pruning have ended.
   std::vector<int64_t> steps() const;
   std::optional<int64_t> latest_step() const;
   std::optional<int64_t> best_step() const;

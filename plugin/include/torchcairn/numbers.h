@@ -23,7 +23,7 @@ TORCHCAIRN_API State numbers(DType dtype, const Shape& shape, void* data,
                              std::shared_ptr<void> owner);
 // Of a saved tensor. Throws MismatchError unless it has `rank` axes, and `dtype` can take its own.
 TORCHCAIRN_API Shape shape_of_numbers(const State& saved, DType dtype, size_t rank);
-// Its elements as `dtype`, in row-major order.
+// The elements of `saved` as `dtype`, in row-major order.
 TORCHCAIRN_API std::shared_ptr<const void> numbers_in(const State& saved, DType dtype);
 [[noreturn]] TORCHCAIRN_API void refuse_length(size_t saved, size_t live);
 

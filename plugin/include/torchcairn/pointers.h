@@ -131,7 +131,7 @@ template <detail::HasTraits Object>
 struct StateTraits<std::shared_ptr<Object>>
     : detail::PointerTraits<std::shared_ptr<Object>, Object> {};
 
-// What it points to cannot change, so a restore points it to a new one.
+// A const object cannot change, so a restore points the pointer to a new one.
 template <detail::HasTraits Object>
 struct StateTraits<std::shared_ptr<const Object>> : detail::ForVariables {
   static State state(std::shared_ptr<const Object>& pointer) {
@@ -140,7 +140,8 @@ struct StateTraits<std::shared_ptr<const Object>> : detail::ForVariables {
                      : State::constant_of({});
     };
     const auto make = [&pointer] {
-      if constexpr (std::copy_constructible<Object>) {  // It keeps the members that are not state.
+      if constexpr (std::copy_constructible<Object>) {  // A copy keeps the members that are not
+                                                        // state.
         if (pointer) return std::make_unique<Object>(*pointer);
       }
       return detail::new_object<Object>();

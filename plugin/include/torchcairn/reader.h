@@ -45,7 +45,7 @@ class TORCHCAIRN_API LazyTensor {
 class TORCHCAIRN_API Reader {
  public:
   std::string path() const;
-  // It lists the keys, and has the plain values.
+  // The keys and the plain values.
   const CheckpointInfo& info() const;
 
   // Each throws NotFoundError.

@@ -174,7 +174,7 @@ class TORCHCAIRN_API State {
   State(Given&& holder)
       : State(pointee(*checked(holder.is_empty() ? nullptr : holder.ptr().get()))
                   .sharing(holder.ptr(), /*has_variable=*/std::is_lvalue_reference_v<Given>)) {}
-  // What it points to at each save and restore.
+  // Whatever the pointer points to at each save and restore.
   template <typename Given, detail::UniquePointer Pointer = std::remove_const_t<Given>>
     requires detail::Pointee<typename Pointer::element_type>
   State(Given& pointer) : State(asking([&pointer] { return pointee(*checked(pointer.get())); })) {}

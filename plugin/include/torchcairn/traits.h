@@ -138,7 +138,7 @@ struct StateTraits<T> : detail::ForVariables {
   }
 };
 
-// It takes the saved tensor's shape, dtype and layout, and may be undefined. Its memory is used
+// A variable takes the saved shape, dtype and layout, and may be undefined. Its memory is used
 // again only if no other tensor shares it. A parameter is filled in place, and has to fit.
 template <>
 struct TORCHCAIRN_API StateTraits<at::Tensor> : detail::ForVariables {

@@ -12,8 +12,8 @@ namespace torchcairn::archives {
 struct ClassOutline {
   bool is_module = false;
   bool is_archive = false;    // A torch::serialize::OutputArchive, which poses as a module.
-  bool packs_itself = false;  // It is stored as whatever its __getstate__ returned.
-  std::set<std::string, std::less<>> tensors{};  // Its parameters and buffers.
+  bool packs_itself = false;  // An object is stored as whatever its __getstate__ returned.
+  std::set<std::string, std::less<>> tensors{};  // The names of parameters and buffers.
 };
 
 class Classes {

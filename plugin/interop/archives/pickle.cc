@@ -92,7 +92,7 @@ class PickleMachine {
   using Kind = Item::Kind;
   using Parts = std::vector<const Item*>;
 
-  // These two say whether the opcode was theirs.
+  // Each of the next two returns whether it has handled the opcode.
   bool push_constant(Opcode opcode) {
     switch (opcode) {
       case Opcode::kNone:
@@ -336,7 +336,7 @@ class PickleMachine {
 
   void call(const Item& function, const Item& arguments) {
     expect_in_pickle(function.kind == Kind::kGlobal || function.kind == Kind::kObject);
-    // These only say what type a list or a dict has.
+    // These functions only say what type a list or a dict has.
     if (function.module == "torch.jit._pickle" &&
         (function.text == "restore_type_tag" || function.text.ends_with("list")))
       return push_again(arguments.part(0));

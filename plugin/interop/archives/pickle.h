@@ -17,16 +17,16 @@ struct Item {
     kNone,
     kBool,
     kInt,
-    kLongInt,  // Its text has its bytes, the lowest first.
+    kLongInt,  // The text has the number's bytes, the lowest first.
     kDouble,
     kString,  // Python 2's bytes too.
     kBytes,
     kList,
     kTuple,
-    kDict,     // Its parts are keys and values in turn.
+    kDict,     // The parts are keys and values in turn.
     kGlobal,   // A class or a function.
     kObject,   // What a call of a global would give. Its parts are what is then put into that.
-    kStorage,  // Its one part says where the bytes are.
+    kStorage,  // The one part says where the bytes are.
   };
   using Attributes = std::vector<std::pair<std::string_view, const Item*>>;
 
@@ -39,14 +39,14 @@ struct Item {
   const Item* arguments = nullptr;  // An object's.
   const Item* state = nullptr;
 
-  // Whether it is an object of the global with this full name.
+  // Whether the item is an object of the global with this full name.
   bool is_a(std::string_view name) const;
   // A dict's entry, or an object's attribute. Null if there is none.
   const Item* find(std::string_view name) const;
   // Of bytes or a bytearray, in any of their pickled forms.
   std::optional<std::string> bytes() const;
 
-  // These throw CorruptionError for an item of another form.
+  // The accessors throw CorruptionError for an item of another form.
   const Item& as(Kind expected) const;
   const Item& part(size_t index) const;
   const Item& argument(size_t index) const { return as(Kind::kObject).arguments->part(index); }

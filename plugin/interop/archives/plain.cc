@@ -48,7 +48,7 @@ Value path_value(Contents& contents, const Item& path) {
       .with_type(path.text.starts_with("Pure") ? "pure path" : "path");
 }
 
-// Those without a time zone, whose one argument has their fields as big-endian bytes.
+// Dates and times without a zone, whose one argument has their fields as big-endian bytes.
 std::optional<Value> calendar_value(const Item& item) {
   const std::string fields = item.argument(0).bytes().value_or("");
   const auto field = [&](size_t first, size_t count) {
@@ -106,7 +106,7 @@ class PlainReader {
 
  private:
   std::optional<Value> list(const std::vector<const Item*>& parts, std::string type) {
-    constexpr size_t kDeepest = 12;  // It also ends a cycle.
+    constexpr size_t kDeepest = 12;  // The limit also ends a cycle.
     if (depth_ == kDeepest) return std::nullopt;
     ++depth_;
     Value::List values;

@@ -70,7 +70,7 @@ class ScriptReader {
     return count > 0;
   }
 
-  // Whether it could be from torch::nn::Module::save().
+  // Whether the archive could be from torch::nn::Module::save().
   bool holds_only_weights(const Item& archive, const Place& place) {
     return std::ranges::all_of(archive.attributes(), [&](const auto& attribute) {
       const auto& [name, item] = attribute;

@@ -145,7 +145,7 @@ void ItemReader::add_children(VertexId vertex, const std::vector<const Item*>& e
 void ItemReader::add_weights(VertexId vertex, const std::string& key, const Item& module,
                              const Place& place) {
   contents_.spend(module.state->parts.size());
-  // Its state dict is made by code, of weights that are packed.
+  // A quantized module's state dict is made by code, of weights that are packed.
   if (module.module.find("quantized") != std::string_view::npos ||
       module.find("_packed_params") != nullptr) {
     const VertexId stand_in = contents_.add_stand_in(

@@ -23,7 +23,7 @@ struct View {
   bool is_big_endian = false;
   std::string literal{};  // The bytes of a tensor that has no record.
 
-  // Whether it is well-formed and within its record. The rest assumes that.
+  // Whether the view is well-formed and within its record, as the other methods assume.
   bool is_valid() const;
   // Whether its record has it just as a dense array in memory would.
   bool is_dense() const;

@@ -24,7 +24,7 @@ struct ZeroParameter {
 struct ZeroBuffer {
   std::vector<ZeroParameter> parameters;
   std::vector<View> masters;
-  std::map<std::string, std::vector<View>> slots;  // Those with an element for each master.
+  std::map<std::string, std::vector<View>> slots;  // Only slots with an element for each master.
 
   // At stages 1 and 2 the parameters lie end to end, each with a gap after it, and that is cut.
   void place_end_to_end(const std::vector<int64_t>& gaps);

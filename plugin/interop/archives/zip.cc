@@ -44,7 +44,7 @@ struct Directory {
   uint64_t offset;
 };
 
-// Its offset counts from the archive's `start`, as all those in an archive do.
+// The directory's offset counts from `start`, as all offsets in an archive do.
 Directory find_directory(const ReadableFile& file, uint64_t start, uint64_t length) {
   // A comment may follow the end mark, though PyTorch writes none.
   for (const size_t comment : {0, UINT16_MAX}) {

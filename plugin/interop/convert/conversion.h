@@ -31,7 +31,7 @@ class Conversion {
   // For an export: see ChosenPart.
   const std::string& model_class() const { return chosen_.model_class; }
   const std::string& inner_model() const { return chosen_.inner_model; }
-  // Those of the source that are to be carried over.
+  // The source's assets that are to be carried over.
   const std::vector<AssetFile>& assets() const { return assets_; }
 
   // Each key of a tensor or a value, in the order of a state dict.

@@ -34,7 +34,7 @@ void refuse_misleading_name(const Location& destination) {
                 quote(name), spelt(formatted("to='{0}' (--to {0})", meant), literal_text(meant))));
 }
 
-// So it keeps what each rank had, and the files at its top that a trainer resumes from.
+// The copy keeps what each rank had, and the files at the top that a trainer resumes from.
 ConvertReport copy_as_it_is(NativeSource& source, const Location& destination,
                             const IoOptions& io) {
   check_vacant(destination / kManifestName);

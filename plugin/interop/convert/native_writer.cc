@@ -8,7 +8,7 @@
 namespace torchcairn {
 namespace {
 
-// It keeps the source's record, and replaces no save that has come meanwhile.
+// Keeps the source's record, and replaces no save that has come meanwhile.
 class CopyCommit final : public StepRecorder {
  public:
   CopyCommit(Location directory, Summary source)

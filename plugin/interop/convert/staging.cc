@@ -28,7 +28,7 @@ std::set<std::string> rival_claims(const Location& own, const std::vector<std::s
       if (std::ranges::any_of(split(claimed, '\0'), [&](auto it) { return wanted.contains(it); }))
         rivals.insert(entry.name);
     } catch (const NotFoundError&) {
-      continue;  // It has just been withdrawn.
+      continue;  // The claim has just been withdrawn.
     }
   }
   return rivals;

@@ -46,7 +46,7 @@ std::string_view weights_stem(std::string_view config) {
              : "diffusion_pytorch_model";
 }
 
-// It edits the text, since Python writes what is not JSON, such as Infinity, and all else is to
+// Edits the text, since Python writes what is not JSON, such as Infinity, and all else is to
 // stay as it is. The parts of a composite model have configurations of their own.
 std::string config_with_dtype(std::string_view config, DType dtype, bool adds) {
   const std::string name = formatted("\"{}\"", dtype_name(dtype));

@@ -18,7 +18,7 @@ bool is_shard(std::string_view name);
 bool is_rank_file(std::string_view name);
 // A model's weights in any variant or framework, or a shard or an index of them.
 bool is_weights(std::string_view name);
-// Of those, PEFT's. They may lie beside the weights of their base model.
+// PEFT's files of weights, which may lie beside the weights of their base model.
 bool is_adapter(std::string_view name);
 
 // Such as "optimizer" or "rng_state_0": what Trainer and Accelerate call the file of an object.

@@ -281,7 +281,7 @@ class Copier {
   // A file that has been written at the destination since is that one's own.
   void plan_entry(const Passage& passage, const FileInfo& entry) {
     if (entry.is_directory) return plan(passage);
-    if (entry.name.empty()) return;  // It has been pruned.
+    if (entry.name.empty()) return;  // The step has been pruned.
     const FileCopyState state = state_of_copy(passage.from, entry, passage.to);
     if (state == FileCopyState::kOlder || state == FileCopyState::kNewer)
       differing_.push_back(passage.to);
@@ -295,8 +295,8 @@ class Copier {
   std::vector<std::pair<Passage, std::string>>
       checkpoints_;                                  // Each with the save that it replaces.
   std::vector<std::pair<Passage, uint64_t>> files_;  // With their sizes.
-  std::vector<Location> differing_;                  // Those that the destination has otherwise.
-  bool is_begun_ = false;                            // Whether it is known to be an earlier copy.
+  std::vector<Location> differing_;                  // Files that differ in the destination.
+  bool is_begun_ = false;                            // The destination is an earlier copy.
   std::vector<std::pair<Location, double>> times_;   // Of the checkpoints' directories.
   std::set<std::string> prunable_;
   std::vector<std::string> damage_;

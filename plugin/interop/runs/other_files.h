@@ -9,7 +9,7 @@ namespace torchcairn {
 enum class FileCopyState : uint8_t {
   kAbsent,
   kSame,
-  kShorter,  // It is the start of the original, which has grown.
+  kShorter,  // The copy is the start of the original, which has grown.
   kOlder,
   kNewer,
 };

@@ -137,7 +137,7 @@ class Rewriter {
   struct File {
     std::vector<Extent> extents;
     std::vector<Piece> kept;
-    bool is_whole = true;  // It goes as it is.
+    bool is_whole = true;  // Copied unchanged.
   };
 
   std::string_view suffix() const {

@@ -21,7 +21,7 @@ using Names = std::map<std::string, std::string>;
 struct Entry {
   std::string name;
   std::string type;
-  Shape shape;     // It counts float4 elements singly, where PyTorch counts pairs.
+  Shape shape;     // Counts float4 elements singly, where PyTorch counts pairs.
   uint64_t begin;  // From the end of the header.
   uint64_t end;
   std::optional<Shape> origin{};  // In the whole tensor, if torch.distributed.checkpoint says so.

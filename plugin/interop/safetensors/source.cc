@@ -80,7 +80,7 @@ class SafetensorsSource final : public FileSource {
         if (home == homes_.end() || home->second == location.path())
           add_entry(std::move(tensor), file, start);
       }
-      header.metadata.erase("format");  // It only says which library is to read the file.
+      header.metadata.erase("format");  // Only names the library that is to read the file.
       metadata_.merge(header.metadata);
       ties_.merge(header.ties);
     });

@@ -184,8 +184,8 @@ class TensorFlowWriter final : public FormatWriter {
   std::vector<tf::Object> objects_{1};
   std::map<std::pair<VertexId, std::string>, VertexId> children_;
   std::vector<Variable> variables_;  // By tensor id.
-  std::vector<TensorId> tensors_;    // Those to write, in order.
-  std::string scalars_;              // They start the first data file.
+  std::vector<TensorId> tensors_;    // In the order of writing.
+  std::string scalars_;              // At the start of the first data file.
   tf::Index index_;
 };
 

@@ -26,7 +26,7 @@ Settings with_region(Settings settings, Pause pause) {
   return settings;
 }
 
-// It doubles from 50 ms, and is partly random, so that the ranks do not come back together. A
+// The wait doubles from 50 ms, and is partly random, so that ranks do not come back together. A
 // store that allows one write a second to a key gets that second.
 double seconds_before_retry(int64_t attempt, const Response& response) {
   const double longest = std::min(0.05 * std::exp2(static_cast<double>(attempt - 1)), 12.0);

@@ -25,7 +25,7 @@ class Download final : public ReadableFile {
   Download(std::shared_ptr<Client> client, std::string key)
       : client_(std::move(client)), key_(std::move(key)) {
     Response response = client_->send({"GET", key_, "", range_of(0, kStartSize)});
-    if (response.status == 416) return;  // It is empty.
+    if (response.status == 416) return;  // The object is empty.
     if (!response.is_success()) client_->fail(response, "open", key_);
     const std::string range = response.header("content-range");
     size_ = parse_int(split(range, '/').back()).value_or(std::ssize(response.body));

@@ -95,7 +95,7 @@ Address Address::of(const Settings& settings) {
   const bool is_parsed = aws_uri_init_parse(&uri, allocator(), &cursor) == AWS_OP_SUCCESS;
   const auto cleaning = owned(&uri, aws_uri_clean_up);
   const bool has_tls = aws_byte_cursor_eq_c_str_ignore_case(&uri.scheme, "https");
-  // It may hold a password, so the message does not repeat it.
+  // The address may hold a password, so the message does not repeat it.
   if (!is_parsed || uri.host_name.len == 0 || uri.userinfo.len > 0 ||
       !(has_tls || aws_byte_cursor_eq_c_str_ignore_case(&uri.scheme, "http")))
     throw InvalidArgumentError("write AWS_ENDPOINT_URL as https://host or http://host:port");

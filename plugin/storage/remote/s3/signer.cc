@@ -67,7 +67,8 @@ int Signer::fetch(std::shared_ptr<const aws_credentials>& credentials) {
                         : aws_last_error();
   credentials = owned(search.found, aws_credentials_release);
   if (credentials) has_had_credentials_ = true;
-  if (has_had_credentials_ && !credentials) provider_ = make_provider();  // It caches the failure.
+  if (has_had_credentials_ && !credentials)
+    provider_ = make_provider();  // Providers cache failure.
   if (has_had_credentials_) return credentials ? 0 : std::max(error, 1);
   since_none_were_found_.emplace();
   return 0;

@@ -8,7 +8,7 @@ namespace torchcairn::s3 {
 // An element of a reply.
 class Xml {
  public:
-  // It has no name and no children if the text is not XML.
+  // The element has no name and no children if the text is not XML.
   explicit Xml(std::string_view document);
 
   const std::string& name() const { return name_; }

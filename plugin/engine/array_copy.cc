@@ -1,6 +1,6 @@
 #include "engine/array_copy.h"
 
-#include "engine/pinned_ring.h"
+#include "engine/pinned_memory.h"
 #include "layout/box.h"
 
 namespace torchcairn {

@@ -1,9 +1,8 @@
-#include "group/member.h"
-
 #include <utility>
 
 #include "base/log.h"
 #include "base/text.h"
+#include "group/sides.h"
 
 namespace torchcairn {
 namespace {

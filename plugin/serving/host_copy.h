@@ -16,6 +16,7 @@ class HostCopy {
   void fill(std::span<const ReadRequest> requests, const IoOptions& options) const;
   // Throws UnsupportedError, naming the key, if a number would overflow `narrow`.
   void check_range(DType narrow) const;
+  bool empty() const { return parts_.empty(); }
 
  private:
   // The bytes from `begin` to `end` of a box, in row-major order.

@@ -1,11 +1,10 @@
-#include "interop/archives/exported.h"
-
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <set>
 
 #include "base/text.h"
+#include "interop/archives/readers.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::archives {

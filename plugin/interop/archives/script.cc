@@ -1,10 +1,9 @@
-#include "interop/archives/script.h"
-
 #include <algorithm>
 
 #include "base/text.h"
 #include "interop/archives/classes.h"
 #include "interop/archives/optimizer.h"
+#include "interop/archives/readers.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::archives {

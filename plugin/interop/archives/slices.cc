@@ -1,11 +1,10 @@
-#include "interop/archives/slices.h"
-
 #include <algorithm>
 #include <bit>
 #include <deque>
 #include <set>
 
 #include "interop/archives/rank_file.h"
+#include "interop/archives/readers.h"
 #include "layout/box.h"
 
 namespace torchcairn::archives {

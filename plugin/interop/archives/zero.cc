@@ -1,7 +1,6 @@
-#include "interop/archives/zero.h"
-
 #include <algorithm>
 
+#include "interop/archives/readers.h"
 #include "interop/archives/zero_buffers.h"
 #include "interop/foreign_keys.h"
 #include "interop/rank_files.h"

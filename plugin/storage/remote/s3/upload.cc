@@ -1,10 +1,9 @@
-#include "storage/remote/s3/upload.h"
-
 #include <sys/mman.h>
 
 #include <algorithm>
 
 #include "base/text.h"
+#include "storage/remote/s3/transfers.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn::s3 {

@@ -82,7 +82,7 @@ void define_layout(torch::Library& library) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
-  library.set_python_module("torchcairn._native.tracing");
+  library.set_python_module("torchcairn._upstream.compiler");
   define_mesh(library);
   define_layout(library);
   // Not static methods, because torch.jit.save cannot write a call to one.

@@ -64,7 +64,7 @@ void define_handle(torch::Library& library) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
-  library.set_python_module("torchcairn._native.tracing");
+  library.set_python_module("torchcairn._upstream.compiler");
   define_handle(library);
 
   define(library, "save(str path, Any state, str? group=None) -> ()", save_state);

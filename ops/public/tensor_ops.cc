@@ -169,7 +169,7 @@ Tensors restored(const std::string& path, const Keys& keys, const Tensors& model
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchcairn, library) {
-  library.set_python_module("torchcairn._native.tracing");
+  library.set_python_module("torchcairn._upstream.compiler");
 
   define(library, "save_tensors(str path, str[] keys, Tensor[] tensors, str? group=None) -> ()",
          save_tensors);

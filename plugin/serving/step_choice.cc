@@ -170,8 +170,11 @@ void StepChoice::put_off(const CheckpointError& error) {
 
 // The failure may pass, as when a copy is still arriving, so the step is tried again.
 void StepChoice::refuse(const StepName& step, const Failure& failure) {
-  // The model that was partly written is not the one that is served.
-  const std::string cause = failure.advice == kPartlyWritten ? failure.cause : failure.message();
+  // The model that was partly written is not the one that is served. An error that has been through
+  // Python has its advice only as text.
+  std::string cause = failure.message();
+  if (const std::string advice = formatted(". {}", kPartlyWritten); cause.ends_with(advice))
+    cause.resize(cause.size() - advice.size());
   if (passed_over_.empty()) {
     set_last_error(
         CheckpointError(formatted("passed over {}: {}", quote(step.path), cause), failure.kind));

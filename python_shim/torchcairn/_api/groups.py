@@ -20,7 +20,7 @@ def store_group(store: Any, rank: int, size: int) -> StoreGroup:
 
     It serves where torch.distributed is not initialised, or has no store, as under MPI.
     """
-    if not isinstance(store, dist.Store) or not 0 <= rank < size:
+    if not isinstance(store, dist.Store) or not 0 <= rank < size:  # type: ignore[attr-defined]
         raise InvalidArgumentError(
             f"a group needs a torch.distributed.Store and a rank below its size, not "
             f"{type(store).__name__} and rank {rank} of {size}"

@@ -89,8 +89,8 @@ class Restoration:
         origins = zip(results.sources, results.stored_dtypes, strict=True)
         self._origins = dict(zip(map(id, wrapped), origins, strict=True))
         builder = Builder(live.kinds, results.columns, wrapped, description)
-        # Tensors have no target, and most have no vertex here. One that gets a delivery is lazy or on
-        # the meta device, and the delivery is its memory.
+        # Tensors have no target, and most have no vertex here. One that gets a delivery is lazy or
+        # on the meta device, and the delivery is its memory.
         targets = [
             description.vertices[it].target if it < len(description.vertices) else None
             for it in results.receivers

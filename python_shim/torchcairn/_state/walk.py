@@ -98,7 +98,7 @@ class DescribingKind(Protocol):
 
 
 class Walk(Description):
-    """A description under way. Kinds add their vertices to it, and call visit() for their children."""
+    """A description under way. Kinds add their vertices, and call visit() for their children."""
 
     def __init__(
         self,
@@ -226,7 +226,7 @@ class Walk(Description):
         wrappers = set(types) - ORDINARY_TENSOR_TYPES
         if not wrappers:
             return self.add_many(tensors, each) if _are_dense(tensors) else None
-        if len(wrappers) > 1 or not issubclass(*wrappers, torch.Tensor):
+        if len(wrappers) > 1 or not issubclass(next(iter(wrappers)), torch.Tensor):
             return None
         is_wrapped = list(map(wrappers.__contains__, types))
         owners = list(itertools.compress(tensors, is_wrapped))
@@ -321,8 +321,8 @@ class Walk(Description):
         return receiver
 
     def fill_in_place(self, first: Ref, unless: Callable[[Any], bool]) -> None:
-        """Has the receivers' ordinary tensors from the vertex `first` on filled where they lie, if the
-        saved ones fit. Other tensors may be views of them.
+        """Has the receivers' ordinary tensors from the vertex `first` on filled where they lie, if
+        the saved ones fit. Other tensors may be views of them.
         """
         for vertex in self.vertices[first:]:
             if vertex.form in (Form.TENSOR, Form.COMPOSITE, Form.MODULE, Form.OPTIMIZER):

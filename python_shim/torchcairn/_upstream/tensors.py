@@ -16,7 +16,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 def swap_if_unshared(live: torch.Tensor, twin: torch.Tensor) -> bool:
     """swap_tensors() would refuse weak references, such as an LSTM's, though these stay good."""
-    is_unshared = live._use_count() == 1
+    is_unshared: bool = live._use_count() == 1  # type: ignore[attr-defined]
     if is_unshared:
         torch._C._swap_tensor_impl(live, twin)
     return is_unshared

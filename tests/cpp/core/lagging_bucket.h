@@ -4,6 +4,7 @@
 
 #include <random>
 #include <set>
+#include <utility>
 
 #include "core/fragile_file_system.h"
 #include "storage/location.h"

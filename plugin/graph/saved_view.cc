@@ -7,6 +7,30 @@
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
+namespace {
+
+// A module has a version for each submodule, which for a small part of it can outweigh the rest.
+void drop_unselected_versions(Graph& part, const SavedView& view, const Selection& selection) {
+  std::map<VertexId, std::vector<std::string_view>> keys_of_modules;
+  for (const KeyEntry& entry : view.entries()) {
+    if (view.graph().vertices[entry.vertex].kind == VertexKind::kModule)
+      keys_of_modules[entry.vertex].push_back(entry.key);
+  }
+  for (Vertex& vertex : part.vertices) {
+    if (vertex.kind != VertexKind::kModule || !vertex.value.is_dict()) continue;
+    const std::vector<std::string_view>& keys = keys_of_modules[vertex.origin];
+    Value::Items versions = vertex.value.items();
+    std::erase_if(versions, [&](const auto& item) {
+      return item.second.kind() == Value::Kind::kInt &&
+             std::ranges::all_of(keys, [&](std::string_view key) {
+               return selection.of(join_keys(key, item.first)) == Selected::kNo;
+             });
+    });
+    vertex.value = Value::dict(std::move(versions));
+  }
+}
+
+}  // namespace
 
 SavedView::SavedView(const Graph& graph, const Selection& selection, Renames renames,
                      const WalkOptions& walk)
@@ -177,6 +201,8 @@ Graph select_part(const Graph& graph, const Selection& selection) {
   Extractor(view, part, [](EntryId) {}).extract(0, [&](EntryId id) {
     return view.vertex(id).tensor;
   });
+  if (!selection.prefixes().empty())
+    drop_unselected_versions(part, view, Selection(selection.prefixes()));
   return part;
 }
 

@@ -167,3 +167,9 @@ def test_the_versions_of_modules_follow_a_rename(path, rename, module):
     assert f"{module}.running_mean" in state
     assert state._metadata[module] == {"version": 2}
     assert "1" not in state._metadata
+
+
+def test_a_selected_part_has_the_versions_of_its_own_modules(path):
+    tc.save(path, small_model())
+    state = tc.load(path, select="1.running_mean")
+    assert state._metadata == {"": {"version": 1}, "1": {"version": 2}}

@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from torchcairn._native.constants import TensorTrait
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
-from torchcairn._state.kinds.modules.own_loading import STATE_METHODS
+from torchcairn._state.kinds.modules.own_loading import FSDP2_PACKAGE, STATE_METHODS, home_of
 from torchcairn._state.kinds.modules.wrappers import is_wrapper_class
 from torchcairn._state.walk import Walk
 
@@ -39,6 +39,11 @@ def is_ordinary_class(cls: type) -> bool:
         and not is_wrapper_class(cls)
         and not cls.__module__.startswith("torch.distributed.")
     )
+
+
+def _any_not_of_fsdp(hooks: Mapping[int, Any]) -> bool:
+    """FSDP2 gives hooks to every module with parameters, which only put its shards in place."""
+    return not all(home_of(hook).startswith(FSDP2_PACKAGE) for hook in hooks.values())
 
 
 @dataclass
@@ -74,14 +79,16 @@ class Listing:
                 or own["_buffers"]
                 or own["_non_persistent_buffers_set"]
                 or own["_state_dict_hooks"]
-                or own["_state_dict_pre_hooks"]
-                or own["_load_state_dict_pre_hooks"]
-                or own["_load_state_dict_post_hooks"]
                 or "_save_to_state_dict" in own
+                or ((hooks := own["_state_dict_pre_hooks"]) and _any_not_of_fsdp(hooks))
+                or ((hooks := own["_load_state_dict_pre_hooks"]) and _any_not_of_fsdp(hooks))
+                or ((hooks := own["_load_state_dict_post_hooks"]) and _any_not_of_fsdp(hooks))
             ):
                 self._add_listed()
                 self.add_other(module, path, parent)
                 continue
+            for reshard in own["_state_dict_pre_hooks"].values():
+                reshard(module, path + ".", True)
             versions[path] = module._version
             if by_key is not None:
                 by_key[join(self.key, path)] = module

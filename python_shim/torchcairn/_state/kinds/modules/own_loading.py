@@ -29,21 +29,26 @@ from torchcairn._state.walk import (
 )
 from torchcairn._upstream.tensors import overlaps_itself
 
+FSDP2_PACKAGE = "torch.distributed.fsdp._fully_shard"
 # Their hooks and overrides do nothing that a restore in place would miss.
 _HARMLESS = (
     "torch.nn.modules.module",
     "torch.nn.modules.batchnorm",
     "torch.nn.modules.instancenorm",
     "torch.nn.modules.lazy",
-    "torch.distributed.fsdp._fully_shard",
+    FSDP2_PACKAGE,
     "torch.jit.",
 )
 STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 
 
+def home_of(function: Any) -> str:
+    """The Python module that defines a method or a hook, which PyTorch may have wrapped."""
+    return getattr(getattr(function, "hook", function), "__module__", None) or ""
+
+
 def _is_harmless(function: Any) -> bool:
-    function = getattr(function, "hook", function)
-    return (getattr(function, "__module__", None) or "").startswith(_HARMLESS)
+    return home_of(function).startswith(_HARMLESS)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -193,7 +193,7 @@ auto commits_of(ManagerSelf self, bool only_new) {
   for (const SaveCost& it : costs) {
     rows.push_back(Value::list({it.step, it.stall_seconds, it.durable_seconds,
                                 static_cast<int64_t>(it.bytes_written),
-                                static_cast<int64_t>(it.bytes_shared)}));
+                                static_cast<int64_t>(it.bytes_shared), it.is_recovery}));
   }
   return to_wire(Value::list(std::move(rows)));
 }
@@ -227,7 +227,7 @@ void define_core(torch::Library& library) {
       .def("end_stall", [](ManagerSelf self) { self->costs().end_stall(); })
       .def("add_cost",
            [](ManagerSelf self, int64_t step, const Pointer<Save>& save) {
-             self->costs().add(step, save->running->meter());
+             self->costs().add({step}, save->running->meter());
            })
       .def("commits", commits_of)
       .def("restore", restore_step)

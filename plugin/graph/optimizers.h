@@ -25,8 +25,9 @@ struct LiveParameter {
 using OptimizerParameters = std::map<VertexId, std::vector<LiveParameter>>;
 
 // Adapters describe an optimizer with its parameters themselves under `params`, and `state` keyed
-// by position. A composite parameter is the tuple (an ordinary tensor like it, the composite). This
-// turns each optimizer and each keyed dict into the stored form, and returns the parameters.
+// by position. A composite parameter is the tuple (an ordinary tensor like it, the composite), and
+// one that its module saves a copy of is (itself, the copy). This turns each optimizer and each
+// keyed dict into the stored form, and returns the parameters.
 //
 // The slots of a parameter whose vertex is `independent` are another rank's. Those that are
 // `optional` are another way to see the rest, for a checkpoint that has as many by position.

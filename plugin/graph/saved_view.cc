@@ -71,10 +71,13 @@ void SavedView::index(EntryId id) {
   const auto [known, is_new] = by_name_.emplace(name(id), id);
   if (is_new) return;
   const EntryId other = known->second;
-  if (!vertex(other).is_leaf()) {
+  const auto is_whole = [&](EntryId it) {
+    return vertex(it).is_leaf() ||
+           (vertex(it).kind == VertexKind::kComposite && entries_[id].key != entries_[other].key);
+  };
+  if (!is_whole(other)) {
     if (vertex(id).is_leaf() || name(id) != entries_[id].key) known->second = id;
-  } else if (vertex(id).is_leaf() &&
-             !same_leaf(graph_, entries_[id].vertex, entries_[other].vertex)) {
+  } else if (is_whole(id) && !same_leaf(graph_, entries_[id].vertex, entries_[other].vertex)) {
     throw InvalidArgumentError(
         formatted("the saved keys {} and {} would both restore {}. Use select to choose one",
                   quote(entries_[other].key), quote(entries_[id].key), quote(name(id))));

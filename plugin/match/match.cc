@@ -204,7 +204,7 @@ bool Matcher::visit(EntryId id) {
   if (is_matched_as_optimizer(id, saved)) {
     optimizer_entries_.push_back(id);
   } else if (vertex.kind == VertexKind::kTensor && vertex.has_role(Role::kInPlace)) {
-    match_tensor(id, saved);
+    match_tensor(id, saved);  // One with another role cannot be filled, only replaced.
   } else if (vertex.is_leaf() || vertex.is_receiver() || is_replaced_whole(id, saved)) {
     whole_entries_.emplace_back(id, saved);
   } else {

@@ -14,7 +14,23 @@
 namespace torchcairn {
 namespace {
 
-enum class Phase : uint8_t { kAllocations, kValues, kOptimizers, kObjects, kAnnexes, kGenerators };
+enum class Phase : uint8_t {
+  kAllocations,
+  kValues,
+  kAllocatingModules,  // An optimizer puts its slots where it finds the parameters.
+  kOptimizers,
+  kObjects,
+  kAnnexes,
+  kGenerators
+};
+
+bool allocates_as_it_loads(const Graph& live, const Vertex& vertex) {
+  return vertex.kind == VertexKind::kModule && vertex.has_role(Role::kLoader) &&
+         std::ranges::any_of(vertex.children, [&](const Edge& edge) {
+           const TensorId tensor = live.vertices[edge.child].tensor;
+           return tensor != kNoId && live.tensors[tensor].traits.unallocated;
+         });
+}
 
 Phase phase_of(const Vertex& vertex) {
   if (vertex.has_role(Role::kGenerator)) return Phase::kGenerators;
@@ -40,7 +56,10 @@ bool Matcher::visit_inside_receiver(EntryId id) {
   if (!live_vertex(id).traits.identity) return true;
   const EntryId saved = saved_.find(live_entries_[id].key);
   if (saved == kNoId) return !live_vertex(id).is_annex() || visit(id);
-  if (saved_.vertex(saved).kind == VertexKind::kValue && saved_.vertex(saved).value.is_none())
+  // There was no object, as opposed to one whose state is None.
+  if (const Vertex& was = saved_.vertex(saved); was.kind == VertexKind::kValue &&
+                                                was.value.is_none() &&
+                                                !was.type_name.starts_with(kStateOfType))
     return true;
   kept_.insert(saved);
   ++nesting_[id];
@@ -330,11 +349,24 @@ void Matcher::find_tensor_keys() {
 }
 
 void Matcher::order_deliveries() {
+  // What lies inside a receiver has to be restored before the receiver gets it back.
+  std::vector<bool> waits(live_entries_.size());
+  for (const EntryId id : delivered_entries_) {
+    if (live_vertex(id).is_annex()) continue;
+    for (EntryId at = live_entries_[id].parent; at != kNoId; at = live_entries_[at].parent)
+      waits[at] = true;
+  }
+  std::vector<Phase> phases;
+  phases.reserve(delivered_entries_.size());
+  for (const EntryId id : delivered_entries_) {
+    const bool is_early = !waits[id] && allocates_as_it_loads(live_, live_vertex(id));
+    phases.push_back(is_early ? Phase::kAllocatingModules : phase_of(live_vertex(id)));
+  }
   std::vector<size_t> order(match_.deliveries.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](size_t i) {
     const EntryId id = delivered_entries_[i];
-    return std::tuple(phase_of(live_vertex(id)), -nesting_[id], id);
+    return std::tuple(phases[i], -nesting_[id], id);
   });
   std::vector<Delivery> ordered;
   ordered.reserve(order.size());

@@ -47,6 +47,8 @@ void OptimizerMatcher::pair_by_key() {
   for (size_t i = 0; i < live_.size(); ++i) {
     by_live_tensor.emplace(live_[i].tensor, i);
     by_live_vertex.emplace(live_[i].vertex, i);
+    if (const TensorId copy = matcher_.live_.vertices[live_[i].vertex].tensor; copy != kNoId)
+      by_live_tensor.emplace(copy, i);
     const EntryId source = matcher_.fills_[live_[i].tensor].source;
     if (source != kNoId) by_saved_tensor.emplace(saved_.vertex(source).tensor, i);
   }

@@ -7,11 +7,12 @@ namespace torchcairn {
 std::optional<SaveCost> CostLog::Entry::cost() const {
   const SaveMeter::Reading reading = meter->read();
   if (!reading.since_commit) return std::nullopt;
-  return SaveCost{.step = step,
+  return SaveCost{.step = position.step,
                   .stall_seconds = seconds_in_call + reading.seconds_waited,
                   .durable_seconds = since_start.seconds_until(*reading.since_commit),
                   .bytes_written = reading.traffic.written,
-                  .bytes_shared = reading.traffic.shared};
+                  .bytes_shared = reading.traffic.shared,
+                  .is_recovery = position.recovery.has_value()};
 }
 
 void CostLog::begin_stall() {
@@ -24,11 +25,11 @@ void CostLog::cancel_stall() {
   stall_.reset();
 }
 
-void CostLog::add(int64_t step, std::shared_ptr<const SaveMeter> meter) {
+void CostLog::add(const Position& position, std::shared_ptr<const SaveMeter> meter) {
   constexpr size_t kEntriesKept = 8;
   const std::scoped_lock lock(mutex_);
   const Stopwatch since_start = std::exchange(stall_, std::nullopt).value_or(Stopwatch());
-  entries_.push_back({step, since_start, since_start.seconds(), std::move(meter)});
+  entries_.push_back({position, since_start, since_start.seconds(), std::move(meter)});
   if (entries_.size() > kEntriesKept) entries_.pop_front();
 }
 

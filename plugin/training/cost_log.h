@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "run/naming.h"
 #include "save/save_meter.h"
 #include "torchcairn/manager_options.h"
 
@@ -16,7 +17,7 @@ class CostLog {
   void begin_stall();
   void cancel_stall();
   // The save has ended, or has gone to the background.
-  void add(int64_t step, std::shared_ptr<const SaveMeter> meter);
+  void add(const Position& position, std::shared_ptr<const SaveMeter> meter);
   // For an adapter that had more to do after that.
   void end_stall();
 
@@ -32,7 +33,7 @@ class CostLog {
 
  private:
   struct Entry {
-    int64_t step;
+    Position position;
     Stopwatch since_start;
     double seconds_in_call;
     std::shared_ptr<const SaveMeter> meter;

@@ -339,7 +339,7 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   }
   if (plan.is_best) run_->leaders().add(position.step, plan.record.metrics);
   schedule_.restart_clock();
-  costs_.add(position.step, meter);
+  costs_.add(position, meter);
   attempted_.reset();
   if (plan.is_urgent) run_->front().persist_newest();
   // A lone rank that wants nothing done in the background keeps nobody waiting.

@@ -84,7 +84,10 @@ void Schedule::finish_rounds() {
 }
 
 void Schedule::release_signals() {
-  if (signals_ && !is_stopping()) stop_signal_ = signals_->fired();
+  if (signals_ && !is_stopping()) {
+    stop_signal_ = signals_->fired();
+    if (is_stopping()) program_knows_ = false;  // Whenever it asked, the answer was no.
+  }
   signals_.reset();
 }
 

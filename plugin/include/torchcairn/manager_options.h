@@ -14,6 +14,7 @@ struct SaveCost {
   double durable_seconds = 0;  // From its beginning to the commit.
   uint64_t bytes_written = 0;
   uint64_t bytes_shared = 0;  // With an earlier step, by `reuse`.
+  bool is_recovery = false;   // Of a recovery checkpoint, which comes after `step`.
 };
 
 struct ManagerOptions {

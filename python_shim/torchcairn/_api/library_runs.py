@@ -235,7 +235,7 @@ class LibraryRun(Manager):
         cost, before = self.last_commit, self._logged
         self._logged = cost
         fields = dataclasses.asdict(cost) if cost and cost != before else {}
-        return {f"checkpoint/{name}": it for name, it in fields.items()}
+        return {f"checkpoint/{name}": it for name, it in fields.items() if name != "is_recovery"}
 
     def write(self, step: int, draft: Draft, **wishes: Any) -> SaveHandle | None:
         """`wishes` are those of ManagerCore::save(). None if the save has ended already."""

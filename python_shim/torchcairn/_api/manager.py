@@ -59,6 +59,8 @@ class SaveCost:
     bytes_written: int
     bytes_shared: int
     """With an earlier step, by `reuse`."""
+    is_recovery: bool
+    """Of a recovery checkpoint, which comes after `step`."""
 
 
 class Manager:

@@ -126,7 +126,8 @@ class InPlaceKind(Kind):
 
     def build_like(self, saved: Saved) -> Any:
         """Matching has not paired the two by key, but they are in the same place."""
-        if saved.vertex.form == Form.VALUE and saved.vertex.value is None:
+        is_none = saved.vertex.form == Form.VALUE and saved.vertex.value is None
+        if is_none and not saved.vertex.type_name.startswith(TypeName.STATE_OF):
             return None
         self.set_state(saved.template, saved.build_like(self.get_state(saved.template)))
         return saved.template

@@ -138,6 +138,7 @@ class Walk(Description):
             raise UnsupportedError("the state nests too deeply. Flatten it") from None
         if root < 0:  # Anything but a tensor has become the first vertex.
             self.add_tensor_vertex(root)
+        self.name_parameters_by_copies()
 
     def visit(self, thing: Any, key: str, assign: Assign) -> Ref:
         """Adds `thing`, unless it is there already."""

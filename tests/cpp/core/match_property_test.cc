@@ -216,7 +216,10 @@ class Tangle {
                                                           {.role = Role::kFixed},
                                                           {.role = Role::kImmutable},
                                                           {.attachable = true}});
-    return made_.emplace_back(bare_thing(depth).with(traits));
+    Thing bare = bare_thing(depth);
+    // A tensor that can be filled has that role wherever it sits, since nothing need be assigned.
+    const bool is_filled = bare.is_tensor() && traits.role != Role::kVariable;
+    return made_.emplace_back(is_filled ? std::move(bare) : std::move(bare).with(traits));
   }
 
   Thing bare_thing(int depth) {

@@ -130,3 +130,12 @@ def test_a_scripted_manager_takes_it_too(tmp_path):
 def test_it_is_a_share(tmp_path, overhead):
     with pytest.raises(tc.InvalidArgumentError, match="overhead"):
         tc.Manager(tmp_path, {}, overhead=overhead)
+
+
+def test_a_recovery_checkpoint_does_not_pass_for_its_step(tmp_path):
+    heard = []
+    with tc.Manager(tmp_path, {"w": torch.ones(3)}, on_commit=heard.append) as manager:
+        manager.save(1)
+        manager.save_recovery(2, 3)
+        manager.save(2)
+    assert [(it.step, it.is_recovery) for it in heard] == [(1, False), (1, True), (2, False)]

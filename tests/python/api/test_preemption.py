@@ -51,6 +51,21 @@ def test_workers_that_a_signal_would_end_are_refused(path):
     )
 
 
+def test_a_signal_after_the_last_question_is_not_swallowed(path):
+    result = run_python(
+        """
+        import signal, torchcairn as tc
+        with tc.Manager(sys.argv[1], {}, every_steps=100, save_on_sigterm=True) as manager:
+            manager.save(1)
+            assert not manager.should_stop
+            signal.raise_signal(signal.SIGTERM)
+        """,
+        path,
+        check=False,
+    )
+    assert (result.returncode, tc.inspect(path / "1").step) == (143, 1), result.stderr
+
+
 def test_multiprocessing_is_patched_only_while_a_manager_catches_signals(path):
     run_python(
         """

@@ -26,7 +26,7 @@ from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.modules.zero import Partitioned
 from torchcairn._state.kinds.shards.parts import InParts
 from torchcairn._state.state_dicts import versions_of
-from torchcairn._state.walk import Assign, Walk, failure_at
+from torchcairn._state.walk import Assign, Walk, failure_at, is_dense
 
 _EXTRA_STATE = "_extra_state"
 
@@ -124,7 +124,7 @@ class Modules(Kind):
             it for it in (module.modules() if is_own else [module]) if isinstance(it, AveragedModel)
         )
         self._averages.update(id(it) for average in averages for it in average.parameters())
-        parameters = _parameter_names(module) if is_own else ()
+        parameters = _parameters_by_key(module) if is_own else {}
         for name, given in (state if is_own else self._fsdp.amend(module, state)).items():
             entry = self._zero.shown(given)
             edge, steady = join(path, name), id(entry) not in self._averages
@@ -139,6 +139,7 @@ class Modules(Kind):
                 walk.is_in_own_state_dict = is_own
                 child = walk.visit_tensor(entry, join(key, edge), traits)
                 walk.is_in_own_state_dict = False
+                _note_if_copy(walk, child, entry, parameters.get(name))
             elif isinstance(entry, InParts):
                 steady = self._averages.isdisjoint(map(id, module._parameters.values()))
                 traits = TensorTrait.PARAMETER | TensorTrait.STEADY * steady
@@ -181,10 +182,13 @@ class Modules(Kind):
         mark_counts(walk, module, state)
         self._note_meta_buffers(module.buffers())
         vertex = walk.add_container(module, Form.MODULE, Trait.IDENTITY, role=Role.LOADER)
+        parameters = _parameters_by_key(module)
         for name, entry in state.items():
             walk.is_in_own_state_dict = True
             with walk.inside(state_dict=not isinstance(entry, torch.Tensor | tuple), receivers=1):
-                walk.link(vertex, name, walk.visit(entry, join(key, name), None))
+                child = walk.visit(entry, join(key, name), None)
+            walk.link(vertex, name, child)
+            _note_if_copy(walk, child, entry, parameters.get(name))
         walk.is_in_own_state_dict = False
         _add_scripted_within(walk, vertex, module, key, "")
 
@@ -224,10 +228,16 @@ def _children_of(module: Module) -> Any:
     return listed | {name: wrap(it) for name, it in native if name not in listed}
 
 
-def _parameter_names(module: Module) -> set[str]:
-    """A state dict of its own making may hold them detached."""
+def _parameters_by_key(module: Module) -> dict[str, Any]:
+    """A state dict of its own making may hold them detached or copied."""
     names = Names(module)
-    return {names.to_key(name) for name, _ in module.named_parameters(remove_duplicate=False)}
+    return {names.to_key(name): it for name, it in module.named_parameters(remove_duplicate=False)}
+
+
+def _note_if_copy(walk: Walk, child: Ref, entry: Any, parameter: Any) -> None:
+    local = getattr(parameter, "_local_tensor", parameter)
+    if child < 0 and entry is not parameter and is_dense(local) and entry.shape == parameter.shape:
+        walk.originals[~child] = local
 
 
 def _add_scripted_within(walk: Walk, vertex: Ref, module: Module, key: str, path: str) -> None:

@@ -79,7 +79,7 @@ class Listing:
                 or own["_buffers"]
                 or own["_non_persistent_buffers_set"]
                 or own["_state_dict_hooks"]
-                or "_save_to_state_dict" in own
+                or not own.keys().isdisjoint(STATE_METHODS)
                 or ((hooks := own["_state_dict_pre_hooks"]) and _any_not_of_fsdp(hooks))
                 or ((hooks := own["_load_state_dict_pre_hooks"]) and _any_not_of_fsdp(hooks))
                 or ((hooks := own["_load_state_dict_post_hooks"]) and _any_not_of_fsdp(hooks))

@@ -40,6 +40,8 @@ _HARMLESS = (
     "torch.jit.",
 )
 STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
+# Set on one module. Whatever _save_to_state_dict() gives can be restored in place.
+_PATCHES = frozenset(STATE_METHODS) - {"_save_to_state_dict"}
 
 
 def home_of(function: Any) -> str:
@@ -62,8 +64,9 @@ def loads_itself(module: Module) -> bool:
         *module._load_state_dict_pre_hooks.values(),
         *module._load_state_dict_post_hooks.values(),
     )
+    patches = (vars(module)[name] for name in vars(module).keys() & _PATCHES)
     cls: type = type(module)
-    return _overrides_state(cls) or not all(map(_is_harmless, hooks))
+    return _overrides_state(cls) or not all(map(_is_harmless, (*hooks, *patches)))
 
 
 def own_state_dict(module: Module, names: Names) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -71,7 +74,7 @@ def own_state_dict(module: Module, names: Names) -> tuple[dict[str, Any], dict[s
     for name, parameter in module.named_parameters() if "deepspeed" in sys.modules else ():
         if is_placeholder(parameter):
             raise placeholder_refusal(name)
-    takes_options = _is_harmless(type(module).state_dict)
+    takes_options = _is_harmless(module.state_dict)
     state = module.state_dict(keep_vars=True) if takes_options else module.state_dict()
     metadata = getattr(state, "_metadata", {})
     return (
@@ -125,7 +128,7 @@ class OwnLoad:
         return join(self.key, self.names.to_key(own_name))
 
     def _options(self) -> dict[str, bool]:
-        if _is_harmless(type(self.module).load_state_dict):
+        if _is_harmless(self.module.load_state_dict):
             return {"strict": False}
         parameters = inspect.signature(self.module.load_state_dict).parameters
         return {"strict": False} if {"strict", "kwargs"} & set(parameters) else {}

@@ -146,6 +146,8 @@ def _add_parameters(
     walk: Walk, vertex: Ref, parameters: list[Any], key: str, *, are_whole: bool
 ) -> None:
     traits = TensorTrait.PARAMETER | TensorTrait.STEADY
+    if are_whole:
+        walk.parameter_lists[vertex] = walk.vertices[vertex]
     if are_whole and (children := walk.add_tensors(list(parameters), traits)) is not None:
         walk.link_many(vertex, range(len(parameters)), children)
         return

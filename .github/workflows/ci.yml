@@ -1,4 +1,4 @@
-# Builds the manual, and runs the linters and the tests.
+# Builds the manual, runs the linters and the tests, and runs the demo on two versions of torch.
 # Not yet run: it has only been checked with actionlint.
 name: CI
 
@@ -36,3 +36,22 @@ jobs:
         with:
           name: manual
           path: build/site/
+
+  demo:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { torch: oldest, end: tail }
+          - { torch: newest, end: head }
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - name: Make room for torch and its CUDA libraries
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
+      - run: ./dev wheel "$(grep '^[0-9]' tools/wheel/torch-versions.txt | ${{ matrix.end }} -n 1)"
+      - run: ./dev test-install ${{ matrix.torch }}_demo

@@ -193,6 +193,7 @@ def long_runs(folder: Path, where: str, _: list[Peer], rounds: int) -> Iterator[
     idle = tc.Manager(folder / "idle", state, every_steps=10**9)
     calls = Contender("torchcairn", lambda: any(map(idle.save, range(1, 10_001))))
     yield race("10,000 saves that are not due", [calls], rounds)
+    idle.close()
 
 
 def bookkeeping(folder: Path, where: str, _: list[Peer], __: int) -> Iterator[Result]:

@@ -1,6 +1,7 @@
 #include "private/key_arguments.h"
 
 #include "base/parallel.h"
+#include "base/text.h"
 #include "private/wire.h"
 #include "public/restore_arguments.h"
 
@@ -45,6 +46,10 @@ Value::List KeyArguments::ask(const std::string& function, const Strings& keys) 
   while (!answers_) {
     throw_if_cancelled();
     answered_.wait_for(lock, std::chrono::milliseconds(20));
+  }
+  if (answers_->kind() != Value::Kind::kList) {
+    throw CheckpointError(
+        formatted("the function for {} raised {}", function, answers_->as_string()));
   }
   return answers_->as_list();
 }

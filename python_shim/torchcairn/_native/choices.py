@@ -6,7 +6,7 @@ from typing import Any
 
 from torchcairn._native import classes, wire
 from torchcairn._native.calls import call, while_waiting
-from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.errors import CheckpointError, InvalidArgumentError
 
 KeyTest = Callable[[str], object]
 Select = str | Iterable[str] | KeyTest | None
@@ -52,13 +52,28 @@ def choosing(
         has_patterns=has_patterns,
     )
 
-    def answer() -> None:
-        if (question := native.take_question()) is not None:
-            name, keys = wire.decode(question)
-            call(native.answer, wire.encode_unchecked([*map(functions[name], keys)]))
+    failures: list[Exception] = []
 
-    with while_waiting(answer, 0.002) if functions else contextlib.nullcontext():
-        yield native
+    def answer() -> None:
+        if (question := native.take_question()) is None:
+            return
+        name, keys = wire.decode(question)
+        answers: object
+        try:
+            answers = [*map(functions[name], keys)]
+        except Exception as error:  # noqa: BLE001 - The task tells the other ranks first.
+            failures.append(error)
+            answers = repr(error)
+        call(native.answer, wire.encode_unchecked(answers))
+
+    try:
+        with while_waiting(answer, 0.002) if functions else contextlib.nullcontext():
+            yield native
+    except CheckpointError:
+        if not failures:
+            raise
+    if failures:
+        raise failures[0]
 
 
 def _new_key(rename: Callable[[str], object], key: str) -> str:

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 import pytest
 import torch
@@ -133,8 +134,10 @@ def test_a_list_is_renamed_only_whole(path):
         tc.load(path, rename={"xs.0": "first"})
 
 
-def fail_on_one_rank(rank, path):
-    with pytest.raises(ZeroDivisionError if rank else tc.CheckpointError):
+def fail_on_one_rank(rank, path, late):
+    time.sleep(0.5 * (rank == late))
+    expected = ZeroDivisionError if rank else tc.CheckpointError
+    with pytest.raises(expected, match="division by zero"):
         tc.restore(
             path,
             {"a": torch.zeros(1)},
@@ -143,9 +146,10 @@ def fail_on_one_rank(rank, path):
         )
 
 
-def test_other_ranks_hear_of_a_function_that_raises(path):
+@pytest.mark.parametrize("late", [0, 1])
+def test_other_ranks_hear_of_a_function_that_raises(path, late):
     tc.save(path, {"a": torch.ones(1)})
-    run_ranks(2, fail_on_one_rank, path)
+    run_ranks(2, fail_on_one_rank, path, late)
 
 
 def test_a_rename_of_no_key_is_warned_of(path, caplog):

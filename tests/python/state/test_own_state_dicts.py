@@ -40,6 +40,27 @@ def test_methods_that_are_set_on_one_module_count(path, place):
     assert_same(dict(live.state_dict()), dict(saved.state_dict()))
 
 
+def add_scale(_module, state, prefix, _metadata):
+    state[prefix + "scale"] = torch.ones(1)
+
+
+def strip_wrappers(_module, state, _prefix, _metadata):
+    for key in list(state):
+        state[key.partition(".")[2]] = state.pop(key)
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
+def test_what_only_a_wrapper_has_is_refused(path, wrap):
+    model = wrap(nn.Linear(2, 2))
+    with model.register_state_dict_post_hook(add_scale):
+        for state in (model, nn.Sequential(model)):
+            with pytest.raises(tc.UnsupportedError, match=r"'scale'.*module inside"):
+                tc.save(path, state)
+    model.register_state_dict_post_hook(strip_wrappers)
+    tc.save(path, model)
+    assert_same(dict(tc.load(path)), dict(model.state_dict()))
+
+
 def copy_entries(_module, state, _prefix, _metadata):
     state.update({key: entry.clone() for key, entry in state.items()})
 

@@ -38,6 +38,12 @@ def unwrap(module: Module) -> Module:
     return module
 
 
+def wrappers_around(module: Module) -> Iterator[tuple[Module, Module]]:
+    """Those that unwrap() takes off, each with what it wraps."""
+    while len(module._modules) == 1 and (name := _wrapped_name(module)):
+        yield module, (module := getattr(module, name))
+
+
 class Names:
     """Translates between keys and the names in a module's own state dict, which show wrappers."""
 

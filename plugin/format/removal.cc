@@ -5,6 +5,7 @@
 #include "base/stopwatch.h"
 #include "format/receipts.h"
 #include "format/save_files.h"
+#include "storage/stale_caches.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -76,6 +77,7 @@ void delete_checkpoint(const Location& directory) {
 }
 
 bool delete_save(const Location& directory, const std::string& save_id, size_t threads) {
+  refresh_listing(directory);  // Data that a cached listing hides would stay for ever.
   FilesBySave saves = list_saves(directory);
   const std::optional<std::string> current = current_save_id(directory);
   if (current && current != save_id)

@@ -512,7 +512,7 @@ class Sequence {
         continue;
       left.push_back(entry.name);
       EXPECT_TRUE(!entry.is_directory || remove_strays(path, {.dry_run = true}).empty())
-          << entry.name;
+          << entry.name << " has " << join(path.fs().names(path.path()), ", ");
     }
     EXPECT_EQ(left.size(), nodes_.empty() || store_.is_bucket() ? 1 : 3) << join(left, ", ");
     for (const std::string& node : nodes_) EXPECT_EQ(steps_on(node).size(), 1);

@@ -5,29 +5,45 @@
 namespace torchcairn::ops {
 namespace {
 
-// This thread's, on every device of that type.
-std::vector<c10::Stream> current_streams(c10::DeviceType type) {
-  const c10::impl::VirtualGuardImpl devices(type);
-  std::vector<c10::Stream> streams;
-  for (c10::DeviceIndex index = 0; index < devices.deviceCount(); ++index)
-    streams.push_back(devices.getStream({type, index}));
-  return streams;
-}
+// The device and the streams of one thread, for another to take. A device can fail at any moment.
+// Work on the host must go on then, and work on that device reports the failure by itself.
+class CallersDevice {
+ public:
+  explicit CallersDevice(const Maybe<std::string>& name) {
+    if (!name) return;
+    try {
+      const c10::impl::VirtualGuardImpl devices(device_.emplace(*name).type());
+      for (c10::DeviceIndex index = 0; index < devices.deviceCount(); ++index)
+        streams_.push_back(devices.getStream({devices.type(), index}));
+    } catch (const c10::Error&) {
+      device_.reset();
+    }
+  }
+
+  // The thread ends with its work, so nothing is set back, which could abort on a failed device.
+  void make_current() const {
+    if (!device_) return;
+    try {
+      const c10::impl::VirtualGuardImpl devices(device_->type());
+      devices.exchangeDevice(*device_);
+      for (const c10::Stream& stream : streams_) devices.exchangeStream(stream);
+    } catch (const c10::Error&) {  // NOLINT(*-empty-catch)
+    }
+  }
+
+ private:
+  std::optional<c10::Device> device_;
+  std::vector<c10::Stream> streams_;
+};
 
 }  // namespace
 
 void CallTask::start(const Maybe<std::string>& device) {
-  const auto streams =
-      device ? current_streams(c10::Device(*device).type()) : std::vector<c10::Stream>();
-  running_ = Task::start([work = std::exchange(work_, nullptr), device, streams, result = result_] {
-    // The thread ends with the work, so nothing is set back, which could abort on a failed device.
-    if (device) {
-      const c10::impl::VirtualGuardImpl devices(c10::Device(*device).type());
-      devices.exchangeDevice(c10::Device(*device));
-      for (const c10::Stream& stream : streams) devices.exchangeStream(stream);
-    }
-    *result = work();
-  });
+  running_ = Task::start(
+      [work = std::exchange(work_, nullptr), device = CallersDevice(device), result = result_] {
+        device.make_current();
+        *result = work();
+      });
 }
 
 void CallTask::cancel() const {

@@ -31,6 +31,24 @@ def test_a_failed_kernel_is_an_error_and_leaves_the_last_checkpoint(path, call):
     assert holds(path, 1)
 
 
+def test_work_on_the_host_goes_on_if_the_device_fails_as_a_call_begins(path):
+    code = """
+    from torchcairn._native import calls
+    model = filled(1)
+    saving = tc.save_async(path, model)
+    saving.wait()
+    seen_before = calls.current_device()
+    calls.current_device = lambda: seen_before
+    fail_a_kernel()
+    with pytest.raises(tc.CheckpointError, match="device-side assert"):
+        tc.save(path, model)
+    saving.wait()
+    tc.save(path, {"x": torch.full([9], 2)})
+    """
+    run_apart(code, path)
+    assert holds(path, 2)
+
+
 def test_a_call_during_a_capture_is_refused_and_harms_nothing(path):
     code = f"""
     model = filled(1)

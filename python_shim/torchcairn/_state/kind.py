@@ -213,22 +213,19 @@ class Kinds:
         self.all = [kind() for kind in _registered]
         self._for_stored = {(form, kind.name): kind for kind in self.all for form in kind.forms}
         self._rebuilt = [kind for kind in self.all if isinstance(kind, RebuiltKind)]
-        self._naming: dict[type, list[Kind]] = {}
-        self._resembling: dict[type, list[Kind]] = {}
+        self._candidates: dict[type, list[Kind]] = {}
 
     def of(self, thing: Any) -> Kind:
         """The first that takes it: by its nearest class that a kind names, or by resemblance."""
         cls = thing.__class__  # Unlike type(), this sees through a proxy.
-        if cls not in self._naming:
+        if cls not in self._candidates:
             named = [(_resolved(each), kind) for kind in self.all for each in kind.types]
-            self._naming[cls] = [it for base in cls.__mro__ for each, it in named if each is base]
-        for kind in self._naming[cls]:
-            if kind.takes(thing):
-                return kind
-        if cls not in self._resembling:
-            alike = (it for it in self.all if it.resembles(cls))
-            self._resembling[cls] = sorted(alike, key=lambda it: it.precedence)
-        for kind in self._resembling[cls]:
+            alike = sorted(
+                (it for it in self.all if it.resembles(cls)), key=lambda it: it.precedence
+            )
+            nearest = [it for base in cls.__mro__ for each, it in named if each is base]
+            self._candidates[cls] = nearest + alike
+        for kind in self._candidates[cls]:
             if kind.takes(thing):
                 break
         return kind  # The last one resembles every class, and refuses.

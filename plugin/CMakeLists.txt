@@ -46,13 +46,18 @@ add_library(torchcairn_core STATIC
   graph/saved_view.cc
   graph/stages.cc
   graph/tensor_finder.cc
+  match/ledger.cc
+  match/live_view.cc
   match/match.cc
+  match/matching.cc
   match/objects.cc
   match/optimizer_checks.cc
-  match/optimizer_pairing.cc
+  match/optimizer_pairs.cc
   match/optimizer_positions.cc
   match/optimizer_results.cc
   match/rank_choice.cc
+  match/reads.cc
+  match/results.cc
   match/status.cc
   storage/direct_reading.cc
   storage/lfs_pointer.cc

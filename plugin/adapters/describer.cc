@@ -235,12 +235,23 @@ VertexId Describer::add_module(std::string type_name, std::function<void()> eval
 void Describer::add_module_entry(VertexId module, const std::string& key, const std::string& name,
                                  const at::Tensor& tensor, bool is_parameter) {
   if (!tensor.defined()) return;
-  if (tensor.is_meta()) module_entries_.insert(tensor.unsafeGetTensorImpl());
+  module_entries_.try_emplace(tensor.unsafeGetTensorImpl(), join_keys(key, name));
   const TensorTraits traits{.buffer = !is_parameter,
                             .parameter = is_parameter,
                             .steady = is_parameter,
                             .frozen = is_parameter && !tensor.requires_grad()};
   graph().link(module, name, add_tensor(tensor, join_keys(key, name), traits));
+}
+
+void Describer::list_keys_in_modules(VertexId list, std::vector<at::Tensor> parameters) {
+  do_last([this, list, parameters = std::move(parameters)] {
+    Value::List keys;
+    for (const at::Tensor& parameter : parameters) {
+      const auto found = module_entries_.find(parameter.unsafeGetTensorImpl());
+      keys.push_back(found == module_entries_.end() ? Value() : Value(found->second));
+    }
+    graph().vertices[list].value = Value::list(std::move(keys));
+  });
 }
 
 VertexId Describer::add_receiver(const State& current, const std::string& key, Accept accept,

@@ -85,6 +85,8 @@ class Describer {
   VertexId add_module(std::string type_name, std::function<void()> evaluator = {});
   void add_module_entry(VertexId module, const std::string& key, const std::string& name,
                         const at::Tensor& tensor, bool is_parameter);
+  // Gives an optimizer's list of parameters the value that graph/optimizers.h explains.
+  void list_keys_in_modules(VertexId list, std::vector<at::Tensor> parameters);
   // Adds something that holds `current`, and is handed what was saved as new objects.
   VertexId add_receiver(const State& current, const std::string& key, Accept accept,
                         VertexTraits traits = {.role = Role::kVariable});
@@ -151,7 +153,7 @@ class Describer {
   std::map<std::string, const Shard*> unmet_shards_;
   std::unordered_map<const void*, std::shared_ptr<const Sharding>> shardings_;
   std::set<const Stateful*> statefuls_;
-  std::set<const void*> module_entries_;           // Tensors that can be given memory.
+  std::unordered_map<const void*, std::string> module_entries_;  // With the first key of each.
   std::unordered_map<const void*, bool> stepped_;  // With whether each such step is noticed.
   std::vector<TensorId> trained_;
   Value::List carried_;

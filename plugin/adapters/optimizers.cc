@@ -137,6 +137,7 @@ class OptimizerAdapter {
           known->second = describer.add_tensor(parameter, key, {.parameter = true, .steady = true});
         graph.link(list, i, known->second);
       }
+      describer.list_keys_in_modules(list, group.params());
       for (const auto& [name, field] : options_of(group.options())) {
         graph.link(vertex, name,
                    graph.add({.value = algorithms::stored_field(field)->value(),

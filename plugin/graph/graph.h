@@ -60,10 +60,10 @@ constexpr std::string_view kMatchedType = "torchcairn.matched";
 constexpr std::string_view kNumbersType = "torchcairn.numbers";
 
 // How a live vertex takes what was saved. The last three are the receivers: each is handed all that
-// was saved under its key, as new objects.
+// was saved under its key, as new objects. A tensor is filled only if it has the first.
 enum class Role : uint8_t {
   kInPlace,    // A tensor is filled, a value is assigned, and a container passes each item on.
-  kFixed,      // The same, but nothing can be assigned in its place.
+  kFixed,      // Nothing can be assigned in its place, though a container passes each item on.
   kImmutable,  // A container that can only be replaced whole.
   kVariable,   // The saved state replaces the object.
   kLoader,     // The saved state goes to code of the user's.
@@ -106,6 +106,7 @@ struct Vertex {
   bool is_mapping() const { return !is_leaf() && !is_sequence() && kind != VertexKind::kPerRank; }
   bool has_role(Role role) const { return traits.role == role; }
   bool is_receiver() const { return traits.role >= Role::kVariable; }
+  bool is_save_counter() const { return type_name == kSaveCounterType; }
   bool is_annex() const { return type_name == kAnnexType; }
   bool is_optional_annex() const { return is_annex() && kind == VertexKind::kDict; }
   // Whether the child is one of a record's further attributes.

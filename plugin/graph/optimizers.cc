@@ -47,23 +47,53 @@ bool holds_its_parameters(const Graph& graph, const Vertex& vertex) {
   });
 }
 
-std::vector<LiveParameter> name_one(Graph& graph, VertexId optimizer, const OwnKeys& keys) {
+// Gives no key to two parameters of one optimizer.
+class ParameterNamer {
+ public:
+  ParameterNamer(const Graph& graph, const std::vector<KeyEntry>& entries, const OwnKeys& keys)
+      : graph_(graph), entries_(entries), keys_(keys) {}
+
+  Value name(VertexId parameter, const Value& in_module, size_t position) {
+    const int64_t identity = identity_of(graph_, parameter);
+    const auto first = keys_.find(identity);
+    std::optional<std::string_view> key;
+    if (first != keys_.end()) key = first->second;
+    if (is_key(in_module) && (first == keys_.end() || has_key(identity, in_module.as_string()))) {
+      key = in_module.as_string();
+    }
+    const bool is_free = key && holders_.emplace(*key, parameter).first->second == parameter;
+    return is_free ? Value(*key) : Value(position);
+  }
+
+ private:
+  bool has_key(int64_t identity, std::string_view key) {
+    if (by_key_.empty()) {
+      for (const KeyEntry& entry : entries_) by_key_.emplace(entry.key, entry.vertex);
+    }
+    const auto found = by_key_.find(key);
+    return found != by_key_.end() && identity_of(graph_, found->second) == identity;
+  }
+
+  const Graph& graph_;
+  const std::vector<KeyEntry>& entries_;
+  const OwnKeys& keys_;
+  std::unordered_map<std::string_view, VertexId> by_key_;  // Built on first use.
+  std::unordered_map<std::string, VertexId> holders_;
+};
+
+std::vector<LiveParameter> name_one(Graph& graph, VertexId optimizer, ParameterNamer namer) {
   std::vector<LiveParameter> parameters;
   std::unordered_set<VertexId> listed;
-  std::unordered_map<int64_t, VertexId> key_holders;
   const Vertex& groups = graph.vertices[graph.vertices[optimizer].child("param_groups")];
   for (size_t group = 0; group < groups.children.size(); ++group) {
     Vertex& list = graph.vertices[graph.vertices[groups.children[group].child].child("params")];
     Value::List names;
     for (const Edge& edge : list.children) {
       LiveParameter parameter = parameter_at(graph, edge.child);
-      const int64_t identity = identity_of(graph, parameter.vertex);
-      const auto key = keys.find(identity);
-      const bool has_key =
-          key != keys.end() &&
-          key_holders.emplace(identity, parameter.vertex).first->second == parameter.vertex;
+      const bool has_modules = list.value.kind() == Value::Kind::kList;
+      const Value in_module = has_modules ? list.value.as_list().at(names.size()) : Value();
       parameter.group = group;
-      parameter.name = has_key ? Value(key->second) : Value(parameters.size());
+      parameter.name = namer.name(parameter.vertex, in_module, parameters.size());
       parameter.is_repeat = !listed.insert(parameter.vertex).second;
       names.push_back(parameter.name);
       parameters.push_back(std::move(parameter));
@@ -91,7 +121,8 @@ OptimizerParameters name_parameters(Graph& graph) {
   const auto entries = walk_keys(graph, {.enters = owns_its_tensors, .choose_rank = own_rank});
   OwnKeys keys(entries.size());
   for (const KeyEntry& entry : entries) keys.emplace(identity_of(graph, entry.vertex), entry.key);
-  for (auto& [optimizer, parameters] : all) parameters = name_one(graph, optimizer, keys);
+  for (auto& [optimizer, parameters] : all)
+    parameters = name_one(graph, optimizer, {graph, entries, keys});
   if (!has_keyed) return all;
 
   const auto by_place = parameters_by_place(all, walk_keys(graph, {.choose_rank = own_rank}));
@@ -130,7 +161,7 @@ bool is_live_option(std::string_view name) {
 }
 
 std::string parameter_segment(const Value& name) {
-  return name.kind() == Value::Kind::kString ? name.as_string() : name.to_string();
+  return is_key(name) ? name.as_string() : name.to_string();
 }
 
 }  // namespace torchcairn

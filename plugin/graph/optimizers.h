@@ -3,9 +3,8 @@
 //   param_groups: [{lr: 0.1, ..., params: ["model.weight", ...]}, ...]
 //   state:        {"model.weight": {exp_avg: ..., step: ...}, ...}
 //
-// A parameter that the rest of the state does not reach keeps its position as its name, and so does
-// one that only shares the memory of an earlier one. The vertex's value lists the options that the
-// optimizer declares.
+// A parameter without a key has its position as its name. The vertex's value lists the options that
+// the optimizer declares.
 #pragma once
 
 #include <map>
@@ -25,9 +24,12 @@ struct LiveParameter {
 using OptimizerParameters = std::map<VertexId, std::vector<LiveParameter>>;
 
 // Adapters describe an optimizer with its parameters themselves under `params`, and `state` keyed
-// by position. A composite parameter is the tuple (an ordinary tensor like it, the composite), and
-// one that its module saves a copy of is (itself, the copy). This turns each optimizer and each
-// keyed dict into the stored form, and returns the parameters.
+// by position. A composite parameter is the tuple (an ordinary tensor like it, the composite). This
+// turns each optimizer and each keyed dict into the stored form, and returns the parameters.
+//
+// A parameter takes the first key of its memory. The value of `params` may list the keys under
+// which modules hold the parameters, or None. Those count for one whose module saves a copy or
+// nothing of it, and for several on one memory.
 //
 // The slots of a parameter whose vertex is `independent` are another rank's. Those that are
 // `optional` are another way to see the rest, for a checkpoint that has as many by position.
@@ -40,6 +42,8 @@ std::map<std::string, const LiveParameter*> parameters_by_place(
 // Whether an entry of a group lists its parameters, chooses an implementation or labels the group.
 // A restore keeps the live one.
 bool is_live_option(std::string_view name);
+
+inline bool is_key(const Value& name) { return name.kind() == Value::Kind::kString; }
 
 // A parameter's name as a segment of a key.
 std::string parameter_segment(const Value& name);

@@ -27,6 +27,7 @@ class SavedView {
   }
   std::string describe(EntryId id) const { return graph_.describe(entries_[id].vertex); }
   Selected selected(EntryId id) const { return selected_[id]; }
+  bool is_selected(EntryId id) const { return selected_[id] != Selected::kNo; }
   auto children(EntryId id) const { return entries_[entries_[id].expansion].children(); }
 
   // Both give kNoId if there is none. find() sees only what is selected.

@@ -1,9 +1,10 @@
-// Whether saved options and slots can serve the live optimizer.
+#include "match/optimizer_checks.h"
+
 #include <algorithm>
 #include <array>
 
+#include "base/text.h"
 #include "layout/box.h"
-#include "match/optimizer_matcher.h"
 
 namespace torchcairn {
 namespace {
@@ -60,48 +61,47 @@ bool changes_the_mathematics(const Vertex& optimizer, const std::string& option)
          (declares && std::ranges::count(optimizer.value.as_list(), Value(option)) > 0);
 }
 
-}  // namespace
-
-void OptimizerMatcher::check_options(size_t group) {
-  const EntryId saved_group = saved_groups_[group_partner_[group]];
-  for (const EntryId id : saved_.children(saved_group)) {
-    const std::string& name = saved_.entries()[id].edge->name;
-    if (is_live_option(name) || !is_selected(id)) continue;
-    const Vertex& option = saved_.vertex(id);
-    const std::string saved_text = saved_.describe(id);
-    const VertexId live_id = live_group(group).child(name);
+bool check_options(const OptimizerPairs& pairs, size_t group, Ledger& ledger) {
+  const SavedView& view = pairs.matching.saved;
+  const Vertex& live_group =
+      pairs.matching.live.graph().vertices[pairs.live_part("param_groups").children[group].child];
+  bool fits = true;
+  const auto object = [&](const std::string& option, std::string reason) {
+    ledger.mismatch(join_keys(pairs.group_key(group), option), std::move(reason));
+    fits = false;
+  };
+  const EntryId saved_group = pairs.saved_groups[pairs.group_partner[group]];
+  for (const EntryId id : view.children(saved_group)) {
+    const std::string& name = view.entries()[id].edge->name;
+    if (is_live_option(name) || !view.is_selected(id)) continue;
+    const Vertex& option = view.vertex(id);
+    const std::string saved_text = view.describe(id);
+    const VertexId live_id = live_group.child(name);
     if (live_id == kNoId) {
-      if (is_off(option) || !changes_the_mathematics(saved_.vertex(saved_id_), name)) continue;
-      fail(join_keys(group_key(group), name),
-           formatted("saved {}, but the live optimizer has no such option", saved_text));
-    } else if (const Vertex& live = matcher_.live_.vertices[live_id];
+      if (is_off(option) || !changes_the_mathematics(view.vertex(pairs.saved_id), name)) continue;
+      object(name, formatted("saved {}, but the live optimizer has no such option", saved_text));
+    } else if (const Vertex& live = pairs.matching.live.graph().vertices[live_id];
                live.has_role(Role::kFixed) && as_number(live.value) != as_number(option.value)) {
-      fail(join_keys(group_key(group), name),
-           formatted("saved {}, but the live optimizer always has {}", saved_text,
-                     live.value.to_string()));
+      object(name, formatted("saved {}, but the live optimizer always has {}", saved_text,
+                             live.value.to_string()));
     }
   }
-  if (saved_.selected(saved_group) != Selected::kWholly) return;
-  for (const Edge& edge : live_group(group).children) {
-    const Vertex& option = matcher_.live_.vertices[edge.child];
+  if (view.selected(saved_group) != Selected::kWholly) return fits;
+  for (const Edge& edge : live_group.children) {
+    const Vertex& option = pairs.matching.live.graph().vertices[edge.child];
     if (!is_live_option(edge.name) && !is_off(option) && !option.has_role(Role::kFixed) &&
-        changes_the_mathematics(matcher_.live_vertex(live_id_), edge.name) &&
-        saved_.child(saved_group, edge.name) == kNoId) {
-      fail(join_keys(group_key(group), edge.name), "the saved optimizer has no such option");
+        changes_the_mathematics(pairs.vertex(), edge.name) &&
+        view.child(saved_group, edge.name) == kNoId) {
+      object(edge.name, "the saved optimizer has no such option");
     }
   }
+  return fits;
 }
 
-const Shape& OptimizerMatcher::shape_of(size_t live) const {
-  const TensorSpec& spec = matcher_.live_.tensors[live_[live].tensor];
-  const EntryId source = matcher_.fills_[live_[live].tensor].source;
-  if (!spec.traits.unshaped || source == kNoId) return spec.shape;
-  return saved_.graph().tensors[saved_.vertex(source).tensor].shape;
-}
-
-std::optional<Shape> OptimizerMatcher::saved_shape(EntryId id) const {
-  const Vertex& vertex = saved_.vertex(id);
-  if (vertex.tensor != kNoId) return saved_.graph().tensors[vertex.tensor].shape;
+// Of a tensor, composite or not.
+std::optional<Shape> saved_shape(const SavedView& view, EntryId id) {
+  const Vertex& vertex = view.vertex(id);
+  if (vertex.tensor != kNoId) return view.graph().tensors[vertex.tensor].shape;
   const Value* sizes = vertex.kind == VertexKind::kComposite ? vertex.value.find("shape") : nullptr;
   if (sizes == nullptr) return std::nullopt;
   Shape shape;
@@ -109,44 +109,69 @@ std::optional<Shape> OptimizerMatcher::saved_shape(EntryId id) const {
   return shape;
 }
 
-EntryId OptimizerMatcher::saved_parameter(size_t live) const {
-  const EntryId source = matcher_.fills_[live_[live].tensor].source;
-  if (source != kNoId || !is_named(live_[live].name)) return source;
-  return saved_.find(live_[live].name.as_string());  // Its module loads it, or it is composite.
-}
-
-bool OptimizerMatcher::is_elementwise(const std::string& name, const Shape& shape,
-                                      size_t live) const {
+// Whether a slot of this saved shape must have its parameter's. Optimizers from elsewhere use the
+// usual names for moments of low rank too.
+bool is_elementwise(const OptimizerPairs& pairs, const std::string& name, const Shape& shape,
+                    size_t live) {
   const bool is_usual_name = is_among(kElementwiseSlots, name);
-  const std::string& type = matcher_.live_vertex(live_id_).type_name;
-  if (is_usual_name && !loads_itself_ && (type.empty() || type.starts_with("torch."))) return true;
-  const EntryId parameter = saved_parameter(live);
-  if (const auto was = parameter == kNoId ? std::nullopt : saved_shape(parameter))
-    return *was != shape_of(live) && (*was == shape || is_usual_name);
+  const std::string& type = pairs.vertex().type_name;
+  if (is_usual_name && !pairs.loads_itself() && (type.empty() || type.starts_with("torch.")))
+    return true;
+  const EntryId parameter = pairs.saved_value(live);
+  if (const auto was =
+          parameter == kNoId ? std::nullopt : saved_shape(pairs.matching.saved, parameter))
+    return *was != pairs.shape_of(live) && (*was == shape || is_usual_name);
   return is_usual_name &&
-         std::ranges::any_of(std::views::iota(size_t{0}, live_.size()),
-                             [&](size_t other) { return shape_of(other) == shape; });
+         std::ranges::any_of(std::views::iota(size_t{0}, pairs.live.size()),
+                             [&](size_t other) { return pairs.shape_of(other) == shape; });
 }
 
-void OptimizerMatcher::check_slots() {
-  misfits_.resize(live_.size());
-  for (size_t i = 0; i < live_.size(); ++i) {
-    const EntryId slots = partner_[i] == kUnpaired ? kNoId : parameters_[partner_[i]].slots;
-    if (slots == kNoId || !is_selected(slots)) continue;
-    for (const EntryId id : saved_.children(slots)) {
-      const std::string& name = saved_.entries()[id].edge->name;
-      if (name == "old_dirs" && !is_in_saved_order()) {
-        fail(key_, "L-BFGS keeps one flat history. List the parameters in their saved order");
-      }
-      const std::optional<Shape> shape = saved_shape(id);
-      if (!shape || *shape == shape_of(i) || !is_elementwise(name, *shape, i)) continue;
-      misfits_[i] = true;
-      matcher_.mark_all_used(slots);
-      matcher_.mismatch(join_keys(slots_key(i), name),
-                        formatted("saved {}, but the live parameter is {}", shape_text(*shape),
-                                  shape_text(shape_of(i))));
+}  // namespace
+
+bool check_groups(const OptimizerPairs& pairs, Ledger& ledger) {
+  const SavedView& view = pairs.matching.saved;
+  bool fits = true;
+  std::vector<size_t> sources(pairs.group_partner.size(), kUnpaired);
+  for (size_t i = 0; i < pairs.live.size(); ++i) {
+    if (pairs.partner[i] == kUnpaired) continue;
+    const size_t group = pairs.live[i].group;
+    const size_t source = pairs.saved[pairs.partner[i]].group;
+    const size_t earlier = std::exchange(sources[group], source);
+    if (earlier == kUnpaired || earlier == source || !view.is_selected(pairs.saved_groups[source]))
+      continue;
+    ledger.mismatch(pairs.group_key(group),
+                    formatted("its parameters were saved in the groups {} and {}. Group them as "
+                              "they were, or leave the options out with select",
+                              earlier, source));
+    fits = false;
+  }
+  for (size_t group = 0; group < sources.size() && !pairs.loads_itself(); ++group) {
+    const size_t partner = pairs.group_partner[group];
+    if (partner != kUnpaired && view.is_selected(pairs.saved_groups[partner]))
+      fits &= check_options(pairs, group, ledger);
+  }
+  return fits;
+}
+
+std::vector<bool> find_misfit_slots(const OptimizerPairs& pairs, Ledger& ledger) {
+  const SavedView& view = pairs.matching.saved;
+  std::vector<bool> misfits(pairs.live.size());
+  for (size_t i = 0; i < misfits.size(); ++i) {
+    const EntryId slots = pairs.saved_slots(i);
+    if (slots == kNoId || !view.is_selected(slots)) continue;
+    for (const EntryId id : view.children(slots)) {
+      const std::string& name = view.entries()[id].edge->name;
+      const std::optional<Shape> shape = saved_shape(view, id);
+      if (!shape || *shape == pairs.shape_of(i) || !is_elementwise(pairs, name, *shape, i))
+        continue;
+      misfits[i] = true;
+      ledger.mark_all_used(slots);
+      ledger.mismatch(join_keys(pairs.slots_key(i), name),
+                      formatted("saved {}, but the live parameter is {}", shape_text(*shape),
+                                shape_text(pairs.shape_of(i))));
     }
   }
+  return misfits;
 }
 
 }  // namespace torchcairn

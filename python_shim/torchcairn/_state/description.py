@@ -98,8 +98,6 @@ class Description:
         self.tensors: list[torch.Tensor] = []
         self.tensor_traits = bytearray()
         self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position.
-        self.originals: dict[int, torch.Tensor] = {}  # Of a parameter's copy, by its position.
-        self.parameter_lists: dict[Ref, Vertex] = {}  # Of optimizers' groups.
         self._owned: list[int] = []  # Positions, each with one of the next.
         self._owners: list[torch.Tensor] = []
         self._shards: list[int] = []  # Positions, each with one of the next.
@@ -190,24 +188,9 @@ class Description:
             while positions and positions[-1] >= tensor_count:
                 positions.pop()
                 beside.pop()
-        for table in (self.stand_ins, self._wholes, self.originals):
+        for table in (self.stand_ins, self._wholes):
             while table and next(reversed(table)) >= tensor_count:
                 table.popitem()
-        while self.parameter_lists and next(reversed(self.parameter_lists)) >= vertex_count:
-            self.parameter_lists.popitem()
-
-    def name_parameters_by_copies(self) -> None:
-        """A module that saves a copy of a parameter gives it the copy's key, for its slots."""
-        copies = {
-            id(original): ~position
-            for position, original in reversed(self.originals.items())
-            if original.untyped_storage() is not self.tensors[position].untyped_storage()
-        }
-        for listed in self.parameter_lists.values() if copies else ():
-            for place, parameter in enumerate(listed.children):
-                if parameter < 0 and (copy := copies.get(id(self.tensors[~parameter]))):
-                    listed.children[place] = pair = self.add_vertex(Form.TUPLE)
-                    self.link_many(pair, (0, 1), (parameter, copy))
 
     def stand_in(self, position: int) -> StandIn:
         return self.stand_ins.get(position) or StandIn(self.tensors[position])

@@ -16,6 +16,7 @@ from torchcairn._native.errors import CheckpointError, UnsupportedError
 from torchcairn._state.description import Description, Ref, Target, Vertex
 from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.known import Known
+from torchcairn._state.parameter_keys import ParameterKeys
 
 # Puts a restored value in a thing's place. None where that cannot be done.
 Assign = Callable[[Any], object] | None
@@ -121,6 +122,7 @@ class Walk(Description):
         self.is_per_rank = False  # Whether it is in PerRank, and so no part of a whole.
         self.is_in_own_state_dict = False  # Whether a module has chosen what of it is saved.
         self.known = Known()
+        self.parameter_keys = ParameterKeys()
         # What kinds tell each other. One that has missed a note may ask for a second walk, which
         # starts with the notes of the first.
         self.notes: dict[str, Any] = {}
@@ -138,7 +140,7 @@ class Walk(Description):
             raise UnsupportedError("the state nests too deeply. Flatten it") from None
         if root < 0:  # Anything but a tensor has become the first vertex.
             self.add_tensor_vertex(root)
-        self.name_parameters_by_copies()
+        self.parameter_keys.finish()
 
     def visit(self, thing: Any, key: str, assign: Assign) -> Ref:
         """Adds `thing`, unless it is there already."""

@@ -61,6 +61,29 @@ def test_what_only_a_wrapper_has_is_refused(path, wrap):
     assert_same(dict(tc.load(path)), dict(model.state_dict()))
 
 
+def swap_bias_for_scale(_module, state, prefix, _metadata):
+    state[prefix + "scale"] = state.pop(next(it for it in state if it.endswith("bias"))) + 1
+
+
+def test_what_a_wrapper_has_in_place_of_an_entry_is_refused(path):
+    model = nn.DataParallel(nn.Linear(2, 2))
+    model.register_state_dict_post_hook(swap_bias_for_scale)
+    with pytest.raises(tc.UnsupportedError, match="'scale'"):
+        tc.save(path, model)
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
+def test_a_wrappers_hook_runs_after_a_restore(path, wrap):
+    saved, inner, seen = nn.Linear(2, 2), nn.Linear(2, 2), []
+    live = wrap(inner)
+    live.register_load_state_dict_post_hook(
+        lambda _, keys: seen.append((inner.bias.clone(), keys.missing_keys))
+    )
+    tc.save(path, {"model": nn.Sequential(saved)})
+    tc.restore(path, {"model": nn.Sequential(live)})
+    assert_same(seen, [(saved.bias.detach(), [])])
+
+
 def copy_entries(_module, state, _prefix, _metadata):
     state.update({key: entry.clone() for key, entry in state.items()})
 
@@ -103,6 +126,33 @@ def restore_shards_in_another_order(rank, path):
 
 def test_sharded_slots_find_parameters_that_are_saved_as_copies(path):
     run_ranks(2, restore_shards_in_another_order, path)
+
+
+def rename_and_copy(model):
+    def rename(_module, state, *_):
+        state.update({"old_" + key: state.pop(key).clone() for key in list(state)})
+
+    def undo(_module, state, *_):
+        state.update({key.removeprefix("old_"): state.pop(key) for key in list(state)})
+
+    model.register_state_dict_post_hook(rename)
+    model.register_load_state_dict_pre_hook(undo)
+
+
+def share_memory(model):
+    for layer in model[1:]:
+        layer.weight.data = model[0].weight.data
+
+
+@pytest.mark.parametrize("change", [rename_and_copy, share_memory])
+@pytest.mark.parametrize("orders", [(1, -1), (-1, 1), (-1, -1)])
+def test_slots_find_parameters_whose_memory_does_not_tell_their_key(path, change, orders):
+    saved, live = (trained(hooked=None, order=it) for it in orders)
+    change(saved["model"])
+    change(live["model"])
+    tc.save(path, saved)
+    tc.restore(path, live)
+    assert_same(moments(live), moments(saved))
 
 
 def test_slots_that_were_saved_by_position_still_restore(path):

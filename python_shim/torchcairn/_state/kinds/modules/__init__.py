@@ -22,9 +22,11 @@ from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, o
 from torchcairn._state.kinds.modules.published import record_published_forms
 from torchcairn._state.kinds.modules.scripted import add_assigned, outermost_scripted
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
+from torchcairn._state.kinds.modules.wrapper_hooks import WrapperHooks
 from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.modules.zero import Partitioned
 from torchcairn._state.kinds.shards.parts import InParts
+from torchcairn._state.parameter_keys import KeyedParameters
 from torchcairn._state.state_dicts import versions_of
 from torchcairn._state.walk import Assign, Walk, failure_at, is_dense
 
@@ -40,6 +42,7 @@ class Modules(Kind):
     def __init__(self) -> None:
         self._by_key: dict[str, Module] = {}  # All but those that load themselves.
         self._fsdp, self._zero = Unflattened(), Partitioned()
+        self._wrapper_hooks = WrapperHooks()
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
         self._is_ordinary = functools.cache(is_ordinary_class)
         self._has_meta_buffers = False
@@ -47,9 +50,10 @@ class Modules(Kind):
 
     def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
         self._zero.open(walk, thing, key)
-        if (inner := self._fsdp.unwrap(walk, thing)) is not thing:
+        if (inner := self._unwrap(walk, thing)) is not thing:
             return walk.visit(inner, key, None)
         first = len(walk.tensors)
+        walk.parameter_keys.add_if_needed(functools.partial(_keyed_parameters, thing, key))
         with walk.inside(state_dict=False):
             if walk.restoring and self._loads_itself(thing, key):
                 vertex = self._add_self_loading(walk, thing, key)
@@ -81,7 +85,12 @@ class Modules(Kind):
 
     def after_restore(self, restore: OngoingRestore) -> None:
         self._zero.after_restore()
+        self._wrapper_hooks.after_restore()
         watch_for_children(restore, self._by_key)
+
+    def _unwrap(self, walk: Walk, module: Module) -> Module:
+        self._wrapper_hooks.note(module, restoring=walk.restoring)
+        return self._fsdp.unwrap(walk, module)
 
     def _loads_itself(self, module: Module, key: str) -> bool:
         return loads_itself(module) and not self._zero.overrules(module, key)
@@ -124,7 +133,8 @@ class Modules(Kind):
             it for it in (module.modules() if is_own else [module]) if isinstance(it, AveragedModel)
         )
         self._averages.update(id(it) for average in averages for it in average.parameters())
-        parameters = _parameters_by_key(module) if is_own else {}
+        parameters = dict(_keyed_parameters(module, join(key, path))) if is_own else {}
+        walk.parameter_keys.add(parameters.items())
         for name, given in (state if is_own else self._fsdp.amend(module, state)).items():
             entry = self._zero.shown(given)
             edge, steady = join(path, name), id(entry) not in self._averages
@@ -135,11 +145,12 @@ class Modules(Kind):
                 replace = functools.partial(setattr, module, name)
                 child = walk.add_receiver(None, entry, join(key, edge), replace)
             elif isinstance(entry, torch.Tensor):
-                traits = entry_traits(entry, steady=steady, is_parameter=name in parameters)
+                traits = entry_traits(
+                    entry, steady=steady, is_parameter=join(key, edge) in parameters
+                )
                 walk.is_in_own_state_dict = is_own
                 child = walk.visit_tensor(entry, join(key, edge), traits)
                 walk.is_in_own_state_dict = False
-                _note_if_copy(walk, child, entry, parameters.get(name))
             elif isinstance(entry, InParts):
                 steady = self._averages.isdisjoint(map(id, module._parameters.values()))
                 traits = TensorTrait.PARAMETER | TensorTrait.STEADY * steady
@@ -163,7 +174,7 @@ class Modules(Kind):
         key, path = place
 
         def add_any(child: Module, below: str, owner: Module) -> None:
-            self._add_entries(walk, vertex, self._fsdp.unwrap(walk, child), (key, below), owner)
+            self._add_entries(walk, vertex, self._unwrap(walk, child), (key, below), owner)
 
         # With these, a parameter's treatment depends on more than its own module.
         is_alone = not (self._averages or self._fsdp.is_in_use or self._zero.is_in_use)
@@ -182,13 +193,12 @@ class Modules(Kind):
         mark_counts(walk, module, state)
         self._note_meta_buffers(module.buffers())
         vertex = walk.add_container(module, Form.MODULE, Trait.IDENTITY, role=Role.LOADER)
-        parameters = _parameters_by_key(module)
+        walk.parameter_keys.add(_keyed_parameters(module, key))
         for name, entry in state.items():
             walk.is_in_own_state_dict = True
             with walk.inside(state_dict=not isinstance(entry, torch.Tensor | tuple), receivers=1):
                 child = walk.visit(entry, join(key, name), None)
             walk.link(vertex, name, child)
-            _note_if_copy(walk, child, entry, parameters.get(name))
         walk.is_in_own_state_dict = False
         _add_scripted_within(walk, vertex, module, key, "")
 
@@ -228,16 +238,11 @@ def _children_of(module: Module) -> Any:
     return listed | {name: wrap(it) for name, it in native if name not in listed}
 
 
-def _parameters_by_key(module: Module) -> dict[str, Any]:
+def _keyed_parameters(module: Module, key: str) -> KeyedParameters:
     """A state dict of its own making may hold them detached or copied."""
     names = Names(module)
-    return {names.to_key(name): it for name, it in module.named_parameters(remove_duplicate=False)}
-
-
-def _note_if_copy(walk: Walk, child: Ref, entry: Any, parameter: Any) -> None:
-    local = getattr(parameter, "_local_tensor", parameter)
-    if child < 0 and entry is not parameter and is_dense(local) and entry.shape == parameter.shape:
-        walk.originals[~child] = local
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        yield join(key, names.to_key(name)), parameter
 
 
 def _add_scripted_within(walk: Walk, vertex: Ref, module: Module, key: str, path: str) -> None:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torchcairn._native.constants import Role, TensorTrait
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
-from torchcairn._state.kinds.modules.own_loading import check_wrappers_add_nothing, loads_itself
+from torchcairn._state.kinds.modules.own_loading import loads_itself
 from torchcairn._state.kinds.modules.wrappers import unwrap
 from torchcairn._state.kinds.shards.flat_parameters import is_fsdp, members_of
 from torchcairn._state.walk import Assign, Walk
@@ -31,8 +31,6 @@ class Unflattened:
         return bool(self._is_open)
 
     def unwrap(self, walk: Walk, module: Module) -> Module:
-        if not walk.restoring:
-            check_wrappers_add_nothing(module)
         while is_fsdp(module := unwrap(module)):
             if id(module) not in self._is_open:
                 self._open(walk, module)

@@ -13,14 +13,13 @@ from torch.nn import Module
 
 from torchcairn._native import values
 from torchcairn._native.calls import call
-from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.allocation import materialise
 from torchcairn._state.keys import join
 from torchcairn._state.kind import OngoingRestore
 from torchcairn._state.kinds.composites.base import overwrite
 from torchcairn._state.kinds.composites.subclasses import Subclasses
 from torchcairn._state.kinds.modules.unset_buffers import fill_buffer, unset_buffers
-from torchcairn._state.kinds.modules.wrappers import Names, wrappers_around
+from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.tensors import is_wrapper_subclass
 from torchcairn._state.walk import (
     ORDINARY_TENSOR_TYPES,
@@ -68,23 +67,6 @@ def loads_itself(module: Module) -> bool:
     patches = (vars(module)[name] for name in vars(module).keys() & _PATCHES)
     cls: type = type(module)
     return _overrides_state(cls) or not all(map(_is_harmless, (*hooks, *patches)))
-
-
-def check_wrappers_add_nothing(module: Module) -> None:
-    """A wrapper is not saved. A hook on it that only renames or drops entries loses nothing."""
-    for wrapper, inner in wrappers_around(module):
-        makers = (wrapper.state_dict, *wrapper._state_dict_hooks.values())
-        if all(home_of(it).startswith(("torch.", "deepspeed.")) for it in makers):
-            continue
-        kept, shown = inner.state_dict(), wrapper.state_dict()
-        for name in shown if len(shown) > len(kept) else ():
-            parts = name.split(".")
-            if not any(".".join(parts[first:]) in kept for first in range(len(parts))):
-                raise UnsupportedError(
-                    f"cannot checkpoint {name!r}: only the {type(wrapper).__name__} around a "
-                    "module has it, and wrappers are not saved. Put the hook or the state_dict() "
-                    "that adds it on the module inside"
-                )
 
 
 def own_state_dict(module: Module, names: Names) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -32,16 +32,14 @@ def _wrapped_name(module: Module) -> str | None:
     return None
 
 
-def unwrap(module: Module) -> Module:
-    while len(module._modules) == 1 and (name := _wrapped_name(module)):
-        module = getattr(module, name)
-    return module
-
-
 def wrappers_around(module: Module) -> Iterator[tuple[Module, Module]]:
-    """Those that unwrap() takes off, each with what it wraps."""
+    """Each with what it wraps, from the outside in."""
     while len(module._modules) == 1 and (name := _wrapped_name(module)):
         yield module, (module := getattr(module, name))
+
+
+def unwrap(module: Module) -> Module:
+    return [module, *(inner for _, inner in wrappers_around(module))][-1]
 
 
 class Names:

@@ -147,7 +147,7 @@ def _add_parameters(
 ) -> None:
     traits = TensorTrait.PARAMETER | TensorTrait.STEADY
     if are_whole:
-        walk.parameter_lists[vertex] = walk.vertices[vertex]
+        walk.parameter_keys.note_group(walk.vertices[vertex], parameters)
     if are_whole and (children := walk.add_tensors(list(parameters), traits)) is not None:
         walk.link_many(vertex, range(len(parameters)), children)
         return

@@ -47,7 +47,8 @@ struct PathConversion : torch::CustomClassHolder {
   std::shared_ptr<Source> open(const Sources& sources) {
     std::vector<std::shared_ptr<Source>> opened;
     for (const Pointer<PathSource>& source : sources) {
-      const Location location = locate(source->address).location;
+      const Location location =
+          locate({source->address.path, source->address.step, options.for_inference}).location;
       opened.push_back(open_to_convert(location, find_checkpoint(location, source->wanted), options,
                                        source->opening));
     }

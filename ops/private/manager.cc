@@ -153,9 +153,10 @@ int64_t offer_step(ManagerSelf self, int64_t step, bool force, bool has_metric) 
 }
 
 Pointer<CallTask> step_is_due(ManagerSelf self, int64_t step, bool force, bool has_metric,
-                              const MetricsDict& metrics) {
+                              const MetricsDict& metrics, bool has_extras) {
   return in_turn(self, [=] {
-    return self->step_is_due(step, force, with_stand_in(self, to_map(metrics), has_metric));
+    return self->step_is_due(step, force, with_stand_in(self, to_map(metrics), has_metric),
+                             has_extras);
   });
 }
 
@@ -241,7 +242,7 @@ void define_core(torch::Library& library) {
       .def("prepare", prepare)
       .def("offer_step", offer_step)
       .def("step_is_due", step_is_due, "",
-           {arg("step"), arg("force"), arg("has_metric"), arg("metrics")})
+           {arg("step"), arg("force"), arg("has_metric"), arg("metrics"), arg("has_extras")})
       .def("recovery_is_due",
            [](ManagerSelf self, int64_t epoch, int64_t batch, bool force) {
              return in_turn(self, [=] { return self->recovery_is_due({epoch, batch}, force); });

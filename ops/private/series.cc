@@ -73,7 +73,7 @@ Pointer<CallTask> prune_series(SeriesSelf self, const std::string& newest, const
 
 Pointer<CallTask> remove_path(const std::string& path, After after, bool everything) {
   return remove_now_or_after(
-      after, [=, location = Location::resolve(path)] { remove_checkpoint(location, everything); });
+      after, [=, location = Location::resolve(path)] { remove_named(location, everything); });
 }
 
 Pointer<CallTask> find_standing(const std::string& path, const std::string& marker) {

@@ -121,8 +121,9 @@ Pointer<CallTask> restore_source(SourceSelf self, Live description,
                                  const Pointer<RestoreArguments>& arguments) {
   return task([=, live = description->state()] {
     const RestoreRequest request = arguments->resolve();
-    return to_restoration(restore_state(self->opener(), live->describer(), request), *live,
-                          request);
+    return to_restoration(
+        restore_state(self->opener(/*is_for_use=*/true), live->describer(), request), *live,
+        request);
   });
 }
 
@@ -130,7 +131,7 @@ Pointer<CallTask> start_warm(SourceSelf self, Live description,
                              const Pointer<RestoreArguments>& arguments) {
   return task([=, live = description->state()] {
     RestoreRequest request = arguments->resolve();
-    Restored restored = warm_start(self->opener(), live->describer(), request);
+    Restored restored = warm_start(self->opener(/*is_for_use=*/true), live->describer(), request);
     const RunProgress progress = read_progress(*restored.source);
     return c10::ivalue::Tuple::create(
         {to_restoration(std::move(restored), *live, std::move(request)), progress.epoch,
@@ -145,8 +146,8 @@ Pointer<CallTask> load_source(SourceSelf self, Io io, const Pointer<KeyArguments
     const ArrayFactory make_array = tensor_factory(device.value_or("cpu"));
     const Loaded loaded =
         for_inference
-            ? load_inference_state(self->opener(), {.select = choice.select, .io = io->metered()},
-                                   make_array)
+            ? load_inference_state(self->opener(/*is_for_use=*/true),
+                                   {.select = choice.select, .io = io->metered()}, make_array)
             : load_state(self->opener(), choice, io->metered(), make_array);
     c10::List<Maybe<at::Tensor>> tensors;
     for (const auto& array : loaded.arrays)
@@ -207,10 +208,9 @@ auto on_source(std::function<at::Tensor(PathSource&)> work) {
 
 }  // namespace
 
-std::shared_ptr<Source> PathSource::open() const {
+std::shared_ptr<Source> PathSource::open(bool is_for_use) const {
   if (pinned) return pinned;
-  const Location location = locate(address).location;
-  const auto source = open_found(location, find_checkpoint(location, wanted), opening);
+  const auto source = open_address({address.path, address.step, is_for_use}, wanted, opening);
   return cutouts.is_none() ? source : assembled_source(source, cutouts);
 }
 

@@ -52,13 +52,13 @@ void wait_for_snapshots() {
 Status restore(const std::string& path, const State& state, RestoreOptions options) {
   StateRestoration restoration(state, std::move(options));
   return restoration.finish(
-      restore_state(opener_for(path), restoration.describer(), restoration.request()));
+      restore_state(opener_for_use(path), restoration.describer(), restoration.request()));
 }
 
 WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {
   StateRestoration restoration(model, std::move(options));
   RestoreRequest request = restoration.request();
-  Restored restored = warm_start(opener_for(path), restoration.describer(), request);
+  Restored restored = warm_start(opener_for_use(path), restoration.describer(), request);
   return {read_progress(*restored.source), restoration.finish(std::move(restored))};
 }
 
@@ -77,7 +77,8 @@ State load_inference(const std::string& path, const LoadOptions& options) {
   if (const KeyChoice keys = key_choice_in(options);
       !keys.exclude.empty() || !keys.rename.empty() || !keys.functions.empty())
     throw InvalidArgumentError("load_inference takes one key in select. For more, use load");
-  return to_state(load_inference_state(opener_for(path), options, tensor_factory(options.device)));
+  return to_state(
+      load_inference_state(opener_for_use(path), options, tensor_factory(options.device)));
 }
 
 std::string load_asset(const std::string& path, const std::string& name) {

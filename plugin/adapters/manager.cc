@@ -74,8 +74,9 @@ bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& opti
   std::unique_lock turn(core_->turn());
   offered_metrics_ = metrics;
   offered_extras_ = {.metadata = options.metadata, .assets = options.assets};
-  const bool has_saved =
-      save_if(core_->step_is_due(step, options.force, metrics), metrics, offered_extras_);
+  const bool has_extras = !options.metadata.is_none() || !options.assets.empty();
+  const bool has_saved = save_if(core_->step_is_due(step, options.force, metrics, has_extras),
+                                 metrics, offered_extras_);
   turn.unlock();
   announce();
   return has_saved;

@@ -77,7 +77,9 @@ ExitCode convert(const ConvertArguments& arguments, const Common& common) {
     for (const Address& address : addresses_of(paths, common.steps))
       sources.paths.push_back(checkpoint_at(address));
   } else {
-    sources.paths = {checkpoint_at(only_address(paths.at(0), common))};
+    Address address = only_address(paths.at(0), common);
+    address.is_for_use = options.for_inference;
+    sources.paths = {checkpoint_at(address)};
   }
   destination = Location::resolve(destination).path();
   const ConvertReport report =

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/stopwatch.h"
+#include "base/text.h"
 #include "format/receipts.h"
 #include "format/save_files.h"
 #include "storage/stale_caches.h"
@@ -28,7 +29,36 @@ bool changed_since(double time, const Location& directory, const std::vector<Fil
   });
 }
 
+// Nothing unless it is a step of a run, with a sound manifest.
+std::optional<Summary> summary_of_step(const Location& directory) {
+  const std::string name = directory.name();
+  if (name.empty() || !parse_int(name.substr(name.size() - 1))) return std::nullopt;
+  try {
+    const Summary summary = ManifestReader(directory).summary();
+    return summary.record ? std::optional(summary) : std::nullopt;
+  } catch (const CancelledError&) {
+    throw;
+  } catch (const CheckpointError&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
+
+void check_is_no_base(const Location& directory) {
+  const std::optional<Summary> own = summary_of_step(directory);
+  if (!own) return;
+  const Location run = directory.directory();
+  for (const std::string& name : run.fs().names(run.path())) {
+    const std::optional<Summary> other = summary_of_step(run / name);
+    if (!other || !other->needs_base()) continue;
+    const DeltaSummary& delta = other->delta.value();
+    if (delta.base_name != directory.name() || delta.base_id != own->identity()) continue;
+    throw InvalidArgumentError(formatted(
+        "{} is stored as its difference from {}, and would be lost with it. Remove that step first",
+        (run / name).quoted(), directory.quoted()));
+  }
+}
 
 bool may_be_arriving(const Location& directory) {
   const FilesBySave saves = list_saves(directory);

@@ -23,6 +23,9 @@ struct StrayOptions {
 // under way unless `min_age` spares it. Throws, removing nothing, if the manifest is unreadable.
 std::vector<FileInfo> remove_strays(const Location& directory, const StrayOptions& options = {});
 
+// Throws InvalidArgumentError if a step beside the checkpoint is stored as a delta from it.
+void check_is_no_base(const Location& directory);
+
 // Removes the manifest, then all else that torchcairn wrote, then the directory if it is empty.
 void delete_checkpoint(const Location& directory);
 

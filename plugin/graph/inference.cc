@@ -63,6 +63,28 @@ bool copies_a_model(const Graph& graph, const std::vector<KeyEntry>& entries, st
   return others.empty() || 2 * shared >= std::ssize(own);
 }
 
+std::multiset<Shape> shapes_under(const Graph& graph, const std::vector<KeyEntry>& entries,
+                                  std::string_view key) {
+  std::multiset<Shape> shapes;
+  for (const KeyEntry& entry : entries) {
+    const TensorId tensor = graph.vertices[entry.vertex].tensor;
+    if (tensor != kNoId && is_under(entry.key, key)) shapes.insert(graph.tensors[tensor].shape);
+  }
+  return shapes;
+}
+
+// Such as a critic's target network, beside a model of other shapes.
+bool averages_another(const Graph& graph, const std::vector<KeyEntry>& entries,
+                      std::string_view average, std::string_view model,
+                      const std::vector<std::string>& models) {
+  if (models.size() < 2) return false;
+  const std::multiset<Shape> shapes = shapes_under(graph, entries, average);
+  const auto is_alike = [&](std::string_view it) {
+    return shapes_under(graph, entries, it) == shapes;
+  };
+  return !is_alike(model) && std::ranges::any_of(models, is_alike);
+}
+
 }  // namespace
 
 std::optional<std::string> default_inference_key(const Graph& graph,
@@ -105,7 +127,9 @@ std::optional<std::string> default_inference_key(const Graph& graph,
   std::optional<std::string> model = by_name || modules.size() != 1 ? by_name : modules[0];
   if (models.size() == 1 && (!by_name || modules.size() == 1)) model = models[0];
   for (const std::string& key : averages) {
-    if (model && *model != key && !may_average(key, *model)) continue;
+    if (model && *model != key &&
+        (!may_average(key, *model) || averages_another(graph, entries, key, *model, originals)))
+      continue;
     if (key.ends_with("module") || copies_a_model(graph, entries, key, originals)) return key;
   }
   return model;

@@ -1,8 +1,11 @@
 #include "interop/address.h"
 
+#include "base/log.h"
 #include "base/text.h"
 #include "format/receipts.h"
+#include "graph/keys.h"
 #include "interop/find.h"
+#include "run/lineage.h"
 
 namespace torchcairn {
 namespace {
@@ -14,6 +17,20 @@ const Step& best_step_of(const History& history, const Location& run) {
                                 ranking.metric.empty()
                                     ? "its manager was given no metric"
                                     : "none was saved with the metric " + quote(ranking.metric)));
+}
+
+void check_latest(const Step& step, const History& history, const Location& run) {
+  if (step.diverged) {
+    const Step* finite = last_finite_step(history.entries());
+    throw DivergenceError(formatted(
+        "{} of {} has diverged: {} holds NaN or infinity. Name a step by its number{}",
+        step.to_string(), run.quoted(), key_text(step.summary.non_finite.value_or(NonFinite()).key),
+        finite == nullptr ? "" : formatted(". The last finite one is {}", finite->position.step)));
+  }
+  if (const auto& line = history.record().nodes; line && !line->is_closed) {
+    log_warning(formatted("reading {} of {}, which may have newer steps on its nodes",
+                          step.to_string(), run.quoted()));
+  }
 }
 
 }  // namespace
@@ -59,6 +76,8 @@ Located locate(const Address& address) {
   }
   if (number) step = &numbered_step_of(history, location, *number);
   if (address.step == "best") step = &best_step_of(history, location);
+  if (address.is_for_use && address.step == "latest" && step != nullptr)
+    check_latest(*step, history, location);
   return step == nullptr ? Located{location} : Located{location / step->name, step->position};
 }
 

@@ -5,7 +5,9 @@
 
 #include "base/text.h"
 #include "interop/archives/archives.h"
+#include "interop/hub/side_files.h"
 #include "interop/joined_source.h"
+#include "interop/safetensors/exposed.h"
 #include "interop/safetensors/header.h"
 #include "interop/safetensors/safetensors.h"
 #include "interop/tensorflow/tensorflow.h"
@@ -27,7 +29,11 @@ std::shared_ptr<Source> open_unit(const Part& part, const OpenOptions& options) 
   if (part.format == Format::kSafetensors)
     return open_safetensors(part.files, part.index, options.ranks);
   const Location& first = part.files.at(0);
-  if (part.format == Format::kTorchcairn) return std::make_shared<NativeSource>(first);
+  if (part.format == Format::kTorchcairn) {
+    auto source = std::make_shared<NativeSource>(first);
+    if (source->summary().exposes_files) check_weights_not_replaced(first, source->files());
+    return source;
+  }
   if (part.format == Format::kTensorFlow) return open_tensorflow(first);
   const auto known = options.saved_files.find(first.path());
   return known != options.saved_files.end() ? known->second : open_archive(part, options.as_saved);
@@ -67,9 +73,12 @@ std::shared_ptr<Source> open_found(const Location& location, Found found,
   return joined_source(location.path(), std::move(found), std::move(opened));
 }
 
-std::shared_ptr<Source> open_source(const std::string& path) {
-  const Location location = locate({path}).location;
-  return open_found(location, find_checkpoint(location));
+std::shared_ptr<Source> open_address(const Address& address, const std::vector<std::string>& wanted,
+                                     const OpenOptions& options) {
+  const Location location = locate(address).location;
+  Found found = find_checkpoint(location, wanted);
+  if (address.is_for_use) hub::check_lacks_no_adapter(found);
+  return open_found(location, std::move(found), options);
 }
 
 Format format_of(const std::string& path) {

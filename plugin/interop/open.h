@@ -20,14 +20,23 @@ void open_saved_files(const Found& found, OpenOptions& options);
 std::shared_ptr<Source> open_found(const Location& location, Found found,
                                    const OpenOptions& options = {});
 
+// `wanted` is as for find_checkpoint().
+std::shared_ptr<Source> open_address(const Address& address,
+                                     const std::vector<std::string>& wanted = {},
+                                     const OpenOptions& options = {});
+
 // Each takes a manager's run for its latest step, and fails as find_checkpoint() does.
-std::shared_ptr<Source> open_source(const std::string& path);
+inline std::shared_ptr<Source> open_source(const std::string& path) { return open_address({path}); }
 Format format_of(const std::string& path);
 // Whether damage to a tensor's bytes can be noticed.
 bool has_checksums(const std::string& path);
 
 inline SourceOpener opener_for(std::string path) {
   return [path = std::move(path)] { return open_source(path); };
+}
+
+inline SourceOpener opener_for_use(std::string path) {
+  return [path = std::move(path)] { return open_address({.path = path, .is_for_use = true}); };
 }
 
 }  // namespace torchcairn

@@ -27,6 +27,15 @@ bool is_foreign_scheduler(const Vertex& live, const Vertex& saved) {
           class_name(live).find("Scheduler") != std::string::npos);
 }
 
+// What a module, an optimizer or an object with a state dict was saved as. A copy of a module's
+// state dict is a module's vertex too.
+bool needs_live_object(const Vertex& saved) {
+  const bool is_built = saved.type_name.empty() || saved.type_name.starts_with("collections.") ||
+                        saved.type_name.starts_with("torchcairn.");
+  const bool is_object = saved.kind == VertexKind::kModule || saved.kind == VertexKind::kOptimizer;
+  return (is_object && !is_built) || saved.type_name.starts_with(kStateOfType);
+}
+
 std::optional<std::string> unmet_condition(const Matching& matching, EntryId id, EntryId saved) {
   const std::vector<Vertex>& vertices = matching.live.graph().vertices;
   const VertexId live = matching.live.vertex(id).child(kConditionsName);
@@ -69,6 +78,13 @@ std::optional<std::string> objection_to(const Matching& matching, EntryId id, En
   if (live.has_role(Role::kLoader) && is_foreign_scheduler(live, was)) {
     return "it was saved from a C++ scheduler, which has only its step_count. Exclude it, read "
            "that count with load, and bring the live scheduler to that step";
+  }
+  if (live.kind == VertexKind::kValue && live.value.is_none() && live.has_role(Role::kInPlace) &&
+      needs_live_object(was)) {
+    return formatted(
+        "a {} was saved in it, and there is no live one to restore that into. Make "
+        "one first, or exclude the key and read its contents with torchcairn.load",
+        printable(was.type_name.substr(was.type_name.rfind(' ') + 1)));
   }
   if (live.kind != VertexKind::kComposite || live.traits.makes_objects) return std::nullopt;
   if (was.kind == VertexKind::kComposite) return composite_misfit(was.value, live.value);

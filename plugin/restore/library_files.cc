@@ -14,7 +14,7 @@ namespace {
 [[noreturn]] void refuse_as_changed(const Location& checkpoint, const std::string& name,
                                     std::string_view other_way) {
   throw ConflictError(formatted(
-      "{} holds two checkpoints: {} has been changed since the save. To resume from the files as "
+      "{} holds two checkpoints: {} has been changed since the save. To take the files as "
       "they are now, delete manifest.pb and all that starts with 20 hexadecimal digits{}",
       checkpoint.quoted(), quote(name), other_way));
 }
@@ -62,10 +62,7 @@ void check_top_unchanged(const Location& checkpoint, NativeSource& source,
   }
   for (const std::string& name : changed_exposed_files(checkpoint)) {
     if (holds_state(name) && !is_written_again(checkpoint, name, source, request))
-      refuse_as_changed(
-          checkpoint, name,
-          ". To resume as it was saved, delete that file and call torchcairn.expose()" +
-              spelt("", " in Python"));
+      refuse_changed_file(checkpoint, name);
   }
 }
 
@@ -77,6 +74,12 @@ std::optional<Location> place_for(const FileRequest& request, const std::string&
 }
 
 }  // namespace
+
+void refuse_changed_file(const Location& checkpoint, const std::string& name) {
+  refuse_as_changed(checkpoint, name,
+                    ". To take it as it was saved, delete that file and call torchcairn.expose()" +
+                        spelt("", " in Python"));
+}
 
 ShownFiles copy_library_files(const Location& checkpoint, const FileRequest& request,
                               bool is_sound) {

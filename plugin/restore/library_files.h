@@ -27,4 +27,7 @@ ShownFiles copy_library_files(const Location& checkpoint, const FileRequest& req
 ShownFiles show_library_files(const Location& checkpoint, const FileRequest& request,
                               GroupOperation operation);
 
+// Throws ConflictError for a file at the checkpoint's top that somebody has replaced.
+[[noreturn]] void refuse_changed_file(const Location& checkpoint, const std::string& name);
+
 }  // namespace torchcairn

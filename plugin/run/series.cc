@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "format/receipts.h"
 #include "format/removal.h"
 #include "group/operation.h"
 #include "restore/native_source.h"
@@ -113,6 +114,17 @@ void Series::prune(const std::string& newest, std::optional<int64_t> keep,
       is_behind_all_kept &= is_beyond;
     }
   }
+}
+
+void remove_named(const Location& path, bool everything) {
+  check_is_no_base(path);
+  const FileInfo info = everything ? FileInfo() : path.stat().value_or(FileInfo());
+  if (info.is_directory && !info.is_link && !has_manifest(path) &&
+      std::ranges::any_of(History::survey(path, Naming()).entries(), &Step::readable)) {
+    throw InvalidArgumentError(formatted(
+        "{} is a run, and no checkpoint. Name a step, or pass everything=True", path.quoted()));
+  }
+  remove_checkpoint(path, everything);
 }
 
 std::optional<int64_t> latest_number(const std::string& prefix) {

@@ -33,6 +33,10 @@ class Series {
   Naming naming_;
 };
 
+// As remove_checkpoint(), for a path that the user has named. Throws InvalidArgumentError for a
+// step that others rest on, and without `everything` for a manager's run.
+void remove_named(const Location& path, bool everything);
+
 // The highest number among the checkpoints named "<prefix>-<number>".
 std::optional<int64_t> latest_number(const std::string& prefix);
 

@@ -66,6 +66,18 @@ PendingCommit begin_commit(SavePlan plan, SaveTarget& target, const SaveOptions&
   return pending;
 }
 
+// Only rank 0's assets are stored. Its callback without a name may write any.
+void check_first_rank_has(const SaveOptions& options, int rank, const Value& asset_names) {
+  if (options.write_assets || options.assets.contains("")) return;
+  for (const Value& name : asset_names.as_list()) {
+    if (name.as_string().empty() || options.assets.contains(name.as_string())) continue;
+    throw InvalidArgumentError(
+        formatted("rank {} has the asset {}, but only rank 0's assets are stored. Put what belongs "
+                  "to one rank in the state",
+                  rank, quote(name.as_string())));
+  }
+}
+
 const std::vector<ExposedFile>& exposed_files_of(const std::optional<PendingCommit>& pending) {
   static const std::vector<ExposedFile> kNone;
   return pending ? pending->plan.exposed_files : kNone;
@@ -353,6 +365,7 @@ class Planning {
     known_->keys = state_.keys;
     Value::List parts = {std::move(names)};
     parts.push_back(propose_repeat(*known_, state_));
+    parts.push_back(Value::list_of(std::views::keys(options.assets)));
     return Value::list(std::move(parts));
   }
 
@@ -374,6 +387,7 @@ class Planning {
     const auto take = [&](int rank, const Value& message) {
       exclusions.add(message.as_list().at(0));
       repetition.add(*known_, rank, message.as_list().at(1));
+      check_first_rank_has(request_.options, rank, message.as_list().at(2));
     };
     const auto decide = [&]() -> Value {
       refuse_idle("exclude", exclusions.idle(), kAdviceForIdleExclusions);

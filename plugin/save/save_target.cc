@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "format/removal.h"
 
 namespace torchcairn {
 namespace {
@@ -25,7 +26,7 @@ SharedDirectory::SharedDirectory(Location directory, const SaveOptions& options,
 }
 
 std::string SharedDirectory::begin() {
-  if (recorder_) recorder_->before_beginning();
+  recorder_ ? recorder_->before_beginning() : check_is_no_base(directory_);
   return commit_.emplace(directory_, take_over_.has_value(), id_prefix_).save_id();
 }
 

@@ -149,9 +149,12 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   awaits_finite_step_ = false;
   if (!options_.read_only) watch_.watch(describe(), options_.save.exclude);
   const StepRecord record = restored->source->summary().record.value_or(StepRecord());
+  may_be_misnamed_ &= !record.metrics.contains(options_.metric);
+  if (!options_.read_only) Failure::of([&] { watch_.mark(); });
+  if (committed_ > start->position) rolled_back_from_ = committed_;
   committed_ = restored_ = start->position;
-  has_committed_ = in_restored_epoch_ = true;
-  schedule_.note_restore(record.metrics.contains(options_.metric));
+  has_committed_ = in_restored_epoch_ = may_have_extras_ = true;
+  schedule_.note_restore(start->position.step, record.metrics.contains(options_.metric));
   loops_.resume(record, start->position.step);
   return restored;
 }
@@ -181,28 +184,29 @@ void ManagerCore::check_writable() const {
 ManagerCore::Need ManagerCore::need_of(int64_t step, bool has_metric) const {
   const bool is_repeated = furthest() >= Position{step};
   const bool is_evaluation =
-      (has_metric || has_new_report_) && schedule_.takes_metric_for_evaluation();
+      (has_metric || has_new_report_) && schedule_.takes_metric_for_evaluation(step);
   if (is_repeated || is_evaluation) return is_first_rank() ? Need::kMetrics : Need::kCall;
   const bool is_idle = !schedule_.needs_agreement() &&
                        !schedule_.is_step_due(step, furthest().value_or(Position()).step);
   return is_idle ? Need::kNothing : Need::kCall;
 }
 
-bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics) {
+bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics, bool has_extras) {
   if (step < 0) throw InvalidArgumentError(formatted("a step cannot be negative, but is {}", step));
   if (loops_.any_open() && step != loops_.last_step()) {
     throw InvalidArgumentError(
         "epochs() numbers and saves the steps itself. Inside it, use report() and save_recovery()");
   }
-  if (is_librarys()) return is_due({step}, force, {});
+  if (is_librarys()) return is_due({step}, {.is_wanted = force});
   in_restored_epoch_ = false;
   Metrics all = metrics;
   if (std::exchange(has_new_report_, false)) all.merge(Metrics(reported_));
-  const bool is_evaluation = loops_.any_open() || schedule_.takes_metric_for_evaluation();
-  schedule_.note_call(all.contains(options_.metric));
+  const bool is_evaluation = loops_.any_open() || schedule_.takes_metric_for_evaluation(step);
+  schedule_.note_call(step, all.contains(options_.metric));
   const bool wanted = force || schedule_.is_step_due(step, furthest().value_or(Position()).step) ||
                       (is_evaluation && run_ && run_->leaders().admits(all));
-  if (is_due({step}, wanted, metrics)) return true;
+  if (is_due({step}, {wanted, force, has_extras, metrics})) return true;
+  if (furthest() < Position{step}) rolled_back_from_.reset();
   if (run_ && furthest() < Position{step}) note_unsaved(record_of({step}, loops_));
   return false;
 }
@@ -210,10 +214,11 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics) 
 bool ManagerCore::recovery_is_due(Recovery point, bool force) {
   if (point.epoch < 0 || point.batch < 0)
     throw InvalidArgumentError("an epoch or batch cannot be negative");
-  return is_due({loops_.in_use() ? loops_.last_step() : point.epoch - 1, point}, force, {});
+  return is_due({loops_.in_use() ? loops_.last_step() : point.epoch - 1, point},
+                {.is_wanted = force});
 }
 
-bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& metrics) {
+bool ManagerCore::is_due(const Position& position, Call call) {
   check_writable();
   due_.reset();
   unsaved_.reset();
@@ -231,7 +236,7 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
         position.to_string(), run_->directory().quoted(), committed_.value_or(position).to_string(),
         flag_text("overwrite", true)));
   }
-  wanted = schedule_.is_due(position, wanted, costs_, [&] {
+  const bool wanted = schedule_.is_due(position, call.is_wanted, costs_, [&] {
     const int rank = options_.save.group ? options_.save.group->rank() : 0;
     return has_saves_under_way(rank) || is_snapshot_memory_being_touched() ||
            tier.is_busy(position);
@@ -240,7 +245,7 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
   // A library may save a step again, as after an evaluation.
   if (committed_ == position && !(is_librarys() && wanted)) {
     costs_.cancel_stall();
-    repeat_step(position, metrics);
+    repeat_step(position, std::move(call));
     return false;
   }
   if (!wanted) return false;
@@ -253,15 +258,41 @@ bool ManagerCore::is_due(const Position& position, bool wanted, const Metrics& m
     log_warning(formatted("an earlier background save failed: {}", error.message()));
   }
   due_ = {.record = record_of(position, loops_), .is_urgent = schedule_.is_stopping()};
+  may_have_extras_ = call.has_extras;
   return true;
 }
 
-void ManagerCore::repeat_step(const Position& position, Metrics metrics) {
+void ManagerCore::check_needs_no_new_save(const Position& position, bool has_extras) {
+  const std::optional<std::string> key =
+      position == restored_ ? std::nullopt : watch_.rewritten_key();
+  if (!key && (!has_extras || may_have_extras_)) return;
+  throw InvalidArgumentError(formatted("{} has been saved already, {}. Save under a later step",
+                                       position.to_string(),
+                                       key ? formatted("and {} has changed since", key_text(*key))
+                                           : "without this metadata and these assets"));
+}
+
+// After testing the best weights, a program may pass the result with the last step. That would put
+// those weights in the last step's place.
+void ManagerCore::check_has_trained(const Position& position) {
+  const bool is_same = std::exchange(rolled_back_from_, std::nullopt) == position;
+  if (!is_same || !is_first_rank() || !watch_.is_untrained()) return;
+  throw InvalidArgumentError(formatted(
+      "saving {0} would replace it with the weights of {1}, which have not been trained since the "
+      "restore. To add metrics to {1}, pass that step",
+      position.to_string(), restored_.value_or(position).to_string()));
+}
+
+void ManagerCore::repeat_step(const Position& position, Call call) {
+  Metrics& metrics = call.metrics;
   Tier& tier = run_->front();
   if (position == restored_ && run_->start() && run_->start()->is_on_nodes) run_->claim_start();
   if (!position.recovery && !loops_.any_open() && !is_librarys()) {
     metrics.merge(std::exchange(reported_, {}));
-    const auto has_any = [&] { return !metrics.empty(); };
+    const auto has_any = [&] {
+      if (call.is_forced) check_needs_no_new_save(position, call.has_extras);
+      return !metrics.empty();
+    };
     GroupOperation asking(options_.save.group, "repeated save of " + position.to_string(),
                           options_.save.timeout);
     note_metrics(position.step, metrics);
@@ -320,9 +351,11 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   if (std::exchange(awaits_finite_step_, false))
     Failure::of([&] { awaits_finite_step_ = watch_.sees_nan(); });
   plan.record.diverged_before_first_step = awaits_finite_step_;
-  const auto describe_and_watch = [this, describe = std::move(describe)] {
+  const auto describe_and_watch = [this, position, describe = std::move(describe)] {
     LiveState state = describe();
+    check_has_trained(position);
     watch_.watch(state, options_.save.exclude);
+    if (!is_librarys() && is_first_rank()) Failure::of([&] { watch_.mark(); });
     return state;
   };
   SaveRequest request = request_for(plan, describe_and_watch, extras);

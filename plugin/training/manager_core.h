@@ -70,8 +70,9 @@ class ManagerCore {
   std::optional<Recovery> recovery() const;
 
   // Saving takes two calls, so that nothing is described for a save that is not due. When one of
-  // these returns true, call save(). Metrics for the step that was last saved are added to it.
-  bool step_is_due(int64_t step, bool force, const Metrics& metrics = {});
+  // these returns true, call save(). Metrics for the step that was last saved are added to it, and
+  // forcing that step throws if it would have to be saved anew. `has_extras` is of this call.
+  bool step_is_due(int64_t step, bool force, const Metrics& metrics = {}, bool has_extras = false);
   bool recovery_is_due(Recovery point, bool force);
   // For an adapter to which a thread, or a metric's value, is dear. With kNothing, step_is_due()
   // would return false at once. Unless it is kMetrics, NaN may stand for the run's metric.
@@ -141,8 +142,16 @@ class ManagerCore {
   void check_writable() const;
   bool is_first_rank() const { return !options_.save.group || options_.save.group->rank() == 0; }
   bool is_librarys() const { return run_ && !run_->naming().is_own(); }
-  bool is_due(const Position& position, bool wanted, const Metrics& metrics);
-  void repeat_step(const Position& position, Metrics metrics);
+  struct Call {
+    bool is_wanted = false;
+    bool is_forced = false;
+    bool has_extras = false;
+    Metrics metrics{};
+  };
+  bool is_due(const Position& position, Call call);
+  void repeat_step(const Position& position, Call call);
+  void check_needs_no_new_save(const Position& position, bool has_extras);
+  void check_has_trained(const Position& position);
   StepRecord record_of(const Position& position, const Loops& loops) const;
   void note_unsaved(StepRecord record);
   StepPlan take_due(const Metrics& metrics);
@@ -165,6 +174,7 @@ class ManagerCore {
 
   std::optional<Position> committed_;  // Or restored: what the next save continues.
   std::optional<Position> restored_;
+  std::optional<Position> rolled_back_from_;  // Until the next call to save.
   std::optional<StepPlan> due_;
   std::optional<StepPlan> attempted_;
   std::optional<Position> position_in_flight_;
@@ -181,6 +191,7 @@ class ManagerCore {
   bool has_committed_ = false;  // `committed_` is a step that this manager has saved or restored.
   bool in_restored_epoch_ = false;
   bool is_prepared_ = false;
+  bool may_have_extras_ = true;  // Of the last step: metadata or assets that its call passed.
   bool has_checked_state_ = false;
   bool awaits_finite_step_ = false;       // The run is new, and its weights had no NaN at first.
   std::optional<int64_t> misnamed_step_;  // The last, if it has metrics but not the run's.

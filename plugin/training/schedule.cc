@@ -1,12 +1,26 @@
 #include "training/schedule.h"
 
+#include <regex>
+
 #include "base/text.h"
 #include "training/settings.h"
 
 namespace torchcairn {
+namespace {
+
+// "val_loss", "eval/accuracy" and "testF1" do, but neither "value_loss" nor "latest_loss".
+bool names_an_evaluation(const std::string& metric) {
+  return std::regex_search(
+      metric,
+      std::regex("(^|[^A-Za-z])([Vv]al|[Vv]alid|[Vv]alidation|[Ee]val|[Tt]est|[Dd]ev)($|[^a-z])"));
+}
+
+}  // namespace
 
 Schedule::Schedule(const ManagerOptions& options, std::string run)
-    : options_(options), run_(std::move(run)) {
+    : options_(options),
+      run_(std::move(run)),
+      is_named_as_evaluation_(names_an_evaluation(options.metric)) {
   const std::vector<int> signals = signals_to_save_on(options);
   if (!signals.empty() && !run_.empty()) signals_ = std::make_unique<SignalWatch>(signals);
   if (options.overhead) pace_.emplace(*options.overhead);
@@ -59,12 +73,19 @@ bool Schedule::is_due(const Position& position, bool wanted, const CostLog& cost
   return verdict.as_list()[0].as_bool() || is_affordable || is_stopping();
 }
 
-bool Schedule::takes_metric_for_evaluation() const {
-  return options_.keep_best && calls_with_metric_ < kCallsOfEveryStep;
+bool Schedule::takes_metric_for_evaluation(int64_t step) const {
+  return options_.keep_best && (is_named_as_evaluation_ || calls_with_metric_ < kCallsOfEveryStep ||
+                                step - last_call_ > 1);
 }
 
-void Schedule::note_restore(bool step_has_metric) {
+void Schedule::note_call(int64_t step, bool has_metric) {
+  calls_with_metric_ = has_metric ? calls_with_metric_ + 1 : 0;
+  last_call_ = step;
+}
+
+void Schedule::note_restore(int64_t step, bool step_has_metric) {
   restart_clock();
+  last_call_ = step;
   if (!step_has_metric) calls_with_metric_ = 0;
 }
 

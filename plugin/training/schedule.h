@@ -30,11 +30,11 @@ class Schedule {
               const std::function<bool()>& is_busy);
   void restart_clock() { since_save_ = {}; }
 
-  // Whether the next call's metric would be an evaluation's, which can make a save due. One that
-  // comes at every call, as a training loss does, cannot.
-  bool takes_metric_for_evaluation() const;
-  void note_call(bool has_metric) { calls_with_metric_ = has_metric ? calls_with_metric_ + 1 : 0; }
-  void note_restore(bool step_has_metric);
+  // Whether the metric of a call at `step` would be an evaluation's, which can make a save due. One
+  // that comes at every step, as a training loss does, cannot, unless its name says otherwise.
+  bool takes_metric_for_evaluation(int64_t step) const;
+  void note_call(int64_t step, bool has_metric);
+  void note_restore(int64_t step, bool step_has_metric);
 
   bool has_signal() const { return signals_ && signals_->fired() != 0; }
   // Whether the ranks have heard of a signal, or the manager was closed after one.
@@ -59,7 +59,9 @@ class Schedule {
   std::optional<GroupOperation> rounds_;
   Stopwatch since_save_;
   std::optional<Pace> pace_;
+  bool is_named_as_evaluation_;
   int64_t calls_with_metric_ = kCallsOfEveryStep;  // In a row.
+  int64_t last_call_ = 0;                          // Its step.
   std::atomic<int> stop_signal_ = 0;
   mutable std::atomic<bool> program_knows_ = false;
 };

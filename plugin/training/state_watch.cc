@@ -66,7 +66,7 @@ void StateWatch::watch(const LiveState& state, const std::vector<std::string>& e
     const bool is_trained =
         traits.parameter ? !traits.frozen : !traits.buffer && is_named_like_weights(key);
     (is_trained ? trained : others).push_back(watched_.size());
-    watched_.push_back({key, std::move(array), part->dtype()});
+    watched_.push_back({key, std::move(array), part->dtype(), is_trained});
   }
   sampled_ = spread_over(trained.empty() ? others : trained, kMostSampled);
   tensor_count_ = state.tensors.size();
@@ -129,11 +129,32 @@ std::optional<std::string> StateWatch::changed_key(const LiveState& now) {
                               : found->second != nullptr && watched.array->is_of(*found->second);
     if (!is_there) return watched.key;
   }
+  for (const size_t place : in_samples_) {
+    if (samples_ && !watched_[place].array->bytes()) return watched_[place].key;
+  }
+  return first_difference();
+}
+
+std::optional<std::string> StateWatch::rewritten_key() {
+  const bool has_weights = !in_samples_.empty() && watched_[in_samples_[0]].is_trained;
+  return has_weights ? first_difference() : std::nullopt;
+}
+
+bool StateWatch::is_untrained() {
+  const auto is_as_it_was = [](const Watched& it) {
+    return !it.is_trained || (it.version && it.array->version() == it.version);
+  };
+  return std::ranges::any_of(watched_, &Watched::is_trained) &&
+         std::ranges::all_of(watched_, is_as_it_was) && !first_difference();
+}
+
+// Nothing if a sampled tensor is gone.
+std::optional<std::string> StateWatch::first_difference() {
   if (!samples_) return std::nullopt;
   std::vector<std::shared_ptr<const Array>> held;
   std::vector<const Array*> arrays;
   for (const size_t place : in_samples_) {
-    if (!held.emplace_back(watched_[place].array->bytes())) return watched_[place].key;
+    if (!held.emplace_back(watched_[place].array->bytes())) return std::nullopt;
     arrays.push_back(held.back().get());
   }
   Samples later(arrays, kRunsInEach);

@@ -16,6 +16,10 @@ class StateWatch {
   // The key of a tensor that has been changed, freed or replaced since. One that was freed before
   // the moment says nothing.
   std::optional<std::string> changed_key(const LiveState& now);
+  // The key of a weight in which those bytes differ now. It waits for the device.
+  std::optional<std::string> rewritten_key();
+  // Whether there are weights to train, and nothing says that they have been since the moment.
+  bool is_untrained();
   // Whether those bytes have a NaN now. It waits for the device, and is no moment.
   bool sees_nan() const;
 
@@ -24,10 +28,12 @@ class StateWatch {
     std::string key;
     std::unique_ptr<WeakArray> array;
     DType dtype;
+    bool is_trained;
     std::optional<int64_t> version{};  // At the moment.
   };
 
   void pick(const LiveState& state, const std::vector<std::string>& exclude);
+  std::optional<std::string> first_difference();
 
   std::vector<std::pair<TensorId, std::string>> picked_;  // With their keys.
   std::string picked_from_;                               // The hash of a sketch, if it was one.

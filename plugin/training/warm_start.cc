@@ -51,7 +51,11 @@ void check_understood(Source& source, const KeyChoice& keys, const Status& statu
     all_bytes += bytes;
     skipped_bytes += taken ? 0 : bytes;
   }
-  if (2 * skipped_bytes <= all_bytes) return;
+  // A large embedding can outweigh all the layers that have stayed as they were made.
+  const auto skipped_count = std::ranges::count(is_taken | std::views::values, false);
+  const bool lacks_most =
+      2 * skipped_count > std::ssize(is_taken) && status.missing.size() > status.restored.size();
+  if (2 * skipped_bytes <= all_bytes && !lacks_most) return;
   throw MismatchError(
       formatted("the model has no place for {} of the {} of weights in {}:\n{}\n"
                 "Rename what has another name, and exclude what you mean to leave behind",

@@ -14,7 +14,8 @@ from torchcairn._api.loading import (
     load_inference,
     verify,
 )
-from torchcairn._api.manager import Manager, SaveCost
+from torchcairn._api.manager import Manager
+from torchcairn._api.metrics import SaveCost
 from torchcairn._api.publishing import publish as _publish
 from torchcairn._api.reader import LazyTensor, Reader
 from torchcairn._api.reader import open as open  # Not in __all__: it would hide the builtin.

@@ -17,6 +17,7 @@
 #include "interop/hub/side_files.h"
 #include "layout/box.h"
 #include "restore/load.h"
+#include "restore/native_source.h"
 #include "torchcairn/errors.h"
 
 namespace torchcairn {
@@ -177,9 +178,14 @@ Conversion::Conversion(Source& source, const ConvertRequest& options)
 void Conversion::choose_assets() {
   if (options_.dtype) hub::warn_of_weights_in_assets(source_, "cast");
   assets_ = source_.assets();
+  if (!options_.for_inference) return;
+  // The assets of another library's directory are whatever lies there, private files included.
+  const bool were_chosen = dynamic_cast<NativeSource*>(&source_) != nullptr;
   std::erase_if(assets_, [&](const AssetFile& asset) {
-    if (!options_.for_inference || !hub::is_for_training(asset.name)) return false;
-    report.left_out[formatted("[asset {}]", asset.name)] = "only training needs it";
+    const bool is_for_training = hub::is_for_training(asset.name);
+    if (!is_for_training && (were_chosen || hub::is_part_of_model(asset.name))) return false;
+    report.left_out[formatted("[asset {}]", asset.name)] =
+        is_for_training ? "only training needs it" : "it is no known part of a model";
     return true;
   });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <regex>
 
 #include "base/text.h"
 
@@ -74,6 +75,16 @@ bool is_for_training(std::string_view name) {
   return is_one_of(top, {"trainer_state.json", "training_args.bin", ".metadata"}) ||
          top.starts_with("extra_state_world_size_") ||
          (!is_config && is_state_stem(top.substr(0, top.find('.'))));
+}
+
+bool is_part_of_model(std::string_view name) {
+  static const std::regex kKnown(
+      R"(.*(config|params|modules|model_index|_tokens|_tokens_map|normalizer|tekken)\.json|)"
+      R"(.*(tokenizer|vocab|merges|chat_template).*|(readme|licen[cs]e|notice|copying).*|)"
+      R"(.*\.(model|spm|tiktoken|bpe|codes|jinja|py|md|safetensors)|dict\.txt)",
+      std::regex::icase);
+  const std::string_view file = name.substr(name.rfind('/') + 1);
+  return is_weights(file) || std::regex_match(file.begin(), file.end(), kKnown);
 }
 
 bool is_numbered_module(std::string_view name) {

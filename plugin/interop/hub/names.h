@@ -25,6 +25,8 @@ bool is_adapter(std::string_view name);
 bool is_state_stem(std::string_view stem);
 // A file or folder of those, or another that only a trainer needs.
 bool is_for_training(std::string_view name);
+// A configuration, a tokenizer, code, further weights, a model card or a licence.
+bool is_part_of_model(std::string_view name);
 // Such as "2_Dense", a module of sentence-transformers.
 bool is_numbered_module(std::string_view name);
 

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "format/names.h"
+#include "interop/hub/configs.h"
 #include "interop/hub/names.h"
 #include "interop/rank_files.h"
 #include "torchcairn/errors.h"
@@ -104,6 +105,20 @@ SideFiles side_files_of(const Found& found) {
   sorter.sort(*found.directory, "", 0);
   std::ranges::sort(sorter.files.assets, {}, &AssetFile::name);
   return std::move(sorter.files);
+}
+
+void check_lacks_no_adapter(const Found& found) {
+  const Part& weights = found.parts.front();
+  const bool is_hubs = weights.format == Format::kSafetensors || weights.format == Format::kTorch;
+  if (!is_hubs || !found.directory || weights.files.empty()) return;
+  const std::string base = weights.index.value_or(weights.files[0]).name();
+  if (!is_weights(base) || is_adapter(base) || !(*found.directory / kAdapterConfig).stat()) return;
+  for (const std::string_view name : usual_weights()) {
+    if (!is_adapter(name) || !(*found.directory / name).stat()) continue;
+    throw InvalidArgumentError(
+        formatted("{} holds a model in {}, and its fine-tuning in {}. Pass each file by itself",
+                  found.directory->quoted(), quote(base), quote(name)));
+  }
 }
 
 std::vector<AssetFile> weights_among_assets(Source& source) {

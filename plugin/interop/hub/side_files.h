@@ -13,6 +13,9 @@ struct SideFiles {
 // Accounts for everything in the directory, at any depth, that is not a file of one of the parts.
 SideFiles side_files_of(const Found& found);
 
+// Throws InvalidArgumentError if only a base model was found, beside which lies its adapter.
+void check_lacks_no_adapter(const Found& found);
+
 // An operation on every tensor does not reach these.
 std::vector<AssetFile> weights_among_assets(Source& source);
 // `done` is such as "cast".

@@ -310,7 +310,10 @@ class Copier {
 CopyReport copy_checkpoints(const std::string& source, const std::string& destination,
                             const CopyOptions& options) {
   const Location from = Location::resolve(source);
-  const Location to = limited_to(Location::resolve(destination), audience_of(from));
+  Location to = limited_to(Location::resolve(destination), audience_of(from));
+  // A step is as private as its run.
+  if (has_permissions(from) && read_step(from.directory(), from.name(), {}).summary.record)
+    to = limited_to(to, audience_of(from.directory()));
   const std::optional<FileInfo> info = from.stat();
   if (!info) throw NotFoundError(from.quoted() + " does not exist");
   if (!info->is_directory)

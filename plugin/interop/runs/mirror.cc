@@ -13,6 +13,14 @@ const Step* same_save_in(const History& history, const Step& step) {
   return found == history.entries().end() ? nullptr : &*found;
 }
 
+// Within one run a later commit has a higher sequence, and goes back only after a restore.
+bool is_of_new_run(const Step& step, const Step& earlier) {
+  if (!step.summary.record || !earlier.summary.record || step.summary.time <= earlier.summary.time)
+    return false;
+  return step.record.sequence <= earlier.record.sequence ||
+         (step.position < earlier.position && !step.record.resumed_from);
+}
+
 [[noreturn]] void refuse_to_mix(const Location& copy, const Step& step, std::string_view cause) {
   throw AlreadyExistsError(formatted("{} {}, such as {}. Copy into a new directory", copy.quoted(),
                                      cause, quote(step.name)));
@@ -50,6 +58,11 @@ void Mirror::check_is_same_run() const {
   };
   if (has_begun() && std::ranges::none_of(found_.entries(), is_related))
     refuse_to_mix(copy_, *found_.latest(), "holds the steps of another run");
+  const auto has_begun_anew = [&](const Step& it) { return is_of_new_run(it, *found_.latest()); };
+  if (has_begun() && original_.naming().is_own() &&
+      is_copy_from(found_.latest()->summary, run_ / found_.latest()->name) &&
+      std::ranges::any_of(steps_, has_begun_anew))
+    refuse_to_mix(copy_, *found_.latest(), "holds the steps of an earlier run of the same path");
   for (const Step& own : found_.entries()) {
     if (!own.counts() || !own.readable || same_save_in(original_, own) != nullptr ||
         is_copy_from(own.summary, run_ / own.name))

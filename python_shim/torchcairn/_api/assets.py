@@ -37,6 +37,12 @@ def add_assets(
         call(arguments.add_asset, name=name, **_fields(name, asset, cleanup))
 
 
+def name_assets(arguments: classes.SaveArguments, assets: Assets) -> None:
+    """For the ranks other than 0, which only checks that it has these too."""
+    for name in _by_name(assets):
+        call(arguments.add_asset, name=name)
+
+
 def _fields(name: str, asset: Any, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     if callable(asset):
         # The copies of a private directory's files would be private too.

@@ -14,7 +14,8 @@ from torchcairn._api.arguments import restore_arguments
 from torchcairn._api.drafts import Draft
 from torchcairn._api.groups import members_of
 from torchcairn._api.loading import verify
-from torchcairn._api.manager import Manager, SaveCost
+from torchcairn._api.manager import Manager
+from torchcairn._api.metrics import SaveCost
 from torchcairn._api.restoring import restore
 from torchcairn._api.runs import copy
 from torchcairn._api.saving import SaveHandle, wait_for_snapshots

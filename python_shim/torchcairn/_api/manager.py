@@ -2,17 +2,12 @@
 
 import contextlib
 import functools
-import importlib
 import operator
 import os
-import signal
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, SupportsFloat
+from typing import Literal
 
-import torch
 from typing_extensions import Self, Unpack
 
 from torchcairn._api import exiting
@@ -27,8 +22,15 @@ from torchcairn._api.arguments import (
 )
 from torchcairn._api.assets import Assets, merged
 from torchcairn._api.groups import members_of
+from torchcairn._api.metrics import Metrics, SaveCost, as_floats, detached
 from torchcairn._api.preparing import Preparation
 from torchcairn._api.saving import save_state, wait_for_snapshots
+from torchcairn._api.signals import (
+    left_to_python,
+    protect_workers,
+    refuse_running_workers,
+    signal_numbers,
+)
 from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
 from torchcairn._native import classes, wire
@@ -43,24 +45,6 @@ from torchcairn._native.errors import (
 from torchcairn._state.live import with_state
 from torchcairn._state.restoration import Restoration
 from torchcairn._upstream.process_groups import StoreGroup, gloo_group_beside
-
-Metrics = Mapping[str, SupportsFloat] | None
-
-
-@dataclass(frozen=True)
-class SaveCost:
-    """What a committed save has cost. The times are this rank's, and the bytes all ranks'."""
-
-    step: int
-    stall_seconds: float
-    """For which training stood still."""
-    durable_seconds: float
-    """From its beginning to the commit."""
-    bytes_written: int
-    bytes_shared: int
-    """With an earlier step, by `reuse`."""
-    is_recovery: bool
-    """Of a recovery checkpoint, which comes after `step`."""
 
 
 class Manager:
@@ -130,7 +114,7 @@ class Manager:
         # Only to keep it alive. torch.distributed does that for its own groups.
         self._group = group if isinstance(group := options.get("group"), StoreGroup) else None
         self._members = members_of(options, collective=not read_only)
-        signals = _signal_numbers(save_on_signals)
+        signals = signal_numbers(save_on_signals)
         for_saves = save_arguments(self._members, {**options, "overlap": overlap})
         arguments = with_options(
             classes.ManagerArguments(for_saves),
@@ -155,8 +139,8 @@ class Manager:
             optional=optional,
             overhead=overhead,
         )
-        if self._naming[0] is None and (asked := signals + [signal.SIGTERM] * save_on_sigterm):
-            _workers().refuse_running_workers(asked)
+        if self._naming[0] is None:
+            refuse_running_workers(signals, with_sigterm=save_on_sigterm)
         place = None if directory is None else path_argument(directory)
         transport = None
         name, rank, size = self._members
@@ -180,7 +164,7 @@ class Manager:
         path = wire.decode(call(self._core.directory))
         self.directory: str | None = None if path is None else os.fsdecode(path)
         self._signals = call(self._core.signals)
-        self._end_protection = _protect_workers(self, self._signals)
+        self._end_protection = protect_workers(self, self._signals)
         (exiting.close_at_exit if read_only else exiting.close_early_at_exit)(self)
         takes_snapshots = background and not read_only and path is not None
         self._preparation = (
@@ -247,17 +231,19 @@ class Manager:
 
         def save_if_due() -> bool:
             self._offered = None, None, None
-            if self._is_due(number, metrics, force):
+            if self._is_due(
+                number, metrics, force, has_extras=metadata is not None or bool(assets)
+            ):
                 return self._save(metrics, metadata, assets)
-            self._offered = _kept(metrics), metadata, assets
+            self._offered = detached(metrics), metadata, assets
             return False
 
         has_saved = self._turns.take(save_if_due)
         self._announce()
         return has_saved
 
-    def _is_due(self, step: int, metrics: Metrics, force: bool) -> bool:
-        """It reads a metric only if need be, since that waits for the device."""
+    def _is_due(self, step: int, metrics: Metrics, force: bool, *, has_extras: bool) -> bool:
+        """Reads a metric only if need be, since that waits for the device."""
         has_metric = isinstance(metrics, Mapping) and metrics.get(self._metric or "") is not None
         is_small = abs(step) < 2**63  # Otherwise step_is_due() names the argument.
         need = call(self._core.offer_step, step, force, has_metric) if is_small else Need.CALL
@@ -271,10 +257,11 @@ class Manager:
                 force=force,
                 has_metric=has_metric,
                 metrics=numbers,
+                has_extras=has_extras,
             )
 
         try:
-            numbers = _numbers(metrics) if need == Need.METRICS else {}
+            numbers = as_floats(metrics) if need == Need.METRICS else {}
         except InvalidArgumentError:
             if is_due(force=True, has_metric=False, numbers={}):
                 return True  # The save tells all ranks.
@@ -294,10 +281,7 @@ class Manager:
 
     def _hand_on_signals(self) -> None:
         if self._signals:
-            pythons_own = [
-                it for it in self._signals if signal.getsignal(it) is signal.default_int_handler
-            ]
-            call(self._core.hand_on_signals, pythons_own)
+            call(self._core.hand_on_signals, left_to_python(self._signals))
 
     def _leave_if_preempted(self) -> None:
         if (code := call(self._core.take_exit_code)) is not None:
@@ -329,9 +313,8 @@ class Manager:
             metadata=self._metadata if metadata is None else metadata,
             assets=merged(self._assets, assets),
             exclude=self._exclude,
-            prepare=lambda: numbers.update(
-                _numbers(metrics)
-            ),  # So that all ranks hear of an error.
+            # Inside the save, so that all ranks hear of an error.
+            prepare=lambda: numbers.update(as_floats(metrics)),
         )
         try:
             save(
@@ -356,7 +339,7 @@ class Manager:
 
     def report(self, metrics: Metrics) -> None:
         """Adds metrics to the epoch under way, or to the next step that is saved."""
-        run(self._core.report, metrics=_numbers(metrics))
+        run(self._core.report, metrics=as_floats(metrics))
 
     def epochs(self, count: int | None, *, name: str = "epoch") -> Iterator[int]:
         """Yields the epochs that are left of `count`, resuming first and saving after each.
@@ -480,48 +463,3 @@ class Manager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _workers() -> Any:
-    """Only a manager that catches signals needs the loader's private names."""
-    return importlib.import_module("torchcairn._upstream.workers")
-
-
-def _protect_workers(manager: Manager, signals: list[int]) -> Callable[[], object]:
-    """Until the result is called, or the manager is dropped."""
-    if not signals:
-        return lambda: None
-    return weakref.finalize(manager, _workers().protect_from(signals, os.getpid()))
-
-
-def _signal_numbers(signals: int | Iterable[int]) -> list[int]:
-    try:
-        several = signals if isinstance(signals, Iterable) else [signals]
-        if isinstance(signals, bool):
-            raise TypeError
-        return [int(operator.index(it)) for it in several]
-    except TypeError:
-        raise InvalidArgumentError(
-            f"save_on_signals takes one or more signals, such as signal.SIGUSR1, not {signals!r}"
-        ) from None
-
-
-def _kept(metrics: Metrics) -> Metrics:
-    """A copy that holds no autograd graph, and does not wait for a device."""
-    if not isinstance(metrics, Mapping):
-        return metrics
-    return {
-        name: it.detach().clone() if isinstance(it, torch.Tensor) else it
-        for name, it in metrics.items()
-    }
-
-
-def _numbers(metrics: Metrics) -> dict[str, float]:
-    try:
-        return {
-            name: float(value.item() if hasattr(value, "item") else value)
-            for name, value in (metrics or {}).items()
-            if value is not None
-        }
-    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise InvalidArgumentError(f"metrics must be a dict of numbers: {error}") from None

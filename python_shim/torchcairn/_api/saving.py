@@ -16,7 +16,7 @@ from torchcairn._api.arguments import (
     save_arguments,
     with_listed_exclusions,
 )
-from torchcairn._api.assets import Assets, add_assets
+from torchcairn._api.assets import Assets, add_assets, name_assets
 from torchcairn._api.groups import Members, members_of
 from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
@@ -51,6 +51,8 @@ def save_state(
         call(arguments.set_metadata, wire.encode(metadata))
         if members.rank == 0:
             add_assets(arguments, assets, cleanup)
+        else:
+            name_assets(arguments, assets)
 
     with contextlib.ExitStack() as cleanup:
         running, _ = with_state(

@@ -283,7 +283,12 @@ class Manager:
     def take_exit_code(self) -> int | None: ...
     def offer_step(self, step: int, force: bool, has_metric: bool, /) -> int: ...
     def step_is_due(
-        self, step: int, force: bool, has_metric: bool, metrics: Mapping[str, float]
+        self,
+        step: int,
+        force: bool,
+        has_metric: bool,
+        metrics: Mapping[str, float],
+        has_extras: bool,
     ) -> Task[bool]: ...
     def recovery_is_due(self, epoch: int, batch: int, force: bool) -> Task[bool]: ...
     def save(

@@ -276,3 +276,13 @@ def test_trimming_again_removes_what_a_killed_trim_has_left(run, tmp_path):
     shutil.copy(tmp_path / "old", old)
     tc.trim(run, exclude="optimizer")
     assert not old.exists()
+
+
+@pytest.mark.parametrize("steps", [[1], [1, 2, 3], [7]])
+def test_a_new_run_of_the_same_path_does_not_go_over_the_copy_of_the_old(run, path, steps):
+    tc.copy(run, path)
+    before = standing(path)
+    go_on(run, dict.fromkeys(steps, 0.1), overwrite=True)
+    with pytest.raises(tc.AlreadyExistsError, match="an earlier run of the same path"):
+        tc.copy(run, path)
+    assert_same(standing(path), before)

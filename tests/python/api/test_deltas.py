@@ -172,6 +172,7 @@ def test_a_damaged_anchor_is_not_one_of_the_two_that_stay(run):
 
 def test_a_replaced_base_is_named(run):
     DriftingRun(run).save(1, 2, 3)
+    shutil.rmtree(run / "2")
     tc.save(run / "2", {"model": new_model(seed=1)})
     with pytest.raises(tc.CorruptionError, match="/2', which has been replaced"):
         tc.load(run / "3")
@@ -372,3 +373,15 @@ def test_unchanged_files_are_neither_written_nor_sent_nor_persisted_again(tmp_pa
     assert sum(it.stat().st_size for it in shared) > 0.99 * WEIGHTS
     shutil.rmtree(tmp_path / "run/1")
     command.run("verify", tmp_path / "run")
+
+
+def test_a_step_that_others_rest_on_is_neither_removed_nor_replaced(run):
+    model = DriftingRun(run).save(1, 2, 3, 4).model
+    assert bases(run)[4] == 3
+    for destroy in (tc.remove, lambda step: tc.save(step, {"model": model})):
+        with pytest.raises(tc.InvalidArgumentError, match="4' is stored as its difference"):
+            destroy(run / "3")
+    assert_same(dict(tc.load(run)["model"]), dict(model.state_dict()))
+    tc.remove(run / "4")
+    tc.remove(run / "3")
+    assert list(bases(run)) == [1, 2]

@@ -177,3 +177,20 @@ def test_an_export_is_not_named_like_a_torch_file(path, tmp_path):
     with pytest.raises(tc.InvalidArgumentError, match="would be a directory of safetensors"):
         tc.export(path, tmp_path / "weights.pt")
     assert not (tmp_path / "weights.pt").exists()
+
+
+def test_weights_that_a_library_has_saved_over_are_not_read_past(path, tmp_path):
+    tc.save(path, {"model": (model := small_model())}, **EXPOSED)
+
+    def save_as_a_library(metadata):
+        (exposed := path / "model.safetensors").unlink()
+        safetensors.torch.save_file(model.state_dict(), exposed, metadata)
+        os.utime(exposed, (later := exposed.stat().st_mtime + 1, later))
+
+    save_as_a_library({"the same": "weights"})
+    assert_same(dict(sorted(tc.load_inference(path).items())), sorted_weights(model))
+    torch.nn.init.ones_(model[3].bias)
+    save_as_a_library(None)
+    for read in (tc.load_inference, tc.verify, lambda it: tc.export(it, tmp_path / "export")):
+        with pytest.raises(tc.ConflictError, match=r"two checkpoints: 'model\.safetensors'"):
+            read(path)

@@ -93,3 +93,11 @@ def test_inspect_does_without_the_counter_of_an_average(path):
     tc.save(path, trained_with_average(7))
     data_files(path)[0].unlink()
     assert tc.inspect(path).inference is None
+
+
+def test_the_average_of_another_network_is_not_the_weights(path):
+    actor, critic = nn.Linear(2, 3), nn.Linear(5, 1)
+    for network, key in ((critic, "model"), (actor, "target.module")):
+        (target := AveragedModel(network)).update_parameters(network)
+        tc.save(path, {"model": actor, "critic": critic, "target": target})
+        assert tc.inspect(path).inference == key

@@ -121,6 +121,30 @@ def test_a_metric_at_every_call_ranks_only_the_saves_that_are_due(path):
     assert (saved, manager.steps()) == ([10, 20, 30], [20, 30])
 
 
+@pytest.mark.parametrize("when", [{"every_seconds": 600}, {"every_steps": 1000}])
+@pytest.mark.parametrize(("metric", "stride"), [("loss", 100), ("val_loss", 1), ("eval/loss", 1)])
+def test_the_best_is_kept_if_only_evaluations_are_passed(path, when, metric, stride):
+    with tc.Manager(path, {}, keep_best=1, metric=metric, **when) as manager:
+        for number in range(1, 10):
+            manager.save(number * stride, {metric: abs(number - 2)})
+    assert manager.best_step() == 2 * stride
+
+
+def test_the_best_weights_do_not_replace_the_last_step_untrained(path):
+    model = torch.nn.Linear(2, 2)
+    with tc.Manager(path, {"model": model, "rng": tc.RNG()}, metric="loss") as manager:
+        for step in range(1, 4):
+            torch.nn.init.constant_(model.bias, step)
+            manager.save(step, {"loss": step})
+        manager.restore(manager.best_step())
+        with pytest.raises(tc.InvalidArgumentError, match="step 3 would replace.*step 1"):
+            manager.save(3, {"test": 0.5})
+        assert tc.load_inference(path)["bias"][0] == 3
+        manager.save(1, {"test": 0.5})
+    assert tc.inspect(manager.path(1)).metrics == {"loss": 1, "test": 0.5}
+    assert manager.steps() == [1, 2, 3]
+
+
 @pytest.mark.parametrize("nodes", [False, True])
 def test_metrics_for_the_step_just_saved_count(tmp_path, nodes, caplog):
     options = {"node_directory": tmp_path / "node", "persist_every": 100} if nodes else {}

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import command
 import torchcairn as tc
 from command import lines
 from ranks import run_ranks
@@ -125,3 +126,20 @@ def diverge_on_one_rank(rank, path):
 
 def test_one_ranks_shard_counts_for_all(path):
     assert run_ranks(2, diverge_on_one_rank, path) == [[1, 2]] * 2
+
+
+def test_a_diverged_latest_step_is_used_only_by_its_number(path, tmp_path):
+    diverge_at_3(path, model_of())
+    for use in (
+        tc.load_inference,
+        lambda run, **step: tc.restore(run, {"model": model_of()}, **step),
+        lambda run, **step: tc.warm_start(run, model_of(), **step),
+        lambda run, **step: tc.export(run, tmp_path / "weights.safetensors", **step),
+    ):
+        with pytest.raises(tc.DivergenceError, match="step 5 .* last finite one is 2"):
+            use(path)
+        use(path, step=5)
+    exported = command.run("export", path, tmp_path / "other.safetensors", code=6)
+    assert "has diverged" in exported.stderr
+    assert not (tmp_path / "other.safetensors").exists()
+    assert tc.load(path)["model"]["weight"][-1].isnan()

@@ -134,3 +134,23 @@ def test_a_rerun_that_never_restored_is_not_silently_skipped(path):
     run_with(path, [7])
     with pytest.raises(tc.InvalidArgumentError, match="at step 7 already"):
         run_with(path, [7], every_steps=10)
+
+
+def force_a_saved_step(_rank, path):
+    model = small_model()
+    with tc.Manager(path, {"model": model, "rng": tc.RNG()}) as manager:
+        manager.save(1)
+        assert not manager.save(1, {"loss": 1}, force=True)
+        with pytest.raises(tc.InvalidArgumentError, match="saved already, without this metadata"):
+            manager.save(1, force=True, assets={"card": b"final"})
+        manager.save(2, metadata="note")
+        assert not manager.save(2, force=True, metadata="note")
+        model.load_state_dict(small_model(1).state_dict())
+        with pytest.raises(tc.InvalidArgumentError, match=r"'model\..*' has changed since"):
+            manager.save(2, force=True)
+        assert manager.save(3, force=True)
+
+
+def test_forcing_a_saved_step_never_drops_what_is_new(tmp_path):
+    force_a_saved_step(0, tmp_path / "alone")
+    run_ranks(2, force_a_saved_step, tmp_path / "ranks")

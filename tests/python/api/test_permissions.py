@@ -240,3 +240,10 @@ def test_a_private_asset_stays_so_on_its_way_over_the_nodes(tmp_path):
     run_job(tmp_path, "ab", save_and_close, assets=assets)
     for step in (*steps_on(tmp_path / "a"), *steps_on(tmp_path / "b"), tmp_path / "run/1"):
         assert (modes_in(step, "key"), modes_in(step, "notes")) == ({0o600}, {0o644})
+
+
+def test_the_copy_of_a_step_is_as_private_as_its_run(path, tmp_path):
+    run_with(path, [1])
+    path.chmod(0o700)
+    tc.copy(path / "1", tmp_path / "copy")
+    assert modes_in(tmp_path / "copy") == {0o600}

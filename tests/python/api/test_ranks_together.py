@@ -182,3 +182,14 @@ def save_a_bad_metric(rank, path):
 
 def test_one_ranks_bad_metric_is_raised_on_all(path):
     run_ranks(2, save_a_bad_metric, path)
+
+
+def save_assets_by_rank(rank, path):
+    tc.save(path, {}, assets={"config.json": {"rank": rank}})
+    assert tc.load_asset(path, "config.json") == {"rank": 0}
+    with pytest.raises(tc.InvalidArgumentError, match=r"rank 1 has the asset '1\.json'"):
+        tc.save(path, {}, assets={f"{rank}.json": rank})
+
+
+def test_an_asset_that_rank_0_lacks_is_refused(path):
+    run_ranks(2, save_assets_by_rank, path)

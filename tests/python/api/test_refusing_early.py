@@ -134,3 +134,22 @@ def test_the_step_can_be_saved_whole_afterwards(tmp_path):
         assert manager.save(2)
         assert manager.steps() == [2]
     assert tc.load(tmp_path)["later"] == 3
+
+
+@pytest.mark.parametrize("key", ["average", "optimizer", "scheduler"])
+def test_a_saved_object_that_meets_none_is_refused_before_anything_changes(path, key):
+    def state(seed):
+        optimizer = torch.optim.Adam((model := small_model(seed)).parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        return {
+            "model": model,
+            "average": small_model(),
+            "optimizer": optimizer,
+            "scheduler": scheduler,
+        }
+
+    tc.save(path, state(0))
+    live = state(1) | {key: None}
+    with pytest.raises(tc.MismatchError, match=f"{key}.*no live one"):
+        tc.restore(path, live)
+    assert live["model"][0].weight.equal(small_model(1)[0].weight)

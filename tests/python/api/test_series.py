@@ -206,3 +206,12 @@ def test_ls_lists_other_names_by_time_whatever_their_metadata(tmp_path):
     for name, metadata in (("z.ckpt", [1]), ("a.ckpt", {"step": "x", "metrics": {1: 2, "a": "b"}})):
         save(tmp_path / name, metadata=metadata)
     assert [row.split()[0] for row in lines("ls", tmp_path)[1:3]] == ["z.ckpt", "a.ckpt"]
+
+
+def test_a_run_is_removed_only_with_everything(path):
+    with tc.Manager(path, {"x": torch.ones(1)}) as manager:
+        manager.save(1)
+    with pytest.raises(tc.InvalidArgumentError, match="is a run"):
+        tc.remove(path)
+    tc.remove(path, everything=True)
+    assert not path.exists()

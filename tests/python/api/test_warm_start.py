@@ -107,3 +107,16 @@ def start_replica(rank, path):
 @pytest.mark.usefixtures("source")
 def test_replicas_get_parameters_and_buffers(path):
     run_ranks(2, start_replica, path)
+
+
+def test_layers_under_other_names_are_refused_beside_a_large_embedding(path):
+    def model(name):
+        layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+        return nn.ModuleDict({"embedding": nn.Embedding(200, 8), name: layers})
+
+    tc.save(path, {"model": model("layers")})
+    with pytest.raises(tc.MismatchError, match="Rename what has another name"):
+        tc.warm_start(path, model("blocks"))
+    assert (
+        len(tc.warm_start(path, model("blocks"), rename={"layers": "blocks"}).status.restored) == 9
+    )

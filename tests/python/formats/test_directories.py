@@ -297,3 +297,27 @@ def test_a_chance_pair_of_keys_suggests_no_rename(path):
         with pytest.raises(tc.MismatchError) as error:
             tc.restore(path, {"lm_head.weight": head, "norm.scale": torch.ones(8)})
         assert "rename" not in str(error.value)
+
+
+def test_an_export_takes_only_the_models_own_files(tmp_path):
+    own = ["config.json", "tokenizer.model", "vocab.txt", "1_Pooling/config.json", "LICENSE"]
+    private = ["token.txt", "secrets.json", "train.log", "data/train.jsonl", "wandb/config.yaml"]
+    source = put(
+        tmp_path / "source", {"model.safetensors": 1} | dict.fromkeys(own + private, b"{}")
+    )
+    report = tc.export(source, exported := tmp_path / "exported")
+    found = {str(it.relative_to(exported)) for it in exported.rglob("*") if it.is_file()}
+    assert found == {"model.safetensors", *own}
+    assert set(report.left_out) == {f"[asset {it}]" for it in private}
+
+
+def test_a_model_is_not_used_without_the_adapter_beside_it(path):
+    put(
+        path, {"model.safetensors": 1, "adapter_model.safetensors": 2, "adapter_config.json": b"{}"}
+    )
+    live = {"w1": torch.tensor([0])}
+    for use in (tc.load_inference, lambda it: tc.restore(it, live)):
+        with pytest.raises(tc.InvalidArgumentError, match="its fine-tuning in 'adapter_model"):
+            use(path)
+        use(path / "model.safetensors")
+    assert live["w1"] == 1

@@ -1,0 +1,48 @@
+"""The numbers that a program gives a manager with a step, and those that it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import SupportsFloat
+
+import torch
+
+from torchcairn._native.errors import InvalidArgumentError
+
+Metrics = Mapping[str, SupportsFloat] | None
+
+
+@dataclass(frozen=True)
+class SaveCost:
+    """What a committed save has cost. The times are this rank's, and the bytes all ranks'."""
+
+    step: int
+    stall_seconds: float
+    """For which training stood still."""
+    durable_seconds: float
+    """From its beginning to the commit."""
+    bytes_written: int
+    bytes_shared: int
+    """With an earlier step, by `reuse`."""
+    is_recovery: bool
+    """Of a recovery checkpoint, which comes after `step`."""
+
+
+def detached(metrics: Metrics) -> Metrics:
+    """A copy that holds no autograd graph, and does not wait for a device."""
+    if not isinstance(metrics, Mapping):
+        return metrics
+    return {
+        name: it.detach().clone() if isinstance(it, torch.Tensor) else it
+        for name, it in metrics.items()
+    }
+
+
+def as_floats(metrics: Metrics) -> dict[str, float]:
+    try:
+        return {
+            name: float(value.item() if hasattr(value, "item") else value)
+            for name, value in (metrics or {}).items()
+            if value is not None
+        }
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"metrics must be a dict of numbers: {error}") from None

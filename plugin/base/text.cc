@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <locale>
 #include <random>
 
 namespace torchcairn {
@@ -25,21 +26,19 @@ std::optional<Number> parse_number(std::string_view text) {
 size_t printable_length(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text[0]);
   if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = lead & (0x7fU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<uint8_t>(text[i]);
-    if ((next & 0xc0U) != 0x80) return 0;
-    code = code << 6U | (next & 0x3fU);
-  }
-  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0xa0, 0x800, 0x10000};
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  using Decoder = std::codecvt<char32_t, char, std::mbstate_t>;
+  std::mbstate_t state{};
+  char32_t code = 0;  // It stays so if the bytes are no character.
+  const char* end = nullptr;
+  char32_t* written = nullptr;
+  std::use_facet<Decoder>(std::locale::classic())
+      .in(state, std::to_address(text.begin()), std::to_address(text.end()), end, &code, &code + 1,
+          written);
+  const bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
   const bool reorders_text = code == 0x61c || code == 0x200e || code == 0x200f ||
                              (code >= 0x2028 && code <= 0x202e) ||
                              (code >= 0x2066 && code <= 0x2069);
-  return code >= kSmallest.at(length) && code <= 0x10ffff && !surrogate && !reorders_text ? length
-                                                                                          : 0;
+  return code < 0xa0 || is_surrogate || reorders_text ? 0 : end - text.data();
 }
 
 }  // namespace

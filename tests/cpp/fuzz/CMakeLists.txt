@@ -9,7 +9,8 @@ add_cairn_test(fuzz_test SOURCES fuzz_test.cc LIBRARIES fuzz_targets)
 
 # `./dev fuzz` builds these with Clang.
 if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
-  foreach(target Manifest Delta Layout Safetensors TensorFlow LibTorch Pickled Distributed StepIndex Branch)
+  foreach(target Manifest Delta Layout Safetensors TensorFlow LibTorch Pickled Distributed Ranks
+                 StepIndex Branch)
     string(TOLOWER fuzz_${target} name)
     add_executable(${name} main.cc)
     target_compile_definitions(${name} PRIVATE TORCHCAIRN_FUZZ_TARGET=k${target})

@@ -110,48 +110,45 @@ def _alone(title: str, folder: Path, state: dict[str, Any], rounds: int) -> Iter
     ]
     yield race(f"{title}, restore in place", restores, rounds)
 
-    key = next(reversed(expected))
-    safetensors.torch.save_file(expected, folder / "flat")
-
-    def read_ours() -> Any:
+    def read(key: str) -> Any:
         with tc.open(ours) as saved:
             return saved[key][...]
+
+    yield _one_tensor(f"{title}, open and read one tensor", read, expected, folder, rounds)
+
+
+def _one_tensor(
+    title: str, read: Callable[[str], Any], tensors: Tensors, folder: Path, rounds: int
+) -> Result:
+    key = next(reversed(tensors))
+    safetensors.torch.save_file(tensors, folder / "flat")
 
     def read_theirs() -> Any:
         with safetensors.safe_open(folder / "flat", "pt") as saved:
             return saved.get_tensor(key)
 
     def check(tensor: Any) -> None:
-        check_equal({key: tensor}, {key: expected[key]})
+        check_equal({key: tensor}, {key: tensors[key]})
 
     reads = [
-        Contender("torchcairn", read_ours, check=check),
+        Contender("torchcairn", lambda: read(key), check=check),
         Contender("safetensors", read_theirs, check=check),
     ]
-    yield race(f"{title}, open and read one tensor", reads, rounds)
+    return race(title, reads, rounds)
 
 
 def of_experts(folder: Path, where: str, _: list[Peer], rounds: int) -> Iterator[Result]:
     state = with_adamw(experts())
     yield from _alone(f"experts, {where}", folder, state, rounds)
 
-    weights = state["model"].state_dict()
-    key = next(reversed(weights))
     tc.save(folder / "model", state["model"])
-    safetensors.torch.save_file(weights, folder / "flat")
-
-    def read_theirs() -> Any:
-        with safetensors.safe_open(folder / "flat", "pt") as saved:
-            return {key: saved.get_tensor(key)}
-
-    def check(found: Any) -> None:
-        check_equal(found, {key: weights[key]})
-
-    reads = [
-        Contender("torchcairn", lambda: tc.load(folder / "model", select=key), check=check),
-        Contender("safetensors", read_theirs, check=check),
-    ]
-    yield race(f"experts' model alone, {where}, load one tensor", reads, rounds)
+    yield _one_tensor(
+        f"experts' model alone, {where}, load one tensor",
+        lambda key: tc.load(folder / "model", select=key)[key],
+        state["model"].state_dict(),
+        folder,
+        rounds,
+    )
 
 
 def of_four_tensors(folder: Path, where: str, _: list[Peer], rounds: int) -> Iterator[Result]:

@@ -16,7 +16,7 @@ inputs = torch.randn(640, 16)
 targets = inputs[:, :1].sin()
 dataset = TensorDataset(inputs[:512], targets[:512])
 sampler = tc.BatchSampler(dataset, batch_size=32)
-loader = DataLoader(dataset, batch_sampler=sampler, generator=torch.Generator())
+loader = DataLoader(dataset, batch_sampler=sampler)
 
 model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 1))
 fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))

@@ -136,12 +136,16 @@ def add_inner(walk: Walk, parent: Ref, objects: Mapping[str, Any], key: str) -> 
         _attach(walk, parent, _INNER, annex)
 
 
-def add_condition(walk: Walk, parent: Ref, counted: str, count: int, advice: str) -> None:
-    """A receiver is a mismatch, and stays as it is, if it was saved with another `count`."""
+def add_conditions(walk: Walk, parent: Ref, conditions: Mapping[str, Any], advice: str) -> None:
+    """A receiver is a mismatch, before anything changes, if it was saved with other values.
+
+    A message has each name right after its value, as in "saved with 2 replicas".
+    """
+    if not conditions:
+        return
     annex = walk.add_vertex(Form.DICT)
-    walk.link(
-        annex, counted, walk.add_vertex(Form.VALUE, 0, advice if walk.restoring else "", count)
-    )
+    for name, value in conditions.items():
+        walk.link(annex, name, walk.add_vertex(Form.VALUE, 0, advice * walk.restoring, value))
     _attach(walk, parent, _CONDITIONS, annex)
 
 

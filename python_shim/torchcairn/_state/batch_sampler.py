@@ -1,6 +1,6 @@
 """A sampler whose state is the position of all ranks together."""
 
-import traceback
+import threading
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 
 from torchcairn._native.errors import InvalidArgumentError, MismatchError
+from torchcairn._upstream.passes import fetching_loaders, without_new_seed
+
+_SAVE_THE_LOADER = "Use torchdata's StatefulDataLoader with workers, and save that instead"
 
 
 class BatchSampler(torch.utils.data.Sampler[list[int]]):
@@ -43,8 +46,15 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
         self._order = {"samples": len(dataset), "shuffle": shuffle, "seed": seed}
         self._epoch: int | None = None
         self._position = 0  # How many samples of the epoch all ranks together have had.
-        self._resumed: tuple[int, int] | None = None  # An epoch and a position to start from.
-        self._is_read_ahead = False
+        # A restored epoch and position. Each pass over that epoch starts there until one has ended,
+        # so that a look at the first batch does not use it up.
+        self._resumed: tuple[int, int] | None = None
+        self._is_just_restored = False
+        self._is_for_workers = False
+        self._prepared: tuple[Any, int] | None = None  # Accelerate's loader, and its pass.
+        self._thread: int | None = (
+            None  # The one that takes the batches, unless it is the main one.
+        )
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:
@@ -55,13 +65,20 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
         return len(range(0, self._order["samples"], self.batch_size * self.num_replicas))
 
     def __iter__(self) -> Iterator[list[int]]:
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-        self._is_read_ahead = any(
-            "MultiProcessingDataLoader" in type(it).__name__ for it in callers
-        )
+        return without_new_seed(self._batches()) if self._start() else self._batches()
+
+    def _start(self) -> int:
         epoch, position = self._resumed or (0, 0)
-        self._epoch = epoch if self._epoch is None else self._epoch
-        self._position, self._resumed = position if epoch == self._epoch else 0, None
+        return position if self._epoch in (None, epoch) else 0
+
+    def _batches(self) -> Iterator[list[int]]:
+        self._is_for_workers, prepared = fetching_loaders()
+        self._prepared = None if prepared is None else (prepared, prepared.iteration)
+        is_main = threading.current_thread() is threading.main_thread()
+        self._thread = None if is_main else threading.get_ident()
+        if self._epoch is None:
+            self._epoch = self._resumed[0] if self._resumed else 0
+        self._position, self._is_just_restored = self._start(), False
 
         count, replicas = self._order["samples"], self.num_replicas
         generator = torch.Generator().manual_seed(self._order["seed"] + self._epoch)
@@ -73,10 +90,24 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
                 size = max(replicas, count - start - replicas)
             self._position += size
             yield order[start + self.rank % size : start + size : replicas].tolist()
-        self._position = 0
+        self._position, self._resumed = 0, None
+
+    def _read_ahead(self) -> str | None:
+        """What has taken batches that the training has not had yet, with the way out."""
+        if self._is_for_workers:
+            return "the loader's workers have read ahead of the training. " + _SAVE_THE_LOADER
+        if self._thread not in (None, threading.get_ident()):
+            return "another thread reads its batches ahead of the training. " + _SAVE_THE_LOADER
+        if self._prepared and self._prepared[0].iteration == self._prepared[1]:
+            return (
+                "Accelerate's loader has read ahead of the training. Save between epochs, or with "
+                "save_state() of torchcairn.integrations.accelerate.Accelerator"
+            )
+        return None
 
     def state_dict(self) -> dict[str, Any]:
-        epoch, position = self._resumed or (self._epoch or 0, self._position)
+        restored = self._resumed if self._is_just_restored else None
+        epoch, position = restored or (self._epoch or 0, self._position)
         return {"epoch": epoch, "position": position, **self._order}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -86,4 +117,4 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
                     f"the sampler was saved with {name}={state[name]}, but has {own}, so its "
                     "position means other samples. Exclude it to start the epoch again"
                 )
-        self._resumed = state["epoch"], state["position"]
+        self._resumed, self._is_just_restored = (state["epoch"], state["position"]), True

@@ -20,14 +20,15 @@ from torchcairn._upstream.torch_files import from_tensor, to_tensor
 Mark = dict[str, Any]
 
 
-def _generators() -> Mark:
+def generators() -> Mark:
+    """The states of the global ones."""
     mark: Mark = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
         mark["numpy"] = numpy.random.get_state(legacy=False)
     return mark
 
 
-def _set_generators(mark: Mark) -> None:
+def set_generators(mark: Mark) -> None:
     torch.set_rng_state(mark["torch"].cpu())
     random.setstate(mark["python"])
     if "numpy" in mark:
@@ -35,7 +36,7 @@ def _set_generators(mark: Mark) -> None:
 
 
 def _has_shuffle_buffer(examples: Any) -> bool:
-    """The state of one of Hugging Face's data sets leaves out what is in that."""
+    """The state of a Hugging Face data set leaves out the samples in its shuffle buffer."""
     inner = [getattr(examples, "ex_iterable", None), *getattr(examples, "ex_iterables", ())]
     return "BufferShuffled" in type(examples).__name__ or any(
         _has_shuffle_buffer(it) for it in inner if it is not None
@@ -52,22 +53,20 @@ def _stream_in(dataset: Any) -> Any:
 
 
 def _mark_of(stream: Any) -> Mark:
-    return _generators() | (
-        {} if stream is None else {"stream": copy.deepcopy(stream.state_dict())}
-    )
+    return generators() | ({} if stream is None else {"stream": copy.deepcopy(stream.state_dict())})
 
 
-def _shufflers_in(thing: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def shufflers_in(thing: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """A loader and its samplers, each with the path to it."""
     yield path, thing
     for name in ("sampler", "batch_sampler") if path.count(".") < 4 else ():
         if (inner := getattr(thing, name, None)) is not None:
-            yield from _shufflers_in(inner, f"{path}.{name}")
+            yield from shufflers_in(inner, f"{path}.{name}")
 
 
 def _order_of(loader: Any) -> dict[str, Any]:
     order = {}
-    for path, it in _shufflers_in(loader):
+    for path, it in shufflers_in(loader):
         if isinstance(getattr(it, "generator", None), torch.Generator):
             order[f"generator{path}"] = it.generator.get_state()
         if isinstance(getattr(it, "initial_seed", None), int):
@@ -76,7 +75,7 @@ def _order_of(loader: Any) -> dict[str, Any]:
 
 
 def _set_order(loader: Any, order: dict[str, Any]) -> None:
-    for path, it in _shufflers_in(loader):
+    for path, it in shufflers_in(loader):
         if f"generator{path}" in order and getattr(it, "generator", None) is not None:
             it.generator.set_state(order[f"generator{path}"].cpu())
         if f"seed{path}" in order:
@@ -84,7 +83,7 @@ def _set_order(loader: Any, order: dict[str, Any]) -> None:
 
 
 def needs_help(loader: Any) -> bool:
-    """The state of torchdata's loader has its place in a pass, but not how that was shuffled."""
+    """The state of torchdata's loader has its place in a pass, but not the pass's order."""
     if not hasattr(loader, "load_state_dict"):
         return True
     return hasattr(loader, "next_iter_state") and not isinstance(loader.dataset, IterableDataset)
@@ -102,7 +101,7 @@ class _InWorker:
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
         if mark := self.marks.get(worker):
-            _set_generators(mark)
+            set_generators(mark)
             if "stream" in mark:
                 _stream_in(self._worker().dataset).load_state_dict(mark["stream"])
 
@@ -136,7 +135,7 @@ class _SkippingSampler:
 class Resumable:
     """Stands for `loader`, whose user may have fetched up to `lookahead` batches ahead of need.
 
-    A round is one batch of each worker. It keeps the marks from before the last few rounds.
+    A round is one batch of each worker. The marks from before the last few rounds are kept.
     """
 
     def __init__(self, loader: Any, lookahead: int = 1) -> None:
@@ -210,7 +209,7 @@ class Resumable:
     def rest_after(self, consumed: int) -> Iterator[Any]:
         """The pass that go_to() was told of, without its first batches. It starts lazily."""
         saved: Any = self._saved
-        self._saved, now = None, _generators()
+        self._saved, now = None, generators()
         start, rounds = saved["start"], _with_streams(saved["rounds"])
         is_known = consumed <= saved["fetched"] <= consumed + self._lookahead
         rounds = rounds if start["workers"] == self._workers else {}
@@ -222,7 +221,7 @@ class Resumable:
         elif not self._is_indexed and self._stream is None:
             index = 0
 
-        _set_generators(start["generators"])
+        set_generators(start["generators"])
         _set_order(self.loader, start["order"])
         in_workers = rounds.get(index, {}) if self._workers else {}
         opened = self._open(index, in_workers, draws_seed=start["draws_seed"])
@@ -232,18 +231,18 @@ class Resumable:
         batches, ahead = self._counted(opened), []
         for number in range(index, max(consumed, saved["fetched"] if is_known else 0)):
             if not self._workers and rounds.get(number):
-                _set_generators(rounds[number][0])
+                set_generators(rounds[number][0])
             taken = list(itertools.islice(batches, 1))
             ahead += taken if number >= consumed else []
-        _set_generators(now)
+        set_generators(now)
         yield from ahead
         yield from batches
 
     def _end_loaded_pass(self) -> None:
-        """Or the next pass would be the empty rest of that."""
-        now, iterator = _generators(), self.loader._get_iterator()
+        """Otherwise the next pass would be the empty rest of the loaded one."""
+        now, iterator = generators(), self.loader._get_iterator()
         next(iterator, None)
-        _set_generators(now)
+        set_generators(now)
 
     def _lasting_marks(self) -> dict[int, Mark]:
         """Workers that outlast a pass carry their generators into the next."""
@@ -256,7 +255,7 @@ class Resumable:
         has_workers_already = self._with_workers is not None
         # torchdata's loader makes its first iterator when it is first asked for its state.
         draws_seed &= not getattr(self.loader, "_initial_iter_for_state_dict", False)
-        self._start = {"generators": _generators(), "order": _order_of(self.loader)}
+        self._start = {"generators": generators(), "order": _order_of(self.loader)}
         self._start |= {"workers": self._workers}
         self._start |= {"draws_seed": draws_seed and not has_workers_already}
         self.fetched, self.is_open, self.is_exhausted = index, True, False
@@ -291,7 +290,7 @@ class Resumable:
     def _jump(self, iterator: Any, index: int, rounds: dict[int, dict[int, Mark]]) -> None:
         """In this process, and without loading what comes before."""
         if rounds.get(0):
-            _set_generators(rounds[0][0])  # The sampler draws its seed when it is first asked.
+            set_generators(rounds[0][0])  # The sampler draws its seed when it is first asked.
         if self._is_indexed:
             collections.deque(itertools.islice(iterator._sampler_iter, index), maxlen=0)
         elif isinstance(rest := getattr(iterator, "_sampler_iter", None), itertools.islice):

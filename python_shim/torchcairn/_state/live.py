@@ -78,7 +78,12 @@ def with_state(
         try:
             defers = keeps_refusals or bool(exclude)
             live = describe(
-                state, native, restoring=restoring, defers_refusals=defers, is_check=is_check
+                state,
+                native,
+                restoring=restoring,
+                defers_refusals=defers,
+                is_check=is_check,
+                is_collective=is_collective,
             )
             if keeps_refusals:
                 call(native.keep_refusals)

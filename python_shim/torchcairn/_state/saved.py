@@ -94,7 +94,7 @@ class Builder:
 
     def _build(self, ref: Ref, template: Any) -> Any:
         if ref < 0 and (template is None or isinstance(template, torch.Tensor)):
-            return _learning_like(self._tensors[~ref], template)
+            return learning_like(self._tensors[~ref], template)
         template_kind = self._kinds.of(template)
         if ref in self._built and not template_kind.is_wrapper:
             return self._built[ref]
@@ -133,7 +133,7 @@ class Builder:
         )
 
 
-def _learning_like(tensor: Any, template: Any) -> Any:
+def learning_like(tensor: Any, template: Any) -> Any:
     is_learnt = template is not None and template.requires_grad and template.is_leaf
     is_new = is_learnt and type(template) is torch.Tensor and tensor.dtype == template.dtype
     return tensor.requires_grad_() if is_new else tensor

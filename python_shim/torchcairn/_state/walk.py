@@ -109,6 +109,7 @@ class Walk(Description):
         restoring: bool,
         defers_refusals: bool = False,
         is_check: bool = False,
+        is_collective: bool = False,
     ) -> None:
         """With `defers_refusals`, send() raises them, unless their keys are excluded.
 
@@ -117,6 +118,7 @@ class Walk(Description):
         super().__init__(native)
         self.restoring = restoring
         self.is_check = is_check
+        self.is_collective = is_collective  # Whether other ranks add their parts of the state.
         self.receiver_depth = 0  # How many receivers the current thing is in.
         self.is_in_state_dict = False  # Whether what is restored here goes to the user's code.
         self.is_per_rank = False  # Whether it is in PerRank, and so no part of a whole.

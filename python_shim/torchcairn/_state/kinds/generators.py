@@ -1,5 +1,6 @@
 """Random generators, one by one or all global ones together."""
 
+import functools
 import random
 import sys
 from typing import Any
@@ -9,9 +10,14 @@ import torch
 from torchcairn._native import classes
 from torchcairn._native.calls import call, current_device
 from torchcairn._native.constants import Role, TypeName
+from torchcairn._state import annexes
+from torchcairn._state.description import Ref
 from torchcairn._state.kind import InPlaceKind, register
 from torchcairn._state.kinds.per_rank import PerRank, Resize
 from torchcairn._state.kinds.stateful import AnyStateful
+from torchcairn._state.walk import Assign, Walk
+
+_SEEDS = "_seed_sequence"
 
 
 class GlobalGenerators:
@@ -42,7 +48,7 @@ class GlobalGenerators:
 
 
 def _accelerators() -> dict[str, torch.device]:
-    """The current one goes without its index, which may be another on the next machine."""
+    """The current device's name has no index, which may be another on the next machine."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or not torch.accelerator.is_available():
         return {}
@@ -107,8 +113,28 @@ class PythonGenerators(AnyGenerator):
         thing.setstate(state)
 
 
+class AnyNumpyGenerator(AnyGenerator):
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        vertex = super().describe(walk, thing, key, assign)
+        conditions = {"as bit generator": self.get_state(thing)["bit_generator"]}
+        annexes.add_conditions(
+            walk, vertex, conditions, "Make one of the saved class, or exclude it"
+        )
+        # spawn() makes its children from the seed sequence, which the state leaves out.
+        seeds: Any = getattr(getattr(thing, "bit_generator", None), "seed_seq", None)
+        if type(seeds) is sys.modules["numpy.random"].SeedSequence:
+            load = functools.partial(_reseed, seeds)
+            annexes.add_optional(walk, vertex, _SEEDS, seeds.state, key, load=load)
+        return vertex
+
+
+def _reseed(seeds: Any, saved: dict[str, Any]) -> None:
+    """A seed sequence has no setters, and the program may hold this one elsewhere too."""
+    seeds.__init__(**saved)
+
+
 @register
-class NumpyRandomStates(AnyGenerator):
+class NumpyRandomStates(AnyNumpyGenerator):
     types = ("numpy.random.RandomState",)
 
     def get_state(self, thing: Any) -> Any:
@@ -119,7 +145,7 @@ class NumpyRandomStates(AnyGenerator):
 
 
 @register
-class NumpyGenerators(AnyGenerator):
+class NumpyGenerators(AnyNumpyGenerator):
     types = ("numpy.random.Generator",)
 
     def get_state(self, thing: Any) -> Any:

@@ -4,6 +4,7 @@ import copy
 import enum
 import functools
 import operator
+from collections import UserDict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -34,7 +35,7 @@ class KeyedDicts(DataKind):
 
     def build(self, saved: Saved) -> Any:
         template = saved.template
-        is_model = isinstance(template, dict) and not isinstance(template, ByPlace)
+        is_model = isinstance(template, dict | UserDict) and not isinstance(template, ByPlace)
         mapping = empty_like(template) if is_model else {}
         saved.remember(mapping).update(dict(saved.items(functools.partial(self._key, saved))))
         return mapping
@@ -66,7 +67,7 @@ class DictsByPlace(KeyedDicts):
 
 
 def empty_like(template: Any) -> Any:
-    """Of its class and with its attributes, such as a default factory."""
+    """A mapping with the template's class and attributes, such as a default factory."""
     mapping = copy.copy(template)
     mapping.clear()
     return mapping

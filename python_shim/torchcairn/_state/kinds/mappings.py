@@ -5,6 +5,7 @@ import copy
 import functools
 import operator
 import sys
+import types
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from torchcairn._state.kind import DataKind, register
 from torchcairn._state.kinds.keyed import ByPlace, KeyedDicts, add_keyed, empty_like
 from torchcairn._state.kinds.plain import add_value, refilling
 from torchcairn._state.kinds.records.styles import slots_of
+from torchcairn._state.kinds.tensors import mark_if_learnt
 from torchcairn._state.known import way_out
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
@@ -29,6 +31,12 @@ _CLASSES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
     "collections.Counter": collections.Counter,
 }
+# A restore makes these too. torchcairn.load gives a dict.
+_WRAPPERS: dict[str, Callable[[Any], Any]] = {
+    type_name_of(cls({})): cls
+    for cls in (collections.UserDict, collections.ChainMap, types.MappingProxyType)
+}
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _FACTORIES = {it.__name__: it for it in (dict, list, set, int, float, str)}  # Of a defaultdict.
 
 
@@ -43,6 +51,8 @@ class Mappings(DataKind):
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         attributes = _attributes_of(thing)
+        if isinstance(thing, collections.ChainMap) and walk.receiver_depth:
+            attributes = annexes.Attributes(maps=thing.maps)  # Its items do not show the layers.
         vertex = self._add_items(walk, thing, key, assign)
         if attributes is not None and walk.vertices[vertex].form != Form.VALUE:
             # What a receiver gets is a new dict.
@@ -80,6 +90,10 @@ class Mappings(DataKind):
         traits = TensorTrait.BUFFER * (walk.restoring and metadata is not None)
         tensors = None if walk.is_in_state_dict else walk.add_tensors([*thing.values()], traits)
         if tensors is not None:
+            if not walk.restoring and any(map(_REQUIRES_GRAD, thing.values())):
+                tensors = list(
+                    map(functools.partial(mark_if_learnt, walk), thing.values(), tensors)
+                )
             walk.link_many(vertex, thing, tensors)
         else:
             is_writable = isinstance(thing, MutableMapping) and metadata is None
@@ -98,9 +112,10 @@ class Mappings(DataKind):
         template = saved.template
         attributes = _attributes_of(template)
         is_keyed = saved.vertex.type_name == KeyedDicts.name
-        if attributes is not None and (
-            is_keyed or saved.vertex.type_name == type_name_of(template)
-        ):
+        is_alike = is_keyed or saved.vertex.type_name == type_name_of(template)
+        if is_alike and attributes is None and not isinstance(template, dict):
+            return _other_than_dict(saved, type(template))
+        if is_alike and attributes is not None:
             mapping = (
                 KeyedDicts().build(saved) if is_keyed else saved.remember(empty_like(template))
             )
@@ -130,6 +145,8 @@ class Mappings(DataKind):
             and saved.vertex.value in [*_FACTORIES]
         ):
             return saved.fill(collections.defaultdict(_FACTORIES[saved.vertex.value]))
+        if saved.is_for_restore and saved.template is None and saved.vertex.type_name in _WRAPPERS:
+            return _other_than_dict(saved, _WRAPPERS[saved.vertex.type_name])
         if saved.is_for_restore and (made := _of_its_subclass(saved)) is not None:
             return made
         if saved.vertex.form != Form.MODULE:
@@ -139,8 +156,23 @@ class Mappings(DataKind):
         return saved.fill(state)
 
 
+def _other_than_dict(saved: Saved, make: Callable[[Any], Any]) -> Any:
+    """A mapping that is no dict. `make` takes the items, unless the live mapping can be copied."""
+    template, is_keyed = saved.template, saved.vertex.type_name == KeyedDicts.name
+    items = dict(KeyedDicts().build(saved) if is_keyed else saved.items())
+    if not isinstance(template, MutableMapping):
+        mapping = make(items)
+    else:
+        mapping = empty_like(template)
+        mapping.update(items)
+    if isinstance(mapping, collections.ChainMap):
+        live = annexes.Attributes(maps=getattr(template, "maps", None))
+        mapping.maps = (saved.annex(annexes.ATTRIBUTES, live) or {"maps": [items]})["maps"]
+    return saved.remember(mapping)
+
+
 def _of_its_subclass(saved: Saved) -> Any:
-    """For one that has no live counterpart. As in unpickling, no constructor is run."""
+    """For a mapping that has no live counterpart. As in unpickling, no constructor is run."""
     name, attributes = saved.vertex.type_name, saved.annex(annexes.ATTRIBUTES, annexes.Attributes())
     is_subclass = saved.vertex.form == Form.DICT and name and not name.startswith("collections.")
     cls: Any = saved.known.find(name) if is_subclass else None
@@ -152,7 +184,7 @@ def _of_its_subclass(saved: Saved) -> Any:
     mapping = saved.remember(cls.__new__(cls))  # type: ignore[type-var]
     if isinstance(mapping, collections.UserDict):
         vars(mapping)["data"] = {}
-    # Its own way to take an item may need the attributes, and may change them.
+    # The class's __setitem__() may need the attributes, and may change them.
     _set_attributes(mapping, {name: copy.copy(it) for name, it in (attributes or {}).items()})
     for key, item in saved.items():
         mapping[key] = item
@@ -176,7 +208,7 @@ def _own_attributes(mapping: Any) -> dict[str, Any]:
 
 
 def _attributes_of(mapping: Any) -> annexes.Attributes | None:
-    """None unless it has any, or is of a class of the user's that may come to."""
+    """None unless the mapping has attributes, or is of a user's class that may get some."""
     if type(mapping) in (dict, ByPlace) or not isinstance(mapping, dict | collections.UserDict):
         return None
     own = _own_attributes(mapping)
@@ -214,7 +246,7 @@ def _is_edge_name(name: object) -> bool:
 
 
 def _copied_from(mapping: Mapping[Any, Any]) -> str | None:
-    """What `mapping` is the state dict of, if restoring into it would not reach that."""
+    """The owner of the state dict `mapping`, if restoring into it would not reach the owner."""
     if is_optimizer_state(mapping):
         return "optimizer"
     if "last_epoch" in mapping and "_last_lr" in mapping:

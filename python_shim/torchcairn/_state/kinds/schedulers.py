@@ -1,4 +1,4 @@
-"""timm's plateau scheduler, whose state dict lacks its count of bad epochs."""
+"""Learning rate schedulers."""
 
 from typing import Any
 
@@ -7,10 +7,27 @@ from torchcairn._state.description import Ref
 from torchcairn._state.kind import register
 from torchcairn._state.kinds.stateful import AnyStateful
 from torchcairn._state.walk import Assign, Walk
+from torchcairn._upstream.optimizers import scheduler_name
+
+
+@register
+class Schedulers(AnyStateful):
+    """PyTorch's take any dict for their attributes, even that of another class."""
+
+    types = ("torch.optim.lr_scheduler.LRScheduler",)
+
+    def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
+        vertex = super().describe(walk, thing, key, assign)
+        if name := scheduler_name(thing):
+            advice = "Make a scheduler of the saved class, or exclude it"
+            annexes.add_conditions(walk, vertex, {"as class": name}, advice)
+        return vertex
 
 
 @register
 class PlateauSchedulers(AnyStateful):
+    """timm's, whose state dict lacks its count of bad epochs."""
+
     types = ("timm.scheduler.plateau_lr.PlateauLRScheduler",)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:

@@ -15,7 +15,7 @@ from torchcairn._state.description import Ref, StandIn, Target
 from torchcairn._state.keys import join, type_name_of
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.known import way_out
-from torchcairn._state.saved import Saved
+from torchcairn._state.saved import Saved, learning_like
 from torchcairn._state.walk import (
     ORDINARY_TENSOR_TYPES,
     Assign,
@@ -26,6 +26,9 @@ from torchcairn._state.walk import (
     placeholder_refusal,
 )
 from torchcairn._upstream.tensors import dispatches_in_python
+
+# These start the stored type name of a leaf that requires gradients.
+_PARAMETER, _LEARNT = "learnt parameter ", "learnt tensor "
 
 
 def is_wrapper_subclass(thing: Any) -> bool:
@@ -55,6 +58,9 @@ class Tensors(AnyTensor):
     types = (torch.Tensor,)
     forms = (Form.TENSOR,)
 
+    def __init__(self) -> None:
+        self._learning: dict[int, Any] = {}  # By the id of the tensor that was read, to keep ties.
+
     def takes(self, thing: Any) -> bool:
         is_sparse = thing.layout is not torch.strided and not thing.is_mkldnn
         is_composite = is_sparse or thing.is_quantized or thing.is_nested
@@ -72,19 +78,21 @@ class Tensors(AnyTensor):
             raise placeholder_refusal(key)
         tensor = walk.add_tensor(thing)
         if not is_subclass:
-            return self.keep_if_parameter(walk, thing, tensor)
+            return mark_if_learnt(walk, thing, self.keep_if_parameter(walk, thing, tensor))
         vertex = self.keep_if_parameter(walk, thing, tensor)
         if vertex < 0:
             vertex = walk.add_tensor_vertex(tensor)
         own = walk.vertices[vertex]
-        own.type_name, own.value = type_name_of(thing), _attributes_of(walk, thing, key)
+        own.type_name = _learnt_mark(walk, thing) + type_name_of(thing)
+        own.value = _attributes_of(walk, thing, key)
         own.traits |= Trait.OPEN
         own.target = Target(None, functools.partial(_take, thing), is_value=False)
         return vertex
 
     def build_like(self, saved: Saved) -> Any:
         template = saved.template
-        if saved.vertex.form != Form.TENSOR or saved.vertex.type_name != type_name_of(template):
+        is_alike = saved.vertex.form == Form.TENSOR and _class_of(saved) == type_name_of(template)
+        if not is_alike or type(template) in ORDINARY_TENSOR_TYPES:
             return NotImplemented
         tensor = saved.tensor()
         if tensor is not template:  # Others may have been given the same one.
@@ -96,12 +104,35 @@ class Tensors(AnyTensor):
 
     def build(self, saved: Saved) -> Any:
         if saved.vertex.value and saved.is_for_restore and saved.template is None:
-            raise MismatchError(way_out(saved.vertex.type_name).partition(", or")[0])
-        return saved.tensor()
+            raise MismatchError(way_out(_class_of(saved)).partition(", or")[0])
+        tensor, name = saved.tensor(), saved.vertex.type_name
+        if isinstance(saved.template, torch.Tensor):
+            return learning_like(tensor, saved.template)
+        is_learnt = saved.is_for_restore and name.startswith((_PARAMETER, _LEARNT))
+        if not is_learnt or tensor.requires_grad:
+            return tensor
+        new = Parameter(tensor) if name.startswith(_PARAMETER) else tensor.detach().requires_grad_()
+        return self._learning.setdefault(id(tensor), new)
+
+
+def _learnt_mark(walk: Walk, tensor: Any) -> str:
+    if walk.restoring or not (tensor.requires_grad and tensor.is_leaf):
+        return ""
+    return _PARAMETER if isinstance(tensor, Parameter) else _LEARNT
+
+
+def mark_if_learnt(walk: Walk, tensor: Any, ref: Ref) -> Ref:
+    """So that a restore without a live tensor in its place gives one that goes on learning."""
+    mark = _learnt_mark(walk, tensor)
+    return walk.add_tensor_vertex(ref, 0, mark + type_name_of(tensor)) if mark else ref
+
+
+def _class_of(saved: Saved) -> str:
+    return saved.vertex.type_name.removeprefix(_PARAMETER).removeprefix(_LEARNT)
 
 
 def _attributes_of(walk: Walk, tensor: Any, key: str) -> dict[str, Any]:
-    """Those of a subclass. Flags such as _is_param are what libraries put on any tensor."""
+    """A subclass's attributes. Flags such as _is_param are what libraries put on any tensor."""
     attributes = {}
     for name, it in vars(tensor).items():
         if name.startswith(("__", "_is_")) or callable(it) or is_of_the_process(it):
@@ -120,7 +151,7 @@ def _attributes_of(walk: Walk, tensor: Any, key: str) -> dict[str, Any]:
 
 
 def _take(live: Any, result: Any) -> None:
-    """It gets its attributes, and apart from those its memory if it has none."""
+    """A result is either the attributes of `live`, or its memory if it has none."""
     if isinstance(result, dict):
         vars(live).update(result)
     else:

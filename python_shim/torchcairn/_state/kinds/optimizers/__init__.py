@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from torchcairn._native.constants import Trait
+from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.flat import Unflattening
@@ -22,6 +23,7 @@ from torchcairn._state.kinds.optimizers.zero import awaits_wrapper, check_not_wr
 from torchcairn._state.kinds.shards.flat_parameters import is_flat, members_of
 from torchcairn._state.kinds.stateful import Stateful
 from torchcairn._state.walk import Assign, Walk
+from torchcairn._upstream.optimizers import is_consolidated
 
 
 @register
@@ -104,7 +106,20 @@ class ZeroRedundancyOptimizers(Kind):
             thing._sync_param_groups(local.param_groups, thing.param_groups)
 
         slots = by_position(local, parameters, key)
+        is_alone = not (walk.is_collective or walk.is_per_rank) and thing.world_size > 1
+        if is_alone and not (walk.restoring or walk.is_check):
+            groups, slots = thing.param_groups, _slots_of_all_ranks(thing, key)
         return add_standard(walk, thing, local, (groups, slots), key, install)
+
+
+def _slots_of_all_ranks(optimizer: Any, key: str) -> Any:
+    if not is_consolidated(optimizer):
+        raise UnsupportedError(
+            f"cannot checkpoint {key or 'the state'!r} on one rank: the other ranks have the rest "
+            f"of its slots. Call consolidate_state_dict(to={optimizer.rank}) on all ranks before "
+            "each save, or save on all ranks without local=True"
+        )
+    return optimizer.state_dict()["state"]
 
 
 def _unless_own(parameter: Any, own: set[int]) -> Any:

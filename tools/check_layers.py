@@ -1,5 +1,5 @@
-"""Checks that each folder uses only those below it, that no files use each other in a circle, and
-that no private function shares its name.
+"""Checks that each folder uses only those below it, that no files use each other in a circle, that
+no private function shares its name, and that only _upstream/ has private names of other libraries.
 
 docs/internals/architecture.md explains the layers.
 """
@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-# From the top down. A file belongs to the first that its path starts with.
+# From the top down. A file belongs to the longest that its path starts with.
 LAYERS = [
     "python_shim/torchcairn/integrations/vllm.py",
     "python_shim/_torchcairn_vllm.py",
@@ -22,6 +22,7 @@ LAYERS = [
         f"python_shim/torchcairn/{name}/"
         for name in ("_api", "_formats", "_state/kinds", "_state", "_upstream", "_native")
     ),
+    "python_shim/torchcairn/_upstream/bindings.py",
     "ops/private/",
     "ops/public/",
     *(
@@ -42,6 +43,17 @@ MAY_USE_LIBTORCH = (
     "plugin/analysis/numbers.cc",  # Only headers for small floating-point types. It links nothing.
 )
 INCLUDE_ROOTS = ("ops", "plugin", "plugin/include")
+MAY_USE_PRIVATE_NAMES = (
+    "python_shim/torchcairn/_upstream/",
+    "python_shim/_torchcairn_vllm.py",  # It patches vLLM without importing the package.
+    "python_shim/torchcairn/integrations/",
+)
+NOT_PRIVATE = {
+    *("_asdict", "_fields", "_replace"),  # A named tuple's public names.
+    *("_attributes", "_conditions", "_engine", "_inner", "_pass", "_seed_sequence"),  # Annexes.
+    "_state",  # The stored child of a registered value.
+    *("_is_", "_rank"),  # Patterns for the attributes of any object.
+}
 
 
 def imported_by(file: Path, root: Path) -> Iterator[Path]:
@@ -59,6 +71,36 @@ def imported_by(file: Path, root: Path) -> Iterator[Path]:
             stems = [root / "python_shim" / name.replace(".", "/") for name in names]
             paths = [it for stem in stems for it in (stem.with_suffix(".py"), stem / "__init__.py")]
             yield from [path for path in paths if path.is_file()][:1]
+
+
+def names_defined_in(file: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(file.read_text())):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(name, ast.Store()):
+                yield name
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def foreign_private_names(file: Path, imported: Iterable[Path]) -> Iterator[tuple[int, str]]:
+    """With their lines. A name is no foreign one if the file or one of its imports defines it."""
+    own = NOT_PRIVATE.union(*map(names_defined_in, (file, *imported)))
+    for node in ast.walk(ast.parse(file.read_text())):
+        match node:
+            case ast.Attribute(owner, name) if ast.unparse(owner) not in ("self", "torchcairn"):
+                paths = [name]
+            case ast.Constant(str(text)) if re.fullmatch(r"\w[\w.]*", text):  # As for getattr().
+                paths = [text]
+            case ast.ImportFrom(str(module), aliases, 0):
+                paths = [f"{module}.{it.name}" for it in aliases]
+            case ast.Import(aliases):
+                paths = [it.name for it in aliases]
+            case _:
+                continue
+        for path in paths:
+            is_private = re.search(r"(^|\.)_[a-zA-Z]", path) and path not in own
+            if is_private and not path.lstrip("_").startswith("torchcairn"):
+                yield node.lineno, path
 
 
 def included_by(file: Path, root: Path) -> Iterator[Path]:
@@ -88,7 +130,8 @@ def name_clashes(root: Path, files: Iterable[Path]) -> Iterator[str]:
 
 
 def layer_of(name: str) -> int | None:
-    return next((i for i, layer in enumerate(LAYERS) if name.startswith(layer)), None)
+    layer = max(filter(name.startswith, LAYERS), key=len, default=None)
+    return None if layer is None else LAYERS.index(layer)
 
 
 def complaints(root: Path) -> Iterator[str]:
@@ -111,6 +154,9 @@ def complaints(root: Path) -> Iterator[str]:
         )
         if has_torch and not name.startswith(MAY_USE_LIBTORCH):
             yield f"{name} includes LibTorch, which the core must do without"
+        if name.endswith(".py") and not name.startswith(MAY_USE_PRIVATE_NAMES):
+            for line, private in foreign_private_names(root / name, (root / it for it in used)):
+                yield f"{name}:{line} uses {private}, a private name. Move that into _upstream/"
     yield from name_clashes(root, cpp)
     try:
         graphlib.TopologicalSorter(uses).prepare()

@@ -25,7 +25,8 @@ def test_using_a_lower_layer_is_fine(tmp_path):
         "plugin/graph/a.h": '#include "base/b.h"',
         "plugin/base/b.h": "",
         f"{STATE}/kinds/a.py": "from torchcairn._state import b",
-        f"{STATE}/b.py": "import torch",
+        f"{STATE}/b.py": "import torch\nclass B:\n def _own(self, other): other._own()",
+        "python_shim/torchcairn/_upstream/c.py": "module._buffers",
     }
     assert not complaints(tmp_path, files)
 
@@ -36,6 +37,9 @@ def test_using_a_lower_layer_is_fine(tmp_path):
         ({"plugin/base/b.h": '#include "graph/a.h"', "plugin/graph/a.h": ""}, "above it"),
         ({"plugin/graph/a.h": "#include <ATen/core/Tensor.h>"}, "LibTorch"),
         ({"plugin/other/a.h": ""}, "no layer"),
+        ({f"{STATE}/a.py": "module._buffers"}, "a.py:1 uses _buffers"),
+        ({f"{STATE}/a.py": "getattr(module, '_buffers')"}, "a.py:1 uses _buffers"),
+        ({f"{STATE}/a.py": "from torch._dynamo import run"}, "uses torch._dynamo.run"),
         (
             {
                 "plugin/graph/a.cc": "namespace {\nint twice(int x);\n}  // namespace\n",

@@ -19,6 +19,7 @@ from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, OngoingRestore, register
 from torchcairn._state.walk import Assign, Walk
+from torchcairn._upstream.modules import member_named
 
 _COUNTER = "save_counter"
 
@@ -71,11 +72,7 @@ class Checkpoint:
 
     def _root_child(self, name: str) -> object:
         root = self._root
-        if isinstance(root, dict):
-            return root.get(name)
-        attributes = getattr(root, "__dict__", {})
-        holders = (attributes.get(part, {}) for part in ("_modules", "_parameters", "_buffers"))
-        return next((holder[name] for holder in holders if name in holder), None)
+        return root.get(name) if isinstance(root, dict) else member_named(root, name)
 
     def write(self, path: StrPath, **options: Any) -> str:
         """Saves to exactly `path`, without the counter. Takes the options of torchcairn.save()."""
@@ -185,7 +182,7 @@ class _Checkpoints(Kind):
             counter = [(_COUNTER, thing.save_counter)]
             walk.visit_children(own, counter, key, functools.partial(setattr, thing))
             walk.vertices[vertex.children[-1]].type_name = TypeName.SAVE_COUNTER
-        # A root that loads its own state must not be handed these too.
+        # A root that loads its own state must not be handed the named children too.
         for position in (
             range(first_named, len(vertex.children)) if vertex.role >= Role.VARIABLE else ()
         ):

@@ -13,10 +13,11 @@ from torchcairn._native.calls import current_device, run
 from torchcairn._native.choices import Exclusions
 from torchcairn._native.errors import CheckpointError
 from torchcairn._state.live import with_state
+from torchcairn._upstream.optimizers import takes_step_hooks
 
 
 class Preparation:
-    """It tells now, and again after each optimizer's first step, which makes the slots."""
+    """Describes the state now, and after each optimizer's first step, which makes the slots."""
 
     def __init__(
         self, core: classes.Manager, state: object, exclude: Exclusions, *, is_paced: bool
@@ -32,7 +33,7 @@ class Preparation:
             if alive._unstepped.pop(id(optimizer), None):
                 alive._tell()
 
-        # They stay, idle: a save from another hook could not remove them.
+        # The hooks are never removed, since a save from within another hook could not do that.
         for optimizer in self._unstepped.values():
             optimizer.register_step_post_hook(after_step)
         self._tell()
@@ -62,5 +63,5 @@ def _optimizers_in(bulk: Any) -> Iterator[Optimizer]:
     if type(bulk) is dict:
         for item in bulk.values():
             yield from _optimizers_in(item)
-    elif isinstance(bulk, Optimizer) and hasattr(bulk, "_optimizer_step_post_hooks"):
+    elif isinstance(bulk, Optimizer) and takes_step_hooks(bulk):
         yield bulk

@@ -21,6 +21,7 @@ from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.annexes import contents_of
 from torchcairn._state.live import with_state
 from torchcairn._state.restoration import Restoration
+from torchcairn._upstream.packages import compiled_model
 
 
 class ModuleCopy:
@@ -45,15 +46,13 @@ class ModuleCopy:
 
 
 class PackageCopy:
-    """It stands in for the loader of the model that aoti_load_package() would return."""
+    """Stands in for the loader of the model that aoti_load_package() would return."""
 
     def __init__(self, path: bytes, runners: int) -> None:
-        from torch.export.pt2_archive._package import AOTICompiledModel  # noqa: PLC0415 - Slow.
-
         self._package = run(classes.Package.open_package, path, operator.index(runners))
         self.get_call_spec, self.boxed_run = self._package.call_spec, self._package.run
         loader: Any = copy.copy(self)  # No cycle, so that the package goes with its follower.
-        self.model = AOTICompiledModel(loader)
+        self.model = compiled_model(loader)
 
     def fill(self, core: classes.Follower) -> None:
         run(core.fill, self._package)

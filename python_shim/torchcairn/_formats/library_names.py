@@ -22,6 +22,7 @@ from torchcairn._state.keys import is_under, join
 from torchcairn._state.kinds.configurations import is_configuration
 from torchcairn._state.kinds.modules.own_loading import loads_itself
 from torchcairn._state.kinds.modules.wrappers import Names, unwrap
+from torchcairn._upstream import pretrained_models
 
 # Buffers that older releases of transformers stored, and that newer ones compute.
 _COMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
@@ -133,7 +134,7 @@ def _add_transformer(names: DiskNames, saved: _Shapes, old: str, new: str, model
     """`old` is the model's saved key, and `new` its live one."""
     live, own = _live_keys(model), _below(saved, old)
     loading = sys.modules.get("transformers.core_model_loading")
-    ignored = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
+    ignored = [*_COMPUTED, *pretrained_models.unloaded_patterns(model)]
     convert, prefix = _converter_of(model), f"{model.base_model_prefix}."
     jobs: dict[str, Any] = {}  # The library's converters, by the first tensor that each makes.
     for key in sorted(own, key=getattr(loading, "dot_natural_key", None)):
@@ -165,7 +166,7 @@ def _never_written(model: Any, live: dict[str, Any]) -> set[str]:
     )
     tensors = model.state_dict(keep_vars=True) if ties else {}
     twins = (name for name, other in ties.items() if tensors.get(name) is tensors.get(other))
-    return live.keys() & {*twins, *(model._keys_to_ignore_on_save or ())}
+    return live.keys() & {*twins, *pretrained_models.unsaved_keys(model)}
 
 
 def _add_converted(
@@ -197,7 +198,7 @@ def _converter_of(model: Any) -> Any:
     loading = sys.modules.get("transformers.core_model_loading")
     mapping = sys.modules.get("transformers.conversion_mapping")
     if loading is None or mapping is None:  # Before version 5.
-        return lambda key: (model._fix_state_dict_key_on_load(key)[0], None, None)
+        return lambda key: (pretrained_models.renamed_before_version_5(model, key), None, None)
     rules = mapping.get_model_conversion_mapping(model)
     renamings = [it for it in rules if isinstance(it, loading.WeightRenaming)]
     converters = [it for it in rules if isinstance(it, loading.WeightConverter)]

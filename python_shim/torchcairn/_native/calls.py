@@ -11,6 +11,7 @@ import torch
 
 from torchcairn._native import classes, errors, wire
 from torchcairn._native.keywords import checked
+from torchcairn._upstream.bindings import without_torch_functions
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -56,7 +57,7 @@ def call(
     positional: Any = [wire.utf8(it) if isinstance(it, str) else it for it in arguments]
     named: Any = {name: checked(name, it) for name, it in keywords.items()}
     try:
-        with torch._C.DisableTorchFunction():
+        with without_torch_functions():
             return function(*positional, **named)
     except RuntimeError as error:
         raise errors.from_native(error) from None

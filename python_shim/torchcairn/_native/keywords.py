@@ -3,6 +3,7 @@
 PyTorch would convert instead: 1.9 to the count 1, and NaN to the flag True.
 """
 
+import functools
 import numbers
 import os
 from collections.abc import Mapping
@@ -12,22 +13,27 @@ import torch
 
 from torchcairn._native import library, wire  # noqa: F401 - The library has the schemas.
 from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._upstream.bindings import custom_class_schemas
 
-# A name has the same type in all of the private classes.
-_TYPES: dict[str, Any] = {
-    argument.name: argument.type
-    for schema in torch._C._jit_get_custom_class_schemas()  # type: ignore[attr-defined]
-    if schema.arguments and "torchcairn._" in str(schema.arguments[0].type)
-    for argument in schema.arguments
-}
 _SIZES = ("memory_budget", "shard_size")
+
+
+@functools.cache
+def _declared_types() -> dict[str, Any]:
+    """An argument's name has the same type in all of the private classes."""
+    return {
+        argument.name: argument.type
+        for schema in custom_class_schemas()
+        if schema.arguments and "torchcairn._" in str(schema.arguments[0].type)
+        for argument in schema.arguments
+    }
 
 
 def checked(name: str, value: object) -> Any:
     try:
-        return _converted(value, _TYPES[name])
+        return _converted(value, _declared_types()[name])
     except TypeError:
-        wanted = "a number of bytes" if name in _SIZES else _text(_TYPES[name])
+        wanted = "a number of bytes" if name in _SIZES else _text(_declared_types()[name])
         raise InvalidArgumentError(f"{name}: expected {wanted}, not {value!r}") from None
 
 

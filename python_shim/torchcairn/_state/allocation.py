@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchcairn._native.errors import MismatchError
-from torchcairn._upstream.tensors import swap_if_unshared
+from torchcairn._upstream.tensors import storage_id, swap_if_unshared
 
 _shared: Any = WeakIdKeyDictionary()
 
@@ -41,9 +41,9 @@ class _SharedMemory:
 def note_shared_storages(tensors: Iterable[torch.Tensor]) -> None:
     """Meta tensors that share a storage will share their memory."""
     distinct = {id(it): it for it in tensors if it.is_meta and _has_storage(it)}
-    counts = collections.Counter(it.untyped_storage()._cdata for it in distinct.values())
+    counts = collections.Counter(map(storage_id, distinct.values()))
     for tensor in distinct.values():
-        if counts[tensor.untyped_storage()._cdata] > 1:
+        if counts[storage_id(tensor)] > 1:
             _shared[tensor.untyped_storage()] = _SharedMemory()
 
 

@@ -37,7 +37,7 @@ _OF_THE_PROCESS_BY_NAME = (
 
 
 def contents_of(thing: Any, depth: int = 0) -> Iterator[Any]:
-    """All in it that is no container, apart from a dict's keys."""
+    """The leaves of nested containers, without a dict's keys."""
     # Reading another mapping may run code, such as OmegaConf's resolvers.
     if depth < 4 and isinstance(thing, dict | UserDict | list | tuple | set | deque):
         for item in thing.values() if isinstance(thing, Mapping) else thing:
@@ -47,7 +47,7 @@ def contents_of(thing: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def is_of_the_process(attribute: Any) -> bool:
-    """Whether it is nothing but functions, loggers, process groups and the like."""
+    """Whether the attribute is nothing but functions, loggers, process groups and the like."""
     named = (getattr(sys.modules.get(home), name, ()) for home, name in _OF_THE_PROCESS_BY_NAME)
     classes = (*_OF_THE_PROCESS, *named)
     has_any = False
@@ -59,7 +59,7 @@ def is_of_the_process(attribute: Any) -> bool:
 
 
 class Attributes(dict[str, Any]):
-    """Those of one object that are state. `left_out` names its others."""
+    """An object's attributes that are state. `left_out` names its other attributes."""
 
     left_out: Collection[str] | None = ()  # None if a save has not said.
 
@@ -106,8 +106,8 @@ def add_attributes(
 ) -> Ref:
     """Once the parent is restored, `load` gets the attributes that were saved, if any.
 
-    Without it they come with the parent's own result. A live one that the parent did not have at
-    the save is missing, unless `load` `drops_newer` ones.
+    Without `load` they come with the parent's own result. A live attribute that the parent did not
+    have at the save is missing, unless `drops_newer` says that `load` deletes it.
     """
     key = join(key, ATTRIBUTES)
     if load is None:

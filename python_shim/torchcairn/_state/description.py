@@ -78,7 +78,7 @@ class StandIn:
 
 
 def _is_many_floats(value: object) -> bool:
-    """As one value each, they would take nine times their size in C++."""
+    """As one value each, the floats of a long list would take nine times their size in C++."""
     return type(value) is list and len(value) >= 4096 and set(map(type, value)) == {float}
 
 
@@ -98,9 +98,9 @@ class Description:
         self.tensors: list[torch.Tensor] = []
         self.tensor_traits = bytearray()
         self.stand_ins: dict[int, StandIn] = {}  # By the tensor's position.
-        self._owned: list[int] = []  # Positions, each with one of the next.
+        self._owned: list[int] = []  # Positions of tensors, parallel to _owners.
         self._owners: list[torch.Tensor] = []
-        self._shards: list[int] = []  # Positions, each with one of the next.
+        self._shards: list[int] = []  # Positions of tensors, parallel to _partitions.
         self._partitions: list[int] = []
         self._wholes: dict[int, list[int]] = {}  # By position. Other shards have their owners'.
 

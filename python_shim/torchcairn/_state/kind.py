@@ -46,7 +46,7 @@ class Kind:
         return False
 
     def takes(self, thing: Any) -> bool:
-        """Lets it pass an object of its classes on to the next kind."""
+        """Lets a kind pass an object of its classes on to the next kind."""
         return True
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
@@ -125,7 +125,7 @@ class InPlaceKind(Kind):
         return add_object(walk, thing, self.get_state(thing), key, load, role=self.role)
 
     def build_like(self, saved: Saved) -> Any:
-        """Matching has not paired the two by key, but they are in the same place."""
+        """For a saved and a live object that are in the same place, but were not paired by key."""
         is_none = saved.vertex.form == Form.VALUE and saved.vertex.value is None
         if is_none and not saved.vertex.type_name.startswith(TypeName.STATE_OF):
             return None
@@ -216,7 +216,7 @@ class Kinds:
         self._candidates: dict[type, list[Kind]] = {}
 
     def of(self, thing: Any) -> Kind:
-        """The first that takes it: by its nearest class that a kind names, or by resemblance."""
+        """The first kind that takes `thing`: by its nearest named class, or by resemblance."""
         cls = thing.__class__  # Unlike type(), this sees through a proxy.
         if cls not in self._candidates:
             named = [(_resolved(each), kind) for kind in self.all for each in kind.types]

@@ -43,7 +43,7 @@ class Restoration:
         self._apply(results, live)
 
     def origin_of(self, tensor: object) -> tuple[int, str] | None:
-        """For one that is being delivered: which saved tensor it is, and its stored dtype."""
+        """For a tensor that is being delivered: its saved number, and its stored dtype."""
         return self._origins.get(id(tensor))
 
     def note_unmatched(self, missing: Iterable[str], unused: Iterable[str]) -> None:

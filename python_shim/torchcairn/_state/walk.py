@@ -37,7 +37,7 @@ def is_dense(thing: Any) -> bool:
 
 
 def _are_dense(tensors: Collection[Any]) -> bool:
-    """The same for many of the plain types, without a loop in Python."""
+    """is_dense() for many tensors of the ordinary types, without a loop in Python."""
     return (
         set(map(_FORM_OF, tensors)) <= {(torch.strided, False, False)}
         and not any(map(hasattr, tensors, itertools.repeat("global_offsets")))
@@ -111,7 +111,7 @@ class Walk(Description):
         is_check: bool = False,
         is_collective: bool = False,
     ) -> None:
-        """With `defers_refusals`, send() raises them, unless their keys are excluded.
+        """With `defers_refusals`, only send() raises refusals, unless their keys are excluded.
 
         A check looks for what a later save would refuse, in a state that may not be ready yet.
         """
@@ -121,8 +121,8 @@ class Walk(Description):
         self.is_collective = is_collective  # Whether other ranks add their parts of the state.
         self.receiver_depth = 0  # How many receivers the current thing is in.
         self.is_in_state_dict = False  # Whether what is restored here goes to the user's code.
-        self.is_per_rank = False  # Whether it is in PerRank, and so no part of a whole.
-        self.is_in_own_state_dict = False  # Whether a module has chosen what of it is saved.
+        self.is_per_rank = False  # Whether the current thing is in PerRank, and so no shard.
+        self.is_in_own_state_dict = False  # Whether a module's own state_dict() gave the thing.
         self.known = Known()
         self.parameter_keys = ParameterKeys()
         # What kinds tell each other. One that has missed a note may ask for a second walk, which

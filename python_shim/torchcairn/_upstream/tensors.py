@@ -1,12 +1,55 @@
 """What PyTorch can do with a tensor only under a private name."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 
+SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensorBase"
+SHARD_PLACEMENTS = ("Shard", "_StridedShard", "StridedShard")  # By the names of their classes.
+
+# Of a DTensor. to_local() would go through autograd.
+local_of = attrgetter("_local_tensor")
+spec_of = attrgetter("_spec")
+
+
+def local_or_whole(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike an address, this tells meta storages apart."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def uncoalesced_parts(sparse: torch.Tensor) -> dict[str, Any]:
+    return {"indices": sparse._indices(), "values": sparse._values()}
+
+
+def nested_parts(nested: Any) -> dict[str, Any]:
+    if nested.layout is torch.jagged:
+        return {
+            "values": nested._values,
+            "offsets": nested.offsets(),
+            "lengths": nested.lengths(),
+            "jagged_dim": nested._ragged_idx,
+            "min_seqlen": nested._maybe_min_seqlen,
+            "max_seqlen": nested._maybe_max_seqlen,
+        }
+    return {
+        "values": nested.detach().values(),
+        "sizes": nested._nested_tensor_size(),
+        "strides": nested._nested_tensor_strides(),
+        "offsets": nested._nested_tensor_storage_offsets(),
+    }
+
+
+def script_class_of(packed: Any) -> str:
+    return str(packed._type().qualified_name())
+
 
 def dispatches_in_python(tensor: torch.Tensor) -> bool:
-    """Whether its class has a __torch_dispatch__(), and so perhaps no data of its own."""
+    """Whether the tensor's class has a __torch_dispatch__(), and so perhaps no data of its own."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
@@ -23,7 +66,7 @@ def swap_if_unshared(live: torch.Tensor, twin: torch.Tensor) -> bool:
 
 
 def parameter_like(parameter: torch.Tensor, data: torch.Tensor) -> Any:
-    """Of the same class, whose constructor is not called."""
+    """A parameter of the same class, whose constructor is not called."""
     return torch.Tensor._make_subclass(type(parameter), data, parameter.requires_grad)
 
 

@@ -129,7 +129,7 @@ def save_on_one_rank(rank, path):
     state = sharded()
     for _ in range(2):  # The second time, what was consolidated is stale.
         step(state)
-        with pytest.raises(tc.UnsupportedError, match="'zero' on one rank.*consolidate_state_dict"):
+        with pytest.raises(tc.UnsupportedError, match=r"'zero' on one rank.*consolidate"):
             tc.save(path, state, local=True)
         state["zero"].consolidate_state_dict(to=0)
     if rank == 0:

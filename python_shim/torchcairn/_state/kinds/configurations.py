@@ -14,6 +14,7 @@ from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Assign, Walk
+from torchcairn._upstream.records import omegaconf_node
 
 # Release 0.2.0 stored an interpolation resolved. This and the text that it was written as make the
 # type name of such a value.
@@ -21,7 +22,7 @@ _WRITTEN_AS = "omegaconf "
 
 
 def is_configuration(thing: object) -> bool:
-    """Then reading its entries, as those of any other mapping are read, would run resolvers."""
+    """Whether it is OmegaConf's. Reading such a mapping's entries would run resolvers."""
     library = sys.modules.get("omegaconf")
     return library is not None and bool(library.OmegaConf.is_config(thing))
 
@@ -76,8 +77,7 @@ def _unlocked(config: Any) -> Any:
 
 
 def _put(config: Any, name: Any, value: Any) -> None:
-    vertex = config._get_node(name)
-    with _unlocked(config), _unlocked(vertex):
+    with _unlocked(config), _unlocked(omegaconf_node(config, name)):
         config[name] = value
 
 

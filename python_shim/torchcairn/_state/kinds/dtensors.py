@@ -1,6 +1,5 @@
 """DTensors. Each is described as its local shard, with its layout."""
 
-import operator
 import sys
 from typing import Any
 
@@ -15,6 +14,7 @@ from torchcairn._state.kinds.shards.self_describing import add_listed_boxes
 from torchcairn._state.kinds.tensors import AnyTensor, is_wrapper_subclass
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import ORDINARY_TENSOR_TYPES, Assign, Shards, Walk, lists_its_boxes
+from torchcairn._upstream.tensors import SHARD_PLACEMENTS, local_of, spec_of
 
 _LIBRARY = "torch.distributed.tensor"
 
@@ -42,10 +42,10 @@ class DTensors(AnyTensor):
         self._partitions: dict[tuple[Any, Any, bool], int] = {}
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
-        if lists_its_boxes(type(thing._local_tensor)):
+        if lists_its_boxes(type(local_of(thing))):
             return add_listed_boxes(walk, thing, key)
-        partition = self._partition_of(walk, _layout_of(thing._spec), key)
-        local = thing._local_tensor
+        partition = self._partition_of(walk, _layout_of(spec_of(thing)), key)
+        local = local_of(thing)
         if hasattr(local, "trigger_wait"):  # The result of a collective that may be under way.
             local = local.trigger_wait()
         if type(local) is not torch.Tensor and is_wrapper_subclass(local):
@@ -56,10 +56,10 @@ class DTensors(AnyTensor):
     def shards_of(self, walk: Walk, tensors: list[Any]) -> Shards | None:
         if walk.restoring or type(tensors[0]) is not sys.modules[_LIBRARY].DTensor:
             return None
-        shards = list(map(operator.attrgetter("_local_tensor"), tensors))
+        shards = list(map(local_of, tensors))
         if not set(map(type, shards)) <= ORDINARY_TENSOR_TYPES:
             return None
-        specs = list(map(operator.attrgetter("_spec"), tensors))
+        specs = list(map(spec_of, tensors))
         by_id = dict(zip(map(id, specs), specs, strict=True))
         layout, partition = None, -1
         for number, spec in by_id.items():
@@ -89,7 +89,7 @@ def _layout_of(spec: Any) -> tuple[Any, Any, bool]:
 def _add_layout(walk: Walk, mesh: Any, placements: Any, is_literal: bool, key: str) -> int:
     for axis, placement in enumerate(placements):
         if not placement.is_replicate() and (mesh.mesh.diff(dim=axis) < 0).any():
-            # Sorting would be as much of a guess: a tensor does not tell which of them has made it.
+            # Sorting would be as much of a guess: a tensor does not tell which API has made it.
             raise UnsupportedError(
                 f"cannot checkpoint {key!r}: it is sharded over ranks that do not ascend, along "
                 f"dimension {axis} of its mesh. distribute_tensor places shards in the mesh's "
@@ -118,7 +118,7 @@ def _placement(placement: Any, key: str) -> list[int]:
         )
     if placement.is_replicate():
         return []
-    if type(placement).__name__ not in ("Shard", "_StridedShard", "StridedShard"):
+    if type(placement).__name__ not in SHARD_PLACEMENTS:
         raise UnsupportedError(
             f"cannot checkpoint {key!r}: the placement {placement!r} is unknown. Describe the "
             "local shard with Sharded"

@@ -13,6 +13,9 @@ from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.per_rank import PerRank, Resize
 from torchcairn._state.walk import Assign, Walk
+from torchcairn._upstream.deepspeed import is_under_zero
+from torchcairn._upstream.fsdp import has_unreduced_gradients
+from torchcairn._upstream.modules import RECOMPUTED
 
 _NAME = "torchcairn.gradients"
 
@@ -30,7 +33,7 @@ class Gradients:
     def __post_init__(self) -> None:
         if not isinstance(self.model, Module):
             raise InvalidArgumentError(f"Gradients takes a module, not a {type(self.model)}")
-        PerRank(None, self.resize)  # Checks it.
+        PerRank(None, self.resize)  # Checks `resize`.
 
 
 @register
@@ -42,10 +45,10 @@ class AccumulatedGradients(Kind):
     def describe(self, walk: Walk, thing: Gradients, key: str, assign: Assign) -> Ref:
         names = Names(thing.model)
         parameters = {
-            names.to_key(name.replace("_checkpoint_wrapped_module.", "")): parameter
+            names.to_key(name.replace(f"{RECOMPUTED[-1]}.", "")): parameter
             for name, parameter in thing.model.named_parameters()
         }
-        if any(vars(it).keys() & {"ds_id", "_hp_mapping"} for it in parameters.values()):
+        if any(map(is_under_zero, parameters.values())):
             raise UnsupportedError(
                 f"cannot checkpoint {key!r}: DeepSpeed keeps the gradients in buffers of its own. "
                 "Leave them out, and save when engine.global_steps has just advanced"
@@ -75,21 +78,11 @@ def _check_reduced(model: Module, key: str) -> None:
             f"cannot checkpoint {key!r}: FSDP holds gradients that it has not reduced. Run the "
             "last backward pass before a save outside of no_sync()"
         )
-    for module in model.modules():
-        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
-        groups = getattr(state, "_fsdp_param_groups", None) or [
-            getattr(state, "_fsdp_param_group", None)
-        ]
-        for held in (it for group in filter(None, groups) for it in group.fsdp_params):
-            whole = getattr(held, "_unsharded_param", None)
-            if (
-                held.unsharded_accumulated_grad is not None
-                or getattr(whole, "grad", None) is not None
-            ):
-                raise UnsupportedError(
-                    f"cannot checkpoint {key!r}: FSDP holds gradients that it has not reduced. "
-                    "Call set_requires_gradient_sync(True) for the last backward pass before a save"
-                )
+    if any(map(has_unreduced_gradients, model.modules())):
+        raise UnsupportedError(
+            f"cannot checkpoint {key!r}: FSDP holds gradients that it has not reduced. "
+            "Call set_requires_gradient_sync(True) for the last backward pass before a save"
+        )
 
 
 def _install(parameters: dict[str, Any], templates: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -101,4 +94,4 @@ def _install(parameters: dict[str, Any], templates: dict[str, Any], saved: dict[
         gradient, template = (
             it.value if isinstance(it, PerRank) else it for it in (saved.get(name), templates[name])
         )
-        parameter.grad = None if gradient is template else gradient  # None was for this rank.
+        parameter.grad = None if gradient is template else gradient  # This rank had none.

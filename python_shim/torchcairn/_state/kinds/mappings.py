@@ -26,6 +26,8 @@ from torchcairn._state.known import way_out
 from torchcairn._state.saved import Saved
 from torchcairn._state.state_dicts import is_optimizer_state, metadata_of, versions_of
 from torchcairn._state.walk import Assign, Walk, is_dense, placeholder_refusal
+from torchcairn._upstream.modules import METADATA
+from torchcairn._upstream.optimizers import owner_of_state
 
 _CLASSES: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
@@ -78,7 +80,7 @@ class Mappings(DataKind):
                 f"see. Pass the {owner} itself"
             )
         # A module's state_dict() shares its tensors with the module, but not its extra state.
-        metadata = getattr(thing, "_metadata", None)
+        metadata = getattr(thing, METADATA, None)
         if isinstance(metadata, Mapping):
             _check_has_weights(thing, key)
             vertex = walk.add_container(thing, Form.MODULE, value=versions_of(metadata))
@@ -86,7 +88,7 @@ class Mappings(DataKind):
             vertex = walk.add_container(thing, Form.DICT, value=_factory_of(thing))
         walk.make_assignable(vertex, thing, refilling(thing, assign))
 
-        # Any of them may be a buffer that the checkpoint's module does not store.
+        # Any entry may be a buffer that the checkpoint's module does not store.
         traits = TensorTrait.BUFFER * (walk.restoring and metadata is not None)
         tensors = None if walk.is_in_state_dict else walk.add_tensors([*thing.values()], traits)
         if tensors is not None:
@@ -152,7 +154,7 @@ class Mappings(DataKind):
         if saved.vertex.form != Form.MODULE:
             return saved.fill(_CLASSES.get(saved.vertex.type_name, dict)())
         state: Any = collections.OrderedDict()
-        state._metadata = metadata_of(saved.vertex.value or {})
+        setattr(state, METADATA, metadata_of(saved.vertex.value or {}))
         return saved.fill(state)
 
 
@@ -200,7 +202,7 @@ def _own_attributes(mapping: Any) -> dict[str, Any]:
     return {
         name: it
         for name, it in (own | slots).items()
-        if name != "_metadata"
+        if name != METADATA
         and not name.startswith("__")
         and it is not items
         and not (name in mapping and mapping[name] is it)
@@ -249,10 +251,8 @@ def _copied_from(mapping: Mapping[Any, Any]) -> str | None:
     """The owner of the state dict `mapping`, if restoring into it would not reach the owner."""
     if is_optimizer_state(mapping):
         return "optimizer"
-    if "last_epoch" in mapping and "_last_lr" in mapping:
-        return "scheduler"
-    if "_growth_tracker" in mapping:
-        return "gradient scaler"
-    entries = mapping.values() if hasattr(mapping, "_metadata") else ()
+    if owner := owner_of_state(mapping):
+        return owner
+    entries = mapping.values() if hasattr(mapping, METADATA) else ()
     is_copy = (type(it) is torch.Tensor and (it.is_meta or not is_dense(it)) for it in entries)
     return "module" if any(is_copy) else None

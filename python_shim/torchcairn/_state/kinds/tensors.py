@@ -25,7 +25,7 @@ from torchcairn._state.walk import (
     lists_its_boxes,
     placeholder_refusal,
 )
-from torchcairn._upstream.tensors import dispatches_in_python
+from torchcairn._upstream.tensors import dispatches_in_python, local_or_whole
 
 # These start the stored type name of a leaf that requires gradients.
 _PARAMETER, _LEARNT = "learnt parameter ", "learnt tensor "
@@ -34,7 +34,7 @@ _PARAMETER, _LEARNT = "learnt parameter ", "learnt tensor "
 def is_wrapper_subclass(thing: Any) -> bool:
     return (
         hasattr(thing, "__tensor_flatten__")
-        and not lists_its_boxes(type(getattr(thing, "_local_tensor", thing)))
+        and not lists_its_boxes(type(local_or_whole(thing)))
         and not thing.is_nested
         and dispatches_in_python(thing)
     )

@@ -8,7 +8,7 @@ from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.base import CompositeKind
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
-from torchcairn._upstream.tensors import strided_nested
+from torchcairn._upstream.tensors import nested_parts, strided_nested
 
 
 @register
@@ -22,21 +22,7 @@ class NestedTensors(CompositeKind):
         return {"format": str(thing.layout), "dtype": thing.dtype}
 
     def parts(self, thing: Any) -> dict[str, Any]:
-        if thing.layout is torch.jagged:
-            return {
-                "values": thing._values,
-                "offsets": thing.offsets(),
-                "lengths": thing.lengths(),
-                "jagged_dim": thing._ragged_idx,
-                "min_seqlen": thing._maybe_min_seqlen,
-                "max_seqlen": thing._maybe_max_seqlen,
-            }
-        return {
-            "values": thing.detach().values(),
-            "sizes": thing._nested_tensor_size(),
-            "strides": thing._nested_tensor_strides(),
-            "offsets": thing._nested_tensor_storage_offsets(),
-        }
+        return nested_parts(thing)
 
     def assemble(self, saved: Saved, outline: dict[str, Any], parts: dict[str, Any]) -> Any:
         if outline["format"] == str(torch.jagged):

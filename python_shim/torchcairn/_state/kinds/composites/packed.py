@@ -6,6 +6,7 @@ import torch
 
 from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.kind import RebuiltKind, register
+from torchcairn._upstream.tensors import script_class_of
 
 _CLASSES = {
     f"__torch__.torch.classes.{name}"
@@ -23,7 +24,7 @@ class PackedWeights(RebuiltKind):
     name = "packed weights"
 
     def takes(self, thing: Any) -> bool:
-        return thing._type().qualified_name() in _CLASSES
+        return script_class_of(thing) in _CLASSES
 
     def children(self, thing: Any) -> dict[str, Any]:
         return dict(zip(("state", "class"), thing.__getstate__(), strict=True))

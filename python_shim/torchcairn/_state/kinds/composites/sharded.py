@@ -19,12 +19,13 @@ from torchcairn._state.kinds.composites.subclasses import Subclasses, unflatten
 from torchcairn._state.kinds.per_rank import PerRank
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
+from torchcairn._upstream.tensors import local_of
 
 _SHARD = "shard"
 
 
 def describe_sharded(walk: Walk, thing: Any, key: str) -> Ref:
-    local, kind = thing._local_tensor, Subclasses()
+    local, kind = local_of(thing), Subclasses()
     parts = kind.parts(local)
     if all(_is_cut_alike(part, local.shape, thing) for part in parts.values()):
         outline = kind.outline(walk, local) | {"shape": thing.shape}
@@ -56,7 +57,7 @@ def build_sharded(saved: Saved) -> Any:
             "it, or exclude it"
         )
     shards = {name: _shard_of(part, model) for name, part in parts.items()}
-    local = unflatten(saved, outline | {"shape": model._local_tensor.shape}, shards)
+    local = unflatten(saved, outline | {"shape": local_of(model).shape}, shards)
     return _wrapped(local, model, model.shape)
 
 

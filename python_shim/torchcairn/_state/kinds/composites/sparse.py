@@ -8,6 +8,7 @@ from torchcairn._state.kind import register
 from torchcairn._state.kinds.composites.base import CompositeKind
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
+from torchcairn._upstream.tensors import uncoalesced_parts
 
 _BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
 _INDICES = {
@@ -32,8 +33,7 @@ class SparseTensors(CompositeKind):
     def parts(self, thing: Any) -> dict[str, Any]:
         thing = thing.detach()
         if thing.is_sparse:  # Coalescing would change the order in which its values add up.
-            indices, values = thing._indices(), thing._values()
-            return {"indices": indices, "values": values, "is_coalesced": thing.is_coalesced()}
+            return uncoalesced_parts(thing) | {"is_coalesced": thing.is_coalesced()}
         return {name: getattr(thing, name)() for name in (*_INDICES[thing.layout], "values")}
 
     def assemble(self, saved: Saved, outline: dict[str, Any], parts: dict[str, Any]) -> Any:

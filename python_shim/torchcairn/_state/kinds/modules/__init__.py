@@ -28,9 +28,17 @@ from torchcairn._state.kinds.modules.zero import Partitioned
 from torchcairn._state.kinds.shards.parts import InParts
 from torchcairn._state.parameter_keys import KeyedParameters
 from torchcairn._state.state_dicts import versions_of
-from torchcairn._state.walk import Assign, Walk, failure_at, is_dense
-
-_EXTRA_STATE = "_extra_state"
+from torchcairn._state.walk import Assign, Walk, failure_at
+from torchcairn._upstream.modules import (
+    EXTRA_STATE,
+    SAVE_OWN_ENTRIES,
+    all_children_of,
+    hooks_before_save,
+    own_buffers,
+    own_parameters,
+    transient_names,
+    version_of,
+)
 
 
 @register
@@ -40,7 +48,7 @@ class Modules(Kind):
     _restore: OngoingRestore
 
     def __init__(self) -> None:
-        self._by_key: dict[str, Module] = {}  # All but those that load themselves.
+        self._by_key: dict[str, Module] = {}  # The modules that do not load themselves.
         self._fsdp, self._zero = Unflattened(), Partitioned()
         self._wrapper_hooks = WrapperHooks()
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
@@ -115,8 +123,8 @@ class Modules(Kind):
         if not is_own:
             self._add_scripted(walk, vertex, module, place, parent)
             self._by_key[join(key, path)] = module
-            children = _children_of(module)
-            self._note_meta_buffers(module._buffers.values())
+            children = all_children_of(module)
+            self._note_meta_buffers(own_buffers(module).values())
         elif walk.restoring:
             walk.link(vertex, path, self._add_self_loading(walk, module, join(key, path)))
             return
@@ -138,7 +146,7 @@ class Modules(Kind):
         for name, given in (state if is_own else self._fsdp.amend(module, state)).items():
             entry = self._zero.shown(given)
             edge, steady = join(path, name), id(entry) not in self._averages
-            if name == _EXTRA_STATE:
+            if name == EXTRA_STATE:
                 load = module.set_extra_state
                 child = walk.add_receiver(None, entry, join(key, edge), load, Role.LOADER)
             elif walk.restoring and join(key, edge) in self._replaced_buffers:
@@ -152,7 +160,7 @@ class Modules(Kind):
                 child = walk.visit_tensor(entry, join(key, edge), traits)
                 walk.is_in_own_state_dict = False
             elif isinstance(entry, InParts):
-                steady = self._averages.isdisjoint(map(id, module._parameters.values()))
+                steady = self._averages.isdisjoint(map(id, own_parameters(module).values()))
                 traits = TensorTrait.PARAMETER | TensorTrait.STEADY * steady
                 traits |= TensorTrait.FROZEN * (not getattr(given, "requires_grad", True))
                 child = walk.visit_tensor(entry, join(key, edge), traits)
@@ -176,7 +184,7 @@ class Modules(Kind):
         def add_any(child: Module, below: str, owner: Module) -> None:
             self._add_entries(walk, vertex, self._unwrap(walk, child), (key, below), owner)
 
-        # With these, a parameter's treatment depends on more than its own module.
+        # Under averaging, FSDP or ZeRO, a parameter's treatment depends on other modules too.
         is_alone = not (self._averages or self._fsdp.is_in_use or self._zero.is_in_use)
         is_ordinary = self._is_ordinary if is_alone else lambda _: False
         by_key = self._by_key if walk.restoring else None
@@ -212,34 +220,24 @@ class Modules(Kind):
 def _own_entries(
     walk: Walk, module: Module, path: str, versions: dict[str, Any], *, is_own: bool
 ) -> dict[str, Any]:
-    """Its state dict, with its children's only if it loads itself. Adds to `versions`."""
+    """The module's entries, and its children's if it loads itself. Adds to `versions`."""
     if is_own:
         state, metadata = own_state_dict(module, Names(module))
         mark_counts(walk, module, state)
         versions.update((join(path, below), it) for below, it in versions_of(metadata).items())
         return state
-    for hook in module._state_dict_pre_hooks.values():
+    for hook in hooks_before_save(module).values():
         hook(module, f"{path}." if path else "", True)
     state = {}
-    module._save_to_state_dict(state, "", True)
-    versions[path] = module._version
-    for name in sorted(module._non_persistent_buffers_set):
+    getattr(module, SAVE_OWN_ENTRIES)(state, "", True)
+    versions[path] = version_of(module)
+    for name in sorted(transient_names(module)):
         versions[join(path, name)] = TypeName.TRANSIENT
     return state
 
 
-def _children_of(module: Module) -> Any:
-    """Python does not list the submodules that freezing has preserved."""
-    if not isinstance(module, ScriptModule):
-        return module._modules
-    listed = dict(module._modules.items())
-    native = torch._C.ModuleDict(module._c).items()
-    wrap: Any = torch.jit._recursive.wrap_cpp_module
-    return listed | {name: wrap(it) for name, it in native if name not in listed}
-
-
 def _keyed_parameters(module: Module, key: str) -> KeyedParameters:
-    """A state dict of its own making may hold them detached or copied."""
+    """A state dict that the module makes itself may hold its parameters detached or copied."""
     names = Names(module)
     for name, parameter in module.named_parameters(remove_duplicate=False):
         yield join(key, names.to_key(name)), parameter

@@ -1,7 +1,6 @@
 """Shows the modules inside a FullyShardedDataParallel as they were before it flattened them."""
 
 import collections
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +14,15 @@ from torchcairn._state.kinds.modules.own_loading import loads_itself
 from torchcairn._state.kinds.modules.wrappers import unwrap
 from torchcairn._state.kinds.shards.flat_parameters import is_fsdp, members_of
 from torchcairn._state.walk import Assign, Walk
-
-_FLAT = "_flat_param"
+from torchcairn._upstream import fsdp
+from torchcairn._upstream.modules import children_of, own_buffers
 
 
 class Unflattened:
     """What is known of the wrappers that one walk has met."""
 
     def __init__(self) -> None:
-        self._is_open: dict[int, bool] = {}  # By a wrapper's id. Others gather their state dict.
+        self._is_open: dict[int, bool] = {}  # By a wrapper's id. A closed one gathers its state.
         self._entries: dict[int, dict[str, Any]] = collections.defaultdict(dict)  # By a module's.
 
     @property
@@ -36,7 +35,7 @@ class Unflattened:
                 self._open(walk, module)
             if not self._is_open[id(module)]:
                 break
-            module = module._modules["_fsdp_wrapped_module"] or module
+            module = children_of(module)[fsdp.WRAPPED_MODULE] or module
         return module
 
     def amend(self, module: Module, state: dict[str, Any]) -> dict[str, Any]:
@@ -45,17 +44,17 @@ class Unflattened:
             return state
         entries = self._entries.get(id(module), {})
         return entries | {
-            name: entries.get(name, it) for name, it in state.items() if name != _FLAT
+            name: entries.get(name, it) for name, it in state.items() if name != fsdp.FLAT_PARAMETER
         }
 
     def _open(self, walk: Walk, outermost: Any) -> None:
         wrappers = [it for it in outermost.modules() if is_fsdp(it)]
-        handles = [it._handle for it in wrappers if it._handle is not None]
+        handles = [it for it in map(fsdp.handle_of, wrappers) if it is not None]
         entries: dict[int, dict[str, Any]] = collections.defaultdict(dict)
         for flat in (it.flat_param for it in handles):
-            for place, member in zip(flat._param_infos, members_of(walk, flat), strict=True):
+            for place, member in zip(fsdp.member_places(flat), members_of(walk, flat), strict=True):
                 entries[id(place.module)][place.param_name] = member.parameter
-            for tie in flat._shared_param_infos:
+            for tie in fsdp.member_ties(flat):
                 tied = entries[id(tie.prim_module)][tie.prim_param_name]
                 entries[id(tie.module)][tie.param_name] = tied
         is_open = not any(
@@ -65,21 +64,11 @@ class Unflattened:
         )
         self._is_open.update(dict.fromkeys(map(id, wrappers), is_open))
         self._entries.update(entries)
-        self._add_narrowed_buffers(outermost)
+        for module, name, dtype in fsdp.narrowed_buffers(outermost):
+            self._entries[id(module)][name] = _Narrowed(own_buffers(module)[name], dtype)
         for handle in handles if walk.restoring and is_open else ():
             # After an evaluation FSDP keeps whole parameters, and would go on using them.
-            if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
-                handle.reshard(free_unsharded_flat_param=True)
-                handle.post_reshard()
-
-    def _add_narrowed_buffers(self, root: Any) -> None:
-        dtypes = getattr(root, "_buffer_name_to_orig_dtype", {})
-        clean = sys.modules["torch.distributed.fsdp._common_utils"].clean_tensor_name
-        for path, module in root.named_modules() if dtypes else ():
-            for name, buffer in module.named_buffers(recurse=False):
-                dtype = dtypes.get(clean(f"{path}.{name}"), buffer.dtype)
-                if dtype != buffer.dtype and name not in module._non_persistent_buffers_set:
-                    self._entries[id(module)][name] = _Narrowed(buffer, dtype)
+            fsdp.free_whole_parameters(handle)
 
 
 @dataclass

@@ -13,6 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchcairn._state.annexes import contents_of
 from torchcairn._state.keys import join
 from torchcairn._state.kinds.modules.wrappers import unwrap
+from torchcairn._upstream.modules import (
+    children_of,
+    computed_attributes,
+    own_buffers,
+    transient_names,
+)
 from torchcairn._upstream.tensors import parameter_like
 
 _LISTED = frozenset(vars(Module()))
@@ -55,7 +61,7 @@ def empty_parameters() -> Iterator[None]:
 
 
 def _inside(attribute: Any) -> Iterator[Any]:
-    """What it is or contains, and one level into the user's own helper objects."""
+    """The attribute or its contents, and what the user's helper objects among them hold."""
     for it in contents_of(attribute):
         yield it
         if not (callable(it) or type(it).__module__.startswith(("torch", "builtins"))):
@@ -65,20 +71,18 @@ def _inside(attribute: Any) -> Iterator[Any]:
 def unlisted_meta_tensors(
     module: Module, listed: Container[int], path: str = ""
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its buffers that are not persistent and its attributes, by their paths.
+    """The meta tensors among a module's attributes and transient buffers, by their paths.
 
     `listed` has the ids of the tensors that the restore knows already.
     """
     module = unwrap(module)
-    # Weight normalisation and pruning compute these anew before each use.
-    hooks = module._forward_pre_hooks.values()
-    computed = {getattr(it, "name", None) or getattr(it, "_tensor_name", None) for it in hooks}
-    transient = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+    computed = computed_attributes(module)
+    transient = {name: own_buffers(module).get(name) for name in transient_names(module)}
     for name, attribute in (vars(module) | transient).items():
         if name not in computed and name not in _LISTED:
             found = (it for it in _inside(attribute) if isinstance(it, torch.Tensor) and it.is_meta)
             if (first := next((it for it in found if id(it) not in listed), None)) is not None:
                 yield join(path, name), first
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None:
             yield from unlisted_meta_tensors(child, listed, join(path, name))

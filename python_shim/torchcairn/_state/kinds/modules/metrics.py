@@ -19,21 +19,27 @@ from torchcairn._state.kinds.modules.wrappers import Names
 from torchcairn._state.kinds.per_rank import PerRank, PerRankState
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
+from torchcairn._upstream.modules import children_of
+from torchcairn._upstream.torchmetrics import (
+    UPDATE_COUNT,
+    counts_before_sync,
+    defaults_of,
+    forget_result,
+    persistence_of,
+    reductions_of,
+)
 
 NoteUnmatched = Callable[[Iterable[str], Iterable[str]], None]  # Takes missing and unused keys.
-
-_UPDATES = "_update_count"
 
 
 class _Counts(PerRank[Any]):
     """One state of a metric. On another number of ranks it is handed all the saved ones."""
 
     def __init__(self, metric: Any, name: str, value: Any) -> None:
-        # Inside sync_context(), its attributes hold the counts of all ranks.
-        super().__init__((metric._cache or {}).get(name, value) if metric._is_synced else value)
+        super().__init__(counts_before_sync(metric).get(name, value))
         self._metric, self._name = metric, name
-        self._reduce = metric._reductions.get(name)
-        self._default = metric._defaults.get(name)
+        self._reduce = reductions_of(metric).get(name)
+        self._default = defaults_of(metric).get(name)
 
     @property
     def _type_name(self) -> str:
@@ -44,8 +50,8 @@ class _Counts(PerRank[Any]):
         return TypeName.MERGED + (how.removeprefix("dim_zero_") if is_known else "otherwise")
 
     def share_of(self, parts: list[Any]) -> Any:
-        """This rank's, so that all ranks together have counted what the saved ones had."""
-        if self._name == _UPDATES:
+        """This rank's share, such that all ranks together have the counts that were saved."""
+        if self._name == UPDATE_COUNT:
             return max(parts)
         group = self._metric.process_group
         is_distributed = dist.is_available() and dist.is_initialized()
@@ -55,7 +61,7 @@ class _Counts(PerRank[Any]):
         device = self._metric.device
         if isinstance(self._default, list):
             items = [it for part in parts for it in (part if isinstance(part, list) else [part])]
-            # To be joined with those of the others, an empty part needs their dtype.
+            # To be joined with the parts of other ranks, an empty part needs their dtype.
             is_joined = getattr(self._reduce, "__name__", "") == "dim_zero_cat"
             empty = [it.new_empty(0, *it.shape[1:]) for it in items[:1] if is_joined]
             return [_on(device, it) for it in (items if rank == 0 else empty)]
@@ -102,7 +108,7 @@ def mark_counts(walk: Walk, module: Module, state: dict[str, Any]) -> None:
     found = [] if walk.is_per_rank else _metrics_in(module)
     names = Names(module) if found else None
     for path, metric in found:
-        for name in metric._defaults:
+        for name in defaults_of(metric):
             if names is not None and (key := names.to_key(join(path, name))) in state:
                 state[key] = _Counts(metric, name, state[key])
 
@@ -119,14 +125,14 @@ def add_metrics(walk: Walk, vertex: Ref, module: Module, key: str, note: NoteUnm
     for path, metric in metrics.items():
         for name, it in _hidden_in(metric).items():
             place = join(path, name)
-            is_declared = name in metric._defaults or name == _UPDATES
+            is_declared = name in defaults_of(metric) or name == UPDATE_COUNT
             own[place] = _Counts(metric, name, it) if is_declared and not walk.is_per_rank else it
             if is_declared:
                 declared.add(place)
             elif _is_a_tool(walk, metric, it):
                 others.add(place)
     attributes = annexes.attributes_among(own, others)
-    is_used = any(it._update_count for it in metrics.values())
+    is_used = any(getattr(it, UPDATE_COUNT) for it in metrics.values())
 
     def load(saved: annexes.Attributes) -> None:
         unused = []
@@ -135,12 +141,12 @@ def add_metrics(walk: Walk, vertex: Ref, module: Module, key: str, note: NoteUnm
             if path not in metrics:
                 unused.append(place)
             elif place in saved:
-                value = saved[place]  # It is the live one if that was not selected.
+                value = saved[place]  # The live value, if the key was not selected.
                 setattr(metrics[path], name, value.value if isinstance(value, _Counts) else value)
             elif place not in declared:
                 delattr(metrics[path], name)
         for metric in metrics.values():
-            metric._computed = None
+            forget_result(metric)
         note((join(key, it) for it in declared - saved.keys()), (join(key, it) for it in unused))
 
     annexes.add_attributes(walk, vertex, attributes, key, load=load, drops_newer=is_used)
@@ -158,18 +164,18 @@ def _is_a_tool(walk: Walk, metric: Any, attribute: Any) -> bool:
 
 
 def _metrics_in(module: Any, path: str = "") -> list[tuple[str, Any]]:
-    """named_modules() would hash them, and skip a metric whose tensors are another's."""
+    """named_modules() would hash the metrics, and skip a metric whose tensors are another's."""
     if (library := sys.modules.get("torchmetrics")) is None:
         return []
     found = [(path, module)] if isinstance(module, library.Metric) else []
-    for name, child in getattr(module, "_modules", {}).items():
+    for name, child in children_of(module).items() if isinstance(module, Module) else ():
         found += _metrics_in(child, join(path, name))
     return found
 
 
 def _is_persistent(metric: Any) -> bool:
     """A wrapper counts as what is inside it."""
-    return any(any(it._persistent.values()) for _, it in _metrics_in(metric))
+    return any(any(persistence_of(it).values()) for _, it in _metrics_in(metric))
 
 
 def _hidden_in(metric: Any) -> dict[str, Any]:
@@ -178,7 +184,7 @@ def _hidden_in(metric: Any) -> dict[str, Any]:
     return {
         name: it
         for name, it in vars(metric).items()
-        if not metric._persistent.get(name, name in usual and name != _UPDATES)
+        if not persistence_of(metric).get(name, name in usual and name != UPDATE_COUNT)
     }
 
 

@@ -14,9 +14,18 @@ from torch.optim.swa_utils import AveragedModel
 from torchcairn._native.constants import TensorTrait
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
-from torchcairn._state.kinds.modules.own_loading import FSDP2_PACKAGE, STATE_METHODS, home_of
+from torchcairn._state.kinds.modules.own_loading import home_of
 from torchcairn._state.kinds.modules.wrappers import is_wrapper_class
 from torchcairn._state.walk import Walk
+from torchcairn._upstream.fsdp import FSDP2_PACKAGE
+from torchcairn._upstream.modules import (
+    STATE_METHODS,
+    extras_in,
+    hooks_before_save,
+    members_in,
+    resharding_hooks_in,
+    version_of,
+)
 
 _TRAINED = TensorTrait.PARAMETER | TensorTrait.STEADY
 _BY_REQUIRES_GRAD = bytes([_TRAINED | TensorTrait.FROZEN, _TRAINED]).ljust(256)
@@ -54,8 +63,8 @@ class Listing:
     vertex: Ref
     key: str
     is_ordinary: Callable[[type], bool]
-    add_other: Callable[[Module, str, Module], None]  # Takes one with its path and its parent.
-    by_key: dict[str, Module] | None  # Gets the ordinary ones.
+    add_other: Callable[[Module, str, Module], None]  # Takes a module, its path and its parent.
+    by_key: dict[str, Module] | None  # Gets the ordinary modules.
     _names: list[str] = field(default_factory=list)
     _parameters: list[Any] = field(default_factory=list)
 
@@ -76,28 +85,25 @@ class Listing:
             path, own = prefix + name, module.__dict__
             if (
                 not is_ordinary(type(module))
-                or own["_buffers"]
-                or own["_non_persistent_buffers_set"]
-                or own["_state_dict_hooks"]
+                or any(extras_in(own))
                 or not own.keys().isdisjoint(STATE_METHODS)
-                or ((hooks := own["_state_dict_pre_hooks"]) and _any_not_of_fsdp(hooks))
-                or ((hooks := own["_load_state_dict_pre_hooks"]) and _any_not_of_fsdp(hooks))
-                or ((hooks := own["_load_state_dict_post_hooks"]) and _any_not_of_fsdp(hooks))
+                or (any(hooks := resharding_hooks_in(own)) and any(map(_any_not_of_fsdp, hooks)))
             ):
                 self._add_listed()
                 self.add_other(module, path, parent)
                 continue
-            for reshard in own["_state_dict_pre_hooks"].values():
+            for reshard in hooks_before_save(module).values():
                 reshard(module, path + ".", True)
-            versions[path] = module._version
+            versions[path] = version_of(module)
             if by_key is not None:
                 by_key[join(self.key, path)] = module
-            for leaf, parameter in own["_parameters"].items():
+            leaves, below = members_in(own)
+            for leaf, parameter in leaves.items():
                 if parameter is not None:
                     names.append(f"{path}.{leaf}")
                     parameters.append(parameter)
-            if own["_modules"]:
-                self._list(module, own["_modules"], path + ".")
+            if below:
+                self._list(module, below, path + ".")
 
     def _add_listed(self) -> None:
         walk, names, parameters = self.walk, self._names, self._parameters

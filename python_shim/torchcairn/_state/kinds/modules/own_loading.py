@@ -27,10 +27,22 @@ from torchcairn._state.walk import (
     is_placeholder,
     placeholder_refusal,
 )
-from torchcairn._upstream.tensors import overlaps_itself
+from torchcairn._upstream.fsdp import FSDP2_PACKAGE
+from torchcairn._upstream.modules import (
+    METADATA,
+    SAVE_OWN_ENTRIES,
+    STATE_METHODS,
+    call_before_load,
+    hooks_after_load,
+    hooks_after_save,
+    hooks_before_load,
+    own_buffers,
+    own_parameters,
+    transient_names,
+)
+from torchcairn._upstream.tensors import local_or_whole, overlaps_itself
 
-FSDP2_PACKAGE = "torch.distributed.fsdp._fully_shard"
-# Their hooks and overrides do nothing that a restore in place would miss.
+# The hooks and overrides of these packages do nothing that a restore in place would miss.
 _HARMLESS = (
     "torch.nn.modules.module",
     "torch.nn.modules.batchnorm",
@@ -39,9 +51,8 @@ _HARMLESS = (
     FSDP2_PACKAGE,
     "torch.jit.",
 )
-STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
-# Set on one module. Whatever _save_to_state_dict() gives can be restored in place.
-_PATCHES = frozenset(STATE_METHODS) - {"_save_to_state_dict"}
+# Methods that a program may set on one module. What SAVE_OWN_ENTRIES gives is restored in place.
+_PATCHES = frozenset(STATE_METHODS) - {SAVE_OWN_ENTRIES}
 
 
 def home_of(function: Any) -> str:
@@ -60,9 +71,9 @@ def _overrides_state(cls: type) -> bool:
 
 def loads_itself(module: Module) -> bool:
     hooks = (
-        *module._state_dict_hooks.values(),
-        *module._load_state_dict_pre_hooks.values(),
-        *module._load_state_dict_post_hooks.values(),
+        *hooks_after_save(module).values(),
+        *hooks_before_load(module).values(),
+        *hooks_after_load(module).values(),
     )
     patches = (vars(module)[name] for name in vars(module).keys() & _PATCHES)
     cls: type = type(module)
@@ -70,13 +81,13 @@ def loads_itself(module: Module) -> bool:
 
 
 def own_state_dict(module: Module, names: Names) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its entries and its metadata, by key."""
+    """The entries and the metadata of the module's state dict, by key."""
     for name, parameter in module.named_parameters() if "deepspeed" in sys.modules else ():
         if is_placeholder(parameter):
             raise placeholder_refusal(name)
     takes_options = _is_harmless(module.state_dict)
     state = module.state_dict(keep_vars=True) if takes_options else module.state_dict()
-    metadata = getattr(state, "_metadata", {})
+    metadata = getattr(state, METADATA, {})
     return (
         {names.to_key(name): entry for name, entry in state.items()},
         {names.to_key(path): entry for path, entry in metadata.items()},
@@ -98,13 +109,10 @@ class OwnLoad:
 
     def load(self, saved: Any) -> None:
         state: Any = OrderedDict((self.names.to_own(key), entry) for key, entry in saved.items())
-        metadata = getattr(saved, "_metadata", {})
-        state._metadata = {self.names.to_own(path): entry for path, entry in metadata.items()}
+        metadata = getattr(saved, METADATA, {})
+        setattr(state, METADATA, {self.names.to_own(path): it for path, it in metadata.items()})
         # Registered last, so they see the state as the module's own hooks have left it.
-        guards = [
-            module._register_load_state_dict_pre_hook(self._guard, with_module=True)  # type: ignore[no-untyped-call]
-            for module in self.module.modules()
-        ]
+        guards = [call_before_load(module, self._guard) for module in self.module.modules()]
         try:
             result = self.module.load_state_dict(state, **self._options())
         finally:
@@ -137,8 +145,8 @@ class OwnLoad:
         for name in unset_buffers(module):
             if isinstance(state.get(prefix + name), torch.Tensor):
                 fill_buffer(module, name, state[prefix + name])
-        for name, live in (*module._parameters.items(), *module._buffers.items()):
-            is_persistent = name not in module._non_persistent_buffers_set
+        for name, live in (*own_parameters(module).items(), *own_buffers(module).items()):
+            is_persistent = name not in transient_names(module)
             if live is None or prefix + name not in state or not is_persistent:
                 continue
             saved = state[prefix + name]
@@ -190,7 +198,7 @@ def _form_of(thing: Any) -> str:
     if not isinstance(thing, torch.Tensor):
         return type(thing).__name__
     if _is_composite_subclass(thing):
-        return Subclasses().summary(getattr(thing, "_local_tensor", thing))
+        return Subclasses().summary(local_or_whole(thing))
     if thing.is_nested:
         return f"nested {thing.layout} {thing.dtype}"
     if thing.is_quantized:
@@ -199,4 +207,4 @@ def _form_of(thing: Any) -> str:
 
 
 def _is_composite_subclass(tensor: Any) -> bool:
-    return is_wrapper_subclass(getattr(tensor, "_local_tensor", tensor))
+    return is_wrapper_subclass(local_or_whole(tensor))

@@ -16,10 +16,12 @@ from torchcairn._state.cuts import Traced, cutouts_of
 from torchcairn._state.description import Vertex
 from torchcairn._state.keys import join
 from torchcairn._state.kinds.modules.wrappers import unwrap
+from torchcairn._upstream import pretrained_models
+from torchcairn._upstream.modules import children_of, version_of
 
 _Record = dict[str, dict[str, Any]]  # By the path of a tensor, or "" for the model.
 _DEEPEST_WRAPPER = 2
-# Each with all that it depends on.
+# Each model's record, after the signature of all that the record depends on.
 _known: weakref.WeakKeyDictionary[Module, tuple[Any, _Record]] = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +36,7 @@ def record_published_forms(vertex: Vertex, module: Module) -> None:
             record = _record_of(model, names)
             _known[model] = _signature(model, names, record), record
         vertex.value.update((join(path, name), it) for name, it in record.items() if name)
-        vertex.value[path] = {"version": model._version, **record[""]}
+        vertex.value[path] = {"version": version_of(model), **record[""]}
 
 
 def _models_in(module: Module, base: type, path: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -42,7 +44,7 @@ def _models_in(module: Module, base: type, path: str, depth: int) -> Iterator[tu
     if isinstance(module, base):
         yield path, module
     elif depth < _DEEPEST_WRAPPER and not hasattr(module, "peft_config"):
-        for name, child in module._modules.items():
+        for name, child in children_of(module).items():
             if child is not None:
                 yield from _models_in(child, base, join(path, name), depth + 1)
 
@@ -62,17 +64,13 @@ def _signature(model: Any, names: list[str], record: _Record) -> Any:
 
 def _record_of(model: Any, names: list[str]) -> _Record:
     record: _Record = {name: {} for name in names}
-    for dtype, attribute in (
-        ("float16", "_keep_in_fp32_modules"),
-        ("float16", "_keep_in_fp32_modules_strict"),
-        ("bfloat16", "_keep_in_fp32_modules_strict"),
-    ):
-        patterns = "|".join(getattr(model, attribute, None) or ()).replace("*", ".*")
+    for dtype, kept in pretrained_models.float32_patterns(model):
+        patterns = "|".join(kept).replace("*", ".*")
         for name in filter(re.compile(patterns).search, names) if patterns else ():
             record[name].setdefault("float32_in", []).append(dtype)
     about = {}
     loading = sys.modules.get("transformers.core_model_loading")
-    if loading is not None and not getattr(model, "_hf_peft_config_loaded", False):
+    if loading is not None and not pretrained_models.has_adapter(model):
         about = {"library": "transformers", "class": type(model).__name__.removeprefix("FSDP")}
         try:
             _add_published_names(record, model, loading)
@@ -83,7 +81,7 @@ def _record_of(model: Any, names: list[str]) -> _Record:
 
 def _add_published_names(record: _Record, model: Any, loading: Any) -> None:
     originals = {name: Traced.original(name, _shape_of(model, name)) for name in record}
-    for name in originals.keys() & (model._keys_to_ignore_on_save or ()):
+    for name in originals.keys() & pretrained_models.unsaved_keys(model):
         record[name]["published"] = None
         del originals[name]
     made = {}

@@ -13,17 +13,18 @@ from torchcairn._state.annexes import add_optional
 from torchcairn._state.description import Ref
 from torchcairn._state.keys import join
 from torchcairn._state.walk import Walk
+from torchcairn._upstream.modules import native_module
 
 
 def add_assigned(walk: Walk, vertex: Ref, module: Module, key: str, path: str) -> set[str]:
-    """Adds the attributes that its methods change, and returns the keys of buffers they replace.
+    """Adds the attributes that the module's methods change. Returns the keys of replaced buffers.
 
     Refuses a frozen or packed module, whose state dict does not show its weights.
     """
     extras = classes.Description.script_extras
-    annexes, buffers = call(extras, module._c, join(key, path), walk.restoring)
+    annexes, buffers = call(extras, native_module(module), join(key, path), walk.restoring)
     for name, contents in annexes.items():
-        load = functools.partial(_restore_annex, module._c, name)
+        load = functools.partial(_restore_annex, native_module(module), name)
         add_optional(walk, vertex, join(path, name), contents, key, load=load)
     return {join(join(key, path), name) for name in buffers}
 

@@ -12,6 +12,7 @@ from torchcairn._native.errors import UnsupportedError
 from torchcairn._state.kinds.modules.own_loading import home_of
 from torchcairn._state.kinds.modules.wrappers import wrappers_around
 from torchcairn._state.walk import is_dense
+from torchcairn._upstream.modules import hooks_after_load, hooks_after_save
 
 
 class WrapperHooks:
@@ -20,7 +21,7 @@ class WrapperHooks:
 
     def note(self, module: Module, *, restoring: bool) -> None:
         for wrapper, inner in wrappers_around(module):
-            makers = (wrapper.state_dict, *wrapper._state_dict_hooks.values())
+            makers = (wrapper.state_dict, *hooks_after_save(wrapper).values())
             if restoring:
                 self._restored[id(wrapper)] = wrapper
             elif not all(home_of(it).startswith(("torch.", "deepspeed.")) for it in makers):
@@ -29,7 +30,7 @@ class WrapperHooks:
     def after_restore(self) -> None:
         """Runs the hooks that follow a load, such as one that refreshes a cache."""
         for wrapper in reversed(self._restored.values()):
-            for hook in wrapper._load_state_dict_post_hooks.values():
+            for hook in hooks_after_load(wrapper).values():
                 hook(wrapper, Module().load_state_dict({}))
 
 

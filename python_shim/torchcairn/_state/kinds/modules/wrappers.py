@@ -6,18 +6,15 @@ from collections.abc import Iterator, Mapping
 from torch.nn import Module
 
 from torchcairn._state.keys import join
+from torchcairn._upstream.modules import COMPILED, RECOMPUTED, children_of
 
 # Each by the module that defines it, which is not imported unless the user has imported it.
 _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
     ("deepspeed", "DeepSpeedEngine", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-        "_checkpoint_wrapped_module",
-    ),
+    COMPILED,
+    RECOMPUTED,
 )
 
 
@@ -33,8 +30,8 @@ def _wrapped_name(module: Module) -> str | None:
 
 
 def wrappers_around(module: Module) -> Iterator[tuple[Module, Module]]:
-    """Each with what it wraps, from the outside in."""
-    while len(module._modules) == 1 and (name := _wrapped_name(module)):
+    """Each wrapper with the module that it wraps, from the outside in."""
+    while len(children_of(module)) == 1 and (name := _wrapped_name(module)):
         yield module, (module := getattr(module, name))
 
 
@@ -51,12 +48,12 @@ class Names:
 
     def _wrapped_paths(self, module: Module, path: str, own: str) -> Iterator[tuple[str, str]]:
         while name := _wrapped_name(module):
-            # This one takes itself out of the state dict.
-            own = own if name == "_checkpoint_wrapped_module" else join(own, name)
+            # Activation checkpointing takes its wrapper's name out of the state dict.
+            own = own if name == RECOMPUTED[-1] else join(own, name)
             module = getattr(module, name)
         if path != own:
             yield path, own
-        for name, child in module._modules.items():
+        for name, child in children_of(module).items():
             if child is not None:
                 yield from self._wrapped_paths(child, join(path, name), join(own, name))
 

@@ -24,6 +24,8 @@ from torchcairn._state.kinds.shards.zero_buffers import (
     refusal_of,
 )
 from torchcairn._state.walk import Assign, Walk, is_placeholder
+from torchcairn._upstream.deepspeed import is_under_zero, master_fragment, optimizer_of
+from torchcairn._upstream.modules import EXTRA_STATE
 
 
 class Partitioned:
@@ -32,27 +34,27 @@ class Partitioned:
     def __init__(self) -> None:
         self._opened: set[int] = set()
         self._members: Mapping[int, Any] = {}
-        self._optimizers: dict[int, Any] = {}  # Those whose masters are described, by id.
-        self._at_stage_3: dict[int, Any] = {}  # Parameters, like the next.
-        self._working: dict[int, Any] = {}  # Described without their masters.
+        self._optimizers: dict[int, Any] = {}  # By id, if their masters are described.
+        self._at_stage_3: dict[int, Any] = {}  # Parameters, by id.
+        self._working: dict[int, Any] = {}  # By id, the parameters described without their masters.
 
     @property
     def is_in_use(self) -> bool:
         return bool(self._optimizers or self._at_stage_3)
 
     def open(self, walk: Walk, module: Module, key: str) -> None:
-        """Call it for each outermost module."""
+        """Must be called for each outermost module."""
         if "deepspeed" not in sys.modules or id(module) in self._opened:
             return
         self._opened.update(map(id, module.modules()))
         for engine in filter(is_engine, module.modules()):
             _note_engine(walk, engine, key)
-        marked = [it for it in module.parameters() if vars(it).keys() & {"ds_id", "_hp_mapping"}]
+        marked = list(filter(is_under_zero, module.parameters()))
         if not marked:
             return
         known = Known.to(walk)
         self._members = known.members
-        mappings = filter(None, (vars(it).get("_hp_mapping") for it in marked))
+        mappings = filter(None, map(master_fragment, marked))
         known.masters.update(it.hp_fragment.untyped_storage().data_ptr() for it in mappings)
         partitioned = [it for it in marked if hasattr(it, "ds_id")]
         has_engine = any(id(it) in known.members for it in marked)
@@ -69,7 +71,7 @@ class Partitioned:
 
     def _open_stage_3(self, known: Known, parameters: list[Any], key: str) -> None:
         for it in parameters:
-            if (optimizer := getattr(it, "_z3_optimizer", None)) is not None:
+            if (optimizer := optimizer_of(it, at_stage_3=True)) is not None:
                 known.open(optimizer, key)
         for it in parameters:
             if hasattr(it.ds_tensor, "ds_quant_scale") or it.ds_tensor.final_location == "nvme":
@@ -79,7 +81,7 @@ class Partitioned:
             self._at_stage_3[id(it)] = it
 
     def shown(self, entry: Any) -> Any:
-        """For an entry of a state dict."""
+        """What to describe in the place of an entry of a state dict."""
         member = self._members.get(id(entry))
         return entry if member is None else member.parameter
 
@@ -91,13 +93,13 @@ class Partitioned:
         plain = {names.to_key(it) for it, _ in module.named_parameters(remove_duplicate=False)}
         plain |= {names.to_key(it) for it, _ in module.named_buffers(remove_duplicate=False)}
         for name in map(names.to_key, module.state_dict()):
-            if name not in plain and not name.endswith("_extra_state"):
+            if name not in plain and not name.endswith(EXTRA_STATE):
                 raise refusal_of(join(key, name), "under ZeRO, an entry that a hook makes")
         return True
 
     @torch.no_grad()
     def after_restore(self) -> None:
-        """All ranks call it together."""
+        """Collective."""
         gathered = [it for it in self._at_stage_3.values() if it.ds_status.name != "NOT_AVAILABLE"]
         for optimizer in self._optimizers.values():
             if hasattr(optimizer, "fp16_groups"):
@@ -107,7 +109,7 @@ class Partitioned:
             else:
                 optimizer.update_lp_params()
         for it in self._at_stage_3.values():
-            it.ds_secondary_tensor = None  # A copy for gathering within a vertex.
+            it.ds_secondary_tensor = None  # A copy for gathering within a node.
         for it in gathered:
             it.partition()
         if gathered:
@@ -144,12 +146,12 @@ def _check_not_edited(buffers: Any, module: Module, key: str) -> None:
 
 
 def _bring_masters_along(parameters: list[Any]) -> None:
-    """Or the next step would undo the restore. Masters that still fit keep their precision."""
+    """Otherwise the next step would undo the restore. Masters that fit keep their precision."""
     optimizers = {
-        id(own): own for it in parameters if has_masters(own := vars(it).get("_zero_optimizer"))
+        id(own): own for it in parameters if has_masters(own := optimizer_of(it, at_stage_3=False))
     }
     pairs = [(it.masters, it.working) for own in optimizers.values() for it in buffers_of(own)]
-    mappings = [it._hp_mapping for it in parameters if it._hp_mapping and not optimizers]
+    mappings = [] if optimizers else filter(None, map(master_fragment, parameters))
     for masters, working in pairs + [(it.hp_fragment, it.lp_fragment) for it in mappings]:
         restored = working.to(masters.device)
         masters.copy_(torch.where(masters.to(working.dtype) == restored, masters, restored))

@@ -23,12 +23,12 @@ from torchcairn._state.kinds.optimizers.zero import awaits_wrapper, check_not_wr
 from torchcairn._state.kinds.shards.flat_parameters import is_flat, members_of
 from torchcairn._state.kinds.stateful import Stateful
 from torchcairn._state.walk import Assign, Walk
-from torchcairn._upstream.optimizers import is_consolidated
+from torchcairn._upstream.optimizers import copy_options, is_consolidated
 
 
 @register
 class TrainersWrappers(Kind):
-    """They add nothing to the optimizer inside."""
+    """These wrappers add no state to the optimizer inside."""
 
     types = (
         "accelerate.optimizer.AcceleratedOptimizer",
@@ -101,9 +101,9 @@ class ZeroRedundancyOptimizers(Kind):
         ]
 
         def install(saved: dict[str, Any]) -> None:
-            thing._sync_param_groups(thing.param_groups, local.param_groups)
+            copy_options(thing, thing, local)
             install_saved(local, parameters, saved)
-            thing._sync_param_groups(local.param_groups, thing.param_groups)
+            copy_options(thing, local, thing)
 
         slots = by_position(local, parameters, key)
         is_alone = not (walk.is_collective or walk.is_per_rank) and thing.world_size > 1

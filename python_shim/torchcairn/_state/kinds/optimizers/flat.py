@@ -8,9 +8,10 @@ import torch
 from torchcairn._native.constants import Trait
 from torchcairn._native.errors import MismatchError
 from torchcairn._state.kinds.optimizers.vertices import Groups, Listed, parameters_of
-from torchcairn._state.kinds.shards.flat_parameters import is_flat, shard_of
+from torchcairn._state.kinds.shards.flat_parameters import is_flat
 from torchcairn._state.kinds.shards.parts import Member
 from torchcairn._state.walk import Walk
+from torchcairn._upstream.fsdp import shard_of
 
 
 class Unflattening:

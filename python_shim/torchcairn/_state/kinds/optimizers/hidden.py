@@ -24,7 +24,7 @@ from torchcairn._state.kinds.optimizers.holders import (
 from torchcairn._state.kinds.optimizers.vertices import is_empty
 from torchcairn._state.walk import Walk, is_dense
 
-# These say where the process runs, so the saved ones would be wrong in another job.
+# These attributes say where the process runs, so their saved values would be wrong in another job.
 _OF_THE_JOB = re.compile(r"_?(\w*world_size|(local|global)_rank|device)")
 _BY_ID = "._by_id"  # Ends the key of a dict by the ids of parameters.
 # A group keeps these whether or not they were saved.
@@ -67,7 +67,7 @@ def add_hidden(walk: Walk, vertex: Ref, optimizer: Any, key: str, covered: Colle
     others |= of_the_job | by_id.keys()
     own |= {name + _BY_ID: it for name, it in by_id.items()}
     attributes = annexes.attributes_among(own, others)
-    # Before its first step it has only what its constructor gives it, and needs all that.
+    # Before its first step an optimizer has only its constructor's attributes, and needs them all.
     has_stepped = walk.restoring and any(map(_has_slots, with_inner(optimizer, set())))
     droppable = list(attributes) if has_stepped else []
     load = functools.partial(_set_attributes, holders, droppable, of_the_job)
@@ -111,7 +111,7 @@ class _Elsewhere:
         return id(thing) in self._parameters or _address_of(thing) in self._addresses
 
     def keyed_by_parameters(self, attribute: Any) -> dict[Any, Any] | None:
-        """For a dict by their ids, which mean nothing in another process."""
+        """For a dict keyed by the ids of parameters, which mean nothing in another process."""
         is_by_id = isinstance(attribute, dict) and all(
             type(it) is int and it in self._parameters for it in attribute
         )

@@ -1,6 +1,5 @@
 """The objects in and around an optimizer whose attributes are its state."""
 
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -9,13 +8,7 @@ from torch.optim import Optimizer
 from torchcairn._state.keys import join
 from torchcairn._state.kinds.records.styles import has_only_attributes
 from torchcairn._state.walk import Walk
-
-# What PyTorch and the trainers put on any optimizer.
-_OF_THE_FRAMEWORK = re.compile(
-    r"defaults|param_groups|state|_optimizer_.*_hooks|_opt_called|_zero_grad_profile_name"
-    r"|_warned_capturable_if_run_uncaptured|_step_supports_amp_scaling|_need_device_dtype_check.*"
-    r"|_numel_cache|_accelerate_step_called|_is_accelerate_prepared|grad_scale|found_inf|__.*"
-)
+from torchcairn._upstream.optimizers import OF_THE_FRAMEWORK
 
 
 def is_optimizer(thing: Any) -> bool:
@@ -38,7 +31,7 @@ def is_pytorchs(optimizer: Any) -> bool:
 
 
 def holders_in(walk: Walk, optimizer: Any, covered: Collection[int]) -> dict[str, Any]:
-    """By path: it, its helpers, the inner ones whose slots are saved with it, and `defaults`.
+    """By path: the optimizer, its helpers, inner optimizers that it saves, and `defaults`.
 
     `covered` are the ids of the optimizers whose slots are in its state dict.
     """
@@ -68,14 +61,12 @@ def vars_of(holder: Any) -> dict[str, Any]:
 
 
 def attributes_of(holder: Any) -> dict[str, Any]:
-    """Those that may be state."""
+    """The holder's attributes that may be state."""
     if type(holder) is dict:  # Some optimizers count in their defaults.
         return {name: it for name, it in holder.items() if type(it) in (int, float)}
     if not is_optimizer(holder):
         return vars_of(holder)
-    own = {
-        name: it for name, it in vars_of(holder).items() if not _OF_THE_FRAMEWORK.fullmatch(name)
-    }
+    own = {name: it for name, it in vars_of(holder).items() if not OF_THE_FRAMEWORK.fullmatch(name)}
     if not is_pytorchs(holder):
         return own
     # Only the user's additions are not in its state dict.

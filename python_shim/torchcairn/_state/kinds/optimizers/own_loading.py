@@ -1,6 +1,6 @@
 """Optimizers and wrappers that make or load their own state dict.
 
-Wherever that holds PyTorch's usual one, the slots in it are matched by their parameters' keys.
+Where such a state dict holds PyTorch's usual one, the slots are matched by their parameters' keys.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from torchcairn._state.kinds.optimizers.vertices import (
 )
 from torchcairn._state.saved import Matched
 from torchcairn._state.walk import Assign, Walk
+from torchcairn._upstream.optimizers import takes_state_hooks
 
 _USUAL = ("state", "param_groups")
 
@@ -70,7 +71,7 @@ def _uncast(installed: Any, given: Any, dtype: torch.dtype) -> Any:
         if len(installed) == len(given):
             return type(installed)(map(functools.partial(_uncast, dtype=dtype), installed, given))
     elif isinstance(given, str) and str(installed).startswith("<generator object"):
-        return given  # It has taken the text for a list.
+        return given  # load_state_dict() has taken the text for a list.
     return installed
 
 
@@ -111,7 +112,7 @@ class _Translation:
     def state(self) -> Any:
         with contextlib.ExitStack() as hooks:
             for each in with_inner(self._optimizer, set()):
-                if "_optimizer_state_dict_post_hooks" in vars(each):
+                if takes_state_hooks(each):
                     hooks.enter_context(each.register_state_dict_post_hook(self._note))
             state = self._optimizer.state_dict()
         if self._makers or _is_usual(state, self._optimizer):

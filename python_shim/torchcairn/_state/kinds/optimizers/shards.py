@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from torchcairn._state.kinds.shards.flat_parameters import as_one, is_flat, member_for, shard_of
+from torchcairn._state.kinds.shards.flat_parameters import as_one, is_flat, member_for
 from torchcairn._state.kinds.shards.parts import InParts, stretch_of
 from torchcairn._state.kinds.shards.self_describing import by_fields
 from torchcairn._state.walk import Walk, has_shard_fields, is_dense
+from torchcairn._upstream.fsdp import shard_of
 
 
 def as_shards(
@@ -27,8 +28,8 @@ def as_shards(
 
 @dataclass
 class Shard:
-    parameter: Any  # As it is described.
-    shapes: tuple[Any, ...]  # Those that its elementwise slots may have.
+    parameter: Any  # As the walk is to describe it.
+    shapes: tuple[Any, ...]  # The shapes that its elementwise slots may have.
     in_parts: Callable[[torch.Tensor], InParts]
     is_elsewhere: bool = False  # Then it gets no gradient here, so its slots would go stale.
 

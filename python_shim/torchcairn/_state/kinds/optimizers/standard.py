@@ -14,12 +14,7 @@ from torchcairn._state.keys import type_name_of
 from torchcairn._state.kinds.optimizers.hidden import add_hidden, restore_group
 from torchcairn._state.kinds.optimizers.vertices import Groups, add_groups_and_slots, template_of
 from torchcairn._state.walk import Walk
-
-_HOOKS = [
-    f"_optimizer_{method}_{when}_hooks"
-    for method in ("state_dict", "load_state_dict")
-    for when in ("pre", "post")
-]
+from torchcairn._upstream.optimizers import has_state_hooks
 
 
 def is_standard(optimizer: Any) -> bool:
@@ -29,7 +24,7 @@ def is_standard(optimizer: Any) -> bool:
         isinstance(optimizer, Optimizer)
         and cls.state_dict is Optimizer.state_dict
         and cls.load_state_dict is Optimizer.load_state_dict
-        and not any(getattr(optimizer, name, None) for name in _HOOKS)
+        and not has_state_hooks(optimizer)
     )
 
 

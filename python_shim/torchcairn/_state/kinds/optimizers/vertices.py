@@ -14,6 +14,8 @@ from torchcairn._state.keys import join
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.shards import as_shard, as_shards
 from torchcairn._state.walk import Walk, has_shard_fields
+from torchcairn._upstream.fsdp import FLAT_MARK, FLATTENED_MARK
+from torchcairn._upstream.tensors import local_of
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -64,10 +66,10 @@ def add_groups_and_slots(  # noqa: PLR0917
 
 
 def _are_whole(parameters: Sequence[Any]) -> bool:
-    """Whether none is marked as a shard of a larger one, which its slots would be too."""
+    """Whether no parameter is marked as a shard, in which case its slots would be shards too."""
     if Listed in set(map(type, parameters)):
         return False
-    marks = ("_shard_param_infos", "_fsdp_flattened", "global_offsets", "ds_shape")
+    marks = (FLAT_MARK, FLATTENED_MARK, "global_offsets", "ds_shape")
     return not any(any(map(hasattr, parameters, itertools.repeat(mark))) for mark in marks)
 
 
@@ -93,7 +95,7 @@ def _add_table(walk: Walk, state: Ref, slots: dict[Any, Any]) -> bool:
 
 
 def template_of(groups: Groups, slots: Mapping[Any, Any]) -> dict[str, Any]:
-    """`slots` are as above."""
+    """`slots` go by position or by a name."""
     empty = {i: _NoSlots(it) for i, it in enumerate(parameters_of(groups)) if _is_dtensor(it)}
     return {
         "param_groups": groups,
@@ -178,9 +180,9 @@ def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:
 
 
 def _dense_like(tensor: Any) -> Any:
-    """It takes no memory."""
+    """A dense tensor of the same shape and sharding, which takes no memory."""
     if _is_dtensor(tensor):
-        local, mesh = _dense_like(tensor._local_tensor), tensor.device_mesh
+        local, mesh = _dense_like(local_of(tensor)), tensor.device_mesh
         return type(tensor).from_local(
             local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
         )

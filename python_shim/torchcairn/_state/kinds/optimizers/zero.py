@@ -15,6 +15,7 @@ from torchcairn._state.kinds.optimizers.flat import Unflattening
 from torchcairn._state.kinds.optimizers.standard import add_standard, install_saved, is_standard
 from torchcairn._state.kinds.shards.zero_buffers import Buffer, Known, refusal_of
 from torchcairn._state.walk import Assign, Walk
+from torchcairn._upstream.deepspeed import has_boundary_set_by_hand, relink_slots
 
 # plugin/interop/archives/zero.cc gives DeepSpeed's own checkpoints the same annex.
 _ENGINE = "_engine"
@@ -24,7 +25,7 @@ _DECOUPLED = "decoupled_weight_decay"
 
 
 def wrapper_of(walk: Walk, optimizer: Any) -> Any:
-    """For the optimizer that was given to deepspeed.initialize(), if its engine is in the state."""
+    """ZeRO's optimizer around `optimizer`, if the engine is in the state. Or None."""
     if "deepspeed" not in sys.modules:
         return None
     wrappers = (it for it, _ in Known.to(walk).buffers.values() if it.optimizer is optimizer)
@@ -32,7 +33,7 @@ def wrapper_of(walk: Walk, optimizer: Any) -> Any:
 
 
 def check_not_wrapped(walk: Walk, optimizer: Any, key: str) -> None:
-    """ZeRO has left it nothing but one rank's part of a flat buffer."""
+    """ZeRO leaves the optimizer that it wraps nothing but one rank's part of a flat buffer."""
     masters = Known.to(walk).masters if "deepspeed" in sys.modules else None
     firsts = (it for group in optimizer.param_groups for it in group["params"][:1])
     if masters and any(it.untyped_storage().data_ptr() in masters for it in firsts):
@@ -47,10 +48,10 @@ def _lack_of_engine(key: str) -> UnsupportedError:
 
 
 def _check_not_accumulating(engine: Any, key: str) -> None:
-    """Whoever sets the boundaries by hand knows where they are."""
+    """A program that sets the boundaries of accumulation by hand is not checked."""
     count = engine.gradient_accumulation_steps()
     is_counted = getattr(engine, "managed_gradient_accumulation", lambda: True)()
-    is_counted &= engine._is_gradient_accumulation_boundary is None
+    is_counted &= not has_boundary_set_by_hand(engine)
     if is_counted and (done := engine.micro_steps % count):
         raise UnsupportedError(
             f"cannot checkpoint {key or 'the state'!r}: its engine has accumulated the gradients "
@@ -60,7 +61,7 @@ def _check_not_accumulating(engine: Any, key: str) -> None:
 
 
 def awaits_wrapper(walk: Walk, optimizer: Any) -> bool:
-    """In a first pass, since the engine may come later in the state."""
+    """Whether a first pass must skip the optimizer, since its engine may come later."""
     if "deepspeed" not in sys.modules or not walk.is_first_pass:
         return False
     # ZeRO leaves a group one buffer, or at stage 3 none.
@@ -142,8 +143,7 @@ def _install(optimizer: Any, groups: list[dict[str, Any]], saved: dict[str, Any]
             undoing.callback(group.__setitem__, "params", group["params"])
             group["params"] = shown["params"]
         install_saved(inner, [it for group in groups for it in group["params"]], saved)
-    if hasattr(optimizer, "_relink_hp_params_optimizer_state"):
-        optimizer._relink_hp_params_optimizer_state()
+    relink_slots(optimizer)
 
 
 def _objects_of(optimizer: Any, engine: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch
 
 from torchcairn._native import values
 from torchcairn._state import known
+from torchcairn._upstream.records import DEVICE_ARGUMENTS, is_frozen_by_attrs
 
 NAMESPACES: dict[str, type] = {
     "argparse.Namespace": argparse.Namespace,
@@ -37,7 +38,7 @@ def has_only_attributes(cls: Any) -> bool:
 
 
 def _resolved(cls: type, annotations: list[Any]) -> list[Any]:
-    """Those that are text give the classes that they name in the module of `cls` or of a base."""
+    """Adds the classes that string annotations name, from the modules of `cls` and its bases."""
     names = {name for it in annotations if isinstance(it, str) for name in re.findall(r"\w+", it)}
     scopes = (getattr(sys.modules.get(base.__module__), "__dict__", {}) for base in cls.__mro__)
     return annotations + [scope[name] for scope in scopes for name in names & scope.keys()]
@@ -54,13 +55,13 @@ class Style:
         return {}
 
     def extras(self, record: Any) -> dict[str, Any]:
-        """Its attributes beyond those."""
+        """The record's attributes other than its fields."""
         fields = self.fields(record)
         attributes = getattr(record, "__dict__", {}).items()
         return {name: it for name, it in attributes if name not in fields and name[:2] != "__"}
 
     def is_cache(self, record: Any, name: str) -> bool:
-        """Whether it computes the attribute again if that is gone."""
+        """Whether the record computes the attribute again once it is deleted."""
         return isinstance(getattr(type(record), name, None), functools.cached_property)
 
     def annotations(self, cls: Any) -> Iterable[Any]:
@@ -76,7 +77,7 @@ class Style:
         return object.__new__(cls)
 
     def template_for_another(self, record: Any) -> Any:
-        """A copy without the further data of this one, which the other would inherit."""
+        """A copy without the record's extra data, which a new record must not inherit."""
         template = copy.copy(record)
         for name, extra in self.extras(record).items():
             if values.is_plain(extra) or isinstance(extra, torch.Tensor):
@@ -137,7 +138,7 @@ class _TrainingArguments(_Dataclasses):
     _LIVE = frozenset(
         {
             *("local_rank", "distributed_state", "deepspeed_plugin", "hf_deepspeed_config"),
-            *("_n_gpu", "_setup_devices", "hub_token", "push_to_hub_token"),
+            *(*DEVICE_ARGUMENTS, "hub_token", "push_to_hub_token"),
         }
     )
 
@@ -167,7 +168,7 @@ class _AttrsClasses(Style):
         return _resolved(cls, [field.type for field in cls.__attrs_attrs__])
 
     def is_frozen(self, record: Any) -> bool:
-        return type(record).__setattr__.__name__ == "_frozen_setattrs"
+        return is_frozen_by_attrs(record)
 
 
 class _PydanticModels(Style):

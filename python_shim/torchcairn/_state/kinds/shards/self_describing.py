@@ -11,11 +11,12 @@ from torchcairn._state.description import Ref
 from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.shards.parts import Boxes, InParts, add_kept_in_parts
 from torchcairn._state.walk import Assign, Walk, has_shard_fields, lists_its_boxes
+from torchcairn._upstream.tensors import SHARDED_TENSOR
 
 
 @register
 class ShardedTensors(Kind):
-    types = ("torch.distributed._shard.sharded_tensor.api.ShardedTensorBase",)
+    types = (SHARDED_TENSOR,)
 
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         whole = thing.metadata()

@@ -92,7 +92,8 @@ class Mappings(DataKind):
         traits = TensorTrait.BUFFER * (walk.restoring and metadata is not None)
         tensors = None if walk.is_in_state_dict else walk.add_tensors([*thing.values()], traits)
         if tensors is not None:
-            if not walk.restoring and any(map(_REQUIRES_GRAD, thing.values())):
+            is_loose = not walk.restoring and metadata is None  # Not a module's state dict.
+            if is_loose and any(map(_REQUIRES_GRAD, thing.values())):
                 tensors = list(
                     map(functools.partial(mark_if_learnt, walk), thing.values(), tensors)
                 )

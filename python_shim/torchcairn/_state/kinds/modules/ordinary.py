@@ -21,7 +21,6 @@ from torchcairn._upstream.fsdp import FSDP2_PACKAGE
 from torchcairn._upstream.modules import (
     STATE_METHODS,
     extras_in,
-    hooks_before_save,
     members_in,
     resharding_hooks_in,
     version_of,
@@ -92,7 +91,7 @@ class Listing:
                 self._add_listed()
                 self.add_other(module, path, parent)
                 continue
-            for reshard in hooks_before_save(module).values():
+            for reshard in hooks[0].values() if hooks[0] else ():  # Those that run before a save.
                 reshard(module, path + ".", True)
             versions[path] = version_of(module)
             if by_key is not None:

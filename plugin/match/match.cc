@@ -122,7 +122,7 @@ bool Matcher::visit(EntryId id) {
       missing_.push_back(id);
       return true;
     }
-  } else if (std::optional<std::string> objection = objection_to(matching_, id, saved)) {
+  } else if (std::optional<std::string> objection = misfit_of_object(matching_, id, saved)) {
     ledger_.reject(id, saved, std::move(*objection));
     return true;
   } else {

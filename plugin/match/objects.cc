@@ -45,9 +45,9 @@ std::optional<std::string> unmet_condition(const Matching& matching, EntryId id,
     const Vertex& now = vertices[edge.child];
     const EntryId then = matching.saved.child(stored, edge.name);
     if (then == kNoId || matching.saved.vertex(then).value == now.value) continue;
-    return formatted("saved with {} {}, but there are {}. {}",
-                     matching.saved.vertex(then).value.to_string(), edge.name,
-                     now.value.to_string(), now.type_name);
+    return formatted("saved with {}={}, but the live one has {}. {}", edge.name,
+                     matching.saved.vertex(then).value.to_string(), now.value.to_string(),
+                     now.type_name);
   }
   return std::nullopt;
 }
@@ -70,7 +70,7 @@ bool may_go_without(const Matching& matching, EntryId id) {
          !lacked_attribute(matching.saved.vertex(parent).value, entry.edge->name);
 }
 
-std::optional<std::string> objection_to(const Matching& matching, EntryId id, EntryId saved) {
+std::optional<std::string> misfit_of_object(const Matching& matching, EntryId id, EntryId saved) {
   const Vertex& live = matching.live.vertex(id);
   const Vertex& was = matching.saved.vertex(saved);
   if (auto unmet = live.is_receiver() ? unmet_condition(matching, id, saved) : std::nullopt)

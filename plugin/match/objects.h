@@ -9,7 +9,7 @@ namespace torchcairn {
 bool may_go_without(const Matching& matching, EntryId id);
 
 // Why the live entry cannot take the saved one, if that is plain from the two alone.
-std::optional<std::string> objection_to(const Matching& matching, EntryId id, EntryId saved);
+std::optional<std::string> misfit_of_object(const Matching& matching, EntryId id, EntryId saved);
 
 // The class may have been renamed, so another is no mismatch.
 void warn_of_another_class(const Matching& matching, EntryId id, EntryId saved);

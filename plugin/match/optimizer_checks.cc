@@ -61,7 +61,7 @@ bool changes_the_mathematics(const Vertex& optimizer, const std::string& option)
          (declares && std::ranges::count(optimizer.value.as_list(), Value(option)) > 0);
 }
 
-bool check_options(const OptimizerPairs& pairs, size_t group, Ledger& ledger) {
+bool check_group_options(const OptimizerPairs& pairs, size_t group, Ledger& ledger) {
   const SavedView& view = pairs.matching.saved;
   const Vertex& live_group =
       pairs.matching.live.graph().vertices[pairs.live_part("param_groups").children[group].child];
@@ -148,7 +148,7 @@ bool check_groups(const OptimizerPairs& pairs, Ledger& ledger) {
   for (size_t group = 0; group < sources.size() && !pairs.loads_itself(); ++group) {
     const size_t partner = pairs.group_partner[group];
     if (partner != kUnpaired && view.is_selected(pairs.saved_groups[partner]))
-      fits &= check_options(pairs, group, ledger);
+      fits &= check_group_options(pairs, group, ledger);
   }
   return fits;
 }

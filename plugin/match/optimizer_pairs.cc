@@ -46,17 +46,11 @@ void pair_up(OptimizerPairs& pairs, size_t live, size_t saved) {
 // Finds the live parameter that a saved key stands for.
 class LiveParameterIndex {
  public:
-  LiveParameterIndex(const OptimizerPairs& pairs, const std::vector<std::string>& saved_keys)
+  explicit LiveParameterIndex(const OptimizerPairs& pairs)
       : live_(pairs.matching.live), saved_(pairs.matching.saved) {
-    // Of parameters on one memory, earlier releases named only the first, by whichever key.
-    const std::unordered_set<std::string_view> keys(saved_keys.begin(), saved_keys.end());
-    std::unordered_set<TensorId> unnamed;
-    for (const LiveParameter& it : pairs.live) {
-      if (!is_key(it.name) || !keys.contains(it.name.as_string())) unnamed.insert(it.tensor);
-    }
     for (size_t i = 0; i < pairs.live.size(); ++i) {
       const LiveParameter& it = pairs.live[i];
-      if (!unnamed.contains(it.tensor)) by_name_.emplace(it.name.as_string(), i);
+      if (is_key(it.name)) by_name_.emplace(it.name.as_string(), i);
       by_vertex_.emplace(it.vertex, i);
       by_tensor_.emplace(it.tensor, i);
       if (const EntryId source = pairs.matching.reads.source_of(it.tensor); source != kNoId)
@@ -88,14 +82,11 @@ class LiveParameterIndex {
 };
 
 void pair_by_key(OptimizerPairs& pairs) {
-  std::vector<std::string> keys;
-  keys.reserve(pairs.saved.size());
-  for (const SavedParameter& it : pairs.saved)
-    keys.push_back(is_key(it.name) ? pairs.matching.saved.renames().apply(it.name.as_string())
-                                   : "");
-  const LiveParameterIndex index(pairs, keys);
-  for (size_t saved = 0; saved < keys.size(); ++saved) {
-    const size_t first = is_key(pairs.saved[saved].name) ? index.find(keys[saved]) : kUnpaired;
+  const LiveParameterIndex index(pairs);
+  for (size_t saved = 0; saved < pairs.saved.size(); ++saved) {
+    const Value& name = pairs.saved[saved].name;
+    if (!is_key(name)) continue;
+    const size_t first = index.find(pairs.matching.saved.renames().apply(name.as_string()));
     for (size_t live = first; live < pairs.live.size(); ++live) {
       if (pairs.partner[live] != kUnpaired || pairs.live[live].vertex != pairs.live[first].vertex)
         continue;

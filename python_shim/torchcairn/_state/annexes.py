@@ -137,10 +137,7 @@ def add_inner(walk: Walk, parent: Ref, objects: Mapping[str, Any], key: str) -> 
 
 
 def add_conditions(walk: Walk, parent: Ref, conditions: Mapping[str, Any], advice: str) -> None:
-    """A receiver is a mismatch, before anything changes, if it was saved with other values.
-
-    A message has each name right after its value, as in "saved with 2 replicas".
-    """
+    """A receiver is a mismatch, before anything changes, if it was saved with other values."""
     if not conditions:
         return
     annex = walk.add_vertex(Form.DICT)

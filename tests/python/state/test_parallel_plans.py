@@ -1,5 +1,7 @@
 """One run moves through every kind of parallelism."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -66,15 +68,25 @@ def test_a_run_moves_through_every_plan(path, feed_forward):
     torch.testing.assert_close(gathered(moved), gathered(stayed), rtol=1e-2, atol=1e-3)
 
 
+@contextlib.contextmanager
+def no_collectives():
+    """One of ours could get in between those of the training, and leave a rank waiting."""
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    yield
+    assert dist.group.WORLD._get_sequence_number_for_group() == before
+
+
 def continue_exactly(_rank, plan, path):
     first, second = new_state(plan, 0), new_state(plan, 1)
     train(plan, first, range(2))
-    tc.save_async(path, dict(reversed(first.items())), overlap=True).wait()
+    with no_collectives():
+        tc.save_async(path, dict(reversed(first.items())), overlap=True).wait()
     train(plan, first, range(2, 4))
     for _ in ("fresh", "used"):
         with torch.no_grad():
             second["model"](tokens(0))  # FSDP then holds on to whole parameters.
-        tc.restore(path, dict(reversed(second.items())))
+        with no_collectives():
+            tc.restore(path, dict(reversed(second.items())))
         train(plan, second, range(2, 4))
         assert_same(gathered(second), gathered(first))
     tc.save(path, second, check_replicas=True)

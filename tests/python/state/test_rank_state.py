@@ -71,7 +71,7 @@ def test_a_loader_refuses_another_number_of_replicas(path):
 
     next(iter((saved := loader(2))["data"]))
     tc.save(path, saved)
-    with pytest.raises(tc.MismatchError, match=r"data: saved with 2 replicas.*BatchSampler"):
+    with pytest.raises(tc.MismatchError, match=r"data: saved with replicas=2.*BatchSampler"):
         tc.restore(path, loader(3))
     tc.restore(path, live := loader(2))
     assert next(iter(live["data"])).tolist() == [4, 6]

@@ -116,7 +116,7 @@ class PythonGenerators(AnyGenerator):
 class AnyNumpyGenerator(AnyGenerator):
     def describe(self, walk: Walk, thing: Any, key: str, assign: Assign) -> Ref:
         vertex = super().describe(walk, thing, key, assign)
-        conditions = {"as bit generator": self.get_state(thing)["bit_generator"]}
+        conditions = {"bit_generator": self.get_state(thing)["bit_generator"]}
         annexes.add_conditions(
             walk, vertex, conditions, "Make one of the saved class, or exclude it"
         )

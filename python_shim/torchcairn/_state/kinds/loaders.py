@@ -43,7 +43,7 @@ class Positions(AnyStateful):
             return walk.add_unchecked()
         vertex = super().describe(walk, thing, key, assign)
         if own := [it for it in _samplers_of(thing) if isinstance(it, BatchSampler)]:
-            annexes.add_conditions(walk, vertex, _conditions_of(own[0]), _ADVICE)
+            annexes.add_conditions(walk, vertex, own[0]._order, _ADVICE)
         elif (replicas := _replicas_of(thing)) is not None:
             annexes.add_conditions(walk, vertex, {"replicas": replicas}, _ADVICE + _ON_ANY_RANKS)
         if passes.is_torchdatas(thing):
@@ -60,11 +60,6 @@ class Positions(AnyStateful):
 
 def _samplers_of(loader: Any) -> list[Any]:
     return [it for _, it in shufflers_in(loader)]
-
-
-def _conditions_of(sampler: BatchSampler) -> dict[str, Any]:
-    order = sampler._order
-    return {"samples": order["samples"], "as seed": order["seed"], "as shuffle": order["shuffle"]}
 
 
 def _replicas_of(loader: Any) -> int | None:
@@ -89,5 +84,5 @@ class BatchSamplers(AnyStateful):
         if not walk.restoring and (reason := thing._read_ahead()):
             raise UnsupportedError(f"cannot checkpoint {key or 'the state'!r}: {reason}")
         vertex = super().describe(walk, thing, key, assign)
-        annexes.add_conditions(walk, vertex, _conditions_of(thing), _ADVICE)
+        annexes.add_conditions(walk, vertex, thing._order, _ADVICE)
         return vertex

@@ -20,7 +20,7 @@ class Schedulers(AnyStateful):
         vertex = super().describe(walk, thing, key, assign)
         if name := scheduler_name(thing):
             advice = "Make a scheduler of the saved class, or exclude it"
-            annexes.add_conditions(walk, vertex, {"as class": name}, advice)
+            annexes.add_conditions(walk, vertex, {"class": name}, advice)
         return vertex
 
 

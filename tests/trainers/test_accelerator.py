@@ -1,6 +1,8 @@
 """torchcairn.integrations.accelerate."""
 
 import copy
+import pickle
+import shutil
 from pathlib import Path
 
 import accelerate
@@ -152,7 +154,7 @@ def test_each_rank_gets_its_loader_s_position_and_its_objects(tmp_path):
 
 def save_on_the_main_process_alone(job):
     accelerator, model, _ = prepared(0)
-    accelerator.checkpoint_options = {"local": True}
+    accelerator.checkpoint_options = {"local": True, "background": True}
     bulk = accelerator.prepare(torch.nn.Linear(3000, 3000))  # It outlasts the barrier.
     accelerator.register_save_state_pre_hook(lambda *_: None)
     if accelerator.is_main_process:
@@ -160,7 +162,7 @@ def save_on_the_main_process_alone(job):
     else:
         with pytest.raises(ValueError, match="process 1 has called"):
             accelerator.save_state(job.directory)
-    accelerator.wait_for_everyone()
+    torch.distributed.barrier()
     saved = [jobs.digest(it) for it in (model, bulk)]
     for it in (*model.parameters(), *bulk.parameters()):
         it.detach().zero_()
@@ -195,3 +197,54 @@ def test_a_stock_save_over_ours_is_not_hidden(tmp_path):
         tc.remove(it, everything=True)
     ours.load_state(tmp_path)
     assert_same(model.state_dict(), newer.state_dict())
+
+
+def with_slow_saves(**options):
+    accelerator = Accelerator(cpu=True, **options)
+    return accelerator, accelerator.prepare(torch.nn.Linear(2000, 2000))
+
+
+def copy_rename_and_rotate(job):
+    accelerator, model = with_slow_saves()
+    for value in (1, 2):
+        accelerator.unwrap_model(model).bias.data.fill_(value)
+        accelerator.save_state(job.directory / "latest")
+        weights = safetensors.torch.load_file(job.directory / "latest/model.safetensors")
+        assert weights["bias"][0] == value
+        accelerator.wait_for_everyone()
+    accelerator.save_state(job.directory / "draft")
+    if accelerator.is_main_process:
+        (job.directory / "draft").rename(job.directory / "final")
+        shutil.rmtree(job.directory / "latest")
+        tc.verify(job.directory / "final")
+    accelerator.end_training()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_directory_that_the_script_names_is_whole_when_the_call_returns(tmp_path, ranks):
+    launch(ranks, copy_rename_and_rotate, Job(tmp_path))
+    assert names(tmp_path) == ["final"]
+
+
+USES = {
+    "the barrier": lambda accelerator, _: accelerator.wait_for_everyone(),
+    "the path's text": lambda _, path: f"{path}",
+    "a file in the path": lambda _, path: path / "model.safetensors",
+    "a copy of the path": lambda _, path: Path(path),
+    "a pickle of the path": lambda _, path: pickle.dumps(path),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("is_automatic", [True, False])
+def test_a_save_in_the_background_is_waited_for_by(tmp_path, is_automatic, use):
+    accelerator, _ = with_slow_saves(**automatic(tmp_path) if is_automatic else {})
+    accelerator.checkpoint_options = {} if is_automatic else {"background": True}
+    place = tmp_path / "checkpoints/checkpoint_0"
+    path = accelerator.save_state(place)
+    assert accelerator._save_in_flight is not None
+    USES[use](accelerator, path)
+    assert (place / "model.safetensors").exists()
+    assert path == place
+    assert type(path) is type(place)
+    accelerator.end_training()

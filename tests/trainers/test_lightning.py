@@ -171,7 +171,7 @@ def test_nothing_is_saved_or_removed_through_a_link(tmp_path):
 
 
 def test_the_old_checkpoint_outlives_a_failed_save(tmp_path):
-    plugin = CheckpointIO()
+    plugin = CheckpointIO(background=True)
     plugin.save_checkpoint({"step": 1}, tmp_path / "old.ckpt")
     (tmp_path / "new.ckpt/a/in the way").mkdir(parents=True)
     plugin.save_checkpoint({"step": 2}, tmp_path / "new.ckpt")
@@ -288,9 +288,14 @@ def save_and_load_with_fabric(job):
     def shard(model, mesh):
         return fully_shard(model, mesh=mesh["data_parallel"])
 
-    set_up = {"plugins": CheckpointIO(), "strategy": "ddp" if jobs.size() > 1 else "auto"}
+    set_up = {
+        "plugins": CheckpointIO(**job.options),
+        "strategy": "ddp" if jobs.size() > 1 else "auto",
+    }
     if job.sharded:
-        set_up = {"strategy": FabricModelParallelStrategy(shard, 2, 1)}
+        set_up = {
+            "strategy": FabricModelParallelStrategy(shard, 2, 1, checkpoint_options=job.options)
+        }
     fabric = lightning.Fabric(accelerator="cpu", devices=jobs.size(), **set_up)
     fabric.launch()
 
@@ -310,6 +315,7 @@ def save_and_load_with_fabric(job):
         step(state)
         state["progress"].step = number + 7
         fabric.save(path, state | {"bulk": torch.zeros(20_000_000)})
+        assert job.options or tc.standing(path) == "committed"
     resumed = start(6)
     assert list(fabric.load(path, resumed)) == ["bulk"]
     assert (resumed["step"], resumed["progress"].step, step(resumed)) == (5, 8, step(state))
@@ -317,8 +323,16 @@ def save_and_load_with_fabric(job):
 
 
 @pytest.mark.parametrize(("ranks", "sharded"), [(1, False), (2, False), (2, True)])
-def test_fabric(tmp_path, ranks, sharded):
-    launch(ranks, save_and_load_with_fabric, Job(tmp_path, sharded=sharded))
+@pytest.mark.parametrize("options", [{}, {"background": True}])
+def test_fabric(tmp_path, ranks, sharded, options):
+    launch(ranks, save_and_load_with_fabric, Job(tmp_path, sharded=sharded, options=options))
+
+
+def test_a_file_that_fabric_has_saved_again_is_the_new_one(tmp_path):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=CheckpointIO())
+    for step in (1, 2):
+        fabric.save(tmp_path / "latest.ckpt", {"step": step, "bulk": torch.zeros(4_000_000)})
+        assert torch.load(tmp_path / "latest.ckpt")["step"] == step
 
 
 def fit_in_spawned_ranks(job):

@@ -94,6 +94,7 @@ def test_sigterm_on_any_rank_leaves_a_checkpoint_of_the_step_under_way(tmp_path,
 
 def save_and_be_ended(job):
     accelerator = jobs.Accelerator(cpu=True)
+    accelerator.checkpoint_options = {"background": True}
     accelerator.prepare(torch.nn.Linear(4000, 4000))
     accelerator.save_state(job.directory)
     os.kill(os.getpid(), signal.SIGTERM)

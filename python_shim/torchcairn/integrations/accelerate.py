@@ -40,7 +40,7 @@ _STOCK_FILES = (
 
 
 class Accelerator(accelerate.Accelerator):
-    """Its save_state() returns once the state has been copied, and commits in the background."""
+    """With automatic names or the option `background`, save_state() commits in the background."""
 
     checkpoint_options: Mapping[str, Any] = MappingProxyType({})  # See docs/guides/trainers.md.
     _run: LibraryRun | None = None  # Only with automatic names.
@@ -94,8 +94,10 @@ class Accelerator(accelerate.Accelerator):
             self._defers = False
             self._save_in_flight = self._write_step(path, safe_serialization)
         project.iteration += 1
+        if not self.checkpoint_options.get("background", is_automatic):
+            self._wait_for_own_save()
         self._watch_save()
-        return path if "://" in path else Path(path)
+        return path if "://" in path else _path_that_waits(path, self._save_in_flight)
 
     def log(self, values: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
         costs = self._run.cost_to_log() if self._run else {}
@@ -165,6 +167,10 @@ class Accelerator(accelerate.Accelerator):
             self._run.wait()
         _first_rank.wait()
 
+    def wait_for_everyone(self) -> None:
+        self.wait_for_checkpoint()  # Scripts take this barrier for the end of all ranks' saves.
+        super().wait_for_everyone()
+
     def end_training(self) -> None:
         try:
             self.wait_for_checkpoint()
@@ -225,7 +231,7 @@ class Accelerator(accelerate.Accelerator):
             _first_rank.track(self._save_in_flight)
         if self._run is not None:
             self._run.leave_if_stopped()
-        if is_sigterm_fatal() and not (self._run and self._run._signals):
+        if self._save_in_flight and is_sigterm_fatal() and not (self._run and self._run._signals):
             signal.signal(signal.SIGTERM, _end_after_saves)
 
     def _wait_for_own_save(self) -> None:
@@ -300,6 +306,7 @@ class Accelerator(accelerate.Accelerator):
                 Path(folder, file.name).unlink(missing_ok=True)
             if not self.project_configuration.automatic_checkpoint_naming:
                 options = self._options(local=self._saves_alone())
+                options.pop("background", None)
                 previous, self._previous = self._previous, path
                 return draft.save(
                     path, options, reuse=previous if options.pop("reuse", False) else None
@@ -450,6 +457,22 @@ class Accelerator(accelerate.Accelerator):
             raise FileNotFoundError
         with replaced(self, "_models", models), replaced(self, "_load_model_state_pre_hook", {}):
             super().load_state(step.path, load_kwargs, **keywords)
+
+
+def _path_that_waits(name: str, save: tc.SaveHandle | None) -> Path:
+    """Whoever uses the path is about to read the checkpoint. From then on it is a plain Path."""
+    path = Path(name)
+    plain = type(path)
+
+    def wait_and_get(_: Path, attribute: str) -> Any:
+        if save is not None:
+            save.wait()
+        path.__class__ = plain
+        return getattr(path, attribute)
+
+    members = {"__slots__": (), "__getattribute__": wait_and_get}
+    path.__class__ = type(plain.__name__, (plain,), members)
+    return path
 
 
 def _end_after_saves(number: int, _: object) -> None:

@@ -140,7 +140,7 @@ def _describe(draft: Draft, bulk: dict[str, Any], rest: dict[str, Any], *, is_fi
 
 
 class CheckpointIO(*(it.plugins.CheckpointIO for it in _fabrics)):  # type: ignore[misc]
-    """Saves in the background. docs/guides/trainers.md has the options."""
+    """Saves a ModelCheckpoint's files in the background. docs/guides/trainers.md has the options."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()

@@ -89,7 +89,8 @@ class Saves:
         )
         self.retired = [it for it in self.retired if it != path]
         if self.run is None or self.step is None:
-            options = {name: it for name, it in self.options.items() if name not in RUN_OPTIONS}
+            others = (*RUN_OPTIONS, "background")
+            options = {name: it for name, it in self.options.items() if name not in others}
             usual = {"local": local, "take_over": _STOCK_SHARD_FILES}
             previous, self._previous = self._previous, path
             is_reused = self.options.get("reuse") and not is_file
@@ -119,6 +120,8 @@ class Saves:
         self._aside = None
         if self._last is not None:
             _first_rank.track(self._last)
+        if not self.options.get("background", self.may_defer):
+            self.wait() if self.run is None else self.settle()
 
     def _repeat(self, path: str, save: tc.SaveHandle) -> None:
         save_file_again(self._paths[0], path, after=save)

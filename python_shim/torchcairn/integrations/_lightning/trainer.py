@@ -229,7 +229,8 @@ def _save_by_callback(original: _Method, callback: Any, trainer: Any, path: str)
         original(callback, trainer, path)
         return
     callback._torchcairn_saves = saves
-    saves.may_defer = saves.run is not None and not _is_read_at_once(callback, trainer)
+    is_allowed = saves.run is not None and saves.options.get("background", True)
+    saves.may_defer = is_allowed and not _is_read_at_once(callback, trainer)
     is_last = Path(path).name.startswith(callback.CHECKPOINT_NAME_LAST)
     saves.is_best = not saves.may_defer or (callback.monitor is not None and not is_last)
     is_in_run = saves.run is not None and str(callback.dirpath) == saves.run.path_given

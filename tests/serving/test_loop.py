@@ -82,7 +82,7 @@ def test_every_answer_is_that_of_the_step_that_the_server_reports(tmp_path):
         while len(updated := versions("updated")) < 50:
             assert time.monotonic() < end, trainer.log.read_text()
             assert trainer_deaths <= 5, trainer.log.read_text()
-            if server is None and versions("down"):
+            if server is None and "policy/1/manifest.pb" in store.keys("policy/1/"):
                 server = new_server()
             elif trainer.process.poll() is not None:
                 trainer, trainer_deaths = new_trainer(), trainer_deaths + 1

@@ -174,9 +174,8 @@ def test_a_pause_that_takes_too_long_is_ended(pair):
         )
     ) as answer:
         answer.readline()
-        assert publish(
-            trainer.manager, trainer.save(), server.url, in_flight="wait", timeout=2
-        ).down
+        with pytest.raises(tc.StorageError, match="may go on with the old step"):
+            publish(trainer.manager, trainer.save(), server.url, in_flight="wait", timeout=2)
         assert not server.ask("is_paused")["is_paused"]
     trainer.feed(server)
 

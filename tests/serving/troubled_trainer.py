@@ -53,7 +53,8 @@ def publish(manager, version, servers):
     server.Server._ask = ask_and_die
     outcome = "refused"
     try:
-        outcome = "updated" if vllm.publish(manager, version, servers).updated else "down"
+        vllm.publish(manager, version, servers, timeout=600)
+        outcome = "updated"
     finally:
         server.Server._ask = ask
         if dist.get_rank() == 0:

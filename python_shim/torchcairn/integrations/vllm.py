@@ -7,6 +7,7 @@ import logging
 import math
 import operator
 import os
+import time
 import urllib.parse
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from torchcairn.integrations._vllm.server import Server
 __all__ = ["Published", "publish", "register"]
 
 logger = logging.getLogger("torchcairn")
+_RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,9 @@ def publish(
 ) -> Published:
     """Saves `step`, and brings the servers at these URLs to it. It is collective if the manager is.
 
-    If a server refuses the step, its error is raised once all others are done. `path` is the run as
-    the servers see it. `in_flight` says what becomes of requests that are under way.
+    If a server refuses the step, its error is raised once all others are done. If all are down, it
+    tries for `timeout` seconds, and then raises StorageError. `path` is the run as the servers see
+    it. `in_flight` says what becomes of requests that are under way.
     """
     number, urls = operator.index(step), _urls_in(servers)
     if in_flight not in ("keep", "wait", "abort"):
@@ -67,7 +70,8 @@ def publish(
         except tc.CheckpointError as error:
             return "refused", errors.to_native(error)
         except (OSError, http.client.HTTPException) as error:
-            logger.warning("%s is down, and has not got step %d: %s", url, number, error)
+            if url not in outcomes:
+                logger.warning("%s is down, and has not got step %d: %s", url, number, error)
             return "down", str(error)
         except (ValueError, LookupError, TypeError) as error:
             return "refused", errors.to_native(tc.UnsupportedError(f"it is not vLLM ({error!r})"))
@@ -75,10 +79,17 @@ def publish(
 
     outcomes: dict[str, tuple[str, str]] = {}
     if manager._members.group is None or manager._members.rank == 0:
+        deadline = time.monotonic() + timeout
         with concurrent.futures.ThreadPoolExecutor(len(urls) or 1) as pool:
-            outcomes = dict(zip(urls, pool.map(bring, urls), strict=True))
+            while True:  # A server that is starting may have read an older step already.
+                outcomes = dict(zip(urls, pool.map(bring, urls), strict=True))
+                if {kind for kind, _ in outcomes.values()} != {
+                    "down"
+                } or time.monotonic() > deadline:
+                    break
+                time.sleep(_RETRY_SECONDS)
     text = run(
-        classes.Process.from_first, manager._members.group, json.dumps(outcomes), 4 * timeout
+        classes.Process.from_first, manager._members.group, json.dumps(outcomes), 5 * timeout
     )
     return _published(number, json.loads(text))
 
@@ -100,12 +111,18 @@ def _is_url(text: object) -> bool:
 
 
 def _published(step: int, outcomes: dict[str, list[str]]) -> Published:
-    def those(kind: str) -> dict[str, str]:
+    def texts_of(kind: str) -> dict[str, str]:
         return {url: text for url, (outcome, text) in outcomes.items() if outcome == kind}
 
-    if refused := those("refused"):
+    if refused := texts_of("refused"):
         url, text = next(iter(refused.items()))
         error = errors.from_native(RuntimeError(text))
         others = f" and {len(refused) - 1} more" * (len(refused) > 1)
         raise type(error)(f"{url}{others} did not take step {step}: {error}")
-    return Published(step, list(those("updated")), those("down"))
+    updated, down = list(texts_of("updated")), texts_of("down")
+    if down and not updated:
+        raise tc.StorageError(
+            f"step {step} is saved, but no server has it, since all are down: {down}. Check the "
+            "URLs, or pass a longer timeout for a server that is starting"
+        )
+    return Published(step, updated, down)

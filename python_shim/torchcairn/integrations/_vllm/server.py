@@ -20,7 +20,7 @@ _ADVICE = (
 
 
 class Server:
-    """One that is down raises OSError or HTTPException, and one that refuses CheckpointError."""
+    """A server that is down raises OSError or HTTPException. A refusal is a CheckpointError."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self._url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
@@ -37,9 +37,14 @@ class Server:
             self._start_update()
             self._ask("update_weights", {"update_info": update})
             self._ask("finish_weight_update", {})
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(OSError, http.client.HTTPException):
                 self._resume_if_whole()
+                if isinstance(error, OSError | http.client.HTTPException):  # Yet it is not down.
+                    raise tc.StorageError(
+                        f"its update broke off ({error}), and it may go on with the old step. "
+                        "Publish again, with a longer timeout if its requests are long"
+                    ) from None
             raise
         self._ask("resume", {})
 

@@ -59,6 +59,19 @@ def test_a_resume_goes_past_what_get_last_checkpoint_finds_torn(tmp_path):
         trainer_for(Job(tmp_path)).train(True)
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("first_lost", ["optimizer.pt", "scheduler.pt"])
+def test_a_copy_that_broke_off_keeps_its_optimizer(tmp_path, first_lost, is_named):
+    unbroken = train(trainer_for(Job(tmp_path / "unbroken")))
+    train(trainer_for(Job(tmp_path / "run", stop_at=4)))
+    step = tmp_path / "run/checkpoint-4"
+    for file in step.iterdir():
+        if file.name >= first_lost:  # rsync copies in the order of the names.
+            file.unlink()
+    resumed = trainer_for(Job(tmp_path / "run", resume=True))
+    assert train(resumed, str(step) if is_named else True) == unbroken
+
+
 def test_a_step_that_the_stock_trainer_left_torn_is_replaced(tmp_path):
     unbroken = train(trainer_for(Job(tmp_path, stock=True)))
     (tmp_path / "checkpoint-6/trainer_state.json").unlink()

@@ -83,6 +83,12 @@ def test_the_trainer_deletes_checkpoints_by_a_name_that_is_known():
     assert re.search(r"(self\._| )rotate_checkpoints\(", source)
 
 
+def test_lightning_s_strategies_say_whether_they_save_shards():
+    for package in (lightning.pytorch, lightning.fabric):
+        strategy = package.strategies.ModelParallelStrategy
+        assert "self._save_distributed_checkpoint = " in inspect.getsource(strategy)
+
+
 def test_lightning_s_uploading_loggers_say_whether_they_upload():
     for name in ("WandbLogger", "MLFlowLogger"):
         assert "self._log_model = " in inspect.getsource(getattr(lightning.pytorch.loggers, name))

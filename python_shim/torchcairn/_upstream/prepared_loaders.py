@@ -1,4 +1,4 @@
-"""The same for the data loaders that Accelerate has prepared, as transformers' are."""
+"""Resumes the data loaders that Accelerate has prepared, which include the Trainer's."""
 
 import copy
 from collections.abc import Iterator

@@ -19,13 +19,13 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType,
 from torch.distributed.checkpoint.stateful import Stateful
 
 import torchcairn as tc
+from torchcairn._upstream.omegaconf_parts import Unresolved, is_config
 from torchcairn.integrations._common import (
     check_not_saved_over,
     is_reachable,
     logger,
     warn_of_fallback,
 )
-from torchcairn.integrations._omegaconf import Unresolved, is_config
 
 _Path = str | os.PathLike[str]
 _dcp: Any = _stock

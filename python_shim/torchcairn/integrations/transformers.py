@@ -14,7 +14,7 @@ from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 import torchcairn as tc
 from torchcairn._api.library_runs import LibraryRun, is_sigterm_fatal
-from torchcairn._upstream.patching import wrap
+from torchcairn._upstream import transformers_internals as internals
 from torchcairn._upstream.prepared_loaders import PreparedLoader
 from torchcairn.integrations import _deepspeed
 from torchcairn.integrations._common import Host, logger, warn_of_fallback
@@ -49,8 +49,7 @@ class TrainerMixin(Host):
         if issubclass(cls, transformers.Trainer) and not issubclass(cls, BulkTrainer):
             bases = [BulkTrainer if it is transformers.Trainer else it for it in cls.__bases__]
             cls.__bases__ = tuple(dict.fromkeys([*bases, BulkTrainer]))
-        if "_save_checkpoint" in vars(cls):
-            wrap(cls, "_save_checkpoint", _save_step_around_subclass)
+        internals.wrap_own_saving(cls, _save_step_around_subclass)
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **keywords: Any
@@ -96,7 +95,7 @@ class TrainerMixin(Host):
         costs = run.cost_to_log() if run and "loss" in logs else {}
         logs.update(costs)
         super().log(logs, *arguments, **keywords)
-        for entry in self.state.log_history[-1:]:  # That is saved, and stays as the library's is.
+        for entry in self.state.log_history[-1:]:  # The saved history stays free of costs.
             for name in costs:
                 entry.pop(name, None)
 
@@ -136,7 +135,7 @@ class TrainerMixin(Host):
         if context.after_commit and context.saving and context.saving.done():
             self.wait_for_checkpoint()
         if context.run and (context.run.furthest or 0) > number:
-            context.run.choose(before=number)  # It has begun again, with a smaller batch.
+            context.run.choose(before=number)  # Training began again, with a smaller batch.
         super()._maybe_log_save_evaluate(loss, norm, model, trial, *more, **keywords)
         if context.run and context.run.is_save_called_for(number):
             self._save_checkpoint(model, trial)
@@ -157,10 +156,6 @@ class TrainerMixin(Host):
             shutil.rmtree(Path(self.args.output_dir, announcing.PUSHING_NAME), ignore_errors=True)
 
 
-class Trainer(TrainerMixin, transformers.Trainer):
-    """transformers.Trainer, with checkpoints that are atomic and are written in the background."""
-
-
 def _save_step(
     method: Callable[..., None],
     trainer: Any,
@@ -174,7 +169,7 @@ def _save_step(
     if context.draft is not None:
         save()
         return
-    path = f"{trainer._get_output_dir(trial)}/{PREFIX}{trainer.state.global_step}"
+    path = f"{internals.output_directory(trainer, trial)}/{PREFIX}{trainer.state.global_step}"
     if reason := _unsupported_set_up(trainer):
         warn_of_fallback("transformers", reason)
         if trainer.args.process_index == 0:
@@ -198,7 +193,7 @@ def _save_step(
 def _save_step_around_subclass(
     method: Callable[..., None], trainer: Any, *arguments: Any, **keywords: Any
 ) -> None:
-    """What it writes is then part of the step. Shards exist only once the step has committed."""
+    """A subclass's files become part of the step, unless it must wait for shards to commit."""
     if saving.has_shards(trainer) or _unsupported_set_up(trainer):
         method(trainer, *arguments, **keywords)
     else:
@@ -221,7 +216,7 @@ def _running(trainer: Any, trial: Any, *, is_resuming: bool) -> Iterator[Library
     if metric := arguments.metric_for_best_model:
         options["metric"] = metric if metric.startswith("eval_") else f"eval_{metric}"
         options["mode"] = "max" if arguments.greater_is_better else "min"
-    directory = trainer._get_output_dir(trial)
+    directory = internals.output_directory(trainer, trial)
     if arguments.push_to_hub and "://" in directory:
         raise tc.UnsupportedError(f"push_to_hub needs an output_dir on a disk, not {directory!r}")
     try:
@@ -253,13 +248,16 @@ def _unsupported_set_up(trainer: Any) -> str | None:
         "FSDP before version 2": trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2,
         "a subclass's own saving under FSDP": trainer.is_fsdp_enabled and has_own(trainer, *SAVING),
         "save_on_each_node": trainer.args.save_on_each_node,
-        "a model that transformers has sharded": getattr(model, "_tp_size", None)
+        "a model that transformers has sharded": internals.is_tensor_parallel(model)
         or getattr(trainer, "is_distributed_loading_by_transformers", False),
         "a model that is offloaded": any(it.is_meta for it in model.parameters())
         and not trainer.is_fsdp_enabled,
         "a quantized model without PEFT": not is_wrapped_by_peft
         and getattr(model, "hf_quantizer", None),
-        "an adapter without a PeftModel": not is_wrapped_by_peft
-        and getattr(model, "_hf_peft_config_loaded", False),
+        "an adapter without a PeftModel": not is_wrapped_by_peft and internals.has_adapter(model),
     }
     return next((f"{name} is not supported" for name, it in set_ups.items() if it), None)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """transformers.Trainer, with checkpoints that are atomic and are written in the background."""

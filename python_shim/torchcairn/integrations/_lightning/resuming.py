@@ -1,44 +1,140 @@
-"""Which checkpoint Lightning's Trainer resumes from, and what it lacks for an exact resume."""
+"""Which checkpoint Lightning's Trainer resumes from."""
 
 import fnmatch
 import glob
-import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from fsspec.core import url_to_fs
-
 import torchcairn as tc
-from torchcairn._upstream.loaders import Resumable, needs_help
-from torchcairn._upstream.torch_files import from_tensor, to_tensor
+from torchcairn._upstream import lightning_internals as internals
+from torchcairn._upstream.lightning_positions import keep_positions
+from torchcairn.integrations._common import is_reachable, logger
+from torchcairn.integrations._lightning.saves import Saves, saves_of
+from torchcairn.integrations._lightning.sharded import adopt
 
-LAST = "last"
-RANKS_KEY = "torchcairn"
+_Method = Callable[..., Any]
+_LAST = "last"
 # Whoever asks for one of these means the newest there is.
 _LATEST = re.compile(r"(last(-v\d+)?|hpc_ckpt_\d+)\.\w+")
 
 
-def means_newest(path: str) -> bool:
-    return path == LAST or bool(_LATEST.fullmatch(Path(path).name))
+def choose_path(
+    original: _Method, connector: Any, task: Any, path: Any, *more: Any, **keywords: Any
+) -> Any:
+    is_left_for_later = path == _LAST and saves_of(connector.trainer.strategy)  # For all ranks.
+    return _LAST if is_left_for_later else original(connector, task, path, *more, **keywords)
 
 
-def last_of(trainer: Any) -> str | None:
-    """As Lightning chooses it, which on a bucket finds nothing."""
+def resume(
+    original: _Method, connector: Any, path: Any = None, *more: Any, **keywords: Any
+) -> None:
+    trainer = connector.trainer
+    if (saves := saves_of(trainer.strategy)) is None:
+        original(connector, path, *more, **keywords)
+        return
+    if not hasattr(trainer.strategy, "_saves"):
+        adopt(trainer.strategy, saves)
+    saves.wait()
+
+    def load(chosen: Any) -> None:
+        original(connector, chosen, *more, **keywords)
+
+    wanted = path and os.fspath(path)
+    is_newest = bool(wanted) and (wanted == _LAST or bool(_LATEST.fullmatch(Path(wanted).name)))
+    if wanted == _LAST:
+        wanted = trainer.strategy.broadcast(_last_of(trainer) if trainer.is_global_zero else None)
+    is_fit = trainer.state.fn == "fit"
+    if not (is_fit and _resume_from_nodes(trainer, saves, wanted, load, is_newest=is_newest)):
+        if is_newest and wanted and is_reachable(wanted):
+            _load_newest(trainer, wanted, load, may_start_afresh=path == _LAST)
+        else:
+            load(wanted if path == _LAST else path)
+    if path == _LAST and not trainer.ckpt_path:
+        logger.warning("there is no last checkpoint, so none is loaded")
+    if is_fit:
+        keep_positions(trainer, tc.RNG().value, keywords.get("weights_only"))
+
+
+def _resume_from_nodes(
+    trainer: Any, saves: Saves, wanted: str | None, load: _Method, *, is_newest: bool
+) -> bool:
+    """Opens the run. Says whether the nodes had a step beyond `wanted`, which is then loaded."""
+    keeper = internals.keeper_of(trainer)
+    if keeper is None or trainer.fast_dev_run or not is_reachable(str(keeper.dirpath)):
+        return False
+    run = saves.open_run(
+        str(keeper.dirpath), is_resuming=bool(wanted) or is_newest, local=trainer.world_size == 1
+    )
+    if run.furthest is None:
+        return False
+    if not (wanted or is_newest):
+        raise tc.AlreadyExistsError(
+            f"the nodes hold step {run.furthest} of {run.path_given!r}, and training would replace "
+            "it. Pass ckpt_path='last' to continue that run, or overwrite=True among the options"
+        )
+    is_further = is_newest and trainer.strategy.broadcast(run.furthest >= _step_of(wanted))
+    saves.found = step = run.choose(before=None if is_further else -1)
+    if step is None:
+        return False
+    try:
+        if step.metadata["is_file"]:
+            step.fetch()
+        load(str(Path(step.path, Path(step.metadata["name"]).name)))
+    except tc.CorruptionError as error:
+        logger.warning("passing over step %s on the nodes: %s", step.number, error)
+        run.choose(before=-1)
+        return False
+    finally:
+        saves.found = None
+        step.close()
+    saves.retired = list(step.metadata["retired"])
+    internals.note_resumed_from(trainer, os.path.join(run.path_given, step.metadata["name"]))  # noqa: PTH118
+    return True
+
+
+def _step_of(path: str | None) -> int:
+    try:
+        info = tc.inspect(path or "")
+    except tc.CheckpointError:
+        return -1
+    return (
+        int(info.values.get("global_step", (info.metadata or {}).get("step", -1))) if path else -1
+    )
+
+
+def _load_newest(trainer: Any, path: str, load: _Method, *, may_start_afresh: bool) -> None:
+    failure: Exception | None = None
+    try:
+        load(path)
+    except (tc.CorruptionError, tc.NotFoundError, FileNotFoundError) as error:
+        failure = error
+    if failure is None:
+        return
+    if tc.standing(path) == "absent" and not Path(path).is_symlink():
+        raise failure
+    for other in trainer.strategy.broadcast(_others_beside(path, trainer)):
+        logger.warning("%s. Loading %r", failure, other)
+        try:
+            load(other)
+        except tc.CorruptionError as error:
+            failure = error
+        else:
+            return
+    has_crashed = not Path(path).exists() or any(Path(path).glob("*.pending"))
+    if isinstance(failure, tc.CorruptionError) or not (may_start_afresh and has_crashed):
+        raise failure
+    load(None)
+
+
+def _last_of(trainer: Any) -> str | None:
+    """Chosen by time, as in Lightning, whose own search finds nothing in a bucket."""
     times = {}
     for callback in trainer.checkpoint_callbacks:
-        paths = [callback.ckpt_path] if hasattr(callback, "ckpt_path") else []
-        if hasattr(callback, "_find_last_checkpoints"):
-            callback._fs.invalidate_cache()
-            found = callback._find_last_checkpoints(trainer)
-            paths = [os.path.join(callback.dirpath, Path(it).name) for it in found]  # noqa: PTH118
-            paths += glob.glob(f"{glob.escape(str(callback.dirpath))}/last*.replaced")  # noqa: PTH207
-        for path in paths:
-            system = url_to_fs(path)[0]
+        for path in internals.last_paths_of(callback, trainer):
+            system = internals.file_system_of(path)
             if system.isfile(path) or Path(path).is_dir():
                 times[path] = system.modified(path).timestamp()
             elif Path(path).is_symlink() or system.exists(path):
@@ -46,7 +142,7 @@ def last_of(trainer: Any) -> str | None:
     return max(times, key=lambda it: times[it], default=None)
 
 
-def others_beside(path: str, trainer: Any) -> list[str]:
+def _others_beside(path: str, trainer: Any) -> list[str]:
     """This run's finished checkpoints, newest first. Another run's may lie beside them."""
     directory, name = os.path.split(path.rstrip("/"))
     suffix, times = Path(name).suffix, {}
@@ -67,122 +163,3 @@ def _patterns_of(trainer: Any) -> Iterator[str]:
         field = r"\1=*" if getattr(callback, "auto_insert_metric_name", True) else "*"
         patterns.append(re.sub(r"\{([^:}]*)[^}]*\}", field, glob.escape(template)))
     return (it + ending for it in patterns for ending in ("", "-v[0-9]*"))
-
-
-class Positions:
-    """Each rank's generators and data loaders, during one fit()."""
-
-    def __init__(self, trainer: Any, saved: torch.Tensor | None, weights_only: bool | None) -> None:
-        ranks = [] if saved is None else from_tensor(saved, weights_only)
-        is_same_size = len(ranks) == trainer.world_size
-        self._own = ranks[trainer.global_rank] if is_same_size else None
-        self._loaders: list[Resumable | None] = []
-        self._is_placed = False
-        self._resumed_with: object = None  # The loaders, until the first epoch begins.
-
-    def gather(self, trainer: Any) -> torch.Tensor:
-        """All ranks call it. The first gets all."""
-        progress, fetcher = (
-            trainer.fit_loop.epoch_loop.batch_progress,
-            trainer.fit_loop._data_fetcher,
-        )
-        unused = (
-            len(getattr(fetcher, "batches", ()))
-            + progress.current.ready
-            - progress.current.processed
-        )
-        combined = trainer.fit_loop._combined_loader
-        own = {
-            "generators": tc.RNG().value.state_dict(),
-            "loaders": [None if it is None else it.position() for it in self._loaders],
-            "stateful": combined._state_dicts() if combined is not None else [],
-            "loaded_in": float(trainer.fit_loop._last_train_dl_reload_epoch),
-            "unused": unused if progress.current.ready and not progress.is_last_batch else None,
-        }
-        ranks: Any = [own]
-        if trainer.world_size > 1 and dist.is_initialized():
-            ranks = [None] * trainer.world_size if trainer.is_global_zero else None
-            dist.gather_object(own, ranks)
-        return to_tensor(ranks)
-
-    def watch(self, fit_loop: Any) -> None:
-        """Just before the first pass over new loaders."""
-        combined = fit_loop._combined_loader
-        self._loaders = [Resumable(it) if needs_help(it) else None for it in combined.flattened]
-        peers: list[_Passes] = []
-        combined._torchcairn_loaders = [
-            it if own is None else _Passes(own, peers)
-            for own, it in zip(self._loaders, combined.flattened, strict=True)
-        ]
-        if self._own is None or self._is_placed or not fit_loop._loaded_from_state_dict:
-            return
-        self._is_placed = True
-        fit_loop._combined_loader_states_to_load = self._own["stateful"]
-        tc.RNG().value.load_state_dict(self._own["generators"])
-        for passes, position in zip(
-            combined._torchcairn_loaders, self._own["loaders"], strict=False
-        ):
-            if isinstance(passes, _Passes) and position is not None:
-                passes.go_to(position, self._own["unused"])
-
-    def start(self, fit_loop: Any, run_hooks: Any) -> None:
-        """The hooks at the start of training must not move the generators of a resumed run."""
-        if self._own is None:
-            run_hooks()
-            return
-        if not self._is_placed:  # The loaders were set up before the checkpoint was loaded.
-            self.watch(fit_loop)
-            fit_loop._load_combined_loader_states.__wrapped__(fit_loop)
-            iter(fit_loop._data_fetcher)
-        generators = tc.RNG().value
-        has_begun = (
-            any(it is not None and it.is_open for it in self._loaders)
-            and self._own["unused"] is None
-        )
-        state = generators.state_dict() if has_begun else self._own["generators"]
-        run_hooks()
-        generators.load_state_dict(state)
-        fit_loop._last_train_dl_reload_epoch = self._own["loaded_in"]
-        self._own, self._resumed_with = None, fit_loop._combined_loader
-
-    def begin_epoch(self, fit_loop: Any) -> None:
-        """Lightning starts loaders that it has made anew a second time, but not after a resume."""
-        earlier, self._resumed_with = self._resumed_with, None
-        if earlier is None or earlier is fit_loop._combined_loader or not fit_loop.is_resuming:
-            return
-        iter(fit_loop._data_fetcher)
-        # It would take the last batch of a shorter epoch for one inside this.
-        if fit_loop.epoch_loop.restarted_on_train_batch_end and fit_loop.max_batches < math.inf:
-            fit_loop.epoch_loop.batch_progress.current.completed = fit_loop.max_batches
-
-
-class _Passes:
-    """What Lightning iterates over. After a resume, a pass begins only when a batch is wanted."""
-
-    def __init__(self, loader: Resumable, peers: list["_Passes"]) -> None:
-        self._loader, self._peers = loader, peers
-        self._is_resuming, self._consumed = False, None
-        self._begun: Iterator[Any] = iter(())
-        peers.append(self)
-
-    def go_to(self, position: dict[str, Any], unused: int | None) -> None:
-        is_inside = unused is not None and "fetched" in position
-        self._loader.go_to(position, is_inside_pass=is_inside)
-        self._is_resuming = True
-        self._consumed = max(position["fetched"] - unused, 0) if is_inside else None
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._resumed() if self._is_resuming else iter(self._loader)
-
-    def _begin(self) -> None:
-        if self._is_resuming:
-            self._is_resuming, loader, consumed = False, self._loader, self._consumed
-            self._begun = iter(loader) if consumed is None else loader.rest_after(consumed)
-
-    def _resumed(self) -> Iterator[Any]:
-        for it in self._peers:  # Lightning starts all before it takes a batch of any.
-            it._begin()
-        yield from (self._begun)

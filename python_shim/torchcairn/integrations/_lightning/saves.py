@@ -9,6 +9,7 @@ import torchcairn as tc
 from torchcairn._api.drafts import Draft, put_file
 from torchcairn._api.library_runs import RUN_OPTIONS, LibraryRun, Step, is_sigterm_fatal
 from torchcairn._api.series import save_file_again
+from torchcairn._upstream.lightning_internals import plug_in_of
 from torchcairn.integrations import _first_rank
 
 _STOCK_SHARD_FILES = ("*.distcp", ".metadata", "meta.pt")
@@ -43,7 +44,7 @@ class Saves:
         self.retired: list[str] = []
         self._last: tc.SaveHandle | None = None
         self._is_file, self._previous = True, ""
-        self._paths: list[str] = []  # Those that the last save writes.
+        self._paths: list[str] = []  # The paths that the last save writes.
         self._pickle = b""  # Of that save, if a ModelCheckpoint may ask for it again.
         self._aside: str | None = None
         self._links: list[tuple[str, str]] = []
@@ -172,7 +173,7 @@ class Saves:
         self._tidy_up()
 
     def wait(self) -> None:
-        """The same, and for all that follows the commit."""
+        """Waits for the last save, and for the copies, links and removals that follow it."""
         self.settle()
         last, self._last = self._last, None
         if last is not None:
@@ -212,7 +213,13 @@ class Saves:
 
     def _tidy_up(self) -> None:
         self._make_links()
-        while self.retired and not self.has_nodes:  # Those go with the next step that is persisted.
+        while self.retired and not self.has_nodes:  # Nodes remove them as they persist a step.
             tc.remove(self.retired.pop(0), after=self._last, everything=True)
             if self._last is not None:
                 _first_rank.track(self._last)
+
+
+def saves_of(strategy: Any) -> Saves | None:
+    owners = (strategy, plug_in_of(strategy))
+    found = (getattr(it, "_saves", None) for it in owners)
+    return next((it for it in found if isinstance(it, Saves)), None)

@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 import torchcairn as tc
+from torchcairn._upstream import transformers_internals as internals
 from torchcairn._upstream.patching import replaced
 from torchcairn.integrations._transformers.context import context_of
 
@@ -49,7 +50,7 @@ def announcing_after_commit(trainer: Any, path_of: Callable[[int], str]) -> Iter
             trainer.wait_for_checkpoint()
         return control
 
-    with replaced(handler, "on_save", on_save):
+    with internals.announcing_saves_by(trainer, on_save):
         yield
 
 
@@ -58,7 +59,7 @@ def _listens(callback: Any) -> bool:
 
 
 def _may_hear_late(callback: Any) -> bool:
-    """Others may look at the model, steer the training or meet the other ranks in on_save."""
+    """A user's on_save may look at the model, steer the training or meet the other ranks."""
     module = getattr(callback.on_save, "__module__", None) or ""
     return bool(getattr(callback, "reads_only_files", module.startswith("transformers.")))
 
@@ -75,7 +76,7 @@ def push(trainer: Any, step: Path) -> None:
         step = shutil.copytree(
             step, links / step.name, ignore=ours, copy_function=_link, dirs_exist_ok=True
         )
-    trainer._push_from_checkpoint(str(step))
+    internals.push_to_hub(trainer, str(step))
 
 
 def _link(source: str, destination: str) -> None:

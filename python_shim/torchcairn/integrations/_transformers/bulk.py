@@ -17,6 +17,7 @@ import transformers
 import torchcairn as tc
 from torchcairn._api.drafts import put_files
 from torchcairn._api.library_runs import Step
+from torchcairn._upstream import transformers_internals as internals
 from torchcairn._upstream.patching import replaced
 from torchcairn._upstream.safetensors_calls import catching
 from torchcairn._upstream.torch_files import pickled
@@ -124,18 +125,18 @@ def load_into_engine(trainer: Any, by_library: Any, engine: Any, path: str, **op
 
 
 def _weights_for_library(trainer: Any, draft: TrainerDraft) -> Any:
-    """None stands for the model's own. All ranks call it."""
+    """None stands for the model's own state_dict(). All ranks call it."""
     engine, is_peft = engine_of(trainer), pretrained.is_peft(bare_model(trainer))
     if engine is not None and not is_sharded(trainer.model):
         return None
     if engine is not None and (is_peft or engine.zero_gather_16bit_weights_on_model_save()):
         draft.has_gathered = True
-        return engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=is_peft)
+        return internals.gathered_weights(engine, only_trained=is_peft)
     return pretrained.weights_without_data(trainer.model)
 
 
 def _is_left_by_zero(trainer: Any, step: Step) -> bool:
-    """Whether it is DeepSpeed's own, of which a Trainer without that would drop the optimizer."""
+    """Whether DeepSpeed saved the step. A Trainer without DeepSpeed would drop its optimizer."""
     is_ours_to_read = not (step.world_size or trainer.is_deepspeed_enabled)
     return is_ours_to_read and any(Path(step.path).glob("global_step*/*zero_pp_rank_*"))
 
@@ -155,7 +156,7 @@ def _step_at(trainer: Any, path: str) -> Iterator[Step]:
 
 
 def _restore_model(trainer: Any, step: Step) -> bool:
-    """Says whether it has. As in the library, keys may be missing or unused, with a warning."""
+    """False if the library has to load. As there, keys may be missing or unused, with a warning."""
     model, is_strict = bare_model(trainer), trainer.checkpoint_options.get("strict", False)
     state = pretrained.state_to_restore(model, engine_of(trainer))
     if state.keys() <= set(step.entries):
@@ -175,7 +176,7 @@ def _restore_model(trainer: Any, step: Step) -> bool:
     if trainer.is_deepspeed_enabled or not pretrained.has_other_names(model, step.path):
         step.verify()
         return False
-    step.restore_weights(model, strict=is_strict, rename=pretrained.renaming_for(model))
+    step.restore_weights(model, strict=is_strict, rename=internals.renaming_for(model))
     return True
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 
 import torchcairn as tc
 from torchcairn._api.drafts import Draft
@@ -23,7 +24,7 @@ SAVING = (*SAVING_MODEL, "_save_optimizer_and_scheduler")
 
 
 class TrainerDraft(Draft):
-    """What it does not defer, the Trainer writes into the folder as ever."""
+    """The Trainer itself writes all files that are not deferred into the folder."""
 
     def __init__(self, *, is_sharded: bool, defers_model: bool, defers_optimizer: bool) -> None:
         super().__init__()
@@ -69,14 +70,14 @@ def context_of(trainer: Any) -> Context:
 
 
 def has_own(trainer: Any, *methods: str) -> bool:
-    """Whether a subclass overrides one of them."""
+    """Whether a subclass overrides one of the methods."""
     classes = (it for it in type(trainer).__mro__ if not it.__module__.startswith("torchcairn."))
     owners = [trainer, *(it for it in classes if it is not transformers.Trainer)]
     return any(name in vars(it) for it in owners for name in methods)
 
 
 def may_use_files_at_once(trainer: Any) -> bool:
-    """Whether a subclass goes on after the library's save. Those of TRL only precede it."""
+    """Whether a subclass goes on after the library's save. TRL's do their work before."""
     owners = (it for it in type(trainer).__mro__ if "_save_checkpoint" in vars(it))
     known = ("torchcairn.", "transformers.", "trl.")
     return any(not it.__module__.startswith(known) for it in owners)
@@ -91,7 +92,7 @@ def bare_model(trainer: Any) -> Any:
 
 
 def engine_of(trainer: Any) -> Any:
-    """DeepSpeed's, once there is one."""
+    """DeepSpeed's engine, once there is one."""
     return trainer.model_wrapped if is_engine(trainer.model_wrapped) else None
 
 
@@ -102,6 +103,7 @@ def optimization(trainer: Any) -> dict[str, Any]:
 
 
 def sample_of_weights(trainer: Any) -> torch.Tensor:
-    parts = [getattr(it, "_local_tensor", it).detach() for it in trainer.model.parameters()]
+    parts = [it.detach() for it in trainer.model.parameters()]
+    parts = [it.to_local() if isinstance(it, DTensor) else it for it in parts]
     corners = [it[(slice(2),) * it.dim()].flatten() for it in parts if it.is_floating_point()]
     return torch.cat([it.to(trainer.args.device, torch.float32) for it in corners]).nan_to_num()

@@ -1,9 +1,7 @@
 """A model of transformers or PEFT, as a state and as the files that from_pretrained() needs."""
 
 import json
-import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -110,16 +108,3 @@ def has_other_names(model: Any, folder: str) -> bool:
     if not (files and isinstance(model, transformers.PreTrainedModel)):
         return False
     return bool(tc.inspect(files[0]).tensors.keys() - model.state_dict().keys())
-
-
-def renaming_for(model: Any) -> Callable[[str], str] | None:
-    """Before release 5, transformers renames by patterns, of which a restore knows nothing."""
-    patterns = getattr(model, "_checkpoint_conversion_mapping", None)
-    if not patterns or "transformers.core_model_loading" in sys.modules:
-        return None
-
-    def rename(key: str) -> str:
-        fitting = (re.sub(old, new, key) for old, new in patterns.items() if re.search(old, key))
-        return next(fitting, key)
-
-    return rename

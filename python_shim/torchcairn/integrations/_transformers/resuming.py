@@ -11,7 +11,7 @@ from transformers.trainer_utils import has_length
 
 import torchcairn as tc
 from torchcairn._api.library_runs import LibraryRun, Step
-from torchcairn._upstream.patching import replaced
+from torchcairn._upstream import transformers_internals as internals
 from torchcairn.integrations._transformers.bulk import load_into_engine
 from torchcairn.integrations._transformers.context import (
     PREFIX,
@@ -21,11 +21,9 @@ from torchcairn.integrations._transformers.context import (
     seeds_of,
 )
 
-_FOR_ENGINES = "deepspeed_load_checkpoint"
-
 
 def steps_to_try(trainer: Any, run: LibraryRun, wanted: Any) -> Iterator[Step | None]:
-    """Each further one is for when the last has turned out damaged. None is a fresh start."""
+    """Each further step is for when the one before was damaged. None is a fresh start."""
     if wanted and trainer.args.process_index == 0:
         _complete_cut_copy(run, wanted)
     number = run.number_of(wanted) if wanted and wanted is not True else None
@@ -91,9 +89,8 @@ def place_in_data(trainer: Any) -> dict[str, int] | None:
 @contextlib.contextmanager
 def resuming_from(trainer: Any, step: Step | None) -> Iterator[None]:
     context = context_of(trainer)
-    skip_first_batches = vars(transformers.trainer)["skip_first_batches"]
 
-    def go_on(loader: Any, batches: int) -> Any:
+    def go_on(skip_first_batches: Any, loader: Any, batches: int) -> Any:
         own = context.loader
         # Without a length, the library takes all passes for one.
         place = None if has_length(loader) else place_in_data(trainer)
@@ -102,8 +99,8 @@ def resuming_from(trainer: Any, step: Step | None) -> Iterator[None]:
             rest = own.rest_after(place["batches"] if place else batches)
         if step is None or rest is None:
             return skip_first_batches(loader, batches)
-        # The library would do so only after fetching, which may draw numbers.
-        trainer._load_rng_state(step.path)
+        # The library would load the generators only after a fetch, which may draw numbers.
+        internals.load_generators(trainer, step.path)
         context.has_resumed_generators = True
         return rest
 
@@ -111,13 +108,7 @@ def resuming_from(trainer: Any, step: Step | None) -> Iterator[None]:
     try:
         if step and has_own(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler"):
             step.fetch()
-        load = functools.partial(
-            load_into_engine, trainer, vars(transformers.trainer)[_FOR_ENGINES]
-        )
-        with (
-            replaced(transformers.trainer, "skip_first_batches", go_on),
-            replaced(transformers.trainer, _FOR_ENGINES, load),
-        ):
+        with internals.resuming_by(go_on, functools.partial(load_into_engine, trainer)):
             yield
     finally:
         context.step, context.has_resumed_generators = None, False

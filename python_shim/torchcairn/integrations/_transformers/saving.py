@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import transformers
 from accelerate.utils import broadcast_object_list
 
 import torchcairn as tc
 from torchcairn._api.library_runs import LibraryRun
+from torchcairn._upstream import transformers_internals as internals
 from torchcairn._upstream.patching import replaced
 from torchcairn.integrations._common import REFUSALS, is_sharded
 from torchcairn.integrations._transformers import pretrained
@@ -33,7 +33,7 @@ from torchcairn.integrations._transformers.context import (
 
 
 def write_step(trainer: Any, run: LibraryRun, save: Callable[[], None]) -> None:
-    """`save` is the library's. Where deferring fails, that writes all files itself from then on."""
+    """`save` is the library's. Once deferring has failed, the library writes all files itself."""
     context = context_of(trainer)
     try:
         context.saving = _write(trainer, run, save)
@@ -91,13 +91,8 @@ def _collecting(trainer: Any, step: Path, draft: TrainerDraft, folder: Path) -> 
     if may_write_there:
         trainer.accelerator.wait_for_everyone()
         step.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as patches:  # Older steps have to outlast the commit.
-        for owner, name in (
-            (transformers.trainer, "rotate_checkpoints"),
-            (trainer, "_rotate_checkpoints"),
-        ):
-            if draft.is_in_place and hasattr(owner, name):
-                patches.enter_context(replaced(owner, name, lambda *_, **__: None))
+    # Older steps have to outlast the commit.
+    with internals.deleting_no_steps(trainer) if draft.is_in_place else contextlib.nullcontext():
         yield
     if trainer.args.world_size > 1:
         draft.gather()
@@ -165,7 +160,7 @@ def _metrics_of(state: Any) -> dict[str, float]:
 
 
 def note_best(trainer: Any, directory: str, *, is_saving: bool) -> None:
-    """The library looks for it beside the draft, or on this machine though it is in a bucket."""
+    """The library looks for the best step beside the draft, and never in a bucket."""
     state = trainer.state
     path = os.path.join(directory, f"{PREFIX}{state.best_global_step}")  # noqa: PTH118 - As spelt.
     is_this_one = is_saving and state.best_global_step == state.global_step

@@ -1,1 +1,1 @@
-"""The parts of the integration for vLLM. Those for its workers import it."""
+"""The parts of the integration for vLLM. Only the parts for its workers import vLLM."""

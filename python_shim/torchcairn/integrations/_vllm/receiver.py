@@ -138,7 +138,7 @@ def _use_device(device: str | None) -> None:
 
 
 def _weights_at_start(model: Any, config: Any) -> list[Weight]:
-    """Of a model that another loader has filled. None if that loader cannot list them."""
+    """Of a model that another loader has filled. Empty if that loader cannot list its weights."""
     try:
         tensors = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
     except NotImplementedError:

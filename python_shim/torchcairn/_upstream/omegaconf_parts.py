@@ -46,7 +46,7 @@ class PartsCutLoose:
     """For one pickle: gives what to write in the place of a part of a configuration, or None."""
 
     def __init__(self) -> None:
-        self._roots: list[Any] = []  # Of those that are being written whole.
+        self._roots: list[Any] = []  # Of the configurations that are being written whole.
 
     def __call__(self, thing: Any) -> Any:
         if not is_config(thing) or any(thing._get_root() is it for it in self._roots):
@@ -82,7 +82,7 @@ def _cut_loose(config: Any) -> Any:
 
 
 def _words_in(written: Any) -> set[str]:
-    """Those of its values, which is where the names of other entries can occur."""
+    """Only values count, since only there can the names of other entries occur."""
     if isinstance(written, dict | list | tuple):
         items = written.values() if isinstance(written, dict) else written
         return set().union(*map(_words_in, items))

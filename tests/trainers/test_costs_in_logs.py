@@ -11,6 +11,7 @@ import transformers
 
 import jobs
 from jobs import Job, launch
+from torchcairn._api import preparing
 from torchcairn.integrations.accelerate import Accelerator
 from torchcairn.integrations.lightning import CheckpointIO
 
@@ -102,6 +103,24 @@ def test_it_saves_with_no_interval_and_logs_the_cost(tmp_path, by_library):
     assert len(steps) >= 2
     assert steps == [it.step for it in heard][: len(steps)]
     assert all(it["checkpoint/bytes_written"] > 0 for it in logged)
+
+
+def preparations(job, by_library):
+    """For each time that the run is told to get memory, the number of things that need some."""
+    counts, with_state = [], preparing.with_state
+
+    def note(use, bulk, **options):
+        counts.append(sum(it is not None for it in bulk.values()))
+        return with_state(use, bulk, **options)
+
+    preparing.with_state = note
+    train(job, by_library)
+    return counts
+
+
+@pytest.mark.parametrize("by_library", [by_transformers, by_accelerate, by_lightning])
+def test_the_first_snapshot_is_prepared_once(tmp_path, by_library):
+    assert sum(map(bool, launch(1, preparations, Job(tmp_path), by_library))) == 1
 
 
 def by_overhead(job):

@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import torchcairn as tc
+from torchcairn._api.library_runs import LibraryRun
+from torchcairn._api.preparing import Preparation
 from torchcairn._state.kinds.shards.zero_buffers import has_masters
 
 logger = logging.getLogger("torchcairn")
@@ -19,12 +23,23 @@ WEIGHTS_NAME = "model.safetensors"
 _SCHEMES = ("file", "s3", "gs", "hdfs")
 # What a library's own files can hold, though a state cannot.
 REFUSALS = (tc.UnsupportedError, tc.InvalidArgumentError, tc.MismatchError)
+_prepared = weakref.WeakSet[LibraryRun]()
 
 
 @functools.cache
 def warn_of_fallback(library: str, reason: str) -> None:
     """Once for each reason."""
     logger.warning("%s, so %s writes these checkpoints itself, without torchcairn", reason, library)
+
+
+def prepare_snapshot(run: LibraryRun, bulk: Callable[[], object]) -> None:
+    """Call it after a training step. With `overhead`, the first save then finds its memory ready.
+
+    Several ranks would each prepare an equal share, though the first may write all the files.
+    """
+    if run.options.get("overhead") is not None and run.options["local"] and run not in _prepared:
+        _prepared.add(run)
+        Preparation(run._core, bulk(), run._exclude, is_paced=True)
 
 
 def check_not_saved_over(checkpoint: str | os.PathLike[str], *stock_files: str) -> None:

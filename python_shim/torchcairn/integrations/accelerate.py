@@ -21,8 +21,8 @@ from torchcairn._upstream.prepared_loaders import PreparedLoader
 from torchcairn.integrations import _deepspeed, _first_rank
 from torchcairn.integrations._accelerate import resuming, saving
 from torchcairn.integrations._accelerate.saving import saves_alone
-from torchcairn.integrations._accelerate.state import has_shards
-from torchcairn.integrations._common import REFUSALS, logger, warn_of_fallback
+from torchcairn.integrations._accelerate.state import has_shards, state_of
+from torchcairn.integrations._common import REFUSALS, logger, prepare_snapshot, warn_of_fallback
 
 __all__ = ["Accelerator"]
 
@@ -77,7 +77,9 @@ class Accelerator(accelerate.Accelerator):
                 "save_state_if_due() needs automatic_checkpoint_naming, and all processes"
             )
         self.checkpoint_options = {"save_on_sigterm": True, **self.checkpoint_options}
-        if self._open_run(local=saves_alone(self)).is_save_called_for(self.save_iteration):
+        run = self._open_run(local=saves_alone(self))
+        prepare_snapshot(run, lambda: state_of(self, registered_with(self).models))
+        if run.is_save_called_for(self.save_iteration):
             self.save_state()
 
     def load_state(

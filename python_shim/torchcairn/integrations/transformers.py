@@ -17,7 +17,7 @@ from torchcairn._api.library_runs import LibraryRun, is_sigterm_fatal
 from torchcairn._upstream import transformers_internals as internals
 from torchcairn._upstream.prepared_loaders import PreparedLoader
 from torchcairn.integrations import _deepspeed
-from torchcairn.integrations._common import Host, logger, warn_of_fallback
+from torchcairn.integrations._common import Host, logger, prepare_snapshot, warn_of_fallback
 from torchcairn.integrations._transformers import announcing, resuming, saving
 from torchcairn.integrations._transformers.bulk import BulkTrainer
 from torchcairn.integrations._transformers.context import (
@@ -136,6 +136,8 @@ class TrainerMixin(Host):
             self.wait_for_checkpoint()
         if context.run and (context.run.furthest or 0) > number:
             context.run.choose(before=number)  # Training began again, with a smaller batch.
+        if context.run:
+            prepare_snapshot(context.run, lambda: saving.bulk_of(self))
         super()._maybe_log_save_evaluate(loss, norm, model, trial, *more, **keywords)
         if context.run and context.run.is_save_called_for(number):
             self._save_checkpoint(model, trial)

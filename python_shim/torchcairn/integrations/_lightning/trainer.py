@@ -13,6 +13,7 @@ from typing import Any
 from torchcairn._api.drafts import Draft
 from torchcairn._upstream import lightning_internals as internals
 from torchcairn._upstream import lightning_positions
+from torchcairn.integrations._common import prepare_snapshot
 from torchcairn.integrations._lightning import resuming
 from torchcairn.integrations._lightning.saves import saves_of
 
@@ -27,6 +28,9 @@ def _on_advance_end(original: _Method, loop: Any, *arguments: Any) -> None:
     saves.poll()
     if saves.run is None or internals.is_accumulating(loop):
         return
+    if not hasattr(trainer.strategy, "_saves"):  # The plug-in gets state dicts, not live objects.
+        bulk = trainer.model, *trainer.optimizers
+        prepare_snapshot(saves.run, lambda: [dict(it.state_dict()) for it in bulk])
     if saves.run.is_save_called_for(trainer.global_step) or saves.run.should_stop:
         internals.save_last(trainer)
     if saves.run.should_stop:

@@ -48,6 +48,10 @@ def has_shards(trainer: Any) -> bool:
     return is_sharded(bare_model(trainer)) or is_sharded(trainer.optimizer)
 
 
+def bulk_of(trainer: Any) -> dict[str, Any]:
+    return pretrained.state_to_save(bare_model(trainer), engine_of(trainer)) | optimization(trainer)
+
+
 def _write(trainer: Any, run: LibraryRun, save: Callable[[], None]) -> tc.SaveHandle | None:
     context, number = context_of(trainer), trainer.state.global_step
     saver = getattr(bare_model(trainer), "save_pretrained", None)

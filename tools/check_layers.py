@@ -46,7 +46,7 @@ INCLUDE_ROOTS = ("ops", "plugin", "plugin/include")
 MAY_USE_PRIVATE_NAMES = (
     "python_shim/torchcairn/_upstream/",
     "python_shim/_torchcairn_vllm.py",  # It patches vLLM without importing the package.
-    "python_shim/torchcairn/integrations/",
+    "python_shim/torchcairn/integrations/",  # Subclasses override private methods, and use ours.
 )
 NOT_PRIVATE = {
     *("_asdict", "_fields", "_replace"),  # A named tuple's public names.

@@ -118,8 +118,11 @@ ShownFiles show_library_files(const Location& checkpoint, const FileRequest& req
     if (operation.rank() > 0) return;
     check_assets(checkpoint, source);
     check_top_unchanged(checkpoint, source, request);
-    // People delete these two to have transformers begin a new schedule.
-    expose(checkpoint, {"optimizer.pt", "scheduler.pt"});
+    // People delete these two to have transformers begin a new schedule. If its own state is gone
+    // too, a copy has broken off.
+    const std::set<std::string> deletable = {"optimizer.pt", "scheduler.pt"};
+    expose(checkpoint,
+           (checkpoint / "trainer_state.json").stat() ? deletable : std::set<std::string>());
   });
   return shown;
 }

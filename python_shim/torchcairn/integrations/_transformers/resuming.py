@@ -24,8 +24,6 @@ from torchcairn.integrations._transformers.context import (
 
 def steps_to_try(trainer: Any, run: LibraryRun, wanted: Any) -> Iterator[Step | None]:
     """Each further step is for when the one before was damaged. None is a fresh start."""
-    if wanted and trainer.args.process_index == 0:
-        _complete_cut_copy(run, wanted)
     number = run.number_of(wanted) if wanted and wanted is not True else None
     if wanted is True or (number is not None and _stands_for_newest(run, number)):
         if (step := run.choose()) is None:
@@ -41,16 +39,6 @@ def steps_to_try(trainer: Any, run: LibraryRun, wanted: Any) -> Iterator[Step | 
         step = Step.at(wanted, local=trainer.args.world_size == 1) if wanted else None
         _check_nothing_is_replaced(run, step)
         yield step
-
-
-def _complete_cut_copy(run: LibraryRun, wanted: Any) -> None:
-    """A step that lacks its trainer state too has not lost optimizer.pt by the user's choice."""
-    series = tc.Series(run.path_given, PREFIX, marker=STATE_NAME, local=True)
-    for path in [it.path for it in reversed(series.entries())] if wanted is True else [wanted]:
-        if "://" in str(path) or Path(path, STATE_NAME).exists():
-            return
-        with contextlib.suppress(tc.CheckpointError):  # The resume reports what is wrong.
-            tc.expose(path)
 
 
 def _stands_for_newest(run: LibraryRun, number: int) -> bool:

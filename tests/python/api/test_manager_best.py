@@ -137,7 +137,7 @@ def test_the_best_weights_do_not_replace_the_last_step_untrained(path):
             torch.nn.init.constant_(model.bias, step)
             manager.save(step, {"loss": step})
         manager.restore(manager.best_step())
-        with pytest.raises(tc.InvalidArgumentError, match="step 3 would replace.*step 1"):
+        with pytest.raises(tc.InvalidArgumentError, match=r"step 3 would replace.*step 1"):
             manager.save(3, {"test": 0.5})
         assert tc.load_inference(path)["bias"][0] == 3
         manager.save(1, {"test": 0.5})

@@ -136,7 +136,7 @@ def test_a_diverged_latest_step_is_used_only_by_its_number(path, tmp_path):
         lambda run, **step: tc.warm_start(run, model_of(), **step),
         lambda run, **step: tc.export(run, tmp_path / "weights.safetensors", **step),
     ):
-        with pytest.raises(tc.DivergenceError, match="step 5 .* last finite one is 2"):
+        with pytest.raises(tc.DivergenceError, match=r"step 5 .* last finite one is 2"):
             use(path)
         use(path, step=5)
     exported = command.run("export", path, tmp_path / "other.safetensors", code=6)

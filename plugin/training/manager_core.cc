@@ -150,10 +150,11 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   if (!options_.read_only) watch_.watch(describe(), options_.save.exclude);
   const StepRecord record = restored->source->summary().record.value_or(StepRecord());
   may_be_misnamed_ &= !record.metrics.contains(options_.metric);
+  of_last_step_ = record.metrics;
   if (!options_.read_only) Failure::of([&] { watch_.mark(); });
   if (committed_ > start->position) rolled_back_from_ = committed_;
   committed_ = restored_ = start->position;
-  has_committed_ = in_restored_epoch_ = may_have_extras_ = true;
+  has_committed_ = in_restored_epoch_ = true;
   schedule_.note_restore(start->position.step, record.metrics.contains(options_.metric));
   loops_.resume(record, start->position.step);
   return restored;
@@ -243,12 +244,9 @@ bool ManagerCore::is_due(const Position& position, Call call) {
   });
   wanted ? costs_.begin_stall() : costs_.cancel_stall();
   // A library may save a step again, as after an evaluation.
-  if (committed_ == position && !(is_librarys() && wanted)) {
-    costs_.cancel_stall();
-    repeat_step(position, std::move(call));
-    return false;
-  }
-  if (!wanted) return false;
+  const bool is_repeated = committed_ == position && !(is_librarys() && wanted);
+  if (is_repeated) costs_.cancel_stall();
+  if (is_repeated ? !repeat_step(position, std::move(call)) : !wanted) return false;
   try {
     collect_save();
     if (!schedule_.is_stopping()) tier.make_room(position);
@@ -258,50 +256,67 @@ bool ManagerCore::is_due(const Position& position, Call call) {
     log_warning(formatted("an earlier background save failed: {}", error.message()));
   }
   due_ = {.record = record_of(position, loops_), .is_urgent = schedule_.is_stopping()};
-  may_have_extras_ = call.has_extras;
   return true;
 }
 
-void ManagerCore::check_needs_no_new_save(const Position& position, bool has_extras) {
-  const std::optional<std::string> key =
-      position == restored_ ? std::nullopt : watch_.rewritten_key();
-  if (!key && (!has_extras || may_have_extras_)) return;
-  throw InvalidArgumentError(formatted("{} has been saved already, {}. Save under a later step",
-                                       position.to_string(),
-                                       key ? formatted("and {} has changed since", key_text(*key))
-                                           : "without this metadata and these assets"));
+// Nothing says whether the saved weights or the live ones are to be kept. A restore may have gone
+// on after its moment, so a restored step's weights cannot be compared.
+void ManagerCore::check_can_be_forced(const Position& position) {
+  const auto key = position == restored_ ? std::nullopt : watch_.rewritten_key();
+  if (!key) return;
+  throw InvalidArgumentError(
+      formatted("{} has been saved already, and {} has changed since. Save under a later step, or "
+                "leave out force to keep the step as it is",
+                position.to_string(), key_text(*key)));
 }
 
 // After testing the best weights, a program may pass the result with the last step. That would put
-// those weights in the last step's place.
-void ManagerCore::check_has_trained(const Position& position) {
+// those weights in the last step's place. A single step that is replayed may skip its update.
+void ManagerCore::check_has_trained(const StepRecord& record) {
+  const Position position{record.step, record.recovery};
+  const Position restored = restored_.value_or(position);
   const bool is_same = std::exchange(rolled_back_from_, std::nullopt) == position;
-  if (!is_same || !is_first_rank() || !watch_.is_untrained()) return;
+  const bool may_be_replay = position.step == restored.step + 1 &&
+                             (options_.metric.empty() || record.metrics.contains(options_.metric));
+  if (!is_same || record.metrics.empty() || may_be_replay || !is_first_rank() ||
+      !watch_.is_untrained())
+    return;
   throw InvalidArgumentError(formatted(
       "saving {0} would replace it with the weights of {1}, which have not been trained since the "
       "restore. To add metrics to {1}, pass that step",
-      position.to_string(), restored_.value_or(position).to_string()));
+      position.to_string(), restored.to_string()));
 }
 
-void ManagerCore::repeat_step(const Position& position, Call call) {
+bool ManagerCore::repeat_step(const Position& position, Call call) {
+  enum Verdict : uint8_t { kNothing, kAddMetrics, kSaveAgain };
   Metrics& metrics = call.metrics;
   Tier& tier = run_->front();
   if (position == restored_ && run_->start() && run_->start()->is_on_nodes) run_->claim_start();
   if (!position.recovery && !loops_.any_open() && !is_librarys()) {
     metrics.merge(std::exchange(reported_, {}));
-    const auto has_any = [&] {
-      if (call.is_forced) check_needs_no_new_save(position, call.has_extras);
-      return !metrics.empty();
+    const auto decide = [&]() -> int64_t {
+      if (call.is_forced && (call.has_extras || metrics.empty())) check_can_be_forced(position);
+      if (call.is_forced && call.has_extras) return kSaveAgain;
+      return metrics.empty() ? kNothing : kAddMetrics;
     };
     GroupOperation asking(options_.save.group, "repeated save of " + position.to_string(),
                           options_.save.timeout);
     note_metrics(position.step, metrics);
-    if (asking.from_first(Round::kLast, has_any).as_bool()) {
+    const int64_t verdict = asking.from_first(Round::kLast, decide).as_int();
+    for (const auto& [name, value] : metrics) of_last_step_[name] = value;
+    if (verdict == kSaveAgain) {
+      reported_ = of_last_step_;
+      if (baseline_) baseline_->set_saved_as("");  // The step cannot rest on itself.
+      costs_.begin_stall();
+      return true;
+    }
+    if (verdict == kAddMetrics) {
       tier.add_metrics({.record = {.step = position.step, .metrics = metrics},
                         .is_best = run_->leaders().add(position.step, metrics)});
     }
   }
   if (schedule_.is_stopping()) tier.persist_newest();
+  return false;
 }
 
 StepRecord ManagerCore::record_of(const Position& position, const Loops& loops) const {
@@ -333,6 +348,7 @@ StepPlan ManagerCore::take_due(const Metrics& metrics) {
   for (const auto& [name, value] : metrics) plan.record.metrics[name] = value;
   if (plan.record.recovery) return plan;
   reported_.clear();
+  of_last_step_ = plan.record.metrics;
   loops_.note_step(plan.record.step);
   warn_if_misnamed();
   note_metrics(plan.record.step, plan.record.metrics);
@@ -344,16 +360,17 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   check_writable();
   StepPlan plan = attempted_.emplace(take_due(metrics));
   const Position position = plan.position();
-  plan.is_best = wishes.is_best || run_->leaders().admits(plan.record.metrics);
+  plan.is_best = wishes.is_best || run_->leaders().admits(plan.record.metrics) ||
+                 (committed_ == position && run_->leaders().has(position.step));
   plan.record.name = wishes.record.name;
   plan.record.is_file = wishes.record.is_file;
   plan.housekeeping = wishes.housekeeping;
   if (std::exchange(awaits_finite_step_, false))
     Failure::of([&] { awaits_finite_step_ = watch_.sees_nan(); });
   plan.record.diverged_before_first_step = awaits_finite_step_;
-  const auto describe_and_watch = [this, position, describe = std::move(describe)] {
+  const auto describe_and_watch = [this, &plan, describe = std::move(describe)] {
     LiveState state = describe();
-    check_has_trained(position);
+    check_has_trained(plan.record);
     watch_.watch(state, options_.save.exclude);
     if (!is_librarys() && is_first_rank()) Failure::of([&] { watch_.mark(); });
     return state;

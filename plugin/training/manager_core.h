@@ -70,8 +70,8 @@ class ManagerCore {
   std::optional<Recovery> recovery() const;
 
   // Saving takes two calls, so that nothing is described for a save that is not due. When one of
-  // these returns true, call save(). Metrics for the step that was last saved are added to it, and
-  // forcing that step throws if it would have to be saved anew. `has_extras` is of this call.
+  // these returns true, call save(). Metrics for the step that was last saved are added to it. If
+  // that step is forced and the call `has_extras`, it is due again.
   bool step_is_due(int64_t step, bool force, const Metrics& metrics = {}, bool has_extras = false);
   bool recovery_is_due(Recovery point, bool force);
   // For an adapter to which a thread, or a metric's value, is dear. With kNothing, step_is_due()
@@ -149,9 +149,10 @@ class ManagerCore {
     Metrics metrics{};
   };
   bool is_due(const Position& position, Call call);
-  void repeat_step(const Position& position, Call call);
-  void check_needs_no_new_save(const Position& position, bool has_extras);
-  void check_has_trained(const Position& position);
+  // Says whether to save the step again.
+  bool repeat_step(const Position& position, Call call);
+  void check_can_be_forced(const Position& position);
+  void check_has_trained(const StepRecord& record);
   StepRecord record_of(const Position& position, const Loops& loops) const;
   void note_unsaved(StepRecord record);
   StepPlan take_due(const Metrics& metrics);
@@ -183,6 +184,7 @@ class ManagerCore {
 
   Loops loops_;
   Metrics reported_;
+  Metrics of_last_step_;  // That was saved or restored.
   bool has_new_report_ = false;
   StateWatch watch_;
   std::optional<UnsavedStep> unsaved_;
@@ -191,7 +193,6 @@ class ManagerCore {
   bool has_committed_ = false;  // `committed_` is a step that this manager has saved or restored.
   bool in_restored_epoch_ = false;
   bool is_prepared_ = false;
-  bool may_have_extras_ = true;  // Of the last step: metadata or assets that its call passed.
   bool has_checked_state_ = false;
   bool awaits_finite_step_ = false;       // The run is new, and its weights had no NaN at first.
   std::optional<int64_t> misnamed_step_;  // The last, if it has metrics but not the run's.

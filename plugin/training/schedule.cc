@@ -8,19 +8,20 @@
 namespace torchcairn {
 namespace {
 
-// "val_loss", "eval/accuracy" and "testF1" do, but neither "value_loss" nor "latest_loss".
-bool names_an_evaluation(const std::string& metric) {
-  return std::regex_search(
-      metric,
-      std::regex("(^|[^A-Za-z])([Vv]al|[Vv]alid|[Vv]alidation|[Ee]val|[Tt]est|[Dd]ev)($|[^a-z])"));
+// By whole words, as in "eval/accuracy" and "testF1", and not in "value_loss" or "latest_loss".
+MetricName kind_of_name(const std::string& metric) {
+  const auto has = [&](std::string_view words) {
+    return std::regex_search(metric, std::regex(formatted("(^|[^A-Za-z])({})($|[^a-z])", words)));
+  };
+  if (has("[Vv]al|[Vv]alid|[Vv]alidation|[Ee]val|[Tt]est|[Dd]ev")) return MetricName::kEvaluation;
+  if (has("[Tt]rain|[Tt]raining")) return MetricName::kTraining;
+  return metric == "loss" ? MetricName::kLoss : MetricName::kOther;
 }
 
 }  // namespace
 
 Schedule::Schedule(const ManagerOptions& options, std::string run)
-    : options_(options),
-      run_(std::move(run)),
-      is_named_as_evaluation_(names_an_evaluation(options.metric)) {
+    : options_(options), run_(std::move(run)), metric_name_(kind_of_name(options.metric)) {
   const std::vector<int> signals = signals_to_save_on(options);
   if (!signals.empty() && !run_.empty()) signals_ = std::make_unique<SignalWatch>(signals);
   if (options.overhead) pace_.emplace(*options.overhead);
@@ -74,8 +75,11 @@ bool Schedule::is_due(const Position& position, bool wanted, const CostLog& cost
 }
 
 bool Schedule::takes_metric_for_evaluation(int64_t step) const {
-  return options_.keep_best && (is_named_as_evaluation_ || calls_with_metric_ < kCallsOfEveryStep ||
-                                step - last_call_ > 1);
+  if (!options_.keep_best || metric_name_ == MetricName::kTraining) return false;
+  // Steps may count tokens, so a gap between the calls says nothing of a plain loss.
+  const bool skips_steps = metric_name_ == MetricName::kOther && step - last_call_ > 1;
+  return metric_name_ == MetricName::kEvaluation || skips_steps ||
+         calls_with_metric_ < kCallsOfEveryStep;
 }
 
 void Schedule::note_call(int64_t step, bool has_metric) {

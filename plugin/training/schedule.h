@@ -9,6 +9,9 @@
 
 namespace torchcairn {
 
+// What the name of the run's metric says of where it comes from.
+enum class MetricName : uint8_t { kEvaluation, kTraining, kLoss, kOther };
+
 // When a manager's save is due, by steps, time, cost and signals, and what a signal means for the
 // job. is_stopping() and should_stop() are thread-safe, and the rest is for one thread at a time.
 class Schedule {
@@ -31,7 +34,7 @@ class Schedule {
   void restart_clock() { since_save_ = {}; }
 
   // Whether the metric of a call at `step` would be an evaluation's, which can make a save due. One
-  // that comes at every step, as a training loss does, cannot, unless its name says otherwise.
+  // that comes at every call, as a training loss does, cannot, unless its name says otherwise.
   bool takes_metric_for_evaluation(int64_t step) const;
   void note_call(int64_t step, bool has_metric);
   void note_restore(int64_t step, bool step_has_metric);
@@ -59,7 +62,7 @@ class Schedule {
   std::optional<GroupOperation> rounds_;
   Stopwatch since_save_;
   std::optional<Pace> pace_;
-  bool is_named_as_evaluation_;
+  MetricName metric_name_;
   int64_t calls_with_metric_ = kCallsOfEveryStep;  // In a row.
   int64_t last_call_ = 0;                          // Its step.
   std::atomic<int> stop_signal_ = 0;

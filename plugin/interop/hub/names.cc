@@ -79,12 +79,14 @@ bool is_for_training(std::string_view name) {
 
 bool is_part_of_model(std::string_view name) {
   static const std::regex kKnown(
-      R"(.*(config|params|modules|model_index|_tokens|_tokens_map|normalizer|tekken)\.json|)"
+      R"((.*config.*|params|modules|model_index|.*_tokens(_map)?|normalizer|tekken|emoji|alphabet|)"
+      R"(byte_maps|word_(shape|pronunciation)|speaker_embeddings_path)\.json|dict\.txt|)"
       R"(.*(tokenizer|vocab|merges|chat_template).*|(readme|licen[cs]e|notice|copying).*|)"
-      R"(.*\.(model|spm|tiktoken|bpe|codes|jinja|py|md|safetensors)|dict\.txt)",
+      R"(.*\.(model|spm|tiktoken|bpe|codes|jinja|py|md|safetensors|bin|pt|pth|onnx)|model_head\.pkl)",
       std::regex::icase);
   const std::string_view file = name.substr(name.rfind('/') + 1);
-  return is_weights(file) || std::regex_match(file.begin(), file.end(), kKnown);
+  return is_weights(file) || std::regex_match(file.begin(), file.end(), kKnown) ||
+         is_one_of(name.substr(0, name.find('/')), {"language_model", "speaker_embeddings"});
 }
 
 bool is_numbered_module(std::string_view name) {

@@ -242,7 +242,9 @@ class Manager:
         self._announce()
         return has_saved
 
-    def _is_due(self, step: int, metrics: Metrics, force: bool, *, has_extras: bool) -> bool:
+    def _is_due(
+        self, step: int, metrics: Metrics, force: bool, *, has_extras: bool = False
+    ) -> bool:
         """Reads a metric only if need be, since that waits for the device."""
         has_metric = isinstance(metrics, Mapping) and metrics.get(self._metric or "") is not None
         is_small = abs(step) < 2**63  # Otherwise step_is_due() names the argument.

@@ -75,8 +75,8 @@ def restore(
 ) -> Status:
     """Restores `state` in place, verifying every byte that it reads.
 
-    If `strict`, a key that is missing, unused or mismatched raises MismatchError before anything has
-    changed. Otherwise what matches is restored, and the status lists the rest. `path` is a
+    If `strict`, a key that is missing, unused or mismatched raises MismatchError before anything
+    has changed. Otherwise what matches is restored, and the status lists the rest. `path` is a
     checkpoint of any format, or a run with a `step`.
     """
     return restore_state(path, state, options, strict=strict)

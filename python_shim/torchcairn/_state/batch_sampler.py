@@ -52,9 +52,7 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
         self._is_just_restored = False
         self._is_for_workers = False
         self._prepared: tuple[Any, int] | None = None  # Accelerate's loader, and its pass.
-        self._thread: int | None = (
-            None  # The one that takes the batches, unless it is the main one.
-        )
+        self._thread: int | None = None  # That takes the batches, unless it is the main one.
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:
@@ -66,6 +64,9 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         return without_new_seed(self._batches()) if self._start() else self._batches()
+
+    def _has_left_restored_epoch(self) -> bool:
+        return self._resumed is not None and self._epoch not in (None, self._resumed[0])
 
     def _start(self) -> int:
         epoch, position = self._resumed or (0, 0)
@@ -90,7 +91,7 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
                 size = max(replicas, count - start - replicas)
             self._position += size
             yield order[start + self.rank % size : start + size : replicas].tolist()
-        self._position, self._resumed = 0, None
+        self._position, self._resumed, self._thread = 0, None, None
 
     def _read_ahead(self) -> str | None:
         """What has taken batches that the training has not had yet, with the way out."""

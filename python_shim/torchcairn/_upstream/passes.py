@@ -5,7 +5,7 @@ import copy
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,6 +118,7 @@ class Reopening:
     """Stands in, once, for the method by which torchdata's loader opens the restored pass."""
 
     loader: Any
+    has_new_epoch: Callable[[], bool]  # Once the sampler has its state.
     had_started: bool = True
     has_saved_generators: bool = False  # Otherwise they stay as the loader's state leaves them.
 
@@ -133,6 +134,7 @@ class Reopening:
         may_set_global = hasattr(loader.dataset, "load_state_dict")
         with _rewinding(own, also_global=not may_set_global), _sparing_generator(loader):
             iterator = loader._get_iterator()
-        if not self.had_started:
+        # After a finished pass, the loader opens a new one by itself.
+        if not self.had_started or (self.has_new_epoch() and not iterator._finished):
             _twin_of(loader)._get_iterator()  # Draws what a new pass does.
         return iterator

@@ -122,12 +122,27 @@ def test_a_metric_at_every_call_ranks_only_the_saves_that_are_due(path):
 
 
 @pytest.mark.parametrize("when", [{"every_seconds": 600}, {"every_steps": 1000}])
-@pytest.mark.parametrize(("metric", "stride"), [("loss", 100), ("val_loss", 1), ("eval/loss", 1)])
+@pytest.mark.parametrize(("metric", "stride"), [("error", 100), ("val_loss", 1), ("eval/loss", 1)])
 def test_the_best_is_kept_if_only_evaluations_are_passed(path, when, metric, stride):
     with tc.Manager(path, {}, keep_best=1, metric=metric, **when) as manager:
         for number in range(1, 10):
             manager.save(number * stride, {metric: abs(number - 2)})
     assert manager.best_step() == 2 * stride
+
+
+@pytest.mark.parametrize(("metric", "every"), [("loss", 1), ("train_loss", 1), ("train/loss", 3)])
+def test_a_training_loss_makes_no_save_due_if_steps_count_tokens(path, metric, every):
+    with tc.Manager(path, {}, keep_best=1, metric=metric, every_steps=1000) as manager:
+        losses = {100 * it: {metric: -it} if it % every == 0 else None for it in range(1, 21)}
+        assert [it for it in losses if manager.save(it, losses[it])] == [1000, 2000]
+
+
+def test_a_step_whose_update_is_skipped_may_be_replayed(path):
+    with tc.Manager(path, {"model": torch.nn.Linear(2, 2)}, metric="loss") as manager:
+        manager.save(1, {"loss": 1})
+        manager.save(2, {"loss": 9})
+        manager.restore(1)
+        assert manager.save(2, {"loss": 2})
 
 
 def test_the_best_weights_do_not_replace_the_last_step_untrained(path):

@@ -136,21 +136,27 @@ def test_a_rerun_that_never_restored_is_not_silently_skipped(path):
         run_with(path, [7], every_steps=10)
 
 
-def force_a_saved_step(_rank, path):
+def force_a_saved_step(rank, path, options):
     model = small_model()
-    with tc.Manager(path, {"model": model, "rng": tc.RNG()}) as manager:
-        manager.save(1)
-        assert not manager.save(1, {"loss": 1}, force=True)
-        with pytest.raises(tc.InvalidArgumentError, match="saved already, without this metadata"):
-            manager.save(1, force=True, assets={"card": b"final"})
-        manager.save(2, metadata="note")
-        assert not manager.save(2, force=True, metadata="note")
+    with tc.Manager(path, {"model": model, "rng": tc.RNG()}, metric="loss", **options) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, {"rate": 0.5}, metadata="first")
+        assert not manager.save(3, {"loss": 1}, force=True)
+        assert manager.save(3, force=True, assets={"card": b"final"} if rank == 0 else None)
         model.load_state_dict(small_model(1).state_dict())
-        with pytest.raises(tc.InvalidArgumentError, match=r"'model\..*' has changed since"):
-            manager.save(2, force=True)
-        assert manager.save(3, force=True)
+        assert not manager.save(3, {"of the average": 2}, force=True)
+        for extras in ({}, {"metadata": "second"}):
+            with pytest.raises(tc.InvalidArgumentError, match=r"'model\..*' has changed since"):
+                manager.save(3, force=True, **extras)
+    assert (manager.steps()[-1], manager.best_step()) == (3, 3)
+    assert tc.load_asset(path, "card") == b"final"
+    assert tc.inspect(path).metrics == {"rate": 0.5, "loss": 1, "of the average": 2}
+    assert_same(dict(tc.load(path)["model"]), dict(small_model().state_dict()))
+    tc.verify(path)
 
 
-def test_forcing_a_saved_step_never_drops_what_is_new(tmp_path):
-    force_a_saved_step(0, tmp_path / "alone")
-    run_ranks(2, force_a_saved_step, tmp_path / "ranks")
+@pytest.mark.parametrize("option", ["background", "deltas", "reuse", "node_directory"])
+def test_forcing_a_saved_step_never_drops_what_is_new(tmp_path, option):
+    options = {option: tmp_path / "node" if option == "node_directory" else True}
+    force_a_saved_step(0, tmp_path / "alone", options)
+    run_ranks(2, force_a_saved_step, tmp_path / "ranks", options)

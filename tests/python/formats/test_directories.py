@@ -301,6 +301,8 @@ def test_a_chance_pair_of_keys_suggests_no_rename(path):
 
 def test_an_export_takes_only_the_models_own_files(tmp_path):
     own = ["config.json", "tokenizer.model", "vocab.txt", "1_Pooling/config.json", "LICENSE"]
+    own += ["config_sentence_transformers.json", "emoji.json", "language_model/attrs.json"]
+    own += ["mm_projector.bin"]
     private = ["token.txt", "secrets.json", "train.log", "data/train.jsonl", "wandb/config.yaml"]
     source = put(
         tmp_path / "source", {"model.safetensors": 1} | dict.fromkeys(own + private, b"{}")

@@ -76,6 +76,24 @@ def test_neither_a_save_nor_a_resume_changes_a_draw(path, name, place):
     assert run(make, path, resume_at=place) == rest
 
 
+@pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
+def test_an_epoch_may_end_before_its_loader_does(path, cls):
+    def epochs(numbers):
+        torch.manual_seed(numbers[0])
+        loader, position, sampler = with_sampler(cls)
+        state, seen = {"data": position, "rng": tc.RNG()}, []
+        if numbers[0] > 0:
+            tc.restore(path, state)
+        for epoch in numbers:
+            sampler.set_epoch(epoch)
+            seen.append((next(iter(loader)).tolist(), torch.rand(()).item()))
+            if epoch == 0:
+                tc.save(path, state)
+        return seen
+
+    assert epochs([0, 1, 2])[1:] == epochs([1, 2])
+
+
 class Noisy(Dataset):
     def __len__(self):
         return 6
@@ -122,6 +140,8 @@ def test_a_sampler_that_a_thread_reads_ahead_is_refused(path):
         with pytest.raises(tc.UnsupportedError, match="'data': another thread"):
             tc.save(path, {"data": sampler})
         thread.submit(tc.save, path, {"data": sampler}).result()
+        thread.submit(list, loader).result()
+    tc.save(path, {"data": sampler})
 
 
 def test_a_sampler_that_accelerate_reads_ahead_is_saved_only_between_epochs(path):

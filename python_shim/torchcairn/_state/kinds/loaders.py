@@ -47,7 +47,9 @@ class Positions(AnyStateful):
         elif (replicas := _replicas_of(thing)) is not None:
             annexes.add_conditions(walk, vertex, {"replicas": replicas}, _ADVICE + _ON_ANY_RANKS)
         if passes.is_torchdatas(thing):
-            reopening = self._reopenings[id(thing)] = passes.Reopening(thing)
+            reopening = self._reopenings[id(thing)] = passes.Reopening(
+                thing, lambda: any(it._has_left_restored_epoch() for it in own)
+            )
 
             def load(saved: dict[str, Any]) -> None:
                 reopening.had_started = saved.get("has_started", True)

@@ -2,15 +2,23 @@ find_package(GTest REQUIRED)
 
 # add_cairn_test(name SOURCES ... LIBRARIES ...)
 function(add_cairn_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "SHARDS" "SOURCES;LIBRARIES")
   add_executable(${name} ${test_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)
   # Tests spend their time in the library, so they are compiled for speed of compiling.
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE
     torchcairn_settings ${test_LIBRARIES} GTest::gmock GTest::gtest_main)
-  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  if(NOT test_SHARDS)
+    set(test_SHARDS 1)
+  endif()
+  # GoogleTest deals its tests out among the shards, which CTest runs side by side.
+  math(EXPR last "${test_SHARDS} - 1")
+  foreach(shard RANGE ${last})
+    add_test(NAME ${name}_${shard} COMMAND ${name} --gtest_brief=1)
+    set_tests_properties(${name}_${shard} PROPERTIES TIMEOUT 600
+      ENVIRONMENT "GTEST_TOTAL_SHARDS=${test_SHARDS};GTEST_SHARD_INDEX=${shard}")
+  endforeach()
 endfunction()
 
 add_subdirectory(cpp/core)

@@ -1,4 +1,5 @@
 add_cairn_test(core_test
+  SHARDS 6
   SOURCES
     base_test.cc
     layout_test.cc

@@ -1,13 +1,13 @@
 """The Python snippets of these pages run, in order, as they stand."""
 
 import re
-import socket
 
 import pytest
 import torch
 
 import torchcairn as tc
 from helpers import ROOT
+from mock_vllm import mock_server
 from pages import PAGES, blocks_in, run_page, text_of
 from ranks import run_ranks
 
@@ -26,11 +26,10 @@ ORDINARY = [
 
 
 @pytest.fixture
-def server():
-    """A stand-in for the pages' server, which is down. tests/serving has real ones."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield {"localhost:8000": f"127.0.0.1:{reserved.getsockname()[1]}"}
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with mock_server() as (url, _):
+        yield {"http://localhost:8000": url}
 
 
 @pytest.mark.parametrize("page", ORDINARY)

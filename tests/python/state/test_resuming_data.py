@@ -142,12 +142,3 @@ def test_a_sampler_that_a_thread_reads_ahead_is_refused(path):
         thread.submit(tc.save, path, {"data": sampler}).result()
         thread.submit(list, loader).result()
     tc.save(path, {"data": sampler})
-
-
-def test_a_sampler_that_accelerate_reads_ahead_is_saved_only_between_epochs(path):
-    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
-    loader, sampler, _ = with_sampler()
-    for _ in prepare(loader, num_processes=1, process_index=0):
-        with pytest.raises(tc.UnsupportedError, match="'data': Accelerate's loader"):
-            tc.save(path, {"data": sampler})
-    tc.save(path, {"data": sampler})

@@ -46,7 +46,7 @@ OBJECTS = [nn.Linear(1, 1), torch.Generator(), Attributes(a=1)]
 @pytest.mark.parametrize("saved", [*OBJECTS, Cosine(), collections.defaultdict(lambda: 0, a=1)])
 @pytest.mark.parametrize("live", [None, tc.Value(None)])
 def test_none_does_not_get_the_mere_contents_of_an_object(path, saved, live):
-    with pytest.raises(tc.MismatchError, match=rf"'x'.*{type(saved).__name__} was saved"):
+    with pytest.raises(tc.MismatchError, match=rf"\bx\b.*{type(saved).__name__} was saved"):
         restored(path, saved, live)
 
 

@@ -15,17 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import torchcairn as tc
 from helpers import assert_same
 from ranks import run_ranks
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from wrappers import Holder
 
 
 def test_a_learnt_tensor_goes_on_learning_without_a_live_one(path):

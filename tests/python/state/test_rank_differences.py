@@ -15,17 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import torchcairn as tc
 from helpers import assert_same, small_model
 from ranks import record_warnings, run_ranks
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from wrappers import Holder
 
 
 def saved_in_every_way(path, state):

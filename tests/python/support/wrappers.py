@@ -16,6 +16,17 @@ class Attributes:
         vars(self).update(state)
 
 
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 class Delegating:
     """No Optimizer, but it looks like one."""
 

@@ -21,6 +21,10 @@ class FragileFileSystem final : public FileSystem {
   std::function<void(std::string_view operation, const std::string& path)> before = [](auto,
                                                                                        auto&) {};
 
+  // The same, but it may wait without holding up the other operations.
+  std::function<void(std::string_view operation, const std::string& path)> delay = [](auto, auto&) {
+  };
+
   bool can_copy = false;
 
   // Serves "<scheme>://disk" for as long as the result lives.
@@ -189,6 +193,7 @@ class FragileFileSystem final : public FileSystem {
 
   std::unique_lock<std::recursive_mutex> begin(std::string_view operation,
                                                const std::string& path) {
+    delay(operation, path);
     std::unique_lock lock(mutex_);
     before(operation, path);
     return lock;

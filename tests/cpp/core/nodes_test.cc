@@ -48,10 +48,9 @@ TEST_F(NodeTierTest, EachFileIsOnAsManyNodesAsAskedHoweverRanksShareThem) {
 }
 
 TEST_F(NodeTierTest, ASlowMainDirectoryHoldsUpOnlyTheSaveBeyondTheBacklog) {
-  std::binary_semaphore gate(0);
   std::atomic<bool> is_open = false;
-  main_->before = [&](std::string_view operation, const std::string& path) {
-    if (operation == "write" && path.ends_with(".safetensors") && !is_open) gate.acquire();
+  main_->delay = [&](std::string_view operation, const std::string& path) {
+    if (operation == "write" && path.ends_with(".safetensors")) is_open.wait(false);
   };
   job("ab", {.persist_every = 10}, [&](NodeRank& it) {
     for (int step = 10; step < 30; ++step) it.save(step);
@@ -60,7 +59,7 @@ TEST_F(NodeTierTest, ASlowMainDirectoryHoldsUpOnlyTheSaveBeyondTheBacklog) {
       EXPECT_LE(steps_on(nodes("a")[0]).size(), 4);
       sleep_unless_cancelled(0.1);
       is_open = true;
-      gate.release();
+      is_open.notify_all();
     });
     it.save(30);
     EXPECT_TRUE(is_open);

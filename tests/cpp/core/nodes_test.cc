@@ -1,5 +1,5 @@
 // The node tier under failing and slow storage. run_model_test.cc has losses and rollbacks.
-#include <semaphore>
+#include <atomic>
 
 #include "core/fragile_file_system.h"
 #include "core/node_jobs.h"

@@ -173,10 +173,12 @@ add_library(torchcairn_core STATIC
   training/loops.cc
   training/manager_core.cc
   training/pace.cc
+  training/repeated_step.cc
   training/schedule.cc
   training/settings.cc
   training/signals.cc
   training/state_watch.cc
+  training/unsaved_step.cc
   training/warm_start.cc
   serving/candidates.cc
   serving/follower_core.cc

@@ -45,10 +45,10 @@ struct PathConversion : torch::CustomClassHolder {
 
   // Call it before resolve(), since it narrows the audience.
   std::shared_ptr<Source> open(const Sources& sources) {
+    const Use use = options.for_inference ? Use::kWeights : Use::kLooking;
     std::vector<std::shared_ptr<Source>> opened;
     for (const Pointer<PathSource>& source : sources) {
-      const Location location =
-          locate({source->address.path, source->address.step, options.for_inference}).location;
+      const Location location = locate({source->address.path, source->address.step, use}).location;
       opened.push_back(open_to_convert(location, find_checkpoint(location, source->wanted), options,
                                        source->opening));
     }

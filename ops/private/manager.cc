@@ -232,6 +232,8 @@ void define_core(torch::Library& library) {
            })
       .def("commits", commits_of)
       .def("restore", restore_step)
+      .def("finish_restore",
+           [](ManagerSelf self) { return in_turn(self, [=] { self->finish_restore(); }); })
       .def("choose", choose_step)
       .def("fetch_data", fetch_data)
       .def("restore_part", restore_part)

@@ -121,9 +121,8 @@ Pointer<CallTask> restore_source(SourceSelf self, Live description,
                                  const Pointer<RestoreArguments>& arguments) {
   return task([=, live = description->state()] {
     const RestoreRequest request = arguments->resolve();
-    return to_restoration(
-        restore_state(self->opener(/*is_for_use=*/true), live->describer(), request), *live,
-        request);
+    const auto open = [&] { return self->open(use_of_restore(live->get())); };
+    return to_restoration(restore_state(open, live->describer(), request), *live, request);
   });
 }
 
@@ -131,7 +130,7 @@ Pointer<CallTask> start_warm(SourceSelf self, Live description,
                              const Pointer<RestoreArguments>& arguments) {
   return task([=, live = description->state()] {
     RestoreRequest request = arguments->resolve();
-    Restored restored = warm_start(self->opener(/*is_for_use=*/true), live->describer(), request);
+    Restored restored = warm_start(self->opener(Use::kWeights), live->describer(), request);
     const RunProgress progress = read_progress(*restored.source);
     return c10::ivalue::Tuple::create(
         {to_restoration(std::move(restored), *live, std::move(request)), progress.epoch,
@@ -146,7 +145,7 @@ Pointer<CallTask> load_source(SourceSelf self, Io io, const Pointer<KeyArguments
     const ArrayFactory make_array = tensor_factory(device.value_or("cpu"));
     const Loaded loaded =
         for_inference
-            ? load_inference_state(self->opener(/*is_for_use=*/true),
+            ? load_inference_state(self->opener(Use::kWeights),
                                    {.select = choice.select, .io = io->metered()}, make_array)
             : load_state(self->opener(), choice, io->metered(), make_array);
     c10::List<Maybe<at::Tensor>> tensors;
@@ -208,9 +207,9 @@ auto on_source(std::function<at::Tensor(PathSource&)> work) {
 
 }  // namespace
 
-std::shared_ptr<Source> PathSource::open(bool is_for_use) const {
+std::shared_ptr<Source> PathSource::open(Use use) const {
   if (pinned) return pinned;
-  const auto source = open_address({address.path, address.step, is_for_use}, wanted, opening);
+  const auto source = open_address({address.path, address.step, use}, wanted, opening);
   return cutouts.is_none() ? source : assembled_source(source, cutouts);
 }
 

@@ -13,10 +13,10 @@ struct PathSource : torch::CustomClassHolder {
   PathSource(std::string path, std::string step, Strings wanted, Maybe<int64_t> ranks)
       : address{std::move(path), std::move(step)}, wanted(std::move(wanted)), opening{ranks} {}
 
-  std::shared_ptr<Source> open(bool is_for_use = false) const;
+  std::shared_ptr<Source> open(Use use = Use::kLooking) const;
   // The opener must not outlive this object.
-  SourceOpener opener(bool is_for_use = false) const {
-    return [=, this] { return open(is_for_use); };
+  SourceOpener opener(Use use = Use::kLooking) const {
+    return [=, this] { return open(use); };
   }
 
   Address address;

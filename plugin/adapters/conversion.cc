@@ -16,7 +16,8 @@ ConvertReport convert_step(const std::string& source, const std::string& destina
   request.shard_size = options.shard_size;
   request.make_array = tensor_factory("cpu");
   request.io = options.io;
-  const Location location = locate({source, options.step, request.for_inference}).location;
+  const Use use = request.for_inference ? Use::kWeights : Use::kLooking;
+  const Location location = locate({source, options.step, use}).location;
   Found found = find_checkpoint(
       location, request.for_inference ? std::vector<std::string>() : options.select);
   const std::shared_ptr<Source> opened =

@@ -51,14 +51,15 @@ void wait_for_snapshots() {
 
 Status restore(const std::string& path, const State& state, RestoreOptions options) {
   StateRestoration restoration(state, std::move(options));
-  return restoration.finish(
-      restore_state(opener_for_use(path), restoration.describer(), restoration.request()));
+  const auto describe = restoration.describer();
+  const auto open = [&] { return open_address({.path = path, .use = use_of_restore(describe())}); };
+  return restoration.finish(restore_state(open, describe, restoration.request()));
 }
 
 WarmStart warm_start(const std::string& path, const State& model, RestoreOptions options) {
   StateRestoration restoration(model, std::move(options));
   RestoreRequest request = restoration.request();
-  Restored restored = warm_start(opener_for_use(path), restoration.describer(), request);
+  Restored restored = warm_start(opener_for_weights(path), restoration.describer(), request);
   return {read_progress(*restored.source), restoration.finish(std::move(restored))};
 }
 
@@ -78,7 +79,7 @@ State load_inference(const std::string& path, const LoadOptions& options) {
       !keys.exclude.empty() || !keys.rename.empty() || !keys.functions.empty())
     throw InvalidArgumentError("load_inference takes one key in select. For more, use load");
   return to_state(
-      load_inference_state(opener_for_use(path), options, tensor_factory(options.device)));
+      load_inference_state(opener_for_weights(path), options, tensor_factory(options.device)));
 }
 
 std::string load_asset(const std::string& path, const std::string& name) {

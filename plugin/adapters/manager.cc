@@ -61,6 +61,7 @@ std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
   restore_options_ = std::move(options);
   if (!restored) return std::nullopt;
   Status status = restoration.finish(std::move(*restored));
+  core_->finish_restore();
   if (status != statuses_.back()) statuses_.push_back(std::move(status));
   return core_->restored()->step;
 }

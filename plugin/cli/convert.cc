@@ -78,7 +78,7 @@ ExitCode convert(const ConvertArguments& arguments, const Common& common) {
       sources.paths.push_back(checkpoint_at(address));
   } else {
     Address address = only_address(paths.at(0), common);
-    address.is_for_use = options.for_inference;
+    if (options.for_inference) address.use = Use::kWeights;
     sources.paths = {checkpoint_at(address)};
   }
   destination = Location::resolve(destination).path();

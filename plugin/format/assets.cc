@@ -49,6 +49,8 @@ class AssetWriter {
     files_.push_back({name, asset.contents.size(), hash_of(asset.contents), asset.is_json});
   }
 
+  bool has(const std::string& name) const { return names_.contains(name); }
+
   std::vector<AssetFile> finish() && {
     for (const std::string& path : directories_) directory_.fs().sync_directory(path);
     return std::move(files_);
@@ -120,10 +122,14 @@ class AssetWriter {
 }  // namespace
 
 std::vector<AssetFile> write_assets(const Location& directory,
-                                    const std::map<std::string, Asset>& assets) {
-  if (assets.empty()) return {};
+                                    const std::map<std::string, Asset>& assets,
+                                    const std::map<std::string, Asset>& kept) {
+  if (assets.empty() && kept.empty()) return {};
   AssetWriter writer(directory);
   for (const auto& [name, asset] : assets) writer.add(name, asset);
+  for (const auto& [name, asset] : kept) {
+    if (!writer.has(name)) writer.add(name, asset);
+  }
   return std::move(writer).finish();
 }
 

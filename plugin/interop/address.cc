@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "format/receipts.h"
-#include "graph/keys.h"
 #include "interop/find.h"
 #include "run/lineage.h"
 
@@ -19,18 +18,22 @@ const Step& best_step_of(const History& history, const Location& run) {
                                     : "none was saved with the metric " + quote(ranking.metric)));
 }
 
-void check_latest(const Step& step, const History& history, const Location& run) {
+void check_latest(const Step& step, const History& history, const Location& run, Use use) {
   if (step.diverged) {
     const Step* finite = last_finite_step(history.entries());
     throw DivergenceError(formatted(
-        "{} of {} has diverged: {} holds NaN or infinity. Name a step by its number{}",
-        step.to_string(), run.quoted(), key_text(step.summary.non_finite.value_or(NonFinite()).key),
+        "{}. Name a step by its number{}", divergence_text(step, run),
         finite == nullptr ? "" : formatted(". The last finite one is {}", finite->position.step)));
   }
-  if (const auto& line = history.record().nodes; line && !line->is_closed) {
-    log_warning(formatted("reading {} of {}, which may have newer steps on its nodes",
-                          step.to_string(), run.quoted()));
+  if (const auto& line = history.record().nodes; !line || line->is_closed) return;
+  if (use == Use::kResuming) {
+    throw AlreadyExistsError(formatted(
+        "{} may have newer steps on its nodes. To resume from those, open a manager with its "
+        "node_directory. To go on from {}, restore from {}",
+        run.quoted(), step.to_string(), (run / step.name).quoted()));
   }
+  log_warning(formatted("reading {} of {}, which may have newer steps on its nodes",
+                        step.to_string(), run.quoted()));
 }
 
 }  // namespace
@@ -76,8 +79,8 @@ Located locate(const Address& address) {
   }
   if (number) step = &numbered_step_of(history, location, *number);
   if (address.step == "best") step = &best_step_of(history, location);
-  if (address.is_for_use && address.step == "latest" && step != nullptr)
-    check_latest(*step, history, location);
+  if (address.use != Use::kLooking && address.step == "latest" && step != nullptr)
+    check_latest(*step, history, location, address.use);
   return step == nullptr ? Located{location} : Located{location / step->name, step->position};
 }
 

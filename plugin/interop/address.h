@@ -5,10 +5,13 @@
 
 namespace torchcairn {
 
+// What the reader means to do. Beyond looking, the latest step has to be fit for that.
+enum class Use : uint8_t { kLooking, kWeights, kResuming };
+
 struct Address {
   std::string path;
   std::string step = "latest";  // Or "best", or a number. Only "latest" suits what is not a run.
-  bool is_for_use = false;      // The weights are to be trained or served, and not only looked at.
+  Use use = Use::kLooking;
 };
 
 struct Located {
@@ -26,8 +29,9 @@ const Step& numbered_step_of(const History& history, const Location& run, int64_
 History survey_if_run(const Location& location);
 
 // A trainer's directory that also holds a model stands for that, unless a step is named. Throws
-// NotFoundError if there is no such step, InvalidArgumentError for another word, and
-// DivergenceError if the latest step is for use and has diverged.
+// NotFoundError if there is no such step, and InvalidArgumentError for another word. Unless it is
+// for looking, a latest step that has diverged is a DivergenceError. For resuming, one that the
+// nodes may have gone past is an AlreadyExistsError.
 Located locate(const Address& address);
 
 // Pairs paths with steps: one for each, or several of one run, or one for all that are runs.

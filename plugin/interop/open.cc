@@ -77,8 +77,14 @@ std::shared_ptr<Source> open_address(const Address& address, const std::vector<s
                                      const OpenOptions& options) {
   const Location location = locate(address).location;
   Found found = find_checkpoint(location, wanted);
-  if (address.is_for_use) hub::check_lacks_no_adapter(found);
+  if (address.use != Use::kLooking) hub::check_lacks_no_adapter(found);
   return open_found(location, std::move(found), options);
+}
+
+Use use_of_restore(const LiveState& state) {
+  return std::ranges::count(state.graph.vertices, VertexKind::kOptimizer, &Vertex::kind) > 0
+             ? Use::kResuming
+             : Use::kWeights;
 }
 
 Format format_of(const std::string& path) {

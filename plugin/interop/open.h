@@ -35,8 +35,11 @@ inline SourceOpener opener_for(std::string path) {
   return [path = std::move(path)] { return open_source(path); };
 }
 
-inline SourceOpener opener_for_use(std::string path) {
-  return [path = std::move(path)] { return open_address({.path = path, .is_for_use = true}); };
+inline SourceOpener opener_for_weights(std::string path) {
+  return [path = std::move(path)] { return open_address({.path = path, .use = Use::kWeights}); };
 }
+
+// A restore into a state with an optimizer resumes a training.
+Use use_of_restore(const LiveState& state);
 
 }  // namespace torchcairn

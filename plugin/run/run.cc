@@ -36,9 +36,7 @@ std::optional<CheckpointError> objection_to(const Step& step, std::span<const St
         restore_text((run / step.name).path())));
   }
   if (!step.diverged) return std::nullopt;
-  std::string message =
-      formatted("{} of {} has diverged: {} holds NaN or infinity", step.to_string(), run.quoted(),
-                key_text(step.summary.non_finite.value_or(NonFinite()).key));
+  std::string message = divergence_text(step, run);
   if (!naming.is_own())
     return DivergenceError(message + ". To resume from it or from an earlier step, pass its path");
   if (const Step* finite = last_finite_step(all))

@@ -12,6 +12,7 @@
 #include "format/receipts.h"
 #include "format/removal.h"
 #include "format/torch_frame.h"
+#include "graph/keys.h"
 
 namespace torchcairn {
 namespace {
@@ -151,6 +152,11 @@ Step Step::of_value(const Value& value) {
   if (!parts.at(5).is_none())
     step.failure.emplace(parts.at(6).as_string(), static_cast<ErrorKind>(parts[5].as_int()));
   return step;
+}
+
+std::string divergence_text(const Step& step, const Location& run) {
+  return formatted("{} of {} has diverged: {} holds NaN or infinity", step.to_string(),
+                   run.quoted(), key_text(step.summary.non_finite.value_or(NonFinite()).key));
 }
 
 Step read_step(const Location& run, const std::string& name, const Naming& naming) {

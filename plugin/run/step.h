@@ -50,6 +50,9 @@ struct Step {
   static Step of_value(const Value& value);
 };
 
+// Says which key of a diverged step is not finite.
+std::string divergence_text(const Step& step, const Location& run);
+
 // What is at `name` in the run's directory. It throws only CancelledError.
 Step read_step(const Location& run, const std::string& name, const Naming& naming);
 

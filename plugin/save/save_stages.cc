@@ -33,8 +33,9 @@ std::string topic_for(const SaveRequest& request) {
 }
 
 void add_assets(PendingCommit& pending, const Location& directory,
-                const std::map<std::string, Asset>& assets, bool exposes_assets) {
-  std::ranges::move(write_assets(directory / assets_name(pending.save_id), assets),
+                const std::map<std::string, Asset>& assets, bool exposes_assets,
+                const std::map<std::string, Asset>& kept = {}) {
+  std::ranges::move(write_assets(directory / assets_name(pending.save_id), assets, kept),
                     std::back_inserter(pending.assets));
   std::vector<std::string> exposed;
   for (const ExposedFile& file : pending.plan.exposed_files) exposed.push_back(file.exposed_as);
@@ -44,7 +45,9 @@ void add_assets(PendingCommit& pending, const Location& directory,
   check_exposed_names(exposed);
 }
 
-PendingCommit begin_commit(SavePlan plan, SaveTarget& target, const SaveOptions& options) {
+PendingCommit begin_commit(SavePlan plan, const SaveRequest& request) {
+  const SaveOptions& options = request.options;
+  SaveTarget& target = *request.target;
   plan.begin(options);
   std::map<std::string, Asset> assets;
   std::map<std::string, Asset> handed;
@@ -57,7 +60,8 @@ PendingCommit begin_commit(SavePlan plan, SaveTarget& target, const SaveOptions&
   }
   PendingCommit pending{std::move(plan), target.begin(), {}, std::make_unique<HandedAssets>()};
   try {
-    add_assets(pending, target.directory_for(pending.save_id), assets, options.expose_assets);
+    add_assets(pending, target.directory_for(pending.save_id), assets, options.expose_assets,
+               request.kept_assets);
   } catch (const NotFoundError&) {
     target.explain_loss();
     throw;
@@ -430,7 +434,7 @@ class Planning {
   }
 
   std::string begin(SavePlan plan) {
-    pending_ = begin_commit(std::move(plan), *request_.target, request_.options);
+    pending_ = begin_commit(std::move(plan), request_);
     return pending_->save_id;
   }
 

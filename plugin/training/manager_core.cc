@@ -1,7 +1,5 @@
 #include "training/manager_core.h"
 
-#include <unistd.h>
-
 #include "base/language.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -27,16 +25,6 @@ double patience_for(ManagerCore::Closing closing, bool has_to_persist, double ti
   if (closing == kUnwinding) return std::min(timeout, has_to_persist ? 10.0 : 1.0);
   if (closing == kAtExit) return std::min(timeout, 15.0);
   return has_to_persist ? timeout : std::min(timeout, 60.0);
-}
-
-// The obstacle of the lowest rank that has one, or None.
-Value first_obstacle(GroupOperation& meeting, const std::optional<std::string>& own) {
-  Value first;
-  return meeting.exchange<Value, Value>(
-      Round::kLast,
-      {.offer = [&] { return own ? Value(*own) : Value(); },
-       .take = [&](int, const Value& offered) { first = first.is_none() ? offered : first; },
-       .decide = [&] { return first; }});
 }
 
 std::string advice_to_keep(const Loops& loops) {
@@ -74,7 +62,7 @@ ManagerCore::~ManagerCore() {
   if (in_flight_) in_flight_->disown();
   if (!has_unsaved_step() || !unsaved_ || !is_first_rank()) return;
   log_warning(formatted("step {} was not saved, since its manager was dropped without close()",
-                        unsaved_->record.step));
+                        unsaved_->record().step));
 }
 
 std::shared_ptr<BackgroundSave> ManagerCore::in_flight() const {
@@ -143,7 +131,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   }
   if (unsaved_ && step && is_first_rank()) {
     log_warning(formatted("step {} was not saved, and this restore has replaced its state. {}",
-                          unsaved_->record.step, advice_to_keep(loops_)));
+                          unsaved_->record().step, advice_to_keep(loops_)));
   }
   unsaved_.reset();
   awaits_finite_step_ = false;
@@ -151,13 +139,16 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   const StepRecord record = restored->source->summary().record.value_or(StepRecord());
   may_be_misnamed_ &= !record.metrics.contains(options_.metric);
   of_last_step_ = record.metrics;
-  if (!options_.read_only) Failure::of([&] { watch_.mark(); });
   if (committed_ > start->position) rolled_back_from_ = committed_;
   committed_ = restored_ = start->position;
   has_committed_ = in_restored_epoch_ = true;
   schedule_.note_restore(start->position.step, record.metrics.contains(options_.metric));
   loops_.resume(record, start->position.step);
   return restored;
+}
+
+void ManagerCore::finish_restore() {
+  if (!options_.read_only) Failure::of([&] { watch_.mark(); });
 }
 
 std::optional<ShownFiles> ManagerCore::choose(std::optional<int64_t> step,
@@ -208,7 +199,8 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics, 
                       (is_evaluation && run_ && run_->leaders().admits(all));
   if (is_due({step}, {wanted, force, has_extras, metrics})) return true;
   if (furthest() < Position{step}) rolled_back_from_.reset();
-  if (run_ && furthest() < Position{step}) note_unsaved(record_of({step}, loops_));
+  if (run_ && furthest() < Position{step})
+    unsaved_ = UnsavedStep::note(record_of({step}, loops_), watch_);
   return false;
 }
 
@@ -222,6 +214,7 @@ bool ManagerCore::recovery_is_due(Recovery point, bool force) {
 bool ManagerCore::is_due(const Position& position, Call call) {
   check_writable();
   due_.reset();
+  stored_extras_.reset();
   unsaved_.reset();
   if (!is_librarys()) costs_.cancel_stall();  // Of a save that has failed.
   if (!run_) return false;
@@ -259,34 +252,6 @@ bool ManagerCore::is_due(const Position& position, Call call) {
   return true;
 }
 
-// Nothing says whether the saved weights or the live ones are to be kept. A restore may have gone
-// on after its moment, so a restored step's weights cannot be compared.
-void ManagerCore::check_can_be_forced(const Position& position) {
-  const auto key = position == restored_ ? std::nullopt : watch_.rewritten_key();
-  if (!key) return;
-  throw InvalidArgumentError(
-      formatted("{} has been saved already, and {} has changed since. Save under a later step, or "
-                "leave out force to keep the step as it is",
-                position.to_string(), key_text(*key)));
-}
-
-// After testing the best weights, a program may pass the result with the last step. That would put
-// those weights in the last step's place. A single step that is replayed may skip its update.
-void ManagerCore::check_has_trained(const StepRecord& record) {
-  const Position position{record.step, record.recovery};
-  const Position restored = restored_.value_or(position);
-  const bool is_same = std::exchange(rolled_back_from_, std::nullopt) == position;
-  const bool may_be_replay = position.step == restored.step + 1 &&
-                             (options_.metric.empty() || record.metrics.contains(options_.metric));
-  if (!is_same || record.metrics.empty() || may_be_replay || !is_first_rank() ||
-      !watch_.is_untrained())
-    return;
-  throw InvalidArgumentError(formatted(
-      "saving {0} would replace it with the weights of {1}, which have not been trained since the "
-      "restore. To add metrics to {1}, pass that step",
-      position.to_string(), restored.to_string()));
-}
-
 bool ManagerCore::repeat_step(const Position& position, Call call) {
   enum Verdict : uint8_t { kNothing, kAddMetrics, kSaveAgain };
   Metrics& metrics = call.metrics;
@@ -295,9 +260,13 @@ bool ManagerCore::repeat_step(const Position& position, Call call) {
   if (!position.recovery && !loops_.any_open() && !is_librarys()) {
     metrics.merge(std::exchange(reported_, {}));
     const auto decide = [&]() -> int64_t {
-      if (call.is_forced && (call.has_extras || metrics.empty())) check_can_be_forced(position);
-      if (call.is_forced && call.has_extras) return kSaveAgain;
-      return metrics.empty() ? kNothing : kAddMetrics;
+      if (call.is_forced && (call.has_extras || metrics.empty()))
+        check_weights_are_as_saved(position, watch_);
+      if (!call.is_forced || !call.has_extras) return metrics.empty() ? kNothing : kAddMetrics;
+      tier.join();  // Metrics may be on their way into the step's manifest.
+      stored_extras_.emplace(
+          run_->previous(position).value_or(run_->directory() / run_->naming().name_of(position)));
+      return kSaveAgain;
     };
     GroupOperation asking(options_.save.group, "repeated save of " + position.to_string(),
                           options_.save.timeout);
@@ -325,11 +294,6 @@ StepRecord ManagerCore::record_of(const Position& position, const Loops& loops) 
   if (restored_) record.resumed_from = restored_->step;
   loops.write_to(record);
   return record;
-}
-
-void ManagerCore::note_unsaved(StepRecord record) {
-  unsaved_.reset();
-  if (!Failure::of([&] { watch_.mark(); })) unsaved_ = {std::move(record), getpid()};
 }
 
 void ManagerCore::prepare(const Describe& describe, bool is_complete) {
@@ -370,7 +334,8 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   plan.record.diverged_before_first_step = awaits_finite_step_;
   const auto describe_and_watch = [this, &plan, describe = std::move(describe)] {
     LiveState state = describe();
-    check_has_trained(plan.record);
+    if (std::exchange(rolled_back_from_, std::nullopt) == plan.position() && is_first_rank())
+      check_has_trained(plan.record, restored_.value_or(plan.position()), options_.metric, watch_);
     watch_.watch(state, options_.save.exclude);
     if (!is_librarys() && is_first_rank()) Failure::of([&] { watch_.mark(); });
     return state;
@@ -428,8 +393,9 @@ SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const Sav
       .reuse = options_.node_directory ? options_.reuse : shares_files(directory, options_),
       .target = run_->front().target_for(std::move(plan)),
       .baseline = is_step ? baseline_ : nullptr};
-  if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
+  if (!extras.metadata.is_none() || stored_extras_) request.options.metadata = extras.metadata;
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
+  if (auto stored = std::exchange(stored_extras_, std::nullopt)) std::move(*stored).add_to(request);
   if (committed_) request.previous = run_->previous(*committed_);
   return request;
 }
@@ -457,7 +423,7 @@ void ManagerCore::report(const Metrics& metrics) {
   Loops finished = loops_;
   if (run_ && !options_.read_only && !closed_ && !schedule_.is_stopping() &&
       finished.finish_round())
-    note_unsaved(record_of({finished.last_step()}, finished));
+    unsaved_ = UnsavedStep::note(record_of({finished.last_step()}, finished), watch_);
 }
 
 // After the outermost loop, waits for its last save.
@@ -513,15 +479,10 @@ void ManagerCore::wait() {
   if (run_) run_->front().wait();
 }
 
-bool ManagerCore::has_unsaved_step() const { return unsaved_ && unsaved_->process == getpid(); }
+bool ManagerCore::has_unsaved_step() const { return unsaved_ && unsaved_->is_of_this_process(); }
 
 void ManagerCore::check_unsaved_step(const Describe& describe) {
-  if (!unsaved_) return;
-  std::optional<std::string> changed;
-  const std::optional<Failure> failure =
-      Failure::of([&] { changed = watch_.changed_key(describe()); });
-  unsaved_->obstacle = failure ? std::optional(failure->message()) : std::nullopt;
-  if (changed) unsaved_->obstacle = key_text(*changed) + " has changed since";
+  if (unsaved_) unsaved_->check(describe, watch_);
 }
 
 bool ManagerCore::unsaved_best_is_due() {
@@ -530,12 +491,12 @@ bool ManagerCore::unsaved_best_is_due() {
     return false;
   wait();
   const bool is_wanted = has_unsaved_step() && unsaved_ &&
-                         (!is_first_rank() || run_->leaders().admits(unsaved_->record.metrics));
+                         (!is_first_rank() || run_->leaders().admits(unsaved_->record().metrics));
   GroupOperation meeting(options_.save.group, "restore from " + run_->directory().quoted(),
                          options_.save.timeout);
-  if (!first_obstacle(meeting, is_wanted ? unsaved_->obstacle : "").is_none() || !unsaved_)
+  if (UnsavedStep::first_obstacle(meeting, is_wanted ? unsaved_->obstacle() : "") || !unsaved_)
     return false;
-  due_ = {.record = std::exchange(unsaved_, std::nullopt)->record, .prunes = false};
+  due_ = {.record = std::exchange(unsaved_, std::nullopt)->record(), .prunes = false};
   costs_.begin_stall();
   if (is_first_rank()) {
     log_warning(
@@ -547,14 +508,14 @@ bool ManagerCore::unsaved_best_is_due() {
 }
 
 // Returns why the unsaved step cannot be saved, if some rank has a reason.
-std::optional<std::string> ManagerCore::meet_to_close(Closing closing,
-                                                      const std::optional<std::string>& obstacle) {
+UnsavedStep::Obstacle ManagerCore::meet_to_close(Closing closing,
+                                                 const UnsavedStep::Obstacle& own) {
   const bool has_to_persist = run_->front().is_ahead();
   GroupOperation meeting(options_.save.group, "closing of " + run_->directory().quoted(),
                          patience_for(closing, has_to_persist, options_.save.timeout));
-  Value first;
+  UnsavedStep::Obstacle first;
   try {
-    first = first_obstacle(meeting, obstacle);
+    first = UnsavedStep::first_obstacle(meeting, own);
   } catch (const GroupError& error) {
     std::string cause(error.cause());
     if (has_to_persist && closing == Closing::kClean) {
@@ -565,7 +526,7 @@ std::optional<std::string> ManagerCore::meet_to_close(Closing closing,
     return cause;
   }
   has_met_ = true;
-  return first.is_none() ? std::nullopt : std::optional(first.as_string());
+  return first;
 }
 
 // After a save that has failed, as on a full node, the steps around it are all the more worth
@@ -586,16 +547,16 @@ bool ManagerCore::last_step_is_due(Closing closing) {
     has_met_ = true;
     return false;
   }
-  std::optional<std::string> obstacle = last ? last->obstacle : "a rank has no such step";
+  UnsavedStep::Obstacle obstacle = last ? last->obstacle() : "a rank has no such step";
   if (closing == Closing::kUnwinding) obstacle = "a rank has ended with an error";
   obstacle = meet_to_close(closing, obstacle);
   if (last && obstacle && closing != Closing::kUnwinding && (is_first_rank() || !has_met_)) {
     log_warning(formatted("step {} was not due, and closing cannot save it: {}. {}",
-                          last->record.step, *obstacle, advice_to_keep(loops_)));
+                          last->record().step, *obstacle, advice_to_keep(loops_)));
   }
   if (!last || obstacle) return false;
-  last->record.metrics.merge(std::exchange(reported_, {}));
-  due_ = {.record = std::move(last->record), .prunes = false};
+  due_ = {.record = last->record(), .prunes = false};
+  due_->record.metrics.merge(std::exchange(reported_, {}));
   costs_.begin_stall();
   return true;
 }

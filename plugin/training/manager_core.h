@@ -4,8 +4,9 @@
 #include "run/run.h"
 #include "save/save.h"
 #include "training/loops.h"
+#include "training/repeated_step.h"
 #include "training/schedule.h"
-#include "training/state_watch.h"
+#include "training/unsaved_step.h"
 
 namespace torchcairn {
 
@@ -53,6 +54,8 @@ class ManagerCore {
   std::optional<Restored> restore(std::optional<int64_t> step,
                                   const std::function<const LiveState&()>& describe,
                                   RestoreRequest request);
+  // Call it once the live objects have what restore() has returned.
+  void finish_restore();
   // For a library, in place of restore(). It then reads from run().
   std::optional<ShownFiles> choose(std::optional<int64_t> step, std::optional<int64_t> before,
                                    const FileRequest& request);
@@ -126,13 +129,6 @@ class ManagerCore {
   void close(Closing closing = Closing::kClean);
 
  private:
-  // The last step that was passed to save() when none was due, or that was reported in a loop.
-  struct UnsavedStep {
-    StepRecord record;
-    int process;
-    std::optional<std::string> obstacle = "its state was out of reach";
-  };
-
   friend class EpochLoop;
   bool needs_first_restore() const { return run_ && !has_resumed_; }
   std::optional<int64_t> next_round(std::optional<int64_t> count);
@@ -151,16 +147,12 @@ class ManagerCore {
   bool is_due(const Position& position, Call call);
   // Says whether to save the step again.
   bool repeat_step(const Position& position, Call call);
-  void check_can_be_forced(const Position& position);
-  void check_has_trained(const StepRecord& record);
   StepRecord record_of(const Position& position, const Loops& loops) const;
-  void note_unsaved(StepRecord record);
   StepPlan take_due(const Metrics& metrics);
   SaveRequest request_for(StepPlan plan, Describe describe, const SaveOptions& extras);
   void note_metrics(int64_t step, const Metrics& metrics);
   void warn_if_misnamed();
-  std::optional<std::string> meet_to_close(Closing closing,
-                                           const std::optional<std::string>& obstacle);
+  UnsavedStep::Obstacle meet_to_close(Closing closing, const UnsavedStep::Obstacle& own);
   void settle() const;
   void collect_save();
   void set_in_flight(std::shared_ptr<BackgroundSave> save);
@@ -184,7 +176,8 @@ class ManagerCore {
 
   Loops loops_;
   Metrics reported_;
-  Metrics of_last_step_;  // That was saved or restored.
+  Metrics of_last_step_;                       // That was saved or restored.
+  std::optional<StoredExtras> stored_extras_;  // On rank 0, of a step that is due again.
   bool has_new_report_ = false;
   StateWatch watch_;
   std::optional<UnsavedStep> unsaved_;

@@ -53,6 +53,28 @@ def test_rows_on_two_ranks_become_columns_on_three(path):
     run_ranks(3, restore_columns, path)
 
 
+def restore_offloaded(_rank, path):
+    def state():
+        model = nn.ParameterList([sharded(WHOLE, 0).cpu()])
+        return {"model": model, "opt": torch.optim.Adam(model.parameters(), foreach=False)}
+
+    saved = state()
+    saved["model"][0].grad = saved["model"][0].detach()
+    saved["opt"].step()
+    tc.save(path, saved)
+    for atomic in (False, True):
+        tc.restore(path, live := state(), atomic=atomic)
+        slots, expected = (it["opt"].state[it["model"][0]] for it in (live, saved))
+        assert live["model"][0].to_local().is_cpu
+        assert slots["exp_avg"].to_local().is_cpu
+        assert slots["exp_avg"].placements == (Shard(0),)
+        assert_same(slots["exp_avg"].to_local(), expected["exp_avg"].to_local())
+
+
+def test_the_slots_of_offloaded_shards_stay_on_the_host(path):
+    run_ranks(2, restore_offloaded, path)
+
+
 def change_a_dtensor(_rank, path):
     model = nn.ParameterList([sharded(WHOLE, 0)])
     with torch.no_grad():

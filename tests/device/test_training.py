@@ -142,6 +142,7 @@ def test_a_compiled_model_that_replays_graphs(tmp_path):
     assert_resumes(tmp_path, make, overlap=True)
 
 
+@pytest.mark.filterwarnings("error:RNN module weights")
 @pytest.mark.parametrize("device", [FIRST, "meta"], ids=str)
 def test_the_flattened_weights_of_cudnn(path, device):
     saved, batch = nn.LSTM(8, 8, 2, device=FIRST), torch.randn(3, 2, 8, device=FIRST)

@@ -30,6 +30,7 @@ CONTEXT.set_forkserver_preload(["jobs", "peft", "pytest"])
 # Those releases have faults of their own, which the tests name where they matter.
 IS_OLDEST = transformers.__version__.startswith("4.")
 DEVICE = "cuda" if os.environ.get("TORCHCAIRN_TEST_DEVICE") == "cuda" else "cpu"
+GENERATOR = torch.cuda if DEVICE == "cuda" else torch
 
 
 @dataclass(frozen=True)
@@ -259,12 +260,12 @@ class ModelAndOptimizer:
 
     def state_dict(self):
         model, optimizer = get_state_dict(self.model, self.optimizer)
-        return {"model": model, "optimizer": optimizer, f"rng{rank()}": torch.get_rng_state()}
+        return {"model": model, "optimizer": optimizer, f"rng{rank()}": GENERATOR.get_rng_state()}
 
     def load_state_dict(self, state):
         parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
         set_state_dict(self.model, self.optimizer, **parts)
-        torch.set_rng_state(state[f"rng{rank()}"])
+        GENERATOR.set_rng_state(state[f"rng{rank()}"])
 
 
 def with_dcp(job, blocks_if_stock=False):

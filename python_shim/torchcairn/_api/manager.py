@@ -211,6 +211,7 @@ class Manager:
         if found is None:
             return None
         self.status = Status(Restoration(found[0], live))
+        run(self._core.finish_restore)
         return found[1]
 
     def save(

@@ -1,5 +1,6 @@
 """What PyTorch can do with a tensor only under a private name."""
 
+import sys
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,21 @@ spec_of = attrgetter("_spec")
 
 def local_or_whole(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def dtensor_like(model: Any, local: Any, placements: Any, shape: Any, strides: Any) -> Any:
+    """On the mesh of `model`. from_local() would move an offloaded shard to the mesh's device."""
+    mesh, cls = model.device_mesh, type(model)
+    if local_of(model).device.type in (mesh.device_type, "meta"):
+        return cls.from_local(local, mesh, placements, shape=shape, stride=strides)
+    empty = torch.empty(local.shape, dtype=local.dtype, device="meta")
+    spec = spec_of(cls.from_local(empty, mesh, placements, shape=shape, stride=strides))
+    return cls(local, spec, requires_grad=local.requires_grad)
+
+
+def replicated_like(model: Any, whole: Any) -> Any:
+    placements = [sys.modules["torch.distributed.tensor"].Replicate()] * model.device_mesh.ndim
+    return dtensor_like(model, whole, placements, whole.shape, whole.stride())
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -1,5 +1,7 @@
 """Closing saves the last step, and never another state under its number."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -153,6 +155,52 @@ def force_a_saved_step(rank, path, options):
     assert tc.inspect(path).metrics == {"rate": 0.5, "loss": 1, "of the average": 2}
     assert_same(dict(tc.load(path)["model"]), dict(small_model().state_dict()))
     tc.verify(path)
+
+
+@pytest.mark.parametrize("option", ["background", "deltas", "node_directory"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_step_that_is_saved_again_keeps_its_metadata_and_assets(tmp_path, option, restarts):
+    def write_folder(*names):
+        return lambda folder: [Path(folder, it).write_text(it) for it in names]
+
+    options = {option: tmp_path / "node" if option == "node_directory" else True}
+    options["assets"] = {"of the run": b"0"}
+    manager = tc.Manager(tmp_path / "run", small_model(), **options)
+    first = {"config": {"lr": 1}, "card": b"first", "words": write_folder("old")}
+    manager.save(1)
+    manager.save(2, metadata={"epoch": 2, 5: "first"}, assets=first)
+    if restarts:
+        manager.close()
+        manager = tc.Manager(tmp_path / "run", small_model(1), **options)
+        manager.restore()
+    with manager:
+        manager.save(2, force=True, assets={"card": b"final", "words": write_folder("new")})
+        manager.save(2, force=True, metadata={5: "final", "is_final": True})
+    info = tc.inspect(manager.path(2))
+    assert info.metadata == {"epoch": 2, 5: "final", "is_final": True}
+    assert {it: tc.load_asset(manager.path(2), it) for it in info.assets} == {
+        "of the run": b"0",
+        "config": {"lr": 1},
+        "card": b"final",
+        "words/new": b"new",
+    }
+
+
+@pytest.mark.parametrize("loads_itself", [False, True])
+def test_other_weights_do_not_replace_a_restored_step(path, loads_itself):
+    with tc.Manager(path, small_model()) as manager:
+        manager.save(1)
+    model = small_model(1)
+    if loads_itself:
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+    with tc.Manager(path, model) as manager:
+        manager.restore()
+        assert manager.save(1, force=True, metadata="as it was")
+        manager.restore()
+        model.load_state_dict(small_model(2).state_dict())
+        with pytest.raises(tc.InvalidArgumentError, match="has changed since"):
+            manager.save(1, force=True, metadata="other")
+    assert_same(dict(tc.load(path)), dict(small_model().state_dict()))
 
 
 @pytest.mark.parametrize("option", ["background", "deltas", "reuse", "node_directory"])

@@ -55,6 +55,20 @@ def test_the_last_step_is_persisted_after_a_look_at_an_older_one(tmp_path):
     assert manager.steps() == [100, 120]
 
 
+def test_a_resume_without_the_nodes_is_refused_while_they_may_be_further(tmp_path):
+    model, run = torch.nn.Linear(2, 2), tmp_path / "run"
+    state = {"model": model, "opt": torch.optim.SGD(model.parameters())}
+    with tc.Manager(run, state, node_directory=tmp_path / "node", persist_every=100) as manager:
+        for step in (1, 2):
+            manager.save(step)
+        manager.wait()
+        with pytest.raises(tc.AlreadyExistsError, match=r"newer steps on its nodes.*run/1'"):
+            tc.restore(run, state)
+        assert tc.restore(run / "1", state).restored
+        assert tc.restore(run, {"model": model}, select="model").restored
+    assert tc.restore(run, state).restored
+
+
 def attach_late(rank, folder, nodes):
     torch.manual_seed(nodes == "abcd")
     layers = [torch.nn.Linear(600, 600) for _ in range(4)]

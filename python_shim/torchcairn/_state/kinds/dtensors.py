@@ -14,7 +14,13 @@ from torchcairn._state.kinds.shards.self_describing import add_listed_boxes
 from torchcairn._state.kinds.tensors import AnyTensor, is_wrapper_subclass
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import ORDINARY_TENSOR_TYPES, Assign, Shards, Walk, lists_its_boxes
-from torchcairn._upstream.tensors import SHARD_PLACEMENTS, local_of, spec_of
+from torchcairn._upstream.tensors import (
+    SHARD_PLACEMENTS,
+    dtensor_like,
+    local_of,
+    replicated_like,
+    spec_of,
+)
 
 _LIBRARY = "torch.distributed.tensor"
 
@@ -22,16 +28,10 @@ _LIBRARY = "torch.distributed.tensor"
 class _DTensorStandIn(StandIn):
     def like(self, tensor: torch.Tensor) -> Any:
         model = self.original
-        return type(model).from_local(
-            tensor, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
-        )
+        return dtensor_like(model, tensor, model.placements, model.shape, model.stride())
 
     def beside(self, whole: torch.Tensor, *, had_layout: bool) -> Any:
-        if not had_layout:
-            return whole
-        mesh = self.original.device_mesh
-        replicate = sys.modules[_LIBRARY].Replicate
-        return type(self.original).from_local(whole, mesh, [replicate()] * mesh.ndim)
+        return replicated_like(self.original, whole) if had_layout else whole
 
 
 @register

@@ -5,7 +5,6 @@ any mesh. Otherwise only the subclass knows how its parts make a whole, so each 
 """
 
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from torchcairn._state.kinds.composites.subclasses import Subclasses, unflatten
 from torchcairn._state.kinds.per_rank import PerRank
 from torchcairn._state.saved import Saved
 from torchcairn._state.walk import Walk
-from torchcairn._upstream.tensors import local_of
+from torchcairn._upstream.tensors import dtensor_like, local_of, replicated_like
 
 _SHARD = "shard"
 
@@ -75,9 +74,7 @@ def _is_cut_alike(part: Any, shape: Any, model: Any) -> bool:
 
 def _wrapped(local: Any, model: Any, shape: Any) -> Any:
     strides = torch.empty(shape, device="meta").stride()
-    return type(model).from_local(
-        local, model.device_mesh, model.placements, shape=shape, stride=strides
-    )
+    return dtensor_like(model, local, model.placements, shape, strides)
 
 
 def _as_dtensor(part: Any, model: Any) -> Any:
@@ -88,8 +85,6 @@ def _as_dtensor(part: Any, model: Any) -> Any:
 
 def _shard_of(part: Any, model: Any) -> Any:
     """`part` is whole, or a DTensor. No bytes travel."""
-    mesh = model.device_mesh
     if not isinstance(part, type(model)):
-        replicate = sys.modules["torch.distributed.tensor"].Replicate
-        part = type(model).from_local(part, mesh, [replicate()] * mesh.ndim)
-    return part.redistribute(mesh, model.placements).to_local()
+        part = replicated_like(model, part)
+    return part.redistribute(model.device_mesh, model.placements).to_local()

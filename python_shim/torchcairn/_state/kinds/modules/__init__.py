@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.jit import ScriptModule
-from torch.nn import Module
+from torch.nn import Module, RNNBase
 from torch.optim.swa_utils import AveragedModel
 
 from torchcairn._native.constants import Form, Role, TensorTrait, Trait, TypeName
@@ -54,6 +54,7 @@ class Modules(Kind):
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
         self._is_ordinary = functools.cache(is_ordinary_class)
         self._has_meta_buffers = False
+        self._empty_rnns: list[RNNBase] = []
         self._replaced_buffers: set[str] = set()  # By a method of a scripted module.
 
     def describe(self, walk: Walk, thing: Module, key: str, assign: Assign) -> Ref:
@@ -90,8 +91,12 @@ class Modules(Kind):
         self._restore = restore
         for module in self._by_key.values() if allocates else ():
             _detach_meta_caches(module)
+            if isinstance(module, RNNBase) and any(it.is_meta for it in module.parameters()):
+                self._empty_rnns.append(module)
 
     def after_restore(self, restore: OngoingRestore) -> None:
+        for rnn in self._empty_rnns:  # cuDNN wants their weights in one block of memory.
+            rnn.flatten_parameters()
         self._zero.after_restore()
         self._wrapper_hooks.after_restore()
         watch_for_children(restore, self._by_key)

@@ -15,7 +15,7 @@ from torchcairn._state.kind import Kind, register
 from torchcairn._state.kinds.optimizers.shards import as_shard, as_shards
 from torchcairn._state.walk import Walk, has_shard_fields
 from torchcairn._upstream.fsdp import FLAT_MARK, FLATTENED_MARK
-from torchcairn._upstream.tensors import local_of
+from torchcairn._upstream.tensors import dtensor_like, local_of
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -182,9 +182,7 @@ def _add_parameter(walk: Walk, parameter: Any, key: str) -> Ref:
 def _dense_like(tensor: Any) -> Any:
     """A dense tensor of the same shape and sharding, which takes no memory."""
     if _is_dtensor(tensor):
-        local, mesh = _dense_like(local_of(tensor)), tensor.device_mesh
-        return type(tensor).from_local(
-            local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
-        )
+        local = _dense_like(local_of(tensor))
+        return dtensor_like(tensor, local, tensor.placements, tensor.shape, tensor.stride())
     element = torch.empty((), dtype=tensor.dtype, device=tensor.device)
     return element if tensor.is_nested else element.expand(tensor.shape)

@@ -1,7 +1,7 @@
-"""Real AdamW steps of a small language model, in float32 on this project's manual."""
+"""Real AdamW steps of a small language model, in float32 on Python's language reference."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -13,8 +13,7 @@ Weights = dict[str, torch.Tensor]
 
 def trained(rate: float, steps: int) -> Iterator[Weights]:
     """Yields the weights after each step."""
-    guides = sorted(Path(__file__).parents[1].glob("docs/guides/*.md"))
-    text = "".join(page.read_text() for page in guides)[: 10 * TOKENS * steps]
+    text = "".join(topics.values())[: 10 * TOKENS * steps]
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)

@@ -188,5 +188,20 @@ def test_the_generators_of_all_devices_come_back(path):
     assert_same([draw(it) for it in DEVICES], expected)
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_default_device_changes_neither_the_order_of_data_nor_a_restore(path, shuffle):
+    def state():
+        return {"data": tc.BatchSampler(range(8), 2, shuffle=shuffle), "rng": tc.RNG()}
+
+    expected = list(state()["data"])
+    with torch.device(FIRST):
+        batches = iter((saved := state())["data"])
+        first = next(batches)
+        tc.save(path, saved)
+        tc.restore(path, live := state())
+        assert [first, *live["data"]] == expected
+    assert all(it.is_cpu for it in tc.load(path)["rng"].values() if torch.is_tensor(it))
+
+
 def test_the_ops_stay_out_of_cuda_graphs():
     assert torch.Tag.cudagraph_unsafe in torch.ops.torchcairn.save_tensors.default.tags

@@ -82,9 +82,10 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
         self._position, self._is_just_restored = self._start(), False
 
         count, replicas = self._order["samples"], self.num_replicas
-        generator = torch.Generator().manual_seed(self._order["seed"] + self._epoch)
-        is_shuffled = self._order["shuffle"]
-        order = torch.randperm(count, generator=generator) if is_shuffled else torch.arange(count)
+        with torch.device("cpu"):  # Whatever the program's default is.
+            generator = torch.Generator().manual_seed(self._order["seed"] + self._epoch)
+            shuffles = self._order["shuffle"]
+            order = torch.randperm(count, generator=generator) if shuffles else torch.arange(count)
         while (start := self._position) < count:
             size = min(count - start, self.batch_size * replicas)
             if 0 < count - start - size < replicas:  # Leaves the last batch of each rank a sample.

@@ -120,7 +120,7 @@ def _unpacked(mark: Mark | bytes) -> Mark:
     if not isinstance(mark, bytes):
         return mark
     sent = pickle.loads(mark)
-    return {**sent, "torch": torch.tensor(sent["torch"], dtype=torch.uint8)}
+    return {**sent, "torch": torch.tensor(sent["torch"], dtype=torch.uint8, device="cpu")}
 
 
 @dataclass

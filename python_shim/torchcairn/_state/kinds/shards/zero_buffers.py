@@ -87,7 +87,9 @@ class Buffer:
             range(it.in_shard.start, it.in_shard.stop, it.size // _SAMPLES + 1)
             for it in self.members
         ]
-        places = torch.tensor([place for span in spans for place in span], dtype=torch.long)
+        places = torch.tensor(
+            [place for span in spans for place in span], dtype=torch.long, device="cpu"
+        )
         working = self.working.detach()[places].cpu()
         made = self.masters.detach()[places].to("cpu", working.dtype)
         differs = (working != made) & ~made.isnan()

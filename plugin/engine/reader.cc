@@ -112,8 +112,9 @@ PieceReader::PieceReader(PieceFiles& files, IoOptions options)
 
 void PieceReader::add(const ReadRequest& request, DType stored_dtype,
                       std::span<const Piece> pieces) {
+  // Threads queue up for a device's driver, so each copy is as large as a pinned buffer allows.
   if (request.array != nullptr && request.array->device() != nullptr)
-    workload_.window = std::min(workload_.window, workload_.pinned - kRoomForWholeChunks);
+    workload_.window = workload_.pinned - kRoomForWholeChunks;
   int64_t elements = 0;
   for (const Block& block : request.blocks) elements += volume(block.box.shape);
   const uint64_t bytes = elements * element_size(stored_dtype);

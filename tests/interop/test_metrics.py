@@ -1,11 +1,15 @@
 """torchmetrics' metrics that several ranks have counted, against the library's own results."""
 
+import os
+import textwrap
+
 import pytest
 import safetensors.torch
 import torch
 import torchmetrics
 
 import torchcairn as tc
+from helpers import ROOT, run_python
 from ranks import run_ranks
 
 
@@ -138,3 +142,23 @@ def test_synchronized_counts_are_saved_once_and_can_be_computed_at_once(tmp_path
     run_ranks(2, save_while_synchronized, tmp_path / "ck")
     expected = results({"ranking": ranking([0, 1]), "sum": counted([0, 1])["sum"]})
     assert run_ranks(size, compute_at_once, tmp_path / "ck") == [expected] * size
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_lists_come_back_on_the_metrics_device(tmp_path, persistent):
+    if persistent and os.environ.get("TORCHCAIRN_TEST_DEVICE") != "cuda":
+        pytest.skip("its state dict copies tensors in a way that the simulated device lacks")
+    code = f"""
+    import torchmetrics
+    def make(**options):
+        metric = torchmetrics.CatMetric(nan_strategy="disable", **options).to(FIRST)
+        metric.persistent({persistent})
+        return metric
+    (saved := make()).value.append(torch.ones(3, device=FIRST))
+    tc.save(path, saved)
+    for on_host in (False, True):
+        tc.restore(path, live := make(compute_on_cpu=on_host))
+        assert [(it.is_cpu, it.tolist()) for it in live.value] == [(on_host, [1] * 3)]
+    """
+    start = f"sys.path.append({str(ROOT / 'tests' / 'device')!r})\nfrom accelerator import *\n"
+    run_python(start + "path = sys.argv[1]\n" + textwrap.dedent(code), tmp_path / "saved")

@@ -16,7 +16,7 @@ from torchcairn._state.kind import Kind, OngoingRestore, register
 from torchcairn._state.kinds.modules.fsdp import Unflattened
 from torchcairn._state.kinds.modules.late_children import watch_for_children
 from torchcairn._state.kinds.modules.meta import unlisted_meta_tensors
-from torchcairn._state.kinds.modules.metrics import add_metrics, mark_counts
+from torchcairn._state.kinds.modules.metrics import add_metrics, mark_counts, place_listed_counts
 from torchcairn._state.kinds.modules.ordinary import Listing, entry_traits, is_ordinary_class
 from torchcairn._state.kinds.modules.own_loading import OwnLoad, loads_itself, own_state_dict
 from torchcairn._state.kinds.modules.published import record_published_forms
@@ -54,6 +54,7 @@ class Modules(Kind):
         self._averages: set[int] = set()  # Parameters that change outside of any optimizer step.
         self._is_ordinary = functools.cache(is_ordinary_class)
         self._has_meta_buffers = False
+        self._metrics: list[Module] = []
         self._empty_rnns: list[RNNBase] = []
         self._replaced_buffers: set[str] = set()  # By a method of a scripted module.
 
@@ -84,7 +85,7 @@ class Modules(Kind):
                     path,
                     walk.add_tensor_vertex(tensor, Trait.INDEPENDENT, TypeName.TRANSIENT),
                 )
-        add_metrics(walk, vertex, thing, key, self._note_unmatched)
+        self._metrics += add_metrics(walk, vertex, thing, key, self._note_unmatched)
         return vertex
 
     def before_restore(self, restore: OngoingRestore, *, allocates: bool) -> None:
@@ -97,6 +98,8 @@ class Modules(Kind):
     def after_restore(self, restore: OngoingRestore) -> None:
         for rnn in self._empty_rnns:  # cuDNN wants their weights in one block of memory.
             rnn.flatten_parameters()
+        for metric in self._metrics:
+            place_listed_counts(metric)
         self._zero.after_restore()
         self._wrapper_hooks.after_restore()
         watch_for_children(restore, self._by_key)

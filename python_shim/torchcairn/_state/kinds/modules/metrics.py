@@ -58,13 +58,13 @@ class _Counts(PerRank[Any]):
         rank, size = (
             (dist.get_rank(group), dist.get_world_size(group)) if is_distributed else (0, 1)
         )
-        device = self._metric.device
         if isinstance(self._default, list):
             items = [it for part in parts for it in (part if isinstance(part, list) else [part])]
             # To be joined with the parts of other ranks, an empty part needs their dtype.
             is_joined = getattr(self._reduce, "__name__", "") == "dim_zero_cat"
             empty = [it.new_empty(0, *it.shape[1:]) for it in items[:1] if is_joined]
-            return [_on(device, it) for it in (items if rank == 0 else empty)]
+            return items if rank == 0 else empty
+        device = _device_of(self._metric)
         parts, default = [it.to(device) for it in parts], self._default.to(device)
         shares = self._shares(parts, default, size)
         if shares is None:
@@ -88,8 +88,17 @@ class _Counts(PerRank[Any]):
         return None
 
 
-def _on(device: torch.device, item: Any) -> Any:
-    return item.to(device) if isinstance(item, torch.Tensor) else item
+def _device_of(metric: Any) -> torch.device:
+    device: torch.device = metric.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def place_listed_counts(metric: Any) -> None:
+    """Moves the restored items of a metric's lists to where its next ones will be."""
+    device = "cpu" if metric.compute_on_cpu else _device_of(metric)
+    for name in defaults_of(metric):
+        if isinstance(items := getattr(metric, name), list):
+            items[:] = [it.to(device) if isinstance(it, torch.Tensor) else it for it in items]
 
 
 @register
@@ -113,14 +122,16 @@ def mark_counts(walk: Walk, module: Module, state: dict[str, Any]) -> None:
                 state[key] = _Counts(metric, name, state[key])
 
 
-def add_metrics(walk: Walk, vertex: Ref, module: Module, key: str, note: NoteUnmatched) -> None:
-    """A metric that is not persistent is saved only if it is in the state for its own sake."""
+def add_metrics(
+    walk: Walk, vertex: Ref, module: Module, key: str, note: NoteUnmatched
+) -> list[Any]:
+    """Returns those added: the persistent ones, or all if the module is the library's own."""
     is_asked_for = "torchmetrics" in sys.modules and any(
         map(_is_the_librarys, type(module).__mro__)
     )
     metrics = {path: it for path, it in _metrics_in(module) if is_asked_for or _is_persistent(it)}
     if not metrics:
-        return
+        return []
     own, declared, others = {}, set(), set()
     for path, metric in metrics.items():
         for name, it in _hidden_in(metric).items():
@@ -150,6 +161,7 @@ def add_metrics(walk: Walk, vertex: Ref, module: Module, key: str, note: NoteUnm
         note((join(key, it) for it in declared - saved.keys()), (join(key, it) for it in unused))
 
     annexes.add_attributes(walk, vertex, attributes, key, load=load, drops_newer=is_used)
+    return list(metrics.values())
 
 
 def _is_the_librarys(thing: Any) -> bool:

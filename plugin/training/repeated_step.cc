@@ -46,8 +46,11 @@ void check_has_trained(const StepRecord& record, const Position& restored,
 StoredExtras::StoredExtras(const Location& step) {
   NativeSource source(step);
   metadata_ = source.summary().metadata;
-  for (const AssetFile& asset : source.assets())
-    assets_[asset.name] = {.contents = source.read_asset(asset), .is_json = asset.is_json};
+  for (const AssetFile& asset : source.assets()) {
+    source.stream_asset(asset, [](std::string_view) {});  // Damage must not get a new checksum.
+    // A copy of the file is as private as the file.
+    assets_[asset.name] = {.path = source.asset_file(asset).path(), .is_json = asset.is_json};
+  }
 }
 
 void StoredExtras::add_to(SaveRequest& request) && {

@@ -186,6 +186,18 @@ def test_a_step_that_is_saved_again_keeps_its_metadata_and_assets(tmp_path, opti
     }
 
 
+def test_a_private_asset_stays_private_when_its_step_is_saved_again(tmp_path):
+    (secret := tmp_path / "secret").write_text("key")
+    secret.chmod(0o600)
+    options = {"node_directory": tmp_path / "node", "persist_every": 100}
+    with tc.Manager(tmp_path / "run", small_model(), **options) as manager:
+        manager.save(1)
+        manager.save(2, assets={"secret": secret})
+        manager.save(2, force=True, metadata="final")
+    (stored,) = (tmp_path / "run" / "2").rglob("secret")
+    assert stored.stat().st_mode & 0o077 == 0
+
+
 @pytest.mark.parametrize("loads_itself", [False, True])
 def test_other_weights_do_not_replace_a_restored_step(path, loads_itself):
     with tc.Manager(path, small_model()) as manager:

@@ -2,14 +2,13 @@
 
 import ctypes
 import mmap
-import os
 
 import pytest
 import safetensors.torch
 import torch
 
 import torchcairn as tc
-from helpers import assert_same, data_files
+from helpers import assert_same, data_files, drop_from_cache
 
 
 def cached_share(files):
@@ -24,10 +23,7 @@ def cached_share(files):
 
 
 def make_cold(files):
-    for file in files:
-        with file.open("rb") as stream:
-            os.fsync(stream.fileno())
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_cache(files)
     if cached_share(files) > 0.1:
         pytest.skip("the files are not on a disk")
 

@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import torchcairn as tc
-from helpers import assert_same, data_files, flip_data_bit, small_model, train
+from helpers import assert_same, data_files, drop_from_cache, flip_data_bit, small_model, train
 from parallel_plans import whole
 from ranks import bytes_read, new_store, run_ranks
 
@@ -300,6 +300,8 @@ def test_pipeline_stages_hold_different_subtrees(path):
 
 
 def count_reads(rank, path):
+    # As under a launcher. A lone process reads cold pages directly, which the kernel's count omits.
+    os.environ["WORLD_SIZE"] = "4"
     mesh = init_device_mesh("cpu", (4,))
     matrix = torch.arange(4096 * 4096, dtype=torch.int32).view(4096, 4096)
     rows = DTensor.from_local(matrix.chunk(4)[rank], mesh, [Shard(0)])
@@ -308,6 +310,7 @@ def count_reads(rank, path):
     tc.save(path, state)
 
     def restore(target, **options):
+        drop_from_cache(data_files(path))
         before = bytes_read()
         tc.restore(path, target, select=list(target), **options)
         return (bytes_read() - before) / matrix.nbytes

@@ -60,17 +60,22 @@ void Samples::read(Batch& batch) {
   }
 }
 
-std::optional<size_t> Samples::first_difference(Samples& later) {
+std::map<size_t, std::string> Samples::bytes_by_place() {
   pending_.wait();
-  later.pending_.wait();
-  for (size_t number = 0; number < batches_.size(); ++number) {
-    const Batch& batch = batches_[number];
-    const std::byte* other = later.batches_.at(number).bytes.get();
-    size_t offset = 0;
-    for (size_t i = 0; i < batch.samples.size(); offset += batch.samples[i++].bytes()) {
-      if (std::memcmp(batch.bytes.get() + offset, other + offset, batch.samples[i].bytes()) != 0)
-        return batch.places[i];
-    }
+  std::map<size_t, std::string> bytes;
+  for (const Batch& batch : batches_) {
+    auto place = batch.places.begin();
+    batch.for_each([&](const Sample& sample, const std::byte* first) {
+      bytes[*place++].append(reinterpret_cast<const char*>(first), sample.bytes());
+    });
+  }
+  return bytes;
+}
+
+std::optional<size_t> Samples::first_difference(Samples& later) {
+  std::map<size_t, std::string> others = later.bytes_by_place();
+  for (const auto& [place, bytes] : bytes_by_place()) {
+    if (bytes != others[place]) return place;
   }
   return std::nullopt;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "engine/array.h"
 
 namespace torchcairn {
@@ -15,7 +17,7 @@ class Samples {
 
   // Has the caller's further work on devices wait for the reading.
   void hold_back_caller() const { pending_.hold_back_caller(); }
-  // The place among the arrays of one that `later`, which is of the same arrays, has otherwise.
+  // The place among the arrays of one that `later` has otherwise, on whichever device.
   std::optional<size_t> first_difference(Samples& later);
   void for_each(const Visit& visit);
   // Waits for no device.
@@ -34,6 +36,7 @@ class Samples {
   };
 
   void read(Batch& batch);
+  std::map<size_t, std::string> bytes_by_place();
 
   std::vector<Batch> batches_;
   PendingCopies pending_;

@@ -25,7 +25,7 @@ void check_latest(const Step& step, const History& history, const Location& run,
         "{}. Name a step by its number{}", divergence_text(step, run),
         finite == nullptr ? "" : formatted(". The last finite one is {}", finite->position.step)));
   }
-  if (const auto& line = history.record().nodes; !line || line->is_closed) return;
+  if (const auto& line = history.record().nodes; !line || line->is_known_to_be_closed()) return;
   if (use == Use::kResuming) {
     throw AlreadyExistsError(formatted(
         "{} may have newer steps on its nodes. To resume from those, open a manager with its "

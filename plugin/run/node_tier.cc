@@ -383,8 +383,10 @@ void NodeTier::persist_newest() {
 }
 
 void NodeTier::mark_closed() {
+  const bool is_all_persisted = has_saved_ && !is_newest_unsent();
+  if (is_all_persisted && newest_) NodeLine::note_closing(NodeLine::branch_of(newest_->name));
   if (!is_first_rank()) return;
-  if (has_saved_ && !is_newest_unsent()) {
+  if (is_all_persisted) {
     if (const auto failure = Failure::of([&] { main_->guard().mark_closed(); }))
       log_info("the run is not marked as closed: " + failure->message());
   } else if (newest_ && !is_newest_own_) {

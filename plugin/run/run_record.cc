@@ -1,9 +1,12 @@
 #include "run/run_record.h"
 
 #include <array>
+#include <mutex>
 #include <ranges>
+#include <set>
 
 #include "base/limits.h"
+#include "base/process_local.h"
 #include "base/stopwatch.h"
 #include "base/text.h"
 #include "format/names.h"
@@ -13,6 +16,11 @@
 
 namespace torchcairn {
 namespace {
+
+struct ClosedBranches {
+  std::mutex mutex;
+  std::set<std::string> ids;
+};
 
 // The first is never older than the second copy, which has one of the other two names. Release
 // 0.2.0 wrote the last alone.
@@ -142,6 +150,18 @@ NodeLine NodeLine::with_new_branch() { return {.branch = random_hex(kBranchIdLen
 
 std::string NodeLine::branch_of(std::string_view save_id_or_name) {
   return std::string(split(save_id_or_name, '.').back().substr(0, kBranchIdLength));
+}
+
+void NodeLine::note_closing(const std::string& branch) {
+  auto& closed = process_local<ClosedBranches>();
+  const std::scoped_lock lock(closed.mutex);
+  closed.ids.insert(branch);
+}
+
+bool NodeLine::is_known_to_be_closed() const {
+  auto& closed = process_local<ClosedBranches>();
+  const std::scoped_lock lock(closed.mutex);
+  return is_closed || closed.ids.contains(branch);
 }
 
 bool NodeLine::has(const Position& position, std::string_view save_id_or_name) const {

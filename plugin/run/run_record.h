@@ -24,6 +24,10 @@ struct NodeLine {
   static NodeLine with_new_branch();
   static std::string branch_of(std::string_view save_id_or_name);
   bool has(const Position& position, std::string_view save_id_or_name) const;
+
+  // Only rank 0 records the closing, and the other ranks may go on before it has.
+  static void note_closing(const std::string& branch);
+  bool is_known_to_be_closed() const;
 };
 
 struct RunRecord {

@@ -136,6 +136,8 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   unsaved_.reset();
   awaits_finite_step_ = false;
   if (!options_.read_only) watch_.watch(describe(), options_.save.exclude);
+  if (!options_.read_only && is_first_rank())
+    origin_.note_restore(start->position, *restored, request);
   const StepRecord record = restored->source->summary().record.value_or(StepRecord());
   may_be_misnamed_ &= !record.metrics.contains(options_.metric);
   of_last_step_ = record.metrics;
@@ -199,8 +201,7 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics, 
                       (is_evaluation && run_ && run_->leaders().admits(all));
   if (is_due({step}, {wanted, force, has_extras, metrics})) return true;
   if (furthest() < Position{step}) rolled_back_from_.reset();
-  if (run_ && furthest() < Position{step})
-    unsaved_ = UnsavedStep::note(record_of({step}, loops_), watch_);
+  if (run_ && furthest() < Position{step}) note_unsaved(record_of({step}, loops_));
   return false;
 }
 
@@ -214,6 +215,7 @@ bool ManagerCore::recovery_is_due(Recovery point, bool force) {
 bool ManagerCore::is_due(const Position& position, Call call) {
   check_writable();
   due_.reset();
+  is_due_again_ = false;
   stored_extras_.reset();
   unsaved_.reset();
   if (!is_librarys()) costs_.cancel_stall();  // Of a save that has failed.
@@ -260,13 +262,13 @@ bool ManagerCore::repeat_step(const Position& position, Call call) {
   if (!position.recovery && !loops_.any_open() && !is_librarys()) {
     metrics.merge(std::exchange(reported_, {}));
     const auto decide = [&]() -> int64_t {
-      if (call.is_forced && (call.has_extras || metrics.empty()))
-        check_weights_are_as_saved(position, watch_);
-      if (!call.is_forced || !call.has_extras) return metrics.empty() ? kNothing : kAddMetrics;
-      tier.join();  // Metrics may be on their way into the step's manifest.
-      stored_extras_.emplace(
-          run_->previous(position).value_or(run_->directory() / run_->naming().name_of(position)));
-      return kSaveAgain;
+      if (call.is_forced && call.has_extras) {
+        origin_.check_is(position);
+        return kSaveAgain;
+      }
+      if (call.is_forced && metrics.empty())
+        refuse_changed_weight(position, watch_.rewritten_key());
+      return metrics.empty() ? kNothing : kAddMetrics;
     };
     GroupOperation asking(options_.save.group, "repeated save of " + position.to_string(),
                           options_.save.timeout);
@@ -274,6 +276,8 @@ bool ManagerCore::repeat_step(const Position& position, Call call) {
     const int64_t verdict = asking.from_first(Round::kLast, decide).as_int();
     for (const auto& [name, value] : metrics) of_last_step_[name] = value;
     if (verdict == kSaveAgain) {
+      read_stored_extras(position);
+      is_due_again_ = true;
       reported_ = of_last_step_;
       if (baseline_) baseline_->set_saved_as("");  // The step cannot rest on itself.
       costs_.begin_stall();
@@ -286,6 +290,21 @@ bool ManagerCore::repeat_step(const Position& position, Call call) {
   }
   if (schedule_.is_stopping()) tier.persist_newest();
   return false;
+}
+
+// Of a step that was restored from the nodes, rank 0's node may have nothing.
+void ManagerCore::read_stored_extras(const Position& position) {
+  const bool is_restored = position == restored_;
+  if (is_restored) run_->front().persist_newest();
+  GroupOperation reading(options_.save.group, "reading of the assets of " + position.to_string(),
+                         options_.save.timeout);
+  reading.all(Round::kLast, [&] {
+    if (!is_first_rank()) return;
+    run_->front().join();  // Metrics may be on their way into the step's manifest.
+    const Location in_main = run_->directory() / run_->naming().name_of(position);
+    const bool is_persisted = is_restored && options_.node_directory;
+    stored_extras_.emplace(is_persisted ? in_main : run_->previous(position).value_or(in_main));
+  });
 }
 
 StepRecord ManagerCore::record_of(const Position& position, const Loops& loops) const {
@@ -336,6 +355,9 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
     LiveState state = describe();
     if (std::exchange(rolled_back_from_, std::nullopt) == plan.position() && is_first_rank())
       check_has_trained(plan.record, restored_.value_or(plan.position()), options_.metric, watch_);
+    if (is_due_again_ && is_first_rank())
+      refuse_changed_weight(plan.position(), watch_.rewritten_key(state));
+    origin_.note_step(plan.position());
     watch_.watch(state, options_.save.exclude);
     if (!is_librarys() && is_first_rank()) Failure::of([&] { watch_.mark(); });
     return state;
@@ -365,6 +387,7 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
 void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metrics,
                                           const SaveOptions& extras) {
   check_writable();
+  if (is_due_again_) throw InvalidArgumentError("the step stays as it was saved");
   // A lone rank's adapter refuses before it calls save().
   StepPlan plan = attempted_ && !due_ ? *attempted_ : take_due(metrics);
   attempted_.reset();
@@ -393,7 +416,11 @@ SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const Sav
       .reuse = options_.node_directory ? options_.reuse : shares_files(directory, options_),
       .target = run_->front().target_for(std::move(plan)),
       .baseline = is_step ? baseline_ : nullptr};
-  if (!extras.metadata.is_none() || stored_extras_) request.options.metadata = extras.metadata;
+  if (!extras.metadata.is_none() || is_due_again_) request.options.metadata = extras.metadata;
+  if (is_due_again_) {
+    request.options.assets.clear();
+    request.options.write_assets = nullptr;
+  }
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
   if (auto stored = std::exchange(stored_extras_, std::nullopt)) std::move(*stored).add_to(request);
   if (committed_) request.previous = run_->previous(*committed_);
@@ -423,7 +450,13 @@ void ManagerCore::report(const Metrics& metrics) {
   Loops finished = loops_;
   if (run_ && !options_.read_only && !closed_ && !schedule_.is_stopping() &&
       finished.finish_round())
-    unsaved_ = UnsavedStep::note(record_of({finished.last_step()}, finished), watch_);
+    note_unsaved(record_of({finished.last_step()}, finished));
+}
+
+void ManagerCore::note_unsaved(StepRecord record) {
+  is_due_again_ = false;
+  origin_.note_step({record.step});
+  unsaved_ = UnsavedStep::note(std::move(record), watch_);
 }
 
 // After the outermost loop, waits for its last save.

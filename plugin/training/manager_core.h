@@ -13,9 +13,9 @@ namespace torchcairn {
 // All that a manager does, apart from describing live objects and applying results to them. The Run
 // keeps the steps, the Schedule says when to save, and this has the save in flight and the loops.
 //
-// The const methods are local and thread-safe, but for restored(), recovery(), need_of() and
-// has_unsaved_step(). For those and all others, hold turn(). Under a group, every rank makes the
-// same calls to them in the same order.
+// The const methods are local and thread-safe, but for restored(), recovery(), need_of(),
+// is_due_again() and has_unsaved_step(). For those and all others, hold turn(). Under a group,
+// every rank makes the same calls to them in the same order.
 class ManagerCore {
  public:
   using Describe = std::function<LiveState()>;
@@ -77,6 +77,8 @@ class ManagerCore {
   // that step is forced and the call `has_extras`, it is due again.
   bool step_is_due(int64_t step, bool force, const Metrics& metrics = {}, bool has_extras = false);
   bool recovery_is_due(Recovery point, bool force);
+  // Such a step has the manager's own metadata and assets already, or has others in their place.
+  bool is_due_again() const { return is_due_again_; }
   // For an adapter to which a thread, or a metric's value, is dear. With kNothing, step_is_due()
   // would return false at once. Unless it is kMetrics, NaN may stand for the run's metric.
   enum class Need : uint8_t { kNothing, kCall, kMetrics };
@@ -147,6 +149,8 @@ class ManagerCore {
   bool is_due(const Position& position, Call call);
   // Says whether to save the step again.
   bool repeat_step(const Position& position, Call call);
+  void read_stored_extras(const Position& position);
+  void note_unsaved(StepRecord record);
   StepRecord record_of(const Position& position, const Loops& loops) const;
   StepPlan take_due(const Metrics& metrics);
   SaveRequest request_for(StepPlan plan, Describe describe, const SaveOptions& extras);
@@ -176,8 +180,10 @@ class ManagerCore {
 
   Loops loops_;
   Metrics reported_;
-  Metrics of_last_step_;                       // That was saved or restored.
+  Metrics of_last_step_;  // That was saved or restored.
+  bool is_due_again_ = false;
   std::optional<StoredExtras> stored_extras_;  // On rank 0, of a step that is due again.
+  StateOrigin origin_;
   bool has_new_report_ = false;
   StateWatch watch_;
   std::optional<UnsavedStep> unsaved_;

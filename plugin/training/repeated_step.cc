@@ -1,5 +1,6 @@
 #include "training/repeated_step.h"
 
+#include "base/language.h"
 #include "base/text.h"
 #include "graph/keys.h"
 #include "restore/native_source.h"
@@ -20,10 +21,46 @@ Value updated(const Value& earlier, const Value& later) {
   return Value::list(std::move(entries)).with_type(later.type());
 }
 
+std::string shortfall_of(const Restored& restored, const RestoreRequest& request) {
+  if (!request.options.strict) return "with " + flag_text("strict", false);
+  if (request.options.cast && !restored.status.cast.empty())
+    return "with another dtype for " + key_text(restored.status.cast[0]);
+  KeyChoice keys = restored.keys.value_or(request.keys());
+  keys.rename.clear();
+  if (keys.empty()) return "";
+  const Graph& saved = restored.source->graph();
+  const Selection taken = keys.resolved(saved).selection();
+  for (const KeyEntry& entry : walk_keys(saved)) {
+    if (taken.of(entry.key) == Selected::kNo) return "without " + key_text(entry.key);
+  }
+  return "";
+}
+
 }  // namespace
 
-void check_weights_are_as_saved(const Position& position, StateWatch& watch) {
-  const std::optional<std::string> key = watch.rewritten_key();
+void StateOrigin::note_step(const Position& position) {
+  position_ = position;
+  shortfall_.clear();
+}
+
+void StateOrigin::note_restore(const Position& position, const Restored& restored,
+                               const RestoreRequest& request) {
+  position_ = position;
+  shortfall_ = shortfall_of(restored, request);
+}
+
+void StateOrigin::check_is(const Position& position) const {
+  if (position_ == position && shortfall_.empty()) return;
+  throw InvalidArgumentError(formatted(
+      "adding assets or metadata to {} saves it anew, but {}. Save under a later step, or first "
+      "restore all of that one",
+      position.to_string(),
+      position_ == position
+          ? "it was restored " + shortfall_
+          : "the state has gone on to " + position_.value_or(position).to_string()));
+}
+
+void refuse_changed_weight(const Position& position, const std::optional<std::string>& key) {
   if (!key) return;
   throw InvalidArgumentError(
       formatted("{} has been saved already, and {} has changed since. Save under a later step, or "

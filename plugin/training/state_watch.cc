@@ -30,6 +30,15 @@ const Array* first_part_of(const Array& array) {
   return first;
 }
 
+// The keys are views of `keys`.
+std::unordered_map<std::string_view, const Array*> first_parts_by_key(const LiveState& state,
+                                                                      const KeyIndex& keys) {
+  std::unordered_map<std::string_view, const Array*> by_key;
+  for (const TensorId tensor : keys.tensors())
+    by_key[keys.key_of(tensor)] = first_part_of(*state.tensors[tensor].array);
+  return by_key;
+}
+
 }  // namespace
 
 void StateWatch::pick(const LiveState& state, const std::vector<std::string>& exclude) {
@@ -108,9 +117,7 @@ bool StateWatch::sees_nan() const {
 
 std::optional<std::string> StateWatch::changed_key(const LiveState& now) {
   const KeyIndex keys(now.graph, {.choose_rank = own_rank});
-  std::unordered_map<std::string_view, const Array*> by_key;
-  for (const TensorId tensor : keys.tensors())
-    by_key[keys.key_of(tensor)] = first_part_of(*now.tensors[tensor].array);
+  const auto by_key = first_parts_by_key(now, keys);
   // Like a plain value, a C++ variable may have been assigned at any time since the last save.
   std::vector<std::string> variables;
   for (const KeyEntry& entry : keys.entries()) {
@@ -135,9 +142,27 @@ std::optional<std::string> StateWatch::changed_key(const LiveState& now) {
   return first_difference();
 }
 
+bool StateWatch::has_sampled_weights() const {
+  return samples_ && !in_samples_.empty() && watched_[in_samples_[0]].is_trained;
+}
+
 std::optional<std::string> StateWatch::rewritten_key() {
-  const bool has_weights = !in_samples_.empty() && watched_[in_samples_[0]].is_trained;
-  return has_weights ? first_difference() : std::nullopt;
+  return has_sampled_weights() ? first_difference() : std::nullopt;
+}
+
+std::optional<std::string> StateWatch::rewritten_key(const LiveState& now) {
+  if (!has_sampled_weights()) return std::nullopt;
+  LiveState drawn = now;
+  if (drawn.sketch) drawn.draw_sketch();
+  const KeyIndex keys(drawn.graph, {.choose_rank = own_rank});
+  const auto by_key = first_parts_by_key(drawn, keys);
+  std::vector<std::shared_ptr<const Array>> arrays;
+  for (const size_t place : in_samples_) {
+    const auto found = by_key.find(watched_[place].key);
+    const auto weak = found != by_key.end() && found->second ? found->second->weak() : nullptr;
+    if (!arrays.emplace_back(weak ? weak->bytes() : nullptr)) return watched_[place].key;
+  }
+  return first_difference(arrays);
 }
 
 bool StateWatch::is_untrained() {
@@ -148,16 +173,18 @@ bool StateWatch::is_untrained() {
          std::ranges::all_of(watched_, is_as_it_was) && !first_difference();
 }
 
-// Nothing if a sampled tensor is gone.
 std::optional<std::string> StateWatch::first_difference() {
-  if (!samples_) return std::nullopt;
-  std::vector<std::shared_ptr<const Array>> held;
-  std::vector<const Array*> arrays;
-  for (const size_t place : in_samples_) {
-    if (!held.emplace_back(watched_[place].array->bytes())) return std::nullopt;
-    arrays.push_back(held.back().get());
-  }
-  Samples later(arrays, kRunsInEach);
+  std::vector<std::shared_ptr<const Array>> arrays;
+  for (const size_t place : in_samples_) arrays.push_back(watched_[place].array->bytes());
+  return first_difference(arrays);
+}
+
+std::optional<std::string> StateWatch::first_difference(
+    std::span<const std::shared_ptr<const Array>> arrays) {
+  if (!samples_ || std::ranges::count(arrays, nullptr) > 0) return std::nullopt;
+  std::vector<const Array*> pointers;
+  for (const auto& array : arrays) pointers.push_back(array.get());
+  Samples later(pointers, kRunsInEach);
   const std::optional<size_t> changed = samples_->first_difference(later);
   return changed ? std::optional(watched_[in_samples_[*changed]].key) : std::nullopt;
 }

@@ -18,6 +18,8 @@ class StateWatch {
   std::optional<std::string> changed_key(const LiveState& now);
   // The key of a weight in which those bytes differ now. It waits for the device.
   std::optional<std::string> rewritten_key();
+  // The same for the weights that `now` has under those keys, which may be other tensors.
+  std::optional<std::string> rewritten_key(const LiveState& now);
   // Whether there are weights to train, and nothing says that they have been since the moment.
   bool is_untrained();
   // Whether those bytes have a NaN now. It waits for the device, and is no moment.
@@ -33,7 +35,10 @@ class StateWatch {
   };
 
   void pick(const LiveState& state, const std::vector<std::string>& exclude);
+  bool has_sampled_weights() const;
   std::optional<std::string> first_difference();
+  // `arrays` are parallel to `in_samples_`. Nothing if one is null.
+  std::optional<std::string> first_difference(std::span<const std::shared_ptr<const Array>> arrays);
 
   std::vector<std::pair<TensorId, std::string>> picked_;  // With their keys.
   std::string picked_from_;                               // The hash of a sketch, if it was one.

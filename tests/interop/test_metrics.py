@@ -126,6 +126,24 @@ def ranking(batches):
     return metric
 
 
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("names", [("AUROC", "AveragePrecision"), ("Precision", "Recall")])
+def test_members_that_share_their_counts_count_the_next_batch_once(tmp_path, names, is_used):
+    def collection(batches):
+        made = torchmetrics.MetricCollection([getattr(torchmetrics, it)("binary") for it in names])
+        for batch in batches:
+            update(made, batch)
+        return made
+
+    def update(made, batch):
+        made.update(torch.arange(6.0).add(batch).sin().abs(), torch.arange(6) % 2)
+
+    tc.save(tmp_path / "ck", collection(range(3)))
+    tc.restore(tmp_path / "ck", live := collection([9] * is_used))
+    update(live, 3)
+    assert live.compute() == collection(range(4)).compute()
+
+
 def save_while_synchronized(rank, path):
     state = {"ranking": ranking([rank]), "sum": counted([rank])["sum"]}
     with state["ranking"].sync_context(), state["sum"].sync_context():

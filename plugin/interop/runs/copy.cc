@@ -179,7 +179,7 @@ class Copier {
       plan_entry(own, own.from.stat().value_or(FileInfo()));
     }
     for (const Step& step : history.unfinished()) names.insert(step.name);
-    if (const auto& line = history.record().nodes; line && !line->is_closed)
+    if (const auto& line = history.record().nodes; line && !line->is_known_to_be_closed())
       log_warning(
           formatted("any newer steps of {} on the nodes stay there", passage.from.quoted()));
     return names;

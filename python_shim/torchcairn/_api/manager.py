@@ -308,13 +308,16 @@ class Manager:
         """Makes the save that the core has just said is due."""
         self._preparation = None
         extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
+        if not call(self._core.is_due_again):
+            metadata = self._metadata if metadata is None else metadata
+            assets = merged(self._assets, assets)
         save = functools.partial(
             save_state,
             state=self.state,
             members=self._members,
             arguments=extras,
-            metadata=self._metadata if metadata is None else metadata,
-            assets=merged(self._assets, assets),
+            metadata=metadata,
+            assets=assets,
             exclude=self._exclude,
             # Inside the save, so that all ranks hear of an error.
             prepare=lambda: numbers.update(as_floats(metrics)),

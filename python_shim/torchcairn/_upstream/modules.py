@@ -56,9 +56,10 @@ def all_children_of(module: Module) -> Any:
 
 
 def computed_attributes(module: Module) -> set[str | None]:
-    """The names of what weight normalisation and pruning compute anew before each use."""
+    """The names of what weight normalisation, pruning and an RNN compute anew before use."""
     hooks = module._forward_pre_hooks.values()
-    return {getattr(it, "name", None) or getattr(it, "_tensor_name", None) for it in hooks}
+    names = {getattr(it, "name", None) or getattr(it, "_tensor_name", None) for it in hooks}
+    return names | {"_flat_weights"} if isinstance(module, torch.nn.RNNBase) else names
 
 
 def has_optional_buffers(module: Module) -> bool:

@@ -1,7 +1,5 @@
 """Closing saves the last step, and never another state under its number."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -136,87 +134,3 @@ def test_a_rerun_that_never_restored_is_not_silently_skipped(path):
     run_with(path, [7])
     with pytest.raises(tc.InvalidArgumentError, match="at step 7 already"):
         run_with(path, [7], every_steps=10)
-
-
-def force_a_saved_step(rank, path, options):
-    model = small_model()
-    with tc.Manager(path, {"model": model, "rng": tc.RNG()}, metric="loss", **options) as manager:
-        for step in (1, 2, 3):
-            manager.save(step, {"rate": 0.5}, metadata="first")
-        assert not manager.save(3, {"loss": 1}, force=True)
-        assert manager.save(3, force=True, assets={"card": b"final"} if rank == 0 else None)
-        model.load_state_dict(small_model(1).state_dict())
-        assert not manager.save(3, {"of the average": 2}, force=True)
-        for extras in ({}, {"metadata": "second"}):
-            with pytest.raises(tc.InvalidArgumentError, match=r"'model\..*' has changed since"):
-                manager.save(3, force=True, **extras)
-    assert (manager.steps()[-1], manager.best_step()) == (3, 3)
-    assert tc.load_asset(path, "card") == b"final"
-    assert tc.inspect(path).metrics == {"rate": 0.5, "loss": 1, "of the average": 2}
-    assert_same(dict(tc.load(path)["model"]), dict(small_model().state_dict()))
-    tc.verify(path)
-
-
-@pytest.mark.parametrize("option", ["background", "deltas", "node_directory"])
-@pytest.mark.parametrize("restarts", [False, True])
-def test_a_step_that_is_saved_again_keeps_its_metadata_and_assets(tmp_path, option, restarts):
-    def write_folder(*names):
-        return lambda folder: [Path(folder, it).write_text(it) for it in names]
-
-    options = {option: tmp_path / "node" if option == "node_directory" else True}
-    options["assets"] = {"of the run": b"0"}
-    manager = tc.Manager(tmp_path / "run", small_model(), **options)
-    first = {"config": {"lr": 1}, "card": b"first", "words": write_folder("old")}
-    manager.save(1)
-    manager.save(2, metadata={"epoch": 2, 5: "first"}, assets=first)
-    if restarts:
-        manager.close()
-        manager = tc.Manager(tmp_path / "run", small_model(1), **options)
-        manager.restore()
-    with manager:
-        manager.save(2, force=True, assets={"card": b"final", "words": write_folder("new")})
-        manager.save(2, force=True, metadata={5: "final", "is_final": True})
-    info = tc.inspect(manager.path(2))
-    assert info.metadata == {"epoch": 2, 5: "final", "is_final": True}
-    assert {it: tc.load_asset(manager.path(2), it) for it in info.assets} == {
-        "of the run": b"0",
-        "config": {"lr": 1},
-        "card": b"final",
-        "words/new": b"new",
-    }
-
-
-def test_a_private_asset_stays_private_when_its_step_is_saved_again(tmp_path):
-    (secret := tmp_path / "secret").write_text("key")
-    secret.chmod(0o600)
-    options = {"node_directory": tmp_path / "node", "persist_every": 100}
-    with tc.Manager(tmp_path / "run", small_model(), **options) as manager:
-        manager.save(1)
-        manager.save(2, assets={"secret": secret})
-        manager.save(2, force=True, metadata="final")
-    (stored,) = (tmp_path / "run" / "2").rglob("secret")
-    assert stored.stat().st_mode & 0o077 == 0
-
-
-@pytest.mark.parametrize("loads_itself", [False, True])
-def test_other_weights_do_not_replace_a_restored_step(path, loads_itself):
-    with tc.Manager(path, small_model()) as manager:
-        manager.save(1)
-    model = small_model(1)
-    if loads_itself:
-        model.register_load_state_dict_pre_hook(lambda *_: None)
-    with tc.Manager(path, model) as manager:
-        manager.restore()
-        assert manager.save(1, force=True, metadata="as it was")
-        manager.restore()
-        model.load_state_dict(small_model(2).state_dict())
-        with pytest.raises(tc.InvalidArgumentError, match="has changed since"):
-            manager.save(1, force=True, metadata="other")
-    assert_same(dict(tc.load(path)), dict(small_model().state_dict()))
-
-
-@pytest.mark.parametrize("option", ["background", "deltas", "reuse", "node_directory"])
-def test_forcing_a_saved_step_never_drops_what_is_new(tmp_path, option):
-    options = {option: tmp_path / "node" if option == "node_directory" else True}
-    force_a_saved_step(0, tmp_path / "alone", options)
-    run_ranks(2, force_a_saved_step, tmp_path / "ranks", options)

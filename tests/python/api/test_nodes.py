@@ -69,6 +69,22 @@ def test_a_resume_without_the_nodes_is_refused_while_they_may_be_further(tmp_pat
     assert tc.restore(run, state).restored
 
 
+def restore_right_after_closing(rank, folder):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 2)
+    state = {"model": model, "opt": torch.optim.SGD(model.parameters())}
+    options = {"node_directory": folder / f"node{rank}", "persist_every": 100}
+    for attempt in range(20):  # Rank 0 may or may not have recorded the closing by then.
+        with tc.Manager(folder / f"run{attempt}", state, **options) as manager:
+            for step in (1, 2):
+                manager.save(step)
+        assert tc.restore(folder / f"run{attempt}", state).restored
+
+
+def test_every_rank_may_resume_from_a_run_that_it_has_closed(tmp_path):
+    run_ranks(2, restore_right_after_closing, tmp_path)
+
+
 def attach_late(rank, folder, nodes):
     torch.manual_seed(nodes == "abcd")
     layers = [torch.nn.Linear(600, 600) for _ in range(4)]

@@ -109,6 +109,19 @@ def test_views_of_one_storage_share_their_memory_again(path, without_memory):
         tc.restore(path, other)
 
 
+def test_an_rnn_makes_its_list_of_weights_anew(path):
+    def model():
+        gru = nn.utils.parametrizations.weight_norm(nn.GRU(4, 5), "weight_hh_l0")
+        return nn.ModuleDict({"gru": gru})
+
+    tc.save(path, saved := model())
+    with tc.empty_parameters():
+        live = model()
+    tc.restore(path, live)
+    inputs = torch.randn(3, 4)
+    assert torch.equal(live.gru(inputs)[0], saved.gru(inputs)[0])
+
+
 @pytest.mark.parametrize("hold", [lambda it: [it], lambda it: types.SimpleNamespace(table=it)])
 def test_a_meta_tensor_inside_an_attribute_is_a_mismatch(path, hold):
     def model():

@@ -94,11 +94,16 @@ def _device_of(metric: Any) -> torch.device:
 
 
 def place_listed_counts(metric: Any) -> None:
-    """Moves the restored items of a metric's lists to where its next ones will be."""
+    """Moves the restored items of a metric's lists to where its next ones will be.
+
+    Each list becomes the metric's own. A collection shares them among its members, but a new one
+    adds its first batch through each member.
+    """
     device = "cpu" if metric.compute_on_cpu else _device_of(metric)
     for name in defaults_of(metric):
         if isinstance(items := getattr(metric, name), list):
-            items[:] = [it.to(device) if isinstance(it, torch.Tensor) else it for it in items]
+            placed = [it.to(device) if isinstance(it, torch.Tensor) else it for it in items]
+            setattr(metric, name, placed)
 
 
 @register

@@ -1,0 +1,227 @@
+"""A step that is passed to save() again, with force."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchcairn as tc
+from helpers import assert_same, small_model, train
+from node_jobs import run_job
+from ranks import run_ranks
+
+
+def force_a_saved_step(rank, path, options):
+    model = small_model()
+    with tc.Manager(path, {"model": model, "rng": tc.RNG()}, metric="loss", **options) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, {"rate": 0.5}, metadata="first")
+        assert not manager.save(3, {"loss": 1}, force=True)
+        assert manager.save(3, force=True, assets={"card": b"final"} if rank == 0 else None)
+        model.load_state_dict(small_model(1).state_dict())
+        assert not manager.save(3, {"of the average": 2}, force=True)
+        for extras in ({}, {"metadata": "second"}):
+            with pytest.raises(tc.InvalidArgumentError, match=r"'model\..*' has changed since"):
+                manager.save(3, force=True, **extras)
+    assert (manager.steps()[-1], manager.best_step()) == (3, 3)
+    assert tc.load_asset(path, "card") == b"final"
+    assert tc.inspect(path).metrics == {"rate": 0.5, "loss": 1, "of the average": 2}
+    assert_same(dict(tc.load(path)["model"]), dict(small_model().state_dict()))
+    tc.verify(path)
+
+
+@pytest.mark.parametrize("option", ["background", "deltas", "node_directory"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_step_that_is_saved_again_keeps_its_metadata_and_assets(tmp_path, option, restarts):
+    def write_folder(*names):
+        return lambda folder: [Path(folder, it).write_text(it) for it in names]
+
+    options = {option: tmp_path / "node" if option == "node_directory" else True}
+    options["assets"] = {"of the run": b"0"}
+    manager = tc.Manager(tmp_path / "run", small_model(), **options)
+    first = {"config": {"lr": 1}, "card": b"first", "words": write_folder("old")}
+    manager.save(1)
+    manager.save(2, metadata={"epoch": 2, 5: "first"}, assets=first)
+    if restarts:
+        manager.close()
+        manager = tc.Manager(tmp_path / "run", small_model(1), **options)
+        manager.restore()
+    with manager:
+        manager.save(2, force=True, assets={"card": b"final", "words": write_folder("new")})
+        manager.save(2, force=True, metadata={5: "final", "is_final": True})
+    info = tc.inspect(manager.path(2))
+    assert info.metadata == {"epoch": 2, 5: "final", "is_final": True}
+    assert {it: tc.load_asset(manager.path(2), it) for it in info.assets} == {
+        "of the run": b"0",
+        "config": {"lr": 1},
+        "card": b"final",
+        "words/new": b"new",
+    }
+
+
+def test_a_private_asset_stays_private_when_its_step_is_saved_again(tmp_path):
+    (secret := tmp_path / "secret").write_text("key")
+    secret.chmod(0o600)
+    options = {"node_directory": tmp_path / "node", "persist_every": 100}
+    with tc.Manager(tmp_path / "run", small_model(), **options) as manager:
+        manager.save(1)
+        manager.save(2, assets={"secret": secret})
+        manager.save(2, force=True, metadata="final")
+    (stored,) = (tmp_path / "run" / "2").rglob("secret")
+    assert stored.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("loads_itself", [False, True])
+def test_other_weights_do_not_replace_a_restored_step(path, loads_itself):
+    with tc.Manager(path, small_model()) as manager:
+        manager.save(1)
+    model = small_model(1)
+    if loads_itself:
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+    with tc.Manager(path, model) as manager:
+        manager.restore()
+        assert manager.save(1, force=True, metadata="as it was")
+        manager.restore()
+        model.load_state_dict(small_model(2).state_dict())
+        with pytest.raises(tc.InvalidArgumentError, match="has changed since"):
+            manager.save(1, force=True, metadata="other")
+    assert_same(dict(tc.load(path)), dict(small_model().state_dict()))
+
+
+@pytest.mark.parametrize("option", ["background", "deltas", "reuse", "node_directory"])
+def test_forcing_a_saved_step_never_drops_what_is_new(tmp_path, option):
+    options = {option: tmp_path / "node" if option == "node_directory" else True}
+    force_a_saved_step(0, tmp_path / "alone", options)
+    run_ranks(2, force_a_saved_step, tmp_path / "ranks", options)
+
+
+def trained_state():
+    model = small_model()
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer, range(2))
+    return {"model": model, "opt": optimizer, "epoch": 3}
+
+
+@pytest.mark.parametrize(
+    ("of_manager", "of_restore", "cause"),
+    [
+        ({}, {"select": "model"}, "without 'opt'"),
+        ({}, {"exclude": "epoch"}, "without 'epoch'"),
+        ({}, {"exclude": lambda key: key == "epoch"}, "without 'epoch'"),
+        ({}, {"exclude": "model.0.bias"}, "without 'model.0.bias'"),
+        ({"exclude": "opt"}, {}, "without 'opt'"),
+        ({}, {"strict": False}, "with strict=False"),
+        ({}, {"cast": True}, "with another dtype for 'model"),
+    ],
+)
+def test_a_part_of_a_step_does_not_replace_the_whole(path, of_manager, of_restore, cause):
+    with tc.Manager(path, trained_state()) as manager:
+        manager.save(1)
+    before, live = tc.load(path), trained_state()
+    if "cast" in of_restore:
+        live["model"].half()
+    with tc.Manager(path, live, **of_manager) as manager:
+        manager.restore(**of_restore)
+        with pytest.raises(tc.InvalidArgumentError, match=f"it was restored {cause}"):
+            manager.save(1, force=True, assets={"report": b"good"})
+        assert not manager.save(1, {"accuracy": 1}, force=True)
+    assert_same(tc.load(path), before)
+    assert tc.inspect(path).metrics == {"accuracy": 1}
+
+
+def test_what_no_save_has_held_need_not_be_restored(path):
+    for metadata in ("first", "second"):
+        with tc.Manager(path, trained_state(), exclude="epoch") as manager:
+            manager.restore()
+            assert manager.save(1, force=True, metadata=metadata)
+    assert tc.inspect(path).metadata == "second"
+
+
+def assign_others(state):
+    state["model"].load_state_dict(small_model(1).state_dict(), assign=True)
+
+
+def swap_data(state):
+    state["model"].kept = [it.data for it in state["model"].parameters()]
+    for parameter in state["model"].parameters():
+        parameter.data = torch.zeros_like(parameter)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        assign_others,
+        swap_data,
+        lambda state: state["model"].half(),
+        lambda state: state.update(model=small_model(1)),
+        lambda state: state.pop("model"),
+    ],
+)
+def test_other_tensors_do_not_replace_a_steps_weights(path, change):
+    state = {"model": small_model()}
+    with tc.Manager(path, state) as manager:
+        manager.save(1)
+        change(state)
+        with pytest.raises(tc.InvalidArgumentError, match="has changed since"):
+            manager.save(1, force=True, metadata="other")
+    assert_same(dict(tc.load(path)["model"]), dict(small_model().state_dict()))
+
+
+def test_the_same_weights_in_other_tensors_are_no_change(path):
+    with tc.Manager(path, model := small_model()) as manager:
+        manager.save(1)
+        model.load_state_dict(small_model().state_dict(), assign=True)
+        assert manager.save(1, force=True, metadata="the same")
+    assert tc.inspect(path).metadata == "the same"
+
+
+def test_a_later_state_does_not_replace_an_earlier_step(path):
+    with tc.Manager(path, model := small_model(), every_steps=2) as manager:
+        manager.save(2)
+        model.load_state_dict(small_model(1).state_dict())
+        assert not manager.save(3)
+        with pytest.raises(tc.InvalidArgumentError, match="has gone on to step 3"):
+            manager.save(2, force=True, metadata="final")
+        manager.restore(2)
+        assert manager.save(2, force=True, metadata="final")
+    assert_same(dict(tc.load(path, step=2)), dict(small_model().state_dict()))
+
+
+def test_a_state_that_cannot_be_stored_does_not_replace_its_step(path):
+    state = {"model": small_model(), "epoch": 1}
+    with tc.Manager(path, state) as manager:
+        manager.save(1, metadata="first")
+        state["epoch"] = object()
+        with pytest.raises(tc.UnsupportedError, match="epoch"):
+            manager.save(1, force=True, metadata="second")
+    assert (tc.load(path)["epoch"], tc.inspect(path).metadata) == (1, "first")
+
+
+def test_the_managers_own_extras_do_not_replace_those_of_the_step(path):
+    with tc.Manager(path, {}, metadata={"of": "run"}, assets={"config": b"run"}) as manager:
+        manager.save(1, metadata={"of": "step"}, assets={"config": b"step"})
+        manager.save(1, force=True, assets={"report": b"good"})
+        manager.save(2)
+    for step, source in ((1, "step"), (2, "run")):
+        assert tc.inspect(manager.path(step)).metadata == {"of": source}
+        assert tc.load_asset(manager.path(step), "config") == source.encode()
+
+
+def save_to_the_nodes(rank):
+    rank.save(1)
+    rank.manager.save(2, assets={"card": b"first"})
+    rank.manager.wait()
+
+
+def add_metadata(rank):
+    with rank.manager as manager:
+        assert manager.save(manager.restore(), force=True, metadata="final")
+
+
+def test_a_step_is_saved_again_after_the_loss_of_the_first_node(tmp_path):
+    run_job(tmp_path, "ab", save_to_the_nodes)
+    shutil.rmtree(tmp_path / "a")
+    run_job(tmp_path, "ab", add_metadata)
+    step = tmp_path / "run" / "2"
+    assert (tc.inspect(step).metadata, tc.load_asset(step, "card")) == ("final", b"first")

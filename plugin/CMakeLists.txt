@@ -130,6 +130,7 @@ add_library(torchcairn_core STATIC
   restore/restore_outcome.cc
   restore/shared_memory.cc
   restore/source.cc
+  save/added_extras.cc
   save/background.cc
   save/delta_round.cc
   save/earlier_files.cc

@@ -245,7 +245,7 @@ void define_core(torch::Library& library) {
       .def("offer_step", offer_step)
       .def("step_is_due", step_is_due, "",
            {arg("step"), arg("force"), arg("has_metric"), arg("metrics"), arg("has_extras")})
-      .def("is_due_again", [](ManagerSelf self) { return self->is_due_again(); })
+      .def("only_extras_are_due", [](ManagerSelf self) { return self->only_extras_are_due(); })
       .def("recovery_is_due",
            [](ManagerSelf self, int64_t epoch, int64_t batch, bool force) {
              return in_turn(self, [=] { return self->recovery_is_due({epoch, batch}, force); });

@@ -26,10 +26,11 @@ std::string stream(const ReadableFile& file, const std::function<void(std::strin
 
 class AssetWriter {
  public:
-  explicit AssetWriter(const Location& directory)
+  AssetWriter(const Location& directory, std::optional<std::span<const AssetFile>> present)
       : directory_(
             directory_of_save(directory.directory(), save_id_of(directory.name()).value_or("")) /
-            directory.name()) {
+            directory.name()),
+        present_(present) {
     const Location top = directory.directory();
     if (!has_permissions(top)) return;
     replaced_folders_.push_back(top);
@@ -45,11 +46,10 @@ class AssetWriter {
       if (asset.is_json && names_.contains(name)) files_.back().is_json = true;
       return;
     }
+    if (is_present(name, [&] { return hash_of(asset.contents); })) return;
     write_file(prepare(name), asset.contents);
     files_.push_back({name, asset.contents.size(), hash_of(asset.contents), asset.is_json});
   }
-
-  bool has(const std::string& name) const { return names_.contains(name); }
 
   std::vector<AssetFile> finish() && {
     for (const std::string& path : directories_) directory_.fs().sync_directory(path);
@@ -57,6 +57,18 @@ class AssetWriter {
   }
 
  private:
+  bool is_present(const std::string& name, const std::function<std::string()>& hash) const {
+    for (const AssetFile& asset : present_.value_or(std::span<const AssetFile>())) {
+      if (asset.name == name && asset.hash == hash()) return true;
+      if (!(asset.name + "/").starts_with(name + "/") && !name.starts_with(asset.name + "/"))
+        continue;
+      throw AlreadyExistsError(formatted(
+          "{} has the asset {} already, with other contents. Give the new one another name",
+          directory_.directory().quoted(), quote(asset.name)));
+    }
+    return false;
+  }
+
   Location prepare(const std::string& name) {
     if (!is_relative_name(name) || !names_.insert(name).second) {
       throw InvalidArgumentError(formatted(
@@ -66,6 +78,7 @@ class AssetWriter {
     const Location file = directory_ / name;
     const Location parent = file.directory();
     if (directories_.insert(parent.path()).second) make_directories(parent);
+    if (present_) file.fs().remove(file.path());  // An attempt that failed may have left one.
     return limited_to(file, replaced_audience_of(name));
   }
 
@@ -100,6 +113,7 @@ class AssetWriter {
       return;
     }
     const auto in = source.open();
+    if (is_present(name, [&] { return stream(*in, [](std::string_view) {}); })) return;
     check_file_size(directory_ / name, in->size(), "Split the asset");
     const Location target = limited_to(prepare(name), audience);
     const auto out = target.fs().write(target.path(), WriteMode::kCreate);
@@ -113,6 +127,7 @@ class AssetWriter {
   }
 
   Location directory_;
+  std::optional<std::span<const AssetFile>> present_;
   std::vector<Location> replaced_folders_;  // Other saves' folders, and the top with its copies.
   std::set<std::string> names_;
   std::set<std::string> directories_;
@@ -123,14 +138,23 @@ class AssetWriter {
 
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets,
-                                    const std::map<std::string, Asset>& kept) {
-  if (assets.empty() && kept.empty()) return {};
-  AssetWriter writer(directory);
+                                    std::optional<std::span<const AssetFile>> present) {
+  if (assets.empty()) return {};
+  AssetWriter writer(directory, present);
   for (const auto& [name, asset] : assets) writer.add(name, asset);
-  for (const auto& [name, asset] : kept) {
-    if (!writer.has(name)) writer.add(name, asset);
-  }
   return std::move(writer).finish();
+}
+
+// Rank 0's callback without a name may write any.
+void check_first_rank_has(const SaveOptions& options, int rank, const Value& asset_names) {
+  if (options.write_assets || options.assets.contains("")) return;
+  for (const Value& name : asset_names.as_list()) {
+    if (name.as_string().empty() || options.assets.contains(name.as_string())) continue;
+    throw InvalidArgumentError(
+        formatted("rank {} has the asset {}, but only rank 0's assets are stored. Put what belongs "
+                  "to one rank in the state",
+                  rank, quote(name.as_string())));
+  }
 }
 
 void stream_asset_file(const Location& directory, const AssetFile& asset,

@@ -8,11 +8,16 @@
 namespace torchcairn {
 
 // Writes and syncs the assets. A directory's files go below its name, or at the top for "".
-// None is more readable than its original, or than the asset that it replaces. Each of
-// `kept` is written unless a file of `assets` has its name.
+// None is more readable than its original, or than the asset that it replaces.
+//
+// `present` are those that the directory has already, which a reader may rely on at any moment. The
+// result leaves them out, and it throws AlreadyExistsError if one is given with other contents.
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets,
-                                    const std::map<std::string, Asset>& kept = {});
+                                    std::optional<std::span<const AssetFile>> present = {});
+
+// Only rank 0's assets are stored. Throws InvalidArgumentError if `rank` has named another.
+void check_first_rank_has(const SaveOptions& options, int rank, const Value& asset_names);
 
 // Passes the file to `take` a part at a time. Throws CorruptionError, at the latest after the last
 // part, if it is missing or damaged.

@@ -288,10 +288,11 @@ void Commit::confirm_and_remove(const FileTable& table, const FilesBySave& other
   }
 }
 
-void amend_record(const Location& directory, const std::string& save_id, const StepRecord& record) {
+void amend_manifest(const Location& directory, const std::string& save_id,
+                    const std::function<void(Manifest&)>& change) {
   Manifest manifest = manifest_of_save(directory, save_id).read_all();
-  manifest.summary.record = record;
-  // A copy from an object store has the receipt of the old record with it.
+  change(manifest);
+  // A copy from an object store has the receipt of the old manifest with it.
   if (manifest.summary.revision > 0) ++manifest.summary.revision;
   directory.is_on_object_store() ? amend_by_putting(directory, manifest)
                                  : amend_by_renaming(directory, manifest);

@@ -71,8 +71,9 @@ class Commit {
   bool may_be_visible_ = false;
 };
 
-// Changes the step record of a committed save, atomically and durably. Throws ConflictError if the
+// Changes the manifest of a committed save, atomically and durably. Throws ConflictError if the
 // directory has another save.
-void amend_record(const Location& directory, const std::string& save_id, const StepRecord& record);
+void amend_manifest(const Location& directory, const std::string& save_id,
+                    const std::function<void(Manifest&)>& change);
 
 }  // namespace torchcairn

@@ -9,6 +9,7 @@
 #include "run/leftovers.h"
 #include "run/retention.h"
 #include "run/step_index.h"
+#include "save/added_extras.h"
 
 namespace torchcairn {
 namespace {
@@ -211,21 +212,33 @@ StepRecord HistoryGuard::complete(StepRecord record, const std::string& save_id)
   return record;
 }
 
-void HistoryGuard::add_metrics(const Position& position, const Metrics& metrics) {
-  const std::scoped_lock lock(mutex_);
-  history_.forget([&](const Step& step) { return step.name == naming_.name_of(position); });
+const Step& HistoryGuard::step_to_amend(const Position& position) {
+  history_.forget([&](const Step& step) { return step.position == position; });
   look_again();
   const Step* step = history_.find(position);
-  if (step == nullptr || !step->readable) {
-    throw NotFoundError(
-        formatted("{} has no {} to add the metrics to", directory_.quoted(), position.to_string()));
-  }
-  StepRecord record = step->record;
+  if (step != nullptr && step->readable) return *step;
+  throw NotFoundError(
+      formatted("{} has no {} to add to", directory_.quoted(), position.to_string()));
+}
+
+void HistoryGuard::add_metrics(const Position& position, const Metrics& metrics) {
+  const std::scoped_lock lock(mutex_);
+  const Step& step = step_to_amend(position);
+  StepRecord record = step.record;
   record.step = position.step;
   for (const auto& [name, value] : metrics) record.metrics[name] = value;
-  if (record.metrics == step->record.metrics) return;
+  if (record.metrics == step.record.metrics) return;
   rank(record);
-  amend_record(directory_ / step->name, step->summary.save_id, record);
+  amend_manifest(directory_ / step.name, step.summary.save_id,
+                 [&](Manifest& manifest) { manifest.summary.record = record; });
+}
+
+void HistoryGuard::add_extras(const Position& position, const SaveOptions& extras) {
+  const std::scoped_lock lock(mutex_);
+  const Step& step = step_to_amend(position);
+  torchcairn::add_extras(directory_ / step.name, step.summary.save_id, extras);
+  history_.forget([&](const Step& it) { return it.position == position; });
+  look_again();
 }
 
 void HistoryGuard::distrust(const Step& anchor) {

@@ -41,6 +41,7 @@ class HistoryGuard {
   StepRecord complete(StepRecord record, const std::string& save_id);
   void check_known(const Position& position, const std::string& save_id) const;
   void add_metrics(const Position& position, const Metrics& metrics);
+  void add_extras(const Position& position, const SaveOptions& extras);
 
   // Retention will keep another in the place of this anchor, in whose chain damage has been found.
   void distrust(const Step& anchor);
@@ -51,6 +52,7 @@ class HistoryGuard {
   void tidy_record();
 
  private:
+  const Step& step_to_amend(const Position& position);
   void look_again();
   void check_commit(const Position& position, const std::string& commit) const;
   void check_record();

@@ -5,6 +5,7 @@
 #include "base/language.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "format/assets.h"
 #include "format/receipts.h"
 #include "run/fresh_start.h"
 #include "run/leftovers.h"
@@ -425,6 +426,27 @@ std::optional<Location> Run::previous(const Position& committed) const {
   if (nodes_) return nodes_->continued();
   return directory() /
          (start_ && start_->position == committed ? start_->name : naming().name_of(committed));
+}
+
+void Run::add_extras(const Position& position, const SaveOptions& extras,
+                     const std::function<void()>& check) {
+  front().persist_newest();
+  front().join();
+  const auto offer = [&] {
+    check();
+    Value::List names;
+    for (const auto& [name, asset] : extras.assets) names.emplace_back(name);
+    return Value::list(std::move(names));
+  };
+  const auto take = [&](int rank, const Value& names) {
+    check_first_rank_has(extras, rank, names);
+  };
+  const auto add = [&] {
+    main_->guard().add_extras(position, extras);
+    return Value();
+  };
+  main_->operation("adding of assets to")
+      .exchange<Value, Value>(Round::kLast, {.offer = offer, .take = take, .decide = add});
 }
 
 void Run::claim_start() const {

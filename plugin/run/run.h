@@ -44,6 +44,10 @@ class Run {
   std::optional<Location> previous(const Position& committed) const;
   // Has closing treat the restored step as one that this manager has saved.
   void claim_start() const;
+  // Brings the step that was last saved or restored to the main directory, and adds rank 0's
+  // metadata and assets to it there. All ranks run `check` first.
+  void add_extras(const Position& position, const SaveOptions& extras,
+                  const std::function<void()>& check);
   // Only on rank 0.
   Leaders& leaders() { return leaders_; }
 

@@ -14,8 +14,6 @@ struct SaveRequest {
   std::function<LiveState()> describe;
   SaveOptions options{};
 
-  // Of the checkpoint that is replaced. Each is stored unless another asset takes its name.
-  std::map<std::string, Asset> kept_assets{};
   bool checks_exclusions = true;  // A manager has done so when it opened.
   bool reuse = false;
   std::optional<Location> previous{};  // The checkpoint to reuse files of.

@@ -33,9 +33,8 @@ std::string topic_for(const SaveRequest& request) {
 }
 
 void add_assets(PendingCommit& pending, const Location& directory,
-                const std::map<std::string, Asset>& assets, bool exposes_assets,
-                const std::map<std::string, Asset>& kept = {}) {
-  std::ranges::move(write_assets(directory / assets_name(pending.save_id), assets, kept),
+                const std::map<std::string, Asset>& assets, bool exposes_assets) {
+  std::ranges::move(write_assets(directory / assets_name(pending.save_id), assets),
                     std::back_inserter(pending.assets));
   std::vector<std::string> exposed;
   for (const ExposedFile& file : pending.plan.exposed_files) exposed.push_back(file.exposed_as);
@@ -60,26 +59,13 @@ PendingCommit begin_commit(SavePlan plan, const SaveRequest& request) {
   }
   PendingCommit pending{std::move(plan), target.begin(), {}, std::make_unique<HandedAssets>()};
   try {
-    add_assets(pending, target.directory_for(pending.save_id), assets, options.expose_assets,
-               request.kept_assets);
+    add_assets(pending, target.directory_for(pending.save_id), assets, options.expose_assets);
   } catch (const NotFoundError&) {
     target.explain_loss();
     throw;
   }
   pending.handed->by_name = std::move(handed);
   return pending;
-}
-
-// Only rank 0's assets are stored. Its callback without a name may write any.
-void check_first_rank_has(const SaveOptions& options, int rank, const Value& asset_names) {
-  if (options.write_assets || options.assets.contains("")) return;
-  for (const Value& name : asset_names.as_list()) {
-    if (name.as_string().empty() || options.assets.contains(name.as_string())) continue;
-    throw InvalidArgumentError(
-        formatted("rank {} has the asset {}, but only rank 0's assets are stored. Put what belongs "
-                  "to one rank in the state",
-                  rank, quote(name.as_string())));
-  }
 }
 
 const std::vector<ExposedFile>& exposed_files_of(const std::optional<PendingCommit>& pending) {

@@ -49,6 +49,11 @@ bool Loops::finish_round() {
   return true;
 }
 
+void Loops::count_round(const StepRecord& record) {
+  finished_ = record.loops;
+  steps_ = record.step + 1;
+}
+
 void Loops::write_to(StepRecord& record) const {
   record.loops = finished_;
   record.active_loop = open_.empty() ? active_ : open_.back().path;

@@ -24,6 +24,8 @@ class Loops {
   // Every finished round of every loop is a step, so in a lone loop the step is the epoch.
   int64_t last_step() const { return steps_ - 1; }
 
+  // For a round that was left early and counts all the same, as `record` has it.
+  void count_round(const StepRecord& record);
   // For a step that is saved between or after loops.
   void note_step(int64_t step) { steps_ = step + 1; }
 

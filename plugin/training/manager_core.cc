@@ -136,11 +136,8 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   unsaved_.reset();
   awaits_finite_step_ = false;
   if (!options_.read_only) watch_.watch(describe(), options_.save.exclude);
-  if (!options_.read_only && is_first_rank())
-    origin_.note_restore(start->position, *restored, request);
   const StepRecord record = restored->source->summary().record.value_or(StepRecord());
   may_be_misnamed_ &= !record.metrics.contains(options_.metric);
-  of_last_step_ = record.metrics;
   if (committed_ > start->position) rolled_back_from_ = committed_;
   committed_ = restored_ = start->position;
   has_committed_ = in_restored_epoch_ = true;
@@ -193,6 +190,10 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics, 
   }
   if (is_librarys()) return is_due({step}, {.is_wanted = force});
   in_restored_epoch_ = false;
+  if (unsaved_ && unsaved_->record().step == step && loops_.in_use() && !loops_.any_open()) {
+    loops_.count_round(unsaved_->record());  // It was reported before a break.
+    reported_.merge(Metrics(unsaved_->record().metrics));
+  }
   Metrics all = metrics;
   if (std::exchange(has_new_report_, false)) all.merge(Metrics(reported_));
   const bool is_evaluation = loops_.any_open() || schedule_.takes_metric_for_evaluation(step);
@@ -201,7 +202,8 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics, 
                       (is_evaluation && run_ && run_->leaders().admits(all));
   if (is_due({step}, {wanted, force, has_extras, metrics})) return true;
   if (furthest() < Position{step}) rolled_back_from_.reset();
-  if (run_ && furthest() < Position{step}) note_unsaved(record_of({step}, loops_));
+  if (run_ && furthest() < Position{step})
+    unsaved_ = UnsavedStep::note(record_of({step}, loops_), watch_);
   return false;
 }
 
@@ -215,8 +217,9 @@ bool ManagerCore::recovery_is_due(Recovery point, bool force) {
 bool ManagerCore::is_due(const Position& position, Call call) {
   check_writable();
   due_.reset();
-  is_due_again_ = false;
-  stored_extras_.reset();
+  attempted_.reset();
+  due_extras_.reset();
+  is_forced_ = call.is_forced && !loops_.any_open();
   unsaved_.reset();
   if (!is_librarys()) costs_.cancel_stall();  // Of a save that has failed.
   if (!run_) return false;
@@ -240,8 +243,8 @@ bool ManagerCore::is_due(const Position& position, Call call) {
   wanted ? costs_.begin_stall() : costs_.cancel_stall();
   // A library may save a step again, as after an evaluation.
   const bool is_repeated = committed_ == position && !(is_librarys() && wanted);
-  if (is_repeated) costs_.cancel_stall();
-  if (is_repeated ? !repeat_step(position, std::move(call)) : !wanted) return false;
+  if (is_repeated) return repeat_step(position, std::move(call));
+  if (!wanted) return false;
   try {
     collect_save();
     if (!schedule_.is_stopping()) tier.make_room(position);
@@ -255,55 +258,36 @@ bool ManagerCore::is_due(const Position& position, Call call) {
 }
 
 bool ManagerCore::repeat_step(const Position& position, Call call) {
-  enum Verdict : uint8_t { kNothing, kAddMetrics, kSaveAgain };
+  costs_.cancel_stall();
   Metrics& metrics = call.metrics;
   Tier& tier = run_->front();
   if (position == restored_ && run_->start() && run_->start()->is_on_nodes) run_->claim_start();
   if (!position.recovery && !loops_.any_open() && !is_librarys()) {
     metrics.merge(std::exchange(reported_, {}));
-    const auto decide = [&]() -> int64_t {
-      if (call.is_forced && call.has_extras) {
-        origin_.check_is(position);
-        return kSaveAgain;
-      }
-      if (call.is_forced && metrics.empty())
+    const auto decide = [&] {
+      if (call.is_forced && !call.has_extras && metrics.empty())
         refuse_changed_weight(position, watch_.rewritten_key());
-      return metrics.empty() ? kNothing : kAddMetrics;
+      return Value::list({!metrics.empty(), call.is_forced && call.has_extras});
     };
     GroupOperation asking(options_.save.group, "repeated save of " + position.to_string(),
                           options_.save.timeout);
     note_metrics(position.step, metrics);
-    const int64_t verdict = asking.from_first(Round::kLast, decide).as_int();
-    for (const auto& [name, value] : metrics) of_last_step_[name] = value;
-    if (verdict == kSaveAgain) {
-      read_stored_extras(position);
-      is_due_again_ = true;
-      reported_ = of_last_step_;
-      if (baseline_) baseline_->set_saved_as("");  // The step cannot rest on itself.
-      costs_.begin_stall();
-      return true;
-    }
-    if (verdict == kAddMetrics) {
+    const Value to_add = asking.from_first(Round::kLast, decide);
+    if (to_add.as_list().at(0).as_bool()) {
       tier.add_metrics({.record = {.step = position.step, .metrics = metrics},
                         .is_best = run_->leaders().add(position.step, metrics)});
     }
+    if (to_add.as_list().at(1).as_bool()) due_extras_ = position;
   }
   if (schedule_.is_stopping()) tier.persist_newest();
-  return false;
+  return due_extras_.has_value();
 }
 
-// Of a step that was restored from the nodes, rank 0's node may have nothing.
-void ManagerCore::read_stored_extras(const Position& position) {
-  const bool is_restored = position == restored_;
-  if (is_restored) run_->front().persist_newest();
-  GroupOperation reading(options_.save.group, "reading of the assets of " + position.to_string(),
-                         options_.save.timeout);
-  reading.all(Round::kLast, [&] {
-    if (!is_first_rank()) return;
-    run_->front().join();  // Metrics may be on their way into the step's manifest.
-    const Location in_main = run_->directory() / run_->naming().name_of(position);
-    const bool is_persisted = is_restored && options_.node_directory;
-    stored_extras_.emplace(is_persisted ? in_main : run_->previous(position).value_or(in_main));
+void ManagerCore::add_extras(const Describe& describe, const SaveOptions& extras) {
+  const Position position = std::exchange(due_extras_, std::nullopt).value_or(Position());
+  run_->add_extras(position, extras, [&] {
+    const LiveState state = describe();
+    if (is_first_rank()) refuse_changed_weight(position, watch_.rewritten_key(state));
   });
 }
 
@@ -331,7 +315,6 @@ StepPlan ManagerCore::take_due(const Metrics& metrics) {
   for (const auto& [name, value] : metrics) plan.record.metrics[name] = value;
   if (plan.record.recovery) return plan;
   reported_.clear();
-  of_last_step_ = plan.record.metrics;
   loops_.note_step(plan.record.step);
   warn_if_misnamed();
   note_metrics(plan.record.step, plan.record.metrics);
@@ -341,6 +324,7 @@ StepPlan ManagerCore::take_due(const Metrics& metrics) {
 void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOptions& extras,
                        const StepPlan& wishes) {
   check_writable();
+  if (only_extras_are_due()) return add_extras(describe, extras);
   StepPlan plan = attempted_.emplace(take_due(metrics));
   const Position position = plan.position();
   plan.is_best = wishes.is_best || run_->leaders().admits(plan.record.metrics) ||
@@ -354,10 +338,8 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   const auto describe_and_watch = [this, &plan, describe = std::move(describe)] {
     LiveState state = describe();
     if (std::exchange(rolled_back_from_, std::nullopt) == plan.position() && is_first_rank())
-      check_has_trained(plan.record, restored_.value_or(plan.position()), options_.metric, watch_);
-    if (is_due_again_ && is_first_rank())
-      refuse_changed_weight(plan.position(), watch_.rewritten_key(state));
-    origin_.note_step(plan.position());
+      check_has_trained(plan.record, is_forced_, restored_.value_or(plan.position()),
+                        options_.metric, watch_);
     watch_.watch(state, options_.save.exclude);
     if (!is_librarys() && is_first_rank()) Failure::of([&] { watch_.mark(); });
     return state;
@@ -387,7 +369,6 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
 void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metrics,
                                           const SaveOptions& extras) {
   check_writable();
-  if (is_due_again_) throw InvalidArgumentError("the step stays as it was saved");
   // A lone rank's adapter refuses before it calls save().
   StepPlan plan = attempted_ && !due_ ? *attempted_ : take_due(metrics);
   attempted_.reset();
@@ -416,13 +397,8 @@ SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const Sav
       .reuse = options_.node_directory ? options_.reuse : shares_files(directory, options_),
       .target = run_->front().target_for(std::move(plan)),
       .baseline = is_step ? baseline_ : nullptr};
-  if (!extras.metadata.is_none() || is_due_again_) request.options.metadata = extras.metadata;
-  if (is_due_again_) {
-    request.options.assets.clear();
-    request.options.write_assets = nullptr;
-  }
+  if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
   for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
-  if (auto stored = std::exchange(stored_extras_, std::nullopt)) std::move(*stored).add_to(request);
   if (committed_) request.previous = run_->previous(*committed_);
   return request;
 }
@@ -450,13 +426,7 @@ void ManagerCore::report(const Metrics& metrics) {
   Loops finished = loops_;
   if (run_ && !options_.read_only && !closed_ && !schedule_.is_stopping() &&
       finished.finish_round())
-    note_unsaved(record_of({finished.last_step()}, finished));
-}
-
-void ManagerCore::note_unsaved(StepRecord record) {
-  is_due_again_ = false;
-  origin_.note_step({record.step});
-  unsaved_ = UnsavedStep::note(std::move(record), watch_);
+    unsaved_ = UnsavedStep::note(record_of({finished.last_step()}, finished), watch_);
 }
 
 // After the outermost loop, waits for its last save.

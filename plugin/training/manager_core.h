@@ -14,8 +14,8 @@ namespace torchcairn {
 // keeps the steps, the Schedule says when to save, and this has the save in flight and the loops.
 //
 // The const methods are local and thread-safe, but for restored(), recovery(), need_of(),
-// is_due_again() and has_unsaved_step(). For those and all others, hold turn(). Under a group,
-// every rank makes the same calls to them in the same order.
+// only_extras_are_due() and has_unsaved_step(). For those and all others, hold turn(). Under a
+// group, every rank makes the same calls to them in the same order.
 class ManagerCore {
  public:
   using Describe = std::function<LiveState()>;
@@ -74,11 +74,11 @@ class ManagerCore {
 
   // Saving takes two calls, so that nothing is described for a save that is not due. When one of
   // these returns true, call save(). Metrics for the step that was last saved are added to it. If
-  // that step is forced and the call `has_extras`, it is due again.
+  // that step is forced and the call `has_extras`, save() is due to add those, and nothing else.
   bool step_is_due(int64_t step, bool force, const Metrics& metrics = {}, bool has_extras = false);
   bool recovery_is_due(Recovery point, bool force);
-  // Such a step has the manager's own metadata and assets already, or has others in their place.
-  bool is_due_again() const { return is_due_again_; }
+  // Then the manager's own metadata and assets are not wanted.
+  bool only_extras_are_due() const { return due_extras_ && !due_; }
   // For an adapter to which a thread, or a metric's value, is dear. With kNothing, step_is_due()
   // would return false at once. Unless it is kMetrics, NaN may stand for the run's metric.
   enum class Need : uint8_t { kNothing, kCall, kMetrics };
@@ -147,10 +147,9 @@ class ManagerCore {
     Metrics metrics{};
   };
   bool is_due(const Position& position, Call call);
-  // Says whether to save the step again.
+  // Says whether extras are due.
   bool repeat_step(const Position& position, Call call);
-  void read_stored_extras(const Position& position);
-  void note_unsaved(StepRecord record);
+  void add_extras(const Describe& describe, const SaveOptions& extras);
   StepRecord record_of(const Position& position, const Loops& loops) const;
   StepPlan take_due(const Metrics& metrics);
   SaveRequest request_for(StepPlan plan, Describe describe, const SaveOptions& extras);
@@ -173,6 +172,8 @@ class ManagerCore {
   std::optional<Position> restored_;
   std::optional<Position> rolled_back_from_;  // Until the next call to save.
   std::optional<StepPlan> due_;
+  std::optional<Position> due_extras_;  // The step that is to get them.
+  bool is_forced_ = false;              // By the program, in the last call to save a step.
   std::optional<StepPlan> attempted_;
   std::optional<Position> position_in_flight_;
   mutable std::mutex in_flight_mutex_;  // For readers that do not hold the turn.
@@ -180,10 +181,6 @@ class ManagerCore {
 
   Loops loops_;
   Metrics reported_;
-  Metrics of_last_step_;  // That was saved or restored.
-  bool is_due_again_ = false;
-  std::optional<StoredExtras> stored_extras_;  // On rank 0, of a step that is due again.
-  StateOrigin origin_;
   bool has_new_report_ = false;
   StateWatch watch_;
   std::optional<UnsavedStep> unsaved_;

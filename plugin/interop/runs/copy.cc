@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "format/assets.h"
 #include "format/commit.h"
 #include "format/deltas.h"
 #include "format/exposure.h"
@@ -18,6 +19,7 @@
 #include "interop/runs/rewrite.h"
 #include "run/bases.h"
 #include "run/step_index.h"
+#include "save/added_extras.h"
 #include "save/earlier_files.h"
 #include "storage/privacy.h"
 
@@ -189,7 +191,8 @@ class Copier {
     unless_gone_or_damaged(passage.from, [&] {
       ManifestReader manifest(passage.from);
       const FileTable& table = manifest.table();
-      if (const std::optional<std::string> replaces = to_replace(manifest.summary(), passage)) {
+      if (const std::optional<std::string> replaces =
+              to_replace(manifest.summary(), table.assets, passage)) {
         checkpoints_.emplace_back(passage, *replaces);
         report_.bytes += manifest.summary().stored_bytes();
       }
@@ -204,7 +207,8 @@ class Copier {
   }
 
   // The id of what is in the way, which is empty if nothing is. Nothing if it has the checkpoint.
-  std::optional<std::string> to_replace(const Summary& own, const Passage& passage) {
+  std::optional<std::string> to_replace(const Summary& own, const std::vector<AssetFile>& assets,
+                                        const Passage& passage) {
     const Location& target = passage.to;
     std::optional<ManifestReader> found;
     try {
@@ -236,7 +240,8 @@ class Copier {
     }
     if (!has_all_files(target, found->table()) || !bases_.has_bases(other, target))
       return other.save_id;
-    preparations_.emplace_back([passage, own, other, table = found->table()] {
+    preparations_.emplace_back([passage, own, assets, other, table = found->table()] {
+      copy_extras(passage, own, assets, other, table);
       bring_up_to_date(passage, own, other, table);
     });
     shared_.add(target, found->table().files);
@@ -251,6 +256,21 @@ class Copier {
                                [&](const DataFile& it) { return sizes[it.name] == it.size; });
   }
 
+  // A step can get metadata and assets after its save.
+  static void copy_extras(const Passage& passage, const Summary& own,
+                          std::span<const AssetFile> assets, const Summary& other,
+                          const FileTable& table) {
+    SaveOptions extras{.metadata = own.metadata};
+    const Location folder = passage.from / assets_name(own.save_id);
+    for (const AssetFile& asset : assets) {
+      if (std::ranges::count(table.assets, asset.name, &AssetFile::name) > 0) continue;
+      stream_asset_file(folder, asset, [](std::string_view) {});  // Damage gets no new checksum.
+      extras.assets[asset.name] = {.path = (folder / asset.name).path(), .is_json = asset.is_json};
+    }
+    if (!extras.assets.empty() || own.metadata != other.metadata)
+      add_extras(passage.to, other.save_id, extras);
+  }
+
   // A step can get metrics after its save, and a copy may have stopped just after its commit.
   static void bring_up_to_date(const Passage& passage, const Summary& own, const Summary& other,
                                const FileTable& table) {
@@ -262,7 +282,7 @@ class Copier {
     record.metrics.insert(other.record->metrics.begin(), other.record->metrics.end());
     if (Value::dict({record.metrics.begin(), record.metrics.end()}) !=
         Value::dict({other.record->metrics.begin(), other.record->metrics.end()}))
-      amend_record(target, other.save_id, record);
+      amend_manifest(target, other.save_id, [&](Manifest& it) { it.summary.record = record; });
   }
 
   // `taken` has paths from the directory down.

@@ -308,7 +308,7 @@ class Manager:
         """Makes the save that the core has just said is due."""
         self._preparation = None
         extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
-        if not call(self._core.is_due_again):
+        if not call(self._core.only_extras_are_due):
             metadata = self._metadata if metadata is None else metadata
             assets = merged(self._assets, assets)
         save = functools.partial(

@@ -33,7 +33,7 @@ def force_a_saved_step(rank, path, options):
 
 @pytest.mark.parametrize("option", ["background", "deltas", "node_directory"])
 @pytest.mark.parametrize("restarts", [False, True])
-def test_a_step_that_is_saved_again_keeps_its_metadata_and_assets(tmp_path, option, restarts):
+def test_a_step_that_is_added_to_keeps_its_metadata_and_assets(tmp_path, option, restarts):
     def write_folder(*names):
         return lambda folder: [Path(folder, it).write_text(it) for it in names]
 
@@ -48,28 +48,36 @@ def test_a_step_that_is_saved_again_keeps_its_metadata_and_assets(tmp_path, opti
         manager = tc.Manager(tmp_path / "run", small_model(1), **options)
         manager.restore()
     with manager:
-        manager.save(2, force=True, assets={"card": b"final", "words": write_folder("new")})
+        manager.save(2, force=True, assets={"card": b"first", "words": write_folder("new")})
+        for name in ("card", "card/below", "words"):
+            with pytest.raises(tc.AlreadyExistsError, match="Give the new one another name"):
+                manager.save(2, force=True, metadata="other", assets={"a": b"", name: b"final"})
+        manager.save(2, force=True, assets={"a": b"again"})
         manager.save(2, force=True, metadata={5: "final", "is_final": True})
     info = tc.inspect(manager.path(2))
     assert info.metadata == {"epoch": 2, 5: "final", "is_final": True}
     assert {it: tc.load_asset(manager.path(2), it) for it in info.assets} == {
         "of the run": b"0",
         "config": {"lr": 1},
-        "card": b"final",
+        "card": b"first",
+        "words/old": b"old",
         "words/new": b"new",
+        "a": b"again",
     }
+    tc.verify(manager.path(2))
 
 
-def test_a_private_asset_stays_private_when_its_step_is_saved_again(tmp_path):
+def test_a_private_asset_stays_private_when_its_step_is_added_to(tmp_path):
     (secret := tmp_path / "secret").write_text("key")
     secret.chmod(0o600)
     options = {"node_directory": tmp_path / "node", "persist_every": 100}
     with tc.Manager(tmp_path / "run", small_model(), **options) as manager:
         manager.save(1)
         manager.save(2, assets={"secret": secret})
-        manager.save(2, force=True, metadata="final")
-    (stored,) = (tmp_path / "run" / "2").rglob("secret")
-    assert stored.stat().st_mode & 0o077 == 0
+        manager.save(2, force=True, assets={"later": secret})
+    for name in ("secret", "later"):
+        (stored,) = (tmp_path / "run" / "2").rglob(name)
+        assert stored.stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("loads_itself", [False, True])
@@ -104,38 +112,69 @@ def trained_state():
 
 
 @pytest.mark.parametrize(
-    ("of_manager", "of_restore", "cause"),
+    ("of_manager", "of_restore"),
     [
-        ({}, {"select": "model"}, "without 'opt'"),
-        ({}, {"exclude": "epoch"}, "without 'epoch'"),
-        ({}, {"exclude": lambda key: key == "epoch"}, "without 'epoch'"),
-        ({}, {"exclude": "model.0.bias"}, "without 'model.0.bias'"),
-        ({"exclude": "opt"}, {}, "without 'opt'"),
-        ({}, {"strict": False}, "with strict=False"),
-        ({}, {"cast": True}, "with another dtype for 'model"),
+        ({}, {"select": "model"}),
+        ({}, {"exclude": "epoch"}),
+        ({"exclude": "opt"}, {}),
+        ({"store_as": {"model": torch.bfloat16}}, {}),
+        ({}, {"strict": False}),
+        ({}, {"cast": True}),
     ],
 )
-def test_a_part_of_a_step_does_not_replace_the_whole(path, of_manager, of_restore, cause):
-    with tc.Manager(path, trained_state()) as manager:
+def test_adding_to_a_step_leaves_its_state_as_it_is(path, of_manager, of_restore):
+    exposed = {"safetensors": {"model.safetensors": "model"}, "expose_assets": True}
+    with tc.Manager(path, trained_state(), **exposed) as manager:
         manager.save(1)
-    before, live = tc.load(path), trained_state()
+    before, live = tc.load(path), trained_state() | {"epoch": 0}
     if "cast" in of_restore:
         live["model"].half()
     with tc.Manager(path, live, **of_manager) as manager:
         manager.restore(**of_restore)
-        with pytest.raises(tc.InvalidArgumentError, match=f"it was restored {cause}"):
-            manager.save(1, force=True, assets={"report": b"good"})
-        assert not manager.save(1, {"accuracy": 1}, force=True)
+        live["epoch"] = 9
+        assert manager.save(1, {"accuracy": 1}, force=True, assets={"report": b"good"})
     assert_same(tc.load(path), before)
     assert tc.inspect(path).metrics == {"accuracy": 1}
+    assert (path / "1" / "report").read_bytes() == tc.load_asset(path, "report") == b"good"
+    assert (path / "1" / "model.safetensors").exists()
 
 
-def test_what_no_save_has_held_need_not_be_restored(path):
-    for metadata in ("first", "second"):
-        with tc.Manager(path, trained_state(), exclude="epoch") as manager:
-            manager.restore()
-            assert manager.save(1, force=True, metadata=metadata)
-    assert tc.inspect(path).metadata == "second"
+def test_a_copy_gets_what_has_been_added_since(tmp_path):
+    with tc.Manager(tmp_path / "run", small_model()) as manager:
+        manager.save(1, metadata={"epoch": 1})
+        manager.wait()
+        tc.copy(tmp_path / "run", tmp_path / "copy")
+        manager.save(1, force=True, metadata={"is_final": True}, assets={"report": {"good": 1}})
+    tc.copy(tmp_path / "run", tmp_path / "copy")
+    assert tc.inspect(tmp_path / "copy").metadata == {"epoch": 1, "is_final": True}
+    assert tc.load_asset(tmp_path / "copy", "report") == {"good": 1}
+
+
+@pytest.mark.parametrize("best", [1, 2])
+@pytest.mark.parametrize("extras", [{}, {"assets": {"report": b"good"}}])
+def test_the_best_weights_do_not_replace_the_last_step(path, best, extras):
+    with tc.Manager(path, model := small_model()) as manager:
+        for step in (1, 2, 3):
+            model.load_state_dict(small_model(step).state_dict())
+            manager.save(step)
+        manager.restore(best)
+        with pytest.raises(tc.InvalidArgumentError, match="have not been trained"):
+            manager.save(3, force=True, **extras)
+    assert_same(dict(tc.load(path)), dict(small_model(3).state_dict()))
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_an_epoch_that_is_passed_after_a_break_keeps_its_report(path, force):
+    with tc.Manager(path, {}) as manager:
+        for epoch in manager.epochs(5):
+            manager.report({"loss": epoch})
+            if epoch == 2:
+                break
+        manager.save(2, force=force, metadata="stopped early")
+    assert (tc.inspect(path).metrics, tc.inspect(path).metadata) == ({"loss": 2}, "stopped early")
+    with tc.Manager(path, {}) as manager:
+        assert list(manager.epochs(5)) == [3, 4]
+    assert manager.steps() == [0, 1, 2, 3, 4]
 
 
 def assign_others(state):
@@ -181,9 +220,6 @@ def test_a_later_state_does_not_replace_an_earlier_step(path):
         manager.save(2)
         model.load_state_dict(small_model(1).state_dict())
         assert not manager.save(3)
-        with pytest.raises(tc.InvalidArgumentError, match="has gone on to step 3"):
-            manager.save(2, force=True, metadata="final")
-        manager.restore(2)
         assert manager.save(2, force=True, metadata="final")
     assert_same(dict(tc.load(path, step=2)), dict(small_model().state_dict()))
 
@@ -219,7 +255,7 @@ def add_metadata(rank):
         assert manager.save(manager.restore(), force=True, metadata="final")
 
 
-def test_a_step_is_saved_again_after_the_loss_of_the_first_node(tmp_path):
+def test_a_step_is_added_to_after_the_loss_of_the_first_node(tmp_path):
     run_job(tmp_path, "ab", save_to_the_nodes)
     shutil.rmtree(tmp_path / "a")
     run_job(tmp_path, "ab", add_metadata)

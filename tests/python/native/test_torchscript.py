@@ -342,7 +342,6 @@ def test_a_scripted_part_of_an_eager_module_keeps_its_attributes(path):
     assert_same(explored(part), explored(saved[0]))
 
 
-@torch.jit.script
 class Ledger:
     def __init__(self):
         self.entries = torch.jit.annotate(list[float], [])

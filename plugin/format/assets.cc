@@ -78,7 +78,9 @@ class AssetWriter {
     const Location file = directory_ / name;
     const Location parent = file.directory();
     if (directories_.insert(parent.path()).second) make_directories(parent);
-    if (present_) file.fs().remove(file.path());  // An attempt that failed may have left one.
+    // An attempt that failed may have left something.
+    if (const auto left = present_ ? file.stat() : std::nullopt)
+      left->is_directory ? remove_tree(file) : file.fs().remove(file.path());
     return limited_to(file, replaced_audience_of(name));
   }
 

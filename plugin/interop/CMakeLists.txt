@@ -47,6 +47,7 @@ target_sources(torchcairn_core PRIVATE
   runs/other_files.cc
   runs/rewrite.cc
   runs/trim.cc
+  runs/twins.cc
   safetensors/exposed.cc
   safetensors/header.cc
   safetensors/named_tensors.cc

@@ -6,8 +6,12 @@
 
 namespace torchcairn {
 
-// Takes the metadata and the assets of `extras`, atomically and durably. Two dicts of metadata are
-// joined, and otherwise the new one counts. Throws as write_assets() and amend_manifest() do.
+// Dicts are joined at any depth, and of two other values the later counts. Throws
+// AlreadyExistsError if only one of the two is a dict.
+Value joined_metadata(const Value& earlier, const Value& later);
+
+// Takes the metadata and the assets of `extras`, atomically and durably. Throws as write_assets()
+// and amend_manifest() do.
 void add_extras(const Location& checkpoint, const std::string& save_id, const SaveOptions& extras);
 
 }  // namespace torchcairn

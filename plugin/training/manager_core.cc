@@ -264,6 +264,10 @@ bool ManagerCore::repeat_step(const Position& position, Call call) {
   if (position == restored_ && run_->start() && run_->start()->is_on_nodes) run_->claim_start();
   if (!position.recovery && !loops_.any_open() && !is_librarys()) {
     metrics.merge(std::exchange(reported_, {}));
+    const auto offer = [&] { return Value(call.has_extras); };
+    const auto take = [&](int, const Value& has_extras) {
+      call.has_extras |= has_extras.as_bool();
+    };
     const auto decide = [&] {
       if (call.is_forced && !call.has_extras && metrics.empty())
         refuse_changed_weight(position, watch_.rewritten_key());
@@ -272,7 +276,8 @@ bool ManagerCore::repeat_step(const Position& position, Call call) {
     GroupOperation asking(options_.save.group, "repeated save of " + position.to_string(),
                           options_.save.timeout);
     note_metrics(position.step, metrics);
-    const Value to_add = asking.from_first(Round::kLast, decide);
+    const auto to_add = asking.exchange<Value, Value>(
+        Round::kLast, {.offer = offer, .take = take, .decide = decide});
     if (to_add.as_list().at(0).as_bool()) {
       tier.add_metrics({.record = {.step = position.step, .metrics = metrics},
                         .is_best = run_->leaders().add(position.step, metrics)});

@@ -7,19 +7,17 @@
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "format/assets.h"
-#include "format/commit.h"
 #include "format/deltas.h"
-#include "format/exposure.h"
 #include "format/names.h"
 #include "format/receipts.h"
+#include "format/save_files.h"
 #include "interop/address.h"
 #include "interop/runs/mirror.h"
 #include "interop/runs/other_files.h"
 #include "interop/runs/rewrite.h"
+#include "interop/runs/twins.h"
 #include "run/bases.h"
 #include "run/step_index.h"
-#include "save/added_extras.h"
 #include "save/earlier_files.h"
 #include "storage/privacy.h"
 
@@ -191,8 +189,7 @@ class Copier {
     unless_gone_or_damaged(passage.from, [&] {
       ManifestReader manifest(passage.from);
       const FileTable& table = manifest.table();
-      if (const std::optional<std::string> replaces =
-              to_replace(manifest.summary(), table.assets, passage)) {
+      if (const std::optional<std::string> replaces = to_replace(manifest, passage)) {
         checkpoints_.emplace_back(passage, *replaces);
         report_.bytes += manifest.summary().stored_bytes();
       }
@@ -207,8 +204,8 @@ class Copier {
   }
 
   // The id of what is in the way, which is empty if nothing is. Nothing if it has the checkpoint.
-  std::optional<std::string> to_replace(const Summary& own, const std::vector<AssetFile>& assets,
-                                        const Passage& passage) {
+  std::optional<std::string> to_replace(ManifestReader& manifest, const Passage& passage) {
+    const Summary& own = manifest.summary();
     const Location& target = passage.to;
     std::optional<ManifestReader> found;
     try {
@@ -226,6 +223,7 @@ class Copier {
       return other.save_id;
     }
     is_begun_ = true;
+    const Twins twins{{passage.from, own, manifest.table()}, {target, other, found->table()}};
     const Selection kept({}, own.trimmed);
     const auto is_lacking = [&](const std::string& key) { return kept.of(key) != Selected::kNo; };
     if (passage.must_be_whole && std::ranges::any_of(other.trimmed, is_lacking)) {
@@ -236,13 +234,15 @@ class Copier {
         throw AlreadyExistsError(formatted(
             "{} and {} have been trimmed of different keys, so neither may replace the other",
             passage.from.quoted(), target.quoted()));
+      twins.check_target_is_replaceable();
       return other.save_id;
     }
-    if (!has_all_files(target, found->table()) || !bases_.has_bases(other, target))
+    if (!has_all_files(target, found->table()) || !bases_.has_bases(other, target)) {
+      twins.check_target_is_replaceable();
       return other.save_id;
-    preparations_.emplace_back([passage, own, assets, other, table = found->table()] {
-      copy_extras(passage, own, assets, other, table);
-      bring_up_to_date(passage, own, other, table);
+    }
+    preparations_.emplace_back([this, twins] {
+      unless_gone_or_damaged(twins.source.place, [&] { twins.carry_additions(); });
     });
     shared_.add(target, found->table().files);
     report_.present.push_back(target.path());
@@ -254,35 +254,6 @@ class Copier {
     for (const FileInfo& entry : directory.list()) sizes[entry.name] = entry.size;
     return std::ranges::all_of(table.files,
                                [&](const DataFile& it) { return sizes[it.name] == it.size; });
-  }
-
-  // A step can get metadata and assets after its save.
-  static void copy_extras(const Passage& passage, const Summary& own,
-                          std::span<const AssetFile> assets, const Summary& other,
-                          const FileTable& table) {
-    SaveOptions extras{.metadata = own.metadata};
-    const Location folder = passage.from / assets_name(own.save_id);
-    for (const AssetFile& asset : assets) {
-      if (std::ranges::count(table.assets, asset.name, &AssetFile::name) > 0) continue;
-      stream_asset_file(folder, asset, [](std::string_view) {});  // Damage gets no new checksum.
-      extras.assets[asset.name] = {.path = (folder / asset.name).path(), .is_json = asset.is_json};
-    }
-    if (!extras.assets.empty() || own.metadata != other.metadata)
-      add_extras(passage.to, other.save_id, extras);
-  }
-
-  // A step can get metrics after its save, and a copy may have stopped just after its commit.
-  static void bring_up_to_date(const Passage& passage, const Summary& own, const Summary& other,
-                               const FileTable& table) {
-    const Location& target = passage.to;
-    if (other.exposes_files) expose(target);
-    carry_edits(passage.from, target, table);
-    if (!own.record || !other.record) return;
-    StepRecord record = *own.record;
-    record.metrics.insert(other.record->metrics.begin(), other.record->metrics.end());
-    if (Value::dict({record.metrics.begin(), record.metrics.end()}) !=
-        Value::dict({other.record->metrics.begin(), other.record->metrics.end()}))
-      amend_manifest(target, other.save_id, [&](Manifest& it) { it.summary.record = record; });
   }
 
   // `taken` has paths from the directory down.

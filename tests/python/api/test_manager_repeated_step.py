@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchcairn as tc
-from helpers import assert_same, small_model, train
+from helpers import assert_same, data_files, small_model, train
 from node_jobs import run_job
 from ranks import run_ranks
 
@@ -51,7 +51,7 @@ def test_a_step_that_is_added_to_keeps_its_metadata_and_assets(tmp_path, option,
         manager.save(2, force=True, assets={"card": b"first", "words": write_folder("new")})
         for name in ("card", "card/below", "words"):
             with pytest.raises(tc.AlreadyExistsError, match="Give the new one another name"):
-                manager.save(2, force=True, metadata="other", assets={"a": b"", name: b"final"})
+                manager.save(2, force=True, metadata={6: 6}, assets={"a": b"", name: b"final"})
         manager.save(2, force=True, assets={"a": b"again"})
         manager.save(2, force=True, metadata={5: "final", "is_final": True})
     info = tc.inspect(manager.path(2))
@@ -148,6 +148,68 @@ def test_a_copy_gets_what_has_been_added_since(tmp_path):
     tc.copy(tmp_path / "run", tmp_path / "copy")
     assert tc.inspect(tmp_path / "copy").metadata == {"epoch": 1, "is_final": True}
     assert tc.load_asset(tmp_path / "copy", "report") == {"good": 1}
+
+
+def add_to(run, *metrics, **extras):
+    with tc.Manager(run, small_model()) as manager:
+        manager.save(manager.restore() or 1, *metrics, force=True, **extras)
+
+
+def test_metadata_is_joined_at_any_depth_and_never_dropped(path):
+    add_to(path, metadata={"config": {"lr": 1, "decay": 2}})
+    add_to(path, metadata={"config": {"lr": 3}})
+    with pytest.raises(tc.AlreadyExistsError, match="only a dict can be added to a dict"):
+        add_to(path, metadata="a note")
+    assert tc.inspect(path).metadata == {"config": {"lr": 3, "decay": 2}}
+
+
+def test_a_backup_does_not_undo_what_its_original_has_got(tmp_path):
+    run, backup = tmp_path / "run", tmp_path / "backup"
+    add_to(run, metadata={"status": "training"})
+    tc.copy(run, backup)
+    add_to(run, metadata={"status": "approved"})
+    for source, target in ((backup, run), (run, backup)):
+        tc.copy(source, target)
+        assert tc.inspect(target).metadata == {"status": "approved"}
+    add_to(run, assets={"report": b"one"})
+    add_to(backup, assets={"report": b"another"})
+    with pytest.raises(tc.AlreadyExistsError, match="has the asset 'report' already"):
+        tc.copy(run, backup)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "extras"), [({"test": 1}, {}), ({}, {"metadata": 1}), ({}, {"assets": {"a": b""}})]
+)
+def test_a_repair_does_not_drop_what_only_the_copy_has(tmp_path, metrics, extras):
+    add_to(tmp_path / "run")
+    tc.copy(tmp_path / "run", tmp_path / "copy")
+    add_to(tmp_path / "copy", metrics, **extras)
+    data_files(tmp_path / "copy" / "1")[0].unlink()
+    with pytest.raises(tc.AlreadyExistsError, match="Move it away"):
+        tc.copy(tmp_path / "run", tmp_path / "copy")
+
+
+def test_a_damaged_addition_holds_up_no_other_step(tmp_path):
+    add_to(run := tmp_path / "run")
+    tc.copy(run, tmp_path / "copy")
+    add_to(run, assets={"report": b"good"})
+    with tc.Manager(run, small_model()) as manager:
+        manager.save(manager.restore() + 1)
+    next(run.rglob("report")).write_bytes(b"evil")
+    with pytest.raises(tc.CorruptionError, match="all was copied but what is damaged"):
+        tc.copy(run, tmp_path / "copy")
+    tc.verify(tmp_path / "copy" / "2")
+
+
+def add_on_the_second_rank(rank, path):
+    with tc.Manager(path, small_model()) as manager:
+        manager.save(1)
+        with pytest.raises(tc.InvalidArgumentError, match="rank 1 has the asset 'report'"):
+            manager.save(1, force=True, assets={"report": b""} if rank == 1 else None)
+
+
+def test_another_ranks_asset_is_not_silently_dropped(path):
+    run_ranks(2, add_on_the_second_rank, path)
 
 
 @pytest.mark.parametrize("best", [1, 2])

@@ -109,6 +109,15 @@ def test_a_long_run_is_pruned_over_several_connections(relay, server, prefix, ur
     assert len(connections) > 2
 
 
+def test_a_saved_step_gets_assets_and_metadata(url):
+    with tc.Manager(url, {"weight": torch.ones(3)}) as manager:
+        manager.save(1, metadata={"epoch": 1}, assets={"config": b"{}"})
+        manager.save(1, force=True, metadata={"is_final": True}, assets={"report": b"good"})
+    assert tc.inspect(url).metadata == {"epoch": 1, "is_final": True}
+    assert [tc.load_asset(url, it) for it in ("config", "report")] == [b"{}", b"good"]
+    tc.verify(url)
+
+
 def test_a_new_manager_spares_a_copy_that_is_arriving(server, prefix, url):
     tc.save(f"{url}/1", {}, assets={"config": b"{}"})
     for key in server.keys(prefix):

@@ -70,7 +70,9 @@ def parts_wanted_by(state: object) -> list[Any]:
 def _library_models(state: Any) -> Iterator[tuple[str, Any]]:
     has_parts = isinstance(state, Mapping) and not is_configuration(state)
     for key, thing in state.items() if has_parts else [("", state)]:
-        model = unwrap(thing) if isinstance(thing, torch.nn.Module) else thing
+        if not isinstance(thing, torch.nn.Module):
+            continue
+        model = unwrap(thing)
         if (
             _is_a(model, "transformers", "PreTrainedModel")
             or _is_a(model, "peft", "PeftModel")

@@ -220,8 +220,8 @@ bool ManagerCore::is_due(const Position& position, Call call) {
   attempted_.reset();
   due_extras_.reset();
   is_forced_ = call.is_forced && !loops_.any_open();
-  unsaved_.reset();
-  if (!is_librarys()) costs_.cancel_stall();  // Of a save that has failed.
+  if (furthest() < position) unsaved_.reset();  // Late metrics for a saved step leave it alone.
+  if (!is_librarys()) costs_.cancel_stall();    // Of a save that has failed.
   if (!run_) return false;
   Tier& tier = run_->tier_for_saving();
   // Ranks hear of a failure at different moments, so they raise it only where all of them wait.

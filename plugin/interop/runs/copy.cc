@@ -237,7 +237,7 @@ class Copier {
       twins.check_target_is_replaceable();
       return other.save_id;
     }
-    if (!has_all_files(target, found->table()) || !bases_.has_bases(other, target)) {
+    if (!has_all_files(twins.target) || !bases_.has_bases(other, target)) {
       twins.check_target_is_replaceable();
       return other.save_id;
     }
@@ -249,11 +249,16 @@ class Copier {
     return std::nullopt;
   }
 
-  static bool has_all_files(const Location& directory, const FileTable& table) {
+  static bool has_all_files(const Twins::Twin& copy) {
     std::map<std::string, uint64_t> sizes;
-    for (const FileInfo& entry : directory.list()) sizes[entry.name] = entry.size;
-    return std::ranges::all_of(table.files,
-                               [&](const DataFile& it) { return sizes[it.name] == it.size; });
+    for (const FileInfo& entry : copy.place.list()) sizes[entry.name] = entry.size;
+    const auto has_data = [&](const DataFile& it) { return sizes[it.name] == it.size; };
+    const auto has_asset = [&](const AssetFile& it) {
+      const auto file = (copy.place / assets_name(copy.summary.save_id) / it.name).stat();
+      return file && file->size == it.size;
+    };
+    return std::ranges::all_of(copy.table.files, has_data) &&
+           std::ranges::all_of(copy.table.assets, has_asset);
   }
 
   // `taken` has paths from the directory down.

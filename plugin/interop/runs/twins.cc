@@ -7,6 +7,7 @@
 #include "format/commit.h"
 #include "format/exposure.h"
 #include "format/names.h"
+#include "format/save_audience.h"
 #include "interop/runs/mirror.h"
 #include "interop/runs/other_files.h"
 #include "save/added_extras.h"
@@ -61,8 +62,10 @@ void Twins::carry_additions() const {
   // A copy may have stopped just after its commit.
   if (target.summary.exposes_files) expose(target.place);
   carry_edits(source.place, target.place, target.table);
-  carry_metrics(source, target);
-  carry_extras(source, target);
+  Twin narrowed = target;
+  narrowed.place = limited_to(target.place, checkpoint_audience(source.place));
+  carry_metrics(source, narrowed);
+  carry_extras(source, narrowed);
 }
 
 void Twins::check_target_is_replaceable() const {

@@ -24,9 +24,11 @@ def _by_name(assets: Assets) -> Mapping[str, Any]:
 
 def merged(own: Assets, further: Assets) -> Mapping[str, Any]:
     """A name in `further` replaces the same in `own`. Two callbacks without a name both run."""
-    if callable(own) and callable(further):
-        return {"": lambda directory: (own(directory), further(directory))}
-    return {**_by_name(own), **_by_name(further)}
+    own, further = _by_name(own), _by_name(further)
+    first, second = own.get(""), further.get("")
+    if callable(first) and callable(second) and first != second:
+        return {**own, **further, "": lambda directory: (first(directory), second(directory))}
+    return {**own, **further}
 
 
 def add_assets(

@@ -23,6 +23,7 @@ from torchcairn._api.arguments import (
 from torchcairn._api.assets import Assets, merged
 from torchcairn._api.groups import members_of
 from torchcairn._api.metrics import Metrics, SaveCost, as_floats, detached
+from torchcairn._api.offers import NOTHING, Offer
 from torchcairn._api.preparing import Preparation
 from torchcairn._api.saving import save_state, wait_for_snapshots
 from torchcairn._api.signals import (
@@ -102,8 +103,7 @@ class Manager:
         self._assets = assets
         self._restore_options: tuple[bool, MatchOptions] = True, {}
         self._overlap, self._metric = overlap, metric
-        # The metrics, the metadata and the assets of the last call of save(), if it was not due.
-        self._offered: tuple[Metrics, object, Assets] = None, None, None
+        self._offered = NOTHING  # For the last new step. Only its number stays once it is saved.
         if not (on_commit is None or callable(on_commit)):
             raise InvalidArgumentError(f"on_commit takes a function, not {on_commit!r}")
         self._on_commit = on_commit
@@ -210,6 +210,7 @@ class Manager:
         self._restore_options = strict, options
         if found is None:
             return None
+        self._offered = Offer(found[1])
         self.status = Status(Restoration(found[0], live))
         run(self._core.finish_restore)
         return found[1]
@@ -231,12 +232,16 @@ class Manager:
         number, force = operator.index(step), bool(force)
 
         def save_if_due() -> bool:
-            self._offered = None, None, None
-            if self._is_due(
-                number, metrics, force, has_extras=metadata is not None or bool(assets)
-            ):
-                return self._save(metrics, metadata, assets)
-            self._offered = detached(metrics), metadata, assets
+            is_late = number <= self._offered.step and number == run(self._core.furthest)
+            has_extras = metadata is not None or bool(assets)
+            if self._is_due(number, metrics, force, has_extras=has_extras):
+                offer = Offer(number, metrics, metadata, assets).after(self._offered)
+                if not is_late:
+                    self._offered = Offer(number)
+                return self._save(offer)
+            if not is_late:
+                offer = Offer(number, detached(metrics), metadata, assets)
+                self._offered = offer.after(self._offered)
             return False
 
         has_saved = self._turns.take(save_if_due)
@@ -302,10 +307,9 @@ class Manager:
         self._announce()
         return has_saved
 
-    def _save(
-        self, metrics: Metrics = None, metadata: object = None, assets: Assets = None
-    ) -> bool:
+    def _save(self, offer: Offer = NOTHING) -> bool:
         """Makes the save that the core has just said is due."""
+        _, metrics, metadata, assets = offer
         self._preparation = None
         extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
         if not call(self._core.only_extras_are_due):
@@ -356,7 +360,7 @@ class Manager:
         loop = call(classes.EpochLoop, self._core, count=limit, name=name)
 
         def next_action() -> int:
-            self._offered = None, None, None
+            self._offered = NOTHING
             action = run(loop.next)
             if action == LoopAction.SAVE:
                 self._save()
@@ -444,7 +448,7 @@ class Manager:
     def _save_last_step(self, closing: int) -> None:
         self._check_unsaved_step()
         if run(self._core.last_step_is_due, closing):
-            self._save(*self._offered)
+            self._save(self._offered)
 
     def _check_unsaved_step(self) -> None:
         if run(self._core.has_unsaved_step):

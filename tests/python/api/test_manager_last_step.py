@@ -20,6 +20,44 @@ def test_it_is_saved_with_its_metrics_and_prunes_nothing(path):
     assert (info.metrics, info.metadata) == ({"loss": 25}, {"at": 25})
 
 
+@pytest.mark.parametrize("every_steps", [5, 10])
+@pytest.mark.parametrize("force", [False, True])
+def test_its_calls_add_up_whether_or_not_the_first_was_due(path, every_steps, force):
+    def write(name):
+        return lambda folder: (folder / name).open("x").close()
+
+    with tc.Manager(path, small_model(), every_steps=every_steps, assets=write("run")) as manager:
+        manager.save(14, {"early": 1}, metadata={"early": 1}, assets={"early": b""})
+        manager.save(15, {"loss": 1}, metadata={"at": {"step": 15}}, assets=write("first"))
+        force |= every_steps == 5
+        manager.save(15, {"f1": 2}, force=force, metadata={"at": {"end": 1}}, assets=write("last"))
+    info = tc.inspect(manager.path(15))
+    assert (info.metrics, info.metadata) == ({"loss": 1, "f1": 2}, {"at": {"step": 15, "end": 1}})
+    assert sorted(info.assets) == ["first", "last", "run"]
+
+
+@pytest.mark.parametrize("late", ["metrics", "assets", "refused"])
+def test_a_late_call_for_a_saved_step_does_not_displace_it(path, late):
+    state = {"x": torch.zeros(3)}
+    with tc.Manager(path, state, every_steps=10) as manager:
+        for step in range(1, 26):
+            state["x"].fill_(step)
+            manager.save(step, {"loss": step}, metadata={"at": step})
+        if late == "metrics":
+            manager.save(20, {"val": 1})
+        elif late == "assets":
+            manager.save(20, {"val": 1}, force=True, assets={"report": b""})
+        else:
+            with pytest.raises(tc.InvalidArgumentError, match="is at step 20 already"):
+                manager.save(10, {"val": 1})
+    info = tc.inspect(manager.path(25))
+    assert (info.metrics, info.metadata, list(info.assets)) == ({"loss": 25}, {"at": 25}, [])
+    assert tc.load(manager.path(25))["x"].tolist() == [25] * 3
+    earlier = tc.inspect(manager.path(20))
+    assert earlier.metrics == {"loss": 20} | ({} if late == "refused" else {"val": 1})
+    assert earlier.metadata == {"at": 20}
+
+
 def test_a_normal_exit_saves_it_and_an_error_does_not(path):
     code = """
         import torch, torchcairn as tc

@@ -189,6 +189,27 @@ def test_a_repair_does_not_drop_what_only_the_copy_has(tmp_path, metrics, extras
         tc.copy(tmp_path / "run", tmp_path / "copy")
 
 
+@pytest.mark.parametrize("damage", [Path.unlink, lambda it: it.write_bytes(b"g")])
+def test_copying_again_repairs_an_asset(tmp_path, damage):
+    add_to(tmp_path / "run", assets={"in/report": b"good"})
+    tc.copy(tmp_path / "run", tmp_path / "copy")
+    damage(next((tmp_path / "copy").rglob("report")))
+    tc.copy(tmp_path / "run", tmp_path / "copy")
+    assert tc.load_asset(tmp_path / "copy", "in/report") == b"good"
+
+
+@pytest.mark.parametrize("private", [".", "1", "1/manifest*"])
+def test_an_addition_is_as_private_in_a_copy_as_in_its_original(tmp_path, private):
+    add_to(run := tmp_path / "run")
+    tc.copy(run, tmp_path / "copy")
+    place = run if private == "." else next(run.glob(private))
+    place.chmod(place.stat().st_mode & 0o700)
+    add_to(run, metadata={"customer": "secret"}, assets={"report": b"secret"})
+    tc.copy(run, tmp_path / "copy")
+    files = [it for it in (tmp_path / "copy").rglob("*") if it.is_file()]
+    assert [it.stat().st_mode & 0o077 for it in files if b"secret" in it.read_bytes()] == [0, 0]
+
+
 def test_a_damaged_addition_holds_up_no_other_step(tmp_path):
     add_to(run := tmp_path / "run")
     tc.copy(run, tmp_path / "copy")

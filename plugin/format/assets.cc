@@ -59,7 +59,10 @@ class AssetWriter {
  private:
   bool is_present(const std::string& name, const std::function<std::string()>& hash) const {
     for (const AssetFile& asset : present_.value_or(std::span<const AssetFile>())) {
-      if (asset.name == name && asset.hash == hash()) return true;
+      if (asset.name == name && asset.hash == hash()) {
+        stream_asset_file(directory_, asset, [](std::string_view) {});  // It may be damaged.
+        return true;
+      }
       if (!(asset.name + "/").starts_with(name + "/") && !name.starts_with(asset.name + "/"))
         continue;
       throw AlreadyExistsError(formatted(

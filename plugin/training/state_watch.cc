@@ -11,6 +11,7 @@ namespace {
 
 constexpr size_t kMostWatched = 1024;
 constexpr size_t kMostSampled = 6;
+constexpr size_t kMostSampledStatistics = 3;
 constexpr size_t kRunsInEach = 32;
 
 // Up to `most` of them, with the first and the last.
@@ -67,6 +68,7 @@ void StateWatch::watch(const LiveState& state, const std::vector<std::string>& e
   watched_.clear();
   std::vector<size_t> trained;
   std::vector<size_t> others;
+  std::vector<size_t> statistics;
   for (const auto& [tensor, key] : picked_) {
     const Array* part = first_part_of(*state.tensors[tensor].array);
     std::unique_ptr<WeakArray> array = part != nullptr ? part->weak() : nullptr;
@@ -75,9 +77,14 @@ void StateWatch::watch(const LiveState& state, const std::vector<std::string>& e
     const bool is_trained =
         traits.parameter ? !traits.frozen : !traits.buffer && is_named_like_weights(key);
     (is_trained ? trained : others).push_back(watched_.size());
+    if (traits.buffer && is_named_like_weights(key)) statistics.push_back(watched_.size());
     watched_.push_back({key, std::move(array), part->dtype(), is_trained});
   }
   sampled_ = spread_over(trained.empty() ? others : trained, kMostSampled);
+  // Weight averaging ends by renewing these alone.
+  if (!trained.empty())
+    std::ranges::copy(spread_over(statistics, kMostSampledStatistics),
+                      std::back_inserter(sampled_));
   tensor_count_ = state.tensors.size();
   has_lost_some_ = false;
   samples_.reset();
@@ -166,11 +173,12 @@ std::optional<std::string> StateWatch::rewritten_key(const LiveState& now) {
 }
 
 bool StateWatch::is_untrained() {
-  const auto is_as_it_was = [](const Watched& it) {
-    return !it.is_trained || (it.version && it.array->version() == it.version);
-  };
-  return std::ranges::any_of(watched_, &Watched::is_trained) &&
-         std::ranges::all_of(watched_, is_as_it_was) && !first_difference();
+  if (std::ranges::none_of(watched_, &Watched::is_trained)) return false;
+  const std::optional<std::string> rewritten = first_difference();
+  return std::ranges::all_of(watched_, [&](const Watched& it) {
+    return !it.is_trained ||
+           (it.version && it.array->version() == it.version && it.key != rewritten);
+  });
 }
 
 std::optional<std::string> StateWatch::first_difference() {
@@ -181,12 +189,14 @@ std::optional<std::string> StateWatch::first_difference() {
 
 std::optional<std::string> StateWatch::first_difference(
     std::span<const std::shared_ptr<const Array>> arrays) {
-  if (!samples_ || std::ranges::count(arrays, nullptr) > 0) return std::nullopt;
+  if (!samples_) return std::nullopt;
   std::vector<const Array*> pointers;
-  for (const auto& array : arrays) pointers.push_back(array.get());
+  for (const auto& array : std::span(arrays.begin(), std::ranges::find(arrays, nullptr)))
+    pointers.push_back(array.get());
   Samples later(pointers, kRunsInEach);
   const std::optional<size_t> changed = samples_->first_difference(later);
-  return changed ? std::optional(watched_[in_samples_[*changed]].key) : std::nullopt;
+  if (!changed || *changed >= pointers.size()) return std::nullopt;
+  return watched_[in_samples_[*changed]].key;
 }
 
 }  // namespace torchcairn

@@ -16,7 +16,8 @@ class StateWatch {
   // The key of a tensor that has been changed, freed or replaced since. One that was freed before
   // the moment says nothing.
   std::optional<std::string> changed_key(const LiveState& now);
-  // The key of a weight in which those bytes differ now. It waits for the device.
+  // The key of a weight or a normalization statistic in which those bytes differ now. It waits for
+  // the device.
   std::optional<std::string> rewritten_key();
   // The same for the weights that `now` has under those keys, which may be other tensors.
   std::optional<std::string> rewritten_key(const LiveState& now);
@@ -37,7 +38,7 @@ class StateWatch {
   void pick(const LiveState& state, const std::vector<std::string>& exclude);
   bool has_sampled_weights() const;
   std::optional<std::string> first_difference();
-  // `arrays` are parallel to `in_samples_`. Nothing if one is null.
+  // `arrays` are parallel to `in_samples_`. Those from the first null on say nothing.
   std::optional<std::string> first_difference(std::span<const std::shared_ptr<const Array>> arrays);
 
   std::vector<std::pair<TensorId, std::string>> picked_;  // With their keys.

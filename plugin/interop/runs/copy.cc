@@ -237,7 +237,11 @@ class Copier {
       twins.check_target_is_replaceable();
       return other.save_id;
     }
-    if (!has_all_files(twins.target) || !bases_.has_bases(other, target)) {
+    // Reading all that a backup has would make each pass as slow as the first.
+    const bool is_repair = !options_.steps.empty() || passage.depth == 0 ||
+                           (is_copy_from(own, target) && !is_copy_from(other, passage.from));
+    if (!has_all_files(twins.target) || !bases_.has_bases(other, target) ||
+        (is_repair && !is_sound(target))) {
       twins.check_target_is_replaceable();
       return other.save_id;
     }
@@ -259,6 +263,17 @@ class Copier {
     };
     return std::ranges::all_of(copy.table.files, has_data) &&
            std::ranges::all_of(copy.table.assets, has_asset);
+  }
+
+  bool is_sound(const Location& checkpoint) const {
+    IoOptions unmetered = options_.io;
+    unmetered.expect = unmetered.progress = nullptr;
+    try {
+      NativeSource(checkpoint).verify(unmetered);
+      return true;
+    } catch (const CorruptionError&) {
+      return false;
+    }
   }
 
   // `taken` has paths from the directory down.

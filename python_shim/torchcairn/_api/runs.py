@@ -32,7 +32,8 @@ def copy(
 ) -> CopyReport:
     """Copies what `destination` lacks of a run, some of its steps, or one checkpoint.
 
-    It verifies each byte of a checkpoint. The copy resumes and ranks as the original does.
+    It verifies each byte that it copies. The copy resumes and ranks as the original does. Steps
+    that are named, or copied back from a backup, also replace damaged ones at the destination.
     """
     paths, steps = (path_argument(source), path_argument(destination)), _named(step)
     with io_with_progress("copying", memory_budget, threads) as io:

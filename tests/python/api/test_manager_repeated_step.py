@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchcairn as tc
-from helpers import assert_same, data_files, small_model, train
+from helpers import assert_same, data_files, flip_data_bit, small_model, train
 from node_jobs import run_job
 from ranks import run_ranks
 
@@ -210,6 +210,46 @@ def test_an_addition_is_as_private_in_a_copy_as_in_its_original(tmp_path, privat
     assert [it.stat().st_mode & 0o077 for it in files if b"secret" in it.read_bytes()] == [0, 0]
 
 
+@pytest.mark.parametrize("damaged", ["data", "asset"])
+@pytest.mark.parametrize("way", ["back", "named", "alone"])
+def test_a_repair_finds_damage_that_keeps_the_size(tmp_path, damaged, way):
+    add_to(run := tmp_path / "run", assets={"report": b"good"})
+    tc.copy(run, backup := tmp_path / "backup")
+    source, target = (backup, run) if way == "back" else (run, backup)
+    if way == "alone":
+        source, target = source / "1", target / "1"
+    step = 1 if way == "named" else None
+    assert tc.copy(source, target, step=step).copied == []
+    if damaged == "data":
+        flip_data_bit(target if way == "alone" else target / "1")
+    else:
+        next(target.rglob("report")).write_bytes(b"evil")
+    with pytest.raises(tc.CorruptionError):
+        tc.verify(target)
+    assert len(tc.copy(source, target, step=step).copied) == 1
+    tc.verify(target)
+
+
+@pytest.mark.parametrize("kind", ["metrics", "metadata"])
+def test_a_repair_does_not_undo_a_newer_value(tmp_path, kind):
+    add_to(run := tmp_path / "run", **{kind: {"accuracy": 1}})
+    tc.copy(run, tmp_path / "backup")
+    add_to(run, **{kind: {"accuracy": 2}})
+    data_files(run / "1")[0].unlink()
+    with pytest.raises(tc.AlreadyExistsError, match="Move it away"):
+        tc.copy(tmp_path / "backup", run)
+    assert getattr(tc.inspect(run), kind) == {"accuracy": 2}
+
+
+def test_an_asset_that_is_damaged_does_not_pass_for_added(path):
+    add_to(path)
+    with tc.Manager(path, small_model()) as manager:
+        manager.save(manager.restore(), force=True, assets={"report": b"good"})
+        next(Path(path).rglob("report")).write_bytes(b"evil")
+        with pytest.raises(tc.CorruptionError, match="report"):
+            manager.save(1, force=True, assets={"report": b"good"})
+
+
 def test_a_damaged_addition_holds_up_no_other_step(tmp_path):
     add_to(run := tmp_path / "run")
     tc.copy(run, tmp_path / "copy")
@@ -288,6 +328,26 @@ def test_other_tensors_do_not_replace_a_steps_weights(path, change):
         with pytest.raises(tc.InvalidArgumentError, match="has changed since"):
             manager.save(1, force=True, metadata="other")
     assert_same(dict(tc.load(path)["model"]), dict(small_model().state_dict()))
+
+
+@pytest.mark.parametrize("extras", [{}, {"metadata": "final"}])
+def test_renewed_statistics_are_not_silently_left_unsaved(path, extras):
+    average = torch.optim.swa_utils.AveragedModel(model := small_model())
+    with tc.Manager(path, {"model": model, "swa": average}) as manager:
+        manager.save(1)
+        torch.optim.swa_utils.update_bn([torch.randn(16, model[0].in_features)], average)
+        with pytest.raises(tc.InvalidArgumentError, match=r"'swa\..*running_.*' has changed"):
+            manager.save(1, force=True, **extras)
+
+
+def test_statistics_do_not_pass_for_training_after_a_rollback(path):
+    with tc.Manager(path, model := small_model()) as manager:
+        for step in (1, 5):
+            manager.save(step)
+        manager.restore(1)
+        model(torch.randn(16, model[0].in_features))
+        with pytest.raises(tc.InvalidArgumentError, match="trained"):
+            manager.save(5, force=True)
 
 
 def test_the_same_weights_in_other_tensors_are_no_change(path):

@@ -1,5 +1,6 @@
 #include "adapters/lent_memory.h"
 
+#include <c10/core/impl/COW.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <mutex>
@@ -74,12 +75,26 @@ const LoanShare* share_in(const c10::DataPtr& memory) {
   return memory.cast_context<LoanShare>(drop_owners_share);
 }
 
+// It writes neither address nor device, which other threads may be reading.
+void swap_owners(c10::DataPtr& one, c10::DataPtr& other) {
+  auto&& owner = one.move_context();
+  other.move_context().swap(owner);
+}
+
+void begin_loan(c10::DataPtr& memory) {
+  const auto loan = std::make_shared<Loan>(c10::DataPtr(memory.get(), memory.device()));
+  c10::DataPtr share = share_of(loan, drop_owners_share);
+  swap_owners(memory, share);
+  loan->memory = std::move(share);
+}
+
 // False while others still have a share.
 bool end_loan(c10::DataPtr& memory) {
   const LoanShare* share = share_in(memory);
   if (share == nullptr) return true;
   if (share->use_count() > 1) return false;
-  memory = std::exchange((*share)->memory, {});
+  c10::DataPtr lent = std::exchange((*share)->memory, {});
+  swap_owners(memory, lent);
   return true;
 }
 
@@ -89,13 +104,26 @@ struct Lender {
 };
 
 struct Lenders {
-  std::mutex mutex;
+  std::mutex mutex;  // Also for the owner of any storage's memory.
   std::vector<Lender> all;
 };
 
 }  // namespace
 
+bool is_copy_on_write(const c10::Storage& storage) {
+  const std::scoped_lock lock(process_local<Lenders>().mutex);
+  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+}
+
+void reserve_for(c10::Stream stream, const c10::Storage& storage) {
+  const std::scoped_lock lock(process_local<Lenders>().mutex);
+  const c10::DataPtr& memory = storage.data_ptr();
+  if (memory.get() != memory.get_context()) return;  // No allocator of PyTorch's will reuse it.
+  c10::impl::VirtualGuardImpl(memory.device().type()).recordDataPtrOnStream(memory, stream);
+}
+
 bool can_borrow(const c10::Storage& storage) {
+  const std::scoped_lock lock(process_local<Lenders>().mutex);
   const c10::DataPtr& memory = storage.data_ptr();
   return memory.get() == memory.get_context() || share_in(memory) != nullptr;
 }
@@ -106,8 +134,7 @@ c10::Storage borrow_memory(const c10::Storage& storage) {
   c10::DataPtr& memory = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   if (share_in(memory) == nullptr) {
     lenders.all.push_back({storage.getWeakStorageImpl(), current_caller()});
-    // Moving leaves the address behind, so other threads can go on reading.
-    memory = share_of(std::make_shared<Loan>(std::move(memory)), drop_owners_share);
+    begin_loan(memory);
   }
   return {c10::Storage::use_byte_size_t(), storage.nbytes(),
           share_of(*share_in(memory), drop_borrowers_share)};

@@ -3,8 +3,16 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
 
 namespace torchcairn {
+
+// A loan changes the owner in a storage's DataPtr, on any thread. So only this file may ask for it.
+
+// Lazy clones have one address until one of them is written.
+bool is_copy_on_write(const c10::Storage& storage);
+// Keeps an allocator from reusing the memory before `stream` has done what is queued on it.
+void reserve_for(c10::Stream stream, const c10::Storage& storage);
 
 // Only if it came straight from an allocator. PyTorch knows shared, mapped, pinned and lazily
 // cloned memory by its owner, so that must stay.

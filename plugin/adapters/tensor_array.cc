@@ -5,7 +5,6 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/core/impl/COW.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <limits>
@@ -300,10 +299,6 @@ void order_copies_after_caller(c10::Device device) {
   make_wait(accelerator.stream(), caller);
 }
 
-bool is_copy_on_write(const at::Tensor& tensor) {
-  return c10::impl::cow::is_cow_data_ptr(tensor.storage().data_ptr());
-}
-
 bool can_be_steady(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor.is_meta()) return true;
   return !tensor._is_zerotensor() && !tensor.is_conj() && !tensor.is_neg() &&
@@ -337,7 +332,7 @@ const void* TensorArray::address() const {
 std::optional<Footprint> TensorArray::footprint() const {
   if (address() == nullptr) return std::nullopt;
   const void* space = device_;
-  if (is_copy_on_write(alias_)) space = alias_.storage().unsafeGetStorageImpl();
+  if (is_copy_on_write(alias_.storage())) space = alias_.storage().unsafeGetStorageImpl();
   return Footprint{space, reinterpret_cast<uintptr_t>(address()), alias_.strides().vec()};
 }
 
@@ -381,10 +376,7 @@ std::shared_ptr<Array> TensorArray::borrow() const {
 
 void TensorArray::outlive_queued_copies() const {
   if (device_ == nullptr || address() == nullptr) return;
-  const c10::DataPtr& memory = alias_.storage().data_ptr();
-  if (memory.get() != memory.get_context()) return;  // No allocator of PyTorch's will reuse it.
-  c10::impl::VirtualGuardImpl(memory.device().type())
-      .recordDataPtrOnStream(memory, dynamic_cast<const Accelerator&>(*device_).stream());
+  reserve_for(dynamic_cast<const Accelerator&>(*device_).stream(), alias_.storage());
 }
 
 std::unique_ptr<WeakArray> TensorArray::weak() const {

@@ -16,9 +16,6 @@ DType dtype_of(at::ScalarType type);
 // UnsupportedError while that stream is captured into a graph.
 void order_copies_after_caller(c10::Device device);
 
-// Lazy clones have one address until one of them is written.
-bool is_copy_on_write(const at::Tensor& tensor);
-
 // Whether TensorArray::borrow() serves for it. Others are copied before a save returns.
 bool can_be_steady(const at::Tensor& tensor);
 

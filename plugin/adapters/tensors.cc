@@ -61,7 +61,8 @@ const void* address_of(const at::Tensor& tensor) {
 
 // Of tensors at one address. Lazy clones share it only until one of them is written.
 bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
-  if (!a.is_alias_of(b) && (is_copy_on_write(a) || is_copy_on_write(b))) return false;
+  if (!a.is_alias_of(b) && (is_copy_on_write(a.storage()) || is_copy_on_write(b.storage())))
+    return false;
   return a.device() == b.device() && a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() &&
          a.strides() == b.strides() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg();
 }

@@ -60,7 +60,7 @@ class AssetWriter {
   bool is_present(const std::string& name, const std::function<std::string()>& hash) const {
     for (const AssetFile& asset : present_.value_or(std::span<const AssetFile>())) {
       if (asset.name == name && asset.hash == hash()) {
-        stream_asset_file(directory_, asset, [](std::string_view) {});  // It may be damaged.
+        check_asset_file(directory_, asset);  // It may be damaged.
         return true;
       }
       if (!(asset.name + "/").starts_with(name + "/") && !name.starts_with(asset.name + "/"))
@@ -171,6 +171,10 @@ void stream_asset_file(const Location& directory, const AssetFile& asset,
   if (file->size() != asset.size || stream(*file, take) != asset.hash) {
     throw CorruptionError(formatted("the asset {} fails its checksum", location.quoted()));
   }
+}
+
+void check_asset_file(const Location& directory, const AssetFile& asset) {
+  stream_asset_file(directory, asset, [](std::string_view) {});
 }
 
 }  // namespace torchcairn

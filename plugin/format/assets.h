@@ -23,5 +23,7 @@ void check_first_rank_has(const SaveOptions& options, int rank, const Value& ass
 // part, if it is missing or damaged.
 void stream_asset_file(const Location& directory, const AssetFile& asset,
                        const std::function<void(std::string_view)>& take);
+// Throws CorruptionError if it is missing or damaged.
+void check_asset_file(const Location& directory, const AssetFile& asset);
 
 }  // namespace torchcairn

@@ -49,7 +49,7 @@ void check_assets(const Location& checkpoint, NativeSource& source) {
     if (has_originals)
       source.stream_asset(asset, [](auto) {});
     else if (holds_state(asset.name))
-      stream_asset_file(checkpoint, asset, [](auto) {});
+      check_asset_file(checkpoint, asset);
   }
 }
 

@@ -56,7 +56,7 @@ void carry_extras(const Twin& source, const Twin& target, const Agreed& agreed) 
   const Location folder = source.place / assets_name(source.summary.save_id);
   for (const AssetFile& asset : source.table.assets) {
     if (has_asset(target, asset)) continue;
-    stream_asset_file(folder, asset, [](std::string_view) {});  // Damage must get no new checksum.
+    check_asset_file(folder, asset);  // Damage must get no new checksum.
     extras.assets[asset.name] = {.path = (folder / asset.name).path(), .is_json = asset.is_json};
   }
   if (!extras.assets.empty() || !agreed.is_metadata_of(target))

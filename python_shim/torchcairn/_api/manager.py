@@ -20,7 +20,7 @@ from torchcairn._api.arguments import (
     save_arguments,
     with_listed_exclusions,
 )
-from torchcairn._api.assets import Assets, merged
+from torchcairn._api.assets import Assets, merged, without_deleted
 from torchcairn._api.groups import members_of
 from torchcairn._api.metrics import Metrics, SaveCost, as_floats, detached
 from torchcairn._api.offers import NOTHING, Offer
@@ -238,7 +238,7 @@ class Manager:
                 offer = Offer(number, metrics, metadata, assets).after(self._offered)
                 if not is_late:
                     self._offered = Offer(number)
-                return self._save(offer)
+                return self._save(offer, assets)
             if not is_late:
                 offer = Offer(number, detached(metrics), metadata, assets)
                 self._offered = offer.after(self._offered)
@@ -307,9 +307,10 @@ class Manager:
         self._announce()
         return has_saved
 
-    def _save(self, offer: Offer = NOTHING) -> bool:
+    def _save(self, offer: Offer = NOTHING, just_given: Assets = None) -> bool:
         """Makes the save that the core has just said is due."""
         _, metrics, metadata, assets = offer
+        assets = without_deleted(assets, just_given, warn=self._members.rank == 0)
         self._preparation = None
         extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
         if not call(self._core.only_extras_are_due):

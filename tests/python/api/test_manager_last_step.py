@@ -36,6 +36,44 @@ def test_its_calls_add_up_whether_or_not_the_first_was_due(path, every_steps, fo
     assert sorted(info.assets) == ["first", "last", "run"]
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_a_callback_that_is_made_anew_for_each_call_finds_an_empty_directory(path, tmp_path, force):
+    (vocabulary := tmp_path / "vocabulary").mkdir()
+    (vocabulary / "words").write_text("mine")
+
+    def write(folder, number):
+        (folder / "notes").mkdir()
+        (folder / "notes" / f"only-{number}").write_text("")
+        (folder / "notes" / "number").write_text(str(number))
+        (folder / "linked").symlink_to(vocabulary)
+
+    with tc.Manager(path, small_model(), every_steps=10, assets=lambda to: write(to, 0)) as manager:
+        manager.save(15, assets=lambda to: write(to, 1))
+        manager.save(15, force=force, assets=lambda to: write(to, 2))
+    notes = [f"notes/{it}" for it in ("number", "only-0", "only-1", "only-2")]
+    assert sorted(tc.inspect(manager.path(15)).assets) == ["linked/words", *notes]
+    assert tc.load_asset(manager.path(15), "notes/number") == b"2"
+    assert (vocabulary / "words").read_text() == "mine"
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_file_that_was_deleted_after_its_call_does_not_cost_the_step(
+    path, tmp_path, caplog, force
+):
+    (report := tmp_path / "report").write_text("")
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        assert not manager.save(15, assets={"report": report, "kept": b""})
+        report.unlink()
+        assert manager.save(15, force=force) == force
+    assert list(tc.inspect(manager.path(15)).assets) == ["kept"]
+    assert "the asset 'report' is left out" in caplog.text
+
+
+def test_a_file_that_the_due_call_itself_names_must_exist(path, tmp_path):
+    with tc.Manager(path, small_model()) as manager, pytest.raises(tc.NotFoundError, match="typo"):
+        manager.save(1, assets={"report": tmp_path / "typo"})
+
+
 @pytest.mark.parametrize("late", ["metrics", "assets", "refused"])
 def test_a_late_call_for_a_saved_step_does_not_displace_it(path, late):
     state = {"x": torch.zeros(3)}

@@ -179,6 +179,7 @@ add_library(torchcairn_core STATIC
   training/settings.cc
   training/signals.cc
   training/state_watch.cc
+  training/step_offer.cc
   training/unsaved_step.cc
   training/warm_start.cc
   serving/candidates.cc

@@ -2,6 +2,7 @@
 
 #include "adapters/tensors.h"
 #include "base/text.h"
+#include "format/assets.h"
 #include "private/wire.h"
 
 namespace torchcairn::ops {
@@ -82,13 +83,13 @@ void define_options(torch::Library& library) {
            })
       .def("add_asset",
            [](const Pointer<SaveArguments>& self, const std::string& name, std::string contents,
-              std::string path, bool is_json, bool is_handed_over) {
-             self->options.assets[name] = {std::move(contents), std::move(path), is_json,
-                                           is_handed_over};
+              std::string path, bool is_json, bool is_handed_over, bool is_optional) {
+             lay_over(self->options.assets, name,
+                      {std::move(contents), std::move(path), is_json, is_handed_over, is_optional});
            },
            "",
            {arg("name"), arg("contents") = "", arg("path") = "", arg("is_json") = false,
-            arg("is_handed_over") = false})
+            arg("is_handed_over") = false, arg("is_optional") = false})
       .def("reuse", [](const Pointer<SaveArguments>& self,
                        std::string previous) { self->previous = std::move(previous); })
       .def("set_wishes",

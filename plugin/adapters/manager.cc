@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "training/epoch_loop.h"
+#include "training/step_offer.h"
 
 namespace torchcairn {
 
@@ -24,7 +25,8 @@ std::function<LiveState()> describer_for_check(const State& state) {
 Manager::Manager(std::optional<std::string> directory, State state, ManagerOptions options)
     : core_(std::make_unique<ManagerCore>(std::move(directory), std::move(options),
                                           describer_for_check(state))),
-      state_(std::move(state)) {
+      state_(std::move(state)),
+      offered_(std::make_unique<StepOffer>()) {
   if (core_->options().overhead && describer_for_check(state_)) prepare(/*is_complete=*/false);
 }
 
@@ -63,7 +65,8 @@ std::optional<int64_t> Manager::restore_in_turn(std::optional<int64_t> step,
   Status status = restoration.finish(std::move(*restored));
   core_->finish_restore();
   if (status != statuses_.back()) statuses_.push_back(std::move(status));
-  return core_->restored()->step;
+  *offered_ = {core_->restored()->step};
+  return offered_->step;
 }
 
 const Status& Manager::status() const {
@@ -73,11 +76,15 @@ const Status& Manager::status() const {
 
 bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& options) {
   std::unique_lock turn(core_->turn());
-  offered_metrics_ = metrics;
-  offered_extras_ = {.metadata = options.metadata, .assets = options.assets};
+  const std::optional<Position> furthest = core_->furthest();
+  const bool is_late = step <= offered_->step && furthest && furthest->step == step;
+  StepOffer offer =
+      StepOffer{step, metrics, {.metadata = options.metadata, .assets = options.assets}}.after(
+          *offered_);
   const bool has_extras = !options.metadata.is_none() || !options.assets.empty();
   const bool has_saved = save_if(core_->step_is_due(step, options.force, metrics, has_extras),
-                                 metrics, offered_extras_);
+                                 offer.metrics, offer.extras);
+  if (!is_late) *offered_ = has_saved ? StepOffer{step} : std::move(offer).postponed();
   turn.unlock();
   announce();
   return has_saved;
@@ -160,7 +167,7 @@ void Manager::close_with(bool may_use_state) {
   if (may_use_state && look && closing == kClean && core_->has_unsaved_step())
     core_->check_unsaved_step(look);
   const std::optional<Failure> failure = Failure::of([&] {
-    if (core_->last_step_is_due(closing)) save_if(true, offered_metrics_, offered_extras_);
+    if (core_->last_step_is_due(closing)) save_if(true, offered_->metrics, offered_->extras);
   });
   core_->close(closing);
   if (failure) failure->raise();
@@ -197,8 +204,7 @@ Manager::Epochs::~Epochs() { leave(); }
 void Manager::Epochs::advance() {
   using enum EpochLoop::Action;
   std::unique_lock turn(manager_.core_->turn());
-  manager_.offered_metrics_ = {};
-  manager_.offered_extras_ = {};
+  *manager_.offered_ = {};
   EpochLoop::Action action = loop_->next();
   for (; action == kRestore || action == kSave; action = loop_->next()) {
     if (action == kSave) {

@@ -1,8 +1,10 @@
 #include "format/assets.h"
 
+#include <ranges>
 #include <set>
 
 #include "base/limits.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "format/hash.h"
 #include "format/names.h"
@@ -42,7 +44,9 @@ class AssetWriter {
 
   void add(const std::string& name, const Asset& asset) {
     if (!asset.path.empty()) {
-      copy(name, Location::resolve(asset.path), {}, 0);
+      covered_.clear();
+      copy_layer(name, asset);
+      for (const Asset& layer : asset.beneath | std::views::reverse) copy_layer(name, layer);
       if (asset.is_json && names_.contains(name)) files_.back().is_json = true;
       return;
     }
@@ -99,25 +103,46 @@ class AssetWriter {
     return audience;
   }
 
+  void copy_layer(const std::string& name, const Asset& layer) {
+    is_optional_ = layer.is_optional;
+    copy(name, Location::resolve(layer.path), {}, 0);
+  }
+
+  std::unique_ptr<ReadableFile> open_unless_gone(const std::string& name,
+                                                 const Location& source) const {
+    try {
+      return source.open();
+    } catch (const NotFoundError&) {
+      if (!is_optional_)
+        throw NotFoundError(
+            formatted("the asset {} has no file at {}", quote(name), source.quoted()));
+      log_warning(
+          formatted("the asset {} is left out, since {} has gone", quote(name), source.quoted()));
+      return nullptr;
+    }
+  }
+
   // `audience` is that of the asset's directories above `source`.
   void copy(const std::string& name, const Location& source, Audience audience, size_t depth) {
     const std::optional<FileInfo> info = source.stat();
-    if (!info)
-      throw NotFoundError(
-          formatted("the asset {} has no file at {}", quote(name), source.quoted()));
+    const bool is_directory = info && info->is_directory;
+    const auto cover = covered_.find(name);
+    if (cover != covered_.end() && !name.empty() && !(is_directory && cover->second)) return;
+    const auto in = is_directory ? nullptr : open_unless_gone(name, source);
+    if (!is_directory && !in) return;
+    covered_.emplace(name, is_directory);
     if (source.path() == directory_.path() || depth > kMaxValueDepth) {
       throw InvalidArgumentError(
           formatted("the asset {} contains itself or the checkpoint", quote(name)));
     }
     audience.narrow_to(audience_of(source));
-    if (info->is_directory) {
+    if (is_directory) {
       for (const FileInfo& entry : source.list()) {
         copy(name.empty() ? entry.name : formatted("{}/{}", name, entry.name), source / entry.name,
              audience, depth + 1);
       }
       return;
     }
-    const auto in = source.open();
     if (is_present(name, [&] { return stream(*in, [](std::string_view) {}); })) return;
     check_file_size(directory_ / name, in->size(), "Split the asset");
     const Location target = limited_to(prepare(name), audience);
@@ -137,9 +162,22 @@ class AssetWriter {
   std::set<std::string> names_;
   std::set<std::string> directories_;
   std::vector<AssetFile> files_;
+  // Of the asset that is being copied.
+  std::map<std::string, bool> covered_;  // The names in its upper layers; true for a directory.
+  bool is_optional_ = false;
 };
 
 }  // namespace
+
+void lay_over(std::map<std::string, Asset>& assets, const std::string& name, Asset asset) {
+  Asset& place = assets[name];
+  if (name.empty() && !place.path.empty()) {
+    std::vector<Asset> layers = std::exchange(place.beneath, {});
+    layers.push_back(std::move(place));
+    asset.beneath.insert(asset.beneath.begin(), layers.begin(), layers.end());
+  }
+  place = std::move(asset);
+}
 
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets,

@@ -7,6 +7,9 @@
 
 namespace torchcairn {
 
+// Replaces the asset of that name. A directory without a name replaces only the files that it has.
+void lay_over(std::map<std::string, Asset>& assets, const std::string& name, Asset asset);
+
 // Writes and syncs the assets. A directory's files go below its name, or at the top for "".
 // None is more readable than its original, or than the asset that it replaces.
 //

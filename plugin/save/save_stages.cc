@@ -55,7 +55,7 @@ PendingCommit begin_commit(SavePlan plan, const SaveRequest& request) {
   std::optional<TemporaryDirectory> scratch;
   if (options.write_assets) {
     options.write_assets(scratch.emplace().path());
-    assets[""] = Asset::file(scratch->path());
+    lay_over(assets, "", Asset::file(scratch->path()));
   }
   PendingCommit pending{std::move(plan), target.begin(), {}, std::make_unique<HandedAssets>()};
   try {

@@ -3,6 +3,7 @@
 #include "base/language.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "format/assets.h"
 #include "graph/marks.h"
 #include "live/state_check.h"
 #include "save/snapshot_memory.h"
@@ -403,7 +404,7 @@ SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const Sav
       .target = run_->front().target_for(std::move(plan)),
       .baseline = is_step ? baseline_ : nullptr};
   if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
-  for (const auto& [name, asset] : extras.assets) request.options.assets[name] = asset;
+  for (const auto& [name, asset] : extras.assets) lay_over(request.options.assets, name, asset);
   if (committed_) request.previous = run_->previous(*committed_);
   return request;
 }

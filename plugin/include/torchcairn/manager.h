@@ -12,6 +12,7 @@ namespace torchcairn {
 
 class EpochLoop;
 class ManagerCore;
+struct StepOffer;
 
 // For one step. The metadata replaces that in the manager's options, and the assets add to theirs.
 struct StepOptions {
@@ -99,9 +100,7 @@ class TORCHCAIRN_API Manager {
   std::unique_ptr<ManagerCore> core_;
   State state_;
   bool has_later_state_ = false;
-  // Of the last call of save().
-  Metrics offered_metrics_;
-  SaveOptions offered_extras_;
+  std::unique_ptr<StepOffer> offered_;  // For the step that save() was last given.
   RestoreOptions restore_options_;
   std::list<Status> statuses_ = {Status()};  // Each that differs from the one before.
 };

@@ -36,6 +36,9 @@ struct Asset {
   // The save reads `path` in the background, and then removes it, with its directory if that is
   // empty.
   bool is_handed_over = false;
+  bool is_optional = false;  // What has gone from `path` is left out with a warning.
+  // Further directories, whose files count unless `path` or a later one here has that name.
+  std::vector<Asset> beneath{};
 
   static Asset bytes(std::string contents) { return {.contents = std::move(contents)}; }
   static Asset json(std::string text) { return {.contents = std::move(text), .is_json = true}; }

@@ -4,17 +4,29 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, logger
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.kinds.configurations import as_written, is_configuration
 
-Callback = Callable[[Path], object]
-Assets = Mapping[str, Any] | Callback | None
+Assets = Mapping[str, Any] | Callable[[Path], object] | None
+
+
+class Layer(NamedTuple):
+    """The assets of one call, which lie over those of the calls before."""
+
+    assets: Assets
+    is_optional: bool = False  # Whether to go on without a file that has been deleted.
+
+
+class _Entry(NamedTuple):
+    name: str
+    asset: Any
+    is_optional: bool
 
 
 def _by_name(assets: Assets) -> Mapping[str, Any]:
@@ -23,74 +35,50 @@ def _by_name(assets: Assets) -> Mapping[str, Any]:
     return {"": assets} if callable(assets) else assets or {}
 
 
-class _Layers:
-    """Callbacks that each write into an empty directory. A later file replaces an earlier."""
-
-    def __init__(self, below: Callback, above: Callback) -> None:
-        earlier = below.callbacks if isinstance(below, _Layers) else [below]
-        self.callbacks: list[Callback] = [*earlier, above]
-
-    def __call__(self, directory: Path) -> None:
-        for callback in self.callbacks:
-            with contextlib.ExitStack() as cleanup:
-                _move_over(_written_by(callback, cleanup), directory)
-
-
-def _written_by(callback: Callback, cleanup: contextlib.ExitStack) -> Path:
-    # The copies of a private directory's files would be private too.
-    parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="torchcairn-"))
-    (directory := Path(parent, "files")).mkdir()
-    callback(directory)
-    return directory
-
-
-def _move_over(source: Path, target: Path) -> None:
-    for entry in list(source.iterdir()):
-        twin = target / entry.name
-        # What a link leads to is the program's, and must not move.
-        if all(it.is_dir() and not it.is_symlink() for it in (entry, twin)):
-            _move_over(entry, twin)
-        else:
-            entry.replace(twin)
-
-
-def merged(own: Assets, further: Assets) -> Mapping[str, Any]:
-    """A name in `further` replaces the same in `own`. Two callbacks without a name both run."""
-    own, further = _by_name(own), _by_name(further)
-    first, second = own.get(""), further.get("")
-    if callable(first) and callable(second) and first != second:
-        return {**own, **further, "": _Layers(first, second)}
-    return {**own, **further}
-
-
-def without_deleted(assets: Assets, just_given: Assets, *, warn: bool) -> Mapping[str, Any]:
-    """After a call that saved nothing, the program was free to delete that call's files."""
-    kept, required = {}, _by_name(just_given)
-    for name, asset in _by_name(assets).items():
-        if name in required or not isinstance(asset, os.PathLike) or Path(asset).exists():
-            kept[name] = asset
-        elif warn:
-            logger.warning("the asset %r is left out, since %r has gone", name, os.fspath(asset))
-    return kept
+def _entries(layers: Sequence[Layer]) -> list[_Entry]:
+    """Without what a later layer replaces, so that no callback runs in vain."""
+    named: dict[str, _Entry] = {}
+    unnamed: list[_Entry] = []
+    for assets, is_optional in layers:
+        for name, asset in _by_name(assets).items():
+            entry = _Entry(name, asset, is_optional)
+            if name == "":
+                unnamed = [*(it for it in unnamed if it.asset != asset), entry]
+            else:
+                named[name] = entry
+    return [*unnamed, *named.values()]
 
 
 def add_assets(
-    arguments: classes.SaveArguments, assets: Assets, cleanup: contextlib.ExitStack
+    arguments: classes.SaveArguments, layers: Sequence[Layer], cleanup: contextlib.ExitStack
 ) -> None:
     """Runs the callbacks, each in a directory that lasts as long as `cleanup`."""
-    for name, asset in _by_name(assets).items():
-        call(arguments.add_asset, name=name, **_fields(name, asset, cleanup))
+    for entry in _entries(layers):
+        asset = _written_by(entry, cleanup) if callable(entry.asset) else entry.asset
+        fields = _fields(entry.name, asset)
+        call(arguments.add_asset, name=entry.name, is_optional=entry.is_optional, **fields)
 
 
-def name_assets(arguments: classes.SaveArguments, assets: Assets) -> None:
+def name_assets(arguments: classes.SaveArguments, layers: Sequence[Layer]) -> None:
     """For the ranks other than 0, which only checks that it has these too."""
-    for name in _by_name(assets):
-        call(arguments.add_asset, name=name)
+    for entry in _entries(layers):
+        call(arguments.add_asset, name=entry.name)
 
 
-def _fields(name: str, asset: Any, cleanup: contextlib.ExitStack) -> dict[str, Any]:
-    if callable(asset):
-        asset = _written_by(asset, cleanup)
+def _written_by(entry: _Entry, cleanup: contextlib.ExitStack) -> Path:
+    # The copies of a private directory's files would be private too.
+    parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="torchcairn-"))
+    (directory := Path(parent, "files")).mkdir()
+    try:
+        entry.asset(directory)
+    except FileNotFoundError as error:
+        if not entry.is_optional:
+            raise
+        logger.warning("the assets of an earlier call's callback are incomplete: %s", error)
+    return directory
+
+
+def _fields(name: str, asset: Any) -> dict[str, Any]:
     if isinstance(asset, os.PathLike):
         return {"path": os.fsencode(asset)}
     if isinstance(asset, bytes):

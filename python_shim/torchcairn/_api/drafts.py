@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchcairn._api.arguments import SaveOptions, check_names, exclusions, save_arguments
+from torchcairn._api.assets import Layer
 from torchcairn._api.groups import Members, members_of
 from torchcairn._api.saving import SaveHandle, save_state
 from torchcairn._native import classes
@@ -94,7 +95,7 @@ class Draft:
             members,
             arguments,
             metadata={**(theirs or {}), **self.metadata},
-            assets=assets,
+            assets=[Layer(assets)],
             exclude=exclusions(options),
             overlap=options.get("overlap", False),
             files=self.files if is_first else (),

@@ -20,9 +20,9 @@ from torchcairn._api.arguments import (
     save_arguments,
     with_listed_exclusions,
 )
-from torchcairn._api.assets import Assets, merged, without_deleted
+from torchcairn._api.assets import Assets, Layer
 from torchcairn._api.groups import members_of
-from torchcairn._api.metrics import Metrics, SaveCost, as_floats, detached
+from torchcairn._api.metrics import Metrics, SaveCost, as_floats
 from torchcairn._api.offers import NOTHING, Offer
 from torchcairn._api.preparing import Preparation
 from torchcairn._api.saving import save_state, wait_for_snapshots
@@ -234,14 +234,14 @@ class Manager:
         def save_if_due() -> bool:
             is_late = number <= self._offered.step and number == run(self._core.furthest)
             has_extras = metadata is not None or bool(assets)
+            offer = Offer(number, metrics, metadata, (Layer(assets),) if assets else ())
             if self._is_due(number, metrics, force, has_extras=has_extras):
-                offer = Offer(number, metrics, metadata, assets).after(self._offered)
+                self._save(offer.after(self._offered))
                 if not is_late:
                     self._offered = Offer(number)
-                return self._save(offer, assets)
+                return True
             if not is_late:
-                offer = Offer(number, detached(metrics), metadata, assets)
-                self._offered = offer.after(self._offered)
+                self._offered = offer.postponed().after(self._offered)
             return False
 
         has_saved = self._turns.take(save_if_due)
@@ -307,15 +307,14 @@ class Manager:
         self._announce()
         return has_saved
 
-    def _save(self, offer: Offer = NOTHING, just_given: Assets = None) -> bool:
+    def _save(self, offer: Offer = NOTHING) -> bool:
         """Makes the save that the core has just said is due."""
         _, metrics, metadata, assets = offer
-        assets = without_deleted(assets, just_given, warn=self._members.rank == 0)
         self._preparation = None
         extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
         if not call(self._core.only_extras_are_due):
             metadata = self._metadata if metadata is None else metadata
-            assets = merged(self._assets, assets)
+            assets = (Layer(self._assets), *assets)
         save = functools.partial(
             save_state,
             state=self.state,

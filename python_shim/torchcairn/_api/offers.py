@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchcairn._api.assets import Assets, merged
-from torchcairn._api.metrics import Metrics
+from torchcairn._api.assets import Layer
+from torchcairn._api.metrics import Metrics, detached
 
 
 class Offer(NamedTuple):
     step: int
     metrics: Metrics = None
     metadata: object = None
-    assets: Assets = None
+    assets: tuple[Layer, ...] = ()
 
     def after(self, earlier: "Offer") -> "Offer":
         """Calls for one step add up, whether or not the first of them was due."""
@@ -21,8 +21,13 @@ class Offer(NamedTuple):
             self.step,
             _joined(earlier.metrics, self.metrics),
             _joined(earlier.metadata, self.metadata),
-            merged(earlier.assets, self.assets),
+            earlier.assets + self.assets,
         )
+
+    def postponed(self) -> "Offer":
+        """After a call that saved nothing, the program is free to delete that call's files."""
+        assets = tuple(Layer(it.assets, is_optional=True) for it in self.assets)
+        return Offer(self.step, detached(self.metrics), self.metadata, assets)
 
 
 NOTHING = Offer(-1)

@@ -16,7 +16,7 @@ from torchcairn._api.arguments import (
     save_arguments,
     with_listed_exclusions,
 )
-from torchcairn._api.assets import Assets, add_assets, name_assets
+from torchcairn._api.assets import Assets, Layer, add_assets, name_assets
 from torchcairn._api.groups import Members, members_of
 from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
@@ -34,7 +34,7 @@ def save_state(
     arguments: classes.SaveArguments,
     *,
     metadata: object,
-    assets: Assets,
+    assets: Sequence[Layer],
     exclude: Exclusions,
     overlap: bool = False,
     keeps_refusals: bool = False,
@@ -108,7 +108,7 @@ def save(
 
     With torch.distributed initialised, every rank must call this, unless `local=True`.
     """
-    _save_to(classes.Save.now, path, state, options, metadata=metadata, assets=assets)
+    _save_to(classes.Save.now, path, state, options, metadata=metadata, assets=[Layer(assets)])
 
 
 class SaveHandle:
@@ -158,7 +158,7 @@ def save_async(
     With `overlap`, parameters and optimizer state are copied in the background too, and the next
     optimizer step waits for that.
     """
-    extras = {"metadata": metadata, "assets": assets, "overlap": overlap}
+    extras = {"metadata": metadata, "assets": [Layer(assets)], "overlap": overlap}
     return SaveHandle(_save_to(classes.Save.in_background, path, state, options, **extras), path)
 
 

@@ -128,6 +128,7 @@ class SaveArguments:
         path: bytes = b"",
         is_json: bool = False,
         is_handed_over: bool = False,
+        is_optional: bool = False,
     ) -> None: ...
     def reuse(self, previous: bytes, /) -> None: ...
     def set_wishes(

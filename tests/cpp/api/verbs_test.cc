@@ -12,6 +12,36 @@ class Verbs : public ::testing::Test {
   std::string path = directory / "checkpoint";
 };
 
+TEST_F(Verbs, AManagersCallsForOneStepAddUp) {
+  for (const bool force : {false, true}) {
+    const std::string run = directory / (force ? "forced" : "closed");
+    Manager manager(run, {{"w", at::ones(1)}}, {.every_steps = 10});
+    manager.save(5, {{"loss", 1}},
+                 {.metadata = Value::dict({{"a", 1}}),
+                  .assets = {{"first", Asset::bytes("")}, {"gone", Asset::file(path)}}});
+    manager.save(5, {{"accuracy", 2}},
+                 {.force = force,
+                  .metadata = Value::dict({{"b", 2}}),
+                  .assets = {{"last", Asset::bytes("")}}});
+    manager.close();
+
+    const CheckpointInfo info = inspect(run);
+    EXPECT_EQ(info.metrics, (Metrics{{"accuracy", 2}, {"loss", 1}}));
+    EXPECT_EQ(info.metadata, Value::dict({{"a", 1}, {"b", 2}}));
+    EXPECT_EQ(info.assets, (std::map<std::string, uint64_t>{{"first", 0}, {"last", 0}}));
+  }
+}
+
+TEST_F(Verbs, LateMetricsForASavedStepDoNotPassToTheLastStep) {
+  Manager manager(path, {{"w", at::ones(1)}}, {.every_steps = 10});
+  ASSERT_TRUE(manager.save(10));
+  ASSERT_FALSE(manager.save(15, {{"loss", 1}}));
+  manager.save(10, {{"accuracy", 2}});
+  manager.close();
+  EXPECT_EQ(inspect(path + "/10").metrics, (Metrics{{"accuracy", 2}}));
+  EXPECT_EQ(inspect(path + "/15").metrics, (Metrics{{"loss", 1}}));
+}
+
 TEST_F(Verbs, AReaderGivesSlicesOfAStepThatIsPrunedMeanwhile) {
   const at::Tensor table = at::arange(60).view({5, 4, 3});
   Manager manager(path, {{"table", table}, {"name", "x"}}, {.keep_last = 1, .background = false});

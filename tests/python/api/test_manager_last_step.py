@@ -1,5 +1,9 @@
 """Closing saves the last step, and never another state under its number."""
 
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -48,11 +52,11 @@ def test_a_callback_that_is_made_anew_for_each_call_finds_an_empty_directory(pat
         (folder / "linked").symlink_to(vocabulary)
 
     with tc.Manager(path, small_model(), every_steps=10, assets=lambda to: write(to, 0)) as manager:
-        manager.save(15, assets=lambda to: write(to, 1))
-        manager.save(15, force=force, assets=lambda to: write(to, 2))
+        manager.save(5, assets=lambda to: write(to, 1))
+        manager.save(5, force=force, assets=lambda to: write(to, 2))
     notes = [f"notes/{it}" for it in ("number", "only-0", "only-1", "only-2")]
-    assert sorted(tc.inspect(manager.path(15)).assets) == ["linked/words", *notes]
-    assert tc.load_asset(manager.path(15), "notes/number") == b"2"
+    assert sorted(tc.inspect(manager.path(5)).assets) == ["linked/words", *notes]
+    assert tc.load_asset(manager.path(5), "notes/number") == b"2"
     assert (vocabulary / "words").read_text() == "mine"
 
 
@@ -62,11 +66,95 @@ def test_a_file_that_was_deleted_after_its_call_does_not_cost_the_step(
 ):
     (report := tmp_path / "report").write_text("")
     with tc.Manager(path, small_model(), every_steps=10) as manager:
-        assert not manager.save(15, assets={"report": report, "kept": b""})
+        assert not manager.save(5, assets={"report": report, "kept": b""})
         report.unlink()
-        assert manager.save(15, force=force) == force
-    assert list(tc.inspect(manager.path(15)).assets) == ["kept"]
+        assert manager.save(5, force=force) == force
+    assert list(tc.inspect(manager.path(5)).assets) == ["kept"]
     assert "the asset 'report' is left out" in caplog.text
+
+
+def writing(*names):
+    def write(folder):
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(name)
+
+    return write
+
+
+@pytest.mark.parametrize(("earlier", "later"), [("a", "a/b"), ("a/b", "a"), ("a/b/c", "a/b")])
+def test_a_later_callback_may_put_a_file_in_a_directorys_place_or_the_reverse(path, earlier, later):
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.save(5, assets=writing(earlier, "other"))
+        manager.save(5, assets=writing(later))
+    assert sorted(tc.inspect(manager.path(5)).assets) == [later, "other"]
+
+
+def test_a_second_callback_may_link_to_its_own_files_and_to_the_programs(path, tmp_path):
+    writing("mine/words")(tmp_path)
+
+    def link(folder):
+        writing("first")(folder)
+        (folder / "latest").symlink_to(folder / "first")
+        (folder / "tokens").symlink_to(tmp_path / "mine")
+
+    def become_link(folder):
+        folder.rmdir()
+        folder.symlink_to(tmp_path / "mine")
+
+    with tc.Manager(
+        path, small_model(), every_steps=10, assets=writing("tokens/merges")
+    ) as manager:
+        manager.save(5, assets=link)
+        manager.save(5, assets=become_link)
+    names = ["first", "latest", "tokens/merges", "tokens/words", "words"]
+    assert sorted(tc.inspect(manager.path(5)).assets) == names
+    assert (tmp_path / "mine/words").exists()
+
+
+def test_a_private_directory_of_one_callback_stays_private(path):
+    def write_privately(folder):
+        writing("notes/secret")(folder)
+        (folder / "notes").chmod(0o700)
+
+    with tc.Manager(path, small_model(), assets=writing("notes/public")) as manager:
+        manager.save(1, assets=write_privately)
+    (secret,) = Path(path).rglob("secret")
+    assert secret.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("use", [shutil.copy, os.symlink])
+def test_a_callback_whose_file_was_deleted_does_not_cost_the_step(path, tmp_path, caplog, use):
+    (report := tmp_path / "report").write_text("")
+    with tc.Manager(path, small_model(), every_steps=10, assets=writing("kept")) as manager:
+        manager.save(5, assets=lambda folder: use(report, folder / "report"))
+        report.unlink()
+    assert list(tc.inspect(manager.path(5)).assets) == ["kept"]
+    assert report.name in caplog.text
+
+
+def delete_on_the_first_rank_alone(rank, path, folder):
+    (report := folder / f"report-{rank}").write_text("")
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.save(5, assets={"report": report, "kept": b""})
+        if rank == 0:
+            report.unlink()
+
+
+def test_the_ranks_need_not_agree_on_whether_a_file_has_gone(path, tmp_path):
+    run_ranks(2, delete_on_the_first_rank_alone, path, tmp_path)
+    assert list(tc.inspect(path, step=5).assets) == ["kept"]
+
+
+def test_a_call_that_fails_leaves_what_earlier_calls_have_brought(path, tmp_path):
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.save(5, {"loss": 1.0}, metadata={"a": 1}, assets={"first": b""})
+        with pytest.raises(tc.NotFoundError):
+            manager.save(5, force=True, assets={"typo": tmp_path / "typo"})
+        assert manager.save(5, force=True, assets={"last": b""})
+    info = tc.inspect(manager.path(5))
+    assert (info.metrics, info.metadata) == ({"loss": 1.0}, {"a": 1})
+    assert sorted(info.assets) == ["first", "last"]
 
 
 def test_a_file_that_the_due_call_itself_names_must_exist(path, tmp_path):

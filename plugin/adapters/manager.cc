@@ -82,8 +82,15 @@ bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& opti
       StepOffer{step, metrics, {.metadata = options.metadata, .assets = options.assets}}.after(
           *offered_);
   const bool has_extras = !options.metadata.is_none() || !options.assets.empty();
-  const bool has_saved = save_if(core_->step_is_due(step, options.force, metrics, has_extras),
-                                 offer.metrics, offer.extras);
+  const bool has_saved = core_->step_is_due(step, options.force, metrics, has_extras);
+  try {
+    save_if(has_saved, offer.metrics, offer.extras);
+  } catch (const InvalidArgumentError&) {
+    // An earlier call's asset may be the cause, and would then fail each retry too.
+    if (offered_->step == step && !std::exchange(offered_->extras.assets, {}).empty())
+      log_warning(formatted("dropping the assets of earlier calls for step {}", step));
+    throw;
+  }
   if (!is_late) *offered_ = has_saved ? StepOffer{step} : std::move(offer).postponed();
   turn.unlock();
   announce();

@@ -1,12 +1,11 @@
 """Manager. Its decisions are all made in plugin/training/ and plugin/run/."""
 
 import contextlib
-import functools
 import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from typing_extensions import Self, Unpack
 
@@ -35,12 +34,13 @@ from torchcairn._api.signals import (
 from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import StrPath, call, path_argument, run, with_options
+from torchcairn._native.calls import StrPath, call, logger, path_argument, run, with_options
 from torchcairn._native.constants import Closing, LoopAction, Need
 from torchcairn._native.errors import (
     CheckpointError,
     InvalidArgumentError,
     NotFoundError,
+    StorageError,
     UnsupportedError,
 )
 from torchcairn._state.live import with_state
@@ -236,7 +236,7 @@ class Manager:
             has_extras = metadata is not None or bool(assets)
             offer = Offer(number, metrics, metadata, (Layer(assets),) if assets else ())
             if self._is_due(number, metrics, force, has_extras=has_extras):
-                self._save(offer.after(self._offered))
+                self._save_with_earlier_calls(offer)
                 if not is_late:
                     self._offered = Offer(number)
                 return True
@@ -247,6 +247,18 @@ class Manager:
         has_saved = self._turns.take(save_if_due)
         self._announce()
         return has_saved
+
+    def _save_with_earlier_calls(self, offer: Offer) -> None:
+        try:
+            self._save(offer.after(self._offered))
+        except (NotFoundError, StorageError, UnsupportedError):
+            raise
+        except Exception:
+            # What they have brought may be the cause, and would then fail each retry too.
+            if self._offered.step == offer.step and not self._offered.is_empty():
+                logger.warning("dropping what earlier calls have brought for step %d", offer.step)
+                self._offered = Offer(offer.step)
+            raise
 
     def _is_due(
         self, step: int, metrics: Metrics, force: bool, *, has_extras: bool = False
@@ -311,34 +323,30 @@ class Manager:
         """Makes the save that the core has just said is due."""
         _, metrics, metadata, assets = offer
         self._preparation = None
-        extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
         if not call(self._core.only_extras_are_due):
             metadata = self._metadata if metadata is None else metadata
             assets = (Layer(self._assets), *assets)
-        save = functools.partial(
-            save_state,
-            state=self.state,
-            members=self._members,
-            arguments=extras,
-            metadata=metadata,
-            assets=assets,
-            exclude=self._exclude,
-            # Inside the save, so that all ranks hear of an error.
-            prepare=lambda: numbers.update(as_floats(metrics)),
-        )
-        try:
-            save(
-                lambda live: run(self._core.save, live, extras, metrics=numbers),
-                overlap=self._overlap,
+
+        def attempt(method: Callable[..., Any], **options: Any) -> None:
+            extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
+            save_state(
+                lambda live: run(method, live, extras, metrics=numbers),
+                self.state,
+                self._members,
+                extras,
+                metadata=metadata,
+                assets=assets,
+                exclude=self._exclude,
+                # Inside the save, so that all ranks hear of an error.
+                prepare=lambda: numbers.update(as_floats(metrics)),
+                **options,
             )
+
+        try:
+            attempt(self._core.save, overlap=self._overlap)
         except UnsupportedError as refusal:
             try:
-                save(
-                    lambda live: run(
-                        self._core.save_what_can_be_stored, live, extras, metrics=numbers
-                    ),
-                    keeps_refusals=True,
-                )
+                attempt(self._core.save_what_can_be_stored, keeps_refusals=True)
             except CheckpointError:
                 raise refusal from refusal.__cause__
             raise UnsupportedError(

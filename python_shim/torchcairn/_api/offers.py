@@ -24,6 +24,9 @@ class Offer(NamedTuple):
             earlier.assets + self.assets,
         )
 
+    def is_empty(self) -> bool:
+        return self.metrics is None and self.metadata is None and not self.assets
+
     def postponed(self) -> "Offer":
         """After a call that saved nothing, the program is free to delete that call's files."""
         assets = tuple(Layer(it.assets, is_optional=True) for it in self.assets)

@@ -32,6 +32,13 @@ TEST_F(Verbs, AManagersCallsForOneStepAddUp) {
   }
 }
 
+TEST_F(Verbs, AnEarlierCallsMistakeFailsOneAttemptOnly) {
+  Manager manager(path, {{"w", at::ones(1)}}, {.every_steps = 10});
+  manager.save(5, {}, {.assets = {{"../x", Asset::bytes("")}}});
+  EXPECT_THROW(manager.save(5, {}, {.force = true}), InvalidArgumentError);
+  EXPECT_TRUE(manager.save(5, {}, {.force = true}));
+}
+
 TEST_F(Verbs, LateMetricsForASavedStepDoNotPassToTheLastStep) {
   Manager manager(path, {{"w", at::ones(1)}}, {.every_steps = 10});
   ASSERT_TRUE(manager.save(10));

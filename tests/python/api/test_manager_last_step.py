@@ -157,6 +157,34 @@ def test_a_call_that_fails_leaves_what_earlier_calls_have_brought(path, tmp_path
     assert sorted(info.assets) == ["first", "last"]
 
 
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"assets": lambda folder: int("x")},
+        {"assets": {"../x": b""}},
+        {"assets": {"x": object()}},
+        {"metadata": object()},
+    ],
+)
+def test_an_earlier_calls_mistake_fails_one_attempt_only(path, caplog, bad):
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.save(5, **bad)
+        with pytest.raises(ValueError, match=r"x|metadata"):
+            manager.save(5, force=True, assets={"good": b""})
+        assert manager.save(5, force=True)
+    assert manager.steps() == [5]
+    assert "dropping what earlier calls have brought for step 5" in caplog.text
+
+
+def test_a_step_that_is_saved_without_a_refused_tensor_has_the_callbacks_files(path):
+    state = {"w": torch.zeros(2), "later": None}
+    with tc.Manager(path, state, assets=writing("kept")) as manager:
+        state["later"] = torch.empty(2, device="meta")
+        with pytest.raises(tc.UnsupportedError, match="saved without"):
+            manager.save(1)
+    assert list(tc.inspect(manager.path(1)).assets) == ["kept"]
+
+
 def test_a_file_that_the_due_call_itself_names_must_exist(path, tmp_path):
     with tc.Manager(path, small_model()) as manager, pytest.raises(tc.NotFoundError, match="typo"):
         manager.save(1, assets={"report": tmp_path / "typo"})

@@ -83,14 +83,7 @@ bool Manager::save(int64_t step, const Metrics& metrics, const StepOptions& opti
           *offered_);
   const bool has_extras = !options.metadata.is_none() || !options.assets.empty();
   const bool has_saved = core_->step_is_due(step, options.force, metrics, has_extras);
-  try {
-    save_if(has_saved, offer.metrics, offer.extras);
-  } catch (const InvalidArgumentError&) {
-    // An earlier call's asset may be the cause, and would then fail each retry too.
-    if (offered_->step == step && !std::exchange(offered_->extras.assets, {}).empty())
-      log_warning(formatted("dropping the assets of earlier calls for step {}", step));
-    throw;
-  }
+  save_if(has_saved, offer.metrics, offer.extras);
   if (!is_late) *offered_ = has_saved ? StepOffer{step} : std::move(offer).postponed();
   turn.unlock();
   announce();
@@ -106,12 +99,20 @@ bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
 }
 
 bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extras) {
-  if (due) {
-    core_->save([this] { return describe(state_, Purpose::kSave).live; }, metrics, extras);
-  } else {
+  if (!due) {
     prepare(/*is_complete=*/true);  // The optimizers have their slots by now.
+    return false;
   }
-  return due;
+  const auto describe_state = [this] { return describe(state_, Purpose::kSave).live; };
+  try {
+    core_->save(describe_state, metrics, extras);
+  } catch (const UnsupportedError& refusal) {
+    if (Failure::of([&] { core_->save_what_can_be_stored(describe_state, metrics, extras); }))
+      throw;
+    throw UnsupportedError(formatted(
+        "{}. The step was saved without it, and no other step was deleted", refusal.message()));
+  }
+  return true;
 }
 
 void Manager::prepare(bool is_complete) {

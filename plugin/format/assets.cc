@@ -28,11 +28,13 @@ std::string stream(const ReadableFile& file, const std::function<void(std::strin
 
 class AssetWriter {
  public:
-  AssetWriter(const Location& directory, std::optional<std::span<const AssetFile>> present)
+  AssetWriter(const Location& directory, std::optional<std::span<const AssetFile>> present,
+              bool refuses_omissions)
       : directory_(
             directory_of_save(directory.directory(), save_id_of(directory.name()).value_or("")) /
             directory.name()),
-        present_(present) {
+        present_(present),
+        refuses_omissions_(refuses_omissions) {
     const Location top = directory.directory();
     if (!has_permissions(top)) return;
     replaced_folders_.push_back(top);
@@ -50,6 +52,8 @@ class AssetWriter {
       if (asset.is_json && names_.contains(name)) files_.back().is_json = true;
       return;
     }
+    is_optional_ = asset.is_optional;
+    if (!passes([&] { check_name(name); })) return;
     if (is_present(name, [&] { return hash_of(asset.contents); })) return;
     write_file(prepare(name), asset.contents);
     files_.push_back({name, asset.contents.size(), hash_of(asset.contents), asset.is_json});
@@ -76,12 +80,32 @@ class AssetWriter {
     return false;
   }
 
-  Location prepare(const std::string& name) {
-    if (!is_relative_name(name) || !names_.insert(name).second) {
-      throw InvalidArgumentError(formatted(
-          "the asset name {} is taken, or is not a relative path such as 'stats/norm.json'",
-          quote(name)));
+  // Only an optional asset can fail `check` without an exception. It is then to be left out.
+  bool passes(const std::function<void()>& check) const {
+    try {
+      check();
+      return true;
+    } catch (const CheckpointError& error) {
+      if (!is_optional_ || error.kind() == ErrorKind::kCancelled) throw;
+      if (refuses_omissions_) {
+        throw UnsupportedError(formatted(
+            "the assets of a call that was not due are read when its step is saved, and then {}",
+            error.message()));
+      }
+      log_warning(formatted("an asset is left out, since {}", error.message()));
+      return false;
     }
+  }
+
+  void check_name(const std::string& name) const {
+    if (is_relative_name(name) && !names_.contains(name)) return;
+    throw InvalidArgumentError(
+        formatted("the asset name {} is taken, or is not a relative path such as 'stats/norm.json'",
+                  quote(name)));
+  }
+
+  Location prepare(const std::string& name) {
+    names_.insert(name);
     const Location file = directory_ / name;
     const Location parent = file.directory();
     if (directories_.insert(parent.path()).second) make_directories(parent);
@@ -108,43 +132,45 @@ class AssetWriter {
     copy(name, Location::resolve(layer.path), {}, 0);
   }
 
-  std::unique_ptr<ReadableFile> open_unless_gone(const std::string& name,
-                                                 const Location& source) const {
+  static std::unique_ptr<ReadableFile> open(const std::string& name, const Location& source) {
     try {
       return source.open();
     } catch (const NotFoundError&) {
-      if (!is_optional_)
-        throw NotFoundError(
-            formatted("the asset {} has no file at {}", quote(name), source.quoted()));
-      log_warning(
-          formatted("the asset {} is left out, since {} has gone", quote(name), source.quoted()));
-      return nullptr;
+      throw NotFoundError(
+          formatted("the asset {} has no file at {}", quote(name), source.quoted()));
     }
   }
 
   // `audience` is that of the asset's directories above `source`.
   void copy(const std::string& name, const Location& source, Audience audience, size_t depth) {
-    const std::optional<FileInfo> info = source.stat();
-    const bool is_directory = info && info->is_directory;
+    bool is_directory = false;
+    if (!passes([&] { is_directory = source.stat().value_or(FileInfo()).is_directory; })) return;
     const auto cover = covered_.find(name);
     if (cover != covered_.end() && !name.empty() && !(is_directory && cover->second)) return;
-    const auto in = is_directory ? nullptr : open_unless_gone(name, source);
-    if (!is_directory && !in) return;
-    covered_.emplace(name, is_directory);
-    if (source.path() == directory_.path() || depth > kMaxValueDepth) {
-      throw InvalidArgumentError(
-          formatted("the asset {} contains itself or the checkpoint", quote(name)));
-    }
-    audience.narrow_to(audience_of(source));
-    if (is_directory) {
-      for (const FileInfo& entry : source.list()) {
-        copy(name.empty() ? entry.name : formatted("{}/{}", name, entry.name), source / entry.name,
-             audience, depth + 1);
+    std::vector<FileInfo> entries;
+    std::unique_ptr<ReadableFile> in;
+    const auto look = [&] {
+      if (source.path() == directory_.path() || depth > kMaxValueDepth) {
+        throw InvalidArgumentError(
+            formatted("the asset {} contains itself or the checkpoint", quote(name)));
       }
-      return;
+      if (is_directory) {
+        entries = source.list();
+      } else {
+        in = open(name, source);
+        check_name(name);
+        check_file_size(directory_ / name, in->size(), "Split the asset");
+      }
+      audience.narrow_to(audience_of(source));
+    };
+    if (!passes(look)) return;
+    covered_.emplace(name, is_directory);
+    for (const FileInfo& entry : entries) {
+      copy(name.empty() ? entry.name : formatted("{}/{}", name, entry.name), source / entry.name,
+           audience, depth + 1);
     }
-    if (is_present(name, [&] { return stream(*in, [](std::string_view) {}); })) return;
-    check_file_size(directory_ / name, in->size(), "Split the asset");
+    if (is_directory || is_present(name, [&] { return stream(*in, [](std::string_view) {}); }))
+      return;
     const Location target = limited_to(prepare(name), audience);
     const auto out = target.fs().write(target.path(), WriteMode::kCreate);
     const std::string hash = stream(*in, [&](std::string_view part) {
@@ -158,6 +184,7 @@ class AssetWriter {
 
   Location directory_;
   std::optional<std::span<const AssetFile>> present_;
+  bool refuses_omissions_;
   std::vector<Location> replaced_folders_;  // Other saves' folders, and the top with its copies.
   std::set<std::string> names_;
   std::set<std::string> directories_;
@@ -181,9 +208,10 @@ void lay_over(std::map<std::string, Asset>& assets, const std::string& name, Ass
 
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets,
-                                    std::optional<std::span<const AssetFile>> present) {
+                                    std::optional<std::span<const AssetFile>> present,
+                                    bool refuses_omissions) {
   if (assets.empty()) return {};
-  AssetWriter writer(directory, present);
+  AssetWriter writer(directory, present, refuses_omissions);
   for (const auto& [name, asset] : assets) writer.add(name, asset);
   return std::move(writer).finish();
 }

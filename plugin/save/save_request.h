@@ -14,7 +14,8 @@ struct SaveRequest {
   std::function<LiveState()> describe;
   SaveOptions options{};
 
-  bool checks_exclusions = true;  // A manager has done so when it opened.
+  bool checks_exclusions = true;   // A manager has done so when it opened.
+  bool refuses_omissions = false;  // Of optional assets. A manager then saves the rest.
   bool reuse = false;
   std::optional<Location> previous{};  // The checkpoint to reuse files of.
   // By default the directory at `path`. With another, `path` only names the save.

@@ -33,13 +33,14 @@ std::string topic_for(const SaveRequest& request) {
 }
 
 void add_assets(PendingCommit& pending, const Location& directory,
-                const std::map<std::string, Asset>& assets, bool exposes_assets) {
-  std::ranges::move(write_assets(directory / assets_name(pending.save_id), assets),
-                    std::back_inserter(pending.assets));
+                const std::map<std::string, Asset>& assets, const SaveRequest& request) {
+  std::ranges::move(
+      write_assets(directory / assets_name(pending.save_id), assets, {}, request.refuses_omissions),
+      std::back_inserter(pending.assets));
   std::vector<std::string> exposed;
   for (const ExposedFile& file : pending.plan.exposed_files) exposed.push_back(file.exposed_as);
   for (const AssetFile& asset : pending.assets) {
-    if (exposes_assets) exposed.push_back(asset.name);
+    if (request.options.expose_assets) exposed.push_back(asset.name);
   }
   check_exposed_names(exposed);
 }
@@ -59,7 +60,7 @@ PendingCommit begin_commit(SavePlan plan, const SaveRequest& request) {
   }
   PendingCommit pending{std::move(plan), target.begin(), {}, std::make_unique<HandedAssets>()};
   try {
-    add_assets(pending, target.directory_for(pending.save_id), assets, options.expose_assets);
+    add_assets(pending, target.directory_for(pending.save_id), assets, request);
   } catch (const NotFoundError&) {
     target.explain_loss();
     throw;
@@ -226,7 +227,7 @@ Report write_files(PlannedSave& save, Contents& contents, const DeltaOrders& del
     request.target->before_writing();
     if (save.pending && !save.pending->handed->by_name.empty()) {
       const std::unique_ptr<HandedAssets> handed = std::move(save.pending->handed);
-      add_assets(*save.pending, save.directory, handed->by_name, request.options.expose_assets);
+      add_assets(*save.pending, save.directory, handed->by_name, request);
     }
     // On a disk of this node's own there is no directory yet, and rank 0 will say what is wrong.
     if (rank != 0) make_directories(save.directory);

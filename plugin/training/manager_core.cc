@@ -351,6 +351,7 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
     return state;
   };
   SaveRequest request = request_for(plan, describe_and_watch, extras);
+  request.refuses_omissions = true;
   const std::shared_ptr<SaveMeter> meter = request.meter;
   has_resumed_ = is_prepared_ = true;
   if (options_.background && !plan.is_urgent && !is_closing_) {

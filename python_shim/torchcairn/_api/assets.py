@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, logger
-from torchcairn._native.errors import InvalidArgumentError
+from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
 from torchcairn._state.kinds.configurations import as_written, is_configuration
 
 Assets = Mapping[str, Any] | Callable[[Path], object] | None
@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     """The assets of one call, which lie over those of the calls before."""
 
     assets: Assets
-    is_optional: bool = False  # Whether to go on without a file that has been deleted.
+    is_optional: bool = False  # Whether the step is to be saved even if these cannot be.
 
 
 class _Entry(NamedTuple):
@@ -50,13 +50,26 @@ def _entries(layers: Sequence[Layer]) -> list[_Entry]:
 
 
 def add_assets(
-    arguments: classes.SaveArguments, layers: Sequence[Layer], cleanup: contextlib.ExitStack
+    arguments: classes.SaveArguments,
+    layers: Sequence[Layer],
+    cleanup: contextlib.ExitStack,
+    *,
+    keeps_refusals: bool,
 ) -> None:
     """Runs the callbacks, each in a directory that lasts as long as `cleanup`."""
     for entry in _entries(layers):
-        asset = _written_by(entry, cleanup) if callable(entry.asset) else entry.asset
-        fields = _fields(entry.name, asset)
-        call(arguments.add_asset, name=entry.name, is_optional=entry.is_optional, **fields)
+        try:
+            asset = _written_by(entry.asset, cleanup) if callable(entry.asset) else entry.asset
+            fields = _fields(entry.name, asset)
+            call(arguments.add_asset, name=entry.name, is_optional=entry.is_optional, **fields)
+        except Exception as error:
+            if not entry.is_optional:
+                raise
+            subject = f"the asset {entry.name!r}" if entry.name else "the callback for assets"
+            reason = f"{subject} of a call that was not due has failed: {error}"
+            if not keeps_refusals:
+                raise UnsupportedError(reason) from error
+            logger.warning("an asset is left out, since %s", reason)
 
 
 def name_assets(arguments: classes.SaveArguments, layers: Sequence[Layer]) -> None:
@@ -65,16 +78,11 @@ def name_assets(arguments: classes.SaveArguments, layers: Sequence[Layer]) -> No
         call(arguments.add_asset, name=entry.name)
 
 
-def _written_by(entry: _Entry, cleanup: contextlib.ExitStack) -> Path:
+def _written_by(callback: Callable[[Path], object], cleanup: contextlib.ExitStack) -> Path:
     # The copies of a private directory's files would be private too.
     parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="torchcairn-"))
     (directory := Path(parent, "files")).mkdir()
-    try:
-        entry.asset(directory)
-    except FileNotFoundError as error:
-        if not entry.is_optional:
-            raise
-        logger.warning("the assets of an earlier call's callback are incomplete: %s", error)
+    callback(directory)
     return directory
 
 

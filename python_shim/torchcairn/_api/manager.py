@@ -34,13 +34,12 @@ from torchcairn._api.signals import (
 from torchcairn._api.status import Status
 from torchcairn._api.turns import Turns
 from torchcairn._native import classes, wire
-from torchcairn._native.calls import StrPath, call, logger, path_argument, run, with_options
+from torchcairn._native.calls import StrPath, call, path_argument, run, with_options
 from torchcairn._native.constants import Closing, LoopAction, Need
 from torchcairn._native.errors import (
     CheckpointError,
     InvalidArgumentError,
     NotFoundError,
-    StorageError,
     UnsupportedError,
 )
 from torchcairn._state.live import with_state
@@ -236,29 +235,18 @@ class Manager:
             has_extras = metadata is not None or bool(assets)
             offer = Offer(number, metrics, metadata, (Layer(assets),) if assets else ())
             if self._is_due(number, metrics, force, has_extras=has_extras):
-                self._save_with_earlier_calls(offer)
+                self._save(offer.after(self._offered))
                 if not is_late:
                     self._offered = Offer(number)
                 return True
             if not is_late:
+                self._offered = Offer(number).after(self._offered)  # Even if the offer is refused.
                 self._offered = offer.postponed().after(self._offered)
             return False
 
         has_saved = self._turns.take(save_if_due)
         self._announce()
         return has_saved
-
-    def _save_with_earlier_calls(self, offer: Offer) -> None:
-        try:
-            self._save(offer.after(self._offered))
-        except (NotFoundError, StorageError, UnsupportedError):
-            raise
-        except Exception:
-            # What they have brought may be the cause, and would then fail each retry too.
-            if self._offered.step == offer.step and not self._offered.is_empty():
-                logger.warning("dropping what earlier calls have brought for step %d", offer.step)
-                self._offered = Offer(offer.step)
-            raise
 
     def _is_due(
         self, step: int, metrics: Metrics, force: bool, *, has_extras: bool = False
@@ -310,16 +298,17 @@ class Manager:
     def save_recovery(self, epoch: int, batch: int, *, force: bool = True) -> bool:
         """Saves a point inside an epoch. Without `force`, only by time, overhead or a signal."""
         epoch, batch, force = operator.index(epoch), operator.index(batch), bool(force)
-        has_saved = self._turns.take(
-            lambda: (
-                run(self._core.recovery_is_due, epoch=epoch, batch=batch, force=force)
-                and self._save()
-            )
-        )
+
+        def save_if_due() -> bool:
+            if is_due := run(self._core.recovery_is_due, epoch=epoch, batch=batch, force=force):
+                self._save()
+            return is_due
+
+        has_saved = self._turns.take(save_if_due)
         self._announce()
         return has_saved
 
-    def _save(self, offer: Offer = NOTHING) -> bool:
+    def _save(self, offer: Offer = NOTHING) -> None:
         """Makes the save that the core has just said is due."""
         _, metrics, metadata, assets = offer
         self._preparation = None
@@ -353,7 +342,6 @@ class Manager:
                 f"{refusal}. The step was saved without it, and no other step was deleted"
             ) from refusal.__cause__
         call(self._core.end_stall)
-        return True
 
     def report(self, metrics: Metrics) -> None:
         """Adds metrics to the epoch under way, or to the next step that is saved."""

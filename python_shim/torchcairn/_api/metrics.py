@@ -28,13 +28,15 @@ class SaveCost:
 
 
 def detached(metrics: Metrics) -> Metrics:
-    """A copy that holds no autograd graph, and does not wait for a device."""
+    """A checked copy that holds no autograd graph, and does not wait for a device."""
     if not isinstance(metrics, Mapping):
-        return metrics
-    return {
-        name: it.detach().clone() if isinstance(it, torch.Tensor) else it
+        return as_floats(metrics)
+    tensors = {
+        name: it.detach().clone()
         for name, it in metrics.items()
+        if isinstance(it, torch.Tensor) and it.numel() == 1
     }
+    return {**as_floats({k: it for k, it in metrics.items() if k not in tensors}), **tensors}
 
 
 def as_floats(metrics: Metrics) -> dict[str, float]:

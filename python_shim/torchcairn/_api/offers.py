@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torchcairn._api.assets import Layer
 from torchcairn._api.metrics import Metrics, detached
+from torchcairn._api.saving import check_metadata
 
 
 class Offer(NamedTuple):
@@ -24,11 +25,10 @@ class Offer(NamedTuple):
             earlier.assets + self.assets,
         )
 
-    def is_empty(self) -> bool:
-        return self.metrics is None and self.metadata is None and not self.assets
-
     def postponed(self) -> "Offer":
-        """After a call that saved nothing, the program is free to delete that call's files."""
+        """After a call that saved nothing. It must not be what fails a later save of its step."""
+        if self.metadata is not None:
+            check_metadata(self.metadata)
         assets = tuple(Layer(it.assets, is_optional=True) for it in self.assets)
         return Offer(self.step, detached(self.metrics), self.metadata, assets)
 

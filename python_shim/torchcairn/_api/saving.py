@@ -27,6 +27,12 @@ from torchcairn._state.live import LibraryFile, with_state
 from torchcairn._upstream.compiler import keep_out_of_graphs
 
 
+def check_metadata(metadata: object) -> None:
+    check_values([metadata], "the metadata")
+    if not values.is_plain(metadata):
+        raise InvalidArgumentError("metadata must be plain values, lists and dicts")
+
+
 def save_state(
     start: "Callable[[classes.Description], classes.Save | None]",
     state: object,
@@ -45,12 +51,10 @@ def save_state(
 
     def add_extras() -> None:
         prepare()
-        check_values([metadata], "the metadata")
-        if not values.is_plain(metadata):
-            raise InvalidArgumentError("metadata must be plain values, lists and dicts")
+        check_metadata(metadata)
         call(arguments.set_metadata, wire.encode(metadata))
         if members.rank == 0:
-            add_assets(arguments, assets, cleanup)
+            add_assets(arguments, assets, cleanup, keeps_refusals=keeps_refusals)
         else:
             name_assets(arguments, assets)
 

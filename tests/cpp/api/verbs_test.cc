@@ -17,8 +17,7 @@ TEST_F(Verbs, AManagersCallsForOneStepAddUp) {
     const std::string run = directory / (force ? "forced" : "closed");
     Manager manager(run, {{"w", at::ones(1)}}, {.every_steps = 10});
     manager.save(5, {{"loss", 1}},
-                 {.metadata = Value::dict({{"a", 1}}),
-                  .assets = {{"first", Asset::bytes("")}, {"gone", Asset::file(path)}}});
+                 {.metadata = Value::dict({{"a", 1}}), .assets = {{"first", Asset::bytes("")}}});
     manager.save(5, {{"accuracy", 2}},
                  {.force = force,
                   .metadata = Value::dict({{"b", 2}}),
@@ -32,11 +31,21 @@ TEST_F(Verbs, AManagersCallsForOneStepAddUp) {
   }
 }
 
-TEST_F(Verbs, AnEarlierCallsMistakeFailsOneAttemptOnly) {
-  Manager manager(path, {{"w", at::ones(1)}}, {.every_steps = 10});
-  manager.save(5, {}, {.assets = {{"../x", Asset::bytes("")}}});
-  EXPECT_THROW(manager.save(5, {}, {.force = true}), InvalidArgumentError);
-  EXPECT_TRUE(manager.save(5, {}, {.force = true}));
+TEST_F(Verbs, AnEarlierCallsBadAssetIsRefusedOnceAllElseIsSaved) {
+  for (const bool force : {false, true}) {
+    const std::string run = directory / (force ? "forced" : "closed");
+    Manager manager(run, {{"w", at::ones(1)}}, {.every_steps = 10});
+    manager.save(
+        5, {{"loss", 1}},
+        {.assets = {
+             {"../x", Asset::bytes("")}, {"gone", Asset::file(path)}, {"kept", Asset::bytes("")}}});
+    EXPECT_THROW(force ? void(manager.save(5, {}, {.force = true})) : manager.close(),
+                 UnsupportedError);
+
+    const CheckpointInfo info = inspect(run);
+    EXPECT_EQ(info.metrics, (Metrics{{"loss", 1}}));
+    EXPECT_EQ(info.assets, (std::map<std::string, uint64_t>{{"kept", 0}}));
+  }
 }
 
 TEST_F(Verbs, LateMetricsForASavedStepDoNotPassToTheLastStep) {

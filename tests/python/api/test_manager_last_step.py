@@ -61,16 +61,19 @@ def test_a_callback_that_is_made_anew_for_each_call_finds_an_empty_directory(pat
 
 
 @pytest.mark.parametrize("force", [False, True])
-def test_a_file_that_was_deleted_after_its_call_does_not_cost_the_step(
-    path, tmp_path, caplog, force
+def test_a_file_that_was_deleted_after_its_call_is_refused_once_the_step_is_saved(
+    path, tmp_path, force
 ):
     (report := tmp_path / "report").write_text("")
-    with tc.Manager(path, small_model(), every_steps=10) as manager:
-        assert not manager.save(5, assets={"report": report, "kept": b""})
-        report.unlink()
-        assert manager.save(5, force=force) == force
+    manager = tc.Manager(path, small_model(), every_steps=10, keep_last=1)
+    manager.save(1, force=True)
+    assert not manager.save(5, assets={"report": report, "kept": b""})
+    report.unlink()
+    with pytest.raises(tc.UnsupportedError, match=r"'report' has no file.*saved without it"):
+        manager.save(5, force=True) if force else manager.close()
+    manager.close()
+    assert manager.steps() == [1, 5]
     assert list(tc.inspect(manager.path(5)).assets) == ["kept"]
-    assert "the asset 'report' is left out" in caplog.text
 
 
 def writing(*names):
@@ -124,21 +127,24 @@ def test_a_private_directory_of_one_callback_stays_private(path):
 
 
 @pytest.mark.parametrize("use", [shutil.copy, os.symlink])
-def test_a_callback_whose_file_was_deleted_does_not_cost_the_step(path, tmp_path, caplog, use):
+def test_a_callback_whose_file_was_deleted_does_not_cost_the_step(path, tmp_path, use):
     (report := tmp_path / "report").write_text("")
-    with tc.Manager(path, small_model(), every_steps=10, assets=writing("kept")) as manager:
-        manager.save(5, assets=lambda folder: use(report, folder / "report"))
-        report.unlink()
+    manager = tc.Manager(path, small_model(), every_steps=10, assets=writing("kept"))
+    manager.save(5, assets=lambda folder: use(report, folder / "report"))
+    report.unlink()
+    with pytest.raises(tc.UnsupportedError, match=r"report.*saved without it"):
+        manager.close()
     assert list(tc.inspect(manager.path(5)).assets) == ["kept"]
-    assert report.name in caplog.text
 
 
 def delete_on_the_first_rank_alone(rank, path, folder):
     (report := folder / f"report-{rank}").write_text("")
-    with tc.Manager(path, small_model(), every_steps=10) as manager:
-        manager.save(5, assets={"report": report, "kept": b""})
-        if rank == 0:
-            report.unlink()
+    manager = tc.Manager(path, small_model(), every_steps=10)
+    manager.save(5, assets={"report": report, "kept": b""})
+    if rank == 0:
+        report.unlink()
+    with pytest.raises(tc.UnsupportedError, match="saved without it"):
+        manager.close()
 
 
 def test_the_ranks_need_not_agree_on_whether_a_file_has_gone(path, tmp_path):
@@ -157,23 +163,42 @@ def test_a_call_that_fails_leaves_what_earlier_calls_have_brought(path, tmp_path
     assert sorted(info.assets) == ["first", "last"]
 
 
-@pytest.mark.parametrize(
-    "bad",
-    [
-        {"assets": lambda folder: int("x")},
-        {"assets": {"../x": b""}},
-        {"assets": {"x": object()}},
-        {"metadata": object()},
-    ],
-)
-def test_an_earlier_calls_mistake_fails_one_attempt_only(path, caplog, bad):
+def fail_halfway(folder):
+    writing("half")(folder)
+    int("x")
+
+
+@pytest.mark.parametrize("bad", [fail_halfway, {"../x": b""}, {"x": object()}])
+def test_an_earlier_calls_bad_asset_costs_nothing_else(path, bad):
     with tc.Manager(path, small_model(), every_steps=10) as manager:
-        manager.save(5, **bad)
-        with pytest.raises(ValueError, match=r"x|metadata"):
-            manager.save(5, force=True, assets={"good": b""})
+        manager.save(5, {"loss": 1.0}, metadata={"a": 1}, assets={"first": b""})
+        manager.save(5, assets=bad)
+        with pytest.raises(tc.UnsupportedError, match=r"x.*saved without it"):
+            manager.save(5, force=True, assets={"last": b""})
+    info = tc.inspect(manager.path(5))
+    assert (info.metrics, info.metadata) == ({"loss": 1.0}, {"a": 1})
+    assert sorted(info.assets) == ["first", "last"]
+
+
+@pytest.mark.parametrize(
+    "bad", [{"metadata": object()}, {"metrics": {"x": "y"}}, {"metrics": {"x": torch.ones(2)}}]
+)
+def test_bad_metadata_and_metrics_are_refused_by_their_own_call(path, bad):
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.save(4, metadata={"of": 4})
+        with pytest.raises(tc.InvalidArgumentError, match=next(iter(bad))):
+            manager.save(5, **bad)
+    assert tc.inspect(manager.path(5)).metadata is None
+
+
+def test_a_mistake_of_the_due_call_leaves_what_earlier_calls_have_brought(path):
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.save(5, {"loss": 1.0}, assets={"first": b""})
+        with pytest.raises(ValueError, match="x"):
+            manager.save(5, force=True, assets=fail_halfway)
         assert manager.save(5, force=True)
-    assert manager.steps() == [5]
-    assert "dropping what earlier calls have brought for step 5" in caplog.text
+    info = tc.inspect(manager.path(5))
+    assert (info.metrics, list(info.assets)) == ({"loss": 1.0}, ["first"])
 
 
 def test_a_step_that_is_saved_without_a_refused_tensor_has_the_callbacks_files(path):

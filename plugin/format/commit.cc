@@ -274,7 +274,7 @@ void Commit::confirm_and_remove(const FileTable& table, const FilesBySave& other
   if (!is_intact || is_retired_in(own)) {
     // One that is intact may have been taken for the checkpoint meanwhile, and so has to stay.
     if (!is_intact) remove_data(directory_, own);
-    mend_manifest(directory_);
+    is_intact ? mend_manifest(directory_) : withdraw_manifest(directory_, save_id_);
     fail_as_retired();
   }
   try {

@@ -193,4 +193,11 @@ void mend_manifest(const Location& directory) {
   }
 }
 
+void withdraw_manifest(const Location& directory, const std::string& save_id) {
+  const Location file = directory / kManifestName;
+  const std::optional<ManifestReader> named = read_if_there(file);
+  if (named && named->summary().save_id == save_id) directory.fs().remove(file.path());
+  mend_manifest(directory);
+}
+
 }  // namespace torchcairn

@@ -30,4 +30,8 @@ void ensure_receipt(const Location& directory, std::span<const FileInfo> entries
 // Has manifest.pb say what torchcairn reads, for the sake of tools that copy the directory.
 void mend_manifest(const Location& directory);
 
+// As mend_manifest(), for a save whose data has just been removed. manifest.pb then no longer names
+// that save, even if a late request has brought one of its files back.
+void withdraw_manifest(const Location& directory, const std::string& save_id);
+
 }  // namespace torchcairn

@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "format/names.h"
+#include "format/receipts.h"
 #include "storage/stale_caches.h"
 #include "torchcairn/errors.h"
 
@@ -20,6 +21,22 @@ void rename_to_tombstone(const Location& directory, std::string_view name,
     // A full disk may refuse the rename, and needs this most.
     fs.remove((directory / name).path());
   }
+}
+
+std::vector<FileInfo> without_marks(std::span<const FileInfo> entries) {
+  std::vector<FileInfo> data;
+  std::ranges::copy_if(entries, std::back_inserter(data),
+                       [](const FileInfo& entry) { return !is_mark(entry.name); });
+  return data;
+}
+
+// A save that was under way may have put its receipt since it was listed, and have found itself
+// whole before its data went. What remains of it would pass for a damaged checkpoint.
+void remove_rest_of(const Location& directory, const std::string& save_id) {
+  const std::vector<FileInfo> rest = list_saves(directory)[save_id];
+  if (receipts_among(rest).empty()) return;
+  remove_entries(directory, without_marks(rest));
+  withdraw_manifest(directory, save_id);
 }
 
 }  // namespace
@@ -100,10 +117,12 @@ void bury_manifest(const Location& directory, const std::string& save_id,
 }
 
 void remove_data(const Location& directory, std::span<const FileInfo> entries, size_t threads) {
-  std::vector<FileInfo> data;
-  std::ranges::copy_if(entries, std::back_inserter(data),
-                       [](const FileInfo& entry) { return !is_mark(entry.name); });
+  const std::vector<FileInfo> data = without_marks(entries);
   remove_entries(directory, data, threads);
+  if (!directory.is_on_object_store() || data.empty() || !receipts_among(data).empty()) return;
+  const std::string save_id = save_id_of(data[0].name).value_or("");
+  if (std::ranges::count(entries, marker_name(save_id), &FileInfo::name) > 0)
+    remove_rest_of(directory, save_id);
 }
 
 void remove_marks(const Location& directory, const std::string& save_id) {

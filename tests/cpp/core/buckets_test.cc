@@ -164,6 +164,35 @@ TEST(RivalOnABucket, ThatOnlyClearsUpCostsNoCheckpoint) {
                  });
 }
 
+// The writer puts its receipt and manifest.pb, and finds itself whole, just as the rival has
+// decided to remove it.
+TEST(RivalOnABucket, ThatRemovesASaveAsItCommitsLeavesNoDamagedStep) {
+  const Store store;
+  std::vector<LaggingBucket::Request> requests;
+  store.bucket->after = [&](const auto& request) { requests.push_back(request); };
+  ASSERT_TRUE(try_to_save("bucket://disk/run/1", 1));
+  store.bucket->after = [](auto&) {};
+  for (const auto& file : store.disk->files()) store.disk->set_object(file.first, std::nullopt);
+  const auto commit = std::ranges::find_if(requests, [](const auto& it) {
+    return Receipt::named(Location::resolve(it.path).name()).has_value();
+  });
+  const auto carry_out = [&](const auto& request) { store.bucket->carry_out(request); };
+  std::for_each(requests.begin(), commit, carry_out);
+  bool has_committed = false;
+  store.disk->before = [&](std::string_view operation, auto&) {
+    if (operation == "delete" && !std::exchange(has_committed, true))
+      std::for_each(commit, commit + 2, carry_out);
+  };
+
+  remove_strays(Location::resolve(kRun) / "1");
+
+  store.disk->before = [](auto, auto&) {};
+  EXPECT_TRUE(has_committed);
+  EXPECT_THAT(store.disk->files(), SizeIs(0));
+  ManagerCore run(kRun, {});
+  EXPECT_EQ(restore_number(run), kNothing);
+}
+
 TEST(RivalOnABucket, ThatHasRemovedASaveIsNoticedThoughTheMarkerComesAgain) {
   bool has_saved = false;
   const auto clear_up_before_a_late_marker = [] {
@@ -175,6 +204,31 @@ TEST(RivalOnABucket, ThatHasRemovedASaveIsNoticedThoughTheMarkerComesAgain) {
   at_each_moment([] { numbered_state(1)->save(kPath); }, [&] { has_saved = try_to_save(kPath, 2); },
                  clear_up_before_a_late_marker,
                  [&] { EXPECT_EQ(number_at(kPath), has_saved ? 2 : 1); });
+}
+
+// The writer is overtaken just before its receipt. As it then clears up, one of its puts comes
+// again.
+TEST(RivalOnABucket, KeepsItsCheckpointWhateverComesBackOfTheSaveThatItHasRemoved) {
+  for (const std::string_view late : {".safetensors", "/commit-"}) {
+    const Store store;
+    std::optional<LaggingBucket::Request> repeated;
+    bool is_overtaken = false;
+    bool is_overtaking = false;
+    store.disk->before = [&](std::string_view, const std::string& path) {
+      if (path.find("/commit-") == std::string::npos || std::exchange(is_overtaken, true)) return;
+      is_overtaking = true;
+      EXPECT_TRUE(try_to_save(kPath, 2));
+      is_overtaking = false;
+    };
+    store.bucket->after = [&](const LaggingBucket::Request& request) {
+      if (is_overtaking) return;
+      if (request.contents && request.path.find(late) != std::string::npos) repeated = request;
+      if (!request.contents && repeated) store.bucket->carry_out(*repeated);
+    };
+    EXPECT_FALSE(try_to_save(kPath, 1));
+    EXPECT_EQ(number_at(kPath), 2) << late;
+    EXPECT_EQ(number_at("model://disk/x"), 2) << late;
+  }
 }
 
 TEST(RivalOnABucket, NeverReplacesAStepBehindItsWritersBack) {

@@ -173,6 +173,7 @@ add_library(torchcairn_core STATIC
   training/epoch_loop.cc
   training/loops.cc
   training/manager_core.cc
+  training/missed_assets.cc
   training/pace.cc
   training/repeated_step.cc
   training/schedule.cc

@@ -226,6 +226,11 @@ void define_core(torch::Library& library) {
       .def("take_exit_code", [](ManagerSelf self) { return Count(self->take_exit_code()); })
       .def("begin_stall", [](ManagerSelf self) { self->costs().begin_stall(); })
       .def("end_stall", [](ManagerSelf self) { self->costs().end_stall(); })
+      .def("add_missed_asset",
+           [](ManagerSelf self, std::string reason) {
+             self->missed_assets().add(std::move(reason));
+           })
+      .def("raise_missed_assets", [](ManagerSelf self) { self->missed_assets().raise(); })
       .def("add_cost",
            [](ManagerSelf self, int64_t step, const Pointer<Save>& save) {
              self->costs().add({step}, save->running->meter());

@@ -99,20 +99,12 @@ bool Manager::save_recovery(int64_t epoch, int64_t batch, bool force) {
 }
 
 bool Manager::save_if(bool due, const Metrics& metrics, const SaveOptions& extras) {
-  if (!due) {
+  if (due) {
+    core_->save([this] { return describe(state_, Purpose::kSave).live; }, metrics, extras);
+  } else {
     prepare(/*is_complete=*/true);  // The optimizers have their slots by now.
-    return false;
   }
-  const auto describe_state = [this] { return describe(state_, Purpose::kSave).live; };
-  try {
-    core_->save(describe_state, metrics, extras);
-  } catch (const UnsupportedError& refusal) {
-    if (Failure::of([&] { core_->save_what_can_be_stored(describe_state, metrics, extras); }))
-      throw;
-    throw UnsupportedError(formatted(
-        "{}. The step was saved without it, and no other step was deleted", refusal.message()));
-  }
-  return true;
+  return due;
 }
 
 void Manager::prepare(bool is_complete) {
@@ -189,6 +181,7 @@ void Manager::announce() {
   if (const auto& on_commit = core_->options().on_commit)
     std::ranges::for_each(core_->costs().take_commits(), on_commit);
   core_->hand_on_signals();
+  core_->missed_assets().raise();
 }
 
 // The signal would have ended the process, and the checkpoint that it asked for is safe.

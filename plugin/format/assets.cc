@@ -26,15 +26,23 @@ std::string stream(const ReadableFile& file, const std::function<void(std::strin
   return hash;
 }
 
+// "a" and "a/b" for "a/b/c".
+std::set<std::string> folders_of(const std::string& name) {
+  std::set<std::string> folders;
+  for (size_t end = name.find('/'); end != std::string::npos; end = name.find('/', end + 1))
+    folders.insert(name.substr(0, end));
+  return folders;
+}
+
 class AssetWriter {
  public:
   AssetWriter(const Location& directory, std::optional<std::span<const AssetFile>> present,
-              bool refuses_omissions)
+              const std::function<void(std::string)>& on_missed_asset)
       : directory_(
             directory_of_save(directory.directory(), save_id_of(directory.name()).value_or("")) /
             directory.name()),
         present_(present),
-        refuses_omissions_(refuses_omissions) {
+        on_missed_asset_(on_missed_asset) {
     const Location top = directory.directory();
     if (!has_permissions(top)) return;
     replaced_folders_.push_back(top);
@@ -87,18 +95,18 @@ class AssetWriter {
       return true;
     } catch (const CheckpointError& error) {
       if (!is_optional_ || error.kind() == ErrorKind::kCancelled) throw;
-      if (refuses_omissions_) {
-        throw UnsupportedError(formatted(
-            "the assets of a call that was not due are read when its step is saved, and then {}",
-            error.message()));
-      }
-      log_warning(formatted("an asset is left out, since {}", error.message()));
+      if (on_missed_asset_)
+        on_missed_asset_(std::string(error.message()));
+      else
+        log_warning(formatted("an asset is left out, since {}", error.message()));
       return false;
     }
   }
 
   void check_name(const std::string& name) const {
-    if (is_relative_name(name) && !names_.contains(name)) return;
+    bool is_taken = names_.contains(name) || folders_.contains(name);
+    for (const std::string& folder : folders_of(name)) is_taken |= names_.contains(folder);
+    if (is_relative_name(name) && !is_taken) return;
     throw InvalidArgumentError(
         formatted("the asset name {} is taken, or is not a relative path such as 'stats/norm.json'",
                   quote(name)));
@@ -106,6 +114,7 @@ class AssetWriter {
 
   Location prepare(const std::string& name) {
     names_.insert(name);
+    folders_.merge(folders_of(name));
     const Location file = directory_ / name;
     const Location parent = file.directory();
     if (directories_.insert(parent.path()).second) make_directories(parent);
@@ -184,9 +193,10 @@ class AssetWriter {
 
   Location directory_;
   std::optional<std::span<const AssetFile>> present_;
-  bool refuses_omissions_;
+  const std::function<void(std::string)>& on_missed_asset_;
   std::vector<Location> replaced_folders_;  // Other saves' folders, and the top with its copies.
   std::set<std::string> names_;
+  std::set<std::string> folders_;  // Of those names.
   std::set<std::string> directories_;
   std::vector<AssetFile> files_;
   // Of the asset that is being copied.
@@ -209,9 +219,9 @@ void lay_over(std::map<std::string, Asset>& assets, const std::string& name, Ass
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets,
                                     std::optional<std::span<const AssetFile>> present,
-                                    bool refuses_omissions) {
+                                    const std::function<void(std::string)>& on_missed_asset) {
   if (assets.empty()) return {};
-  AssetWriter writer(directory, present, refuses_omissions);
+  AssetWriter writer(directory, present, on_missed_asset);
   for (const auto& [name, asset] : assets) writer.add(name, asset);
   return std::move(writer).finish();
 }

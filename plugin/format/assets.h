@@ -16,12 +16,12 @@ void lay_over(std::map<std::string, Asset>& assets, const std::string& name, Ass
 // `present` are those that the directory has already, which a reader may rely on at any moment. The
 // result leaves them out, and it throws AlreadyExistsError if one is given with other contents.
 //
-// With `refuses_omissions`, it throws UnsupportedError for what it would leave out of an optional
-// asset.
+// `on_missed_asset` hears why a part of an optional asset is left out. Without it, that is a
+// warning.
 std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::map<std::string, Asset>& assets,
                                     std::optional<std::span<const AssetFile>> present = {},
-                                    bool refuses_omissions = false);
+                                    const std::function<void(std::string)>& on_missed_asset = {});
 
 // Only rank 0's assets are stored. Throws InvalidArgumentError if `rank` has named another.
 void check_first_rank_has(const SaveOptions& options, int rank, const Value& asset_names);

@@ -35,7 +35,7 @@ std::string topic_for(const SaveRequest& request) {
 void add_assets(PendingCommit& pending, const Location& directory,
                 const std::map<std::string, Asset>& assets, const SaveRequest& request) {
   std::ranges::move(
-      write_assets(directory / assets_name(pending.save_id), assets, {}, request.refuses_omissions),
+      write_assets(directory / assets_name(pending.save_id), assets, {}, request.on_missed_asset),
       std::back_inserter(pending.assets));
   std::vector<std::string> exposed;
   for (const ExposedFile& file : pending.plan.exposed_files) exposed.push_back(file.exposed_as);

@@ -203,8 +203,10 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics, 
                       (is_evaluation && run_ && run_->leaders().admits(all));
   if (is_due({step}, {wanted, force, has_extras, metrics})) return true;
   if (furthest() < Position{step}) rolled_back_from_.reset();
-  if (run_ && furthest() < Position{step})
+  if (run_ && furthest() < Position{step}) {
     unsaved_ = UnsavedStep::note(record_of({step}, loops_), watch_);
+    missed_assets_.note_postponed(step);
+  }
   return false;
 }
 
@@ -220,6 +222,7 @@ bool ManagerCore::is_due(const Position& position, Call call) {
   due_.reset();
   attempted_.reset();
   due_extras_.reset();
+  missed_assets_.begin_save();
   is_forced_ = call.is_forced && !loops_.any_open();
   if (furthest() < position) unsaved_.reset();  // Late metrics for a saved step leave it alone.
   if (!is_librarys()) costs_.cancel_stall();    // Of a save that has failed.
@@ -351,7 +354,8 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
     return state;
   };
   SaveRequest request = request_for(plan, describe_and_watch, extras);
-  request.refuses_omissions = true;
+  const bool is_postponed = !position.recovery && missed_assets_.is_postponed(position.step);
+  if (is_postponed) request.on_missed_asset = std::bind_front(&MissedAssets::add, &missed_assets_);
   const std::shared_ptr<SaveMeter> meter = request.meter;
   has_resumed_ = is_prepared_ = true;
   if (options_.background && !plan.is_urgent && !is_closing_) {
@@ -368,6 +372,10 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   costs_.add(position, meter);
   attempted_.reset();
   if (plan.is_urgent) run_->front().persist_newest();
+  if (is_postponed && missed_assets_.agree(position.step, options_.save)) {
+    collect_save();
+    missed_assets_.confirm();
+  }
   // A lone rank that wants nothing done in the background keeps nobody waiting.
   const bool is_alone = !options_.save.group || options_.save.group->size() == 1;
   if (!options_.background && is_alone && !options_.node_directory) run_->front().join();

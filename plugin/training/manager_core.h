@@ -4,6 +4,7 @@
 #include "run/run.h"
 #include "save/save.h"
 #include "training/loops.h"
+#include "training/missed_assets.h"
 #include "training/repeated_step.h"
 #include "training/schedule.h"
 #include "training/unsaved_step.h"
@@ -113,6 +114,10 @@ class ManagerCore {
   // `on_commit` from it.
   CostLog& costs() const { return costs_; }
 
+  // An adapter adds what it has to leave out itself, and raises them after a save and after
+  // close().
+  MissedAssets& missed_assets() { return missed_assets_; }
+
   // Null if no save is in flight.
   std::shared_ptr<BackgroundSave> in_flight() const;
   // Waits for the pruning and the copies from the nodes too, and throws the failure of the save
@@ -184,6 +189,7 @@ class ManagerCore {
   bool has_new_report_ = false;
   StateWatch watch_;
   std::optional<UnsavedStep> unsaved_;
+  MissedAssets missed_assets_;
 
   bool has_resumed_ = false;    // A restore or a save has been tried.
   bool has_committed_ = false;  // `committed_` is a step that this manager has saved or restored.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torchcairn._native import classes
 from torchcairn._native.calls import call, logger
-from torchcairn._native.errors import InvalidArgumentError, UnsupportedError
+from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.kinds.configurations import as_written, is_configuration
 
 Assets = Mapping[str, Any] | Callable[[Path], object] | None
@@ -29,10 +29,16 @@ class _Entry(NamedTuple):
     is_optional: bool
 
 
-def _by_name(assets: Assets) -> Mapping[str, Any]:
+def by_name(assets: Assets) -> dict[str, Any]:
     if is_configuration(assets):
         return dict(as_written(assets))
-    return {"": assets} if callable(assets) else assets or {}
+    if callable(assets):
+        return {"": assets}
+    if assets and not isinstance(assets, Mapping):
+        raise InvalidArgumentError(
+            f"assets takes a dict of them by name, or a callback, not a {type(assets).__name__}"
+        )
+    return dict(assets or {})
 
 
 def _entries(layers: Sequence[Layer]) -> list[_Entry]:
@@ -40,7 +46,7 @@ def _entries(layers: Sequence[Layer]) -> list[_Entry]:
     named: dict[str, _Entry] = {}
     unnamed: list[_Entry] = []
     for assets, is_optional in layers:
-        for name, asset in _by_name(assets).items():
+        for name, asset in by_name(assets).items():
             entry = _Entry(name, asset, is_optional)
             if name == "":
                 unnamed = [*(it for it in unnamed if it.asset != asset), entry]
@@ -53,8 +59,7 @@ def add_assets(
     arguments: classes.SaveArguments,
     layers: Sequence[Layer],
     cleanup: contextlib.ExitStack,
-    *,
-    keeps_refusals: bool,
+    on_missed_asset: Callable[[str], object],
 ) -> None:
     """Runs the callbacks, each in a directory that lasts as long as `cleanup`."""
     for entry in _entries(layers):
@@ -65,11 +70,18 @@ def add_assets(
         except Exception as error:
             if not entry.is_optional:
                 raise
-            subject = f"the asset {entry.name!r}" if entry.name else "the callback for assets"
-            reason = f"{subject} of a call that was not due has failed: {error}"
-            if not keeps_refusals:
-                raise UnsupportedError(reason) from error
-            logger.warning("an asset is left out, since %s", reason)
+            subject = f"the asset {entry.name!r}" if entry.name else "the callback"
+            on_missed_asset(f"{subject} has failed with {error!r}")
+            if entry.name and isinstance(entry.name, str):  # The other ranks may name it too.
+                call(
+                    arguments.add_asset,
+                    name=entry.name,
+                    path=os.fsencode(_empty_directory(cleanup)),
+                )
+
+
+def warn_of_missed_asset(reason: str) -> None:
+    logger.warning("an asset is left out, since %s", reason)
 
 
 def name_assets(arguments: classes.SaveArguments, layers: Sequence[Layer]) -> None:
@@ -78,11 +90,15 @@ def name_assets(arguments: classes.SaveArguments, layers: Sequence[Layer]) -> No
         call(arguments.add_asset, name=entry.name)
 
 
-def _written_by(callback: Callable[[Path], object], cleanup: contextlib.ExitStack) -> Path:
+def _empty_directory(cleanup: contextlib.ExitStack) -> Path:
     # The copies of a private directory's files would be private too.
     parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="torchcairn-"))
     (directory := Path(parent, "files")).mkdir()
-    callback(directory)
+    return directory
+
+
+def _written_by(callback: Callable[[Path], object], cleanup: contextlib.ExitStack) -> Path:
+    callback(directory := _empty_directory(cleanup))
     return directory
 
 

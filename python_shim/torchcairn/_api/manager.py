@@ -246,6 +246,8 @@ class Manager:
 
         has_saved = self._turns.take(save_if_due)
         self._announce()
+        if has_saved:
+            call(self._core.raise_missed_assets)
         return has_saved
 
     def _is_due(
@@ -332,7 +334,11 @@ class Manager:
             )
 
         try:
-            attempt(self._core.save, overlap=self._overlap)
+            attempt(
+                self._core.save,
+                overlap=self._overlap,
+                on_missed_asset=lambda reason: call(self._core.add_missed_asset, reason),
+            )
         except UnsupportedError as refusal:
             try:
                 attempt(self._core.save_what_can_be_stored, keeps_refusals=True)
@@ -438,6 +444,7 @@ class Manager:
             finally:
                 self._end_protection()
         self._announce()
+        call(self._core.raise_missed_assets)
         if closing != Closing.UNWINDING:
             self._leave_if_preempted()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeGuard
 
 import torch
 
@@ -27,6 +27,14 @@ class SaveCost:
     """Of a recovery checkpoint, which comes after `step`."""
 
 
+def _is_real_scalar(value: object) -> TypeGuard[torch.Tensor]:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.numel() == 1
+        and not (value.is_complex() or value.is_meta)
+    )
+
+
 def detached(metrics: Metrics) -> Metrics:
     """A checked copy that holds no autograd graph, and does not wait for a device."""
     if not isinstance(metrics, Mapping):
@@ -34,17 +42,21 @@ def detached(metrics: Metrics) -> Metrics:
     tensors = {
         name: it.detach().clone()
         for name, it in metrics.items()
-        if isinstance(it, torch.Tensor) and it.numel() == 1
+        if isinstance(name, str) and _is_real_scalar(it)
     }
     return {**as_floats({k: it for k, it in metrics.items() if k not in tensors}), **tensors}
 
 
 def as_floats(metrics: Metrics) -> dict[str, float]:
     try:
-        return {
+        numbers = {
             name: float(value.item() if hasattr(value, "item") else value)
             for name, value in (metrics or {}).items()
             if value is not None
         }
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"metrics must be a dict of numbers: {error}") from None
+    for name in numbers:
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f"metrics must have a str for a name, not {name!r}")
+    return numbers

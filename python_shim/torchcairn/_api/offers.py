@@ -1,9 +1,10 @@
 """What the calls of a manager's save() have brought for a step, until that step is saved."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchcairn._api.assets import Layer
+from torchcairn._api.assets import Layer, by_name
 from torchcairn._api.metrics import Metrics, detached
 from torchcairn._api.saving import check_metadata
 
@@ -29,8 +30,8 @@ class Offer(NamedTuple):
         """After a call that saved nothing. It must not be what fails a later save of its step."""
         if self.metadata is not None:
             check_metadata(self.metadata)
-        assets = tuple(Layer(it.assets, is_optional=True) for it in self.assets)
-        return Offer(self.step, detached(self.metrics), self.metadata, assets)
+        assets = tuple(Layer(by_name(it.assets), is_optional=True) for it in self.assets)
+        return Offer(self.step, detached(self.metrics), copy.deepcopy(self.metadata), assets)
 
 
 NOTHING = Offer(-1)

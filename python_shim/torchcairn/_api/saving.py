@@ -16,7 +16,7 @@ from torchcairn._api.arguments import (
     save_arguments,
     with_listed_exclusions,
 )
-from torchcairn._api.assets import Assets, Layer, add_assets, name_assets
+from torchcairn._api.assets import Assets, Layer, add_assets, name_assets, warn_of_missed_asset
 from torchcairn._api.groups import Members, members_of
 from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
@@ -46,6 +46,7 @@ def save_state(
     keeps_refusals: bool = False,
     prepare: Callable[[], object] = lambda: None,
     files: Sequence[LibraryFile] = (),
+    on_missed_asset: Callable[[str], object] = warn_of_missed_asset,
 ) -> Any:
     """Adds `metadata` and `assets` to `arguments`, and returns what `start` does with `state`."""
 
@@ -54,7 +55,7 @@ def save_state(
         check_metadata(metadata)
         call(arguments.set_metadata, wire.encode(metadata))
         if members.rank == 0:
-            add_assets(arguments, assets, cleanup, keeps_refusals=keeps_refusals)
+            add_assets(arguments, assets, cleanup, on_missed_asset)
         else:
             name_assets(arguments, assets)
 

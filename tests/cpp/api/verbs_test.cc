@@ -40,7 +40,7 @@ TEST_F(Verbs, AnEarlierCallsBadAssetIsRefusedOnceAllElseIsSaved) {
         {.assets = {
              {"../x", Asset::bytes("")}, {"gone", Asset::file(path)}, {"kept", Asset::bytes("")}}});
     EXPECT_THROW(force ? void(manager.save(5, {}, {.force = true})) : manager.close(),
-                 UnsupportedError);
+                 InvalidArgumentError);
 
     const CheckpointInfo info = inspect(run);
     EXPECT_EQ(info.metrics, (Metrics{{"loss", 1}}));

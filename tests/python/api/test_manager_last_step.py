@@ -65,14 +65,13 @@ def test_a_file_that_was_deleted_after_its_call_is_refused_once_the_step_is_save
     path, tmp_path, force
 ):
     (report := tmp_path / "report").write_text("")
-    manager = tc.Manager(path, small_model(), every_steps=10, keep_last=1)
-    manager.save(1, force=True)
+    manager = tc.Manager(path, small_model(), every_steps=10)
     assert not manager.save(5, assets={"report": report, "kept": b""})
     report.unlink()
-    with pytest.raises(tc.UnsupportedError, match=r"'report' has no file.*saved without it"):
+    with pytest.raises(tc.InvalidArgumentError, match=r"step 5 was saved.*'report' has no file"):
         manager.save(5, force=True) if force else manager.close()
     manager.close()
-    assert manager.steps() == [1, 5]
+    assert manager.steps() == [5]
     assert list(tc.inspect(manager.path(5)).assets) == ["kept"]
 
 
@@ -132,7 +131,7 @@ def test_a_callback_whose_file_was_deleted_does_not_cost_the_step(path, tmp_path
     manager = tc.Manager(path, small_model(), every_steps=10, assets=writing("kept"))
     manager.save(5, assets=lambda folder: use(report, folder / "report"))
     report.unlink()
-    with pytest.raises(tc.UnsupportedError, match=r"report.*saved without it"):
+    with pytest.raises(tc.InvalidArgumentError, match=r"step 5 was saved.*(report|No such file)"):
         manager.close()
     assert list(tc.inspect(manager.path(5)).assets) == ["kept"]
 
@@ -140,10 +139,10 @@ def test_a_callback_whose_file_was_deleted_does_not_cost_the_step(path, tmp_path
 def delete_on_the_first_rank_alone(rank, path, folder):
     (report := folder / f"report-{rank}").write_text("")
     manager = tc.Manager(path, small_model(), every_steps=10)
-    manager.save(5, assets={"report": report, "kept": b""})
+    manager.save(5, assets={"report": report, "kept": b"", "broken": fail_halfway})
     if rank == 0:
         report.unlink()
-    with pytest.raises(tc.UnsupportedError, match="saved without it"):
+    with pytest.raises(tc.InvalidArgumentError, match="step 5 was saved"):
         manager.close()
 
 
@@ -168,22 +167,43 @@ def fail_halfway(folder):
     int("x")
 
 
-@pytest.mark.parametrize("bad", [fail_halfway, {"../x": b""}, {"x": object()}])
+@pytest.mark.parametrize("bad", [fail_halfway, {"../x": b""}, {"x": object()}, {"first/x": b""}])
 def test_an_earlier_calls_bad_asset_costs_nothing_else(path, bad):
+    calls = []
     with tc.Manager(path, small_model(), every_steps=10) as manager:
         manager.save(5, {"loss": 1.0}, metadata={"a": 1}, assets={"first": b""})
         manager.save(5, assets=bad)
-        with pytest.raises(tc.UnsupportedError, match=r"x.*saved without it"):
-            manager.save(5, force=True, assets={"last": b""})
+        with pytest.raises(tc.InvalidArgumentError, match=r"step 5 was saved.*x"):
+            manager.save(5, force=True, assets={"last": calls.append})
+        manager.save(5, {"late": 2.0}, force=True, assets={"added": b""})
     info = tc.inspect(manager.path(5))
-    assert (info.metrics, info.metadata) == ({"loss": 1.0}, {"a": 1})
-    assert sorted(info.assets) == ["first", "last"]
+    assert (info.metrics, info.metadata) == ({"loss": 1.0, "late": 2.0}, {"a": 1})
+    assert sorted(info.assets) == ["added", "first"]
+    assert len(calls) == 1
+
+
+def test_it_has_the_metadata_and_the_assets_of_the_moment_of_its_call(path):
+    metadata, assets = {"seen": [1]}, {"notes": b""}
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.save(5, metadata=metadata, assets=assets)
+        metadata["seen"].append(object())
+        assets.clear()
+    info = tc.inspect(manager.path(5))
+    assert (info.metadata, list(info.assets)) == ({"seen": [1]}, ["notes"])
 
 
 @pytest.mark.parametrize(
-    "bad", [{"metadata": object()}, {"metrics": {"x": "y"}}, {"metrics": {"x": torch.ones(2)}}]
+    "bad",
+    [
+        {"metadata": object()},
+        {"assets": Path("notes")},
+        {"metrics": {"x": "y"}},
+        {"metrics": {0: torch.ones(1)}},
+        {"metrics": {"x": torch.ones(2)}},
+        {"metrics": {"x": torch.tensor(1j)}},
+    ],
 )
-def test_bad_metadata_and_metrics_are_refused_by_their_own_call(path, bad):
+def test_bad_arguments_are_refused_by_their_own_call(path, bad):
     with tc.Manager(path, small_model(), every_steps=10) as manager:
         manager.save(4, metadata={"of": 4})
         with pytest.raises(tc.InvalidArgumentError, match=next(iter(bad))):

@@ -55,9 +55,10 @@ class AssetWriter {
   void add(const std::string& name, const Asset& asset) {
     if (!asset.path.empty()) {
       covered_.clear();
+      const bool was_free = !names_.contains(name);
       copy_layer(name, asset);
       for (const Asset& layer : asset.beneath | std::views::reverse) copy_layer(name, layer);
-      if (asset.is_json && names_.contains(name)) files_.back().is_json = true;
+      if (asset.is_json && was_free && names_.contains(name)) files_.back().is_json = true;
       return;
     }
     is_optional_ = asset.is_optional;
@@ -222,7 +223,16 @@ std::vector<AssetFile> write_assets(const Location& directory,
                                     const std::function<void(std::string)>& on_missed_asset) {
   if (assets.empty()) return {};
   AssetWriter writer(directory, present, on_missed_asset);
-  for (const auto& [name, asset] : assets) writer.add(name, asset);
+  // Of two files of one name, the optional one must come second. The layers of "" may be of both
+  // kinds.
+  const auto add_named = [&](bool is_optional) {
+    for (const auto& [name, asset] : assets) {
+      if (!name.empty() && asset.is_optional == is_optional) writer.add(name, asset);
+    }
+  };
+  add_named(/*is_optional=*/false);
+  if (assets.contains("")) writer.add("", assets.at(""));
+  add_named(/*is_optional=*/true);
   return std::move(writer).finish();
 }
 

@@ -22,8 +22,8 @@ bool MissedAssets::agree(int64_t step, const SaveOptions& options) {
   agreed_ = formatted(
       "step {} was saved, but without all the assets of an earlier call for it that was not due: "
       "{}. "
-      "Such a call's assets are read only when the step is saved. To add them, save the step again "
-      "with {}",
+      "Such a call's assets are read only when the step is saved. To add what is missing, pass it "
+      "to a save of that step with {}, on a manager that is open and at that step",
       step, reasons.as_string(), flag_text("force", true));
   return true;
 }

@@ -38,6 +38,9 @@ def by_name(assets: Assets) -> dict[str, Any]:
         raise InvalidArgumentError(
             f"assets takes a dict of them by name, or a callback, not a {type(assets).__name__}"
         )
+    for name in assets or {}:
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f"assets must have a str for a name, not {name!r}")
     return dict(assets or {})
 
 
@@ -72,7 +75,7 @@ def add_assets(
                 raise
             subject = f"the asset {entry.name!r}" if entry.name else "the callback"
             on_missed_asset(f"{subject} has failed with {error!r}")
-            if entry.name and isinstance(entry.name, str):  # The other ranks may name it too.
+            if entry.name:  # The other ranks may name it too.
                 call(
                     arguments.add_asset,
                     name=entry.name,

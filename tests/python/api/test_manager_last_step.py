@@ -182,6 +182,15 @@ def test_an_earlier_calls_bad_asset_costs_nothing_else(path, bad):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("earlier", [writing("z/config"), {"z": writing("config")}, {"z": b""}])
+def test_an_earlier_calls_file_gives_way_to_an_asset_of_its_name(path, earlier):
+    manager = tc.Manager(path, small_model(), every_steps=10, assets={"z/config": b"mine"})
+    manager.save(5, assets=earlier)
+    with pytest.raises(tc.InvalidArgumentError, match=r"step 5 was saved.*is taken"):
+        manager.close()
+    assert tc.load_asset(manager.path(5), "z/config") == b"mine"
+
+
 def test_it_has_the_metadata_and_the_assets_of_the_moment_of_its_call(path):
     metadata, assets = {"seen": [1]}, {"notes": b""}
     with tc.Manager(path, small_model(), every_steps=10) as manager:
@@ -197,6 +206,7 @@ def test_it_has_the_metadata_and_the_assets_of_the_moment_of_its_call(path):
     [
         {"metadata": object()},
         {"assets": Path("notes")},
+        {"assets": {3: b""}},
         {"metrics": {"x": "y"}},
         {"metrics": {0: torch.ones(1)}},
         {"metrics": {"x": torch.ones(2)}},

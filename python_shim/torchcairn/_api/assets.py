@@ -39,7 +39,7 @@ def by_name(assets: Assets) -> dict[str, Any]:
             f"assets takes a dict of them by name, or a callback, not a {type(assets).__name__}"
         )
     for name in assets or {}:
-        if not isinstance(name, str):
+        if not isinstance(name, str | bytes | os.PathLike):
             raise InvalidArgumentError(f"assets must have a str for a name, not {name!r}")
     return dict(assets or {})
 

@@ -226,6 +226,7 @@ void define_core(torch::Library& library) {
       .def("take_exit_code", [](ManagerSelf self) { return Count(self->take_exit_code()); })
       .def("begin_stall", [](ManagerSelf self) { self->costs().begin_stall(); })
       .def("end_stall", [](ManagerSelf self) { self->costs().end_stall(); })
+      .def("forget_missed_assets", [](ManagerSelf self) { self->missed_assets().begin_save(); })
       .def("add_missed_asset",
            [](ManagerSelf self, std::string reason) {
              self->missed_assets().add(std::move(reason));

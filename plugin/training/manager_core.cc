@@ -135,6 +135,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
                           unsaved_->record().step, advice_to_keep(loops_)));
   }
   unsaved_.reset();
+  attempted_.reset();
   awaits_finite_step_ = false;
   if (!options_.read_only) watch_.watch(describe(), options_.save.exclude);
   const StepRecord record = restored->source->summary().record.value_or(StepRecord());
@@ -205,7 +206,7 @@ bool ManagerCore::step_is_due(int64_t step, bool force, const Metrics& metrics, 
   if (furthest() < Position{step}) rolled_back_from_.reset();
   if (run_ && furthest() < Position{step}) {
     unsaved_ = UnsavedStep::note(record_of({step}, loops_), watch_);
-    missed_assets_.note_postponed(step);
+    missed_assets_.note_postponed({step});
   }
   return false;
 }
@@ -220,7 +221,7 @@ bool ManagerCore::recovery_is_due(Recovery point, bool force) {
 bool ManagerCore::is_due(const Position& position, Call call) {
   check_writable();
   due_.reset();
-  attempted_.reset();
+  if (attempted_ && attempted_->position() != position) attempted_.reset();
   due_extras_.reset();
   missed_assets_.begin_save();
   is_forced_ = call.is_forced && !loops_.any_open();
@@ -303,6 +304,8 @@ void ManagerCore::add_extras(const Describe& describe, const SaveOptions& extras
 StepRecord ManagerCore::record_of(const Position& position, const Loops& loops) const {
   StepRecord record{.step = position.step, .recovery = position.recovery};
   if (!position.recovery) record.metrics = reported_;
+  if (attempted_ && attempted_->position() == position)
+    record.metrics.merge(Metrics(attempted_->record.metrics));
   if (restored_) record.resumed_from = restored_->step;
   loops.write_to(record);
   return record;
@@ -354,8 +357,6 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
     return state;
   };
   SaveRequest request = request_for(plan, describe_and_watch, extras);
-  const bool is_postponed = !position.recovery && missed_assets_.is_postponed(position.step);
-  if (is_postponed) request.on_missed_asset = std::bind_front(&MissedAssets::add, &missed_assets_);
   const std::shared_ptr<SaveMeter> meter = request.meter;
   has_resumed_ = is_prepared_ = true;
   if (options_.background && !plan.is_urgent && !is_closing_) {
@@ -372,10 +373,7 @@ void ManagerCore::save(Describe describe, const Metrics& metrics, const SaveOpti
   costs_.add(position, meter);
   attempted_.reset();
   if (plan.is_urgent) run_->front().persist_newest();
-  if (is_postponed && missed_assets_.agree(position.step, options_.save)) {
-    collect_save();
-    missed_assets_.confirm();
-  }
+  settle_missed_assets(position);
   // A lone rank that wants nothing done in the background keeps nobody waiting.
   const bool is_alone = !options_.save.group || options_.save.group->size() == 1;
   if (!options_.background && is_alone && !options_.node_directory) run_->front().join();
@@ -386,9 +384,10 @@ void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metr
   check_writable();
   // A lone rank's adapter refuses before it calls save().
   StepPlan plan = attempted_ && !due_ ? *attempted_ : take_due(metrics);
-  attempted_.reset();
   plan.prunes = false;
   for (const auto& [name, value] : metrics) plan.record.metrics[name] = value;
+  attempted_ = plan;
+  const Position position = plan.position();
   const auto describe_marked = [describe = std::move(describe)] {
     LiveState state = describe();
     for (Vertex& vertex : state.graph.vertices) {
@@ -398,12 +397,23 @@ void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metr
     return state;
   };
   save_now(request_for(std::move(plan), describe_marked, extras));
+  settle_missed_assets(position);
+  missed_assets_.note_postponed(position);
+}
+
+void ManagerCore::settle_missed_assets(const Position& position) {
+  if (!missed_assets_.is_postponed(position)) return;
+  std::optional<std::string> message = missed_assets_.agree(position.step, options_.save);
+  if (!message) return;
+  collect_save();
+  missed_assets_.confirm(*std::move(message));
 }
 
 SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const SaveOptions& extras) {
   const Location& directory = run_->directory();
   // A later recovery point may take this one's name, so no step can rest on it.
   const bool is_step = !plan.record.recovery;
+  const bool is_postponed = missed_assets_.is_postponed(plan.position());
   SaveRequest request{
       .path = (directory / run_->naming().name_of(plan.position())).path(),
       .describe = std::move(describe),
@@ -414,6 +424,7 @@ SaveRequest ManagerCore::request_for(StepPlan plan, Describe describe, const Sav
       .baseline = is_step ? baseline_ : nullptr};
   if (!extras.metadata.is_none()) request.options.metadata = extras.metadata;
   for (const auto& [name, asset] : extras.assets) lay_over(request.options.assets, name, asset);
+  if (is_postponed) request.on_missed_asset = std::bind_front(&MissedAssets::add, &missed_assets_);
   if (committed_) request.previous = run_->previous(*committed_);
   return request;
 }

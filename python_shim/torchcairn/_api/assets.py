@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchcairn._native import classes
-from torchcairn._native.calls import call, logger
+from torchcairn._native.calls import call
 from torchcairn._native.errors import InvalidArgumentError
 from torchcairn._state.kinds.configurations import as_written, is_configuration
 
@@ -62,7 +62,7 @@ def add_assets(
     arguments: classes.SaveArguments,
     layers: Sequence[Layer],
     cleanup: contextlib.ExitStack,
-    on_missed_asset: Callable[[str], object],
+    on_missed_asset: Callable[[str], object] | None,
 ) -> None:
     """Runs the callbacks, each in a directory that lasts as long as `cleanup`."""
     for entry in _entries(layers):
@@ -71,7 +71,7 @@ def add_assets(
             fields = _fields(entry.name, asset)
             call(arguments.add_asset, name=entry.name, is_optional=entry.is_optional, **fields)
         except Exception as error:
-            if not entry.is_optional:
+            if not entry.is_optional or on_missed_asset is None:
                 raise
             subject = f"the asset {entry.name!r}" if entry.name else "the callback"
             on_missed_asset(f"{subject} has failed with {error!r}")
@@ -81,10 +81,6 @@ def add_assets(
                     name=entry.name,
                     path=os.fsencode(_empty_directory(cleanup)),
                 )
-
-
-def warn_of_missed_asset(reason: str) -> None:
-    logger.warning("an asset is left out, since %s", reason)
 
 
 def name_assets(arguments: classes.SaveArguments, layers: Sequence[Layer]) -> None:

@@ -330,23 +330,26 @@ class Manager:
                 exclude=self._exclude,
                 # Inside the save, so that all ranks hear of an error.
                 prepare=lambda: numbers.update(as_floats(metrics)),
+                on_missed_asset=lambda reason: call(self._core.add_missed_asset, reason),
                 **options,
             )
 
         try:
-            attempt(
-                self._core.save,
-                overlap=self._overlap,
-                on_missed_asset=lambda reason: call(self._core.add_missed_asset, reason),
-            )
+            attempt(self._core.save, overlap=self._overlap)
         except UnsupportedError as refusal:
+            call(self._core.forget_missed_assets)
             try:
                 attempt(self._core.save_what_can_be_stored, keeps_refusals=True)
             except CheckpointError:
                 raise refusal from refusal.__cause__
-            raise UnsupportedError(
-                f"{refusal}. The step was saved without it, and no other step was deleted"
-            ) from refusal.__cause__
+            if offer is not NOTHING:
+                self._offered = offer.postponed()  # A retry replaces the step.
+            message = f"{refusal}. The step was saved without it, and no other step was deleted"
+            try:
+                call(self._core.raise_missed_assets)
+            except InvalidArgumentError as missed:
+                message += f". Also, {missed}"
+            raise UnsupportedError(message) from refusal.__cause__
         call(self._core.end_stall)
 
     def report(self, metrics: Metrics) -> None:

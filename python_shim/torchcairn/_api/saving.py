@@ -16,7 +16,7 @@ from torchcairn._api.arguments import (
     save_arguments,
     with_listed_exclusions,
 )
-from torchcairn._api.assets import Assets, Layer, add_assets, name_assets, warn_of_missed_asset
+from torchcairn._api.assets import Assets, Layer, add_assets, name_assets
 from torchcairn._api.groups import Members, members_of
 from torchcairn._native import classes, values, wire
 from torchcairn._native.calls import StrPath, call, path_argument, run
@@ -46,7 +46,7 @@ def save_state(
     keeps_refusals: bool = False,
     prepare: Callable[[], object] = lambda: None,
     files: Sequence[LibraryFile] = (),
-    on_missed_asset: Callable[[str], object] = warn_of_missed_asset,
+    on_missed_asset: Callable[[str], object] | None = None,
 ) -> Any:
     """Adds `metadata` and `assets` to `arguments`, and returns what `start` does with `state`."""
 

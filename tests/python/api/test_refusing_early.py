@@ -136,6 +136,47 @@ def test_the_step_can_be_saved_whole_afterwards(tmp_path):
     assert tc.load(tmp_path)["later"] == 3
 
 
+def retries_a_step(rank, run):
+    state = {"w": torch.zeros(2), "later": None}
+    with tc.Manager(run, state, every_steps=100) as manager:
+        state["later"] = Opaque() if rank == 0 else None
+        manager.report({"accuracy": 0.9})
+        with pytest.raises(tc.UnsupportedError, match="saved without it"):
+            manager.save(2, {"loss": 0.5}, force=True, metadata={"a": 1}, assets={"first": b"1"})
+        state["later"] = 3
+        assert manager.save(2, {"loss": 0.25}, force=True, assets={"second": b"2"})
+        assert manager.save(3, force=True)
+
+    info = tc.inspect(run / "2")
+    assert (info.metrics, info.metadata) == ({"accuracy": 0.9, "loss": 0.25}, {"a": 1})
+    assert sorted(info.assets) == ["first", "second"]
+    assert not tc.inspect(run / "3").metrics
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_retry_keeps_what_the_step_was_saved_with(tmp_path, size):
+    run_ranks(size, retries_a_step, tmp_path / "run")
+
+
+def misses_assets_too(rank, folder):
+    def fails(directory):
+        raise OSError("no tokenizer")
+
+    state = {"w": torch.zeros(2), "later": None}
+    with tc.Manager(folder / "run", state, every_steps=100) as manager:
+        state["later"] = Opaque() if rank == 0 else None
+        assert not manager.save(2, assets={"gone": folder / "gone", "made": fails, "kept": b"1"})
+        with pytest.raises(tc.UnsupportedError, match=r"'later'.*saved without it") as caught:
+            manager.save(2, force=True)
+        assert [str(caught.value).count(it) for it in ("asset 'gone'", "no tokenizer")] == [1, 1]
+    assert list(tc.inspect(folder / "run" / "2").assets) == ["kept"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_refusal_also_names_an_earlier_calls_asset_that_is_left_out(tmp_path, size):
+    run_ranks(size, misses_assets_too, tmp_path)
+
+
 @pytest.mark.parametrize("key", ["average", "optimizer", "scheduler"])
 def test_a_saved_object_that_meets_none_is_refused_before_anything_changes(path, key):
     def state(seed):

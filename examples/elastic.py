@@ -41,7 +41,12 @@ def main() -> None:
             print(text, flush=True)
 
     with tc.Manager(
-        arguments.run, state, node_directory=arguments.node_directory, copies=2, persist_every=100
+        arguments.run,
+        state,
+        node_directory=arguments.node_directory,
+        copies=2,
+        persist_every=100,
+        timeout=30,  # The others wait this long for a node that is lost just before a save.
     ) as manager:
         step = manager.restore() or 0
         say(f"{dist.get_world_size()} ranks start after step {step}")

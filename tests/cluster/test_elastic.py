@@ -42,8 +42,11 @@ def newest_on(node):
     return max(steps, default=0)
 
 
-@pytest.mark.parametrize("loses_rank_0", [False, True])
-def test_three_nodes_go_on_from_the_newest_step_and_see_each_sample_once(tmp_path, loses_rank_0):
+# The delay aims at the example's pause, after which the others wait for the lost rank in a save.
+@pytest.mark.parametrize(("loses_rank_0", "delay"), [(False, 0), (True, 0), (False, 0.05)])
+def test_three_nodes_go_on_from_the_newest_step_and_see_each_sample_once(
+    tmp_path, loses_rank_0, delay
+):
     def logs():
         return [(tmp_path / f"log{node}").read_text() for node in range(4)]
 
@@ -55,12 +58,13 @@ def test_three_nodes_go_on_from_the_newest_step_and_see_each_sample_once(tmp_pat
             assert time.monotonic() < deadline, logs()
             time.sleep(0.01)
         lost = next(i for i, log in enumerate(logs()) if ("4 ranks start" in log) == loses_rank_0)
+        time.sleep(delay)
         kill_node(agents[lost])
         shutil.rmtree(tmp_path / f"node{lost}")
         time.sleep(1)  # The others finish what they can without it.
         reached = max(newest_on(tmp_path / f"node{node}") for node in range(4))
         assert [it.parent.name for it in (tmp_path / "run").glob("*/manifest.pb")] == ["1"]
-        assert [it.wait(600) for it in agents if it is not agents[lost]] == [0, 0, 0], logs()
+        assert [it.wait(300) for it in agents if it is not agents[lost]] == [0, 0, 0], logs()
     finally:
         for agent in agents:
             if agent.poll() is None:

@@ -125,6 +125,7 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
   request.options = restore_options(std::move(request.options));
   request.checked_exclusions = options_.save.exclude;
   std::optional<Restored> restored = run_->restore(step, describe, request);
+  last_tried_.reset();
   const std::optional<Step>& start = run_->start();
   if (!restored || !start) {
     committed_.reset();
@@ -135,7 +136,6 @@ std::optional<Restored> ManagerCore::restore(std::optional<int64_t> step,
                           unsaved_->record().step, advice_to_keep(loops_)));
   }
   unsaved_.reset();
-  attempted_.reset();
   awaits_finite_step_ = false;
   if (!options_.read_only) watch_.watch(describe(), options_.save.exclude);
   const StepRecord record = restored->source->summary().record.value_or(StepRecord());
@@ -221,7 +221,7 @@ bool ManagerCore::recovery_is_due(Recovery point, bool force) {
 bool ManagerCore::is_due(const Position& position, Call call) {
   check_writable();
   due_.reset();
-  if (attempted_ && attempted_->position() != position) attempted_.reset();
+  attempted_.reset();
   due_extras_.reset();
   missed_assets_.begin_save();
   is_forced_ = call.is_forced && !loops_.any_open();
@@ -304,8 +304,8 @@ void ManagerCore::add_extras(const Describe& describe, const SaveOptions& extras
 StepRecord ManagerCore::record_of(const Position& position, const Loops& loops) const {
   StepRecord record{.step = position.step, .recovery = position.recovery};
   if (!position.recovery) record.metrics = reported_;
-  if (attempted_ && attempted_->position() == position)
-    record.metrics.merge(Metrics(attempted_->record.metrics));
+  if (last_tried_ && Position{last_tried_->step} == position)
+    record.metrics.merge(Metrics(last_tried_->metrics));
   if (restored_) record.resumed_from = restored_->step;
   loops.write_to(record);
   return record;
@@ -327,6 +327,7 @@ StepPlan ManagerCore::take_due(const Metrics& metrics) {
   for (const auto& [name, value] : metrics) plan.record.metrics[name] = value;
   if (plan.record.recovery) return plan;
   reported_.clear();
+  if (!is_librarys()) last_tried_ = plan.record;
   loops_.note_step(plan.record.step);
   warn_if_misnamed();
   note_metrics(plan.record.step, plan.record.metrics);
@@ -384,9 +385,9 @@ void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metr
   check_writable();
   // A lone rank's adapter refuses before it calls save().
   StepPlan plan = attempted_ && !due_ ? *attempted_ : take_due(metrics);
+  attempted_.reset();
   plan.prunes = false;
   for (const auto& [name, value] : metrics) plan.record.metrics[name] = value;
-  attempted_ = plan;
   const Position position = plan.position();
   const auto describe_marked = [describe = std::move(describe)] {
     LiveState state = describe();
@@ -398,7 +399,7 @@ void ManagerCore::save_what_can_be_stored(Describe describe, const Metrics& metr
   };
   save_now(request_for(std::move(plan), describe_marked, extras));
   settle_missed_assets(position);
-  missed_assets_.note_postponed(position);
+  if (!position.recovery) missed_assets_.note_postponed(position);
 }
 
 void ManagerCore::settle_missed_assets(const Position& position) {
@@ -585,7 +586,7 @@ bool ManagerCore::last_step_is_due(Closing closing) {
   }
   if (!last || obstacle) return false;
   due_ = {.record = last->record(), .prunes = false};
-  due_->record.metrics.merge(std::exchange(reported_, {}));
+  for (const auto& [name, value] : std::exchange(reported_, {})) due_->record.metrics[name] = value;
   costs_.begin_stall();
   return true;
 }

@@ -180,7 +180,8 @@ class ManagerCore {
   std::optional<StepPlan> due_;
   std::optional<Position> due_extras_;  // The step that is to get them.
   bool is_forced_ = false;              // By the program, in the last call to save a step.
-  std::optional<StepPlan> attempted_;   // Failed or saved in part. A retry keeps its metrics.
+  std::optional<StepPlan> attempted_;
+  std::optional<StepRecord> last_tried_;  // A retry of that step keeps its metrics.
   std::optional<Position> position_in_flight_;
   mutable std::mutex in_flight_mutex_;  // For readers that do not hold the turn.
   std::shared_ptr<BackgroundSave> in_flight_;

@@ -103,6 +103,7 @@ class Manager:
         self._restore_options: tuple[bool, MatchOptions] = True, {}
         self._overlap, self._metric = overlap, metric
         self._offered = NOTHING  # For the last new step. Only its number stays once it is saved.
+        self._saved_in_part = NOTHING  # What a step that lacks a refused object was saved with.
         if not (on_commit is None or callable(on_commit)):
             raise InvalidArgumentError(f"on_commit takes a function, not {on_commit!r}")
         self._on_commit = on_commit
@@ -207,6 +208,7 @@ class Manager:
             is_collective=self._members.group is not None,
         )
         self._restore_options = strict, options
+        self._saved_in_part = NOTHING
         if found is None:
             return None
         self._offered = Offer(found[1])
@@ -315,8 +317,9 @@ class Manager:
         _, metrics, metadata, assets = offer
         self._preparation = None
         if not call(self._core.only_extras_are_due):
-            metadata = self._metadata if metadata is None else metadata
-            assets = (Layer(self._assets), *assets)
+            offer = offer.after(self._saved_in_part)
+            metadata = self._metadata if offer.metadata is None else offer.metadata
+            assets = (Layer(self._assets), *offer.assets)
 
         def attempt(method: Callable[..., Any], **options: Any) -> None:
             extras, numbers = classes.SaveArguments(classes.IoArguments(), None), dict[str, float]()
@@ -342,8 +345,9 @@ class Manager:
                 attempt(self._core.save_what_can_be_stored, keeps_refusals=True)
             except CheckpointError:
                 raise refusal from refusal.__cause__
-            if offer is not NOTHING:
-                self._offered = offer.postponed()  # A retry replaces the step.
+            if offer.step != NOTHING.step:  # A retry replaces the step. The core has its metrics.
+                self._saved_in_part = offer._replace(metrics=None).postponed()
+                self._offered = Offer(offer.step)
             message = f"{refusal}. The step was saved without it, and no other step was deleted"
             try:
                 call(self._core.raise_missed_assets)

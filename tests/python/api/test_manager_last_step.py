@@ -162,6 +162,14 @@ def test_a_call_that_fails_leaves_what_earlier_calls_have_brought(path, tmp_path
     assert sorted(info.assets) == ["first", "last"]
 
 
+def test_it_has_the_newest_of_two_reports(path):
+    with tc.Manager(path, small_model(), every_steps=10) as manager:
+        manager.report({"loss": 0.5})
+        assert not manager.save(5)
+        manager.report({"loss": 0.25})
+    assert tc.inspect(manager.path(5)).metrics == {"loss": 0.25}
+
+
 def fail_halfway(folder):
     writing("half")(folder)
     int("x")

@@ -1,6 +1,7 @@
 """A manager refuses a state when it opens, and a later refusal costs no work."""
 
 import argparse
+import resource
 
 import pytest
 import torch
@@ -156,6 +157,69 @@ def retries_a_step(rank, run):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_retry_keeps_what_the_step_was_saved_with(tmp_path, size):
     run_ranks(size, retries_a_step, tmp_path / "run")
+
+
+def refuse_a_step(manager):
+    manager.state["later"] = Opaque()
+    manager.report({"accuracy": 0.9})
+    with pytest.raises(tc.UnsupportedError, match="saved without it"):
+        manager.save(2, {"loss": 0.5}, metadata={"a": 1}, assets={"first": b"1"})
+    manager.state["later"] = 3
+
+
+def fail_for_storage(manager, step):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(tc.StorageError):
+            manager.save(step) and manager.wait()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda manager: manager.save(1, {"late": 1.0}),
+        lambda manager: manager.save_recovery(2, 7),
+        lambda manager: fail_for_storage(manager, 2),
+    ],
+)
+def test_a_retry_keeps_that_whatever_comes_between(tmp_path, between):
+    with tc.Manager(tmp_path, {"w": torch.zeros(2**19), "later": None}) as manager:
+        manager.save(1)
+        refuse_a_step(manager)
+        between(manager)
+        manager.report({"loss": 0.25})
+        assert manager.save(2)
+    info = tc.inspect(tmp_path / "2")
+    assert (info.metrics, info.metadata) == ({"accuracy": 0.9, "loss": 0.25}, {"a": 1})
+    assert list(info.assets) == ["first"]
+
+
+def test_nothing_of_a_refused_try_outlives_a_rollback(tmp_path):
+    with tc.Manager(tmp_path, {"w": torch.zeros(2), "later": None}) as manager:
+        manager.save(1)
+        refuse_a_step(manager)
+        manager.restore(1)
+        manager.state["w"].fill_(5)
+        assert manager.save(2)
+    info = tc.inspect(tmp_path / "2")
+    assert (info.metrics, info.metadata, list(info.assets)) == ({}, None, [])
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("restores", "kept"), [(False, {"loss": 0.5}), (True, {})])
+def test_a_failed_save_leaves_its_metrics_to_a_retry_of_that_state(
+    tmp_path, background, restores, kept
+):
+    with tc.Manager(tmp_path, {"w": torch.zeros(2**19)}, background=background) as manager:
+        manager.report({"loss": 0.5})
+        fail_for_storage(manager, 1)
+        if restores:
+            assert manager.restore() is None
+        assert manager.save(1)
+    assert tc.inspect(tmp_path / "1").metrics == kept
 
 
 def misses_assets_too(rank, folder):
